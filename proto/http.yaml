@@ -1,0 +1,24 @@
+# The REST form of InferenceService.
+type: google.api.Service
+config_version: 3
+http:
+  rules:
+    - selector: baton.v1.InferenceService.Generate
+      post: /baton/v1/generate
+      body: "*"
+    - selector: baton.v1.InferenceService.GenerateStream
+      post: /baton/v1/generate/stream
+      body: "*"
+    - selector: baton.v1.InferenceService.Chat
+      post: /baton/v1/chat
+      body: "*"
+    - selector: baton.v1.InferenceService.ChatStream
+      post: /baton/v1/chat/stream
+      body: "*"
+    - selector: baton.v1.InferenceService.Tokenize
+      post: /baton/v1/tokenize
+      body: "*"
+    - selector: baton.v1.InferenceService.ListModels
+      get: /baton/v1/models
+    - selector: baton.v1.InferenceService.ListWorkers
+      get: /baton/v1/workers
