@@ -1,0 +1,156 @@
+package gguf
+
+import (
+	"encoding/binary"
+	"fmt"
+	"io"
+	"math"
+
+	parser "github.com/gpustack/gguf-parser-go"
+)
+
+const (
+	formatVersion = 3
+	alignment     = 32
+)
+
+// Writer collects the metadata and tensors of a new file.
+type Writer struct {
+	keys     uint64
+	metadata []byte
+	tensors  []Tensor
+}
+
+// Tensor is a matrix or vector whose rows are read one at a time, so that a
+// model larger than memory can be written.
+type Tensor struct {
+	Name  string
+	Shape []int // outermost first, as in PyTorch
+	Type  Type
+	Row   func(index int, values []float32) error
+}
+
+func (t Tensor) columns() int { return t.Shape[len(t.Shape)-1] }
+
+func (t Tensor) rows() int {
+	rows := 1
+	for _, n := range t.Shape[:len(t.Shape)-1] {
+		rows *= n
+	}
+	return rows
+}
+
+func (t Tensor) size() int { return t.rows() * t.Type.rowBytes(t.columns()) }
+
+var le = binary.LittleEndian
+
+func appendString(to []byte, s string) []byte {
+	return append(le.AppendUint64(to, uint64(len(s))), s...)
+}
+
+func (w *Writer) key(name string, kind parser.GGUFMetadataValueType) []byte {
+	w.keys++
+	return le.AppendUint32(appendString(w.metadata, name), uint32(kind))
+}
+
+func (w *Writer) array(name string, kind parser.GGUFMetadataValueType, length int) []byte {
+	return le.AppendUint64(le.AppendUint32(w.key(name, parser.GGUFMetadataValueTypeArray), uint32(kind)), uint64(length))
+}
+
+// String adds a text value.
+func (w *Writer) String(name, value string) {
+	w.metadata = appendString(w.key(name, parser.GGUFMetadataValueTypeString), value)
+}
+
+// Uint adds a 32-bit count.
+func (w *Writer) Uint(name string, value int) {
+	w.metadata = le.AppendUint32(w.key(name, parser.GGUFMetadataValueTypeUint32), uint32(value))
+}
+
+// Float adds a 32-bit float.
+func (w *Writer) Float(name string, value float64) {
+	w.metadata = le.AppendUint32(w.key(name, parser.GGUFMetadataValueTypeFloat32), math.Float32bits(float32(value)))
+}
+
+// Bool adds a flag.
+func (w *Writer) Bool(name string, value bool) {
+	w.metadata = append(w.key(name, parser.GGUFMetadataValueTypeBool), 0)
+	if value {
+		w.metadata[len(w.metadata)-1] = 1
+	}
+}
+
+// Strings adds a list of texts.
+func (w *Writer) Strings(name string, values []string) {
+	w.metadata = w.array(name, parser.GGUFMetadataValueTypeString, len(values))
+	for _, value := range values {
+		w.metadata = appendString(w.metadata, value)
+	}
+}
+
+// Ints adds a list of integers.
+func (w *Writer) Ints(name string, values []int32) {
+	w.metadata = w.array(name, parser.GGUFMetadataValueTypeInt32, len(values))
+	for _, value := range values {
+		w.metadata = le.AppendUint32(w.metadata, uint32(value))
+	}
+}
+
+// Add appends a tensor. Rows that do not divide into Q8_0's blocks are kept as F16.
+func (w *Writer) Add(t Tensor) {
+	if t.Type == Q8 && t.columns()%q8Block != 0 {
+		t.Type = F16
+	}
+	w.tensors = append(w.tensors, t)
+}
+
+// Size returns the length of the file.
+func (w *Writer) Size() int64 {
+	size := int64(len(w.header()))
+	for _, t := range w.tensors {
+		size += int64(t.size() + padding(t.size()))
+	}
+	return size
+}
+
+func padding(size int) int { return (alignment - size%alignment) % alignment }
+
+func (w *Writer) header() []byte {
+	header := le.AppendUint32([]byte("GGUF"), formatVersion)
+	header = le.AppendUint64(le.AppendUint64(header, uint64(len(w.tensors))), w.keys)
+	header = append(header, w.metadata...)
+	offset := 0
+	for _, t := range w.tensors {
+		header = le.AppendUint32(appendString(header, t.Name), uint32(len(t.Shape)))
+		for i := range t.Shape {
+			header = le.AppendUint64(header, uint64(t.Shape[len(t.Shape)-1-i]))
+		}
+		header = le.AppendUint64(le.AppendUint32(header, uint32(t.Type)), uint64(offset))
+		offset += t.size() + padding(t.size())
+	}
+	return append(header, make([]byte, padding(len(header)))...)
+}
+
+// Encode writes the file.
+func (w *Writer) Encode(out io.Writer) error {
+	if _, err := out.Write(w.header()); err != nil {
+		return err
+	}
+	var encoded []byte
+	for _, t := range w.tensors {
+		values := make([]float32, t.columns())
+		for row := range t.rows() {
+			if err := t.Row(row, values); err != nil {
+				return fmt.Errorf("tensor %s: %w", t.Name, err)
+			}
+			encoded = t.Type.appendRow(encoded[:0], values)
+			if _, err := out.Write(encoded); err != nil {
+				return err
+			}
+		}
+		if _, err := out.Write(make([]byte, padding(t.size()))); err != nil {
+			return err
+		}
+	}
+	return nil
+}

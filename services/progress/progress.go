@@ -1,0 +1,84 @@
+// Package progress shows long set-up steps: as bars on a terminal, and as plain
+// lines anywhere else.
+package progress
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/schollz/progressbar/v3"
+	"golang.org/x/term"
+)
+
+const lineInterval = 5 * time.Second
+
+// Display is where progress goes. The zero Display shows nothing.
+type Display struct {
+	out      io.Writer
+	terminal bool
+}
+
+// To returns a Display that writes to out.
+func To(out io.Writer) Display {
+	file, isFile := out.(*os.File)
+	return Display{out: out, terminal: isFile && term.IsTerminal(int(file.Fd()))}
+}
+
+// Say prints one line.
+func (d Display) Say(line string) {
+	if d.out != nil {
+		_, _ = fmt.Fprintln(d.out, line)
+	}
+}
+
+// Task counts the bytes written to it.
+type Task struct {
+	display     Display
+	label       string
+	done, total int64
+	bar         *progressbar.ProgressBar
+	lastLine    time.Time
+}
+
+// Start begins a task with done of total bytes behind it. A total of -1 is unknown.
+func (d Display) Start(label string, done, total int64) *Task {
+	task := &Task{display: d, label: label, done: done, total: total, lastLine: time.Now()}
+	if !d.terminal || total == 0 {
+		d.Say(label)
+		return task
+	}
+	task.bar = progressbar.NewOptions64(total,
+		progressbar.OptionSetWriter(d.out),
+		progressbar.OptionSetDescription(label),
+		progressbar.OptionShowBytes(total > 0),
+		progressbar.OptionSetWidth(16),
+		progressbar.OptionThrottle(100*time.Millisecond),
+		progressbar.OptionSpinnerType(14),
+		progressbar.OptionSetRenderBlankState(true),
+	)
+	_ = task.bar.Set64(done)
+	return task
+}
+
+func (t *Task) Write(p []byte) (int, error) {
+	t.done += int64(len(p))
+	switch {
+	case t.bar != nil:
+		_ = t.bar.Add(len(p))
+	case t.total > 0 && time.Since(t.lastLine) >= lineInterval:
+		t.lastLine = time.Now()
+		t.display.Say(fmt.Sprintf("%s: %d%% of %s", t.label, 100*t.done/t.total, humanize.IBytes(uint64(t.total))))
+	}
+	return len(p), nil
+}
+
+// End leaves the bar where it stands.
+func (t *Task) End() {
+	if t.bar != nil {
+		_ = t.bar.Exit()
+		t.display.Say("")
+	}
+}
