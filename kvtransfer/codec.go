@@ -1,0 +1,73 @@
+package kvtransfer
+
+import (
+	"errors"
+
+	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/encoding/protowire"
+)
+
+const (
+	codecName = "baton-kv"
+	// frameBytes keeps a frame and its envelope within gRPC's largest pooled buffer.
+	frameBytes = 1<<20 - 16
+	// dataField is the number of PullResponse.data.
+	dataField = 2
+)
+
+// frame is a PullResponse with data, which goes between the network and a
+// block's own memory without protobuf's copies.
+type frame struct {
+	// data is what to send; or where to receive, and afterwards what was received.
+	data []byte
+}
+
+// codec writes the same bytes as protobuf would. A puller asks for it by its name.
+type codec struct{ encoding.CodecV2 }
+
+func init() { encoding.RegisterCodecV2(codec{encoding.GetCodecV2(proto.Name)}) }
+
+func (codec) Name() string { return codecName }
+
+func envelope(size int) []byte {
+	return protowire.AppendVarint(protowire.AppendTag(nil, dataField, protowire.BytesType), uint64(size))
+}
+
+func (c codec) Marshal(message any) (mem.BufferSlice, error) {
+	f, raw := message.(*frame)
+	if !raw {
+		return c.CodecV2.Marshal(message)
+	}
+	return mem.BufferSlice{mem.SliceBuffer(envelope(len(f.data))), mem.SliceBuffer(f.data)}, nil
+}
+
+var errBadFrame = errors.New("a frame does not fit the block that was announced")
+
+func (c codec) Unmarshal(wire mem.BufferSlice, message any) error {
+	f, raw := message.(*frame)
+	if !raw {
+		return c.CodecV2.Unmarshal(wire, message)
+	}
+	var head [16]byte
+	seen := head[:wire.CopyTo(head[:])]
+	field, kind, tagLength := protowire.ConsumeTag(seen)
+	if tagLength < 0 || field != dataField || kind != protowire.BytesType {
+		return errBadFrame
+	}
+	size, sizeLength := protowire.ConsumeVarint(seen[tagLength:])
+	skip := tagLength + sizeLength
+	if sizeLength < 0 || size == 0 || size != uint64(wire.Len()-skip) || size > uint64(len(f.data)) {
+		return errBadFrame
+	}
+	f.data = f.data[:size]
+	rest := f.data
+	for _, buffer := range wire {
+		part := buffer.ReadOnlyData()
+		skipped := min(skip, len(part))
+		skip -= skipped
+		rest = rest[copy(rest, part[skipped:]):]
+	}
+	return nil
+}

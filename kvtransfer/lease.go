@@ -1,0 +1,112 @@
+package kvtransfer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+)
+
+var (
+	errUnclaimed = errors.New("the lease expired before anyone pulled")
+	errStalled   = errors.New("the lease expired because its puller stopped reading")
+	errCancelled = errors.New("the job was cancelled")
+)
+
+// Lease is one job's claim on the store. It ends when its blocks are pulled, when
+// its puller leaves, or when nobody takes what it offers for the server's time to live.
+type Lease struct {
+	ctx    context.Context
+	end    context.CancelCauseFunc
+	queue  *Queue
+	server *Server
+	count  int
+	accept func([]int32) error
+	expiry *time.Timer
+
+	mu      sync.Mutex
+	claimed time.Time
+	tokens  []int32
+	extents []Extent
+	offered int
+}
+
+// Context is done once the lease has ended, and its job should stop.
+func (l *Lease) Context() context.Context { return l.ctx }
+
+// Fail ends the lease and tells its puller why.
+func (l *Lease) Fail(cause error) { l.end(cause) }
+
+// Tokens is nil until the tokens have arrived.
+func (l *Lease) Tokens() []int32 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.tokens
+}
+
+func (l *Lease) setTokens(tokens []int32) error {
+	if len(tokens) != l.count {
+		return fmt.Errorf("the job announced %d tokens and has %d", l.count, len(tokens))
+	}
+	if err := l.accept(tokens); err != nil {
+		return err
+	}
+	l.tokens = tokens
+	l.extents = Extents(l.server.model.Fingerprint, "", tokens, l.server.model.WholeState)
+	return nil
+}
+
+// claim admits the one puller, which brings the tokens if the job did not.
+func (l *Lease) claim(tokens []int32) (blocks int, err error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.claimed.IsZero() {
+		return 0, errors.New("the lease already has a puller")
+	}
+	if l.tokens == nil {
+		if err := l.setTokens(tokens); err != nil {
+			return 0, err
+		}
+		defer l.server.store.changed()
+	}
+	l.claimed = time.Now()
+	l.expiry.Stop()
+	return len(l.extents), nil
+}
+
+func (l *Lease) expire() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.claimed.IsZero() {
+		l.end(errUnclaimed)
+	} else {
+		l.end(errStalled)
+	}
+}
+
+// Next returns the block to offer next; ok is false once all have been offered.
+func (l *Lease) Next() (next Extent, ok bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.offered == len(l.extents) {
+		return Extent{}, false
+	}
+	return l.extents[l.offered], true
+}
+
+// HasRoom reports whether the store can take another of this lease's blocks.
+func (l *Lease) HasRoom() bool {
+	l.queue.store.mu.Lock()
+	defer l.queue.store.mu.Unlock()
+	return l.queue.hasRoom()
+}
+
+// Offer hands the block that Next named to the puller.
+func (l *Lease) Offer(b Block) {
+	l.mu.Lock()
+	l.offered++
+	l.mu.Unlock()
+	b.checksum = checksum(b.Data)
+	l.queue.push(b, 0)
+}
