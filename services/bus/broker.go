@@ -1,0 +1,54 @@
+package bus
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+)
+
+const brokerStartLimit = 10 * time.Second
+
+// Broker is a NATS server in this process.
+type Broker struct{ server *server.Server }
+
+// StartBroker listens on address. Port 0 picks a free one.
+func StartBroker(address string) (*Broker, error) {
+	// The server would report a port in use only by never becoming ready.
+	probe, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("start NATS: %w; choose another --nats-listen", err)
+	}
+	resolved, err := net.ResolveTCPAddr("tcp", address)
+	if err = errors.Join(err, probe.Close()); err != nil {
+		return nil, fmt.Errorf("start NATS: %w", err)
+	}
+	options := &server.Options{Port: resolved.Port, NoSigs: true, NoLog: true}
+	if resolved.IP != nil {
+		options.Host = resolved.IP.String()
+	}
+	if options.Port == 0 {
+		options.Port = server.RANDOM_PORT
+	}
+	s, err := server.NewServer(options)
+	if err != nil {
+		return nil, fmt.Errorf("start NATS: %w", err)
+	}
+	s.Start()
+	if !s.ReadyForConnections(brokerStartLimit) {
+		s.Shutdown()
+		return nil, fmt.Errorf("NATS did not start on %s; choose another --nats-listen", address)
+	}
+	return &Broker{s}, nil
+}
+
+// URL is where clients connect.
+func (b *Broker) URL() string { return b.server.ClientURL() }
+
+// Close stops the server and waits for it.
+func (b *Broker) Close() {
+	b.server.Shutdown()
+	b.server.WaitForShutdown()
+}

@@ -1,0 +1,204 @@
+// Package bus carries Baton's control messages over core NATS: presence and
+// prefill jobs, never KV or output. Nothing is stored in the broker.
+package bus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+	"google.golang.org/protobuf/proto"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// The roles that workers announce.
+const (
+	Prefill = "prefill"
+	Decode  = "decode"
+)
+
+// Heartbeat is the longest that a live worker goes without announcing itself.
+const Heartbeat = time.Second
+
+const (
+	presenceSubject = "baton.v1.presence"
+	// A message here asks every worker for its presence.
+	rollCallSubject = "baton.v1.rollcall"
+	// The worker's incarnation follows.
+	prefillSubjects = "baton.v1.prefill."
+
+	replyLimit    = 2 * time.Second
+	reconnectWait = 200 * time.Millisecond
+	pingInterval  = 5 * time.Second
+)
+
+// Bus is a connection that is made, and made again, whenever the broker is there.
+type Bus struct {
+	conn *nats.Conn
+	log  *slog.Logger
+
+	mu        sync.Mutex
+	onConnect []func()
+}
+
+// Connect returns at once, even if no broker answers yet.
+func Connect(url, name string, log *slog.Logger) (*Bus, error) {
+	b := &Bus{log: log}
+	connected := func(*nats.Conn) {
+		log.Info("connected to NATS")
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		for _, call := range b.onConnect {
+			call()
+		}
+	}
+	var reported sync.Once
+	conn, err := nats.Connect(url,
+		nats.Name(name),
+		nats.RetryOnFailedConnect(true),
+		nats.MaxReconnects(-1),
+		nats.ReconnectWait(reconnectWait),
+		nats.PingInterval(pingInterval),
+		// A job or a report that arrives late is worse than one that is lost.
+		nats.ReconnectBufSize(-1),
+		nats.ConnectHandler(connected),
+		nats.ReconnectHandler(connected),
+		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) {
+			reported.Do(func() { log.Warn("waiting for NATS; start the gateway, or check --nats", "error", err) })
+		}),
+		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
+			if err != nil {
+				log.Warn("lost NATS; reconnecting", "error", err)
+			}
+		}),
+		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { log.Warn("NATS error", "error", err) }),
+	)
+	if err != nil {
+		return nil, fmt.Errorf("connect to NATS: %w; check --nats", err)
+	}
+	b.conn = conn
+	return b, nil
+}
+
+// whenConnected calls call now and after every connection.
+func (b *Bus) whenConnected(call func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.onConnect = append(b.onConnect, call)
+	call()
+}
+
+// Connected reports whether the broker is reachable.
+func (b *Bus) Connected() bool { return b.conn.IsConnected() }
+
+// Close sends what is pending and disconnects.
+func (b *Bus) Close() { b.conn.Close() }
+
+// publish is for messages whose loss a later message or a time-out makes up for.
+func (b *Bus) publish(subject string, message proto.Message) {
+	data, err := proto.Marshal(message)
+	if err == nil {
+		err = b.conn.Publish(subject, data)
+	}
+	if err != nil && b.Connected() {
+		b.log.Warn("cannot publish", "subject", subject, "error", err)
+	}
+}
+
+func (b *Bus) decode(m *nats.Msg, into proto.Message) bool {
+	err := proto.Unmarshal(m.Data, into)
+	if err != nil {
+		b.log.Warn("ignoring a malformed message", "subject", m.Subject, "error", err)
+	}
+	return err == nil
+}
+
+// Announce publishes a worker's presence.
+func (b *Bus) Announce(presence *batonv1.Presence) { b.publish(presenceSubject, presence) }
+
+// OnRollCall calls announce, which must not block, whenever a gateway may not know this worker.
+func (b *Bus) OnRollCall(announce func()) error {
+	_, err := b.conn.Subscribe(rollCallSubject, func(*nats.Msg) { announce() })
+	b.whenConnected(announce)
+	return err
+}
+
+// WatchPresence passes on every worker's presence, and asks for it after each connection.
+func (b *Bus) WatchPresence(seen func(*batonv1.Presence)) error {
+	_, err := b.conn.Subscribe(presenceSubject, func(m *nats.Msg) {
+		if presence := new(batonv1.Presence); b.decode(m, presence) {
+			seen(presence)
+		}
+	})
+	// If this is lost, the next heartbeat tells the same.
+	b.whenConnected(func() { _ = b.conn.Publish(rollCallSubject, nil) })
+	return err
+}
+
+// JobTaker is a prefill worker.
+type JobTaker interface {
+	Take(*batonv1.PrefillJob) (*batonv1.Lease, error)
+	Cancel(*batonv1.JobID)
+}
+
+// ServeJobs passes the commands for one incarnation to taker, in order.
+func (b *Bus) ServeJobs(incarnation string, taker JobTaker) error {
+	_, err := b.conn.Subscribe(prefillSubjects+incarnation, func(m *nats.Msg) {
+		command := new(batonv1.PrefillCommand)
+		if !b.decode(m, command) {
+			return
+		}
+		if command.GetJob() == nil {
+			taker.Cancel(command.GetCancel())
+			return
+		}
+		lease, err := taker.Take(command.GetJob())
+		reply := &batonv1.PrefillReply{Kind: &batonv1.PrefillReply_Lease{Lease: lease}}
+		if err != nil {
+			reply.Kind = &batonv1.PrefillReply_Refusal{Refusal: err.Error()}
+		}
+		b.publish(m.Reply, reply)
+	})
+	return err
+}
+
+// Dispatch offers tokens to a prefill worker. Tokens beyond the broker's limit
+// stay behind, and the lease then asks the puller for them.
+func (b *Bus) Dispatch(ctx context.Context, id *batonv1.JobID, puller *batonv1.Fingerprint, tokens []int32) (*batonv1.Lease, error) {
+	if !b.Connected() {
+		return nil, errors.New("NATS is not connected")
+	}
+	job := &batonv1.PrefillJob{Id: id, Fingerprint: puller, TokenCount: int32(len(tokens)), Tokens: tokens}
+	command := &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Job{Job: job}}
+	if int64(proto.Size(command)) > b.conn.MaxPayload() {
+		job.Tokens = nil
+	}
+	data, err := proto.Marshal(command)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, replyLimit)
+	defer cancel()
+	answer, err := b.conn.RequestWithContext(ctx, prefillSubjects+id.GetIncarnation(), data)
+	if err != nil {
+		return nil, fmt.Errorf("no answer: %w", err)
+	}
+	reply := new(batonv1.PrefillReply)
+	if err := proto.Unmarshal(answer.Data, reply); err != nil {
+		return nil, fmt.Errorf("malformed answer: %w", err)
+	}
+	if reply.GetLease() == nil {
+		return nil, errors.New(reply.GetRefusal())
+	}
+	return reply.GetLease(), nil
+}
+
+// Cancel withdraws a job. If the message is lost, the lease expires instead.
+func (b *Bus) Cancel(id *batonv1.JobID) {
+	b.publish(prefillSubjects+id.GetIncarnation(), &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Cancel{Cancel: id}})
+}

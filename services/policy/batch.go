@@ -1,0 +1,46 @@
+// Package policy makes Baton's routing and batching decisions.
+// It reads no clock, starts no goroutine and does no I/O.
+package policy
+
+import "github.com/baton/baton/kvtransfer"
+
+// growthTokens is how much output a sequence reserves KV space for at a time.
+// Reserving all of max_tokens would let one open-ended request take the worker.
+const growthTokens = 512
+
+// Reservation returns the KV space that a sequence holds for its next step and some after it.
+func Reservation(prompt, generated, maxTokens int) int {
+	output := min(maxTokens, (generated/growthTokens+1)*growthTokens)
+	// The last token is sampled but never run.
+	return prompt + output - 1
+}
+
+// Fit returns how many sequences run, given the space that each wants, oldest first.
+//
+// The first so many are admitted if they were waiting, and the others are preempted
+// if they were running. The oldest always makes progress, so none starves.
+func Fit(slots, space int, wants []int) int {
+	for i, want := range wants {
+		if space -= want; i == slots || space < 0 {
+			return i
+		}
+	}
+	return len(wants)
+}
+
+// Chunk returns how many tokens of each prompt the next engine call computes,
+// given how many remain of each, oldest first. Prompts past the result's end get none.
+func Chunk(limit int, remaining []int) []int {
+	if len(remaining) == 0 {
+		return nil
+	}
+	if first := remaining[0]; first > limit {
+		// Leave the tail a block's worth of tokens, because a shorter chunk costs no less.
+		if first-limit < kvtransfer.BlockTokens && limit > kvtransfer.BlockTokens {
+			limit -= kvtransfer.BlockTokens
+		}
+		return []int{limit}
+	}
+	// Only prompts that end here join in: part of one would delay the others and finish no sooner.
+	return remaining[:Fit(len(remaining), limit, remaining)]
+}

@@ -1,0 +1,128 @@
+// Package rpc sets up the gRPC links between Baton's own processes.
+package rpc
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+)
+
+const (
+	// MaxMessageBytes holds a prompt of some two million tokens, as text or as ids.
+	MaxMessageBytes = 8 << 20
+	// envelopeBytes is room for what a gateway adds to a client's message.
+	envelopeBytes = 1 << 20
+	// MaxReplyBytes allows for each byte of a text becoming a token id of three bytes.
+	MaxReplyBytes = 3 * (MaxMessageBytes + envelopeBytes)
+
+	// A peer that is frozen or cut off is given up after a ping and its time-out. gRPC allows no shorter interval.
+	pingInterval = 10 * time.Second
+	pingTimeout  = 10 * time.Second
+	connectLimit = 5 * time.Second
+	// idleLimit is how long an unused connection is kept.
+	idleLimit = 10 * time.Minute
+
+	bulkBufferBytes       = 1 << 20
+	bulkStreamWindowBytes = 8 << 20
+	bulkConnWindowBytes   = 16 << 20
+)
+
+// NewServer returns a worker's server.
+func NewServer() *grpc.Server {
+	return grpc.NewServer(
+		grpc.MaxRecvMsgSize(MaxMessageBytes+envelopeBytes),
+		grpc.WriteBufferSize(bulkBufferBytes),
+		grpc.WaitForHandlers(true),
+		grpc.ConnectionTimeout(connectLimit),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingInterval, Timeout: pingTimeout}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingInterval / 2, PermitWithoutStream: true}),
+	)
+}
+
+// Pool keeps one connection to each worker in use.
+type Pool struct {
+	options []grpc.DialOption
+
+	mu    sync.Mutex
+	peers map[Peer]*link
+}
+
+// Peer is a worker process. A new one at an old address starts with a new connection, free of the old one's back-off.
+type Peer struct{ Address, Incarnation string }
+
+type link struct {
+	conn     *grpc.ClientConn
+	users    int
+	lastUsed time.Time
+}
+
+// NewPool returns a pool for requests and tokens.
+func NewPool() *Pool {
+	reconnect := backoff.DefaultConfig
+	reconnect.BaseDelay, reconnect.MaxDelay = 50*time.Millisecond, time.Second
+	return &Pool{peers: map[Peer]*link{}, options: []grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithNoProxy(),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: connectLimit}),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxReplyBytes)),
+	}}
+}
+
+// NewBulkPool returns a pool for KV.
+func NewBulkPool() *Pool {
+	p := NewPool()
+	p.options = append(p.options,
+		grpc.WithReadBufferSize(bulkBufferBytes),
+		grpc.WithStaticStreamWindowSize(bulkStreamWindowBytes),
+		grpc.WithStaticConnWindowSize(bulkConnWindowBytes),
+	)
+	return p
+}
+
+// Get returns the connection to a peer, which stays open at least until release.
+func (p *Pool) Get(peer Peer) (conn *grpc.ClientConn, release func(), err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	l := p.peers[peer]
+	if l == nil {
+		p.closeUnused(peer.Address)
+		if conn, err = grpc.NewClient("passthrough:///"+peer.Address, p.options...); err != nil {
+			return nil, nil, fmt.Errorf("connect to %s: %w", peer.Address, err)
+		}
+		l = &link{conn: conn}
+		p.peers[peer] = l
+	}
+	l.users++
+	return l.conn, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		l.users--
+		l.lastUsed = time.Now()
+	}, nil
+}
+
+// closeUnused keeps the pool from growing as workers come and go.
+func (p *Pool) closeUnused(replacedAddress string) {
+	for peer, l := range p.peers {
+		if l.users == 0 && (peer.Address == replacedAddress || time.Since(l.lastUsed) > idleLimit) {
+			_ = l.conn.Close()
+			delete(p.peers, peer)
+		}
+	}
+}
+
+// Close closes every connection.
+func (p *Pool) Close() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, l := range p.peers {
+		_ = l.conn.Close()
+	}
+	clear(p.peers)
+}

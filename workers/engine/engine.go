@@ -1,0 +1,89 @@
+// Package engine says what Baton needs of an inference engine that it batches for.
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// Engine holds sequences in numbered slots. Its methods other than Info and
+// Vocabulary are for one goroutine at a time.
+type Engine interface {
+	Info() Info
+	Vocabulary() Vocabulary
+	// Compute runs the spans as one batch and returns, for each, the logits it asked
+	// for. They may be changed, and last until the next call. After an error, the
+	// spans' slots must be cleared. Cancelling ctx may end the call early.
+	Compute(ctx context.Context, spans []Span) ([][]float32, error)
+	// Export returns the KV of positions start to end, without end.
+	Export(slot, start, end int) ([]byte, error)
+	// Import appends exported KV to a slot that holds start tokens.
+	// After an error, the slot is as it was.
+	Import(slot, start, end int, state []byte) error
+	Clear(slot int)
+}
+
+// Span is a run of tokens that continues one slot.
+type Span struct {
+	Slot   int
+	Start  int
+	Tokens []int32
+	Logits bool // of the last token
+}
+
+// Info describes a loaded, warm engine.
+type Info struct {
+	Name        string
+	Placement   string
+	OnGPU       bool
+	Fingerprint *batonv1.Fingerprint
+	Capacity    *batonv1.Capacity
+	// WholeState is set if a sequence's KV moves only in one piece.
+	WholeState bool
+	// BlockBytes bounds the exported size of each block's worth of tokens.
+	BlockBytes int
+}
+
+// Vocabulary is safe for concurrent use.
+type Vocabulary interface {
+	Size() int
+	// Tokenize reads control tokens in text, and puts the start token first if the model wants one.
+	Tokenize(text string) []int32
+	// Piece is empty for a control token.
+	Piece(token int32) []byte
+	IsEnd(token int32) bool
+	ChatFormat() ChatFormat
+}
+
+// ChatFormat is a model's Jinja template and the tokens that it may name.
+type ChatFormat struct {
+	Template, BOS, EOS string
+}
+
+// CheckLength refuses a sequence that e cannot hold.
+func CheckLength(e Engine, tokens int) error {
+	if tokens <= 0 {
+		return errors.New("the prompt has no tokens")
+	}
+	if limit := int(e.Info().Capacity.GetContextTokens()); tokens > limit {
+		return fmt.Errorf("the prompt has %d tokens, but the context holds %d", tokens, limit)
+	}
+	return nil
+}
+
+// CheckTokens refuses a sequence that e cannot hold or cannot read.
+func CheckTokens(e Engine, tokens []int32) error {
+	if err := CheckLength(e, len(tokens)); err != nil {
+		return err
+	}
+	size := e.Vocabulary().Size()
+	for _, token := range tokens {
+		if token < 0 || int(token) >= size {
+			return fmt.Errorf("token id %d is outside the vocabulary of %d", token, size)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,164 @@
+package llamacpp
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+
+	"github.com/ebitengine/purego"
+	"github.com/hybridgroup/yzma/pkg/llama"
+
+	"github.com/baton/baton/workers/engine"
+)
+
+const (
+	// On a CPU, a batch under tileTokens misses the tiled attention kernel and takes up to ten times as long.
+	tileTokens = 64
+	// Fewer tokens than this still cost less than a whole tile.
+	leastPadded = 8
+)
+
+// Engine is a loaded model. It implements engine.Engine.
+type Engine struct {
+	thread     thread
+	pinned     runtime.Pinner
+	info       engine.Info
+	vocabulary *vocabulary
+
+	model     llama.Model
+	context   llama.Context
+	memory    llama.Memory
+	batch     llama.Batch
+	batchRoom int
+
+	// scratch is a sequence that is empty between calls. KV ranges and padding pass through it.
+	scratch        llama.SeqId
+	lengths        []int // tokens in each slot
+	padShortChunks bool
+}
+
+// Info implements engine.Engine.
+func (e *Engine) Info() engine.Info { return e.info }
+
+// Vocabulary implements engine.Engine.
+func (e *Engine) Vocabulary() engine.Vocabulary { return e.vocabulary }
+
+// Compute implements engine.Engine.
+func (e *Engine) Compute(ctx context.Context, spans []engine.Span) (logits [][]float32, err error) {
+	if err := e.checkSpans(spans); err != nil {
+		return nil, err
+	}
+	e.thread.run(func() { logits, err = e.compute(ctx, spans) })
+	return logits, err
+}
+
+func (e *Engine) checkSpans(spans []engine.Span) error {
+	total := 0
+	for i, span := range spans {
+		if err := engine.CheckTokens(e, span.Tokens); err != nil {
+			return err
+		}
+		if err := e.checkAppend(span.Slot, span.Start, span.Start+len(span.Tokens)); err != nil {
+			return err
+		}
+		if slices.ContainsFunc(spans[:i], func(earlier engine.Span) bool { return earlier.Slot == span.Slot }) {
+			return fmt.Errorf("slot %d is in the batch twice", span.Slot)
+		}
+		total += len(span.Tokens)
+	}
+	if total == 0 || total > e.batchRoom {
+		return fmt.Errorf("a batch holds 1 to %d tokens, not %d", e.batchRoom, total)
+	}
+	return nil
+}
+
+// checkAppend keeps positions contiguous: llama.cpp would take missing or doubled ones silently.
+func (e *Engine) checkAppend(slot, start, end int) error {
+	switch {
+	case slot < 0 || slot >= len(e.lengths):
+		return fmt.Errorf("there is no slot %d", slot)
+	case start != e.lengths[slot] || end <= start:
+		return fmt.Errorf("positions %d to %d do not continue a sequence of %d tokens", start, end, e.lengths[slot])
+	case end > int(e.info.Capacity.GetContextTokens()):
+		return fmt.Errorf("position %d is past the context of %d tokens", end, e.info.Capacity.GetContextTokens())
+	}
+	return nil
+}
+
+func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
+	e.batch.NTokens = 0
+	rows := make([]int32, len(spans))
+	hasChunk := false
+	for i, span := range spans {
+		sequence := []llama.SeqId{llama.SeqId(span.Slot)}
+		for j, token := range span.Tokens {
+			e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j == len(span.Tokens)-1)
+		}
+		rows[i] = e.batch.NTokens - 1
+		hasChunk = hasChunk || len(span.Tokens) > 1
+	}
+	if e.padShortChunks && hasChunk && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
+		for position := range tileTokens - e.batch.NTokens {
+			e.batch.Add(0, llama.Pos(position), []llama.SeqId{e.scratch}, false)
+		}
+		defer e.remove(e.scratch)
+	}
+	// A step is short, and asking after every operation would slow it.
+	if hasChunk {
+		defer e.abortWhenDone(ctx)()
+	}
+
+	if code, _ := llama.Decode(e.context, e.batch); code != 0 {
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		return nil, fmt.Errorf("llama_decode returned %d%s", code, engineLog.take())
+	}
+	// A GPU would otherwise still be at work, and its time be counted elsewhere.
+	_ = llama.Synchronize(e.context)
+
+	logits := make([][]float32, len(spans))
+	for i, span := range spans {
+		e.lengths[span.Slot] += len(span.Tokens)
+		if span.Logits {
+			if logits[i], _ = llama.GetLogitsIth(e.context, rows[i], e.vocabulary.Size()); logits[i] == nil {
+				return nil, fmt.Errorf("llama.cpp gave no logits%s", engineLog.take())
+			}
+		}
+	}
+	return logits, nil
+}
+
+var (
+	// watched maps each llama.Context that is computing a chunk to the caller's context.Context.
+	watched       sync.Map
+	abortCallback = sync.OnceValue(func() uintptr {
+		return purego.NewCallback(func(key uintptr) bool {
+			value, _ := watched.Load(llama.Context(key))
+			ctx, ok := value.(context.Context)
+			return ok && ctx.Err() != nil
+		})
+	})
+)
+
+func (e *Engine) abortWhenDone(ctx context.Context) (stop func()) {
+	watched.Store(e.context, ctx)
+	native.setAbortCallback(e.context, abortCallback(), uintptr(e.context))
+	return func() {
+		native.setAbortCallback(e.context, 0, 0)
+		watched.Delete(e.context)
+	}
+}
+
+// Clear implements engine.Engine.
+func (e *Engine) Clear(slot int) {
+	e.lengths[slot] = 0
+	e.thread.run(func() { e.remove(llama.SeqId(slot)) })
+}
+
+// remove cannot fail: only removing part of a sequence can.
+func (e *Engine) remove(sequence llama.SeqId) {
+	_, _ = llama.MemorySeqRm(e.memory, sequence, -1, -1)
+}

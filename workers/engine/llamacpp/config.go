@@ -1,0 +1,98 @@
+package llamacpp
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/hybridgroup/yzma/pkg/llama"
+)
+
+// Config says what to load and where. A zero number or empty name takes a default.
+type Config struct {
+	Library  string
+	Model    string
+	CacheDir string
+	Prefill  bool // the role, which the defaults follow
+
+	Context int // KV space in tokens, for all sequences together
+	Slots   int
+	Batch   int
+	Threads int
+	KVType  string
+
+	// GPUs are places in Build.GPUs. Nil is all of them; empty is none.
+	GPUs         []int
+	GPULayers    int
+	GPUSplitMode string
+	TensorSplit  []float32
+	CPUMoE       bool
+	// The parts of GPU and host memory that defaults may count on.
+	GPUShare, HostShare float64
+}
+
+var (
+	kvTypes = map[string]llama.GGMLType{"f16": llama.GGMLTypeF16, "q8_0": llama.GGMLTypeQ8_0}
+	// yzma has no name for the tensor mode.
+	splitModes = map[string]llama.SplitMode{"layer": llama.SplitModeLayer, "row": llama.SplitModeRow, "tensor": 3}
+)
+
+const (
+	// llama.cpp holds 256 sequences, and one is the scratch sequence.
+	maxSlots   = 255
+	maxContext = 1 << 26
+	maxBatch   = 1 << 15
+	maxThreads = 512
+)
+
+// complete fills in the defaults that need no model, and checks the rest.
+func (c *Config) complete() error {
+	c.KVType, c.GPUSplitMode = cmp.Or(c.KVType, "f16"), cmp.Or(c.GPUSplitMode, "layer")
+	c.Threads, c.GPUShare, c.HostShare = cmp.Or(c.Threads, 1), cmp.Or(c.GPUShare, 1), cmp.Or(c.HostShare, 1)
+	_, knownType := kvTypes[c.KVType]
+	_, knownMode := splitModes[c.GPUSplitMode]
+	switch {
+	case !knownType:
+		return fmt.Errorf("the KV type must be f16 or q8_0, not %q", c.KVType)
+	case !knownMode:
+		return fmt.Errorf("the GPU split mode must be layer, row or tensor, not %q", c.GPUSplitMode)
+	case c.Slots < 0 || c.Slots > maxSlots:
+		return fmt.Errorf("slots must be 1 to %d, not %d", maxSlots, c.Slots)
+	case c.Context != 0 && (c.Context < tileTokens || c.Context > maxContext):
+		return fmt.Errorf("the context must be %d to %d tokens, not %d", tileTokens, maxContext, c.Context)
+	case c.Batch < 0 || c.Batch%tileTokens != 0 || c.Batch > maxBatch:
+		return fmt.Errorf("the batch must be a multiple of %d up to %d, not %d", tileTokens, maxBatch, c.Batch)
+	case c.Threads < 0 || c.Threads > maxThreads:
+		return fmt.Errorf("threads must be 1 to %d, not %d", maxThreads, c.Threads)
+	case c.GPULayers < 0:
+		return errors.New("the number of GPU layers cannot be negative; leave it out to offload all that fit")
+	case !(c.GPUShare > 0 && c.GPUShare <= 1 && c.HostShare > 0 && c.HostShare <= 1):
+		return errors.New("a share of memory must be above 0 and at most 1")
+	case len(c.TensorSplit) > 0 && !(slices.Min(c.TensorSplit) >= 0 && slices.Max(c.TensorSplit) > 0):
+		return errors.New("the tensor split needs shares of 0 or more, and one above 0")
+	}
+	return nil
+}
+
+// chooseGPUs returns the devices that c names.
+func (c *Config) chooseGPUs(all []GPU) ([]GPU, error) {
+	chosen := all
+	if c.GPUs != nil {
+		chosen = nil
+		for _, i := range c.GPUs {
+			if i < 0 || i >= len(all) {
+				return nil, fmt.Errorf("there is no GPU %d: this llama.cpp build sees %d; `baton engine info` lists them", i, len(all))
+			}
+			chosen = append(chosen, all[i])
+		}
+	}
+	// One setting serves both roles, and a role on a single device has nothing to split.
+	if len(chosen) <= 1 {
+		c.TensorSplit, c.GPUSplitMode = nil, "layer"
+	}
+	if len(c.TensorSplit) > 0 && len(c.TensorSplit) != len(chosen) {
+		return nil, fmt.Errorf("the tensor split has %d shares for %d GPUs", len(c.TensorSplit), len(chosen))
+	}
+	return chosen, nil
+}

@@ -1,0 +1,239 @@
+package llamacpp
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"unsafe"
+
+	"github.com/hybridgroup/yzma/pkg/llama"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/workers/engine"
+)
+
+// Open loads a model and warms it up.
+func Open(ctx context.Context, c Config) (*Engine, error) {
+	if err := c.complete(); err != nil {
+		return nil, err
+	}
+	file, err := gguf.Open(c.Model)
+	if err != nil {
+		return nil, err
+	}
+	identity, err := file.Identity(ctx, c.CacheDir)
+	if err != nil {
+		return nil, err
+	}
+	// A BLAS library has threads of its own, and counts them when it is loaded.
+	if err := os.Setenv("OMP_NUM_THREADS", strconv.Itoa(c.Threads)); err != nil {
+		return nil, err
+	}
+	e := &Engine{thread: startThread()}
+	e.thread.run(func() { err = e.open(c, file) })
+	if err == nil {
+		e.info.Fingerprint = fingerprint(identity, c.KVType)
+		err = e.warmUp(ctx)
+	}
+	if err != nil {
+		e.Close()
+		return nil, err
+	}
+	return e, nil
+}
+
+func fingerprint(identity gguf.Identity, kvType string) *batonv1.Fingerprint {
+	unrotated, _ := strconv.Atoi(os.Getenv("LLAMA_ATTN_ROT_DISABLE"))
+	return &batonv1.Fingerprint{
+		Weights:     identity.Weights,
+		Tokenizer:   identity.Tokenizer,
+		Rope:        identity.RoPE,
+		StateFormat: "llama.cpp/ggml-" + ggmlSeries + "x/unified/flash",
+		KvType:      kvType,
+		KvRotation:  kvType != "f16" && unrotated == 0,
+	}
+}
+
+func (e *Engine) open(c Config, file *gguf.File) error {
+	if err := load(c.Library); err != nil {
+		return err
+	}
+	gpus, err := c.chooseGPUs(listGPUs())
+	if err != nil {
+		return err
+	}
+	memory, err := newBudget(c, file, gpus)
+	if err != nil {
+		return err
+	}
+	arch := file.Architecture()
+	if arch.MaximumContextLength == 0 || arch.BlockCount == 0 {
+		return fmt.Errorf("%s states no context length or no layers; convert it again", c.Model)
+	}
+	facts := modelFacts{layers: memory.layers, context: int(min(arch.MaximumContextLength, maxContext)), hasExperts: memory.expertBytes > 0}
+	s := size(c, facts, len(gpus) > 0, memory.gpusHold, memory.hostHolds(c.HostShare))
+
+	if err := e.loadModel(c, file.Shards[0], gpus, s); err != nil {
+		return err
+	}
+	e.vocabulary = newVocabulary(e.model)
+	// The estimate can be wrong, and another process can take memory meanwhile.
+	for err = e.createContext(c, s); err != nil; err = e.createContext(c, s) {
+		if c.Context > 0 || s.cells <= leastCells {
+			return err
+		}
+		s.cells = max(leastCells, s.cells*3/4)
+	}
+
+	recurrent := llama.ModelIsRecurrent(e.model) || llama.ModelIsHybrid(e.model)
+	e.scratch = llama.SeqId(s.slots)
+	e.lengths = make([]int, s.slots)
+	// Only the CPU's f16 kernel has tiles, and recurrent layers would run padding as a batch of its own.
+	e.padShortChunks = s.gpuLayers < facts.layers && c.KVType == "f16" && !recurrent
+	e.info = engine.Info{
+		Name:       "llamacpp",
+		Placement:  describePlacement(c, gpus, s, facts),
+		OnGPU:      s.gpuLayers > 0,
+		WholeState: recurrent || llama.ModelNSWA(e.model) > 0,
+		Capacity: &batonv1.Capacity{
+			ContextTokens: int32(min(s.cells, facts.context)),
+			KvTokens:      int32(s.cells),
+			Slots:         int32(s.slots),
+			BatchTokens:   int32(s.batch),
+		},
+	}
+	return nil
+}
+
+func (e *Engine) loadModel(c Config, path string, gpus []GPU, s shape) error {
+	params := llama.ModelDefaultParams()
+	params.NGpuLayers = int32(s.gpuLayers)
+	params.SplitMode = splitModes[c.GPUSplitMode]
+
+	// The model keeps these pointers. Each list ends with a zero entry.
+	devices := make([]llama.GGMLBackendDevice, len(gpus)+1)
+	for i, gpu := range gpus {
+		devices[i] = gpu.device
+	}
+	e.pinned.Pin(&devices[0])
+	params.Devices = uintptr(unsafe.Pointer(&devices[0]))
+	if len(c.TensorSplit) > 0 {
+		shares := make([]float32, llama.MaxDevices())
+		copy(shares, c.TensorSplit)
+		e.pinned.Pin(&shares[0])
+		params.TensorSplit = &shares[0]
+	}
+	if s.expertsOnCPU {
+		overrides := []llama.TensorBuftOverride{llama.NewTensorBuftOverride(expertTensors.String()), {}}
+		e.pinned.Pin(&overrides[0])
+		params.TensorBuftOverrides = uintptr(unsafe.Pointer(&overrides[0]))
+	}
+
+	var err error
+	if e.model, err = llama.ModelLoadFromFile(path, params); err != nil {
+		return fmt.Errorf("llama.cpp cannot load %s%s; check the file, or if memory ran out, lower --gpu-layers", path, engineLog.take())
+	}
+	if llama.ModelHasEncoder(e.model) || llama.ModelIsDiffusion(e.model) || llama.GetVocabType(llama.ModelGetVocab(e.model)) == llama.VocabTypeNone {
+		return notGenerative(path)
+	}
+	return nil
+}
+
+func notGenerative(path string) error {
+	return fmt.Errorf("%s is not a decoder-only text model, the only kind that Baton serves", path)
+}
+
+func (e *Engine) createContext(c Config, s shape) error {
+	params := llama.ContextDefaultParams()
+	params.NBatch = uint32(max(s.batch, s.slots+1))
+	params.NUbatch = params.NBatch
+	// Room for padding; and llama.cpp would cut the batch down to the context.
+	params.NCtx = max(uint32(s.cells+tileTokens), params.NBatch)
+	params.NSeqMax = uint32(s.slots + 1)
+	params.NThreads, params.NThreadsBatch = int32(c.Threads), int32(c.Threads)
+	params.FlashAttentionType = llama.FlashAttentionTypeEnabled
+	params.TypeK, params.TypeV = kvTypes[c.KVType], kvTypes[c.KVType]
+	params.KVUnified, params.SwaFull, params.NoPerf = 1, 0, 1
+
+	var err error
+	if e.context, err = llama.InitFromModel(e.model, params); err != nil {
+		return fmt.Errorf("llama.cpp cannot make a context of %d tokens%s; lower the context, slots or batch, or change the KV type",
+			s.cells, engineLog.take())
+	}
+	if e.memory, _ = llama.GetMemory(e.context); e.memory == 0 {
+		_ = llama.Free(e.context)
+		e.context = 0
+		return notGenerative(c.Model)
+	}
+	e.batchRoom = int(params.NBatch)
+	e.batch = llama.BatchInit(int32(e.batchRoom), 0, 1)
+	return nil
+}
+
+func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
+	threads := fmt.Sprintf("%d threads", c.Threads)
+	if c.Threads == 1 {
+		threads = "1 thread"
+	}
+	if len(gpus) == 0 {
+		return "CPU, " + threads
+	}
+	names := make([]string, len(gpus))
+	for i, gpu := range gpus {
+		names[i] = fmt.Sprintf("%s (%s)", gpu.Name, gpu.Description)
+	}
+	parts := []string{fmt.Sprintf("%d of %d layers on %s", s.gpuLayers, model.layers, strings.Join(names, " + "))}
+	if len(gpus) > 1 {
+		parts = append(parts, "split by "+c.GPUSplitMode)
+	}
+	if spilled := model.layers - s.gpuLayers; spilled > 0 {
+		parts = append(parts, fmt.Sprintf("%d spilled to the CPU", spilled))
+	}
+	if s.expertsOnCPU {
+		parts = append(parts, "experts spilled to the CPU")
+	}
+	return strings.Join(append(parts, threads), ", ")
+}
+
+// Close frees the model. No other call may be under way.
+func (e *Engine) Close() {
+	e.thread.run(func() {
+		if e.context != 0 {
+			_ = llama.BatchFree(e.batch)
+			_ = llama.Free(e.context)
+		}
+		if e.model != 0 {
+			_ = llama.ModelFree(e.model)
+		}
+	})
+	e.pinned.Unpin()
+	close(e.thread)
+}
+
+// thread runs calls on one OS thread, because OpenMP keeps a pool for each thread that calls it.
+type thread chan func()
+
+func startThread() thread {
+	calls := make(thread)
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		for call := range calls {
+			call()
+		}
+	}()
+	return calls
+}
+
+func (t thread) run(call func()) {
+	done := make(chan struct{})
+	t <- func() {
+		defer close(done)
+		call()
+	}
+	<-done
+}

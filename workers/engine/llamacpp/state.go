@@ -1,0 +1,112 @@
+package llamacpp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/hybridgroup/yzma/pkg/llama"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/workers/engine"
+)
+
+// Export implements engine.Engine.
+func (e *Engine) Export(slot, start, end int) (state []byte, err error) {
+	if slot < 0 || slot >= len(e.lengths) || start < 0 || end <= start || end > e.lengths[slot] {
+		return nil, fmt.Errorf("slot %d does not hold positions %d to %d", slot, start, end)
+	}
+	if e.info.WholeState && (start != 0 || end != e.lengths[slot]) {
+		return nil, errOnlyWhole
+	}
+	e.thread.run(func() {
+		source := llama.SeqId(slot)
+		if !e.info.WholeState {
+			// llama.cpp saves only whole sequences. In a unified cache this shares the cells, without a copy.
+			_ = llama.MemorySeqCp(e.memory, source, e.scratch, llama.Pos(start), llama.Pos(end))
+			defer e.remove(e.scratch)
+			source = e.scratch
+		}
+		state = make([]byte, llama.StateSeqGetSize(e.context, source))
+		if len(state) == 0 || llama.StateSeqGetData(e.context, state, source) != uint64(len(state)) {
+			state, err = nil, fmt.Errorf("llama.cpp cannot export KV%s", engineLog.take())
+		}
+	})
+	return state, err
+}
+
+var errOnlyWhole = errors.New("this model's state moves only in one piece")
+
+// Import implements engine.Engine.
+func (e *Engine) Import(slot, start, end int, state []byte) (err error) {
+	if err := e.checkAppend(slot, start, end); err != nil {
+		return err
+	}
+	if e.info.WholeState && start != 0 {
+		return errOnlyWhole
+	}
+	e.thread.run(func() {
+		sequence := llama.SeqId(slot)
+		if e.info.WholeState {
+			if err = e.restore(sequence, start, end, state); err != nil {
+				e.remove(sequence)
+			}
+			return
+		}
+		// Restoring clears its target, so the range arrives beside the slot.
+		defer e.remove(e.scratch)
+		if err = e.restore(e.scratch, start, end, state); err == nil {
+			_ = llama.MemorySeqCp(e.memory, e.scratch, sequence, -1, -1)
+		}
+	})
+	if err == nil {
+		e.lengths[slot] = end
+	}
+	return err
+}
+
+func (e *Engine) restore(sequence llama.SeqId, start, end int, state []byte) error {
+	if len(state) == 0 || llama.StateSeqSetData(e.context, state, sequence) != uint64(len(state)) {
+		return fmt.Errorf("llama.cpp refused the KV%s", engineLog.take())
+	}
+	first, _ := llama.MemorySeqPosMin(e.memory, sequence)
+	last, _ := llama.MemorySeqPosMax(e.memory, sequence)
+	// A window or a recurrent state has forgotten its first positions.
+	if int(last) != end-1 || !e.info.WholeState && int(first) != start {
+		return fmt.Errorf("the KV holds positions %d to %d, not %d to %d", first, last+1, start, end)
+	}
+	return nil
+}
+
+// warmUp takes a request's whole path, so that weights are paged in, kernels
+// are built, and a set-up that cannot move KV fails now.
+func (e *Engine) warmUp(ctx context.Context) error {
+	// llama.cpp aborts on a byte that a SentencePiece vocabulary lacks. Better now than in a request.
+	var everyByte []rune
+	for r := rune(0); r < 0x110000; r += max(1, r/64) {
+		everyByte = append(everyByte, r)
+	}
+	sample := append(e.vocabulary.Tokenize(string(everyByte)), 0)
+	count := min(kvtransfer.BlockTokens, int(e.info.Capacity.GetContextTokens())-1)
+	tokens := slices.Repeat(sample, count/len(sample)+1)[:count]
+
+	defer e.Clear(0)
+	_, err := e.Compute(ctx, []engine.Span{{Tokens: tokens}})
+	var state []byte
+	if err == nil {
+		state, err = e.Export(0, 0, count)
+	}
+	if err == nil {
+		e.Clear(0)
+		err = e.Import(0, 0, count, state)
+	}
+	if err == nil {
+		_, err = e.Compute(ctx, []engine.Span{{Start: count, Tokens: tokens[:1], Logits: true}})
+	}
+	if err != nil {
+		return fmt.Errorf("warm up: %w", err)
+	}
+	e.info.BlockBytes = len(state)
+	return nil
+}

@@ -1,0 +1,168 @@
+// Package workers serves a warm engine to the cluster, as a prefill or a decode worker.
+package workers
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/workers/decode"
+	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/line"
+	"github.com/baton/baton/workers/internal/prompts"
+	"github.com/baton/baton/workers/prefill"
+)
+
+const (
+	defaultLeaseTime = 30 * time.Second
+	// reportPause gathers a burst of changes into one report.
+	reportPause = 20 * time.Millisecond
+	gpuChunk    = 512
+)
+
+// Config says how to serve an engine.
+type Config struct {
+	Role  string // bus.Prefill or bus.Decode
+	ID    string // by default, the role and a random suffix
+	Model string // the name that clients ask for
+	// Listener takes gRPC calls, and Advertise is how others reach it; by default, its own address.
+	Listener  net.Listener
+	Advertise string
+	NATS      string
+	// Cores is shown with the engine's placement.
+	Cores      string
+	StoreBytes int64
+	// Chunk is the most prompt tokens that a decode worker computes between two steps; 0 picks by device.
+	Chunk     int
+	LeaseTime time.Duration
+	Log       *slog.Logger
+}
+
+// role is a prefill or a decode worker.
+type role interface {
+	Run()
+	Load() *batonv1.Load
+}
+
+// Serve works until ctx is done, and closes the listener.
+func Serve(ctx context.Context, e engine.Engine, c Config) error {
+	defer func() { _ = c.Listener.Close() }()
+	self := describe(e, c)
+	b, err := bus.Connect(c.NATS, self.GetId(), c.Log)
+	if err != nil {
+		return err
+	}
+	defer b.Close()
+
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	wake, changed := line.NewSignal(), line.NewSignal()
+	store := kvtransfer.NewStore(c.StoreBytes, func() {
+		wake.Raise()
+		changed.Raise()
+	})
+	info := e.Info()
+	model := kvtransfer.Model{Fingerprint: info.Fingerprint, WholeState: info.WholeState, BlockBytes: info.BlockBytes}
+	server := rpc.NewServer()
+	batonv1.RegisterTokenizerServiceServer(server, prompts.New(e.Vocabulary()))
+
+	var worker role
+	if c.Role == bus.Prefill {
+		kv := kvtransfer.NewServer(store, model, self.GetIncarnation(), cmp.Or(c.LeaseTime, defaultLeaseTime))
+		batonv1.RegisterKVServiceServer(server, kv)
+		prefiller := prefill.New(ctx, e, kv, self.GetAddress(), wake, changed.Raise)
+		if err := b.ServeJobs(self.GetIncarnation(), prefiller); err != nil {
+			return fmt.Errorf("subscribe to jobs: %w", err)
+		}
+		worker = prefiller
+	} else {
+		peers := rpc.NewBulkPool()
+		defer peers.Close()
+		chunk := kvtransfer.BlockTokens
+		if info.OnGPU {
+			chunk = gpuChunk
+		}
+		decoder := decode.New(ctx, decode.Config{
+			Engine: e, Model: model, Store: store, Peers: peers, Incarnation: self.GetIncarnation(),
+			Chunk: cmp.Or(c.Chunk, chunk), Wake: wake, Changed: changed.Raise,
+		})
+		batonv1.RegisterDecodeServiceServer(server, decoder)
+		worker = decoder
+	}
+	if err := b.OnRollCall(changed.Raise); err != nil {
+		return fmt.Errorf("subscribe to roll calls: %w", err)
+	}
+
+	c.Log.Info("warm and serving", "id", self.GetId(), "model", c.Model, "address", self.GetAddress(), "placement", self.GetPlacement(),
+		"context", info.Capacity.GetContextTokens(), "kv_tokens", info.Capacity.GetKvTokens(), "kv_type", info.Fingerprint.GetKvType(),
+		"slots", info.Capacity.GetSlots(), "batch", info.Capacity.GetBatchTokens())
+	var running sync.WaitGroup
+	defer running.Wait()
+	running.Go(worker.Run)
+	running.Go(func() {
+		announce(ctx, b, self, changed, func() *batonv1.Load {
+			load := worker.Load()
+			load.StoreBytes = store.Bytes()
+			return load
+		})
+		server.Stop()
+	})
+	defer stop()
+	if err := server.Serve(c.Listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
+		return fmt.Errorf("serve on %s: %w", c.Listener.Addr(), err)
+	}
+	return nil
+}
+
+func describe(e engine.Engine, c Config) *batonv1.Worker {
+	info, incarnation := e.Info(), strings.ToLower(rand.Text())
+	if c.Cores != "" {
+		info.Placement += " on " + c.Cores
+	}
+	return &batonv1.Worker{
+		Id:             cmp.Or(c.ID, c.Role+"-"+incarnation[:6]),
+		Role:           c.Role,
+		Pid:            int32(os.Getpid()),
+		Incarnation:    incarnation,
+		Address:        cmp.Or(c.Advertise, c.Listener.Addr().String()),
+		Model:          c.Model,
+		Engine:         info.Name,
+		Placement:      info.Placement,
+		Fingerprint:    info.Fingerprint,
+		Capacity:       info.Capacity,
+		VocabularySize: int32(e.Vocabulary().Size()),
+	}
+}
+
+// announce runs apart from the engine, so that a long call does not look like death.
+func announce(ctx context.Context, b *bus.Bus, self *batonv1.Worker, changed line.Signal, load func() *batonv1.Load) {
+	self = proto.CloneOf(self)
+	heartbeat := time.NewTicker(bus.Heartbeat)
+	defer heartbeat.Stop()
+	for ctx.Err() == nil {
+		self.Load = load()
+		b.Announce(&batonv1.Presence{Worker: self})
+		time.Sleep(reportPause)
+		select {
+		case <-changed:
+		case <-heartbeat.C:
+		case <-ctx.Done():
+		}
+	}
+	b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
+}
