@@ -1,0 +1,117 @@
+// Package cluster runs a gateway, its broker and its worker processes on one machine.
+package cluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/supervisor"
+)
+
+// FreePort is an address on this machine that is never in use.
+const FreePort = "127.0.0.1:0"
+
+// warmLimit allows for a very large model on a slow disk.
+const warmLimit = time.Hour
+
+// Worker is a `baton worker` process to start.
+type Worker struct {
+	ID, Role string
+	Args     []string
+}
+
+// ChildEnvironment leaves out Baton's settings, which are meant for the parent and may be secret.
+func ChildEnvironment() []string {
+	return slices.DeleteFunc(os.Environ(), func(variable string) bool {
+		return strings.HasPrefix(variable, "BATON_") || strings.HasPrefix(variable, "HF_TOKEN=")
+	})
+}
+
+// Run calls use once every worker is warm, and stops everything when use returns.
+// use's context ends with ctx, or when no decode worker is left.
+func Run(ctx context.Context, config gateway.Config, workers []Worker, use func(context.Context, []*batonv1.Worker) error) error {
+	self, err := os.Executable()
+	if err != nil {
+		return fmt.Errorf("find this program to start its workers: %w", err)
+	}
+	broker, err := bus.StartBroker(FreePort)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	config.NATS, config.Workers = broker.URL(), len(workers)
+	g := gateway.New(config)
+
+	running, fail := context.WithCancelCause(ctx)
+	// The workers outlast the gateway, so that clients are told of a shutdown and not of a lost worker.
+	needed, release := context.WithCancel(context.WithoutCancel(ctx))
+	var parts sync.WaitGroup
+	defer parts.Wait()
+	defer fail(nil)
+	parts.Go(func() {
+		defer release()
+		fail(g.Serve(running))
+	})
+
+	var warm atomic.Bool
+	var decoders atomic.Int32
+	for _, w := range workers {
+		if w.Role == bus.Decode {
+			decoders.Add(1)
+		}
+		parts.Go(func() {
+			err := supervisor.Run(needed, supervisor.Child{
+				Name: w.ID, Path: self, Env: ChildEnvironment(), Output: os.Stderr,
+				Args: append([]string{"worker", "--supervised", "--role=" + w.Role, "--id=" + w.ID, "--nats=" + broker.URL()}, w.Args...),
+			})
+			switch {
+			case err == nil:
+			case !warm.Load() || w.Role == bus.Decode && decoders.Add(-1) == 0:
+				fail(err)
+			default:
+				g.Forget(w.ID)
+				config.Log.Error("serving on without a worker", "error", err)
+			}
+		})
+	}
+
+	select {
+	case <-g.Ready():
+		warm.Store(true)
+		err = use(running, g.Workers())
+	case <-running.Done():
+	case <-time.After(warmLimit):
+		err = fmt.Errorf("the workers were not warm after %s; see why with --log-level info", warmLimit)
+	}
+	if cause := context.Cause(running); cause != nil && ctx.Err() == nil && !errors.Is(cause, context.Canceled) {
+		return cause
+	}
+	return err
+}
+
+// Describe gives each worker's placement and capacity, prefill first.
+func Describe(workers []*batonv1.Worker) string {
+	var lines []string
+	for _, role := range []string{bus.Prefill, bus.Decode} {
+		for _, w := range workers {
+			if c := w.GetCapacity(); w.GetRole() == role {
+				lines = append(lines, fmt.Sprintf("  %-10s %s; context %s, %s KV for %s tokens, %d slots, batch %d",
+					w.GetId(), w.GetPlacement(), humanize.Comma(int64(c.GetContextTokens())), w.GetFingerprint().GetKvType(),
+					humanize.Comma(int64(c.GetKvTokens())), c.GetSlots(), c.GetBatchTokens()))
+			}
+		}
+	}
+	return strings.Join(lines, "\n")
+}

@@ -1,0 +1,109 @@
+// Package demo sends one chat through a gateway, as any gRPC client would, and shows where its time went.
+package demo
+
+import (
+	"cmp"
+	"context"
+	_ "embed"
+	"fmt"
+	"io"
+	"math"
+	"strings"
+	"unicode"
+
+	"github.com/dustin/go-humanize"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+//go:embed story.txt
+var story string
+
+const (
+	question  = "Summarize this story in three sentences."
+	maxTokens = 200
+	barWidth  = 44
+)
+
+// Run asks prompt, or its own question if that is empty, and writes the answer as it comes.
+func Run(ctx context.Context, address, prompt string, out io.Writer) error {
+	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	shown := prompt
+	if prompt == "" {
+		prompt = story + "\n" + question
+		shown = fmt.Sprintf("%.66s… [%d words] %s", story, len(strings.Fields(story)), question)
+	}
+	stream, err := batonv1.NewInferenceServiceClient(conn).ChatStream(ctx, &batonv1.ChatRequest{
+		Messages:   []*batonv1.ChatMessage{{Role: "user", Content: prompt}},
+		Parameters: &batonv1.Parameters{Temperature: new(0.0), MaxTokens: new(int32(maxTokens))},
+	})
+	if err == nil {
+		_, err = fmt.Fprintf(out, "\n> %s\n\n", printable(shown))
+	}
+	for err == nil {
+		var event *batonv1.Event
+		if event, err = stream.Recv(); err != nil {
+			break
+		}
+		if finish := event.GetFinish(); finish != nil {
+			_, err = fmt.Fprintf(out, "\n\n%s", report(finish))
+			return err
+		}
+		_, err = io.WriteString(out, printable(event.GetDelta().GetText()))
+	}
+	return fmt.Errorf("the request failed: %s", status.Convert(err).Message())
+}
+
+// printable keeps text from steering the terminal.
+func printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\n' && r != '\t' {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, text)
+}
+
+func report(finish *batonv1.Finish) string {
+	record, usage := finish.GetRecord(), finish.GetUsage()
+	var b strings.Builder
+	fmt.Fprintf(&b, "Route: %s. ", record.GetRoute())
+	if record.GetPrefillWorker() != "" {
+		fmt.Fprintf(&b, "%s handed %s of KV to ", record.GetPrefillWorker(), humanize.IBytes(uint64(record.GetKvBytes())))
+		fmt.Fprintf(&b, "%s, which", record.GetDecodeWorker())
+	} else {
+		b.WriteString(record.GetDecodeWorker())
+	}
+	fmt.Fprintf(&b, " computed %d of the %d prompt tokens.\n", record.GetPromptTokensOnDecode(), usage.GetPromptTokens())
+	for _, reason := range record.GetFallbacks() {
+		fmt.Fprintf(&b, "Fallback: %s\n", reason)
+	}
+
+	fmt.Fprintf(&b, "\nTime to first token (TTFT): %.1f ms\n", record.GetTtftMs())
+	s, elapsed := record.GetStagesMs(), 0.0
+	column := func(ms float64) int { return int(math.Round(ms / record.GetTtftMs() * barWidth)) }
+	for _, stage := range []struct {
+		name string
+		ms   float64
+	}{
+		{"admit", s.GetAdmit()}, {"tokenize", s.GetTokenize()}, {"queue", s.GetQueue()},
+		{"prefill", s.GetPrefill()}, {"transfer", s.GetTransfer()}, {"first step", s.GetFirstStep()},
+	} {
+		start := column(elapsed)
+		elapsed += stage.ms
+		bar := cmp.Or(strings.Repeat("█", column(elapsed)-start), "▏")
+		fmt.Fprintf(&b, "  %-10s %8.1f ms  %s%s\n", stage.name, stage.ms, strings.Repeat(" ", start), bar)
+	}
+	if itl := record.GetItlMs(); itl != nil {
+		fmt.Fprintf(&b, "\nGaps between %d tokens (ITL): p50 %.1f ms, p95 %.1f ms, p99 %.1f ms, worst %.1f ms\n",
+			usage.GetCompletionTokens(), itl.GetP50(), itl.GetP95(), itl.GetP99(), itl.GetMax())
+	}
+	return b.String()
+}

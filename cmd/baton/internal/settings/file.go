@@ -1,0 +1,126 @@
+// Package settings reads the YAML file that stands behind flags and environment variables.
+package settings
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/alecthomas/kong"
+	"go.yaml.in/yaml/v3"
+)
+
+// formatVersion is what a file's optional "version" key may say.
+const formatVersion = "1"
+
+// Resolver gives a flag its value from the file, unless the command line or the environment has one.
+type Resolver struct {
+	pathFlag string
+	loaded   bool
+	path     string
+	values   map[string]string // as they would be typed after the flag
+}
+
+// NewResolver reads the file that the flag of that name points to.
+func NewResolver(pathFlag string) *Resolver { return &Resolver{pathFlag: pathFlag} }
+
+// Validate implements kong.Resolver.
+func (*Resolver) Validate(*kong.Application) error { return nil }
+
+// Resolve implements kong.Resolver.
+func (r *Resolver) Resolve(ctx *kong.Context, _ *kong.Path, flag *kong.Flag) (any, error) {
+	if !r.loaded {
+		r.loaded = true
+		if err := r.load(ctx); err != nil {
+			return nil, err
+		}
+	}
+	value, inFile := r.values[flag.Name]
+	if !inFile || slices.ContainsFunc(flag.Envs, func(name string) bool { return os.Getenv(name) != "" }) {
+		return nil, nil
+	}
+	return value, nil
+}
+
+func (r *Resolver) load(ctx *kong.Context) error {
+	var known []string
+	_ = kong.Visit(ctx.Model, func(node kong.Visitable, next kong.Next) error {
+		if flag, ok := node.(*kong.Flag); ok {
+			if flag.Name == r.pathFlag {
+				r.path, _ = ctx.FlagValue(flag).(string)
+			} else if flag.Name != "help" {
+				known = append(known, flag.Name)
+			}
+		}
+		return next(nil)
+	})
+	if r.path == "" {
+		return nil
+	}
+	content, err := os.ReadFile(r.path)
+	if err == nil {
+		r.values, err = parse(content, known)
+	}
+	if err != nil {
+		return fmt.Errorf("settings file %s: %w", r.path, err)
+	}
+	return nil
+}
+
+// parse takes the keys of every command, so that one file can serve them all.
+func parse(content []byte, known []string) (map[string]string, error) {
+	var document, second yaml.Node
+	decoder := yaml.NewDecoder(bytes.NewReader(content))
+	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+		return map[string]string{}, nil
+	} else if err != nil {
+		return nil, err
+	}
+	if err := decoder.Decode(&second); !errors.Is(err, io.EOF) && (err != nil || second.Content[0].Tag != "!!null") {
+		return nil, errors.New("it must hold one YAML document")
+	}
+	root := document.Content[0]
+	if root.Kind != yaml.MappingNode && root.Tag != "!!null" {
+		return nil, fmt.Errorf("line %d: expected lines of the form `flag-name: value`", root.Line)
+	}
+	values := map[string]string{}
+	for pair := range slices.Chunk(root.Content, 2) {
+		name := strings.ReplaceAll(strings.ToLower(pair[0].Value), "_", "-")
+		value, ok := asTyped(pair[1])
+		_, repeated := values[name]
+		switch line := pair[0].Line; {
+		case name == "version" && value != formatVersion:
+			return nil, fmt.Errorf("line %d: this Baton reads version %s, not %q", line, formatVersion, value)
+		case name != "version" && !slices.Contains(known, name):
+			return nil, fmt.Errorf("line %d: no flag is called %q", line, pair[0].Value)
+		case repeated:
+			return nil, fmt.Errorf("line %d: %s is set twice", line, name)
+		case !ok:
+			return nil, fmt.Errorf("line %d: %s takes a value or a list of values", line, name)
+		case pair[1].Tag != "!!null":
+			values[name] = value
+		}
+	}
+	return values, nil
+}
+
+func asTyped(node *yaml.Node) (value string, ok bool) {
+	if node.Kind == yaml.AliasNode {
+		node = node.Alias
+	}
+	if node.Kind != yaml.SequenceNode {
+		return node.Value, node.Kind == yaml.ScalarNode
+	}
+	items := make([]string, len(node.Content))
+	for i, item := range node.Content {
+		if item.Kind != yaml.ScalarNode {
+			return "", false
+		}
+		items[i] = item.Value
+	}
+	return strings.Join(items, ","), true
+}

@@ -1,0 +1,45 @@
+package settings
+
+import (
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/baton/baton/services/cores"
+)
+
+// Bytes is a size such as "256MiB".
+type Bytes int64
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (b *Bytes) UnmarshalText(text []byte) error {
+	const least = 1 << 20
+	size, err := humanize.ParseBytes(string(text))
+	// The parser would read the decimal comma of "1,5GiB" as 15.
+	if err != nil || size < least || size > math.MaxInt64/2 || strings.Contains(string(text), ",") {
+		return fmt.Errorf("%q is not a size of 1MiB or more, such as 256MiB or 1.5GiB", text)
+	}
+	*b = Bytes(size)
+	return nil
+}
+
+// GPUs is a list of devices. Nil leaves the choice open; "none" is the empty list.
+type GPUs cores.List
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (g *GPUs) UnmarshalText(text []byte) error {
+	if strings.EqualFold(string(text), "none") {
+		*g = GPUs{}
+		return nil
+	}
+	return (*cores.List)(g).UnmarshalText(text)
+}
+
+func (g GPUs) String() string {
+	if len(g) == 0 {
+		return "none"
+	}
+	return cores.List(g).String()
+}

@@ -1,0 +1,72 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"time"
+
+	"github.com/baton/baton/gateway"
+	"github.com/baton/baton/services/policy"
+)
+
+// defaultStallTimeout allows for a long prompt on a slow CPU.
+const defaultStallTimeout = 30 * time.Minute
+
+// frontFlags set up a gateway's public side.
+type frontFlags struct {
+	HTTP         string        `name:"http" help:"Address for OpenAI and REST requests." default:"127.0.0.1:8000"`
+	GRPC         string        `name:"grpc" help:"Address for gRPC requests." default:"127.0.0.1:9000"`
+	Split        policy.Split  `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
+	APIKey       string        `name:"api-key" help:"Key that clients must send as a bearer token." placeholder:"KEY"`
+	StallTimeout time.Duration `help:"Longest wait for a request's next token." default:"${stall}"`
+	exposureFlags
+}
+
+type exposureFlags struct {
+	Insecure bool `help:"Allow listening beyond this machine without credentials."`
+}
+
+// allow refuses an address that other machines can reach, unless it is guarded or the user insists.
+func (f exposureFlags) allow(flag, address string, guarded bool, remedy string) error {
+	resolved, err := net.ResolveTCPAddr("tcp", address)
+	switch {
+	case err != nil:
+		return fmt.Errorf("%s must be a host and a port, such as 127.0.0.1:8000: %w", flag, err)
+	case !resolved.IP.IsLoopback() && !guarded && !f.Insecure:
+		return fmt.Errorf("%s %s would let anyone on the network in; %s", flag, address, remedy)
+	}
+	return nil
+}
+
+const (
+	publicRemedy  = "set --api-key, or pass --insecure"
+	clusterRemedy = "cluster traffic has no authentication, so pass --insecure only on a network you trust"
+)
+
+func listen(flag, address string) (net.Listener, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("%w; choose another %s", err, flag)
+	}
+	return listener, nil
+}
+
+// gatewayConfig opens the public ports, so that one in use is known before any download.
+func (f frontFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err error) {
+	if f.StallTimeout <= 0 {
+		return c, errors.New("--stall-timeout must be above 0")
+	}
+	guarded := f.APIKey != ""
+	if err := cmp.Or(f.allow("--http", f.HTTP, guarded, publicRemedy), f.allow("--grpc", f.GRPC, guarded, publicRemedy)); err != nil {
+		return c, err
+	}
+	c = gateway.Config{Split: f.Split, APIKey: f.APIKey, StallLimit: f.StallTimeout, Log: log}
+	if c.HTTP, err = listen("--http", f.HTTP); err != nil {
+		return c, err
+	}
+	c.GRPC, err = listen("--grpc", f.GRPC)
+	return c, err
+}

@@ -1,0 +1,97 @@
+// Baton serves language models with prefill and decode on separate workers.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/baton/baton/cmd/baton/internal/settings"
+	"github.com/baton/baton/services/cache"
+	"github.com/baton/baton/services/models"
+	"github.com/baton/baton/services/progress"
+)
+
+const errorPrefix = "baton: "
+
+type commands struct {
+	Config   string `help:"YAML file whose keys are flag names." placeholder:"FILE"`
+	CacheDir string `help:"Folder for engines and converted models (default: baton in the user's cache folder)." placeholder:"DIR"`
+	LogLevel string `help:"One of debug, info, warn and error (default: warn for demo and up, else info)." enum:",debug,info,warn,error" default:"" placeholder:"LEVEL"`
+
+	Demo    demoCommand    `cmd:"" help:"Answer one prompt through the split, show where the time went, and exit."`
+	Up      upCommand      `cmd:"" help:"Run a gateway and its workers on this machine."`
+	Gateway gatewayCommand `cmd:"" help:"Run a gateway alone."`
+	Worker  workerCommand  `cmd:"" help:"Run one prefill or decode worker."`
+	Model   struct {
+		Pull pullCommand `cmd:"" help:"Download and convert a model, and print its GGUF file's path."`
+	} `cmd:"" help:"Manage models."`
+	Engine struct {
+		Install installCommand `cmd:"" help:"Install llama.cpp, and print its library's folder."`
+		Info    infoCommand    `cmd:"" help:"List the CPU features and GPUs that llama.cpp can use."`
+	} `cmd:"" help:"Manage the inference engine."`
+}
+
+// app is what every command gets.
+type app struct {
+	cacheDir string
+	logLevel string
+	display  progress.Display
+}
+
+func (a app) logger(usual slog.Level) *slog.Logger {
+	level := usual
+	// An empty level leaves the usual one, and the flag allows nothing else that fails.
+	_ = level.UnmarshalText([]byte(a.logLevel))
+	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+}
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	// A second signal ends the process at once.
+	context.AfterFunc(ctx, stop)
+	if err := run(ctx, os.Args[1:]); err != nil {
+		if ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		fmt.Fprintln(os.Stderr, errorPrefix+err.Error())
+		os.Exit(1)
+	}
+}
+
+func newParser(c *commands) (*kong.Kong, error) {
+	return kong.New(c,
+		kong.Name("baton"),
+		kong.Description("Serve language models with prefill and decode on separate workers."),
+		kong.Vars{"model": models.Default, "stall": defaultStallTimeout.String()},
+		kong.DefaultEnvars("BATON"),
+		kong.Resolvers(settings.NewResolver("config")),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
+	)
+}
+
+func run(ctx context.Context, args []string) error {
+	var c commands
+	parser, err := newParser(&c)
+	if err != nil {
+		return err
+	}
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	parsed, err := parser.Parse(args)
+	if err != nil {
+		return fmt.Errorf("%w (see --help)", err)
+	}
+	a := app{logLevel: c.LogLevel, display: progress.To(os.Stderr)}
+	if a.cacheDir, err = cache.Dir(c.CacheDir); err != nil {
+		return err
+	}
+	parsed.BindTo(ctx, (*context.Context)(nil))
+	return parsed.Run(a)
+}

@@ -1,0 +1,103 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+
+	"github.com/baton/baton/cmd/baton/internal/cluster"
+	"github.com/baton/baton/cmd/baton/internal/demo"
+	"github.com/baton/baton/cmd/baton/internal/settings"
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/policy"
+)
+
+const maxLocalWorkers = 64
+
+// fleetFlags describe the workers of one machine.
+type fleetFlags struct {
+	engineFlags
+	PrefillRole roleFlags `embed:"" prefix:"prefill-" group:"Prefill workers"`
+	DecodeRole  roleFlags `embed:"" prefix:"decode-" group:"Decode workers"`
+}
+
+// serve runs a gateway and workers, and calls use once all are warm.
+func (f *fleetFlags) serve(ctx context.Context, a app, config gateway.Config, prefills, decodes int, use func(context.Context) error) error {
+	build, err := f.prepare(ctx, a)
+	if err != nil {
+		return err
+	}
+	roles := map[string]roleFlags{bus.Prefill: f.PrefillRole, bus.Decode: f.DecodeRole}
+	wish := func(role string, count int) cluster.Role {
+		return cluster.Role{Name: role, Count: count, Threads: roles[role].Threads, Cores: roles[role].Cores, GPUs: roles[role].GPUs}
+	}
+	placements, notes := cluster.Place(
+		cluster.Machine{Cores: cores.Physical, GPUs: len(build.GPUs), CanPin: cores.CanPin},
+		wish(bus.Prefill, prefills), wish(bus.Decode, decodes))
+	for _, note := range notes {
+		a.display.Say(note)
+	}
+
+	var workers []cluster.Worker
+	for _, p := range placements {
+		role := roles[p.Role]
+		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
+		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Args: slices.Concat(f.args(), role.args(), []string{
+			fmt.Sprintf("--gpu-memory-share=%g", p.GPUShare), fmt.Sprintf("--host-memory-share=%g", 1/float64(len(placements))),
+			"--cache-dir=" + a.cacheDir, "--log-level=" + cmp.Or(a.logLevel, "warn"),
+		})})
+	}
+	a.display.Say(fmt.Sprintf("Starting %d prefill and %d decode workers for %s", prefills, decodes, f.ModelName))
+	return cluster.Run(ctx, config, workers, func(ctx context.Context, warm []*batonv1.Worker) error {
+		a.display.Say(cluster.Describe(warm))
+		return use(ctx)
+	})
+}
+
+type upCommand struct {
+	Prefill int `help:"Prefill workers; 0 is colocated serving." default:"1"`
+	Decode  int `help:"Decode workers." default:"1"`
+	frontFlags
+	fleetFlags
+}
+
+func (c *upCommand) Run(ctx context.Context, a app) error {
+	switch {
+	case c.Prefill < 0 || c.Decode < 1 || c.Prefill > maxLocalWorkers || c.Decode > maxLocalWorkers:
+		return fmt.Errorf("--prefill must be 0 to %[1]d, and --decode 1 to %[1]d", maxLocalWorkers)
+	case c.Prefill == 0 && c.Split == policy.Always:
+		return errors.New("--split always needs a prefill worker; raise --prefill")
+	}
+	config, err := c.gatewayConfig(a.logger(slog.LevelWarn))
+	if err != nil {
+		return err
+	}
+	return c.serve(ctx, a, config, c.Prefill, c.Decode, func(ctx context.Context) error {
+		fmt.Printf("Ready: OpenAI at http://%[1]s/v1, REST at http://%[1]s/baton/v1, gRPC at %[2]s\n", config.HTTP.Addr(), config.GRPC.Addr())
+		<-ctx.Done()
+		return nil
+	})
+}
+
+type demoCommand struct {
+	Prompt string `help:"What to ask (default: a question about a short story)." placeholder:"TEXT"`
+	fleetFlags
+}
+
+func (c *demoCommand) Run(ctx context.Context, a app) error {
+	front := frontFlags{HTTP: cluster.FreePort, GRPC: cluster.FreePort, Split: policy.Always, StallTimeout: defaultStallTimeout}
+	config, err := front.gatewayConfig(a.logger(slog.LevelWarn))
+	if err != nil {
+		return err
+	}
+	return c.serve(ctx, a, config, 1, 1, func(ctx context.Context) error {
+		return demo.Run(ctx, config.GRPC.Addr().String(), c.Prompt, os.Stdout)
+	})
+}

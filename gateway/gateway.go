@@ -1,0 +1,151 @@
+// Package gateway takes requests over gRPC, REST and OpenAI's API, and has the
+// workers serve them. It needs no model files and no engine.
+package gateway
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/health"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/test/bufconn"
+
+	"github.com/baton/baton/gateway/internal/fleet"
+	"github.com/baton/baton/gateway/internal/relay"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/rpc"
+)
+
+const (
+	// farewell is how long clients get to read the error that ends their streams at shutdown.
+	farewell        = 2 * time.Second
+	selfBufferBytes = 1 << 20
+)
+
+// Config says how to serve.
+type Config struct {
+	HTTP, GRPC net.Listener
+	NATS       string
+	Split      policy.Split
+	APIKey     string
+	// StallLimit is the longest wait for a request's next token.
+	StallLimit time.Duration
+	// Workers is how many must be present, besides one being a decode worker, to be ready.
+	Workers int
+	Log     *slog.Logger
+}
+
+// Gateway is idle until Serve.
+type Gateway struct {
+	config     Config
+	fleet      *fleet.Fleet
+	health     *health.Server
+	ready      atomic.Bool
+	firstReady chan struct{}
+	markReady  func()
+}
+
+// New returns a gateway that knows no worker yet.
+func New(c Config) *Gateway {
+	g := &Gateway{config: c, health: health.NewServer(), firstReady: make(chan struct{})}
+	g.markReady = sync.OnceFunc(func() { close(g.firstReady) })
+	g.fleet = fleet.New(c.Log, g.judgeReadiness)
+	g.judgeReadiness(nil)
+	return g
+}
+
+func (g *Gateway) judgeReadiness(workers []*batonv1.Worker) {
+	ready := len(workers) >= g.config.Workers &&
+		slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == bus.Decode })
+	g.ready.Store(ready)
+	status := healthpb.HealthCheckResponse_NOT_SERVING
+	if ready {
+		status = healthpb.HealthCheckResponse_SERVING
+		defer g.markReady()
+	}
+	g.health.SetServingStatus("", status)
+	g.health.SetServingStatus(batonv1.InferenceService_ServiceDesc.ServiceName, status)
+}
+
+// Ready is closed when the gateway is first ready.
+func (g *Gateway) Ready() <-chan struct{} { return g.firstReady }
+
+// Workers returns the workers' latest accounts, which must not be changed.
+func (g *Gateway) Workers() []*batonv1.Worker { return g.fleet.Workers() }
+
+// Forget drops a worker that is known to have ended, without waiting for its silence.
+func (g *Gateway) Forget(id string) { g.fleet.Forget(id) }
+
+// Serve works until ctx is done, and closes the listeners.
+func (g *Gateway) Serve(ctx context.Context) error {
+	c := g.config
+	defer func() { _, _ = c.HTTP.Close(), c.GRPC.Close() }()
+	b, err := bus.Connect(c.NATS, "gateway", c.Log)
+	if err != nil {
+		return err
+	}
+	defer b.Close()
+	if err := b.WatchPresence(g.fleet.See); err != nil {
+		return fmt.Errorf("subscribe to presence: %w", err)
+	}
+	workers := rpc.NewPool()
+	defer workers.Close()
+
+	// grpc-gateway streams only over a real connection.
+	inMemory := bufconn.Listen(selfBufferBytes)
+	self, err := grpc.NewClient("passthrough:///gateway",
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(rpc.MaxReplyBytes)),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return inMemory.DialContext(ctx) }))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = self.Close() }()
+
+	group, ctx := errgroup.WithContext(ctx)
+	r := relay.New(ctx, relay.Config{Fleet: g.fleet, Bus: b, Workers: workers, Split: c.Split, StallLimit: c.StallLimit})
+	grpcServer := newGRPCServer(r, apiKey(c.APIKey), g.health)
+	httpServer, err := newHTTPServer(ctx, r, self, apiKey(c.APIKey), g.ready.Load)
+	if err != nil {
+		return err
+	}
+	serve := func(run func(net.Listener) error, listener net.Listener) {
+		group.Go(func() error {
+			if err := run(listener); err != nil && !errors.Is(err, http.ErrServerClosed) && !errors.Is(err, grpc.ErrServerStopped) {
+				return fmt.Errorf("serve on %s: %w", listener.Addr(), err)
+			}
+			return nil
+		})
+	}
+	serve(httpServer.Serve, c.HTTP)
+	serve(grpcServer.Serve, c.GRPC)
+	serve(grpcServer.Serve, inMemory)
+
+	g.fleet.Expire(ctx, b.Connected)
+	g.health.Shutdown()
+	stop(context.WithoutCancel(ctx), httpServer, grpcServer)
+	return group.Wait()
+}
+
+func stop(ctx context.Context, httpServer *http.Server, grpcServer *grpc.Server) {
+	ctx, cancel := context.WithTimeout(ctx, farewell)
+	defer cancel()
+	defer context.AfterFunc(ctx, grpcServer.Stop)()
+	if httpServer.Shutdown(ctx) != nil {
+		_ = httpServer.Close()
+	}
+	grpcServer.GracefulStop()
+}
