@@ -1,0 +1,168 @@
+package main
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/stats"
+)
+
+const (
+	longPrompt   = 1024
+	longArrivals = 3
+	longOutput   = 8
+	chatPrompt   = 32
+	// chatOutput is more than the chats get through before they are stopped.
+	chatOutput   = 2000
+	requestLimit = 10 * time.Minute
+	// settle lets the threads of the server measured before stop spinning.
+	settle = 500 * time.Millisecond
+)
+
+// prompt returns new token ids each time, so that no cache helps.
+func (s *server) prompt(length int) []int32 {
+	const firstWord, words = 1000, 9000
+	tokens := make([]int32, length)
+	for i := range tokens {
+		tokens[i] = firstWord + s.prompts.Int32N(words)
+	}
+	return tokens
+}
+
+// stream returns how long after the request each token came. It calls first at the first.
+func (s *server) stream(ctx context.Context, prompt []int32, output int, first func()) (arrivals []time.Duration, err error) {
+	// Every output token is made a plain word. llama-server sends no chunk for part of a character.
+	const word = "1000"
+	body, err := json.Marshal(struct {
+		Prompt      []int32        `json:"prompt"`
+		MaxTokens   int            `json:"max_tokens"`
+		Temperature float64        `json:"temperature"`
+		Stream      bool           `json:"stream"`
+		IgnoreEOS   bool           `json:"ignore_eos"`
+		LogitBias   map[string]int `json:"logit_bias"`
+	}{prompt, output, 0, true, true, map[string]int{word: 100}})
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, requestLimit)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.url+"/v1/completions", bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	request.Header.Set("Content-Type", "application/json")
+	// llama-server closes a connection after a stream without saying so.
+	request.Close = true
+	sent := time.Now()
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = response.Body.Close() }()
+	if response.StatusCode != http.StatusOK {
+		text, _ := io.ReadAll(io.LimitReader(response.Body, 500))
+		return nil, fmt.Errorf("%s: %s", response.Status, text)
+	}
+	lines := bufio.NewScanner(response.Body)
+	for lines.Scan() {
+		var chunk struct{ Choices []struct{ Text string } }
+		data, _ := bytes.CutPrefix(lines.Bytes(), []byte("data: "))
+		if json.Unmarshal(data, &chunk) != nil || len(chunk.Choices) == 0 || chunk.Choices[0].Text == "" {
+			continue
+		}
+		if arrivals = append(arrivals, time.Since(sent)); len(arrivals) == 1 && first != nil {
+			first()
+		}
+	}
+	if lines.Err() == nil && len(arrivals) != output {
+		return nil, fmt.Errorf("%d tokens came in place of %d", len(arrivals), output)
+	}
+	return arrivals, lines.Err()
+}
+
+func idleTTFT(ctx context.Context, s *server) (float64, error) {
+	time.Sleep(settle)
+	arrivals, err := s.stream(ctx, s.prompt(longPrompt), 1, nil)
+	if err != nil {
+		return 0, err
+	}
+	return stats.Milliseconds(arrivals[0]), nil
+}
+
+func streamRate(prompt, output int) func(context.Context, *server) (float64, error) {
+	return func(ctx context.Context, s *server) (float64, error) {
+		time.Sleep(settle)
+		arrivals, err := s.stream(ctx, s.prompt(prompt), output, nil)
+		if err != nil {
+			return 0, err
+		}
+		return float64(output-1) / (arrivals[output-1] - arrivals[0]).Seconds(), nil
+	}
+}
+
+// load is what two chats saw while long prompts arrived one after another.
+type load struct{ gaps, ttft *batonv1.Percentiles }
+
+func underLoad(pick func(load) float64) func(context.Context, *server) (float64, error) {
+	return func(ctx context.Context, s *server) (value float64, err error) {
+		time.Sleep(settle)
+		s.lastLoad, err = s.runLoad(ctx)
+		return pick(s.lastLoad), err
+	}
+}
+
+func lastLoad(pick func(load) float64) func(context.Context, *server) (float64, error) {
+	return func(_ context.Context, s *server) (float64, error) { return pick(s.lastLoad), nil }
+}
+
+func (s *server) runLoad(ctx context.Context) (load, error) {
+	errDone := errors.New("the long prompts are done")
+	group, ctx := errgroup.WithContext(ctx)
+	var chats [2][]time.Duration
+	var streaming sync.WaitGroup
+	for i := range chats {
+		prompt := s.prompt(chatPrompt)
+		streaming.Add(1)
+		started := sync.OnceFunc(streaming.Done)
+		group.Go(func() (err error) {
+			defer started()
+			if chats[i], err = s.stream(ctx, prompt, chatOutput, started); err == nil {
+				err = errors.New("a chat ended before the long prompts did")
+			}
+			return err
+		})
+	}
+	var ttfts []time.Duration
+	group.Go(func() error {
+		streaming.Wait()
+		for range longArrivals {
+			arrivals, err := s.stream(ctx, s.prompt(longPrompt), longOutput, nil)
+			if err != nil {
+				return err
+			}
+			ttfts = append(ttfts, arrivals[0])
+		}
+		return errDone
+	})
+	if err := group.Wait(); !errors.Is(err, errDone) {
+		return load{}, err
+	}
+	var gaps []time.Duration
+	for _, arrivals := range chats {
+		for i := 1; i < len(arrivals); i++ {
+			gaps = append(gaps, arrivals[i]-arrivals[i-1])
+		}
+	}
+	return load{stats.Percentiles(gaps), stats.Percentiles(ttfts)}, nil
+}
