@@ -11,9 +11,9 @@ import (
 	"net"
 	"os"
 	"strings"
-	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
@@ -59,7 +59,7 @@ type role interface {
 	Load() *batonv1.Load
 }
 
-// Serve works until ctx is done, and closes the listener.
+// Serve works until ctx is done, and closes the listener. It calls the engine on the caller's goroutine.
 func Serve(ctx context.Context, e engine.Engine, c Config) error {
 	defer func() { _ = c.Listener.Close() }()
 	self := describe(e, c)
@@ -111,22 +111,25 @@ func Serve(ctx context.Context, e engine.Engine, c Config) error {
 	c.Log.Info("warm and serving", "id", self.GetId(), "model", c.Model, "address", self.GetAddress(), "placement", self.GetPlacement(),
 		"context", info.Capacity.GetContextTokens(), "kv_tokens", info.Capacity.GetKvTokens(), "kv_type", info.Fingerprint.GetKvType(),
 		"slots", info.Capacity.GetSlots(), "batch", info.Capacity.GetBatchTokens())
-	var running sync.WaitGroup
-	defer running.Wait()
-	running.Go(worker.Run)
-	running.Go(func() {
+	var running errgroup.Group
+	running.Go(func() error {
+		defer server.Stop()
 		announce(ctx, b, self, changed, func() *batonv1.Load {
 			load := worker.Load()
 			load.StoreBytes = store.Bytes()
 			return load
 		})
-		server.Stop()
+		return nil
 	})
-	defer stop()
-	if err := server.Serve(c.Listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
-		return fmt.Errorf("serve on %s: %w", c.Listener.Addr(), err)
-	}
-	return nil
+	running.Go(func() error {
+		defer stop()
+		if err := server.Serve(c.Listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
+			return fmt.Errorf("serve on %s: %w", c.Listener.Addr(), err)
+		}
+		return nil
+	})
+	worker.Run()
+	return running.Wait()
 }
 
 func describe(e engine.Engine, c Config) *batonv1.Worker {

@@ -41,7 +41,7 @@ func Open(path string) (*File, error) {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("cannot read the model: %w", err)
 	default:
-		return nil, fmt.Errorf("%s is not a usable GGUF model (%w); download or convert it again", path, err)
+		return nil, fmt.Errorf("%s is cut short, damaged or not a GGUF model (%w); download or convert it again", path, err)
 	}
 }
 

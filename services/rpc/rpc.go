@@ -29,7 +29,8 @@ const (
 
 	bulkBufferBytes       = 1 << 20
 	bulkStreamWindowBytes = 8 << 20
-	bulkConnWindowBytes   = 16 << 20
+	streamWindowBytes     = 256 << 10
+	connWindowBytes       = 16 << 20
 )
 
 // NewServer returns a worker's server.
@@ -68,6 +69,9 @@ func NewPool() *Pool {
 	return &Pool{peers: map[Peer]*link{}, options: []grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithNoProxy(),
+		// With windows that grow, gRPC answers each token with a ping, which wakes the worker again.
+		grpc.WithStaticStreamWindowSize(streamWindowBytes),
+		grpc.WithStaticConnWindowSize(connWindowBytes),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: connectLimit}),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxReplyBytes)),
@@ -80,7 +84,6 @@ func NewBulkPool() *Pool {
 	p.options = append(p.options,
 		grpc.WithReadBufferSize(bulkBufferBytes),
 		grpc.WithStaticStreamWindowSize(bulkStreamWindowBytes),
-		grpc.WithStaticConnWindowSize(bulkConnWindowBytes),
 	)
 	return p
 }

@@ -22,7 +22,6 @@ const (
 
 // Engine is a loaded model. It implements engine.Engine.
 type Engine struct {
-	thread     thread
 	pinned     runtime.Pinner
 	info       engine.Info
 	vocabulary *vocabulary
@@ -46,12 +45,11 @@ func (e *Engine) Info() engine.Info { return e.info }
 func (e *Engine) Vocabulary() engine.Vocabulary { return e.vocabulary }
 
 // Compute implements engine.Engine.
-func (e *Engine) Compute(ctx context.Context, spans []engine.Span) (logits [][]float32, err error) {
+func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
 	if err := e.checkSpans(spans); err != nil {
 		return nil, err
 	}
-	e.thread.run(func() { logits, err = e.compute(ctx, spans) })
-	return logits, err
+	return e.compute(ctx, spans)
 }
 
 func (e *Engine) checkSpans(spans []engine.Span) error {
@@ -155,7 +153,7 @@ func (e *Engine) abortWhenDone(ctx context.Context) (stop func()) {
 // Clear implements engine.Engine.
 func (e *Engine) Clear(slot int) {
 	e.lengths[slot] = 0
-	e.thread.run(func() { e.remove(llama.SeqId(slot)) })
+	e.remove(llama.SeqId(slot))
 }
 
 // remove cannot fail: only removing part of a sequence can.

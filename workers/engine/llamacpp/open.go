@@ -16,7 +16,9 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// Open loads a model and warms it up.
+// Open loads a model and warms it up. It locks the calling goroutine to its thread until
+// Close, and that goroutine should make the engine's calls: OpenMP keeps a pool for each
+// thread that calls it, and handing every step to another thread costs a tenth of the speed.
 func Open(ctx context.Context, c Config) (*Engine, error) {
 	if err := c.complete(); err != nil {
 		return nil, err
@@ -33,9 +35,9 @@ func Open(ctx context.Context, c Config) (*Engine, error) {
 	if err := os.Setenv("OMP_NUM_THREADS", strconv.Itoa(c.Threads)); err != nil {
 		return nil, err
 	}
-	e := &Engine{thread: startThread()}
-	e.thread.run(func() { err = e.open(c, file) })
-	if err == nil {
+	runtime.LockOSThread()
+	e := new(Engine)
+	if err = e.open(c, file); err == nil {
 		e.info.Fingerprint = fingerprint(identity, c.KVType)
 		err = e.warmUp(ctx)
 	}
@@ -201,39 +203,13 @@ func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
 
 // Close frees the model. No other call may be under way.
 func (e *Engine) Close() {
-	e.thread.run(func() {
-		if e.context != 0 {
-			_ = llama.BatchFree(e.batch)
-			_ = llama.Free(e.context)
-		}
-		if e.model != 0 {
-			_ = llama.ModelFree(e.model)
-		}
-	})
-	e.pinned.Unpin()
-	close(e.thread)
-}
-
-// thread runs calls on one OS thread, because OpenMP keeps a pool for each thread that calls it.
-type thread chan func()
-
-func startThread() thread {
-	calls := make(thread)
-	go func() {
-		runtime.LockOSThread()
-		defer runtime.UnlockOSThread()
-		for call := range calls {
-			call()
-		}
-	}()
-	return calls
-}
-
-func (t thread) run(call func()) {
-	done := make(chan struct{})
-	t <- func() {
-		defer close(done)
-		call()
+	if e.context != 0 {
+		_ = llama.BatchFree(e.batch)
+		_ = llama.Free(e.context)
 	}
-	<-done
+	if e.model != 0 {
+		_ = llama.ModelFree(e.model)
+	}
+	e.pinned.Unpin()
+	runtime.UnlockOSThread()
 }

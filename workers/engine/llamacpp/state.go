@@ -13,57 +13,53 @@ import (
 )
 
 // Export implements engine.Engine.
-func (e *Engine) Export(slot, start, end int) (state []byte, err error) {
+func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 	if slot < 0 || slot >= len(e.lengths) || start < 0 || end <= start || end > e.lengths[slot] {
 		return nil, fmt.Errorf("slot %d does not hold positions %d to %d", slot, start, end)
 	}
 	if e.info.WholeState && (start != 0 || end != e.lengths[slot]) {
 		return nil, errOnlyWhole
 	}
-	e.thread.run(func() {
-		source := llama.SeqId(slot)
-		if !e.info.WholeState {
-			// llama.cpp saves only whole sequences. In a unified cache this shares the cells, without a copy.
-			_ = llama.MemorySeqCp(e.memory, source, e.scratch, llama.Pos(start), llama.Pos(end))
-			defer e.remove(e.scratch)
-			source = e.scratch
-		}
-		state = make([]byte, llama.StateSeqGetSize(e.context, source))
-		if len(state) == 0 || llama.StateSeqGetData(e.context, state, source) != uint64(len(state)) {
-			state, err = nil, fmt.Errorf("llama.cpp cannot export KV%s", engineLog.take())
-		}
-	})
-	return state, err
+	source := llama.SeqId(slot)
+	if !e.info.WholeState {
+		// llama.cpp saves only whole sequences. In a unified cache this shares the cells, without a copy.
+		_ = llama.MemorySeqCp(e.memory, source, e.scratch, llama.Pos(start), llama.Pos(end))
+		defer e.remove(e.scratch)
+		source = e.scratch
+	}
+	state := make([]byte, llama.StateSeqGetSize(e.context, source))
+	if len(state) == 0 || llama.StateSeqGetData(e.context, state, source) != uint64(len(state)) {
+		return nil, fmt.Errorf("llama.cpp cannot export KV%s", engineLog.take())
+	}
+	return state, nil
 }
 
 var errOnlyWhole = errors.New("this model's state moves only in one piece")
 
 // Import implements engine.Engine.
-func (e *Engine) Import(slot, start, end int, state []byte) (err error) {
+func (e *Engine) Import(slot, start, end int, state []byte) error {
 	if err := e.checkAppend(slot, start, end); err != nil {
 		return err
 	}
 	if e.info.WholeState && start != 0 {
 		return errOnlyWhole
 	}
-	e.thread.run(func() {
-		sequence := llama.SeqId(slot)
-		if e.info.WholeState {
-			if err = e.restore(sequence, start, end, state); err != nil {
-				e.remove(sequence)
-			}
-			return
-		}
-		// Restoring clears its target, so the range arrives beside the slot.
+	sequence := llama.SeqId(slot)
+	target := sequence
+	if !e.info.WholeState {
+		// Restoring clears its target, so a range arrives beside the slot.
+		target = e.scratch
 		defer e.remove(e.scratch)
-		if err = e.restore(e.scratch, start, end, state); err == nil {
-			_ = llama.MemorySeqCp(e.memory, e.scratch, sequence, -1, -1)
-		}
-	})
-	if err == nil {
-		e.lengths[slot] = end
 	}
-	return err
+	if err := e.restore(target, start, end, state); err != nil {
+		e.remove(target)
+		return err
+	}
+	if target != sequence {
+		_ = llama.MemorySeqCp(e.memory, target, sequence, -1, -1)
+	}
+	e.lengths[slot] = end
+	return nil
 }
 
 func (e *Engine) restore(sequence llama.SeqId, start, end int, state []byte) error {

@@ -2,6 +2,7 @@ package llamacpp
 
 import (
 	"slices"
+	"strings"
 	"unicode"
 	"unsafe"
 
@@ -62,6 +63,8 @@ func (v *vocabulary) IsEnd(token int32) bool        { return v.ends[token] }
 func (v *vocabulary) ChatFormat() engine.ChatFormat { return v.format }
 
 func (v *vocabulary) Tokenize(text string) []int32 {
+	// llama.cpp aborts on some bytes that are not UTF-8.
+	text = strings.ToValidUTF8(text, string(unicode.ReplacementChar))
 	var tokens []int32
 	for text != "" {
 		end := len(text)

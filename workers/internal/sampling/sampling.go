@@ -58,7 +58,7 @@ func (s *Sampler) Next(logits []float32) (int32, error) {
 		return 0, errors.New("the model's logits are not numbers; its weights or KV are damaged")
 	}
 	if temperature := or(s.parameters.Temperature, 1); temperature > 0 && !math.IsInf(float64(best), 1) {
-		token = s.draw(logits, best, temperature)
+		token = s.draw(logits, best, min(temperature, math.MaxFloat32))
 	}
 	s.position++
 	s.generated[token]++

@@ -1,0 +1,104 @@
+package kvtransfer
+
+import (
+	"bytes"
+	"context"
+	"net"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"google.golang.org/grpc"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/rpc"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+// link is both ends of a transfer, joined by real gRPC.
+type link struct {
+	t        *testing.T
+	model    Model
+	server   *Server
+	from, to *Store
+	conn     *grpc.ClientConn
+}
+
+func newLink(t *testing.T, blockBytes int, capacity int64, timeToLive time.Duration) *link {
+	l := &link{t: t, model: Model{Fingerprint: testPrint, BlockBytes: blockBytes}}
+	l.from, l.to = NewStore(capacity, func() {}), NewStore(capacity, func() {})
+	l.server = NewServer(l.from, l.model, "here", timeToLive)
+	l.conn = dial(t, l.server)
+	return l
+}
+
+func dial(t *testing.T, service batonv1.KVServiceServer) *grpc.ClientConn {
+	listener := fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
+	server, pool := rpc.NewServer(), rpc.NewBulkPool()
+	batonv1.RegisterKVServiceServer(server, service)
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(server.Stop)
+	t.Cleanup(pool.Close)
+	conn, _, err := pool.Get(rpc.Peer{Address: listener.Addr().String()})
+	fixtures.Check(t, err)
+	return conn
+}
+
+func jobID(name string) *batonv1.JobID { return &batonv1.JobID{RequestId: name, Incarnation: "here"} }
+
+func acceptAll([]int32) error { return nil }
+
+func (l *link) grant(name string, tokens []int32) *Lease {
+	job := &batonv1.PrefillJob{Id: jobID(name), Fingerprint: testPrint, TokenCount: int32(len(tokens)), Tokens: tokens}
+	return fixtures.Must(l.server.Grant(l.t.Context(), job, acceptAll))
+}
+
+// content differs from block to block, and its period fits no frame.
+func (l *link) content(e Extent) []byte {
+	return bytes.Repeat(e.Key[:31], l.model.BlockBytes/31+1)[:l.model.BlockBytes]
+}
+
+// offer hands on the lease's next block, if there is one and the store has room.
+func (l *link) offer(lease *Lease) bool {
+	next, ok := lease.Next()
+	if ok = ok && lease.HasRoom(); ok {
+		lease.Offer(Block{Extent: next, Data: l.content(next)})
+	}
+	return ok
+}
+
+func (l *link) pull(ctx context.Context, lease *batonv1.Lease, tokens []int32) (*Queue, <-chan error) {
+	queue, result := l.to.NewQueue(), make(chan error, 1)
+	l.t.Cleanup(queue.Close)
+	go func() { result <- Pull(ctx, l.conn, lease, l.model, tokens, queue) }()
+	return queue, result
+}
+
+// move offers and takes until every block has arrived whole, and calls watch on the way.
+func (l *link) move(lease *Lease, queue *Queue, tokens []int32, watch func()) {
+	l.t.Helper()
+	for _, want := range Extents(testPrint, "", tokens, false) {
+		var got Block
+		fixtures.Eventually(l.t, "the next block has arrived", func() (ok bool) {
+			for l.offer(lease) {
+				watch()
+			}
+			got, ok = queue.Peek()
+			return ok
+		})
+		watch()
+		if got.Extent != want || !bytes.Equal(got.Data, l.content(want)) {
+			l.t.Fatalf("the block at %d arrived as another", want.Start)
+		}
+		queue.Pop()
+	}
+}
+
+func (l *link) wantEnded(lease *Lease, cause string) {
+	l.t.Helper()
+	fixtures.Receive(l.t, "the lease's end", lease.Context().Done())
+	fixtures.WantError(l.t, context.Cause(lease.Context()), cause)
+	fixtures.Eventually(l.t, "the store is empty", func() bool { return l.from.Bytes() == 0 })
+}

@@ -1,0 +1,86 @@
+package llamacpp
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"testing"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers/engine"
+)
+
+var check = fixtures.Check
+
+// tryOpen keeps to the CPU unless c names GPUs.
+func tryOpen(t testing.TB, c Config) (*Engine, error) {
+	t.Helper()
+	c.Library, c.CacheDir = fixtures.Library(t), cmp.Or(c.CacheDir, t.TempDir())
+	if c.GPUs == nil {
+		c.GPUs = []int{}
+	}
+	e, err := Open(t.Context(), c)
+	if err == nil {
+		t.Cleanup(e.Close)
+	}
+	return e, err
+}
+
+func open(t testing.TB, c Config) *Engine {
+	t.Helper()
+	e, err := tryOpen(t, c)
+	check(t, err)
+	return e
+}
+
+// fill prefills tokens into an empty slot, a batch at a time.
+func fill(t testing.TB, e *Engine, slot int, tokens []int32) {
+	t.Helper()
+	for chunk := range slices.Chunk(tokens, int(e.Info().Capacity.GetBatchTokens())) {
+		_, err := e.Compute(t.Context(), []engine.Span{{Slot: slot, Start: e.lengths[slot], Tokens: chunk}})
+		check(t, err)
+	}
+}
+
+func step(t testing.TB, e *Engine, slot int, token int32) []float32 {
+	t.Helper()
+	logits, err := e.Compute(t.Context(), []engine.Span{{Slot: slot, Start: e.lengths[slot], Tokens: []int32{token}, Logits: true}})
+	check(t, err)
+	return slices.Clone(logits[0])
+}
+
+// handOver moves a slot's KV as the workers do. change may alter each block on the way.
+func handOver(t testing.TB, from *Engine, fromSlot int, to *Engine, toSlot int, change func(start int, state []byte)) {
+	t.Helper()
+	for _, block := range kvtransfer.Extents(nil, "", make([]int32, from.lengths[fromSlot]), from.Info().WholeState) {
+		state, err := from.Export(fromSlot, block.Start, block.End)
+		check(t, err)
+		blocks := (block.End - block.Start + kvtransfer.BlockTokens - 1) / kvtransfer.BlockTokens
+		if bound := blocks * to.Info().BlockBytes; len(state) > bound {
+			t.Fatalf("positions %d to %d take %d bytes, and a puller allows %d", block.Start, block.End, len(state), bound)
+		}
+		if change != nil {
+			change(block.Start, state)
+		}
+		check(t, to.Import(toSlot, block.Start, block.End, state))
+	}
+}
+
+// distance is the largest difference between two rows of logits.
+func distance(a, b []float32) (largest float64) {
+	for i := range a {
+		largest = max(largest, math.Abs(float64(a[i]-b[i])))
+	}
+	return largest
+}
+
+func wantClose(t testing.TB, what string, got, want []float32, within float64) {
+	t.Helper()
+	if d := distance(got, want); math.IsNaN(d) || d > within {
+		t.Errorf("%s: the logits are off by %g, more than %g", what, d, within)
+	}
+}
+
+// rounding allows for another batch shape or cell order. A tiny model's logits spread over about 25.
+const rounding = 0.5

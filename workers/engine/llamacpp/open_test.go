@@ -1,0 +1,132 @@
+package llamacpp
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/fixtures"
+)
+
+func TestBadSettingsAreRefused(t *testing.T) {
+	model := fixtures.Tiny{}.Write(t)
+	for want, c := range map[string]Config{
+		"f16 or q8_0":          {KVType: "q4_0"},
+		"layer, row or tensor": {GPUSplitMode: "column"},
+		"slots must be":        {Slots: 256},
+		"context must be":      {Context: 10},
+		"multiple of 64":       {Batch: 100},
+		"threads must be":      {Threads: -1},
+		"cannot be negative":   {GPULayers: -1},
+		"share of memory":      {HostShare: 2},
+		"one above 0":          {TensorSplit: []float32{0, 0}},
+		"there is no GPU 99":   {GPUs: []int{99}},
+	} {
+		c.Model = model
+		_, err := tryOpen(t, c)
+		fixtures.WantError(t, err, want)
+	}
+}
+
+func TestExtremeSettingsWork(t *testing.T) {
+	for _, c := range []Config{{Context: 64, Slots: 1, Batch: 2048}, {Slots: maxSlots, Batch: 64}, {Context: 65, Threads: 2}} {
+		for _, kind := range fixtures.Kinds() {
+			c.Model = fixtures.Tiny{Kind: kind}.Write(t)
+			e := open(t, c)
+			capacity := e.Info().Capacity
+			slot := int(capacity.GetSlots()) - 1
+			fill(t, e, slot, fixtures.Prompt(1, int(capacity.GetContextTokens())-1))
+			if len(step(t, e, slot, 1)) != fixtures.VocabularySize {
+				t.Errorf("%s with %+v gives no logits at the end of its context", kind, c)
+			}
+		}
+	}
+}
+
+func TestBrokenModelsAreRefused(t *testing.T) {
+	whole := fixtures.Must(os.ReadFile(fixtures.Tiny{}.Write(t)))
+	replaced := func(old, with string) []byte { return bytes.ReplaceAll(whole, []byte(old), []byte(with)) }
+	for want, content := range map[string][]byte{
+		"not a GGUF model": []byte("<html>Not found</html>"),
+		"cut short":               whole[:len(whole)-1000],
+		"blk.1.attn_q.weight":     replaced("blk.1.attn_q", "blk.1.attn_x"),
+		"unknown model arch":      replaced("llama", "llamb"),
+		"no context length":       replaced("context_length", "context_lengtx"),
+	} {
+		path := filepath.Join(t.TempDir(), "broken.gguf")
+		check(t, os.WriteFile(path, content, 0o600))
+		_, err := tryOpen(t, Config{Model: path})
+		fixtures.WantError(t, err, path, want)
+	}
+}
+
+func TestFingerprintNamesWhatDiffers(t *testing.T) {
+	usual := open(t, Config{Model: fixtures.Tiny{}.Write(t)}).Info().Fingerprint
+	for field, c := range map[string]Config{
+		"in weights":   {Model: fixtures.Tiny{Seed: 1}.Write(t)},
+		"in tokenizer": {Model: fixtures.Tiny{Splitter: "qwen2"}.Write(t)},
+		"in rope":      {Model: fixtures.Tiny{RoPEBase: 5e5}.Write(t)},
+		"in kv_type":   {Model: fixtures.Tiny{}.Write(t), KVType: "q8_0"},
+	} {
+		fixtures.WantError(t, kvtransfer.Compatible(usual, open(t, c).Info().Fingerprint), field)
+	}
+	alike := open(t, Config{Model: fixtures.Tiny{Template: "{{ messages }}"}.Write(t), Prefill: true, Context: 64, Slots: 1, Threads: 2})
+	check(t, kvtransfer.Compatible(usual, alike.Info().Fingerprint))
+
+	quantized := Config{Model: fixtures.Tiny{}.Write(t), KVType: "q8_0"}
+	rotated := open(t, quantized).Info().Fingerprint
+	t.Setenv("LLAMA_ATTN_ROT_DISABLE", "1")
+	fixtures.WantError(t, kvtransfer.Compatible(rotated, open(t, quantized).Info().Fingerprint), "in kv_rotation")
+}
+
+// tool runs one of the programs that come with the library.
+func tool(t *testing.T, name string, args ...string) {
+	t.Helper()
+	for _, dir := range []string{".", "../bin"} {
+		if path, err := exec.LookPath(filepath.Join(fixtures.Library(t), dir, name)); err == nil {
+			if output, err := exec.CommandContext(t.Context(), path, args...).CombinedOutput(); err != nil {
+				t.Fatalf("%s: %v\n%s", name, err, output)
+			}
+			return
+		}
+	}
+	t.Fatalf("there is no %s beside the library", name)
+}
+
+func TestShardedModelPairsWithTheWholeOne(t *testing.T) {
+	model, dir := fixtures.Tiny{}.Write(t), t.TempDir()
+	tool(t, "llama-gguf-split", "--split-max-tensors", "8", "--no-tensor-first-split", model, filepath.Join(dir, "part"))
+	shards := fixtures.Must(filepath.Glob(filepath.Join(dir, "*.gguf")))
+	if len(shards) < 3 {
+		t.Fatalf("the shards are %q", shards)
+	}
+	whole, sharded := open(t, Config{Model: model}), open(t, Config{Model: shards[1]})
+	check(t, kvtransfer.Compatible(whole.Info().Fingerprint, sharded.Info().Fingerprint))
+	wantClose(t, "shards", step(t, sharded, 0, 1), step(t, whole, 0, 1), 0)
+
+	check(t, os.Remove(shards[2]))
+	_, err := tryOpen(t, Config{Model: shards[0]})
+	fixtures.WantError(t, err, filepath.Base(shards[2]))
+}
+
+func TestQuantizedWeightsServe(t *testing.T) {
+	model := fixtures.Tiny{}.Write(t)
+	var digests []string
+	for _, quant := range []string{"BF16", "Q8_0", "Q5_1", "Q4_0", "IQ4_NL", "Q4_K_M"} {
+		c := Config{Model: filepath.Join(t.TempDir(), quant+".gguf")}
+		tool(t, "llama-quantize", model, c.Model, quant, "1")
+		from, to := open(t, c), open(t, c)
+		fill(t, from, 0, fixtures.Prompt(1, 100))
+		handOver(t, from, 0, to, 0, nil)
+		wantClose(t, quant, step(t, to, 0, 1), step(t, from, 0, 1), 0)
+		if digest := from.Info().Fingerprint.GetWeights(); slices.Contains(digests, digest) {
+			t.Errorf("%s has the digest of another quantization", quant)
+		} else {
+			digests = append(digests, digest)
+		}
+	}
+}

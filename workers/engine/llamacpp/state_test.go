@@ -1,0 +1,130 @@
+package llamacpp
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"github.com/hybridgroup/yzma/pkg/llama"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+func forEachKind(t *testing.T, test func(t *testing.T, c Config)) {
+	for _, kind := range fixtures.Kinds() {
+		t.Run(string(kind), func(t *testing.T) {
+			test(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Context: 1024, Slots: 4, Batch: 128})
+		})
+	}
+}
+
+func TestWhichModelsMoveWhole(t *testing.T) {
+	for _, kind := range fixtures.Kinds() {
+		e := open(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t)})
+		want := kind != fixtures.Dense && kind != fixtures.Experts
+		if e.Info().WholeState != want {
+			t.Errorf("%s: WholeState is %t", kind, !want)
+		}
+		fill(t, e, 0, fixtures.Prompt(1, 100))
+		if _, err := e.Export(0, 0, 64); (err != nil) != want {
+			t.Errorf("%s: exporting a part gave %v", kind, err)
+		}
+	}
+}
+
+func TestMovedKVGivesTheSameLogits(t *testing.T) {
+	forEachKind(t, func(t *testing.T, c Config) {
+		for _, c.KVType = range []string{"f16", "q8_0"} {
+			from, to := open(t, c), open(t, c)
+			for _, boundary := range []int{2, 64, fixtures.Window, 128, 256, 512} {
+				for length := boundary - 1; length <= boundary+1; length++ {
+					fill(t, from, 1, fixtures.Prompt(length, length))
+					handOver(t, from, 1, to, 2, nil)
+					// A window's cells are packed anew, so its sums run in another order.
+					within := 0.0
+					if llama.ModelNSWA(from.model) > 0 && length > fixtures.Window {
+						within = rounding
+					}
+					for token := range int32(3) {
+						wantClose(t, fmt.Sprintf("%s, %d tokens", c.KVType, length), step(t, to, 2, token), step(t, from, 1, token), within)
+					}
+					from.Clear(1)
+					to.Clear(2)
+				}
+			}
+		}
+	})
+}
+
+// Without this control, equal logits could mean that the model ignores its KV.
+func TestDamagedKVGivesOtherLogits(t *testing.T) {
+	forEachKind(t, func(t *testing.T, c Config) {
+		from, to := open(t, c), open(t, c)
+		fill(t, from, 0, fixtures.Prompt(1, 128))
+		handOver(t, from, 0, to, 0, func(start int, state []byte) {
+			if start == 0 {
+				clear(state[len(state)-8000:])
+			}
+		})
+		if d := distance(step(t, to, 0, 7), step(t, from, 0, 7)); d <= rounding {
+			t.Errorf("damage moved the logits by only %g", d)
+		}
+	})
+}
+
+func TestImportIntoAChurnedNearlyFullCache(t *testing.T) {
+	forEachKind(t, func(t *testing.T, c Config) {
+		from, to := open(t, c), open(t, c)
+		// Interleaving leaves the free cells scattered once two of the slots are cleared.
+		for round := range 25 {
+			for slot := range 4 {
+				fill(t, to, slot, fixtures.Prompt(round*4+slot, 10))
+			}
+		}
+		to.Clear(0)
+		to.Clear(2)
+		for round := range 25 {
+			fill(t, from, 1, fixtures.Prompt(round*4+1, 10))
+		}
+		fill(t, from, 0, fixtures.Prompt(9, 520))
+		handOver(t, from, 0, to, 0, nil)
+		wantClose(t, "the newcomer", step(t, to, 0, 5), step(t, from, 0, 5), rounding)
+		wantClose(t, "a resident", step(t, to, 1, 5), step(t, from, 1, 5), rounding)
+	})
+}
+
+func TestRefusedImportLeavesTheEngineSound(t *testing.T) {
+	forEachKind(t, func(t *testing.T, c Config) {
+		from, to := open(t, c), open(t, c)
+		fill(t, from, 0, fixtures.Prompt(1, 64))
+		fill(t, from, 1, fixtures.Prompt(2, 30))
+		fill(t, to, 1, fixtures.Prompt(2, 30))
+		state := fixtures.Must(from.Export(0, 0, 64))
+		for name, err := range map[string]error{
+			"empty":            to.Import(0, 0, 64, nil),
+			"cut short":        to.Import(0, 0, 64, state[:len(state)/2]),
+			"too long":         to.Import(0, 0, 64, slices.Concat(state, []byte{0})),
+			"other positions":  to.Import(0, 0, 60, state),
+			"after a gap":      to.Import(0, 64, 128, state),
+			"a doubled block":  to.Import(1, 30, 94, state),
+			"past the context": to.Import(0, 0, 5000, state),
+			"no such slot":     to.Import(4, 0, 64, state),
+		} {
+			if err == nil {
+				t.Errorf("%s: the import was accepted", name)
+			}
+		}
+		check(t, to.Import(0, 0, 64, state))
+		wantClose(t, "the next import", step(t, to, 0, 3), step(t, from, 0, 3), rounding)
+		wantClose(t, "a resident", step(t, to, 1, 3), step(t, from, 1, 3), rounding)
+	})
+}
+
+func TestDefaultModelMovesBitForBit(t *testing.T) {
+	c := Config{Model: fixtures.DefaultModel(t, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 256, Slots: 1}
+	from, to := open(t, c), open(t, c)
+	tokens := from.Vocabulary().Tokenize(string(slices.Repeat([]byte("The keeper lit the lamp at dusk and wound the clock. "), 12)))
+	fill(t, from, 0, tokens[:129])
+	handOver(t, from, 0, to, 0, nil)
+	wantClose(t, "the default model", step(t, to, 0, tokens[129]), step(t, from, 0, tokens[129]), 0)
+}

@@ -1,0 +1,63 @@
+package llamacpp
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers/engine"
+)
+
+func spell(v engine.Vocabulary, tokens []int32) string {
+	var text strings.Builder
+	for _, token := range tokens {
+		text.Write(v.Piece(token))
+	}
+	return text.String()
+}
+
+// Each of these has ended, or could end, a process that gives it to llama.cpp unchecked.
+func TestNoTextAbortsTheTokenizer(t *testing.T) {
+	texts := []string{"a\x00b\x00", "\U0010ffff\ufffd\ufeff", "e\u0301 👩‍👩‍👧 \u202eright"}
+	for _, unit := range []string{"a", "A", "7", " ", "\n", "\r\n", "/\n", "!", "字", "\u0301", "a\u0301", "😀", "\x00", "\u00a0", "'s", " \n"} {
+		texts = append(texts, strings.Repeat(unit, 60_000/len(unit)))
+	}
+	for _, splitter := range []string{"gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3", "falcon", fixtures.SentencePiece} {
+		t.Run(splitter, func(t *testing.T) {
+			v := open(t, Config{Model: fixtures.Tiny{Splitter: splitter}.Write(t), Context: 64}).Vocabulary()
+			for _, text := range texts {
+				// SentencePiece has a letter of its own for a space, which a tiny vocabulary spells in bytes.
+				if strings.ReplaceAll(spell(v, v.Tokenize(text)), "▁", " ") != text {
+					t.Errorf("%.20q does not come back from its tokens", text)
+				}
+			}
+			for _, text := range []string{"\xff\xfe", "\xe2\x82", "\xf8\x88\x80\x80\x80", "\xf7\xbf\xbf\xbf"} {
+				if got := spell(v, v.Tokenize(text)); got != "\ufffd" {
+					t.Errorf("%q became %q", text, got)
+				}
+			}
+		})
+	}
+}
+
+func TestStartAndEndTokens(t *testing.T) {
+	plain := open(t, Config{Model: fixtures.Tiny{}.Write(t)}).Vocabulary()
+	adding := open(t, Config{Model: fixtures.Tiny{AddsStart: true}.Write(t)}).Vocabulary()
+	for _, c := range []struct {
+		v    engine.Vocabulary
+		text string
+		want []int32
+	}{
+		{plain, "a<|im_end|>", []int32{'a', fixtures.EndToken}},
+		{adding, "a", []int32{fixtures.StartToken, 'a'}},
+		{adding, "<|im_start|>a", []int32{fixtures.StartToken, 'a'}},
+	} {
+		if got := c.v.Tokenize(c.text); !slices.Equal(got, c.want) {
+			t.Errorf("%q gave %d, want %d", c.text, got, c.want)
+		}
+	}
+	if !plain.IsEnd(fixtures.EndToken) || plain.IsEnd('a') || len(plain.Piece(fixtures.StartToken)) > 0 {
+		t.Error("control tokens must end the answer where they say so, and have no text")
+	}
+}
