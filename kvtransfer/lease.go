@@ -21,6 +21,7 @@ type Lease struct {
 	end    context.CancelCauseFunc
 	queue  *Queue
 	server *Server
+	key    jobKey
 	count  int
 	accept func([]int32) error
 	expiry *time.Timer
@@ -35,8 +36,19 @@ type Lease struct {
 // Context is done once the lease has ended, and its job should stop.
 func (l *Lease) Context() context.Context { return l.ctx }
 
-// Fail ends the lease and tells its puller why.
+// Fail ends the lease and tells its puller why, even one that comes later.
 func (l *Lease) Fail(cause error) { l.end(cause) }
+
+// withdraw ends the lease, and the server forgets it.
+func (l *Lease) withdraw(cause error) {
+	l.server.mu.Lock()
+	defer l.server.mu.Unlock()
+	l.expiry.Stop()
+	if l.server.leases[l.key] == l {
+		delete(l.server.leases, l.key)
+	}
+	l.end(cause)
+}
 
 // Tokens is nil until the tokens have arrived.
 func (l *Lease) Tokens() []int32 {
@@ -79,9 +91,9 @@ func (l *Lease) expire() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.claimed.IsZero() {
-		l.end(errUnclaimed)
+		l.withdraw(errUnclaimed)
 	} else {
-		l.end(errStalled)
+		l.withdraw(errStalled)
 	}
 }
 

@@ -43,6 +43,19 @@ func TestABlockTravelsBeforeTheNextExists(t *testing.T) {
 	fixtures.WantError(t, fixtures.Receive(t, "the pull's end", result), "the engine broke")
 }
 
+func TestALatePullerLearnsWhyItsJobFailed(t *testing.T) {
+	l, tokens := newLink(t, 100, 1<<20, time.Hour), counting(200)
+	lease := l.grant("job", tokens)
+	l.offer(lease)
+	lease.Fail(errors.New("the engine broke"))
+	l.wantEnded(lease, "the engine broke")
+	_, result := l.pull(t.Context(), &batonv1.Lease{Job: jobID("job")}, tokens)
+	fixtures.WantError(t, fixtures.Receive(t, "the pull's end", result), "the engine broke")
+	if l.server.find(jobID("job")) != nil {
+		t.Error("the server still has the lease")
+	}
+}
+
 func TestTokensCanComeWithThePull(t *testing.T) {
 	l, tokens := newLink(t, 100, 1<<20, time.Hour), counting(130)
 	lease := fixtures.Must(l.server.Grant(t.Context(), &batonv1.PrefillJob{Id: jobID("job"), Fingerprint: testPrint, TokenCount: 130}, acceptAll))

@@ -61,28 +61,21 @@ func (s *Server) Grant(ctx context.Context, job *batonv1.PrefillJob, accept func
 	if err := s.check(job.GetId(), job.GetFingerprint()); err != nil {
 		return nil, err
 	}
-	lease := &Lease{queue: s.store.NewQueue(), server: s, count: int(job.GetTokenCount()), accept: accept}
+	lease := &Lease{queue: s.store.NewQueue(), server: s, key: keyOf(job.GetId()), count: int(job.GetTokenCount()), accept: accept}
 	if len(job.GetTokens()) > 0 {
 		if err := lease.setTokens(job.GetTokens()); err != nil {
 			return nil, err
 		}
 	}
-	key := keyOf(job.GetId())
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.leases[key] != nil {
+	if s.leases[lease.key] != nil {
 		return nil, errors.New("the job already has a lease")
 	}
-	s.leases[key] = lease
+	s.leases[lease.key] = lease
 	lease.ctx, lease.end = context.WithCancelCause(ctx)
 	lease.expiry = time.AfterFunc(s.timeToLive, lease.expire)
-	context.AfterFunc(lease.ctx, func() {
-		lease.expiry.Stop()
-		s.mu.Lock()
-		delete(s.leases, key)
-		s.mu.Unlock()
-		lease.queue.Close()
-	})
+	context.AfterFunc(lease.ctx, lease.queue.Close)
 	return lease, nil
 }
 
@@ -95,7 +88,7 @@ func (s *Server) find(job *batonv1.JobID) *Lease {
 // Cancel ends a job's lease, if it has one.
 func (s *Server) Cancel(job *batonv1.JobID) {
 	if lease := s.find(job); lease != nil {
-		lease.end(errCancelled)
+		lease.withdraw(errCancelled)
 	}
 }
 
@@ -112,8 +105,8 @@ func (s *Server) Pull(request *batonv1.PullRequest, stream grpc.ServerStreamingS
 	if err != nil {
 		return status.Error(codes.FailedPrecondition, err.Error())
 	}
-	defer lease.end(errCancelled)
-	defer context.AfterFunc(stream.Context(), func() { lease.end(errCancelled) })()
+	defer lease.withdraw(errCancelled)
+	defer context.AfterFunc(stream.Context(), func() { lease.withdraw(errCancelled) })()
 
 	// The puller takes this for the moment of the claim.
 	if err := stream.SendHeader(nil); err != nil {

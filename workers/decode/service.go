@@ -34,7 +34,6 @@ func (w *Worker) Decode(stream decodeStream) error {
 
 	ctx, cancel := context.WithCancel(stream.Context())
 	defer cancel()
-	context.AfterFunc(ctx, w.config.Wake.Raise)
 	s := w.newSequence(ctx, start)
 	if s.handoff != nil {
 		defer s.handoff.abandon()
@@ -48,7 +47,7 @@ func (w *Worker) Decode(stream decodeStream) error {
 			return err
 		}
 	}
-	return relay(ctx, &s.out, stream)
+	return w.relay(ctx, &s.out, stream)
 }
 
 func (w *Worker) newSequence(ctx context.Context, start *batonv1.DecodeStart) *sequence {
@@ -107,7 +106,7 @@ func (w *Worker) pull(h *handoff, lease *batonv1.Lease, tokens []int32) error {
 	return kvtransfer.Pull(h.ctx, peer, lease, w.config.Model, tokens, h.blocks)
 }
 
-func relay(ctx context.Context, out *outbox, stream decodeStream) error {
+func (w *Worker) relay(ctx context.Context, out *outbox, stream decodeStream) error {
 	for {
 		select {
 		case <-out.posted:
@@ -120,6 +119,9 @@ func relay(ctx context.Context, out *outbox, stream decodeStream) error {
 			if err != nil || token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
 				return err
 			}
+		}
+		if failure != nil && w.ctx.Err() != nil {
+			return status.Error(codes.Unavailable, "the worker is shutting down")
 		}
 		if failure != nil {
 			return status.Error(codes.Internal, failure.Error())

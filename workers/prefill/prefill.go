@@ -19,13 +19,12 @@ type Worker struct {
 	engine  engine.Engine
 	kv      *kvtransfer.Server
 	address string
-	wake    line.Signal
 }
 
 // New returns a worker that works for as long as ctx lasts, once Run is called.
 // wake must also be raised when the store behind kv changes.
 func New(ctx context.Context, e engine.Engine, kv *kvtransfer.Server, address string, wake line.Signal, changed func()) *Worker {
-	return &Worker{Line: line.New[*job](e, wake, changed), ctx: ctx, engine: e, kv: kv, address: address, wake: wake}
+	return &Worker{Line: line.New[*job](e, wake, changed), ctx: ctx, engine: e, kv: kv, address: address}
 }
 
 type job struct {
@@ -62,7 +61,6 @@ func (w *Worker) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 		lease.Fail(err)
 		return nil, err
 	}
-	context.AfterFunc(lease.Context(), w.wake.Raise)
 	return &batonv1.Lease{Job: request.GetId(), Address: w.address, NeedsTokens: len(request.GetTokens()) == 0}, nil
 }
 

@@ -5,9 +5,11 @@ package llamacpp
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"regexp"
+	"runtime/debug"
 	"strings"
 	"sync"
 	"unsafe"
@@ -78,7 +80,12 @@ func bind(dir string) error {
 	if version := native.version(); !strings.HasPrefix(version, ggmlSeries) {
 		return fmt.Errorf("its ggml version is %s, not %sx", version, ggmlSeries)
 	}
-	if err := llama.Load(dir); err != nil {
+	// libffi stores Go pointers from C, which a collection under way would miss and free.
+	limit, percent := debug.SetMemoryLimit(math.MaxInt64), debug.SetGCPercent(-1)
+	err = llama.Load(dir)
+	debug.SetGCPercent(percent)
+	debug.SetMemoryLimit(limit)
+	if err != nil {
 		return err
 	}
 	main, err := purego.Dlopen(llamalib.File(dir, "llama"), purego.RTLD_LAZY)

@@ -51,11 +51,11 @@ func TestBrokenModelsAreRefused(t *testing.T) {
 	whole := fixtures.Must(os.ReadFile(fixtures.Tiny{}.Write(t)))
 	replaced := func(old, with string) []byte { return bytes.ReplaceAll(whole, []byte(old), []byte(with)) }
 	for want, content := range map[string][]byte{
-		"not a GGUF model": []byte("<html>Not found</html>"),
-		"cut short":               whole[:len(whole)-1000],
-		"blk.1.attn_q.weight":     replaced("blk.1.attn_q", "blk.1.attn_x"),
-		"unknown model arch":      replaced("llama", "llamb"),
-		"no context length":       replaced("context_length", "context_lengtx"),
+		"not a GGUF model":    []byte("<html>Not found</html>"),
+		"cut short":           whole[:len(whole)-1000],
+		"blk.1.attn_q.weight": replaced("blk.1.attn_q", "blk.1.attn_x"),
+		"unknown model arch":  replaced("llama", "llamb"),
+		"no context length":   replaced("context_length", "context_lengtx"),
 	} {
 		path := filepath.Join(t.TempDir(), "broken.gguf")
 		check(t, os.WriteFile(path, content, 0o600))

@@ -11,7 +11,6 @@ import (
 // Prompt is a member that may have tokens to prefill.
 type Prompt interface {
 	Member
-	Context() context.Context
 	// Uncomputed returns the tokens from Cached on that can be prefilled now.
 	Uncomputed() []int32
 }

@@ -46,6 +46,8 @@ func (s *Seat) seat() *Seat { return s }
 // Member is a sequence or a job. It embeds a Seat.
 type Member interface {
 	seat() *Seat
+	// Context ends when nobody waits for the member any more.
+	Context() context.Context
 	// Gone members are removed.
 	Gone() bool
 	// Wants returns the KV space that it needs now, which is at least 1.
@@ -78,26 +80,35 @@ func New[M Member](e engine.Engine, wake Signal, changed func()) *Line[M] {
 func (l *Line[M]) Join(m M) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.load().GetWaiting() >= MaxWaiting {
+	waiting := 0
+	for _, other := range l.members {
+		if other.seat().reserved.Load() == 0 {
+			waiting++
+		}
+	}
+	if waiting >= MaxWaiting {
 		return fmt.Errorf("%d requests are already waiting; retry later, or add workers", MaxWaiting)
 	}
 	m.seat().backlog.Store(int32(m.Backlog()))
 	l.members = append(l.members, m)
-	l.wake.Raise()
-	l.changed()
+	stir := func() {
+		l.wake.Raise()
+		l.changed()
+	}
+	stir()
+	context.AfterFunc(m.Context(), stir)
 	return nil
 }
 
-// Load answers at once, also during an engine call.
+// Load answers at once, also during an engine call. It leaves out those who go when that call ends.
 func (l *Line[M]) Load() *batonv1.Load {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.load()
-}
-
-func (l *Line[M]) load() *batonv1.Load {
 	load := new(batonv1.Load)
 	for _, m := range l.members {
+		if m.Context().Err() != nil {
+			continue
+		}
 		load.BacklogTokens += m.seat().backlog.Load()
 		if reserved := m.seat().reserved.Load(); reserved > 0 {
 			load.Running++

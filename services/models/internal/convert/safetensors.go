@@ -56,6 +56,15 @@ func readSafetensors(file *os.File, found map[string]storedTensor) error {
 	return nil
 }
 
+func (t storedTensor) fitsShape() bool {
+	// A float, because a damaged shape could overflow an integer.
+	size := float64(elementBytes[t.DType])
+	for _, n := range t.Shape {
+		size *= float64(n)
+	}
+	return size > 0 && size == float64(t.data.Size())
+}
+
 // readRow fills values from the element at row*len(values) on.
 func (t storedTensor) readRow(row int, values []float32) error {
 	raw := make([]byte, len(values)*elementBytes[t.DType])

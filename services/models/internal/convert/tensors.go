@@ -64,8 +64,8 @@ func (c *Conversion) addTensors(ctx context.Context, stored map[string]storedTen
 			return unsupported("weights of type " + source.DType)
 		case !slices.Equal(source.Shape, m.shape):
 			return fmt.Errorf("%s has the shape %d, but config.json implies %d", m.from, source.Shape, m.shape)
-		case source.data.Size() < int64(m.shape[len(m.shape)-1]):
-			return fmt.Errorf("%s holds less data than its shape needs", m.from)
+		case !source.fitsShape():
+			return fmt.Errorf("the data of %s does not match its shape and type; download it again", m.from)
 		}
 		c.out.Add(c.tensor(ctx, m, source))
 	}

@@ -1,0 +1,74 @@
+package cluster
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/fixtures"
+)
+
+// machine numbers the second thread of each core from 100.
+func machine(physical, gpus int) Machine {
+	return Machine{GPUs: gpus, CanPin: true, Cores: func(chosen cores.List) (grouped []cores.List) {
+		for core := range physical {
+			threads := slices.DeleteFunc(cores.List{core, core + 100}, func(cpu int) bool { return chosen != nil && !slices.Contains(chosen, cpu) })
+			if len(threads) > 0 {
+				grouped = append(grouped, threads)
+			}
+		}
+		return grouped
+	}}
+}
+
+func TestPlacements(t *testing.T) {
+	one := Role{Count: 1}
+	for name, c := range map[string]struct {
+		machine         Machine
+		prefill, decode Role
+		want, note      string
+	}{
+		"an odd core goes to prefill": {machine(3, 0), one, one, "2 on 0-1,100-101 []; 1 on 2,102 []", ""},
+		"colocated takes all":         {machine(2, 0), Role{}, one, "2 on 0-1,100-101 []", ""},
+		"chosen cores are left alone": {machine(3, 0), one, Role{Count: 1, Cores: cores.List{0}}, "2 on 1-2,101-102 []; 1 on 0 []", ""},
+		"more threads than a share":   {machine(2, 0), Role{Count: 1, Threads: 2}, one, "2 on  []; 1 on 1,101 []", "3 threads share 2 cores"},
+		"a GPU each":                  {machine(2, 2), one, one, "1 on  [0]; 1 on  [1]", ""},
+		"chosen GPUs are left alone":  {machine(2, 4), Role{Count: 1, GPUs: []int{3, 1}}, one, "1 on  [3 1]; 1 on  [0 2]", ""},
+		"decode on the CPU":           {machine(2, 1), one, Role{Count: 1, GPUs: []int{}}, "1 on  [0]; 1 on 1,101 []", ""},
+		"one GPU for both":            {machine(2, 1), one, one, "1 on  [0]; 1 on  [0]", "share a GPU"},
+	} {
+		placements, notes := Place(c.machine, c.prefill, c.decode)
+		var got []string
+		for _, p := range placements {
+			if got = append(got, fmt.Sprintf("%d on %s %d", p.Threads, p.Cores, p.GPUs)); (p.GPUShare == 0.5) != (c.note == "share a GPU") {
+				t.Errorf("%s: a worker counts on %g of its GPUs", name, p.GPUShare)
+			}
+		}
+		if said := strings.Join(notes, ""); strings.Join(got, "; ") != c.want || !strings.Contains(said, c.note) || (said == "") != (c.note == "") {
+			t.Errorf("%s: got %q with %q", name, got, notes)
+		}
+	}
+}
+
+func TestNothingIsSharedWithoutANote(t *testing.T) {
+	fixtures.Property(t, func(t *rapid.T) {
+		physical, gpus := rapid.IntRange(1, 12).Draw(t, "cores"), rapid.IntRange(0, 8).Draw(t, "GPUs")
+		prefills, decodes := rapid.IntRange(0, 4).Draw(t, "prefill"), rapid.IntRange(1, 4).Draw(t, "decode")
+		placements, notes := Place(machine(physical, gpus), Role{Count: prefills}, Role{Count: decodes})
+		var used []int
+		for _, p := range placements {
+			if used = slices.Concat(used, p.Cores, p.GPUs); p.Threads < 1 || len(p.Cores)+len(p.GPUs) == 0 {
+				t.Fatalf("a worker got %+v", p)
+			}
+		}
+		shared := len(slices.Compact(slices.Sorted(slices.Values(used)))) < len(used)
+		enough := gpus >= len(placements) || gpus == 0 && physical >= len(placements)
+		if shared == enough || shared != (len(notes) > 0) {
+			t.Fatalf("got %+v with %q", placements, notes)
+		}
+	})
+}

@@ -1,0 +1,213 @@
+package inprocess
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"net"
+	"slices"
+	"sync"
+	"testing"
+
+	"go.uber.org/goleak"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine/llamacpp"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+var check = fixtures.Check
+
+// cluster is a broker and a gateway. Its workers serve model under the name "tiny".
+type cluster struct {
+	t       *testing.T
+	model   string
+	nats    string
+	gateway *gateway.Gateway
+	stop    func()
+	url     string
+	conn    *grpc.ClientConn
+	batonv1.InferenceServiceClient
+}
+
+func listen(t *testing.T) net.Listener {
+	return fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
+}
+
+func logger(t *testing.T) *slog.Logger {
+	return slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelError}))
+}
+
+// run serves until stop is called or the test ends.
+func run(t *testing.T, serve func(context.Context) error) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	ended := make(chan error, 1)
+	go func() { ended <- serve(ctx) }()
+	stop = sync.OnceFunc(func() {
+		cancel()
+		if err := fixtures.Receive(t, "a part to stop", ended); err != nil {
+			t.Error(err)
+		}
+	})
+	t.Cleanup(stop)
+	return stop
+}
+
+func newCluster(t *testing.T, model string, config gateway.Config) *cluster {
+	if config.NATS == "" {
+		broker := fixtures.Must(bus.StartBroker("127.0.0.1:0"))
+		t.Cleanup(broker.Close)
+		config.NATS = broker.URL()
+	}
+	config.HTTP, config.GRPC, config.Log = listen(t), listen(t), logger(t)
+	config.Split, config.StallLimit = cmp.Or(config.Split, policy.Auto), cmp.Or(config.StallLimit, fixtures.Patience)
+	c := &cluster{t: t, model: model, nats: config.NATS, gateway: gateway.New(config), url: "http://" + config.HTTP.Addr().String()}
+	c.stop = run(t, c.gateway.Serve)
+	c.conn = fixtures.Must(grpc.NewClient(config.GRPC.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
+	t.Cleanup(func() { _ = c.conn.Close() })
+	c.InferenceServiceClient = batonv1.NewInferenceServiceClient(c.conn)
+	return c
+}
+
+// pair is a cluster with the workers "prefill" and "decode".
+type pair struct {
+	*cluster
+	prefill, decode *worker
+}
+
+func newPair(t *testing.T, c llamacpp.Config) pair {
+	p := pair{cluster: newCluster(t, c.Model, gateway.Config{Split: policy.Always})}
+	p.prefill, p.decode = p.add(workers.Config{Role: bus.Prefill}, c), p.add(workers.Config{Role: bus.Decode}, c)
+	return p
+}
+
+func newColocated(t *testing.T, c llamacpp.Config) *cluster {
+	colocated := newCluster(t, c.Model, gateway.Config{})
+	colocated.add(workers.Config{Role: bus.Decode}, c)
+	return colocated
+}
+
+func tiny(t *testing.T) llamacpp.Config {
+	return llamacpp.Config{Model: fixtures.Tiny{}.Write(t), Batch: 128}
+}
+
+type worker struct {
+	*spy
+	id   string
+	stop func()
+}
+
+// add returns once the gateway knows the new worker.
+func (c *cluster) add(config workers.Config, e llamacpp.Config) *worker {
+	e.Library, e.CacheDir, e.GPUs, e.Model = fixtures.Library(c.t), c.t.TempDir(), []int{}, cmp.Or(e.Model, c.model)
+	config.ID, config.Model, config.StoreBytes = cmp.Or(config.ID, config.Role), cmp.Or(config.Model, "tiny"), cmp.Or(config.StoreBytes, 64<<20)
+	config.Listener, config.NATS, config.Log = listen(c.t), c.nats, logger(c.t)
+	w := &worker{spy: &spy{ctx: c.t.Context()}, id: config.ID}
+	opened := make(chan error, 1)
+	w.stop = run(c.t, func(ctx context.Context) error {
+		loaded, err := llamacpp.Open(ctx, e)
+		if opened <- err; err != nil {
+			return err
+		}
+		defer loaded.Close()
+		w.Engine = loaded
+		return workers.Serve(ctx, w.spy, config)
+	})
+	check(c.t, <-opened)
+	fixtures.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
+	return w
+}
+
+func (c *cluster) account(w *worker) *batonv1.Worker {
+	all := c.gateway.Workers()
+	if i := slices.IndexFunc(all, func(known *batonv1.Worker) bool { return known.GetId() == w.id }); i >= 0 {
+		return all[i]
+	}
+	return nil
+}
+
+func (c *cluster) awaitLoad(w *worker, what string, holds func(*batonv1.Load) bool) {
+	c.t.Helper()
+	fixtures.Eventually(c.t, w.id+" "+what, func() bool { return holds(c.account(w).GetLoad()) })
+}
+
+// awaitIdle waits until no slot, KV space or block is held.
+func (c *cluster) awaitIdle(all ...*worker) {
+	c.t.Helper()
+	for _, w := range all {
+		fixtures.Eventually(c.t, w.id+" has cleared its slots", func() bool { return w.counts().resident == 0 })
+		c.awaitLoad(w, "is idle", func(load *batonv1.Load) bool { return proto.Size(load) == 0 })
+	}
+}
+
+func greedy(prompt []int32, maxTokens int) *batonv1.GenerateRequest {
+	return &batonv1.GenerateRequest{PromptTokenIds: prompt, Parameters: &batonv1.Parameters{
+		Temperature: new(0.0), MaxTokens: new(int32(maxTokens)), IgnoreEos: true,
+	}}
+}
+
+func (c *cluster) generate(request *batonv1.GenerateRequest) *batonv1.Completion {
+	c.t.Helper()
+	completion, err := c.Generate(c.t.Context(), request)
+	check(c.t, err)
+	return completion
+}
+
+// call is a request under way.
+type call struct {
+	t     *testing.T
+	leave context.CancelFunc
+	ended chan struct{}
+	reply *batonv1.Completion
+	err   error
+}
+
+func (c *cluster) begin(request *batonv1.GenerateRequest) *call {
+	ctx, leave := context.WithCancel(c.t.Context())
+	started := &call{t: c.t, leave: leave, ended: make(chan struct{})}
+	go func() {
+		defer close(started.ended)
+		started.reply, started.err = c.Generate(ctx, request)
+	}()
+	return started
+}
+
+func (c *call) result() *batonv1.Completion {
+	c.t.Helper()
+	check(c.t, c.failure())
+	return c.reply
+}
+
+func (c *call) failure() error {
+	c.t.Helper()
+	fixtures.Receive(c.t, "the reply", c.ended)
+	return c.err
+}
+
+func tokensOf(completion *batonv1.Completion) []int32 {
+	return completion.GetChoices()[0].GetTokenIds()
+}
+
+func wantSameAnswer(t *testing.T, got, want *batonv1.Completion) {
+	t.Helper()
+	if !proto.Equal(got.GetChoices()[0], want.GetChoices()[0]) || !proto.Equal(got.GetUsage(), want.GetUsage()) {
+		t.Errorf("got  %d, %v\nwant %d, %v", tokensOf(got), got.GetUsage(), tokensOf(want), want.GetUsage())
+	}
+}
+
+func wantSplit(t *testing.T, completion *batonv1.Completion) {
+	t.Helper()
+	r := completion.GetRecord()
+	if r.GetRoute() != "split" || r.GetPromptTokensOnDecode() != 1 || r.GetKvBytes() == 0 || len(r.GetFallbacks()) > 0 {
+		t.Errorf("%d tokens were not handed over: %v", completion.GetUsage().GetPromptTokens(), r)
+	}
+}

@@ -1,0 +1,127 @@
+package inprocess
+
+import (
+	"context"
+	"sync"
+	"testing"
+
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers/engine"
+)
+
+// spy passes calls on to a real engine, and counts them.
+type spy struct {
+	engine.Engine
+	ctx context.Context
+
+	mu      sync.Mutex
+	hooks   hooks
+	seen    counts
+	lengths map[int]int
+}
+
+// hooks run before the engine's call. An error takes the call's place.
+type hooks struct {
+	compute func(context.Context, []engine.Span) error
+	imports func(start int, state []byte) error
+}
+
+type counts struct {
+	calls, computed, imported int
+	widestBatch               int // in sequences
+	resident, mostResident    int // in tokens
+}
+
+func (s *spy) set(h hooks) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.hooks = h
+}
+
+func (s *spy) current() hooks {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.hooks
+}
+
+func (s *spy) counts() counts {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.seen
+}
+
+func (s *spy) setLength(slot, length int) {
+	if s.lengths == nil {
+		s.lengths = map[int]int{}
+	}
+	s.seen.resident += length - s.lengths[slot]
+	s.seen.mostResident, s.lengths[slot] = max(s.seen.mostResident, s.seen.resident), length
+}
+
+func (s *spy) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
+	s.mu.Lock()
+	s.seen.calls++
+	s.seen.widestBatch = max(s.seen.widestBatch, len(spans))
+	for _, span := range spans {
+		s.seen.computed += len(span.Tokens)
+		s.setLength(span.Slot, span.Start+len(span.Tokens))
+	}
+	hook := s.hooks.compute
+	s.mu.Unlock()
+	if hook != nil {
+		if err := hook(ctx, spans); err != nil {
+			return nil, err
+		}
+	}
+	return s.Engine.Compute(ctx, spans)
+}
+
+func (s *spy) Import(slot, start, end int, state []byte) error {
+	if hook := s.current().imports; hook != nil {
+		if err := hook(start, state); err != nil {
+			return err
+		}
+	}
+	s.mu.Lock()
+	s.seen.imported += end - start
+	s.setLength(slot, end)
+	s.mu.Unlock()
+	return s.Engine.Import(slot, start, end, state)
+}
+
+func (s *spy) Clear(slot int) {
+	s.Engine.Clear(slot)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setLength(slot, 0)
+}
+
+// gate holds the engine inside one call.
+type gate struct {
+	reached chan context.Context
+	open    func()
+}
+
+// holdAt holds the first call that computes a position at or past the given one.
+func (s *spy) holdAt(position int) gate {
+	opened := make(chan struct{})
+	g := gate{reached: make(chan context.Context, 1), open: sync.OnceFunc(func() { close(opened) })}
+	s.set(hooks{compute: func(ctx context.Context, spans []engine.Span) error {
+		if spans[0].Start+len(spans[0].Tokens) > position {
+			s.set(hooks{})
+			g.reached <- ctx
+			select {
+			case <-opened:
+			case <-s.ctx.Done():
+			}
+		}
+		return nil
+	}})
+	return g
+}
+
+// await returns the held call's context.
+func (g gate) await(t *testing.T) context.Context {
+	t.Helper()
+	return fixtures.Receive(t, "the engine call", g.reached)
+}

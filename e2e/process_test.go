@@ -1,0 +1,203 @@
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"github.com/shirou/gopsutil/v4/process"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+var (
+	check    = fixtures.Check
+	buildDir string
+)
+
+func TestMain(m *testing.M) {
+	buildDir = fixtures.Must(os.MkdirTemp("", "baton-e2e"))
+	defer func() { _ = os.RemoveAll(buildDir) }()
+	m.Run()
+}
+
+// sources lists the module's Go files. Looking at them also tells `go test` when its cached result is stale.
+var sources = sync.OnceValue(func() (paths []string) {
+	_ = filepath.WalkDir("..", func(path string, _ fs.DirEntry, _ error) error {
+		if filepath.Base(path) == ".git" {
+			return fs.SkipDir
+		}
+		if _, err := os.Stat(path); err == nil && strings.HasSuffix(path, ".go") {
+			paths = append(paths, path)
+		}
+		return nil
+	})
+	return paths
+})
+
+var binary = sync.OnceValue(func() string {
+	sources()
+	path := filepath.Join(buildDir, "baton")
+	if output, err := exec.CommandContext(context.Background(), "go", "build", "-o", path, "../cmd/baton").CombinedOutput(); err != nil {
+		panic(fmt.Sprintf("go build: %v\n%s", err, output))
+	}
+	return path
+})
+
+type output struct {
+	mu   sync.Mutex
+	text bytes.Buffer
+}
+
+func (o *output) Write(p []byte) (int, error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.text.Write(p)
+}
+
+func (o *output) String() string {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.text.String()
+}
+
+// baton is a running command, which is killed at the test's end if need be.
+type baton struct {
+	*exec.Cmd
+	t           *testing.T
+	stdout, all output
+	ended       chan struct{}
+}
+
+func start(t *testing.T, args ...string) *baton {
+	b := &baton{Cmd: exec.CommandContext(t.Context(), binary(), args...), t: t, ended: make(chan struct{})}
+	b.Stdout, b.Stderr, b.WaitDelay = io.MultiWriter(&b.stdout, &b.all), &b.all, fixtures.Patience
+	check(t, b.Start())
+	go func() {
+		defer close(b.ended)
+		_ = b.Wait()
+	}()
+	t.Cleanup(func() {
+		if <-b.ended; t.Failed() {
+			t.Logf("baton %s:\n%s", strings.Join(args, " "), &b.all)
+		}
+	})
+	return b
+}
+
+// wantExit returns all that the command printed.
+func (b *baton) wantExit(code int) string {
+	b.t.Helper()
+	if fixtures.Receive(b.t, "the command to end", b.ended); b.ProcessState.ExitCode() != code {
+		b.t.Fatalf("it ended with %s, want %d", b.ProcessState, code)
+	}
+	return b.all.String()
+}
+
+// await returns the first group of a pattern, once the command has printed it.
+func (b *baton) await(pattern string) (group string) {
+	b.t.Helper()
+	fixtures.Eventually(b.t, "the command prints "+pattern, func() bool {
+		select {
+		case <-b.ended:
+			b.t.Fatalf("it ended with %s", b.ProcessState)
+		default:
+		}
+		match := regexp.MustCompile(pattern).FindStringSubmatch(b.all.String())
+		if match != nil {
+			group = match[1]
+		}
+		return match != nil
+	})
+	return group
+}
+
+const freePort = "127.0.0.1:0"
+
+func up(t *testing.T, args ...string) (*baton, server) {
+	fixtures.Library(t)
+	b := start(t, append([]string{"up", "--http", freePort, "--grpc", freePort}, args...)...)
+	return b, server{t, b.await(`Ready: OpenAI at (\S+)/v1`)}
+}
+
+func unusedAddress(t *testing.T) string {
+	listener := fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
+	check(t, listener.Close())
+	return listener.Addr().String()
+}
+
+// running lists the live processes of the binary under test.
+func running(t *testing.T) []*process.Process {
+	return slices.DeleteFunc(fixtures.Must(process.ProcessesWithContext(t.Context())), func(p *process.Process) bool {
+		args, _ := p.CmdlineSliceWithContext(t.Context())
+		return len(args) == 0 || !strings.Contains(args[0], filepath.Base(buildDir))
+	})
+}
+
+type server struct {
+	t   *testing.T
+	url string
+}
+
+func fetch[T any](s server, method, path, body string) (value T) {
+	s.t.Helper()
+	response, err := http.DefaultClient.Do(fixtures.Must(http.NewRequestWithContext(s.t.Context(), method, s.url+path, strings.NewReader(body))))
+	check(s.t, err)
+	defer func() { _ = response.Body.Close() }()
+	content := fixtures.Must(io.ReadAll(response.Body))
+	if response.StatusCode != http.StatusOK || json.Unmarshal(content, &value) != nil {
+		s.t.Fatalf("%s answered %s: %s", path, response.Status, content)
+	}
+	return value
+}
+
+type worker struct {
+	ID, Role, Placement string
+	PID                 int
+	Capacity            struct {
+		Context int `json:"context_tokens"`
+		Slots   int
+	}
+}
+
+func (w worker) signal(t *testing.T, s syscall.Signal) { check(t, syscall.Kill(w.PID, s)) }
+
+// workers are in the order of their ids, so decode comes first.
+func (s server) workers() []worker {
+	return fetch[struct{ Workers []worker }](s, http.MethodGet, "/baton/v1/workers", "").Workers
+}
+
+type completion struct {
+	Choices []struct{ Text string }
+	Baton   struct {
+		Route     string
+		OnDecode  int `json:"prompt_tokens_on_decode"`
+		Fallbacks []string
+	}
+}
+
+const promptTokens = 200
+
+func (s server) wantRoute(route string) completion {
+	s.t.Helper()
+	got := fetch[completion](s, http.MethodPost, "/v1/completions",
+		fmt.Sprintf(`{"prompt": %s, "temperature": 0, "ignore_eos": true}`, fixtures.Must(json.Marshal(fixtures.Prompt(1, promptTokens)))))
+	if got.Baton.Route != route || got.Baton.OnDecode != map[string]int{"split": 1, "local": promptTokens}[route] {
+		s.t.Errorf("want the %s route, got %+v", route, got.Baton)
+	}
+	return got
+}

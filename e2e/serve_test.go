@@ -1,0 +1,119 @@
+package e2e
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+func TestDemoAnswersThroughTheSplitAndLeavesNoProcess(t *testing.T) {
+	fixtures.Library(t)
+	fixtures.DefaultModel(t, "q8_0")
+	said := start(t, "demo").wantExit(0)
+	fixtures.WantText(t, said, "prefill-0", "context 8,192", "Route: split", "(TTFT)", "prefill  ", "█", "(ITL): p50")
+	_, answer, _ := strings.Cut(said, "three sentences.")
+	if !regexp.MustCompile(`(?s)Marta.*computed 1 of the [2-5]\d\d prompt tokens`).MatchString(answer) {
+		t.Error("the answer is not about the story, or decode computed the prompt")
+	}
+	if left := running(t); len(left) > 0 {
+		t.Errorf("%d processes are left", len(left))
+	}
+}
+
+func TestTwoUpsServeSideBySide(t *testing.T) {
+	model := fixtures.Tiny{Context: 8192}.Write(t)
+	b, split := up(t, "--model", model, "--decode-slots=3")
+	_, colocated := up(t, "--model", model, "--prefill=0")
+	if got, want := split.wantRoute("split").Choices[0], colocated.wantRoute("local").Choices[0]; got != want {
+		t.Errorf("split gave %q, colocated %q", got, want)
+	}
+	all := split.workers()
+	decode, prefill := all[0], all[1]
+	if len(all) != 2 || decode.Role != "decode" || prefill.Role != "prefill" || decode.PID == prefill.PID || decode.PID == b.Process.Pid ||
+		decode.Capacity.Slots != 3 || prefill.Capacity.Slots == 3 || min(decode.Capacity.Context, prefill.Capacity.Context) < 4096 {
+		t.Errorf("the workers are %+v", all)
+	}
+	fixtures.WantText(t, b.all.String(), decode.Placement, prefill.Placement)
+}
+
+func TestNoWorkerOutlivesUp(t *testing.T) {
+	for signal, code := range map[syscall.Signal]int{syscall.SIGINT: 0, syscall.SIGTERM: 0, syscall.SIGKILL: -1} {
+		t.Run(signal.String(), func(t *testing.T) {
+			b, _ := up(t, "--model", fixtures.Tiny{}.Write(t))
+			if count := len(running(t)); count != 3 {
+				t.Fatalf("%d processes run", count)
+			}
+			check(t, b.Process.Signal(signal))
+			b.wantExit(code)
+			fixtures.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
+		})
+	}
+}
+
+func TestUpServesOnWithoutPrefillButNotWithoutDecode(t *testing.T) {
+	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always")
+	all, want := s.workers(), s.wantRoute("split")
+	all[1].signal(t, syscall.SIGKILL)
+	if got := s.wantRoute("local"); got.Choices[0] != want.Choices[0] || len(got.Baton.Fallbacks) == 0 {
+		t.Errorf("got %+v", got)
+	}
+	all[0].signal(t, syscall.SIGKILL)
+	fixtures.WantText(t, b.wantExit(1), "decode-0 ended")
+}
+
+func TestPartsStartInAnyOrder(t *testing.T) {
+	fixtures.Library(t)
+	model := fixtures.Tiny{}.Write(t)
+	for _, order := range []string{"prefill decode gateway", "decode gateway prefill", "gateway prefill decode"} {
+		t.Run(order, func(t *testing.T) {
+			nats, s := unusedAddress(t), server{t: t}
+			for part := range strings.FieldsSeq(order) {
+				if part == "gateway" {
+					s.url = "http://" + start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort).await(`http=(\S+) `)
+				} else {
+					start(t, "worker", "--role", part, "--model", model, "--nats", "nats://"+nats, "--threads=1").await(`(warm and serving)`)
+				}
+			}
+			fixtures.Eventually(t, "both workers have joined", func() bool { return len(s.workers()) == 2 })
+			s.wantRoute("split")
+		})
+	}
+}
+
+func TestUpSaysWhyItCannotStart(t *testing.T) {
+	model := fixtures.Tiny{}.Write(t)
+	whole := fixtures.Must(os.ReadFile(model))
+	dir := fixtures.Files{"short.gguf": whole[:len(whole)/2], "odd.gguf": bytes.ReplaceAll(whole, []byte("blk.1.attn_q"), []byte("blk.1.attn_x"))}.Write(t, t.TempDir())
+	b, s := up(t, "--model", model, "--prefill=0")
+	for want, args := range map[string][]string{
+		"cut short":             {"--model", filepath.Join(dir, "short.gguf")},
+		"llama.cpp cannot load": {"--model", filepath.Join(dir, "odd.gguf")},
+		"no file or folder":     {"--model", filepath.Join(dir, "none.gguf")},
+		"choose another --http": {"--http", strings.TrimPrefix(s.url, "http://")},
+		"there is no GPU 77":    {"--decode-gpus=77"},
+		"multiple of 64":        {"--prefill-batch=100"},
+		"raise --prefill":       {"--prefill=0", "--split=always"},
+	} {
+		said := start(t, append([]string{"up", "--model", model, "--http", freePort, "--grpc", freePort}, args...)...).wantExit(1)
+		if lines := strings.Split(strings.TrimSpace(said), "\n"); !strings.Contains(lines[len(lines)-1], want) || strings.Contains(said, "goroutine") {
+			t.Errorf("want %q in the last line of:\n%s", want, said)
+		}
+	}
+	check(t, b.Process.Signal(syscall.SIGTERM))
+	if b.wantExit(0); len(running(t)) > 0 {
+		t.Error("processes are left")
+	}
+}
+
+func TestModelPullPrintsOnlyThePath(t *testing.T) {
+	b := start(t, "model", "pull", fixtures.Checkpoint{Qwen2: true}.Files().Write(t, t.TempDir()), "--cache-dir", t.TempDir())
+	fixtures.WantText(t, b.wantExit(0), "Converting")
+	_, s := up(t, "--model", strings.TrimSuffix(b.stdout.String(), "\n"))
+	s.wantRoute("split")
+}

@@ -1,0 +1,100 @@
+package models_test
+
+import (
+	"bytes"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/models"
+	"github.com/baton/baton/services/progress"
+)
+
+func TestLocalFilesAndFolders(t *testing.T) {
+	newHub(t, fixtures.Files{"unused": nil})
+	content := tinyGGUF(t, 1)
+	dir := fixtures.Files{"a:b/My Model.GGUF": content, "weights/model.safetensors": nil, "empty/notes.txt": nil}.Write(t, t.TempDir())
+	for spec, name := range map[string]string{"a:b/My Model.GGUF": "My Model", "a:b": "a:b"} {
+		if model := wantModel(t, filepath.Join(dir, spec), content); model.Name != name {
+			t.Errorf("%s is called %q", spec, model.Name)
+		}
+	}
+	for spec, want := range map[string]string{
+		filepath.Join(dir, "missing.gguf"):              "no file or folder here",
+		"models/missing.gguf":                           "no file or folder here",
+		"owner/missing":                                 "check the name",
+		filepath.Join(dir, "empty"):                     "neither GGUF nor safetensors",
+		filepath.Join(dir, "empty/notes.txt"):           "not a GGUF model",
+		filepath.Join(dir, "weights/model.safetensors"): "pass its folder",
+	} {
+		_, err := resolve(t, spec)
+		fixtures.WantError(t, err, want)
+	}
+}
+
+func TestAConversionIsRebuiltWhenItIsStaleOrDamaged(t *testing.T) {
+	dir, cacheDir := fixtures.Checkpoint{}.Files().Write(t, t.TempDir()), t.TempDir()
+	converted := func(want bool) string {
+		t.Helper()
+		var said bytes.Buffer
+		model := fixtures.Must(models.Resolve(t.Context(), dir, cacheDir, progress.To(&said)))
+		if want != (said.Len() > 0) {
+			t.Errorf("it said %q", said.String())
+		}
+		return model.Path
+	}
+	converted(true)
+	fixtures.Check(t, os.Truncate(converted(false), 50_000))
+	converted(true)
+	fixtures.Checkpoint{DType: "F16"}.Files().Write(t, dir)
+	converted(true)
+}
+
+func TestWhatCannotBeConvertedFaithfullyIsRefused(t *testing.T) {
+	const converter = "convert_hf_to_gguf.py"
+	for _, c := range []struct{ file, old, with, want string }{
+		{"config.json", `"llama"`, `"mistral"`, converter},
+		{"config.json", `{`, `{"quantization_config": {},`, converter},
+		{"config.json", `{`, `{"hidden_act": "gelu",`, converter},
+		{"config.json", `{`, `{"rope_scaling": {"type": "dynamic", "factor": 2},`, converter},
+		{"config.json", `"num_attention_heads": 4`, `"num_attention_heads": 0`, "sensible values"},
+		{"config.json", `"intermediate_size": 128`, `"intermediate_size": 64`, "config.json implies"},
+		{"config.json", `"num_hidden_layers": 2`, `"num_hidden_layers": 3`, "is a shard missing?"},
+		{"config.json", `"vocab_size": 406`, `"vocab_size": 300`, "vocab_size in config.json is 300"},
+		{"config.json", `{`, ``, "read config.json"},
+		{"tokenizer.json", `"type": "BPE"`, `"type": "BPE", "byte_fallback": true`, converter},
+		{"tokenizer.json", `"type": "BPE"`, `"type": "Unigram"`, converter},
+		{"tokenizer.json", `{1,3}`, `{1,2}`, converter},
+		{"tokenizer.json", `"normalizer": null`, `"normalizer": {"type": "Lowercase"}`, converter},
+		{"tokenizer_config.json", `"content": "<|im_end|>"`, `"content": "none"`, "no end token"},
+		{"model.safetensors", `"F32"`, `"I32"`, converter},
+		{"model.safetensors", `"F32"`, `"F16"`, "does not match its shape"},
+		{"model.safetensors", `"data_offsets": [0, 2`, `"data_offsets":[0, 92`, "cut short"},
+	} {
+		files := fixtures.Checkpoint{}.Files()
+		files[c.file] = bytes.Replace(files[c.file], []byte(c.old), []byte(c.with), 1)
+		_, err := resolve(t, files.Write(t, t.TempDir()))
+		fixtures.WantError(t, err, c.want)
+	}
+	_, err := resolve(t, fixtures.Checkpoint{}.Files().Write(t, t.TempDir())+":q4_k_m")
+	fixtures.WantError(t, err, converter)
+}
+
+func TestNoDamageToAGGUFHeaderPanics(t *testing.T) {
+	whole, path := tinyGGUF(t, 1), filepath.Join(t.TempDir(), "m.gguf")
+	fixtures.Check(t, os.WriteFile(path, whole, 0o600))
+	file := fixtures.Must(os.OpenFile(path, os.O_WRONLY, 0))
+	defer func() { _ = file.Close() }()
+	header := bytes.Index(whole, []byte("blk.1.ffn_down")) + 60
+	fixtures.Property(t, func(r *rapid.T) {
+		at := rapid.IntRange(0, header).Draw(r, "at")
+		fixtures.Must(file.WriteAt([]byte{rapid.Byte().Draw(r, "byte")}, int64(at)))
+		if _, err := models.Resolve(t.Context(), path, "", progress.Display{}); err != nil {
+			fixtures.WantError(t, err, path)
+		}
+		fixtures.Must(file.WriteAt(whole[at:at+1], int64(at)))
+	})
+}

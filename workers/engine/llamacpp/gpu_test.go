@@ -1,0 +1,51 @@
+//go:build gpu
+
+// These tests need two GPUs. Two software Vulkan devices will do; see .ci/run.
+
+package llamacpp
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+// acrossBackends allows for a GPU's f16 sums.
+const acrossBackends = 1.0
+
+func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
+	first, both := []int{0}, []int{0, 1}
+	for name, c := range map[string]struct {
+		kind      fixtures.Kind
+		config    Config
+		placement string
+	}{
+		"the second GPU":     {fixtures.Dense, Config{GPUs: []int{1}}, "3 of 3 layers on " + fixtures.Must(Inspect(fixtures.Library(t))).GPUs[1].Name},
+		"quantized KV":       {fixtures.Dense, Config{GPUs: first, KVType: "q8_0"}, "3 of 3 layers"},
+		"split by layer":     {fixtures.Dense, Config{GPUs: both, TensorSplit: []float32{1, 2}}, "split by layer"},
+		"split by row":       {fixtures.Dense, Config{GPUs: both, GPUSplitMode: "row"}, "split by row"},
+		"split by tensor":    {fixtures.Dense, Config{GPUs: both, GPUSplitMode: "tensor"}, "split by tensor"},
+		"layers spill":       {fixtures.Dense, Config{GPUs: first, GPULayers: 2}, "1 spilled to the CPU"},
+		"no memory at all":   {fixtures.Dense, Config{GPUs: first, GPUShare: 1e-9}, "3 spilled to the CPU"},
+		"experts":            {fixtures.Experts, Config{GPUs: first}, "3 of 3 layers"},
+		"experts on the CPU": {fixtures.Experts, Config{GPUs: first, CPUMoE: true}, "experts spilled"},
+		"a sliding window":   {fixtures.SlidingWindow, Config{GPUs: both}, "3 of 3 layers"},
+		"a hybrid":           {fixtures.Hybrid, Config{GPUs: first}, "3 of 3 layers"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c.config.Model, c.config.Context, c.config.Slots, c.config.Batch = fixtures.Tiny{Kind: c.kind}.Write(t), 256, 2, 64
+			gpu := open(t, c.config)
+			cpu := open(t, Config{Model: c.config.Model, KVType: c.config.KVType, Context: 256, Slots: 2})
+			fixtures.WantText(t, gpu.Info().Placement, c.placement)
+			for _, ends := range [][2]*Engine{{gpu, cpu}, {cpu, gpu}} {
+				from, to := ends[0], ends[1]
+				fill(t, from, 0, fixtures.Prompt(1, 70))
+				handOver(t, from, 0, to, 1, nil)
+				wantClose(t, fmt.Sprint("from ", from.Info().Placement), step(t, to, 1, 5), step(t, from, 0, 5), acrossBackends)
+				from.Clear(0)
+				to.Clear(1)
+			}
+		})
+	}
+}
