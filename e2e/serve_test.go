@@ -89,11 +89,18 @@ func TestPartsStartInAnyOrder(t *testing.T) {
 func TestUpSaysWhyItCannotStart(t *testing.T) {
 	model := fixtures.Tiny{}.Write(t)
 	whole := fixtures.Must(os.ReadFile(model))
-	dir := fixtures.Files{"short.gguf": whole[:len(whole)/2], "odd.gguf": bytes.ReplaceAll(whole, []byte("blk.1.attn_q"), []byte("blk.1.attn_x"))}.Write(t, t.TempDir())
+	const twoExperts = "expert_used_count\x04\x00\x00\x00\x02"
+	sparse := fixtures.Must(os.ReadFile(fixtures.Tiny{Kind: fixtures.Experts}.Write(t)))
+	dir := fixtures.Files{
+		"short.gguf":  whole[:len(whole)/2],
+		"odd.gguf":    bytes.ReplaceAll(whole, []byte("blk.1.attn_q"), []byte("blk.1.attn_x")),
+		"absurd.gguf": bytes.ReplaceAll(sparse, []byte(twoExperts), []byte(strings.ReplaceAll(twoExperts, "\x02", "\x09"))),
+	}.Write(t, t.TempDir())
 	b, s := up(t, "--model", model, "--prefill=0")
 	for want, args := range map[string][]string{
 		"cut short":             {"--model", filepath.Join(dir, "short.gguf")},
 		"llama.cpp cannot load": {"--model", filepath.Join(dir, "odd.gguf")},
+		"llama.cpp aborted":     {"--model", filepath.Join(dir, "absurd.gguf")},
 		"no file or folder":     {"--model", filepath.Join(dir, "none.gguf")},
 		"choose another --http": {"--http", strings.TrimPrefix(s.url, "http://")},
 		"there is no GPU 77":    {"--decode-gpus=77"},

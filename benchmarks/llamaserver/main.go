@@ -14,8 +14,10 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"text/tabwriter"
+	"time"
 
 	"github.com/baton/baton/services/models"
 )
@@ -23,9 +25,10 @@ import (
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	model := flag.String("model", models.Default, "the model, as for baton --model")
-	repeats := flag.Int("repeats", 5, "rounds of each comparison")
+	repeats := flag.Int("repeats", 5, "rounds under load; the idle comparisons are closer, and take several times as many")
+	only := flag.String("only", "", "run only the trials with this text in a figure's name")
 	flag.Parse()
-	err := run(ctx, *model, max(1, *repeats))
+	err := run(ctx, *model, max(1, *repeats), *only)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "llamaserver:", err)
@@ -33,98 +36,100 @@ func main() {
 	}
 }
 
-// figure is one measured quantity.
-type figure struct {
-	name    string
-	measure func(context.Context, *server) (float64, error)
+// trial is one round's work, which gives a value for each figure.
+type trial struct {
+	figures []string
+	measure func(context.Context, *server) ([]float64, error)
+	rounds  int // for each repeat
 }
 
 // contest is Baton in one set-up against llama-server in one or more.
 type contest struct {
-	baton   []string
-	peers   [][]string
-	figures []figure
+	baton []string
+	peers [][]string
+	trial
 }
 
-func contests() []contest {
-	idle := []figure{
-		{"Idle TTFT, 1,024 tokens (ms)", idleTTFT},
-		{"One stream, 32-token prompt (tokens/s)", streamRate(32, 128)},
-		{"One stream, 1,024-token prompt (tokens/s)", streamRate(longPrompt, 48)},
+func contests() (all []contest) {
+	cores := strconv.Itoa(runtime.NumCPU())
+	for _, threads := range slices.Compact([]string{"1", cores}) {
+		for _, idle := range []trial{
+			{[]string{"Idle TTFT, 1,024 tokens (ms)", "One stream after it (tokens/s)"}, alone(longPrompt), 4},
+			{[]string{"Idle TTFT, 32 tokens (ms)", "One stream after it (tokens/s)"}, alone(chatPrompt), 12},
+		} {
+			all = append(all, contest{[]string{"--prefill-threads", threads, "--decode-threads", threads}, [][]string{{"-t", threads}}, idle})
+		}
 	}
-	threads := func(n string) []string { return []string{"--prefill-threads", n, "--decode-threads", n} }
-	all := strconv.Itoa(runtime.NumCPU())
-	return []contest{
-		{threads("1"), [][]string{{"-t", "1"}}, idle},
-		{threads(all), [][]string{{"-t", all}}, idle},
-		{nil, [][]string{{"-t", all}, {"-t", all, "-b", "128", "-ub", "128"}}, []figure{
-			{"Worst gap of two chats under long prompts (ms)", underLoad(func(l load) float64 { return l.gaps.GetMax() })},
-			{"Median gap in that run (ms)", lastLoad(func(l load) float64 { return l.gaps.GetP50() })},
-			{"Long prompts' median TTFT in that run (ms)", lastLoad(func(l load) float64 { return l.ttft.GetP50() })},
-		}},
-	}
+	return append(all, contest{nil, [][]string{{"-t", cores}, {"-t", cores, "-b", "128", "-ub", "128"}}, trial{
+		[]string{"Worst gap of two chats under load (ms)", "Their median gap (ms)", "Long prompts' median TTFT (ms)"}, underLoad, 1,
+	}})
 }
 
-func run(ctx context.Context, model string, repeats int) error {
+func run(ctx context.Context, model string, repeats int, only string) error {
 	tools, err := setUp(ctx, model)
 	if err != nil {
 		return err
 	}
 	defer tools.remove()
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintf(table, "Median (range) of %d\tllama-server's flags\tBaton\tllama-server\tRatio\n", repeats)
+	_, _ = fmt.Fprintln(table, "Median (quartiles)\tllama-server's flags\tRounds\tBaton\tllama-server\tRatio within a round")
 	for _, c := range contests() {
-		samples, err := c.hold(ctx, tools, repeats)
+		if !strings.Contains(strings.Join(c.figures, "\n"), only) {
+			continue
+		}
+		rounds, err := c.hold(ctx, tools, repeats*c.rounds)
 		if err != nil {
 			return err
 		}
-		for f, fig := range c.figures {
+		for f, figure := range c.figures {
 			for p, flags := range c.peers {
-				ours, theirs := samples[0][f], samples[p+1][f]
-				_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%.3f\n", fig.name, flags, summary(ours), summary(theirs), median(ours)/median(theirs))
+				var ours, theirs, ratios []float64
+				for _, r := range rounds {
+					ours, theirs, ratios = append(ours, r[0][f]), append(theirs, r[p+1][f]), append(ratios, r[0][f]/r[p+1][f])
+				}
+				_, _ = fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\t%s\n",
+					figure, strings.Join(flags, " "), len(rounds), summary(ours, 1), summary(theirs, 1), summary(ratios, 3))
 			}
 		}
 	}
 	return table.Flush()
 }
 
-// hold returns the samples by server, Baton first, and by figure. Only one server works at a time.
-func (c contest) hold(ctx context.Context, tools tools, repeats int) ([][][]float64, error) {
+// round holds each figure's value by server, Baton first.
+type round [][]float64
+
+// hold has one server work at a time.
+func (c contest) hold(ctx context.Context, tools tools, count int) ([]round, error) {
 	commands := []command{tools.baton(c.baton)}
 	for _, flags := range c.peers {
 		commands = append(commands, tools.llamaServer(flags))
 	}
 	servers := make([]*server, len(commands))
-	samples := make([][][]float64, len(commands))
 	for i, command := range commands {
 		var err error
 		if servers[i], err = start(ctx, command); err != nil {
 			return nil, err
 		}
 		defer servers[i].stop()
-		samples[i] = make([][]float64, len(c.figures))
 	}
-	for round := range repeats {
-		fmt.Fprintf(os.Stderr, "Round %d of %d against llama-server %s\n", round+1, repeats, c.peers)
-		for f, fig := range c.figures {
-			for turn := range servers {
-				i := (turn + round) % len(servers)
-				value, err := fig.measure(ctx, servers[i])
-				if err != nil {
-					return nil, fmt.Errorf("%s on %s: %w", fig.name, commands[i].name, err)
-				}
-				samples[i][f] = append(samples[i][f], value)
+	fmt.Fprintf(os.Stderr, "%s: %d rounds against llama-server %s\n", c.figures[0], count, c.peers)
+	rounds := make([]round, count)
+	for r := range rounds {
+		rounds[r] = make(round, len(servers))
+		for turn := range servers {
+			i := (turn + r) % len(servers)
+			time.Sleep(settle)
+			var err error
+			if rounds[r][i], err = c.measure(ctx, servers[i]); err != nil {
+				return nil, fmt.Errorf("%s on %s: %w", c.figures[0], commands[i].name, err)
 			}
 		}
 	}
-	return samples, nil
+	return rounds, nil
 }
 
-func median(values []float64) float64 {
+func summary(values []float64, digits int) string {
 	sorted := slices.Sorted(slices.Values(values))
-	return (sorted[len(sorted)/2] + sorted[(len(sorted)-1)/2]) / 2
-}
-
-func summary(values []float64) string {
-	return fmt.Sprintf("%.1f (%.1f-%.1f)", median(values), slices.Min(values), slices.Max(values))
+	quartile := func(n int) float64 { return (sorted[(len(sorted)-1)*n/4] + sorted[((len(sorted)-1)*n+3)/4]) / 2 }
+	return fmt.Sprintf("%.*f (%.*f-%.*f)", digits, quartile(2), digits, quartile(1), digits, quartile(3))
 }

@@ -14,7 +14,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/stats"
 )
 
@@ -22,6 +21,7 @@ const (
 	longPrompt   = 1024
 	longArrivals = 3
 	longOutput   = 8
+	aloneOutput  = 32
 	chatPrompt   = 32
 	// chatOutput is more than the chats get through before they are stopped.
 	chatOutput   = 2000
@@ -91,42 +91,20 @@ func (s *server) stream(ctx context.Context, prompt []int32, output int, first f
 	return arrivals, lines.Err()
 }
 
-func idleTTFT(ctx context.Context, s *server) (float64, error) {
-	time.Sleep(settle)
-	arrivals, err := s.stream(ctx, s.prompt(longPrompt), 1, nil)
-	if err != nil {
-		return 0, err
-	}
-	return stats.Milliseconds(arrivals[0]), nil
-}
-
-func streamRate(prompt, output int) func(context.Context, *server) (float64, error) {
-	return func(ctx context.Context, s *server) (float64, error) {
-		time.Sleep(settle)
-		arrivals, err := s.stream(ctx, s.prompt(prompt), output, nil)
+// alone gives the TTFT and the tokens per second of one request.
+func alone(prompt int) func(context.Context, *server) ([]float64, error) {
+	return func(ctx context.Context, s *server) ([]float64, error) {
+		arrivals, err := s.stream(ctx, s.prompt(prompt), aloneOutput, nil)
 		if err != nil {
-			return 0, err
+			return nil, err
 		}
-		return float64(output-1) / (arrivals[output-1] - arrivals[0]).Seconds(), nil
+		return []float64{stats.Milliseconds(arrivals[0]), (aloneOutput - 1) / (arrivals[aloneOutput-1] - arrivals[0]).Seconds()}, nil
 	}
 }
 
-// load is what two chats saw while long prompts arrived one after another.
-type load struct{ gaps, ttft *batonv1.Percentiles }
-
-func underLoad(pick func(load) float64) func(context.Context, *server) (float64, error) {
-	return func(ctx context.Context, s *server) (value float64, err error) {
-		time.Sleep(settle)
-		s.lastLoad, err = s.runLoad(ctx)
-		return pick(s.lastLoad), err
-	}
-}
-
-func lastLoad(pick func(load) float64) func(context.Context, *server) (float64, error) {
-	return func(_ context.Context, s *server) (float64, error) { return pick(s.lastLoad), nil }
-}
-
-func (s *server) runLoad(ctx context.Context) (load, error) {
+// underLoad gives the worst and the median gap of two chats while long prompts
+// arrive one after another, and those prompts' median TTFT.
+func underLoad(ctx context.Context, s *server) ([]float64, error) {
 	errDone := errors.New("the long prompts are done")
 	group, ctx := errgroup.WithContext(ctx)
 	var chats [2][]time.Duration
@@ -156,7 +134,7 @@ func (s *server) runLoad(ctx context.Context) (load, error) {
 		return errDone
 	})
 	if err := group.Wait(); !errors.Is(err, errDone) {
-		return load{}, err
+		return nil, err
 	}
 	var gaps []time.Duration
 	for _, arrivals := range chats {
@@ -164,5 +142,6 @@ func (s *server) runLoad(ctx context.Context) (load, error) {
 			gaps = append(gaps, arrivals[i]-arrivals[i-1])
 		}
 	}
-	return load{stats.Percentiles(gaps), stats.Percentiles(ttfts)}, nil
+	itl := stats.Percentiles(gaps)
+	return []float64{itl.GetMax(), itl.GetP50(), stats.Percentiles(ttfts).GetP50()}, nil
 }

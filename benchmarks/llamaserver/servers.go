@@ -87,8 +87,7 @@ type server struct {
 	url  string
 	stop func()
 	// prompts starts from one seed, so that every server gets the same ones.
-	prompts  *rand.Rand
-	lastLoad load
+	prompts *rand.Rand
 }
 
 func start(ctx context.Context, c command) (*server, error) {

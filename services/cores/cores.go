@@ -40,15 +40,16 @@ func (l *List) UnmarshalText(text []byte) error {
 
 func (l List) String() string {
 	var parts []string
-	for start, end := 0, 0; start < len(l); start = end {
-		for end = start + 1; end < len(l) && l[end] == l[end-1]+1; {
+	for start := 0; start < len(l); {
+		end := start + 1
+		for end < len(l) && l[end] == l[end-1]+1 {
 			end++
 		}
 		part := strconv.Itoa(l[start])
 		if end-start > 1 {
 			part += "-" + strconv.Itoa(l[end-1])
 		}
-		parts = append(parts, part)
+		parts, start = append(parts, part), end
 	}
 	return strings.Join(parts, ",")
 }

@@ -34,7 +34,7 @@ func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 		"a hybrid":           {fixtures.Hybrid, Config{GPUs: first}, "3 of 3 layers"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c.config.Model, c.config.Context, c.config.Slots, c.config.Batch = fixtures.Tiny{Kind: c.kind}.Write(t), 256, 2, 64
+			c.config.Model, c.config.Context, c.config.Slots, c.config.Batch = fixtures.Tiny{Kind: c.kind, KVHeads: 2}.Write(t), 256, 2, 64
 			gpu := open(t, c.config)
 			cpu := open(t, Config{Model: c.config.Model, KVType: c.config.KVType, Context: 256, Slots: 2})
 			fixtures.WantText(t, gpu.Info().Placement, c.placement)
@@ -47,5 +47,16 @@ func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 				to.Clear(1)
 			}
 		})
+	}
+}
+
+func TestGPUSettingsThatCannotWorkAreRefused(t *testing.T) {
+	for want, c := range map[string]Config{
+		"has one KV head":     {GPUSplitMode: "tensor"},
+		"3 shares for 2 GPUs": {TensorSplit: []float32{1, 1, 1}},
+	} {
+		c.Model, c.GPUs = fixtures.Tiny{}.Write(t), []int{0, 1}
+		_, err := tryOpen(t, c)
+		fixtures.WantError(t, err, want)
 	}
 }

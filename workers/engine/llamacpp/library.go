@@ -12,11 +12,9 @@ import (
 	"runtime/debug"
 	"strings"
 	"sync"
-	"unsafe"
 
 	"github.com/ebitengine/purego"
 	"github.com/hybridgroup/yzma/pkg/llama"
-	"golang.org/x/sys/unix"
 
 	"github.com/baton/baton/services/llamalib"
 )
@@ -31,6 +29,9 @@ var native struct {
 	deviceDescription func(llama.GGMLBackendDevice) string
 	// yzma's form cannot pass a NUL byte, and tokenizes twice.
 	tokenize func(vocab llama.Vocab, text *byte, length int32, tokens *int32, room int32, addSpecial, parseSpecial bool) int32
+	// yzma's form always returns 0.
+	cpuBufferType func() llama.GGMLBackendBufferType
+	onAssertion   func(callback uintptr) uintptr
 	// yzma's form uses up one of purego's limited callbacks with each call.
 	setAbortCallback func(context llama.Context, callback, data uintptr)
 }
@@ -59,6 +60,7 @@ func load(dir string) error {
 			dir, err, llamalib.Build)
 	}
 	llama.LogSet(purego.NewCallback(engineLog.record))
+	native.onAssertion(purego.NewCallback(exitOnAssertion))
 	llama.Init()
 	if llama.GGMLBackendDeviceByType(llama.GGMLBackendDeviceTypeCPU) == 0 {
 		return fmt.Errorf("the llama.cpp in %s has no CPU backend that loads here%s; check `ldd` on %s",
@@ -94,6 +96,8 @@ func bind(dir string) error {
 	}
 	purego.RegisterLibFunc(&native.deviceType, base, "ggml_backend_dev_type")
 	purego.RegisterLibFunc(&native.deviceDescription, base, "ggml_backend_dev_description")
+	purego.RegisterLibFunc(&native.cpuBufferType, base, "ggml_backend_cpu_buffer_type")
+	purego.RegisterLibFunc(&native.onAssertion, base, "ggml_set_abort_callback")
 	purego.RegisterLibFunc(&native.tokenize, main, "llama_tokenize")
 	purego.RegisterLibFunc(&native.setAbortCallback, main, "llama_set_abort_callback")
 	return nil
@@ -140,34 +144,4 @@ func listGPUs() (gpus []GPU) {
 		}
 	}
 	return gpus
-}
-
-// errorLog keeps llama.cpp's latest errors, which say why a call failed.
-type errorLog struct {
-	mu    sync.Mutex
-	lines []string
-}
-
-var engineLog errorLog
-
-func (l *errorLog) record(level int32, text *byte, _ unsafe.Pointer) {
-	const kept = 3
-	if llama.LogLevel(level) != llama.LogLevelError {
-		return
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.lines = append(l.lines[max(0, len(l.lines)-kept+1):], strings.TrimSpace(unix.BytePtrToString(text)))
-}
-
-// take returns the errors since the last take, as a suffix for a message.
-func (l *errorLog) take() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	lines := l.lines
-	l.lines = nil
-	if len(lines) == 0 {
-		return ""
-	}
-	return " (" + strings.Join(lines, "; ") + ")"
 }

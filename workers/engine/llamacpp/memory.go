@@ -10,6 +10,7 @@ import (
 	"github.com/shirou/gopsutil/v4/mem"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
+
 	"github.com/baton/baton/services/gguf"
 )
 

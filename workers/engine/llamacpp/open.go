@@ -76,6 +76,9 @@ func (e *Engine) open(c Config, file *gguf.File) error {
 	if arch.MaximumContextLength == 0 || arch.BlockCount == 0 {
 		return fmt.Errorf("%s states no context length or no layers; convert it again", c.Model)
 	}
+	if c.GPUSplitMode == "tensor" && arch.AttentionHeadCountKV == 1 {
+		return fmt.Errorf("%s has one KV head, which llama.cpp cannot split by tensor; use --gpu-split-mode layer", c.Model)
+	}
 	facts := modelFacts{layers: memory.layers, context: int(min(arch.MaximumContextLength, maxContext)), hasExperts: memory.expertBytes > 0}
 	s := size(c, facts, len(gpus) > 0, memory.gpusHold, memory.hostHolds(c.HostShare))
 
@@ -130,7 +133,9 @@ func (e *Engine) loadModel(c Config, path string, gpus []GPU, s shape) error {
 		params.TensorSplit = &shares[0]
 	}
 	if s.expertsOnCPU {
-		overrides := []llama.TensorBuftOverride{llama.NewTensorBuftOverride(expertTensors.String()), {}}
+		pattern := []byte(expertTensors.String() + "\x00")
+		overrides := []llama.TensorBuftOverride{{Pattern: &pattern[0], Type: native.cpuBufferType()}, {}}
+		e.pinned.Pin(&pattern[0])
 		e.pinned.Pin(&overrides[0])
 		params.TensorBuftOverrides = uintptr(unsafe.Pointer(&overrides[0]))
 	}

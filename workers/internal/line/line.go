@@ -41,7 +41,7 @@ type Seat struct {
 	backlog  atomic.Int32
 }
 
-func (s *Seat) seat() *Seat { return s }
+func (s *Seat) seat() *Seat { return s } //nolint:unused // Called through a type parameter.
 
 // Member is a sequence or a job. It embeds a Seat.
 type Member interface {
