@@ -69,6 +69,9 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 		return err
 	}
 	defer e.Close()
+	if !e.Info().OnGPU {
+		cores.YieldTo(threads)
+	}
 	return workers.Serve(ctx, e, config)
 }
 

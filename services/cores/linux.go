@@ -42,8 +42,6 @@ func Pin(cpus List) error {
 		}
 		set.Set(cpu)
 	}
-	// With one, a goroutine in a C call can hold up the network for milliseconds.
-	runtime.GOMAXPROCS(max(2, len(cpus)))
 	// A thread that is not pinned yet may start another meanwhile, so go round again.
 	for range 3 {
 		threads, err := os.ReadDir("/proc/self/task")

@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"runtime"
 	"slices"
-	"sync"
 
-	"github.com/ebitengine/purego"
 	"github.com/hybridgroup/yzma/pkg/llama"
 
 	"github.com/baton/baton/workers/engine"
@@ -31,6 +29,7 @@ type Engine struct {
 	memory    llama.Memory
 	batch     llama.Batch
 	batchRoom int
+	abort     *abortFlag
 
 	// scratch is a sequence that is empty between calls. KV ranges and padding pass through it.
 	scratch        llama.SeqId
@@ -103,10 +102,7 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		}
 		defer e.remove(e.scratch)
 	}
-	// A step is short, and asking after every operation would slow it.
-	if hasChunk {
-		defer e.abortWhenDone(ctx)()
-	}
+	defer e.abort.setWhenDone(ctx)()
 
 	if code, _ := llama.Decode(e.context, e.batch); code != 0 {
 		if ctx.Err() != nil {
@@ -127,27 +123,6 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		}
 	}
 	return logits, nil
-}
-
-var (
-	// watched maps each llama.Context that is computing a chunk to the caller's context.Context.
-	watched       sync.Map
-	abortCallback = sync.OnceValue(func() uintptr {
-		return purego.NewCallback(func(key uintptr) bool {
-			value, _ := watched.Load(llama.Context(key))
-			ctx, ok := value.(context.Context)
-			return ok && ctx.Err() != nil
-		})
-	})
-)
-
-func (e *Engine) abortWhenDone(ctx context.Context) (stop func()) {
-	watched.Store(e.context, ctx)
-	native.setAbortCallback(e.context, abortCallback(), uintptr(e.context))
-	return func() {
-		native.setAbortCallback(e.context, 0, 0)
-		watched.Delete(e.context)
-	}
 }
 
 // Clear implements engine.Engine.

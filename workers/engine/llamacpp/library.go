@@ -12,6 +12,7 @@ import (
 	"runtime/debug"
 	"strings"
 	"sync"
+	"unsafe"
 
 	"github.com/ebitengine/purego"
 	"github.com/hybridgroup/yzma/pkg/llama"
@@ -32,8 +33,9 @@ var native struct {
 	// yzma's form always returns 0.
 	cpuBufferType func() llama.GGMLBackendBufferType
 	onAssertion   func(callback uintptr) uintptr
-	// yzma's form uses up one of purego's limited callbacks with each call.
-	setAbortCallback func(context llama.Context, callback, data uintptr)
+	// yzma's form takes only a callback in Go.
+	setAbortCallback func(context llama.Context, callback uintptr, data unsafe.Pointer)
+	strlen           uintptr
 }
 
 var library struct {
@@ -100,7 +102,8 @@ func bind(dir string) error {
 	purego.RegisterLibFunc(&native.onAssertion, base, "ggml_set_abort_callback")
 	purego.RegisterLibFunc(&native.tokenize, main, "llama_tokenize")
 	purego.RegisterLibFunc(&native.setAbortCallback, main, "llama_set_abort_callback")
-	return nil
+	native.strlen, err = purego.Dlsym(purego.RTLD_DEFAULT, "strlen")
+	return err
 }
 
 // Build is what a library can do on this machine.

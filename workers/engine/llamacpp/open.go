@@ -18,7 +18,7 @@ import (
 
 // Open loads a model and warms it up. It locks the calling goroutine to its thread until
 // Close, and that goroutine should make the engine's calls: OpenMP keeps a pool for each
-// thread that calls it, and handing every step to another thread costs a tenth of the speed.
+// thread that calls it.
 func Open(ctx context.Context, c Config) (*Engine, error) {
 	if err := c.complete(); err != nil {
 		return nil, err
@@ -31,8 +31,7 @@ func Open(ctx context.Context, c Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A BLAS library has threads of its own, and counts them when it is loaded.
-	if err := os.Setenv("OMP_NUM_THREADS", strconv.Itoa(c.Threads)); err != nil {
+	if err := configureOpenMP(c); err != nil {
 		return nil, err
 	}
 	runtime.LockOSThread()
@@ -46,6 +45,18 @@ func Open(ctx context.Context, c Config) (*Engine, error) {
 		return nil, err
 	}
 	return e, nil
+}
+
+// configureOpenMP must run before the library is loaded.
+func configureOpenMP(c Config) error {
+	// After a prompt, the threads would spin for 200 ms on cores that a decode worker may share.
+	if _, chosen := os.LookupEnv("KMP_BLOCKTIME"); c.Prefill && !chosen {
+		if err := os.Setenv("KMP_BLOCKTIME", "1"); err != nil {
+			return err
+		}
+	}
+	// For a BLAS library, which has threads of its own.
+	return os.Setenv("OMP_NUM_THREADS", strconv.Itoa(c.Threads))
 }
 
 func fingerprint(identity gguf.Identity, kvType string) *batonv1.Fingerprint {
@@ -176,7 +187,7 @@ func (e *Engine) createContext(c Config, s shape) error {
 		e.context = 0
 		return notGenerative(c.Model)
 	}
-	e.batchRoom = int(params.NBatch)
+	e.batchRoom, e.abort = int(params.NBatch), newAbortFlag(e.context, &e.pinned)
 	e.batch = llama.BatchInit(int32(e.batchRoom), 0, 1)
 	return nil
 }
