@@ -4,6 +4,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/baton/baton/cmd/baton/internal/settings"
@@ -56,21 +57,25 @@ func TestFlagBeatsEnvironmentBeatsFile(t *testing.T) {
 
 func TestBadSettingsAreNamed(t *testing.T) {
 	for content, want := range map[string]string{
-		"prefil: 2":                      `line 1: no flag is called "prefil"`,
-		"version: 2":                     "reads version 1",
-		"decode: 1\ndecode: 2":           "line 2: decode is set twice",
-		"decode:\n  slots: 2":            "takes a value",
-		"decode: many":                   "--decode",
-		"split: sometimes":               "--split",
-		"kv-store: 1,5GiB":               "1.5GiB",
-		"decode-cores: 3-1":              "such as 0-3,8",
-		"decode-gpus: 1,1":               "twice",
-		"- decode":                       "flag-name: value",
-		"decode: 1\n---\nprefill: 2":     "one YAML document",
-		"decode: 1\n\tprefill: 2 # tabs": "line 2",
+		"prefil: 2":                            `line 1: no flag is called "prefil"`,
+		"version: 2":                           "reads version 1",
+		"decode: 1\ndecode: 2":                 "line 2: decode is set twice",
+		"decode:\n  slots: 2":                  "takes a value",
+		"decode: many":                         "--decode",
+		"split: sometimes":                     "--split",
+		"kv-store: 1,5GiB":                     "1.5GiB",
+		"decode-cores: 3-1":                    "such as 0-3,8",
+		"decode-gpus: 1,1":                     "twice",
+		"decode:\u00a01\n# a\nprefill:\u00a02": "plain space",
+		"- decode":                             "flag-name: value",
+		"decode: 1\n---\nprefill: 2":           "one YAML document",
+		"decode: 1\n\tprefill: 2 # tabs":       "line 2",
 	} {
-		_, err := parse("up", "--config", file(t, content))
-		fixtures.WantError(t, err, want)
+		// The last flag would end a run that got any further.
+		err := run(t.Context(), []string{"up", "--config", file(t, content), "--stall-timeout=0"})
+		if fixtures.WantError(t, err, want); strings.HasPrefix(err.Error(), "--help") {
+			t.Errorf("another flag is blamed: %v", err)
+		}
 	}
 }
 

@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -85,6 +86,9 @@ func run(ctx context.Context, args []string) error {
 		args = []string{"--help"}
 	}
 	parsed, err := parser.Parse(args)
+	if inFile, ok := errors.AsType[settings.FileError](err); ok {
+		return inFile
+	}
 	if err != nil {
 		return fmt.Errorf("%w (see --help)", err)
 	}

@@ -67,6 +67,7 @@ func TestWhatCannotBeConvertedFaithfullyIsRefused(t *testing.T) {
 		{"config.json", `{`, ``, "read config.json"},
 		{"tokenizer.json", `"type": "BPE"`, `"type": "BPE", "byte_fallback": true`, converter},
 		{"tokenizer.json", `"type": "BPE"`, `"type": "Unigram"`, converter},
+		{"tokenizer.json", `"!":33`, `"!":null`, "two tokens the id 0"},
 		{"tokenizer.json", `{1,3}`, `{1,2}`, converter},
 		{"tokenizer.json", `"normalizer": null`, `"normalizer": {"type": "Lowercase"}`, converter},
 		{"tokenizer_config.json", `"content": "<|im_end|>"`, `"content": "none"`, "no end token"},

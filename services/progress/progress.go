@@ -77,8 +77,13 @@ func (t *Task) Write(p []byte) (int, error) {
 
 // End leaves the bar where it stands.
 func (t *Task) End() {
-	if t.bar != nil {
-		_ = t.bar.Exit()
-		t.display.Say("")
+	if t.bar == nil {
+		return
 	}
+	// A spinner redraws itself, over later output, until it is finished.
+	if t.total < 0 {
+		_ = t.bar.Finish()
+	}
+	_ = t.bar.Exit()
+	t.display.Say("")
 }

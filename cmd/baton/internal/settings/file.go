@@ -25,6 +25,9 @@ type Resolver struct {
 	values   map[string]string // as they would be typed after the flag
 }
 
+// FileError is about the whole file, though kong blames the flag that it was resolving.
+type FileError struct{ error }
+
 // NewResolver reads the file that the flag of that name points to.
 func NewResolver(pathFlag string) *Resolver { return &Resolver{pathFlag: pathFlag} }
 
@@ -66,7 +69,7 @@ func (r *Resolver) load(ctx *kong.Context) error {
 		r.values, err = parse(content, known)
 	}
 	if err != nil {
-		return fmt.Errorf("settings file %s: %w", r.path, err)
+		return FileError{fmt.Errorf("settings file %s: %w", r.path, err)}
 	}
 	return nil
 }
@@ -80,12 +83,14 @@ func parse(content []byte, known []string) (map[string]string, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	if err := decoder.Decode(&second); !errors.Is(err, io.EOF) && (err != nil || second.Content[0].Tag != "!!null") {
-		return nil, errors.New("it must hold one YAML document")
-	}
 	root := document.Content[0]
 	if root.Kind != yaml.MappingNode && root.Tag != "!!null" {
-		return nil, fmt.Errorf("line %d: expected lines of the form `flag-name: value`", root.Line)
+		return nil, fmt.Errorf("line %d: expected lines of the form `flag-name: value`, with a plain space after the colon", root.Line)
+	}
+	if err := decoder.Decode(&second); err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	} else if err == nil && second.Content[0].Tag != "!!null" {
+		return nil, errors.New("it must hold one YAML document")
 	}
 	values := map[string]string{}
 	for pair := range slices.Chunk(root.Content, 2) {

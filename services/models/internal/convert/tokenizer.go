@@ -173,6 +173,9 @@ func (f tokenizerFile) tokens(size int) (tokens []string, kinds []int32, err err
 		tokens[id], kinds[id] = text, kind
 	}
 	for text, id := range vocabulary {
+		if id >= 0 && id < size && kinds[id] == normalToken {
+			return nil, nil, fmt.Errorf("tokenizer.json gives two tokens the id %d", id)
+		}
 		set(id, text, normalToken)
 	}
 	for _, added := range f.Added {
