@@ -34,6 +34,7 @@ type Engine struct {
 	// scratch is a sequence that is empty between calls. KV ranges and padding pass through it.
 	scratch        llama.SeqId
 	lengths        []int // tokens in each slot
+	window         int   // tokens that a sliding-window layer sees; 0 without such layers
 	padShortChunks bool
 }
 

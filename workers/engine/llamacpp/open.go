@@ -107,14 +107,14 @@ func (e *Engine) open(c Config, file *gguf.File) error {
 
 	recurrent := llama.ModelIsRecurrent(e.model) || llama.ModelIsHybrid(e.model)
 	e.scratch = llama.SeqId(s.slots)
-	e.lengths = make([]int, s.slots)
+	e.lengths, e.window = make([]int, s.slots), int(llama.ModelNSWA(e.model))
 	// Only the CPU's f16 kernel has tiles, and recurrent layers would run padding as a batch of its own.
 	e.padShortChunks = s.gpuLayers < facts.layers && c.KVType == "f16" && !recurrent
 	e.info = engine.Info{
 		Name:       "llamacpp",
 		Placement:  describePlacement(c, gpus, s, facts),
 		OnGPU:      s.gpuLayers > 0,
-		WholeState: recurrent || llama.ModelNSWA(e.model) > 0,
+		WholeState: recurrent || e.window > 0,
 		Capacity: &batonv1.Capacity{
 			ContextTokens: int32(min(s.cells, facts.context)),
 			KvTokens:      int32(s.cells),

@@ -31,6 +31,9 @@ func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 	if len(state) == 0 || llama.StateSeqGetData(e.context, state, source) != uint64(len(state)) {
 		return nil, fmt.Errorf("llama.cpp cannot export KV%s", engineLog.take())
 	}
+	if e.window > 0 {
+		state = trimWindow(state, end-e.window)
+	}
 	return state, nil
 }
 

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/hybridgroup/yzma/pkg/llama"
-
 	"github.com/baton/baton/services/fixtures"
 )
 
@@ -42,7 +40,7 @@ func TestMovedKVGivesTheSameLogits(t *testing.T) {
 					handOver(t, from, 1, to, 2, nil)
 					// A window's cells are packed anew, so its sums run in another order.
 					within := 0.0
-					if llama.ModelNSWA(from.model) > 0 && length > fixtures.Window {
+					if from.window > 0 && length > fixtures.Window {
 						within = rounding
 					}
 					for token := range int32(3) {
@@ -127,4 +125,21 @@ func TestDefaultModelMovesBitForBit(t *testing.T) {
 	fill(t, from, 0, tokens[:129])
 	handOver(t, from, 0, to, 0, nil)
 	wantClose(t, "the default model", step(t, to, 0, tokens[129]), step(t, from, 0, tokens[129]), 0)
+}
+
+// The roles' defaults differ, and a window's cache is sized by slots and batch.
+func TestLongPromptsFillEverySlotOfASmallerEngine(t *testing.T) {
+	for _, kind := range fixtures.Kinds() {
+		t.Run(string(kind), func(t *testing.T) {
+			model := fixtures.Tiny{Kind: kind}.Write(t)
+			from := open(t, Config{Model: model, Context: 4096, Slots: 16, Batch: 1024})
+			to := open(t, Config{Model: model, Context: 4096, Slots: 4, Batch: 64})
+			for slot := range 4 {
+				fill(t, from, 0, fixtures.Prompt(slot, 1000))
+				handOver(t, from, 0, to, slot, nil)
+				wantClose(t, fmt.Sprint("slot ", slot), step(t, to, slot, 1), step(t, from, 0, 1), rounding)
+				from.Clear(0)
+			}
+		})
+	}
 }

@@ -1,0 +1,90 @@
+package llamacpp
+
+import (
+	"encoding/binary"
+	"slices"
+)
+
+// The state of a sliding-window model is a header and two caches, the window's last. Each cache is
+//
+//	u32 streams (1), u32 cells
+//	for each cell: i32 position, u32 sequences (1), i32 sequence
+//	u32 whether V is transposed (0), u32 layers
+//	for each layer's K, then each layer's V: i32 type, u64 row bytes, and a row for each cell
+const (
+	stateHeaderBytes = 8
+	cellBytes        = 12
+	layerHeaderBytes = 12
+)
+
+var le = binary.LittleEndian
+
+// savedCache is one cache within a state. Its slices share the state's memory.
+type savedCache struct {
+	cells   []byte
+	layers  []byte // the two counts before the tensors
+	tensors [][]byte
+}
+
+func parseCache(state []byte) (c savedCache, rest []byte, ok bool) {
+	take := func(count, size uint64) (taken []byte) {
+		if ok = ok && size > 0 && count <= uint64(len(state))/size; ok {
+			taken, state = state[:count*size], state[count*size:]
+		}
+		return taken
+	}
+	ok = true
+	counts := take(2, 4)
+	if !ok || le.Uint32(counts) != 1 {
+		return c, nil, false
+	}
+	cells := uint64(le.Uint32(counts[4:]))
+	c.cells, c.layers = take(cells, cellBytes), take(2, 4)
+	if !ok || le.Uint32(c.layers) != 0 {
+		return c, nil, false
+	}
+	for cell := range slices.Chunk(c.cells, cellBytes) {
+		ok = ok && le.Uint32(cell[4:]) == 1
+	}
+	for i := uint64(0); ok && i < 2*uint64(le.Uint32(c.layers[4:])); i++ {
+		tensor := state
+		if header := take(1, layerHeaderBytes); ok {
+			take(cells, le.Uint64(header[4:]))
+		}
+		c.tensors = append(c.tensors, tensor[:len(tensor)-len(state)])
+	}
+	return c, state, ok
+}
+
+// trimWindow drops, in place, the window's cells before a position. llama.cpp saves all that it has
+// not yet overwritten, which can be many windows' worth and more than the receiver has room for.
+//
+// A state in another layout stays as it is: some models state a window and have no cache for it.
+func trimWindow(state []byte, first int) []byte {
+	_, after, ok := parseCache(state[min(stateHeaderBytes, len(state)):])
+	window, rest, hasWindow := parseCache(after)
+	if !ok || !hasWindow {
+		return state
+	}
+	var kept []int
+	for i := range len(window.cells) / cellBytes {
+		if int(le.Uint32(window.cells[i*cellBytes:])) >= first {
+			kept = append(kept, i)
+		}
+	}
+	// Writing never overtakes reading.
+	out := le.AppendUint32(state[:len(state)-len(after)+4], uint32(len(kept)))
+	appendKept := func(rows []byte, size int) {
+		for _, i := range kept {
+			out = append(out, rows[i*size:][:size]...)
+		}
+	}
+	appendKept(window.cells, cellBytes)
+	out = append(out, window.layers...)
+	for _, tensor := range window.tensors {
+		rowBytes := int(le.Uint64(tensor[4:]))
+		out = append(out, tensor[:layerHeaderBytes]...)
+		appendKept(tensor[layerHeaderBytes:], rowBytes)
+	}
+	return append(out, rest...)
+}
