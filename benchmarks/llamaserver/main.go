@@ -55,7 +55,7 @@ func contests() (all []contest) {
 	for _, threads := range slices.Compact([]string{"1", cores}) {
 		for _, idle := range []trial{
 			{[]string{"Idle TTFT, 1,024 tokens (ms)", "One stream after it (tokens/s)"}, alone(longPrompt), 4},
-			{[]string{"Idle TTFT, 32 tokens (ms)", "One stream after it (tokens/s)"}, alone(chatPrompt), 12},
+			{[]string{"Idle TTFT, 32 tokens (ms)", "One stream after it (tokens/s)"}, alone(chatPrompt), 36},
 		} {
 			all = append(all, contest{[]string{"--prefill-threads", threads, "--decode-threads", threads}, [][]string{{"-t", threads}}, idle})
 		}

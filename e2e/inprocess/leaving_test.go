@@ -33,6 +33,11 @@ func overHTTP(path, fields string) func(context.Context, *cluster) {
 
 func TestLeavingDuringPrefillEndsTheChunkAndFreesBothWorkers(t *testing.T) {
 	p := newPair(t, tiny(t))
+	// If the job's end reaches decode before the client's does, decode begins a chunk of its own, which must end too.
+	p.decode.set(hooks{compute: func(ctx context.Context, _ []engine.Span) error {
+		<-ctx.Done()
+		return ctx.Err()
+	}})
 	for name, request := range fronts {
 		held := p.prefill.holdAt(128)
 		ctx, leave := context.WithCancel(t.Context())
@@ -43,10 +48,11 @@ func TestLeavingDuringPrefillEndsTheChunkAndFreesBothWorkers(t *testing.T) {
 		p.awaitIdle(p.decode)
 		held.open()
 		p.awaitIdle(p.prefill)
-		if more := p.prefill.counts().calls - calls; more > 0 || p.decode.counts().calls > 0 {
-			t.Errorf("%s: %d more chunks and %d steps ran", name, more, p.decode.counts().calls)
+		if more := p.prefill.counts().calls - calls; more > 0 {
+			t.Errorf("%s: %d more chunks ran", name, more)
 		}
 	}
+	p.decode.set(hooks{})
 	wantSameAnswer(t, p.generate(greedy(seeded(200), 8)), newColocated(t, tiny(t)).generate(greedy(seeded(200), 8)))
 }
 
