@@ -6,7 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
+	"math"
 	"net"
 	"net/http"
 	"slices"
@@ -22,10 +22,10 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/baton/baton/gateway/internal/fleet"
+	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/rpc"
 )
 
@@ -34,19 +34,6 @@ const (
 	farewell        = 2 * time.Second
 	selfBufferBytes = 1 << 20
 )
-
-// Config says how to serve.
-type Config struct {
-	HTTP, GRPC net.Listener
-	NATS       string
-	Split      policy.Split
-	APIKey     string
-	// StallLimit is the longest wait for a request's next token.
-	StallLimit time.Duration
-	// Workers is how many must be present, besides one being a decode worker, to be ready.
-	Workers int
-	Log     *slog.Logger
-}
 
 // Gateway is idle until Serve.
 type Gateway struct {
@@ -60,9 +47,10 @@ type Gateway struct {
 
 // New returns a gateway that knows no worker yet.
 func New(c Config) *Gateway {
+	c.Patience = c.Patience.orDefault()
 	g := &Gateway{config: c, health: health.NewServer(), firstReady: make(chan struct{})}
 	g.markReady = sync.OnceFunc(func() { close(g.firstReady) })
-	g.fleet = fleet.New(c.Log, g.judgeReadiness)
+	g.fleet = fleet.New(c.Log, c.Expected, g.judgeReadiness)
 	g.judgeReadiness(nil)
 	return g
 }
@@ -108,20 +96,26 @@ func (g *Gateway) Serve(ctx context.Context) error {
 	inMemory := bufconn.Listen(selfBufferBytes)
 	self, err := grpc.NewClient("passthrough:///gateway",
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(rpc.MaxReplyBytes)),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return inMemory.DialContext(ctx) }))
 	if err != nil {
 		return err
 	}
 	defer func() { _ = self.Close() }()
 
-	group, ctx := errgroup.WithContext(ctx)
-	r := relay.New(ctx, relay.Config{Fleet: g.fleet, Bus: b, Workers: workers, Split: c.Split, StallLimit: c.StallLimit})
-	grpcServer := newGRPCServer(r, apiKey(c.APIKey), g.health)
-	httpServer, err := newHTTPServer(ctx, r, self, apiKey(c.APIKey), g.ready.Load)
+	rest, err := newREST(ctx, self)
 	if err != nil {
 		return err
 	}
+	fallbacks, release := c.fallbacks()
+	defer release()
+
+	group, ctx := errgroup.WithContext(ctx)
+	r := relay.New(ctx, relay.Config{
+		Fleet: g.fleet, Bus: b, Workers: workers, Keys: keys.NewRing(c.Keys, c.OpenLimits), Split: c.Split,
+		Aliases: c.Aliases, Fallbacks: fallbacks, StallLimit: c.StallLimit, ColdStartLimit: c.ColdStartLimit, KeepAlive: c.KeepAlive,
+	})
+	grpcServer, httpServer := newGRPCServer(r, c.Patience, g.health), newHTTPServer(c, r, rest, g.ready.Load)
 	serve := func(run func(net.Listener) error, listener net.Listener) {
 		group.Go(func() error {
 			if err := run(listener); err != nil && !errors.Is(err, http.ErrServerClosed) && !errors.Is(err, grpc.ErrServerStopped) {

@@ -1,14 +1,18 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
+	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/reflection"
 	"google.golang.org/grpc/tap"
 
@@ -17,10 +21,19 @@ import (
 	"github.com/baton/baton/services/rpc"
 )
 
-func newGRPCServer(r *relay.Relay, key apiKey, status *health.Server) *grpc.Server {
+const (
+	requestIDHeader = "x-request-id"
+	maxHeaderBytes  = 64 << 10
+)
+
+// watchdogKey finds the timer that ends a call whose client is too slow. gRPC has no such time-outs of its own.
+type watchdogKey struct{}
+
+func newGRPCServer(r *relay.Relay, patience Patience, status *health.Server) *grpc.Server {
 	server := grpc.NewServer(
 		grpc.MaxRecvMsgSize(rpc.MaxMessageBytes),
-		grpc.ConnectionTimeout(headerLimit),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.ConnectionTimeout(patience.Header),
 		grpc.WaitForHandlers(true),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: idleLimit}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
@@ -29,10 +42,17 @@ func newGRPCServer(r *relay.Relay, key apiKey, status *health.Server) *grpc.Serv
 			if !strings.HasPrefix(call.FullMethodName, "/baton.") {
 				return ctx, nil
 			}
-			return ctx, key.check(strings.Join(call.Header.Get("authorization"), ","))
+			caller, err := r.Identify(strings.Join(call.Header.Get("authorization"), ","), strings.Join(call.Header.Get(requestIDHeader), ","))
+			if err != nil {
+				return ctx, err
+			}
+			ctx, cancel := context.WithCancel(caller.Attach(ctx))
+			watchdog := time.AfterFunc(patience.Body, cancel)
+			context.AfterFunc(ctx, func() { watchdog.Stop() })
+			return context.WithValue(ctx, watchdogKey{}, watchdog), nil
 		}),
 	)
-	batonv1.RegisterInferenceServiceServer(server, inference{relay: r})
+	batonv1.RegisterInferenceServiceServer(server, inference{relay: r, writeLimit: patience.Write})
 	healthpb.RegisterHealthServer(server, status)
 	reflection.Register(server)
 	return server
@@ -41,42 +61,85 @@ func newGRPCServer(r *relay.Relay, key apiKey, status *health.Server) *grpc.Serv
 // inference is the InferenceService.
 type inference struct {
 	batonv1.UnimplementedInferenceServiceServer
-	relay *relay.Relay
+	relay      *relay.Relay
+	writeLimit time.Duration
 }
 
-func generateRequest(r *batonv1.GenerateRequest) relay.Request {
-	return relay.Request{Arrived: time.Now(), Model: r.GetModel(), Prompt: r.GetPrompt(), Tokens: r.GetPromptTokenIds(), Parameters: r.GetParameters()}
+// call is one that has been read.
+type call struct {
+	ctx      context.Context
+	watchdog *time.Timer
+	header   metadata.MD
 }
 
-func chatRequest(r *batonv1.ChatRequest) relay.Request {
-	return relay.Request{Arrived: time.Now(), Model: r.GetModel(), Messages: r.GetMessages(), Parameters: r.GetParameters(), Chat: true}
+func begin(ctx context.Context) call {
+	watchdog, _ := ctx.Value(watchdogKey{}).(*time.Timer)
+	watchdog.Stop()
+	return call{ctx: ctx, watchdog: watchdog, header: metadata.Pairs(requestIDHeader, relay.CallerOf(ctx).RequestID)}
+}
+
+// end sends no header with an error, since gRPC's own retries stop once a client has had one.
+func (c call) end(err error) error {
+	if err == nil {
+		// This fails only if the header has gone out with a stream's first event.
+		_ = grpc.SetHeader(c.ctx, c.header)
+		return nil
+	}
+	_ = grpc.SetTrailer(c.ctx, c.header)
+	failure := relay.AsError(err)
+	failure.RequestID = relay.CallerOf(c.ctx).RequestID
+	return failure
+}
+
+func (s inference) complete(ctx context.Context, request relay.Request) (*batonv1.Completion, error) {
+	c := begin(ctx)
+	completion, err := s.relay.Complete(ctx, request)
+	if err == nil {
+		timing := http.Header{}
+		relay.SetTiming(timing, completion.GetRecord())
+		for name, values := range timing {
+			c.header.Set(name, values...)
+		}
+	}
+	return completion, c.end(err)
+}
+
+func (s inference) stream(request relay.Request, stream grpc.ServerStreamingServer[batonv1.Event]) error {
+	c := begin(stream.Context())
+	setHeader := sync.OnceValue(func() error { return stream.SetHeader(c.header) })
+	return c.end(s.relay.Stream(c.ctx, request, func(event *batonv1.Event) error {
+		c.watchdog.Reset(s.writeLimit)
+		defer c.watchdog.Stop()
+		return cmp.Or(setHeader(), stream.Send(event))
+	}))
 }
 
 func (s inference) Generate(ctx context.Context, r *batonv1.GenerateRequest) (*batonv1.Completion, error) {
-	return s.relay.Complete(ctx, generateRequest(r))
+	return s.complete(ctx, relay.ForGenerate(r))
 }
 
 func (s inference) GenerateStream(r *batonv1.GenerateRequest, stream grpc.ServerStreamingServer[batonv1.Event]) error {
-	return s.relay.Stream(stream.Context(), generateRequest(r), stream.Send)
+	return s.stream(relay.ForGenerate(r), stream)
 }
 
 func (s inference) Chat(ctx context.Context, r *batonv1.ChatRequest) (*batonv1.Completion, error) {
-	return s.relay.Complete(ctx, chatRequest(r))
+	return s.complete(ctx, relay.ForChat(r))
 }
 
 func (s inference) ChatStream(r *batonv1.ChatRequest, stream grpc.ServerStreamingServer[batonv1.Event]) error {
-	return s.relay.Stream(stream.Context(), chatRequest(r), stream.Send)
+	return s.stream(relay.ForChat(r), stream)
 }
 
 func (s inference) Tokenize(ctx context.Context, r *batonv1.TokenizeRequest) (*batonv1.TokenizeResponse, error) {
-	tokens, err := s.relay.Tokenize(ctx, relay.Request{Model: r.GetModel(), Prompt: r.GetPrompt(), Messages: r.GetMessages()})
-	return &batonv1.TokenizeResponse{TokenIds: tokens}, err
+	c := begin(ctx)
+	tokens, err := s.relay.Tokenize(ctx, relay.ForTokenize(r))
+	return &batonv1.TokenizeResponse{TokenIds: tokens}, c.end(err)
 }
 
-func (s inference) ListModels(context.Context, *batonv1.ListModelsRequest) (*batonv1.ListModelsResponse, error) {
-	return &batonv1.ListModelsResponse{Models: s.relay.Fleet.Models()}, nil
+func (s inference) ListModels(ctx context.Context, _ *batonv1.ListModelsRequest) (*batonv1.ListModelsResponse, error) {
+	return &batonv1.ListModelsResponse{Models: s.relay.Models()}, begin(ctx).end(nil)
 }
 
-func (s inference) ListWorkers(context.Context, *batonv1.ListWorkersRequest) (*batonv1.ListWorkersResponse, error) {
-	return &batonv1.ListWorkersResponse{Workers: s.relay.Fleet.Workers()}, nil
+func (s inference) ListWorkers(ctx context.Context, _ *batonv1.ListWorkersRequest) (*batonv1.ListWorkersResponse, error) {
+	return &batonv1.ListWorkersResponse{Workers: s.relay.Fleet.Workers()}, begin(ctx).end(nil)
 }

@@ -1,45 +1,32 @@
 package gateway
 
 import (
-	"context"
+	"bytes"
+	"errors"
+	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"time"
 
-	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
-	"google.golang.org/grpc"
-	"google.golang.org/protobuf/encoding/protojson"
+	"github.com/rs/cors"
+	"google.golang.org/grpc/codes"
 
 	"github.com/baton/baton/gateway/internal/openai"
 	"github.com/baton/baton/gateway/internal/relay"
-	batonv1 "github.com/baton/baton/proto/baton/v1"
+	openapi "github.com/baton/baton/proto"
 	"github.com/baton/baton/services/rpc"
 )
 
-const (
-	headerLimit = 10 * time.Second
-	bodyLimit   = time.Minute
-	// writeLimit is for each write, so a stream lasts as long as its client reads.
-	writeLimit = time.Minute
-	idleLimit  = 2 * time.Minute
-)
-
-// newHTTPServer serves REST through self, a connection to the gateway's own gRPC server.
-func newHTTPServer(ctx context.Context, r *relay.Relay, self *grpc.ClientConn, key apiKey, ready func() bool) (*http.Server, error) {
-	marshaler := &runtime.JSONPb{
-		MarshalOptions: protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true},
-		// A misspelt or newer field would otherwise be dropped without a word.
-		UnmarshalOptions: protojson.UnmarshalOptions{DiscardUnknown: false},
-	}
-	rest := runtime.NewServeMux(runtime.WithMarshalerOption(runtime.MIMEWildcard, marshaler))
-	if err := batonv1.RegisterInferenceServiceHandler(ctx, rest, self); err != nil {
-		return nil, err
-	}
+func newHTTPServer(c Config, r *relay.Relay, rest *rest, ready func() bool) *http.Server {
+	g := guard{relay: r, patience: c.Patience}
 	mux := http.NewServeMux()
-	mux.Handle("/v1/", guard(key, openai.Handler(r), func(w http.ResponseWriter, _ *http.Request, err error) { openai.Fail(w, err) }))
-	mux.Handle("/baton/v1/", guard(key, rest, func(w http.ResponseWriter, r *http.Request, err error) {
-		runtime.HTTPError(r.Context(), rest, marshaler, w, r, err)
-	}))
+	mux.Handle("/v1/", g.wrap(openai.Handler(r), openai.Fail))
+	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
+	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = io.WriteString(timedWriter{w, c.Patience.Write}, openapi.Document)
+	})
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
 		if !ready() {
@@ -48,26 +35,70 @@ func newHTTPServer(ctx context.Context, r *relay.Relay, self *grpc.ClientConn, k
 		}
 		_, _ = io.WriteString(w, "ready\n")
 	})
-	return &http.Server{Handler: mux, ReadHeaderTimeout: headerLimit, ReadTimeout: bodyLimit, IdleTimeout: idleLimit}, nil
+	var handler http.Handler = mux
+	if len(c.Origins) > 0 {
+		handler = cors.New(cors.Options{
+			AllowedOrigins: c.Origins, AllowedMethods: []string{http.MethodGet, http.MethodPost}, AllowedHeaders: []string{"*"},
+			ExposedHeaders: []string{"X-Request-Id", "X-First-Token-Ms", "Server-Timing", "Retry-After"}, MaxAge: int(time.Hour.Seconds()),
+		}).Handler(mux)
+	}
+	return &http.Server{
+		Handler: handler, MaxHeaderBytes: maxHeaderBytes,
+		ReadHeaderTimeout: c.Patience.Header, ReadTimeout: c.Patience.Body, IdleTimeout: idleLimit,
+	}
 }
 
 // guard checks the key, and bounds what a client can make the gateway read or wait for.
-func guard(key apiKey, next http.Handler, fail func(http.ResponseWriter, *http.Request, error)) http.Handler {
+type guard struct {
+	relay    *relay.Relay
+	patience Patience
+}
+
+func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if err := key.check(r.Header.Get("Authorization")); err != nil {
-			fail(w, r, err)
+		caller, err := g.relay.Identify(r.Header.Get("Authorization"), r.Header.Get(requestIDHeader))
+		w.Header().Set(requestIDHeader, caller.RequestID)
+		var body []byte
+		if err == nil {
+			body, err = g.readBody(w, r)
+		}
+		timed := timedWriter{w, g.patience.Write}
+		if err != nil {
+			fail(timed, err)
 			return
 		}
-		r.Body = http.MaxBytesReader(w, r.Body, rpc.MaxMessageBytes)
-		next.ServeHTTP(timedWriter{w}, r)
+		r = r.WithContext(caller.Attach(r.Context()))
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		next.ServeHTTP(timed, r)
 	})
 }
 
-type timedWriter struct{ http.ResponseWriter }
+func (g guard) readBody(w http.ResponseWriter, r *http.Request) (body []byte, err error) {
+	if r.ContentLength <= rpc.MaxMessageBytes {
+		body, err = io.ReadAll(http.MaxBytesReader(w, r.Body, rpc.MaxMessageBytes))
+	}
+	_, tooLarge := errors.AsType[*http.MaxBytesError](err)
+	switch {
+	case tooLarge || r.ContentLength > rpc.MaxMessageBytes:
+		return nil, &relay.Error{Code: codes.InvalidArgument, Reason: relay.TooLarge, Message: fmt.Sprintf("the body is larger than %d MiB", rpc.MaxMessageBytes>>20)}
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return nil, &relay.Error{Code: codes.DeadlineExceeded, Reason: relay.TooSlow, Message: fmt.Sprintf("the body did not arrive within %s", g.patience.Body)}
+	case err != nil:
+		return nil, &relay.Error{Code: codes.InvalidArgument, Message: "cannot read the body: " + err.Error()}
+	}
+	// Editors on Windows begin a file with a byte order mark.
+	return bytes.TrimPrefix(body, []byte("\ufeff")), nil
+}
+
+// timedWriter gives each write a time limit of its own.
+type timedWriter struct {
+	http.ResponseWriter
+	limit time.Duration
+}
 
 func (w timedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func (w timedWriter) Write(p []byte) (int, error) {
-	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(writeLimit))
+	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(w.limit))
 	return w.ResponseWriter.Write(p)
 }

@@ -18,6 +18,7 @@ plugins:
       - baton.v1.InferenceService
     opt:
       - grpc_api_configuration=proto/http.yaml
+      - openapi_configuration=proto/openapi.yaml
       - json_names_for_fields=false
       - allow_merge=true
       - merge_file_name=baton

@@ -1,4 +1,4 @@
-// Package workers serves a warm engine to the cluster, as a prefill or a decode worker.
+// Package workers serves an engine to the cluster, as a prefill or a decode worker.
 package workers
 
 import (
@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -48,9 +49,11 @@ type Config struct {
 	Cores      string
 	StoreBytes int64
 	// Chunk is the most prompt tokens that a decode worker computes between two steps; 0 picks by device.
-	Chunk     int
-	LeaseTime time.Duration
-	Log       *slog.Logger
+	Chunk int
+	// ChatTemplate, if set, is Jinja that takes the place of the model's own.
+	ChatTemplate string
+	LeaseTime    time.Duration
+	Log          *slog.Logger
 }
 
 // role is a prefill or a decode worker.
@@ -59,19 +62,48 @@ type role interface {
 	Load() *batonv1.Load
 }
 
-// Serve works until ctx is done, and closes the listener. It calls the engine on the caller's goroutine.
-func Serve(ctx context.Context, e engine.Engine, c Config) error {
+// CheckTemplate says why a chat template does not compile.
+func CheckTemplate(source string) error { return prompts.CheckTemplate(source) }
+
+// Serve opens an engine, telling gateways meanwhile that it is loading, and works until ctx is done.
+// It closes the listener. It calls open and the engine on the caller's goroutine.
+func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) error {
 	defer func() { _ = c.Listener.Close() }()
-	self := describe(e, c)
+	incarnation := strings.ToLower(rand.Text())
+	self := &batonv1.Worker{
+		Id: cmp.Or(c.ID, c.Role+"-"+incarnation[:6]), Role: c.Role, Pid: int32(os.Getpid()), Incarnation: incarnation,
+		Address: cmp.Or(c.Advertise, c.Listener.Addr().String()), Model: c.Model,
+	}
 	b, err := bus.Connect(c.NATS, self.GetId(), c.Log)
 	if err != nil {
 		return err
 	}
 	defer b.Close()
+	changed := line.NewSignal()
+	if err := b.OnRollCall(changed.Raise); err != nil {
+		return fmt.Errorf("subscribe to roll calls: %w", err)
+	}
 
+	var announcing sync.WaitGroup
+	loading, loaded := context.WithCancel(ctx)
+	announcing.Go(func() {
+		announce(loading, b, changed, func() *batonv1.Presence { return &batonv1.Presence{Worker: self, Loading: true} })
+	})
+	e, err := open()
+	loaded()
+	announcing.Wait()
+	if err != nil {
+		b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
+		return err
+	}
+	describe(self, e, c)
+	return serve(ctx, e, c, b, self, changed)
+}
+
+func serve(ctx context.Context, e engine.Engine, c Config, b *bus.Bus, self *batonv1.Worker, changed line.Signal) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	wake, changed := line.NewSignal(), line.NewSignal()
+	wake := line.NewSignal()
 	store := kvtransfer.NewStore(c.StoreBytes, func() {
 		wake.Raise()
 		changed.Raise()
@@ -79,7 +111,7 @@ func Serve(ctx context.Context, e engine.Engine, c Config) error {
 	info := e.Info()
 	model := kvtransfer.Model{Fingerprint: info.Fingerprint, WholeState: info.WholeState, BlockBytes: info.BlockBytes}
 	server := rpc.NewServer()
-	batonv1.RegisterTokenizerServiceServer(server, prompts.New(e.Vocabulary()))
+	batonv1.RegisterTokenizerServiceServer(server, prompts.New(e.Vocabulary(), c.ChatTemplate))
 
 	var worker role
 	if c.Role == bus.Prefill {
@@ -104,9 +136,6 @@ func Serve(ctx context.Context, e engine.Engine, c Config) error {
 		batonv1.RegisterDecodeServiceServer(server, decoder)
 		worker = decoder
 	}
-	if err := b.OnRollCall(changed.Raise); err != nil {
-		return fmt.Errorf("subscribe to roll calls: %w", err)
-	}
 
 	c.Log.Info("warm and serving", "id", self.GetId(), "model", c.Model, "address", self.GetAddress(), "placement", self.GetPlacement(),
 		"context", info.Capacity.GetContextTokens(), "kv_tokens", info.Capacity.GetKvTokens(), "kv_type", info.Fingerprint.GetKvType(),
@@ -114,11 +143,13 @@ func Serve(ctx context.Context, e engine.Engine, c Config) error {
 	var running errgroup.Group
 	running.Go(func() error {
 		defer server.Stop()
-		announce(ctx, b, self, changed, func() *batonv1.Load {
-			load := worker.Load()
-			load.StoreBytes = store.Bytes()
-			return load
+		self := proto.CloneOf(self)
+		announce(ctx, b, changed, func() *batonv1.Presence {
+			self.Load = worker.Load()
+			self.Load.StoreBytes = store.Bytes()
+			return &batonv1.Presence{Worker: self}
 		})
+		b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
 		return nil
 	})
 	running.Go(func() error {
@@ -132,34 +163,21 @@ func Serve(ctx context.Context, e engine.Engine, c Config) error {
 	return running.Wait()
 }
 
-func describe(e engine.Engine, c Config) *batonv1.Worker {
-	info, incarnation := e.Info(), strings.ToLower(rand.Text())
+func describe(self *batonv1.Worker, e engine.Engine, c Config) {
+	info := e.Info()
 	if c.Cores != "" {
 		info.Placement += " on " + c.Cores
 	}
-	return &batonv1.Worker{
-		Id:             cmp.Or(c.ID, c.Role+"-"+incarnation[:6]),
-		Role:           c.Role,
-		Pid:            int32(os.Getpid()),
-		Incarnation:    incarnation,
-		Address:        cmp.Or(c.Advertise, c.Listener.Addr().String()),
-		Model:          c.Model,
-		Engine:         info.Name,
-		Placement:      info.Placement,
-		Fingerprint:    info.Fingerprint,
-		Capacity:       info.Capacity,
-		VocabularySize: int32(e.Vocabulary().Size()),
-	}
+	self.Engine, self.Placement, self.Fingerprint, self.Capacity = info.Name, info.Placement, info.Fingerprint, info.Capacity
+	self.VocabularySize = int32(e.Vocabulary().Size())
 }
 
 // announce runs apart from the engine, so that a long call does not look like death.
-func announce(ctx context.Context, b *bus.Bus, self *batonv1.Worker, changed line.Signal, load func() *batonv1.Load) {
-	self = proto.CloneOf(self)
+func announce(ctx context.Context, b *bus.Bus, changed line.Signal, presence func() *batonv1.Presence) {
 	heartbeat := time.NewTicker(bus.Heartbeat)
 	defer heartbeat.Stop()
 	for ctx.Err() == nil {
-		self.Load = load()
-		b.Announce(&batonv1.Presence{Worker: self})
+		b.Announce(presence())
 		time.Sleep(reportPause)
 		select {
 		case <-changed:
@@ -167,5 +185,4 @@ func announce(ctx context.Context, b *bus.Bus, self *batonv1.Worker, changed lin
 		case <-ctx.Done():
 		}
 	}
-	b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
 }

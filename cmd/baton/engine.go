@@ -2,7 +2,6 @@ package main
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -66,18 +65,11 @@ func inspect(ctx context.Context, a app, dir string) (build llamacpp.Build, err 
 	return build, json.Unmarshal(output, &build)
 }
 
-// prepare gets the model and the library, and points the flags at them.
-func (f *engineFlags) prepare(ctx context.Context, a app) (build llamacpp.Build, err error) {
-	if err := f.check(); err != nil {
-		return build, err
-	}
+// fetchModel points the flags at the model's GGUF file.
+func (f *engineFlags) fetchModel(ctx context.Context, a app) error {
 	model, err := models.Resolve(ctx, f.Model, a.cacheDir, a.display)
-	if err != nil {
-		return build, err
-	}
-	f.Model, f.ModelName = model.Path, cmp.Or(f.ModelName, model.Name)
-	f.LlamaLib, build, err = f.ready(ctx, a)
-	return build, err
+	f.ModelName, f.Model = f.name(), model.Path
+	return err
 }
 
 type installCommand struct{ libraryFlags }

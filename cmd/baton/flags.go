@@ -1,12 +1,15 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/models"
+	"github.com/baton/baton/workers"
 )
 
 // libraryFlags say which llama.cpp to use.
@@ -19,8 +22,9 @@ type libraryFlags struct {
 // engineFlags are the same for both roles.
 type engineFlags struct {
 	modelFlag
-	ModelName string `help:"Name that clients ask for (default: the repository's, folder's or file's)." placeholder:"NAME"`
-	Engine    string `help:"Inference engine." enum:"llamacpp" default:"llamacpp"`
+	ModelName    string `help:"Name that clients ask for (default: the repository's, folder's or file's)." placeholder:"NAME"`
+	ChatTemplate string `help:"Jinja file to use in place of the model's chat template." placeholder:"FILE"`
+	Engine       string `help:"Inference engine." enum:"llamacpp" default:"llamacpp"`
 	libraryFlags
 	KVType       string         `name:"kv-type" help:"Type of the KV cache: f16 or q8_0." enum:"f16,q8_0" default:"f16"`
 	KVStore      settings.Bytes `name:"kv-store" help:"Host memory of each worker for blocks in transfer." default:"512MiB"`
@@ -31,17 +35,30 @@ type engineFlags struct {
 	CPUMoE       bool           `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
 }
 
-func (f engineFlags) check() error {
+func (f engineFlags) name() string { return cmp.Or(f.ModelName, models.Name(f.Model)) }
+
+// check finds what is wrong before anything is downloaded. It returns the chat template, if one is given.
+func (f engineFlags) check() (template string, err error) {
 	if f.Chunk < 0 || f.Chunk%kvtransfer.BlockTokens != 0 {
-		return fmt.Errorf("--chunk must be a multiple of %d, not %d", kvtransfer.BlockTokens, f.Chunk)
+		return "", fmt.Errorf("--chunk must be a multiple of %d, not %d", kvtransfer.BlockTokens, f.Chunk)
 	}
-	return nil
+	if f.ChatTemplate == "" {
+		return "", nil
+	}
+	if template, err = settings.ReadTemplate(f.ChatTemplate); err == nil {
+		err = workers.CheckTemplate(template)
+	}
+	if err != nil {
+		return "", fmt.Errorf("--chat-template %s: %w", f.ChatTemplate, err)
+	}
+	return template, nil
 }
 
 // args passes the settings on to a worker process, whose model and library are already found.
 func (f engineFlags) args() []string {
 	args := []string{
 		"--model=" + f.Model, "--model-name=" + f.ModelName, "--engine=" + f.Engine, "--llama-lib=" + f.LlamaLib,
+		"--chat-template=" + f.ChatTemplate,
 		"--kv-type=" + f.KVType, fmt.Sprintf("--kv-store=%d", f.KVStore), fmt.Sprintf("--chunk=%d", f.Chunk),
 		fmt.Sprintf("--gpu-layers=%d", f.GPULayers), "--gpu-split-mode=" + f.GPUSplitMode, "--cpu-moe=" + strconv.FormatBool(f.CPUMoE),
 	}

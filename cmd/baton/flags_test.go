@@ -67,7 +67,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		"decode-cores: 3-1":                    "such as 0-3,8",
 		"decode-gpus: 1,1":                     "twice",
 		"decode:\u00a01\n# a\nprefill:\u00a02": "plain space",
-		"- decode":                             "flag-name: value",
+		"- decode":                             "name: value",
 		"decode: 1\n---\nprefill: 2":           "one YAML document",
 		"decode: 1\n\tprefill: 2 # tabs":       "line 2",
 	} {

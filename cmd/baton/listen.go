@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"strings"
 	"time"
 
 	"github.com/baton/baton/gateway"
@@ -17,11 +18,15 @@ const defaultStallTimeout = 30 * time.Minute
 
 // frontFlags set up a gateway's public side.
 type frontFlags struct {
-	HTTP         string        `name:"http" help:"Address for OpenAI and REST requests." default:"127.0.0.1:8000"`
-	GRPC         string        `name:"grpc" help:"Address for gRPC requests." default:"127.0.0.1:9000"`
-	Split        policy.Split  `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
-	APIKey       string        `name:"api-key" help:"Key that clients must send as a bearer token." placeholder:"KEY"`
-	StallTimeout time.Duration `help:"Longest wait for a request's next token." default:"${stall}"`
+	HTTP             string        `name:"http" help:"Address for OpenAI and REST requests." default:"127.0.0.1:8000"`
+	GRPC             string        `name:"grpc" help:"Address for gRPC requests." default:"127.0.0.1:9000"`
+	Split            policy.Split  `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
+	StallTimeout     time.Duration `help:"Longest wait for a request's next token." default:"${stall}"`
+	ColdStartTimeout time.Duration `help:"Longest wait of a request for its model to load." default:"1m"`
+	KeepAlive        time.Duration `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
+	CORSOrigin       []string      `name:"cors-origin" help:"Web origin whose pages may call the gateway, or *." placeholder:"ORIGIN"`
+	keyFlags
+	routeFlags
 	exposureFlags
 }
 
@@ -42,7 +47,7 @@ func (f exposureFlags) allow(flag, address string, guarded bool, remedy string) 
 }
 
 const (
-	publicRemedy  = "set --api-key, or pass --insecure"
+	publicRemedy  = "set --api-key or --api-key-file, or pass --insecure"
 	clusterRemedy = "cluster traffic has no authentication, so pass --insecure only on a network you trust"
 )
 
@@ -59,14 +64,31 @@ func (f frontFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err error
 	if f.StallTimeout <= 0 {
 		return c, errors.New("--stall-timeout must be above 0")
 	}
-	guarded := f.APIKey != ""
+	if f.ColdStartTimeout < 0 || f.KeepAlive < 0 {
+		return c, errors.New("--cold-start-timeout and --keep-alive cannot be negative")
+	}
+	c = gateway.Config{Split: f.Split, StallLimit: f.StallTimeout, ColdStartLimit: f.ColdStartTimeout, KeepAlive: f.KeepAlive, Log: log}
+	if err := cmp.Or(f.setKeys(&c), f.setAliases(&c), f.setFallbacks(&c), f.setOrigins(&c)); err != nil {
+		return c, err
+	}
+	guarded := len(c.Keys) > 0
 	if err := cmp.Or(f.allow("--http", f.HTTP, guarded, publicRemedy), f.allow("--grpc", f.GRPC, guarded, publicRemedy)); err != nil {
 		return c, err
 	}
-	c = gateway.Config{Split: f.Split, APIKey: f.APIKey, StallLimit: f.StallTimeout, Log: log}
 	if c.HTTP, err = listen("--http", f.HTTP); err != nil {
 		return c, err
 	}
 	c.GRPC, err = listen("--grpc", f.GRPC)
 	return c, err
+}
+
+func (f frontFlags) setOrigins(c *gateway.Config) error {
+	for _, origin := range f.CORSOrigin {
+		origin = strings.TrimSuffix(strings.TrimSpace(origin), "/")
+		if scheme, host, _ := strings.Cut(origin, "://"); origin != "*" && (scheme == "" || host == "" || strings.Contains(host, "/")) {
+			return fmt.Errorf("--cors-origin takes * or an origin such as https://app.example.com, not %q", origin)
+		}
+		c.Origins = append(c.Origins, origin)
+	}
+	return nil
 }

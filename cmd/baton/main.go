@@ -12,6 +12,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
+	"github.com/baton/baton/cmd/baton/internal/completion"
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/services/cache"
 	"github.com/baton/baton/services/models"
@@ -29,6 +30,7 @@ type commands struct {
 	Up      upCommand      `cmd:"" help:"Run a gateway and its workers on this machine."`
 	Gateway gatewayCommand `cmd:"" help:"Run a gateway alone."`
 	Worker  workerCommand  `cmd:"" help:"Run one prefill or decode worker."`
+	Chat    chatCommand    `cmd:"" help:"Talk to a running gateway."`
 	Model   struct {
 		Pull pullCommand `cmd:"" help:"Download and convert a model, and print its GGUF file's path."`
 	} `cmd:"" help:"Manage models."`
@@ -36,6 +38,7 @@ type commands struct {
 		Install installCommand `cmd:"" help:"Install llama.cpp, and print its library's folder."`
 		Info    infoCommand    `cmd:"" help:"List the CPU features and GPUs that llama.cpp can use."`
 	} `cmd:"" help:"Manage the inference engine."`
+	Completion completionCommand `cmd:"" help:"Print the script that completes commands and flags in a shell."`
 }
 
 // app is what every command gets.
@@ -85,6 +88,12 @@ func run(ctx context.Context, args []string) error {
 	if len(args) == 0 {
 		args = []string{"--help"}
 	}
+	if args[0] == completion.Argument {
+		for _, word := range completion.Suggest(parser.Model.Node, args[1:]) {
+			fmt.Println(word)
+		}
+		return nil
+	}
 	parsed, err := parser.Parse(args)
 	if inFile, ok := errors.AsType[settings.FileError](err); ok {
 		return inFile
@@ -98,4 +107,13 @@ func run(ctx context.Context, args []string) error {
 	}
 	parsed.BindTo(ctx, (*context.Context)(nil))
 	return parsed.Run(a)
+}
+
+type completionCommand struct {
+	Shell string `arg:"" help:"bash, zsh or fish." enum:"bash,zsh,fish"`
+}
+
+func (c *completionCommand) Run() error {
+	_, err := fmt.Print(completion.Script(c.Shell))
+	return err
 }

@@ -28,42 +28,75 @@ type fleetFlags struct {
 	DecodeRole  roleFlags `embed:"" prefix:"decode-" group:"Decode workers"`
 }
 
+// layout is what to run: so many workers of each role for each model.
+type layout struct {
+	models            []engineFlags
+	prefills, decodes int
+}
+
 // serve runs a gateway and workers, and calls use once all are warm.
-func (f *fleetFlags) serve(ctx context.Context, a app, config gateway.Config, prefills, decodes int, use func(context.Context) error) error {
-	build, err := f.prepare(ctx, a)
-	if err != nil {
+func (f *fleetFlags) serve(ctx context.Context, a app, config gateway.Config, l layout, use func(context.Context) error) error {
+	if _, err := f.check(); err != nil {
 		return err
 	}
-	roles := map[string]roleFlags{bus.Prefill: f.PrefillRole, bus.Decode: f.DecodeRole}
-	wish := func(role string, count int) cluster.Role {
-		return cluster.Role{Name: role, Count: count, Threads: roles[role].Threads, Cores: roles[role].Cores, GPUs: roles[role].GPUs}
+	for _, model := range l.models {
+		if slices.Contains(config.Expected, model.name()) {
+			return fmt.Errorf("two models are called %s; name the first with --model-name", model.name())
+		}
+		config.Expected = append(config.Expected, model.name())
 	}
-	placements, notes := cluster.Place(
-		cluster.Machine{Cores: cores.Physical, GPUs: len(build.GPUs), CanPin: cores.CanPin},
-		wish(bus.Prefill, prefills), wish(bus.Decode, decodes))
-	for _, note := range notes {
-		a.display.Say(note)
+	if err := checkTargets(config); err != nil {
+		return err
 	}
-
-	var workers []cluster.Worker
-	for _, p := range placements {
-		role := roles[p.Role]
-		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
-		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Args: slices.Concat(f.args(), role.args(), []string{
-			fmt.Sprintf("--gpu-memory-share=%g", p.GPUShare), fmt.Sprintf("--host-memory-share=%g", 1/float64(len(placements))),
-			"--cache-dir=" + a.cacheDir, "--log-level=" + cmp.Or(a.logLevel, "warn"),
-		})})
-	}
-	a.display.Say(fmt.Sprintf("Starting %d prefill and %d decode workers for %s", prefills, decodes, f.ModelName))
-	return cluster.Run(ctx, config, workers, func(ctx context.Context, warm []*batonv1.Worker) error {
+	config.Workers = len(l.models) * (l.prefills + l.decodes)
+	plan := func(ctx context.Context) ([]cluster.Worker, error) { return f.plan(ctx, a, l) }
+	return cluster.Run(ctx, config, plan, func(ctx context.Context, warm []*batonv1.Worker) error {
 		a.display.Say(cluster.Describe(warm))
 		return use(ctx)
 	})
 }
 
+func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worker, error) {
+	for i := range l.models {
+		if err := l.models[i].fetchModel(ctx, a); err != nil {
+			return nil, err
+		}
+	}
+	library, build, err := f.ready(ctx, a)
+	if err != nil {
+		return nil, err
+	}
+	roles := map[string]roleFlags{bus.Prefill: f.PrefillRole, bus.Decode: f.DecodeRole}
+	wish := func(role string, count int) cluster.Role {
+		return cluster.Role{Name: role, Count: count * len(l.models), Threads: roles[role].Threads, Cores: roles[role].Cores, GPUs: roles[role].GPUs}
+	}
+	placements, notes := cluster.Place(
+		cluster.Machine{Cores: cores.Physical, GPUs: len(build.GPUs), CanPin: cores.CanPin},
+		wish(bus.Prefill, l.prefills), wish(bus.Decode, l.decodes))
+	for _, note := range notes {
+		a.display.Say(note)
+	}
+
+	var workers []cluster.Worker
+	for i, p := range placements {
+		role, model := roles[p.Role], l.models[i%len(l.models)]
+		model.LlamaLib = library
+		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
+		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Args: slices.Concat(model.args(), role.args(), []string{
+			fmt.Sprintf("--gpu-memory-share=%g", p.GPUShare), fmt.Sprintf("--host-memory-share=%g", 1/float64(len(placements))),
+			"--cache-dir=" + a.cacheDir, "--log-level=" + cmp.Or(a.logLevel, "warn"),
+		})})
+	}
+	for _, model := range l.models {
+		a.display.Say(fmt.Sprintf("Starting %d prefill and %d decode workers for %s", l.prefills, l.decodes, model.ModelName))
+	}
+	return workers, nil
+}
+
 type upCommand struct {
-	Prefill int `help:"Prefill workers; 0 is colocated serving." default:"1"`
-	Decode  int `help:"Decode workers." default:"1"`
+	Prefill    int      `help:"Prefill workers; 0 is colocated serving." default:"1"`
+	Decode     int      `help:"Decode workers." default:"1"`
+	ExtraModel []string `help:"Another model to serve, with as many workers of its own." placeholder:"MODEL"`
 	frontFlags
 	fleetFlags
 }
@@ -79,7 +112,13 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
-	return c.serve(ctx, a, config, c.Prefill, c.Decode, func(ctx context.Context) error {
+	l := layout{models: []engineFlags{c.engineFlags}, prefills: c.Prefill, decodes: c.Decode}
+	for _, spec := range c.ExtraModel {
+		extra := c.engineFlags
+		extra.Model, extra.ModelName, extra.ChatTemplate = spec, "", ""
+		l.models = append(l.models, extra)
+	}
+	return c.serve(ctx, a, config, l, func(ctx context.Context) error {
 		fmt.Printf("Ready: OpenAI at http://%[1]s/v1, REST at http://%[1]s/baton/v1, gRPC at %[2]s\n", config.HTTP.Addr(), config.GRPC.Addr())
 		<-ctx.Done()
 		return nil
@@ -97,7 +136,7 @@ func (c *demoCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
-	return c.serve(ctx, a, config, 1, 1, func(ctx context.Context) error {
+	return c.serve(ctx, a, config, layout{models: []engineFlags{c.engineFlags}, prefills: 1, decodes: 1}, func(ctx context.Context) error {
 		return demo.Run(ctx, config.GRPC.Addr().String(), c.Prompt, os.Stdout)
 	})
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/baton/baton/services/cores"
 	"github.com/baton/baton/services/supervisor"
 	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
@@ -34,12 +35,16 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if err := c.allow("--listen", c.Listen, false, clusterRemedy); err != nil {
 		return err
 	}
+	template, err := c.check()
+	if err != nil {
+		return err
+	}
 	listener, err := listen("--listen", c.Listen)
 	if err != nil {
 		return err
 	}
 	config := workers.Config{
-		Role: c.Role, ID: c.ID, Listener: listener, NATS: c.NATS,
+		Role: c.Role, ID: c.ID, Model: c.name(), ChatTemplate: template, Listener: listener, NATS: c.NATS,
 		StoreBytes: int64(c.KVStore), Chunk: c.Chunk, Log: a.logger(slog.LevelInfo),
 	}
 	if config.Advertise, err = advertised(c.Advertise, listener.Addr()); err != nil {
@@ -47,17 +52,35 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	}
 	if c.Supervised {
 		ctx = supervisor.WhileParentLives(ctx)
-	} else if _, err := c.prepare(ctx, a); err != nil {
+	} else if c.LlamaLib, _, err = c.ready(ctx, a); err != nil {
 		return err
 	}
-	config.Model = c.ModelName
+	if len(c.Cores) > 0 {
+		config.Cores = "CPU " + c.Cores.String()
+	}
+	var e *llamacpp.Engine
+	defer func() {
+		if e != nil {
+			e.Close()
+		}
+	}()
+	return workers.Serve(ctx, func() (engine.Engine, error) {
+		e, err = c.open(ctx, a)
+		return e, err
+	}, config)
+}
 
+func (c *workerCommand) open(ctx context.Context, a app) (*llamacpp.Engine, error) {
+	if !c.Supervised {
+		if err := c.fetchModel(ctx, a); err != nil {
+			return nil, err
+		}
+	}
 	threads := cmp.Or(c.Threads, len(cores.Physical(c.Cores)))
 	if len(c.Cores) > 0 {
 		if err := cores.Pin(c.Cores); err != nil {
-			return err
+			return nil, err
 		}
-		config.Cores = "CPU " + c.Cores.String()
 	}
 	e, err := llamacpp.Open(ctx, llamacpp.Config{
 		Library: c.LlamaLib, Model: c.Model, CacheDir: a.cacheDir, Prefill: c.Role == bus.Prefill,
@@ -65,14 +88,10 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 		GPUs: c.GPUs, GPULayers: c.GPULayers, GPUSplitMode: c.GPUSplitMode, TensorSplit: c.TensorSplit, CPUMoE: c.CPUMoE,
 		GPUShare: c.GPUShare, HostShare: c.HostShare,
 	})
-	if err != nil {
-		return err
-	}
-	defer e.Close()
-	if !e.Info().OnGPU {
+	if err == nil && !e.Info().OnGPU {
 		cores.YieldTo(threads)
 	}
-	return workers.Serve(ctx, e, config)
+	return e, err
 }
 
 func advertised(given string, listening net.Addr) (string, error) {

@@ -20,6 +20,7 @@ import (
 	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
@@ -108,23 +109,42 @@ type worker struct {
 
 // add returns once the gateway knows the new worker.
 func (c *cluster) add(config workers.Config, e llamacpp.Config) *worker {
+	w, load := c.addLoading(config, e)
+	load()
+	return w
+}
+
+// addLoading starts a worker that does not open its engine before load is called.
+func (c *cluster) addLoading(config workers.Config, e llamacpp.Config) (w *worker, load func()) {
 	e.Library, e.CacheDir, e.GPUs, e.Model = fixtures.Library(c.t), c.t.TempDir(), []int{}, cmp.Or(e.Model, c.model)
 	config.ID, config.Model, config.StoreBytes = cmp.Or(config.ID, config.Role), cmp.Or(config.Model, "tiny"), cmp.Or(config.StoreBytes, 64<<20)
 	config.Listener, config.NATS, config.Log = listen(c.t), c.nats, logger(c.t)
-	w := &worker{spy: &spy{ctx: c.t.Context()}, id: config.ID}
-	opened := make(chan error, 1)
+	w = &worker{spy: &spy{ctx: c.t.Context()}, id: config.ID}
+	allowed, opened := make(chan struct{}), make(chan error, 1)
 	w.stop = run(c.t, func(ctx context.Context) error {
-		loaded, err := llamacpp.Open(ctx, e)
-		if opened <- err; err != nil {
-			return err
+		var loaded *llamacpp.Engine
+		err := workers.Serve(ctx, func() (_ engine.Engine, err error) {
+			select {
+			case <-allowed:
+			case <-ctx.Done():
+				return nil, ctx.Err()
+			}
+			loaded, err = llamacpp.Open(ctx, e)
+			w.Engine = loaded
+			opened <- err
+			return w.spy, err
+		}, config)
+		if loaded == nil {
+			return nil
 		}
-		defer loaded.Close()
-		w.Engine = loaded
-		return workers.Serve(ctx, w.spy, config)
+		loaded.Close()
+		return err
 	})
-	check(c.t, <-opened)
-	fixtures.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
-	return w
+	return w, func() {
+		close(allowed)
+		check(c.t, <-opened)
+		fixtures.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
+	}
 }
 
 func (c *cluster) account(w *worker) *batonv1.Worker {

@@ -106,33 +106,34 @@ func TestStreamEndsWithFinishUsageAndDone(t *testing.T) {
 func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {
 	p := newPair(t, tiny(t))
 	const chat, completions = "/v1/chat/completions", "/v1/completions"
+	const hi = `{"messages": [{"role": "user", "content": "a"}], `
 	for _, c := range []struct {
 		path, body  string
 		status      int
 		param, says string
 	}{
-		{completions, `{"prompt": "` + strings.Repeat("a", 1025) + `"}`, 400, "prompt", "1025 tokens, but the model's context holds 1024"},
 		{chat, `{"stream": true, "messages": [{"role": "user", "content": "` + strings.Repeat("a", 1<<20) + `"}]}`, 400, "messages", "context holds 1024"},
-		{completions, `{"prompt": "` + strings.Repeat("a", 9<<20) + `"}`, 400, "", "larger than 8 MiB"},
-		{completions, `{"prompt": "a", "model": "gpt"}`, 404, "model", `"gpt" is not served here; use one of: tiny`},
-		{completions, `{"prompt": ""}`, 400, "prompt", "must not be empty"},
+		{completions, `{"prompt": "` + strings.Repeat("a", 9<<20) + `"}`, 413, "", "larger than 8 MiB"},
 		{completions, `{"prompt": []}`, 400, "prompt", "must not be empty"},
-		{completions, `{"prompt": [1, 259]}`, 400, "prompt", "from 0 to 258"},
+		{completions, `{"prompt": ["a", ""]}`, 400, "prompt", "must not be empty"},
 		{completions, `{"prompt": [-1]}`, 400, "prompt", "from 0 to 258"},
 		{completions, `{"prompt": [1, null]}`, 400, "prompt", "list of token ids"},
 		{completions, `{"prompt": [4294967297]}`, 400, "prompt", "list of token ids"},
-		{completions, `{"prompt": ["a", "b"]}`, 400, "prompt", "one prompt"},
-		{completions, `{"prompt": "a", "logit_bias": {"259": 1}}`, 400, "logit_bias", "from 0 to 258"},
-		{completions, `{"prompt": "a", "max_tokens": 0}`, 400, "max_tokens", "at least 1"},
+		{completions, `{"prompt": ["a", [1]]}`, 400, "prompt", "list of either"},
 		{completions, `{"prompt": "a", "max_tokens": "many"}`, 400, "max_tokens", "string"},
-		{completions, `{"prompt": "a", "temperature": 3}`, 400, "temperature", "from 0 to 2"},
-		{completions, `{"prompt": "a", "stop": [""]}`, 400, "stop", "1 to 1024 bytes"},
-		{completions, `{"prompt": "a", "n": 2}`, 400, "n", "not supported"},
-		{chat, `{"messages": []}`, 400, "messages", "must not be empty"},
-		{chat, `{"messages": [{"role": "king", "content": "a"}]}`, 400, "messages[0].role", "king"},
-		{chat, `{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}`, 400, "messages[0].content", `"text"`},
-		{chat, `{"messages": [{"role": "user", "content": "a"}], "tools": [{}]}`, 400, "tools", "not supported"},
+		{completions, `{"prompt": "a", "logprobs": 21}`, 400, "logprobs", "from 0 to 20"},
+		{completions, `{"prompt": "a", "best_of": 2}`, 400, "best_of", "not supported"},
+		{completions, `{"prompt": "a", "echo": true}`, 400, "echo", "not supported"},
+		{chat, hi + `"max_completion_tokens": 0}`, 400, "max_completion_tokens", "at least 1"},
+		{chat, hi + `"modalities": ["text", "audio"]}`, 400, "modalities", "only text"},
+		{chat, hi + `"functions": [{}]}`, 400, "functions", "use tools"},
+		{chat, hi + `"web_search_options": {}}`, 400, "web_search_options", "not supported"},
+		{chat, hi + `"tools": [{"type": "custom"}]}`, 400, "tools[0].type", "custom"},
+		{chat, hi + `"tool_choice": 1}`, 400, "tool_choice", "required"},
+		{chat, `{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}`, 400, "messages[0].content", "image_url"},
+		{chat, `{"messages": [{"role": "user", "content": "` + strings.Repeat("<|im_end|>", 20_000) + `"}]}`, 400, "", "control tokens"},
 		{chat, `{"messages": `, 400, "", "not a JSON object"},
+		{chat, strings.Repeat("[", 1<<20), 400, "", "not a JSON object"},
 		{"/v1/embeddings", `{}`, 404, "", "no such route"},
 	} {
 		reply := p.post(c.path, c.body)
@@ -149,4 +150,16 @@ func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {
 		}
 	}
 	p.awaitIdle(p.prefill, p.decode)
+}
+
+func TestNullIsTakenForEveryOptionalField(t *testing.T) {
+	body := `{"messages": [{"role": "user", "content": "a", "name": null, "tool_calls": null, "function_call": null, "audio": null, "refusal": null}]`
+	for field := range strings.FieldsSeq(`model stream stream_options max_tokens min_tokens temperature top_p top_k min_p seed stop ignore_eos
+		logit_bias presence_penalty frequency_penalty repetition_penalty n best_of logprobs top_logprobs response_format tools tool_choice
+		parallel_tool_calls chat_template_kwargs reasoning_effort prompt_cache_key functions audio modalities web_search_options user`) {
+		body += `, "` + field + `": null`
+	}
+	if reply := newColocated(t, tiny(t)).post("/v1/chat/completions", body+`, "max_completion_tokens": 1}`); reply.status != http.StatusOK {
+		t.Errorf("got %d %s", reply.status, reply.body)
+	}
 }

@@ -24,6 +24,8 @@ type spy struct {
 type hooks struct {
 	compute func(context.Context, []engine.Span) error
 	imports func(start int, state []byte) error
+	// logits runs after the call, and may change them.
+	logits func(engine.Span, []float32)
 }
 
 type counts struct {
@@ -66,14 +68,35 @@ func (s *spy) Compute(ctx context.Context, spans []engine.Span) ([][]float32, er
 		s.seen.computed += len(span.Tokens)
 		s.setLength(span.Slot, span.Start+len(span.Tokens))
 	}
-	hook := s.hooks.compute
+	hook, steer := s.hooks.compute, s.hooks.logits
 	s.mu.Unlock()
 	if hook != nil {
 		if err := hook(ctx, spans); err != nil {
 			return nil, err
 		}
 	}
-	return s.Engine.Compute(ctx, spans)
+	logits, err := s.Engine.Compute(ctx, spans)
+	for i := range logits {
+		if steer != nil && spans[i].Logits {
+			steer(spans[i], logits[i])
+		}
+	}
+	return logits, err
+}
+
+// say makes the model of the next prompt want to write text and then end. A grammar can still overrule it.
+func (s *spy) say(text string) {
+	first := -1
+	s.set(hooks{logits: func(span engine.Span, logits []float32) {
+		if first < 0 {
+			first = span.Start
+		}
+		if at := span.Start - first; at < len(text) {
+			logits[text[at]] += 1000
+		} else {
+			logits[fixtures.EndToken] += 1000
+		}
+	}})
 }
 
 func (s *spy) Import(slot, start, end int, state []byte) error {

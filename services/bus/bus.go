@@ -12,6 +12,7 @@ import (
 
 	"github.com/nats-io/nats.go"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
@@ -174,6 +175,9 @@ func (b *Bus) Dispatch(ctx context.Context, id *batonv1.JobID, puller *batonv1.F
 		return nil, errors.New("NATS is not connected")
 	}
 	job := &batonv1.PrefillJob{Id: id, Fingerprint: puller, TokenCount: int32(len(tokens)), Tokens: tokens}
+	if deadline, ok := ctx.Deadline(); ok {
+		job.TimeLeft = durationpb.New(time.Until(deadline))
+	}
 	command := &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Job{Job: job}}
 	if int64(proto.Size(command)) > b.conn.MaxPayload() {
 		job.Tokens = nil

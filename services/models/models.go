@@ -27,6 +27,25 @@ type Model struct {
 	Path string // the first shard, if there are several
 }
 
+// Name returns what clients call a model, without fetching it.
+func Name(spec string) string {
+	if info, err := os.Stat(spec); err == nil && !info.IsDir() {
+		return stem(spec)
+	}
+	place, _ := cutQuant(spec)
+	if dir, err := filepath.Abs(place); err == nil && isDir(dir) {
+		return filepath.Base(dir)
+	}
+	return place
+}
+
+func cutQuant(spec string) (place, quant string) {
+	if colon := strings.LastIndex(spec, ":"); colon >= 0 && !isDir(spec) {
+		return spec[:colon], spec[colon+1:]
+	}
+	return spec, ""
+}
+
 // source is a folder or a repository.
 type source struct {
 	name, dir string
@@ -36,13 +55,12 @@ type source struct {
 
 // Resolve takes a GGUF file, or a folder or Hugging Face repository with an optional ":quant".
 func Resolve(ctx context.Context, spec, cacheDir string, display progress.Display) (Model, error) {
-	model := Model{Name: stem(spec), Path: spec}
+	model := Model{Name: Name(spec), Path: spec}
 	if info, err := os.Stat(spec); err != nil || info.IsDir() {
 		from, quant, err := openSource(ctx, spec, display)
 		if err != nil {
 			return Model{}, err
 		}
-		model.Name = from.name
 		if model.Path, err = from.materialize(ctx, quant, cacheDir, display); err != nil {
 			return Model{}, fmt.Errorf("model %s: %w", spec, err)
 		}
@@ -58,15 +76,12 @@ func Resolve(ctx context.Context, spec, cacheDir string, display progress.Displa
 }
 
 func openSource(ctx context.Context, spec string, display progress.Display) (from source, quant string, err error) {
-	place := spec
-	if colon := strings.LastIndex(spec, ":"); colon >= 0 && !isDir(spec) {
-		place, quant = spec[:colon], spec[colon+1:]
-	}
+	place, quant := cutQuant(spec)
 	if isDir(place) {
 		if from.dir, err = filepath.Abs(place); err != nil {
 			return source{}, "", err
 		}
-		from.name = filepath.Base(from.dir)
+		from.name = Name(spec)
 		from.fetch = func(context.Context, []string) error { return nil }
 		if from.files, err = hub.ListFolder(from.dir); err != nil {
 			return source{}, "", fmt.Errorf("list %s: %w", place, err)

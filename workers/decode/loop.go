@@ -58,7 +58,9 @@ func (w *Worker) Run() {
 			}
 		}
 		for _, s := range turn.Admitted {
-			s.account.ready = time.Now()
+			if s == s.answers[0] {
+				s.account.ready = time.Now()
+			}
 			if s.awaiting {
 				s.handoff.reserved.Raise()
 			}
@@ -72,6 +74,10 @@ func (w *Worker) Run() {
 func (w *Worker) importBlocks(seated []*sequence) (did bool) {
 	budget := importBytesPerTurn
 	for _, s := range seated {
+		if s.copy != nil && s.copy.state != nil && !s.Gone() && budget > 0 {
+			budget -= w.importCopy(s)
+			did = true
+		}
 		for s.awaiting && !s.Gone() && budget > 0 {
 			size, progressed := w.importBlock(s)
 			if !progressed {
@@ -82,6 +88,17 @@ func (w *Worker) importBlocks(seated []*sequence) (did bool) {
 		}
 	}
 	return did
+}
+
+func (w *Worker) importCopy(s *sequence) (size int) {
+	state := s.copy.state
+	s.copy = nil
+	if err := w.config.Engine.Import(s.Slot, 0, s.prompt, state); err != nil {
+		s.fail(fmt.Errorf("import the prompt's KV for another answer: %w", err))
+	} else {
+		s.Cached = s.prompt
+	}
+	return len(state)
 }
 
 func (w *Worker) importBlock(s *sequence) (size int, progressed bool) {
@@ -155,35 +172,29 @@ func (w *Worker) step(seated []*sequence) bool {
 		if err != nil {
 			s.fail(fmt.Errorf("decode step failed: %w", err))
 		} else {
-			w.emit(s, logits[i])
+			w.advance(s, logits[i])
 		}
 	}
 	return true
 }
 
-func (w *Worker) emit(s *sequence, logits []float32) {
+func (w *Worker) advance(s *sequence, logits []float32) {
 	if s.Cached < s.prompt {
 		s.account.promptComputed++
 	}
 	s.Cached++
-	id, err := s.sampler.Next(logits)
-	if err != nil {
-		s.fail(err)
+	if s.generated() > 0 {
+		s.sample(logits)
 		return
 	}
-	s.tokens = append(s.tokens, id)
-
-	vocabulary := w.config.Engine.Vocabulary()
-	token := &batonv1.Token{Id: id, Piece: vocabulary.Piece(id)}
-	switch {
-	case vocabulary.IsEnd(id) && !s.ignoreEOS:
-		token.FinishReason, token.Piece = batonv1.FinishReason_FINISH_REASON_STOP, nil
-	case s.generated() == s.maxTokens:
-		token.FinishReason = batonv1.FinishReason_FINISH_REASON_LENGTH
+	for _, answer := range s.answers {
+		answer.sample(logits)
 	}
-	s.ended = token.FinishReason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED
-	if s.account.unsent {
-		token.Report, s.account.unsent = s.account.report(), false
+	// Through host memory, so that it outlasts this answer and the others need no slot yet.
+	if i := slices.IndexFunc(s.answers[1:], func(later *sequence) bool { return !later.Gone() }); i >= 0 {
+		var err error
+		if s.answers[1+i].copy.state, err = w.config.Engine.Export(s.Slot, 0, s.prompt); err != nil {
+			s.fail(fmt.Errorf("export the prompt's KV for its other answers: %w", err))
+		}
 	}
-	s.out.post(token, nil)
 }

@@ -1,6 +1,7 @@
 package decode
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -14,26 +15,38 @@ import (
 	"github.com/baton/baton/workers/internal/sampling"
 )
 
-// sequence is one request. The loop owns it; its handler uses only ctx, handoff and out.
+// sequence is one answer. The loop owns it; its handler uses only leave, handoff and out.
 //
 // It can step once all its tokens but the last are cached, however they got there.
 type sequence struct {
 	line.Seat
-	ctx       context.Context
-	tokens    []int32 // the prompt, then the output
-	prompt    int
-	maxTokens int
-	ignoreEOS bool
-	sampler   *sampling.Sampler
-	handoff   *handoff // nil on the local route
-	awaiting  bool     // more KV is expected from the handoff
-	ended     bool
-	out       outbox
-	account   account
+	*request
+	ctx      context.Context
+	leave    context.CancelFunc
+	tokens   []int32 // the prompt, then the output
+	sampler  *sampling.Sampler
+	handoff  *handoff // nil on the local route
+	awaiting bool     // more KV is expected from the handoff
+	copy     *promptCopy
+	ended    bool
 }
 
+// request is what the answers to one prompt share.
+type request struct {
+	prompt, maxTokens int
+	// The first computes the prompt. Its logits give each its first token, and the others then copy its KV.
+	answers []*sequence
+	out     outbox
+	account account
+}
+
+// promptCopy is the KV that a later answer starts from. It is empty until the first has computed it.
+type promptCopy struct{ state []byte }
+
 func (s *sequence) generated() int { return len(s.tokens) - s.prompt }
-func (s *sequence) canStep() bool  { return !s.Gone() && s.Cached == len(s.tokens)-1 }
+func (s *sequence) canStep() bool {
+	return !s.Gone() && s.copy == nil && s.Cached == len(s.tokens)-1
+}
 
 func (s *sequence) Context() context.Context { return s.ctx }
 func (s *sequence) Gone() bool               { return s.ended || s.ctx.Err() != nil }
@@ -41,7 +54,7 @@ func (s *sequence) Wants() int               { return policy.Reservation(s.promp
 func (s *sequence) Backlog() int             { return len(s.Uncomputed()) }
 
 func (s *sequence) Uncomputed() []int32 {
-	if s.awaiting {
+	if s.awaiting || s.copy != nil {
 		return nil
 	}
 	return s.tokens[s.Cached : len(s.tokens)-1]
@@ -57,9 +70,32 @@ func (s *sequence) stopAwaiting(reason error) {
 	}
 }
 
+func (s *sequence) sample(logits []float32) {
+	token, err := s.sampler.Next(logits)
+	if err != nil {
+		s.fail(err)
+		return
+	}
+	s.tokens = append(s.tokens, token.GetId())
+	if s.generated() == s.maxTokens {
+		token.FinishReason = cmp.Or(token.GetFinishReason(), batonv1.FinishReason_FINISH_REASON_LENGTH)
+	}
+	if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
+		s.end()
+	}
+	if s.account.unsent {
+		token.Report, s.account.unsent = s.account.report(), false
+	}
+	s.out.post(token, nil)
+}
+
+func (s *sequence) end() { s.ended, s.copy = true, nil }
+
+// fail ends the whole request, unless nobody waits for this answer any more.
 func (s *sequence) fail(err error) {
-	s.ended = true
-	s.out.post(nil, err)
+	if s.end(); s.ctx.Err() == nil {
+		s.out.post(nil, err)
+	}
 }
 
 // handoff is the KV that a sequence's handler pulls for it.
@@ -73,13 +109,13 @@ type handoff struct {
 	err  error
 }
 
-// account is a sequence's share of the record.
+// account is a request's share of the record.
 type account struct {
 	kvBytes, promptComputed, preemptions int
 	fallback                             string
 	remotePrefill, transfer              time.Duration
 	localStart, localEnd                 time.Time
-	// ready is when the sequence last got KV, or its slot.
+	// ready is when its first answer last got KV, or its slot.
 	ready time.Time
 	// unsent is set while the gateway lacks the latest figures.
 	unsent bool
@@ -97,7 +133,7 @@ func (a *account) report() *batonv1.DecodeReport {
 	}
 }
 
-// outbox never blocks the loop, so a slow reader delays nobody else. max_tokens bounds it.
+// outbox never blocks the loop, so a slow reader delays nobody else. max_tokens and n bound it.
 type outbox struct {
 	posted line.Signal
 
@@ -112,7 +148,7 @@ func (o *outbox) post(token *batonv1.Token, err error) {
 	if token != nil {
 		o.tokens = append(o.tokens, token)
 	}
-	o.err = err
+	o.err = cmp.Or(o.err, err)
 	o.posted.Raise()
 }
 

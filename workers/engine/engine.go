@@ -15,7 +15,7 @@ type Engine interface {
 	Info() Info
 	Vocabulary() Vocabulary
 	// Compute runs the spans as one batch and returns, for each, the logits it asked
-	// for. They may be changed, and last until the next call. After an error, the
+	// for. They last until the next call to Compute. After an error, the
 	// spans' slots must be cleared. Cancelling ctx may end the call early.
 	Compute(ctx context.Context, spans []Span) ([][]float32, error)
 	// Export returns the KV of positions start to end, without end.
@@ -45,22 +45,6 @@ type Info struct {
 	WholeState bool
 	// BlockBytes bounds the exported size of each block's worth of tokens.
 	BlockBytes int
-}
-
-// Vocabulary is safe for concurrent use.
-type Vocabulary interface {
-	Size() int
-	// Tokenize reads control tokens in text, and puts the start token first if the model wants one.
-	Tokenize(text string) []int32
-	// Piece is empty for a control token.
-	Piece(token int32) []byte
-	IsEnd(token int32) bool
-	ChatFormat() ChatFormat
-}
-
-// ChatFormat is a model's Jinja template and the tokens that it may name.
-type ChatFormat struct {
-	Template, BOS, EOS string
 }
 
 // CheckLength refuses a sequence that e cannot hold.

@@ -53,10 +53,16 @@ func (w *Worker) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	if err := engine.CheckLength(w.engine, count); err != nil {
 		return nil, err
 	}
-	lease, err := w.kv.Grant(w.ctx, request, func(tokens []int32) error { return engine.CheckTokens(w.engine, tokens) })
+	ctx, cancel := w.ctx, func() {}
+	if left := request.GetTimeLeft(); left != nil {
+		ctx, cancel = context.WithTimeout(ctx, left.AsDuration())
+	}
+	lease, err := w.kv.Grant(ctx, request, func(tokens []int32) error { return engine.CheckTokens(w.engine, tokens) })
 	if err != nil {
+		cancel()
 		return nil, err
 	}
+	context.AfterFunc(lease.Context(), cancel)
 	if err := w.Join(&job{lease: lease, count: count}); err != nil {
 		lease.Fail(err)
 		return nil, err

@@ -26,16 +26,28 @@ type Fleet struct {
 
 	mu      sync.Mutex
 	members []*member // by id
+	// known are the models that have ever had a worker, and expected those whose first decode worker is yet to come.
+	known, expected []string
+	// stirred is closed, and replaced, when workers join or leave.
+	stirred chan struct{}
 }
 
 type member struct {
 	policy.Candidate
 	silentBeats int
+	loading     bool
 }
 
 // New returns an empty fleet. It calls changed, which must not use the fleet, when workers join or leave.
-func New(log *slog.Logger, changed func([]*batonv1.Worker)) *Fleet {
-	return &Fleet{log: log, changed: changed}
+// The expected models count as loading until they have a decode worker.
+func New(log *slog.Logger, expected []string, changed func([]*batonv1.Worker)) *Fleet {
+	return &Fleet{log: log, changed: changed, known: slices.Clone(expected), expected: slices.Clone(expected), stirred: make(chan struct{})}
+}
+
+func (f *Fleet) stir() {
+	f.changed(f.workers())
+	close(f.stirred)
+	f.stirred = make(chan struct{})
 }
 
 // See takes in a worker's presence.
@@ -51,21 +63,28 @@ func (f *Fleet) See(presence *batonv1.Presence) {
 		f.remove("it shut down", same)
 		return
 	}
-	if i := slices.IndexFunc(f.members, same); i >= 0 {
+	i := slices.IndexFunc(f.members, same)
+	if i >= 0 && f.members[i].loading == presence.GetLoading() {
 		f.members[i].Worker, f.members[i].silentBeats = worker, 0
 		return
 	}
+	f.members = slices.DeleteFunc(f.members, same)
 	f.remove("a new process has its address", func(m *member) bool { return m.GetAddress() == worker.GetAddress() })
-	f.log.Info("worker joined", "id", worker.GetId(), "role", worker.GetRole(), "model", worker.GetModel(), "address", worker.GetAddress())
-	f.warnOfMismatches(worker)
-	f.members = append(f.members, &member{Candidate: policy.Candidate{Worker: worker}})
+	event := "worker is loading"
+	if !presence.GetLoading() {
+		event = "worker joined"
+		f.warnOfMismatches(worker)
+	}
+	f.log.Info(event, "id", worker.GetId(), "role", worker.GetRole(), "model", worker.GetModel(), "address", worker.GetAddress())
+	f.noteModel(presence)
+	f.members = append(f.members, &member{Candidate: policy.Candidate{Worker: worker}, loading: presence.GetLoading()})
 	slices.SortStableFunc(f.members, func(a, b *member) int { return cmp.Compare(a.GetId(), b.GetId()) })
-	f.changed(f.workers())
+	f.stir()
 }
 
 func (f *Fleet) warnOfMismatches(joined *batonv1.Worker) {
 	for _, m := range f.members {
-		if m.GetModel() != joined.GetModel() || m.GetRole() == joined.GetRole() {
+		if m.loading || m.GetModel() != joined.GetModel() || m.GetRole() == joined.GetRole() {
 			continue
 		}
 		prefill, decode := joined, m.Worker
@@ -88,7 +107,7 @@ func (f *Fleet) remove(reason string, gone func(*member) bool) {
 		return true
 	})
 	if len(f.members) < before {
-		f.changed(f.workers())
+		f.stir()
 	}
 }
 
@@ -120,7 +139,7 @@ func (f *Fleet) Expire(ctx context.Context, listening func() bool) {
 	}
 }
 
-// Workers returns every worker's latest account, which must not be changed.
+// Workers returns every warm worker's latest account, which must not be changed.
 func (f *Fleet) Workers() []*batonv1.Worker {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -128,52 +147,44 @@ func (f *Fleet) Workers() []*batonv1.Worker {
 }
 
 func (f *Fleet) workers() []*batonv1.Worker {
-	workers := make([]*batonv1.Worker, len(f.members))
-	for i, m := range f.members {
-		workers[i] = m.Worker
+	var workers []*batonv1.Worker
+	for _, m := range f.members {
+		if !m.loading {
+			workers = append(workers, m.Worker)
+		}
 	}
 	return workers
-}
-
-// Models returns the models that have a decode worker, by name.
-func (f *Fleet) Models() []*batonv1.Model {
-	var models []*batonv1.Model
-	for _, worker := range f.Workers() {
-		i, found := slices.BinarySearchFunc(models, worker.GetModel(), func(m *batonv1.Model, id string) int {
-			return cmp.Compare(m.GetId(), id)
-		})
-		if !found {
-			models = slices.Insert(models, i, &batonv1.Model{Id: worker.GetModel()})
-		}
-		if worker.GetRole() == bus.Prefill {
-			models[i].PrefillWorkers++
-		} else {
-			models[i].DecodeWorkers++
-			models[i].ContextTokens = max(models[i].ContextTokens, worker.GetCapacity().GetContextTokens())
-		}
-	}
-	return slices.DeleteFunc(models, func(m *batonv1.Model) bool { return m.GetDecodeWorkers() == 0 })
 }
 
 // View is the workers of one model at one moment.
 type View struct{ Prefillers, Decoders []policy.Candidate }
 
-// Claim counts a request of so many prompt tokens against the worker that choose picks, until release.
-// Choosing and counting are one step, so a burst spreads out. release may be called twice.
-func (f *Fleet) Claim(model string, tokens int, choose func(View) (policy.Candidate, error)) (chosen policy.Candidate, release func(), err error) {
+// View returns a model's warm workers.
+func (f *Fleet) View(model string) View {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	var view View
+	return f.view(model)
+}
+
+func (f *Fleet) view(model string) (view View) {
 	for _, m := range f.members {
 		switch {
-		case m.GetModel() != model:
+		case m.loading || m.GetModel() != model:
 		case m.GetRole() == bus.Prefill:
 			view.Prefillers = append(view.Prefillers, m.Candidate)
 		default:
 			view.Decoders = append(view.Decoders, m.Candidate)
 		}
 	}
-	if chosen, err = choose(view); err != nil {
+	return view
+}
+
+// Claim counts a request of so many prompt tokens against the worker that choose picks, until release.
+// Choosing and counting are one step, so a burst spreads out. release may be called twice.
+func (f *Fleet) Claim(model string, tokens int, choose func(View) (policy.Candidate, error)) (chosen policy.Candidate, release func(), err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if chosen, err = choose(f.view(model)); err != nil {
 		return chosen, nil, err
 	}
 	m := f.members[slices.IndexFunc(f.members, func(m *member) bool { return m.Worker == chosen.Worker })]

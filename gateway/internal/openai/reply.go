@@ -21,17 +21,25 @@ type reply struct {
 }
 
 type choice struct {
-	Index        int       `json:"index"`
-	Text         *string   `json:"text,omitempty"`
-	Message      *turn     `json:"message,omitempty"`
-	Delta        *turn     `json:"delta,omitempty"`
-	Logprobs     *struct{} `json:"logprobs"`
-	FinishReason *string   `json:"finish_reason"`
+	Index        int32      `json:"index"`
+	Text         *string    `json:"text,omitempty"`
+	Message      *wholeTurn `json:"message,omitempty"`
+	Delta        *turn      `json:"delta,omitempty"`
+	Logprobs     *logprobs  `json:"logprobs"`
+	FinishReason *string    `json:"finish_reason"`
 }
 
 type turn struct {
-	Role    string `json:"role,omitempty"`
-	Content string `json:"content"`
+	Role    string  `json:"role,omitempty"`
+	Content *string `json:"content,omitempty"`
+	thought
+	ToolCalls []toolCall `json:"tool_calls,omitempty"`
+}
+
+// wholeTurn has null for content that is absent.
+type wholeTurn struct {
+	turn
+	Content *string `json:"content"`
 }
 
 type usage struct {
@@ -41,6 +49,9 @@ type usage struct {
 }
 
 func usageOf(u *batonv1.Usage) *usage {
+	if u == nil {
+		return nil
+	}
 	return &usage{u.GetPromptTokens(), u.GetCompletionTokens(), u.GetPromptTokens() + u.GetCompletionTokens()}
 }
 
@@ -55,7 +66,9 @@ type record struct {
 	Preemptions          int32           `json:"preemptions"`
 	Fallbacks            []string        `json:"fallbacks"`
 	TTFT                 float64         `json:"ttft_ms"`
-	Stages               *batonv1.Stages `json:"stages_ms"`
+	Stages               *batonv1.Stages `json:"stages_ms,omitempty"`
+	AnsweredBy           string          `json:"answered_by"`
+	ColdStart            *float64        `json:"cold_start_ms,omitempty"`
 	ITL                  *percentiles    `json:"itl_ms,omitempty"`
 }
 
@@ -72,7 +85,7 @@ func recordOf(r *batonv1.Record) *record {
 		Route: r.GetRoute(), PrefillWorker: r.GetPrefillWorker(), DecodeWorker: r.GetDecodeWorker(),
 		KVBytes: r.GetKvBytes(), PromptTokensOnDecode: r.GetPromptTokensOnDecode(),
 		Migrations: r.GetMigrations(), Preemptions: r.GetPreemptions(), Fallbacks: append([]string{}, r.GetFallbacks()...),
-		TTFT: r.GetTtftMs(), Stages: r.GetStagesMs(),
+		TTFT: r.GetTtftMs(), Stages: r.GetStagesMs(), AnsweredBy: r.GetAnsweredBy(), ColdStart: r.ColdStartMs,
 	}
 	if p := r.GetItlMs(); p != nil {
 		converted.ITL = &percentiles{p.GetP50(), p.GetP90(), p.GetP95(), p.GetP99(), p.GetMax()}
@@ -80,11 +93,11 @@ func recordOf(r *batonv1.Record) *record {
 	return converted
 }
 
-func finishReason(reason batonv1.FinishReason) *string {
-	if reason == batonv1.FinishReason_FINISH_REASON_LENGTH {
-		return new("length")
-	}
-	return new("stop")
+var finishReasons = map[batonv1.FinishReason]string{
+	batonv1.FinishReason_FINISH_REASON_STOP:           "stop",
+	batonv1.FinishReason_FINISH_REASON_LENGTH:         "length",
+	batonv1.FinishReason_FINISH_REASON_TOOL_CALLS:     "tool_calls",
+	batonv1.FinishReason_FINISH_REASON_CONTENT_FILTER: "content_filter",
 }
 
 type model struct {
@@ -92,7 +105,7 @@ type model struct {
 	Object      string `json:"object"`
 	Created     int64  `json:"created"`
 	OwnedBy     string `json:"owned_by"`
-	MaxModelLen int32  `json:"max_model_len"`
+	MaxModelLen int32  `json:"max_model_len,omitzero"`
 }
 
 type modelList struct {

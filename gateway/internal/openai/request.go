@@ -9,91 +9,54 @@ import (
 	"strings"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/answer"
 )
 
 // completionTokens is OpenAI's default max_tokens for /v1/completions.
 const completionTokens = 16
 
-// body is a request to either completion route. Fields that are not here are ignored.
-type body struct {
-	Model    string          `json:"model"`
-	Prompt   json.RawMessage `json:"prompt"`
-	Messages []message       `json:"messages"`
-
-	Stream        bool `json:"stream"`
-	StreamOptions struct {
-		IncludeUsage bool `json:"include_usage"`
-	} `json:"stream_options"`
-
-	MaxTokens           *int32            `json:"max_tokens"`
-	MaxCompletionTokens *int32            `json:"max_completion_tokens"`
-	Temperature         *float64          `json:"temperature"`
-	TopP                *float64          `json:"top_p"`
-	TopK                *int32            `json:"top_k"`
-	MinP                *float64          `json:"min_p"`
-	Seed                *int64            `json:"seed"`
-	Stop                json.RawMessage   `json:"stop"`
-	IgnoreEOS           bool              `json:"ignore_eos"`
-	LogitBias           map[int32]float64 `json:"logit_bias"`
-	PresencePenalty     *float64          `json:"presence_penalty"`
-	FrequencyPenalty    *float64          `json:"frequency_penalty"`
-	RepetitionPenalty   *float64          `json:"repetition_penalty"`
-
-	// These change the answer and cannot be honoured, so they are refused.
-	N                  int                        `json:"n"`
-	BestOf             int                        `json:"best_of"`
-	MinTokens          int                        `json:"min_tokens"`
-	Echo               bool                       `json:"echo"`
-	Suffix             string                     `json:"suffix"`
-	Logprobs           json.RawMessage            `json:"logprobs"`
-	TopLogprobs        int                        `json:"top_logprobs"`
-	Tools              []struct{}                 `json:"tools"`
-	Functions          []struct{}                 `json:"functions"`
-	Audio              *struct{}                  `json:"audio"`
-	ResponseFormat     struct{ Type string }      `json:"response_format"`
-	ChatTemplateKwargs map[string]json.RawMessage `json:"chat_template_kwargs"`
-}
-
-type message struct {
-	Role      string          `json:"role"`
-	Content   json.RawMessage `json:"content"`
-	ToolCalls []struct{}      `json:"tool_calls"`
-}
-
 func parse(data []byte) (b body, err error) {
-	err = json.Unmarshal(data, &b)
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && wrong.Field != "" {
-		return b, relay.Invalid(wrong.Field, fmt.Sprintf("cannot be a JSON %.60s", wrong.Value))
-	}
-	if err != nil {
-		return b, &relay.Error{Code: codes.InvalidArgument, Message: "the body is not a JSON object: " + err.Error()}
-	}
-	for _, field := range []struct {
-		name string
-		used bool
-	}{
-		{"n", b.N > 1 || b.N < 0}, {"best_of", b.BestOf > 1}, {"min_tokens", b.MinTokens > 0}, {"echo", b.Echo}, {"suffix", b.Suffix != ""},
-		{"logprobs", !absent(b.Logprobs) && string(b.Logprobs) != "false"}, {"top_logprobs", b.TopLogprobs > 0},
-		{"tools", len(b.Tools) > 0}, {"functions", len(b.Functions) > 0}, {"audio", b.Audio != nil},
-		{"response_format", cmp.Or(b.ResponseFormat.Type, "text") != "text"}, {"chat_template_kwargs", len(b.ChatTemplateKwargs) > 0},
-	} {
-		if field.used {
-			return b, unsupported(field.name)
+	var fields map[string]json.RawMessage
+	if err := json.Unmarshal(data, &fields); err != nil {
+		reason := ""
+		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			reason = fmt.Sprintf(": %v, at byte %d", syntax, syntax.Offset)
 		}
+		return b, &relay.Error{Code: codes.InvalidArgument, Message: "the body is not a JSON object" + reason}
 	}
-	return b, nil
+	err = cmp.Or(Refusal(fields), checkLength(fields, "messages", relay.MaxMessages), checkLength(fields, "tools", relay.MaxTools))
+	if err != nil {
+		return b, err
+	}
+	err = json.Unmarshal(data, &b)
+	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		return b, relay.Invalid(strings.Replace(wrong.Field, ".thought", "", 1), fmt.Sprintf("cannot be a JSON %.60s", wrong.Value))
+	}
+	return b, err
 }
 
-func unsupported(field string) error {
-	err := relay.Invalid(field, "is not supported with this value; leave it out")
-	err.Reason = "unsupported_parameter"
-	return err
+// checkLength counts a list before memory is spent on its items.
+func checkLength(fields map[string]json.RawMessage, name string, limit int) error {
+	var items []struct{}
+	if _ = json.Unmarshal(fields[name], &items); len(items) > limit {
+		return relay.TooMany(name, limit)
+	}
+	return nil
 }
 
 func absent(value json.RawMessage) bool { return len(value) == 0 || string(value) == "null" }
+
+func rawText(value json.RawMessage) string {
+	if absent(value) {
+		return ""
+	}
+	return strings.ToValidUTF8(string(value), "\ufffd")
+}
 
 // oneOrList reads a T, a list of them, or nothing.
 func oneOrList[T any](value json.RawMessage) (list []T, ok bool) {
@@ -104,78 +67,115 @@ func oneOrList[T any](value json.RawMessage) (list []T, ok bool) {
 	if json.Unmarshal(value, &one) == nil {
 		return []T{one}, true
 	}
-	return list, json.Unmarshal(value, &list) == nil
+	err := json.Unmarshal(value, &list)
+	return list, err == nil
 }
 
-func (b body) request(chat bool) (r relay.Request, err error) {
+func (b body) request(chat bool) (relay.Request, error) {
+	parameters, err := b.parameters(chat)
+	if err != nil {
+		return relay.Request{}, err
+	}
+	hints := &batonv1.CacheHints{PromptCacheKey: b.PromptCacheKey, PromptCacheRetention: b.PromptCacheRetention, CacheControl: b.CacheControl.proto()}
+	if chat {
+		request := &batonv1.ChatRequest{
+			Model: b.Model, Parameters: parameters, CacheHints: hints, ParallelToolCalls: b.ParallelToolCalls, ReasoningEffort: b.ReasoningEffort,
+		}
+		err := cmp.Or(b.readMessages(request), b.readTools(request), b.readToolChoice(request), b.readVariables(request))
+		return relay.ForChat(request), err
+	}
+	if len(b.Tools) > 0 {
+		return relay.Request{}, relay.Unsupported("tools", "use /v1/chat/completions")
+	}
+	parameters.MaxTokens = cmp.Or(parameters.MaxTokens, new(max(completionTokens, b.MinTokens)))
+	prompts, err := readPrompts(b.Prompt)
+	return relay.ForGenerate(&batonv1.GenerateRequest{Model: b.Model, Prompts: prompts, Parameters: parameters, CacheHints: hints}), err
+}
+
+func (b body) parameters(chat bool) (*batonv1.Parameters, error) {
 	stop, ok := oneOrList[string](b.Stop)
 	if !ok {
-		return r, relay.Invalid("stop", "must be a string or a list of strings")
+		return nil, relay.Invalid("stop", "must be a string or a list of strings")
 	}
-	r = relay.Request{Model: b.Model, Chat: chat, Parameters: &batonv1.Parameters{
-		MaxTokens: cmp.Or(b.MaxCompletionTokens, b.MaxTokens), Stop: stop, IgnoreEos: b.IgnoreEOS,
+	format := b.ResponseFormat
+	p := &batonv1.Parameters{
+		MaxTokens: cmp.Or(b.MaxCompletionTokens, b.MaxTokens), MinTokens: b.MinTokens, Stop: stop, IgnoreEos: b.IgnoreEOS, N: b.N,
 		Temperature: b.Temperature, TopP: b.TopP, TopK: b.TopK, MinP: b.MinP, Seed: b.Seed, LogitBias: b.LogitBias,
 		PresencePenalty: b.PresencePenalty, FrequencyPenalty: b.FrequencyPenalty, RepetitionPenalty: b.RepetitionPenalty,
-	}}
-	if chat {
-		r.Messages, err = chatMessages(b.Messages)
-		return r, err
+		TopLogprobs: b.TopLogprobs,
+		ResponseFormat: &batonv1.ResponseFormat{
+			Type: format.Type, Schema: cmp.Or(rawText(format.JSONSchema.Schema), rawText(format.Schema)),
+			Name: format.JSONSchema.Name, Description: format.JSONSchema.Description, Strict: format.JSONSchema.Strict,
+		},
 	}
-	r.Parameters.MaxTokens = cmp.Or(r.Parameters.MaxTokens, new(int32(completionTokens)))
-	r.Prompt, r.Tokens, err = onePrompt(b.Prompt)
-	return r, err
+	if format.Type == answer.JSONObject && !absent(format.Schema) {
+		p.ResponseFormat.Type = answer.JSONSchema
+	}
+	switch {
+	case b.BestOf > max(1, p.GetN()):
+		return nil, relay.Unsupported("best_of", "ask for n answers with logprobs, and choose among them")
+	case absent(b.Logprobs) || json.Unmarshal(b.Logprobs, &p.Logprobs) == nil:
+	case chat:
+		return nil, relay.Invalid("logprobs", "must be true or false; top_logprobs takes a number")
+	case json.Unmarshal(b.Logprobs, &p.TopLogprobs) == nil:
+		p.Logprobs = true
+	default:
+		return nil, relay.Invalid("logprobs", "must be a whole number")
+	}
+	return p, nil
 }
 
-func onePrompt(value json.RawMessage) (text string, tokens []int32, err error) {
+func readPrompts(value json.RawMessage) (prompts []*batonv1.Prompt, err error) {
 	texts, isText := oneOrList[string](value)
 	var lists [][]int32
 	if !isText {
 		var isTokens bool
 		// encoding/json would read a null among the ids as 0.
 		if lists, isTokens = oneOrList[[]int32](value); !isTokens || bytes.Contains(value, []byte("null")) {
-			return "", nil, relay.Invalid("prompt", "must be a string or a list of token ids")
+			return nil, relay.Invalid("prompt", "must be a string, a list of token ids, or a list of either")
 		}
 		texts = nil
 	}
+	if len(texts)+len(lists) > relay.MaxAnswers {
+		return nil, relay.TooMany("prompt", relay.MaxAnswers)
+	}
+	for _, text := range texts {
+		prompts = append(prompts, &batonv1.Prompt{Text: text})
+	}
+	for _, tokens := range lists {
+		prompts = append(prompts, &batonv1.Prompt{TokenIds: tokens})
+	}
+	return prompts, nil
+}
+
+func (c *cacheControl) proto() *batonv1.CacheControl {
+	if c == nil {
+		return nil
+	}
+	return &batonv1.CacheControl{Ttl: c.TTL}
+}
+
+func (b body) readVariables(request *batonv1.ChatRequest) error {
+	if absent(b.ChatTemplateKwargs) {
+		return nil
+	}
+	if request.ChatTemplateKwargs = new(structpb.Struct); protojson.Unmarshal(b.ChatTemplateKwargs, request.ChatTemplateKwargs) != nil {
+		return relay.Invalid("chat_template_kwargs", "must be a JSON object")
+	}
+	return nil
+}
+
+// ownName gives the field at fault the name that it has in this API.
+func (b body) ownName(err *relay.Error, chat bool) *relay.Error {
+	name := err.Field
 	switch {
-	case len(texts)+len(lists) > 1:
-		return "", nil, relay.Invalid("prompt", "takes one prompt; send a request for each")
-	case len(lists) == 1:
-		return "", lists[0], nil
-	default:
-		return strings.Join(texts, ""), nil, nil
+	case name == "max_tokens" && b.MaxCompletionTokens != nil:
+		name = "max_completion_tokens"
+	case name == "top_logprobs" && !chat && b.TopLogprobs == 0:
+		name = "logprobs"
+	case strings.HasPrefix(name, "tools[") && !strings.HasSuffix(name, ".type"):
+		name = strings.Replace(name, "].", "].function.", 1)
 	}
-}
-
-func chatMessages(messages []message) ([]*batonv1.ChatMessage, error) {
-	converted := make([]*batonv1.ChatMessage, len(messages))
-	for i, m := range messages {
-		if len(m.ToolCalls) > 0 {
-			return nil, unsupported(fmt.Sprintf("messages[%d].tool_calls", i))
-		}
-		content, ok := textOf(m.Content)
-		if !ok {
-			return nil, relay.Invalid(fmt.Sprintf("messages[%d].content", i), `must be a string or a list of parts of type "text"`)
-		}
-		converted[i] = &batonv1.ChatMessage{Role: m.Role, Content: content}
-	}
-	return converted, nil
-}
-
-func textOf(content json.RawMessage) (text string, ok bool) {
-	if absent(content) || json.Unmarshal(content, &text) == nil {
-		return text, true
-	}
-	var parts []struct{ Type, Text string }
-	if json.Unmarshal(content, &parts) != nil {
-		return "", false
-	}
-	texts := make([]string, len(parts))
-	for i, part := range parts {
-		if part.Type != "text" {
-			return "", false
-		}
-		texts[i] = part.Text
-	}
-	return strings.Join(texts, "\n"), true
+	err.Field, err.Message = name, strings.Replace(err.Message, err.Field, name, 1)
+	return err
 }

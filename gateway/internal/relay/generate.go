@@ -3,15 +3,15 @@ package relay
 import (
 	"cmp"
 	"context"
-	cryptorand "crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
@@ -19,78 +19,90 @@ import (
 	"github.com/baton/baton/gateway/internal/text"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
 )
 
-// generation is a request's whole state.
+// answersAtOnce keeps one list of prompts from filling a worker's queue.
+const answersAtOnce = 64
+
+// generation is the whole state of one prompt and its answers.
 type generation struct {
-	Request
-	relay *Relay
-	id    string
-	// tokenizer is the fingerprint of whatever made Tokens; empty if the client did.
-	tokenizer string
-	split     bool
-	jobs      int32
-	stage     *text.Stage
-	timeline  timeline
-	emit      func(*batonv1.Event) error
+	*admitted
+	out   *output
+	model string
+	// id names its prefill jobs. A request's id will not do, since clients may choose that.
+	id   string
+	jobs int32
+	// start is what any decode worker needs to know.
+	start *batonv1.DecodeStart
+	// tokenizer is the fingerprint of whatever made the tokens; empty if the client did.
+	tokenizer  string
+	firstIndex int32
+	choices    []*choice
+	timeline   *timeline
 }
 
-// Stream passes a request's events to emit. Without an error, the last is a Finish.
-func (r *Relay) Stream(ctx context.Context, request Request, emit func(*batonv1.Event) error) error {
-	return r.admit(ctx, &request, func(ctx context.Context, progress func()) (err error) {
-		g := &generation{
-			Request:  request,
-			relay:    r,
-			id:       strings.ToLower(cryptorand.Text()),
-			stage:    text.NewStage(request.Parameters.GetStop()),
-			timeline: timeline{arrived: request.Arrived, admitted: time.Now()},
+// generate has one of the gateway's models answer. No prompt runs until all are known to fit.
+func (a *admitted) generate(ctx context.Context, model string, out *output) error {
+	generations, promptTokens := make([]*generation, max(1, len(a.Prompts))), 0
+	for i := range generations {
+		g := &generation{admitted: a, out: out, model: model, id: newID(), firstIndex: int32(i * a.perPrompt()), timeline: newTimeline(a.history, model)}
+		if err := g.prepare(ctx, i); err != nil {
+			return err
 		}
-		g.emit = func(event *batonv1.Event) error {
-			progress()
-			event.RequestId, event.Model = g.id, g.Model
-			return emit(event)
-		}
-		g.Parameters = cmp.Or(proto.CloneOf(g.Parameters), &batonv1.Parameters{})
-		if g.Parameters.Seed == nil {
-			g.Parameters.Seed = new(rand.Int64())
-		}
-		if len(g.Tokens) == 0 {
-			if g.Tokens, g.tokenizer, err = r.tokenize(ctx, request); err != nil {
-				return err
-			}
-		}
-		g.timeline.tokenized = time.Now()
-		return r.onDecoder(g.Model, g.route, func(decoder policy.Candidate) (bool, error) {
-			err := g.decodeOn(ctx, decoder)
-			again := g.timeline.tokens == 0 && anotherMayServe(ctx, err)
-			if again {
-				g.timeline.fallbacks = append(g.timeline.fallbacks, err.Error())
-			}
-			return again, err
-		})
-	})
-}
-
-// Complete is Stream with the events joined.
-func (r *Relay) Complete(ctx context.Context, request Request) (*batonv1.Completion, error) {
-	var answer strings.Builder
-	choice := new(batonv1.Choice)
-	completion := &batonv1.Completion{Choices: []*batonv1.Choice{choice}}
-	err := r.Stream(ctx, request, func(event *batonv1.Event) error {
-		answer.WriteString(event.GetDelta().GetText())
-		choice.TokenIds = append(choice.TokenIds, event.GetDelta().GetTokenIds()...)
-		if finish := event.GetFinish(); finish != nil {
-			choice.Text, choice.FinishReason = answer.String(), finish.GetReason()
-			completion.RequestId, completion.Model = event.GetRequestId(), event.GetModel()
-			completion.Usage, completion.Record = finish.GetUsage(), finish.GetRecord()
-		}
-		return nil
-	})
-	if err != nil {
-		return nil, err
+		generations[i], promptTokens = g, promptTokens+len(g.start.GetPrompt())
 	}
-	return completion, nil
+	if err := a.caller.account.Reserve(promptTokens); err != nil {
+		return err
+	}
+	out.open(model, promptTokens)
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(max(1, answersAtOnce/a.perPrompt()))
+	for _, g := range generations {
+		group.Go(func() error { return g.run(ctx) })
+	}
+	err := group.Wait()
+	if !out.begun() && anotherMayServe(context.WithoutCancel(ctx), err) {
+		a.caller.account.Spend(-promptTokens)
+	}
+	return err
+}
+
+func (g *generation) prepare(ctx context.Context, index int) (err error) {
+	g.start = &batonv1.DecodeStart{Parameters: cmp.Or(proto.CloneOf(g.Parameters), &batonv1.Parameters{})}
+	if g.start.Parameters.Seed == nil {
+		g.start.Parameters.Seed = new(rand.Int64())
+	}
+	if g.Chat == nil {
+		g.start.Prompt = g.Prompts[index].GetTokenIds()
+	}
+	if len(g.start.GetPrompt()) == 0 {
+		started := time.Now()
+		var prompt *batonv1.TokenizedPrompt
+		if prompt, g.tokenizer, err = g.relay.tokenize(ctx, g.model, g.toTokenize(index)); err != nil {
+			return err
+		}
+		g.start.Prompt, g.start.Form, g.timeline.tokenizing = prompt.GetTokenIds(), prompt.GetForm(), time.Since(started)
+	}
+	for range g.perPrompt() {
+		g.choices = append(g.choices, &choice{stage: text.NewStage(g.start.GetForm(), g.Parameters.GetStop()), minTokens: g.Parameters.GetMinTokens()})
+	}
+	decoder, err := g.route(g.relay.Fleet.View(g.model))
+	if err != nil {
+		return err
+	}
+	return checkVocabulary(g.start, decoder.GetVocabularySize())
+}
+
+func (g *generation) run(ctx context.Context) error {
+	return g.relay.onDecoder(g.model, g.route, func(decoder policy.Candidate) (bool, error) {
+		err := g.decodeOn(ctx, decoder)
+		again := !g.timeline.begun() && anotherMayServe(ctx, err)
+		if again {
+			g.timeline.fallbacks = append(g.timeline.fallbacks, err.Error())
+		}
+		return again, err
+	})
 }
 
 // route picks the decode worker, and whether to split.
@@ -101,7 +113,7 @@ func (g *generation) route(view fleet.View) (policy.Candidate, error) {
 	if len(decoders) == 0 {
 		return policy.Candidate{}, errNoDecoder
 	}
-	decoder, ok := policy.Decoder(decoders, len(g.Tokens))
+	decoder, ok := policy.Decoder(decoders, len(g.start.GetPrompt()))
 	if !ok {
 		var longest int32
 		for _, c := range decoders {
@@ -109,17 +121,14 @@ func (g *generation) route(view fleet.View) (policy.Candidate, error) {
 		}
 		return decoder, &Error{
 			Code: codes.InvalidArgument, Field: g.promptField(), Reason: "context_length_exceeded",
-			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(g.Tokens), longest),
+			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(g.start.GetPrompt()), longest),
 		}
 	}
-	g.split = policy.Splits(g.relay.Split, decoder, view.Prefillers, len(g.Tokens))
+	g.start.AwaitKv = policy.Splits(g.relay.Split, decoder, view.Prefillers, len(g.start.GetPrompt()))
 	return decoder, nil
 }
 
 func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) error {
-	if err := g.checkVocabulary(decoder.GetVocabularySize()); err != nil {
-		return err
-	}
 	conn, release, err := g.relay.Workers.Get(peer(decoder))
 	if err != nil {
 		return err
@@ -140,10 +149,12 @@ func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) err
 	}
 	g.timeline.decoder, g.timeline.prefiller = decoder.GetId(), ""
 
+	start := &batonv1.DecodeStart{
+		Incarnation: decoder.GetIncarnation(), Prompt: g.start.GetPrompt(), Parameters: g.start.GetParameters(),
+		Form: g.start.GetForm(), AwaitKv: g.start.GetAwaitKv(),
+	}
 	// If a Send fails, the next Recv says why.
-	_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: &batonv1.DecodeStart{
-		Incarnation: decoder.GetIncarnation(), Prompt: g.Tokens, Parameters: g.Parameters, AwaitKv: g.split,
-	}}})
+	_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: start}})
 	endPrefill := func() {}
 	defer func() { endPrefill() }()
 	for {
@@ -156,7 +167,7 @@ func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) err
 			source.Lease, endPrefill = g.dispatch(ctx, decoder)
 			_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: source}})
 		} else if token := response.GetToken(); token != nil {
-			finished, err := g.deliver(token)
+			finished, err := g.deliver(token, stream)
 			if finished || err != nil {
 				return err
 			}
@@ -169,11 +180,11 @@ func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) err
 // dispatch finds a prefill worker that takes the prompt. Without one the lease is nil,
 // and the reasons are in the record. end withdraws whatever is left of the job.
 func (g *generation) dispatch(ctx context.Context, decoder policy.Candidate) (lease *batonv1.Lease, end func()) {
-	tokens := g.Tokens[:len(g.Tokens)-1]
+	tokens := g.start.GetPrompt()[:len(g.start.GetPrompt())-1]
 	var tried []string
 	for len(tried) < attempts && ctx.Err() == nil {
-		prefiller, release, err := g.relay.Fleet.Claim(g.Model, len(tokens), func(view fleet.View) (policy.Candidate, error) {
-			return policy.Prefiller(without(view.Prefillers, tried), decoder, len(g.Tokens))
+		prefiller, release, err := g.relay.Fleet.Claim(g.model, len(tokens), func(view fleet.View) (policy.Candidate, error) {
+			return policy.Prefiller(without(view.Prefillers, tried), decoder, len(g.start.GetPrompt()))
 		})
 		if err != nil {
 			if len(tried) == 0 {
@@ -199,22 +210,27 @@ func (g *generation) dispatch(ctx context.Context, decoder policy.Candidate) (le
 	return nil, func() {}
 }
 
-func (g *generation) deliver(token *batonv1.Token) (finished bool, err error) {
-	elapsed := g.timeline.addToken(time.Now(), token.GetReport())
-	reason := token.GetFinishReason()
-	visible, stopped := g.stage.Add(token.GetPiece(), reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED)
-	if stopped {
-		reason = batonv1.FinishReason_FINISH_REASON_STOP
+// deliver reports whether the prompt's last answer has finished.
+func (g *generation) deliver(token *batonv1.Token, stream grpc.BidiStreamingClient[batonv1.DecodeRequest, batonv1.DecodeResponse]) (bool, error) {
+	index := token.GetIndex()
+	if index < 0 || int(index) >= len(g.choices) {
+		return false, &Error{Code: codes.Internal, Message: fmt.Sprintf("%s sent a token for answer %d of %d", g.timeline.decoder, index, len(g.choices))}
 	}
-	err = g.emit(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: &batonv1.Delta{
-		TokenIds: []int32{token.GetId()}, Text: visible, ElapsedMs: stats.Milliseconds(elapsed),
-	}}})
-	if err != nil || reason == batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
+	g.timeline.addReport(token.GetReport())
+	c := g.choices[index]
+	// The worker runs on until it hears of a stop string.
+	if c.finished {
+		return false, nil
+	}
+	delta, reason := c.add(token)
+	delta.Index, delta.ElapsedMs = g.firstIndex+index, g.timeline.addToken(index)
+	if err := g.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}); err != nil || !c.finished {
 		return false, err
 	}
-	return true, g.emit(&batonv1.Event{Kind: &batonv1.Event_Finish{Finish: &batonv1.Finish{
-		Reason: reason,
-		Usage:  &batonv1.Usage{PromptTokens: int32(len(g.Tokens)), CompletionTokens: int32(g.timeline.tokens)},
-		Record: g.timeline.record(),
-	}}})
+	allFinished := !slices.ContainsFunc(g.choices, func(other *choice) bool { return !other.finished })
+	if !allFinished {
+		_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Stop{Stop: index}})
+	}
+	finish := &batonv1.Finish{Index: g.firstIndex + index, Reason: reason, Record: g.timeline.record()}
+	return allFinished, g.out.send(&batonv1.Event{Kind: &batonv1.Event_Finish{Finish: finish}})
 }

@@ -1,105 +1,117 @@
 package relay
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
-	"math"
 	"slices"
-	"time"
+
+	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/schema"
 )
 
+// The limits on a request's lists.
 const (
-	maxStops     = 64
-	maxStopBytes = 1024
+	MaxAnswers  = 2048
+	MaxMessages = 8192
+	MaxTools    = 512
 )
 
-// Request is a generation, from any front. It has one of Prompt, Tokens and Messages.
+// Request is a generation, from any front. It has either Prompts or Chat.
 type Request struct {
-	Arrived    time.Time
 	Model      string
-	Prompt     string
-	Tokens     []int32
-	Messages   []*batonv1.ChatMessage
+	Prompts    []*batonv1.Prompt
+	Chat       *batonv1.ChatRequest
 	Parameters *batonv1.Parameters
-	// Chat says that Messages is what the client meant to give.
-	Chat bool
+	CacheHints *batonv1.CacheHints
+	// mixed is set if the client gave its prompt in more than one way.
+	mixed bool
+}
+
+// ForGenerate returns the Request that r means.
+func ForGenerate(r *batonv1.GenerateRequest) Request {
+	request := Request{Model: r.GetModel(), Prompts: r.GetPrompts(), Parameters: r.GetParameters(), CacheHints: r.GetCacheHints()}
+	if r.GetPrompt() != "" || len(r.GetPromptTokenIds()) > 0 {
+		request.Prompts, request.mixed = []*batonv1.Prompt{{Text: r.GetPrompt(), TokenIds: r.GetPromptTokenIds()}}, len(r.GetPrompts()) > 0
+	}
+	return request
+}
+
+// ForChat returns the Request that r means.
+func ForChat(r *batonv1.ChatRequest) Request {
+	return Request{Model: r.GetModel(), Chat: r, Parameters: r.GetParameters(), CacheHints: r.GetCacheHints()}
+}
+
+// ForTokenize returns the Request that r means.
+func ForTokenize(r *batonv1.TokenizeRequest) Request {
+	request := ForGenerate(&batonv1.GenerateRequest{Prompt: r.GetPrompt()})
+	if chat := r.GetChat(); chat != nil {
+		request = ForChat(chat)
+	} else if len(r.GetMessages()) > 0 {
+		request = ForChat(&batonv1.ChatRequest{Messages: r.GetMessages()})
+	}
+	request.Model = cmp.Or(r.GetModel(), request.Model)
+	request.mixed = request.Chat != nil && r.GetPrompt() != "" || r.GetChat() != nil && len(r.GetMessages()) > 0
+	return request
+}
+
+func (r Request) perPrompt() int { return int(max(1, r.Parameters.GetN())) }
+
+// Answers returns how many answers the request asks for.
+func (r Request) Answers() int { return max(1, len(r.Prompts)) * r.perPrompt() }
+
+func (r Request) namesTokens() bool {
+	return len(r.Parameters.GetLogitBias()) > 0 || slices.ContainsFunc(r.Prompts, func(p *batonv1.Prompt) bool { return len(p.GetTokenIds()) > 0 })
+}
+
+func (r Request) toTokenize(index int) *batonv1.TokenizeRequest {
+	if r.Chat != nil {
+		return &batonv1.TokenizeRequest{Chat: r.Chat}
+	}
+	return &batonv1.TokenizeRequest{Prompt: r.Prompts[index].GetText()}
 }
 
 func (r Request) promptField() string {
-	if r.Chat {
+	if r.Chat != nil {
 		return "messages"
 	}
 	return "prompt"
 }
 
+// TooMany refuses a list for its length.
+func TooMany(field string, limit int) error {
+	return Invalid(field, fmt.Sprintf("may have %d items at most", limit))
+}
+
 func (r Request) check() error {
+	if err := cmp.Or(r.checkPrompts(), checkChat(r.Chat), checkParameters(cmp.Or(r.Parameters, &batonv1.Parameters{}))); err != nil {
+		return err
+	}
+	if r.Answers() > MaxAnswers {
+		return Invalid("prompt", fmt.Sprintf("and n ask for %d answers, and may ask for %d", r.Answers(), MaxAnswers))
+	}
+	err := answer.CheckSchemas(r.Chat.GetTools(), r.Parameters.GetResponseFormat())
+	if refused, ok := errors.AsType[*answer.SchemaError](err); ok {
+		failure := &Error{Code: codes.InvalidArgument, Field: refused.Field, Reason: "invalid_schema", Message: err.Error()}
+		if _, ok := errors.AsType[schema.UnsupportedError](err); ok {
+			failure.Reason = "unsupported_keyword"
+		}
+		return failure
+	}
+	return err
+}
+
+func (r Request) checkPrompts() error {
+	both := func(p *batonv1.Prompt) bool { return p.GetText() != "" && len(p.GetTokenIds()) > 0 }
+	neither := func(p *batonv1.Prompt) bool { return p.GetText() == "" && len(p.GetTokenIds()) == 0 }
 	switch {
-	case r.Prompt == "" && len(r.Tokens) == 0 && len(r.Messages) == 0:
+	case r.mixed || slices.ContainsFunc(r.Prompts, both):
+		return Invalid("prompt", "must be given in one way only: as text, token ids, a list or messages")
+	case len(r.Prompts)+len(r.Chat.GetMessages()) == 0 || slices.ContainsFunc(r.Prompts, neither):
 		return Invalid(r.promptField(), "must not be empty")
-	case r.Prompt != "" && len(r.Tokens)+len(r.Messages) > 0:
-		return Invalid("prompt", "cannot be combined with token ids or messages")
-	}
-	for i, message := range r.Messages {
-		if !slices.Contains([]string{"system", "developer", "user", "assistant"}, message.GetRole()) {
-			return Invalid(fmt.Sprintf("messages[%d].role", i), fmt.Sprintf("must be system, developer, user or assistant, not %.40q", message.GetRole()))
-		}
-	}
-	if r.Parameters == nil {
-		return nil
-	}
-	return checkParameters(r.Parameters)
-}
-
-func checkParameters(p *batonv1.Parameters) error {
-	for _, bounded := range []struct {
-		name      string
-		value     *float64
-		low, high float64
-	}{
-		{"temperature", p.Temperature, 0, 2},
-		{"top_p", p.TopP, 0, 1},
-		{"min_p", p.MinP, 0, 1},
-		{"presence_penalty", p.PresencePenalty, -2, 2},
-		{"frequency_penalty", p.FrequencyPenalty, -2, 2},
-		{"repetition_penalty", p.RepetitionPenalty, 0.01, 2},
-	} {
-		if v := bounded.value; v != nil && (math.IsNaN(*v) || *v < bounded.low || *v > bounded.high) {
-			return Invalid(bounded.name, fmt.Sprintf("must be from %g to %g, not %g", bounded.low, bounded.high, *v))
-		}
-	}
-	for _, bias := range p.GetLogitBias() {
-		if math.IsNaN(bias) || math.Abs(bias) > 100 {
-			return Invalid("logit_bias", fmt.Sprintf("takes values from -100 to 100, not %g", bias))
-		}
-	}
-	switch {
-	case p.MaxTokens != nil && p.GetMaxTokens() < 1:
-		return Invalid("max_tokens", fmt.Sprintf("must be at least 1, not %d", p.GetMaxTokens()))
-	case p.GetTopK() < -1:
-		return Invalid("top_k", "must be positive, or 0 or -1 to keep every token")
-	case len(p.GetStop()) > maxStops:
-		return Invalid("stop", fmt.Sprintf("takes at most %d strings", maxStops))
-	case slices.ContainsFunc(p.GetStop(), func(stop string) bool { return stop == "" || len(stop) > maxStopBytes }):
-		return Invalid("stop", fmt.Sprintf("takes strings of 1 to %d bytes", maxStopBytes))
-	}
-	return nil
-}
-
-// checkVocabulary refuses the token ids that a worker does not have.
-func (r Request) checkVocabulary(size int32) error {
-	outside := func(field string, token int32) error {
-		return Invalid(field, fmt.Sprintf("has the token id %d, but the model's ids run from 0 to %d", token, size-1))
-	}
-	for _, token := range r.Tokens {
-		if token < 0 || token >= size {
-			return outside("prompt", token)
-		}
-	}
-	for token := range r.Parameters.GetLogitBias() {
-		if token < 0 || token >= size {
-			return outside("logit_bias", token)
-		}
 	}
 	return nil
 }

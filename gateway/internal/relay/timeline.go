@@ -2,33 +2,52 @@ package relay
 
 import (
 	"cmp"
+	"slices"
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/stats"
 )
 
-// timeline gathers what goes into a request's record.
+// timeline gathers what goes into the record of one prompt.
 type timeline struct {
-	arrived, admitted, tokenized time.Time
-	firstToken, lastToken        time.Time
-	tokens                       int
-	gaps                         []time.Duration
-	prefiller, decoder           string
-	fallbacks                    []string
+	history
+	answeredBy         string
+	tokenizing         time.Duration
+	firstToken         time.Time
+	lastTokens         map[int32]time.Time // of each answer
+	gaps               []time.Duration
+	prefiller, decoder string
 	// The first report has the times to the first token; the latest has the counts.
 	firstReport, latestReport *batonv1.DecodeReport
 }
 
-func (t *timeline) addToken(now time.Time, report *batonv1.DecodeReport) (sinceArrival time.Duration) {
-	if t.tokens == 0 {
-		t.firstToken, t.firstReport = now, report
-	} else {
-		t.gaps = append(t.gaps, now.Sub(t.lastToken))
+// history is what happened to a request before its model was settled.
+type history struct {
+	arrived, admitted time.Time
+	coldStart         time.Duration
+	fallbacks         []string
+}
+
+func newTimeline(h history, answeredBy string) *timeline {
+	h.fallbacks = slices.Clone(h.fallbacks)
+	return &timeline{history: h, answeredBy: answeredBy, lastTokens: map[int32]time.Time{}}
+}
+
+func (t *timeline) begun() bool { return !t.firstToken.IsZero() }
+
+func (t *timeline) addReport(report *batonv1.DecodeReport) {
+	t.firstReport, t.latestReport = cmp.Or(t.firstReport, report), cmp.Or(report, t.latestReport)
+}
+
+// addToken returns the milliseconds since the request arrived.
+func (t *timeline) addToken(answer int32) float64 {
+	now := time.Now()
+	if last, ok := t.lastTokens[answer]; ok {
+		t.gaps = append(t.gaps, now.Sub(last))
 	}
-	t.tokens++
-	t.lastToken, t.latestReport = now, cmp.Or(report, t.latestReport)
-	return now.Sub(t.arrived)
+	t.firstToken, t.lastTokens[answer] = cmp.Or(t.firstToken, now), now
+	return stats.Milliseconds(now.Sub(t.arrived))
 }
 
 func (t *timeline) record() *batonv1.Record {
@@ -39,10 +58,14 @@ func (t *timeline) record() *batonv1.Record {
 		KvBytes:              report.GetKvBytes(),
 		PromptTokensOnDecode: report.GetPromptTokensComputed(),
 		Preemptions:          report.GetPreemptions(),
-		Fallbacks:            t.fallbacks,
+		Fallbacks:            slices.Clone(t.fallbacks),
+		AnsweredBy:           t.answeredBy,
 		TtftMs:               stats.Milliseconds(t.firstToken.Sub(t.arrived)),
 		StagesMs:             t.stages(),
 		ItlMs:                stats.Percentiles(t.gaps),
+	}
+	if t.coldStart > 0 {
+		record.ColdStartMs = new(stats.Milliseconds(t.coldStart))
 	}
 	if report.GetKvBytes() > 0 {
 		record.Route, record.PrefillWorker = "split", t.prefiller
@@ -63,7 +86,7 @@ func (t *timeline) stages() *batonv1.Stages {
 	}
 	return &batonv1.Stages{
 		Admit:     take(t.admitted.Sub(t.arrived)),
-		Tokenize:  take(t.tokenized.Sub(t.admitted)),
+		Tokenize:  take(t.tokenizing),
 		FirstStep: take(t.firstReport.GetFirstStep().AsDuration()),
 		Prefill:   take(t.firstReport.GetPrefill().AsDuration()),
 		Transfer:  take(t.firstReport.GetTransfer().AsDuration()),

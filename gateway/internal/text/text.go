@@ -1,64 +1,95 @@
-// Package text turns token pieces into what a client may see: whole characters,
-// and nothing of a stop string. How the bytes are cut into pieces makes no difference.
+// Package text turns token pieces into what a client may see: whole characters, sorted into
+// reasoning, text and tool calls, with nothing of a stop string. How the bytes are cut into
+// pieces makes no difference.
 package text
 
 import (
-	"bytes"
+	"slices"
+	"strings"
 	"unicode/utf8"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/answer"
 )
 
 // Stage is the text of one answer.
 type Stage struct {
-	stops [][]byte
+	splitter *answer.Splitter
+	stops    []string
 	// partial is the start of a character.
 	partial []byte
-	// held is text that may turn out to begin a stop string.
-	held []byte
+	// held is text that may turn out to begin a stop string; after a stop, all from that string on.
+	held string
 }
 
-// NewStage returns a stage that ends before any of the stop strings, which must not be empty.
-func NewStage(stops []string) *Stage {
-	s := new(Stage)
-	for _, stop := range stops {
-		s.stops = append(s.stops, []byte(stop))
-	}
-	return s
+// NewStage returns a stage whose text ends before any of the stop strings, which must not be empty.
+// They do not apply to reasoning or to calls.
+func NewStage(form *batonv1.AnswerForm, stops []string) *Stage {
+	return &Stage{splitter: answer.NewSplitter(form), stops: stops}
 }
 
-// Add takes the next piece and returns the text that is now certain; with last, all
-// that is left. Bytes that are no character become U+FFFD.
-func (s *Stage) Add(piece []byte, last bool) (text string, stopped bool) {
-	s.partial = append(s.partial, piece...)
-	for len(s.partial) > 0 && (last || utf8.FullRune(s.partial)) {
+// Piece is a token's bytes.
+type Piece struct {
+	Bytes []byte
+	Last  bool
+	// TooEarly keeps a stop string that ends in this piece from counting.
+	TooEarly bool
+}
+
+// Add returns the parts that are now certain; with the last piece, all that are left.
+// Bytes that are no character become U+FFFD.
+func (s *Stage) Add(piece Piece) (parts []answer.Part, stopped bool) {
+	var whole []byte
+	s.partial = append(s.partial, piece.Bytes...)
+	for len(s.partial) > 0 && (piece.Last || utf8.FullRune(s.partial)) {
 		r, size := utf8.DecodeRune(s.partial)
-		s.partial = s.partial[size:]
-		s.held = utf8.AppendRune(s.held, r)
-		if length := s.stopAtEnd(); length > 0 {
-			return string(s.held[:len(s.held)-length]), true
+		s.partial, whole = s.partial[size:], utf8.AppendRune(whole, r)
+	}
+	release := func(length int) {
+		if length > 0 {
+			parts, s.held = append(parts, answer.Part{Kind: answer.Content, Text: s.held[:length]}), s.held[length:]
+		}
+	}
+	for _, part := range s.splitter.Add(string(whole), piece.Last) {
+		if part.Kind != answer.Content {
+			release(len(s.held))
+			parts = append(parts, part)
+			continue
+		}
+		searched := len(s.held)
+		s.held += part.Text
+		if start, found := s.firstStop(searched); found && !piece.TooEarly {
+			release(start)
+			return parts, true
 		}
 	}
 	certain := 0
-	for certain < len(s.held) && (last || !s.beginsStop(s.held[certain:])) {
+	for certain < len(s.held) && (piece.Last || !s.beginsStop(s.held[certain:])) {
 		certain++
 	}
-	text, s.held = string(s.held[:certain]), s.held[certain:]
-	return text, false
+	release(certain)
+	return parts, false
 }
 
-func (s *Stage) stopAtEnd() (longest int) {
-	for _, stop := range s.stops {
-		if bytes.HasSuffix(s.held, stop) {
-			longest = max(longest, len(stop))
+// Withheld returns how many of the latest bytes have not been released.
+func (s *Stage) Withheld() int { return len(s.held) + s.splitter.Held() + len(s.partial) }
+
+// firstStop finds the stop string that is complete first, past the bytes already searched.
+func (s *Stage) firstStop(searched int) (start int, found bool) {
+	for end := searched + 1; end <= len(s.held); end++ {
+		start = end
+		for _, stop := range s.stops {
+			if strings.HasSuffix(s.held[:end], stop) {
+				start = min(start, end-len(stop))
+			}
+		}
+		if start < end {
+			return start, true
 		}
 	}
-	return longest
+	return 0, false
 }
 
-func (s *Stage) beginsStop(text []byte) bool {
-	for _, stop := range s.stops {
-		if bytes.HasPrefix(stop, text) {
-			return true
-		}
-	}
-	return false
+func (s *Stage) beginsStop(text string) bool {
+	return slices.ContainsFunc(s.stops, func(stop string) bool { return strings.HasPrefix(stop, text) })
 }

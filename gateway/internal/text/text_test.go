@@ -1,12 +1,16 @@
 package text
 
 import (
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"unicode/utf8"
 
 	"pgregory.net/rapid"
 
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/answer"
 	"github.com/baton/baton/services/fixtures"
 )
 
@@ -34,14 +38,17 @@ func TestAnyCutIntoPiecesGivesTheSameText(t *testing.T) {
 	fixtures.Property(t, func(t *rapid.T) {
 		raw := joined(1, 20, "a", "b", "é", "è", "字", "😀", "\xff", "\xe5\xad", "\x97").Draw(t, "raw")
 		stops := rapid.SliceOfN(joined(1, 3, "a", "b", "é", "字", "😀", "\ufffd"), 0, 3).Draw(t, "stops")
-		stage, got, stopped := NewStage(stops), "", false
+		stage, got, stopped := NewStage(nil, stops), "", false
 		for rest := raw; rest != "" && !stopped; {
 			size := min(len(rest), rapid.IntRange(0, 5).Draw(t, "piece"))
-			var delta string
-			if delta, stopped = stage.Add([]byte(rest[:size]), size == len(rest)); !utf8.ValidString(delta) {
-				t.Fatalf("the delta %q is not UTF-8", delta)
+			var parts []answer.Part
+			parts, stopped = stage.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
+			for _, part := range parts {
+				if got += part.Text; !utf8.ValidString(part.Text) {
+					t.Fatalf("the delta %q is not UTF-8", part.Text)
+				}
 			}
-			got, rest = got+delta, rest[size:]
+			rest = rest[size:]
 		}
 		if want, wantStopped := visible(raw, stops); got != want || stopped != wantStopped {
 			t.Fatalf("got %q, %t; want %q, %t", got, stopped, want, wantStopped)
@@ -49,11 +56,58 @@ func TestAnyCutIntoPiecesGivesTheSameText(t *testing.T) {
 	})
 }
 
-func TestTextIsHeldNoLongerThanItMust(t *testing.T) {
-	stage := NewStage([]string{"END"})
-	for _, c := range [][2]string{{"the E", "the "}, {"N", ""}, {"d\xc3", "ENd"}, {"\xa9", "é"}} {
-		if got, _ := stage.Add([]byte(c[0]), false); got != c[1] {
-			t.Errorf("%q released %q, want %q", c[0], got, c[1])
+// show writes parts with a digit for each change of kind.
+func show(parts []answer.Part) (shown string) {
+	for i, part := range parts {
+		if i == 0 || part.Kind != parts[i-1].Kind || part.Kind == answer.Call {
+			shown += strconv.Itoa(int(part.Kind))
 		}
+		shown += part.Text
+	}
+	return shown
+}
+
+func TestAnyCutGivesTheSameReasoningTextAndCalls(t *testing.T) {
+	words := []string{"<t>", "</t>", "<c>", "(", ":", `{"a":`, `"}\""`, "}", ");(", ")", " ", "\n", "x", "é", "\xc3", "<", "END", "EN"}
+	fixtures.Property(t, func(t *rapid.T) {
+		form := &batonv1.AnswerForm{
+			Reasoning: &batonv1.ReasoningForm{Open: "<t>", Close: "</t>", Begun: rapid.Bool().Draw(t, "begun")},
+			Calls: &batonv1.CallForm{
+				Trigger: "<c>", Open: "(", Middle: ":", Between: ");(", Close: ")",
+				AfterText: rapid.Bool().Draw(t, "after text"), Required: rapid.Bool().Draw(t, "required"),
+			},
+		}
+		raw, stops := strings.Join(rapid.SliceOfN(rapid.SampledFrom(words), 1, 30).Draw(t, "raw"), ""), []string{"END", "x\nx"}
+		want, wantStopped := NewStage(form, stops).Add(Piece{Bytes: []byte(raw), Last: true})
+		var got []answer.Part
+		stage, stopped := NewStage(form, stops), false
+		for rest := raw; rest != "" && !stopped; {
+			size := min(len(rest), rapid.IntRange(0, 6).Draw(t, "piece"))
+			var parts []answer.Part
+			parts, stopped = stage.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
+			got, rest = append(got, parts...), rest[size:]
+		}
+		if show(got) != show(want) || stopped != wantStopped {
+			t.Fatalf("got %q, %t; want %q, %t", show(got), stopped, show(want), wantStopped)
+		}
+	})
+}
+
+func TestTextIsHeldNoLongerThanItMust(t *testing.T) {
+	stage := NewStage(nil, []string{"END"})
+	for _, c := range [][2]string{{"the E", "1the "}, {"N", ""}, {"d\xc3", "1ENd"}, {"\xa9", "1é"}} {
+		if got, _ := stage.Add(Piece{Bytes: []byte(c[0])}); show(got) != c[1] {
+			t.Errorf("%q released %q, want %q", c[0], show(got), c[1])
+		}
+	}
+}
+
+func TestStopStringsSpareReasoningAndEarlyText(t *testing.T) {
+	stage := NewStage(&batonv1.AnswerForm{Reasoning: &batonv1.ReasoningForm{Open: "<t>", Close: "</t>"}}, []string{"."})
+	first, _ := stage.Add(Piece{Bytes: []byte("<t>a.b</t>")})
+	early, _ := stage.Add(Piece{Bytes: []byte("c."), TooEarly: true})
+	late, stopped := stage.Add(Piece{Bytes: []byte("d.e")})
+	if got := show(slices.Concat(first, early, late)); got != "0a.b1c.d" || !stopped || stage.Withheld() != len(".e") {
+		t.Errorf("got %q, %t, with %d bytes withheld", got, stopped, stage.Withheld())
 	}
 }

@@ -9,6 +9,7 @@ package batonv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,12 +22,14 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Presence is published by every warm worker, each second and when its load changes.
+// Presence is published by every worker, each second and when its load changes.
 type Presence struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Worker *Worker                `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
 	// The worker is shutting down.
-	Leaving       bool `protobuf:"varint,2,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	Leaving bool `protobuf:"varint,2,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	// The worker takes no work yet, and has no fingerprint or capacity.
+	Loading       bool `protobuf:"varint,3,opt,name=loading,proto3" json:"loading,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -71,6 +74,13 @@ func (x *Presence) GetWorker() *Worker {
 func (x *Presence) GetLeaving() bool {
 	if x != nil {
 		return x.Leaving
+	}
+	return false
+}
+
+func (x *Presence) GetLoading() bool {
+	if x != nil {
+		return x.Loading
 	}
 	return false
 }
@@ -166,7 +176,9 @@ type PrefillJob struct {
 	Fingerprint *Fingerprint `protobuf:"bytes,2,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
 	TokenCount  int32        `protobuf:"varint,3,opt,name=token_count,json=tokenCount,proto3" json:"token_count,omitempty"`
 	// The prompt without its last token. Left out if the broker's limit is too small.
-	Tokens        []int32 `protobuf:"varint,4,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	Tokens []int32 `protobuf:"varint,4,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	// Until the client's deadline, if it has one.
+	TimeLeft      *durationpb.Duration `protobuf:"bytes,5,opt,name=time_left,json=timeLeft,proto3" json:"time_left,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -225,6 +237,13 @@ func (x *PrefillJob) GetTokenCount() int32 {
 func (x *PrefillJob) GetTokens() []int32 {
 	if x != nil {
 		return x.Tokens
+	}
+	return nil
+}
+
+func (x *PrefillJob) GetTimeLeft() *durationpb.Duration {
+	if x != nil {
+		return x.TimeLeft
 	}
 	return nil
 }
@@ -315,21 +334,23 @@ var File_baton_v1_bus_proto protoreflect.FileDescriptor
 
 const file_baton_v1_bus_proto_rawDesc = "" +
 	"\n" +
-	"\x12baton/v1/bus.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\"N\n" +
+	"\x12baton/v1/bus.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"h\n" +
 	"\bPresence\x12(\n" +
 	"\x06worker\x18\x01 \x01(\v2\x10.baton.v1.WorkerR\x06worker\x12\x18\n" +
-	"\aleaving\x18\x02 \x01(\bR\aleaving\"m\n" +
+	"\aleaving\x18\x02 \x01(\bR\aleaving\x12\x18\n" +
+	"\aloading\x18\x03 \x01(\bR\aloading\"m\n" +
 	"\x0ePrefillCommand\x12(\n" +
 	"\x03job\x18\x01 \x01(\v2\x14.baton.v1.PrefillJobH\x00R\x03job\x12)\n" +
 	"\x06cancel\x18\x02 \x01(\v2\x0f.baton.v1.JobIDH\x00R\x06cancelB\x06\n" +
-	"\x04kind\"\x9f\x01\n" +
+	"\x04kind\"\xd7\x01\n" +
 	"\n" +
 	"PrefillJob\x12\x1f\n" +
 	"\x02id\x18\x01 \x01(\v2\x0f.baton.v1.JobIDR\x02id\x127\n" +
 	"\vfingerprint\x18\x02 \x01(\v2\x15.baton.v1.FingerprintR\vfingerprint\x12\x1f\n" +
 	"\vtoken_count\x18\x03 \x01(\x05R\n" +
 	"tokenCount\x12\x16\n" +
-	"\x06tokens\x18\x04 \x03(\x05R\x06tokens\"[\n" +
+	"\x06tokens\x18\x04 \x03(\x05R\x06tokens\x126\n" +
+	"\ttime_left\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\btimeLeft\"[\n" +
 	"\fPrefillReply\x12'\n" +
 	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseH\x00R\x05lease\x12\x1a\n" +
 	"\arefusal\x18\x02 \x01(\tH\x00R\arefusalB\x06\n" +
@@ -349,14 +370,15 @@ func file_baton_v1_bus_proto_rawDescGZIP() []byte {
 
 var file_baton_v1_bus_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_baton_v1_bus_proto_goTypes = []any{
-	(*Presence)(nil),       // 0: baton.v1.Presence
-	(*PrefillCommand)(nil), // 1: baton.v1.PrefillCommand
-	(*PrefillJob)(nil),     // 2: baton.v1.PrefillJob
-	(*PrefillReply)(nil),   // 3: baton.v1.PrefillReply
-	(*Worker)(nil),         // 4: baton.v1.Worker
-	(*JobID)(nil),          // 5: baton.v1.JobID
-	(*Fingerprint)(nil),    // 6: baton.v1.Fingerprint
-	(*Lease)(nil),          // 7: baton.v1.Lease
+	(*Presence)(nil),            // 0: baton.v1.Presence
+	(*PrefillCommand)(nil),      // 1: baton.v1.PrefillCommand
+	(*PrefillJob)(nil),          // 2: baton.v1.PrefillJob
+	(*PrefillReply)(nil),        // 3: baton.v1.PrefillReply
+	(*Worker)(nil),              // 4: baton.v1.Worker
+	(*JobID)(nil),               // 5: baton.v1.JobID
+	(*Fingerprint)(nil),         // 6: baton.v1.Fingerprint
+	(*durationpb.Duration)(nil), // 7: google.protobuf.Duration
+	(*Lease)(nil),               // 8: baton.v1.Lease
 }
 var file_baton_v1_bus_proto_depIdxs = []int32{
 	4, // 0: baton.v1.Presence.worker:type_name -> baton.v1.Worker
@@ -364,12 +386,13 @@ var file_baton_v1_bus_proto_depIdxs = []int32{
 	5, // 2: baton.v1.PrefillCommand.cancel:type_name -> baton.v1.JobID
 	5, // 3: baton.v1.PrefillJob.id:type_name -> baton.v1.JobID
 	6, // 4: baton.v1.PrefillJob.fingerprint:type_name -> baton.v1.Fingerprint
-	7, // 5: baton.v1.PrefillReply.lease:type_name -> baton.v1.Lease
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	7, // 5: baton.v1.PrefillJob.time_left:type_name -> google.protobuf.Duration
+	8, // 6: baton.v1.PrefillReply.lease:type_name -> baton.v1.Lease
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_bus_proto_init() }

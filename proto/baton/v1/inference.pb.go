@@ -9,6 +9,7 @@ package batonv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	structpb "google.golang.org/protobuf/types/known/structpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -25,10 +26,14 @@ type FinishReason int32
 
 const (
 	FinishReason_FINISH_REASON_UNSPECIFIED FinishReason = 0
-	// An end token or a stop string.
+	// An end token, a stop string, or the end of a response format.
 	FinishReason_FINISH_REASON_STOP FinishReason = 1
 	// max_tokens, or the end of the context.
 	FinishReason_FINISH_REASON_LENGTH FinishReason = 2
+	// The answer ends with whole tool calls.
+	FinishReason_FINISH_REASON_TOOL_CALLS FinishReason = 3
+	// A fallback endpoint withheld the rest.
+	FinishReason_FINISH_REASON_CONTENT_FILTER FinishReason = 4
 )
 
 // Enum value maps for FinishReason.
@@ -37,11 +42,15 @@ var (
 		0: "FINISH_REASON_UNSPECIFIED",
 		1: "FINISH_REASON_STOP",
 		2: "FINISH_REASON_LENGTH",
+		3: "FINISH_REASON_TOOL_CALLS",
+		4: "FINISH_REASON_CONTENT_FILTER",
 	}
 	FinishReason_value = map[string]int32{
-		"FINISH_REASON_UNSPECIFIED": 0,
-		"FINISH_REASON_STOP":        1,
-		"FINISH_REASON_LENGTH":      2,
+		"FINISH_REASON_UNSPECIFIED":    0,
+		"FINISH_REASON_STOP":           1,
+		"FINISH_REASON_LENGTH":         2,
+		"FINISH_REASON_TOOL_CALLS":     3,
+		"FINISH_REASON_CONTENT_FILTER": 4,
 	}
 )
 
@@ -74,15 +83,18 @@ func (FinishReason) EnumDescriptor() ([]byte, []int) {
 
 type GenerateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// May be empty while the gateway serves one model.
+	// A name or an alias. May be empty while the gateway serves one model.
 	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	// Give either prompt or prompt_token_ids.
+	// Give one of prompt, prompt_token_ids and prompts. Control tokens in a prompt are read as such.
 	Prompt string `protobuf:"bytes,2,opt,name=prompt,proto3" json:"prompt,omitempty"`
 	// Used as they are: no start token is added.
 	PromptTokenIds []int32     `protobuf:"varint,3,rep,packed,name=prompt_token_ids,json=promptTokenIds,proto3" json:"prompt_token_ids,omitempty"`
 	Parameters     *Parameters `protobuf:"bytes,4,opt,name=parameters,proto3" json:"parameters,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The answers to prompt i have the indexes from i * n on.
+	Prompts       []*Prompt   `protobuf:"bytes,5,rep,name=prompts,proto3" json:"prompts,omitempty"`
+	CacheHints    *CacheHints `protobuf:"bytes,6,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -143,19 +155,98 @@ func (x *GenerateRequest) GetParameters() *Parameters {
 	return nil
 }
 
-type ChatRequest struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// May be empty while the gateway serves one model.
-	Model         string         `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	Messages      []*ChatMessage `protobuf:"bytes,2,rep,name=messages,proto3" json:"messages,omitempty"`
-	Parameters    *Parameters    `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
+func (x *GenerateRequest) GetPrompts() []*Prompt {
+	if x != nil {
+		return x.Prompts
+	}
+	return nil
+}
+
+func (x *GenerateRequest) GetCacheHints() *CacheHints {
+	if x != nil {
+		return x.CacheHints
+	}
+	return nil
+}
+
+// Prompt has either text or token_ids.
+type Prompt struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Text          string                 `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	TokenIds      []int32                `protobuf:"varint,2,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
+func (x *Prompt) Reset() {
+	*x = Prompt{}
+	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Prompt) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Prompt) ProtoMessage() {}
+
+func (x *Prompt) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Prompt.ProtoReflect.Descriptor instead.
+func (*Prompt) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Prompt) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *Prompt) GetTokenIds() []int32 {
+	if x != nil {
+		return x.TokenIds
+	}
+	return nil
+}
+
+type ChatRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A name or an alias. May be empty while the gateway serves one model.
+	Model      string         `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	Messages   []*ChatMessage `protobuf:"bytes,2,rep,name=messages,proto3" json:"messages,omitempty"`
+	Parameters *Parameters    `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
+	Tools      []*Tool        `protobuf:"bytes,4,rep,name=tools,proto3" json:"tools,omitempty"`
+	// "auto" (the default), "none" or "required".
+	ToolChoice string `protobuf:"bytes,5,opt,name=tool_choice,json=toolChoice,proto3" json:"tool_choice,omitempty"`
+	// If not empty, only the tools of these names may be called.
+	AllowedTools []string `protobuf:"bytes,6,rep,name=allowed_tools,json=allowedTools,proto3" json:"allowed_tools,omitempty"`
+	// Whether an answer may hold several calls; default true.
+	ParallelToolCalls *bool `protobuf:"varint,7,opt,name=parallel_tool_calls,json=parallelToolCalls,proto3,oneof" json:"parallel_tool_calls,omitempty"`
+	// Variables for the chat template, such as enable_thinking.
+	ChatTemplateKwargs *structpb.Struct `protobuf:"bytes,8,opt,name=chat_template_kwargs,json=chatTemplateKwargs,proto3" json:"chat_template_kwargs,omitempty"`
+	CacheHints         *CacheHints      `protobuf:"bytes,9,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
+	// Given to the chat template under this name.
+	ReasoningEffort string `protobuf:"bytes,10,opt,name=reasoning_effort,json=reasoningEffort,proto3" json:"reasoning_effort,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
 func (x *ChatRequest) Reset() {
 	*x = ChatRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	mi := &file_baton_v1_inference_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -167,7 +258,7 @@ func (x *ChatRequest) String() string {
 func (*ChatRequest) ProtoMessage() {}
 
 func (x *ChatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	mi := &file_baton_v1_inference_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -180,7 +271,7 @@ func (x *ChatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatRequest.ProtoReflect.Descriptor instead.
 func (*ChatRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *ChatRequest) GetModel() string {
@@ -204,18 +295,77 @@ func (x *ChatRequest) GetParameters() *Parameters {
 	return nil
 }
 
+func (x *ChatRequest) GetTools() []*Tool {
+	if x != nil {
+		return x.Tools
+	}
+	return nil
+}
+
+func (x *ChatRequest) GetToolChoice() string {
+	if x != nil {
+		return x.ToolChoice
+	}
+	return ""
+}
+
+func (x *ChatRequest) GetAllowedTools() []string {
+	if x != nil {
+		return x.AllowedTools
+	}
+	return nil
+}
+
+func (x *ChatRequest) GetParallelToolCalls() bool {
+	if x != nil && x.ParallelToolCalls != nil {
+		return *x.ParallelToolCalls
+	}
+	return false
+}
+
+func (x *ChatRequest) GetChatTemplateKwargs() *structpb.Struct {
+	if x != nil {
+		return x.ChatTemplateKwargs
+	}
+	return nil
+}
+
+func (x *ChatRequest) GetCacheHints() *CacheHints {
+	if x != nil {
+		return x.CacheHints
+	}
+	return nil
+}
+
+func (x *ChatRequest) GetReasoningEffort() string {
+	if x != nil {
+		return x.ReasoningEffort
+	}
+	return ""
+}
+
+// ChatMessage is one turn. Text in it that spells a control token stays text.
 type ChatMessage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "system", "developer", "user" or "assistant".
-	Role          string `protobuf:"bytes,1,opt,name=role,proto3" json:"role,omitempty"`
-	Content       string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`
+	// "system", "developer", "user", "assistant" or "tool".
+	Role    string `protobuf:"bytes,1,opt,name=role,proto3" json:"role,omitempty"`
+	Content string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`
+	// Who speaks, or which tool answers.
+	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	// An assistant's.
+	ToolCalls []*ToolCall `protobuf:"bytes,4,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
+	// The call that a tool message answers.
+	ToolCallId string `protobuf:"bytes,5,opt,name=tool_call_id,json=toolCallId,proto3" json:"tool_call_id,omitempty"`
+	// An assistant's.
+	Reasoning     string        `protobuf:"bytes,6,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	CacheControl  *CacheControl `protobuf:"bytes,7,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_baton_v1_inference_proto_msgTypes[2]
+	mi := &file_baton_v1_inference_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -227,7 +377,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[2]
+	mi := &file_baton_v1_inference_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -240,7 +390,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -253,6 +403,288 @@ func (x *ChatMessage) GetRole() string {
 func (x *ChatMessage) GetContent() string {
 	if x != nil {
 		return x.Content
+	}
+	return ""
+}
+
+func (x *ChatMessage) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ChatMessage) GetToolCalls() []*ToolCall {
+	if x != nil {
+		return x.ToolCalls
+	}
+	return nil
+}
+
+func (x *ChatMessage) GetToolCallId() string {
+	if x != nil {
+		return x.ToolCallId
+	}
+	return ""
+}
+
+func (x *ChatMessage) GetReasoning() string {
+	if x != nil {
+		return x.Reasoning
+	}
+	return ""
+}
+
+func (x *ChatMessage) GetCacheControl() *CacheControl {
+	if x != nil {
+		return x.CacheControl
+	}
+	return nil
+}
+
+// Tool is a function that the model may ask the client to call.
+type Tool struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Description string                 `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
+	// A JSON Schema for an object, as text so that its keys keep their order. Empty for no arguments.
+	Parameters string `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
+	// Refuse a keyword that cannot be enforced, instead of leaving it to the model.
+	Strict        bool          `protobuf:"varint,4,opt,name=strict,proto3" json:"strict,omitempty"`
+	CacheControl  *CacheControl `protobuf:"bytes,5,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tool) Reset() {
+	*x = Tool{}
+	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tool) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tool) ProtoMessage() {}
+
+func (x *Tool) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tool.ProtoReflect.Descriptor instead.
+func (*Tool) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Tool) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Tool) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+func (x *Tool) GetParameters() string {
+	if x != nil {
+		return x.Parameters
+	}
+	return ""
+}
+
+func (x *Tool) GetStrict() bool {
+	if x != nil {
+		return x.Strict
+	}
+	return false
+}
+
+func (x *Tool) GetCacheControl() *CacheControl {
+	if x != nil {
+		return x.CacheControl
+	}
+	return nil
+}
+
+type ToolCall struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// A JSON object, unless the answer was cut short by its length.
+	Arguments     string `protobuf:"bytes,3,opt,name=arguments,proto3" json:"arguments,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ToolCall) Reset() {
+	*x = ToolCall{}
+	mi := &file_baton_v1_inference_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ToolCall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ToolCall) ProtoMessage() {}
+
+func (x *ToolCall) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ToolCall.ProtoReflect.Descriptor instead.
+func (*ToolCall) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ToolCall) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ToolCall) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ToolCall) GetArguments() string {
+	if x != nil {
+		return x.Arguments
+	}
+	return ""
+}
+
+// CacheHints are passed on to a fallback endpoint.
+type CacheHints struct {
+	state                protoimpl.MessageState `protogen:"open.v1"`
+	PromptCacheKey       string                 `protobuf:"bytes,1,opt,name=prompt_cache_key,json=promptCacheKey,proto3" json:"prompt_cache_key,omitempty"`
+	PromptCacheRetention string                 `protobuf:"bytes,2,opt,name=prompt_cache_retention,json=promptCacheRetention,proto3" json:"prompt_cache_retention,omitempty"`
+	CacheControl         *CacheControl          `protobuf:"bytes,3,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *CacheHints) Reset() {
+	*x = CacheHints{}
+	mi := &file_baton_v1_inference_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CacheHints) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CacheHints) ProtoMessage() {}
+
+func (x *CacheHints) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CacheHints.ProtoReflect.Descriptor instead.
+func (*CacheHints) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *CacheHints) GetPromptCacheKey() string {
+	if x != nil {
+		return x.PromptCacheKey
+	}
+	return ""
+}
+
+func (x *CacheHints) GetPromptCacheRetention() string {
+	if x != nil {
+		return x.PromptCacheRetention
+	}
+	return ""
+}
+
+func (x *CacheHints) GetCacheControl() *CacheControl {
+	if x != nil {
+		return x.CacheControl
+	}
+	return nil
+}
+
+// CacheControl marks the end of a prefix that is worth keeping.
+type CacheControl struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Such as "5m" or "1h".
+	Ttl           string `protobuf:"bytes,1,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CacheControl) Reset() {
+	*x = CacheControl{}
+	mi := &file_baton_v1_inference_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CacheControl) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CacheControl) ProtoMessage() {}
+
+func (x *CacheControl) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CacheControl.ProtoReflect.Descriptor instead.
+func (*CacheControl) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *CacheControl) GetTtl() string {
+	if x != nil {
+		return x.Ttl
 	}
 	return ""
 }
@@ -284,13 +716,22 @@ type Parameters struct {
 	FrequencyPenalty *float64 `protobuf:"fixed64,11,opt,name=frequency_penalty,json=frequencyPenalty,proto3,oneof" json:"frequency_penalty,omitempty"`
 	// Weakens tokens of the prompt and the answer; 0.01 to 2; default 1.
 	RepetitionPenalty *float64 `protobuf:"fixed64,12,opt,name=repetition_penalty,json=repetitionPenalty,proto3,oneof" json:"repetition_penalty,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// So many tokens come before an end token or a stop string can end the answer.
+	MinTokens int32 `protobuf:"varint,13,opt,name=min_tokens,json=minTokens,proto3" json:"min_tokens,omitempty"`
+	// Answers to each prompt, which is prefilled once; 1 (the default) to 128.
+	N *int32 `protobuf:"varint,14,opt,name=n,proto3,oneof" json:"n,omitempty"`
+	// Report each token's log probability.
+	Logprobs bool `protobuf:"varint,15,opt,name=logprobs,proto3" json:"logprobs,omitempty"`
+	// With logprobs, also report so many of the likeliest tokens; 0 to 20.
+	TopLogprobs    int32           `protobuf:"varint,16,opt,name=top_logprobs,json=topLogprobs,proto3" json:"top_logprobs,omitempty"`
+	ResponseFormat *ResponseFormat `protobuf:"bytes,17,opt,name=response_format,json=responseFormat,proto3" json:"response_format,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Parameters) Reset() {
 	*x = Parameters{}
-	mi := &file_baton_v1_inference_proto_msgTypes[3]
+	mi := &file_baton_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -302,7 +743,7 @@ func (x *Parameters) String() string {
 func (*Parameters) ProtoMessage() {}
 
 func (x *Parameters) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[3]
+	mi := &file_baton_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -315,7 +756,7 @@ func (x *Parameters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parameters.ProtoReflect.Descriptor instead.
 func (*Parameters) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Parameters) GetMaxTokens() int32 {
@@ -402,17 +843,134 @@ func (x *Parameters) GetRepetitionPenalty() float64 {
 	return 0
 }
 
-// Event is one message of a stream: deltas, then a finish. A stream that ends
-// without a finish was cut off, and carries an error status.
+func (x *Parameters) GetMinTokens() int32 {
+	if x != nil {
+		return x.MinTokens
+	}
+	return 0
+}
+
+func (x *Parameters) GetN() int32 {
+	if x != nil && x.N != nil {
+		return *x.N
+	}
+	return 0
+}
+
+func (x *Parameters) GetLogprobs() bool {
+	if x != nil {
+		return x.Logprobs
+	}
+	return false
+}
+
+func (x *Parameters) GetTopLogprobs() int32 {
+	if x != nil {
+		return x.TopLogprobs
+	}
+	return 0
+}
+
+func (x *Parameters) GetResponseFormat() *ResponseFormat {
+	if x != nil {
+		return x.ResponseFormat
+	}
+	return nil
+}
+
+// ResponseFormat is enforced by a grammar.
+type ResponseFormat struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "text" (the default), "json_object" or "json_schema".
+	Type string `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
+	// For "json_schema", as text so that its keys keep their order.
+	Schema string `protobuf:"bytes,2,opt,name=schema,proto3" json:"schema,omitempty"`
+	// These are only passed on to a fallback endpoint.
+	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	Description   string `protobuf:"bytes,4,opt,name=description,proto3" json:"description,omitempty"`
+	Strict        bool   `protobuf:"varint,5,opt,name=strict,proto3" json:"strict,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResponseFormat) Reset() {
+	*x = ResponseFormat{}
+	mi := &file_baton_v1_inference_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResponseFormat) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResponseFormat) ProtoMessage() {}
+
+func (x *ResponseFormat) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResponseFormat.ProtoReflect.Descriptor instead.
+func (*ResponseFormat) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ResponseFormat) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *ResponseFormat) GetSchema() string {
+	if x != nil {
+		return x.Schema
+	}
+	return ""
+}
+
+func (x *ResponseFormat) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ResponseFormat) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+func (x *ResponseFormat) GetStrict() bool {
+	if x != nil {
+		return x.Strict
+	}
+	return false
+}
+
+// Event is one message of a stream: for each answer, deltas and then a finish.
+// A stream that ends before the last finish was cut off, and carries an error status.
 // Skip an event of a kind that you do not know.
 type Event struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	RequestId string                 `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	Model     string                 `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
+	// The model that answers, which after a fallback is not the one asked for.
+	Model string `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
 	// Types that are valid to be assigned to Kind:
 	//
 	//	*Event_Delta
 	//	*Event_Finish
+	//	*Event_KeepAlive
 	Kind          isEvent_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -420,7 +978,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	mi := &file_baton_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -432,7 +990,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	mi := &file_baton_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -445,7 +1003,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Event) GetRequestId() string {
@@ -487,6 +1045,15 @@ func (x *Event) GetFinish() *Finish {
 	return nil
 }
 
+func (x *Event) GetKeepAlive() *KeepAlive {
+	if x != nil {
+		if x, ok := x.Kind.(*Event_KeepAlive); ok {
+			return x.KeepAlive
+		}
+	}
+	return nil
+}
+
 type isEvent_Kind interface {
 	isEvent_Kind()
 }
@@ -499,27 +1066,76 @@ type Event_Finish struct {
 	Finish *Finish `protobuf:"bytes,4,opt,name=finish,proto3,oneof"`
 }
 
+type Event_KeepAlive struct {
+	KeepAlive *KeepAlive `protobuf:"bytes,5,opt,name=keep_alive,json=keepAlive,proto3,oneof"`
+}
+
 func (*Event_Delta) isEvent_Kind() {}
 
 func (*Event_Finish) isEvent_Kind() {}
 
-// Delta is the next piece of an answer.
+func (*Event_KeepAlive) isEvent_Kind() {}
+
+// KeepAlive breaks a long silence, so that proxies leave the stream open.
+type KeepAlive struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepAlive) Reset() {
+	*x = KeepAlive{}
+	mi := &file_baton_v1_inference_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepAlive) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepAlive) ProtoMessage() {}
+
+func (x *KeepAlive) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepAlive.ProtoReflect.Descriptor instead.
+func (*KeepAlive) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{11}
+}
+
+// Delta is the next piece of an answer. Its strings are valid UTF-8, and are empty
+// while a character, a possible stop string or a marker is incomplete.
 type Delta struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Which answer this belongs to, from 0.
-	Index    int32   `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	Index int32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	// Empty in an answer from a fallback endpoint.
 	TokenIds []int32 `protobuf:"varint,2,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
-	// Valid UTF-8. Empty while a character or a possible stop string is incomplete.
-	Text string `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
+	Text     string  `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
 	// From the request's arrival until these tokens reached the gateway.
-	ElapsedMs     float64 `protobuf:"fixed64,4,opt,name=elapsed_ms,json=elapsedMs,proto3" json:"elapsed_ms,omitempty"`
+	ElapsedMs float64 `protobuf:"fixed64,4,opt,name=elapsed_ms,json=elapsedMs,proto3" json:"elapsed_ms,omitempty"`
+	// What the model thinks aloud before it answers.
+	Reasoning string           `protobuf:"bytes,5,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	ToolCalls []*ToolCallDelta `protobuf:"bytes,6,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
+	// These travel with their tokens' text, so the token that ends an answer, and a stop string's, have none.
+	Logprobs      []*TokenLogprob `protobuf:"bytes,7,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Delta) Reset() {
 	*x = Delta{}
-	mi := &file_baton_v1_inference_proto_msgTypes[5]
+	mi := &file_baton_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -531,7 +1147,7 @@ func (x *Delta) String() string {
 func (*Delta) ProtoMessage() {}
 
 func (x *Delta) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[5]
+	mi := &file_baton_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -544,7 +1160,7 @@ func (x *Delta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Delta.ProtoReflect.Descriptor instead.
 func (*Delta) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Delta) GetIndex() int32 {
@@ -575,20 +1191,185 @@ func (x *Delta) GetElapsedMs() float64 {
 	return 0
 }
 
-// Finish ends an answer.
-type Finish struct {
+func (x *Delta) GetReasoning() string {
+	if x != nil {
+		return x.Reasoning
+	}
+	return ""
+}
+
+func (x *Delta) GetToolCalls() []*ToolCallDelta {
+	if x != nil {
+		return x.ToolCalls
+	}
+	return nil
+}
+
+func (x *Delta) GetLogprobs() []*TokenLogprob {
+	if x != nil {
+		return x.Logprobs
+	}
+	return nil
+}
+
+// ToolCallDelta is the next piece of a call. The first of each index has the id and the name.
+type ToolCallDelta struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Index         int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	Reason        FinishReason           `protobuf:"varint,2,opt,name=reason,proto3,enum=baton.v1.FinishReason" json:"reason,omitempty"`
-	Usage         *Usage                 `protobuf:"bytes,3,opt,name=usage,proto3" json:"usage,omitempty"`
-	Record        *Record                `protobuf:"bytes,4,opt,name=record,proto3" json:"record,omitempty"`
+	Id            string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	Name          string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	Arguments     string                 `protobuf:"bytes,4,opt,name=arguments,proto3" json:"arguments,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ToolCallDelta) Reset() {
+	*x = ToolCallDelta{}
+	mi := &file_baton_v1_inference_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ToolCallDelta) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ToolCallDelta) ProtoMessage() {}
+
+func (x *ToolCallDelta) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ToolCallDelta.ProtoReflect.Descriptor instead.
+func (*ToolCallDelta) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ToolCallDelta) GetIndex() int32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *ToolCallDelta) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ToolCallDelta) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ToolCallDelta) GetArguments() string {
+	if x != nil {
+		return x.Arguments
+	}
+	return ""
+}
+
+// TokenLogprob is by the model's own distribution, before any parameter or grammar changed it.
+type TokenLogprob struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	TokenId int32                  `protobuf:"varint,1,opt,name=token_id,json=tokenId,proto3" json:"token_id,omitempty"`
+	// Not always whole characters.
+	Piece   []byte  `protobuf:"bytes,2,opt,name=piece,proto3" json:"piece,omitempty"`
+	Logprob float64 `protobuf:"fixed64,3,opt,name=logprob,proto3" json:"logprob,omitempty"`
+	// The likeliest tokens at this position, in that order.
+	Top           []*TokenLogprob `protobuf:"bytes,4,rep,name=top,proto3" json:"top,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TokenLogprob) Reset() {
+	*x = TokenLogprob{}
+	mi := &file_baton_v1_inference_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TokenLogprob) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TokenLogprob) ProtoMessage() {}
+
+func (x *TokenLogprob) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TokenLogprob.ProtoReflect.Descriptor instead.
+func (*TokenLogprob) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *TokenLogprob) GetTokenId() int32 {
+	if x != nil {
+		return x.TokenId
+	}
+	return 0
+}
+
+func (x *TokenLogprob) GetPiece() []byte {
+	if x != nil {
+		return x.Piece
+	}
+	return nil
+}
+
+func (x *TokenLogprob) GetLogprob() float64 {
+	if x != nil {
+		return x.Logprob
+	}
+	return 0
+}
+
+func (x *TokenLogprob) GetTop() []*TokenLogprob {
+	if x != nil {
+		return x.Top
+	}
+	return nil
+}
+
+// Finish ends an answer.
+type Finish struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Index  int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	Reason FinishReason           `protobuf:"varint,2,opt,name=reason,proto3,enum=baton.v1.FinishReason" json:"reason,omitempty"`
+	// Of the whole request so far. Absent if a fallback endpoint reports none.
+	Usage *Usage `protobuf:"bytes,3,opt,name=usage,proto3" json:"usage,omitempty"`
+	// Of this answer's prompt.
+	Record *Record `protobuf:"bytes,4,opt,name=record,proto3" json:"record,omitempty"`
+	// No answer is left, so usage is final.
+	Last          bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Finish) Reset() {
 	*x = Finish{}
-	mi := &file_baton_v1_inference_proto_msgTypes[6]
+	mi := &file_baton_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -600,7 +1381,7 @@ func (x *Finish) String() string {
 func (*Finish) ProtoMessage() {}
 
 func (x *Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[6]
+	mi := &file_baton_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -613,7 +1394,7 @@ func (x *Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finish.ProtoReflect.Descriptor instead.
 func (*Finish) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Finish) GetIndex() int32 {
@@ -644,21 +1425,29 @@ func (x *Finish) GetRecord() *Record {
 	return nil
 }
 
+func (x *Finish) GetLast() bool {
+	if x != nil {
+		return x.Last
+	}
+	return false
+}
+
 // Completion is a stream's events joined.
 type Completion struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	RequestId     string                 `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	Model         string                 `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
-	Choices       []*Choice              `protobuf:"bytes,3,rep,name=choices,proto3" json:"choices,omitempty"`
-	Usage         *Usage                 `protobuf:"bytes,4,opt,name=usage,proto3" json:"usage,omitempty"`
-	Record        *Record                `protobuf:"bytes,5,opt,name=record,proto3" json:"record,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	RequestId string                 `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	Model     string                 `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
+	Choices   []*Choice              `protobuf:"bytes,3,rep,name=choices,proto3" json:"choices,omitempty"`
+	Usage     *Usage                 `protobuf:"bytes,4,opt,name=usage,proto3" json:"usage,omitempty"`
+	// Of the first prompt.
+	Record        *Record `protobuf:"bytes,5,opt,name=record,proto3" json:"record,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Completion) Reset() {
 	*x = Completion{}
-	mi := &file_baton_v1_inference_proto_msgTypes[7]
+	mi := &file_baton_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -670,7 +1459,7 @@ func (x *Completion) String() string {
 func (*Completion) ProtoMessage() {}
 
 func (x *Completion) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[7]
+	mi := &file_baton_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -683,7 +1472,7 @@ func (x *Completion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Completion.ProtoReflect.Descriptor instead.
 func (*Completion) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Completion) GetRequestId() string {
@@ -727,13 +1516,16 @@ type Choice struct {
 	Text          string                 `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
 	TokenIds      []int32                `protobuf:"varint,3,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	FinishReason  FinishReason           `protobuf:"varint,4,opt,name=finish_reason,json=finishReason,proto3,enum=baton.v1.FinishReason" json:"finish_reason,omitempty"`
+	Reasoning     string                 `protobuf:"bytes,5,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	ToolCalls     []*ToolCall            `protobuf:"bytes,6,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
+	Logprobs      []*TokenLogprob        `protobuf:"bytes,7,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_baton_v1_inference_proto_msgTypes[8]
+	mi := &file_baton_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -745,7 +1537,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[8]
+	mi := &file_baton_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -758,7 +1550,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Choice) GetIndex() int32 {
@@ -789,9 +1581,31 @@ func (x *Choice) GetFinishReason() FinishReason {
 	return FinishReason_FINISH_REASON_UNSPECIFIED
 }
 
+func (x *Choice) GetReasoning() string {
+	if x != nil {
+		return x.Reasoning
+	}
+	return ""
+}
+
+func (x *Choice) GetToolCalls() []*ToolCall {
+	if x != nil {
+		return x.ToolCalls
+	}
+	return nil
+}
+
+func (x *Choice) GetLogprobs() []*TokenLogprob {
+	if x != nil {
+		return x.Logprobs
+	}
+	return nil
+}
+
 type Usage struct {
-	state        protoimpl.MessageState `protogen:"open.v1"`
-	PromptTokens int32                  `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each prompt counts once, however many answers it has.
+	PromptTokens int32 `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
 	// Every sampled token, an end token included.
 	CompletionTokens int32 `protobuf:"varint,2,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
 	unknownFields    protoimpl.UnknownFields
@@ -800,7 +1614,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_baton_v1_inference_proto_msgTypes[9]
+	mi := &file_baton_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -812,7 +1626,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[9]
+	mi := &file_baton_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -825,7 +1639,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Usage) GetPromptTokens() int32 {
@@ -845,7 +1659,7 @@ func (x *Usage) GetCompletionTokens() int32 {
 // Record says how a request was served and where its time went.
 type Record struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "split" if KV came from a prefill worker, else "local".
+	// "split" if KV came from a prefill worker, "remote" if a fallback endpoint answered, else "local".
 	Route string `protobuf:"bytes,1,opt,name=route,proto3" json:"route,omitempty"`
 	// Empty on the local route.
 	PrefillWorker string `protobuf:"bytes,2,opt,name=prefill_worker,json=prefillWorker,proto3" json:"prefill_worker,omitempty"`
@@ -864,14 +1678,18 @@ type Record struct {
 	// Times that the sequence gave up its KV space and was recomputed.
 	Preemptions int32 `protobuf:"varint,10,opt,name=preemptions,proto3" json:"preemptions,omitempty"`
 	// Gaps between tokens at the gateway; absent with fewer than two tokens.
-	ItlMs         *Percentiles `protobuf:"bytes,11,opt,name=itl_ms,json=itlMs,proto3" json:"itl_ms,omitempty"`
+	ItlMs *Percentiles `protobuf:"bytes,11,opt,name=itl_ms,json=itlMs,proto3" json:"itl_ms,omitempty"`
+	// The model's name, or a fallback endpoint's host.
+	AnsweredBy string `protobuf:"bytes,12,opt,name=answered_by,json=answeredBy,proto3" json:"answered_by,omitempty"`
+	// The part of the queue stage that went on waiting for the model to load; absent if none did.
+	ColdStartMs   *float64 `protobuf:"fixed64,13,opt,name=cold_start_ms,json=coldStartMs,proto3,oneof" json:"cold_start_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Record) Reset() {
 	*x = Record{}
-	mi := &file_baton_v1_inference_proto_msgTypes[10]
+	mi := &file_baton_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -883,7 +1701,7 @@ func (x *Record) String() string {
 func (*Record) ProtoMessage() {}
 
 func (x *Record) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[10]
+	mi := &file_baton_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -896,7 +1714,7 @@ func (x *Record) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Record.ProtoReflect.Descriptor instead.
 func (*Record) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Record) GetRoute() string {
@@ -976,6 +1794,20 @@ func (x *Record) GetItlMs() *Percentiles {
 	return nil
 }
 
+func (x *Record) GetAnsweredBy() string {
+	if x != nil {
+		return x.AnsweredBy
+	}
+	return ""
+}
+
+func (x *Record) GetColdStartMs() float64 {
+	if x != nil && x.ColdStartMs != nil {
+		return *x.ColdStartMs
+	}
+	return 0
+}
+
 // Stages lie on the critical path and add up to ttft_ms.
 // A stage that an engine does not reveal is absent.
 type Stages struct {
@@ -998,7 +1830,7 @@ type Stages struct {
 
 func (x *Stages) Reset() {
 	*x = Stages{}
-	mi := &file_baton_v1_inference_proto_msgTypes[11]
+	mi := &file_baton_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1010,7 +1842,7 @@ func (x *Stages) String() string {
 func (*Stages) ProtoMessage() {}
 
 func (x *Stages) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[11]
+	mi := &file_baton_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1023,7 +1855,7 @@ func (x *Stages) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stages.ProtoReflect.Descriptor instead.
 func (*Stages) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Stages) GetAdmit() float64 {
@@ -1082,7 +1914,7 @@ type Percentiles struct {
 
 func (x *Percentiles) Reset() {
 	*x = Percentiles{}
-	mi := &file_baton_v1_inference_proto_msgTypes[12]
+	mi := &file_baton_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1094,7 +1926,7 @@ func (x *Percentiles) String() string {
 func (*Percentiles) ProtoMessage() {}
 
 func (x *Percentiles) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[12]
+	mi := &file_baton_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1107,7 +1939,7 @@ func (x *Percentiles) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Percentiles.ProtoReflect.Descriptor instead.
 func (*Percentiles) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Percentiles) GetP50() float64 {
@@ -1148,16 +1980,18 @@ func (x *Percentiles) GetMax() float64 {
 type TokenizeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Model string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	// Give either prompt or messages.
-	Prompt        string         `protobuf:"bytes,2,opt,name=prompt,proto3" json:"prompt,omitempty"`
-	Messages      []*ChatMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
+	// Give one of prompt, messages and chat.
+	Prompt   string         `protobuf:"bytes,2,opt,name=prompt,proto3" json:"prompt,omitempty"`
+	Messages []*ChatMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
+	// A whole request, for its tools and template variables.
+	Chat          *ChatRequest `protobuf:"bytes,4,opt,name=chat,proto3" json:"chat,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[13]
+	mi := &file_baton_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1169,7 +2003,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[13]
+	mi := &file_baton_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1182,7 +2016,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *TokenizeRequest) GetModel() string {
@@ -1206,6 +2040,13 @@ func (x *TokenizeRequest) GetMessages() []*ChatMessage {
 	return nil
 }
 
+func (x *TokenizeRequest) GetChat() *ChatRequest {
+	if x != nil {
+		return x.Chat
+	}
+	return nil
+}
+
 type TokenizeResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	TokenIds      []int32                `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
@@ -1215,7 +2056,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[14]
+	mi := &file_baton_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1227,7 +2068,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[14]
+	mi := &file_baton_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1240,7 +2081,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -1258,7 +2099,7 @@ type ListModelsRequest struct {
 
 func (x *ListModelsRequest) Reset() {
 	*x = ListModelsRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[15]
+	mi := &file_baton_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1270,7 +2111,7 @@ func (x *ListModelsRequest) String() string {
 func (*ListModelsRequest) ProtoMessage() {}
 
 func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[15]
+	mi := &file_baton_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1283,7 +2124,7 @@ func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsRequest.ProtoReflect.Descriptor instead.
 func (*ListModelsRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 type ListModelsResponse struct {
@@ -1295,7 +2136,7 @@ type ListModelsResponse struct {
 
 func (x *ListModelsResponse) Reset() {
 	*x = ListModelsResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[16]
+	mi := &file_baton_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1307,7 +2148,7 @@ func (x *ListModelsResponse) String() string {
 func (*ListModelsResponse) ProtoMessage() {}
 
 func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[16]
+	mi := &file_baton_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1320,7 +2161,7 @@ func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsResponse.ProtoReflect.Descriptor instead.
 func (*ListModelsResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ListModelsResponse) GetModels() []*Model {
@@ -1334,16 +2175,19 @@ type Model struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// The longest prompt that a decode worker of this model takes.
-	ContextTokens  int32 `protobuf:"varint,2,opt,name=context_tokens,json=contextTokens,proto3" json:"context_tokens,omitempty"`
-	PrefillWorkers int32 `protobuf:"varint,3,opt,name=prefill_workers,json=prefillWorkers,proto3" json:"prefill_workers,omitempty"`
-	DecodeWorkers  int32 `protobuf:"varint,4,opt,name=decode_workers,json=decodeWorkers,proto3" json:"decode_workers,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	ContextTokens  int32    `protobuf:"varint,2,opt,name=context_tokens,json=contextTokens,proto3" json:"context_tokens,omitempty"`
+	PrefillWorkers int32    `protobuf:"varint,3,opt,name=prefill_workers,json=prefillWorkers,proto3" json:"prefill_workers,omitempty"`
+	DecodeWorkers  int32    `protobuf:"varint,4,opt,name=decode_workers,json=decodeWorkers,proto3" json:"decode_workers,omitempty"`
+	Aliases        []string `protobuf:"bytes,5,rep,name=aliases,proto3" json:"aliases,omitempty"`
+	// It has no decode worker yet, and requests wait for one.
+	Loading       bool `protobuf:"varint,6,opt,name=loading,proto3" json:"loading,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Model) Reset() {
 	*x = Model{}
-	mi := &file_baton_v1_inference_proto_msgTypes[17]
+	mi := &file_baton_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1355,7 +2199,7 @@ func (x *Model) String() string {
 func (*Model) ProtoMessage() {}
 
 func (x *Model) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[17]
+	mi := &file_baton_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1368,7 +2212,7 @@ func (x *Model) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Model.ProtoReflect.Descriptor instead.
 func (*Model) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Model) GetId() string {
@@ -1399,6 +2243,20 @@ func (x *Model) GetDecodeWorkers() int32 {
 	return 0
 }
 
+func (x *Model) GetAliases() []string {
+	if x != nil {
+		return x.Aliases
+	}
+	return nil
+}
+
+func (x *Model) GetLoading() bool {
+	if x != nil {
+		return x.Loading
+	}
+	return false
+}
+
 type ListWorkersRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1407,7 +2265,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[18]
+	mi := &file_baton_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1419,7 +2277,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[18]
+	mi := &file_baton_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1432,7 +2290,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 type ListWorkersResponse struct {
@@ -1444,7 +2302,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[19]
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1456,7 +2314,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[19]
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1469,7 +2327,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -1504,7 +2362,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1516,7 +2374,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1529,7 +2387,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Worker) GetId() string {
@@ -1636,7 +2494,7 @@ type Fingerprint struct {
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_baton_v1_inference_proto_msgTypes[21]
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1648,7 +2506,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[21]
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1661,7 +2519,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Fingerprint) GetWeights() string {
@@ -1722,7 +2580,7 @@ type Capacity struct {
 
 func (x *Capacity) Reset() {
 	*x = Capacity{}
-	mi := &file_baton_v1_inference_proto_msgTypes[22]
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1734,7 +2592,7 @@ func (x *Capacity) String() string {
 func (*Capacity) ProtoMessage() {}
 
 func (x *Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[22]
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1747,7 +2605,7 @@ func (x *Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
 func (*Capacity) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Capacity) GetContextTokens() int32 {
@@ -1793,7 +2651,7 @@ type Load struct {
 
 func (x *Load) Reset() {
 	*x = Load{}
-	mi := &file_baton_v1_inference_proto_msgTypes[23]
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1805,7 +2663,7 @@ func (x *Load) String() string {
 func (*Load) ProtoMessage() {}
 
 func (x *Load) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[23]
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1818,7 +2676,7 @@ func (x *Load) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Load.ProtoReflect.Descriptor instead.
 func (*Load) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Load) GetWaiting() int32 {
@@ -1860,23 +2718,66 @@ var File_baton_v1_inference_proto protoreflect.FileDescriptor
 
 const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x18baton/v1/inference.proto\x12\bbaton.v1\"\x9f\x01\n" +
+	"\x18baton/v1/inference.proto\x12\bbaton.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x82\x02\n" +
 	"\x0fGenerateRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x12(\n" +
 	"\x10prompt_token_ids\x18\x03 \x03(\x05R\x0epromptTokenIds\x124\n" +
 	"\n" +
 	"parameters\x18\x04 \x01(\v2\x14.baton.v1.ParametersR\n" +
-	"parameters\"\x8c\x01\n" +
+	"parameters\x12*\n" +
+	"\aprompts\x18\x05 \x03(\v2\x10.baton.v1.PromptR\aprompts\x125\n" +
+	"\vcache_hints\x18\x06 \x01(\v2\x14.baton.v1.CacheHintsR\n" +
+	"cacheHints\"9\n" +
+	"\x06Prompt\x12\x12\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text\x12\x1b\n" +
+	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\"\xf2\x03\n" +
 	"\vChatRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x121\n" +
 	"\bmessages\x18\x02 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\x124\n" +
 	"\n" +
 	"parameters\x18\x03 \x01(\v2\x14.baton.v1.ParametersR\n" +
-	"parameters\";\n" +
+	"parameters\x12$\n" +
+	"\x05tools\x18\x04 \x03(\v2\x0e.baton.v1.ToolR\x05tools\x12\x1f\n" +
+	"\vtool_choice\x18\x05 \x01(\tR\n" +
+	"toolChoice\x12#\n" +
+	"\rallowed_tools\x18\x06 \x03(\tR\fallowedTools\x123\n" +
+	"\x13parallel_tool_calls\x18\a \x01(\bH\x00R\x11parallelToolCalls\x88\x01\x01\x12I\n" +
+	"\x14chat_template_kwargs\x18\b \x01(\v2\x17.google.protobuf.StructR\x12chatTemplateKwargs\x125\n" +
+	"\vcache_hints\x18\t \x01(\v2\x14.baton.v1.CacheHintsR\n" +
+	"cacheHints\x12)\n" +
+	"\x10reasoning_effort\x18\n" +
+	" \x01(\tR\x0freasoningEffortB\x16\n" +
+	"\x14_parallel_tool_calls\"\xff\x01\n" +
 	"\vChatMessage\x12\x12\n" +
 	"\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n" +
-	"\acontent\x18\x02 \x01(\tR\acontent\"\x91\x05\n" +
+	"\acontent\x18\x02 \x01(\tR\acontent\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x121\n" +
+	"\n" +
+	"tool_calls\x18\x04 \x03(\v2\x12.baton.v1.ToolCallR\ttoolCalls\x12 \n" +
+	"\ftool_call_id\x18\x05 \x01(\tR\n" +
+	"toolCallId\x12\x1c\n" +
+	"\treasoning\x18\x06 \x01(\tR\treasoning\x12;\n" +
+	"\rcache_control\x18\a \x01(\v2\x16.baton.v1.CacheControlR\fcacheControl\"\xb1\x01\n" +
+	"\x04Tool\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
+	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1e\n" +
+	"\n" +
+	"parameters\x18\x03 \x01(\tR\n" +
+	"parameters\x12\x16\n" +
+	"\x06strict\x18\x04 \x01(\bR\x06strict\x12;\n" +
+	"\rcache_control\x18\x05 \x01(\v2\x16.baton.v1.CacheControlR\fcacheControl\"L\n" +
+	"\bToolCall\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1c\n" +
+	"\targuments\x18\x03 \x01(\tR\targuments\"\xa9\x01\n" +
+	"\n" +
+	"CacheHints\x12(\n" +
+	"\x10prompt_cache_key\x18\x01 \x01(\tR\x0epromptCacheKey\x124\n" +
+	"\x16prompt_cache_retention\x18\x02 \x01(\tR\x14promptCacheRetention\x12;\n" +
+	"\rcache_control\x18\x03 \x01(\v2\x16.baton.v1.CacheControlR\fcacheControl\" \n" +
+	"\fCacheControl\x12\x10\n" +
+	"\x03ttl\x18\x01 \x01(\tR\x03ttl\"\xcb\x06\n" +
 	"\n" +
 	"Parameters\x12\"\n" +
 	"\n" +
@@ -1894,7 +2795,13 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x10presence_penalty\x18\n" +
 	" \x01(\x01H\x06R\x0fpresencePenalty\x88\x01\x01\x120\n" +
 	"\x11frequency_penalty\x18\v \x01(\x01H\aR\x10frequencyPenalty\x88\x01\x01\x122\n" +
-	"\x12repetition_penalty\x18\f \x01(\x01H\bR\x11repetitionPenalty\x88\x01\x01\x1a<\n" +
+	"\x12repetition_penalty\x18\f \x01(\x01H\bR\x11repetitionPenalty\x88\x01\x01\x12\x1d\n" +
+	"\n" +
+	"min_tokens\x18\r \x01(\x05R\tminTokens\x12\x11\n" +
+	"\x01n\x18\x0e \x01(\x05H\tR\x01n\x88\x01\x01\x12\x1a\n" +
+	"\blogprobs\x18\x0f \x01(\bR\blogprobs\x12!\n" +
+	"\ftop_logprobs\x18\x10 \x01(\x05R\vtopLogprobs\x12A\n" +
+	"\x0fresponse_format\x18\x11 \x01(\v2\x18.baton.v1.ResponseFormatR\x0eresponseFormat\x1a<\n" +
 	"\x0eLogitBiasEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x05R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01B\r\n" +
@@ -1906,25 +2813,50 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05_seedB\x13\n" +
 	"\x11_presence_penaltyB\x14\n" +
 	"\x12_frequency_penaltyB\x15\n" +
-	"\x13_repetition_penalty\"\x99\x01\n" +
+	"\x13_repetition_penaltyB\x04\n" +
+	"\x02_n\"\x8a\x01\n" +
+	"\x0eResponseFormat\x12\x12\n" +
+	"\x04type\x18\x01 \x01(\tR\x04type\x12\x16\n" +
+	"\x06schema\x18\x02 \x01(\tR\x06schema\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12 \n" +
+	"\vdescription\x18\x04 \x01(\tR\vdescription\x12\x16\n" +
+	"\x06strict\x18\x05 \x01(\bR\x06strict\"\xcf\x01\n" +
 	"\x05Event\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x14\n" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12'\n" +
 	"\x05delta\x18\x03 \x01(\v2\x0f.baton.v1.DeltaH\x00R\x05delta\x12*\n" +
-	"\x06finish\x18\x04 \x01(\v2\x10.baton.v1.FinishH\x00R\x06finishB\x06\n" +
-	"\x04kind\"m\n" +
+	"\x06finish\x18\x04 \x01(\v2\x10.baton.v1.FinishH\x00R\x06finish\x124\n" +
+	"\n" +
+	"keep_alive\x18\x05 \x01(\v2\x13.baton.v1.KeepAliveH\x00R\tkeepAliveB\x06\n" +
+	"\x04kind\"\v\n" +
+	"\tKeepAlive\"\xf7\x01\n" +
 	"\x05Delta\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x1b\n" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x12\n" +
 	"\x04text\x18\x03 \x01(\tR\x04text\x12\x1d\n" +
 	"\n" +
-	"elapsed_ms\x18\x04 \x01(\x01R\telapsedMs\"\x9f\x01\n" +
+	"elapsed_ms\x18\x04 \x01(\x01R\telapsedMs\x12\x1c\n" +
+	"\treasoning\x18\x05 \x01(\tR\treasoning\x126\n" +
+	"\n" +
+	"tool_calls\x18\x06 \x03(\v2\x17.baton.v1.ToolCallDeltaR\ttoolCalls\x122\n" +
+	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"g\n" +
+	"\rToolCallDelta\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12\x1c\n" +
+	"\targuments\x18\x04 \x01(\tR\targuments\"\x83\x01\n" +
+	"\fTokenLogprob\x12\x19\n" +
+	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x14\n" +
+	"\x05piece\x18\x02 \x01(\fR\x05piece\x12\x18\n" +
+	"\alogprob\x18\x03 \x01(\x01R\alogprob\x12(\n" +
+	"\x03top\x18\x04 \x03(\v2\x16.baton.v1.TokenLogprobR\x03top\"\xb3\x01\n" +
 	"\x06Finish\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.baton.v1.FinishReasonR\x06reason\x12%\n" +
 	"\x05usage\x18\x03 \x01(\v2\x0f.baton.v1.UsageR\x05usage\x12(\n" +
-	"\x06record\x18\x04 \x01(\v2\x10.baton.v1.RecordR\x06record\"\xbe\x01\n" +
+	"\x06record\x18\x04 \x01(\v2\x10.baton.v1.RecordR\x06record\x12\x12\n" +
+	"\x04last\x18\x05 \x01(\bR\x04last\"\xbe\x01\n" +
 	"\n" +
 	"Completion\x12\x1d\n" +
 	"\n" +
@@ -1932,15 +2864,19 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12*\n" +
 	"\achoices\x18\x03 \x03(\v2\x10.baton.v1.ChoiceR\achoices\x12%\n" +
 	"\x05usage\x18\x04 \x01(\v2\x0f.baton.v1.UsageR\x05usage\x12(\n" +
-	"\x06record\x18\x05 \x01(\v2\x10.baton.v1.RecordR\x06record\"\x8c\x01\n" +
+	"\x06record\x18\x05 \x01(\v2\x10.baton.v1.RecordR\x06record\"\x91\x02\n" +
 	"\x06Choice\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1b\n" +
 	"\ttoken_ids\x18\x03 \x03(\x05R\btokenIds\x12;\n" +
-	"\rfinish_reason\x18\x04 \x01(\x0e2\x16.baton.v1.FinishReasonR\ffinishReason\"Y\n" +
+	"\rfinish_reason\x18\x04 \x01(\x0e2\x16.baton.v1.FinishReasonR\ffinishReason\x12\x1c\n" +
+	"\treasoning\x18\x05 \x01(\tR\treasoning\x121\n" +
+	"\n" +
+	"tool_calls\x18\x06 \x03(\v2\x12.baton.v1.ToolCallR\ttoolCalls\x122\n" +
+	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"Y\n" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
-	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\"\x92\x03\n" +
+	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\"\xee\x03\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -1955,7 +2891,11 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\tfallbacks\x18\t \x03(\tR\tfallbacks\x12 \n" +
 	"\vpreemptions\x18\n" +
 	" \x01(\x05R\vpreemptions\x12,\n" +
-	"\x06itl_ms\x18\v \x01(\v2\x15.baton.v1.PercentilesR\x05itlMs\"\x8c\x02\n" +
+	"\x06itl_ms\x18\v \x01(\v2\x15.baton.v1.PercentilesR\x05itlMs\x12\x1f\n" +
+	"\vanswered_by\x18\f \x01(\tR\n" +
+	"answeredBy\x12'\n" +
+	"\rcold_start_ms\x18\r \x01(\x01H\x00R\vcoldStartMs\x88\x01\x01B\x10\n" +
+	"\x0e_cold_start_ms\"\x8c\x02\n" +
 	"\x06Stages\x12\x19\n" +
 	"\x05admit\x18\x01 \x01(\x01H\x00R\x05admit\x88\x01\x01\x12\x1f\n" +
 	"\btokenize\x18\x02 \x01(\x01H\x01R\btokenize\x88\x01\x01\x12\x19\n" +
@@ -1976,21 +2916,24 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x03p90\x18\x02 \x01(\x01R\x03p90\x12\x10\n" +
 	"\x03p95\x18\x03 \x01(\x01R\x03p95\x12\x10\n" +
 	"\x03p99\x18\x04 \x01(\x01R\x03p99\x12\x10\n" +
-	"\x03max\x18\x05 \x01(\x01R\x03max\"r\n" +
+	"\x03max\x18\x05 \x01(\x01R\x03max\"\x9d\x01\n" +
 	"\x0fTokenizeRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x121\n" +
-	"\bmessages\x18\x03 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\"/\n" +
+	"\bmessages\x18\x03 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\x12)\n" +
+	"\x04chat\x18\x04 \x01(\v2\x15.baton.v1.ChatRequestR\x04chat\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"\x13\n" +
 	"\x11ListModelsRequest\"=\n" +
 	"\x12ListModelsResponse\x12'\n" +
-	"\x06models\x18\x01 \x03(\v2\x0f.baton.v1.ModelR\x06models\"\x8e\x01\n" +
+	"\x06models\x18\x01 \x03(\v2\x0f.baton.v1.ModelR\x06models\"\xc2\x01\n" +
 	"\x05Model\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12%\n" +
 	"\x0econtext_tokens\x18\x02 \x01(\x05R\rcontextTokens\x12'\n" +
 	"\x0fprefill_workers\x18\x03 \x01(\x05R\x0eprefillWorkers\x12%\n" +
-	"\x0edecode_workers\x18\x04 \x01(\x05R\rdecodeWorkers\"\x14\n" +
+	"\x0edecode_workers\x18\x04 \x01(\x05R\rdecodeWorkers\x12\x18\n" +
+	"\aaliases\x18\x05 \x03(\tR\aaliases\x12\x18\n" +
+	"\aloading\x18\x06 \x01(\bR\aloading\"\x14\n" +
 	"\x12ListWorkersRequest\"A\n" +
 	"\x13ListWorkersResponse\x12*\n" +
 	"\aworkers\x18\x01 \x03(\v2\x10.baton.v1.WorkerR\aworkers\"\xfc\x02\n" +
@@ -2027,11 +2970,13 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x12reserved_kv_tokens\x18\x03 \x01(\x05R\x10reservedKvTokens\x12%\n" +
 	"\x0ebacklog_tokens\x18\x04 \x01(\x05R\rbacklogTokens\x12\x1f\n" +
 	"\vstore_bytes\x18\x05 \x01(\x03R\n" +
-	"storeBytes*_\n" +
+	"storeBytes*\x9f\x01\n" +
 	"\fFinishReason\x12\x1d\n" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
-	"\x14FINISH_REASON_LENGTH\x10\x022\xd4\x03\n" +
+	"\x14FINISH_REASON_LENGTH\x10\x02\x12\x1c\n" +
+	"\x18FINISH_REASON_TOOL_CALLS\x10\x03\x12 \n" +
+	"\x1cFINISH_REASON_CONTENT_FILTER\x10\x042\xd4\x03\n" +
 	"\x10InferenceService\x12;\n" +
 	"\bGenerate\x12\x19.baton.v1.GenerateRequest\x1a\x14.baton.v1.Completion\x12>\n" +
 	"\x0eGenerateStream\x12\x19.baton.v1.GenerateRequest\x1a\x0f.baton.v1.Event0\x01\x123\n" +
@@ -2056,76 +3001,103 @@ func file_baton_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
 var file_baton_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),           // 0: baton.v1.FinishReason
 	(*GenerateRequest)(nil),     // 1: baton.v1.GenerateRequest
-	(*ChatRequest)(nil),         // 2: baton.v1.ChatRequest
-	(*ChatMessage)(nil),         // 3: baton.v1.ChatMessage
-	(*Parameters)(nil),          // 4: baton.v1.Parameters
-	(*Event)(nil),               // 5: baton.v1.Event
-	(*Delta)(nil),               // 6: baton.v1.Delta
-	(*Finish)(nil),              // 7: baton.v1.Finish
-	(*Completion)(nil),          // 8: baton.v1.Completion
-	(*Choice)(nil),              // 9: baton.v1.Choice
-	(*Usage)(nil),               // 10: baton.v1.Usage
-	(*Record)(nil),              // 11: baton.v1.Record
-	(*Stages)(nil),              // 12: baton.v1.Stages
-	(*Percentiles)(nil),         // 13: baton.v1.Percentiles
-	(*TokenizeRequest)(nil),     // 14: baton.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 15: baton.v1.TokenizeResponse
-	(*ListModelsRequest)(nil),   // 16: baton.v1.ListModelsRequest
-	(*ListModelsResponse)(nil),  // 17: baton.v1.ListModelsResponse
-	(*Model)(nil),               // 18: baton.v1.Model
-	(*ListWorkersRequest)(nil),  // 19: baton.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil), // 20: baton.v1.ListWorkersResponse
-	(*Worker)(nil),              // 21: baton.v1.Worker
-	(*Fingerprint)(nil),         // 22: baton.v1.Fingerprint
-	(*Capacity)(nil),            // 23: baton.v1.Capacity
-	(*Load)(nil),                // 24: baton.v1.Load
-	nil,                         // 25: baton.v1.Parameters.LogitBiasEntry
+	(*Prompt)(nil),              // 2: baton.v1.Prompt
+	(*ChatRequest)(nil),         // 3: baton.v1.ChatRequest
+	(*ChatMessage)(nil),         // 4: baton.v1.ChatMessage
+	(*Tool)(nil),                // 5: baton.v1.Tool
+	(*ToolCall)(nil),            // 6: baton.v1.ToolCall
+	(*CacheHints)(nil),          // 7: baton.v1.CacheHints
+	(*CacheControl)(nil),        // 8: baton.v1.CacheControl
+	(*Parameters)(nil),          // 9: baton.v1.Parameters
+	(*ResponseFormat)(nil),      // 10: baton.v1.ResponseFormat
+	(*Event)(nil),               // 11: baton.v1.Event
+	(*KeepAlive)(nil),           // 12: baton.v1.KeepAlive
+	(*Delta)(nil),               // 13: baton.v1.Delta
+	(*ToolCallDelta)(nil),       // 14: baton.v1.ToolCallDelta
+	(*TokenLogprob)(nil),        // 15: baton.v1.TokenLogprob
+	(*Finish)(nil),              // 16: baton.v1.Finish
+	(*Completion)(nil),          // 17: baton.v1.Completion
+	(*Choice)(nil),              // 18: baton.v1.Choice
+	(*Usage)(nil),               // 19: baton.v1.Usage
+	(*Record)(nil),              // 20: baton.v1.Record
+	(*Stages)(nil),              // 21: baton.v1.Stages
+	(*Percentiles)(nil),         // 22: baton.v1.Percentiles
+	(*TokenizeRequest)(nil),     // 23: baton.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 24: baton.v1.TokenizeResponse
+	(*ListModelsRequest)(nil),   // 25: baton.v1.ListModelsRequest
+	(*ListModelsResponse)(nil),  // 26: baton.v1.ListModelsResponse
+	(*Model)(nil),               // 27: baton.v1.Model
+	(*ListWorkersRequest)(nil),  // 28: baton.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil), // 29: baton.v1.ListWorkersResponse
+	(*Worker)(nil),              // 30: baton.v1.Worker
+	(*Fingerprint)(nil),         // 31: baton.v1.Fingerprint
+	(*Capacity)(nil),            // 32: baton.v1.Capacity
+	(*Load)(nil),                // 33: baton.v1.Load
+	nil,                         // 34: baton.v1.Parameters.LogitBiasEntry
+	(*structpb.Struct)(nil),     // 35: google.protobuf.Struct
 }
 var file_baton_v1_inference_proto_depIdxs = []int32{
-	4,  // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
-	3,  // 1: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
-	4,  // 2: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
-	25, // 3: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
-	6,  // 4: baton.v1.Event.delta:type_name -> baton.v1.Delta
-	7,  // 5: baton.v1.Event.finish:type_name -> baton.v1.Finish
-	0,  // 6: baton.v1.Finish.reason:type_name -> baton.v1.FinishReason
-	10, // 7: baton.v1.Finish.usage:type_name -> baton.v1.Usage
-	11, // 8: baton.v1.Finish.record:type_name -> baton.v1.Record
-	9,  // 9: baton.v1.Completion.choices:type_name -> baton.v1.Choice
-	10, // 10: baton.v1.Completion.usage:type_name -> baton.v1.Usage
-	11, // 11: baton.v1.Completion.record:type_name -> baton.v1.Record
-	0,  // 12: baton.v1.Choice.finish_reason:type_name -> baton.v1.FinishReason
-	12, // 13: baton.v1.Record.stages_ms:type_name -> baton.v1.Stages
-	13, // 14: baton.v1.Record.itl_ms:type_name -> baton.v1.Percentiles
-	3,  // 15: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
-	18, // 16: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
-	21, // 17: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
-	22, // 18: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
-	23, // 19: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
-	24, // 20: baton.v1.Worker.load:type_name -> baton.v1.Load
-	1,  // 21: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
-	1,  // 22: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
-	2,  // 23: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
-	2,  // 24: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
-	14, // 25: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	16, // 26: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
-	19, // 27: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
-	8,  // 28: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
-	5,  // 29: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
-	8,  // 30: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
-	5,  // 31: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
-	15, // 32: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	17, // 33: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
-	20, // 34: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
-	28, // [28:35] is the sub-list for method output_type
-	21, // [21:28] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	9,  // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
+	2,  // 1: baton.v1.GenerateRequest.prompts:type_name -> baton.v1.Prompt
+	7,  // 2: baton.v1.GenerateRequest.cache_hints:type_name -> baton.v1.CacheHints
+	4,  // 3: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
+	9,  // 4: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
+	5,  // 5: baton.v1.ChatRequest.tools:type_name -> baton.v1.Tool
+	35, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	7,  // 7: baton.v1.ChatRequest.cache_hints:type_name -> baton.v1.CacheHints
+	6,  // 8: baton.v1.ChatMessage.tool_calls:type_name -> baton.v1.ToolCall
+	8,  // 9: baton.v1.ChatMessage.cache_control:type_name -> baton.v1.CacheControl
+	8,  // 10: baton.v1.Tool.cache_control:type_name -> baton.v1.CacheControl
+	8,  // 11: baton.v1.CacheHints.cache_control:type_name -> baton.v1.CacheControl
+	34, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
+	10, // 13: baton.v1.Parameters.response_format:type_name -> baton.v1.ResponseFormat
+	13, // 14: baton.v1.Event.delta:type_name -> baton.v1.Delta
+	16, // 15: baton.v1.Event.finish:type_name -> baton.v1.Finish
+	12, // 16: baton.v1.Event.keep_alive:type_name -> baton.v1.KeepAlive
+	14, // 17: baton.v1.Delta.tool_calls:type_name -> baton.v1.ToolCallDelta
+	15, // 18: baton.v1.Delta.logprobs:type_name -> baton.v1.TokenLogprob
+	15, // 19: baton.v1.TokenLogprob.top:type_name -> baton.v1.TokenLogprob
+	0,  // 20: baton.v1.Finish.reason:type_name -> baton.v1.FinishReason
+	19, // 21: baton.v1.Finish.usage:type_name -> baton.v1.Usage
+	20, // 22: baton.v1.Finish.record:type_name -> baton.v1.Record
+	18, // 23: baton.v1.Completion.choices:type_name -> baton.v1.Choice
+	19, // 24: baton.v1.Completion.usage:type_name -> baton.v1.Usage
+	20, // 25: baton.v1.Completion.record:type_name -> baton.v1.Record
+	0,  // 26: baton.v1.Choice.finish_reason:type_name -> baton.v1.FinishReason
+	6,  // 27: baton.v1.Choice.tool_calls:type_name -> baton.v1.ToolCall
+	15, // 28: baton.v1.Choice.logprobs:type_name -> baton.v1.TokenLogprob
+	21, // 29: baton.v1.Record.stages_ms:type_name -> baton.v1.Stages
+	22, // 30: baton.v1.Record.itl_ms:type_name -> baton.v1.Percentiles
+	4,  // 31: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
+	3,  // 32: baton.v1.TokenizeRequest.chat:type_name -> baton.v1.ChatRequest
+	27, // 33: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
+	30, // 34: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
+	31, // 35: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
+	32, // 36: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
+	33, // 37: baton.v1.Worker.load:type_name -> baton.v1.Load
+	1,  // 38: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
+	1,  // 39: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
+	3,  // 40: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
+	3,  // 41: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
+	23, // 42: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	25, // 43: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
+	28, // 44: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
+	17, // 45: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
+	11, // 46: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
+	17, // 47: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
+	11, // 48: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
+	24, // 49: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
+	26, // 50: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
+	29, // 51: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
+	45, // [45:52] is the sub-list for method output_type
+	38, // [38:45] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_inference_proto_init() }
@@ -2133,19 +3105,22 @@ func file_baton_v1_inference_proto_init() {
 	if File_baton_v1_inference_proto != nil {
 		return
 	}
-	file_baton_v1_inference_proto_msgTypes[3].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[4].OneofWrappers = []any{
+	file_baton_v1_inference_proto_msgTypes[2].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[10].OneofWrappers = []any{
 		(*Event_Delta)(nil),
 		(*Event_Finish)(nil),
+		(*Event_KeepAlive)(nil),
 	}
-	file_baton_v1_inference_proto_msgTypes[11].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[19].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[20].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_inference_proto_rawDesc), len(file_baton_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   25,
+			NumMessages:   34,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -44,7 +44,7 @@ type InferenceServiceClient interface {
 	ChatStream(ctx context.Context, in *ChatRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Event], error)
 	// Tokenize returns the tokens that Generate or Chat would give the model.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
-	// ListModels lists the models that have a decode worker.
+	// ListModels lists the models that have a decode worker, or are loading one.
 	ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
@@ -162,7 +162,7 @@ type InferenceServiceServer interface {
 	ChatStream(*ChatRequest, grpc.ServerStreamingServer[Event]) error
 	// Tokenize returns the tokens that Generate or Chat would give the model.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
-	// ListModels lists the models that have a decode worker.
+	// ListModels lists the models that have a decode worker, or are loading one.
 	ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)

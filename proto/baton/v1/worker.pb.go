@@ -22,12 +22,287 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type TokenizedPrompt struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	TokenIds      []int32                `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
+	Form          *AnswerForm            `protobuf:"bytes,2,opt,name=form,proto3" json:"form,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TokenizedPrompt) Reset() {
+	*x = TokenizedPrompt{}
+	mi := &file_baton_v1_worker_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TokenizedPrompt) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TokenizedPrompt) ProtoMessage() {}
+
+func (x *TokenizedPrompt) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TokenizedPrompt.ProtoReflect.Descriptor instead.
+func (*TokenizedPrompt) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *TokenizedPrompt) GetTokenIds() []int32 {
+	if x != nil {
+		return x.TokenIds
+	}
+	return nil
+}
+
+func (x *TokenizedPrompt) GetForm() *AnswerForm {
+	if x != nil {
+		return x.Form
+	}
+	return nil
+}
+
+// AnswerForm is how the answer to one prompt marks its parts.
+// Workers hold the answer to it, and gateways take the answer apart by it.
+type AnswerForm struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Absent if the answer has no reasoning.
+	Reasoning *ReasoningForm `protobuf:"bytes,1,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	// Absent if the answer can call no tool.
+	Calls         *CallForm `protobuf:"bytes,2,opt,name=calls,proto3" json:"calls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AnswerForm) Reset() {
+	*x = AnswerForm{}
+	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AnswerForm) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AnswerForm) ProtoMessage() {}
+
+func (x *AnswerForm) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AnswerForm.ProtoReflect.Descriptor instead.
+func (*AnswerForm) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *AnswerForm) GetReasoning() *ReasoningForm {
+	if x != nil {
+		return x.Reasoning
+	}
+	return nil
+}
+
+func (x *AnswerForm) GetCalls() *CallForm {
+	if x != nil {
+		return x.Calls
+	}
+	return nil
+}
+
+// ReasoningForm is open, the reasoning, and close, at the start of an answer.
+type ReasoningForm struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Open  string                 `protobuf:"bytes,1,opt,name=open,proto3" json:"open,omitempty"`
+	Close string                 `protobuf:"bytes,2,opt,name=close,proto3" json:"close,omitempty"`
+	// The prompt ends with open.
+	Begun         bool `protobuf:"varint,3,opt,name=begun,proto3" json:"begun,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReasoningForm) Reset() {
+	*x = ReasoningForm{}
+	mi := &file_baton_v1_worker_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReasoningForm) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReasoningForm) ProtoMessage() {}
+
+func (x *ReasoningForm) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReasoningForm.ProtoReflect.Descriptor instead.
+func (*ReasoningForm) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ReasoningForm) GetOpen() string {
+	if x != nil {
+		return x.Open
+	}
+	return ""
+}
+
+func (x *ReasoningForm) GetClose() string {
+	if x != nil {
+		return x.Close
+	}
+	return ""
+}
+
+func (x *ReasoningForm) GetBegun() bool {
+	if x != nil {
+		return x.Begun
+	}
+	return false
+}
+
+// CallForm is trigger, open, calls with between among them, and close.
+// A call is the tool's name, middle, and the arguments as a JSON object.
+type CallForm struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Trigger string                 `protobuf:"bytes,1,opt,name=trigger,proto3" json:"trigger,omitempty"`
+	Open    string                 `protobuf:"bytes,2,opt,name=open,proto3" json:"open,omitempty"`
+	Middle  string                 `protobuf:"bytes,3,opt,name=middle,proto3" json:"middle,omitempty"`
+	// Empty if there can be only one call.
+	Between string `protobuf:"bytes,4,opt,name=between,proto3" json:"between,omitempty"`
+	Close   string `protobuf:"bytes,5,opt,name=close,proto3" json:"close,omitempty"`
+	// Text may come before the trigger.
+	AfterText     bool    `protobuf:"varint,6,opt,name=after_text,json=afterText,proto3" json:"after_text,omitempty"`
+	Required      bool    `protobuf:"varint,7,opt,name=required,proto3" json:"required,omitempty"`
+	Tools         []*Tool `protobuf:"bytes,8,rep,name=tools,proto3" json:"tools,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CallForm) Reset() {
+	*x = CallForm{}
+	mi := &file_baton_v1_worker_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CallForm) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CallForm) ProtoMessage() {}
+
+func (x *CallForm) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CallForm.ProtoReflect.Descriptor instead.
+func (*CallForm) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *CallForm) GetTrigger() string {
+	if x != nil {
+		return x.Trigger
+	}
+	return ""
+}
+
+func (x *CallForm) GetOpen() string {
+	if x != nil {
+		return x.Open
+	}
+	return ""
+}
+
+func (x *CallForm) GetMiddle() string {
+	if x != nil {
+		return x.Middle
+	}
+	return ""
+}
+
+func (x *CallForm) GetBetween() string {
+	if x != nil {
+		return x.Between
+	}
+	return ""
+}
+
+func (x *CallForm) GetClose() string {
+	if x != nil {
+		return x.Close
+	}
+	return ""
+}
+
+func (x *CallForm) GetAfterText() bool {
+	if x != nil {
+		return x.AfterText
+	}
+	return false
+}
+
+func (x *CallForm) GetRequired() bool {
+	if x != nil {
+		return x.Required
+	}
+	return false
+}
+
+func (x *CallForm) GetTools() []*Tool {
+	if x != nil {
+		return x.Tools
+	}
+	return nil
+}
+
 type DecodeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
 	//
 	//	*DecodeRequest_Start
 	//	*DecodeRequest_Source
+	//	*DecodeRequest_Stop
 	Kind          isDecodeRequest_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -35,7 +310,7 @@ type DecodeRequest struct {
 
 func (x *DecodeRequest) Reset() {
 	*x = DecodeRequest{}
-	mi := &file_baton_v1_worker_proto_msgTypes[0]
+	mi := &file_baton_v1_worker_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -47,7 +322,7 @@ func (x *DecodeRequest) String() string {
 func (*DecodeRequest) ProtoMessage() {}
 
 func (x *DecodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[0]
+	mi := &file_baton_v1_worker_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -60,7 +335,7 @@ func (x *DecodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeRequest.ProtoReflect.Descriptor instead.
 func (*DecodeRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{0}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *DecodeRequest) GetKind() isDecodeRequest_Kind {
@@ -88,6 +363,15 @@ func (x *DecodeRequest) GetSource() *KVSource {
 	return nil
 }
 
+func (x *DecodeRequest) GetStop() int32 {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeRequest_Stop); ok {
+			return x.Stop
+		}
+	}
+	return 0
+}
+
 type isDecodeRequest_Kind interface {
 	isDecodeRequest_Kind()
 }
@@ -100,9 +384,16 @@ type DecodeRequest_Source struct {
 	Source *KVSource `protobuf:"bytes,2,opt,name=source,proto3,oneof"`
 }
 
+type DecodeRequest_Stop struct {
+	// The index of an answer that has met a stop string.
+	Stop int32 `protobuf:"varint,3,opt,name=stop,proto3,oneof"`
+}
+
 func (*DecodeRequest_Start) isDecodeRequest_Kind() {}
 
 func (*DecodeRequest_Source) isDecodeRequest_Kind() {}
+
+func (*DecodeRequest_Stop) isDecodeRequest_Kind() {}
 
 type DecodeStart struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -112,14 +403,15 @@ type DecodeStart struct {
 	// The gateway has always set the seed.
 	Parameters *Parameters `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
 	// Wait for a KVSource instead of computing the prompt at once.
-	AwaitKv       bool `protobuf:"varint,4,opt,name=await_kv,json=awaitKv,proto3" json:"await_kv,omitempty"`
+	AwaitKv       bool        `protobuf:"varint,4,opt,name=await_kv,json=awaitKv,proto3" json:"await_kv,omitempty"`
+	Form          *AnswerForm `protobuf:"bytes,5,opt,name=form,proto3" json:"form,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DecodeStart) Reset() {
 	*x = DecodeStart{}
-	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	mi := &file_baton_v1_worker_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -131,7 +423,7 @@ func (x *DecodeStart) String() string {
 func (*DecodeStart) ProtoMessage() {}
 
 func (x *DecodeStart) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	mi := &file_baton_v1_worker_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -144,7 +436,7 @@ func (x *DecodeStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeStart.ProtoReflect.Descriptor instead.
 func (*DecodeStart) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{1}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *DecodeStart) GetIncarnation() string {
@@ -175,6 +467,13 @@ func (x *DecodeStart) GetAwaitKv() bool {
 	return false
 }
 
+func (x *DecodeStart) GetForm() *AnswerForm {
+	if x != nil {
+		return x.Form
+	}
+	return nil
+}
+
 type KVSource struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Absent if no prefill worker took the job: the prompt is computed locally.
@@ -185,7 +484,7 @@ type KVSource struct {
 
 func (x *KVSource) Reset() {
 	*x = KVSource{}
-	mi := &file_baton_v1_worker_proto_msgTypes[2]
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -197,7 +496,7 @@ func (x *KVSource) String() string {
 func (*KVSource) ProtoMessage() {}
 
 func (x *KVSource) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[2]
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -210,7 +509,7 @@ func (x *KVSource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KVSource.ProtoReflect.Descriptor instead.
 func (*KVSource) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *KVSource) GetLease() *Lease {
@@ -233,7 +532,7 @@ type DecodeResponse struct {
 
 func (x *DecodeResponse) Reset() {
 	*x = DecodeResponse{}
-	mi := &file_baton_v1_worker_proto_msgTypes[3]
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -245,7 +544,7 @@ func (x *DecodeResponse) String() string {
 func (*DecodeResponse) ProtoMessage() {}
 
 func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[3]
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -258,7 +557,7 @@ func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeResponse.ProtoReflect.Descriptor instead.
 func (*DecodeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *DecodeResponse) GetKind() isDecodeResponse_Kind {
@@ -311,7 +610,7 @@ type Reserved struct {
 
 func (x *Reserved) Reset() {
 	*x = Reserved{}
-	mi := &file_baton_v1_worker_proto_msgTypes[4]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -323,7 +622,7 @@ func (x *Reserved) String() string {
 func (*Reserved) ProtoMessage() {}
 
 func (x *Reserved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[4]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -336,7 +635,7 @@ func (x *Reserved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reserved.ProtoReflect.Descriptor instead.
 func (*Reserved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
 }
 
 type Token struct {
@@ -344,17 +643,20 @@ type Token struct {
 	Id    int32                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Not always whole characters.
 	Piece []byte `protobuf:"bytes,2,opt,name=piece,proto3" json:"piece,omitempty"`
-	// Set on the last token.
+	// Set on an answer's last token.
 	FinishReason FinishReason `protobuf:"varint,3,opt,name=finish_reason,json=finishReason,proto3,enum=baton.v1.FinishReason" json:"finish_reason,omitempty"`
 	// On the first token, and again after a preemption.
-	Report        *DecodeReport `protobuf:"bytes,4,opt,name=report,proto3" json:"report,omitempty"`
+	Report *DecodeReport `protobuf:"bytes,4,opt,name=report,proto3" json:"report,omitempty"`
+	// Which of the prompt's answers this continues.
+	Index         int32         `protobuf:"varint,5,opt,name=index,proto3" json:"index,omitempty"`
+	Logprob       *TokenLogprob `protobuf:"bytes,6,opt,name=logprob,proto3" json:"logprob,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -366,7 +668,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -379,7 +681,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Token) GetId() int32 {
@@ -410,6 +712,20 @@ func (x *Token) GetReport() *DecodeReport {
 	return nil
 }
 
+func (x *Token) GetIndex() int32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *Token) GetLogprob() *TokenLogprob {
+	if x != nil {
+		return x.Logprob
+	}
+	return nil
+}
+
 // DecodeReport is the decode worker's share of the record.
 type DecodeReport struct {
 	state                protoimpl.MessageState `protogen:"open.v1"`
@@ -427,7 +743,7 @@ type DecodeReport struct {
 
 func (x *DecodeReport) Reset() {
 	*x = DecodeReport{}
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -439,7 +755,7 @@ func (x *DecodeReport) String() string {
 func (*DecodeReport) ProtoMessage() {}
 
 func (x *DecodeReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -452,7 +768,7 @@ func (x *DecodeReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeReport.ProtoReflect.Descriptor instead.
 func (*DecodeReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DecodeReport) GetKvBytes() int64 {
@@ -508,18 +824,41 @@ var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"t\n" +
+	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"X\n" +
+	"\x0fTokenizedPrompt\x12\x1b\n" +
+	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12(\n" +
+	"\x04form\x18\x02 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\"m\n" +
+	"\n" +
+	"AnswerForm\x125\n" +
+	"\treasoning\x18\x01 \x01(\v2\x17.baton.v1.ReasoningFormR\treasoning\x12(\n" +
+	"\x05calls\x18\x02 \x01(\v2\x12.baton.v1.CallFormR\x05calls\"O\n" +
+	"\rReasoningForm\x12\x12\n" +
+	"\x04open\x18\x01 \x01(\tR\x04open\x12\x14\n" +
+	"\x05close\x18\x02 \x01(\tR\x05close\x12\x14\n" +
+	"\x05begun\x18\x03 \x01(\bR\x05begun\"\xe1\x01\n" +
+	"\bCallForm\x12\x18\n" +
+	"\atrigger\x18\x01 \x01(\tR\atrigger\x12\x12\n" +
+	"\x04open\x18\x02 \x01(\tR\x04open\x12\x16\n" +
+	"\x06middle\x18\x03 \x01(\tR\x06middle\x12\x18\n" +
+	"\abetween\x18\x04 \x01(\tR\abetween\x12\x14\n" +
+	"\x05close\x18\x05 \x01(\tR\x05close\x12\x1d\n" +
+	"\n" +
+	"after_text\x18\x06 \x01(\bR\tafterText\x12\x1a\n" +
+	"\brequired\x18\a \x01(\bR\brequired\x12$\n" +
+	"\x05tools\x18\b \x03(\v2\x0e.baton.v1.ToolR\x05tools\"\x8a\x01\n" +
 	"\rDecodeRequest\x12-\n" +
 	"\x05start\x18\x01 \x01(\v2\x15.baton.v1.DecodeStartH\x00R\x05start\x12,\n" +
-	"\x06source\x18\x02 \x01(\v2\x12.baton.v1.KVSourceH\x00R\x06sourceB\x06\n" +
-	"\x04kind\"\x98\x01\n" +
+	"\x06source\x18\x02 \x01(\v2\x12.baton.v1.KVSourceH\x00R\x06source\x12\x14\n" +
+	"\x04stop\x18\x03 \x01(\x05H\x00R\x04stopB\x06\n" +
+	"\x04kind\"\xc2\x01\n" +
 	"\vDecodeStart\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x16\n" +
 	"\x06prompt\x18\x02 \x03(\x05R\x06prompt\x124\n" +
 	"\n" +
 	"parameters\x18\x03 \x01(\v2\x14.baton.v1.ParametersR\n" +
 	"parameters\x12\x19\n" +
-	"\bawait_kv\x18\x04 \x01(\bR\aawaitKv\"1\n" +
+	"\bawait_kv\x18\x04 \x01(\bR\aawaitKv\x12(\n" +
+	"\x04form\x18\x05 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\"1\n" +
 	"\bKVSource\x12%\n" +
 	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"s\n" +
 	"\x0eDecodeResponse\x120\n" +
@@ -527,12 +866,14 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x05token\x18\x02 \x01(\v2\x0f.baton.v1.TokenH\x00R\x05tokenB\x06\n" +
 	"\x04kind\"\n" +
 	"\n" +
-	"\bReserved\"\x9a\x01\n" +
+	"\bReserved\"\xe2\x01\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x05R\x02id\x12\x14\n" +
 	"\x05piece\x18\x02 \x01(\fR\x05piece\x12;\n" +
 	"\rfinish_reason\x18\x03 \x01(\x0e2\x16.baton.v1.FinishReasonR\ffinishReason\x12.\n" +
-	"\x06report\x18\x04 \x01(\v2\x16.baton.v1.DecodeReportR\x06report\"\xc3\x02\n" +
+	"\x06report\x18\x04 \x01(\v2\x16.baton.v1.DecodeReportR\x06report\x12\x14\n" +
+	"\x05index\x18\x05 \x01(\x05R\x05index\x120\n" +
+	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\xc3\x02\n" +
 	"\fDecodeReport\x12\x19\n" +
 	"\bkv_bytes\x18\x01 \x01(\x03R\akvBytes\x124\n" +
 	"\x16prompt_tokens_computed\x18\x02 \x01(\x05R\x14promptTokensComputed\x12 \n" +
@@ -541,9 +882,9 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\aprefill\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\aprefill\x125\n" +
 	"\btransfer\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\btransfer\x128\n" +
 	"\n" +
-	"first_step\x18\a \x01(\v2\x19.google.protobuf.DurationR\tfirstStep2U\n" +
-	"\x10TokenizerService\x12A\n" +
-	"\bTokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x1a.baton.v1.TokenizeResponse2P\n" +
+	"first_step\x18\a \x01(\v2\x19.google.protobuf.DurationR\tfirstStep2T\n" +
+	"\x10TokenizerService\x12@\n" +
+	"\bTokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x19.baton.v1.TokenizedPrompt2P\n" +
 	"\rDecodeService\x12?\n" +
 	"\x06Decode\x12\x17.baton.v1.DecodeRequest\x1a\x18.baton.v1.DecodeResponse(\x010\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
 
@@ -559,43 +900,54 @@ func file_baton_v1_worker_proto_rawDescGZIP() []byte {
 	return file_baton_v1_worker_proto_rawDescData
 }
 
-var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_baton_v1_worker_proto_goTypes = []any{
-	(*DecodeRequest)(nil),       // 0: baton.v1.DecodeRequest
-	(*DecodeStart)(nil),         // 1: baton.v1.DecodeStart
-	(*KVSource)(nil),            // 2: baton.v1.KVSource
-	(*DecodeResponse)(nil),      // 3: baton.v1.DecodeResponse
-	(*Reserved)(nil),            // 4: baton.v1.Reserved
-	(*Token)(nil),               // 5: baton.v1.Token
-	(*DecodeReport)(nil),        // 6: baton.v1.DecodeReport
-	(*Parameters)(nil),          // 7: baton.v1.Parameters
-	(*Lease)(nil),               // 8: baton.v1.Lease
-	(FinishReason)(0),           // 9: baton.v1.FinishReason
-	(*durationpb.Duration)(nil), // 10: google.protobuf.Duration
-	(*TokenizeRequest)(nil),     // 11: baton.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 12: baton.v1.TokenizeResponse
+	(*TokenizedPrompt)(nil),     // 0: baton.v1.TokenizedPrompt
+	(*AnswerForm)(nil),          // 1: baton.v1.AnswerForm
+	(*ReasoningForm)(nil),       // 2: baton.v1.ReasoningForm
+	(*CallForm)(nil),            // 3: baton.v1.CallForm
+	(*DecodeRequest)(nil),       // 4: baton.v1.DecodeRequest
+	(*DecodeStart)(nil),         // 5: baton.v1.DecodeStart
+	(*KVSource)(nil),            // 6: baton.v1.KVSource
+	(*DecodeResponse)(nil),      // 7: baton.v1.DecodeResponse
+	(*Reserved)(nil),            // 8: baton.v1.Reserved
+	(*Token)(nil),               // 9: baton.v1.Token
+	(*DecodeReport)(nil),        // 10: baton.v1.DecodeReport
+	(*Tool)(nil),                // 11: baton.v1.Tool
+	(*Parameters)(nil),          // 12: baton.v1.Parameters
+	(*Lease)(nil),               // 13: baton.v1.Lease
+	(FinishReason)(0),           // 14: baton.v1.FinishReason
+	(*TokenLogprob)(nil),        // 15: baton.v1.TokenLogprob
+	(*durationpb.Duration)(nil), // 16: google.protobuf.Duration
+	(*TokenizeRequest)(nil),     // 17: baton.v1.TokenizeRequest
 }
 var file_baton_v1_worker_proto_depIdxs = []int32{
-	1,  // 0: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
-	2,  // 1: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
-	7,  // 2: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
-	8,  // 3: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
-	4,  // 4: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
-	5,  // 5: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
-	9,  // 6: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
-	6,  // 7: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
-	10, // 8: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
-	10, // 9: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
-	10, // 10: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
-	11, // 11: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	0,  // 12: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	12, // 13: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	3,  // 14: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	13, // [13:15] is the sub-list for method output_type
-	11, // [11:13] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	1,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
+	2,  // 1: baton.v1.AnswerForm.reasoning:type_name -> baton.v1.ReasoningForm
+	3,  // 2: baton.v1.AnswerForm.calls:type_name -> baton.v1.CallForm
+	11, // 3: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
+	5,  // 4: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
+	6,  // 5: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
+	12, // 6: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
+	1,  // 7: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
+	13, // 8: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
+	8,  // 9: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
+	9,  // 10: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
+	14, // 11: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
+	10, // 12: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
+	15, // 13: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
+	16, // 14: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
+	16, // 15: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
+	16, // 16: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
+	17, // 17: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	4,  // 18: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	0,  // 19: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	7,  // 20: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	19, // [19:21] is the sub-list for method output_type
+	17, // [17:19] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_worker_proto_init() }
@@ -605,11 +957,12 @@ func file_baton_v1_worker_proto_init() {
 	}
 	file_baton_v1_inference_proto_init()
 	file_baton_v1_kv_proto_init()
-	file_baton_v1_worker_proto_msgTypes[0].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[4].OneofWrappers = []any{
 		(*DecodeRequest_Start)(nil),
 		(*DecodeRequest_Source)(nil),
+		(*DecodeRequest_Stop)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[3].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[7].OneofWrappers = []any{
 		(*DecodeResponse_Reserved)(nil),
 		(*DecodeResponse_Token)(nil),
 	}
@@ -619,7 +972,7 @@ func file_baton_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_worker_proto_rawDesc), len(file_baton_v1_worker_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -28,7 +28,8 @@ const (
 //
 // TokenizerService gives gateways a worker's chat template and vocabulary.
 type TokenizerServiceClient interface {
-	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
+	// Tokenize reads the request's prompt or chat.
+	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizedPrompt, error)
 }
 
 type tokenizerServiceClient struct {
@@ -39,9 +40,9 @@ func NewTokenizerServiceClient(cc grpc.ClientConnInterface) TokenizerServiceClie
 	return &tokenizerServiceClient{cc}
 }
 
-func (c *tokenizerServiceClient) Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error) {
+func (c *tokenizerServiceClient) Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizedPrompt, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(TokenizeResponse)
+	out := new(TokenizedPrompt)
 	err := c.cc.Invoke(ctx, TokenizerService_Tokenize_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
@@ -55,7 +56,8 @@ func (c *tokenizerServiceClient) Tokenize(ctx context.Context, in *TokenizeReque
 //
 // TokenizerService gives gateways a worker's chat template and vocabulary.
 type TokenizerServiceServer interface {
-	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
+	// Tokenize reads the request's prompt or chat.
+	Tokenize(context.Context, *TokenizeRequest) (*TokenizedPrompt, error)
 	mustEmbedUnimplementedTokenizerServiceServer()
 }
 
@@ -66,7 +68,7 @@ type TokenizerServiceServer interface {
 // pointer dereference when methods are called.
 type UnimplementedTokenizerServiceServer struct{}
 
-func (UnimplementedTokenizerServiceServer) Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error) {
+func (UnimplementedTokenizerServiceServer) Tokenize(context.Context, *TokenizeRequest) (*TokenizedPrompt, error) {
 	return nil, status.Error(codes.Unimplemented, "method Tokenize not implemented")
 }
 func (UnimplementedTokenizerServiceServer) mustEmbedUnimplementedTokenizerServiceServer() {}
@@ -134,8 +136,8 @@ const (
 //
 // DecodeService runs sequences on a decode worker.
 type DecodeServiceClient interface {
-	// Decode runs one sequence; closing the stream frees it. The order is:
-	// start; if it awaits KV, reserved and then source; tokens.
+	// Decode runs the answers to one prompt; closing the stream frees them. The order is:
+	// start; if it awaits KV, reserved and then source; tokens and stops.
 	Decode(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[DecodeRequest, DecodeResponse], error)
 }
 
@@ -166,8 +168,8 @@ type DecodeService_DecodeClient = grpc.BidiStreamingClient[DecodeRequest, Decode
 //
 // DecodeService runs sequences on a decode worker.
 type DecodeServiceServer interface {
-	// Decode runs one sequence; closing the stream frees it. The order is:
-	// start; if it awaits KV, reserved and then source; tokens.
+	// Decode runs the answers to one prompt; closing the stream frees them. The order is:
+	// start; if it awaits KV, reserved and then source; tokens and stops.
 	Decode(grpc.BidiStreamingServer[DecodeRequest, DecodeResponse]) error
 	mustEmbedUnimplementedDecodeServiceServer()
 }

@@ -15,6 +15,9 @@ import (
 // Its BPE splitters use std::regex, which recurses for each character and overflows the stack.
 const longestRun = 2048
 
+// mostSpecials is the most special tokens that it sees at once. Its time grows with their square.
+const mostSpecials = 1024
+
 type vocabulary struct {
 	handle  llama.Vocab
 	pieces  [][]byte
@@ -22,6 +25,11 @@ type vocabulary struct {
 	start   []int32 // the start token, if prompts take one
 	cutRuns bool
 	format  engine.ChatFormat
+
+	specials  []engine.Special
+	spellings engine.Spellings
+	// lineStart is the tokens of a line break, if the tokenizer puts a space before a text.
+	lineStart []int32
 }
 
 func newVocabulary(model llama.Model) *vocabulary {
@@ -42,6 +50,14 @@ func newVocabulary(model llama.Model) *vocabulary {
 		}
 		v.pieces[token] = slices.Clone(buffer[:length])
 		v.ends[token] = llama.VocabIsEOG(handle, token)
+		attributes := llama.VocabGetAttr(handle, token)
+		if control := attributes&(llama.TokenAttrControl|llama.TokenAttrUnknown) != 0; control || attributes&llama.TokenAttrUserDef != 0 {
+			v.specials = append(v.specials, engine.Special{ID: int32(token), Text: llama.VocabGetText(handle, token), Control: control})
+		}
+	}
+	v.spellings = engine.SpellingsOf(v.specials)
+	if tokens := v.tokenize("\n"); len(tokens) > 1 {
+		v.lineStart = tokens
 	}
 	text := func(token llama.Token) string {
 		if token < 0 || int32(token) >= size {
@@ -62,17 +78,26 @@ func (v *vocabulary) Piece(token int32) []byte      { return v.pieces[token] }
 func (v *vocabulary) IsEnd(token int32) bool        { return v.ends[token] }
 func (v *vocabulary) ChatFormat() engine.ChatFormat { return v.format }
 
-func (v *vocabulary) Tokenize(text string) []int32 {
-	// llama.cpp aborts on some bytes that are not UTF-8.
-	text = strings.ToValidUTF8(text, string(unicode.ReplacementChar))
+func (v *vocabulary) Specials() []engine.Special { return v.specials }
+
+func (v *vocabulary) Tokenize(parts ...string) []int32 {
 	var tokens []int32
-	for text != "" {
-		end := len(text)
-		if v.cutRuns {
-			end = safeLength(text)
+	for i, text := range parts {
+		// llama.cpp aborts on some bytes that are not UTF-8.
+		text = strings.ToValidUTF8(text, string(unicode.ReplacementChar))
+		continues := i > 0 && v.lineStart != nil
+		if continues {
+			text = "\n" + text
 		}
-		tokens = append(tokens, v.tokenize(text[:end])...)
-		text = text[end:]
+		start := len(tokens)
+		for text != "" {
+			end := v.safeLength(text)
+			tokens = append(tokens, v.tokenize(text[:end])...)
+			text = text[end:]
+		}
+		if end := min(start+len(v.lineStart), len(tokens)); continues && slices.Equal(tokens[start:end], v.lineStart) {
+			tokens = slices.Delete(tokens, start, end)
+		}
 	}
 	// A chat template may have written the start token itself.
 	if len(v.start) > 0 && (len(tokens) == 0 || tokens[0] != v.start[0]) {
@@ -94,10 +119,10 @@ func (v *vocabulary) tokenize(text string) []int32 {
 	return tokens[:count]
 }
 
-// safeLength returns where the first run of more than longestRun characters must be cut.
-// Each class below is one that some splitter repeats without a limit.
-func safeLength(text string) int {
-	var letters, digits, spaces, symbols, breaks int
+// safeLength returns where text must first be cut: before one special token too many, or within
+// a run of more than longestRun characters. Each class below is one that some splitter repeats without a limit.
+func (v *vocabulary) safeLength(text string) int {
+	var letters, digits, spaces, symbols, breaks, specials, specialEnd int
 	count := func(run *int, continues bool) int {
 		if *run++; !continues {
 			*run = 0
@@ -105,8 +130,15 @@ func safeLength(text string) int {
 		return *run
 	}
 	for i, r := range text {
+		if i >= specialEnd {
+			if specialEnd = i + v.spellings.At(text[i:]); specialEnd > i {
+				if specials++; specials > mostSpecials {
+					return i
+				}
+			}
+		}
 		letter, digit, space := unicode.IsLetter(r), unicode.IsNumber(r), unicode.IsSpace(r)
-		if longestRun < max(
+		if v.cutRuns && longestRun < max(
 			count(&letters, letter || unicode.IsMark(r)),
 			count(&digits, digit),
 			count(&spaces, space),

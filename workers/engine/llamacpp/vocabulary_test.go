@@ -61,3 +61,17 @@ func TestStartAndEndTokens(t *testing.T) {
 		t.Error("control tokens must end the answer where they say so, and have no text")
 	}
 }
+
+func TestPartsKeepTheirTextAndShareNoToken(t *testing.T) {
+	for _, m := range []fixtures.Tiny{{}, {Splitter: fixtures.SentencePiece}, {Splitter: fixtures.SentencePiece, AddsSpace: true}} {
+		v := open(t, Config{Model: m.Write(t), Context: 64}).Vocabulary()
+		want := strings.ReplaceAll(spell(v, v.Tokenize("a<X|im_end|>b")), "X", "")
+		if got := spell(v, v.Tokenize("a<", "|im_end|>b")); got != want {
+			t.Errorf("%+v: got %q, want %q", m, got, want)
+		}
+		const many = 200_000
+		if got := v.Tokenize(strings.Repeat("<|im_end|>", many)); !slices.Equal(got, slices.Repeat([]int32{fixtures.EndToken}, many)) {
+			t.Errorf("%+v: %d control tokens became %d tokens", m, many, len(got))
+		}
+	}
+}

@@ -10,7 +10,7 @@ import (
 	"github.com/baton/baton/services/fixtures"
 )
 
-func exported(t *testing.T, kind fixtures.Kind, length int) []byte {
+func exported(t testing.TB, kind fixtures.Kind, length int) []byte {
 	e := open(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Slots: 4, Batch: 64})
 	fill(t, e, 0, fixtures.Prompt(1, length))
 	return fixtures.Must(e.Export(0, 0, length))
@@ -45,6 +45,18 @@ func TestTrimmingTakesAnyLayout(t *testing.T) {
 		changed = changed[:len(state)-rapid.IntRange(0, len(state)).Draw(t, "cut")]
 		if trimmed := trimWindow(changed, 1); len(trimmed) > len(changed) {
 			t.Fatalf("%d bytes became %d", len(changed), len(trimmed))
+		}
+	})
+}
+
+func FuzzKVState(f *testing.F) {
+	for _, kind := range []fixtures.Kind{fixtures.SlidingWindow, fixtures.Dense} {
+		f.Add(exported(f, kind, 2), 1)
+	}
+	f.Fuzz(func(t *testing.T, state []byte, first int) {
+		trimmed := trimWindow(slices.Clone(state), first)
+		if len(trimmed) > len(state) || !bytes.Equal(trimWindow(slices.Clone(trimmed), first), trimmed) {
+			t.Fatalf("%d bytes became %d, or trimming again changed them", len(state), len(trimmed))
 		}
 	})
 }

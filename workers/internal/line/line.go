@@ -76,8 +76,8 @@ func New[M Member](e engine.Engine, wake Signal, changed func()) *Line[M] {
 	return l
 }
 
-// Join puts m at the end, unless the line is full.
-func (l *Line[M]) Join(m M) error {
+// Join puts members at the end, together, unless the line is full.
+func (l *Line[M]) Join(members ...M) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	waiting := 0
@@ -89,14 +89,16 @@ func (l *Line[M]) Join(m M) error {
 	if waiting >= MaxWaiting {
 		return fmt.Errorf("%d requests are already waiting; retry later, or add workers", MaxWaiting)
 	}
-	m.seat().backlog.Store(int32(m.Backlog()))
-	l.members = append(l.members, m)
 	stir := func() {
 		l.wake.Raise()
 		l.changed()
 	}
+	for _, m := range members {
+		m.seat().backlog.Store(int32(m.Backlog()))
+		context.AfterFunc(m.Context(), stir)
+	}
+	l.members = append(l.members, members...)
 	stir()
-	context.AfterFunc(m.Context(), stir)
 	return nil
 }
 

@@ -2,11 +2,9 @@
 package prompts
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"fmt"
 
-	"github.com/ardanlabs/jinja"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -21,72 +19,35 @@ const concurrency = 4
 type Service struct {
 	batonv1.UnimplementedTokenizerServiceServer
 	vocabulary engine.Vocabulary
-	template   *jinja.Template
-	noChat     error // why template is nil
+	chat       *chat
+	noChat     error // why chat is nil
 	turns      chan struct{}
 }
 
-// New compiles the model's chat template. A model without a usable one still takes plain prompts.
-func New(vocabulary engine.Vocabulary) *Service {
+// New compiles a chat template: the given one, or else the model's. A model without a usable one still takes plain prompts.
+func New(vocabulary engine.Vocabulary, template string) *Service {
 	s := &Service{vocabulary: vocabulary, turns: make(chan struct{}, concurrency)}
-	s.template, s.noChat = compile(vocabulary.ChatFormat().Template)
+	s.chat, s.noChat = newChat(vocabulary, cmp.Or(template, vocabulary.ChatFormat().Template))
 	return s
 }
 
-// catch keeps a fault in the template engine from ending the worker.
-func catch(err *error) {
-	if cause := recover(); cause != nil {
-		*err = fmt.Errorf("%v", cause)
-	}
-}
-
-func compile(source string) (template *jinja.Template, err error) {
-	defer catch(&err)
-	if source == "" {
-		return nil, errors.New("it has none")
-	}
-	return jinja.Compile(source)
-}
-
 // Tokenize implements TokenizerService.
-func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizeResponse, error) {
+func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
 	select {
 	case s.turns <- struct{}{}:
 		defer func() { <-s.turns }()
 	case <-ctx.Done():
 		return nil, status.FromContextError(ctx.Err()).Err()
 	}
-	text := request.GetPrompt()
-	if len(request.GetMessages()) > 0 {
-		if s.noChat != nil {
-			return nil, status.Errorf(codes.InvalidArgument, "the model's chat template is unusable (%v); send a plain prompt, or serve a chat model", s.noChat)
-		}
-		var err error
-		if text, err = s.render(request.GetMessages()); err != nil {
-			return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %v", err)
-		}
+	if request.GetChat() == nil {
+		return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(request.GetPrompt())}, nil
 	}
-	return &batonv1.TokenizeResponse{TokenIds: s.vocabulary.Tokenize(text)}, nil
-}
-
-func (s *Service) render(messages []*batonv1.ChatMessage) (text string, err error) {
-	defer catch(&err)
-	list := make([]jinja.Value, len(messages))
-	for i, message := range messages {
-		role := message.GetRole()
-		// OpenAI's newer name for the system role, which most templates do not know.
-		if role == "developer" {
-			role = "system"
-		}
-		list[i] = jinja.NewDict()
-		list[i].AsDict().Set("role", jinja.NewString(role))
-		list[i].AsDict().Set("content", jinja.NewString(message.GetContent()))
+	if s.noChat != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template is unusable (%v); send a plain prompt, or give its workers --chat-template", s.noChat)
 	}
-	format := s.vocabulary.ChatFormat()
-	return s.template.RenderValues(map[string]jinja.Value{
-		"messages":              jinja.NewList(list),
-		"add_generation_prompt": jinja.NewBool(true),
-		"bos_token":             jinja.NewString(format.BOS),
-		"eos_token":             jinja.NewString(format.EOS),
-	})
+	parts, form, err := s.chat.prompt(request.GetChat())
+	if err != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
+	}
+	return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(parts...), Form: form}, nil
 }

@@ -1,7 +1,7 @@
-// Package sampling picks each next token from the logits.
+// Package sampling picks each next token from the logits, within what the request allows.
 //
-// A draw depends only on the seed and the position, so a sequence that is
-// recomputed or moved draws the same numbers.
+// A draw depends only on the seed, the answer's index and the position, so a sequence
+// that is recomputed or moved draws the same numbers.
 package sampling
 
 import (
@@ -10,30 +10,63 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"sync"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/grammar"
+	"github.com/baton/baton/workers/engine"
 )
 
-// negligible is how far, in nats, a token may lie below the likeliest and still be drawn: 2 in a billion.
-const negligible = 20
-
-// Sampler serves one sequence. It takes any parameters without panicking; gateways judge their ranges.
-type Sampler struct {
+// Rules are what the answers to one prompt share. They take any numbers without panicking; gateways judge their ranges.
+type Rules struct {
 	parameters *batonv1.Parameters
-	position   int
-	// generated counts each token's uses in the output. Prompt tokens are in it, with 0, if they are penalized.
-	generated map[int32]int
+	prompt     []int32
+	vocabulary engine.Vocabulary
+	grammar    *grammar.Grammar // nil if the answer is free
+	// spelled has the pieces of the control tokens that mark parts of the answer.
+	spelled map[int32][]byte
 }
 
-// New returns a sampler for the tokens after prompt.
-func New(parameters *batonv1.Parameters, prompt []int32) *Sampler {
-	s := &Sampler{parameters: cmp.Or(parameters, &batonv1.Parameters{}), position: len(prompt), generated: map[int32]int{}}
-	if s.parameters.RepetitionPenalty != nil {
-		for _, token := range prompt {
-			s.generated[token] = 0
+// NewRules compiles a request's grammar, if it has one.
+func NewRules(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (r *Rules, err error) {
+	r = &Rules{parameters: cmp.Or(start.GetParameters(), &batonv1.Parameters{}), prompt: start.GetPrompt(), vocabulary: vocabulary, spelled: map[int32][]byte{}}
+	for _, special := range vocabulary.Specials() {
+		if special.Control && answer.Uses(start.GetForm(), special.Text) {
+			r.spelled[special.ID] = []byte(special.Text)
 		}
+	}
+	r.grammar, err = answer.Grammar(start.GetForm(), r.parameters.GetResponseFormat())
+	return r, err
+}
+
+func (r *Rules) piece(token int32) []byte {
+	if piece := r.vocabulary.Piece(token); len(piece) > 0 {
+		return piece
+	}
+	return r.spelled[token]
+}
+
+// Sampler serves one answer.
+type Sampler struct {
+	*Rules
+	index   int32
+	sampled int
+	// uses counts each token in the output. Prompt tokens are in it, with 0, if they are penalized.
+	uses    map[int32]int
+	matcher *grammar.Matcher
+}
+
+// Sampler returns one for the start of an answer.
+func (r *Rules) Sampler(index int32) *Sampler {
+	s := &Sampler{Rules: r, index: index, uses: map[int32]int{}}
+	if r.parameters.RepetitionPenalty != nil {
+		for _, token := range r.prompt {
+			s.uses[token] = 0
+		}
+	}
+	if r.grammar != nil {
+		s.matcher = r.grammar.Matcher()
 	}
 	return s
 }
@@ -45,31 +78,88 @@ func or(value *float64, absent float64) float64 {
 	return *value
 }
 
-// Next picks a token, and changes logits on the way.
-func (s *Sampler) Next(logits []float32) (int32, error) {
-	s.adjust(logits)
-	token, best := int32(-1), float32(math.Inf(-1))
-	for id, logit := range logits {
-		if logit > best {
-			token, best = int32(id), logit
+var (
+	errNoNumbers = errors.New("the model's logits are not numbers; its weights or KV are damaged")
+	errNoToken   = errors.New("the vocabulary has no token that the answer's grammar allows")
+)
+
+var logitBuffers = sync.Pool{New: func() any { return new([]float32) }}
+
+// Next picks a token, and says whether the answer stops with it. It leaves logits as they are.
+func (s *Sampler) Next(logits []float32) (*batonv1.Token, error) {
+	buffer, _ := logitBuffers.Get().(*[]float32)
+	defer logitBuffers.Put(buffer)
+	*buffer = append((*buffer)[:0], logits...)
+	id, err := s.choose(*buffer)
+	if err != nil {
+		return nil, err
+	}
+	s.sampled++
+	s.uses[id]++
+
+	token := &batonv1.Token{Id: id, Index: s.index}
+	if s.vocabulary.IsEnd(id) && !s.parameters.GetIgnoreEos() {
+		token.FinishReason = batonv1.FinishReason_FINISH_REASON_STOP
+		return token, nil
+	}
+	if token.Piece = s.piece(id); s.parameters.GetLogprobs() {
+		token.Logprob = s.logprob(logits, id)
+	}
+	if s.matcher != nil {
+		if err = s.matcher.Accept(token.GetPiece()); s.matcher.Finished() {
+			token.FinishReason = batonv1.FinishReason_FINISH_REASON_STOP
 		}
 	}
-	if token < 0 {
-		return 0, errors.New("the model's logits are not numbers; its weights or KV are damaged")
+	return token, err
+}
+
+// choose tests one draw before it tests the whole vocabulary, since most draws are allowed.
+// The second draw takes another number, which keeps the allowed tokens' odds as they were.
+func (s *Sampler) choose(logits []float32) (int32, error) {
+	var seed [32]byte
+	binary.LittleEndian.PutUint64(seed[:], uint64(s.parameters.GetSeed()))
+	binary.LittleEndian.PutUint64(seed[8:], uint64(len(s.prompt)+s.sampled))
+	binary.LittleEndian.PutUint64(seed[16:], uint64(s.index))
+	random := rand.NewChaCha8(seed)
+
+	s.adjust(logits)
+	token, ok := pick(logits, s.parameters, random)
+	if !ok {
+		return 0, errNoNumbers
 	}
-	if temperature := or(s.parameters.Temperature, 1); temperature > 0 && !math.IsInf(float64(best), 1) {
-		token = s.draw(logits, best, min(temperature, math.MaxFloat32))
+	if s.allows(token) {
+		return token, nil
 	}
-	s.position++
-	s.generated[token]++
+	for id := range logits {
+		if !s.allows(int32(id)) {
+			logits[id] = float32(math.Inf(-1))
+		}
+	}
+	if s.matcher != nil && s.matcher.Err() != nil {
+		return 0, s.matcher.Err()
+	}
+	if token, ok = pick(logits, s.parameters, random); !ok {
+		return 0, errNoToken
+	}
 	return token, nil
+}
+
+func (s *Sampler) allows(token int32) bool {
+	if !s.vocabulary.IsEnd(token) {
+		// A token without text would make no progress.
+		return s.matcher == nil || len(s.piece(token)) > 0 && s.matcher.Allows(s.piece(token))
+	}
+	if s.parameters.GetIgnoreEos() {
+		return s.matcher == nil
+	}
+	return s.sampled >= int(s.parameters.GetMinTokens()) && (s.matcher == nil || s.matcher.Complete())
 }
 
 func (s *Sampler) adjust(logits []float32) {
 	p := s.parameters
 	repetition := float32(or(p.RepetitionPenalty, 1))
 	if repetition != 1 || p.GetFrequencyPenalty() != 0 || p.GetPresencePenalty() != 0 {
-		for token, uses := range s.generated {
+		for token, uses := range s.uses {
 			if logits[token] > 0 {
 				logits[token] /= repetition
 			} else {
@@ -83,80 +173,4 @@ func (s *Sampler) adjust(logits []float32) {
 			logits[token] += float32(bias)
 		}
 	}
-}
-
-type candidate struct {
-	token  int32
-	weight float32 // the likeliest has 1
-}
-
-var scratch = sync.Pool{New: func() any { return new([]candidate) }}
-
-func (s *Sampler) draw(logits []float32, best float32, temperature float64) int32 {
-	buffer, _ := scratch.Get().(*[]candidate)
-	defer scratch.Put(buffer)
-	candidates := (*buffer)[:0]
-	floor := min(best, best-float32(negligible*temperature))
-	for token, logit := range logits {
-		if logit >= floor {
-			candidates = append(candidates, candidate{int32(token), float32(math.Exp(float64(logit-best) / temperature))})
-		}
-	}
-	*buffer = candidates
-
-	if k := int(s.parameters.GetTopK()); k > 0 && k < len(candidates) {
-		candidates = likeliest(candidates, func(count int, _ float64) bool { return count >= k })
-	}
-	if p := or(s.parameters.TopP, 1); p < 1 {
-		wanted := p * total(candidates)
-		candidates = likeliest(candidates, func(_ int, weight float64) bool { return weight >= wanted })
-	}
-	if least := float32(min(1, s.parameters.GetMinP())); least > 0 {
-		candidates = slices.DeleteFunc(candidates, func(c candidate) bool { return c.weight < least })
-	}
-
-	var seed [32]byte
-	binary.LittleEndian.PutUint64(seed[:], uint64(s.parameters.GetSeed()))
-	binary.LittleEndian.PutUint64(seed[8:], uint64(s.position))
-	const mantissa = 53
-	rest := float64(rand.NewChaCha8(seed).Uint64()>>(64-mantissa)) / (1 << mantissa) * total(candidates)
-	for _, c := range candidates {
-		if rest -= float64(c.weight); rest < 0 {
-			return c.token
-		}
-	}
-	return candidates[len(candidates)-1].token
-}
-
-func total(candidates []candidate) (sum float64) {
-	for _, c := range candidates {
-		sum += float64(c.weight)
-	}
-	return sum
-}
-
-// likeliest returns the fewest top candidates, and at least one, that are enough.
-// It sorts one band of weights at a time, because sorting a whole vocabulary takes longer than a GPU's step.
-func likeliest(candidates []candidate, enough func(count int, weight float64) bool) []candidate {
-	const bandRatio = 16
-	taken, weight := 0, 0.0
-	for floor := float32(1.0 / bandRatio); taken < len(candidates); floor /= bandRatio {
-		end := taken
-		for i := taken; i < len(candidates); i++ {
-			if candidates[i].weight >= floor {
-				candidates[end], candidates[i] = candidates[i], candidates[end]
-				end++
-			}
-		}
-		slices.SortFunc(candidates[taken:end], func(a, b candidate) int {
-			return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(a.token, b.token))
-		})
-		for taken < end {
-			weight += float64(candidates[taken].weight)
-			if taken++; enough(taken, weight) {
-				return candidates[:taken]
-			}
-		}
-	}
-	return candidates
 }

@@ -9,14 +9,31 @@ import (
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers/engine"
 )
 
 type parameters = batonv1.Parameters
 
+// letters is a vocabulary whose token 0 is "0", and so on, followed by an end token.
+type letters struct {
+	engine.Vocabulary
+	end int32
+}
+
+func (v letters) Piece(token int32) []byte   { return []byte{byte('0' + token)} }
+func (v letters) IsEnd(token int32) bool     { return token == v.end }
+func (v letters) Specials() []engine.Special { return nil }
+
+const noEnd = -1
+
+func sampler(p *parameters, prompt []int32, end, index int32) *Sampler {
+	return fixtures.Must(NewRules(letters{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(index)
+}
+
 func drawMany(p *parameters, prompt []int32, logits []float32, count int) (tokens []int32) {
-	s := New(p, prompt)
+	s := sampler(p, prompt, noEnd, 0)
 	for range count {
-		tokens = append(tokens, fixtures.Must(s.Next(slices.Clone(logits))))
+		tokens = append(tokens, fixtures.Must(s.Next(logits)).GetId())
 	}
 	return tokens
 }
@@ -84,20 +101,48 @@ func TestNoInputPanicsOrHangs(t *testing.T) {
 	maybe := rapid.Ptr(odd, true)
 	fixtures.Property(t, func(t *rapid.T) {
 		logits := rapid.SliceOfN(rapid.Map(odd, func(v float64) float32 { return float32(v) }), 1, 8).Draw(t, "logits")
-		s := New(&parameters{
+		s := sampler(&parameters{
+			Logprobs: true, TopLogprobs: rapid.Int32Range(-1, 20).Draw(t, "top"), MinTokens: rapid.Int32().Draw(t, "min"),
 			Temperature: maybe.Draw(t, "temperature"), TopP: maybe.Draw(t, "top_p"), MinP: maybe.Draw(t, "min_p"),
 			TopK: rapid.Ptr(rapid.Int32(), true).Draw(t, "top_k"), LogitBias: rapid.MapOf(rapid.Int32(), odd).Draw(t, "bias"),
 			RepetitionPenalty: maybe.Draw(t, "repetition"), PresencePenalty: maybe.Draw(t, "presence"),
-		}, []int32{0})
+		}, []int32{0}, 1, 0)
 		for range 2 {
-			if token, err := s.Next(slices.Clone(logits)); err == nil && (token < 0 || int(token) >= len(logits)) {
-				t.Fatalf("drew %d", token)
+			token, err := s.Next(logits)
+			if logprob := token.GetLogprob().GetLogprob(); err == nil && (token.GetId() < 0 || int(token.GetId()) >= len(logits) || !(logprob <= 0 && logprob >= impossible)) {
+				t.Fatalf("drew %v", token)
 			}
 		}
 	})
 }
 
 func TestLogitsThatAreNoNumbersAreAnError(t *testing.T) {
-	_, err := New(nil, nil).Next([]float32{float32(math.NaN())})
+	_, err := sampler(nil, nil, noEnd, 0).Next([]float32{float32(math.NaN())})
 	fixtures.WantError(t, err, "not numbers")
+}
+
+func TestAGrammarKeepsTheOddsOfWhatItAllows(t *testing.T) {
+	const draws = 10_000
+	logits := []float32{float32(math.Log(0.5)), float32(math.Log(0.1)), float32(math.Log(0.3)), float32(math.Log(0.1))}
+	p := &parameters{ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"enum": [1, 2]}`}}
+	rules, counts := fixtures.Must(NewRules(letters{end: 3}, &batonv1.DecodeStart{Parameters: p})), map[int32]int{}
+	for index := range int32(draws) {
+		token := fixtures.Must(rules.Sampler(index).Next(logits))
+		if counts[token.GetId()]++; token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_STOP {
+			t.Fatalf("%v did not end the answer", token)
+		}
+	}
+	if share := float64(counts[2]) / draws; len(counts) != 2 || math.Abs(share-0.75) > 0.015 {
+		t.Errorf("drew %v", counts)
+	}
+}
+
+func TestLogprobsAreTheModelsOwn(t *testing.T) {
+	p := &parameters{Temperature: new(0.0), LogitBias: map[int32]float64{0: 100}, Logprobs: true, TopLogprobs: 2}
+	got := fixtures.Must(sampler(p, nil, noEnd, 0).Next([]float32{7, 7 + float32(math.Log(3)), 7 + float32(math.Log(6))})).GetLogprob()
+	for i, described := range append([]*batonv1.TokenLogprob{got}, got.GetTop()...) {
+		if len(got.GetTop()) != 2 || string(described.GetPiece()) != "021"[i:i+1] || math.Abs(math.Exp(described.GetLogprob())-[]float64{0.1, 0.6, 0.3}[i]) > 1e-5 {
+			t.Fatalf("got %v", got)
+		}
+	}
 }

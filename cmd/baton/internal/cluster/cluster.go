@@ -2,6 +2,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -39,9 +40,13 @@ func ChildEnvironment() []string {
 	})
 }
 
-// Run calls use once every worker is warm, and stops everything when use returns.
+// Plan gets what the workers need, and returns as many as the gateway's Config counts on.
+type Plan func(context.Context) ([]Worker, error)
+
+// Run starts the gateway at once, so that early requests can wait for their model.
+// It calls use once every worker is warm, and stops everything when use returns.
 // use's context ends with ctx, or when no decode worker is left.
-func Run(ctx context.Context, config gateway.Config, workers []Worker, use func(context.Context, []*batonv1.Worker) error) error {
+func Run(ctx context.Context, config gateway.Config, plan Plan, use func(context.Context, []*batonv1.Worker) error) error {
 	self, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("find this program to start its workers: %w", err)
@@ -51,7 +56,7 @@ func Run(ctx context.Context, config gateway.Config, workers []Worker, use func(
 		return err
 	}
 	defer broker.Close()
-	config.NATS, config.Workers = broker.URL(), len(workers)
+	config.NATS = broker.URL()
 	g := gateway.New(config)
 
 	running, fail := context.WithCancelCause(ctx)
@@ -65,6 +70,10 @@ func Run(ctx context.Context, config gateway.Config, workers []Worker, use func(
 		fail(g.Serve(running))
 	})
 
+	workers, err := plan(running)
+	if err != nil {
+		return cmp.Or(context.Cause(running), err)
+	}
 	var warm atomic.Bool
 	var decoders atomic.Int32
 	for _, w := range workers {
@@ -101,14 +110,19 @@ func Run(ctx context.Context, config gateway.Config, workers []Worker, use func(
 	return err
 }
 
-// Describe gives each worker's placement and capacity, prefill first.
+// Describe gives each worker's placement and capacity, prefill first. Among several models it names the worker's.
 func Describe(workers []*batonv1.Worker) string {
 	var lines []string
+	several := slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetModel() != workers[0].GetModel() })
 	for _, role := range []string{bus.Prefill, bus.Decode} {
 		for _, w := range workers {
 			if c := w.GetCapacity(); w.GetRole() == role {
+				placement := w.GetPlacement()
+				if several {
+					placement = w.GetModel() + "; " + placement
+				}
 				lines = append(lines, fmt.Sprintf("  %-10s %s; context %s, %s KV for %s tokens, %d slots, batch %d",
-					w.GetId(), w.GetPlacement(), humanize.Comma(int64(c.GetContextTokens())), w.GetFingerprint().GetKvType(),
+					w.GetId(), placement, humanize.Comma(int64(c.GetContextTokens())), w.GetFingerprint().GetKvType(),
 					humanize.Comma(int64(c.GetKvTokens())), c.GetSlots(), c.GetBatchTokens()))
 			}
 		}

@@ -9,13 +9,13 @@ import (
 	"io"
 	"math"
 	"strings"
-	"unicode"
 
 	"github.com/dustin/go-humanize"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
+	"github.com/baton/baton/cmd/baton/internal/chat"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
@@ -45,7 +45,7 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 		Parameters: &batonv1.Parameters{Temperature: new(0.0), MaxTokens: new(int32(maxTokens))},
 	})
 	if err == nil {
-		_, err = fmt.Fprintf(out, "\n> %s\n\n", printable(shown))
+		_, err = fmt.Fprintf(out, "\n> %s\n\n", chat.Printable(shown))
 	}
 	for err == nil {
 		var event *batonv1.Event
@@ -56,19 +56,9 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 			_, err = fmt.Fprintf(out, "\n\n%s", report(finish))
 			return err
 		}
-		_, err = io.WriteString(out, printable(event.GetDelta().GetText()))
+		_, err = io.WriteString(out, chat.Printable(event.GetDelta().GetText()))
 	}
 	return fmt.Errorf("the request failed: %s", status.Convert(err).Message())
-}
-
-// printable keeps text from steering the terminal.
-func printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) && r != '\n' && r != '\t' {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
 }
 
 func report(finish *batonv1.Finish) string {

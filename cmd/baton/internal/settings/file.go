@@ -1,4 +1,5 @@
-// Package settings reads the YAML file that stands behind flags and environment variables.
+// Package settings reads the files that operators write: the YAML that stands behind flags and
+// environment variables, API keys, and chat templates.
 package settings
 
 import (
@@ -74,27 +75,40 @@ func (r *Resolver) load(ctx *kong.Context) error {
 	return nil
 }
 
-// parse takes the keys of every command, so that one file can serve them all.
-func parse(content []byte, known []string) (map[string]string, error) {
+// oneDocument returns the root: a mapping, or null for an empty file.
+func oneDocument(content []byte) (*yaml.Node, error) {
 	var document, second yaml.Node
 	decoder := yaml.NewDecoder(bytes.NewReader(content))
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
-		return map[string]string{}, nil
+		return &yaml.Node{Tag: "!!null"}, nil
 	} else if err != nil {
 		return nil, err
 	}
 	root := document.Content[0]
 	if root.Kind != yaml.MappingNode && root.Tag != "!!null" {
-		return nil, fmt.Errorf("line %d: expected lines of the form `flag-name: value`, with a plain space after the colon", root.Line)
+		return nil, fmt.Errorf("line %d: expected lines of the form `name: value`, with a plain space after the colon", root.Line)
 	}
 	if err := decoder.Decode(&second); err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	} else if err == nil && second.Content[0].Tag != "!!null" {
 		return nil, errors.New("it must hold one YAML document")
 	}
+	return root, nil
+}
+
+func keyName(node *yaml.Node) string {
+	return strings.ReplaceAll(strings.ToLower(node.Value), "_", "-")
+}
+
+// parse takes the keys of every command, so that one file can serve them all.
+func parse(content []byte, known []string) (map[string]string, error) {
+	root, err := oneDocument(content)
+	if err != nil {
+		return nil, err
+	}
 	values := map[string]string{}
 	for pair := range slices.Chunk(root.Content, 2) {
-		name := strings.ReplaceAll(strings.ToLower(pair[0].Value), "_", "-")
+		name := keyName(pair[0])
 		value, ok := asTyped(pair[1])
 		_, repeated := values[name]
 		switch line := pair[0].Line; {

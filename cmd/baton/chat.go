@@ -1,0 +1,74 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"golang.org/x/term"
+
+	"github.com/baton/baton/cmd/baton/internal/chat"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/rpc"
+)
+
+type chatCommand struct {
+	Words       []string `arg:"" optional:"" name:"prompt" help:"What to ask. Piped input comes before it. With neither, the chat is interactive."`
+	GRPC        string   `name:"grpc" help:"The gateway's gRPC address." default:"127.0.0.1:9000"`
+	APIKey      string   `name:"api-key" help:"The gateway's key." placeholder:"KEY"`
+	Model       string   `help:"Model or alias (default: the gateway's only model)." placeholder:"NAME"`
+	ModelName   string   `hidden:""` // so that the settings of `up` serve here too
+	System      string   `help:"System message." placeholder:"TEXT"`
+	MaxTokens   *int32   `help:"Longest answer (default: what the context has room for)." placeholder:"N"`
+	Temperature *float64 `help:"0 (greedy) to 2." default:"0.7"`
+	Seed        *int64   `help:"Seed of the draws (default: random)." placeholder:"N"`
+}
+
+func (c *chatCommand) Run(ctx context.Context) error {
+	prompt, interactive := strings.Join(c.Words, " "), term.IsTerminal(int(os.Stdin.Fd()))
+	if !interactive {
+		piped, err := readPiped(ctx)
+		if err != nil {
+			return err
+		}
+		if prompt = strings.TrimSpace(piped + "\n\n" + prompt); prompt == "" {
+			return errors.New("there is nothing to ask; give a prompt, or pipe one in")
+		}
+	}
+	session, err := chat.Open(ctx, chat.Config{
+		Address: c.GRPC, Key: c.APIKey, Model: cmp.Or(c.ModelName, c.Model), System: c.System,
+		Parameters: &batonv1.Parameters{MaxTokens: c.MaxTokens, Temperature: c.Temperature, Seed: c.Seed},
+	})
+	if err != nil {
+		return err
+	}
+	defer session.Close()
+	if prompt == "" {
+		return session.Converse(ctx)
+	}
+	return session.Ask(ctx, prompt)
+}
+
+func readPiped(ctx context.Context) (string, error) {
+	var text []byte
+	read := make(chan error, 1)
+	// Nothing interrupts a read of standard input, so after a signal this ends with the process.
+	go func() {
+		var err error
+		text, err = io.ReadAll(io.LimitReader(os.Stdin, rpc.MaxMessageBytes+1))
+		read <- err
+	}()
+	select {
+	case <-ctx.Done():
+		return "", ctx.Err()
+	case err := <-read:
+		if len(text) > rpc.MaxMessageBytes {
+			err = fmt.Errorf("the input is larger than %d MiB", rpc.MaxMessageBytes>>20)
+		}
+		return strings.TrimSpace(string(text)), err
+	}
+}

@@ -1,0 +1,155 @@
+// Package chat is a terminal client of a gateway's gRPC API.
+// Answers go to standard output, and everything else to standard error.
+package chat
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+
+	"golang.org/x/term"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/models"
+)
+
+const connectLimit = 10 * time.Second
+
+// Config says whom to talk to, and how.
+type Config struct {
+	Address, Key, Model, System string
+	Parameters                  *batonv1.Parameters
+}
+
+// Session is one conversation.
+type Session struct {
+	config  Config
+	conn    *grpc.ClientConn
+	client  batonv1.InferenceServiceClient
+	history []*batonv1.ChatMessage
+}
+
+// Open checks that the gateway answers and takes the key.
+func Open(ctx context.Context, c Config) (*Session, error) {
+	conn, err := grpc.NewClient(c.Address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+	if err != nil {
+		return nil, fmt.Errorf("--grpc %s: %w", c.Address, err)
+	}
+	s := &Session{config: c, conn: conn, client: batonv1.NewInferenceServiceClient(conn)}
+	ctx, cancel := context.WithTimeout(s.withKey(ctx), connectLimit)
+	defer cancel()
+	served, err := s.client.ListModels(ctx, &batonv1.ListModelsRequest{})
+	if err != nil {
+		s.Close()
+		if status.Code(err) == codes.Unauthenticated {
+			return nil, errors.New("the gateway wants another key; set --api-key or BATON_API_KEY")
+		}
+		return nil, fmt.Errorf("no gateway answers at %s (%s); start `baton up`, or set --grpc", c.Address, status.Convert(err).Message())
+	}
+	// The model may be given as it was to `up`: as a path, or with a quantization.
+	serves := func(name string) bool {
+		return slices.ContainsFunc(served.GetModels(), func(m *batonv1.Model) bool { return m.GetId() == name || slices.Contains(m.GetAliases(), name) })
+	}
+	if name := models.Name(c.Model); c.Model != "" && !serves(c.Model) && serves(name) {
+		s.config.Model = name
+	}
+	s.forget()
+	return s, nil
+}
+
+// Close ends the connection.
+func (s *Session) Close() { _ = s.conn.Close() }
+
+func (s *Session) withKey(ctx context.Context) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+s.config.Key)
+}
+
+func (s *Session) forget() {
+	if s.history = nil; s.config.System != "" {
+		s.history = []*batonv1.ChatMessage{{Role: "system", Content: strings.ToValidUTF8(s.config.System, "\ufffd")}}
+	}
+}
+
+// Ask writes the answer as it comes, and then its speed. A turn that fails is left out of the conversation.
+func (s *Session) Ask(ctx context.Context, prompt string) error {
+	ctx, cancel := context.WithCancel(s.withKey(ctx))
+	defer cancel()
+	messages := append(slices.Clip(s.history), &batonv1.ChatMessage{Role: "user", Content: strings.ToValidUTF8(prompt, "\ufffd")})
+	var answer strings.Builder
+	var first, last time.Time
+	thinking, sent := false, time.Now()
+	stream, err := s.client.ChatStream(ctx, &batonv1.ChatRequest{Model: s.config.Model, Messages: messages, Parameters: s.config.Parameters})
+	for err == nil {
+		var event *batonv1.Event
+		if event, err = stream.Recv(); event.GetFinish() != nil {
+			s.history = append(messages, &batonv1.ChatMessage{Role: "assistant", Content: answer.String()})
+			return errors.Join(write(os.Stdout, "\n"), write(os.Stderr, summary(event, first.Sub(sent), last.Sub(first))))
+		}
+		delta := event.GetDelta()
+		if delta == nil {
+			continue
+		}
+		if last = time.Now(); first.IsZero() {
+			first = last
+		}
+		thought := delta.GetReasoning()
+		if thinking = thinking || thought != ""; thinking && delta.GetText() != "" {
+			thought, thinking = thought+"\n\n", false
+		}
+		answer.WriteString(delta.GetText())
+		err = errors.Join(write(os.Stderr, thought), write(os.Stdout, delta.GetText()))
+	}
+	if !first.IsZero() {
+		_ = write(os.Stderr, "\n")
+	}
+	return errors.New(Printable(status.Convert(err).Message()))
+}
+
+// summary gives the times as this client saw them.
+func summary(finish *batonv1.Event, ttft, rest time.Duration) string {
+	tokens := finish.GetFinish().GetUsage().GetCompletionTokens()
+	var facts []string
+	if ttft > 0 {
+		facts = append(facts, fmt.Sprintf("TTFT %d ms", ttft.Milliseconds()))
+	}
+	if tokens > 1 && rest > 0 {
+		facts = append(facts, fmt.Sprintf("%.1f tokens/s", float64(tokens-1)/rest.Seconds()), fmt.Sprintf("%d tokens", tokens))
+	}
+	facts = append(facts, finish.GetFinish().GetRecord().GetRoute(), finish.GetModel())
+	if finish.GetFinish().GetReason() == batonv1.FinishReason_FINISH_REASON_LENGTH {
+		facts = append(facts, "cut off at its length limit")
+	}
+	return "[" + strings.Join(facts, ", ") + "]\n"
+}
+
+// write leaves text as it is for a pipe.
+func write(to *os.File, text string) error {
+	if text == "" {
+		return nil
+	}
+	if term.IsTerminal(int(to.Fd())) {
+		text = Printable(text)
+	}
+	_, err := to.WriteString(text)
+	return err
+}
+
+// Printable keeps text from steering the terminal.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\n' && r != '\t' {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, text)
+}

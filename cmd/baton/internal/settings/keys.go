@@ -1,0 +1,135 @@
+package settings
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/baton/baton/gateway"
+)
+
+const (
+	keysVersion = "1"
+	// maxKeys bounds the comparisons that each request costs.
+	maxKeys = 10_000
+)
+
+var (
+	isYAML = regexp.MustCompile(`(?mi)^[\s{]*["']?(version|keys)["']?\s*:`)
+	// bearerToken is RFC 6750's, and so refuses a key that came with quotes, a comma or a label.
+	bearerToken = regexp.MustCompile(`^[\w.~+/-]+=*$`)
+)
+
+// keyList gathers keys. No error holds any of the file's text, which is secret.
+type keyList struct {
+	keys  []gateway.Key
+	lines map[string]int
+	usual gateway.Limits
+}
+
+// ReadKeys reads one key from each line, or YAML. A limit that the file leaves out is the usual one.
+func ReadKeys(path string, usual gateway.Limits) ([]gateway.Key, error) {
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	list := keyList{lines: map[string]int{}, usual: usual}
+	if isYAML.MatchString(text) {
+		err = list.readYAML(text)
+	} else {
+		err = list.readLines(text)
+	}
+	if err == nil && (len(list.keys) == 0 || len(list.keys) > maxKeys) {
+		err = fmt.Errorf("it must hold 1 to %d keys", maxKeys)
+	}
+	return list.keys, err
+}
+
+func (l *keyList) add(line int, key gateway.Key) error {
+	if !bearerToken.MatchString(key.Secret) {
+		return fmt.Errorf("line %d: a key must be letters, digits and - _ . ~ + /, with any = at its end", line)
+	}
+	if earlier := l.lines[key.Secret]; earlier > 0 {
+		return fmt.Errorf("line %d: the key is already on line %d", line, earlier)
+	}
+	l.keys, l.lines[key.Secret] = append(l.keys, key), line
+	return nil
+}
+
+func (l *keyList) readLines(text string) error {
+	for i, line := range strings.Split(text, "\n") {
+		secret, _, _ := strings.Cut(" "+strings.ReplaceAll(line, "\t", " "), " #")
+		if secret = strings.TrimSpace(secret); secret == "" {
+			continue
+		}
+		if err := l.add(i+1, gateway.Key{Secret: secret, Limits: l.usual}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *keyList) readYAML(text string) error {
+	root, err := oneDocument([]byte(text))
+	if err != nil {
+		return err
+	}
+	for pair := range slices.Chunk(root.Content, 2) {
+		switch name, value := keyName(pair[0]), pair[1]; {
+		case name == "version" && value.Value == keysVersion:
+		case name == "version":
+			return fmt.Errorf("line %d: this Baton reads only version %s", value.Line, keysVersion)
+		case name != "keys" || value.Kind != yaml.SequenceNode:
+			return fmt.Errorf("line %d: expected `version: 1`, or `keys:` and a list", pair[0].Line)
+		default:
+			for _, entry := range value.Content {
+				if err := l.readEntry(entry); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func (l *keyList) readEntry(entry *yaml.Node) error {
+	key := gateway.Key{Limits: l.usual}
+	if entry.Kind != yaml.MappingNode {
+		key.Secret = secretOf(entry)
+		return l.add(entry.Line, key)
+	}
+	limits := map[string]*int{"requests-per-minute": &key.RequestsPerMinute, "tokens-per-minute": &key.TokensPerMinute, "concurrency": &key.Concurrency}
+	seen := map[string]bool{}
+	for pair := range slices.Chunk(entry.Content, 2) {
+		name := keyName(pair[0])
+		value, _ := asTyped(pair[1])
+		number, err := strconv.Atoi(value)
+		switch line := pair[0].Line; {
+		case name != "key" && name != "name" && limits[name] == nil:
+			return fmt.Errorf("line %d: an entry takes key, name, requests-per-minute, tokens-per-minute and concurrency", line)
+		case seen[name]:
+			return fmt.Errorf("line %d: %s is set twice; begin each entry with a dash", line, name)
+		case name == "key":
+			key.Secret = secretOf(pair[1])
+		case name == "name" || pair[1].Tag == "!!null":
+		case err != nil || number < 0:
+			return fmt.Errorf("line %d: %s must be a whole number in plain digits; 0 is no limit", line, name)
+		default:
+			*limits[name] = number
+		}
+		seen[name] = true
+	}
+	return l.add(entry.Line, key)
+}
+
+// secretOf keeps `null` from becoming a key.
+func secretOf(node *yaml.Node) string {
+	if node.Kind != yaml.ScalarNode || node.Tag == "!!null" {
+		return ""
+	}
+	return node.Value
+}

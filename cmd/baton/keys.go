@@ -1,0 +1,40 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/baton/baton/cmd/baton/internal/settings"
+	"github.com/baton/baton/gateway"
+)
+
+// keyFlags say who may use a gateway, and how much.
+type keyFlags struct {
+	APIKey               string `name:"api-key" help:"Key that clients must send as a bearer token." placeholder:"KEY"`
+	APIKeyFile           string `name:"api-key-file" help:"File of keys: one on each line, or YAML with limits for each." placeholder:"FILE"`
+	KeyRequestsPerMinute int    `help:"Requests a minute for each key (default: no limit)." placeholder:"N"`
+	KeyTokensPerMinute   int    `help:"Prompt and answer tokens a minute for each key (default: no limit)." placeholder:"N"`
+	KeyConcurrency       int    `help:"Requests at once for each key (default: no limit)." placeholder:"N"`
+}
+
+func (f keyFlags) setKeys(c *gateway.Config) (err error) {
+	if min(f.KeyRequestsPerMinute, f.KeyTokensPerMinute, f.KeyConcurrency) < 0 {
+		return errors.New("a key's limit cannot be negative; 0 is no limit")
+	}
+	c.OpenLimits = gateway.Limits{RequestsPerMinute: f.KeyRequestsPerMinute, TokensPerMinute: f.KeyTokensPerMinute, Concurrency: f.KeyConcurrency}
+	if f.APIKeyFile != "" {
+		if c.Keys, err = settings.ReadKeys(f.APIKeyFile, c.OpenLimits); err != nil {
+			return fmt.Errorf("--api-key-file %s: %w", f.APIKeyFile, err)
+		}
+	}
+	switch secret := strings.TrimSpace(f.APIKey); {
+	case f.APIKey == "":
+	case secret == "":
+		return errors.New("--api-key is only white space")
+	case !slices.ContainsFunc(c.Keys, func(k gateway.Key) bool { return k.Secret == secret }):
+		c.Keys = append(c.Keys, gateway.Key{Secret: secret, Limits: c.OpenLimits})
+	}
+	return nil
+}

@@ -1,0 +1,93 @@
+package gateway
+
+import (
+	"cmp"
+	"log/slog"
+	"net"
+	"net/url"
+	"time"
+
+	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/gateway/internal/openai"
+	"github.com/baton/baton/gateway/internal/relay"
+	"github.com/baton/baton/services/policy"
+)
+
+type (
+	// Key is a secret that clients send as a bearer token, with its limits.
+	Key = keys.Key
+	// Limits hold for one key on one gateway. Zero is no limit.
+	Limits = keys.Limits
+)
+
+// EveryModel stands for any model in Fallback.For.
+const EveryModel = relay.EveryModel
+
+// Fallback says who answers for a model that has no decode worker, or whose queues are full.
+type Fallback struct {
+	For string
+	// Model is another of the gateway's; or the name to ask for at URL, by default the same.
+	Model string
+	// URL, if set, is an endpoint of OpenAI's API, and Key its key.
+	URL *url.URL
+	Key string
+}
+
+// Config says how to serve.
+type Config struct {
+	HTTP, GRPC net.Listener
+	NATS       string
+	Split      policy.Split
+
+	// Without Keys everyone is let in, and OpenLimits hold for all together.
+	Keys       []Key
+	OpenLimits Limits
+	// Origins are the web origins whose pages may call the gateway.
+	Origins []string
+
+	Aliases map[string]string
+	// Fallbacks are tried in order.
+	Fallbacks []Fallback
+	// Expected models count as loading until their first decode worker comes.
+	Expected []string
+	// Workers is how many must be present, besides one being a decode worker, to be ready.
+	Workers int
+
+	// StallLimit is the longest wait for a request's next token, and ColdStartLimit for its model to load.
+	StallLimit, ColdStartLimit time.Duration
+	// KeepAlive is the longest silence of a stream; 0 is no limit.
+	KeepAlive time.Duration
+	Patience  Patience
+	Log       *slog.Logger
+}
+
+// Patience is how long a client may take. Zero takes the default.
+type Patience struct {
+	// Write is for each write, so a stream lasts as long as its client reads.
+	Header, Body, Write time.Duration
+}
+
+func (p Patience) orDefault() Patience {
+	return Patience{Header: cmp.Or(p.Header, 10*time.Second), Body: cmp.Or(p.Body, time.Minute), Write: cmp.Or(p.Write, time.Minute)}
+}
+
+// idleLimit is how long a client's unused connection goes unquestioned.
+const idleLimit = 2 * time.Minute
+
+// fallbacks also returns what closes their connections.
+func (c Config) fallbacks() (fallbacks []relay.Fallback, release func()) {
+	var endpoints []*openai.Endpoint
+	for _, f := range c.Fallbacks {
+		converted := relay.Fallback{For: f.For, Model: f.Model}
+		if f.URL != nil {
+			endpoints = append(endpoints, openai.NewEndpoint(f.URL, f.Key))
+			converted.Endpoint = endpoints[len(endpoints)-1]
+		}
+		fallbacks = append(fallbacks, converted)
+	}
+	return fallbacks, func() {
+		for _, endpoint := range endpoints {
+			endpoint.Close()
+		}
+	}
+}

@@ -1,0 +1,132 @@
+// Package keys knows who may use the gateway, and how much.
+package keys
+
+import (
+	"crypto/sha256"
+	"crypto/subtle"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/baton/baton/services/policy"
+)
+
+// Limits hold for one key on one gateway. Zero is no limit.
+type Limits struct {
+	RequestsPerMinute, TokensPerMinute, Concurrency int
+}
+
+// Key is a secret that clients send as a bearer token.
+type Key struct {
+	Secret string
+	Limits
+}
+
+// Ring is the gateway's keys.
+type Ring struct {
+	digests  [][sha256.Size]byte
+	accounts []*Account
+	// anyone is nil if there are keys.
+	anyone *Account
+}
+
+// NewRing returns a ring that, without keys, lets everyone in on one account with the open limits.
+func NewRing(keys []Key, open Limits) *Ring {
+	r := new(Ring)
+	for _, key := range keys {
+		r.digests, r.accounts = append(r.digests, sha256.Sum256([]byte(key.Secret))), append(r.accounts, newAccount(key.Limits))
+	}
+	if len(keys) == 0 {
+		r.anyone = newAccount(open)
+	}
+	return r
+}
+
+// Find returns the account of an Authorization header, or nil.
+// It compares digests, and all of them, so its time tells nothing of any key.
+func (r *Ring) Find(authorization string) *Account {
+	scheme, secret, _ := strings.Cut(authorization, " ")
+	given, found := sha256.Sum256([]byte(strings.TrimSpace(secret))), -1
+	for i, digest := range r.digests {
+		found = subtle.ConstantTimeSelect(subtle.ConstantTimeCompare(digest[:], given[:]), i, found)
+	}
+	if found < 0 || !strings.EqualFold(scheme, "Bearer") {
+		return r.anyone
+	}
+	return r.accounts[found]
+}
+
+// Account is what one key has used. It is safe for concurrent use.
+type Account struct {
+	concurrency int
+
+	mu               sync.Mutex
+	requests, tokens policy.Allowance
+	running          int
+}
+
+func newAccount(l Limits) *Account {
+	return &Account{
+		concurrency: l.Concurrency,
+		requests:    policy.Allowance{PerMinute: l.RequestsPerMinute},
+		tokens:      policy.Allowance{PerMinute: l.TokensPerMinute},
+	}
+}
+
+// LimitError says which limit refused a request, and when it would not.
+type LimitError struct {
+	limit string
+	Wait  time.Duration
+}
+
+func (e *LimitError) Error() string {
+	return fmt.Sprintf("the key has reached its limit of %s; retry in %s", e.limit, (e.Wait + time.Second - 1).Truncate(time.Second))
+}
+
+func exhausted(a *policy.Allowance, unit string) error {
+	if wait := a.Wait(time.Now()); wait > 0 {
+		return &LimitError{fmt.Sprintf("%d %s a minute", a.PerMinute, unit), wait}
+	}
+	return nil
+}
+
+// Enter counts a request until leave. A refused request counts for nothing.
+func (a *Account) Enter() (leave func(), err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if err := exhausted(&a.tokens, "tokens"); err != nil {
+		return nil, err
+	}
+	if err := exhausted(&a.requests, "requests"); err != nil {
+		return nil, err
+	}
+	if a.concurrency > 0 && a.running >= a.concurrency {
+		return nil, &LimitError{fmt.Sprintf("%d requests at once", a.concurrency), time.Second}
+	}
+	a.requests.Spend(time.Now(), 1)
+	a.running++
+	return func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.running--
+	}, nil
+}
+
+// Reserve spends a prompt's tokens, unless other requests have used up the allowance since Enter.
+func (a *Account) Reserve(tokens int) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	err := exhausted(&a.tokens, "tokens")
+	if err == nil {
+		a.tokens.Spend(time.Now(), tokens)
+	}
+	return err
+}
+
+// Spend counts tokens, or takes them back if negative. It never cuts an answer off: later requests wait instead.
+func (a *Account) Spend(tokens int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.tokens.Spend(time.Now(), tokens)
+}

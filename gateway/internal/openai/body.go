@@ -1,0 +1,131 @@
+package openai
+
+import "encoding/json"
+
+// body is a request to either completion route, as clients send it and as endpoints get it.
+type body struct {
+	Model    string          `json:"model"`
+	Prompt   json.RawMessage `json:"prompt,omitzero"`
+	Messages []message       `json:"messages,omitzero"`
+
+	Stream        bool `json:"stream"`
+	StreamOptions struct {
+		IncludeUsage bool `json:"include_usage"`
+	} `json:"stream_options"`
+
+	MaxTokens           *int32            `json:"max_tokens,omitzero"`
+	MaxCompletionTokens *int32            `json:"max_completion_tokens,omitzero"`
+	MinTokens           int32             `json:"min_tokens,omitzero"`
+	Temperature         *float64          `json:"temperature,omitzero"`
+	TopP                *float64          `json:"top_p,omitzero"`
+	TopK                *int32            `json:"top_k,omitzero"`
+	MinP                *float64          `json:"min_p,omitzero"`
+	Seed                *int64            `json:"seed,omitzero"`
+	Stop                json.RawMessage   `json:"stop,omitzero"`
+	IgnoreEOS           bool              `json:"ignore_eos,omitzero"`
+	LogitBias           map[int32]float64 `json:"logit_bias,omitempty"`
+	PresencePenalty     *float64          `json:"presence_penalty,omitzero"`
+	FrequencyPenalty    *float64          `json:"frequency_penalty,omitzero"`
+	RepetitionPenalty   *float64          `json:"repetition_penalty,omitzero"`
+	N                   *int32            `json:"n,omitzero"`
+	BestOf              int32             `json:"best_of,omitzero"`
+	// Logprobs is a boolean in a chat, and otherwise the number of top tokens.
+	Logprobs       json.RawMessage `json:"logprobs,omitzero"`
+	TopLogprobs    int32           `json:"top_logprobs,omitzero"`
+	ResponseFormat responseFormat  `json:"response_format,omitzero"`
+
+	Tools              []tool          `json:"tools,omitzero"`
+	ToolChoice         json.RawMessage `json:"tool_choice,omitzero"`
+	ParallelToolCalls  *bool           `json:"parallel_tool_calls,omitzero"`
+	ChatTemplateKwargs json.RawMessage `json:"chat_template_kwargs,omitzero"`
+	ReasoningEffort    string          `json:"reasoning_effort,omitzero"`
+
+	PromptCacheKey       string        `json:"prompt_cache_key,omitzero"`
+	PromptCacheRetention string        `json:"prompt_cache_retention,omitzero"`
+	CacheControl         *cacheControl `json:"cache_control,omitzero"`
+}
+
+type message struct {
+	Role         string          `json:"role"`
+	Content      json.RawMessage `json:"content"`
+	Name         string          `json:"name,omitzero"`
+	ToolCalls    []toolCall      `json:"tool_calls,omitzero"`
+	ToolCallID   string          `json:"tool_call_id,omitzero"`
+	CacheControl *cacheControl   `json:"cache_control,omitzero"`
+	thought
+	// These are refused.
+	FunctionCall *struct{}  `json:"function_call,omitzero"`
+	Audio        *struct{}  `json:"audio,omitzero"`
+	Images       []struct{} `json:"images,omitzero"`
+}
+
+// thought has both names that servers use. Baton writes the first.
+type thought struct {
+	ReasoningContent string `json:"reasoning_content,omitzero"`
+	Reasoning        string `json:"reasoning,omitzero"`
+}
+
+type part struct {
+	Type         string        `json:"type"`
+	Text         string        `json:"text"`
+	Refusal      string        `json:"refusal,omitzero"`
+	CacheControl *cacheControl `json:"cache_control,omitzero"`
+}
+
+type cacheControl struct {
+	Type string `json:"type"`
+	TTL  string `json:"ttl,omitzero"`
+}
+
+// function is the only type of tool.
+const function = "function"
+
+type tool struct {
+	Type     string `json:"type"`
+	Function struct {
+		Name        string          `json:"name"`
+		Description string          `json:"description,omitzero"`
+		Parameters  json.RawMessage `json:"parameters,omitzero"`
+		Strict      bool            `json:"strict,omitzero"`
+	} `json:"function"`
+	CacheControl *cacheControl `json:"cache_control,omitzero"`
+}
+
+// toolChoice is its object form: one function, or a list of allowed ones.
+type toolChoice struct {
+	tool
+	AllowedTools struct {
+		Mode  string `json:"mode"`
+		Tools []tool `json:"tools"`
+	} `json:"allowed_tools"`
+}
+
+// toolCall is whole in a message, and a piece with an index in a chunk.
+type toolCall struct {
+	Index    *int32 `json:"index,omitzero"`
+	ID       string `json:"id,omitzero"`
+	Type     string `json:"type,omitzero"`
+	Function struct {
+		Name      string `json:"name,omitzero"`
+		Arguments string `json:"arguments"`
+	} `json:"function"`
+}
+
+func newToolCall(id, name, arguments string) (call toolCall) {
+	if call.ID, call.Function.Name, call.Function.Arguments = id, name, arguments; id != "" || name != "" {
+		call.Type = function
+	}
+	return call
+}
+
+type responseFormat struct {
+	Type       string `json:"type"`
+	JSONSchema struct {
+		Name        string          `json:"name"`
+		Description string          `json:"description,omitzero"`
+		Schema      json.RawMessage `json:"schema"`
+		Strict      bool            `json:"strict,omitzero"`
+	} `json:"json_schema,omitzero"`
+	// Schema is where llama-server's clients put it.
+	Schema json.RawMessage `json:"schema,omitzero"`
+}

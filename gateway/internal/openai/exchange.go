@@ -1,0 +1,191 @@
+package openai
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+
+	"github.com/baton/baton/gateway/internal/relay"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// exchange writes one reply.
+type exchange struct {
+	w            http.ResponseWriter
+	caller       relay.Caller
+	chat         bool
+	logprobs     bool
+	includeUsage bool
+	// keepAlive is the comment that breaks a silence.
+	keepAlive string
+	// streaming is set once the status has gone out.
+	streaming bool
+	answers   map[int32]*streamed
+}
+
+// streamed is what has been sent of one answer.
+type streamed struct {
+	begun, calling bool
+	offset         int
+	// logprobs wait for the next chunk.
+	logprobs []*batonv1.TokenLogprob
+}
+
+// keepAliveFor ends the comment with a blank line only for fetch(), whose readers often cut a stream
+// at blank lines. Older versions of openai-go take such a line for an event without JSON, and fail.
+func keepAliveFor(r *http.Request) string {
+	if r.Header.Get("Sec-Fetch-Mode") != "" {
+		return ": keep-alive\n\n"
+	}
+	return ": keep-alive\n"
+}
+
+func (x *exchange) reply(model, chatObject string, choices ...choice) reply {
+	r := reply{ID: "cmpl-" + x.caller.RequestID, Object: "text_completion", Created: x.caller.Arrived.Unix(), Model: model, Choices: choices}
+	if x.chat {
+		r.ID, r.Object = "chat"+r.ID, chatObject
+	}
+	return r
+}
+
+func (x *exchange) logprobsOf(tokens []*batonv1.TokenLogprob, offset *int) *logprobs {
+	switch {
+	case !x.logprobs:
+		return nil
+	case x.chat:
+		return chatLogprobs(tokens)
+	default:
+		return textLogprobs(tokens, offset)
+	}
+}
+
+func (x *exchange) whole(completion *batonv1.Completion) {
+	r := x.reply(completion.GetModel(), "chat.completion")
+	for _, answer := range completion.GetChoices() {
+		c := choice{Index: answer.GetIndex(), FinishReason: new(finishReasons[answer.GetFinishReason()]), Logprobs: x.logprobsOf(answer.GetLogprobs(), new(0))}
+		if c.Text = new(answer.GetText()); x.chat {
+			c.Message = &wholeTurn{Content: c.Text, turn: turn{Role: "assistant", thought: thought{ReasoningContent: answer.GetReasoning()}}}
+			for _, call := range answer.GetToolCalls() {
+				c.Message.ToolCalls = append(c.Message.ToolCalls, newToolCall(call.GetId(), call.GetName(), call.GetArguments()))
+			}
+			if c.Text = nil; answer.GetText() == "" && c.Message.ToolCalls != nil {
+				c.Message.Content = nil
+			}
+		}
+		r.Choices = append(r.Choices, c)
+	}
+	r.Usage, r.Baton = usageOf(completion.GetUsage()), recordOf(completion.GetRecord())
+	relay.SetTiming(x.w.Header(), completion.GetRecord())
+	respond(x.w, http.StatusOK, r)
+}
+
+func (x *exchange) stream(event *batonv1.Event) error {
+	if !x.streaming {
+		x.streaming, x.answers = true, map[int32]*streamed{}
+		x.w.Header().Set("Content-Type", "text/event-stream")
+		x.w.Header().Set("Cache-Control", "no-cache")
+		x.w.Header().Set("X-Accel-Buffering", "no")
+	}
+	switch kind := event.GetKind().(type) {
+	case *batonv1.Event_Delta:
+		return x.sendDelta(event.GetModel(), kind.Delta)
+	case *batonv1.Event_Finish:
+		return x.sendFinish(event.GetModel(), kind.Finish)
+	default:
+		return send(x.w, x.keepAlive)
+	}
+}
+
+func (x *exchange) answer(index int32) *streamed {
+	if x.answers[index] == nil {
+		x.answers[index] = new(streamed)
+	}
+	return x.answers[index]
+}
+
+// chunk puts the role into an answer's first.
+func (x *exchange) chunk(model string, index int32, t turn) reply {
+	a, c := x.answer(index), choice{Index: index}
+	if len(a.logprobs) > 0 {
+		c.Logprobs, a.logprobs = x.logprobsOf(a.logprobs, &a.offset), nil
+	}
+	if !a.begun || !x.chat {
+		t.Content = cmp.Or(t.Content, new(""))
+	}
+	if !a.begun {
+		a.begun, t.Role = true, "assistant"
+	}
+	if x.chat {
+		c.Delta = &t
+	} else {
+		c.Text = t.Content
+	}
+	return x.reply(model, "chat.completion.chunk", c)
+}
+
+// sendDelta gives each piece of a call a chunk of its own, and sends no empty chunk among those:
+// SDKs take any other chunk for the end of the call.
+func (x *exchange) sendDelta(model string, delta *batonv1.Delta) error {
+	a := x.answer(delta.GetIndex())
+	a.logprobs = append(a.logprobs, delta.GetLogprobs()...)
+	a.calling = a.calling || len(delta.GetToolCalls()) > 0
+	var turns []turn
+	if !a.calling || !a.begun || delta.GetText()+delta.GetReasoning() != "" {
+		turns = append(turns, turn{Content: new(delta.GetText()), thought: thought{ReasoningContent: delta.GetReasoning()}})
+	}
+	for _, piece := range delta.GetToolCalls() {
+		call := newToolCall(piece.GetId(), piece.GetName(), piece.GetArguments())
+		call.Index = new(piece.GetIndex())
+		turns = append(turns, turn{ToolCalls: []toolCall{call}})
+	}
+	for _, t := range turns {
+		if err := sendEvent(x.w, x.chunk(model, delta.GetIndex(), t)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (x *exchange) sendFinish(model string, finish *batonv1.Finish) error {
+	chunk := x.chunk(model, finish.GetIndex(), turn{})
+	chunk.Choices[0].FinishReason, chunk.Baton = new(finishReasons[finish.GetReason()]), recordOf(finish.GetRecord())
+	if err := sendEvent(x.w, chunk); err != nil || !finish.GetLast() {
+		return err
+	}
+	if x.includeUsage {
+		chunk.Choices, chunk.Baton, chunk.Usage = []choice{}, nil, usageOf(finish.GetUsage())
+		if err := sendEvent(x.w, chunk); err != nil {
+			return err
+		}
+	}
+	return send(x.w, "data: "+done+"\n\n")
+}
+
+// done is the data of a whole stream's last event.
+const done = "[DONE]"
+
+// fail ends a stream without done, so that a cut-off answer never looks complete.
+func (x *exchange) fail(err error) {
+	if x.streaming {
+		_ = sendEvent(x.w, failureOf(relay.AsError(err)))
+	} else {
+		Fail(x.w, err)
+	}
+}
+
+func sendEvent[P payload](w http.ResponseWriter, p P) error {
+	data, err := json.Marshal(p)
+	if err != nil {
+		return err
+	}
+	return send(w, fmt.Sprintf("data: %s\n\n", data))
+}
+
+func send(w http.ResponseWriter, text string) error {
+	if _, err := io.WriteString(w, text); err != nil {
+		return err
+	}
+	return http.NewResponseController(w).Flush()
+}

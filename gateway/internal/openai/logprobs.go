@@ -1,0 +1,121 @@
+package openai
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// logprobs has Content in a chat, and otherwise the four lists.
+type logprobs struct {
+	Content []tokenLogprob `json:"content,omitzero"`
+
+	Tokens        []string             `json:"tokens,omitzero"`
+	TokenLogprobs []float64            `json:"token_logprobs,omitzero"`
+	TopLogprobs   []map[string]float64 `json:"top_logprobs,omitzero"`
+	TextOffset    []int                `json:"text_offset,omitzero"`
+}
+
+type tokenLogprob struct {
+	Token   string         `json:"token"`
+	Logprob float64        `json:"logprob"`
+	Bytes   []uint16       `json:"bytes"` // a []byte would be written in base 64
+	Top     []tokenLogprob `json:"top_logprobs,omitzero"`
+}
+
+// spell writes part of a character as OpenAI does.
+func spell(piece []byte) string {
+	if utf8.Valid(piece) {
+		return string(piece)
+	}
+	var spelled strings.Builder
+	spelled.WriteString("bytes:")
+	for _, b := range piece {
+		fmt.Fprintf(&spelled, `\x%02x`, b)
+	}
+	return spelled.String()
+}
+
+func chatLogprobs(tokens []*batonv1.TokenLogprob) *logprobs {
+	convert := func(t *batonv1.TokenLogprob) tokenLogprob {
+		converted := tokenLogprob{Token: spell(t.GetPiece()), Logprob: t.GetLogprob(), Bytes: []uint16{}}
+		for _, b := range t.GetPiece() {
+			converted.Bytes = append(converted.Bytes, uint16(b))
+		}
+		return converted
+	}
+	l := &logprobs{Content: []tokenLogprob{}}
+	for _, t := range tokens {
+		chosen := convert(t)
+		chosen.Top = []tokenLogprob{}
+		for _, other := range t.GetTop() {
+			chosen.Top = append(chosen.Top, convert(other))
+		}
+		l.Content = append(l.Content, chosen)
+	}
+	return l
+}
+
+// textLogprobs moves offset on by the tokens' characters.
+func textLogprobs(tokens []*batonv1.TokenLogprob, offset *int) *logprobs {
+	l := &logprobs{Tokens: []string{}, TokenLogprobs: []float64{}, TopLogprobs: []map[string]float64{}, TextOffset: []int{}}
+	for _, t := range tokens {
+		top := map[string]float64{}
+		// Two tokens can have one spelling, and the likelier counts.
+		for _, other := range slices.Backward(t.GetTop()) {
+			top[spell(other.GetPiece())] = other.GetLogprob()
+		}
+		top[spell(t.GetPiece())] = t.GetLogprob()
+		l.Tokens, l.TokenLogprobs = append(l.Tokens, spell(t.GetPiece())), append(l.TokenLogprobs, t.GetLogprob())
+		l.TopLogprobs, l.TextOffset = append(l.TopLogprobs, top), append(l.TextOffset, *offset)
+		for _, b := range t.GetPiece() {
+			if utf8.RuneStart(b) {
+				*offset++
+			}
+		}
+	}
+	return l
+}
+
+// unknownToken is the id of a token that an endpoint named only by its text.
+const unknownToken = -1
+
+func (t tokenLogprob) proto() *batonv1.TokenLogprob {
+	converted := &batonv1.TokenLogprob{TokenId: unknownToken, Logprob: t.Logprob}
+	for _, b := range t.Bytes {
+		converted.Piece = append(converted.Piece, byte(b))
+	}
+	if t.Bytes == nil {
+		converted.Piece = []byte(t.Token)
+	}
+	for _, other := range t.Top {
+		converted.Top = append(converted.Top, other.proto())
+	}
+	return converted
+}
+
+func (l *logprobs) proto() (tokens []*batonv1.TokenLogprob) {
+	if l == nil {
+		return nil
+	}
+	all := l.Content
+	for i := range min(len(l.Tokens), len(l.TokenLogprobs)) {
+		t := tokenLogprob{Token: l.Tokens[i], Logprob: l.TokenLogprobs[i]}
+		if i < len(l.TopLogprobs) {
+			for _, token := range slices.Sorted(maps.Keys(l.TopLogprobs[i])) {
+				t.Top = append(t.Top, tokenLogprob{Token: token, Logprob: l.TopLogprobs[i][token]})
+			}
+			slices.SortStableFunc(t.Top, func(a, b tokenLogprob) int { return cmp.Compare(b.Logprob, a.Logprob) })
+		}
+		all = append(all, t)
+	}
+	for _, t := range all {
+		tokens = append(tokens, t.proto())
+	}
+	return tokens
+}

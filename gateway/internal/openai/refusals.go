@@ -1,0 +1,55 @@
+package openai
+
+import (
+	"bytes"
+	"encoding/json"
+	"slices"
+
+	"github.com/baton/baton/gateway/internal/relay"
+)
+
+// refusals are the fields of OpenAI and of other servers that would change the answer, and
+// that Baton cannot honour. Every other unknown field is harmless.
+var refusals = []struct {
+	fields []string
+	// usual is a value that asks for nothing, besides an empty one.
+	usual, advice string
+}{
+	{[]string{"functions", "function_call"}, `"none"`, "use tools and tool_choice"},
+	{[]string{"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar", "json_schema"}, "", "use response_format"},
+	{[]string{"modalities"}, `["text"]`, "Baton writes only text"},
+	{[]string{"audio"}, "", "Baton writes only text"},
+	{[]string{"chat_template"}, "", "give the workers --chat-template"},
+	{[]string{"stop_token_ids"}, "", "use stop"},
+	{[]string{"bad_words", "allowed_token_ids"}, "", "use logit_bias"},
+	{[]string{
+		"echo", "suffix", "prompt_logprobs", "use_beam_search", "continue_final_message", "truncate_prompt_tokens",
+		"include_stop_str_in_output", "documents",
+	}, "", "leave it out"},
+}
+
+// Refusal names the first field of a JSON object that cannot be honoured.
+func Refusal(fields map[string]json.RawMessage) error {
+	for _, refusal := range refusals {
+		for _, field := range refusal.fields {
+			if !slices.Contains([]string{"", "null", "false", "0", `""`, "[]", "{}", refusal.usual}, compact(fields[field])) {
+				return relay.Unsupported(field, refusal.advice)
+			}
+		}
+	}
+	// These mean something also when they are empty.
+	if !absent(fields["web_search_options"]) {
+		return relay.Unsupported("web_search_options", "leave it out")
+	}
+	if compact(fields["add_generation_prompt"]) == "false" {
+		return relay.Unsupported("add_generation_prompt", "leave it out")
+	}
+	return nil
+}
+
+func compact(value json.RawMessage) string {
+	var text bytes.Buffer
+	// Only an absent value fails.
+	_ = json.Compact(&text, value)
+	return text.String()
+}

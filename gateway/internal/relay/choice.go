@@ -1,0 +1,74 @@
+package relay
+
+import (
+	"github.com/baton/baton/gateway/internal/text"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/answer"
+)
+
+// callIDLength is what Mistral's templates insist on when a call comes back.
+const callIDLength = 9
+
+// choice turns the tokens of one answer into deltas.
+type choice struct {
+	stage             *text.Stage
+	minTokens, tokens int32
+	calls             int32
+	bytes             int
+	// waiting are the log probabilities of tokens whose text is held back.
+	waiting  []placedLogprob
+	finished bool
+}
+
+type placedLogprob struct {
+	*batonv1.TokenLogprob
+	// The answer's length before and after the token.
+	start, end int
+}
+
+// add returns the token's delta, and why the answer ends if it does.
+func (c *choice) add(token *batonv1.Token) (*batonv1.Delta, batonv1.FinishReason) {
+	reason := token.GetFinishReason()
+	c.tokens++
+	parts, stopped := c.stage.Add(text.Piece{
+		Bytes: token.GetPiece(), Last: reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED, TooEarly: c.tokens <= c.minTokens,
+	})
+	delta := &batonv1.Delta{TokenIds: []int32{token.GetId()}}
+	for _, part := range parts {
+		c.addPart(delta, part)
+	}
+	switch {
+	case stopped:
+		reason = batonv1.FinishReason_FINISH_REASON_STOP
+	case reason == batonv1.FinishReason_FINISH_REASON_STOP && c.calls > 0:
+		reason = batonv1.FinishReason_FINISH_REASON_TOOL_CALLS
+	}
+	c.finished = reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED
+
+	start := c.bytes
+	if c.bytes += len(token.GetPiece()); token.GetLogprob() != nil {
+		c.waiting = append(c.waiting, placedLogprob{token.GetLogprob(), start, c.bytes})
+	}
+	released := c.bytes - c.stage.Withheld()
+	for len(c.waiting) > 0 && (c.waiting[0].start < released || c.waiting[0].end <= released || c.finished && !stopped) {
+		delta.Logprobs, c.waiting = append(delta.Logprobs, c.waiting[0].TokenLogprob), c.waiting[1:]
+	}
+	return delta, reason
+}
+
+func (c *choice) addPart(delta *batonv1.Delta, part answer.Part) {
+	switch part.Kind {
+	case answer.Reasoning:
+		delta.Reasoning += part.Text
+	case answer.Content:
+		delta.Text += part.Text
+	case answer.Call:
+		delta.ToolCalls = append(delta.ToolCalls, &batonv1.ToolCallDelta{Index: c.calls, Id: newID()[:callIDLength], Name: part.Text})
+		c.calls++
+	case answer.Arguments:
+		if len(delta.ToolCalls) == 0 {
+			delta.ToolCalls = []*batonv1.ToolCallDelta{{Index: c.calls - 1}}
+		}
+		delta.ToolCalls[len(delta.ToolCalls)-1].Arguments += part.Text
+	}
+}

@@ -1,0 +1,83 @@
+package relay
+
+import (
+	"cmp"
+	"sync"
+	"time"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// output makes one stream of the events of a request's prompts, and breaks its silences.
+type output struct {
+	request *admitted
+	emit    func(*batonv1.Event) error
+
+	mu                          sync.Mutex
+	model                       string
+	promptTokens, sampledTokens int32
+	unfinished                  int
+	sent                        bool
+	silence                     *time.Timer
+}
+
+// open says who is about to answer. Keep-alives start here, when nothing is left that could be refused beforehand.
+func (o *output) open(model string, promptTokens int) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.model, o.promptTokens = model, int32(promptTokens)
+	if interval := o.request.relay.KeepAlive; interval > 0 && o.silence == nil {
+		o.silence = time.AfterFunc(interval, o.keepAlive)
+	}
+}
+
+func (o *output) keepAlive() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.unfinished > 0 {
+		// If the client is gone, its context says so.
+		_ = o.write(&batonv1.Event{Kind: &batonv1.Event_KeepAlive{KeepAlive: &batonv1.KeepAlive{}}})
+	}
+}
+
+// begun reports whether the client has seen any of an answer.
+func (o *output) begun() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.sent
+}
+
+func (o *output) send(event *batonv1.Event) error {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.sent = true
+	o.request.progress()
+	if delta := event.GetDelta(); delta != nil {
+		o.sampledTokens += int32(len(delta.GetTokenIds()))
+		o.request.caller.account.Spend(max(1, len(delta.GetTokenIds())))
+	}
+	if finish := event.GetFinish(); finish != nil {
+		o.unfinished--
+		if finish.Last = o.unfinished == 0; o.promptTokens > 0 {
+			finish.Usage = &batonv1.Usage{PromptTokens: o.promptTokens, CompletionTokens: o.sampledTokens}
+		}
+	}
+	return o.write(event)
+}
+
+func (o *output) write(event *batonv1.Event) error {
+	event.RequestId, event.Model = o.request.caller.RequestID, cmp.Or(event.GetModel(), o.model)
+	if o.silence != nil {
+		defer o.silence.Reset(o.request.relay.KeepAlive)
+	}
+	return o.emit(event)
+}
+
+// close returns once emit will not be called again.
+func (o *output) close() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.unfinished = 0; o.silence != nil {
+		o.silence.Stop()
+	}
+}

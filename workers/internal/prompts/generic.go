@@ -1,0 +1,79 @@
+package prompts
+
+import (
+	"slices"
+	"strings"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// genericCalls is the form that most open models have met, for templates with no usable form of their own.
+var genericCalls = &batonv1.CallForm{
+	Trigger: "<tool_call>", Open: "\n{\"name\": \"", Middle: `", "arguments": `,
+	Between: "}\n</tool_call>\n<tool_call>\n{\"name\": \"", Close: "}\n</tool_call>", AfterText: true,
+}
+
+func genericCall(name, arguments string) string {
+	return genericCalls.GetTrigger() + genericCalls.GetOpen() + name + genericCalls.GetMiddle() + arguments + genericCalls.GetClose()
+}
+
+func genericInstructions(tools []*batonv1.Tool) string {
+	lines := []string{"You can call these functions:", "<tools>"}
+	for _, tool := range tools {
+		lines = append(lines, describe(tool))
+	}
+	return strings.Join(append(lines, "</tools>", "To call one, reply in this form, once for each call:",
+		genericCall("FUNCTION NAME", "JSON OBJECT"), "Each result comes back inside <tool_response> tags. If no function is needed, just answer."), "\n")
+}
+
+func joinText(separator string, texts ...string) string {
+	return strings.Join(slices.DeleteFunc(texts, func(text string) bool { return text == "" }), separator)
+}
+
+// spellOutTools moves tools, calls and results into the text of system, assistant and user turns.
+func (c *conversation) spellOutTools() {
+	var messages []*batonv1.ChatMessage
+	for i := 0; i < len(c.messages); i++ {
+		m := c.messages[i]
+		texts := []string{m.GetContent()}
+		for _, call := range m.GetToolCalls() {
+			texts = append(texts, genericCall(call.GetName(), argumentsOf(call)))
+		}
+		if m.GetRole() == "tool" {
+			// Results make one turn, since many templates want the roles to alternate.
+			for texts = nil; i < len(c.messages) && c.messages[i].GetRole() == "tool"; i++ {
+				texts = append(texts, "<tool_response>\n"+c.messages[i].GetContent()+"\n</tool_response>")
+			}
+			m, i = &batonv1.ChatMessage{Role: "user"}, i-1
+		}
+		m.Content, m.ToolCalls = joinText("\n", texts...), nil
+		messages = append(messages, m)
+	}
+	if len(c.tools) > 0 {
+		if len(messages) == 0 || messages[0].GetRole() != "system" {
+			messages = slices.Insert(messages, 0, &batonv1.ChatMessage{Role: "system"})
+		}
+		messages[0].Content = joinText("\n\n", messages[0].GetContent(), genericInstructions(c.tools))
+	}
+	c.messages, c.tools = messages, nil
+}
+
+// foldSystem makes system messages the start of the next user turn.
+func (c *conversation) foldSystem() {
+	var messages []*batonv1.ChatMessage
+	var pending []string
+	for _, m := range c.messages {
+		switch m.GetRole() {
+		case "system":
+			pending = append(pending, m.GetContent())
+			continue
+		case "user":
+			m.Content, pending = joinText("\n\n", append(pending, m.GetContent())...), nil
+		}
+		messages = append(messages, m)
+	}
+	if pending != nil {
+		messages = append(messages, &batonv1.ChatMessage{Role: "user", Content: joinText("\n\n", pending...)})
+	}
+	c.messages = messages
+}
