@@ -19,14 +19,30 @@ need_linter() {
   need github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 }
 
-# Debian's names. Elsewhere, install a C compiler and libffi yourself.
-need_system() {
-  if command -v apt-get >/dev/null && ! dpkg -s gcc libc6-dev libffi8 >/dev/null 2>&1; then
+# Installs Debian packages. Elsewhere, install the same yourself.
+need_packages() {
+  if command -v apt-get >/dev/null && ! dpkg -s "$@" >/dev/null 2>&1; then
     local root=()
     [ "$(id -u)" = 0 ] || root=(sudo)
     "${root[@]}" apt-get update -q
-    "${root[@]}" apt-get install -qy gcc libc6-dev libffi8
+    "${root[@]}" apt-get install -qy --no-install-recommends "$@"
   fi
+}
+
+need_system() { need_packages gcc libc6-dev libffi8; }
+
+# What docs/examples and the completion scripts run on.
+need_clients() {
+  need_packages curl chromium zsh fish python3-venv
+  local pins=(openai==3.76.1 grpcio-tools==1.86.0 mypy==2.5.0 types-grpcio==1.85.0.20261028)
+  local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/python"
+  if [ "$(cat "$dir/pins" 2>/dev/null)" != "${pins[*]}" ]; then
+    python3 -m venv --clear "$dir"
+    "$dir/bin/pip" install --quiet "${pins[@]}"
+    echo "${pins[*]}" >"$dir/pins"
+  fi
+  PATH="$dir/bin:$PATH"
+  need github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 }
 
 # Shows Mesa's software Vulkan driver to llama.cpp as two GPUs.

@@ -12,7 +12,7 @@ import (
 
 func TestImportsRunOneWay(t *testing.T) {
 	const module = "github.com/baton/baton/"
-	levels := map[string]int{"e2e": 4, "cmd": 4, "gateway": 3, "workers": 3, "benchmarks": 3, "services": 2, "kvtransfer": 2, "proto": 1}
+	levels := map[string]int{"e2e": 4, "docs": 4, "cmd": 4, "gateway": 3, "workers": 3, "benchmarks": 3, "services": 2, "kvtransfer": 2, "proto": 1}
 	top := func(path string) string {
 		folder, _, _ := strings.Cut(path, "/")
 		return folder

@@ -84,7 +84,11 @@ type baton struct {
 }
 
 func start(t *testing.T, args ...string) *baton {
-	b := &baton{Cmd: exec.CommandContext(t.Context(), binary(), args...), t: t, ended: make(chan struct{})}
+	return launch(t, exec.CommandContext(t.Context(), binary(), args...))
+}
+
+func launch(t *testing.T, command *exec.Cmd) *baton {
+	b := &baton{Cmd: command, t: t, ended: make(chan struct{})}
 	b.Stdout, b.Stderr, b.WaitDelay = io.MultiWriter(&b.stdout, &b.all), &b.all, fixtures.Patience
 	check(t, b.Start())
 	go func() {
@@ -93,7 +97,7 @@ func start(t *testing.T, args ...string) *baton {
 	}()
 	t.Cleanup(func() {
 		if <-b.ended; t.Failed() {
-			t.Logf("baton %s:\n%s", strings.Join(args, " "), &b.all)
+			t.Logf("%s:\n%s", b.Cmd, &b.all)
 		}
 	})
 	return b

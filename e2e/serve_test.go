@@ -105,6 +105,9 @@ func TestUpSaysWhyItCannotStart(t *testing.T) {
 		"choose another --http": {"--http", strings.TrimPrefix(s.url, "http://")},
 		"there is no GPU 77":    {"--decode-gpus=77"},
 		"multiple of 64":        {"--prefill-batch=100"},
+		"--chat-template":       {"--chat-template", model},
+		"two models are called": {"--extra-model", model},
+		"leads to \"tiyn\"":     {"--alias=a=tiyn"},
 		"raise --prefill":       {"--prefill=0", "--split=always"},
 	} {
 		said := start(t, append([]string{"up", "--model", model, "--http", freePort, "--grpc", freePort}, args...)...).wantExit(1)

@@ -33,6 +33,7 @@ const (
 	// farewell is how long clients get to read the error that ends their streams at shutdown.
 	farewell        = 2 * time.Second
 	selfBufferBytes = 1 << 20
+	selfWindowBytes = 64 << 10
 )
 
 // Gateway is idle until Serve.
@@ -97,6 +98,8 @@ func (g *Gateway) Serve(ctx context.Context) error {
 	self, err := grpc.NewClient("passthrough:///gateway",
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+		// A window that grew would buffer megabytes for each slow reader.
+		grpc.WithStaticStreamWindowSize(selfWindowBytes), grpc.WithStaticConnWindowSize(selfBufferBytes),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return inMemory.DialContext(ctx) }))
 	if err != nil {
 		return err

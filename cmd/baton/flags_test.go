@@ -1,13 +1,16 @@
 package main
 
 import (
+	"errors"
 	"path/filepath"
 	"reflect"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/baton/baton/cmd/baton/internal/completion"
 	"github.com/baton/baton/cmd/baton/internal/settings"
+	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/fixtures"
 )
 
@@ -80,7 +83,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 }
 
 func TestEverySettingReachesTheWorker(t *testing.T) {
-	c, err := parse("up", "--model=-a, b", "--model-name=n", "--llama-lib=l", "--kv-type=q8_0", "--kv-store=3MiB", "--chunk=128", "--gpu-layers=3",
+	c, err := parse("up", "--model=-a, b", "--model-name=n", "--llama-lib=l", "--chat-template=t", "--kv-type=q8_0", "--kv-store=3MiB", "--chunk=128", "--gpu-layers=3",
 		"--gpu-split-mode=row", "--tensor-split=0.5,2", "--cpu-moe", "--decode-context=99", "--decode-slots=2", "--decode-batch=64",
 		"--decode-threads=3", "--decode-cores=4,1", "--decode-gpus=2,0")
 	fixtures.Check(t, err)
@@ -102,6 +105,98 @@ func TestOnlyAGuardedAddressMayBeOpen(t *testing.T) {
 	} {
 		if err := (exposureFlags{c.insecure}).allow("--http", c.address, c.guarded, ""); (err == nil) != c.allowed {
 			t.Errorf("%+v gave %v", c, err)
+		}
+	}
+}
+
+func configOf(t *testing.T, args ...string) (gateway.Config, error) {
+	c, err := parse(append([]string{"gateway", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0"}, args...)...)
+	fixtures.Check(t, err)
+	config, err := c.Gateway.gatewayConfig(nil)
+	if err == nil {
+		fixtures.Check(t, errors.Join(config.HTTP.Close(), config.GRPC.Close()))
+	}
+	return config, err
+}
+
+func TestRoutesFromASettingsFile(t *testing.T) {
+	c, err := configOf(t, "--config", file(t, `
+alias: [gpt=big]
+fallback:
+  - big=small
+  - "*=http://localhost:1/v1?version=2#their/name"
+fallback-key: localhost:1=a=b
+cors-origin: https://app.example/`))
+	fixtures.Check(t, err)
+	if far := c.Fallbacks[1]; c.Aliases["gpt"] != "big" || c.Fallbacks[0] != (gateway.Fallback{For: "big", Model: "small"}) || c.Origins[0] != "https://app.example" ||
+		far.For != "*" || far.Model != "their/name" || far.Key != "a=b" || far.URL.String() != "http://localhost:1/v1?version=2" {
+		t.Errorf("got %+v", c)
+	}
+	for argument, want := range map[string]string{
+		"--alias=a":                       "NAME=MODEL",
+		"--alias=a=b,b=c":                 "is an alias",
+		"--fallback=http://x/v1?k=secret": "MODEL=TARGET",
+		"--fallback=a=ftp://secret@x":     "http or https",
+		"--fallback-key=secret":           "HOST=KEY",
+		"--cors-origin=app.example":       "such as https://",
+		"--key-concurrency=-1":            "negative",
+	} {
+		_, err := configOf(t, argument)
+		if fixtures.WantError(t, err, want); strings.Contains(err.Error(), "secret") {
+			t.Errorf("%q shows a secret", err)
+		}
+	}
+}
+
+// Files of this form are in users' hands, so this one must keep its meaning.
+const keysVersionOne = `version: 1
+keys:
+  - first
+  - key: "0123"
+    name: Ann
+    requests-per-minute: 1
+    tokens_per_minute: 2
+    concurrency: 0
+`
+
+func TestKeyFiles(t *testing.T) {
+	usual := gateway.Limits{Concurrency: 9}
+	for content, second := range map[string]gateway.Limits{
+		keysVersionOne: {RequestsPerMinute: 1, TokensPerMinute: 2},
+		"\ufeff# keys: two\r\nfirst\t# Bob's\r\n\r\n 0123 \r\n": usual,
+	} {
+		c, err := configOf(t, "--api-key-file", file(t, content), "--api-key=third", "--key-concurrency=9")
+		if want := []gateway.Key{{Secret: "first", Limits: usual}, {Secret: "0123", Limits: second}, {Secret: "third", Limits: usual}}; err != nil || !slices.Equal(c.Keys, want) {
+			t.Errorf("%q gave %v, %v", content, c.Keys, err)
+		}
+	}
+	for content, want := range map[string]string{
+		"# none yet":                            "1 to 10000 keys",
+		"keys: []":                              "1 to 10000 keys",
+		"a\nann secret":                         "line 2: a key must be",
+		"secret\nsecret":                        "already on line 1",
+		"version: 2":                            "only version 1",
+		"keys: secret":                          "a list",
+		"keys:\n- secret: 1":                    "line 2: an entry takes",
+		"keys:\n- key: null":                    "line 2: a key must be",
+		"keys:\n- key: a\n  key: secret":        "set twice",
+		"keys:\n- key: a\n  concurrency: 1,000": "line 3: concurrency must be",
+	} {
+		_, err := configOf(t, "--api-key-file", file(t, content))
+		if fixtures.WantError(t, err, want); strings.Contains(err.Error(), "secret") {
+			t.Errorf("%q shows a secret", err)
+		}
+	}
+}
+
+func TestSuggestions(t *testing.T) {
+	root := fixtures.Must(newParser(new(commands))).Model.Node
+	for line, want := range map[string]string{
+		"c": "chat completion", "engine ": "install info", "completion z": "zsh", "up --model chat --spl": "--split", "chat --model-": "",
+		"up --split a": "auto always", "up --split = n": "never", "up --split=n": "--split=never", "up --insecure --kv-type ": "f16 q8_0", "up --model ": "",
+	} {
+		if got := strings.Join(completion.Suggest(root, strings.Split(line, " ")), " "); got != want {
+			t.Errorf("%q gave %q, want %q", line, got, want)
 		}
 	}
 }

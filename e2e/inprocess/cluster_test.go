@@ -85,9 +85,12 @@ type pair struct {
 	prefill, decode *worker
 }
 
-func newPair(t *testing.T, c llamacpp.Config) pair {
-	p := pair{cluster: newCluster(t, c.Model, gateway.Config{Split: policy.Always})}
-	p.prefill, p.decode = p.add(workers.Config{Role: bus.Prefill}, c), p.add(workers.Config{Role: bus.Decode}, c)
+func newPair(t *testing.T, e llamacpp.Config) pair { return newPairWith(t, gateway.Config{}, e) }
+
+func newPairWith(t *testing.T, config gateway.Config, e llamacpp.Config) pair {
+	config.Split = policy.Always
+	p := pair{cluster: newCluster(t, e.Model, config)}
+	p.prefill, p.decode = p.add(workers.Config{Role: bus.Prefill}, e), p.add(workers.Config{Role: bus.Decode}, e)
 	return p
 }
 

@@ -27,6 +27,11 @@ const (
 // thinker's prompt ends inside its reasoning if the variable think is true.
 const thinker = fixtures.ChatML + `{% if think %}<think>{% endif %}`
 
+func (a ask) seeded() ask {
+	a.parameters = strings.Trim(`"seed": 1,`+a.parameters, ",")
+	return a
+}
+
 func withTools(a ask) ask {
 	a.both = cmp.Or(a.both, hello)
 	a.native = strings.Trim(`"tools": [{"name": "sum", "parameters": `+strconv.Quote(sum)+`}, {"name": "nop"}],`+a.native, ",")
@@ -140,14 +145,13 @@ func TestEveryFeatureOnEveryFront(t *testing.T) {
 	for _, feature := range features {
 		t.Run(feature.name, func(t *testing.T) {
 			var first *outcome
-			feature.parameters = strings.Trim(`"seed": 1,`+feature.parameters, ",")
 			steer := func() {
 				p.awaitIdle(p.decode)
 				if p.decode.set(hooks{}); feature.says != "" {
 					p.decode.say(feature.says)
 				}
 			}
-			onEveryFront(t, p.cluster, feature.ask, steer, func(t *testing.T, got outcome) {
+			onEveryFront(t, p.cluster, feature.seeded(), steer, func(t *testing.T, got outcome) {
 				if got.want(t, feature.want); got.Status == http.StatusOK && (got.record.GetAnsweredBy() != "tiny" || got.Model != "tiny") {
 					t.Errorf("%s answered with the record %v", got.Model, got.record)
 				}

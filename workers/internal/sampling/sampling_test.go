@@ -26,12 +26,12 @@ func (v letters) Specials() []engine.Special { return nil }
 
 const noEnd = -1
 
-func sampler(p *parameters, prompt []int32, end, index int32) *Sampler {
-	return fixtures.Must(NewRules(letters{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(index)
+func sampler(p *parameters, prompt []int32, end int32) *Sampler {
+	return fixtures.Must(NewRules(letters{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(0)
 }
 
 func drawMany(p *parameters, prompt []int32, logits []float32, count int) (tokens []int32) {
-	s := sampler(p, prompt, noEnd, 0)
+	s := sampler(p, prompt, noEnd)
 	for range count {
 		tokens = append(tokens, fixtures.Must(s.Next(logits)).GetId())
 	}
@@ -106,7 +106,7 @@ func TestNoInputPanicsOrHangs(t *testing.T) {
 			Temperature: maybe.Draw(t, "temperature"), TopP: maybe.Draw(t, "top_p"), MinP: maybe.Draw(t, "min_p"),
 			TopK: rapid.Ptr(rapid.Int32(), true).Draw(t, "top_k"), LogitBias: rapid.MapOf(rapid.Int32(), odd).Draw(t, "bias"),
 			RepetitionPenalty: maybe.Draw(t, "repetition"), PresencePenalty: maybe.Draw(t, "presence"),
-		}, []int32{0}, 1, 0)
+		}, []int32{0}, 1)
 		for range 2 {
 			token, err := s.Next(logits)
 			if logprob := token.GetLogprob().GetLogprob(); err == nil && (token.GetId() < 0 || int(token.GetId()) >= len(logits) || !(logprob <= 0 && logprob >= impossible)) {
@@ -117,7 +117,7 @@ func TestNoInputPanicsOrHangs(t *testing.T) {
 }
 
 func TestLogitsThatAreNoNumbersAreAnError(t *testing.T) {
-	_, err := sampler(nil, nil, noEnd, 0).Next([]float32{float32(math.NaN())})
+	_, err := sampler(nil, nil, noEnd).Next([]float32{float32(math.NaN())})
 	fixtures.WantError(t, err, "not numbers")
 }
 
@@ -139,7 +139,7 @@ func TestAGrammarKeepsTheOddsOfWhatItAllows(t *testing.T) {
 
 func TestLogprobsAreTheModelsOwn(t *testing.T) {
 	p := &parameters{Temperature: new(0.0), LogitBias: map[int32]float64{0: 100}, Logprobs: true, TopLogprobs: 2}
-	got := fixtures.Must(sampler(p, nil, noEnd, 0).Next([]float32{7, 7 + float32(math.Log(3)), 7 + float32(math.Log(6))})).GetLogprob()
+	got := fixtures.Must(sampler(p, nil, noEnd).Next([]float32{7, 7 + float32(math.Log(3)), 7 + float32(math.Log(6))})).GetLogprob()
 	for i, described := range append([]*batonv1.TokenLogprob{got}, got.GetTop()...) {
 		if len(got.GetTop()) != 2 || string(described.GetPiece()) != "021"[i:i+1] || math.Abs(math.Exp(described.GetLogprob())-[]float64{0.1, 0.6, 0.3}[i]) > 1e-5 {
 			t.Fatalf("got %v", got)

@@ -92,7 +92,7 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 	for err == nil {
 		var event *batonv1.Event
 		if event, err = stream.Recv(); event.GetFinish() != nil {
-			s.history = append(messages, &batonv1.ChatMessage{Role: "assistant", Content: answer.String()})
+			s.history = slices.Concat(messages, []*batonv1.ChatMessage{{Role: "assistant", Content: answer.String()}})
 			return errors.Join(write(os.Stdout, "\n"), write(os.Stderr, summary(event, first.Sub(sent), last.Sub(first))))
 		}
 		delta := event.GetDelta()

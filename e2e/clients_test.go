@@ -1,0 +1,66 @@
+//go:build clients
+
+package e2e
+
+import (
+	"context"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/chromedp/chromedp"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+// These tests need the programs that need_clients in .ci/tools.sh installs.
+
+func TestClientExamples(t *testing.T) {
+	const examples = "../docs/examples/"
+	pages := httptest.NewServer(http.FileServer(http.Dir(examples)))
+	defer pages.Close()
+	// Keep-alives come before each first token.
+	upForClients(t, "--cors-origin", pages.URL, "--keep-alive=10ms")
+	t.Setenv("PYTHONPATH", "../proto")
+	t.Setenv("PYTHONDONTWRITEBYTECODE", "1")
+	for command, want := range map[string][]string{
+		"sh curl.sh":            {`"content":"The capital of Japan is Tokyo`, `"FINISH_REASON_STOP"`},
+		"sh grpcurl.sh":         {`"text": " Tokyo"`, `"route": "split"`},
+		"python python_grpc.py": {"is Tokyo", "TTFT: "},
+		"python openai_sdk.py":  {"is Tokyo", "Place(city='Tokyo')", "get_weather Place(city='Paris"},
+	} {
+		program, file, _ := strings.Cut(command, " ")
+		fixtures.WantText(t, launch(t, exec.CommandContext(t.Context(), program, examples+file)).wantExit(0), want...)
+	}
+
+	ctx, cancel := context.WithTimeout(t.Context(), fixtures.Patience)
+	defer cancel()
+	ctx, closeBrowser := chromedp.NewExecAllocator(ctx, append(chromedp.DefaultExecAllocatorOptions[:],
+		chromedp.NoSandbox, chromedp.DisableGPU, chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true))...)
+	defer closeBrowser()
+	ctx, closeTab := chromedp.NewContext(ctx)
+	defer closeTab()
+	check(t, chromedp.Do(ctx, chromedp.Navigate(pages.URL+"/browser.html#key=sesame&http="+os.Getenv("BATON_HTTP"))))
+	answer := fixtures.Must(chromedp.Run(ctx, chromedp.Text(chromedp.CSS(".done"))))
+	if !strings.HasPrefix(answer, "The capital of Japan is Tokyo") || strings.Contains(answer, "Error") {
+		t.Errorf("the page shows %q", answer)
+	}
+}
+
+func TestClientShellsComplete(t *testing.T) {
+	t.Setenv("PATH", filepath.Dir(binary())+string(os.PathListSeparator)+os.Getenv("PATH"))
+	for shell, script := range map[string]string{
+		"bash": `source <(baton completion bash); COMP_WORDS=(baton up --split n); COMP_CWORD=3; _baton baton; echo "${COMPREPLY[@]}"`,
+		// zsh runs compadd only inside its line editor.
+		"zsh":  `compdef() {}; compadd() { print ${(P)2} }; source <(baton completion zsh); words=(baton up --split n); CURRENT=4; _baton`,
+		"fish": `baton completion fish | source; complete -C 'baton up --split n'`,
+	} {
+		if got := launch(t, exec.CommandContext(t.Context(), shell, "-c", script)).wantExit(0); strings.TrimSpace(got) != "never" {
+			t.Errorf("%s suggests %q", shell, got)
+		}
+	}
+}

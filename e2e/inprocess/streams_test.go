@@ -1,0 +1,226 @@
+package inprocess
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	oldopenai "github.com/openai/openai-go"
+	oldoption "github.com/openai/openai-go/option"
+	"github.com/openai/openai-go/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/engine/llamacpp"
+)
+
+func TestAStreamSurvivesASilentPrefill(t *testing.T) {
+	p := newPairWith(t, gateway.Config{KeepAlive: time.Millisecond}, tiny(t))
+	// Each client's call returns with the status, which only a keep-alive can have brought.
+	silence := func(t *testing.T) (end func()) {
+		p.awaitIdle(p.decode)
+		p.decode.say("ok")
+		g := p.prefill.holdAt(0)
+		return func() {
+			g.await(t)
+			g.open()
+		}
+	}
+	t.Run("openai-go", func(t *testing.T) {
+		end := silence(t)
+		stream := p.sdk().Chat.Completions.NewStreaming(t.Context(), openai.ChatCompletionNewParams{Messages: []openai.ChatCompletionMessageParamUnion{openai.UserMessage("a")}})
+		if end(); !stream.Next() || stream.Current().Choices[0].Delta.Role != "assistant" || stream.Current().Choices[0].Delta.Content != "o" {
+			t.Errorf("the first chunk is %s, %v", stream.Current().RawJSON(), stream.Err())
+		}
+		check(t, stream.Close())
+	})
+	t.Run("an old openai-go", func(t *testing.T) {
+		end, client, text := silence(t), oldopenai.NewClient(oldoption.WithBaseURL(p.url+"/v1")), ""
+		stream := client.Chat.Completions.NewStreaming(t.Context(), oldopenai.ChatCompletionNewParams{Messages: []oldopenai.ChatCompletionMessageParamUnion{oldopenai.UserMessage("a")}})
+		for end(); stream.Next(); {
+			text += stream.Current().Choices[0].Delta.Content
+		}
+		if check(t, stream.Err()); text != "ok" {
+			t.Errorf("got %q", text)
+		}
+	})
+	t.Run("a reader that cuts at blank lines", func(t *testing.T) {
+		end := silence(t)
+		request := fixtures.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, p.url+"/v1/chat/completions", strings.NewReader(object(hello, `"stream": true`))))
+		request.Header.Set("Sec-Fetch-Mode", "cors")
+		response, err := http.DefaultClient.Do(request)
+		check(t, err)
+		defer func() { _ = response.Body.Close() }()
+		end()
+		if body := string(fixtures.Must(io.ReadAll(response.Body))); !strings.HasPrefix(body, ": keep-alive\n\n") || strings.Contains(body, "alive\ndata") {
+			t.Errorf("got %q", body)
+		}
+	})
+	t.Run("gRPC", func(t *testing.T) {
+		end, stream := silence(t), fixtures.Must(p.GenerateStream(t.Context(), &batonv1.GenerateRequest{Prompt: "abc"}))
+		if first := fixtures.Must(stream.Recv()); first.GetKeepAlive() == nil {
+			t.Errorf("the first event is %v", first)
+		}
+		var last *batonv1.Event
+		var elapsed float64
+		for end(); last.GetFinish() == nil; {
+			if last = fixtures.Must(stream.Recv()); elapsed == 0 {
+				elapsed = last.GetDelta().GetElapsedMs()
+			}
+		}
+		if finish := last.GetFinish(); !finish.GetLast() || finish.GetUsage().GetCompletionTokens() != 3 || finish.GetRecord().GetTtftMs() != elapsed {
+			t.Errorf("the first token came at %g ms, and the last event is %v", elapsed, last)
+		}
+	})
+}
+
+func TestADeadlineReachesBothWorkers(t *testing.T) {
+	p := newPair(t, tiny(t))
+	deadline := time.Now().Add(time.Hour)
+	ctx, cancel := context.WithDeadline(t.Context(), deadline)
+	defer cancel()
+	for _, w := range []*worker{p.prefill, p.decode} {
+		g := w.holdAt(0)
+		stream := fixtures.Must(p.GenerateStream(ctx, greedy(seeded(100), 1)))
+		if got, _ := g.await(t).Deadline(); got.Sub(deadline).Abs() > fixtures.Patience {
+			t.Errorf("the deadline on %s is %s", w.id, got)
+		}
+		g.open()
+		fixtures.Must(stream.Recv())
+		// Without a prefill worker, the decode worker computes the prompt under the request's own context.
+		p.prefill.stop()
+	}
+}
+
+func TestAPassedDeadlineFreesBothWorkers(t *testing.T) {
+	p := newPair(t, tiny(t))
+	untilDone := hooks{compute: func(ctx context.Context, _ []engine.Span) error {
+		<-ctx.Done()
+		return ctx.Err()
+	}}
+	p.prefill.set(untilDone)
+	p.decode.set(untilDone)
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	if _, err := p.Generate(ctx, greedy(seeded(100), 1)); status.Code(err) != codes.DeadlineExceeded {
+		t.Errorf("got %v", err)
+	}
+	p.awaitIdle(p.prefill, p.decode)
+}
+
+func TestAnErrorAfterTheFirstTokenIsAnEvent(t *testing.T) {
+	p := newPair(t, tiny(t))
+	p.decode.set(hooks{compute: func(_ context.Context, spans []engine.Span) error {
+		if spans[0].Start > 21 {
+			return errors.New("the engine broke")
+		}
+		return nil
+	}})
+	a := ask{both: hello, parameters: `"logit_bias": {"97": 100}`}
+	for _, got := range []outcome{overREST(t, p.cluster, a, true), overOpenAI(t, p.cluster, a, true)} {
+		got.want(t, `0\+0 aa \|decode on decode failed: .*the engine broke`)
+	}
+	stream := p.sdk().Chat.Completions.NewStreaming(t.Context(), openai.ChatCompletionNewParams{Messages: []openai.ChatCompletionMessageParamUnion{openai.UserMessage("hi")}}, ignoreEOS)
+	for stream.Next() {
+		if reason := stream.Current().Choices[0].FinishReason; reason != "" {
+			t.Errorf("a cut-off answer ends in %s", reason)
+		}
+	}
+	fixtures.WantError(t, stream.Err(), "the engine broke")
+}
+
+// flood is answered by many megabytes, more than any socket's buffers hold.
+var flood = ask{both: hello, parameters: `"n": 12, "max_tokens": 450, "ignore_eos": true, "logprobs": true, "top_logprobs": 20`}
+
+// raw opens a connection and writes text, reading nothing.
+func (c *cluster) raw(text string) net.Conn {
+	conn := fixtures.Must(new(net.Dialer).DialContext(c.t.Context(), "tcp", strings.TrimPrefix(c.url, "http://")))
+	c.t.Cleanup(func() { _ = conn.Close() })
+	check(c.t, conn.SetDeadline(time.Now().Add(fixtures.Patience)))
+	fixtures.Must(io.WriteString(conn, text))
+	return conn
+}
+
+func postOf(path, body string, length int) string {
+	return fmt.Sprintf("POST %s HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer slow\r\nContent-Length: %d\r\n\r\n%s", path, length, body)
+}
+
+func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
+	for name, stall := range map[string]func(*testing.T, *cluster){
+		"OpenAI": func(_ *testing.T, c *cluster) {
+			body := object(flood.both, flood.parameters, `"stream": true`)
+			c.raw(postOf("/v1/chat/completions", body, len(body)))
+		},
+		"REST": func(_ *testing.T, c *cluster) {
+			c.raw(postOf("/baton/v1/chat/stream", flood.nativeBody(), len(flood.nativeBody())))
+		},
+		"gRPC": func(t *testing.T, c *cluster) {
+			conn := fixtures.Must(grpc.NewClient(c.conn.Target(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(1<<16)))
+			t.Cleanup(func() { _ = conn.Close() })
+			request := greedy(seeded(5), 450)
+			request.Parameters.N, request.Parameters.Logprobs, request.Parameters.TopLogprobs = new(int32(4)), true, 20
+			fixtures.Must(batonv1.NewInferenceServiceClient(conn).GenerateStream(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow"), request))
+		},
+	} {
+		// held reports whether the gateway still has the slow reader's request.
+		start := func(t *testing.T, limit time.Duration) (c *cluster, w *worker, held func() bool) {
+			c = newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{
+				Patience: gateway.Patience{Write: limit}, Keys: []gateway.Key{{Secret: "slow", Limits: gateway.Limits{Concurrency: 1}}, {Secret: "other"}},
+			})
+			w = c.add(workers.Config{Role: bus.Decode}, llamacpp.Config{Context: 512})
+			stall(t, c)
+			fixtures.Eventually(t, "the answers have begun", func() bool { return w.counts().calls > 0 })
+			return c, w, func() bool {
+				return c.send(http.MethodPost, "/baton/v1/tokenize", `{"prompt": "a"}`, "slow").status == http.StatusTooManyRequests
+			}
+		}
+		t.Run(name+" holds no slot", func(t *testing.T) {
+			// The worker has room for one of these answers at a time, and serves in order.
+			c, w, held := start(t, time.Hour)
+			overREST(t, c, ask{both: hello, parameters: `"max_tokens": 450, "ignore_eos": true`, key: "other"}, true).want(t, `21\+450 .*`)
+			if c.awaitIdle(w); !held() {
+				t.Error("the slow reader's stream never stalled")
+			}
+		})
+		t.Run(name+" is dropped", func(t *testing.T) {
+			_, _, held := start(t, 100*time.Millisecond)
+			fixtures.Eventually(t, "the request has ended", func() bool { return !held() })
+		})
+	}
+}
+
+func TestASlowOrHugeRequestIsRefused(t *testing.T) {
+	c := newCluster(t, "", gateway.Config{Patience: gateway.Patience{Body: 100 * time.Millisecond}})
+	for _, path := range []string{"/v1/completions", "/baton/v1/generate"} {
+		for length, want := range map[int]string{100: " 408 ", 1 << 30: " 413 "} {
+			fixtures.WantText(t, fixtures.Must(bufio.NewReader(c.raw(postOf(path, "{", length))).ReadString('\n')), want)
+		}
+	}
+	silent := fixtures.Must(c.conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, batonv1.InferenceService_Generate_FullMethodName))
+	if err := silent.RecvMsg(new(batonv1.Completion)); status.Code(err) != codes.Canceled {
+		t.Errorf("a call without its request gave %v", err)
+	}
+	_, err := c.Generate(t.Context(), &batonv1.GenerateRequest{Prompt: strings.Repeat("a", 9<<20)})
+	fixtures.WantError(t, err, "larger than max")
+
+	c = newCluster(t, "", gateway.Config{Patience: gateway.Patience{Header: 100 * time.Millisecond}})
+	if reply, err := io.ReadAll(c.raw("POST /v1/completions HTTP/1.1\r\n")); err != nil || strings.Contains(string(reply), " 200 ") {
+		t.Errorf("half a header gave %q, %v", reply, err)
+	}
+}
