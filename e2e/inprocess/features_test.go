@@ -18,11 +18,15 @@ import (
 const (
 	hello   = `"messages": [{"role": "user", "content": "hi"}]`
 	sum     = `{"type": "object", "properties": {"b": {"type": "integer", "minimum": 1, "maximum": 9}, "a": {"enum": ["x", "é"]}}, "required": ["b", "a"]}`
-	sumCall = "<tool_call>\n" + `{"name": "sum", "arguments": {"b": 1, "a": "é"}}` + "\n</tool_call>"
-	nopCall = "<tool_call>\n" + `{"name": "nop", "arguments": {}}` + "\n</tool_call>"
+	sumCall = `{"name": "sum", "arguments": {"b": 1, "a": "é"}}`
+	nopCall = `{"name": "nop", "arguments": {}}`
 	// aSum is any value of the schema, in a pattern for describe.
 	aSum = `\{\s*"b": ?[1-9],\s*"a": ?"[xé]"\s*\}`
 )
+
+func calling(calls ...string) string {
+	return "<tool_call>[" + strings.Join(calls, ", ") + "]</tool_call>"
+}
 
 // thinker's prompt ends inside its reasoning if the variable think is true.
 const thinker = fixtures.ChatML + `{% if think %}<think>{% endif %}`
@@ -98,13 +102,13 @@ var features = []struct {
 	{"json_schema for a prompt", withSchema(`{"type": "boolean"}`, ask{both: `"prompt": "a"`, parameters: `"n": 2`}), "", `1\+\d+( (true|false) \|stop){2}`},
 	{"json_schema after reasoning", withSchema(`{"const": 7}`, ask{}), "<think>{</think>no", `21\+\d+ \(\{\) 7 \|stop`},
 	{"tools unused", withTools(ask{}), "Hi <tool", `\d+\+9 Hi <tool \|stop`},
-	{"parallel calls", withTools(ask{}), "<think>a</think>So: " + sumCall + "\n" + nopCall, `\d+\+\d+ \(a\) So:sum\{"b": 1, "a": "é"\};nop\{\} \|tool_calls`},
-	{"one call only", withTools(ask{both: hello + `, "parallel_tool_calls": false`}), nopCall + "\n" + sumCall, `\d+\+\d+ nop\{\} \|tool_calls`},
-	{"a required call", withTools(ask{both: hello + `, "tool_choice": "required"`}), "<toNo.", `\d+\+\d+ (nop\{\}|sum` + aSum + `) \|tool_calls`},
+	{"parallel calls", withTools(ask{}), "<think>a</think>So: " + calling(sumCall, nopCall), `\d+\+\d+ \(a\) So:sum\{"b": 1, "a": "é"\};nop\{\} \|tool_calls`},
+	{"one call only", withTools(ask{both: hello + `, "parallel_tool_calls": false`}), calling(nopCall, sumCall), `\d+\+\d+ nop\{\} \|tool_calls`},
+	{"a required call", withTools(ask{both: hello + `, "tool_choice": "required"`}), "<toNo.", `\d+\+\d+ ((nop\{\}|sum` + aSum + `);?)+ \|tool_calls`},
 	{"a named call", withTools(ask{native: `"tool_choice": "required", "allowed_tools": ["sum"], "parallel_tool_calls": false`,
-		openai: `"tool_choice": {"type": "function", "function": {"name": "sum"}}`}), nopCall[:30], `\d+\+\d+ sum` + aSum + ` \|tool_calls`},
-	{"no call", withTools(ask{both: hello + `, "tool_choice": "none"`}), nopCall, `21\+\d+ <tool_call>.* \|stop`},
-	{"a call cut by max_tokens", withTools(ask{parameters: `"max_tokens": 45`}), sumCall, `\d+\+45 sum\{"b" \|length`},
+		openai: `"tool_choice": {"type": "function", "function": {"name": "sum"}}`}), calling(nopCall)[:30], `\d+\+\d+ sum` + aSum + ` \|tool_calls`},
+	{"no call", withTools(ask{both: hello + `, "tool_choice": "none"`}), calling(nopCall), `21\+\d+ <tool_call>.* \|stop`},
+	{"a call cut by max_tokens", withTools(ask{parameters: `"max_tokens": 45`}), calling(sumCall), `\d+\+45 sum\{"b" \|length`},
 	{"a tool's result", withTools(ask{
 		native: `"messages": [{"role": "assistant", "tool_calls": [{"id": "1", "name": "nop", "arguments": "{}"}]}, {"role": "tool", "tool_call_id": "1", "content": "r"}]`,
 		openai: `"messages": [{"role": "assistant", "content": null, "tool_calls": [{"id": "1", "type": "function", "function": {"name": "nop", "arguments": "{}"}}]},

@@ -237,6 +237,9 @@ func (o *outcome) addOpenAI(t *testing.T, r openaiReply) {
 	}
 	for _, choice := range r.Choices {
 		s, turn := o.answer(choice.Index), cmp.Or(choice.Message, choice.Delta, &openaiTurn{})
+		if choice.Delta != nil && turn.Role != "" && len(choice.Logprobs.Content) > 0 {
+			t.Error("SDKs would count the first chunk's log probabilities twice")
+		}
 		s.Text, s.Reasoning, s.Finish = s.Text+turn.Content+choice.Text, s.Reasoning+turn.Reasoning, choice.Finish
 		for i, call := range turn.Calls {
 			s.addCall(t, *cmp.Or(call.Index, &i), call.ID, call.Function.Name, call.Function.Arguments)

@@ -43,8 +43,7 @@ func tool(t *testing.T, name, parameters string) openai.ChatCompletionToolUnionP
 
 func TestSDKRebuildsParallelCalls(t *testing.T) {
 	p := newPair(t, tiny(t))
-	const call = "<tool_call>\n" + `{"name": "sum", "arguments": {"a": "é", "b": 1}}` + "\n</tool_call>"
-	p.decode.say(call + "\n" + nopCall)
+	p.decode.say(calling(`{"name": "sum", "arguments": {"a": "é", "b": 1}}`, nopCall))
 	got, ended := accumulate(t, p.sdk(), openai.ChatCompletionNewParams{
 		Messages: turns{openai.UserMessage("hi")}, Tools: []openai.ChatCompletionToolUnionParam{tool(t, "sum", sum), tool(t, "nop", "{}")},
 	})
@@ -114,10 +113,11 @@ func TestSDKOnTheDefaultModel(t *testing.T) {
 	})
 	t.Run("a call and its result", func(t *testing.T) {
 		request := asking("What is the weather in Paris?")
-		request.Tools, request.ParallelToolCalls = []openai.ChatCompletionToolUnionParam{tool(t, "get_weather", place)}, openai.Bool(false)
+		request.Tools = []openai.ChatCompletionToolUnionParam{tool(t, "get_weather", place)}
 		request.ToolChoice.OfAuto = openai.String("required")
-		reply := both(t, client, request).Choices[0].Message
-		fixtures.WantText(t, reply.RawJSON(), `"content":null`, "get_weather", "Paris")
+		whole := both(t, client, request)
+		reply := whole.Choices[0].Message
+		fixtures.WantText(t, whole.RawJSON(), `"finish_reason":"tool_calls"`, `"content":null`, "get_weather", "Paris")
 		request.Messages, request.ToolChoice.OfAuto = append(request.Messages, reply.ToParam(), openai.ToolMessage("It is snowing in Paris.", reply.ToolCalls[0].ID)), openai.String("none")
 		fixtures.WantText(t, fixtures.Must(client.Chat.Completions.New(t.Context(), request)).Choices[0].Message.Content, "snow")
 	})

@@ -129,6 +129,12 @@ func (x *exchange) chunk(model string, index int32, t turn) reply {
 // SDKs take any other chunk for the end of the call.
 func (x *exchange) sendDelta(model string, delta *batonv1.Delta) error {
 	a := x.answer(delta.GetIndex())
+	// SDKs that join a stream count the log probabilities of an answer's first chunk twice.
+	if x.chat && !a.begun && len(delta.GetLogprobs()) > 0 {
+		if err := sendEvent(x.w, x.chunk(model, delta.GetIndex(), turn{})); err != nil {
+			return err
+		}
+	}
 	a.logprobs = append(a.logprobs, delta.GetLogprobs()...)
 	a.calling = a.calling || len(delta.GetToolCalls()) > 0
 	var turns []turn

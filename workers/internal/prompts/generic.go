@@ -7,14 +7,21 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// genericCalls is the form that most open models have met, for templates with no usable form of their own.
+// genericCalls is for templates with no usable form of their own. The calls make one JSON list,
+// which even a small model knows how to end; given a tag for each call, it repeats itself.
 var genericCalls = &batonv1.CallForm{
-	Trigger: "<tool_call>", Open: "\n{\"name\": \"", Middle: `", "arguments": `,
-	Between: "}\n</tool_call>\n<tool_call>\n{\"name\": \"", Close: "}\n</tool_call>", AfterText: true,
+	Trigger: "<tool_call>", Open: `[{"name": "`, Middle: `", "arguments": `, Between: `}, {"name": "`, Close: "}]</tool_call>", AfterText: true,
 }
 
-func genericCall(name, arguments string) string {
-	return genericCalls.GetTrigger() + genericCalls.GetOpen() + name + genericCalls.GetMiddle() + arguments + genericCalls.GetClose()
+func spellCalls(calls ...*batonv1.ToolCall) string {
+	if len(calls) == 0 {
+		return ""
+	}
+	spelled := make([]string, len(calls))
+	for i, call := range calls {
+		spelled[i] = call.GetName() + genericCalls.GetMiddle() + argumentsOf(call)
+	}
+	return genericCalls.GetTrigger() + genericCalls.GetOpen() + strings.Join(spelled, genericCalls.GetBetween()) + genericCalls.GetClose()
 }
 
 func genericInstructions(tools []*batonv1.Tool) string {
@@ -22,8 +29,8 @@ func genericInstructions(tools []*batonv1.Tool) string {
 	for _, tool := range tools {
 		lines = append(lines, describe(tool))
 	}
-	return strings.Join(append(lines, "</tools>", "To call one, reply in this form, once for each call:",
-		genericCall("FUNCTION NAME", "JSON OBJECT"), "Each result comes back inside <tool_response> tags. If no function is needed, just answer."), "\n")
+	return strings.Join(append(lines, "</tools>", "If none is needed, answer in plain text. To call functions, list the calls in this form:",
+		spellCalls(&batonv1.ToolCall{Name: "function_name", Arguments: `{"argument_name": "value"}`})), "\n")
 }
 
 func joinText(separator string, texts ...string) string {
@@ -35,10 +42,7 @@ func (c *conversation) spellOutTools() {
 	var messages []*batonv1.ChatMessage
 	for i := 0; i < len(c.messages); i++ {
 		m := c.messages[i]
-		texts := []string{m.GetContent()}
-		for _, call := range m.GetToolCalls() {
-			texts = append(texts, genericCall(call.GetName(), argumentsOf(call)))
-		}
+		texts := []string{m.GetContent(), spellCalls(m.GetToolCalls()...)}
 		if m.GetRole() == "tool" {
 			// Results make one turn, since many templates want the roles to alternate.
 			for texts = nil; i < len(c.messages) && c.messages[i].GetRole() == "tool"; i++ {
