@@ -32,6 +32,7 @@ func TestChatAndTheGoExample(t *testing.T) {
 	piped := exec.CommandContext(t.Context(), binary(), "chat", "--temperature=0", "--max-tokens=12", "What is my dog called?")
 	piped.Stdin = strings.NewReader("My dog is called Biscuit.\xff\n")
 	fixtures.WantText(t, launch(t, piped).wantExit(0), "Biscuit")
+	t.Setenv("BATON_MODEL_NAME", "SmolLM2-135M-Instruct-q8_0")
 	for want, args := range map[string][]string{
 		"nothing to ask": {}, "another key": {"--api-key=no", "a"}, "not served here": {"--model=gpt", "a"}, "start `baton up`": {"--grpc", unusedAddress(t), "a"},
 	} {

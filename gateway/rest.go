@@ -4,11 +4,8 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"io"
-	"maps"
 	"net/http"
-	"slices"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/grpc"
@@ -16,7 +13,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
 
-	"github.com/baton/baton/gateway/internal/openai"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
@@ -75,23 +71,4 @@ func (s *rest) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	r.Body = io.NopCloser(bytes.NewReader(body))
 	s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), headerKey{}, w.Header())))
-}
-
-// checkUnknown refuses the unknown fields that are not harmless. A malformed body is left to the marshaler.
-func checkUnknown(body []byte) error {
-	var fields, parameters map[string]json.RawMessage
-	_ = json.Unmarshal(body, &fields)
-	_ = json.Unmarshal(fields["parameters"], &parameters)
-	known := new(batonv1.Parameters).ProtoReflect().Descriptor().Fields()
-	for _, name := range slices.Sorted(maps.Keys(fields)) {
-		if known.ByTextName(name) != nil || known.ByJSONName(name) != nil {
-			return relay.Invalid(name, `belongs inside "parameters"`)
-		}
-	}
-	for _, object := range []map[string]json.RawMessage{fields, parameters} {
-		if object["max_completion_tokens"] != nil {
-			return relay.Unsupported("max_completion_tokens", `use max_tokens, inside "parameters"`)
-		}
-	}
-	return cmp.Or(openai.Refusal(fields), openai.Refusal(parameters))
 }

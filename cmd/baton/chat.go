@@ -7,8 +7,11 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
+	"time"
 
+	"github.com/alecthomas/kong"
 	"golang.org/x/term"
 
 	"github.com/baton/baton/cmd/baton/internal/chat"
@@ -28,7 +31,10 @@ type chatCommand struct {
 	Seed        *int64   `help:"Seed of the draws (default: random)." placeholder:"N"`
 }
 
-func (c *chatCommand) Run(ctx context.Context) error {
+func (c *chatCommand) Run(ctx context.Context, line *kong.Context) error {
+	if slices.ContainsFunc(line.Path, func(p *kong.Path) bool { return p.Flag != nil && p.Flag.Name == "model" && !p.Resolved }) {
+		c.ModelName = ""
+	}
 	prompt, interactive := strings.Join(c.Words, " "), term.IsTerminal(int(os.Stdin.Fd()))
 	if !interactive {
 		piped, err := readPiped(ctx)
@@ -54,6 +60,10 @@ func (c *chatCommand) Run(ctx context.Context) error {
 }
 
 func readPiped(ctx context.Context) (string, error) {
+	const hintAfter = 3 * time.Second
+	defer time.AfterFunc(hintAfter, func() {
+		fmt.Fprintln(os.Stderr, "Waiting for standard input to end; if there is none, add </dev/null")
+	}).Stop()
 	var text []byte
 	read := make(chan error, 1)
 	// Nothing interrupts a read of standard input, so after a signal this ends with the process.

@@ -57,6 +57,7 @@ func TestAFullQueueFallsBack(t *testing.T) {
 	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{Fallbacks: []gateway.Fallback{{For: gateway.EveryModel, Model: "spare"}}})
 	w := c.add(workers.Config{Role: bus.Decode}, llamacpp.Config{Slots: 1})
 	c.add(workers.Config{Role: bus.Decode, ID: "spare", Model: "spare"}, tiny(t))
+	overGRPC(t, c, of(gateway.EveryModel), false).want(t, `404 .*`)
 	g := w.holdAt(0)
 	var calls []*call
 	for _, count := range []int32{1, 128, 128} {

@@ -128,6 +128,7 @@ var features = []struct {
 	{"too many answers", ask{both: hello, parameters: `"n": 129`}, "", `400 n: .*1 to 128.*`},
 	{"too many stops", ask{both: hello, parameters: `"stop": ` + list(`"a"`, 65)}, "", `400 stop: .*64.*`},
 	{"too many messages", ask{both: `"messages": ` + list(`{"role": "user"}`, 8193)}, "", `400 messages: .*8192.*`},
+	{"too many calls", ask{both: `"messages": [{"role": "assistant", "tool_calls": ` + list("{}", 8193) + "}]"}, "", `400 messages: .*8192.*`},
 	{"too deep a schema", withSchema(strings.Repeat(`{"items":`, 64)+"{}"+strings.Repeat("}", 64), ask{}), "", `400 response_format: .*64 levels`},
 	{"too large a schema", withSchema(`{"enum": `+list("1", 140_000)+"}", ask{}), "", `400 response_format: .*262144`},
 	{"an unsupported keyword", withSchema(`{"type": "array", "uniqueItems": true}`, ask{}), "", `400 response_format: .*"uniqueItems".*`},

@@ -60,7 +60,11 @@ func TestRESTListsAndRefuses(t *testing.T) {
 	}
 	fixtures.WantText(t, strings.ReplaceAll(p.get("/baton/v1/models").body, " ", ""), `"id":"tiny"`, `"context_tokens":1024`, `"prefill_workers":1`)
 	fixtures.WantText(t, strings.ReplaceAll(p.post("/baton/v1/tokenize", `{"prompt": "the"}`).body, " ", ""), `"token_ids":[256,101]`)
-	for body, want := range map[string]int{`{"promt": "a"}`: 400, `{"prompt": "a", "prompt_token_ids": [1]}`: 400, `{"prompt": "a", "max_tokens": 1}`: 400} {
+	for body, want := range map[string]int{
+		`{"promt": "a"}`: 400, `{"prompt": "a", "prompt_token_ids": [1]}`: 400, `{"prompt": "a", "max_tokens": 1}`: 400,
+		`{"prompt": "a", "parameters": {"tools": []}}`: 400, `{"prompt": "a", "parameters": {"best_of": 5}}`: 400, `{"prompt": "a", "echo": true}`: 400,
+		`{"prompt": "a", "messages": [{"images": ["a"]}]}`: 400, `{"prompt": "a", "messages": [{"tool_calls": [{"function": {}}]}]}`: 400,
+	} {
 		for _, path := range []string{"/baton/v1/generate", "/baton/v1/generate/stream"} {
 			if reply := p.post(path, body); reply.status != want {
 				t.Errorf("%s %s: got %d %s", path, body, reply.status, reply.body)

@@ -117,7 +117,7 @@ func TestTheGrammarHoldsToTheChoice(t *testing.T) {
 		}
 		g := fixtures.Must(Grammar(&batonv1.AnswerForm{Reasoning: thinking, Calls: calls}, c.format))
 		for i, text := range append(c.allowed, c.refused...) {
-			if g.Matches(text) != (i < len(c.allowed)) {
+			if g.Matcher().Fits(text) != (i < len(c.allowed)) {
 				t.Errorf("%+v is wrong about %q", c, text)
 			}
 		}

@@ -2,6 +2,8 @@ package grammar_test
 
 import (
 	"errors"
+	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 	"unicode"
@@ -22,12 +24,12 @@ func TestRunesAreExactlyTheirRange(t *testing.T) {
 		first, last := near.Draw(t, "first"), near.Draw(t, "last")
 		grammar := fixtures.Must(g.New(g.Alt(g.Runes(first, last), g.Text("never"))))
 		for _, r := range []rune{first - 1, first, (first + last) / 2, last, last + 1, near.Draw(t, "other")} {
-			if utf8.ValidRune(r) && grammar.Matches(string(r)) != (first <= r && r <= last) {
+			if utf8.ValidRune(r) && grammar.Matcher().Fits(string(r)) != (first <= r && r <= last) {
 				t.Fatalf("wrong about %U", r)
 			}
 		}
 		for _, broken := range []string{"\xc0\x80", "\xe0\x80\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80"} {
-			if grammar.Matches(broken) {
+			if grammar.Matcher().Fits(broken) {
 				t.Fatalf("%q is no character", broken)
 			}
 		}
@@ -41,10 +43,10 @@ func TestMarkers(t *testing.T) {
 	fixtures.Property(t, func(t *rapid.T) {
 		marker, text, optional := word(1, 4).Draw(t, "marker"), word(0, 8).Draw(t, "text"), rapid.Bool().Draw(t, "optional")
 		_, after, found := strings.Cut(text, marker)
-		if fixtures.Must(g.New(g.Until(marker, g.Text("!"), optional))).Matches(text) != (after == "!" || optional && !found) {
+		if fixtures.Must(g.New(g.Until(marker, g.Text("!"), optional))).Matcher().Fits(text) != (after == "!" || optional && !found) {
 			t.Fatal("Until is wrong")
 		}
-		if fixtures.Must(g.New(g.IfLeading(marker, g.Text("!")))).Matches(text) != (text == marker+"!" || !strings.HasPrefix(text, marker)) {
+		if fixtures.Must(g.New(g.IfLeading(marker, g.Text("!")))).Matcher().Fits(text) != (text == marker+"!" || !strings.HasPrefix(text, marker)) {
 			t.Fatal("IfLeading is wrong")
 		}
 	})
@@ -79,5 +81,41 @@ func TestAmbiguityIsCutOffButLengthIsNot(t *testing.T) {
 	}
 	if !m.Complete() || !m.Finished() {
 		t.Error("the count was lost")
+	}
+}
+
+// Dropping covered readings and sharing beginnings must lose no text.
+func TestCountsAndListsAgreeWithRegexp(t *testing.T) {
+	word := rapid.StringOfN(rapid.RuneFrom([]rune("ab")), 0, 3, -1)
+	var draw func(t *rapid.T, depth int) (*g.Rule, string)
+	draw = func(t *rapid.T, depth int) (*g.Rule, string) {
+		if depth == 0 {
+			words := rapid.SliceOfN(word, 1, 4).Draw(t, "words")
+			return g.Texts(words...), "(" + strings.Join(words, "|") + ")"
+		}
+		item, source := draw(t, depth-1)
+		next, nextSource := draw(t, rapid.IntRange(0, depth-1).Draw(t, "depth"))
+		least := rapid.IntRange(0, 2).Draw(t, "least")
+		most := least + rapid.IntRange(0, 3).Draw(t, "more")
+		return g.Seq(g.Repeat(item, least, most), next), fmt.Sprintf("(%s{%d,%d}%s)", source, least, most, nextSource)
+	}
+	fixtures.Property(t, func(t *rapid.T) {
+		rule, source := draw(t, rapid.IntRange(0, 2).Draw(t, "depth"))
+		m, want := fixtures.Must(g.New(rule)).Matcher(), regexp.MustCompile("^"+source+"$")
+		for range 10 {
+			if text := rapid.StringOfN(rapid.RuneFrom([]rune("aab")), 0, 14, -1).Draw(t, "text"); m.Fits(text) != want.MatchString(text) {
+				t.Fatalf("%s is wrong about %q", source, text)
+			}
+		}
+	})
+}
+
+func TestForksShareTheirWork(t *testing.T) {
+	m := fixtures.Must(g.New(g.Repeat(g.Optional(g.Text("a")), 100, 100))).Matcher()
+	first, second := m.Fork(), m.Fork()
+	fixtures.Check(t, first.Accept([]byte("aaa")))
+	before := m.Work()
+	if fixtures.Check(t, second.Accept([]byte("aaa"))); before == 0 || m.Work() != before || !m.Fits(strings.Repeat("a", 100)) {
+		t.Errorf("the work went from %d to %d", before, m.Work())
 	}
 }

@@ -3,12 +3,14 @@ package grammar
 import (
 	"encoding/binary"
 	"errors"
+	"math"
 	"slices"
 )
 
 const (
-	// workPerToken bounds what one answer can take from a worker's step: some tens of milliseconds.
-	workPerToken = 1 << 21
+	// A request may spend mostWork at once, which takes some tens of milliseconds, and
+	// earns workPerToken back with each token. That bounds what it takes from a worker's steps.
+	mostWork, workPerToken = 1 << 21, 1 << 16
 	// What making a frame and a state counts as, beside looking at a frame.
 	frameWork, stateWork = 16, 512
 	// Past this much work, what has been learned is dropped, to bound memory.
@@ -26,6 +28,8 @@ type frame struct {
 	place
 	id   uint64
 	seen uint64 // the last expansion that came by
+	// shape is the same frame without the repetitions that were optional.
+	shape *frame
 }
 
 type place struct {
@@ -44,21 +48,36 @@ type state struct {
 
 // Matcher follows one answer.
 type Matcher struct {
-	grammar       *Grammar
-	current, dead *state
-	frames        map[place]*frame
-	states        map[string]*state
-	serial        uint64
-	// work is since the last Accept; learned, since the maps were cleared.
-	work, learned int
+	*memory
+	current *state
+}
+
+// memory is shared by a matcher and its forks.
+type memory struct {
+	grammar *Grammar
+	dead    *state
+	frames  map[place]*frame
+	states  map[string]*state
+	serial  uint64
+	// work has been done in all, and may reach limit. The maps were last cleared at forgotten.
+	work, limit, forgotten int
 }
 
 // Matcher returns one at the start of a text.
 func (g *Grammar) Matcher() *Matcher {
-	m := &Matcher{grammar: g, dead: new(state), frames: map[place]*frame{}, states: map[string]*state{}}
-	m.current = m.expand([]*frame{m.frame(g.root, 0, nil)})
-	return m
+	m := &memory{grammar: g, dead: new(state), frames: map[place]*frame{}, states: map[string]*state{}, limit: mostWork}
+	return &Matcher{m, m.expand([]*frame{m.frame(g.root, 0, nil)})}
 }
+
+// Fork returns a matcher at the same place. The two share what they learn and the work that
+// they may do, and so must be used by one goroutine.
+func (m *Matcher) Fork() *Matcher { return new(*m) }
+
+// Work returns a measure of the time taken so far.
+func (m *Matcher) Work() int { return m.work }
+
+// Fits reports whether rest would make the text complete.
+func (m *Matcher) Fits(rest string) bool { return m.after([]byte(rest)).complete }
 
 // Complete reports whether the text so far fits.
 func (m *Matcher) Complete() bool { return m.current.complete }
@@ -69,9 +88,9 @@ func (m *Matcher) Finished() bool { return len(m.current.waiting) == 0 }
 // Allows reports whether piece can come next. Its answer counts only while Err is nil.
 func (m *Matcher) Allows(piece []byte) bool { return m.after(piece) != m.dead }
 
-// Err reports whether the work allowed for this piece has run out.
-func (m *Matcher) Err() error {
-	if m.work > workPerToken {
+// Err reports whether the work allowed has run out.
+func (m *memory) Err() error {
+	if m.work > m.limit {
 		return ErrTooAmbiguous
 	}
 	return nil
@@ -86,9 +105,9 @@ func (m *Matcher) Accept(piece []byte) error {
 	if next == m.dead {
 		return errForbidden
 	}
-	m.current, m.learned, m.work = next, m.learned+m.work, 0
-	if m.learned > workRemembered {
-		m.current, m.learned = &state{waiting: next.waiting, complete: next.complete}, 0
+	m.current, m.limit = next, min(m.limit+workPerToken, m.work+mostWork)
+	if m.work-m.forgotten > workRemembered {
+		m.current, m.forgotten = &state{waiting: next.waiting, complete: next.complete}, m.work
 		m.frames, m.states = map[place]*frame{}, map[string]*state{}
 	}
 	return nil
@@ -98,7 +117,10 @@ func (m *Matcher) after(piece []byte) *state {
 	s := m.current
 	for _, b := range piece {
 		if s.next[b] == nil {
-			s.next[b] = m.advance(s, b)
+			next, first, last := m.advance(s, int(b))
+			for alike := first; alike <= last; alike++ {
+				s.next[alike] = next
+			}
 		}
 		if s = s.next[b]; s == m.dead {
 			break
@@ -107,21 +129,32 @@ func (m *Matcher) after(piece []byte) *state {
 	return s
 }
 
-func (m *Matcher) advance(from *state, b byte) *state {
+// advance returns the state after b, and the bytes around b that lead to the same.
+func (m *memory) advance(from *state, b int) (next *state, first, last int) {
+	first, last = 0, math.MaxUint8
 	if m.work += len(from.waiting); m.Err() != nil {
-		return m.dead
+		return m.dead, first, last
 	}
 	var moved []*frame
 	var key []byte
 	for _, f := range from.waiting {
-		switch r := f.rule; {
-		case r.kind == byteRange && r.min <= int(b) && int(b) <= r.max:
-			f = f.below
-		case r.kind == literal && r.text[f.at] == b:
-			f = m.frame(r, f.at+1, f.below)
-		default:
-			continue
+		low, high := f.rule.min, f.rule.max
+		if f.rule.kind == literal {
+			low, high = int(f.rule.text[f.at]), int(f.rule.text[f.at])
 		}
+		switch {
+		case high < b:
+			first = max(first, high+1)
+			continue
+		case low > b:
+			last = min(last, low-1)
+			continue
+		case f.rule.kind == literal:
+			f = m.frame(f.rule, f.at+1, f.below)
+		default:
+			f = f.below
+		}
+		first, last = max(first, low), min(last, high)
 		var id uint64
 		if f != nil {
 			id = f.id
@@ -129,19 +162,18 @@ func (m *Matcher) advance(from *state, b byte) *state {
 		moved, key = append(moved, f), binary.AppendUvarint(key, id)
 	}
 	if len(moved) == 0 {
-		return m.dead
+		return m.dead, first, last
 	}
-	s := m.states[string(key)]
-	if s == nil {
-		s = m.expand(moved)
-		m.states[string(key)] = s
+	if next = m.states[string(key)]; next == nil {
+		next = m.expand(moved)
+		m.states[string(key)] = next
 	}
-	return s
+	return next, first, last
 }
 
 // frame gives equal places one identity. A rule at its end takes no frame, so a rule
 // that ends in itself does not grow the stack.
-func (m *Matcher) frame(rule *Rule, at int, below *frame) *frame {
+func (m *memory) frame(rule *Rule, at int, below *frame) *frame {
 	switch {
 	case rule.kind == literal && at == len(rule.text),
 		rule.kind == sequence && at == len(rule.items),
@@ -156,13 +188,22 @@ func (m *Matcher) frame(rule *Rule, at int, below *frame) *frame {
 	if f == nil {
 		m.serial++
 		f = &frame{place: p, id: m.serial}
-		m.frames[p] = f
+		m.frames[p], f.shape = f, f
+		if rule.kind == repetition {
+			at = min(at, rule.min)
+		}
+		if below != nil {
+			below = below.shape
+		}
+		if (place{rule, at, below}) != p {
+			f.shape = m.frame(rule, at, below)
+		}
 	}
 	return f
 }
 
 // expand enters rules until each way of reading waits for a byte.
-func (m *Matcher) expand(open []*frame) *state {
+func (m *memory) expand(open []*frame) *state {
 	m.work += stateWork
 	m.serial++
 	s, visit := new(state), m.serial
@@ -196,5 +237,32 @@ func (m *Matcher) expand(open []*frame) *state {
 			}
 		}
 	}
+	s.waiting = m.withoutCovered(s.waiting)
 	return s
+}
+
+// withoutCovered drops each way of reading that differs from another only in having used up more
+// repetitions. A pattern such as (\S+\s*){1,30} would otherwise be read in 30 ways at once.
+func (m *memory) withoutCovered(waiting []*frame) []*frame {
+	if !slices.ContainsFunc(waiting, func(f *frame) bool { return f.shape != f }) {
+		return waiting
+	}
+	byShape := map[*frame][]*frame{}
+	for _, f := range waiting {
+		byShape[f.shape] = append(byShape[f.shape], f)
+	}
+	m.work += frameWork * len(waiting)
+	return slices.DeleteFunc(waiting, func(f *frame) bool {
+		return m.Err() == nil && slices.ContainsFunc(byShape[f.shape], func(other *frame) bool { return m.covers(other, f) })
+	})
+}
+
+func (m *memory) covers(a, b *frame) (fewer bool) {
+	for ; a != b; a, b = a.below, b.below {
+		if m.work++; a.at > b.at {
+			return false
+		}
+		fewer = fewer || a.at < b.at
+	}
+	return fewer
 }

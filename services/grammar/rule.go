@@ -36,6 +36,30 @@ type Rule struct {
 // Text is exactly one text.
 func Text(text string) *Rule { return &Rule{kind: literal, text: text} }
 
+// Texts is any one of some texts. Those that begin alike share a rule, so a long list costs little to follow.
+func Texts(texts ...string) *Rule {
+	var options []*Rule
+	for texts = slices.Compact(slices.Sorted(slices.Values(texts))); len(texts) > 0; {
+		first, count := texts[0], 1
+		for first != "" && count < len(texts) && texts[count][0] == first[0] {
+			count++
+		}
+		shared, rests := 0, texts[:count]
+		for last := rests[count-1]; shared < len(first) && first[shared] == last[shared]; {
+			shared++
+		}
+		option := Text(first[:shared])
+		if count > 1 {
+			for i := range rests {
+				rests[i] = rests[i][shared:]
+			}
+			option = Seq(option, Texts(rests...))
+		}
+		options, texts = append(options, option), texts[count:]
+	}
+	return Alt(options...)
+}
+
 // Bytes is one byte from first to last.
 func Bytes(first, last byte) *Rule { return &Rule{kind: byteRange, min: int(first), max: int(last)} }
 
@@ -91,6 +115,7 @@ func Runes(first, last rune) *Rule {
 type Grammar struct {
 	root *Rule
 	live map[*Rule]bool
+	size int
 }
 
 // ErrEmpty is returned for a rule that no text fits.
@@ -123,7 +148,7 @@ func New(root *Rule) (*Grammar, error) {
 			}
 		}
 	}
-	if !g.live[root] {
+	if g.size = len(missing); !g.live[root] {
 		return nil, ErrEmpty
 	}
 	return g, nil
@@ -147,8 +172,5 @@ func pop[T any](stack *[]T) T {
 	return top
 }
 
-// Matches reports whether a whole text fits.
-func (g *Grammar) Matches(text string) bool {
-	m := g.Matcher()
-	return m.Accept([]byte(text)) == nil && m.Complete()
-}
+// Size returns how many rules New had to look at.
+func (g *Grammar) Size() int { return g.size }

@@ -28,8 +28,11 @@ func (c *compilation) object(all conjunction) *g.Rule {
 	var names []string
 	required := map[string]bool{}
 	add := func(name string, needed bool) {
+		if !c.read(name) {
+			return
+		}
 		was, known := required[name]
-		if required[name] = was || needed; c.spend(1) && !known {
+		if required[name] = was || needed; !known {
 			names = append(names, name)
 		}
 	}
@@ -47,6 +50,9 @@ func (c *compilation) object(all conjunction) *g.Rule {
 		}
 	}
 	valueOf := func(name string) *g.Rule {
+		if !c.spend(len(all) * len(name) / 256) {
+			return g.Alt()
+		}
 		schemas := make([]*node, len(all))
 		for i, s := range all {
 			if schemas[i] = s.Get("properties").Get(name); schemas[i] == nil {
@@ -86,6 +92,9 @@ func (c *compilation) array(all conjunction) *g.Rule {
 		fixed = max(fixed, len(prefix.Items))
 	}
 	itemAt := func(index int) *g.Rule {
+		if c.err != nil {
+			return g.Alt()
+		}
 		schemas := make([]*node, len(all))
 		for i, s := range all {
 			if prefix := s.Get("prefixItems"); prefix != nil && index < len(prefix.Items) {

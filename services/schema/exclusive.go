@@ -32,6 +32,9 @@ func (c *compilation) outline(all conjunction) outline {
 	o := outline{types: c.types(all), constants: c.scalars(all), tags: map[string][]string{}}
 	for _, list := range c.find(all, "required", jsontree.Array) {
 		for _, name := range list.Items {
+			if !c.spend(len(all) * (1 + len(name.Text)/16)) {
+				return o
+			}
 			schemas := make([]*node, len(all))
 			for i, s := range all {
 				schemas[i] = s.Get("properties").Get(name.Text)
@@ -57,17 +60,17 @@ func (c *compilation) scalars(all conjunction) (identities []string) {
 
 func (c *compilation) apart(a, b outline) bool {
 	disjoint := func(x, y []string) bool {
-		return x != nil && y != nil && c.spend(len(x)*len(y)/16) && !slices.ContainsFunc(x, func(v string) bool { return slices.Contains(y, v) })
+		return x != nil && y != nil && c.spend(len(x)*(len(y)+len(x[0])/16)/16) && !slices.ContainsFunc(x, func(v string) bool { return slices.Contains(y, v) })
 	}
 	common := slices.DeleteFunc(slices.Clone(a.types), func(t jsontree.Kind) bool { return !slices.Contains(b.types, t) })
-	if !c.spend(1 + len(a.tags)) {
+	if !c.spend(1) {
 		return false
 	}
 	if len(common) == 0 || disjoint(a.constants, b.constants) {
 		return true
 	}
 	for name, values := range a.tags {
-		if len(common) == 1 && common[0] == jsontree.Object && disjoint(values, b.tags[name]) {
+		if c.read(name) && len(common) == 1 && common[0] == jsontree.Object && disjoint(values, b.tags[name]) {
 			return true
 		}
 	}

@@ -35,7 +35,9 @@ func (c *compilation) number(all conjunction, fraction int) *g.Rule {
 	high := c.ceiling(all, "maximum", "exclusiveMaximum", power(fraction), fraction)
 	depth := c.ceiling(all, "minimum", "exclusiveMinimum", new(big.Int).Neg(power(fraction)), fraction)
 	low := new(big.Int).Neg(depth)
-	const work = 400
+	// Rules multiply with the bounds' significant digits.
+	work := 100 + 40*(len(strings.TrimRight(high.String(), "09"))+len(strings.TrimRight(low.String(), "09")))
+	c.spend(8)
 	return c.share(fmt.Sprint("number ", low, high, fraction), work, func() *g.Rule {
 		negative := magnitudes(larger(big.NewInt(1), new(big.Int).Neg(high)), depth, fraction)
 		return g.Alt(magnitudes(low, high, fraction), g.Seq(g.Text("-"), negative))

@@ -45,7 +45,8 @@ type node = jsontree.Value
 type Compiler struct {
 	work int
 	// shared holds costly rules by what they were made from.
-	shared map[string]*g.Rule
+	shared   map[string]*g.Rule
+	patterns map[string]fragment
 }
 
 // Options say how a schema is read.
@@ -60,8 +61,9 @@ type Options struct {
 type compilation struct {
 	*Compiler
 	Options
-	root *node
-	ids  map[*node]int
+	root   *node
+	refers bool // somewhere in the schema
+	ids    map[*node]int
 	// rules holds each conjunction's rule from when it is begun, which ends recursion.
 	rules map[string]*g.Rule
 	depth int
@@ -73,26 +75,46 @@ func (c *Compiler) Compile(text string, options Options) (*g.Rule, error) {
 	if len(text) > MaxBytes {
 		return nil, fmt.Errorf("it has %d bytes, and may have %d", len(text), MaxBytes)
 	}
+	if c.shared == nil {
+		c.shared, c.patterns = map[string]*g.Rule{}, map[string]fragment{}
+	}
 	root, err := jsontree.Parse(text)
 	if err != nil {
 		return nil, err
 	}
-	run := &compilation{Compiler: c, Options: options, root: root, ids: map[*node]int{}, rules: map[string]*g.Rule{}}
+	run := &compilation{Compiler: c, Options: options, root: root, refers: strings.Contains(text, "$ref"), ids: map[*node]int{}, rules: map[string]*g.Rule{}}
 	schemas := []*node{root}
 	if options.Object {
 		object, _ := jsontree.Parse(`{"type": "object"}`)
 		schemas = append(schemas, object)
 	}
 	rule := run.value(schemas)
-	if run.err != nil {
+	fixed := run.fix(rule)
+	switch {
+	case run.err != nil:
 		return nil, run.err
-	}
-	if _, err := g.New(rule); err != nil && options.Object {
+	case fixed != nil:
+		return rule, nil
+	case options.Object:
 		return nil, errors.New("no JSON object fits it")
-	} else if err != nil {
+	default:
 		return nil, errors.New("no JSON value fits it")
 	}
-	return rule, nil
+}
+
+// fix returns nil if no text fits.
+func (c *compilation) fix(rule *g.Rule) *g.Grammar {
+	if c.err != nil {
+		return nil
+	}
+	fixed, err := g.New(rule)
+	if err == nil {
+		c.spend(fixed.Size() / 4)
+	} else {
+		// Its size is not known, but is bounded by the work so far.
+		c.spend(c.work / 4)
+	}
+	return fixed
 }
 
 func (c *compilation) fail(err error) {
@@ -121,10 +143,10 @@ func (c *compilation) spend(work int) bool {
 	return c.err == nil
 }
 
+// read is spend for a text that is about to be hashed, parsed or copied.
+func (c *compilation) read(text string) bool { return c.spend(1 + len(text)/16) }
+
 func (c *compilation) share(key string, work int, build func() *g.Rule) *g.Rule {
-	if c.shared == nil {
-		c.shared = map[string]*g.Rule{}
-	}
 	if c.shared[key] == nil {
 		if !c.spend(work) {
 			return g.Alt()
@@ -146,11 +168,14 @@ func (c *compilation) unfold(schemas []*node) (all conjunction) {
 		}
 		if !s.Is(jsontree.Object) && !s.Is(jsontree.Boolean) {
 			if !c.Lenient {
-				c.fail(fmt.Errorf("a schema must be an object, not %.40s", s))
+				c.fail(fmt.Errorf("a schema must be an object, not a JSON %s", s.Kind))
 			}
 			continue
 		}
 		seen[s], all = true, append(all, s)
+		if id := s.Get("$id"); id != nil && s != c.root && c.refers && !strings.HasPrefix(id.Text, "#") {
+			c.refuse("$id", " below the top of a schema with references")
+		}
 		for _, parts := range c.find(conjunction{s}, "allOf", jsontree.Array) {
 			open = append(open, parts.Items...)
 		}
@@ -166,7 +191,7 @@ func (c *compilation) resolve(reference string) *node {
 	pointer, err := url.PathUnescape(fragment)
 	steps := strings.Split(pointer, "/")
 	target := c.root
-	for _, step := range steps[1:] {
+	for _, step := range steps[1:min(len(steps), jsontree.MaxDepth+2)] {
 		if i, err := strconv.Atoi(step); err == nil && target.Is(jsontree.Array) && i >= 0 && i < len(target.Items) {
 			target = target.Items[i]
 		} else {
@@ -183,9 +208,11 @@ func (c *compilation) resolve(reference string) *node {
 // find returns a keyword's values, which must be of a kind.
 func (c *compilation) find(all conjunction, keyword string, kind jsontree.Kind) (values []*node) {
 	for _, s := range all {
-		if value := s.Get(keyword); value.Is(kind) {
+		switch value := s.Get(keyword); {
+		case value == nil || !c.read(value.Text):
+		case value.Is(kind):
 			values = append(values, value)
-		} else if value != nil {
+		default:
 			c.malformed(keyword, "a JSON "+string(kind))
 		}
 	}

@@ -80,6 +80,8 @@ var examples = [][]string{
 	{`{"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}`, `{"next": {"next": null}}`, "|", `{"next": {}}`},
 	{`{"type": "object", "required": ["is"], "oneOf": [{"properties": {"is": {"const": "cat"}}}, {"properties": {"is": {"const": "dog"}, "age": {}}}]}`,
 		`{"is": "dog", "age": 2}`, "|", `{"is": "cow"}`},
+	{`{"format": "uri", "minLength": 1, "maxLength": 2083}`, `"https://a.io/b?c"`, "|", `"a"`},
+	{`{"format": "email", "maxLength": 254}`, `"a.b@c.org"`, "|", `"a"`},
 	{`{"format": "date-time", "title": "x", "x-own": {"not": 1}, "uniqueItems": false}`, `"2024-02-29T23:59:59.5+01:00"`, "|", `"2023-02-29T00:00:00Z"`},
 }
 
@@ -89,7 +91,7 @@ func TestExamples(t *testing.T) {
 		fixtures.Check(t, err)
 		allowed := true
 		for _, text := range example[1:] {
-			if allowed = allowed && text != "|"; g.Matches(text) != allowed {
+			if allowed = allowed && text != "|"; g.Matcher().Fits(text) != allowed {
 				t.Errorf("%s: whether %s fits should be %t", example[0], text, allowed)
 			}
 		}
@@ -175,7 +177,7 @@ func TestEveryNumberInRangeIsAllowed(t *testing.T) {
 		low, high := number.Draw(t, "low"), number.Draw(t, "high")
 		g, err := compile(fmt.Sprintf(`{"type": "number", "minimum": %s, "exclusiveMaximum": %s}`, low, high), Options{})
 		for _, value := range []string{low, high, number.Draw(t, "value")} {
-			if within := exact(low).Cmp(exact(value)) <= 0 && exact(value).Cmp(exact(high)) < 0; within != (err == nil && g.Matches(value)) {
+			if within := exact(low).Cmp(exact(value)) <= 0 && exact(value).Cmp(exact(high)) < 0; within != (err == nil && g.Matcher().Fits(value)) {
 				t.Fatalf("wrong about %s", value)
 			}
 		}
@@ -198,6 +200,8 @@ func TestRefusalsSayWhy(t *testing.T) {
 		`{"pattern": "a\\b"}`:                                  `"pattern"`,
 		`{"pattern": "^a+b$", "maxLength": 4}`:                 `"maxLength"`,
 		`{"$ref": "other.json"}`:                               `"$ref"`,
+		`{"items": {"$id": "other", "$ref": "#"}}`:             `"$id"`,
+		`{"pattern": "(?i)[B-\\uffff]"}`:                       "beyond ASCII",
 		`{"items": [{}]}`:                                      `"prefixItems"`,
 		`{"type": "text"}`:                                     `"type" must be`,
 		`{"maxLength": "3"}`:                                   `"maxLength" must be`,
@@ -219,6 +223,67 @@ func TestRefusalsSayWhy(t *testing.T) {
 	} {
 		_, err := compile(text, Options{Lenient: true})
 		fixtures.WantError(t, err, want)
+	}
+}
+
+// Each of these is small, and costs much if one of its parts is not counted for each use.
+func TestCostlySchemasRunOutOfBudget(t *testing.T) {
+	long, options := strings.Repeat("/", 100_000), `"anyOf": [`+strings.Repeat("{},", 5000)+"{}]"
+	var numbers []string
+	for i := range 200 {
+		numbers = append(numbers, fmt.Sprintf(`{"maximum": 12345678.%d1}`, i))
+	}
+	for name, text := range map[string]string{
+		"enum":      `{"pattern": "^` + strings.Repeat("(a?){1000}", 100) + `$", "enum": [` + strings.Repeat(`"",`, 1000) + `""]}`,
+		"property":  `{"properties": {"` + long + `": {}}, ` + options + "}",
+		"required":  `{"required": ["` + long + `"], ` + options + "}",
+		"reference": `{"$ref": "#` + long + `", ` + options + "}",
+		"type":      `{"type": "` + long + `", ` + options + "}",
+		"length":    `{"maxLength": 1.` + strings.Repeat("0", 100_000) + `, ` + options + "}",
+		"pattern":   `{"pattern": "` + strings.Repeat(`\\pL`, 1000) + `"}`,
+		"numbers":   `{"anyOf": [` + strings.Join(numbers, ",") + "]}",
+	} {
+		var c Compiler
+		var err error
+		// One request may have several.
+		for i := 0; i < 50 && err == nil; i++ {
+			_, err = c.Compile(text, Options{Lenient: true})
+		}
+		if err == nil || !strings.Contains(err.Error(), "too many rules") {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+func TestLargeOrdinarySchemasStayWithinTheirWork(t *testing.T) {
+	var names []string
+	for i := range 10_000 {
+		names = append(names, fmt.Sprintf(`"category_%d"`, i))
+	}
+	words := `"` + strings.Repeat("word ", 29) + `word"`
+	for schema, text := range map[string]string{
+		`{"enum": [` + strings.Join(names, ",") + "]}": `"category_9999"`,
+		`{"pattern": ".{1,50}"}`:                       words,
+		`{"pattern": "^(\\S+\\s*){1,30}$"}`:            words,
+		`{"maxLength": 5000}`:                          words,
+	} {
+		m := fixtures.Must(compile(schema, Options{})).Matcher()
+		for _, b := range []byte(text) {
+			// As if a vocabulary were masked at every step.
+			for first := range 256 {
+				m.Allows([]byte{byte(first), 0xa0, 0xa0})
+				m.Allows(append([]byte{byte(first)}, " words and words"...))
+			}
+			if err := m.Accept([]byte{b}); err != nil {
+				t.Fatalf("%.40s: %v", schema, err)
+			}
+		}
+	}
+	const tool = `{"type": "object", "properties": {"path": {"type": "string", "format": "uri"}, "mode": {"enum": ["read", "write"]}, "any": {},
+		"count": {"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991}, "tags": {"type": "array", "items": {"type": "string"}}}}`
+	var c Compiler
+	for range 512 {
+		fixtures.Must(c.Compile(tool, Options{Object: true}))
 	}
 }
 

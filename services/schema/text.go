@@ -1,8 +1,10 @@
 package schema
 
 import (
+	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"regexp/syntax"
 	"slices"
 	"strings"
@@ -29,9 +31,9 @@ var formats = map[string]string{
 	"time":      clock,
 	"date-time": date + "T" + clock,
 	"duration":  `P(?:\d{1,4}W|(?:\d{1,4}Y(?:\d{1,4}M(?:\d{1,4}D)?)?|\d{1,4}M(?:\d{1,4}D)?|\d{1,4}D)(?:` + period + `)?|` + period + `)`,
-	"email":     `[\w+-]{1,20}(?:\.[\w+-]{1,20}){0,2}@` + hostname,
+	"email":     `[\w+-]{1,20}(?:\.[\w+-]{1,20})?@` + hostname,
 	"hostname":  hostname,
-	"uri":       `https?://` + hostname + `(?::\d{1,4})?(?:[/?](?:[\w.~!$&'()*+,;=:@/?-]|%[0-9A-F]{2})*)?`,
+	"uri":       `https?://` + hostname + `(?::\d{1,4})?(?:[/?](?:[\w.~!$&'()*+,;=:@/?-]|%[0-9A-F]{2}){0,500})?`,
 	"ipv4":      octet + `(?:\.` + octet + `){3}`,
 	"ipv6":      group + `(?::` + group + `){7}|(?:` + group + `(?::` + group + `){0,3})?::(?:` + group + `(?::` + group + `){0,2})?`,
 	"uuid":      `[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}`,
@@ -51,17 +53,18 @@ func quoted(content *g.Rule) *g.Rule { return g.Seq(g.Text(`"`), content, g.Text
 // characters is one character of a JSON string, from pairs of first and last.
 func characters(ranges []rune) *g.Rule {
 	var options []*g.Rule
+	var escapes []string
 	for pair := range slices.Chunk(ranges, 2) {
 		first := pair[0]
 		for r := first; r <= min(pair[1], '\\'); r++ {
 			if r < ' ' || r == '"' || r == '\\' {
-				options = append(options, g.Runes(first, r-1), g.Text(escaped(string(r))))
+				options, escapes = append(options, g.Runes(first, r-1)), append(escapes, escaped(string(r)))
 				first = r + 1
 			}
 		}
 		options = append(options, g.Runes(first, pair[1]))
 	}
-	return g.Alt(options...)
+	return g.Alt(append(options, g.Texts(escapes...))...)
 }
 
 func escaped(text string) string {
@@ -108,18 +111,31 @@ func (c *compilation) text(all conjunction) *g.Rule {
 	return quoted(p.rule)
 }
 
+var foldsCase, beyondASCII = regexp.MustCompile(`\(\?[a-zA-Z]*i`), regexp.MustCompile(`[^\x00-\x7f]|\\x\{`)
+
 func (c *compilation) pattern(source string) (fragment, error) {
 	const longest = 4096
 	if len(source) > longest {
 		return fragment{}, fmt.Errorf("it has more than %d bytes", longest)
 	}
-	// Parsing takes long where it folds the case of large classes.
-	if !c.spend(len(source)) {
+	if known, ok := c.patterns[source]; ok {
+		return known, nil
+	}
+	respelled := fromECMAScript(source)
+	if foldsCase.MatchString(source) && beyondASCII.MatchString(respelled) {
+		return fragment{}, errors.New("it ignores case beyond ASCII, which takes too long to work out")
+	}
+	const unicodeClassWork = 500
+	if !c.spend(len(source) + unicodeClassWork*strings.Count(strings.ToLower(source), `\p`)) {
 		return fragment{}, c.err
 	}
-	expression, err := syntax.Parse(fromECMAScript(source), syntax.Perl)
+	expression, err := syntax.Parse(respelled, syntax.Perl)
 	if err != nil {
 		return fragment{}, err
 	}
-	return c.fragment(expression, true, true)
+	f, err := c.fragment(expression, true, true)
+	if err == nil {
+		c.patterns[source] = f
+	}
+	return f, err
 }

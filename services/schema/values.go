@@ -91,9 +91,11 @@ func (c *compilation) types(all conjunction) []jsontree.Kind {
 		}
 		allowed := map[jsontree.Kind]bool{}
 		for _, name := range names {
-			allowed[jsontree.Kind(name.Text)] = true
+			if c.read(name.Text) {
+				allowed[jsontree.Kind(name.Text)] = true
+			}
 		}
-		if !c.spend(len(names)) || slices.ContainsFunc(names, func(name *node) bool { return !slices.Contains(allTypes, jsontree.Kind(name.Text)) }) {
+		if c.err != nil || slices.ContainsFunc(names, func(name *node) bool { return !slices.Contains(allTypes, jsontree.Kind(name.Text)) }) {
 			c.malformed("type", "object, array, string, number, integer, boolean or null, or a list of those")
 			continue
 		}
@@ -114,7 +116,7 @@ func (c *compilation) constants(all conjunction) (values []*node, listed bool) {
 		allowed := map[string]bool{}
 		for _, value := range list.Items {
 			name := identity(value)
-			if allowed[name] = true; !c.spend(1 + len(name)/64) {
+			if allowed[name] = true; !c.read(name + value.Text) {
 				return nil, true
 			}
 		}
@@ -136,8 +138,8 @@ func identity(value *node) string {
 
 // enumerate keeps the values that fit the other keywords too.
 func (c *compilation) enumerate(all conjunction, types []jsontree.Kind, values []*node) *g.Rule {
-	checks := map[jsontree.Kind]*g.Grammar{}
-	var options []*g.Rule
+	checks := map[jsontree.Kind]*g.Matcher{}
+	var texts []string
 	for _, value := range values {
 		keyword, composite := all.keywordFor(value.Kind), value.Is(jsontree.Object) || value.Is(jsontree.Array)
 		fits := slices.Contains(types, value.Kind)
@@ -150,16 +152,28 @@ func (c *compilation) enumerate(all conjunction, types []jsontree.Kind, values [
 		case composite:
 			c.refuse(keyword, ` beside "enum" or "const"`)
 		default:
-			if _, made := checks[value.Kind]; !made {
-				checks[value.Kind], _ = g.New(c.ofTypes(all, []jsontree.Kind{value.Kind}))
+			m, made := checks[value.Kind]
+			if !made {
+				if fixed := c.fix(c.ofTypes(all, []jsontree.Kind{value.Kind})); fixed != nil {
+					m = fixed.Matcher()
+				}
+				checks[value.Kind] = m
 			}
-			fits = c.spend(8*len(value.Text)) && checks[value.Kind] != nil && checks[value.Kind].Matches(identity(value))
+			fits = m != nil && m.Fits(identity(value))
+		}
+		if !c.spend(len(all) / 4) {
+			break
 		}
 		if fits {
-			options = append(options, g.Text(value.String()))
+			texts = append(texts, value.String())
 		}
 	}
-	return g.Alt(options...)
+	for _, m := range checks {
+		if m != nil && (!c.spend(m.Work()/16) || m.Err() != nil) {
+			c.spend(maxWork)
+		}
+	}
+	return g.Texts(texts...)
 }
 
 // count returns the tightest of a keyword's values: pick is min or max.

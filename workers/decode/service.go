@@ -150,7 +150,7 @@ func (w *Worker) relay(ctx context.Context, r *request, stream decodeStream) err
 			}
 		}
 		if errors.Is(failure, grammar.ErrTooAmbiguous) {
-			return status.Errorf(codes.InvalidArgument, "the schema cannot be enforced: %v; give it fewer options that overlap", failure)
+			return status.Errorf(codes.InvalidArgument, "the schema cannot be enforced: %v; give it fewer options or repetitions that overlap", failure)
 		}
 		if failure != nil && w.ctx.Err() != nil {
 			return status.Error(codes.Unavailable, "the worker is shutting down")

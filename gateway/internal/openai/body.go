@@ -53,10 +53,7 @@ type message struct {
 	ToolCallID   string          `json:"tool_call_id,omitzero"`
 	CacheControl *cacheControl   `json:"cache_control,omitzero"`
 	thought
-	// These are refused.
-	FunctionCall *struct{}  `json:"function_call,omitzero"`
-	Audio        *struct{}  `json:"audio,omitzero"`
-	Images       []struct{} `json:"images,omitzero"`
+	Unreadable
 }
 
 // thought has both names that servers use. Baton writes the first.

@@ -14,13 +14,8 @@ import (
 func (b body) readMessages(request *batonv1.ChatRequest) error {
 	for i, m := range b.Messages {
 		field := fmt.Sprintf("messages[%d].", i)
-		switch {
-		case m.FunctionCall != nil:
-			return relay.Unsupported(field+"function_call", "use tool_calls")
-		case m.Audio != nil:
-			return relay.Unsupported(field+"audio", "Baton reads only text")
-		case len(m.Images) > 0:
-			return relay.Unsupported(field+"images", "Baton reads only text")
+		if err := m.Refusal(field); err != nil {
+			return err
 		}
 		converted := &batonv1.ChatMessage{
 			Role: m.Role, Name: m.Name, ToolCallId: m.ToolCallID, Reasoning: cmp.Or(m.ReasoningContent, m.Reasoning), CacheControl: m.CacheControl.proto(),

@@ -160,7 +160,7 @@ func (x *exchange) sendFinish(model string, finish *batonv1.Finish) error {
 	if err := sendEvent(x.w, chunk); err != nil || !finish.GetLast() {
 		return err
 	}
-	if x.includeUsage {
+	if x.includeUsage && finish.GetUsage() != nil {
 		chunk.Choices, chunk.Baton, chunk.Usage = []choice{}, nil, usageOf(finish.GetUsage())
 		if err := sendEvent(x.w, chunk); err != nil {
 			return err

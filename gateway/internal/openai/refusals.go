@@ -53,3 +53,23 @@ func compact(value json.RawMessage) string {
 	_ = json.Compact(&text, value)
 	return text.String()
 }
+
+// Unreadable is what a message may hold that Baton cannot read.
+type Unreadable struct {
+	FunctionCall *struct{}         `json:"function_call,omitzero"`
+	Audio        *struct{}         `json:"audio,omitzero"`
+	Images       []json.RawMessage `json:"images,omitzero"`
+}
+
+// Refusal names the first such field, after a prefix.
+func (u Unreadable) Refusal(prefix string) error {
+	switch {
+	case u.FunctionCall != nil:
+		return relay.Unsupported(prefix+"function_call", "use tool_calls")
+	case u.Audio != nil:
+		return relay.Unsupported(prefix+"audio", "Baton reads only text")
+	case len(u.Images) > 0:
+		return relay.Unsupported(prefix+"images", "Baton reads only text")
+	}
+	return nil
+}

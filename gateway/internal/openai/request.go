@@ -35,7 +35,7 @@ func parse(data []byte) (b body, err error) {
 	}
 	err = json.Unmarshal(data, &b)
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return b, relay.Invalid(strings.Replace(wrong.Field, ".thought", "", 1), fmt.Sprintf("cannot be a JSON %.60s", wrong.Value))
+		return b, relay.Invalid(strings.NewReplacer(".thought", "", ".Unreadable", "").Replace(wrong.Field), fmt.Sprintf("cannot be a JSON %.60s", wrong.Value))
 	}
 	return b, err
 }

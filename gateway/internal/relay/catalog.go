@@ -43,7 +43,7 @@ func (r *Relay) resolve(name string) (string, error) {
 	if model, ok := r.Aliases[name]; ok {
 		return model, nil
 	}
-	if slices.Contains(known, name) || name != "" && slices.ContainsFunc(r.Fallbacks, func(f Fallback) bool { return r.canonical(f.For) == name }) {
+	if slices.Contains(known, name) || name != "" && name != EveryModel && slices.ContainsFunc(r.Fallbacks, func(f Fallback) bool { return r.canonical(f.For) == name }) {
 		return name, nil
 	}
 	var served []string

@@ -19,7 +19,11 @@ func checkChat(chat *batonv1.ChatRequest) error {
 	if len(chat.GetMessages()) > MaxMessages {
 		return TooMany("messages", MaxMessages)
 	}
+	calls := 0
 	for i, message := range chat.GetMessages() {
+		if calls += len(message.GetToolCalls()); calls > MaxMessages {
+			return Invalid("messages", fmt.Sprintf("may hold %d tool calls at most", MaxMessages))
+		}
 		if !slices.Contains([]string{"system", "developer", "user", "assistant", "tool"}, message.GetRole()) {
 			return Invalid(fmt.Sprintf("messages[%d].role", i), fmt.Sprintf("must be system, developer, user, assistant or tool, not %.40q", message.GetRole()))
 		}

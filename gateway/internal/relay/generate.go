@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -44,8 +45,13 @@ type generation struct {
 // generate has one of the gateway's models answer. No prompt runs until all are known to fit.
 func (a *admitted) generate(ctx context.Context, model string, out *output) error {
 	generations, promptTokens := make([]*generation, max(1, len(a.Prompts))), 0
+	parameters := cmp.Or(proto.CloneOf(a.Parameters), &batonv1.Parameters{})
+	parameters.Seed = cmp.Or(parameters.Seed, new(rand.Int64()))
 	for i := range generations {
-		g := &generation{admitted: a, out: out, model: model, id: newID(), firstIndex: int32(i * a.perPrompt()), timeline: newTimeline(a.history, model)}
+		g := &generation{
+			admitted: a, out: out, model: model, id: newID(), start: &batonv1.DecodeStart{Parameters: parameters},
+			firstIndex: int32(i * a.perPrompt()), timeline: newTimeline(a.history, model),
+		}
 		if err := g.prepare(ctx, i); err != nil {
 			return err
 		}
@@ -69,10 +75,6 @@ func (a *admitted) generate(ctx context.Context, model string, out *output) erro
 }
 
 func (g *generation) prepare(ctx context.Context, index int) (err error) {
-	g.start = &batonv1.DecodeStart{Parameters: cmp.Or(proto.CloneOf(g.Parameters), &batonv1.Parameters{})}
-	if g.start.Parameters.Seed == nil {
-		g.start.Parameters.Seed = new(rand.Int64())
-	}
 	if g.Chat == nil {
 		g.start.Prompt = g.Prompts[index].GetTokenIds()
 	}
@@ -91,7 +93,10 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	if err != nil {
 		return err
 	}
-	return checkVocabulary(g.start, decoder.GetVocabularySize())
+	if index == 0 {
+		err = checkVocabulary("logit_bias", maps.Keys(g.Parameters.GetLogitBias()), decoder.GetVocabularySize())
+	}
+	return cmp.Or(err, checkVocabulary("prompt", slices.Values(g.start.GetPrompt()), decoder.GetVocabularySize()))
 }
 
 func (g *generation) run(ctx context.Context) error {

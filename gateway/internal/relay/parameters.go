@@ -3,6 +3,7 @@ package relay
 import (
 	"cmp"
 	"fmt"
+	"iter"
 	"math"
 	"slices"
 
@@ -70,18 +71,10 @@ func checkFormat(f *batonv1.ResponseFormat) error {
 }
 
 // checkVocabulary refuses the token ids that a worker does not have.
-func checkVocabulary(start *batonv1.DecodeStart, size int32) error {
-	outside := func(field string, token int32) error {
-		return Invalid(field, fmt.Sprintf("has the token id %d, but the model's ids run from 0 to %d", token, size-1))
-	}
-	for _, token := range start.GetPrompt() {
+func checkVocabulary(field string, tokens iter.Seq[int32], size int32) error {
+	for token := range tokens {
 		if token < 0 || token >= size {
-			return outside("prompt", token)
-		}
-	}
-	for token := range start.GetParameters().GetLogitBias() {
-		if token < 0 || token >= size {
-			return outside("logit_bias", token)
+			return Invalid(field, fmt.Sprintf("has the token id %d, but the model's ids run from 0 to %d", token, size-1))
 		}
 	}
 	return nil

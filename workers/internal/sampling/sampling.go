@@ -23,20 +23,23 @@ type Rules struct {
 	parameters *batonv1.Parameters
 	prompt     []int32
 	vocabulary engine.Vocabulary
-	grammar    *grammar.Grammar // nil if the answer is free
+	start      *grammar.Matcher // nil if the answer is free
 	// spelled has the pieces of the control tokens that mark parts of the answer.
 	spelled map[int32][]byte
 }
 
 // NewRules compiles a request's grammar, if it has one.
-func NewRules(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (r *Rules, err error) {
-	r = &Rules{parameters: cmp.Or(start.GetParameters(), &batonv1.Parameters{}), prompt: start.GetPrompt(), vocabulary: vocabulary, spelled: map[int32][]byte{}}
+func NewRules(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (*Rules, error) {
+	r := &Rules{parameters: cmp.Or(start.GetParameters(), &batonv1.Parameters{}), prompt: start.GetPrompt(), vocabulary: vocabulary, spelled: map[int32][]byte{}}
 	for _, special := range vocabulary.Specials() {
 		if special.Control && answer.Uses(start.GetForm(), special.Text) {
 			r.spelled[special.ID] = []byte(special.Text)
 		}
 	}
-	r.grammar, err = answer.Grammar(start.GetForm(), r.parameters.GetResponseFormat())
+	g, err := answer.Grammar(start.GetForm(), r.parameters.GetResponseFormat())
+	if g != nil {
+		r.start = g.Matcher()
+	}
 	return r, err
 }
 
@@ -57,7 +60,7 @@ type Sampler struct {
 	matcher *grammar.Matcher
 }
 
-// Sampler returns one for the start of an answer.
+// Sampler returns one for the start of an answer. The samplers of one prompt are for one goroutine.
 func (r *Rules) Sampler(index int32) *Sampler {
 	s := &Sampler{Rules: r, index: index, uses: map[int32]int{}}
 	if r.parameters.RepetitionPenalty != nil {
@@ -65,8 +68,8 @@ func (r *Rules) Sampler(index int32) *Sampler {
 			s.uses[token] = 0
 		}
 	}
-	if r.grammar != nil {
-		s.matcher = r.grammar.Matcher()
+	if r.start != nil {
+		s.matcher = r.start.Fork()
 	}
 	return s
 }
