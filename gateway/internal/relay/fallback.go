@@ -33,7 +33,7 @@ func (f Fallback) name() string {
 	if f.Endpoint != nil {
 		return f.Endpoint.Host()
 	}
-	return f.Model
+	return cmp.Or(f.Model, "the cluster")
 }
 
 // targets returns the request's own model, and then its fallbacks.

@@ -1,6 +1,7 @@
 package prompts
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -12,6 +13,9 @@ import (
 var genericCalls = &batonv1.CallForm{
 	Trigger: "<tool_call>", Open: `[{"name": "`, Middle: `", "arguments": `, Between: `}, {"name": "`, Close: "}]</tool_call>", AfterText: true,
 }
+
+// afterResults keeps a model that was not trained on results from making its call again.
+const afterResults = "Do not repeat a call. If you have what you need, tell me the answer in plain words."
 
 func spellCalls(calls ...*batonv1.ToolCall) string {
 	if len(calls) == 0 {
@@ -46,8 +50,9 @@ func (c *conversation) spellOutTools() {
 		if m.GetRole() == "tool" {
 			// Results make one turn, since many templates want the roles to alternate.
 			for texts = nil; i < len(c.messages) && c.messages[i].GetRole() == "tool"; i++ {
-				texts = append(texts, "<tool_response>\n"+c.messages[i].GetContent()+"\n</tool_response>")
+				texts = append(texts, "The call to "+cmp.Or(c.messages[i].GetName(), "the function")+" has been made, and returned:\n"+c.messages[i].GetContent()+"\n")
 			}
+			texts = append(texts, afterResults)
 			m, i = &batonv1.ChatMessage{Role: "user"}, i-1
 		}
 		m.Content, m.ToolCalls = joinText("\n", texts...), nil
