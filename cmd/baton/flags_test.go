@@ -200,3 +200,14 @@ func TestSuggestions(t *testing.T) {
 		}
 	}
 }
+
+func TestTemplateFiles(t *testing.T) {
+	for content, want := range map[string]string{
+		"\ufeff{{ a }}\r\nb\r\n": "{{ a }}\nb", `{"chat_template": "{{ a }}"}`: "{{ a }}",
+		`{"chat_template": "{{ a }}",}`: "", `{"other": 1}`: "", "{% if %}": "", "\n": "",
+	} {
+		if got, err := (engineFlags{ChatTemplate: file(t, content)}).check(); got != want || (err == nil) != (want != "") {
+			t.Errorf("%q gave %q, %v", content, got, err)
+		}
+	}
+}

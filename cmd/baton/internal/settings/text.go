@@ -41,14 +41,18 @@ func ReadTemplate(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if !json.Valid([]byte(text)) {
+	// Broken JSON would compile as Jinja, and end up in every prompt.
+	if !json.Valid([]byte(text)) && !strings.Contains(text, `"chat_template":`) {
 		// Jinja drops it too.
 		return strings.TrimSuffix(text, "\n"), nil
 	}
 	var config struct {
 		Template string `json:"chat_template"`
 	}
-	if json.Unmarshal([]byte(text), &config) != nil || config.Template == "" {
+	if err := json.Unmarshal([]byte(text), &config); err != nil {
+		return "", fmt.Errorf("it looks like a tokenizer_config.json, but: %w; give the Jinja file", err)
+	}
+	if config.Template == "" {
 		return "", errors.New("it is JSON without a chat_template string; give the Jinja file")
 	}
 	return config.Template, nil
