@@ -47,6 +47,13 @@ func (c *conversation) spellOutTools() {
 	for i := 0; i < len(c.messages); i++ {
 		m := c.messages[i]
 		texts := []string{m.GetContent(), spellCalls(m.GetToolCalls()...)}
+		if len(c.tools) == 0 {
+			// A model that is shown the form copies it, though now it would be read as text.
+			texts = texts[:1]
+			for _, call := range m.GetToolCalls() {
+				texts = append(texts, "I will ask "+call.GetName()+" about "+argumentsOf(call)+".")
+			}
+		}
 		if m.GetRole() == "tool" {
 			// Results make one turn, since many templates want the roles to alternate.
 			for texts = nil; i < len(c.messages) && c.messages[i].GetRole() == "tool"; i++ {

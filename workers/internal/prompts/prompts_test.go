@@ -80,7 +80,7 @@ func TestATemplateWithoutToolsOrSystemGetsThemAsText(t *testing.T) {
 	got, _ := render(t, strict, toolChat)
 	fixtures.WantText(t, got, "(user You can call", `"name": "add"`, "\n\nQ)(assistant <tool_call>"+`[{"name": "add", "arguments": {"z": 1, "a": "<"}}, {"name"`,
 		"(user The call to add has been made, and returned:\nR1\n\nThe call", "R2\n\n"+afterResults+")")
-	if got, form := render(t, strict, `{"tool_choice": "none",`+toolChat[1:]); strings.Contains(got, "You can call") || form.GetCalls() != nil {
+	if got, form := render(t, strict, `{"tool_choice": "none",`+toolChat[1:]); strings.Contains(got, "<tool_call>") || form.GetCalls() != nil {
 		t.Errorf("with no call allowed: %v after %s", form, got)
 	}
 }
