@@ -187,7 +187,13 @@ func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
 			stall(t, c)
 			fixtures.Eventually(t, "the answers have begun", func() bool { return w.counts().calls > 0 })
 			return c, w, func() bool {
-				return c.send(http.MethodPost, "/baton/v1/tokenize", `{"prompt": "a"}`, "slow").status == http.StatusTooManyRequests
+				// A unary gRPC call, since the short write limit would hold for an HTTP reply too.
+				_, err := c.Tokenize(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow"), &batonv1.TokenizeRequest{Prompt: "a"})
+				if status.Code(err) == codes.ResourceExhausted {
+					return true
+				}
+				check(t, err)
+				return false
 			}
 		}
 		t.Run(name+" holds no slot", func(t *testing.T) {
