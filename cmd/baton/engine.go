@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -68,7 +69,7 @@ func inspect(ctx context.Context, a app, dir string) (build llamacpp.Build, err 
 // fetchModel points the flags at the model's GGUF file.
 func (f *engineFlags) fetchModel(ctx context.Context, a app) error {
 	model, err := models.Resolve(ctx, f.Model, a.cacheDir, a.display)
-	f.ModelName, f.Model = f.name(), model.Path
+	f.ModelName, f.Model = cmp.Or(f.ModelName, model.Name), model.Path
 	return err
 }
 

@@ -41,12 +41,9 @@ func (c *compilation) object(all conjunction) *g.Rule {
 			add(name, false)
 		}
 	}
-	// Only a schema that names no property gets keys of the model's own.
-	open, mayBeEmpty := !slices.ContainsFunc(all, func(s *node) bool { return s.Get("properties") != nil }), true
 	for _, list := range c.find(all, "required", jsontree.Array) {
 		for _, name := range list.Items {
 			add(name.Text, true)
-			open, mayBeEmpty = false, false
 		}
 	}
 	valueOf := func(name string) *g.Rule {
@@ -61,7 +58,8 @@ func (c *compilation) object(all conjunction) *g.Rule {
 		}
 		return c.value(schemas)
 	}
-	if len(names) == 0 && (open || slices.ContainsFunc(all, func(s *node) bool { return s.Get("additionalProperties") != nil })) {
+	// Only a schema that names no property gets keys of the model's own.
+	if len(names) == 0 && (!all.has("properties") || all.has("additionalProperties")) {
 		member := g.Seq(quoted(anyText), colon, valueOf(""))
 		return enclose("{", g.Seq(member, g.Repeat(g.Seq(comma, member), 0, g.Unbounded)), true, "}")
 	}
@@ -83,7 +81,7 @@ func (c *compilation) object(all conjunction) *g.Rule {
 			later = g.Optional(later)
 		}
 	}
-	return enclose("{", first, mayBeEmpty, "}")
+	return enclose("{", first, mayEnd, "}")
 }
 
 func (c *compilation) array(all conjunction) *g.Rule {

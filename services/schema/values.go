@@ -20,9 +20,13 @@ var typeKeywords = map[jsontree.Kind][]string{
 	jsontree.Number: {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"},
 }
 
+func (all conjunction) has(keyword string) bool {
+	return slices.ContainsFunc(all, func(s *node) bool { return s.Get(keyword) != nil })
+}
+
 func (all conjunction) keywordFor(kind jsontree.Kind) string {
 	for _, keyword := range typeKeywords[kind] {
-		if slices.ContainsFunc(all, func(s *node) bool { return s.Get(keyword) != nil }) {
+		if all.has(keyword) {
 			return keyword
 		}
 	}

@@ -33,8 +33,11 @@ type generation struct {
 	// id names its prefill jobs. A request's id will not do, since clients may choose that.
 	id   string
 	jobs int32
-	// start is what any decode worker needs to know.
-	start *batonv1.DecodeStart
+	// seeded is the request's parameters, always with a seed.
+	seeded *batonv1.Parameters
+	tokens []int32
+	form   *batonv1.AnswerForm
+	split  bool
 	// tokenizer is the fingerprint of whatever made the tokens; empty if the client did.
 	tokenizer  string
 	firstIndex int32
@@ -49,13 +52,13 @@ func (a *admitted) generate(ctx context.Context, model string, out *output) erro
 	parameters.Seed = cmp.Or(parameters.Seed, new(rand.Int64()))
 	for i := range generations {
 		g := &generation{
-			admitted: a, out: out, model: model, id: newID(), start: &batonv1.DecodeStart{Parameters: parameters},
+			admitted: a, out: out, model: model, id: newID(), seeded: parameters,
 			firstIndex: int32(i * a.perPrompt()), timeline: newTimeline(a.history, model),
 		}
 		if err := g.prepare(ctx, i); err != nil {
 			return err
 		}
-		generations[i], promptTokens = g, promptTokens+len(g.start.GetPrompt())
+		generations[i], promptTokens = g, promptTokens+len(g.tokens)
 	}
 	if err := a.caller.account.Reserve(promptTokens); err != nil {
 		return err
@@ -76,18 +79,18 @@ func (a *admitted) generate(ctx context.Context, model string, out *output) erro
 
 func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	if g.Chat == nil {
-		g.start.Prompt = g.Prompts[index].GetTokenIds()
+		g.tokens = g.Prompts[index].GetTokenIds()
 	}
-	if len(g.start.GetPrompt()) == 0 {
+	if len(g.tokens) == 0 {
 		started := time.Now()
 		var prompt *batonv1.TokenizedPrompt
 		if prompt, g.tokenizer, err = g.relay.tokenize(ctx, g.model, g.toTokenize(index)); err != nil {
 			return err
 		}
-		g.start.Prompt, g.start.Form, g.timeline.tokenizing = prompt.GetTokenIds(), prompt.GetForm(), time.Since(started)
+		g.tokens, g.form, g.timeline.tokenizing = prompt.GetTokenIds(), prompt.GetForm(), time.Since(started)
 	}
 	for range g.perPrompt() {
-		g.choices = append(g.choices, &choice{stage: text.NewStage(g.start.GetForm(), g.Parameters.GetStop()), minTokens: g.Parameters.GetMinTokens()})
+		g.choices = append(g.choices, &choice{stage: text.NewStage(g.form, g.Parameters.GetStop()), minTokens: g.Parameters.GetMinTokens()})
 	}
 	decoder, err := g.route(g.relay.Fleet.View(g.model))
 	if err != nil {
@@ -96,7 +99,7 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	if index == 0 {
 		err = checkVocabulary("logit_bias", maps.Keys(g.Parameters.GetLogitBias()), decoder.GetVocabularySize())
 	}
-	return cmp.Or(err, checkVocabulary("prompt", slices.Values(g.start.GetPrompt()), decoder.GetVocabularySize()))
+	return cmp.Or(err, checkVocabulary("prompt", slices.Values(g.tokens), decoder.GetVocabularySize()))
 }
 
 func (g *generation) run(ctx context.Context) error {
@@ -118,7 +121,7 @@ func (g *generation) route(view fleet.View) (policy.Candidate, error) {
 	if len(decoders) == 0 {
 		return policy.Candidate{}, errNoDecoder
 	}
-	decoder, ok := policy.Decoder(decoders, len(g.start.GetPrompt()))
+	decoder, ok := policy.Decoder(decoders, len(g.tokens))
 	if !ok {
 		var longest int32
 		for _, c := range decoders {
@@ -126,10 +129,10 @@ func (g *generation) route(view fleet.View) (policy.Candidate, error) {
 		}
 		return decoder, &Error{
 			Code: codes.InvalidArgument, Field: g.promptField(), Reason: "context_length_exceeded",
-			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(g.start.GetPrompt()), longest),
+			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(g.tokens), longest),
 		}
 	}
-	g.start.AwaitKv = policy.Splits(g.relay.Split, decoder, view.Prefillers, len(g.start.GetPrompt()))
+	g.split = policy.Splits(g.relay.Split, decoder, view.Prefillers, len(g.tokens))
 	return decoder, nil
 }
 
@@ -154,10 +157,7 @@ func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) err
 	}
 	g.timeline.decoder, g.timeline.prefiller = decoder.GetId(), ""
 
-	start := &batonv1.DecodeStart{
-		Incarnation: decoder.GetIncarnation(), Prompt: g.start.GetPrompt(), Parameters: g.start.GetParameters(),
-		Form: g.start.GetForm(), AwaitKv: g.start.GetAwaitKv(),
-	}
+	start := &batonv1.DecodeStart{Incarnation: decoder.GetIncarnation(), Prompt: g.tokens, Parameters: g.seeded, Form: g.form, AwaitKv: g.split}
 	// If a Send fails, the next Recv says why.
 	_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: start}})
 	endPrefill := func() {}
@@ -185,11 +185,11 @@ func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) err
 // dispatch finds a prefill worker that takes the prompt. Without one the lease is nil,
 // and the reasons are in the record. end withdraws whatever is left of the job.
 func (g *generation) dispatch(ctx context.Context, decoder policy.Candidate) (lease *batonv1.Lease, end func()) {
-	tokens := g.start.GetPrompt()[:len(g.start.GetPrompt())-1]
+	tokens := g.tokens[:len(g.tokens)-1]
 	var tried []string
 	for len(tried) < attempts && ctx.Err() == nil {
 		prefiller, release, err := g.relay.Fleet.Claim(g.model, len(tokens), func(view fleet.View) (policy.Candidate, error) {
-			return policy.Prefiller(without(view.Prefillers, tried), decoder, len(g.start.GetPrompt()))
+			return policy.Prefiller(without(view.Prefillers, tried), decoder, len(g.tokens))
 		})
 		if err != nil {
 			if len(tried) == 0 {
