@@ -24,3 +24,12 @@ func Compatible(prefill, decode *batonv1.Fingerprint) error {
 	}
 	return nil
 }
+
+// Format is how a copy of a block writes its numbers down.
+type Format struct {
+	Type    string // "f16" or "q8_0"
+	Rotated bool
+}
+
+// FormatOf returns the format that an engine exports and imports.
+func FormatOf(f *batonv1.Fingerprint) Format { return Format{f.GetKvType(), f.GetKvRotation()} }

@@ -22,3 +22,5 @@ http:
       get: /baton/v1/models
     - selector: baton.v1.InferenceService.ListWorkers
       get: /baton/v1/workers
+    - selector: baton.v1.InferenceService.GetStatus
+      get: /baton/v1/status

@@ -6,11 +6,12 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// Engine holds sequences in numbered slots. Its methods other than Info and
-// Vocabulary are for one goroutine at a time.
+// Engine holds sequences in numbered slots. Its methods other than Info,
+// Vocabulary and Convert are for one goroutine at a time.
 type Engine interface {
 	Info() Info
 	Vocabulary() Vocabulary
@@ -23,7 +24,11 @@ type Engine interface {
 	// Import appends exported KV to a slot that holds start tokens.
 	// After an error, the slot is as it was.
 	Import(slot, start, end int, state []byte) error
+	// Truncate drops the positions from length on. It fails for a state that moves only whole.
+	Truncate(slot, length int) error
 	Clear(slot int)
+	// Convert returns a copy of exported KV in another format. It fails unless the fingerprint is convertible.
+	Convert(state []byte, from, to kvtransfer.Format) ([]byte, error)
 }
 
 // Span is a run of tokens that continues one slot.
@@ -32,6 +37,9 @@ type Span struct {
 	Start  int
 	Tokens []int32
 	Logits bool // of the last token
+	// Drafts counts the last tokens that are guesses. The logits are then those of the
+	// last Drafts+1 tokens, one vocabulary after the other.
+	Drafts int
 }
 
 // Info describes a loaded, warm engine.
@@ -45,6 +53,11 @@ type Info struct {
 	WholeState bool
 	// BlockBytes bounds the exported size of each block's worth of tokens.
 	BlockBytes int
+	// LeastChunk is the length that a shorter prefill chunk costs as much as; 0 if there is none.
+	LeastChunk int
+	// KVTypeReason says what was measured, if the engine chose its KV type.
+	KVTypeReason string
+	Simulated    bool
 }
 
 // CheckLength refuses a sequence that e cannot hold.

@@ -29,7 +29,9 @@ type Presence struct {
 	// The worker is shutting down.
 	Leaving bool `protobuf:"varint,2,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	// The worker takes no work yet, and has no fingerprint or capacity.
-	Loading       bool `protobuf:"varint,3,opt,name=loading,proto3" json:"loading,omitempty"`
+	Loading       bool         `protobuf:"varint,3,opt,name=loading,proto3" json:"loading,omitempty"`
+	Work          *Work        `protobuf:"bytes,4,opt,name=work,proto3" json:"work,omitempty"`
+	Cache         *CacheReport `protobuf:"bytes,5,opt,name=cache,proto3" json:"cache,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -85,6 +87,392 @@ func (x *Presence) GetLoading() bool {
 	return false
 }
 
+func (x *Presence) GetWork() *Work {
+	if x != nil {
+		return x.Work
+	}
+	return nil
+}
+
+func (x *Presence) GetCache() *CacheReport {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
+// Work is what routers and the replica advice need to know of a worker's line.
+type Work struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The requests that have no token yet, in the order of their deadlines.
+	Pending []*Pending `protobuf:"bytes,1,rep,name=pending,proto3" json:"pending,omitempty"`
+	// Sequences that are generating, how many of those are batch work, and the tokens of their contexts.
+	Streams       int32 `protobuf:"varint,2,opt,name=streams,proto3" json:"streams,omitempty"`
+	BatchStreams  int32 `protobuf:"varint,3,opt,name=batch_streams,json=batchStreams,proto3" json:"batch_streams,omitempty"`
+	ContextTokens int64 `protobuf:"varint,4,opt,name=context_tokens,json=contextTokens,proto3" json:"context_tokens,omitempty"`
+	// The tightest ITL objective among them in seconds; zero for none.
+	Itl float64 `protobuf:"fixed64,5,opt,name=itl,proto3" json:"itl,omitempty"`
+	// The slots and KV space that batch work holds or waits for.
+	BatchSlots    int32 `protobuf:"varint,6,opt,name=batch_slots,json=batchSlots,proto3" json:"batch_slots,omitempty"`
+	BatchKvTokens int64 `protobuf:"varint,7,opt,name=batch_kv_tokens,json=batchKvTokens,proto3" json:"batch_kv_tokens,omitempty"`
+	// The KV space that waiting requests want.
+	WaitingKvTokens int64   `protobuf:"varint,8,opt,name=waiting_kv_tokens,json=waitingKvTokens,proto3" json:"waiting_kv_tokens,omitempty"`
+	Totals          *Totals `protobuf:"bytes,9,opt,name=totals,proto3" json:"totals,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Work) Reset() {
+	*x = Work{}
+	mi := &file_baton_v1_bus_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Work) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Work) ProtoMessage() {}
+
+func (x *Work) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_bus_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Work.ProtoReflect.Descriptor instead.
+func (*Work) Descriptor() ([]byte, []int) {
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Work) GetPending() []*Pending {
+	if x != nil {
+		return x.Pending
+	}
+	return nil
+}
+
+func (x *Work) GetStreams() int32 {
+	if x != nil {
+		return x.Streams
+	}
+	return 0
+}
+
+func (x *Work) GetBatchStreams() int32 {
+	if x != nil {
+		return x.BatchStreams
+	}
+	return 0
+}
+
+func (x *Work) GetContextTokens() int64 {
+	if x != nil {
+		return x.ContextTokens
+	}
+	return 0
+}
+
+func (x *Work) GetItl() float64 {
+	if x != nil {
+		return x.Itl
+	}
+	return 0
+}
+
+func (x *Work) GetBatchSlots() int32 {
+	if x != nil {
+		return x.BatchSlots
+	}
+	return 0
+}
+
+func (x *Work) GetBatchKvTokens() int64 {
+	if x != nil {
+		return x.BatchKvTokens
+	}
+	return 0
+}
+
+func (x *Work) GetWaitingKvTokens() int64 {
+	if x != nil {
+		return x.WaitingKvTokens
+	}
+	return 0
+}
+
+func (x *Work) GetTotals() *Totals {
+	if x != nil {
+		return x.Totals
+	}
+	return nil
+}
+
+// Pending is one request's prefill on one worker.
+type Pending struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Ticket uint64                 `protobuf:"fixed64,1,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	// Seconds until its deadline, and of computing left.
+	Due     float32 `protobuf:"fixed32,2,opt,name=due,proto3" json:"due,omitempty"`
+	Seconds float32 `protobuf:"fixed32,3,opt,name=seconds,proto3" json:"seconds,omitempty"`
+	// Hints of a few blocks that it is going to compute.
+	Marks         []uint64 `protobuf:"fixed64,4,rep,packed,name=marks,proto3" json:"marks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Pending) Reset() {
+	*x = Pending{}
+	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Pending) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Pending) ProtoMessage() {}
+
+func (x *Pending) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Pending.ProtoReflect.Descriptor instead.
+func (*Pending) Descriptor() ([]byte, []int) {
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Pending) GetTicket() uint64 {
+	if x != nil {
+		return x.Ticket
+	}
+	return 0
+}
+
+func (x *Pending) GetDue() float32 {
+	if x != nil {
+		return x.Due
+	}
+	return 0
+}
+
+func (x *Pending) GetSeconds() float32 {
+	if x != nil {
+		return x.Seconds
+	}
+	return 0
+}
+
+func (x *Pending) GetMarks() []uint64 {
+	if x != nil {
+		return x.Marks
+	}
+	return nil
+}
+
+// Totals count from the worker's start.
+type Totals struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Prompts that came here to be computed, and the seconds that they were expected to take.
+	Prompts         int64   `protobuf:"varint,1,opt,name=prompts,proto3" json:"prompts,omitempty"`
+	PrefillSeconds  float64 `protobuf:"fixed64,2,opt,name=prefill_seconds,json=prefillSeconds,proto3" json:"prefill_seconds,omitempty"`
+	GeneratedTokens int64   `protobuf:"varint,3,opt,name=generated_tokens,json=generatedTokens,proto3" json:"generated_tokens,omitempty"`
+	// Decode requests that are realtime, interactive and batch.
+	Requests      []int64 `protobuf:"varint,4,rep,packed,name=requests,proto3" json:"requests,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Totals) Reset() {
+	*x = Totals{}
+	mi := &file_baton_v1_bus_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Totals) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Totals) ProtoMessage() {}
+
+func (x *Totals) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_bus_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Totals.ProtoReflect.Descriptor instead.
+func (*Totals) Descriptor() ([]byte, []int) {
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Totals) GetPrompts() int64 {
+	if x != nil {
+		return x.Prompts
+	}
+	return 0
+}
+
+func (x *Totals) GetPrefillSeconds() float64 {
+	if x != nil {
+		return x.PrefillSeconds
+	}
+	return 0
+}
+
+func (x *Totals) GetGeneratedTokens() int64 {
+	if x != nil {
+		return x.GeneratedTokens
+	}
+	return 0
+}
+
+func (x *Totals) GetRequests() []int64 {
+	if x != nil {
+		return x.Requests
+	}
+	return nil
+}
+
+// CacheReport says which blocks have come and gone since the last report. A hint is the first
+// five bytes of a block's key and then its end position. Whoever misses a number asks for a snapshot.
+type CacheReport struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Number uint64                 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
+	// Forget all earlier reports; this one and the next name every block.
+	Snapshot      bool     `protobuf:"varint,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Added         []uint64 `protobuf:"fixed64,3,rep,packed,name=added,proto3" json:"added,omitempty"`
+	Removed       []uint64 `protobuf:"fixed64,4,rep,packed,name=removed,proto3" json:"removed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CacheReport) Reset() {
+	*x = CacheReport{}
+	mi := &file_baton_v1_bus_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CacheReport) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CacheReport) ProtoMessage() {}
+
+func (x *CacheReport) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_bus_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CacheReport.ProtoReflect.Descriptor instead.
+func (*CacheReport) Descriptor() ([]byte, []int) {
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CacheReport) GetNumber() uint64 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
+func (x *CacheReport) GetSnapshot() bool {
+	if x != nil {
+		return x.Snapshot
+	}
+	return false
+}
+
+func (x *CacheReport) GetAdded() []uint64 {
+	if x != nil {
+		return x.Added
+	}
+	return nil
+}
+
+func (x *CacheReport) GetRemoved() []uint64 {
+	if x != nil {
+		return x.Removed
+	}
+	return nil
+}
+
+// GatewayPresence is published by every gateway each second, so that each knows how many route beside it.
+type GatewayPresence struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Incarnation   string                 `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GatewayPresence) Reset() {
+	*x = GatewayPresence{}
+	mi := &file_baton_v1_bus_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GatewayPresence) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GatewayPresence) ProtoMessage() {}
+
+func (x *GatewayPresence) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_bus_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GatewayPresence.ProtoReflect.Descriptor instead.
+func (*GatewayPresence) Descriptor() ([]byte, []int) {
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *GatewayPresence) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
+}
+
 // PrefillCommand goes to one prefill worker. Jobs and cancellations share a
 // subject, so a cancellation never overtakes its job.
 type PrefillCommand struct {
@@ -100,7 +488,7 @@ type PrefillCommand struct {
 
 func (x *PrefillCommand) Reset() {
 	*x = PrefillCommand{}
-	mi := &file_baton_v1_bus_proto_msgTypes[1]
+	mi := &file_baton_v1_bus_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -112,7 +500,7 @@ func (x *PrefillCommand) String() string {
 func (*PrefillCommand) ProtoMessage() {}
 
 func (x *PrefillCommand) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[1]
+	mi := &file_baton_v1_bus_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -125,7 +513,7 @@ func (x *PrefillCommand) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillCommand.ProtoReflect.Descriptor instead.
 func (*PrefillCommand) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{1}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *PrefillCommand) GetKind() isPrefillCommand_Kind {
@@ -178,14 +566,18 @@ type PrefillJob struct {
 	// The prompt without its last token. Left out if the broker's limit is too small.
 	Tokens []int32 `protobuf:"varint,4,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
 	// Until the client's deadline, if it has one.
-	TimeLeft      *durationpb.Duration `protobuf:"bytes,5,opt,name=time_left,json=timeLeft,proto3" json:"time_left,omitempty"`
+	TimeLeft *durationpb.Duration `protobuf:"bytes,5,opt,name=time_left,json=timeLeft,proto3" json:"time_left,omitempty"`
+	Cache    *CachePlan           `protobuf:"bytes,6,opt,name=cache,proto3" json:"cache,omitempty"`
+	Urgency  *Urgency             `protobuf:"bytes,7,opt,name=urgency,proto3" json:"urgency,omitempty"`
+	// Added to the lease's time, since the puller reads nothing during a call to its engine.
+	Patience      *durationpb.Duration `protobuf:"bytes,8,opt,name=patience,proto3" json:"patience,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PrefillJob) Reset() {
 	*x = PrefillJob{}
-	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	mi := &file_baton_v1_bus_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -197,7 +589,7 @@ func (x *PrefillJob) String() string {
 func (*PrefillJob) ProtoMessage() {}
 
 func (x *PrefillJob) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	mi := &file_baton_v1_bus_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -210,7 +602,7 @@ func (x *PrefillJob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillJob.ProtoReflect.Descriptor instead.
 func (*PrefillJob) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PrefillJob) GetId() *JobID {
@@ -248,6 +640,27 @@ func (x *PrefillJob) GetTimeLeft() *durationpb.Duration {
 	return nil
 }
 
+func (x *PrefillJob) GetCache() *CachePlan {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
+func (x *PrefillJob) GetUrgency() *Urgency {
+	if x != nil {
+		return x.Urgency
+	}
+	return nil
+}
+
+func (x *PrefillJob) GetPatience() *durationpb.Duration {
+	if x != nil {
+		return x.Patience
+	}
+	return nil
+}
+
 type PrefillReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
@@ -261,7 +674,7 @@ type PrefillReply struct {
 
 func (x *PrefillReply) Reset() {
 	*x = PrefillReply{}
-	mi := &file_baton_v1_bus_proto_msgTypes[3]
+	mi := &file_baton_v1_bus_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -273,7 +686,7 @@ func (x *PrefillReply) String() string {
 func (*PrefillReply) ProtoMessage() {}
 
 func (x *PrefillReply) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[3]
+	mi := &file_baton_v1_bus_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -286,7 +699,7 @@ func (x *PrefillReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillReply.ProtoReflect.Descriptor instead.
 func (*PrefillReply) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *PrefillReply) GetKind() isPrefillReply_Kind {
@@ -334,15 +747,45 @@ var File_baton_v1_bus_proto protoreflect.FileDescriptor
 
 const file_baton_v1_bus_proto_rawDesc = "" +
 	"\n" +
-	"\x12baton/v1/bus.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"h\n" +
+	"\x12baton/v1/bus.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x15baton/v1/worker.proto\x1a\x1egoogle/protobuf/duration.proto\"\xb9\x01\n" +
 	"\bPresence\x12(\n" +
 	"\x06worker\x18\x01 \x01(\v2\x10.baton.v1.WorkerR\x06worker\x12\x18\n" +
 	"\aleaving\x18\x02 \x01(\bR\aleaving\x12\x18\n" +
-	"\aloading\x18\x03 \x01(\bR\aloading\"m\n" +
+	"\aloading\x18\x03 \x01(\bR\aloading\x12\"\n" +
+	"\x04work\x18\x04 \x01(\v2\x0e.baton.v1.WorkR\x04work\x12+\n" +
+	"\x05cache\x18\x05 \x01(\v2\x15.baton.v1.CacheReportR\x05cache\"\xca\x02\n" +
+	"\x04Work\x12+\n" +
+	"\apending\x18\x01 \x03(\v2\x11.baton.v1.PendingR\apending\x12\x18\n" +
+	"\astreams\x18\x02 \x01(\x05R\astreams\x12#\n" +
+	"\rbatch_streams\x18\x03 \x01(\x05R\fbatchStreams\x12%\n" +
+	"\x0econtext_tokens\x18\x04 \x01(\x03R\rcontextTokens\x12\x10\n" +
+	"\x03itl\x18\x05 \x01(\x01R\x03itl\x12\x1f\n" +
+	"\vbatch_slots\x18\x06 \x01(\x05R\n" +
+	"batchSlots\x12&\n" +
+	"\x0fbatch_kv_tokens\x18\a \x01(\x03R\rbatchKvTokens\x12*\n" +
+	"\x11waiting_kv_tokens\x18\b \x01(\x03R\x0fwaitingKvTokens\x12(\n" +
+	"\x06totals\x18\t \x01(\v2\x10.baton.v1.TotalsR\x06totals\"c\n" +
+	"\aPending\x12\x16\n" +
+	"\x06ticket\x18\x01 \x01(\x06R\x06ticket\x12\x10\n" +
+	"\x03due\x18\x02 \x01(\x02R\x03due\x12\x18\n" +
+	"\aseconds\x18\x03 \x01(\x02R\aseconds\x12\x14\n" +
+	"\x05marks\x18\x04 \x03(\x06R\x05marks\"\x92\x01\n" +
+	"\x06Totals\x12\x18\n" +
+	"\aprompts\x18\x01 \x01(\x03R\aprompts\x12'\n" +
+	"\x0fprefill_seconds\x18\x02 \x01(\x01R\x0eprefillSeconds\x12)\n" +
+	"\x10generated_tokens\x18\x03 \x01(\x03R\x0fgeneratedTokens\x12\x1a\n" +
+	"\brequests\x18\x04 \x03(\x03R\brequests\"q\n" +
+	"\vCacheReport\x12\x16\n" +
+	"\x06number\x18\x01 \x01(\x04R\x06number\x12\x1a\n" +
+	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12\x14\n" +
+	"\x05added\x18\x03 \x03(\x06R\x05added\x12\x18\n" +
+	"\aremoved\x18\x04 \x03(\x06R\aremoved\"3\n" +
+	"\x0fGatewayPresence\x12 \n" +
+	"\vincarnation\x18\x01 \x01(\tR\vincarnation\"m\n" +
 	"\x0ePrefillCommand\x12(\n" +
 	"\x03job\x18\x01 \x01(\v2\x14.baton.v1.PrefillJobH\x00R\x03job\x12)\n" +
 	"\x06cancel\x18\x02 \x01(\v2\x0f.baton.v1.JobIDH\x00R\x06cancelB\x06\n" +
-	"\x04kind\"\xd7\x01\n" +
+	"\x04kind\"\xe6\x02\n" +
 	"\n" +
 	"PrefillJob\x12\x1f\n" +
 	"\x02id\x18\x01 \x01(\v2\x0f.baton.v1.JobIDR\x02id\x127\n" +
@@ -350,7 +793,10 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"\vtoken_count\x18\x03 \x01(\x05R\n" +
 	"tokenCount\x12\x16\n" +
 	"\x06tokens\x18\x04 \x03(\x05R\x06tokens\x126\n" +
-	"\ttime_left\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\btimeLeft\"[\n" +
+	"\ttime_left\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\btimeLeft\x12)\n" +
+	"\x05cache\x18\x06 \x01(\v2\x13.baton.v1.CachePlanR\x05cache\x12+\n" +
+	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\x125\n" +
+	"\bpatience\x18\b \x01(\v2\x19.google.protobuf.DurationR\bpatience\"[\n" +
 	"\fPrefillReply\x12'\n" +
 	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseH\x00R\x05lease\x12\x1a\n" +
 	"\arefusal\x18\x02 \x01(\tH\x00R\arefusalB\x06\n" +
@@ -368,31 +814,45 @@ func file_baton_v1_bus_proto_rawDescGZIP() []byte {
 	return file_baton_v1_bus_proto_rawDescData
 }
 
-var file_baton_v1_bus_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_baton_v1_bus_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_baton_v1_bus_proto_goTypes = []any{
 	(*Presence)(nil),            // 0: baton.v1.Presence
-	(*PrefillCommand)(nil),      // 1: baton.v1.PrefillCommand
-	(*PrefillJob)(nil),          // 2: baton.v1.PrefillJob
-	(*PrefillReply)(nil),        // 3: baton.v1.PrefillReply
-	(*Worker)(nil),              // 4: baton.v1.Worker
-	(*JobID)(nil),               // 5: baton.v1.JobID
-	(*Fingerprint)(nil),         // 6: baton.v1.Fingerprint
-	(*durationpb.Duration)(nil), // 7: google.protobuf.Duration
-	(*Lease)(nil),               // 8: baton.v1.Lease
+	(*Work)(nil),                // 1: baton.v1.Work
+	(*Pending)(nil),             // 2: baton.v1.Pending
+	(*Totals)(nil),              // 3: baton.v1.Totals
+	(*CacheReport)(nil),         // 4: baton.v1.CacheReport
+	(*GatewayPresence)(nil),     // 5: baton.v1.GatewayPresence
+	(*PrefillCommand)(nil),      // 6: baton.v1.PrefillCommand
+	(*PrefillJob)(nil),          // 7: baton.v1.PrefillJob
+	(*PrefillReply)(nil),        // 8: baton.v1.PrefillReply
+	(*Worker)(nil),              // 9: baton.v1.Worker
+	(*JobID)(nil),               // 10: baton.v1.JobID
+	(*Fingerprint)(nil),         // 11: baton.v1.Fingerprint
+	(*durationpb.Duration)(nil), // 12: google.protobuf.Duration
+	(*CachePlan)(nil),           // 13: baton.v1.CachePlan
+	(*Urgency)(nil),             // 14: baton.v1.Urgency
+	(*Lease)(nil),               // 15: baton.v1.Lease
 }
 var file_baton_v1_bus_proto_depIdxs = []int32{
-	4, // 0: baton.v1.Presence.worker:type_name -> baton.v1.Worker
-	2, // 1: baton.v1.PrefillCommand.job:type_name -> baton.v1.PrefillJob
-	5, // 2: baton.v1.PrefillCommand.cancel:type_name -> baton.v1.JobID
-	5, // 3: baton.v1.PrefillJob.id:type_name -> baton.v1.JobID
-	6, // 4: baton.v1.PrefillJob.fingerprint:type_name -> baton.v1.Fingerprint
-	7, // 5: baton.v1.PrefillJob.time_left:type_name -> google.protobuf.Duration
-	8, // 6: baton.v1.PrefillReply.lease:type_name -> baton.v1.Lease
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	9,  // 0: baton.v1.Presence.worker:type_name -> baton.v1.Worker
+	1,  // 1: baton.v1.Presence.work:type_name -> baton.v1.Work
+	4,  // 2: baton.v1.Presence.cache:type_name -> baton.v1.CacheReport
+	2,  // 3: baton.v1.Work.pending:type_name -> baton.v1.Pending
+	3,  // 4: baton.v1.Work.totals:type_name -> baton.v1.Totals
+	7,  // 5: baton.v1.PrefillCommand.job:type_name -> baton.v1.PrefillJob
+	10, // 6: baton.v1.PrefillCommand.cancel:type_name -> baton.v1.JobID
+	10, // 7: baton.v1.PrefillJob.id:type_name -> baton.v1.JobID
+	11, // 8: baton.v1.PrefillJob.fingerprint:type_name -> baton.v1.Fingerprint
+	12, // 9: baton.v1.PrefillJob.time_left:type_name -> google.protobuf.Duration
+	13, // 10: baton.v1.PrefillJob.cache:type_name -> baton.v1.CachePlan
+	14, // 11: baton.v1.PrefillJob.urgency:type_name -> baton.v1.Urgency
+	12, // 12: baton.v1.PrefillJob.patience:type_name -> google.protobuf.Duration
+	15, // 13: baton.v1.PrefillReply.lease:type_name -> baton.v1.Lease
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_bus_proto_init() }
@@ -402,11 +862,12 @@ func file_baton_v1_bus_proto_init() {
 	}
 	file_baton_v1_inference_proto_init()
 	file_baton_v1_kv_proto_init()
-	file_baton_v1_bus_proto_msgTypes[1].OneofWrappers = []any{
+	file_baton_v1_worker_proto_init()
+	file_baton_v1_bus_proto_msgTypes[6].OneofWrappers = []any{
 		(*PrefillCommand_Job)(nil),
 		(*PrefillCommand_Cancel)(nil),
 	}
-	file_baton_v1_bus_proto_msgTypes[3].OneofWrappers = []any{
+	file_baton_v1_bus_proto_msgTypes[8].OneofWrappers = []any{
 		(*PrefillReply_Lease)(nil),
 		(*PrefillReply_Refusal)(nil),
 	}
@@ -416,7 +877,7 @@ func file_baton_v1_bus_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_bus_proto_rawDesc), len(file_baton_v1_bus_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -91,8 +91,10 @@ type GenerateRequest struct {
 	PromptTokenIds []int32     `protobuf:"varint,3,rep,packed,name=prompt_token_ids,json=promptTokenIds,proto3" json:"prompt_token_ids,omitempty"`
 	Parameters     *Parameters `protobuf:"bytes,4,opt,name=parameters,proto3" json:"parameters,omitempty"`
 	// The answers to prompt i have the indexes from i * n on.
-	Prompts       []*Prompt   `protobuf:"bytes,5,rep,name=prompts,proto3" json:"prompts,omitempty"`
-	CacheHints    *CacheHints `protobuf:"bytes,6,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
+	Prompts    []*Prompt   `protobuf:"bytes,5,rep,name=prompts,proto3" json:"prompts,omitempty"`
+	CacheHints *CacheHints `protobuf:"bytes,6,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
+	// As in ChatRequest.
+	ServiceTier   string `protobuf:"bytes,7,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -169,6 +171,13 @@ func (x *GenerateRequest) GetCacheHints() *CacheHints {
 	return nil
 }
 
+func (x *GenerateRequest) GetServiceTier() string {
+	if x != nil {
+		return x.ServiceTier
+	}
+	return ""
+}
+
 // Prompt has either text or token_ids.
 type Prompt struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -240,8 +249,10 @@ type ChatRequest struct {
 	CacheHints         *CacheHints      `protobuf:"bytes,9,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
 	// Given to the chat template under this name.
 	ReasoningEffort string `protobuf:"bytes,10,opt,name=reasoning_effort,json=reasoningEffort,proto3" json:"reasoning_effort,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// "realtime" (or "priority"), "interactive" (or "default") or "batch" (or "flex"). By default the key's class.
+	ServiceTier   string `protobuf:"bytes,11,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ChatRequest) Reset() {
@@ -340,6 +351,13 @@ func (x *ChatRequest) GetCacheHints() *CacheHints {
 func (x *ChatRequest) GetReasoningEffort() string {
 	if x != nil {
 		return x.ReasoningEffort
+	}
+	return ""
+}
+
+func (x *ChatRequest) GetServiceTier() string {
+	if x != nil {
+		return x.ServiceTier
 	}
 	return ""
 }
@@ -582,14 +600,19 @@ func (x *ToolCall) GetArguments() string {
 	return ""
 }
 
-// CacheHints are passed on to a fallback endpoint.
+// CacheHints steer the prefix cache. A fallback endpoint gets them too.
 type CacheHints struct {
-	state                protoimpl.MessageState `protogen:"open.v1"`
-	PromptCacheKey       string                 `protobuf:"bytes,1,opt,name=prompt_cache_key,json=promptCacheKey,proto3" json:"prompt_cache_key,omitempty"`
-	PromptCacheRetention string                 `protobuf:"bytes,2,opt,name=prompt_cache_retention,json=promptCacheRetention,proto3" json:"prompt_cache_retention,omitempty"`
-	CacheControl         *CacheControl          `protobuf:"bytes,3,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Requests with one key go to the same workers while those are not much busier than others.
+	PromptCacheKey string `protobuf:"bytes,1,opt,name=prompt_cache_key,json=promptCacheKey,proto3" json:"prompt_cache_key,omitempty"`
+	// "in_memory" (the default), or how long to keep the whole prompt, such as "24h".
+	PromptCacheRetention string `protobuf:"bytes,2,opt,name=prompt_cache_retention,json=promptCacheRetention,proto3" json:"prompt_cache_retention,omitempty"`
+	// For the whole prompt.
+	CacheControl *CacheControl `protobuf:"bytes,3,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
+	// Requests share cached prefixes only if this is equal, also within a tenant.
+	CacheSalt     string `protobuf:"bytes,4,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CacheHints) Reset() {
@@ -643,10 +666,17 @@ func (x *CacheHints) GetCacheControl() *CacheControl {
 	return nil
 }
 
-// CacheControl marks the end of a prefix that is worth keeping.
+func (x *CacheHints) GetCacheSalt() string {
+	if x != nil {
+		return x.CacheSalt
+	}
+	return ""
+}
+
+// CacheControl marks the end of a prefix that is evicted last, within the tenant's quota.
 type CacheControl struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Such as "5m" or "1h".
+	// Such as "5m" (the default) or "1h"; 24 hours at most.
 	Ttl           string `protobuf:"bytes,1,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1608,8 +1638,10 @@ type Usage struct {
 	PromptTokens int32 `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
 	// Every sampled token, an end token included.
 	CompletionTokens int32 `protobuf:"varint,2,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Prompt tokens that no worker computed for this request.
+	CachedTokens  int32 `protobuf:"varint,3,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Usage) Reset() {
@@ -1656,6 +1688,13 @@ func (x *Usage) GetCompletionTokens() int32 {
 	return 0
 }
 
+func (x *Usage) GetCachedTokens() int32 {
+	if x != nil {
+		return x.CachedTokens
+	}
+	return 0
+}
+
 // Record says how a request was served and where its time went.
 type Record struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1664,7 +1703,7 @@ type Record struct {
 	// Empty on the local route.
 	PrefillWorker string `protobuf:"bytes,2,opt,name=prefill_worker,json=prefillWorker,proto3" json:"prefill_worker,omitempty"`
 	DecodeWorker  string `protobuf:"bytes,3,opt,name=decode_worker,json=decodeWorker,proto3" json:"decode_worker,omitempty"`
-	// KV bytes that the decode worker imported.
+	// KV bytes that the prefill worker sent.
 	KvBytes int64 `protobuf:"varint,4,opt,name=kv_bytes,json=kvBytes,proto3" json:"kv_bytes,omitempty"`
 	// Prompt tokens that the decode engine computed: 1 after a whole hand-off.
 	PromptTokensOnDecode int32 `protobuf:"varint,5,opt,name=prompt_tokens_on_decode,json=promptTokensOnDecode,proto3" json:"prompt_tokens_on_decode,omitempty"`
@@ -1675,14 +1714,31 @@ type Record struct {
 	StagesMs *Stages `protobuf:"bytes,8,opt,name=stages_ms,json=stagesMs,proto3" json:"stages_ms,omitempty"`
 	// Each reason why the request left its intended route.
 	Fallbacks []string `protobuf:"bytes,9,rep,name=fallbacks,proto3" json:"fallbacks,omitempty"`
-	// Times that the sequence gave up its KV space and was recomputed.
+	// Times that the sequence gave up its KV space.
 	Preemptions int32 `protobuf:"varint,10,opt,name=preemptions,proto3" json:"preemptions,omitempty"`
 	// Gaps between tokens at the gateway; absent with fewer than two tokens.
 	ItlMs *Percentiles `protobuf:"bytes,11,opt,name=itl_ms,json=itlMs,proto3" json:"itl_ms,omitempty"`
 	// The model's name, or a fallback endpoint's host.
 	AnsweredBy string `protobuf:"bytes,12,opt,name=answered_by,json=answeredBy,proto3" json:"answered_by,omitempty"`
 	// The part of the queue stage that went on waiting for the model to load; absent if none did.
-	ColdStartMs   *float64 `protobuf:"fixed64,13,opt,name=cold_start_ms,json=coldStartMs,proto3,oneof" json:"cold_start_ms,omitempty"`
+	ColdStartMs *float64 `protobuf:"fixed64,13,opt,name=cold_start_ms,json=coldStartMs,proto3,oneof" json:"cold_start_ms,omitempty"`
+	// "realtime", "interactive" or "batch".
+	Class string `protobuf:"bytes,14,opt,name=class,proto3" json:"class,omitempty"`
+	// Why the router chose these workers, for people to read.
+	Reason string `protobuf:"bytes,15,opt,name=reason,proto3" json:"reason,omitempty"`
+	// What the router expected ttft_ms to be.
+	PredictedTtftMs *float64   `protobuf:"fixed64,16,opt,name=predicted_ttft_ms,json=predictedTtftMs,proto3,oneof" json:"predicted_ttft_ms,omitempty"`
+	Cache           *CacheHits `protobuf:"bytes,17,opt,name=cache,proto3" json:"cache,omitempty"`
+	// The KV types of the decode worker, and of the hand-off on the wire.
+	KvType     string `protobuf:"bytes,18,opt,name=kv_type,json=kvType,proto3" json:"kv_type,omitempty"`
+	WireKvType string `protobuf:"bytes,19,opt,name=wire_kv_type,json=wireKvType,proto3" json:"wire_kv_type,omitempty"`
+	// Tokens that were guessed ahead, and those of them that the model then sampled.
+	DraftedTokens  int32 `protobuf:"varint,20,opt,name=drafted_tokens,json=draftedTokens,proto3" json:"drafted_tokens,omitempty"`
+	AcceptedTokens int32 `protobuf:"varint,21,opt,name=accepted_tokens,json=acceptedTokens,proto3" json:"accepted_tokens,omitempty"`
+	// A timing model answered, so the text and the times are not a real model's.
+	Simulated bool `protobuf:"varint,22,opt,name=simulated,proto3" json:"simulated,omitempty"`
+	// Each hint of the request that was not taken as given.
+	Warnings      []string `protobuf:"bytes,23,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1808,6 +1864,137 @@ func (x *Record) GetColdStartMs() float64 {
 	return 0
 }
 
+func (x *Record) GetClass() string {
+	if x != nil {
+		return x.Class
+	}
+	return ""
+}
+
+func (x *Record) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Record) GetPredictedTtftMs() float64 {
+	if x != nil && x.PredictedTtftMs != nil {
+		return *x.PredictedTtftMs
+	}
+	return 0
+}
+
+func (x *Record) GetCache() *CacheHits {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
+func (x *Record) GetKvType() string {
+	if x != nil {
+		return x.KvType
+	}
+	return ""
+}
+
+func (x *Record) GetWireKvType() string {
+	if x != nil {
+		return x.WireKvType
+	}
+	return ""
+}
+
+func (x *Record) GetDraftedTokens() int32 {
+	if x != nil {
+		return x.DraftedTokens
+	}
+	return 0
+}
+
+func (x *Record) GetAcceptedTokens() int32 {
+	if x != nil {
+		return x.AcceptedTokens
+	}
+	return 0
+}
+
+func (x *Record) GetSimulated() bool {
+	if x != nil {
+		return x.Simulated
+	}
+	return false
+}
+
+func (x *Record) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
+	}
+	return nil
+}
+
+// CacheHits say where a prompt's cached tokens were, seen from the worker that computed the rest.
+type CacheHits struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	MemoryTokens  int32                  `protobuf:"varint,1,opt,name=memory_tokens,json=memoryTokens,proto3" json:"memory_tokens,omitempty"`
+	DiskTokens    int32                  `protobuf:"varint,2,opt,name=disk_tokens,json=diskTokens,proto3" json:"disk_tokens,omitempty"`
+	PeerTokens    int32                  `protobuf:"varint,3,opt,name=peer_tokens,json=peerTokens,proto3" json:"peer_tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CacheHits) Reset() {
+	*x = CacheHits{}
+	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CacheHits) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CacheHits) ProtoMessage() {}
+
+func (x *CacheHits) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CacheHits.ProtoReflect.Descriptor instead.
+func (*CacheHits) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *CacheHits) GetMemoryTokens() int32 {
+	if x != nil {
+		return x.MemoryTokens
+	}
+	return 0
+}
+
+func (x *CacheHits) GetDiskTokens() int32 {
+	if x != nil {
+		return x.DiskTokens
+	}
+	return 0
+}
+
+func (x *CacheHits) GetPeerTokens() int32 {
+	if x != nil {
+		return x.PeerTokens
+	}
+	return 0
+}
+
 // Stages lie on the critical path and add up to ttft_ms.
 // A stage that an engine does not reveal is absent.
 type Stages struct {
@@ -1820,7 +2007,7 @@ type Stages struct {
 	Queue *float64 `protobuf:"fixed64,3,opt,name=queue,proto3,oneof" json:"queue,omitempty"`
 	// From the start of the prompt's first chunk to the end of its last.
 	Prefill *float64 `protobuf:"fixed64,4,opt,name=prefill,proto3,oneof" json:"prefill,omitempty"`
-	// The part of export, transfer and import that prefill did not hide.
+	// Loading cached KV, and the part of export, transfer and import that prefill did not hide.
 	Transfer *float64 `protobuf:"fixed64,5,opt,name=transfer,proto3,oneof" json:"transfer,omitempty"`
 	// Running the last prompt token and sampling.
 	FirstStep     *float64 `protobuf:"fixed64,6,opt,name=first_step,json=firstStep,proto3,oneof" json:"first_step,omitempty"`
@@ -1830,7 +2017,7 @@ type Stages struct {
 
 func (x *Stages) Reset() {
 	*x = Stages{}
-	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	mi := &file_baton_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1842,7 +2029,7 @@ func (x *Stages) String() string {
 func (*Stages) ProtoMessage() {}
 
 func (x *Stages) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	mi := &file_baton_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1855,7 +2042,7 @@ func (x *Stages) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stages.ProtoReflect.Descriptor instead.
 func (*Stages) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Stages) GetAdmit() float64 {
@@ -1914,7 +2101,7 @@ type Percentiles struct {
 
 func (x *Percentiles) Reset() {
 	*x = Percentiles{}
-	mi := &file_baton_v1_inference_proto_msgTypes[21]
+	mi := &file_baton_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1926,7 +2113,7 @@ func (x *Percentiles) String() string {
 func (*Percentiles) ProtoMessage() {}
 
 func (x *Percentiles) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[21]
+	mi := &file_baton_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1939,7 +2126,7 @@ func (x *Percentiles) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Percentiles.ProtoReflect.Descriptor instead.
 func (*Percentiles) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Percentiles) GetP50() float64 {
@@ -1991,7 +2178,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[22]
+	mi := &file_baton_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2003,7 +2190,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[22]
+	mi := &file_baton_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2016,7 +2203,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *TokenizeRequest) GetModel() string {
@@ -2056,7 +2243,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[23]
+	mi := &file_baton_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2068,7 +2255,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[23]
+	mi := &file_baton_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2081,7 +2268,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2099,7 +2286,7 @@ type ListModelsRequest struct {
 
 func (x *ListModelsRequest) Reset() {
 	*x = ListModelsRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[24]
+	mi := &file_baton_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2111,7 +2298,7 @@ func (x *ListModelsRequest) String() string {
 func (*ListModelsRequest) ProtoMessage() {}
 
 func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[24]
+	mi := &file_baton_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2124,7 +2311,7 @@ func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsRequest.ProtoReflect.Descriptor instead.
 func (*ListModelsRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 type ListModelsResponse struct {
@@ -2136,7 +2323,7 @@ type ListModelsResponse struct {
 
 func (x *ListModelsResponse) Reset() {
 	*x = ListModelsResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[25]
+	mi := &file_baton_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2148,7 +2335,7 @@ func (x *ListModelsResponse) String() string {
 func (*ListModelsResponse) ProtoMessage() {}
 
 func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[25]
+	mi := &file_baton_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2161,7 +2348,7 @@ func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsResponse.ProtoReflect.Descriptor instead.
 func (*ListModelsResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListModelsResponse) GetModels() []*Model {
@@ -2187,7 +2374,7 @@ type Model struct {
 
 func (x *Model) Reset() {
 	*x = Model{}
-	mi := &file_baton_v1_inference_proto_msgTypes[26]
+	mi := &file_baton_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2199,7 +2386,7 @@ func (x *Model) String() string {
 func (*Model) ProtoMessage() {}
 
 func (x *Model) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[26]
+	mi := &file_baton_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2212,7 +2399,7 @@ func (x *Model) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Model.ProtoReflect.Descriptor instead.
 func (*Model) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Model) GetId() string {
@@ -2265,7 +2452,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[27]
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2277,7 +2464,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[27]
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2290,7 +2477,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{27}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 type ListWorkersResponse struct {
@@ -2302,7 +2489,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2314,7 +2501,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2327,7 +2514,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{28}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -2335,6 +2522,164 @@ func (x *ListWorkersResponse) GetWorkers() []*Worker {
 		return x.Workers
 	}
 	return nil
+}
+
+type GetStatusRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetStatusRequest) Reset() {
+	*x = GetStatusRequest{}
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetStatusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetStatusRequest) ProtoMessage() {}
+
+func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
+func (*GetStatusRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{30}
+}
+
+type FleetStatus struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Workers       []*Worker              `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
+	Replicas      []*Replicas            `protobuf:"bytes,2,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FleetStatus) Reset() {
+	*x = FleetStatus{}
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FleetStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FleetStatus) ProtoMessage() {}
+
+func (x *FleetStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FleetStatus.ProtoReflect.Descriptor instead.
+func (*FleetStatus) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *FleetStatus) GetWorkers() []*Worker {
+	if x != nil {
+		return x.Workers
+	}
+	return nil
+}
+
+func (x *FleetStatus) GetReplicas() []*Replicas {
+	if x != nil {
+		return x.Replicas
+	}
+	return nil
+}
+
+// Replicas counts the workers of one model and role.
+type Replicas struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Model string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	Role  string                 `protobuf:"bytes,2,opt,name=role,proto3" json:"role,omitempty"`
+	Ready int32                  `protobuf:"varint,3,opt,name=ready,proto3" json:"ready,omitempty"`
+	// How many would meet the objectives at the recent load. It rises within seconds and falls after minutes.
+	Desired       int32 `protobuf:"varint,4,opt,name=desired,proto3" json:"desired,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Replicas) Reset() {
+	*x = Replicas{}
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Replicas) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Replicas) ProtoMessage() {}
+
+func (x *Replicas) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Replicas.ProtoReflect.Descriptor instead.
+func (*Replicas) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *Replicas) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *Replicas) GetRole() string {
+	if x != nil {
+		return x.Role
+	}
+	return ""
+}
+
+func (x *Replicas) GetReady() int32 {
+	if x != nil {
+		return x.Ready
+	}
+	return 0
+}
+
+func (x *Replicas) GetDesired() int32 {
+	if x != nil {
+		return x.Desired
+	}
+	return 0
 }
 
 // Worker is a worker's own account of itself.
@@ -2356,13 +2701,19 @@ type Worker struct {
 	Capacity       *Capacity    `protobuf:"bytes,10,opt,name=capacity,proto3" json:"capacity,omitempty"`
 	Load           *Load        `protobuf:"bytes,11,opt,name=load,proto3" json:"load,omitempty"`
 	VocabularySize int32        `protobuf:"varint,12,opt,name=vocabulary_size,json=vocabularySize,proto3" json:"vocabulary_size,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	Costs          *Costs       `protobuf:"bytes,13,opt,name=costs,proto3" json:"costs,omitempty"`
+	Simulated      bool         `protobuf:"varint,14,opt,name=simulated,proto3" json:"simulated,omitempty"`
+	// Why the worker chose its KV type, if it was left to choose.
+	KvTypeReason string `protobuf:"bytes,15,opt,name=kv_type_reason,json=kvTypeReason,proto3" json:"kv_type_reason,omitempty"`
+	// How it guesses tokens ahead; empty if it does not.
+	Speculation   string `protobuf:"bytes,16,opt,name=speculation,proto3" json:"speculation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2374,7 +2725,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2387,7 +2738,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{29}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Worker) GetId() string {
@@ -2474,6 +2825,182 @@ func (x *Worker) GetVocabularySize() int32 {
 	return 0
 }
 
+func (x *Worker) GetCosts() *Costs {
+	if x != nil {
+		return x.Costs
+	}
+	return nil
+}
+
+func (x *Worker) GetSimulated() bool {
+	if x != nil {
+		return x.Simulated
+	}
+	return false
+}
+
+func (x *Worker) GetKvTypeReason() string {
+	if x != nil {
+		return x.KvTypeReason
+	}
+	return ""
+}
+
+func (x *Worker) GetSpeculation() string {
+	if x != nil {
+		return x.Speculation
+	}
+	return ""
+}
+
+// Costs are what a worker has learned of its own speed, in seconds.
+type Costs struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A prefill chunk takes so long for the call, for each token, and for each pair of a token and an earlier one.
+	Chunk      float64 `protobuf:"fixed64,1,opt,name=chunk,proto3" json:"chunk,omitempty"`
+	ChunkToken float64 `protobuf:"fixed64,2,opt,name=chunk_token,json=chunkToken,proto3" json:"chunk_token,omitempty"`
+	ChunkPair  float64 `protobuf:"fixed64,3,opt,name=chunk_pair,json=chunkPair,proto3" json:"chunk_pair,omitempty"`
+	// A shorter chunk costs as much as one of this many tokens.
+	LeastChunkTokens int32 `protobuf:"varint,4,opt,name=least_chunk_tokens,json=leastChunkTokens,proto3" json:"least_chunk_tokens,omitempty"`
+	// A decode step takes so long for the call, for each sequence, for each token of their contexts,
+	// for each drafted token, and for each pair of a drafted token and an earlier one.
+	Step             float64 `protobuf:"fixed64,5,opt,name=step,proto3" json:"step,omitempty"`
+	StepSequence     float64 `protobuf:"fixed64,6,opt,name=step_sequence,json=stepSequence,proto3" json:"step_sequence,omitempty"`
+	StepContextToken float64 `protobuf:"fixed64,7,opt,name=step_context_token,json=stepContextToken,proto3" json:"step_context_token,omitempty"`
+	StepDraft        float64 `protobuf:"fixed64,8,opt,name=step_draft,json=stepDraft,proto3" json:"step_draft,omitempty"`
+	StepDraftPair    float64 `protobuf:"fixed64,9,opt,name=step_draft_pair,json=stepDraftPair,proto3" json:"step_draft_pair,omitempty"`
+	// Moving one token's KV from the block store into the engine, and from the disk into the store.
+	ImportToken float64 `protobuf:"fixed64,10,opt,name=import_token,json=importToken,proto3" json:"import_token,omitempty"`
+	DiskToken   float64 `protobuf:"fixed64,11,opt,name=disk_token,json=diskToken,proto3" json:"disk_token,omitempty"`
+	// Pulling one token's KV from a worker that links does not name.
+	LinkToken float64 `protobuf:"fixed64,12,opt,name=link_token,json=linkToken,proto3" json:"link_token,omitempty"`
+	// The same from recent peers, by their address.
+	Links         map[string]float64 `protobuf:"bytes,13,rep,name=links,proto3" json:"links,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Costs) Reset() {
+	*x = Costs{}
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Costs) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Costs) ProtoMessage() {}
+
+func (x *Costs) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Costs.ProtoReflect.Descriptor instead.
+func (*Costs) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *Costs) GetChunk() float64 {
+	if x != nil {
+		return x.Chunk
+	}
+	return 0
+}
+
+func (x *Costs) GetChunkToken() float64 {
+	if x != nil {
+		return x.ChunkToken
+	}
+	return 0
+}
+
+func (x *Costs) GetChunkPair() float64 {
+	if x != nil {
+		return x.ChunkPair
+	}
+	return 0
+}
+
+func (x *Costs) GetLeastChunkTokens() int32 {
+	if x != nil {
+		return x.LeastChunkTokens
+	}
+	return 0
+}
+
+func (x *Costs) GetStep() float64 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
+func (x *Costs) GetStepSequence() float64 {
+	if x != nil {
+		return x.StepSequence
+	}
+	return 0
+}
+
+func (x *Costs) GetStepContextToken() float64 {
+	if x != nil {
+		return x.StepContextToken
+	}
+	return 0
+}
+
+func (x *Costs) GetStepDraft() float64 {
+	if x != nil {
+		return x.StepDraft
+	}
+	return 0
+}
+
+func (x *Costs) GetStepDraftPair() float64 {
+	if x != nil {
+		return x.StepDraftPair
+	}
+	return 0
+}
+
+func (x *Costs) GetImportToken() float64 {
+	if x != nil {
+		return x.ImportToken
+	}
+	return 0
+}
+
+func (x *Costs) GetDiskToken() float64 {
+	if x != nil {
+		return x.DiskToken
+	}
+	return 0
+}
+
+func (x *Costs) GetLinkToken() float64 {
+	if x != nil {
+		return x.LinkToken
+	}
+	return 0
+}
+
+func (x *Costs) GetLinks() map[string]float64 {
+	if x != nil {
+		return x.Links
+	}
+	return nil
+}
+
 // Fingerprint is what two workers must share for KV to pass between them.
 type Fingerprint struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2487,14 +3014,18 @@ type Fingerprint struct {
 	StateFormat string `protobuf:"bytes,4,opt,name=state_format,json=stateFormat,proto3" json:"state_format,omitempty"`
 	KvType      string `protobuf:"bytes,5,opt,name=kv_type,json=kvType,proto3" json:"kv_type,omitempty"`
 	// Whether K and V are rotated before they are quantized.
-	KvRotation    bool `protobuf:"varint,6,opt,name=kv_rotation,json=kvRotation,proto3" json:"kv_rotation,omitempty"`
+	KvRotation bool `protobuf:"varint,6,opt,name=kv_rotation,json=kvRotation,proto3" json:"kv_rotation,omitempty"`
+	// The worker can rewrite KV of another type or rotation.
+	KvConvertible bool `protobuf:"varint,7,opt,name=kv_convertible,json=kvConvertible,proto3" json:"kv_convertible,omitempty"`
+	// A sequence's state moves, and is cached, only in one piece.
+	WholeState    bool `protobuf:"varint,8,opt,name=whole_state,json=wholeState,proto3" json:"whole_state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2506,7 +3037,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2519,7 +3050,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{30}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Fingerprint) GetWeights() string {
@@ -2564,6 +3095,20 @@ func (x *Fingerprint) GetKvRotation() bool {
 	return false
 }
 
+func (x *Fingerprint) GetKvConvertible() bool {
+	if x != nil {
+		return x.KvConvertible
+	}
+	return false
+}
+
+func (x *Fingerprint) GetWholeState() bool {
+	if x != nil {
+		return x.WholeState
+	}
+	return false
+}
+
 type Capacity struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The longest sequence.
@@ -2573,14 +3118,17 @@ type Capacity struct {
 	// Sequences in the engine at once.
 	Slots int32 `protobuf:"varint,3,opt,name=slots,proto3" json:"slots,omitempty"`
 	// Tokens in one engine call.
-	BatchTokens   int32 `protobuf:"varint,4,opt,name=batch_tokens,json=batchTokens,proto3" json:"batch_tokens,omitempty"`
+	BatchTokens int32 `protobuf:"varint,4,opt,name=batch_tokens,json=batchTokens,proto3" json:"batch_tokens,omitempty"`
+	// Of the block store's memory, and of its disk tier.
+	StoreBytes    int64 `protobuf:"varint,5,opt,name=store_bytes,json=storeBytes,proto3" json:"store_bytes,omitempty"`
+	DiskBytes     int64 `protobuf:"varint,6,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Capacity) Reset() {
 	*x = Capacity{}
-	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2592,7 +3140,7 @@ func (x *Capacity) String() string {
 func (*Capacity) ProtoMessage() {}
 
 func (x *Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2605,7 +3153,7 @@ func (x *Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
 func (*Capacity) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{31}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Capacity) GetContextTokens() int32 {
@@ -2636,6 +3184,20 @@ func (x *Capacity) GetBatchTokens() int32 {
 	return 0
 }
 
+func (x *Capacity) GetStoreBytes() int64 {
+	if x != nil {
+		return x.StoreBytes
+	}
+	return 0
+}
+
+func (x *Capacity) GetDiskBytes() int64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
+}
+
 type Load struct {
 	state            protoimpl.MessageState `protogen:"open.v1"`
 	Waiting          int32                  `protobuf:"varint,1,opt,name=waiting,proto3" json:"waiting,omitempty"`
@@ -2643,15 +3205,18 @@ type Load struct {
 	ReservedKvTokens int32                  `protobuf:"varint,3,opt,name=reserved_kv_tokens,json=reservedKvTokens,proto3" json:"reserved_kv_tokens,omitempty"`
 	// Prompt tokens that this worker has yet to compute.
 	BacklogTokens int32 `protobuf:"varint,4,opt,name=backlog_tokens,json=backlogTokens,proto3" json:"backlog_tokens,omitempty"`
-	// Bytes in the block store.
-	StoreBytes    int64 `protobuf:"varint,5,opt,name=store_bytes,json=storeBytes,proto3" json:"store_bytes,omitempty"`
+	// Bytes of the block store that are in transfer.
+	StoreBytes int64 `protobuf:"varint,5,opt,name=store_bytes,json=storeBytes,proto3" json:"store_bytes,omitempty"`
+	// Bytes of its memory in use, those included, and of its disk tier.
+	CachedBytes   int64 `protobuf:"varint,6,opt,name=cached_bytes,json=cachedBytes,proto3" json:"cached_bytes,omitempty"`
+	DiskBytes     int64 `protobuf:"varint,7,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Load) Reset() {
 	*x = Load{}
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2663,7 +3228,7 @@ func (x *Load) String() string {
 func (*Load) ProtoMessage() {}
 
 func (x *Load) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2676,7 +3241,7 @@ func (x *Load) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Load.ProtoReflect.Descriptor instead.
 func (*Load) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Load) GetWaiting() int32 {
@@ -2714,11 +3279,25 @@ func (x *Load) GetStoreBytes() int64 {
 	return 0
 }
 
+func (x *Load) GetCachedBytes() int64 {
+	if x != nil {
+		return x.CachedBytes
+	}
+	return 0
+}
+
+func (x *Load) GetDiskBytes() int64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
+}
+
 var File_baton_v1_inference_proto protoreflect.FileDescriptor
 
 const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x18baton/v1/inference.proto\x12\bbaton.v1\x1a\x1cgoogle/protobuf/struct.proto\"\x82\x02\n" +
+	"\x18baton/v1/inference.proto\x12\bbaton.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xa5\x02\n" +
 	"\x0fGenerateRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x12(\n" +
@@ -2728,10 +3307,11 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"parameters\x12*\n" +
 	"\aprompts\x18\x05 \x03(\v2\x10.baton.v1.PromptR\aprompts\x125\n" +
 	"\vcache_hints\x18\x06 \x01(\v2\x14.baton.v1.CacheHintsR\n" +
-	"cacheHints\"9\n" +
+	"cacheHints\x12!\n" +
+	"\fservice_tier\x18\a \x01(\tR\vserviceTier\"9\n" +
 	"\x06Prompt\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\x12\x1b\n" +
-	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\"\xf2\x03\n" +
+	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\"\x95\x04\n" +
 	"\vChatRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x121\n" +
 	"\bmessages\x18\x02 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\x124\n" +
@@ -2747,7 +3327,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\vcache_hints\x18\t \x01(\v2\x14.baton.v1.CacheHintsR\n" +
 	"cacheHints\x12)\n" +
 	"\x10reasoning_effort\x18\n" +
-	" \x01(\tR\x0freasoningEffortB\x16\n" +
+	" \x01(\tR\x0freasoningEffort\x12!\n" +
+	"\fservice_tier\x18\v \x01(\tR\vserviceTierB\x16\n" +
 	"\x14_parallel_tool_calls\"\xff\x01\n" +
 	"\vChatMessage\x12\x12\n" +
 	"\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n" +
@@ -2770,12 +3351,14 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\bToolCall\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1c\n" +
-	"\targuments\x18\x03 \x01(\tR\targuments\"\xa9\x01\n" +
+	"\targuments\x18\x03 \x01(\tR\targuments\"\xc8\x01\n" +
 	"\n" +
 	"CacheHints\x12(\n" +
 	"\x10prompt_cache_key\x18\x01 \x01(\tR\x0epromptCacheKey\x124\n" +
 	"\x16prompt_cache_retention\x18\x02 \x01(\tR\x14promptCacheRetention\x12;\n" +
-	"\rcache_control\x18\x03 \x01(\v2\x16.baton.v1.CacheControlR\fcacheControl\" \n" +
+	"\rcache_control\x18\x03 \x01(\v2\x16.baton.v1.CacheControlR\fcacheControl\x12\x1d\n" +
+	"\n" +
+	"cache_salt\x18\x04 \x01(\tR\tcacheSalt\" \n" +
 	"\fCacheControl\x12\x10\n" +
 	"\x03ttl\x18\x01 \x01(\tR\x03ttl\"\xcb\x06\n" +
 	"\n" +
@@ -2873,10 +3456,11 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\treasoning\x18\x05 \x01(\tR\treasoning\x121\n" +
 	"\n" +
 	"tool_calls\x18\x06 \x03(\v2\x12.baton.v1.ToolCallR\ttoolCalls\x122\n" +
-	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"Y\n" +
+	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"~\n" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
-	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\"\xee\x03\n" +
+	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
+	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xd3\x06\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -2894,8 +3478,26 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x06itl_ms\x18\v \x01(\v2\x15.baton.v1.PercentilesR\x05itlMs\x12\x1f\n" +
 	"\vanswered_by\x18\f \x01(\tR\n" +
 	"answeredBy\x12'\n" +
-	"\rcold_start_ms\x18\r \x01(\x01H\x00R\vcoldStartMs\x88\x01\x01B\x10\n" +
-	"\x0e_cold_start_ms\"\x8c\x02\n" +
+	"\rcold_start_ms\x18\r \x01(\x01H\x00R\vcoldStartMs\x88\x01\x01\x12\x14\n" +
+	"\x05class\x18\x0e \x01(\tR\x05class\x12\x16\n" +
+	"\x06reason\x18\x0f \x01(\tR\x06reason\x12/\n" +
+	"\x11predicted_ttft_ms\x18\x10 \x01(\x01H\x01R\x0fpredictedTtftMs\x88\x01\x01\x12)\n" +
+	"\x05cache\x18\x11 \x01(\v2\x13.baton.v1.CacheHitsR\x05cache\x12\x17\n" +
+	"\akv_type\x18\x12 \x01(\tR\x06kvType\x12 \n" +
+	"\fwire_kv_type\x18\x13 \x01(\tR\n" +
+	"wireKvType\x12%\n" +
+	"\x0edrafted_tokens\x18\x14 \x01(\x05R\rdraftedTokens\x12'\n" +
+	"\x0faccepted_tokens\x18\x15 \x01(\x05R\x0eacceptedTokens\x12\x1c\n" +
+	"\tsimulated\x18\x16 \x01(\bR\tsimulated\x12\x1a\n" +
+	"\bwarnings\x18\x17 \x03(\tR\bwarningsB\x10\n" +
+	"\x0e_cold_start_msB\x14\n" +
+	"\x12_predicted_ttft_ms\"r\n" +
+	"\tCacheHits\x12#\n" +
+	"\rmemory_tokens\x18\x01 \x01(\x05R\fmemoryTokens\x12\x1f\n" +
+	"\vdisk_tokens\x18\x02 \x01(\x05R\n" +
+	"diskTokens\x12\x1f\n" +
+	"\vpeer_tokens\x18\x03 \x01(\x05R\n" +
+	"peerTokens\"\x8c\x02\n" +
 	"\x06Stages\x12\x19\n" +
 	"\x05admit\x18\x01 \x01(\x01H\x00R\x05admit\x88\x01\x01\x12\x1f\n" +
 	"\btokenize\x18\x02 \x01(\x01H\x01R\btokenize\x88\x01\x01\x12\x19\n" +
@@ -2936,7 +3538,16 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\aloading\x18\x06 \x01(\bR\aloading\"\x14\n" +
 	"\x12ListWorkersRequest\"A\n" +
 	"\x13ListWorkersResponse\x12*\n" +
-	"\aworkers\x18\x01 \x03(\v2\x10.baton.v1.WorkerR\aworkers\"\xfc\x02\n" +
+	"\aworkers\x18\x01 \x03(\v2\x10.baton.v1.WorkerR\aworkers\"\x12\n" +
+	"\x10GetStatusRequest\"i\n" +
+	"\vFleetStatus\x12*\n" +
+	"\aworkers\x18\x01 \x03(\v2\x10.baton.v1.WorkerR\aworkers\x12.\n" +
+	"\breplicas\x18\x02 \x03(\v2\x12.baton.v1.ReplicasR\breplicas\"d\n" +
+	"\bReplicas\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
+	"\x04role\x18\x02 \x01(\tR\x04role\x12\x14\n" +
+	"\x05ready\x18\x03 \x01(\x05R\x05ready\x12\x18\n" +
+	"\adesired\x18\x04 \x01(\x05R\adesired\"\x89\x04\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -2950,7 +3561,35 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\bcapacity\x18\n" +
 	" \x01(\v2\x12.baton.v1.CapacityR\bcapacity\x12\"\n" +
 	"\x04load\x18\v \x01(\v2\x0e.baton.v1.LoadR\x04load\x12'\n" +
-	"\x0fvocabulary_size\x18\f \x01(\x05R\x0evocabularySize\"\xb6\x01\n" +
+	"\x0fvocabulary_size\x18\f \x01(\x05R\x0evocabularySize\x12%\n" +
+	"\x05costs\x18\r \x01(\v2\x0f.baton.v1.CostsR\x05costs\x12\x1c\n" +
+	"\tsimulated\x18\x0e \x01(\bR\tsimulated\x12$\n" +
+	"\x0ekv_type_reason\x18\x0f \x01(\tR\fkvTypeReason\x12 \n" +
+	"\vspeculation\x18\x10 \x01(\tR\vspeculation\"\x86\x04\n" +
+	"\x05Costs\x12\x14\n" +
+	"\x05chunk\x18\x01 \x01(\x01R\x05chunk\x12\x1f\n" +
+	"\vchunk_token\x18\x02 \x01(\x01R\n" +
+	"chunkToken\x12\x1d\n" +
+	"\n" +
+	"chunk_pair\x18\x03 \x01(\x01R\tchunkPair\x12,\n" +
+	"\x12least_chunk_tokens\x18\x04 \x01(\x05R\x10leastChunkTokens\x12\x12\n" +
+	"\x04step\x18\x05 \x01(\x01R\x04step\x12#\n" +
+	"\rstep_sequence\x18\x06 \x01(\x01R\fstepSequence\x12,\n" +
+	"\x12step_context_token\x18\a \x01(\x01R\x10stepContextToken\x12\x1d\n" +
+	"\n" +
+	"step_draft\x18\b \x01(\x01R\tstepDraft\x12&\n" +
+	"\x0fstep_draft_pair\x18\t \x01(\x01R\rstepDraftPair\x12!\n" +
+	"\fimport_token\x18\n" +
+	" \x01(\x01R\vimportToken\x12\x1d\n" +
+	"\n" +
+	"disk_token\x18\v \x01(\x01R\tdiskToken\x12\x1d\n" +
+	"\n" +
+	"link_token\x18\f \x01(\x01R\tlinkToken\x120\n" +
+	"\x05links\x18\r \x03(\v2\x1a.baton.v1.Costs.LinksEntryR\x05links\x1a8\n" +
+	"\n" +
+	"LinksEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\xfe\x01\n" +
 	"\vFingerprint\x12\x18\n" +
 	"\aweights\x18\x01 \x01(\tR\aweights\x12\x1c\n" +
 	"\ttokenizer\x18\x02 \x01(\tR\ttokenizer\x12\x12\n" +
@@ -2958,25 +3597,35 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\fstate_format\x18\x04 \x01(\tR\vstateFormat\x12\x17\n" +
 	"\akv_type\x18\x05 \x01(\tR\x06kvType\x12\x1f\n" +
 	"\vkv_rotation\x18\x06 \x01(\bR\n" +
-	"kvRotation\"\x87\x01\n" +
+	"kvRotation\x12%\n" +
+	"\x0ekv_convertible\x18\a \x01(\bR\rkvConvertible\x12\x1f\n" +
+	"\vwhole_state\x18\b \x01(\bR\n" +
+	"wholeState\"\xc7\x01\n" +
 	"\bCapacity\x12%\n" +
 	"\x0econtext_tokens\x18\x01 \x01(\x05R\rcontextTokens\x12\x1b\n" +
 	"\tkv_tokens\x18\x02 \x01(\x05R\bkvTokens\x12\x14\n" +
 	"\x05slots\x18\x03 \x01(\x05R\x05slots\x12!\n" +
-	"\fbatch_tokens\x18\x04 \x01(\x05R\vbatchTokens\"\xb0\x01\n" +
+	"\fbatch_tokens\x18\x04 \x01(\x05R\vbatchTokens\x12\x1f\n" +
+	"\vstore_bytes\x18\x05 \x01(\x03R\n" +
+	"storeBytes\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x06 \x01(\x03R\tdiskBytes\"\xf2\x01\n" +
 	"\x04Load\x12\x18\n" +
 	"\awaiting\x18\x01 \x01(\x05R\awaiting\x12\x18\n" +
 	"\arunning\x18\x02 \x01(\x05R\arunning\x12,\n" +
 	"\x12reserved_kv_tokens\x18\x03 \x01(\x05R\x10reservedKvTokens\x12%\n" +
 	"\x0ebacklog_tokens\x18\x04 \x01(\x05R\rbacklogTokens\x12\x1f\n" +
 	"\vstore_bytes\x18\x05 \x01(\x03R\n" +
-	"storeBytes*\x9f\x01\n" +
+	"storeBytes\x12!\n" +
+	"\fcached_bytes\x18\x06 \x01(\x03R\vcachedBytes\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\a \x01(\x03R\tdiskBytes*\x9f\x01\n" +
 	"\fFinishReason\x12\x1d\n" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
 	"\x14FINISH_REASON_LENGTH\x10\x02\x12\x1c\n" +
 	"\x18FINISH_REASON_TOOL_CALLS\x10\x03\x12 \n" +
-	"\x1cFINISH_REASON_CONTENT_FILTER\x10\x042\xd4\x03\n" +
+	"\x1cFINISH_REASON_CONTENT_FILTER\x10\x042\x94\x04\n" +
 	"\x10InferenceService\x12;\n" +
 	"\bGenerate\x12\x19.baton.v1.GenerateRequest\x1a\x14.baton.v1.Completion\x12>\n" +
 	"\x0eGenerateStream\x12\x19.baton.v1.GenerateRequest\x1a\x0f.baton.v1.Event0\x01\x123\n" +
@@ -2986,7 +3635,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\bTokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x1a.baton.v1.TokenizeResponse\x12G\n" +
 	"\n" +
 	"ListModels\x12\x1b.baton.v1.ListModelsRequest\x1a\x1c.baton.v1.ListModelsResponse\x12J\n" +
-	"\vListWorkers\x12\x1c.baton.v1.ListWorkersRequest\x1a\x1d.baton.v1.ListWorkersResponseB7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
+	"\vListWorkers\x12\x1c.baton.v1.ListWorkersRequest\x1a\x1d.baton.v1.ListWorkersResponse\x12>\n" +
+	"\tGetStatus\x12\x1a.baton.v1.GetStatusRequest\x1a\x15.baton.v1.FleetStatusB7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
 
 var (
 	file_baton_v1_inference_proto_rawDescOnce sync.Once
@@ -3001,7 +3651,7 @@ func file_baton_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 34)
+var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 40)
 var file_baton_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),           // 0: baton.v1.FinishReason
 	(*GenerateRequest)(nil),     // 1: baton.v1.GenerateRequest
@@ -3024,21 +3674,27 @@ var file_baton_v1_inference_proto_goTypes = []any{
 	(*Choice)(nil),              // 18: baton.v1.Choice
 	(*Usage)(nil),               // 19: baton.v1.Usage
 	(*Record)(nil),              // 20: baton.v1.Record
-	(*Stages)(nil),              // 21: baton.v1.Stages
-	(*Percentiles)(nil),         // 22: baton.v1.Percentiles
-	(*TokenizeRequest)(nil),     // 23: baton.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 24: baton.v1.TokenizeResponse
-	(*ListModelsRequest)(nil),   // 25: baton.v1.ListModelsRequest
-	(*ListModelsResponse)(nil),  // 26: baton.v1.ListModelsResponse
-	(*Model)(nil),               // 27: baton.v1.Model
-	(*ListWorkersRequest)(nil),  // 28: baton.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil), // 29: baton.v1.ListWorkersResponse
-	(*Worker)(nil),              // 30: baton.v1.Worker
-	(*Fingerprint)(nil),         // 31: baton.v1.Fingerprint
-	(*Capacity)(nil),            // 32: baton.v1.Capacity
-	(*Load)(nil),                // 33: baton.v1.Load
-	nil,                         // 34: baton.v1.Parameters.LogitBiasEntry
-	(*structpb.Struct)(nil),     // 35: google.protobuf.Struct
+	(*CacheHits)(nil),           // 21: baton.v1.CacheHits
+	(*Stages)(nil),              // 22: baton.v1.Stages
+	(*Percentiles)(nil),         // 23: baton.v1.Percentiles
+	(*TokenizeRequest)(nil),     // 24: baton.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 25: baton.v1.TokenizeResponse
+	(*ListModelsRequest)(nil),   // 26: baton.v1.ListModelsRequest
+	(*ListModelsResponse)(nil),  // 27: baton.v1.ListModelsResponse
+	(*Model)(nil),               // 28: baton.v1.Model
+	(*ListWorkersRequest)(nil),  // 29: baton.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil), // 30: baton.v1.ListWorkersResponse
+	(*GetStatusRequest)(nil),    // 31: baton.v1.GetStatusRequest
+	(*FleetStatus)(nil),         // 32: baton.v1.FleetStatus
+	(*Replicas)(nil),            // 33: baton.v1.Replicas
+	(*Worker)(nil),              // 34: baton.v1.Worker
+	(*Costs)(nil),               // 35: baton.v1.Costs
+	(*Fingerprint)(nil),         // 36: baton.v1.Fingerprint
+	(*Capacity)(nil),            // 37: baton.v1.Capacity
+	(*Load)(nil),                // 38: baton.v1.Load
+	nil,                         // 39: baton.v1.Parameters.LogitBiasEntry
+	nil,                         // 40: baton.v1.Costs.LinksEntry
+	(*structpb.Struct)(nil),     // 41: google.protobuf.Struct
 }
 var file_baton_v1_inference_proto_depIdxs = []int32{
 	9,  // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
@@ -3047,13 +3703,13 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	4,  // 3: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
 	9,  // 4: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
 	5,  // 5: baton.v1.ChatRequest.tools:type_name -> baton.v1.Tool
-	35, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	41, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
 	7,  // 7: baton.v1.ChatRequest.cache_hints:type_name -> baton.v1.CacheHints
 	6,  // 8: baton.v1.ChatMessage.tool_calls:type_name -> baton.v1.ToolCall
 	8,  // 9: baton.v1.ChatMessage.cache_control:type_name -> baton.v1.CacheControl
 	8,  // 10: baton.v1.Tool.cache_control:type_name -> baton.v1.CacheControl
 	8,  // 11: baton.v1.CacheHints.cache_control:type_name -> baton.v1.CacheControl
-	34, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
+	39, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
 	10, // 13: baton.v1.Parameters.response_format:type_name -> baton.v1.ResponseFormat
 	13, // 14: baton.v1.Event.delta:type_name -> baton.v1.Delta
 	16, // 15: baton.v1.Event.finish:type_name -> baton.v1.Finish
@@ -3070,34 +3726,41 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	0,  // 26: baton.v1.Choice.finish_reason:type_name -> baton.v1.FinishReason
 	6,  // 27: baton.v1.Choice.tool_calls:type_name -> baton.v1.ToolCall
 	15, // 28: baton.v1.Choice.logprobs:type_name -> baton.v1.TokenLogprob
-	21, // 29: baton.v1.Record.stages_ms:type_name -> baton.v1.Stages
-	22, // 30: baton.v1.Record.itl_ms:type_name -> baton.v1.Percentiles
-	4,  // 31: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
-	3,  // 32: baton.v1.TokenizeRequest.chat:type_name -> baton.v1.ChatRequest
-	27, // 33: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
-	30, // 34: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
-	31, // 35: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
-	32, // 36: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
-	33, // 37: baton.v1.Worker.load:type_name -> baton.v1.Load
-	1,  // 38: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
-	1,  // 39: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
-	3,  // 40: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
-	3,  // 41: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
-	23, // 42: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	25, // 43: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
-	28, // 44: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
-	17, // 45: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
-	11, // 46: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
-	17, // 47: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
-	11, // 48: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
-	24, // 49: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	26, // 50: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
-	29, // 51: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
-	45, // [45:52] is the sub-list for method output_type
-	38, // [38:45] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	22, // 29: baton.v1.Record.stages_ms:type_name -> baton.v1.Stages
+	23, // 30: baton.v1.Record.itl_ms:type_name -> baton.v1.Percentiles
+	21, // 31: baton.v1.Record.cache:type_name -> baton.v1.CacheHits
+	4,  // 32: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
+	3,  // 33: baton.v1.TokenizeRequest.chat:type_name -> baton.v1.ChatRequest
+	28, // 34: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
+	34, // 35: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
+	34, // 36: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
+	33, // 37: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
+	36, // 38: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
+	37, // 39: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
+	38, // 40: baton.v1.Worker.load:type_name -> baton.v1.Load
+	35, // 41: baton.v1.Worker.costs:type_name -> baton.v1.Costs
+	40, // 42: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
+	1,  // 43: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
+	1,  // 44: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
+	3,  // 45: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
+	3,  // 46: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
+	24, // 47: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	26, // 48: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
+	29, // 49: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
+	31, // 50: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
+	17, // 51: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
+	11, // 52: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
+	17, // 53: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
+	11, // 54: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
+	25, // 55: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
+	27, // 56: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
+	30, // 57: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
+	32, // 58: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
+	51, // [51:59] is the sub-list for method output_type
+	43, // [43:51] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_inference_proto_init() }
@@ -3113,14 +3776,14 @@ func file_baton_v1_inference_proto_init() {
 		(*Event_KeepAlive)(nil),
 	}
 	file_baton_v1_inference_proto_msgTypes[19].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[20].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_inference_proto_rawDesc), len(file_baton_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   34,
+			NumMessages:   40,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -26,6 +26,7 @@ const (
 	InferenceService_Tokenize_FullMethodName       = "/baton.v1.InferenceService/Tokenize"
 	InferenceService_ListModels_FullMethodName     = "/baton.v1.InferenceService/ListModels"
 	InferenceService_ListWorkers_FullMethodName    = "/baton.v1.InferenceService/ListWorkers"
+	InferenceService_GetStatus_FullMethodName      = "/baton.v1.InferenceService/GetStatus"
 )
 
 // InferenceServiceClient is the client API for InferenceService service.
@@ -48,6 +49,8 @@ type InferenceServiceClient interface {
 	ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
+	// GetStatus adds how many workers the recent load needs.
+	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*FleetStatus, error)
 }
 
 type inferenceServiceClient struct {
@@ -146,6 +149,16 @@ func (c *inferenceServiceClient) ListWorkers(ctx context.Context, in *ListWorker
 	return out, nil
 }
 
+func (c *inferenceServiceClient) GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*FleetStatus, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FleetStatus)
+	err := c.cc.Invoke(ctx, InferenceService_GetStatus_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // InferenceServiceServer is the server API for InferenceService service.
 // All implementations must embed UnimplementedInferenceServiceServer
 // for forward compatibility.
@@ -166,6 +179,8 @@ type InferenceServiceServer interface {
 	ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
+	// GetStatus adds how many workers the recent load needs.
+	GetStatus(context.Context, *GetStatusRequest) (*FleetStatus, error)
 	mustEmbedUnimplementedInferenceServiceServer()
 }
 
@@ -196,6 +211,9 @@ func (UnimplementedInferenceServiceServer) ListModels(context.Context, *ListMode
 }
 func (UnimplementedInferenceServiceServer) ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListWorkers not implemented")
+}
+func (UnimplementedInferenceServiceServer) GetStatus(context.Context, *GetStatusRequest) (*FleetStatus, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetStatus not implemented")
 }
 func (UnimplementedInferenceServiceServer) mustEmbedUnimplementedInferenceServiceServer() {}
 func (UnimplementedInferenceServiceServer) testEmbeddedByValue()                          {}
@@ -330,6 +348,24 @@ func _InferenceService_ListWorkers_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InferenceService_GetStatus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetStatusRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).GetStatus(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_GetStatus_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).GetStatus(ctx, req.(*GetStatusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // InferenceService_ServiceDesc is the grpc.ServiceDesc for InferenceService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -356,6 +392,10 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListWorkers",
 			Handler:    _InferenceService_ListWorkers_Handler,
+		},
+		{
+			MethodName: "GetStatus",
+			Handler:    _InferenceService_GetStatus_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

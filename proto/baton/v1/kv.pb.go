@@ -146,10 +146,14 @@ func (x *Lease) GetNeedsTokens() bool {
 }
 
 type PullRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Job           *JobID                 `protobuf:"bytes,1,opt,name=job,proto3" json:"job,omitempty"`
-	Fingerprint   *Fingerprint           `protobuf:"bytes,2,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
-	Tokens        []int32                `protobuf:"varint,3,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Job         *JobID                 `protobuf:"bytes,1,opt,name=job,proto3" json:"job,omitempty"`
+	Fingerprint *Fingerprint           `protobuf:"bytes,2,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	Tokens      []int32                `protobuf:"varint,3,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	// The puller has the blocks that end at or before this position.
+	HeldTokens int32 `protobuf:"varint,4,opt,name=held_tokens,json=heldTokens,proto3" json:"held_tokens,omitempty"`
+	// Send q8_0, even if both ends compute in f16.
+	Quantized     bool `protobuf:"varint,5,opt,name=quantized,proto3" json:"quantized,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -205,6 +209,284 @@ func (x *PullRequest) GetTokens() []int32 {
 	return nil
 }
 
+func (x *PullRequest) GetHeldTokens() int32 {
+	if x != nil {
+		return x.HeldTokens
+	}
+	return 0
+}
+
+func (x *PullRequest) GetQuantized() bool {
+	if x != nil {
+		return x.Quantized
+	}
+	return false
+}
+
+type FetchRequest struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Incarnation string                 `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Fingerprint *Fingerprint           `protobuf:"bytes,2,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	Keys        [][]byte               `protobuf:"bytes,3,rep,name=keys,proto3" json:"keys,omitempty"`
+	// As in PullRequest.
+	Quantized     bool `protobuf:"varint,4,opt,name=quantized,proto3" json:"quantized,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FetchRequest) Reset() {
+	*x = FetchRequest{}
+	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FetchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FetchRequest) ProtoMessage() {}
+
+func (x *FetchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FetchRequest.ProtoReflect.Descriptor instead.
+func (*FetchRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *FetchRequest) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
+}
+
+func (x *FetchRequest) GetFingerprint() *Fingerprint {
+	if x != nil {
+		return x.Fingerprint
+	}
+	return nil
+}
+
+func (x *FetchRequest) GetKeys() [][]byte {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
+func (x *FetchRequest) GetQuantized() bool {
+	if x != nil {
+		return x.Quantized
+	}
+	return false
+}
+
+// CachePlan tells a worker how to name, find and keep one prompt's blocks.
+type CachePlan struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Goes into every key.
+	Salt string `protobuf:"bytes,1,opt,name=salt,proto3" json:"salt,omitempty"`
+	// Whose quota the retentions count against.
+	Tenant string `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// The other worker of this request keeps the prompt's blocks, so these copies are evicted first.
+	Spare      bool         `protobuf:"varint,3,opt,name=spare,proto3" json:"spare,omitempty"`
+	Retentions []*Retention `protobuf:"bytes,4,rep,name=retentions,proto3" json:"retentions,omitempty"`
+	// Peers that are faster than computing, in the order of their ends.
+	Sources       []*CacheSource `protobuf:"bytes,5,rep,name=sources,proto3" json:"sources,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CachePlan) Reset() {
+	*x = CachePlan{}
+	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CachePlan) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CachePlan) ProtoMessage() {}
+
+func (x *CachePlan) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CachePlan.ProtoReflect.Descriptor instead.
+func (*CachePlan) Descriptor() ([]byte, []int) {
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CachePlan) GetSalt() string {
+	if x != nil {
+		return x.Salt
+	}
+	return ""
+}
+
+func (x *CachePlan) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *CachePlan) GetSpare() bool {
+	if x != nil {
+		return x.Spare
+	}
+	return false
+}
+
+func (x *CachePlan) GetRetentions() []*Retention {
+	if x != nil {
+		return x.Retentions
+	}
+	return nil
+}
+
+func (x *CachePlan) GetSources() []*CacheSource {
+	if x != nil {
+		return x.Sources
+	}
+	return nil
+}
+
+// Retention asks that a prefix be evicted last for some time.
+type Retention struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tokens        int32                  `protobuf:"varint,1,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	Time          *durationpb.Duration   `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Retention) Reset() {
+	*x = Retention{}
+	mi := &file_baton_v1_kv_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Retention) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Retention) ProtoMessage() {}
+
+func (x *Retention) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_kv_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Retention.ProtoReflect.Descriptor instead.
+func (*Retention) Descriptor() ([]byte, []int) {
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Retention) GetTokens() int32 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
+func (x *Retention) GetTime() *durationpb.Duration {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+// CacheSource is a worker that is said to hold blocks up to a position.
+type CacheSource struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	Incarnation   string                 `protobuf:"bytes,2,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	End           int32                  `protobuf:"varint,3,opt,name=end,proto3" json:"end,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CacheSource) Reset() {
+	*x = CacheSource{}
+	mi := &file_baton_v1_kv_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CacheSource) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CacheSource) ProtoMessage() {}
+
+func (x *CacheSource) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_kv_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CacheSource.ProtoReflect.Descriptor instead.
+func (*CacheSource) Descriptor() ([]byte, []int) {
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *CacheSource) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *CacheSource) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
+}
+
+func (x *CacheSource) GetEnd() int32 {
+	if x != nil {
+		return x.End
+	}
+	return 0
+}
+
 type PullResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Kind:
@@ -218,7 +500,7 @@ type PullResponse struct {
 
 func (x *PullResponse) Reset() {
 	*x = PullResponse{}
-	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	mi := &file_baton_v1_kv_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -230,7 +512,7 @@ func (x *PullResponse) String() string {
 func (*PullResponse) ProtoMessage() {}
 
 func (x *PullResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	mi := &file_baton_v1_kv_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -243,7 +525,7 @@ func (x *PullResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PullResponse.ProtoReflect.Descriptor instead.
 func (*PullResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PullResponse) GetKind() isPullResponse_Kind {
@@ -303,13 +585,16 @@ type BlockHeader struct {
 	Prefill *durationpb.Duration `protobuf:"bytes,8,opt,name=prefill,proto3" json:"prefill,omitempty"`
 	// From the claim until this block was computed; zero if that came first.
 	ComputedAfterClaim *durationpb.Duration `protobuf:"bytes,9,opt,name=computed_after_claim,json=computedAfterClaim,proto3" json:"computed_after_claim,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The job's tokens up to end that were not computed for it, and the time that loading them took.
+	Cache         *CacheHits           `protobuf:"bytes,10,opt,name=cache,proto3" json:"cache,omitempty"`
+	Loading       *durationpb.Duration `protobuf:"bytes,11,opt,name=loading,proto3" json:"loading,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *BlockHeader) Reset() {
 	*x = BlockHeader{}
-	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	mi := &file_baton_v1_kv_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -321,7 +606,7 @@ func (x *BlockHeader) String() string {
 func (*BlockHeader) ProtoMessage() {}
 
 func (x *BlockHeader) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	mi := &file_baton_v1_kv_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -334,7 +619,7 @@ func (x *BlockHeader) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BlockHeader.ProtoReflect.Descriptor instead.
 func (*BlockHeader) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *BlockHeader) GetKey() []byte {
@@ -400,6 +685,20 @@ func (x *BlockHeader) GetComputedAfterClaim() *durationpb.Duration {
 	return nil
 }
 
+func (x *BlockHeader) GetCache() *CacheHits {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
+func (x *BlockHeader) GetLoading() *durationpb.Duration {
+	if x != nil {
+		return x.Loading
+	}
+	return nil
+}
+
 var File_baton_v1_kv_proto protoreflect.FileDescriptor
 
 const file_baton_v1_kv_proto_rawDesc = "" +
@@ -413,15 +712,38 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\x05Lease\x12!\n" +
 	"\x03job\x18\x01 \x01(\v2\x0f.baton.v1.JobIDR\x03job\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12!\n" +
-	"\fneeds_tokens\x18\x03 \x01(\bR\vneedsTokens\"\x81\x01\n" +
+	"\fneeds_tokens\x18\x03 \x01(\bR\vneedsTokens\"\xc0\x01\n" +
 	"\vPullRequest\x12!\n" +
 	"\x03job\x18\x01 \x01(\v2\x0f.baton.v1.JobIDR\x03job\x127\n" +
 	"\vfingerprint\x18\x02 \x01(\v2\x15.baton.v1.FingerprintR\vfingerprint\x12\x16\n" +
-	"\x06tokens\x18\x03 \x03(\x05R\x06tokens\"]\n" +
+	"\x06tokens\x18\x03 \x03(\x05R\x06tokens\x12\x1f\n" +
+	"\vheld_tokens\x18\x04 \x01(\x05R\n" +
+	"heldTokens\x12\x1c\n" +
+	"\tquantized\x18\x05 \x01(\bR\tquantized\"\x9b\x01\n" +
+	"\fFetchRequest\x12 \n" +
+	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x127\n" +
+	"\vfingerprint\x18\x02 \x01(\v2\x15.baton.v1.FingerprintR\vfingerprint\x12\x12\n" +
+	"\x04keys\x18\x03 \x03(\fR\x04keys\x12\x1c\n" +
+	"\tquantized\x18\x04 \x01(\bR\tquantized\"\xb3\x01\n" +
+	"\tCachePlan\x12\x12\n" +
+	"\x04salt\x18\x01 \x01(\tR\x04salt\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x14\n" +
+	"\x05spare\x18\x03 \x01(\bR\x05spare\x123\n" +
+	"\n" +
+	"retentions\x18\x04 \x03(\v2\x13.baton.v1.RetentionR\n" +
+	"retentions\x12/\n" +
+	"\asources\x18\x05 \x03(\v2\x15.baton.v1.CacheSourceR\asources\"R\n" +
+	"\tRetention\x12\x16\n" +
+	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x12-\n" +
+	"\x04time\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04time\"[\n" +
+	"\vCacheSource\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12 \n" +
+	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x10\n" +
+	"\x03end\x18\x03 \x01(\x05R\x03end\"]\n" +
 	"\fPullResponse\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.baton.v1.BlockHeaderH\x00R\x06header\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
-	"\x04kind\"\xb3\x02\n" +
+	"\x04kind\"\x93\x03\n" +
 	"\vBlockHeader\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +
 	"\x05start\x18\x02 \x01(\x05R\x05start\x12\x10\n" +
@@ -432,9 +754,13 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\vkv_rotation\x18\a \x01(\bR\n" +
 	"kvRotation\x123\n" +
 	"\aprefill\x18\b \x01(\v2\x19.google.protobuf.DurationR\aprefill\x12K\n" +
-	"\x14computed_after_claim\x18\t \x01(\v2\x19.google.protobuf.DurationR\x12computedAfterClaim2D\n" +
+	"\x14computed_after_claim\x18\t \x01(\v2\x19.google.protobuf.DurationR\x12computedAfterClaim\x12)\n" +
+	"\x05cache\x18\n" +
+	" \x01(\v2\x13.baton.v1.CacheHitsR\x05cache\x123\n" +
+	"\aloading\x18\v \x01(\v2\x19.google.protobuf.DurationR\aloading2\x7f\n" +
 	"\tKVService\x127\n" +
-	"\x04Pull\x12\x15.baton.v1.PullRequest\x1a\x16.baton.v1.PullResponse0\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
+	"\x04Pull\x12\x15.baton.v1.PullRequest\x1a\x16.baton.v1.PullResponse0\x01\x129\n" +
+	"\x05Fetch\x12\x16.baton.v1.FetchRequest\x1a\x16.baton.v1.PullResponse0\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
 
 var (
 	file_baton_v1_kv_proto_rawDescOnce sync.Once
@@ -448,30 +774,43 @@ func file_baton_v1_kv_proto_rawDescGZIP() []byte {
 	return file_baton_v1_kv_proto_rawDescData
 }
 
-var file_baton_v1_kv_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_baton_v1_kv_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_baton_v1_kv_proto_goTypes = []any{
 	(*JobID)(nil),               // 0: baton.v1.JobID
 	(*Lease)(nil),               // 1: baton.v1.Lease
 	(*PullRequest)(nil),         // 2: baton.v1.PullRequest
-	(*PullResponse)(nil),        // 3: baton.v1.PullResponse
-	(*BlockHeader)(nil),         // 4: baton.v1.BlockHeader
-	(*Fingerprint)(nil),         // 5: baton.v1.Fingerprint
-	(*durationpb.Duration)(nil), // 6: google.protobuf.Duration
+	(*FetchRequest)(nil),        // 3: baton.v1.FetchRequest
+	(*CachePlan)(nil),           // 4: baton.v1.CachePlan
+	(*Retention)(nil),           // 5: baton.v1.Retention
+	(*CacheSource)(nil),         // 6: baton.v1.CacheSource
+	(*PullResponse)(nil),        // 7: baton.v1.PullResponse
+	(*BlockHeader)(nil),         // 8: baton.v1.BlockHeader
+	(*Fingerprint)(nil),         // 9: baton.v1.Fingerprint
+	(*durationpb.Duration)(nil), // 10: google.protobuf.Duration
+	(*CacheHits)(nil),           // 11: baton.v1.CacheHits
 }
 var file_baton_v1_kv_proto_depIdxs = []int32{
-	0, // 0: baton.v1.Lease.job:type_name -> baton.v1.JobID
-	0, // 1: baton.v1.PullRequest.job:type_name -> baton.v1.JobID
-	5, // 2: baton.v1.PullRequest.fingerprint:type_name -> baton.v1.Fingerprint
-	4, // 3: baton.v1.PullResponse.header:type_name -> baton.v1.BlockHeader
-	6, // 4: baton.v1.BlockHeader.prefill:type_name -> google.protobuf.Duration
-	6, // 5: baton.v1.BlockHeader.computed_after_claim:type_name -> google.protobuf.Duration
-	2, // 6: baton.v1.KVService.Pull:input_type -> baton.v1.PullRequest
-	3, // 7: baton.v1.KVService.Pull:output_type -> baton.v1.PullResponse
-	7, // [7:8] is the sub-list for method output_type
-	6, // [6:7] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	0,  // 0: baton.v1.Lease.job:type_name -> baton.v1.JobID
+	0,  // 1: baton.v1.PullRequest.job:type_name -> baton.v1.JobID
+	9,  // 2: baton.v1.PullRequest.fingerprint:type_name -> baton.v1.Fingerprint
+	9,  // 3: baton.v1.FetchRequest.fingerprint:type_name -> baton.v1.Fingerprint
+	5,  // 4: baton.v1.CachePlan.retentions:type_name -> baton.v1.Retention
+	6,  // 5: baton.v1.CachePlan.sources:type_name -> baton.v1.CacheSource
+	10, // 6: baton.v1.Retention.time:type_name -> google.protobuf.Duration
+	8,  // 7: baton.v1.PullResponse.header:type_name -> baton.v1.BlockHeader
+	10, // 8: baton.v1.BlockHeader.prefill:type_name -> google.protobuf.Duration
+	10, // 9: baton.v1.BlockHeader.computed_after_claim:type_name -> google.protobuf.Duration
+	11, // 10: baton.v1.BlockHeader.cache:type_name -> baton.v1.CacheHits
+	10, // 11: baton.v1.BlockHeader.loading:type_name -> google.protobuf.Duration
+	2,  // 12: baton.v1.KVService.Pull:input_type -> baton.v1.PullRequest
+	3,  // 13: baton.v1.KVService.Fetch:input_type -> baton.v1.FetchRequest
+	7,  // 14: baton.v1.KVService.Pull:output_type -> baton.v1.PullResponse
+	7,  // 15: baton.v1.KVService.Fetch:output_type -> baton.v1.PullResponse
+	14, // [14:16] is the sub-list for method output_type
+	12, // [12:14] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_kv_proto_init() }
@@ -480,7 +819,7 @@ func file_baton_v1_kv_proto_init() {
 		return
 	}
 	file_baton_v1_inference_proto_init()
-	file_baton_v1_kv_proto_msgTypes[3].OneofWrappers = []any{
+	file_baton_v1_kv_proto_msgTypes[7].OneofWrappers = []any{
 		(*PullResponse_Header)(nil),
 		(*PullResponse_Data)(nil),
 	}
@@ -490,7 +829,7 @@ func file_baton_v1_kv_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_kv_proto_rawDesc), len(file_baton_v1_kv_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

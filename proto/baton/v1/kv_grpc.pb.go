@@ -19,19 +19,22 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	KVService_Pull_FullMethodName = "/baton.v1.KVService/Pull"
+	KVService_Pull_FullMethodName  = "/baton.v1.KVService/Pull"
+	KVService_Fetch_FullMethodName = "/baton.v1.KVService/Fetch"
 )
 
 // KVServiceClient is the client API for KVService service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// KVService hands out the KV blocks of leased jobs.
+// KVService hands out KV blocks: those of leased jobs, and cached ones.
 type KVServiceClient interface {
 	// Pull claims a lease and streams its blocks in order, each as a header and
 	// then data frames. Closing the stream ends the lease and cancels its job.
 	// Call it with the content type application/grpc+baton-kv.
 	Pull(ctx context.Context, in *PullRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullResponse], error)
+	// Fetch streams cached blocks in the same way. It ends at the first that the worker lacks.
+	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullResponse], error)
 }
 
 type kVServiceClient struct {
@@ -61,16 +64,37 @@ func (c *kVServiceClient) Pull(ctx context.Context, in *PullRequest, opts ...grp
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type KVService_PullClient = grpc.ServerStreamingClient[PullResponse]
 
+func (c *kVServiceClient) Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &KVService_ServiceDesc.Streams[1], KVService_Fetch_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[FetchRequest, PullResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type KVService_FetchClient = grpc.ServerStreamingClient[PullResponse]
+
 // KVServiceServer is the server API for KVService service.
 // All implementations must embed UnimplementedKVServiceServer
 // for forward compatibility.
 //
-// KVService hands out the KV blocks of leased jobs.
+// KVService hands out KV blocks: those of leased jobs, and cached ones.
 type KVServiceServer interface {
 	// Pull claims a lease and streams its blocks in order, each as a header and
 	// then data frames. Closing the stream ends the lease and cancels its job.
 	// Call it with the content type application/grpc+baton-kv.
 	Pull(*PullRequest, grpc.ServerStreamingServer[PullResponse]) error
+	// Fetch streams cached blocks in the same way. It ends at the first that the worker lacks.
+	Fetch(*FetchRequest, grpc.ServerStreamingServer[PullResponse]) error
 	mustEmbedUnimplementedKVServiceServer()
 }
 
@@ -83,6 +107,9 @@ type UnimplementedKVServiceServer struct{}
 
 func (UnimplementedKVServiceServer) Pull(*PullRequest, grpc.ServerStreamingServer[PullResponse]) error {
 	return status.Error(codes.Unimplemented, "method Pull not implemented")
+}
+func (UnimplementedKVServiceServer) Fetch(*FetchRequest, grpc.ServerStreamingServer[PullResponse]) error {
+	return status.Error(codes.Unimplemented, "method Fetch not implemented")
 }
 func (UnimplementedKVServiceServer) mustEmbedUnimplementedKVServiceServer() {}
 func (UnimplementedKVServiceServer) testEmbeddedByValue()                   {}
@@ -116,6 +143,17 @@ func _KVService_Pull_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type KVService_PullServer = grpc.ServerStreamingServer[PullResponse]
 
+func _KVService_Fetch_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(FetchRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(KVServiceServer).Fetch(m, &grpc.GenericServerStream[FetchRequest, PullResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type KVService_FetchServer = grpc.ServerStreamingServer[PullResponse]
+
 // KVService_ServiceDesc is the grpc.ServiceDesc for KVService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -127,6 +165,11 @@ var KVService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Pull",
 			Handler:       _KVService_Pull_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "Fetch",
+			Handler:       _KVService_Fetch_Handler,
 			ServerStreams: true,
 		},
 	},

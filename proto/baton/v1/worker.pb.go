@@ -22,10 +22,65 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type Class int32
+
+const (
+	// The same as interactive.
+	Class_CLASS_UNSPECIFIED Class = 0
+	Class_CLASS_REALTIME    Class = 1
+	Class_CLASS_INTERACTIVE Class = 2
+	Class_CLASS_BATCH       Class = 3
+)
+
+// Enum value maps for Class.
+var (
+	Class_name = map[int32]string{
+		0: "CLASS_UNSPECIFIED",
+		1: "CLASS_REALTIME",
+		2: "CLASS_INTERACTIVE",
+		3: "CLASS_BATCH",
+	}
+	Class_value = map[string]int32{
+		"CLASS_UNSPECIFIED": 0,
+		"CLASS_REALTIME":    1,
+		"CLASS_INTERACTIVE": 2,
+		"CLASS_BATCH":       3,
+	}
+)
+
+func (x Class) Enum() *Class {
+	p := new(Class)
+	*p = x
+	return p
+}
+
+func (x Class) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Class) Descriptor() protoreflect.EnumDescriptor {
+	return file_baton_v1_worker_proto_enumTypes[0].Descriptor()
+}
+
+func (Class) Type() protoreflect.EnumType {
+	return &file_baton_v1_worker_proto_enumTypes[0]
+}
+
+func (x Class) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Class.Descriptor instead.
+func (Class) EnumDescriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{0}
+}
+
 type TokenizedPrompt struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	TokenIds      []int32                `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
-	Form          *AnswerForm            `protobuf:"bytes,2,opt,name=form,proto3" json:"form,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	TokenIds []int32                `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
+	Form     *AnswerForm            `protobuf:"bytes,2,opt,name=form,proto3" json:"form,omitempty"`
+	// The prefixes that the chat's cache_control marks end.
+	Marks         []*CacheMark `protobuf:"bytes,3,rep,name=marks,proto3" json:"marks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -74,6 +129,65 @@ func (x *TokenizedPrompt) GetForm() *AnswerForm {
 	return nil
 }
 
+func (x *TokenizedPrompt) GetMarks() []*CacheMark {
+	if x != nil {
+		return x.Marks
+	}
+	return nil
+}
+
+type CacheMark struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tokens        int32                  `protobuf:"varint,1,opt,name=tokens,proto3" json:"tokens,omitempty"`
+	Control       *CacheControl          `protobuf:"bytes,2,opt,name=control,proto3" json:"control,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CacheMark) Reset() {
+	*x = CacheMark{}
+	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CacheMark) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CacheMark) ProtoMessage() {}
+
+func (x *CacheMark) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CacheMark.ProtoReflect.Descriptor instead.
+func (*CacheMark) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *CacheMark) GetTokens() int32 {
+	if x != nil {
+		return x.Tokens
+	}
+	return 0
+}
+
+func (x *CacheMark) GetControl() *CacheControl {
+	if x != nil {
+		return x.Control
+	}
+	return nil
+}
+
 // AnswerForm is how the answer to one prompt marks its parts.
 // Workers hold the answer to it, and gateways take the answer apart by it.
 type AnswerForm struct {
@@ -88,7 +202,7 @@ type AnswerForm struct {
 
 func (x *AnswerForm) Reset() {
 	*x = AnswerForm{}
-	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	mi := &file_baton_v1_worker_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -100,7 +214,7 @@ func (x *AnswerForm) String() string {
 func (*AnswerForm) ProtoMessage() {}
 
 func (x *AnswerForm) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[1]
+	mi := &file_baton_v1_worker_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -113,7 +227,7 @@ func (x *AnswerForm) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AnswerForm.ProtoReflect.Descriptor instead.
 func (*AnswerForm) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{1}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *AnswerForm) GetReasoning() *ReasoningForm {
@@ -143,7 +257,7 @@ type ReasoningForm struct {
 
 func (x *ReasoningForm) Reset() {
 	*x = ReasoningForm{}
-	mi := &file_baton_v1_worker_proto_msgTypes[2]
+	mi := &file_baton_v1_worker_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -155,7 +269,7 @@ func (x *ReasoningForm) String() string {
 func (*ReasoningForm) ProtoMessage() {}
 
 func (x *ReasoningForm) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[2]
+	mi := &file_baton_v1_worker_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -168,7 +282,7 @@ func (x *ReasoningForm) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReasoningForm.ProtoReflect.Descriptor instead.
 func (*ReasoningForm) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *ReasoningForm) GetOpen() string {
@@ -212,7 +326,7 @@ type CallForm struct {
 
 func (x *CallForm) Reset() {
 	*x = CallForm{}
-	mi := &file_baton_v1_worker_proto_msgTypes[3]
+	mi := &file_baton_v1_worker_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -224,7 +338,7 @@ func (x *CallForm) String() string {
 func (*CallForm) ProtoMessage() {}
 
 func (x *CallForm) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[3]
+	mi := &file_baton_v1_worker_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -237,7 +351,7 @@ func (x *CallForm) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CallForm.ProtoReflect.Descriptor instead.
 func (*CallForm) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CallForm) GetTrigger() string {
@@ -310,7 +424,7 @@ type DecodeRequest struct {
 
 func (x *DecodeRequest) Reset() {
 	*x = DecodeRequest{}
-	mi := &file_baton_v1_worker_proto_msgTypes[4]
+	mi := &file_baton_v1_worker_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -322,7 +436,7 @@ func (x *DecodeRequest) String() string {
 func (*DecodeRequest) ProtoMessage() {}
 
 func (x *DecodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[4]
+	mi := &file_baton_v1_worker_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -335,7 +449,7 @@ func (x *DecodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeRequest.ProtoReflect.Descriptor instead.
 func (*DecodeRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *DecodeRequest) GetKind() isDecodeRequest_Kind {
@@ -405,13 +519,15 @@ type DecodeStart struct {
 	// Wait for a KVSource instead of computing the prompt at once.
 	AwaitKv       bool        `protobuf:"varint,4,opt,name=await_kv,json=awaitKv,proto3" json:"await_kv,omitempty"`
 	Form          *AnswerForm `protobuf:"bytes,5,opt,name=form,proto3" json:"form,omitempty"`
+	Cache         *CachePlan  `protobuf:"bytes,6,opt,name=cache,proto3" json:"cache,omitempty"`
+	Urgency       *Urgency    `protobuf:"bytes,7,opt,name=urgency,proto3" json:"urgency,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DecodeStart) Reset() {
 	*x = DecodeStart{}
-	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -423,7 +539,7 @@ func (x *DecodeStart) String() string {
 func (*DecodeStart) ProtoMessage() {}
 
 func (x *DecodeStart) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -436,7 +552,7 @@ func (x *DecodeStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeStart.ProtoReflect.Descriptor instead.
 func (*DecodeStart) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DecodeStart) GetIncarnation() string {
@@ -474,6 +590,92 @@ func (x *DecodeStart) GetForm() *AnswerForm {
 	return nil
 }
 
+func (x *DecodeStart) GetCache() *CachePlan {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
+func (x *DecodeStart) GetUrgency() *Urgency {
+	if x != nil {
+		return x.Urgency
+	}
+	return nil
+}
+
+// Urgency places a request in a worker's line.
+type Urgency struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Class Class                  `protobuf:"varint,1,opt,name=class,proto3,enum=baton.v1.Class" json:"class,omitempty"`
+	// Until the TTFT objective; negative once that has passed.
+	TtftLeft *durationpb.Duration `protobuf:"bytes,2,opt,name=ttft_left,json=ttftLeft,proto3" json:"ttft_left,omitempty"`
+	// The ITL objective; zero for none.
+	Itl *durationpb.Duration `protobuf:"bytes,3,opt,name=itl,proto3" json:"itl,omitempty"`
+	// Lets the gateway find the request in the worker's presence.
+	Ticket        uint64 `protobuf:"fixed64,4,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Urgency) Reset() {
+	*x = Urgency{}
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Urgency) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Urgency) ProtoMessage() {}
+
+func (x *Urgency) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Urgency.ProtoReflect.Descriptor instead.
+func (*Urgency) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Urgency) GetClass() Class {
+	if x != nil {
+		return x.Class
+	}
+	return Class_CLASS_UNSPECIFIED
+}
+
+func (x *Urgency) GetTtftLeft() *durationpb.Duration {
+	if x != nil {
+		return x.TtftLeft
+	}
+	return nil
+}
+
+func (x *Urgency) GetItl() *durationpb.Duration {
+	if x != nil {
+		return x.Itl
+	}
+	return nil
+}
+
+func (x *Urgency) GetTicket() uint64 {
+	if x != nil {
+		return x.Ticket
+	}
+	return 0
+}
+
 type KVSource struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Absent if no prefill worker took the job: the prompt is computed locally.
@@ -484,7 +686,7 @@ type KVSource struct {
 
 func (x *KVSource) Reset() {
 	*x = KVSource{}
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -496,7 +698,7 @@ func (x *KVSource) String() string {
 func (*KVSource) ProtoMessage() {}
 
 func (x *KVSource) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -509,7 +711,7 @@ func (x *KVSource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KVSource.ProtoReflect.Descriptor instead.
 func (*KVSource) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *KVSource) GetLease() *Lease {
@@ -532,7 +734,7 @@ type DecodeResponse struct {
 
 func (x *DecodeResponse) Reset() {
 	*x = DecodeResponse{}
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -544,7 +746,7 @@ func (x *DecodeResponse) String() string {
 func (*DecodeResponse) ProtoMessage() {}
 
 func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -557,7 +759,7 @@ func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeResponse.ProtoReflect.Descriptor instead.
 func (*DecodeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *DecodeResponse) GetKind() isDecodeResponse_Kind {
@@ -610,7 +812,7 @@ type Reserved struct {
 
 func (x *Reserved) Reset() {
 	*x = Reserved{}
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -622,7 +824,7 @@ func (x *Reserved) String() string {
 func (*Reserved) ProtoMessage() {}
 
 func (x *Reserved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -635,7 +837,7 @@ func (x *Reserved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reserved.ProtoReflect.Descriptor instead.
 func (*Reserved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
 type Token struct {
@@ -645,7 +847,7 @@ type Token struct {
 	Piece []byte `protobuf:"bytes,2,opt,name=piece,proto3" json:"piece,omitempty"`
 	// Set on an answer's last token.
 	FinishReason FinishReason `protobuf:"varint,3,opt,name=finish_reason,json=finishReason,proto3,enum=baton.v1.FinishReason" json:"finish_reason,omitempty"`
-	// On the first token, and again after a preemption.
+	// On the first token, after a preemption, and whenever more tokens have been drafted.
 	Report *DecodeReport `protobuf:"bytes,4,opt,name=report,proto3" json:"report,omitempty"`
 	// Which of the prompt's answers this continues.
 	Index         int32         `protobuf:"varint,5,opt,name=index,proto3" json:"index,omitempty"`
@@ -656,7 +858,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -668,7 +870,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -681,7 +883,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Token) GetId() int32 {
@@ -733,17 +935,23 @@ type DecodeReport struct {
 	PromptTokensComputed int32                  `protobuf:"varint,2,opt,name=prompt_tokens_computed,json=promptTokensComputed,proto3" json:"prompt_tokens_computed,omitempty"`
 	Preemptions          int32                  `protobuf:"varint,3,opt,name=preemptions,proto3" json:"preemptions,omitempty"`
 	// Why the hand-off was given up, if it was.
-	Fallback      string               `protobuf:"bytes,4,opt,name=fallback,proto3" json:"fallback,omitempty"`
-	Prefill       *durationpb.Duration `protobuf:"bytes,5,opt,name=prefill,proto3" json:"prefill,omitempty"`
-	Transfer      *durationpb.Duration `protobuf:"bytes,6,opt,name=transfer,proto3" json:"transfer,omitempty"`
-	FirstStep     *durationpb.Duration `protobuf:"bytes,7,opt,name=first_step,json=firstStep,proto3" json:"first_step,omitempty"`
+	Fallback       string               `protobuf:"bytes,4,opt,name=fallback,proto3" json:"fallback,omitempty"`
+	Prefill        *durationpb.Duration `protobuf:"bytes,5,opt,name=prefill,proto3" json:"prefill,omitempty"`
+	Transfer       *durationpb.Duration `protobuf:"bytes,6,opt,name=transfer,proto3" json:"transfer,omitempty"`
+	FirstStep      *durationpb.Duration `protobuf:"bytes,7,opt,name=first_step,json=firstStep,proto3" json:"first_step,omitempty"`
+	Cache          *CacheHits           `protobuf:"bytes,8,opt,name=cache,proto3" json:"cache,omitempty"`
+	WireKvType     string               `protobuf:"bytes,9,opt,name=wire_kv_type,json=wireKvType,proto3" json:"wire_kv_type,omitempty"`
+	DraftedTokens  int32                `protobuf:"varint,10,opt,name=drafted_tokens,json=draftedTokens,proto3" json:"drafted_tokens,omitempty"`
+	AcceptedTokens int32                `protobuf:"varint,11,opt,name=accepted_tokens,json=acceptedTokens,proto3" json:"accepted_tokens,omitempty"`
+	// Why cached blocks could not be had from a peer or the disk.
+	CacheFailures []string `protobuf:"bytes,12,rep,name=cache_failures,json=cacheFailures,proto3" json:"cache_failures,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DecodeReport) Reset() {
 	*x = DecodeReport{}
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -755,7 +963,7 @@ func (x *DecodeReport) String() string {
 func (*DecodeReport) ProtoMessage() {}
 
 func (x *DecodeReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -768,7 +976,7 @@ func (x *DecodeReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeReport.ProtoReflect.Descriptor instead.
 func (*DecodeReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DecodeReport) GetKvBytes() int64 {
@@ -820,14 +1028,53 @@ func (x *DecodeReport) GetFirstStep() *durationpb.Duration {
 	return nil
 }
 
+func (x *DecodeReport) GetCache() *CacheHits {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
+func (x *DecodeReport) GetWireKvType() string {
+	if x != nil {
+		return x.WireKvType
+	}
+	return ""
+}
+
+func (x *DecodeReport) GetDraftedTokens() int32 {
+	if x != nil {
+		return x.DraftedTokens
+	}
+	return 0
+}
+
+func (x *DecodeReport) GetAcceptedTokens() int32 {
+	if x != nil {
+		return x.AcceptedTokens
+	}
+	return 0
+}
+
+func (x *DecodeReport) GetCacheFailures() []string {
+	if x != nil {
+		return x.CacheFailures
+	}
+	return nil
+}
+
 var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"X\n" +
+	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"\x83\x01\n" +
 	"\x0fTokenizedPrompt\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12(\n" +
-	"\x04form\x18\x02 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\"m\n" +
+	"\x04form\x18\x02 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\x12)\n" +
+	"\x05marks\x18\x03 \x03(\v2\x13.baton.v1.CacheMarkR\x05marks\"U\n" +
+	"\tCacheMark\x12\x16\n" +
+	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x120\n" +
+	"\acontrol\x18\x02 \x01(\v2\x16.baton.v1.CacheControlR\acontrol\"m\n" +
 	"\n" +
 	"AnswerForm\x125\n" +
 	"\treasoning\x18\x01 \x01(\v2\x17.baton.v1.ReasoningFormR\treasoning\x12(\n" +
@@ -850,7 +1097,7 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x05start\x18\x01 \x01(\v2\x15.baton.v1.DecodeStartH\x00R\x05start\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x12.baton.v1.KVSourceH\x00R\x06source\x12\x14\n" +
 	"\x04stop\x18\x03 \x01(\x05H\x00R\x04stopB\x06\n" +
-	"\x04kind\"\xc2\x01\n" +
+	"\x04kind\"\x9a\x02\n" +
 	"\vDecodeStart\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x16\n" +
 	"\x06prompt\x18\x02 \x03(\x05R\x06prompt\x124\n" +
@@ -858,7 +1105,14 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"parameters\x18\x03 \x01(\v2\x14.baton.v1.ParametersR\n" +
 	"parameters\x12\x19\n" +
 	"\bawait_kv\x18\x04 \x01(\bR\aawaitKv\x12(\n" +
-	"\x04form\x18\x05 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\"1\n" +
+	"\x04form\x18\x05 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\x12)\n" +
+	"\x05cache\x18\x06 \x01(\v2\x13.baton.v1.CachePlanR\x05cache\x12+\n" +
+	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\"\xad\x01\n" +
+	"\aUrgency\x12%\n" +
+	"\x05class\x18\x01 \x01(\x0e2\x0f.baton.v1.ClassR\x05class\x126\n" +
+	"\tttft_left\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bttftLeft\x12+\n" +
+	"\x03itl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03itl\x12\x16\n" +
+	"\x06ticket\x18\x04 \x01(\x06R\x06ticket\"1\n" +
 	"\bKVSource\x12%\n" +
 	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"s\n" +
 	"\x0eDecodeResponse\x120\n" +
@@ -873,7 +1127,7 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\rfinish_reason\x18\x03 \x01(\x0e2\x16.baton.v1.FinishReasonR\ffinishReason\x12.\n" +
 	"\x06report\x18\x04 \x01(\v2\x16.baton.v1.DecodeReportR\x06report\x12\x14\n" +
 	"\x05index\x18\x05 \x01(\x05R\x05index\x120\n" +
-	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\xc3\x02\n" +
+	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\x87\x04\n" +
 	"\fDecodeReport\x12\x19\n" +
 	"\bkv_bytes\x18\x01 \x01(\x03R\akvBytes\x124\n" +
 	"\x16prompt_tokens_computed\x18\x02 \x01(\x05R\x14promptTokensComputed\x12 \n" +
@@ -882,7 +1136,19 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\aprefill\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\aprefill\x125\n" +
 	"\btransfer\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\btransfer\x128\n" +
 	"\n" +
-	"first_step\x18\a \x01(\v2\x19.google.protobuf.DurationR\tfirstStep2T\n" +
+	"first_step\x18\a \x01(\v2\x19.google.protobuf.DurationR\tfirstStep\x12)\n" +
+	"\x05cache\x18\b \x01(\v2\x13.baton.v1.CacheHitsR\x05cache\x12 \n" +
+	"\fwire_kv_type\x18\t \x01(\tR\n" +
+	"wireKvType\x12%\n" +
+	"\x0edrafted_tokens\x18\n" +
+	" \x01(\x05R\rdraftedTokens\x12'\n" +
+	"\x0faccepted_tokens\x18\v \x01(\x05R\x0eacceptedTokens\x12%\n" +
+	"\x0ecache_failures\x18\f \x03(\tR\rcacheFailures*Z\n" +
+	"\x05Class\x12\x15\n" +
+	"\x11CLASS_UNSPECIFIED\x10\x00\x12\x12\n" +
+	"\x0eCLASS_REALTIME\x10\x01\x12\x15\n" +
+	"\x11CLASS_INTERACTIVE\x10\x02\x12\x0f\n" +
+	"\vCLASS_BATCH\x10\x032T\n" +
 	"\x10TokenizerService\x12@\n" +
 	"\bTokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x19.baton.v1.TokenizedPrompt2P\n" +
 	"\rDecodeService\x12?\n" +
@@ -900,54 +1166,69 @@ func file_baton_v1_worker_proto_rawDescGZIP() []byte {
 	return file_baton_v1_worker_proto_rawDescData
 }
 
-var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_baton_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_baton_v1_worker_proto_goTypes = []any{
-	(*TokenizedPrompt)(nil),     // 0: baton.v1.TokenizedPrompt
-	(*AnswerForm)(nil),          // 1: baton.v1.AnswerForm
-	(*ReasoningForm)(nil),       // 2: baton.v1.ReasoningForm
-	(*CallForm)(nil),            // 3: baton.v1.CallForm
-	(*DecodeRequest)(nil),       // 4: baton.v1.DecodeRequest
-	(*DecodeStart)(nil),         // 5: baton.v1.DecodeStart
-	(*KVSource)(nil),            // 6: baton.v1.KVSource
-	(*DecodeResponse)(nil),      // 7: baton.v1.DecodeResponse
-	(*Reserved)(nil),            // 8: baton.v1.Reserved
-	(*Token)(nil),               // 9: baton.v1.Token
-	(*DecodeReport)(nil),        // 10: baton.v1.DecodeReport
-	(*Tool)(nil),                // 11: baton.v1.Tool
-	(*Parameters)(nil),          // 12: baton.v1.Parameters
-	(*Lease)(nil),               // 13: baton.v1.Lease
-	(FinishReason)(0),           // 14: baton.v1.FinishReason
-	(*TokenLogprob)(nil),        // 15: baton.v1.TokenLogprob
-	(*durationpb.Duration)(nil), // 16: google.protobuf.Duration
-	(*TokenizeRequest)(nil),     // 17: baton.v1.TokenizeRequest
+	(Class)(0),                  // 0: baton.v1.Class
+	(*TokenizedPrompt)(nil),     // 1: baton.v1.TokenizedPrompt
+	(*CacheMark)(nil),           // 2: baton.v1.CacheMark
+	(*AnswerForm)(nil),          // 3: baton.v1.AnswerForm
+	(*ReasoningForm)(nil),       // 4: baton.v1.ReasoningForm
+	(*CallForm)(nil),            // 5: baton.v1.CallForm
+	(*DecodeRequest)(nil),       // 6: baton.v1.DecodeRequest
+	(*DecodeStart)(nil),         // 7: baton.v1.DecodeStart
+	(*Urgency)(nil),             // 8: baton.v1.Urgency
+	(*KVSource)(nil),            // 9: baton.v1.KVSource
+	(*DecodeResponse)(nil),      // 10: baton.v1.DecodeResponse
+	(*Reserved)(nil),            // 11: baton.v1.Reserved
+	(*Token)(nil),               // 12: baton.v1.Token
+	(*DecodeReport)(nil),        // 13: baton.v1.DecodeReport
+	(*CacheControl)(nil),        // 14: baton.v1.CacheControl
+	(*Tool)(nil),                // 15: baton.v1.Tool
+	(*Parameters)(nil),          // 16: baton.v1.Parameters
+	(*CachePlan)(nil),           // 17: baton.v1.CachePlan
+	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
+	(*Lease)(nil),               // 19: baton.v1.Lease
+	(FinishReason)(0),           // 20: baton.v1.FinishReason
+	(*TokenLogprob)(nil),        // 21: baton.v1.TokenLogprob
+	(*CacheHits)(nil),           // 22: baton.v1.CacheHits
+	(*TokenizeRequest)(nil),     // 23: baton.v1.TokenizeRequest
 }
 var file_baton_v1_worker_proto_depIdxs = []int32{
-	1,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
-	2,  // 1: baton.v1.AnswerForm.reasoning:type_name -> baton.v1.ReasoningForm
-	3,  // 2: baton.v1.AnswerForm.calls:type_name -> baton.v1.CallForm
-	11, // 3: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
-	5,  // 4: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
-	6,  // 5: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
-	12, // 6: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
-	1,  // 7: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
-	13, // 8: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
-	8,  // 9: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
-	9,  // 10: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
-	14, // 11: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
-	10, // 12: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
-	15, // 13: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
-	16, // 14: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
-	16, // 15: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
-	16, // 16: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
-	17, // 17: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	4,  // 18: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	0,  // 19: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
-	7,  // 20: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	19, // [19:21] is the sub-list for method output_type
-	17, // [17:19] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	3,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
+	2,  // 1: baton.v1.TokenizedPrompt.marks:type_name -> baton.v1.CacheMark
+	14, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
+	4,  // 3: baton.v1.AnswerForm.reasoning:type_name -> baton.v1.ReasoningForm
+	5,  // 4: baton.v1.AnswerForm.calls:type_name -> baton.v1.CallForm
+	15, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
+	7,  // 6: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
+	9,  // 7: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
+	16, // 8: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
+	3,  // 9: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
+	17, // 10: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
+	8,  // 11: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
+	0,  // 12: baton.v1.Urgency.class:type_name -> baton.v1.Class
+	18, // 13: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
+	18, // 14: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
+	19, // 15: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
+	11, // 16: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
+	12, // 17: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
+	20, // 18: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
+	13, // 19: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
+	21, // 20: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
+	18, // 21: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
+	18, // 22: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
+	18, // 23: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
+	22, // 24: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
+	23, // 25: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	6,  // 26: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	1,  // 27: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	10, // 28: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	27, // [27:29] is the sub-list for method output_type
+	25, // [25:27] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_worker_proto_init() }
@@ -957,12 +1238,12 @@ func file_baton_v1_worker_proto_init() {
 	}
 	file_baton_v1_inference_proto_init()
 	file_baton_v1_kv_proto_init()
-	file_baton_v1_worker_proto_msgTypes[4].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[5].OneofWrappers = []any{
 		(*DecodeRequest_Start)(nil),
 		(*DecodeRequest_Source)(nil),
 		(*DecodeRequest_Stop)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[7].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[9].OneofWrappers = []any{
 		(*DecodeResponse_Reserved)(nil),
 		(*DecodeResponse_Token)(nil),
 	}
@@ -971,13 +1252,14 @@ func file_baton_v1_worker_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_worker_proto_rawDesc), len(file_baton_v1_worker_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   11,
+			NumEnums:      1,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   2,
 		},
 		GoTypes:           file_baton_v1_worker_proto_goTypes,
 		DependencyIndexes: file_baton_v1_worker_proto_depIdxs,
+		EnumInfos:         file_baton_v1_worker_proto_enumTypes,
 		MessageInfos:      file_baton_v1_worker_proto_msgTypes,
 	}.Build()
 	File_baton_v1_worker_proto = out.File
