@@ -2,9 +2,11 @@ package llamacpp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime"
 	"slices"
+	"unsafe"
 
 	"github.com/hybridgroup/yzma/pkg/llama"
 
@@ -23,6 +25,7 @@ type Engine struct {
 	pinned     runtime.Pinner
 	info       engine.Info
 	vocabulary *vocabulary
+	converter  converter
 
 	model     llama.Model
 	context   llama.Context
@@ -61,6 +64,12 @@ func (e *Engine) checkSpans(spans []engine.Span) error {
 		if err := e.checkAppend(span.Slot, span.Start, span.Start+len(span.Tokens)); err != nil {
 			return err
 		}
+		if span.Drafts < 0 || span.Drafts >= len(span.Tokens) {
+			return fmt.Errorf("a span of %d tokens holds 0 to %d drafts, not %d", len(span.Tokens), len(span.Tokens)-1, span.Drafts)
+		}
+		if span.Drafts > 0 && !span.Logits {
+			return fmt.Errorf("slot %d has drafts, but asks for no logits to check them with", span.Slot)
+		}
 		if slices.ContainsFunc(spans[:i], func(earlier engine.Span) bool { return earlier.Slot == span.Slot }) {
 			return fmt.Errorf("slot %d is in the batch twice", span.Slot)
 		}
@@ -91,11 +100,12 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	hasChunk := false
 	for i, span := range spans {
 		sequence := []llama.SeqId{llama.SeqId(span.Slot)}
+		certain := len(span.Tokens) - span.Drafts
+		rows[i] = e.batch.NTokens + int32(certain) - 1
 		for j, token := range span.Tokens {
-			e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j == len(span.Tokens)-1)
+			e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j >= certain-1)
 		}
-		rows[i] = e.batch.NTokens - 1
-		hasChunk = hasChunk || len(span.Tokens) > 1
+		hasChunk = hasChunk || certain > 1
 	}
 	if e.padShortChunks && hasChunk && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
 		for position := range tileTokens - e.batch.NTokens {
@@ -118,12 +128,48 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	for i, span := range spans {
 		e.lengths[span.Slot] += len(span.Tokens)
 		if span.Logits {
-			if logits[i], _ = llama.GetLogitsIth(e.context, rows[i], e.vocabulary.Size()); logits[i] == nil {
-				return nil, fmt.Errorf("llama.cpp gave no logits%s", engineLog.take())
+			var err error
+			if logits[i], err = e.logits(rows[i], span.Drafts+1); err != nil {
+				return nil, err
 			}
 		}
 	}
 	return logits, nil
+}
+
+// logits returns those of count tokens of the batch, in llama.cpp's own buffer.
+func (e *Engine) logits(first int32, count int) ([]float32, error) {
+	size := e.vocabulary.Size()
+	var start *float32
+	for i := range count {
+		row, _ := llama.GetLogitsIth(e.context, first+int32(i), size)
+		if row == nil {
+			return nil, fmt.Errorf("llama.cpp gave no logits%s", engineLog.take())
+		}
+		if i == 0 {
+			start = &row[0]
+		} else if &row[0] != &unsafe.Slice(start, i*size+1)[i*size] {
+			return nil, errors.New("this llama.cpp does not keep logits in the batch's order; turn speculation off")
+		}
+	}
+	return unsafe.Slice(start, count*size), nil
+}
+
+// Truncate implements engine.Engine.
+func (e *Engine) Truncate(slot, length int) error {
+	switch {
+	case e.info.WholeState:
+		return errOnlyWhole
+	case slot < 0 || slot >= len(e.lengths):
+		return fmt.Errorf("there is no slot %d", slot)
+	case length < 0 || length > e.lengths[slot]:
+		return fmt.Errorf("a sequence of %d tokens cannot be cut to %d", e.lengths[slot], length)
+	}
+	if removed, _ := llama.MemorySeqRm(e.memory, llama.SeqId(slot), llama.Pos(length), -1); !removed {
+		return fmt.Errorf("llama.cpp cannot drop the positions from %d on%s; clear the slot", length, engineLog.take())
+	}
+	e.lengths[slot] = length
+	return nil
 }
 
 // Clear implements engine.Engine.

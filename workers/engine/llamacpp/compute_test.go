@@ -24,6 +24,9 @@ func TestBadSpansAreRefused(t *testing.T) {
 		"251 to 252 do not continue":   {{Start: 251, Tokens: one}},
 		"249 to 250 do not continue":   {{Start: 249, Tokens: one}},
 		"past the context":             {{Start: 250, Tokens: fixtures.Prompt(1, 7)}},
+		"0 to 0 drafts, not 1":         {{Slot: 1, Tokens: one, Logits: true, Drafts: 1}},
+		"0 to 0 drafts, not -1":        {{Slot: 1, Tokens: one, Logits: true, Drafts: -1}},
+		"asks for no logits":           {{Slot: 1, Tokens: []int32{1, 2}, Drafts: 1}},
 		"twice":                        {{Slot: 1, Tokens: one}, {Slot: 1, Tokens: one}},
 		"holds 1 to 64 tokens, not 65": {{Slot: 1, Tokens: fixtures.Prompt(1, 65)}},
 	} {

@@ -20,7 +20,7 @@ type Config struct {
 	Slots   int
 	Batch   int
 	Threads int
-	KVType  string
+	KVType  string // f16, q8_0, or auto to have Open choose
 
 	// GPUs are places in Build.GPUs. Nil is all of them; empty is none.
 	GPUs         []int
@@ -32,8 +32,10 @@ type Config struct {
 	GPUShare, HostShare float64
 }
 
+const kvF16, kvQ8, kvAuto = "f16", "q8_0", "auto"
+
 var (
-	kvTypes = map[string]llama.GGMLType{"f16": llama.GGMLTypeF16, "q8_0": llama.GGMLTypeQ8_0}
+	kvTypes = map[string]llama.GGMLType{kvF16: llama.GGMLTypeF16, kvQ8: llama.GGMLTypeQ8_0}
 	// yzma has no name for the tensor mode.
 	splitModes = map[string]llama.SplitMode{"layer": llama.SplitModeLayer, "row": llama.SplitModeRow, "tensor": 3}
 )
@@ -48,13 +50,13 @@ const (
 
 // complete fills in the defaults that need no model, and checks the rest.
 func (c *Config) complete() error {
-	c.KVType, c.GPUSplitMode = cmp.Or(c.KVType, "f16"), cmp.Or(c.GPUSplitMode, "layer")
+	c.KVType, c.GPUSplitMode = cmp.Or(c.KVType, kvF16), cmp.Or(c.GPUSplitMode, "layer")
 	c.Threads, c.GPUShare, c.HostShare = cmp.Or(c.Threads, 1), cmp.Or(c.GPUShare, 1), cmp.Or(c.HostShare, 1)
 	_, knownType := kvTypes[c.KVType]
 	_, knownMode := splitModes[c.GPUSplitMode]
 	switch {
-	case !knownType:
-		return fmt.Errorf("the KV type must be f16 or q8_0, not %q", c.KVType)
+	case !knownType && c.KVType != kvAuto:
+		return fmt.Errorf("the KV type must be auto, f16 or q8_0, not %q", c.KVType)
 	case !knownMode:
 		return fmt.Errorf("the GPU split mode must be layer, row or tensor, not %q", c.GPUSplitMode)
 	case c.Slots < 0 || c.Slots > maxSlots:

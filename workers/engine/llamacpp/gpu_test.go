@@ -50,6 +50,31 @@ func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 	}
 }
 
+func TestGPUChoosesAKVTypeThatTakesTheCPUsKV(t *testing.T) {
+	first, both := []int{0}, []int{0, 1}
+	for name, c := range map[string]struct {
+		kind   fixtures.Kind
+		config Config
+		reason string
+	}{
+		"told":             {fixtures.Dense, Config{GPUs: first, KVType: kvQ8}, ""},
+		"one GPU":          {fixtures.Dense, Config{GPUs: first, KVType: kvAuto}, "a step at 256 tokens"},
+		"layers spill":     {fixtures.Dense, Config{GPUs: first, KVType: kvAuto, GPULayers: 2}, "a step at 256 tokens"},
+		"a sliding window": {fixtures.SlidingWindow, Config{GPUs: both, KVType: kvAuto}, "a step at 256 tokens"},
+		"a hybrid":         {fixtures.Hybrid, Config{GPUs: first, KVType: kvAuto}, "a step at 256 tokens"},
+		"split by tensor":  {fixtures.Dense, Config{GPUs: both, KVType: kvAuto, GPUSplitMode: "tensor"}, "cannot make a context"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c.config.Model, c.config.Context, c.config.Slots, c.config.Batch = fixtures.Tiny{Kind: c.kind, KVHeads: 2}.Write(t), 256, 2, 64
+			gpu, cpu := open(t, c.config), open(t, Config{Model: c.config.Model, Context: 256, Slots: 2})
+			fixtures.WantText(t, gpu.Info().KVTypeReason, c.reason)
+			fill(t, cpu, 0, fixtures.Prompt(1, 70))
+			handOverAs(t, cpu, gpu, formatOf(gpu))
+			wantClose(t, gpu.Info().KVTypeReason, step(t, gpu, 0, 5), step(t, cpu, 0, 5), acrossBackends)
+		})
+	}
+}
+
 func TestGPUSettingsThatCannotWorkAreRefused(t *testing.T) {
 	for want, c := range map[string]Config{
 		"has one KV head":     {GPUSplitMode: "tensor"},

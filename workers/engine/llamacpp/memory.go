@@ -26,7 +26,6 @@ var expertTensors = regexp.MustCompile(`\.ffn_(up|down|gate|gate_up)_(ch)?exps`)
 // budget judges shapes against the memory that this worker may take.
 type budget struct {
 	file        *gguf.File
-	kvType      parser.GGMLType
 	layers      int
 	expertBytes float64
 	gpuBytes    float64 // of all GPUs, when the first of them is full
@@ -37,7 +36,6 @@ type budget struct {
 func newBudget(c Config, file *gguf.File, gpus []GPU) (*budget, error) {
 	b := &budget{
 		file:   file,
-		kvType: parser.GGMLType(kvTypes[c.KVType]),
 		layers: int(file.Architecture().BlockCount) + 1,
 		gpus:   len(gpus),
 	}
@@ -74,6 +72,10 @@ func newBudget(c Config, file *gguf.File, gpus []GPU) (*budget, error) {
 type usage struct{ weights, kv, compute float64 }
 
 func (b *budget) estimate(s shape) (host, gpu usage) {
+	kvType := parser.GGMLTypeF16
+	if s.quantized {
+		kvType = parser.GGMLTypeQ8_0
+	}
 	devices := b.file.EstimateLLaMACppRun(
 		parser.WithFlashAttention(),
 		parser.WithLLaMACppOffloadLayers(uint64(s.gpuLayers)),
@@ -81,8 +83,8 @@ func (b *budget) estimate(s shape) (host, gpu usage) {
 		parser.WithParallelSize(int32(s.slots)),
 		parser.WithLLaMACppLogicalBatchSize(int32(s.batch)),
 		parser.WithLLaMACppPhysicalBatchSize(int32(s.batch)),
-		parser.WithLLaMACppCacheKeyType(b.kvType),
-		parser.WithLLaMACppCacheValueType(b.kvType),
+		parser.WithLLaMACppCacheKeyType(kvType),
+		parser.WithLLaMACppCacheValueType(kvType),
 	).Devices
 	sum := func(d parser.LLaMACppRunDeviceUsage) usage {
 		return usage{float64(d.Weight.Sum()), float64(d.KVCache.Sum()), float64(d.Computation.Sum())}

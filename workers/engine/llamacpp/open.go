@@ -2,6 +2,7 @@ package llamacpp
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/hybridgroup/yzma/pkg/llama"
 
+	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/gguf"
 	"github.com/baton/baton/workers/engine"
@@ -36,11 +38,7 @@ func Open(ctx context.Context, c Config) (*Engine, error) {
 	}
 	runtime.LockOSThread()
 	e := new(Engine)
-	if err = e.open(c, file); err == nil {
-		e.info.Fingerprint = fingerprint(identity, c.KVType)
-		err = e.warmUp(ctx)
-	}
-	if err != nil {
+	if err := e.open(ctx, c, file, identity); err != nil {
 		e.Close()
 		return nil, err
 	}
@@ -59,19 +57,26 @@ func configureOpenMP(c Config) error {
 	return os.Setenv("OMP_NUM_THREADS", strconv.Itoa(c.Threads))
 }
 
-func fingerprint(identity gguf.Identity, kvType string) *batonv1.Fingerprint {
+// nativeFormat is how a context of a KV type, made now, keeps its KV.
+func nativeFormat(kvType string) kvtransfer.Format {
 	unrotated, _ := strconv.Atoi(os.Getenv("LLAMA_ATTN_ROT_DISABLE"))
+	return kvtransfer.Format{Type: kvType, Rotated: kvType != kvF16 && unrotated == 0}
+}
+
+func (e *Engine) fingerprint(identity gguf.Identity, format kvtransfer.Format) *batonv1.Fingerprint {
 	return &batonv1.Fingerprint{
-		Weights:     identity.Weights,
-		Tokenizer:   identity.Tokenizer,
-		Rope:        identity.RoPE,
-		StateFormat: "llama.cpp/ggml-" + ggmlSeries + "x/unified/flash",
-		KvType:      kvType,
-		KvRotation:  kvType != "f16" && unrotated == 0,
+		Weights:       identity.Weights,
+		Tokenizer:     identity.Tokenizer,
+		Rope:          identity.RoPE,
+		StateFormat:   "llama.cpp/ggml-" + ggmlSeries + "x/unified/flash",
+		KvType:        format.Type,
+		KvRotation:    format.Rotated,
+		KvConvertible: e.converter.refusal == nil,
+		WholeState:    e.info.WholeState,
 	}
 }
 
-func (e *Engine) open(c Config, file *gguf.File) error {
+func (e *Engine) open(ctx context.Context, c Config, file *gguf.File, identity gguf.Identity) error {
 	if err := load(c.Library); err != nil {
 		return err
 	}
@@ -91,38 +96,46 @@ func (e *Engine) open(c Config, file *gguf.File) error {
 		return fmt.Errorf("%s has one KV head, which llama.cpp cannot split by tensor; use --gpu-split-mode layer", c.Model)
 	}
 	facts := modelFacts{layers: memory.layers, context: int(min(arch.MaximumContextLength, maxContext)), hasExperts: memory.expertBytes > 0}
-	s := size(c, facts, len(gpus) > 0, memory.gpusHold, memory.hostHolds(c.HostShare))
+	s := place(c, facts, len(gpus) > 0, memory.gpusHold)
 
 	if err := e.loadModel(c, file.Shards[0], gpus, s); err != nil {
 		return err
 	}
 	e.vocabulary = newVocabulary(e.model)
+	e.window = int(llama.ModelNSWA(e.model))
+	e.info = engine.Info{Name: "llamacpp", OnGPU: s.gpuLayers > 0, WholeState: e.recurrent() || e.window > 0}
+	e.converter = newConverter(arch, e.window > 0, e.recurrent())
+	c.KVType, e.info.KVTypeReason = e.settleKVType(ctx, c, min(s.cells, facts.context))
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+
+	s = grow(s, c, facts, len(gpus) > 0, memory.gpusHold, memory.hostHolds(c.HostShare))
 	// The estimate can be wrong, and another process can take memory meanwhile.
 	for err = e.createContext(c, s); err != nil; err = e.createContext(c, s) {
-		if c.Context > 0 || s.cells <= leastCells {
+		if !errors.Is(err, errNoContext) {
 			return err
+		}
+		if c.Context > 0 || s.cells <= leastCells {
+			return fmt.Errorf("%w; lower the context, slots or batch, or change the KV type", err)
 		}
 		s.cells = max(leastCells, s.cells*3/4)
 	}
-
-	recurrent := llama.ModelIsRecurrent(e.model) || llama.ModelIsHybrid(e.model)
-	e.scratch = llama.SeqId(s.slots)
-	e.lengths, e.window = make([]int, s.slots), int(llama.ModelNSWA(e.model))
 	// Only the CPU's f16 kernel has tiles, and recurrent layers would run padding as a batch of its own.
-	e.padShortChunks = s.gpuLayers < facts.layers && c.KVType == "f16" && !recurrent
-	e.info = engine.Info{
-		Name:       "llamacpp",
-		Placement:  describePlacement(c, gpus, s, facts),
-		OnGPU:      s.gpuLayers > 0,
-		WholeState: recurrent || e.window > 0,
-		Capacity: &batonv1.Capacity{
-			ContextTokens: int32(min(s.cells, facts.context)),
-			KvTokens:      int32(s.cells),
-			Slots:         int32(s.slots),
-			BatchTokens:   int32(s.batch),
-		},
+	if e.padShortChunks = s.gpuLayers < facts.layers && c.KVType == kvF16 && !e.recurrent(); e.padShortChunks {
+		e.info.LeastChunk = tileTokens
 	}
+	e.info.Placement = describePlacement(c, gpus, s, facts)
+	e.info.Capacity.ContextTokens = int32(min(s.cells, facts.context))
+	if err := e.warmUp(ctx, nativeFormat(c.KVType)); err != nil {
+		return err
+	}
+	e.info.Fingerprint = e.fingerprint(identity, nativeFormat(c.KVType))
 	return nil
+}
+
+func (e *Engine) recurrent() bool {
+	return llama.ModelIsRecurrent(e.model) || llama.ModelIsHybrid(e.model)
 }
 
 func (e *Engine) loadModel(c Config, path string, gpus []GPU, s shape) error {
@@ -165,6 +178,8 @@ func notGenerative(path string) error {
 	return fmt.Errorf("%s is not a decoder-only text model, the only kind that Baton serves", path)
 }
 
+var errNoContext = errors.New("llama.cpp cannot make a context")
+
 func (e *Engine) createContext(c Config, s shape) error {
 	params := llama.ContextDefaultParams()
 	params.NBatch = uint32(max(s.batch, s.slots+1))
@@ -179,8 +194,7 @@ func (e *Engine) createContext(c Config, s shape) error {
 
 	var err error
 	if e.context, err = llama.InitFromModel(e.model, params); err != nil {
-		return fmt.Errorf("llama.cpp cannot make a context of %d tokens%s; lower the context, slots or batch, or change the KV type",
-			s.cells, engineLog.take())
+		return fmt.Errorf("%w of %d tokens in %s%s", errNoContext, s.cells, c.KVType, engineLog.take())
 	}
 	if e.memory, _ = llama.GetMemory(e.context); e.memory == 0 {
 		_ = llama.Free(e.context)
@@ -189,7 +203,21 @@ func (e *Engine) createContext(c Config, s shape) error {
 	}
 	e.batchRoom, e.abort = int(params.NBatch), newAbortFlag(e.context, &e.pinned)
 	e.batch = llama.BatchInit(int32(e.batchRoom), 0, 1)
+	e.scratch, e.lengths = llama.SeqId(s.slots), make([]int, s.slots)
+	e.info.Capacity = &batonv1.Capacity{
+		ContextTokens: int32(s.cells),
+		KvTokens:      int32(s.cells),
+		Slots:         int32(s.slots),
+		BatchTokens:   int32(s.batch),
+	}
 	return nil
+}
+
+func (e *Engine) freeContext() {
+	if e.context != 0 {
+		_ = llama.BatchFree(e.batch)
+		_ = llama.Free(e.context)
+	}
 }
 
 func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
@@ -219,10 +247,7 @@ func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
 
 // Close frees the model. No other call may be under way.
 func (e *Engine) Close() {
-	if e.context != 0 {
-		_ = llama.BatchFree(e.batch)
-		_ = llama.Free(e.context)
-	}
+	e.freeContext()
 	if e.model != 0 {
 		_ = llama.ModelFree(e.model)
 	}

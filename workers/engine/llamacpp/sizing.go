@@ -16,6 +16,7 @@ const (
 type shape struct {
 	gpuLayers    int // the output counts as a layer
 	expertsOnCPU bool
+	quantized    bool // the KV
 	cells        int
 	slots        int
 	batch        int
@@ -42,17 +43,22 @@ func ceilings(prefill, onGPU bool) shape {
 	}
 }
 
-// size fills in what c leaves open. It keeps as much of the model on the GPUs as
-// leaves room for leastCells, spilling experts before layers, and gives the rest to KV.
-func size(c Config, model modelFacts, onGPU bool, gpusHold, hostHolds func(shape) bool) shape {
+func (s shape) withCells(cells int, c Config, ceiling shape) shape {
+	s.cells = cells
+	s.slots = cmp.Or(c.Slots, min(ceiling.slots, max(4, cells/cellsPerSlot)))
+	return s
+}
+
+// place returns the smallest shape that c allows. It keeps as much of the model on the
+// GPUs as leaves room for leastCells, spilling experts before layers.
+func place(c Config, model modelFacts, onGPU bool, gpusHold func(shape) bool) shape {
 	ceiling := ceilings(c.Prefill, onGPU)
-	withCells := func(s shape, cells int) shape {
-		s.cells = cells
-		s.slots = cmp.Or(c.Slots, min(ceiling.slots, max(4, cells/cellsPerSlot)))
-		return s
-	}
 	least := cmp.Or(c.Context, min(leastCells, cmp.Or(c.Slots, ceiling.slots)*model.context))
-	s := withCells(shape{expertsOnCPU: c.CPUMoE && model.hasExperts && onGPU, batch: cmp.Or(c.Batch, ceiling.batch)}, least)
+	s := shape{
+		expertsOnCPU: c.CPUMoE && model.hasExperts && onGPU,
+		quantized:    c.KVType == kvQ8,
+		batch:        cmp.Or(c.Batch, ceiling.batch),
+	}.withCells(least, c, ceiling)
 
 	switch {
 	case !onGPU:
@@ -69,14 +75,21 @@ func size(c Config, model modelFacts, onGPU bool, gpusHold, hostHolds func(shape
 			return !gpusHold(more)
 		})
 	}
+	return s
+}
+
+// grow gives the memory that a placed shape leaves to KV of c's type.
+func grow(s shape, c Config, model modelFacts, onGPU bool, gpusHold, hostHolds func(shape) bool) shape {
+	s.quantized = c.KVType == kvQ8
 	if c.Context > 0 {
 		return s
 	}
+	ceiling, least := ceilings(c.Prefill, onGPU), s.cells
 	most := min(max(ceiling.cells, model.context), cmp.Or(c.Slots, ceiling.slots)*model.context)
 	cellsAt := func(step int) int { return min(most, least+step*cellStep) }
 	steps := sort.Search((most-least+cellStep-1)/cellStep, func(step int) bool {
-		larger := withCells(s, cellsAt(step+1))
+		larger := s.withCells(cellsAt(step+1), c, ceiling)
 		return s.gpuLayers > 0 && !gpusHold(larger) || !hostHolds(larger)
 	})
-	return withCells(s, cellsAt(steps))
+	return s.withCells(cellsAt(steps), c, ceiling)
 }

@@ -39,20 +39,40 @@ func TestSizing(t *testing.T) {
 		"experts spill first":           {Config{}, sparse, gpuOf(33 * 28), plenty, shape{gpuLayers: 33, expertsOnCPU: true, cells: 8192, slots: 16, batch: 512}},
 		"layers as told":                {Config{GPULayers: 99}, dense, gpuOf(0), plenty, shape{gpuLayers: 33, cells: 4096, slots: 8, batch: 512}},
 	} {
-		if got := size(c.config, c.model, c.gpu != nil, c.gpu, c.host); got != c.want {
+		placed := place(c.config, c.model, c.gpu != nil, c.gpu)
+		if got := grow(placed, c.config, c.model, c.gpu != nil, c.gpu, c.host); got != c.want {
 			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
 		}
 	}
 }
 
+func TestKVSpaceFollowsTheChosenType(t *testing.T) {
+	model := modelFacts{layers: 33, context: 128 << 10}
+	// A layer takes as much as 8,192 cells of f16, or twice as many of q8_0.
+	gpu := func(s shape) bool {
+		if s.quantized {
+			s.cells /= 2
+		}
+		return s.gpuLayers*(8192+s.cells) <= 20*(8192+leastCells)
+	}
+	placed := place(Config{KVType: kvAuto}, model, true, gpu)
+	for kvType, cells := range map[string]int{kvF16: leastCells, kvQ8: 2 * leastCells} {
+		if got := grow(placed, Config{KVType: kvType}, model, true, gpu, func(shape) bool { return true }); got.cells != cells || got.gpuLayers != 20 {
+			t.Errorf("%s: got %+v, want %d cells and 20 layers", kvType, got, cells)
+		}
+	}
+}
+
 func TestEstimateOfKVMatchesTheEngine(t *testing.T) {
-	c := Config{Model: fixtures.Tiny{}.Write(t), KVType: "f16"}
-	b := fixtures.Must(newBudget(c, fixtures.Must(gguf.Open(c.Model)), nil))
-	const cells = 64 << 10
-	host, _ := b.estimate(shape{cells: cells, slots: 16, batch: 512})
-	// An exported block has a few bytes of its own for each cell.
-	exported := float64(open(t, c).Info().BlockBytes) * cells / tileTokens
-	if ratio := host.kv / exported; ratio < 0.95 || ratio > 1.05 {
-		t.Errorf("the estimate is %g bytes, and the engine's blocks add up to %g", host.kv, exported)
+	for kvType := range kvTypes {
+		c := Config{Model: fixtures.Tiny{}.Write(t), KVType: kvType}
+		b := fixtures.Must(newBudget(c, fixtures.Must(gguf.Open(c.Model)), nil))
+		const cells = 64 << 10
+		host, _ := b.estimate(shape{quantized: kvType == kvQ8, cells: cells, slots: 16, batch: 512})
+		// An exported block has a few bytes of its own for each cell.
+		exported := float64(open(t, c).Info().BlockBytes) * cells / tileTokens
+		if ratio := host.kv / exported; ratio < 0.95 || ratio > 1.05 {
+			t.Errorf("%s: the estimate is %g bytes, and the engine's blocks add up to %g", kvType, host.kv, exported)
+		}
 	}
 }

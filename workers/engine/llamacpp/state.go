@@ -80,7 +80,7 @@ func (e *Engine) restore(sequence llama.SeqId, start, end int, state []byte) err
 
 // warmUp takes a request's whole path, so that weights are paged in, kernels
 // are built, and a set-up that cannot move KV fails now.
-func (e *Engine) warmUp(ctx context.Context) error {
+func (e *Engine) warmUp(ctx context.Context, format kvtransfer.Format) error {
 	// llama.cpp aborts on a byte that a SentencePiece vocabulary lacks. Better now than in a request.
 	var everyByte []rune
 	for r := rune(0); r < 0x110000; r += max(1, r/64) {
@@ -107,5 +107,9 @@ func (e *Engine) warmUp(ctx context.Context) error {
 		return fmt.Errorf("warm up: %w", err)
 	}
 	e.info.BlockBytes = len(state)
+	// A model's metadata does not tell every way in which its state can be laid out.
+	if _, _, err := e.converter.parse(state, format); e.converter.refusal == nil {
+		e.converter.refusal = err
+	}
 	return nil
 }

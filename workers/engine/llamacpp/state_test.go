@@ -20,7 +20,7 @@ func TestWhichModelsMoveWhole(t *testing.T) {
 	for _, kind := range fixtures.Kinds() {
 		e := open(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t)})
 		want := kind != fixtures.Dense && kind != fixtures.Experts
-		if e.Info().WholeState != want {
+		if e.Info().WholeState != want || e.Info().Fingerprint.GetWholeState() != want {
 			t.Errorf("%s: WholeState is %t", kind, !want)
 		}
 		fill(t, e, 0, fixtures.Prompt(1, 100))

@@ -1,0 +1,227 @@
+package llamacpp
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+
+	parser "github.com/gpustack/gguf-parser-go"
+	"pgregory.net/rapid"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/fixtures"
+)
+
+var (
+	plainF16  = kvtransfer.Format{Type: kvF16}
+	plainQ8   = kvtransfer.Format{Type: kvQ8}
+	rotatedQ8 = kvtransfer.Format{Type: kvQ8, Rotated: true}
+	formats   = []kvtransfer.Format{plainF16, plainQ8, rotatedQ8}
+)
+
+// quantizing allows for q8_0 in a tiny model's sharp attention.
+const quantizing = 1.0
+
+func formatOf(e *Engine) kvtransfer.Format { return kvtransfer.FormatOf(e.Info().Fingerprint) }
+
+// handOverAs replaces to's first slot with from's, converted to each format in turn.
+func handOverAs(t testing.TB, from, to *Engine, path ...kvtransfer.Format) {
+	t.Helper()
+	to.Clear(0)
+	for _, block := range kvtransfer.Extents(nil, "", make([]int32, from.lengths[0]), from.Info().WholeState) {
+		state, err := from.Export(0, block.Start, block.End)
+		check(t, err)
+		format := formatOf(from)
+		for _, next := range path {
+			state, err = to.Convert(state, format, next)
+			check(t, err)
+			format = next
+		}
+		check(t, to.Import(0, block.Start, block.End, state))
+	}
+}
+
+func openAs(t *testing.T, model string, format kvtransfer.Format) *Engine {
+	t.Setenv("LLAMA_ATTN_ROT_DISABLE", map[bool]string{true: "0", false: "1"}[format.Rotated])
+	return open(t, Config{Model: model, KVType: format.Type, Context: 256, Slots: 1, Batch: 128})
+}
+
+func TestConvertedKVGivesTheSameLogits(t *testing.T) {
+	for _, tiny := range []fixtures.Tiny{
+		{Kind: fixtures.Dense, HeadSize: 64, KVHeads: 2},
+		{Kind: fixtures.Dense, HeadSize: 96},
+		{Kind: fixtures.Dense, HeadSize: 128, KVHeads: 2},
+		{Kind: fixtures.Dense, HeadSize: 192},
+		{Kind: fixtures.Dense, HeadSize: 256},
+		{Kind: fixtures.Experts, HeadSize: 64},
+		{Kind: fixtures.SlidingWindow, HeadSize: 64},
+		{Kind: fixtures.Hybrid, HeadSize: 64},
+	} {
+		t.Run(fmt.Sprint(tiny.Kind, "/", tiny.HeadSize), func(t *testing.T) {
+			model := tiny.Write(t)
+			var receivers []*Engine
+			for _, format := range formats {
+				receivers = append(receivers, openAs(t, model, format))
+			}
+			for _, format := range formats {
+				from := openAs(t, model, format)
+				fill(t, from, 0, fixtures.Prompt(1, 110))
+				for _, to := range receivers {
+					handOverAs(t, from, to, formatOf(to))
+				}
+				want := step(t, from, 0, 7)
+				for _, to := range receivers {
+					wantClose(t, fmt.Sprint(format, " to ", formatOf(to)), step(t, to, 0, 7), want, quantizing)
+				}
+			}
+
+			// The control: llama.cpp takes unrotated KV without complaint.
+			from, to := receivers[0], receivers[2]
+			handOverAs(t, from, to, plainQ8)
+			off := distance(step(t, to, 0, 7), step(t, from, 0, 7))
+			if rotates := tiny.HeadSize%leastRotation == 0; rotates != (off > 2*quantizing) {
+				t.Errorf("leaving out the rotation moved the logits by %g", off)
+			}
+		})
+	}
+}
+
+func TestWhichModelsAreNotConvertible(t *testing.T) {
+	for want, tiny := range map[string]fixtures.Tiny{"no attention heads": {Kind: fixtures.Recurrent}, "no multiple of 32": {HeadSize: 80}} {
+		e := open(t, Config{Model: tiny.Write(t), KVType: kvAuto, Context: 64})
+		if f := e.Info().Fingerprint; f.GetKvConvertible() || f.GetKvType() != kvF16 {
+			t.Errorf("%s: the fingerprint is %v", want, f)
+		}
+		fixtures.WantText(t, e.Info().KVTypeReason, want)
+		fill(t, e, 0, fixtures.Prompt(1, 2))
+		_, err := e.Convert(fixtures.Must(e.Export(0, 0, 2)), plainF16, rotatedQ8)
+		fixtures.WantError(t, err, want)
+	}
+	for want, arch := range map[string]parser.GGUFArchitecture{
+		"latent attention":    {AttentionKeyLength: 576, AttentionValueLength: 512, AttentionKeyValueLORARank: 512},
+		"differ in head size": {AttentionKeyLength: 512, AttentionValueLength: 512, AttentionKeyLengthSWA: 256},
+	} {
+		fixtures.WantError(t, newConverter(arch, false, false).refusal, want)
+	}
+}
+
+func TestAWrongRotationIsFoundOut(t *testing.T) {
+	for name, spoil := range map[string]func(*converter){
+		"a narrower K":   func(c *converter) { c.key.rotation = 64 },
+		"a wider V":      func(c *converter) { c.value.rotation = 128 },
+		"an unrotated V": func(c *converter) { c.value.rotation = 0 },
+	} {
+		for _, kvType := range []string{kvQ8, kvAuto} {
+			c := Config{Model: fixtures.Tiny{HeadSize: 128}.Write(t), KVType: kvType, Context: 64, Threads: 1}
+			e := open(t, c)
+			check(t, e.converter.refusal)
+			spoil(&e.converter)
+			if settled, _ := e.settleKVType(t.Context(), c, 64); kvType == kvAuto && settled != kvF16 {
+				t.Errorf("%s: auto chose %s", name, settled)
+			}
+			fixtures.WantError(t, e.converter.refusal, "does not know")
+		}
+	}
+}
+
+func sample(t testing.TB, kind fixtures.Kind) (*Engine, []byte) {
+	e := open(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Context: 64, Slots: 1})
+	fill(t, e, 0, fixtures.Prompt(1, 2))
+	return e, fixtures.Must(e.Export(0, 0, 2))
+}
+
+func TestConvertRefusesBadArguments(t *testing.T) {
+	e, state := sample(t, fixtures.Dense)
+	for _, c := range []struct {
+		want     string
+		state    []byte
+		from, to kvtransfer.Format
+	}{
+		{"not laid out", nil, plainF16, plainQ8},
+		{"not laid out", state[:len(state)-1], plainF16, plainF16},
+		{"not laid out", slices.Concat(state, []byte{0}), plainF16, plainQ8},
+		{"not in q8_0", state, plainQ8, plainF16},
+		{"q4_0", state, kvtransfer.Format{Type: "q4_0"}, plainF16},
+		{"Rotated:true", state, plainF16, kvtransfer.Format{Type: kvF16, Rotated: true}},
+	} {
+		_, err := e.Convert(c.state, c.from, c.to)
+		fixtures.WantError(t, err, c.want)
+	}
+}
+
+func TestConvertRunsBesideTheEngineAndCopies(t *testing.T) {
+	e, state := sample(t, fixtures.Dense)
+	original := slices.Clone(state)
+	var converting sync.WaitGroup
+	for _, to := range slices.Repeat(formats, 2) {
+		want := fixtures.Must(e.Convert(state, plainF16, to))
+		converting.Go(func() {
+			got, err := e.Convert(state, plainF16, to)
+			if err != nil || !bytes.Equal(got, want) {
+				t.Errorf("converting to %v gave other bytes, or %v", to, err)
+			}
+			clear(got)
+		})
+	}
+	step(t, e, 0, 1)
+	converting.Wait()
+	if !bytes.Equal(state, original) {
+		t.Error("the source changed")
+	}
+}
+
+// survivesConversion holds that whatever converts at all converts back to its own size.
+func survivesConversion(e *Engine, state []byte, from, to kvtransfer.Format) bool {
+	there, refused := e.Convert(state, from, to)
+	back, err := e.Convert(there, to, from)
+	return refused != nil || err == nil && len(back) == len(state)
+}
+
+func TestConvertTakesAnyBytes(t *testing.T) {
+	for _, kind := range []fixtures.Kind{fixtures.Dense, fixtures.SlidingWindow, fixtures.Hybrid} {
+		e, state := sample(t, kind)
+		fixtures.Property(t, func(t *rapid.T) {
+			from, to := rapid.SampledFrom(formats).Draw(t, "from"), rapid.SampledFrom(formats).Draw(t, "to")
+			changed := fixtures.Must(e.Convert(state, plainF16, from))
+			for range rapid.IntRange(1, 3).Draw(t, "changes") {
+				changed[rapid.IntRange(0, len(changed)-1).Draw(t, "at")] = rapid.Byte().Draw(t, "byte")
+			}
+			if rapid.Bool().Draw(t, "cut") {
+				changed = changed[:rapid.IntRange(0, len(changed)).Draw(t, "length")]
+			}
+			if !survivesConversion(e, changed, from, to) {
+				t.Fatal("the state converted, but not back")
+			}
+		})
+	}
+}
+
+func FuzzConvert(f *testing.F) {
+	e, state := sample(f, fixtures.SlidingWindow)
+	for i, format := range formats {
+		f.Add(fixtures.Must(e.Convert(state, plainF16, format)), uint8(i), uint8(i+1))
+	}
+	f.Fuzz(func(t *testing.T, state []byte, from, to uint8) {
+		if !survivesConversion(e, state, formats[int(from)%len(formats)], formats[int(to)%len(formats)]) {
+			t.Fatal("the state converted, but not back")
+		}
+	})
+}
+
+// BenchmarkConvert converts a block of the default model. Its speeds count the bytes of f16.
+func BenchmarkConvert(b *testing.B) {
+	e := open(b, Config{Model: fixtures.DefaultModel(b, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 256, Slots: 1})
+	fill(b, e, 0, prose(b, e, kvtransfer.BlockTokens))
+	block := fixtures.Must(e.Export(0, 0, kvtransfer.BlockTokens))
+	for _, ends := range [][2]kvtransfer.Format{{plainF16, rotatedQ8}, {rotatedQ8, plainF16}, {plainF16, plainQ8}, {plainQ8, plainF16}} {
+		state := fixtures.Must(e.Convert(block, plainF16, ends[0]))
+		b.Run(fmt.Sprint(ends), func(b *testing.B) {
+			b.SetBytes(int64(len(block)))
+			for b.Loop() {
+				fixtures.Must(e.Convert(state, ends[0], ends[1]))
+			}
+		})
+	}
+}

@@ -1,0 +1,133 @@
+package llamacpp
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers/engine"
+)
+
+// drafted continues a slot with one certain token and the rest as drafts.
+func drafted(e *Engine, slot int, tokens []int32) engine.Span {
+	return engine.Span{Slot: slot, Start: e.lengths[slot], Tokens: tokens, Logits: true, Drafts: len(tokens) - 1}
+}
+
+// steps runs tokens one at a time in the first slot.
+func steps(t testing.TB, e *Engine, tokens []int32) (logits []float32) {
+	t.Helper()
+	for _, token := range tokens {
+		logits = append(logits, step(t, e, 0, token)...)
+	}
+	return logits
+}
+
+func TestDraftsGiveTheLogitsOfSingleSteps(t *testing.T) {
+	forEachKind(t, func(t *testing.T, c Config) {
+		together, alone := open(t, c), open(t, c)
+		// Out of the slots' order and of unequal lengths, which llama.cpp sorts and splits. They fill the batch.
+		spans := []engine.Span{{Slot: 2, Drafts: 4}, {Slot: 0, Drafts: 0}, {Slot: 3, Drafts: 2}, {Slot: 1, Drafts: 101}}
+		for i, length := range []int{5, 1, 20, 102} {
+			spans[i].Tokens, spans[i].Logits = fixtures.Prompt(i, length), true
+		}
+		for i, logits := range fixtures.Must(together.Compute(t.Context(), spans)) {
+			span := spans[i]
+			if len(logits) != (span.Drafts+1)*fixtures.VocabularySize {
+				t.Fatalf("%d drafts gave %d logits", span.Drafts, len(logits))
+			}
+			want := steps(t, alone, span.Tokens)
+			wantClose(t, fmt.Sprint("slot ", span.Slot), logits, want[len(want)-len(logits):], rounding)
+			alone.Clear(0)
+		}
+	})
+}
+
+func TestOnlyChunksArePadded(t *testing.T) {
+	model := fixtures.Tiny{}.Write(t)
+	for kvType, leastChunk := range map[string]int{kvF16: tileTokens, kvQ8: 0} {
+		e := open(t, Config{Model: model, KVType: kvType, Context: 256})
+		if e.Info().LeastChunk != leastChunk {
+			t.Errorf("%s: the least chunk is %d", kvType, e.Info().LeastChunk)
+		}
+		for drafts, want := range map[int]int{9: 10, 8: max(10, leastChunk)} {
+			span := drafted(e, 0, fixtures.Prompt(1, 10))
+			span.Drafts = drafts
+			fixtures.Must(e.Compute(t.Context(), []engine.Span{span}))
+			if ran := int(e.batch.NTokens); ran != want {
+				t.Errorf("%s: 10 tokens with %d drafts ran as %d", kvType, drafts, ran)
+			}
+		}
+	}
+}
+
+func TestTruncateForgetsRejectedDrafts(t *testing.T) {
+	forEachKind(t, func(t *testing.T, c Config) {
+		e, untouched := open(t, c), open(t, c)
+		prompt := fixtures.Prompt(1, 70)
+		fill(t, e, 0, prompt)
+		if e.Info().WholeState {
+			fixtures.WantError(t, e.Truncate(0, 60), "only in one piece")
+			return
+		}
+		fixtures.WantError(t, e.Truncate(4, 0), "no slot 4")
+		fixtures.WantError(t, e.Truncate(0, -1), "cut to -1")
+		fixtures.WantError(t, e.Truncate(0, 71), "cut to 71")
+		check(t, e.Truncate(0, 70))
+
+		fixtures.Must(e.Compute(t.Context(), []engine.Span{drafted(e, 0, fixtures.Prompt(2, 30))}))
+		check(t, e.Truncate(0, 72))
+		fill(t, untouched, 0, slices.Concat(prompt, fixtures.Prompt(2, 2)))
+		if got, want := fixtures.Must(e.Export(0, 64, 72)), fixtures.Must(untouched.Export(0, 64, 72)); len(got) != len(want) {
+			t.Errorf("the last block takes %d bytes, not %d", len(got), len(want))
+		}
+		later := fixtures.Prompt(3, 30)
+		wantClose(t, "after the cut", steps(t, e, later), steps(t, untouched, later), rounding)
+
+		check(t, e.Truncate(0, 0))
+		wantClose(t, "after cutting all", step(t, e, 0, 1), step(t, untouched, 1, 1), rounding)
+	})
+}
+
+// BenchmarkDrafts compares, on the default model, one batch that checks drafts with as many single steps.
+func BenchmarkDrafts(b *testing.B) {
+	for _, threads := range []int{1, 2} {
+		for _, kvType := range []string{kvF16, kvQ8} {
+			b.Run(fmt.Sprintf("threads=%d/%s", threads, kvType), func(b *testing.B) {
+				e := open(b, Config{Model: fixtures.DefaultModel(b, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 2048, Slots: 1, Threads: threads, KVType: kvType})
+				text := prose(b, e, 1024)
+				for _, cached := range []int{128, 1000} {
+					fill(b, e, 0, text[e.lengths[0]:cached])
+					for length := 2; length <= 9; length++ {
+						b.Run(fmt.Sprintf("cached=%d/tokens=%d", cached, length), func(b *testing.B) { benchmarkDrafts(b, e, text[cached:][:length]) })
+					}
+				}
+			})
+		}
+	}
+}
+
+func benchmarkDrafts(b *testing.B, e *Engine, tokens []int32) {
+	cached := e.lengths[0]
+	want := steps(b, e, tokens)
+	check(b, e.Truncate(0, cached))
+	run := func(tokens []int32) ([]float32, time.Duration) {
+		start := time.Now()
+		logits := fixtures.Must(e.Compute(b.Context(), []engine.Span{drafted(e, 0, tokens)}))
+		took := time.Since(start)
+		check(b, e.Truncate(0, cached))
+		return logits[0], took
+	}
+	var single, batch []time.Duration
+	var off float64
+	for b.Loop() {
+		_, one := run(tokens[:1])
+		got, all := run(tokens)
+		single, batch, off = append(single, one), append(batch, all), distance(got, want)
+	}
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(slices.Min(single).Seconds()*1000, "ms/step")
+	b.ReportMetric(float64(slices.Min(batch))/float64(slices.Min(single)), "steps/batch")
+	b.ReportMetric(off, "logit-error")
+}

@@ -1,0 +1,103 @@
+package llamacpp
+
+import (
+	"math"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/fixtures"
+)
+
+// prose returns tokens of English that the model cannot know by heart, as it may a licence.
+func prose(t testing.TB, e *Engine, count int) []int32 {
+	t.Helper()
+	var words []string
+	for _, path := range []string{"cmd/baton/internal/demo/story.txt", "docs/architecture.md"} {
+		inCode := false
+		for line := range strings.Lines(string(fixtures.Must(os.ReadFile("../../../" + path)))) {
+			if strings.HasPrefix(line, "```") {
+				inCode = !inCode
+			} else if !inCode && !strings.ContainsAny(line[:1], "|#") {
+				words = append(words, strings.Fields(line)...)
+			}
+		}
+	}
+	tokens := e.Vocabulary().Tokenize(strings.Join(words, " "))
+	if len(tokens) < count {
+		t.Fatalf("the text has %d tokens, not %d", len(tokens), count)
+	}
+	return tokens[:count]
+}
+
+func logSoftmax(logits []float32) []float64 {
+	top, sum := float64(slices.Max(logits)), 0.0
+	for _, logit := range logits {
+		sum += math.Exp(float64(logit) - top)
+	}
+	logs, offset := make([]float64, len(logits)), top+math.Log(sum)
+	for i, logit := range logits {
+		logs[i] = float64(logit) - offset
+	}
+	return logs
+}
+
+// reportQuality compares the logits that predict each of the next tokens with a reference's.
+func reportQuality(b *testing.B, logits, reference []float32, next []int32) {
+	size, count := len(logits)/len(next), float64(len(next))
+	var divergence, agreed, surprise float64
+	for i, token := range next {
+		got, want := logSoftmax(logits[i*size:][:size]), logSoftmax(reference[i*size:][:size])
+		for j := range want {
+			divergence += math.Exp(want[j]) * (want[j] - got[j])
+		}
+		if got[slices.Index(want, slices.Max(want))] == slices.Max(got) {
+			agreed++
+		}
+		surprise -= got[token]
+	}
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(divergence/count, "nats-KL")
+	b.ReportMetric(100*agreed/count, "%-top-1")
+	b.ReportMetric(math.Exp(surprise/count), "perplexity")
+}
+
+// BenchmarkQuality shows what each use of q8_0 KV costs the default model, against f16
+// throughout. A text's own tokens are fed in one at a time after its start. Run it with -benchtime 1x.
+func BenchmarkQuality(b *testing.B) {
+	const prompt, scored = 512, 320
+	start := func(kvType string) *Engine {
+		return open(b, Config{Model: fixtures.DefaultModel(b, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 1024, Slots: 1, KVType: kvType})
+	}
+	prefill, f16, q8 := start(kvF16), start(kvF16), start(kvQ8)
+	text := prose(b, prefill, prompt+scored+1)
+	fed, next := text[prompt:prompt+scored], text[prompt+1:]
+	fill(b, prefill, 0, text[:prompt])
+	handOverAs(b, prefill, f16)
+	reference := steps(b, f16, fed)
+
+	b.Run("f16", func(b *testing.B) { reportQuality(b, reference, reference, next) })
+	for _, c := range []struct {
+		name   string
+		decode *Engine
+		path   []kvtransfer.Format // without one, decode computes the prompt itself
+	}{
+		{name: "q8_0", decode: q8},
+		{name: "f16-prefill-q8_0-decode", decode: q8, path: []kvtransfer.Format{rotatedQ8}},
+		{name: "q8_0-on-the-wire", decode: f16, path: []kvtransfer.Format{rotatedQ8, plainF16}},
+		{name: "f16-in-other-chunks", decode: f16},
+	} {
+		b.Run(c.name, func(b *testing.B) {
+			if c.decode.Clear(0); c.path != nil {
+				handOverAs(b, prefill, c.decode, c.path...)
+			} else {
+				for chunk := range slices.Chunk(text[:prompt], 100) {
+					fill(b, c.decode, 0, chunk)
+				}
+			}
+			reportQuality(b, steps(b, c.decode, fed), reference, next)
+		})
+	}
+}
