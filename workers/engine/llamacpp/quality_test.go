@@ -82,18 +82,20 @@ func BenchmarkQuality(b *testing.B) {
 	for _, c := range []struct {
 		name   string
 		decode *Engine
-		path   []kvtransfer.Format // without one, decode computes the prompt itself
+		path   []kvtransfer.Format // of the prompt's KV from prefill
+		chunk  int                 // if decode computes the prompt itself
 	}{
-		{name: "q8_0", decode: q8},
+		{name: "q8_0", decode: q8, chunk: prompt},
 		{name: "f16-prefill-q8_0-decode", decode: q8, path: []kvtransfer.Format{rotatedQ8}},
 		{name: "q8_0-on-the-wire", decode: f16, path: []kvtransfer.Format{rotatedQ8, plainF16}},
-		{name: "f16-in-other-chunks", decode: f16},
+		// The noise floor. On a CPU, chunks of a tile or more all give the same bits.
+		{name: "f16-in-short-chunks", decode: f16, chunk: leastPadded - 1},
 	} {
 		b.Run(c.name, func(b *testing.B) {
-			if c.decode.Clear(0); c.path != nil {
+			if c.decode.Clear(0); c.chunk == 0 {
 				handOverAs(b, prefill, c.decode, c.path...)
 			} else {
-				for chunk := range slices.Chunk(text[:prompt], 100) {
+				for chunk := range slices.Chunk(text[:prompt], c.chunk) {
 					fill(b, c.decode, 0, chunk)
 				}
 			}
