@@ -18,6 +18,8 @@ type (
 	Key = keys.Key
 	// Limits hold for one key on one gateway. Zero is no limit.
 	Limits = keys.Limits
+	// Sharing says which requests may use each other's cached prefixes: "tenant" (the default), "shared" or "off".
+	Sharing = relay.Sharing
 )
 
 // EveryModel stands for any model in Fallback.For.
@@ -37,7 +39,12 @@ type Fallback struct {
 type Config struct {
 	HTTP, GRPC net.Listener
 	NATS       string
+	Router     policy.Router
 	Split      policy.Split
+	Sharing    Sharing
+	Objectives policy.Objectives
+	// DefaultClass is for a request that names none, under a key that names none. By default it is interactive.
+	DefaultClass policy.Class
 
 	// Without Keys everyone is let in, and OpenLimits hold for all together.
 	Keys       []Key
@@ -54,6 +61,7 @@ type Config struct {
 	Workers int
 
 	// StallLimit is the longest wait for a request's next token, and ColdStartLimit for its model to load.
+	// A StallLimit of 0 grows with the predicted wait.
 	StallLimit, ColdStartLimit time.Duration
 	// KeepAlive is the longest silence of a stream; 0 is no limit.
 	KeepAlive time.Duration

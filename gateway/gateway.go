@@ -4,6 +4,7 @@ package gateway
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"math"
@@ -51,7 +52,7 @@ func New(c Config) *Gateway {
 	c.Patience = c.Patience.orDefault()
 	g := &Gateway{config: c, health: health.NewServer(), firstReady: make(chan struct{})}
 	g.markReady = sync.OnceFunc(func() { close(g.firstReady) })
-	g.fleet = fleet.New(c.Log, c.Expected, g.judgeReadiness)
+	g.fleet = fleet.New(fleet.Config{Log: c.Log, Expected: c.Expected, Split: c.Split, Objectives: c.Objectives, Changed: g.judgeReadiness})
 	g.judgeReadiness(nil)
 	return g
 }
@@ -87,7 +88,8 @@ func (g *Gateway) Serve(ctx context.Context) error {
 		return err
 	}
 	defer b.Close()
-	if err := b.WatchPresence(g.fleet.See); err != nil {
+	incarnation := rand.Text()
+	if err := g.watch(b, incarnation); err != nil {
 		return fmt.Errorf("subscribe to presence: %w", err)
 	}
 	workers := rpc.NewPool()
@@ -115,7 +117,8 @@ func (g *Gateway) Serve(ctx context.Context) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	r := relay.New(ctx, relay.Config{
-		Fleet: g.fleet, Bus: b, Workers: workers, Keys: keys.NewRing(c.Keys, c.OpenLimits), Split: c.Split,
+		Fleet: g.fleet, Bus: b, Workers: workers, Keys: keys.NewRing(c.Keys, c.OpenLimits),
+		Router: c.Router, Split: c.Split, Objectives: c.Objectives, DefaultClass: c.DefaultClass, Sharing: c.Sharing,
 		Aliases: c.Aliases, Fallbacks: fallbacks, StallLimit: c.StallLimit, ColdStartLimit: c.ColdStartLimit, KeepAlive: c.KeepAlive,
 	})
 	grpcServer, httpServer := newGRPCServer(r, c.Patience, g.health), newHTTPServer(c, r, rest, g.ready.Load)
@@ -131,10 +134,39 @@ func (g *Gateway) Serve(ctx context.Context) error {
 	serve(grpcServer.Serve, c.GRPC)
 	serve(grpcServer.Serve, inMemory)
 
-	g.fleet.Expire(ctx, b.Connected)
+	g.beat(ctx, b, incarnation)
 	g.health.Shutdown()
 	stop(context.WithoutCancel(ctx), httpServer, grpcServer)
 	return group.Wait()
+}
+
+func (g *Gateway) watch(b *bus.Bus, incarnation string) error {
+	return errors.Join(b.WatchGateways(func(other string) {
+		if other != incarnation {
+			g.fleet.SeeRival(other)
+		}
+	}), b.WatchPresence(func(presence *batonv1.Presence) {
+		if g.fleet.See(presence) {
+			b.AskSnapshot(presence.GetWorker().GetIncarnation())
+		}
+	}))
+}
+
+// beat lasts until ctx is done. Silence counts only while heartbeats could arrive.
+func (g *Gateway) beat(ctx context.Context, b *bus.Bus, incarnation string) {
+	beats := time.NewTicker(bus.Heartbeat)
+	defer beats.Stop()
+	for {
+		b.AnnounceGateway(incarnation)
+		select {
+		case <-ctx.Done():
+			return
+		case <-beats.C:
+		}
+		if b.Connected() {
+			g.fleet.Beat()
+		}
+	}
 }
 
 func stop(ctx context.Context, httpServer *http.Server, grpcServer *grpc.Server) {

@@ -143,3 +143,7 @@ func (s inference) ListModels(ctx context.Context, _ *batonv1.ListModelsRequest)
 func (s inference) ListWorkers(ctx context.Context, _ *batonv1.ListWorkersRequest) (*batonv1.ListWorkersResponse, error) {
 	return &batonv1.ListWorkersResponse{Workers: s.relay.Fleet.Workers()}, begin(ctx).end(nil)
 }
+
+func (s inference) GetStatus(ctx context.Context, _ *batonv1.GetStatusRequest) (*batonv1.FleetStatus, error) {
+	return &batonv1.FleetStatus{Workers: s.relay.Fleet.Workers(), Replicas: s.relay.Fleet.Replicas()}, begin(ctx).end(nil)
+}

@@ -23,6 +23,7 @@ func newHTTPServer(c Config, r *relay.Relay, rest *rest, ready func() bool) *htt
 	mux := http.NewServeMux()
 	mux.Handle("/v1/", g.wrap(openai.Handler(r), openai.Fail))
 	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
+	mux.Handle("GET /metrics", g.wrap(newMetricsHandler(r.Fleet), rest.fail))
 	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = io.WriteString(timedWriter{w, c.Patience.Write}, openapi.Document)

@@ -7,19 +7,23 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// Compatible returns an error that names the first field in which two workers differ.
-func Compatible(prefill, decode *batonv1.Fingerprint) error {
-	for _, field := range []struct{ name, prefill, decode string }{
-		{"weights", prefill.GetWeights(), decode.GetWeights()},
-		{"tokenizer", prefill.GetTokenizer(), decode.GetTokenizer()},
-		{"rope", prefill.GetRope(), decode.GetRope()},
-		{"state_format", prefill.GetStateFormat(), decode.GetStateFormat()},
-		{"kv_type", prefill.GetKvType(), decode.GetKvType()},
-		{"kv_rotation", strconv.FormatBool(prefill.GetKvRotation()), strconv.FormatBool(decode.GetKvRotation())},
-	} {
-		if field.prefill != field.decode {
-			return fmt.Errorf("the workers differ in %s (prefill %s, decode %s); give both the same model, engine and KV type",
-				field.name, field.prefill, field.decode)
+// Compatible returns an error that names the first field in which two workers differ, unless they can convert it.
+func Compatible(sender, receiver *batonv1.Fingerprint) error {
+	type field struct{ name, sender, receiver string }
+	fields := []field{
+		{"weights", sender.GetWeights(), receiver.GetWeights()},
+		{"tokenizer", sender.GetTokenizer(), receiver.GetTokenizer()},
+		{"rope", sender.GetRope(), receiver.GetRope()},
+		{"state_format", sender.GetStateFormat(), receiver.GetStateFormat()},
+	}
+	if FormatOf(sender) != FormatOf(receiver) && (!sender.GetKvConvertible() || !receiver.GetKvConvertible()) {
+		fields = append(fields,
+			field{"kv_type", sender.GetKvType(), receiver.GetKvType()},
+			field{"kv_rotation", strconv.FormatBool(sender.GetKvRotation()), strconv.FormatBool(receiver.GetKvRotation())})
+	}
+	for _, f := range fields {
+		if f.sender != f.receiver {
+			return fmt.Errorf("the workers differ in %s (prefill %s, decode %s); give both the same model, engine and KV type", f.name, f.sender, f.receiver)
 		}
 	}
 	return nil
@@ -33,3 +37,36 @@ type Format struct {
 
 // FormatOf returns the format that an engine exports and imports.
 func FormatOf(f *batonv1.Fingerprint) Format { return Format{f.GetKvType(), f.GetKvRotation()} }
+
+// Model is what both ends of a transfer know of their engine.
+type Model struct {
+	Fingerprint *batonv1.Fingerprint
+	// BlockBytes bounds the size of each BlockTokens tokens' KV.
+	BlockBytes int
+	// Convert is the engine's.
+	Convert func(state []byte, from, to Format) ([]byte, error)
+}
+
+// wireFormat is the smaller of the two ends' formats, so that nothing is lost that the receiver would keep.
+func (m Model) wireFormat(receiver *batonv1.Fingerprint, quantized bool) Format {
+	own, theirs := FormatOf(m.Fingerprint), FormatOf(receiver)
+	switch {
+	case own.Type != "f16" || !m.Fingerprint.GetKvConvertible() || !receiver.GetKvConvertible():
+		return own
+	case theirs == own && quantized:
+		return Format{"q8_0", true}
+	default:
+		return theirs
+	}
+}
+
+func (m Model) convert(b Block, from, to Format) (_ Block, err error) {
+	if from == to {
+		return b, nil
+	}
+	if b.Data, err = m.Convert(b.Data, from, to); err != nil {
+		return b, fmt.Errorf("convert the block at position %d from %s to %s: %w", b.Start, from.Type, to.Type, err)
+	}
+	b.checksum = checksum(b.Data)
+	return b, nil
+}

@@ -15,7 +15,7 @@ var (
 )
 
 // Lease is one job's claim on the store. It ends when its blocks are pulled, when
-// its puller leaves, or when nobody takes what it offers for the server's time to live.
+// its puller leaves, or when nobody takes what it offers for its time to live.
 type Lease struct {
 	ctx    context.Context
 	end    context.CancelCauseFunc
@@ -26,9 +26,11 @@ type Lease struct {
 	accept func([]int32) error
 	expiry *time.Timer
 
+	timeToLive time.Duration
+
 	mu      sync.Mutex
 	claimed time.Time
-	tokens  []int32
+	chain   Chain
 	extents []Extent
 	offered int
 }
@@ -50,11 +52,11 @@ func (l *Lease) withdraw(cause error) {
 	l.end(cause)
 }
 
-// Tokens is nil until the tokens have arrived.
-func (l *Lease) Tokens() []int32 {
+// Chain has no tokens until they have arrived.
+func (l *Lease) Chain() Chain {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.tokens
+	return l.chain
 }
 
 func (l *Lease) setTokens(tokens []int32) error {
@@ -64,8 +66,8 @@ func (l *Lease) setTokens(tokens []int32) error {
 	if err := l.accept(tokens); err != nil {
 		return err
 	}
-	l.tokens = tokens
-	l.extents = Extents(l.server.model.Fingerprint, "", tokens, l.server.model.WholeState)
+	l.chain = NewChain(l.server.model.Fingerprint, l.queue.hold.plan.GetSalt(), tokens)
+	l.extents = l.chain.Blocks(0, len(tokens))
 	return nil
 }
 
@@ -76,7 +78,7 @@ func (l *Lease) claim(tokens []int32) (blocks int, err error) {
 	if !l.claimed.IsZero() {
 		return 0, errors.New("the lease already has a puller")
 	}
-	if l.tokens == nil {
+	if l.extents == nil {
 		if err := l.setTokens(tokens); err != nil {
 			return 0, err
 		}
@@ -115,10 +117,14 @@ func (l *Lease) HasRoom() bool {
 }
 
 // Offer hands the block that Next named to the puller.
-func (l *Lease) Offer(b Block) {
+func (l *Lease) Offer(data []byte, progress Progress) {
 	l.mu.Lock()
+	b := Block{Extent: l.extents[l.offered], Data: data, Progress: progress}
 	l.offered++
 	l.mu.Unlock()
-	b.checksum = checksum(b.Data)
+	b.checksum = l.server.store.checksumOf(b)
 	l.queue.push(b, 0)
 }
+
+// Hold is the job's use of the store. It is closed when the lease ends.
+func (l *Lease) Hold() *Hold { return l.queue.hold }

@@ -14,72 +14,109 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// Pull streams the blocks of tokens from the lease's worker into a queue, and
-// returns once the last is there. A block enters only after it has been verified.
-func Pull(ctx context.Context, peer grpc.ClientConnInterface, lease *batonv1.Lease, model Model, tokens []int32, into *Queue) error {
+// Puller streams blocks from other workers into a queue. A block enters only after it has been verified.
+type Puller struct {
+	Model
+	// Quantized asks for q8_0 on the wire, even if both ends compute in f16.
+	Quantized bool
+}
+
+// Pull claims a lease on a chain's blocks, and returns once all that end after held are there.
+func (p Puller) Pull(ctx context.Context, peer grpc.ClientConnInterface, lease *batonv1.Lease, chain Chain, held int, into *Queue) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	request := &batonv1.PullRequest{Job: lease.GetJob(), Fingerprint: model.Fingerprint}
+	request := &batonv1.PullRequest{Job: lease.GetJob(), Fingerprint: p.Fingerprint, HeldTokens: int32(held), Quantized: p.Quantized}
 	if lease.GetNeedsTokens() {
-		request.Tokens = tokens
+		request.Tokens = chain.tokens
 	}
 	stream, err := batonv1.NewKVServiceClient(peer).Pull(ctx, request, grpc.CallContentSubtype(codecName))
 	if err == nil {
-		err = receive(ctx, stream, model, tokens, into)
+		_, err = p.receive(ctx, stream, Arrival{Origin: Job, Address: lease.GetAddress()}, chain.Blocks(held, len(chain.tokens)), into)
 	}
+	return explain(err, lease.GetAddress())
+}
+
+// Fetch asks a peer for cached blocks, and returns how many came. It is no error if the peer has evicted some.
+func (p Puller) Fetch(ctx context.Context, peer grpc.ClientConnInterface, source *batonv1.CacheSource, blocks []Extent, into *Queue) (fetched int, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	request := &batonv1.FetchRequest{Incarnation: source.GetIncarnation(), Fingerprint: p.Fingerprint, Quantized: p.Quantized}
+	for i := range blocks {
+		request.Keys = append(request.Keys, blocks[i].Key[:])
+	}
+	stream, err := batonv1.NewKVServiceClient(peer).Fetch(ctx, request, grpc.CallContentSubtype(codecName))
+	if err == nil {
+		fetched, err = p.receive(ctx, stream, Arrival{Origin: Peer, Address: source.GetAddress()}, blocks, into)
+	}
+	if errors.Is(err, io.EOF) {
+		return fetched, nil
+	}
+	return fetched, explain(err, source.GetAddress())
+}
+
+func explain(err error, address string) error {
 	switch {
 	case err == nil:
 		return nil
 	case errors.Is(err, io.EOF):
-		return fmt.Errorf("pull KV from %s: the stream ended early", lease.GetAddress())
+		return fmt.Errorf("pull KV from %s: the stream ended early", address)
 	default:
-		return fmt.Errorf("pull KV from %s: %s", lease.GetAddress(), status.Convert(err).Message())
+		return fmt.Errorf("pull KV from %s: %s", address, status.Convert(err).Message())
 	}
 }
 
 type pullStream = grpc.ServerStreamingClient[batonv1.PullResponse]
 
-func receive(ctx context.Context, stream pullStream, model Model, tokens []int32, into *Queue) error {
+func (p Puller) receive(ctx context.Context, stream pullStream, from Arrival, blocks []Extent, into *Queue) (received int, err error) {
 	if _, err := stream.Header(); err != nil {
-		return err
+		return 0, err
 	}
 	claimed := time.Now()
-	for _, extent := range Extents(model.Fingerprint, "", tokens, model.WholeState) {
+	for i, extent := range blocks {
+		asked := time.Now()
 		response, err := stream.Recv()
 		if err != nil {
-			return err
+			return i, err
 		}
 		header := response.GetHeader()
-		if err := model.checkHeader(header, extent); err != nil {
-			return err
+		if err := p.checkHeader(header, extent); err != nil {
+			return i, err
 		}
+		b := Block{Extent: extent, checksum: header.GetChecksum(), Arrival: from, Progress: Progress{
+			Prefill: header.GetPrefill().AsDuration(), Computed: claimed.Add(header.GetComputedAfterClaim().AsDuration()),
+			Hits: header.GetCache(), Loading: header.GetLoading().AsDuration(),
+		}}
+		b.Wire, b.WireBytes, b.Took = formatIn(header), int(header.GetSize()), max(0, time.Since(later(asked, b.Computed)))
 		if err := into.reserve(ctx, header.GetSize()); err != nil {
-			return err
+			return i, err
 		}
-		data, err := receiveData(stream, header)
+		reserved := time.Now()
+		if b.Data, err = receiveData(stream, header); err == nil {
+			b, err = p.convert(b, b.Wire, FormatOf(p.Fingerprint))
+		}
 		if err != nil {
 			into.release(header.GetSize())
-			return err
+			return i, err
 		}
-		into.push(Block{
-			Extent:   extent,
-			Data:     data,
-			checksum: header.GetChecksum(),
-			Prefill:  header.GetPrefill().AsDuration(),
-			Computed: claimed.Add(header.GetComputedAfterClaim().AsDuration()),
-		}, header.GetSize())
+		b.Took += time.Since(reserved)
+		into.push(b, header.GetSize())
 	}
-	return nil
+	return len(blocks), nil
 }
 
+func formatIn(header *batonv1.BlockHeader) Format {
+	return Format{header.GetKvType(), header.GetKvRotation()}
+}
+
+// checkHeader can bound the size by the puller's own, since the wire's format is never the larger.
 func (m Model) checkHeader(header *batonv1.BlockHeader, want Extent) error {
-	largest := int64(m.BlockBytes) * int64((want.End-want.Start+BlockTokens-1)/BlockTokens)
+	largest := int64(m.BlockBytes) * int64((want.Tokens()+BlockTokens-1)/BlockTokens)
 	switch {
 	case int(header.GetStart()) != want.Start || int(header.GetEnd()) != want.End:
 		return fmt.Errorf("positions %d to %d came in place of %d to %d", header.GetStart(), header.GetEnd(), want.Start, want.End)
 	case !bytes.Equal(header.GetKey(), want.Key[:]):
 		return fmt.Errorf("the block at position %d has the key of another prompt or model", want.Start)
-	case header.GetKvType() != m.Fingerprint.GetKvType() || header.GetKvRotation() != m.Fingerprint.GetKvRotation():
+	case formatIn(header) != FormatOf(m.Fingerprint) && !m.Fingerprint.GetKvConvertible():
 		return fmt.Errorf("the block at position %d has another kv_type or kv_rotation", want.Start)
 	case header.GetSize() <= 0 || header.GetSize() > largest:
 		return fmt.Errorf("the block at position %d claims %d bytes, but can have %d at most", want.Start, header.GetSize(), largest)

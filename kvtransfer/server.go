@@ -16,16 +16,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// Model is what both ends of a transfer know of their engine.
-type Model struct {
-	Fingerprint *batonv1.Fingerprint
-	// WholeState makes each prompt one block.
-	WholeState bool
-	// BlockBytes bounds the size of each BlockTokens tokens' KV.
-	BlockBytes int
-}
-
-// Server is the KVService of one prefill worker.
+// Server is the KVService of one worker.
 type Server struct {
 	batonv1.UnimplementedKVServiceServer
 	store       *Store
@@ -44,24 +35,28 @@ type jobKey struct {
 
 func keyOf(job *batonv1.JobID) jobKey { return jobKey{job.GetRequestId(), job.GetAttempt()} }
 
-// NewServer returns a server whose leases wait timeToLive for their puller.
+// NewServer returns a server whose leases wait for their puller for timeToLive, and for the patience that a job asks.
 func NewServer(store *Store, model Model, incarnation string, timeToLive time.Duration) *Server {
 	return &Server{store: store, model: model, incarnation: incarnation, timeToLive: timeToLive, leases: map[jobKey]*Lease{}}
 }
 
-func (s *Server) check(job *batonv1.JobID, puller *batonv1.Fingerprint) error {
-	if job.GetIncarnation() != s.incarnation {
-		return errors.New("the job was meant for another worker process")
+func (s *Server) check(incarnation string, puller *batonv1.Fingerprint) error {
+	if incarnation != s.incarnation {
+		return errors.New("the request was meant for another worker process")
 	}
 	return Compatible(s.model.Fingerprint, puller)
 }
 
 // Grant starts a lease that lasts no longer than ctx. Its tokens must pass accept, whenever they arrive.
 func (s *Server) Grant(ctx context.Context, job *batonv1.PrefillJob, accept func([]int32) error) (*Lease, error) {
-	if err := s.check(job.GetId(), job.GetFingerprint()); err != nil {
+	if err := s.check(job.GetId().GetIncarnation(), job.GetFingerprint()); err != nil {
 		return nil, err
 	}
-	lease := &Lease{queue: s.store.NewQueue(), server: s, key: keyOf(job.GetId()), count: int(job.GetTokenCount()), accept: accept}
+	hold := s.store.NewHold(job.GetCache())
+	lease := &Lease{
+		queue: hold.NewQueue(), server: s, key: keyOf(job.GetId()), count: int(job.GetTokenCount()), accept: accept,
+		timeToLive: s.timeToLive + max(0, job.GetPatience().AsDuration()),
+	}
 	if len(job.GetTokens()) > 0 {
 		if err := lease.setTokens(job.GetTokens()); err != nil {
 			return nil, err
@@ -74,8 +69,11 @@ func (s *Server) Grant(ctx context.Context, job *batonv1.PrefillJob, accept func
 	}
 	s.leases[lease.key] = lease
 	lease.ctx, lease.end = context.WithCancelCause(ctx)
-	lease.expiry = time.AfterFunc(s.timeToLive, lease.expire)
-	context.AfterFunc(lease.ctx, lease.queue.Close)
+	lease.expiry = time.AfterFunc(lease.timeToLive, lease.expire)
+	context.AfterFunc(lease.ctx, func() {
+		lease.queue.Close()
+		hold.Close()
+	})
 	return lease, nil
 }
 
@@ -94,7 +92,7 @@ func (s *Server) Cancel(job *batonv1.JobID) {
 
 // Pull implements KVService.
 func (s *Server) Pull(request *batonv1.PullRequest, stream grpc.ServerStreamingServer[batonv1.PullResponse]) error {
-	if err := s.check(request.GetJob(), request.GetFingerprint()); err != nil {
+	if err := s.check(request.GetJob().GetIncarnation(), request.GetFingerprint()); err != nil {
 		return status.Error(codes.FailedPrecondition, err.Error())
 	}
 	lease := s.find(request.GetJob())
@@ -112,6 +110,7 @@ func (s *Server) Pull(request *batonv1.PullRequest, stream grpc.ServerStreamingS
 	if err := stream.SendHeader(nil); err != nil {
 		return err
 	}
+	wire := s.model.wireFormat(request.GetFingerprint(), request.GetQuantized())
 	for range blocks {
 		var block Block
 		err := s.store.await(lease.ctx, func() (ok bool) {
@@ -121,36 +120,72 @@ func (s *Server) Pull(request *batonv1.PullRequest, stream grpc.ServerStreamingS
 		if err != nil {
 			return status.Error(codes.Aborted, err.Error())
 		}
-		if err := s.send(stream, lease, block); err != nil {
-			return fmt.Errorf("send a block: %w", err)
+		if block.End > int(request.GetHeldTokens()) {
+			err := s.send(stream, block, wire, lease.claimed, func() { lease.expiry.Reset(lease.timeToLive) })
+			if lease.expiry.Stop(); err != nil {
+				return fmt.Errorf("send a block: %w", err)
+			}
 		}
 		lease.queue.Pop()
 	}
 	return nil
 }
 
-func (s *Server) send(stream grpc.ServerStreamingServer[batonv1.PullResponse], lease *Lease, b Block) error {
-	lease.expiry.Reset(s.timeToLive)
-	defer lease.expiry.Stop()
-	err := stream.Send(&batonv1.PullResponse{Kind: &batonv1.PullResponse_Header{Header: &batonv1.BlockHeader{
+// Fetch implements KVService. It pins nothing, so a slow peer costs one block's memory.
+func (s *Server) Fetch(request *batonv1.FetchRequest, stream grpc.ServerStreamingServer[batonv1.PullResponse]) error {
+	if err := s.check(request.GetIncarnation(), request.GetFingerprint()); err != nil {
+		return status.Error(codes.FailedPrecondition, err.Error())
+	}
+	if err := stream.SendHeader(nil); err != nil {
+		return err
+	}
+	wire := s.model.wireFormat(request.GetFingerprint(), request.GetQuantized())
+	for _, key := range request.GetKeys() {
+		if len(key) != len(Key{}) {
+			return status.Errorf(codes.InvalidArgument, "a key has %d bytes", len(key))
+		}
+		block, err := s.store.find(Key(key))
+		if errors.Is(err, errEvicted) {
+			return nil
+		}
+		if err == nil {
+			err = s.send(stream, block, wire, time.Now(), func() {})
+		}
+		if err != nil {
+			return fmt.Errorf("send a block: %w", err)
+		}
+	}
+	return nil
+}
+
+// send calls sending before each message.
+func (s *Server) send(stream grpc.ServerStreamingServer[batonv1.PullResponse], b Block, wire Format, claimed time.Time, sending func()) error {
+	b, err := s.model.convert(b, FormatOf(s.model.Fingerprint), wire)
+	if err != nil {
+		return err
+	}
+	sending()
+	err = stream.Send(&batonv1.PullResponse{Kind: &batonv1.PullResponse_Header{Header: &batonv1.BlockHeader{
 		Key:                b.Key[:],
 		Start:              int32(b.Start),
 		End:                int32(b.End),
 		Size:               int64(len(b.Data)),
 		Checksum:           b.checksum,
-		KvType:             s.model.Fingerprint.GetKvType(),
-		KvRotation:         s.model.Fingerprint.GetKvRotation(),
+		KvType:             wire.Type,
+		KvRotation:         wire.Rotated,
 		Prefill:            durationpb.New(b.Prefill),
-		ComputedAfterClaim: durationpb.New(max(0, b.Computed.Sub(lease.claimed))),
+		ComputedAfterClaim: durationpb.New(max(0, b.Computed.Sub(claimed))),
+		Cache:              b.Hits,
+		Loading:            durationpb.New(b.Loading),
 	}}})
 	if err != nil {
 		return err
 	}
 	for data := range slices.Chunk(b.Data, frameBytes) {
+		sending()
 		if err := stream.SendMsg(&frame{data}); err != nil {
 			return err
 		}
-		lease.expiry.Reset(s.timeToLive)
 	}
 	return nil
 }

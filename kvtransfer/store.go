@@ -1,47 +1,69 @@
 package kvtransfer
 
 import (
+	"cmp"
 	"context"
 	"sync"
+	"time"
 )
 
-// Store holds blocks in host memory while a Queue pins them. Equal keys share one copy.
+// sparePart of a full store is left to copies that another worker also has, so that hot prefixes stay everywhere.
+const sparePart = 32
+
+// Store holds blocks in host memory, and on disk if it has that tier. Equal keys share one copy.
 //
-// It takes a block whenever it is under its capacity, so it exceeds that by one
-// block at most, and a block of any size can pass.
+// A Queue can pin a block whenever the pinned ones are under the capacity, so the store
+// exceeds that by one block at most, and a block of any size can pass.
 type Store struct {
 	capacity int64
 	changed  func()
+	disk     *DiskTier // nil without one
 
-	mu     sync.Mutex
-	used   int64
-	copies map[Key]*stored
+	mu sync.Mutex
+	// pinned is the part of used that cannot be evicted. It includes room that is reserved.
+	used, pinned int64
+	entries      map[Key]*entry
+	files        map[Key]*entry
+	// Unpinned entries are held while a request uses them, and then kept or spare.
+	held, kept, spare shelf
+	ends
+	quotas  quotas
+	journal journal
 	// moved is closed and replaced at every change to the store or its queues.
 	moved chan struct{}
 }
 
-type stored struct {
-	data     []byte
-	checksum uint32
-	pins     int
+// NewStore returns an empty store, of which each tenant may retain a share.
+// It calls changed, which must not block, whenever blocks come or go.
+func NewStore(capacity int64, retainShare float64, changed func()) *Store {
+	return &Store{
+		capacity: capacity, changed: changed, entries: map[Key]*entry{}, files: map[Key]*entry{}, ends: ends{},
+		quotas: newQuotas(capacity, retainShare), journal: journal{added: map[uint64]bool{}, snapshot: true}, moved: make(chan struct{}),
+	}
 }
 
-// NewStore returns an empty store. It calls changed, which must not block, whenever blocks come or go.
-func NewStore(capacity int64, changed func()) *Store {
-	return &Store{capacity: capacity, changed: changed, copies: map[Key]*stored{}, moved: make(chan struct{})}
-}
+// Capacity returns the size of the memory tier.
+func (s *Store) Capacity() int64 { return s.capacity }
 
-// Bytes returns how much the store holds.
-func (s *Store) Bytes() int64 {
+// Usage is in bytes. Memory includes Pinned.
+type Usage struct{ Pinned, Memory, Disk int64 }
+
+// Usage returns how much the store holds.
+func (s *Store) Usage() Usage {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.used
+	usage := Usage{Pinned: s.pinned, Memory: s.used}
+	if s.disk != nil {
+		usage.Disk = s.disk.shelf.bytes
+	}
+	return usage
 }
 
-// update runs change under the lock and wakes whoever waits.
+// update runs change under the lock, evicts what no longer fits, and wakes whoever waits.
 func (s *Store) update(change func()) {
 	s.mu.Lock()
 	change()
+	s.evict()
 	close(s.moved)
 	s.moved = make(chan struct{})
 	s.mu.Unlock()
@@ -65,90 +87,124 @@ func (s *Store) await(ctx context.Context, try func() bool) error {
 	}
 }
 
-// Queue is one transfer's blocks in order, each pinned in the store until it is popped.
-type Queue struct {
-	store  *Store
-	blocks []Block
-	bytes  int64
-	closed bool
+// insert returns the entry of b's key, which keeps its bytes if it was there.
+func (s *Store) insert(b Block) *entry {
+	e := s.entries[b.Key]
+	if e == nil {
+		e = &entry{Extent: b.Extent, size: int64(len(b.Data)), data: b.Data, checksum: b.checksum, spare: true}
+		s.enter(s.entries, e)
+		s.used += e.size
+	}
+	return e
 }
 
-// NewQueue returns an empty queue, which must be closed.
-func (s *Store) NewQueue() *Queue { return &Queue{store: s} }
-
-// hasRoom leaves half of the store to others, so that one stalled transfer does not stop them.
-func (q *Queue) hasRoom() bool {
-	return q.store.used < q.store.capacity && q.bytes < (q.store.capacity+1)/2
+func (s *Store) enter(tier map[Key]*entry, e *entry) {
+	if !s.has(e.Extent) {
+		s.journal.note(e.Extent, true)
+	}
+	tier[e.Key] = e
+	s.add(e.End, 1)
 }
 
-// reserve waits for room and counts size bytes that are on their way, until release.
-func (q *Queue) reserve(ctx context.Context, size int64) error {
-	return q.store.await(ctx, func() bool {
-		room := q.hasRoom()
-		if room {
-			q.store.used += size
+func (s *Store) leave(tier map[Key]*entry, e *entry) {
+	e.takeDown()
+	delete(tier, e.Key)
+	if s.add(e.End, -1); !s.has(e.Extent) {
+		s.journal.note(e.Extent, false)
+	}
+}
+
+func (s *Store) shelve(e *entry) {
+	switch {
+	case e.pins > 0 || s.entries[e.Key] != e:
+	case s.quotas.covers(e):
+		s.kept.put(e)
+	case e.holders > 0:
+		s.held.put(e)
+	case e.spare:
+		s.spare.put(e)
+	default:
+		s.kept.put(e)
+	}
+}
+
+func (s *Store) evict() {
+	for s.used > s.capacity {
+		e := s.kept.first()
+		if s.spare.bytes > s.capacity/sparePart || e == nil || e.rank.After(time.Now()) {
+			e = cmp.Or(s.spare.first(), s.held.first(), e)
 		}
-		return room
-	})
-}
-
-func (q *Queue) release(size int64) { q.store.update(func() { q.store.used -= size }) }
-
-// push appends a block in place of the bytes reserved for it.
-func (q *Queue) push(b Block, reserved int64) {
-	s := q.store
-	s.update(func() {
-		s.used -= reserved
-		if q.closed {
+		if e == nil {
 			return
 		}
-		held, ok := s.copies[b.Key]
-		if !ok {
-			held = &stored{data: b.Data, checksum: b.checksum}
-			s.copies[b.Key] = held
-			s.used += int64(len(b.Data))
+		s.drop(e)
+	}
+}
+
+func (s *Store) drop(e *entry) {
+	s.leave(s.entries, e)
+	s.quotas.release(e)
+	s.used, e.data = s.used-e.size, nil
+}
+
+// Forget drops a block that the engine has refused, so that it is computed anew.
+func (s *Store) Forget(key Key) {
+	s.update(func() {
+		if e := s.entries[key]; e != nil && e.pins == 0 {
+			s.drop(e)
 		}
-		held.pins++
-		b.Data, b.checksum = held.data, held.checksum
-		q.blocks = append(q.blocks, b)
-		q.bytes += int64(len(b.Data))
+		if file := s.files[key]; file != nil {
+			s.disk.discard(file)
+		}
 	})
 }
 
-func (q *Queue) first() (Block, bool) {
-	if len(q.blocks) == 0 {
-		return Block{}, false
+func (s *Store) has(e Extent) bool { return s.entries[e.Key] != nil || s.files[e.Key] != nil }
+
+// memoryTier is a store without its disk.
+type memoryTier struct{ *Store }
+
+func (m memoryTier) has(e Extent) bool { return m.entries[e.Key] != nil }
+
+// Reach returns how far the blocks in memory continue a chain from a position, up to limit.
+func (s *Store) Reach(c Chain, from, limit int) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return c.reach(memoryTier{s}, from, limit)
+}
+
+// ReachWithDisk is Reach through both tiers.
+func (s *Store) ReachWithDisk(c Chain, from, limit int) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return c.reach(s, from, limit)
+}
+
+func (e *entry) block() Block { return Block{Extent: e.Extent, Data: e.data, checksum: e.checksum} }
+
+// find looks in both tiers, and counts as no use.
+func (s *Store) find(key Key) (Block, error) {
+	s.mu.Lock()
+	e, file := s.entries[key], s.files[key]
+	if e != nil {
+		defer s.mu.Unlock()
+		return e.block(), nil
 	}
-	return q.blocks[0], true
-}
-
-// Peek returns the oldest block, if there is one.
-func (q *Queue) Peek() (Block, bool) {
-	q.store.mu.Lock()
-	defer q.store.mu.Unlock()
-	return q.first()
-}
-
-// Pop lets go of the oldest block.
-func (q *Queue) Pop() { q.store.update(func() { q.unpin(min(1, len(q.blocks))) }) }
-
-// Close lets go of all blocks, and of any pushed later.
-func (q *Queue) Close() {
-	q.store.update(func() {
-		q.closed = true
-		q.unpin(len(q.blocks))
-	})
-}
-
-func (q *Queue) unpin(count int) {
-	for _, b := range q.blocks[:count] {
-		q.bytes -= int64(len(b.Data))
-		held := q.store.copies[b.Key]
-		if held.pins--; held.pins == 0 {
-			delete(q.store.copies, b.Key)
-			q.store.used -= int64(len(b.Data))
-		}
+	s.mu.Unlock()
+	if file == nil {
+		return Block{}, errEvicted
 	}
-	clear(q.blocks[:count])
-	q.blocks = q.blocks[count:]
+	return s.disk.read(file)
+}
+
+// checksumOf spares reading a block that is already here.
+func (s *Store) checksumOf(b Block) uint32 {
+	s.mu.Lock()
+	e := s.entries[b.Key]
+	known := e != nil && len(b.Data) > 0 && len(e.data) == len(b.Data) && &e.data[0] == &b.Data[0]
+	s.mu.Unlock()
+	if known {
+		return e.checksum
+	}
+	return checksum(b.Data)
 }

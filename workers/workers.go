@@ -33,7 +33,8 @@ const (
 	defaultLeaseTime = 30 * time.Second
 	// reportPause gathers a burst of changes into one report.
 	reportPause = 20 * time.Millisecond
-	gpuChunk    = 512
+	// DefaultSeedTime is about how long a worker measures its engine before it serves.
+	DefaultSeedTime = 2500 * time.Millisecond
 )
 
 // Config says how to serve an engine.
@@ -46,10 +47,16 @@ type Config struct {
 	Advertise string
 	NATS      string
 	// Cores is shown with the engine's placement.
-	Cores      string
-	StoreBytes int64
-	// Chunk is the most prompt tokens that a decode worker computes between two steps; 0 picks by device.
+	Cores string
+	Cache Cache
+	// Quantized asks other workers for q8_0 on the wire, even if both compute in f16.
+	Quantized bool
+	// Chunk is the most prompt tokens that a decode worker computes between two steps; 0 goes by the ITL objective.
 	Chunk int
+	// Speculate lets a decode worker guess tokens ahead. OpenDraft, if set, opens a small model to guess with.
+	Speculate bool
+	OpenDraft func(target engine.Info) (engine.Engine, error)
+	SeedTime  time.Duration
 	// ChatTemplate, if set, is Jinja that takes the place of the model's own.
 	ChatTemplate string
 	LeaseTime    time.Duration
@@ -59,7 +66,7 @@ type Config struct {
 // role is a prefill or a decode worker.
 type role interface {
 	Run()
-	Load() *batonv1.Load
+	Report() (*batonv1.Load, *batonv1.Work)
 }
 
 // CheckTemplate says why a chat template does not compile.
@@ -79,8 +86,8 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 		return err
 	}
 	defer b.Close()
-	changed := line.NewSignal()
-	if err := b.OnRollCall(changed.Raise); err != nil {
+	changed, snapshot := line.NewSignal(), line.NewSignal()
+	if err := b.OnRollCall(incarnation, changed.Raise, snapshot.Raise); err != nil {
 		return fmt.Errorf("subscribe to roll calls: %w", err)
 	}
 
@@ -89,65 +96,50 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 	announcing.Go(func() {
 		announce(loading, b, changed, func() *batonv1.Presence { return &batonv1.Presence{Worker: self, Loading: true} })
 	})
-	e, err := open()
+	p, err := prepare(ctx, open, c, changed)
 	loaded()
 	announcing.Wait()
 	if err != nil {
 		b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
 		return err
 	}
-	describe(self, e, c)
-	return serve(ctx, e, c, b, self, changed)
+	defer p.Peers.Close()
+	p.describe(self, c)
+	return p.serve(ctx, c, b, self, changed, snapshot)
 }
 
-func serve(ctx context.Context, e engine.Engine, c Config, b *bus.Bus, self *batonv1.Worker, changed line.Signal) error {
+func (p *parts) serve(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, changed, snapshot line.Signal) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	wake := line.NewSignal()
-	store := kvtransfer.NewStore(c.StoreBytes, func() {
-		wake.Raise()
-		changed.Raise()
-	})
-	info := e.Info()
-	model := kvtransfer.Model{Fingerprint: info.Fingerprint, WholeState: info.WholeState, BlockBytes: info.BlockBytes}
-	server := rpc.NewServer()
-	batonv1.RegisterTokenizerServiceServer(server, prompts.New(e.Vocabulary(), c.ChatTemplate))
-
-	var worker role
-	if c.Role == bus.Prefill {
-		kv := kvtransfer.NewServer(store, model, self.GetIncarnation(), cmp.Or(c.LeaseTime, defaultLeaseTime))
-		batonv1.RegisterKVServiceServer(server, kv)
-		prefiller := prefill.New(ctx, e, kv, self.GetAddress(), wake, changed.Raise)
-		if err := b.ServeJobs(self.GetIncarnation(), prefiller); err != nil {
-			return fmt.Errorf("subscribe to jobs: %w", err)
-		}
-		worker = prefiller
-	} else {
-		peers := rpc.NewBulkPool()
-		defer peers.Close()
-		chunk := kvtransfer.BlockTokens
-		if info.OnGPU {
-			chunk = gpuChunk
-		}
-		decoder := decode.New(ctx, decode.Config{
-			Engine: e, Model: model, Store: store, Peers: peers, Incarnation: self.GetIncarnation(),
-			Chunk: cmp.Or(c.Chunk, chunk), Wake: wake, Changed: changed.Raise,
+	var running errgroup.Group
+	// The disk goes on until the loop has saved its last blocks.
+	working, finished := context.WithCancel(context.WithoutCancel(ctx))
+	if p.disk != nil {
+		running.Go(func() error {
+			p.disk.Run(working, func(err error) { c.Log.Warn("cannot write to the disk tier; check --kv-disk-dir", "error", err) })
+			return nil
 		})
-		batonv1.RegisterDecodeServiceServer(server, decoder)
-		worker = decoder
+	}
+	server := rpc.NewServer()
+	worker, err := p.newRole(ctx, c, b, self, server)
+	if err != nil {
+		finished()
+		return errors.Join(err, running.Wait())
 	}
 
 	c.Log.Info("warm and serving", "id", self.GetId(), "model", c.Model, "address", self.GetAddress(), "placement", self.GetPlacement(),
-		"context", info.Capacity.GetContextTokens(), "kv_tokens", info.Capacity.GetKvTokens(), "kv_type", info.Fingerprint.GetKvType(),
-		"slots", info.Capacity.GetSlots(), "batch", info.Capacity.GetBatchTokens())
-	var running errgroup.Group
+		"context", self.GetCapacity().GetContextTokens(), "kv_tokens", self.GetCapacity().GetKvTokens(), "kv_type", self.GetFingerprint().GetKvType(),
+		"slots", self.GetCapacity().GetSlots(), "batch", self.GetCapacity().GetBatchTokens())
 	running.Go(func() error {
 		defer server.Stop()
 		self := proto.CloneOf(self)
 		announce(ctx, b, changed, func() *batonv1.Presence {
-			self.Load = worker.Load()
-			self.Load.StoreBytes = store.Bytes()
-			return &batonv1.Presence{Worker: self}
+			select {
+			case <-snapshot:
+				p.Store.Snapshot()
+			default:
+			}
+			return p.presence(self, worker, b.MaxBytes())
 		})
 		b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
 		return nil
@@ -160,16 +152,42 @@ func serve(ctx context.Context, e engine.Engine, c Config, b *bus.Bus, self *bat
 		return nil
 	})
 	worker.Run()
+	finished()
 	return running.Wait()
 }
 
-func describe(self *batonv1.Worker, e engine.Engine, c Config) {
-	info := e.Info()
-	if c.Cores != "" {
-		info.Placement += " on " + c.Cores
+func (p *parts) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, server *grpc.Server) (role, error) {
+	kv := kvtransfer.NewServer(p.Store, p.Puller.Model, self.GetIncarnation(), cmp.Or(c.LeaseTime, defaultLeaseTime))
+	batonv1.RegisterKVServiceServer(server, kv)
+	batonv1.RegisterTokenizerServiceServer(server, prompts.New(p.Engine.Vocabulary(), c.ChatTemplate))
+	if c.Role == bus.Decode {
+		decoder := decode.New(ctx, decode.Config{
+			Kit: p.Kit, Incarnation: self.GetIncarnation(), Chunk: c.Chunk, Speculate: p.speculation != "", Draft: p.draft, Log: c.Log,
+		})
+		batonv1.RegisterDecodeServiceServer(server, decoder)
+		return decoder, nil
 	}
-	self.Engine, self.Placement, self.Fingerprint, self.Capacity = info.Name, info.Placement, info.Fingerprint, info.Capacity
-	self.VocabularySize = int32(e.Vocabulary().Size())
+	prefiller := prefill.New(ctx, p.Kit, kv, self.GetAddress())
+	if err := b.ServeJobs(self.GetIncarnation(), prefiller); err != nil {
+		return nil, fmt.Errorf("subscribe to jobs: %w", err)
+	}
+	return prefiller, nil
+}
+
+// presence fits a message of so many bytes. The cache's changes that do not fit follow in the next ones.
+func (p *parts) presence(self *batonv1.Worker, worker role, limit int) *batonv1.Presence {
+	const hintBytes, envelopeBytes, maxHints = 8, 64, 8192
+	presence, usage := &batonv1.Presence{Worker: self}, p.Store.Usage()
+	self.Load, presence.Work = worker.Report()
+	self.Load.StoreBytes, self.Load.CachedBytes, self.Load.DiskBytes, self.Costs = usage.Pinned, usage.Memory, usage.Disk, p.Engine.Costs()
+	for work := presence.GetWork(); len(work.GetPending()) > 0 && proto.Size(presence) > limit*7/8; {
+		work.Pending = work.GetPending()[:len(work.GetPending())/2]
+	}
+	var more bool
+	if presence.Cache, more = p.Store.Report(min(maxHints, (limit-proto.Size(presence)-envelopeBytes)/hintBytes)); more {
+		p.Changed()
+	}
+	return presence
 }
 
 // announce runs apart from the engine, so that a long call does not look like death.

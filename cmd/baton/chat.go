@@ -21,8 +21,7 @@ import (
 
 type chatCommand struct {
 	Words       []string `arg:"" optional:"" name:"prompt" help:"What to ask. Piped input comes before it. With neither, the chat is interactive."`
-	GRPC        string   `name:"grpc" help:"The gateway's gRPC address." default:"127.0.0.1:9000"`
-	APIKey      string   `name:"api-key" help:"The gateway's key." placeholder:"KEY"`
+	clientFlags
 	Model       string   `help:"Model or alias (default: the gateway's only model)." placeholder:"NAME"`
 	ModelName   string   `hidden:""` // so that the settings of `up` serve here too
 	System      string   `help:"System message." placeholder:"TEXT"`

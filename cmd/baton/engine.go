@@ -16,6 +16,7 @@ import (
 	"github.com/baton/baton/services/llamalib"
 	"github.com/baton/baton/services/models"
 	"github.com/baton/baton/workers/engine/llamacpp"
+	"github.com/baton/baton/workers/engine/sim"
 )
 
 const inspectLimit = 2 * time.Minute
@@ -66,11 +67,30 @@ func inspect(ctx context.Context, a app, dir string) (build llamacpp.Build, err 
 	return build, json.Unmarshal(output, &build)
 }
 
-// fetchModel points the flags at the model's GGUF file.
+// fetchModel points the flags at the GGUF files of the model and its draft model.
 func (f *engineFlags) fetchModel(ctx context.Context, a app) error {
+	if f.simulated() {
+		f.ModelName = f.name()
+		_, err := sim.LoadProfile(f.SimProfile)
+		return err
+	}
 	model, err := models.Resolve(ctx, f.Model, a.cacheDir, a.display)
-	f.ModelName, f.Model = cmp.Or(f.ModelName, model.Name), model.Path
-	return err
+	if f.ModelName, f.Model = cmp.Or(f.ModelName, model.Name), model.Path; err != nil || f.DraftModel == "" {
+		return err
+	}
+	if model, err = models.Resolve(ctx, f.DraftModel, a.cacheDir, a.display); err != nil {
+		return fmt.Errorf("--draft-model: %w", err)
+	}
+	f.DraftModel = model.Path
+	return nil
+}
+
+// readyEngine is ready, except that sim needs no library.
+func (f engineFlags) readyEngine(ctx context.Context, a app) (dir string, build llamacpp.Build, err error) {
+	if f.simulated() {
+		return "", build, nil
+	}
+	return f.ready(ctx, a)
 }
 
 type installCommand struct{ libraryFlags }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"strconv"
 
@@ -24,26 +25,76 @@ type engineFlags struct {
 	modelFlag
 	ModelName    string `help:"Name that clients ask for (default: the repository's, folder's or file's)." placeholder:"NAME"`
 	ChatTemplate string `help:"Jinja file to use in place of the model's chat template." placeholder:"FILE"`
-	Engine       string `help:"Inference engine." enum:"llamacpp" default:"llamacpp"`
+	Engine       string `help:"Inference engine: llamacpp, or sim for a timing model with no weights." enum:"llamacpp,sim" default:"llamacpp"`
 	libraryFlags
-	KVType       string         `name:"kv-type" help:"Type of the KV cache: f16 or q8_0." enum:"f16,q8_0" default:"f16"`
-	KVStore      settings.Bytes `name:"kv-store" help:"Host memory of each worker for blocks in transfer." default:"512MiB"`
-	Chunk        int            `help:"Prompt tokens that a decode worker computes between two steps (default: 64 on a CPU, 512 on a GPU)." placeholder:"N"`
+	kvFlags
+	simFlags
+	Chunk int `help:"Prompt tokens that a decode worker computes between two steps (default: what keeps the ITL objective)." placeholder:"N"`
+	Speculate string `help:"auto guesses tokens ahead wherever that pays; off never does." enum:"auto,off" default:"auto"`
+	DraftModel string `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
 	GPULayers    int            `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
 	GPUSplitMode string         `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
 	TensorSplit  []float32      `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
 	CPUMoE       bool           `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
 }
 
-func (f engineFlags) name() string { return cmp.Or(f.ModelName, models.Name(f.Model)) }
+// kvFlags say how KV is written down and kept.
+type kvFlags struct {
+	KVType string `name:"kv-type" help:"Type of the KV cache: f16, q8_0, or auto for f16 unless decode measures q8_0 to be much faster." enum:"auto,f16,q8_0" default:"auto"`
+	KVWire string `name:"kv-wire" help:"KV between workers: auto is the smaller of their types; q8_0 also between two in f16." enum:"auto,q8_0" default:"auto"`
+	KVStore settings.Bytes `name:"kv-store" help:"Host memory of each worker for cached blocks and those in transfer (default: 512MiB or more, by KV space and free memory)." placeholder:"SIZE"`
+	KVDisk settings.Bytes `name:"kv-disk" help:"Disk space of each worker for cached blocks, which outlast a restart (default: none)." placeholder:"SIZE"`
+	KVDiskDir string `name:"kv-disk-dir" help:"Folder for those (default: --cache-dir)." placeholder:"DIR"`
+	KVRetainShare float64 `name:"kv-retain-share" help:"Part of a worker's store that one tenant can have kept for longer by cache_control." default:"0.25"`
+}
+
+func (f kvFlags) check() error {
+	switch {
+	case !(f.KVRetainShare >= 0 && f.KVRetainShare <= 1):
+		return errors.New("--kv-retain-share must be 0 to 1")
+	case f.KVDiskDir != "" && f.KVDisk == 0:
+		return errors.New("--kv-disk-dir needs --kv-disk, the space to use there")
+	}
+	return nil
+}
+
+func (f kvFlags) args() []string {
+	args := []string{"--kv-type=" + f.KVType, "--kv-wire=" + f.KVWire, "--kv-disk-dir=" + f.KVDiskDir, fmt.Sprintf("--kv-retain-share=%g", f.KVRetainShare)}
+	if f.KVStore > 0 {
+		args = append(args, fmt.Sprintf("--kv-store=%d", f.KVStore))
+	}
+	if f.KVDisk > 0 {
+		args = append(args, fmt.Sprintf("--kv-disk=%d", f.KVDisk))
+	}
+	return args
+}
+
+// simFlags are for the sim engine.
+type simFlags struct {
+	SimProfile string `help:"What sim simulates: a YAML file, or h100-8b, h100-1b or instant." default:"${profile}" placeholder:"PROFILE"`
+	SimSpeed float64 `help:"How many times as fast as its profile sim runs." default:"1"`
+	SimTokenBytes int `help:"Bytes of KV that sim really moves for a token (default: the profile's)." placeholder:"N"`
+}
+
+func (f engineFlags) simulated() bool { return f.Engine == "sim" }
+
+func (f engineFlags) name() string {
+	if f.simulated() {
+		return cmp.Or(f.ModelName, "sim")
+	}
+	return cmp.Or(f.ModelName, models.Name(f.Model))
+}
 
 // check finds what is wrong before anything is downloaded. It returns the chat template, if one is given.
 func (f engineFlags) check() (template string, err error) {
 	if f.Chunk < 0 || f.Chunk%kvtransfer.BlockTokens != 0 {
 		return "", fmt.Errorf("--chunk must be a multiple of %d, not %d", kvtransfer.BlockTokens, f.Chunk)
 	}
-	if f.ChatTemplate == "" {
-		return "", nil
+	if f.DraftModel != "" && f.Speculate == "off" {
+		return "", errors.New("--draft-model is of no use with --speculate off; leave one out")
+	}
+	if err := f.kvFlags.check(); err != nil || f.ChatTemplate == "" {
+		return "", err
 	}
 	if template, err = settings.ReadTemplate(f.ChatTemplate); err == nil {
 		err = workers.CheckTemplate(template)
@@ -59,13 +110,14 @@ func (f engineFlags) args() []string {
 	args := []string{
 		"--model=" + f.Model, "--model-name=" + f.ModelName, "--engine=" + f.Engine, "--llama-lib=" + f.LlamaLib,
 		"--chat-template=" + f.ChatTemplate,
-		"--kv-type=" + f.KVType, fmt.Sprintf("--kv-store=%d", f.KVStore), fmt.Sprintf("--chunk=%d", f.Chunk),
+		fmt.Sprintf("--chunk=%d", f.Chunk), "--speculate=" + f.Speculate, "--draft-model=" + f.DraftModel,
+		"--sim-profile=" + f.SimProfile, fmt.Sprintf("--sim-speed=%g", f.SimSpeed), fmt.Sprintf("--sim-token-bytes=%d", f.SimTokenBytes),
 		fmt.Sprintf("--gpu-layers=%d", f.GPULayers), "--gpu-split-mode=" + f.GPUSplitMode, "--cpu-moe=" + strconv.FormatBool(f.CPUMoE),
 	}
 	for _, share := range f.TensorSplit {
 		args = append(args, fmt.Sprintf("--tensor-split=%g", share))
 	}
-	return args
+	return append(args, f.kvFlags.args()...)
 }
 
 // roleFlags are set for each role.

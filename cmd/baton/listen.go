@@ -13,20 +13,20 @@ import (
 	"github.com/baton/baton/services/policy"
 )
 
-// defaultStallTimeout allows for a long prompt on a slow CPU.
-const defaultStallTimeout = 30 * time.Minute
-
 // frontFlags set up a gateway's public side.
 type frontFlags struct {
 	HTTP             string        `name:"http" help:"Address for OpenAI and REST requests." default:"127.0.0.1:8000"`
 	GRPC             string        `name:"grpc" help:"Address for gRPC requests." default:"127.0.0.1:9000"`
 	Split            policy.Split  `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
-	StallTimeout     time.Duration `help:"Longest wait for a request's next token." default:"${stall}"`
+	Router policy.Router `help:"How workers are chosen: by predicted cost, or round-robin as a baseline." enum:"cost,round-robin" default:"cost"`
+	PrefixCache gateway.Sharing `help:"Who shares cached prefixes: each tenant, shared by all, or off." enum:"tenant,shared,off" default:"tenant"`
+	StallTimeout     *time.Duration `help:"Longest wait for a request's next token (default: 30m, or 4 times the predicted wait if that is longer)." placeholder:"DURATION"`
 	ColdStartTimeout time.Duration `help:"Longest wait of a request for its model to load." default:"1m"`
 	KeepAlive        time.Duration `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
 	CORSOrigin       []string      `name:"cors-origin" help:"Web origin whose pages may call the gateway, or *." placeholder:"ORIGIN"`
 	keyFlags
 	routeFlags
+	classFlags
 	exposureFlags
 }
 
@@ -61,25 +61,33 @@ func listen(flag, address string) (net.Listener, error) {
 
 // gatewayConfig opens the public ports, so that one in use is known before any download.
 func (f frontFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err error) {
-	if f.StallTimeout <= 0 {
+	if f.StallTimeout != nil && *f.StallTimeout <= 0 {
 		return c, errors.New("--stall-timeout must be above 0")
 	}
 	if f.ColdStartTimeout < 0 || f.KeepAlive < 0 {
 		return c, errors.New("--cold-start-timeout and --keep-alive cannot be negative")
 	}
-	c = gateway.Config{Split: f.Split, StallLimit: f.StallTimeout, ColdStartLimit: f.ColdStartTimeout, KeepAlive: f.KeepAlive, Log: log}
-	if err := cmp.Or(f.setKeys(&c), f.setAliases(&c), f.setFallbacks(&c), f.setOrigins(&c)); err != nil {
+	c = gateway.Config{Router: f.Router, Split: f.Split, Sharing: f.PrefixCache, ColdStartLimit: f.ColdStartTimeout, KeepAlive: f.KeepAlive, Log: log}
+	if f.StallTimeout != nil {
+		c.StallLimit = *f.StallTimeout
+	}
+	if err := cmp.Or(f.setKeys(&c), f.setAliases(&c), f.setFallbacks(&c), f.setOrigins(&c), f.setClasses(&c)); err != nil {
 		return c, err
 	}
+	err = f.openPorts(&c)
+	return c, err
+}
+
+func (f frontFlags) openPorts(c *gateway.Config) (err error) {
 	guarded := len(c.Keys) > 0
 	if err := cmp.Or(f.allow("--http", f.HTTP, guarded, publicRemedy), f.allow("--grpc", f.GRPC, guarded, publicRemedy)); err != nil {
-		return c, err
+		return err
 	}
 	if c.HTTP, err = listen("--http", f.HTTP); err != nil {
-		return c, err
+		return err
 	}
 	c.GRPC, err = listen("--grpc", f.GRPC)
-	return c, err
+	return err
 }
 
 func (f frontFlags) setOrigins(c *gateway.Config) error {

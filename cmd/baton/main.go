@@ -17,6 +17,7 @@ import (
 	"github.com/baton/baton/services/cache"
 	"github.com/baton/baton/services/models"
 	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/workers/engine/sim"
 )
 
 const errorPrefix = "baton: "
@@ -31,6 +32,7 @@ type commands struct {
 	Gateway gatewayCommand `cmd:"" help:"Run a gateway alone."`
 	Worker  workerCommand  `cmd:"" help:"Run one prefill or decode worker."`
 	Chat    chatCommand    `cmd:"" help:"Talk to a running gateway."`
+	Status statusCommand `cmd:"" help:"Show a running gateway's workers, and how many the load needs."`
 	Model   struct {
 		Pull pullCommand `cmd:"" help:"Download and convert a model, and print its GGUF file's path."`
 	} `cmd:"" help:"Manage models."`
@@ -72,7 +74,7 @@ func newParser(c *commands) (*kong.Kong, error) {
 	return kong.New(c,
 		kong.Name("baton"),
 		kong.Description("Serve language models with prefill and decode on separate workers."),
-		kong.Vars{"model": models.Default, "stall": defaultStallTimeout.String()},
+		kong.Vars{"model": models.Default, "profile": sim.DefaultProfile},
 		kong.DefaultEnvars("BATON"),
 		kong.Resolvers(settings.NewResolver("config")),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}),

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"github.com/baton/baton/cmd/baton/internal/cluster"
@@ -26,6 +27,8 @@ type fleetFlags struct {
 	engineFlags
 	PrefillRole roleFlags `embed:"" prefix:"prefill-" group:"Prefill workers"`
 	DecodeRole  roleFlags `embed:"" prefix:"decode-" group:"Decode workers"`
+	PrefillKVType string `name:"prefill-kv-type" help:"In place of --kv-type." enum:",auto,f16,q8_0" default:"" placeholder:"TYPE" group:"Prefill workers"`
+	DecodeKVType string `name:"decode-kv-type" help:"In place of --kv-type." enum:",auto,f16,q8_0" default:"" placeholder:"TYPE" group:"Decode workers"`
 }
 
 // layout is what to run: so many workers of each role for each model.
@@ -62,7 +65,7 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 			return nil, err
 		}
 	}
-	library, build, err := f.ready(ctx, a)
+	library, build, err := f.readyEngine(ctx, a)
 	if err != nil {
 		return nil, err
 	}
@@ -71,8 +74,12 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 		return cluster.Role{Name: role, Count: count * len(l.models), Threads: roles[role].Threads, Cores: roles[role].Cores, GPUs: roles[role].GPUs}
 	}
 	placements, notes := cluster.Place(
-		cluster.Machine{Cores: cores.Physical, GPUs: len(build.GPUs), CanPin: cores.CanPin},
+		cluster.Machine{Cores: cores.Physical, GPUs: len(build.GPUs), CanPin: cores.CanPin && !f.simulated()},
 		wish(bus.Prefill, l.prefills), wish(bus.Decode, l.decodes))
+	if f.simulated() {
+		notes = []string{"This is a simulation: its text means nothing, and its times come from a profile."}
+	}
+	kvTypes := map[string]string{bus.Prefill: f.PrefillKVType, bus.Decode: f.DecodeKVType}
 	for _, note := range notes {
 		a.display.Say(note)
 	}
@@ -80,7 +87,7 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 	var workers []cluster.Worker
 	for i, p := range placements {
 		role, model := roles[p.Role], l.models[i%len(l.models)]
-		model.LlamaLib = library
+		model.LlamaLib, model.KVType = library, cmp.Or(kvTypes[p.Role], model.KVType)
 		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
 		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Args: slices.Concat(model.args(), role.args(), []string{
 			fmt.Sprintf("--gpu-memory-share=%g", p.GPUShare), fmt.Sprintf("--host-memory-share=%g", 1/float64(len(placements))),
@@ -115,7 +122,10 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 	l := layout{models: []engineFlags{c.engineFlags}, prefills: c.Prefill, decodes: c.Decode}
 	for _, spec := range c.ExtraModel {
 		extra := c.engineFlags
-		extra.Model, extra.ModelName, extra.ChatTemplate = spec, "", ""
+		extra.Model, extra.ModelName, extra.ChatTemplate, extra.DraftModel = spec, "", "", ""
+		if c.simulated() {
+			extra.SimProfile, extra.ModelName = spec, filepath.Base(spec)
+		}
 		l.models = append(l.models, extra)
 	}
 	return c.serve(ctx, a, config, l, func(ctx context.Context) error {
@@ -131,8 +141,9 @@ type demoCommand struct {
 }
 
 func (c *demoCommand) Run(ctx context.Context, a app) error {
-	front := frontFlags{HTTP: cluster.FreePort, GRPC: cluster.FreePort, Split: policy.Always, StallTimeout: defaultStallTimeout}
-	config, err := front.gatewayConfig(a.logger(slog.LevelWarn))
+	front := frontFlags{HTTP: cluster.FreePort, GRPC: cluster.FreePort}
+	config := gateway.Config{Split: policy.Always, Log: a.logger(slog.LevelWarn)}
+	err := front.openPorts(&config)
 	if err != nil {
 		return err
 	}

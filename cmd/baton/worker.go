@@ -7,14 +7,15 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
+	"runtime/debug"
 
 	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/cores"
 	"github.com/baton/baton/services/supervisor"
 	"github.com/baton/baton/workers"
-	"github.com/baton/baton/workers/engine"
-	"github.com/baton/baton/workers/engine/llamacpp"
 )
+
+const garbagePercent = 40
 
 type workerCommand struct {
 	Role      string `help:"prefill or decode." enum:"prefill,decode" required:""`
@@ -45,53 +46,34 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	}
 	config := workers.Config{
 		Role: c.Role, ID: c.ID, Model: c.name(), ChatTemplate: template, Listener: listener, NATS: c.NATS,
-		StoreBytes: int64(c.KVStore), Chunk: c.Chunk, Log: a.logger(slog.LevelInfo),
+		Chunk: c.Chunk, Speculate: c.Speculate != "off", Quantized: c.KVWire == "q8_0", SeedTime: workers.DefaultSeedTime, Log: a.logger(slog.LevelInfo),
+		Cache: workers.Cache{
+			Bytes: int64(c.KVStore), HostShare: c.HostShare, RetainShare: c.KVRetainShare, DiskBytes: int64(c.KVDisk), DiskDir: cmp.Or(c.KVDiskDir, a.cacheDir),
+		},
 	}
 	if config.Advertise, err = advertised(c.Advertise, listener.Addr()); err != nil {
 		return err
 	}
 	if c.Supervised {
 		ctx = supervisor.WhileParentLives(ctx)
-	} else if c.LlamaLib, _, err = c.ready(ctx, a); err != nil {
+	} else if c.LlamaLib, _, err = c.readyEngine(ctx, a); err != nil {
 		return err
 	}
 	if len(c.Cores) > 0 {
 		config.Cores = "CPU " + c.Cores.String()
 	}
-	var e *llamacpp.Engine
-	defer func() {
-		if e != nil {
-			e.Close()
-		}
-	}()
-	return workers.Serve(ctx, func() (engine.Engine, error) {
-		e, err = c.open(ctx, a)
-		return e, err
-	}, config)
-}
-
-func (c *workerCommand) open(ctx context.Context, a app) (*llamacpp.Engine, error) {
-	if !c.Supervised {
-		if err := c.fetchModel(ctx, a); err != nil {
-			return nil, err
-		}
+	// Most of the heap is the block store, which would otherwise take twice its size.
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(garbagePercent)
 	}
-	threads := cmp.Or(c.Threads, len(cores.Physical(c.Cores)))
-	if len(c.Cores) > 0 {
-		if err := cores.Pin(c.Cores); err != nil {
-			return nil, err
-		}
+	engines := &opener{workerCommand: c, ctx: ctx, app: a}
+	defer engines.close()
+	if c.Role == bus.Prefill {
+		c.DraftModel = ""
+	} else if c.DraftModel != "" {
+		config.OpenDraft = engines.openDraft
 	}
-	e, err := llamacpp.Open(ctx, llamacpp.Config{
-		Library: c.LlamaLib, Model: c.Model, CacheDir: a.cacheDir, Prefill: c.Role == bus.Prefill,
-		Context: c.Context, Slots: c.Slots, Batch: c.Batch, Threads: threads, KVType: c.KVType,
-		GPUs: c.GPUs, GPULayers: c.GPULayers, GPUSplitMode: c.GPUSplitMode, TensorSplit: c.TensorSplit, CPUMoE: c.CPUMoE,
-		GPUShare: c.GPUShare, HostShare: c.HostShare,
-	})
-	if err == nil && !e.Info().OnGPU {
-		cores.YieldTo(threads)
-	}
-	return e, err
+	return workers.Serve(ctx, engines.open, config)
 }
 
 func advertised(given string, listening net.Addr) (string, error) {

@@ -3,6 +3,7 @@
 package bus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -30,8 +31,10 @@ const (
 	presenceSubject = "baton.v1.presence"
 	// A message here asks every worker for its presence.
 	rollCallSubject = "baton.v1.rollcall"
-	// The worker's incarnation follows.
-	prefillSubjects = "baton.v1.prefill."
+	gatewaySubject  = "baton.v1.gateways"
+	// The worker's incarnation follows these.
+	prefillSubjects  = "baton.v1.prefill."
+	snapshotSubjects = "baton.v1.snapshot."
 
 	replyLimit    = 2 * time.Second
 	reconnectWait = 200 * time.Millisecond
@@ -122,10 +125,38 @@ func (b *Bus) decode(m *nats.Msg, into proto.Message) bool {
 // Announce publishes a worker's presence.
 func (b *Bus) Announce(presence *batonv1.Presence) { b.publish(presenceSubject, presence) }
 
-// OnRollCall calls announce, which must not block, whenever a gateway may not know this worker.
-func (b *Bus) OnRollCall(announce func()) error {
+// MaxBytes returns the size of the largest message that the broker takes.
+func (b *Bus) MaxBytes() int { return int(cmp.Or(b.conn.MaxPayload(), 1<<20)) }
+
+// OnRollCall calls announce whenever a gateway may not know this worker, and snapshot before
+// that if a gateway has missed reports of its cache. Neither may block.
+func (b *Bus) OnRollCall(incarnation string, announce, snapshot func()) error {
 	_, err := b.conn.Subscribe(rollCallSubject, func(*nats.Msg) { announce() })
+	if err == nil {
+		_, err = b.conn.Subscribe(snapshotSubjects+incarnation, func(*nats.Msg) {
+			snapshot()
+			announce()
+		})
+	}
 	b.whenConnected(announce)
+	return err
+}
+
+// AskSnapshot has a worker report its whole cache. If the message is lost, the gateway asks again.
+func (b *Bus) AskSnapshot(incarnation string) { _ = b.conn.Publish(snapshotSubjects+incarnation, nil) }
+
+// AnnounceGateway tells the other gateways of this one.
+func (b *Bus) AnnounceGateway(incarnation string) {
+	b.publish(gatewaySubject, &batonv1.GatewayPresence{Incarnation: incarnation})
+}
+
+// WatchGateways passes on every gateway's announcements, this one's too.
+func (b *Bus) WatchGateways(seen func(incarnation string)) error {
+	_, err := b.conn.Subscribe(gatewaySubject, func(m *nats.Msg) {
+		if presence := new(batonv1.GatewayPresence); b.decode(m, presence) {
+			seen(presence.GetIncarnation())
+		}
+	})
 	return err
 }
 
@@ -168,13 +199,13 @@ func (b *Bus) ServeJobs(incarnation string, taker JobTaker) error {
 	return err
 }
 
-// Dispatch offers tokens to a prefill worker. Tokens beyond the broker's limit
+// Dispatch completes a job and offers it to a prefill worker. Tokens beyond the broker's limit
 // stay behind, and the lease then asks the puller for them.
-func (b *Bus) Dispatch(ctx context.Context, id *batonv1.JobID, puller *batonv1.Fingerprint, tokens []int32) (*batonv1.Lease, error) {
+func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	if !b.Connected() {
 		return nil, errors.New("NATS is not connected")
 	}
-	job := &batonv1.PrefillJob{Id: id, Fingerprint: puller, TokenCount: int32(len(tokens)), Tokens: tokens}
+	job.TokenCount = int32(len(job.GetTokens()))
 	if deadline, ok := ctx.Deadline(); ok {
 		job.TimeLeft = durationpb.New(time.Until(deadline))
 	}
@@ -188,7 +219,7 @@ func (b *Bus) Dispatch(ctx context.Context, id *batonv1.JobID, puller *batonv1.F
 	}
 	ctx, cancel := context.WithTimeout(ctx, replyLimit)
 	defer cancel()
-	answer, err := b.conn.RequestWithContext(ctx, prefillSubjects+id.GetIncarnation(), data)
+	answer, err := b.conn.RequestWithContext(ctx, prefillSubjects+job.GetId().GetIncarnation(), data)
 	if err != nil {
 		return nil, fmt.Errorf("no answer: %w", err)
 	}

@@ -1,4 +1,4 @@
-// Package policy makes Baton's routing and batching decisions.
+// Package policy makes Baton's decisions: routing, batching, drafting and sizing, from costs that it learns.
 // It reads no clock, starts no goroutine and does no I/O.
 package policy
 
@@ -15,10 +15,10 @@ func Reservation(prompt, generated, maxTokens int) int {
 	return prompt + output - 1
 }
 
-// Fit returns how many sequences run, given the space that each wants, oldest first.
+// Fit returns how many sequences run, given the space that each wants, in the order of Ahead.
 //
 // The first so many are admitted if they were waiting, and the others are preempted
-// if they were running. The oldest always makes progress, so none starves.
+// if they were running. The first always makes progress, so none starves.
 func Fit(slots, space int, wants []int) int {
 	for i, want := range wants {
 		if space -= want; i == slots || space < 0 {
@@ -29,7 +29,7 @@ func Fit(slots, space int, wants []int) int {
 }
 
 // Chunk returns how many tokens of each prompt the next engine call computes,
-// given how many remain of each, oldest first. Prompts past the result's end get none.
+// given how many remain of each, by deadline. Prompts past the result's end get none.
 func Chunk(limit int, remaining []int) []int {
 	if len(remaining) == 0 {
 		return nil

@@ -13,7 +13,7 @@ import (
 type Split string
 
 const (
-	// Auto is Always, except that a short prompt does not wait behind others while its decode worker is idle.
+	// Auto splits where that costs all requests together less time.
 	Auto Split = "auto"
 	// Always splits whenever a prefill worker can take the prompt.
 	Always Split = "always"
@@ -21,63 +21,209 @@ const (
 	Never Split = "never"
 )
 
-// Candidate is a worker as one gateway sees it.
-type Candidate struct {
-	*batonv1.Worker
-	// Requests and Tokens are what this gateway has in flight there.
-	Requests, Tokens int
+// Router says how workers are chosen.
+type Router string
+
+const (
+	// ByCost, which the empty Router also means, takes the least predicted time.
+	ByCost Router = "cost"
+	// RoundRobin is a baseline. It takes workers in turn, each with only its own cache, and Auto always splits.
+	RoundRobin Router = "round-robin"
+)
+
+// Request is what routing needs to know of one prompt.
+type Request struct {
+	Tokens, MaxTokens int
+	// Chain names the prompt without its last token for a worker's model.
+	Chain         func(*batonv1.Fingerprint) kvtransfer.Chain
+	Class         Class
+	TTFTLeft, ITL float64
+	// Seed breaks ties. If Sticky is set it outweighs small differences too, so that requests with one seed stay together.
+	Seed   uint64
+	Sticky bool
 }
 
-// A report counts every gateway's work but is late; the gateway's own count is prompt but partial.
-func (c Candidate) requests() int {
-	return max(c.Requests, int(c.GetLoad().GetWaiting()+c.GetLoad().GetRunning()))
-}
-
-func (c Candidate) backlog() int { return max(c.Tokens, int(c.GetLoad().GetBacklogTokens())) }
-
-func (c Candidate) holds(tokens int) bool { return tokens <= int(c.GetCapacity().GetContextTokens()) }
-
-// Decoder returns the least loaded of the workers that hold the prompt. Ties go to the earlier.
-func Decoder(candidates []Candidate, prompt int) (chosen Candidate, ok bool) {
-	able := slices.DeleteFunc(slices.Clone(candidates), func(c Candidate) bool { return !c.holds(prompt) })
-	if len(able) == 0 {
-		return Candidate{}, false
+func (r Request) weight() float64 {
+	if r.Class == Batch {
+		return batchWeight
 	}
-	// By the share of slots that would be taken, so that a larger worker gets more.
-	return slices.MinFunc(able, func(a, b Candidate) int {
-		return cmp.Compare((a.requests()+1)*int(b.GetCapacity().GetSlots()), (b.requests()+1)*int(a.GetCapacity().GetSlots()))
-	}), true
+	return 1
 }
 
-// Splits reports whether a prompt is meant for one of the prefill workers.
-func Splits(mode Split, decoder Candidate, prefillers []Candidate, prompt int) bool {
+func (r Request) reservation() int { return Reservation(r.Tokens, 0, r.MaxTokens) }
+
+// View is the workers of one model at one moment.
+type View struct {
+	Prefillers, Decoders []*Candidate
+	// Rivals counts the other gateways, and Turn the requests that this one has routed.
+	Rivals, Turn int
+}
+
+// Assignment is one worker's part in a request.
+type Assignment struct {
+	*Candidate
+	Claim   Claim
+	Sources []*batonv1.CacheSource
+	// Spare is set if the other worker keeps the prompt's blocks.
+	Spare bool
+}
+
+// Plan says who serves a request.
+type Plan struct {
+	// Prefill has no candidate on the local route.
+	Decode, Prefill Assignment
+	TTFT            float64
+	Reason          string
+	// Obstacle, if set, is why no prefill worker could be considered.
+	Obstacle error
+}
+
+// Route plans a request. The view must have a decode worker, and each of those must hold the prompt.
+func Route(router Router, mode Split, view View, r Request) Plan {
+	covers := map[kvtransfer.Key][]segment{}
+	estimate := func(c *Candidate) *prefill {
+		root := kvtransfer.Root(c.GetFingerprint(), "")
+		if _, known := covers[root]; !known && router != RoundRobin {
+			covers[root] = segments(slices.Concat(view.Decoders, view.Prefillers), r.Chain(c.GetFingerprint()))
+		}
+		return newPrefill(c, r, covers[root])
+	}
 	// Prefill leaves out the last token.
-	if mode == Never || prompt < 2 {
-		return false
-	}
-	if mode == Always {
-		return true
-	}
-	allBusy := !slices.ContainsFunc(prefillers, func(c Candidate) bool { return c.backlog() <= kvtransfer.BlockTokens })
-	wouldOnlyWait := allBusy && prompt <= kvtransfer.BlockTokens && decoder.requests() == 0
-	return len(prefillers) > 0 && !wouldOnlyWait
-}
-
-// Prefiller returns the worker with the least backlog that can pair with the decoder, or why none can.
-func Prefiller(candidates []Candidate, decoder Candidate, prompt int) (Candidate, error) {
-	obstacle := fmt.Errorf("no prefill worker of %s is available", decoder.GetModel())
-	var able []Candidate
-	for _, c := range candidates {
-		if err := kvtransfer.Compatible(c.GetFingerprint(), decoder.GetFingerprint()); err != nil {
-			obstacle = fmt.Errorf("%s cannot pair with %s: %w", c.GetId(), decoder.GetId(), err)
-		} else if !c.holds(prompt - 1) {
-			obstacle = fmt.Errorf("the context of %s holds only %d tokens", c.GetId(), c.GetCapacity().GetContextTokens())
-		} else {
-			able = append(able, c)
+	wanted := mode != Never && r.Tokens > 1 && (mode == Always || len(view.Prefillers) > 0)
+	var prefills []*prefill
+	if wanted {
+		for _, c := range view.Prefillers {
+			prefills = append(prefills, estimate(c))
 		}
 	}
-	if len(able) == 0 {
-		return Candidate{}, obstacle
+	decoders := view.Decoders
+	if router == RoundRobin {
+		decoders = decoders[view.Turn%len(decoders):][:1]
 	}
-	return slices.MinFunc(able, func(a, b Candidate) int { return cmp.Compare(a.backlog(), b.backlog()) }), nil
+	var locals, splits []*route
+	obstacle := fmt.Errorf("no prefill worker of %s is available", decoders[0].GetModel())
+	for _, c := range decoders {
+		d := newDecoding(estimate(c), r)
+		locals = append(locals, localRoute(d, r))
+		for _, p := range prefills {
+			if err := canPair(p.Candidate, c, r.Tokens); err != nil {
+				obstacle = err
+			} else {
+				splits = append(splits, splitRoute(d, p, r))
+			}
+		}
+	}
+
+	var plan Plan
+	switch {
+	case len(splits) == 0:
+		local := cheapest(locals, view, r)
+		if plan = local.plan(r, "local: "+whyNoSplit(mode, r.Tokens)); wanted {
+			plan.Obstacle = obstacle
+		}
+	case router == RoundRobin:
+		plan = splits[view.Turn%len(splits)].plan(r, "split: --router round-robin")
+		plan.Decode.Spare, plan.Prefill.Spare = false, false
+	case mode == Always:
+		plan = cheapest(splits, view, r).plan(r, "split: --split always")
+	default:
+		plan = weigh(cheapest(locals, view, r), cheapest(splits, view, r), r)
+	}
+	return plan
+}
+
+func canPair(prefiller, decoder *Candidate, prompt int) error {
+	if err := kvtransfer.Compatible(prefiller.GetFingerprint(), decoder.GetFingerprint()); err != nil {
+		return fmt.Errorf("%s cannot pair with %s: %w", prefiller.GetId(), decoder.GetId(), err)
+	}
+	if !prefiller.Holds(prompt - 1) {
+		return fmt.Errorf("the context of %s holds only %d tokens", prefiller.GetId(), prefiller.GetCapacity().GetContextTokens())
+	}
+	return nil
+}
+
+func whyNoSplit(mode Split, prompt int) string {
+	switch {
+	case mode == Never:
+		return "--split never"
+	case prompt < 2:
+		return "one token needs no prefill"
+	default:
+		return "no prefill worker can take the prompt"
+	}
+}
+
+// Chance spreads requests over workers that differ by less than a part of the least cost.
+const (
+	tiePart    = 0.02
+	stickyPart = 0.5
+	maxRivals  = 4
+)
+
+// cheapest keeps to a worker that is already computing the prefix. It allows for other gateways
+// that see the same reports: each may just have sent a request like this one to any worker.
+func cheapest(routes []*route, view View, r Request) *route {
+	if following := slices.DeleteFunc(slices.Clone(routes), func(x *route) bool { return !x.computer.follows() }); len(following) > 0 {
+		routes = following
+	}
+	best := slices.MinFunc(routes, func(a, b *route) int { return cmp.Compare(a.cost, b.cost) })
+	tie, rivals := tiePart*best.cost, float64(min(view.Rivals, maxRivals))
+	if r.Sticky {
+		tie = stickyPart * best.cost
+	}
+	onDecoder := tie + rivals*2*float64(min(r.MaxTokens, typicalOutput))*best.decoder.marginal
+	onComputer := tie + rivals*2*best.computer.work
+	guess := func(x *route) float64 {
+		return x.cost + onDecoder*x.decoder.luck(r.Seed) + onComputer*x.computer.luck(r.Seed)
+	}
+	// Where nothing has been measured, all costs are equal.
+	return slices.MinFunc(routes, func(a, b *route) int {
+		return cmp.Or(cmp.Compare(guess(a), guess(b)), cmp.Compare(a.decoder.requests(), b.decoder.requests()))
+	})
+}
+
+func weigh(local, split *route, r Request) Plan {
+	chosen, name := local, "local"
+	if split.cost <= local.cost {
+		chosen, name = split, "split"
+	}
+	// Unless a cache has the prefix, computing it a second time is never the better use of a worker.
+	if local.computer.follows() != split.computer.follows() && chosen.computer.cached < max(local.computer.from, split.computer.from) {
+		if chosen, name = local, "local"; split.computer.follows() {
+			chosen, name = split, "split"
+		}
+		return chosen.plan(r, fmt.Sprintf("%s: %s is already computing this prefix", name, chosen.computer.GetId()))
+	}
+	reason := fmt.Sprintf("%s: %.1f ms to the first token through %s, or %.1f ms on %s alone",
+		name, 1000*split.ttft, split.computer.GetId(), 1000*local.ttft, local.decoder.GetId())
+	if others := local.decoder.requests(); others > 0 {
+		reason += fmt.Sprintf(", where it stalls %d more for %.1f ms", others, 1000*local.stall)
+	}
+	return chosen.plan(r, reason)
+}
+
+func (x *route) plan(r Request, reason string) Plan {
+	p, d := x.computer, x.decoder
+	computing := Assignment{Candidate: p.Candidate, Sources: p.sources, Claim: Claim{Pending: &batonv1.Pending{
+		Due: float32(p.due), Seconds: float32(p.work), Marks: Marks(p.chain, p.cached),
+	}}}
+	plan := Plan{Decode: computing, TTFT: x.ttft, Reason: reason}
+	if p != d.prefill {
+		plan.Prefill, plan.Decode = computing, Assignment{Candidate: d.Candidate, Claim: Claim{Pending: &batonv1.Pending{}}}
+		plan.Prefill.Spare = x.decoderKeeps(r.Seed)
+		plan.Decode.Spare = !plan.Prefill.Spare
+	}
+	plan.Decode.Claim.KVTokens = r.reservation()
+	return plan
+}
+
+// decoderKeeps says which of the two workers keeps the prompt's blocks, since both keeping them would halve the
+// fleet's cache: the one that has more of them already, or else either, by the sizes of their stores.
+func (x *route) decoderKeeps(seed uint64) bool {
+	p, d := x.computer, x.decoder
+	if p.own != d.own {
+		return d.own > p.own
+	}
+	size := func(c *Candidate) float64 { return float64(c.GetCapacity().GetStoreBytes()) }
+	return d.luck(seed^p.chain.Block(p.end()-1, p.end()).Hint())*(size(d.Candidate)+size(p.Candidate)) < size(d.Candidate)
 }

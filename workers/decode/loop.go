@@ -6,187 +6,190 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
+	"sync/atomic"
 	"time"
 
-	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/line"
 )
 
-// importBytesPerTurn keeps a burst of blocks from stalling the running streams.
-const importBytesPerTurn = 64 << 20
-
 // Config is what a Worker is made of.
 type Config struct {
-	Engine      engine.Engine
-	Model       kvtransfer.Model
-	Store       *kvtransfer.Store
-	Peers       *rpc.Pool
+	line.Kit
 	Incarnation string
-	// Chunk is the most prompt tokens computed between two steps of running streams.
+	// Chunk is the most prompt tokens computed between two steps of running streams; 0 goes by their ITL objective.
 	Chunk int
-	// Wake must also be raised when Store changes.
-	Wake line.Signal
-	// Changed is told when the load may differ.
-	Changed func()
+	// Speculate allows guessing tokens ahead: by lookup, and with Draft if that is set.
+	Speculate bool
+	Draft     *draft.Model
+	Log       *slog.Logger
 }
 
 // Worker is a DecodeService.
 type Worker struct {
 	batonv1.UnimplementedDecodeServiceServer
-	*line.Line[*sequence]
-	ctx    context.Context
-	config Config
+	line       *line.Line[*sequence]
+	ctx        context.Context
+	config     Config
+	info       engine.Info
+	speculator speculator
+
+	generated atomic.Int64
+	requests  [3]atomic.Int64 // by class
 }
 
 // New returns a worker that works for as long as ctx lasts, once Run is called.
 func New(ctx context.Context, c Config) *Worker {
-	return &Worker{Line: line.New[*sequence](c.Engine, c.Wake, c.Changed), ctx: ctx, config: c}
+	return &Worker{
+		line: line.New[*sequence](c.Kit), ctx: ctx, config: c, info: c.Engine.Info(),
+		speculator: speculator{target: c.Engine, model: c.Draft, log: c.Log},
+	}
+}
+
+// Report is safe for concurrent use.
+func (w *Worker) Report() (*batonv1.Load, *batonv1.Work) {
+	load, work := w.line.Report()
+	work.Totals.GeneratedTokens = w.generated.Load()
+	for i := range w.requests {
+		work.Totals.Requests = append(work.Totals.Requests, w.requests[i].Load())
+	}
+	return load, work
 }
 
 // Run is the worker's loop.
 func (w *Worker) Run() {
-	w.Line.Run(w.ctx, func(turn line.Turn[*sequence]) bool {
+	w.line.Run(w.ctx, func(turn line.Turn[*sequence]) bool {
 		for _, s := range turn.Preempted {
-			s.account.preemptions++
-			s.account.unsent = true
+			s.preemptions++
+			s.unsent = true
 			if s.awaiting {
-				s.stopAwaiting(errors.New("older requests needed its KV space during the hand-off"))
+				s.awaiting, s.Tally.Abandoned = false, errors.New("other requests needed its KV space during the hand-off")
 			}
 		}
 		for _, s := range turn.Admitted {
-			if s == s.answers[0] {
-				s.account.ready = time.Now()
-			}
-			if s.awaiting {
-				s.handoff.reserved.Raise()
+			if s.begun.Store(true); s.awaiting {
+				w.line.HandOff(s, s.leases)
+				s.reserved.Raise()
 			}
 		}
 		imported := w.importBlocks(turn.Seated)
 		stepped := w.step(turn.Seated)
-		return w.prefill(turn.Seated) || stepped || imported
+		for _, s := range turn.Seated {
+			s.save()
+		}
+		return w.prefill(turn.Seated) || w.speculator.catchUp(w.ctx, turn.Seated) || stepped || imported
 	})
 }
 
-func (w *Worker) importBlocks(seated []*sequence) (did bool) {
-	budget := importBytesPerTurn
+func (w *Worker) importBlocks(seated []*sequence) bool {
+	did, copied := w.line.Feed(seated), false
 	for _, s := range seated {
-		if s.copy != nil && s.copy.state != nil && !s.Gone() && budget > 0 {
-			budget -= w.importCopy(s)
-			did = true
-		}
-		for s.awaiting && !s.Gone() && budget > 0 {
-			size, progressed := w.importBlock(s)
-			if !progressed {
-				break
-			}
-			budget -= size
-			did = true
+		s.awaiting = s.awaiting && s.Fed()
+		// One copy in a turn, since it is a whole prompt.
+		if s.copy != nil && s.copy.state != nil && !s.Gone() && !copied {
+			w.importCopy(s)
+			copied = true
 		}
 	}
-	return did
+	return did || copied
 }
 
-func (w *Worker) importCopy(s *sequence) (size int) {
+func (w *Worker) importCopy(s *sequence) {
 	state := s.copy.state
 	s.copy = nil
 	if err := w.config.Engine.Import(s.Slot, 0, s.prompt, state); err != nil {
 		s.fail(fmt.Errorf("import the prompt's KV for another answer: %w", err))
 	} else {
-		s.Cached = s.prompt
+		s.Cached, s.Saved = s.prompt, s.chain.Boundary(s.prompt)
 	}
-	return len(state)
 }
 
-func (w *Worker) importBlock(s *sequence) (size int, progressed bool) {
-	// Looked at before the queue, so that every block that did arrive is used.
-	over := false
-	select {
-	case <-s.handoff.over:
-		over = true
-	default:
+// pace returns the predicted time of the sequences' step, and their tightest ITL objective.
+func pace(costs *batonv1.Costs, sequences []*sequence) (step, itl float64) {
+	context := 0
+	for _, s := range sequences {
+		context, itl = context+s.Cached, line.Tighter(itl, s.Urgency)
 	}
-	block, ok := s.handoff.blocks.Peek()
-	if !ok {
-		if over {
-			s.stopAwaiting(s.handoff.err)
-		}
-		return 0, over
-	}
-	if err := w.config.Engine.Import(s.Slot, block.Start, block.End, block.Data); err != nil {
-		s.stopAwaiting(fmt.Errorf("import KV: %w", err))
-		return len(block.Data), true
-	}
-	s.handoff.blocks.Pop()
-	s.Cached = block.End
-	a := &s.account
-	a.ready = time.Now()
-	a.kvBytes += len(block.Data)
-	a.remotePrefill, a.transfer = block.Prefill, max(0, a.ready.Sub(block.Computed))
-	if s.canStep() {
-		s.stopAwaiting(nil)
-	}
-	return len(block.Data), true
+	return policy.StepTime(costs, len(sequences), context), itl
 }
 
 func (w *Worker) prefill(seated []*sequence) bool {
-	limit := int(w.config.Engine.Info().Capacity.GetBatchTokens())
-	if slices.ContainsFunc(seated, func(s *sequence) bool { return s.canStep() || s.awaiting }) {
-		limit = min(limit, w.config.Chunk)
-	}
-	started := time.Now()
-	sequences, spans, err := line.ComputeChunk(w.ctx, w.config.Engine, seated, limit)
-	for i, s := range sequences {
-		if err != nil {
-			s.fail(fmt.Errorf("local prefill failed: %w", err))
-			continue
+	did, failed, err := w.line.Prefill(w.ctx, seated, func(start int) int {
+		batch, costs := int(w.info.Capacity.GetBatchTokens()), w.config.Engine.Costs()
+		streams := slices.DeleteFunc(slices.Clone(seated), func(s *sequence) bool { return !s.canStep() && !s.awaiting })
+		if len(streams) > 0 && w.config.Chunk > 0 {
+			return min(batch, w.config.Chunk)
 		}
-		a := &s.account
-		a.promptComputed += max(0, min(s.Cached, s.prompt)-spans[i].Start)
-		if a.localStart.IsZero() {
-			a.localStart = started
-		}
-		a.localEnd = time.Now()
-		a.ready = a.localEnd
+		step, itl := pace(costs, streams)
+		return policy.LocalChunk(costs, start, batch, step, itl)
+	})
+	for _, s := range failed {
+		s.fail(fmt.Errorf("local prefill failed: %w", err))
 	}
-	return len(sequences) > 0
+	return did
 }
 
 func (w *Worker) step(seated []*sequence) bool {
-	var batch []*sequence
-	var spans []engine.Span
-	for _, s := range seated {
-		if s.canStep() {
-			batch = append(batch, s)
-			spans = append(spans, engine.Span{Slot: s.Slot, Start: s.Cached, Tokens: s.tokens[s.Cached:], Logits: true})
-		}
-	}
+	batch := slices.DeleteFunc(slices.Clone(seated), func(s *sequence) bool { return !s.canStep() })
 	if len(batch) == 0 {
 		return false
 	}
+	drafts := w.speculator.draft(w.ctx, batch)
+	spans := make([]engine.Span, len(batch))
+	for i, s := range batch {
+		if w.info.WholeState && !s.Streaming() {
+			// The step leaves no way back to the prompt's state.
+			w.line.Save(s, s.Cached)
+		}
+		spans[i] = engine.Span{Slot: s.Slot, Start: s.Cached, Tokens: slices.Concat(s.tokens[s.Cached:], drafts[i]), Logits: true, Drafts: len(drafts[i])}
+	}
 	logits, err := w.config.Engine.Compute(w.ctx, spans)
 	for i, s := range batch {
-		if err != nil {
+		switch {
+		case err != nil:
 			s.fail(fmt.Errorf("decode step failed: %w", err))
-		} else {
-			w.advance(s, logits[i])
+		case s.Streaming():
+			w.advance(s, drafts[i], logits[i])
+		default:
+			w.begin(s, logits[i])
 		}
 	}
 	return true
 }
 
-func (w *Worker) advance(s *sequence, logits []float32) {
-	if s.Cached < s.prompt {
-		s.account.promptComputed++
+// advance samples as a plain step would, and goes on for as long as that gives the drafted token.
+// So drafts change no token, whatever the parameters.
+func (w *Worker) advance(s *sequence, drafts []int32, logits []float32) {
+	size, end, accepted := len(logits)/(len(drafts)+1), s.Cached+len(drafts)+1, 0
+	s.drafted += len(drafts)
+	for {
+		s.Cached++
+		s.unsent = s.unsent || len(drafts) > 0
+		s.sample(logits[accepted*size:][:size])
+		if s.ended || accepted == len(drafts) || s.tokens[len(s.tokens)-1] != drafts[accepted] {
+			break
+		}
+		accepted++
+		s.accepted++
 	}
+	if s.Cached < end {
+		if err := w.config.Engine.Truncate(s.Slot, s.Cached); err != nil {
+			s.fail(fmt.Errorf("take back drafted tokens: %w", err))
+		}
+	}
+	w.speculator.settle(s, len(drafts), accepted)
+}
+
+// begin gives each of the prompt's answers its first token.
+func (w *Worker) begin(s *sequence, logits []float32) {
 	s.Cached++
-	if s.generated() > 0 {
-		s.sample(logits)
-		return
-	}
+	s.Tally.Computed++
+	s.firstStep = time.Since(s.Tally.Ready)
 	for _, answer := range s.answers {
 		answer.sample(logits)
 	}

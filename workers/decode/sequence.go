@@ -3,7 +3,8 @@ package decode
 import (
 	"cmp"
 	"context"
-	"sync"
+	"slices"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -15,29 +16,38 @@ import (
 	"github.com/baton/baton/workers/internal/sampling"
 )
 
-// sequence is one answer. The loop owns it; its handler uses only leave, handoff and out.
+// sequence is one answer. The loop owns it; its handler uses only leave and the request's channels.
 //
 // It can step once all its tokens but the last are cached, however they got there.
 type sequence struct {
 	line.Seat
 	*request
-	ctx      context.Context
-	leave    context.CancelFunc
-	tokens   []int32 // the prompt, then the output
-	sampler  *sampling.Sampler
-	handoff  *handoff // nil on the local route
-	awaiting bool     // more KV is expected from the handoff
-	copy     *promptCopy
-	ended    bool
+	ctx     context.Context
+	leave   context.CancelFunc
+	tokens  []int32          // the prompt, then the output
+	chain   kvtransfer.Chain // of all but the last
+	sampler *sampling.Sampler
+	// awaiting is set while KV is expected from a prefill worker.
+	awaiting    bool
+	copy        *promptCopy
+	promptSaved bool
+	ended       bool
+	guessing
 }
 
 // request is what the answers to one prompt share.
 type request struct {
+	worker            *Worker
 	prompt, maxTokens int
 	// The first computes the prompt. Its logits give each its first token, and the others then copy its KV.
 	answers []*sequence
-	out     outbox
-	account account
+	begun   atomic.Bool
+	shed    context.CancelCauseFunc
+	// reserved is raised once a prefill job may go out, and its lease comes on leases.
+	reserved line.Signal
+	leases   chan *batonv1.Lease
+	out      outbox
+	account
 }
 
 // promptCopy is the KV that a later answer starts from. It is empty until the first has computed it.
@@ -45,29 +55,45 @@ type promptCopy struct{ state []byte }
 
 func (s *sequence) generated() int { return len(s.tokens) - s.prompt }
 func (s *sequence) canStep() bool {
-	return !s.Gone() && s.copy == nil && s.Cached == len(s.tokens)-1
+	return !s.Gone() && s.copy == nil && !s.Fed() && s.Cached == s.Needs()
 }
 
 func (s *sequence) Context() context.Context { return s.ctx }
+func (s *sequence) Begun() bool              { return s.begun.Load() }
+func (s *sequence) Shed(reason error)        { s.shed(shedError{reason}) }
 func (s *sequence) Gone() bool               { return s.ended || s.ctx.Err() != nil }
 func (s *sequence) Wants() int               { return policy.Reservation(s.prompt, s.generated(), s.maxTokens) }
-func (s *sequence) Backlog() int             { return len(s.Uncomputed()) }
+func (s *sequence) Chain() kvtransfer.Chain  { return s.chain }
+func (s *sequence) Needs() int               { return len(s.tokens) - 1 }
+func (s *sequence) PromptTokens() int        { return s.prompt }
+func (s *sequence) Computes() bool           { return !s.awaiting && s.copy == nil }
+func (s *sequence) Streaming() bool          { return s.generated() > 0 }
+func (s *sequence) Settled() bool            { return true }
 
-func (s *sequence) Uncomputed() []int32 {
-	if s.awaiting || s.copy != nil {
-		return nil
+// Leaving keeps its KV in the store: for a chat's next turn, or for itself if it is preempted.
+func (s *sequence) Leaving() {
+	if !s.Gone() {
+		// Earlier blocks may have been evicted since.
+		s.Saved = 0
 	}
-	return s.tokens[s.Cached : len(s.tokens)-1]
+	s.worker.line.Save(s, min(s.Cached, s.Needs()))
+	s.worker.speculator.forget(s)
 }
 
-// stopAwaiting leaves what has not arrived to local prefill.
-func (s *sequence) stopAwaiting(reason error) {
-	s.awaiting = false
-	s.handoff.abandon()
-	s.handoff.blocks.Close()
-	if reason != nil {
-		s.account.fallback = reason.Error()
+// save keeps each block as it fills, and the prompt's short last one for a request that repeats it.
+func (s *sequence) save() {
+	w := s.worker
+	if s.Streaming() && !s.promptSaved && s.Cached > 0 {
+		if s.promptSaved = true; !w.info.WholeState && s == s.answers[0] {
+			w.line.Save(s, s.prompt-1)
+		}
+		// No other worker has the answer's blocks.
+		if s.spare {
+			s.Hold.Close()
+			s.Hold = w.config.Store.NewHold(nil)
+		}
 	}
+	w.line.Save(s, s.chain.Boundary(min(s.Cached, s.Needs())))
 }
 
 func (s *sequence) sample(logits []float32) {
@@ -77,14 +103,18 @@ func (s *sequence) sample(logits []float32) {
 		return
 	}
 	s.tokens = append(s.tokens, token.GetId())
+	s.chain = s.chain.Grown(s.tokens[:s.Needs()])
+	if s.worker.generated.Add(1); s.lookup != nil {
+		s.lookup.See(s.tokens)
+	}
 	if s.generated() == s.maxTokens {
 		token.FinishReason = cmp.Or(token.GetFinishReason(), batonv1.FinishReason_FINISH_REASON_LENGTH)
 	}
 	if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
 		s.end()
 	}
-	if s.account.unsent {
-		token.Report, s.account.unsent = s.account.report(), false
+	if s.unsent {
+		token.Report, s.unsent = s.report(), false
 	}
 	s.out.post(token, nil)
 }
@@ -93,69 +123,41 @@ func (s *sequence) end() { s.ended, s.copy = true, nil }
 
 // fail ends the whole request, unless nobody waits for this answer any more.
 func (s *sequence) fail(err error) {
+	s.Broken = true
 	if s.end(); s.ctx.Err() == nil {
 		s.out.post(nil, err)
 	}
 }
 
-// handoff is the KV that a sequence's handler pulls for it.
-type handoff struct {
-	ctx      context.Context
-	abandon  context.CancelFunc
-	blocks   *kvtransfer.Queue
-	reserved line.Signal
-	// over is closed when no more blocks will come, after err is set.
-	over chan struct{}
-	err  error
-}
-
-// account is a request's share of the record.
+// account is what the answers' tallies do not tell of a request.
 type account struct {
-	kvBytes, promptComputed, preemptions int
-	fallback                             string
-	remotePrefill, transfer              time.Duration
-	localStart, localEnd                 time.Time
-	// ready is when its first answer last got KV, or its slot.
-	ready time.Time
+	preemptions, drafted, accepted int
+	firstStep                      time.Duration
+	// spare is set if the prefill worker keeps the prompt's blocks.
+	spare bool
 	// unsent is set while the gateway lacks the latest figures.
 	unsent bool
 }
 
-func (a *account) report() *batonv1.DecodeReport {
-	return &batonv1.DecodeReport{
-		KvBytes:              int64(a.kvBytes),
-		PromptTokensComputed: int32(a.promptComputed),
-		Preemptions:          int32(a.preemptions),
-		Fallback:             a.fallback,
-		Prefill:              durationpb.New(a.remotePrefill + a.localEnd.Sub(a.localStart)),
-		Transfer:             durationpb.New(a.transfer),
-		FirstStep:            durationpb.New(time.Since(a.ready)),
+func (r *request) report() *batonv1.DecodeReport {
+	t := &r.answers[0].Tally
+	report := &batonv1.DecodeReport{
+		KvBytes:        int64(t.JobBytes),
+		WireKvType:     t.Job.Wire.Type,
+		Preemptions:    int32(r.preemptions),
+		Prefill:        durationpb.New(t.Job.Prefill + t.LastChunk.Sub(t.FirstChunk)),
+		Transfer:       durationpb.New(t.Job.Loading + t.JobLag + t.Loading),
+		FirstStep:      durationpb.New(r.firstStep),
+		Cache:          t.Hits(r.prompt),
+		CacheFailures:  slices.Clone(t.Failures),
+		DraftedTokens:  int32(r.drafted),
+		AcceptedTokens: int32(r.accepted),
 	}
-}
-
-// outbox never blocks the loop, so a slow reader delays nobody else. max_tokens and n bound it.
-type outbox struct {
-	posted line.Signal
-
-	mu     sync.Mutex
-	tokens []*batonv1.Token
-	err    error
-}
-
-func (o *outbox) post(token *batonv1.Token, err error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if token != nil {
-		o.tokens = append(o.tokens, token)
+	for _, s := range r.answers {
+		report.PromptTokensComputed += int32(s.Tally.Computed)
 	}
-	o.err = cmp.Or(o.err, err)
-	o.posted.Raise()
-}
-
-func (o *outbox) take() ([]*batonv1.Token, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	tokens := o.tokens
-	o.tokens = nil
-	return tokens, o.err
+	if t.Abandoned != nil {
+		report.Fallback = t.Abandoned.Error()
+	}
+	return report
 }

@@ -13,8 +13,8 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/answer"
 	"github.com/baton/baton/services/grammar"
-	"github.com/baton/baton/services/rpc"
 	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/line"
 	"github.com/baton/baton/workers/internal/sampling"
 )
@@ -40,52 +40,63 @@ func (w *Worker) Decode(stream decodeStream) error {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
 
-	ctx, cancel := context.WithCancel(stream.Context())
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(stream.Context())
+	defer cancel(nil)
 	r := w.newRequest(ctx, start, rules)
-	h := r.answers[0].handoff
-	if h != nil {
-		defer h.abandon()
-		defer h.blocks.Close()
-	}
-	if err := w.Join(r.answers...); err != nil {
+	r.shed = cancel
+	awaiting := r.answers[0].awaiting
+	if err := w.line.Join(r.answers...); err != nil {
 		return status.Error(codes.ResourceExhausted, err.Error())
 	}
-	if h != nil {
-		if err := w.handOff(ctx, stream, h, start.GetPrompt()); err != nil {
-			return err
+	if class := int(start.GetUrgency().GetClass()) - 1; class >= 0 && class < len(w.requests) {
+		w.requests[class].Add(1)
+	}
+	if awaiting {
+		err = r.awaitLease(ctx, stream)
+	}
+	if err == nil {
+		if len(r.answers) > 1 {
+			// Ends with the stream, which ends when this function returns.
+			go receiveStops(stream, r.answers)
 		}
+		err = w.relay(ctx, r, stream)
 	}
-	if len(r.answers) > 1 {
-		// Ends with the stream, which ends when this function returns.
-		go receiveStops(stream, r.answers)
+	if shed, ok := errors.AsType[shedError](context.Cause(ctx)); ok {
+		return status.Error(codes.ResourceExhausted, shed.Error())
 	}
-	return w.relay(ctx, r, stream)
+	return err
 }
 
+// shedError ends a request whose place in a full line went to a more urgent one.
+type shedError struct{ error }
+
 func (w *Worker) newRequest(ctx context.Context, start *batonv1.DecodeStart, rules *sampling.Rules) *request {
-	prompt, parameters := slices.Clip(start.GetPrompt()), start.GetParameters()
+	prompt, parameters, plan := slices.Clip(start.GetPrompt()), start.GetParameters(), start.GetCache()
 	r := &request{
-		prompt: len(prompt),
+		worker: w, prompt: len(prompt),
 		// The last token needs no place in the context, so a prompt that fills it still gets one.
-		maxTokens: int(w.config.Engine.Info().Capacity.GetContextTokens()) - len(prompt) + 1,
-		out:       outbox{posted: line.NewSignal()},
-		account:   account{unsent: true},
+		maxTokens: int(w.info.Capacity.GetContextTokens()) - len(prompt) + 1,
+		reserved:  line.NewSignal(), leases: make(chan *batonv1.Lease, 1),
+		out:     outbox{posted: line.NewSignal()},
+		account: account{unsent: true, spare: plan.GetSpare()},
 	}
 	if asked := int(parameters.GetMaxTokens()); asked > 0 {
 		r.maxTokens = min(r.maxTokens, asked)
 	}
-	shared := new(promptCopy)
+	var table draft.Table
+	if w.config.Speculate {
+		table = draft.NewTable(prompt)
+	}
+	chain, shared := kvtransfer.NewChain(w.info.Fingerprint, plan.GetSalt(), prompt[:len(prompt)-1]), new(promptCopy)
 	for index := range min(max(1, parameters.GetN()), answer.MaxPerPrompt) {
-		s := &sequence{request: r, tokens: prompt, sampler: rules.Sampler(index), copy: shared}
-		s.ctx, s.leave = context.WithCancel(ctx)
+		s := &sequence{request: r, tokens: prompt, chain: chain, sampler: rules.Sampler(index), copy: shared}
+		s.Urgency, s.Sources, s.Hold = start.GetUrgency(), plan.GetSources(), w.config.Store.NewHold(plan)
+		if s.ctx, s.leave = context.WithCancel(ctx); table != nil {
+			s.lookup = draft.NewLookup(table)
+		}
 		r.answers = append(r.answers, s)
 	}
-	first := r.answers[0]
-	if first.copy, first.awaiting = nil, start.GetAwaitKv() && len(prompt) > 1; first.awaiting {
-		first.handoff = &handoff{blocks: w.config.Store.NewQueue(), reserved: line.NewSignal(), over: make(chan struct{})}
-		first.handoff.ctx, first.handoff.abandon = context.WithCancel(ctx)
-	}
+	r.answers[0].copy, r.answers[0].awaiting = nil, start.GetAwaitKv() && len(prompt) > 1
 	return r
 }
 
@@ -101,10 +112,10 @@ func receiveStops(stream decodeStream, answers []*sequence) {
 	}
 }
 
-// handOff returns an error only if the gateway is gone. A failed pull is left to the loop.
-func (w *Worker) handOff(ctx context.Context, stream decodeStream, h *handoff, prompt []int32) error {
+// awaitLease returns an error only if the request has ended. A failed pull is left to the loop.
+func (r *request) awaitLease(ctx context.Context, stream decodeStream) error {
 	select {
-	case <-h.reserved:
+	case <-r.reserved:
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -112,24 +123,10 @@ func (w *Worker) handOff(ctx context.Context, stream decodeStream, h *handoff, p
 		return err
 	}
 	request, err := stream.Recv()
-	if err != nil {
-		return err
+	if err == nil {
+		r.leases <- request.GetSource().GetLease()
 	}
-	if lease := request.GetSource().GetLease(); lease != nil {
-		h.err = w.pull(h, lease, prompt[:len(prompt)-1])
-	}
-	close(h.over)
-	w.config.Wake.Raise()
-	return nil
-}
-
-func (w *Worker) pull(h *handoff, lease *batonv1.Lease, tokens []int32) error {
-	peer, release, err := w.config.Peers.Get(rpc.Peer{Address: lease.GetAddress(), Incarnation: lease.GetJob().GetIncarnation()})
-	if err != nil {
-		return err
-	}
-	defer release()
-	return kvtransfer.Pull(h.ctx, peer, lease, w.config.Model, tokens, h.blocks)
+	return err
 }
 
 // relay returns once every answer has finished. If the gateway has stopped some, it closes the stream.

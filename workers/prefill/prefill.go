@@ -4,6 +4,7 @@ package prefill
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/baton/baton/kvtransfer"
@@ -12,58 +13,71 @@ import (
 	"github.com/baton/baton/workers/internal/line"
 )
 
-// Worker takes jobs from the bus and computes them in order.
+// Worker takes jobs from the bus and computes them by their deadlines.
 type Worker struct {
 	*line.Line[*job]
 	ctx     context.Context
-	engine  engine.Engine
 	kv      *kvtransfer.Server
 	address string
 }
 
 // New returns a worker that works for as long as ctx lasts, once Run is called.
-// wake must also be raised when the store behind kv changes.
-func New(ctx context.Context, e engine.Engine, kv *kvtransfer.Server, address string, wake line.Signal, changed func()) *Worker {
-	return &Worker{Line: line.New[*job](e, wake, changed), ctx: ctx, engine: e, kv: kv, address: address}
+func New(ctx context.Context, kit line.Kit, kv *kvtransfer.Server, address string) *Worker {
+	return &Worker{Line: line.New[*job](kit), ctx: ctx, kv: kv, address: address}
 }
 
 type job struct {
 	line.Seat
-	lease *kvtransfer.Lease
-	count int
-	// The start of its first chunk, and the end of its latest.
-	started, computed time.Time
-	offeredAll        bool
+	worker     *Worker
+	lease      *kvtransfer.Lease
+	count      int
+	begun      atomic.Bool
+	offeredAll bool
 }
 
 func (j *job) Context() context.Context { return j.lease.Context() }
+func (j *job) Begun() bool              { return j.begun.Load() }
+func (j *job) Shed(reason error)        { j.lease.Fail(reason) }
 func (j *job) Gone() bool               { return j.offeredAll || j.Context().Err() != nil }
 func (j *job) Wants() int               { return j.count }
-func (j *job) Backlog() int             { return j.count - j.Cached }
+func (j *job) Chain() kvtransfer.Chain  { return j.lease.Chain() }
+func (j *job) Needs() int               { return j.count }
+func (j *job) PromptTokens() int        { return j.count }
+func (j *job) Computes() bool           { return true }
+func (j *job) Streaming() bool          { return false }
 
-// Uncomputed is empty while the tokens are still on their way with the pull.
-func (j *job) Uncomputed() []int32 {
-	tokens := j.lease.Tokens()
-	return tokens[min(j.Cached, len(tokens)):]
+// Settled is set once the store could not be relied on to give its KV back.
+func (j *job) Settled() bool {
+	return int64(j.Cached/kvtransfer.BlockTokens)*int64(j.worker.Puller.BlockBytes) > j.worker.Store.Capacity()/2
+}
+
+// Leaving keeps a preempted job's KV in the store.
+func (j *job) Leaving() {
+	if !j.Gone() {
+		j.Saved = 0
+		j.worker.Save(j, j.Cached)
+	}
 }
 
 // Take implements bus.JobTaker.
 func (w *Worker) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	count := int(request.GetTokenCount())
-	if err := engine.CheckLength(w.engine, count); err != nil {
+	if err := engine.CheckLength(w.Engine, count); err != nil {
 		return nil, err
 	}
 	ctx, cancel := w.ctx, func() {}
 	if left := request.GetTimeLeft(); left != nil {
 		ctx, cancel = context.WithTimeout(ctx, left.AsDuration())
 	}
-	lease, err := w.kv.Grant(ctx, request, func(tokens []int32) error { return engine.CheckTokens(w.engine, tokens) })
+	lease, err := w.kv.Grant(ctx, request, func(tokens []int32) error { return engine.CheckTokens(w.Engine, tokens) })
 	if err != nil {
 		cancel()
 		return nil, err
 	}
 	context.AfterFunc(lease.Context(), cancel)
-	if err := w.Join(&job{lease: lease, count: count}); err != nil {
+	j := &job{worker: w, lease: lease, count: count}
+	j.Urgency, j.Sources, j.Hold = request.GetUrgency(), request.GetCache().GetSources(), lease.Hold()
+	if err := w.Join(j); err != nil {
 		lease.Fail(err)
 		return nil, err
 	}
@@ -75,46 +89,51 @@ func (w *Worker) Cancel(id *batonv1.JobID) { w.kv.Cancel(id) }
 
 // Run is the worker's loop.
 func (w *Worker) Run() {
+	batch := int(w.Engine.Info().Capacity.GetBatchTokens())
 	w.Line.Run(w.ctx, func(turn line.Turn[*job]) bool {
-		// Blocks go out before the next chunk starts, and a finished job's space is handed on.
-		offered := false
-		for _, j := range turn.Seated {
-			offered = w.offer(j) || offered
+		for _, j := range turn.Admitted {
+			j.begun.Store(true)
 		}
-		return offered || w.compute(turn.Seated)
+		// Blocks go out before the next chunk starts, and a finished job's space is handed on.
+		did := w.Feed(turn.Seated)
+		for _, j := range turn.Seated {
+			did = w.offer(j) || did
+		}
+		if did {
+			return true
+		}
+		did, failed, err := w.Prefill(w.ctx, turn.Seated, func(int) int { return batch })
+		for _, j := range failed {
+			j.lease.Fail(fmt.Errorf("prefill failed: %w", err))
+		}
+		return did
 	})
 }
 
-func (w *Worker) compute(seated []*job) bool {
-	started := time.Now()
-	jobs, _, err := line.ComputeChunk(w.ctx, w.engine, seated, int(w.engine.Info().Capacity.GetBatchTokens()))
-	for _, j := range jobs {
-		if err != nil {
-			j.lease.Fail(fmt.Errorf("prefill failed: %w", err))
-		}
-		if j.started.IsZero() {
-			j.started = started
-		}
-		j.computed = time.Now()
-	}
-	return len(jobs) > 0
-}
-
-// offer exports the job's finished blocks. Those that the store has no room for stay in the engine.
+// offer hands on the job's next blocks, from the store or the engine. Those that the store has no room for stay in the engine.
 func (w *Worker) offer(j *job) (did bool) {
 	for !j.Gone() && j.lease.HasRoom() {
 		next, ok := j.lease.Next()
-		if !ok || next.End > j.Cached {
+		// A block that a feed brings is counted as it is imported.
+		if !ok || next.End > j.Cached && j.Fed() {
 			break
 		}
-		did = true
-		data, err := w.engine.Export(j.Slot, next.Start, next.End)
-		if err != nil {
-			j.lease.Fail(fmt.Errorf("export failed: %w", err))
-			break
+		t := &j.Tally
+		progress := kvtransfer.Progress{Prefill: t.LastChunk.Sub(t.FirstChunk), Computed: time.Now(), Hits: t.Hits(next.End), Loading: t.Loading}
+		data, stored := j.Hold.Get(next.Key)
+		if !stored {
+			if next.End > j.Cached {
+				break
+			}
+			var err error
+			if data, err = w.Engine.Export(j.Slot, next.Start, next.End); err != nil {
+				j.lease.Fail(fmt.Errorf("export failed: %w", err))
+				return true
+			}
+			progress.Computed = t.Ready
 		}
-		j.lease.Offer(kvtransfer.Block{Extent: next, Data: data, Prefill: j.computed.Sub(j.started), Computed: j.computed})
-		j.offeredAll = next.End == j.count
+		j.lease.Offer(data, progress)
+		j.offeredAll, did = next.End == j.count, true
 	}
 	return did
 }

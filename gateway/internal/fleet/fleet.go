@@ -1,10 +1,9 @@
-// Package fleet is what one gateway knows of the workers: their latest presence,
-// and the work that it has given them.
+// Package fleet is what one gateway knows of the workers: their latest presence, their
+// caches, the work that it has given them, and how many of them that load needs.
 package fleet
 
 import (
 	"cmp"
-	"context"
 	"log/slog"
 	"slices"
 	"sync"
@@ -19,54 +18,78 @@ import (
 // missedBeats is how many heartbeats a worker may miss before it is forgotten.
 const missedBeats = 5
 
+// Config is what a Fleet works with.
+type Config struct {
+	Log *slog.Logger
+	// Expected models count as loading until they have a decode worker.
+	Expected   []string
+	Split      policy.Split
+	Objectives policy.Objectives
+	// Changed, which must not use the fleet, is called when workers join or leave.
+	Changed func(workers []*batonv1.Worker)
+}
+
 // Fleet is safe for concurrent use.
 type Fleet struct {
-	log     *slog.Logger
-	changed func(workers []*batonv1.Worker)
+	config Config
+	log    *slog.Logger
 
 	mu      sync.Mutex
 	members []*member // by id
 	// known are the models that have ever had a worker, and expected those whose first decode worker is yet to come.
 	known, expected []string
+	// These are by known model.
+	sizings map[string]*sizing
+	turns   map[string]int
+	// rivals has the silent beats of each other gateway.
+	rivals map[string]int
 	// stirred is closed, and replaced, when workers join or leave.
 	stirred chan struct{}
 }
 
 type member struct {
-	policy.Candidate
+	*batonv1.Worker
+	work        *batonv1.Work
+	cache       kvtransfer.Index
+	heard       time.Time
+	askedAt     time.Time // for a snapshot
 	silentBeats int
 	loading     bool
+	// requests is what this gateway has in flight there, and unseen those of them that no report has shown, by ticket.
+	requests int
+	unseen   map[uint64]policy.Claim
 }
 
-// New returns an empty fleet. It calls changed, which must not use the fleet, when workers join or leave.
-// The expected models count as loading until they have a decode worker.
-func New(log *slog.Logger, expected []string, changed func([]*batonv1.Worker)) *Fleet {
-	return &Fleet{log: log, changed: changed, known: slices.Clone(expected), expected: slices.Clone(expected), stirred: make(chan struct{})}
+// New returns an empty fleet.
+func New(c Config) *Fleet {
+	return &Fleet{
+		config: c, log: c.Log, known: slices.Clone(c.Expected), expected: slices.Clone(c.Expected),
+		sizings: map[string]*sizing{}, turns: map[string]int{}, rivals: map[string]int{}, stirred: make(chan struct{}),
+	}
 }
 
 func (f *Fleet) stir() {
-	f.changed(f.workers())
+	f.config.Changed(f.workers())
 	close(f.stirred)
 	f.stirred = make(chan struct{})
 }
 
-// See takes in a worker's presence.
-func (f *Fleet) See(presence *batonv1.Presence) {
+// See takes in a worker's presence, and reports whether to ask it for a snapshot of its cache.
+func (f *Fleet) See(presence *batonv1.Presence) (askSnapshot bool) {
 	worker := presence.GetWorker()
 	if worker.GetRole() != bus.Prefill && worker.GetRole() != bus.Decode {
-		return
+		return false
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	same := func(m *member) bool { return m.GetIncarnation() == worker.GetIncarnation() }
 	if presence.GetLeaving() {
 		f.remove("it shut down", same)
-		return
+		return false
 	}
 	i := slices.IndexFunc(f.members, same)
 	if i >= 0 && f.members[i].loading == presence.GetLoading() {
-		f.members[i].Worker, f.members[i].silentBeats = worker, 0
-		return
+		return f.hear(f.members[i], presence)
 	}
 	f.members = slices.DeleteFunc(f.members, same)
 	f.remove("a new process has its address", func(m *member) bool { return m.GetAddress() == worker.GetAddress() })
@@ -77,9 +100,36 @@ func (f *Fleet) See(presence *batonv1.Presence) {
 	}
 	f.log.Info(event, "id", worker.GetId(), "role", worker.GetRole(), "model", worker.GetModel(), "address", worker.GetAddress())
 	f.noteModel(presence)
-	f.members = append(f.members, &member{Candidate: policy.Candidate{Worker: worker}, loading: presence.GetLoading()})
+	m := &member{Worker: worker, loading: presence.GetLoading(), unseen: map[uint64]policy.Claim{}}
+	f.members = append(f.members, m)
 	slices.SortStableFunc(f.members, func(a, b *member) int { return cmp.Compare(a.GetId(), b.GetId()) })
-	f.stir()
+	defer f.stir()
+	return f.hear(m, presence)
+}
+
+func (f *Fleet) hear(m *member, presence *batonv1.Presence) (askSnapshot bool) {
+	if m.Worker, m.heard, m.silentBeats = presence.GetWorker(), time.Now(), 0; m.loading {
+		return false
+	}
+	f.noteDemand(m, presence.GetWork().GetTotals())
+	m.work = presence.GetWork()
+	for _, pending := range m.work.GetPending() {
+		delete(m.unseen, pending.GetTicket())
+	}
+	if presence.GetCache() == nil || m.cache.Apply(presence.GetCache()) || m.heard.Sub(m.askedAt) < bus.Heartbeat {
+		return false
+	}
+	m.askedAt = m.heard
+	return true
+}
+
+// SeeRival takes in another gateway's presence.
+func (f *Fleet) SeeRival(incarnation string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if len(f.rivals) < maxKnown {
+		f.rivals[incarnation] = 0
+	}
 }
 
 func (f *Fleet) warnOfMismatches(joined *batonv1.Worker) {
@@ -118,25 +168,20 @@ func (f *Fleet) Forget(id string) {
 	f.remove("its process ended", func(m *member) bool { return m.GetId() == id })
 }
 
-// Expire forgets silent workers until ctx is done. Silence counts only while heartbeats could arrive.
-func (f *Fleet) Expire(ctx context.Context, listening func() bool) {
-	beats := time.NewTicker(bus.Heartbeat)
-	defer beats.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-beats.C:
-		}
-		if listening() {
-			f.mu.Lock()
-			for _, m := range f.members {
-				m.silentBeats++
-			}
-			f.remove("it fell silent", func(m *member) bool { return m.silentBeats > missedBeats })
-			f.mu.Unlock()
+// Beat is for each heartbeat at which others' could have arrived. It forgets the silent, and renews the replica advice.
+func (f *Fleet) Beat() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, m := range f.members {
+		m.silentBeats++
+	}
+	f.remove("it fell silent", func(m *member) bool { return m.silentBeats > missedBeats })
+	for rival := range f.rivals {
+		if f.rivals[rival]++; f.rivals[rival] > missedBeats {
+			delete(f.rivals, rival)
 		}
 	}
+	f.advise(time.Now(), bus.Heartbeat)
 }
 
 // Workers returns every warm worker's latest account, which must not be changed.
@@ -154,46 +199,4 @@ func (f *Fleet) workers() []*batonv1.Worker {
 		}
 	}
 	return workers
-}
-
-// View is the workers of one model at one moment.
-type View struct{ Prefillers, Decoders []policy.Candidate }
-
-// View returns a model's warm workers.
-func (f *Fleet) View(model string) View {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.view(model)
-}
-
-func (f *Fleet) view(model string) (view View) {
-	for _, m := range f.members {
-		switch {
-		case m.loading || m.GetModel() != model:
-		case m.GetRole() == bus.Prefill:
-			view.Prefillers = append(view.Prefillers, m.Candidate)
-		default:
-			view.Decoders = append(view.Decoders, m.Candidate)
-		}
-	}
-	return view
-}
-
-// Claim counts a request of so many prompt tokens against the worker that choose picks, until release.
-// Choosing and counting are one step, so a burst spreads out. release may be called twice.
-func (f *Fleet) Claim(model string, tokens int, choose func(View) (policy.Candidate, error)) (chosen policy.Candidate, release func(), err error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if chosen, err = choose(f.view(model)); err != nil {
-		return chosen, nil, err
-	}
-	m := f.members[slices.IndexFunc(f.members, func(m *member) bool { return m.Worker == chosen.Worker })]
-	m.Requests++
-	m.Tokens += tokens
-	return chosen, sync.OnceFunc(func() {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		m.Requests--
-		m.Tokens -= tokens
-	}), nil
 }

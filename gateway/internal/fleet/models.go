@@ -15,7 +15,12 @@ func (f *Fleet) noteModel(presence *batonv1.Presence) {
 	model := presence.GetWorker().GetModel()
 	if len(f.known) >= maxKnown {
 		f.known = slices.DeleteFunc(f.known, func(name string) bool {
-			return !slices.ContainsFunc(f.members, func(m *member) bool { return m.GetModel() == name })
+			unserved := !slices.ContainsFunc(f.members, func(m *member) bool { return m.GetModel() == name })
+			if unserved {
+				delete(f.sizings, name)
+				delete(f.turns, name)
+			}
+			return unserved
 		})
 	}
 	if !slices.Contains(f.known, model) {
@@ -38,9 +43,9 @@ func (f *Fleet) Models() (models []*batonv1.Model) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, name := range slices.Sorted(slices.Values(f.known)) {
-		view := f.view(name)
-		model := &batonv1.Model{Id: name, PrefillWorkers: int32(len(view.Prefillers)), DecodeWorkers: int32(len(view.Decoders)), Loading: f.loading(name)}
-		for _, decoder := range view.Decoders {
+		decoders := f.warm(name, bus.Decode)
+		model := &batonv1.Model{Id: name, PrefillWorkers: int32(len(f.warm(name, bus.Prefill))), DecodeWorkers: int32(len(decoders)), Loading: f.loading(name)}
+		for _, decoder := range decoders {
 			model.ContextTokens = max(model.ContextTokens, decoder.GetCapacity().GetContextTokens())
 		}
 		if model.GetDecodeWorkers() > 0 || model.GetLoading() {
@@ -75,7 +80,7 @@ func (f *Fleet) loading(model string) bool {
 func (f *Fleet) AwaitLoaded(ctx context.Context, models []string) bool {
 	for {
 		f.mu.Lock()
-		warm := slices.ContainsFunc(models, func(model string) bool { return len(f.view(model).Decoders) > 0 })
+		warm := slices.ContainsFunc(models, func(model string) bool { return len(f.warm(model, bus.Decode)) > 0 })
 		over, stirred := warm || !slices.ContainsFunc(models, f.loading), f.stirred
 		f.mu.Unlock()
 		if over {

@@ -20,7 +20,20 @@ type Limits struct {
 // Key is a secret that clients send as a bearer token.
 type Key struct {
 	Secret string
+	// Keys of one Tenant share cached prefixes. Without one, a key is a tenant of its own.
+	Tenant string
+	// Class, if set, is its requests' default and the highest that they can ask for.
+	Class policy.Class
 	Limits
+}
+
+// tenant is the same on every gateway, and does not show the secret.
+func (k Key) tenant() string {
+	name := "baton key " + k.Secret
+	if k.Tenant != "" {
+		name = "baton tenant " + k.Tenant
+	}
+	return fmt.Sprintf("%.16x", sha256.Sum256([]byte(name)))
 }
 
 // Ring is the gateway's keys.
@@ -35,7 +48,9 @@ type Ring struct {
 func NewRing(keys []Key, open Limits) *Ring {
 	r := new(Ring)
 	for _, key := range keys {
-		r.digests, r.accounts = append(r.digests, sha256.Sum256([]byte(key.Secret))), append(r.accounts, newAccount(key.Limits))
+		account := newAccount(key.Limits)
+		account.Tenant, account.Class = key.tenant(), key.Class
+		r.digests, r.accounts = append(r.digests, sha256.Sum256([]byte(key.Secret))), append(r.accounts, account)
 	}
 	if len(keys) == 0 {
 		r.anyone = newAccount(open)
@@ -59,6 +74,9 @@ func (r *Ring) Find(authorization string) *Account {
 
 // Account is what one key has used. It is safe for concurrent use.
 type Account struct {
+	// Tenant is a digest, or empty where there are no keys.
+	Tenant      string
+	Class       policy.Class
 	concurrency int
 
 	mu               sync.Mutex

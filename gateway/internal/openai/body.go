@@ -43,6 +43,9 @@ type body struct {
 	PromptCacheKey       string        `json:"prompt_cache_key,omitzero"`
 	PromptCacheRetention string        `json:"prompt_cache_retention,omitzero"`
 	CacheControl         *cacheControl `json:"cache_control,omitzero"`
+	// These two are not passed on: an endpoint may refuse the one, and bill by the other.
+	CacheSalt   string `json:"cache_salt,omitzero"`
+	ServiceTier string `json:"service_tier,omitzero"`
 }
 
 type message struct {

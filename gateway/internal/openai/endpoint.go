@@ -165,7 +165,7 @@ func (r *reader) take(chunk remoteChunk) error {
 		return errors.New(chunk.Error.Message)
 	}
 	if r.model = cmp.Or(r.model, chunk.Model); chunk.Usage != nil {
-		r.usage = &batonv1.Usage{PromptTokens: chunk.Usage.PromptTokens, CompletionTokens: chunk.Usage.CompletionTokens}
+		r.usage = &batonv1.Usage{PromptTokens: chunk.Usage.PromptTokens, CompletionTokens: chunk.Usage.CompletionTokens, CachedTokens: chunk.Usage.Details.CachedTokens}
 	}
 	for _, c := range chunk.Choices {
 		if c.Index < 0 || int(c.Index) >= len(r.answers) {

@@ -76,7 +76,8 @@ func (x *exchange) whole(completion *batonv1.Completion) {
 		}
 		r.Choices = append(r.Choices, c)
 	}
-	r.Usage, r.Baton = usageOf(completion.GetUsage()), recordOf(completion.GetRecord())
+	r.Usage = usageOf(completion.GetUsage())
+	r.setRecord(completion.GetRecord())
 	relay.SetTiming(x.w.Header(), completion.GetRecord())
 	respond(x.w, http.StatusOK, r)
 }
@@ -156,7 +157,8 @@ func (x *exchange) sendDelta(model string, delta *batonv1.Delta) error {
 
 func (x *exchange) sendFinish(model string, finish *batonv1.Finish) error {
 	chunk := x.chunk(model, finish.GetIndex(), turn{})
-	chunk.Choices[0].FinishReason, chunk.Baton = new(finishReasons[finish.GetReason()]), recordOf(finish.GetRecord())
+	chunk.Choices[0].FinishReason = new(finishReasons[finish.GetReason()])
+	chunk.setRecord(finish.GetRecord())
 	if err := sendEvent(x.w, chunk); err != nil || !finish.GetLast() {
 		return err
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
 )
 
 // reply is a completion or a chunk of one, on either route.
@@ -17,7 +18,9 @@ type reply struct {
 	Model   string   `json:"model"`
 	Choices []choice `json:"choices"`
 	Usage   *usage   `json:"usage,omitempty"`
-	Baton   *record  `json:"baton,omitempty"`
+	// ServiceTier comes with the record.
+	ServiceTier string  `json:"service_tier,omitempty"`
+	Baton       *record `json:"baton,omitempty"`
 }
 
 type choice struct {
@@ -43,16 +46,21 @@ type wholeTurn struct {
 }
 
 type usage struct {
-	PromptTokens     int32 `json:"prompt_tokens"`
-	CompletionTokens int32 `json:"completion_tokens"`
-	TotalTokens      int32 `json:"total_tokens"`
+	PromptTokens     int32         `json:"prompt_tokens"`
+	CompletionTokens int32         `json:"completion_tokens"`
+	TotalTokens      int32         `json:"total_tokens"`
+	Details          promptDetails `json:"prompt_tokens_details"`
+}
+
+type promptDetails struct {
+	CachedTokens int32 `json:"cached_tokens"`
 }
 
 func usageOf(u *batonv1.Usage) *usage {
 	if u == nil {
 		return nil
 	}
-	return &usage{u.GetPromptTokens(), u.GetCompletionTokens(), u.GetPromptTokens() + u.GetCompletionTokens()}
+	return &usage{u.GetPromptTokens(), u.GetCompletionTokens(), u.GetPromptTokens() + u.GetCompletionTokens(), promptDetails{u.GetCachedTokens()}}
 }
 
 // record is batonv1.Record with zeros kept and kv_bytes as a number, which protojson would quote.
@@ -70,6 +78,29 @@ type record struct {
 	AnsweredBy           string          `json:"answered_by"`
 	ColdStart            *float64        `json:"cold_start_ms,omitempty"`
 	ITL                  *percentiles    `json:"itl_ms,omitempty"`
+	Class                string          `json:"class"`
+	Reason               string          `json:"reason,omitempty"`
+	PredictedTTFT        *float64        `json:"predicted_ttft_ms,omitempty"`
+	Cache                *cacheHits      `json:"cache,omitempty"`
+	KVType               string          `json:"kv_type,omitempty"`
+	WireKVType           string          `json:"wire_kv_type,omitempty"`
+	Drafted              int32           `json:"drafted_tokens"`
+	Accepted             int32           `json:"accepted_tokens"`
+	Simulated            bool            `json:"simulated,omitempty"`
+	Warnings             []string        `json:"warnings,omitempty"`
+}
+
+type cacheHits struct {
+	Memory int32 `json:"memory_tokens"`
+	Disk   int32 `json:"disk_tokens"`
+	Peer   int32 `json:"peer_tokens"`
+}
+
+// serviceTiers has OpenAI's name for each class, since its SDKs take no other.
+var serviceTiers = map[policy.Class]string{policy.Realtime: "priority", policy.Interactive: "default", policy.Batch: "flex"}
+
+func (r *reply) setRecord(record *batonv1.Record) {
+	r.Baton, r.ServiceTier = recordOf(record), serviceTiers[policy.Class(record.GetClass())]
 }
 
 type percentiles struct {
@@ -86,6 +117,11 @@ func recordOf(r *batonv1.Record) *record {
 		KVBytes: r.GetKvBytes(), PromptTokensOnDecode: r.GetPromptTokensOnDecode(),
 		Migrations: r.GetMigrations(), Preemptions: r.GetPreemptions(), Fallbacks: append([]string{}, r.GetFallbacks()...),
 		TTFT: r.GetTtftMs(), Stages: r.GetStagesMs(), AnsweredBy: r.GetAnsweredBy(), ColdStart: r.ColdStartMs,
+		Class: r.GetClass(), Reason: r.GetReason(), PredictedTTFT: r.PredictedTtftMs, KVType: r.GetKvType(), WireKVType: r.GetWireKvType(),
+		Drafted: r.GetDraftedTokens(), Accepted: r.GetAcceptedTokens(), Simulated: r.GetSimulated(), Warnings: r.GetWarnings(),
+	}
+	if hits := r.GetCache(); hits != nil {
+		converted.Cache = &cacheHits{hits.GetMemoryTokens(), hits.GetDiskTokens(), hits.GetPeerTokens()}
 	}
 	if p := r.GetItlMs(); p != nil {
 		converted.ITL = &percentiles{p.GetP50(), p.GetP90(), p.GetP95(), p.GetP99(), p.GetMax()}

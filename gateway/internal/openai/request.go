@@ -76,10 +76,13 @@ func (b body) request(chat bool) (relay.Request, error) {
 	if err != nil {
 		return relay.Request{}, err
 	}
-	hints := &batonv1.CacheHints{PromptCacheKey: b.PromptCacheKey, PromptCacheRetention: b.PromptCacheRetention, CacheControl: b.CacheControl.proto()}
+	hints := &batonv1.CacheHints{
+		PromptCacheKey: b.PromptCacheKey, PromptCacheRetention: b.PromptCacheRetention, CacheControl: b.CacheControl.proto(), CacheSalt: b.CacheSalt,
+	}
 	if chat {
 		request := &batonv1.ChatRequest{
-			Model: b.Model, Parameters: parameters, CacheHints: hints, ParallelToolCalls: b.ParallelToolCalls, ReasoningEffort: b.ReasoningEffort,
+			Model: b.Model, Parameters: parameters, CacheHints: hints, ServiceTier: b.ServiceTier,
+			ParallelToolCalls: b.ParallelToolCalls, ReasoningEffort: b.ReasoningEffort,
 		}
 		err := cmp.Or(b.readMessages(request), b.readTools(request), b.readToolChoice(request), b.readVariables(request))
 		return relay.ForChat(request), err
@@ -89,7 +92,7 @@ func (b body) request(chat bool) (relay.Request, error) {
 	}
 	parameters.MaxTokens = cmp.Or(parameters.MaxTokens, new(max(completionTokens, b.MinTokens)))
 	prompts, err := readPrompts(b.Prompt)
-	return relay.ForGenerate(&batonv1.GenerateRequest{Model: b.Model, Prompts: prompts, Parameters: parameters, CacheHints: hints}), err
+	return relay.ForGenerate(&batonv1.GenerateRequest{Model: b.Model, Prompts: prompts, Parameters: parameters, CacheHints: hints, ServiceTier: b.ServiceTier}), err
 }
 
 func (b body) parameters(chat bool) (*batonv1.Parameters, error) {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
 )
 
 // EveryModel stands for any model in Fallback.For.
@@ -89,11 +90,16 @@ func (a *admitted) tryRound(ctx context.Context, targets []Fallback, begun func(
 	a.history.fallbacks = nil
 	for i, target := range targets {
 		err := try(target)
-		if err == nil || begun() || ctx.Err() != nil || i == 0 && !anotherMayServe(ctx, err) {
+		refused := missesObjective(err) && a.objective.OnMiss == policy.Refuse
+		if err == nil || begun() || ctx.Err() != nil || i == 0 && (refused || !anotherMayServe(ctx, err)) {
 			return true, err
 		}
 		first = cmp.Or(first, AsError(err))
 		a.history.fallbacks = append(a.history.fallbacks, fmt.Sprintf("%s did not answer: %v", target.name(), err))
+	}
+	if missesObjective(first) {
+		a.objective.OnMiss = policy.Serve
+		return true, try(targets[0])
 	}
 	first.Message = strings.Join(slices.Concat([]string{first.Message}, a.history.fallbacks[1:]), "; ")
 	return false, first

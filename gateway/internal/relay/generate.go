@@ -19,7 +19,6 @@ import (
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/text"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
 )
 
 // answersAtOnce keeps one list of prompts from filling a worker's queue.
@@ -37,7 +36,9 @@ type generation struct {
 	seeded *batonv1.Parameters
 	tokens []int32
 	form   *batonv1.AnswerForm
-	split  bool
+	caching
+	// ticket stands for its present attempt in workers' reports.
+	ticket uint64
 	// tokenizer is the fingerprint of whatever made the tokens; empty if the client did.
 	tokenizer  string
 	firstIndex int32
@@ -81,9 +82,9 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	if g.Chat == nil {
 		g.tokens = g.Prompts[index].GetTokenIds()
 	}
+	var prompt *batonv1.TokenizedPrompt
 	if len(g.tokens) == 0 {
 		started := time.Now()
-		var prompt *batonv1.TokenizedPrompt
 		if prompt, g.tokenizer, err = g.relay.tokenize(ctx, g.model, g.toTokenize(index)); err != nil {
 			return err
 		}
@@ -92,51 +93,38 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	for range g.perPrompt() {
 		g.choices = append(g.choices, &choice{stage: text.NewStage(g.form, g.Parameters.GetStop()), minTokens: g.Parameters.GetMinTokens()})
 	}
-	decoder, err := g.route(g.relay.Fleet.View(g.model))
+	decoders, err := g.able(g.relay.Fleet.Decoders(g.model))
 	if err != nil {
 		return err
 	}
+	g.settleCaching(prompt.GetMarks())
+	size := decoders[0].GetVocabularySize()
 	if index == 0 {
-		err = checkVocabulary("logit_bias", maps.Keys(g.Parameters.GetLogitBias()), decoder.GetVocabularySize())
+		err = checkVocabulary("logit_bias", maps.Keys(g.Parameters.GetLogitBias()), size)
 	}
-	return cmp.Or(err, checkVocabulary("prompt", slices.Values(g.tokens), decoder.GetVocabularySize()))
+	// Hashed here, so that routing holds the fleet's lock only briefly.
+	g.chain(decoders[0].GetFingerprint())
+	return cmp.Or(err, checkVocabulary("prompt", slices.Values(g.tokens), size))
 }
 
 func (g *generation) run(ctx context.Context) error {
-	return g.relay.onDecoder(g.model, g.route, func(decoder policy.Candidate) (bool, error) {
-		err := g.decodeOn(ctx, decoder)
+	return onDecoders(func(tried []string) (*batonv1.Worker, bool, error) {
+		booking, err := g.book(tried)
+		if err != nil {
+			return nil, false, err
+		}
+		defer booking.Release()
+		err = g.decodeOn(ctx, booking)
 		again := !g.timeline.begun() && anotherMayServe(ctx, err)
 		if again {
 			g.timeline.fallbacks = append(g.timeline.fallbacks, err.Error())
 		}
-		return again, err
+		return booking.Decode.Worker, again, err
 	})
 }
 
-// route picks the decode worker, and whether to split.
-func (g *generation) route(view fleet.View) (policy.Candidate, error) {
-	decoders := slices.DeleteFunc(view.Decoders, func(c policy.Candidate) bool {
-		return g.tokenizer != "" && c.GetFingerprint().GetTokenizer() != g.tokenizer
-	})
-	if len(decoders) == 0 {
-		return policy.Candidate{}, errNoDecoder
-	}
-	decoder, ok := policy.Decoder(decoders, len(g.tokens))
-	if !ok {
-		var longest int32
-		for _, c := range decoders {
-			longest = max(longest, c.GetCapacity().GetContextTokens())
-		}
-		return decoder, &Error{
-			Code: codes.InvalidArgument, Field: g.promptField(), Reason: "context_length_exceeded",
-			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(g.tokens), longest),
-		}
-	}
-	g.split = policy.Splits(g.relay.Split, decoder, view.Prefillers, len(g.tokens))
-	return decoder, nil
-}
-
-func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) error {
+func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error {
+	decoder := booking.Decode.Worker
 	conn, release, err := g.relay.Workers.Get(peer(decoder))
 	if err != nil {
 		return err
@@ -155,9 +143,10 @@ func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) err
 	if err != nil {
 		return failed(err)
 	}
-	g.timeline.decoder, g.timeline.prefiller = decoder.GetId(), ""
-
-	start := &batonv1.DecodeStart{Incarnation: decoder.GetIncarnation(), Prompt: g.tokens, Parameters: g.seeded, Form: g.form, AwaitKv: g.split}
+	start := &batonv1.DecodeStart{
+		Incarnation: decoder.GetIncarnation(), Prompt: g.tokens, Parameters: g.seeded, Form: g.form,
+		AwaitKv: booking.Prefill.Candidate != nil, Cache: g.plan(booking.Decode), Urgency: g.urgency(g.ticket),
+	}
 	// If a Send fails, the next Recv says why.
 	_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: start}})
 	endPrefill := func() {}
@@ -167,59 +156,30 @@ func (g *generation) decodeOn(ctx context.Context, decoder policy.Candidate) err
 		if err != nil {
 			return failed(err)
 		}
-		if response.GetReserved() != nil {
+		if response.GetReserved() != nil && start.GetAwaitKv() {
 			source := new(batonv1.KVSource)
-			source.Lease, endPrefill = g.dispatch(ctx, decoder)
+			source.Lease, endPrefill = g.dispatch(ctx, booking)
 			_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: source}})
 		} else if token := response.GetToken(); token != nil {
 			finished, err := g.deliver(token, stream)
 			if finished || err != nil {
 				return err
 			}
+			booking.Started()
 			endPrefill()
 			endPrefill = func() {}
 		}
 	}
 }
 
-// dispatch finds a prefill worker that takes the prompt. Without one the lease is nil,
-// and the reasons are in the record. end withdraws whatever is left of the job.
-func (g *generation) dispatch(ctx context.Context, decoder policy.Candidate) (lease *batonv1.Lease, end func()) {
-	tokens := g.tokens[:len(g.tokens)-1]
-	var tried []string
-	for len(tried) < attempts && ctx.Err() == nil {
-		prefiller, release, err := g.relay.Fleet.Claim(g.model, len(tokens), func(view fleet.View) (policy.Candidate, error) {
-			return policy.Prefiller(without(view.Prefillers, tried), decoder, len(g.tokens))
-		})
-		if err != nil {
-			if len(tried) == 0 {
-				g.timeline.fallbacks = append(g.timeline.fallbacks, err.Error())
-			}
-			break
-		}
-		g.jobs++
-		id := &batonv1.JobID{RequestId: g.id, Attempt: g.jobs, Incarnation: prefiller.GetIncarnation()}
-		// Closing the pull cancels a job too, but the pull may never have begun.
-		end = func() {
-			g.relay.Bus.Cancel(id)
-			release()
-		}
-		if lease, err = g.relay.Bus.Dispatch(ctx, id, decoder.GetFingerprint(), tokens); err == nil {
-			g.timeline.prefiller = prefiller.GetId()
-			return lease, end
-		}
-		end()
-		g.timeline.fallbacks = append(g.timeline.fallbacks, fmt.Sprintf("%s did not take the job: %v", prefiller.GetId(), err))
-		tried = append(tried, prefiller.GetIncarnation())
-	}
-	return nil, func() {}
-}
-
 // deliver reports whether the prompt's last answer has finished.
 func (g *generation) deliver(token *batonv1.Token, stream grpc.BidiStreamingClient[batonv1.DecodeRequest, batonv1.DecodeResponse]) (bool, error) {
 	index := token.GetIndex()
 	if index < 0 || int(index) >= len(g.choices) {
-		return false, &Error{Code: codes.Internal, Message: fmt.Sprintf("%s sent a token for answer %d of %d", g.timeline.decoder, index, len(g.choices))}
+		return false, &Error{Code: codes.Internal, Message: fmt.Sprintf("%s sent a token for answer %d of %d", g.timeline.decoder.GetId(), index, len(g.choices))}
+	}
+	if !g.timeline.begun() {
+		g.out.countCached(token.GetReport().GetCache())
 	}
 	g.timeline.addReport(token.GetReport())
 	c := g.choices[index]

@@ -13,12 +13,12 @@ type output struct {
 	request *admitted
 	emit    func(*batonv1.Event) error
 
-	mu                          sync.Mutex
-	model                       string
-	promptTokens, sampledTokens int32
-	unfinished                  int
-	sent                        bool
-	silence                     *time.Timer
+	mu                                        sync.Mutex
+	model                                     string
+	promptTokens, cachedTokens, sampledTokens int32
+	unfinished                                int
+	sent                                      bool
+	silence                                   *time.Timer
 }
 
 // open says who is about to answer. Keep-alives start here, when nothing is left that could be refused beforehand.
@@ -40,6 +40,12 @@ func (o *output) keepAlive() {
 	}
 }
 
+func (o *output) countCached(hits *batonv1.CacheHits) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.cachedTokens += hits.GetMemoryTokens() + hits.GetDiskTokens() + hits.GetPeerTokens()
+}
+
 // begun reports whether the client has seen any of an answer.
 func (o *output) begun() bool {
 	o.mu.Lock()
@@ -51,7 +57,7 @@ func (o *output) send(event *batonv1.Event) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.sent = true
-	o.request.progress()
+	o.request.stall.raise(0)
 	if delta := event.GetDelta(); delta != nil {
 		o.sampledTokens += int32(len(delta.GetTokenIds()))
 		o.request.caller.account.Spend(max(1, len(delta.GetTokenIds())))
@@ -59,7 +65,7 @@ func (o *output) send(event *batonv1.Event) error {
 	if finish := event.GetFinish(); finish != nil {
 		o.unfinished--
 		if finish.Last = o.unfinished == 0; o.promptTokens > 0 {
-			finish.Usage = &batonv1.Usage{PromptTokens: o.promptTokens, CompletionTokens: o.sampledTokens}
+			finish.Usage = &batonv1.Usage{PromptTokens: o.promptTokens, CompletionTokens: o.sampledTokens, CachedTokens: o.cachedTokens}
 		}
 	}
 	return o.write(event)

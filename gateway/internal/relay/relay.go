@@ -3,6 +3,7 @@
 package relay
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -21,15 +22,20 @@ const maxInFlight = 16 << 10
 
 // Config is what a Relay works with.
 type Config struct {
-	Fleet   *fleet.Fleet
-	Bus     *bus.Bus
-	Workers *rpc.Pool
-	Keys    *keys.Ring
-	Split   policy.Split
+	Fleet        *fleet.Fleet
+	Bus          *bus.Bus
+	Workers      *rpc.Pool
+	Keys         *keys.Ring
+	Router       policy.Router
+	Split        policy.Split
+	Sharing      Sharing
+	Objectives   policy.Objectives
+	DefaultClass policy.Class
 	// Aliases gives the model that each stands for.
 	Aliases   map[string]string
 	Fallbacks []Fallback
 	// StallLimit is the longest wait for a request's next token, and ColdStartLimit for its model to load.
+	// A StallLimit of 0 grows with the predicted wait.
 	StallLimit, ColdStartLimit time.Duration
 	// KeepAlive is the longest silence of a stream; 0 is no limit.
 	KeepAlive time.Duration
@@ -50,11 +56,11 @@ func New(serving context.Context, c Config) *Relay {
 // admitted is a request that has passed its checks.
 type admitted struct {
 	Request
-	relay   *Relay
-	caller  Caller
-	history history
-	// progress puts off the stall limit.
-	progress func()
+	relay     *Relay
+	caller    Caller
+	history   history
+	objective policy.Objective
+	stall     *stall
 }
 
 // admit checks a request, settles its model, and runs it within the key's and the gateway's limits.
@@ -78,17 +84,15 @@ func (r *Relay) admit(ctx context.Context, request Request, run func(context.Con
 		return err
 	}
 	a.history = history{arrived: a.caller.Arrived, admitted: time.Now()}
+	a.settleClass()
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(r.serving, func() {
 		cancel(&Error{Code: codes.Unavailable, Message: "the gateway is shutting down; send the request again"})
 	})()
-	stall := time.AfterFunc(r.StallLimit, func() {
-		cancel(&Error{Code: codes.DeadlineExceeded, Message: fmt.Sprintf("no token came for %s; add workers, or raise --stall-timeout", r.StallLimit)})
-	})
-	defer stall.Stop()
-	a.progress = func() { stall.Reset(r.StallLimit) }
+	a.stall = newStall(cmp.Or(r.StallLimit, leastStallLimit), cancel)
+	defer a.stall.timer.Stop()
 	return run(ctx, a)
 }
 

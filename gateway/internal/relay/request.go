@@ -22,18 +22,19 @@ const (
 
 // Request is a generation, from any front. It has either Prompts or Chat.
 type Request struct {
-	Model      string
-	Prompts    []*batonv1.Prompt
-	Chat       *batonv1.ChatRequest
-	Parameters *batonv1.Parameters
-	CacheHints *batonv1.CacheHints
+	Model       string
+	Prompts     []*batonv1.Prompt
+	Chat        *batonv1.ChatRequest
+	Parameters  *batonv1.Parameters
+	CacheHints  *batonv1.CacheHints
+	ServiceTier string
 	// mixed is set if the client gave its prompt in more than one way.
 	mixed bool
 }
 
 // ForGenerate returns the Request that r means.
 func ForGenerate(r *batonv1.GenerateRequest) Request {
-	request := Request{Model: r.GetModel(), Prompts: r.GetPrompts(), Parameters: r.GetParameters(), CacheHints: r.GetCacheHints()}
+	request := Request{Model: r.GetModel(), Prompts: r.GetPrompts(), Parameters: r.GetParameters(), CacheHints: r.GetCacheHints(), ServiceTier: r.GetServiceTier()}
 	if r.GetPrompt() != "" || len(r.GetPromptTokenIds()) > 0 {
 		request.Prompts, request.mixed = []*batonv1.Prompt{{Text: r.GetPrompt(), TokenIds: r.GetPromptTokenIds()}}, len(r.GetPrompts()) > 0
 	}
@@ -42,7 +43,7 @@ func ForGenerate(r *batonv1.GenerateRequest) Request {
 
 // ForChat returns the Request that r means.
 func ForChat(r *batonv1.ChatRequest) Request {
-	return Request{Model: r.GetModel(), Chat: r, Parameters: r.GetParameters(), CacheHints: r.GetCacheHints()}
+	return Request{Model: r.GetModel(), Chat: r, Parameters: r.GetParameters(), CacheHints: r.GetCacheHints(), ServiceTier: r.GetServiceTier()}
 }
 
 // ForTokenize returns the Request that r means.

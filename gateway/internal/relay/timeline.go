@@ -2,39 +2,57 @@ package relay
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/stats"
 )
 
 // timeline gathers what goes into the record of one prompt.
 type timeline struct {
 	history
-	answeredBy         string
-	tokenizing         time.Duration
-	firstToken         time.Time
-	lastTokens         map[int32]time.Time // of each answer
-	gaps               []time.Duration
-	prefiller, decoder string
+	answeredBy string
+	tokenizing time.Duration
+	firstToken time.Time
+	lastTokens map[int32]time.Time // of each answer
+	gaps       []time.Duration
+	prefiller  string
+	decoder    *batonv1.Worker
+	reason     string
+	predicted  *float64
 	// The first report has the times to the first token; the latest has the counts.
 	firstReport, latestReport *batonv1.DecodeReport
 }
 
 // history is what happened to a request before its model was settled.
 type history struct {
-	arrived, admitted time.Time
-	coldStart         time.Duration
-	fallbacks         []string
+	arrived, admitted   time.Time
+	coldStart           time.Duration
+	class               policy.Class
+	fallbacks, warnings []string
+}
+
+func (h *history) warn(format string, values ...any) {
+	h.warnings = append(h.warnings, fmt.Sprintf(format, values...))
 }
 
 func newTimeline(h history, answeredBy string) *timeline {
-	h.fallbacks = slices.Clone(h.fallbacks)
+	h.fallbacks, h.warnings = slices.Clone(h.fallbacks), slices.Clone(h.warnings)
 	return &timeline{history: h, answeredBy: answeredBy, lastTokens: map[int32]time.Time{}}
 }
 
 func (t *timeline) begun() bool { return !t.firstToken.IsZero() }
+
+func (t *timeline) addPlan(plan policy.Plan) {
+	t.decoder, t.prefiller, t.reason = plan.Decode.Worker, "", plan.Reason
+	t.predicted = new(stats.Milliseconds(time.Since(t.arrived) + policy.Duration(plan.TTFT)))
+	if plan.Obstacle != nil {
+		t.fallbacks = append(t.fallbacks, plan.Obstacle.Error())
+	}
+}
 
 func (t *timeline) addReport(report *batonv1.DecodeReport) {
 	t.firstReport, t.latestReport = cmp.Or(t.firstReport, report), cmp.Or(report, t.latestReport)
@@ -54,15 +72,25 @@ func (t *timeline) record() *batonv1.Record {
 	report := t.latestReport
 	record := &batonv1.Record{
 		Route:                "local",
-		DecodeWorker:         t.decoder,
+		DecodeWorker:         t.decoder.GetId(),
 		KvBytes:              report.GetKvBytes(),
 		PromptTokensOnDecode: report.GetPromptTokensComputed(),
 		Preemptions:          report.GetPreemptions(),
-		Fallbacks:            slices.Clone(t.fallbacks),
+		Fallbacks:            slices.Concat(t.fallbacks, report.GetCacheFailures()),
 		AnsweredBy:           t.answeredBy,
 		TtftMs:               stats.Milliseconds(t.firstToken.Sub(t.arrived)),
 		StagesMs:             t.stages(),
 		ItlMs:                stats.Percentiles(t.gaps),
+		Class:                string(t.class),
+		Reason:               t.reason,
+		PredictedTtftMs:      t.predicted,
+		Cache:                t.firstReport.GetCache(),
+		KvType:               t.decoder.GetFingerprint().GetKvType(),
+		WireKvType:           report.GetWireKvType(),
+		DraftedTokens:        report.GetDraftedTokens(),
+		AcceptedTokens:       report.GetAcceptedTokens(),
+		Simulated:            t.decoder.GetSimulated(),
+		Warnings:             t.warnings,
 	}
 	if t.coldStart > 0 {
 		record.ColdStartMs = new(stats.Milliseconds(t.coldStart))

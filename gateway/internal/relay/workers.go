@@ -4,14 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math/rand/v2"
 	"slices"
 
 	"google.golang.org/grpc/codes"
 
-	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/keys"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/rpc"
 )
 
@@ -23,34 +22,25 @@ var errNoDecoder = &Error{
 	Message: "no decode worker is ready for this model; wait for one to load, or start `baton worker --role decode`",
 }
 
-// onDecoder runs call on the decode worker that choose picks, and on another if call
-// asks for that. It returns the last worker's error when none is left.
-func (r *Relay) onDecoder(model string, choose func(fleet.View) (policy.Candidate, error), call func(policy.Candidate) (again bool, err error)) error {
+// onDecoders makes attempts, each on a decode worker that the earlier ones did not use, for as long as they
+// ask for another. An attempt that finds no worker returns none. The error is then the last worker's.
+func onDecoders(attempt func(tried []string) (used *batonv1.Worker, again bool, err error)) (failure error) {
 	var tried []string
-	var failure error
 	for range attempts {
-		decoder, release, err := r.Fleet.Claim(model, 0, func(view fleet.View) (policy.Candidate, error) {
-			if view.Decoders = without(view.Decoders, tried); len(view.Decoders) == 0 {
-				return policy.Candidate{}, errNoDecoder
-			}
-			return choose(view)
-		})
-		if err != nil {
+		used, again, err := attempt(tried)
+		if used == nil {
 			return cmp.Or(failure, err)
 		}
-		var again bool
-		again, failure = call(decoder)
-		release()
-		if !again {
+		if failure = err; !again {
 			break
 		}
-		tried = append(tried, decoder.GetIncarnation())
+		tried = append(tried, used.GetIncarnation())
 	}
 	return failure
 }
 
-func without(candidates []policy.Candidate, incarnations []string) []policy.Candidate {
-	return slices.DeleteFunc(candidates, func(c policy.Candidate) bool { return slices.Contains(incarnations, c.GetIncarnation()) })
+func without(workers []*batonv1.Worker, incarnations []string) []*batonv1.Worker {
+	return slices.DeleteFunc(workers, func(w *batonv1.Worker) bool { return slices.Contains(incarnations, w.GetIncarnation()) })
 }
 
 // anotherMayServe reports whether err is about whoever was asked, not about the request or its key.
@@ -65,28 +55,29 @@ func anotherMayServe(ctx context.Context, err error) bool {
 	return code == codes.Unavailable || code == codes.ResourceExhausted
 }
 
-func peer(c policy.Candidate) rpc.Peer {
-	return rpc.Peer{Address: c.GetAddress(), Incarnation: c.GetIncarnation()}
+func peer(w *batonv1.Worker) rpc.Peer {
+	return rpc.Peer{Address: w.GetAddress(), Incarnation: w.GetIncarnation()}
 }
 
-// tokenize asks a decode worker, since the request needs one anyway. It also says whose tokens they are.
+// tokenize asks any decode worker, since the request needs one anyway. It also says whose tokens they are.
 func (r *Relay) tokenize(ctx context.Context, model string, request *batonv1.TokenizeRequest) (prompt *batonv1.TokenizedPrompt, tokenizer string, err error) {
-	choose := func(view fleet.View) (policy.Candidate, error) {
-		decoder, _ := policy.Decoder(view.Decoders, 0)
-		return decoder, nil
-	}
-	err = r.onDecoder(model, choose, func(decoder policy.Candidate) (bool, error) {
+	err = onDecoders(func(tried []string) (*batonv1.Worker, bool, error) {
+		decoders := without(r.Fleet.Decoders(model), tried)
+		if len(decoders) == 0 {
+			return nil, false, errNoDecoder
+		}
+		decoder := decoders[rand.IntN(len(decoders))]
 		conn, release, err := r.Workers.Get(peer(decoder))
 		if err != nil {
-			return true, err
+			return decoder, true, err
 		}
 		defer release()
 		if prompt, err = batonv1.NewTokenizerServiceClient(conn).Tokenize(ctx, request); err != nil {
 			failure := workerError(ctx, "tokenizing", decoder.GetId(), err)
-			return anotherMayServe(ctx, failure), failure
+			return decoder, anotherMayServe(ctx, failure), failure
 		}
 		tokenizer = decoder.GetFingerprint().GetTokenizer()
-		return false, nil
+		return decoder, false, nil
 	})
 	return prompt, tokenizer, err
 }

@@ -106,18 +106,17 @@ type Work struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The requests that have no token yet, in the order of their deadlines.
 	Pending []*Pending `protobuf:"bytes,1,rep,name=pending,proto3" json:"pending,omitempty"`
-	// Sequences that are generating, how many of those are batch work, and the tokens of their contexts.
+	// Sequences that are generating, and the tokens of their contexts.
 	Streams       int32 `protobuf:"varint,2,opt,name=streams,proto3" json:"streams,omitempty"`
-	BatchStreams  int32 `protobuf:"varint,3,opt,name=batch_streams,json=batchStreams,proto3" json:"batch_streams,omitempty"`
-	ContextTokens int64 `protobuf:"varint,4,opt,name=context_tokens,json=contextTokens,proto3" json:"context_tokens,omitempty"`
+	ContextTokens int64 `protobuf:"varint,3,opt,name=context_tokens,json=contextTokens,proto3" json:"context_tokens,omitempty"`
 	// The tightest ITL objective among them in seconds; zero for none.
-	Itl float64 `protobuf:"fixed64,5,opt,name=itl,proto3" json:"itl,omitempty"`
+	Itl float64 `protobuf:"fixed64,4,opt,name=itl,proto3" json:"itl,omitempty"`
 	// The slots and KV space that batch work holds or waits for.
-	BatchSlots    int32 `protobuf:"varint,6,opt,name=batch_slots,json=batchSlots,proto3" json:"batch_slots,omitempty"`
-	BatchKvTokens int64 `protobuf:"varint,7,opt,name=batch_kv_tokens,json=batchKvTokens,proto3" json:"batch_kv_tokens,omitempty"`
+	BatchSlots    int32 `protobuf:"varint,5,opt,name=batch_slots,json=batchSlots,proto3" json:"batch_slots,omitempty"`
+	BatchKvTokens int64 `protobuf:"varint,6,opt,name=batch_kv_tokens,json=batchKvTokens,proto3" json:"batch_kv_tokens,omitempty"`
 	// The KV space that waiting requests want.
-	WaitingKvTokens int64   `protobuf:"varint,8,opt,name=waiting_kv_tokens,json=waitingKvTokens,proto3" json:"waiting_kv_tokens,omitempty"`
-	Totals          *Totals `protobuf:"bytes,9,opt,name=totals,proto3" json:"totals,omitempty"`
+	WaitingKvTokens int64   `protobuf:"varint,7,opt,name=waiting_kv_tokens,json=waitingKvTokens,proto3" json:"waiting_kv_tokens,omitempty"`
+	Totals          *Totals `protobuf:"bytes,8,opt,name=totals,proto3" json:"totals,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -162,13 +161,6 @@ func (x *Work) GetPending() []*Pending {
 func (x *Work) GetStreams() int32 {
 	if x != nil {
 		return x.Streams
-	}
-	return 0
-}
-
-func (x *Work) GetBatchStreams() int32 {
-	if x != nil {
-		return x.BatchStreams
 	}
 	return 0
 }
@@ -753,18 +745,17 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"\aleaving\x18\x02 \x01(\bR\aleaving\x12\x18\n" +
 	"\aloading\x18\x03 \x01(\bR\aloading\x12\"\n" +
 	"\x04work\x18\x04 \x01(\v2\x0e.baton.v1.WorkR\x04work\x12+\n" +
-	"\x05cache\x18\x05 \x01(\v2\x15.baton.v1.CacheReportR\x05cache\"\xca\x02\n" +
+	"\x05cache\x18\x05 \x01(\v2\x15.baton.v1.CacheReportR\x05cache\"\xa5\x02\n" +
 	"\x04Work\x12+\n" +
 	"\apending\x18\x01 \x03(\v2\x11.baton.v1.PendingR\apending\x12\x18\n" +
-	"\astreams\x18\x02 \x01(\x05R\astreams\x12#\n" +
-	"\rbatch_streams\x18\x03 \x01(\x05R\fbatchStreams\x12%\n" +
-	"\x0econtext_tokens\x18\x04 \x01(\x03R\rcontextTokens\x12\x10\n" +
-	"\x03itl\x18\x05 \x01(\x01R\x03itl\x12\x1f\n" +
-	"\vbatch_slots\x18\x06 \x01(\x05R\n" +
+	"\astreams\x18\x02 \x01(\x05R\astreams\x12%\n" +
+	"\x0econtext_tokens\x18\x03 \x01(\x03R\rcontextTokens\x12\x10\n" +
+	"\x03itl\x18\x04 \x01(\x01R\x03itl\x12\x1f\n" +
+	"\vbatch_slots\x18\x05 \x01(\x05R\n" +
 	"batchSlots\x12&\n" +
-	"\x0fbatch_kv_tokens\x18\a \x01(\x03R\rbatchKvTokens\x12*\n" +
-	"\x11waiting_kv_tokens\x18\b \x01(\x03R\x0fwaitingKvTokens\x12(\n" +
-	"\x06totals\x18\t \x01(\v2\x10.baton.v1.TotalsR\x06totals\"c\n" +
+	"\x0fbatch_kv_tokens\x18\x06 \x01(\x03R\rbatchKvTokens\x12*\n" +
+	"\x11waiting_kv_tokens\x18\a \x01(\x03R\x0fwaitingKvTokens\x12(\n" +
+	"\x06totals\x18\b \x01(\v2\x10.baton.v1.TotalsR\x06totals\"c\n" +
 	"\aPending\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x06R\x06ticket\x12\x10\n" +
 	"\x03due\x18\x02 \x01(\x02R\x03due\x12\x18\n" +

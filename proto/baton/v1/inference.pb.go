@@ -249,7 +249,7 @@ type ChatRequest struct {
 	CacheHints         *CacheHints      `protobuf:"bytes,9,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
 	// Given to the chat template under this name.
 	ReasoningEffort string `protobuf:"bytes,10,opt,name=reasoning_effort,json=reasoningEffort,proto3" json:"reasoning_effort,omitempty"`
-	// "realtime" (or "priority"), "interactive" (or "default") or "batch" (or "flex"). By default the key's class.
+	// "realtime" (or "priority"), "interactive" or "batch" (or "flex"). Empty, "auto" and "default" take the key's class.
 	ServiceTier   string `protobuf:"bytes,11,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -600,7 +600,7 @@ func (x *ToolCall) GetArguments() string {
 	return ""
 }
 
-// CacheHints steer the prefix cache. A fallback endpoint gets them too.
+// CacheHints steer the prefix cache. A fallback endpoint gets them too, but for cache_salt.
 type CacheHints struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Requests with one key go to the same workers while those are not much busier than others.

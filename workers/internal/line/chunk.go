@@ -3,46 +3,81 @@ package line
 import (
 	"context"
 	"slices"
+	"time"
 
+	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/workers/engine"
 )
 
-// Prompt is a member that may have tokens to prefill.
-type Prompt interface {
-	Member
-	// Uncomputed returns the tokens from Cached on that can be prefilled now.
-	Uncomputed() []int32
+// Prefill moves the seated members on, the first ones first: by the blocks that the store has for
+// them, and then by one engine call. limit gives that call's size, for a chunk that starts at a
+// position. After an error, the members that it returns must go.
+//
+// Of those that need the same block, one computes it, and the others later find it in the store.
+// Both roles prefill through here, so at one limit they compute the same KV.
+func (l *Line[M]) Prefill(ctx context.Context, seated []M, limit func(start int) int) (did bool, failed []M, err error) {
+	var prompts []M
+	var starts, remaining []int
+	budget := importBytesPerTurn
+	for _, m := range seated {
+		end := len(m.Chain().Tokens())
+		if m.Gone() || !m.Computes() || m.seat().Fed() || m.seat().Cached >= end {
+			continue
+		}
+		if reach := l.reach(m); reach < end {
+			prompts, starts, remaining = append(prompts, m), append(starts, reach), append(remaining, end-reach)
+		} else {
+			l.restore(m, end, &budget)
+			did = true
+		}
+	}
+	// Whoever needed no computing goes on at once.
+	if did || len(prompts) == 0 {
+		return did, nil, nil
+	}
+
+	var batch []M
+	var spans []engine.Span
+	var keys []kvtransfer.Key
+	for i, count := range policy.Chunk(limit(starts[0]), remaining) {
+		m, start := prompts[i], starts[i]
+		tokens := m.Chain().Tokens()
+		key := m.Chain().Block(start, len(tokens)).Key
+		if slices.Contains(keys, key) {
+			continue
+		}
+		if l.restore(m, start, &budget); m.seat().Cached < start {
+			return true, nil, nil
+		}
+		batch, keys = append(batch, m), append(keys, key)
+		spans = append(spans, engine.Span{Slot: m.seat().Slot, Start: start, Tokens: tokens[start : start+count]})
+	}
+	if err := l.compute(ctx, batch, spans); err != nil {
+		return true, batch, err
+	}
+	return true, nil, nil
 }
 
-// ComputeChunk prefills up to limit tokens of the seated members in one engine call.
-// It returns the members that took part with their spans. After an error, those must go.
-//
-// Both roles prefill through here, so at one limit they compute the same KV.
-func ComputeChunk[P Prompt](ctx context.Context, e engine.Engine, seated []P, limit int) ([]P, []engine.Span, error) {
-	prompts := slices.DeleteFunc(slices.Clone(seated), func(p P) bool { return p.Gone() || len(p.Uncomputed()) == 0 })
-	if len(prompts) == 0 {
-		return nil, nil, nil
-	}
-	remaining := make([]int, len(prompts))
-	for i, p := range prompts {
-		remaining[i] = len(p.Uncomputed())
-	}
-	var spans []engine.Span
-	for i, count := range policy.Chunk(limit, remaining) {
-		seat := prompts[i].seat()
-		spans = append(spans, engine.Span{Slot: seat.Slot, Start: seat.Cached, Tokens: prompts[i].Uncomputed()[:count]})
-	}
-	prompts = prompts[:len(spans)]
-	if len(prompts) == 1 {
+func (l *Line[M]) compute(ctx context.Context, batch []M, spans []engine.Span) error {
+	if len(batch) == 1 {
 		// Nobody else needs this call, so it can end as soon as its client leaves.
-		ctx = prompts[0].Context()
+		ctx = batch[0].Context()
 	}
-	if _, err := e.Compute(ctx, spans); err != nil {
-		return prompts, nil, err
+	started := time.Now()
+	_, err := l.Engine.Compute(ctx, spans)
+	for i, m := range batch {
+		s, t := m.seat(), &m.seat().Tally
+		if s.Broken = err != nil; s.Broken {
+			continue
+		}
+		s.Cached += len(spans[i].Tokens)
+		t.Computed += max(0, min(s.Cached, m.PromptTokens())-spans[i].Start)
+		if t.FirstChunk.IsZero() {
+			t.FirstChunk = started
+		}
+		t.LastChunk = time.Now()
+		t.Ready = t.LastChunk
 	}
-	for i, p := range prompts {
-		p.seat().Cached += len(spans[i].Tokens)
-	}
-	return prompts, spans, nil
+	return err
 }

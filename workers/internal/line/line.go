@@ -1,5 +1,6 @@
-// Package line keeps a worker's sequences in order of arrival, and seats the
-// oldest in the engine as far as its slots and KV space allow.
+// Package line keeps a worker's sequences in the order of their deadlines, seats them in the
+// engine as far as its slots and KV space allow, and gets them their KV: from the block
+// store, the disk, other workers, or by computing it.
 package line
 
 import (
@@ -7,15 +8,23 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"sync/atomic"
+	"time"
 
+	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/workers/internal/meter"
 )
 
-// MaxWaiting bounds the members without a slot.
-const MaxWaiting = 256
+const (
+	// maxWaiting bounds the members without a slot.
+	maxWaiting = 256
+	// maxMembers also counts those who have left during the present engine call.
+	maxMembers = 16 * maxWaiting
+)
+
+var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", maxWaiting)
 
 // Signal wakes one goroutine. Raising it never blocks, and raises do not add up.
 type Signal chan struct{}
@@ -31,70 +40,70 @@ func (s Signal) Raise() {
 	}
 }
 
-// Seat is a member's place in the engine. Only the worker's loop touches its exported fields.
-type Seat struct {
-	Slot int
-	// Cached counts the tokens whose KV is in the slot.
-	Cached int
-
-	reserved atomic.Int32 // zero without a slot
-	backlog  atomic.Int32
+// Kit is what a line works with.
+type Kit struct {
+	Engine *meter.Engine
+	Store  *kvtransfer.Store
+	Puller kvtransfer.Puller
+	Peers  *rpc.Pool
+	// Wake must also be raised when Store changes.
+	Wake Signal
+	// Changed is told when the load may differ.
+	Changed func()
 }
 
-func (s *Seat) seat() *Seat { return s } //nolint:unused // Called through a type parameter.
-
-// Member is a sequence or a job. It embeds a Seat.
-type Member interface {
-	seat() *Seat
-	// Context ends when nobody waits for the member any more.
-	Context() context.Context
-	// Gone members are removed.
-	Gone() bool
-	// Wants returns the KV space that it needs now, which is at least 1.
-	Wants() int
-	// Backlog returns the prompt tokens that this worker has yet to compute for it.
-	Backlog() int
-}
-
-// Line is the members of one engine. Join and Load are safe for concurrent use.
+// Line is the members of one engine. Join and Report are safe for concurrent use.
 type Line[M Member] struct {
-	engine  engine.Engine
-	wake    Signal
-	changed func()
-	free    []int
+	Kit
+	capacity *batonv1.Capacity
+	free     []int
+	feeds    sync.WaitGroup
 
 	mu      sync.Mutex
 	members []M
+	// These count from the start.
+	prompts int64
+	seconds float64
 }
 
-// New returns an empty line. Run waits on wake, and changed is told when Load may differ.
-func New[M Member](e engine.Engine, wake Signal, changed func()) *Line[M] {
-	l := &Line[M]{engine: e, wake: wake, changed: changed}
-	for slot := range int(e.Info().Capacity.GetSlots()) {
+// New returns an empty line.
+func New[M Member](kit Kit) *Line[M] {
+	l := &Line[M]{Kit: kit, capacity: kit.Engine.Info().Capacity}
+	for slot := range int(l.capacity.GetSlots()) {
 		l.free = append(l.free, slot)
 	}
 	return l
 }
 
-// Join puts members at the end, together, unless the line is full.
+// Join takes in the members of one request. If the line is full, a waiting request
+// of a lower class is shed for them; if there is none, they are refused.
 func (l *Line[M]) Join(members ...M) error {
+	first := members[0]
+	seat, chain := first.seat(), first.Chain()
+	cached := l.Store.ReachWithDisk(chain, 0, len(chain.Tokens()))
+	for _, source := range seat.Sources {
+		cached = max(cached, min(int(source.GetEnd()), len(chain.Tokens())))
+	}
+	due := time.Now().Add(policy.Duration(policy.Due(seat.Urgency.GetTtftLeft().AsDuration().Seconds(), l.prefillTime(cached, first.Needs()))))
+
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	waiting := 0
-	for _, other := range l.members {
-		if other.seat().reserved.Load() == 0 {
-			waiting++
-		}
+	if err := l.makeRoom(seat.class()); err != nil {
+		return err
 	}
-	if waiting >= MaxWaiting {
-		return fmt.Errorf("%d requests are already waiting; retry later, or add workers", MaxWaiting)
+	if seat.expected = cached; first.Computes() {
+		for _, other := range l.members {
+			seat.expected = max(seat.expected, chain.Marked(other.seat().marks))
+		}
+		seat.marks = policy.Marks(chain, cached)
+		l.prompts, l.seconds = l.prompts+1, l.seconds+l.prefillTime(seat.expected, first.Needs())
 	}
 	stir := func() {
-		l.wake.Raise()
-		l.changed()
+		l.Wake.Raise()
+		l.Changed()
 	}
 	for _, m := range members {
-		m.seat().backlog.Store(int32(m.Backlog()))
+		m.seat().due, m.seat().shown = due, show(m, false)
 		context.AfterFunc(m.Context(), stir)
 	}
 	l.members = append(l.members, members...)
@@ -102,44 +111,58 @@ func (l *Line[M]) Join(members ...M) error {
 	return nil
 }
 
-// Load answers at once, also during an engine call. It leaves out those who go when that call ends.
-func (l *Line[M]) Load() *batonv1.Load {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	load := new(batonv1.Load)
+func (l *Line[M]) prefillTime(from, end int) float64 {
+	return policy.PrefillTime(l.Engine.Costs(), from, end, int(l.capacity.GetBatchTokens()))
+}
+
+func (l *Line[M]) makeRoom(newcomer batonv1.Class) error {
+	var sheddable []M
+	var classes []batonv1.Class
+	waiting := 0
 	for _, m := range l.members {
-		if m.Context().Err() != nil {
+		if m.seat().shown.seated || m.Context().Err() != nil {
 			continue
 		}
-		load.BacklogTokens += m.seat().backlog.Load()
-		if reserved := m.seat().reserved.Load(); reserved > 0 {
-			load.Running++
-			load.ReservedKvTokens += reserved
-		} else {
-			load.Waiting++
+		if waiting++; !m.Begun() {
+			sheddable, classes = append(sheddable, m), append(classes, m.seat().class())
 		}
 	}
-	return load
+	if waiting < maxWaiting && len(l.members) < maxMembers {
+		return nil
+	}
+	i, ok := policy.Shed(classes, newcomer)
+	if !ok || len(l.members) >= maxMembers {
+		return errFull
+	}
+	sheddable[i].Shed(fmt.Errorf("a more urgent request took its place: %w", errFull))
+	return nil
 }
 
 // Turn is the line after it has been put in order.
 type Turn[M Member] struct {
+	// Seated is by deadline, with batch work last.
 	Seated, Admitted, Preempted []M
 }
 
 // Run calls work turn after turn until ctx is done. After a turn in which work
 // did nothing, it sleeps until it is woken.
 func (l *Line[M]) Run(ctx context.Context, work func(Turn[M]) (did bool)) {
+	var turn Turn[M]
 	for ctx.Err() == nil {
-		if !work(l.arrange()) {
+		if turn = l.arrange(); !work(turn) {
 			select {
-			case <-l.wake:
+			case <-l.Wake:
 			case <-ctx.Done():
 			}
 		}
 	}
+	for _, m := range turn.Seated {
+		l.unseat(m)
+	}
+	l.feeds.Wait()
 }
 
+// arrange is the only writer of shown once a member has joined, so it reads that without the lock.
 func (l *Line[M]) arrange() (turn Turn[M]) {
 	var gone []M
 	l.mu.Lock()
@@ -152,48 +175,48 @@ func (l *Line[M]) arrange() (turn Turn[M]) {
 	})
 	members := slices.Clone(l.members)
 	l.mu.Unlock()
-
-	changed := len(gone) > 0
-	set := func(counter *atomic.Int32, value int) {
-		changed = counter.Swap(int32(value)) != int32(value) || changed
+	for _, m := range gone {
+		l.unseat(m)
+		m.seat().Hold.Close()
 	}
+
+	now := time.Now()
+	slices.SortStableFunc(members, func(a, b M) int {
+		return policy.Ahead(now, a.seat().place(a.seat().shown.seated && a.Settled()), b.seat().place(b.seat().shown.seated && b.Settled()))
+	})
 	wants := make([]int, len(members))
 	for i, m := range members {
 		wants[i] = m.Wants()
 	}
-	capacity := l.engine.Info().Capacity
-	count := policy.Fit(int(capacity.GetSlots()), int(capacity.GetKvTokens()), wants)
-	for _, m := range gone {
-		l.unseat(m.seat())
-	}
+	count := policy.Fit(int(l.capacity.GetSlots()), int(l.capacity.GetKvTokens()), wants)
 	for _, m := range members[count:] {
-		if l.unseat(m.seat()) {
+		if l.unseat(m) {
 			turn.Preempted = append(turn.Preempted, m)
 		}
 	}
-	turn.Seated = members[:count]
-	for i, m := range turn.Seated {
-		if m.seat().reserved.Load() == 0 {
-			m.seat().Slot, l.free = l.free[0], l.free[1:]
+	for _, m := range members[:count] {
+		if s := m.seat(); !s.shown.seated {
+			s.Slot, l.free, s.Tally.Ready = l.free[0], l.free[1:], now
 			turn.Admitted = append(turn.Admitted, m)
 		}
-		set(&m.seat().reserved, wants[i])
 	}
-	for _, m := range members {
-		set(&m.seat().backlog, m.Backlog())
+	if l.publish(members, count) || len(gone) > 0 {
+		l.Changed()
 	}
-	if changed {
-		l.changed()
-	}
+	turn.Seated = members[:count]
+	slices.SortStableFunc(turn.Seated, func(a, b M) int { return policy.Ahead(now, a.seat().place(false), b.seat().place(false)) })
 	return turn
 }
 
-func (l *Line[M]) unseat(s *Seat) (wasSeated bool) {
-	if s.reserved.Swap(0) == 0 {
+func (l *Line[M]) unseat(m M) (wasSeated bool) {
+	s := m.seat()
+	if !s.shown.seated {
 		return false
 	}
-	l.engine.Clear(s.Slot)
+	m.Leaving()
+	s.endFeed()
+	l.Engine.Clear(s.Slot)
 	l.free = append(l.free, s.Slot)
-	s.Cached = 0
+	s.Cached, s.Saved, s.gathered = 0, 0, false
 	return true
 }

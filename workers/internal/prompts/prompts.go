@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/workers/engine"
@@ -45,9 +46,14 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 	if s.noChat != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template is unusable (%v); send a plain prompt, or give its workers --chat-template", s.noChat)
 	}
+	var marked *batonv1.ChatRequest
+	if hasMarks(request.GetChat()) {
+		marked = proto.CloneOf(request.GetChat())
+	}
 	parts, form, err := s.chat.prompt(request.GetChat())
 	if err != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
 	}
-	return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(parts...), Form: form}, nil
+	tokens := s.vocabulary.Tokenize(parts...)
+	return &batonv1.TokenizedPrompt{TokenIds: tokens, Form: form, Marks: s.marks(marked, tokens)}, nil
 }

@@ -10,20 +10,14 @@ import (
 	"slices"
 	"strings"
 	"time"
-	"unicode"
 
 	"golang.org/x/term"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/baton/baton/cmd/baton/internal/client"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/models"
 )
-
-const connectLimit = 10 * time.Second
 
 // Config says whom to talk to, and how.
 type Config struct {
@@ -34,28 +28,21 @@ type Config struct {
 // Session is one conversation.
 type Session struct {
 	config  Config
-	conn    *grpc.ClientConn
-	client  batonv1.InferenceServiceClient
+	client *client.Client
 	history []*batonv1.ChatMessage
 }
 
 // Open checks that the gateway answers and takes the key.
 func Open(ctx context.Context, c Config) (*Session, error) {
-	conn, err := grpc.NewClient(c.Address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+	var served *batonv1.ListModelsResponse
+	gateway, err := client.Open(ctx, c.Address, c.Key, func(ctx context.Context, gateway *client.Client) (err error) {
+		served, err = gateway.ListModels(ctx, &batonv1.ListModelsRequest{})
+		return err
+	})
 	if err != nil {
-		return nil, fmt.Errorf("--grpc %s: %w", c.Address, err)
+		return nil, err
 	}
-	s := &Session{config: c, conn: conn, client: batonv1.NewInferenceServiceClient(conn)}
-	ctx, cancel := context.WithTimeout(s.withKey(ctx), connectLimit)
-	defer cancel()
-	served, err := s.client.ListModels(ctx, &batonv1.ListModelsRequest{})
-	if err != nil {
-		s.Close()
-		if status.Code(err) == codes.Unauthenticated {
-			return nil, errors.New("the gateway wants another key; set --api-key or BATON_API_KEY")
-		}
-		return nil, fmt.Errorf("no gateway answers at %s (%s); start `baton up`, or set --grpc", c.Address, status.Convert(err).Message())
-	}
+	s := &Session{config: c, client: gateway}
 	// The model may be given as it was to `up`: as a path, or with a quantization.
 	serves := func(name string) bool {
 		return slices.ContainsFunc(served.GetModels(), func(m *batonv1.Model) bool { return m.GetId() == name || slices.Contains(m.GetAliases(), name) })
@@ -68,11 +55,7 @@ func Open(ctx context.Context, c Config) (*Session, error) {
 }
 
 // Close ends the connection.
-func (s *Session) Close() { _ = s.conn.Close() }
-
-func (s *Session) withKey(ctx context.Context) context.Context {
-	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+s.config.Key)
-}
+func (s *Session) Close() { s.client.Close() }
 
 func (s *Session) forget() {
 	if s.history = nil; s.config.System != "" {
@@ -82,7 +65,7 @@ func (s *Session) forget() {
 
 // Ask writes the answer as it comes, and then its speed. A turn that fails is left out of the conversation.
 func (s *Session) Ask(ctx context.Context, prompt string) error {
-	ctx, cancel := context.WithCancel(s.withKey(ctx))
+	ctx, cancel := context.WithCancel(s.client.WithKey(ctx))
 	defer cancel()
 	messages := append(slices.Clip(s.history), &batonv1.ChatMessage{Role: "user", Content: strings.ToValidUTF8(prompt, "\ufffd")})
 	var answer strings.Builder
@@ -112,7 +95,7 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 	if !first.IsZero() {
 		_ = write(os.Stderr, "\n")
 	}
-	return errors.New(Printable(status.Convert(err).Message()))
+	return errors.New(client.Printable(status.Convert(err).Message()))
 }
 
 // summary gives the times as this client saw them.
@@ -126,6 +109,12 @@ func summary(finish *batonv1.Event, ttft, rest time.Duration) string {
 		facts = append(facts, fmt.Sprintf("%.1f tokens/s", float64(tokens-1)/rest.Seconds()), fmt.Sprintf("%d tokens", tokens))
 	}
 	facts = append(facts, finish.GetFinish().GetRecord().GetRoute(), finish.GetModel())
+	if cached := finish.GetFinish().GetUsage().GetCachedTokens(); cached > 0 {
+		facts = append(facts, fmt.Sprintf("%d cached", cached))
+	}
+	if finish.GetFinish().GetRecord().GetSimulated() {
+		facts = append(facts, "simulated")
+	}
 	if finish.GetFinish().GetReason() == batonv1.FinishReason_FINISH_REASON_LENGTH {
 		facts = append(facts, "cut off at its length limit")
 	}
@@ -138,18 +127,8 @@ func write(to *os.File, text string) error {
 		return nil
 	}
 	if term.IsTerminal(int(to.Fd())) {
-		text = Printable(text)
+		text = client.Printable(text)
 	}
 	_, err := to.WriteString(text)
 	return err
-}
-
-// Printable keeps text from steering the terminal.
-func Printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) && r != '\n' && r != '\t' {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
 }

@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"github.com/baton/baton/cmd/baton/internal/chat"
+	"github.com/baton/baton/cmd/baton/internal/client"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
@@ -45,7 +45,7 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 		Parameters: &batonv1.Parameters{Temperature: new(0.0), MaxTokens: new(int32(maxTokens))},
 	})
 	if err == nil {
-		_, err = fmt.Fprintf(out, "\n> %s\n\n", chat.Printable(shown))
+		_, err = fmt.Fprintf(out, "\n> %s\n\n", client.Printable(shown))
 	}
 	for err == nil {
 		var event *batonv1.Event
@@ -56,7 +56,7 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 			_, err = fmt.Fprintf(out, "\n\n%s", report(finish))
 			return err
 		}
-		_, err = io.WriteString(out, chat.Printable(event.GetDelta().GetText()))
+		_, err = io.WriteString(out, client.Printable(event.GetDelta().GetText()))
 	}
 	return fmt.Errorf("the request failed: %s", status.Convert(err).Message())
 }
@@ -64,6 +64,9 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 func report(finish *batonv1.Finish) string {
 	record, usage := finish.GetRecord(), finish.GetUsage()
 	var b strings.Builder
+	if record.GetSimulated() {
+		b.WriteString("Simulated. ")
+	}
 	fmt.Fprintf(&b, "Route: %s. ", record.GetRoute())
 	if record.GetPrefillWorker() != "" {
 		fmt.Fprintf(&b, "%s handed %s of KV to ", record.GetPrefillWorker(), humanize.IBytes(uint64(record.GetKvBytes())))

@@ -10,6 +10,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/baton/baton/gateway"
+	"github.com/baton/baton/services/policy"
 )
 
 const (
@@ -109,13 +110,21 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 		value, _ := asTyped(pair[1])
 		number, err := strconv.Atoi(value)
 		switch line := pair[0].Line; {
-		case name != "key" && name != "name" && limits[name] == nil:
-			return fmt.Errorf("line %d: an entry takes key, name, requests-per-minute, tokens-per-minute and concurrency", line)
+		case !slices.Contains([]string{"key", "name", "tenant", "class"}, name) && limits[name] == nil:
+			return fmt.Errorf("line %d: an entry takes key, name, tenant, class, requests-per-minute, tokens-per-minute and concurrency", line)
 		case seen[name]:
 			return fmt.Errorf("line %d: %s is set twice; begin each entry with a dash", line, name)
 		case name == "key":
 			key.Secret = secretOf(pair[1])
 		case name == "name" || pair[1].Tag == "!!null":
+		case name == "tenant":
+			if key.Tenant = secretOf(pair[1]); key.Tenant == "" {
+				return fmt.Errorf("line %d: tenant must be a name", line)
+			}
+		case name == "class":
+			if key.Class = policy.Class(strings.ToLower(value)); !slices.Contains(policy.Classes(), key.Class) {
+				return fmt.Errorf("line %d: class must be realtime, interactive or batch", line)
+			}
 		case err != nil || number < 0:
 			return fmt.Errorf("line %d: %s must be a whole number in plain digits; 0 is no limit", line, name)
 		default:

@@ -1,0 +1,64 @@
+// Package client connects the terminal commands to a gateway's gRPC API.
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+	"unicode"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+const connectLimit = 10 * time.Second
+
+// Client is a connection that must be closed.
+type Client struct {
+	batonv1.InferenceServiceClient
+	conn *grpc.ClientConn
+	key  string
+}
+
+// Open makes a first call, and explains its failure as one of the address or the key.
+func Open(ctx context.Context, address, key string, first func(context.Context, *Client) error) (*Client, error) {
+	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+	if err != nil {
+		return nil, fmt.Errorf("--grpc %s: %w", address, err)
+	}
+	c := &Client{InferenceServiceClient: batonv1.NewInferenceServiceClient(conn), conn: conn, key: key}
+	ctx, cancel := context.WithTimeout(c.WithKey(ctx), connectLimit)
+	defer cancel()
+	if err = first(ctx, c); err == nil {
+		return c, nil
+	}
+	if c.Close(); status.Code(err) == codes.Unauthenticated {
+		return nil, errors.New("the gateway wants another key; set --api-key or BATON_API_KEY")
+	}
+	return nil, fmt.Errorf("no gateway answers at %s (%s); start `baton up`, or set --grpc", address, status.Convert(err).Message())
+}
+
+// Close ends the connection.
+func (c *Client) Close() { _ = c.conn.Close() }
+
+// WithKey returns a context for calls.
+func (c *Client) WithKey(ctx context.Context) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+c.key)
+}
+
+// Printable keeps text from steering the terminal.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\n' && r != '\t' {
+			return unicode.ReplacementChar
+		}
+		return r
+	}, text)
+}

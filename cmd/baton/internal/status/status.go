@@ -1,0 +1,86 @@
+// Package status shows a gateway's workers, and how many the load needs.
+package status
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/baton/baton/cmd/baton/internal/client"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/policy"
+)
+
+// sampleTokens is the prompt that speeds are shown for.
+const sampleTokens = 1024
+
+// Text returns tables for people to read.
+func Text(s *batonv1.FleetStatus) string {
+	if len(s.GetWorkers())+len(s.GetReplicas()) == 0 {
+		return "No worker is warm yet.\n"
+	}
+	workers := slices.Clone(s.GetWorkers())
+	slices.SortStableFunc(workers, func(a, b *batonv1.Worker) int {
+		return cmp.Or(cmp.Compare(a.GetModel(), b.GetModel()), cmp.Compare(b.GetRole(), a.GetRole()))
+	})
+	var text strings.Builder
+	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	row := func(cells ...string) {
+		for i, cell := range cells {
+			cells[i] = strings.Join(strings.Fields(cell), " ")
+		}
+		_, _ = fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+	row("WORKER", "MODEL", "RUNNING", "WAITING", "KV", "KV USED", "CACHE", "PREFILL 1K", "STEP AT 1K")
+	for _, w := range workers {
+		load, capacity := w.GetLoad(), w.GetCapacity()
+		row(w.GetId(), w.GetModel(), fmt.Sprint(load.GetRunning()), fmt.Sprint(load.GetWaiting()), w.GetFingerprint().GetKvType(),
+			fmt.Sprintf("%d%%", 100*int(load.GetReservedKvTokens())/max(1, int(capacity.GetKvTokens()))), cache(w),
+			milliseconds(policy.PrefillTime(w.GetCosts(), 0, sampleTokens, int(capacity.GetBatchTokens()))), step(w))
+	}
+	row()
+	row("MODEL", "ROLE", "READY", "DESIRED")
+	for _, r := range s.GetReplicas() {
+		row(r.GetModel(), r.GetRole(), fmt.Sprint(r.GetReady()), fmt.Sprint(r.GetDesired()))
+	}
+	row()
+	for _, w := range workers {
+		row(w.GetId() + ": " + notes(w))
+	}
+	_ = table.Flush()
+	return client.Printable(text.String())
+}
+
+func milliseconds(seconds float64) string { return fmt.Sprintf("%.1f ms", 1000*seconds) }
+
+func step(w *batonv1.Worker) string {
+	if w.GetRole() != bus.Decode {
+		return "-"
+	}
+	return milliseconds(policy.StepTime(w.GetCosts(), 1, sampleTokens))
+}
+
+func cache(w *batonv1.Worker) string {
+	part := func(used, all int64) string { return humanize.IBytes(uint64(used)) + " of " + humanize.IBytes(uint64(all)) }
+	text := part(w.GetLoad().GetCachedBytes(), w.GetCapacity().GetStoreBytes())
+	if disk := w.GetCapacity().GetDiskBytes(); disk > 0 {
+		text += ", disk " + part(w.GetLoad().GetDiskBytes(), disk)
+	}
+	return text
+}
+
+func notes(w *batonv1.Worker) string {
+	parts := []string{w.GetPlacement()}
+	if reason := w.GetKvTypeReason(); reason != "" {
+		parts = append(parts, w.GetFingerprint().GetKvType()+" KV because "+reason)
+	}
+	if how := w.GetSpeculation(); how != "" {
+		parts = append(parts, "speculates by "+how)
+	}
+	return strings.Join(parts, "; ")
+}

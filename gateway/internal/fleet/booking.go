@@ -1,0 +1,93 @@
+package fleet
+
+import (
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/policy"
+)
+
+// Decoders returns a model's warm decode workers.
+func (f *Fleet) Decoders(model string) []*batonv1.Worker {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.warm(model, bus.Decode)
+}
+
+func (f *Fleet) warm(model, role string) (workers []*batonv1.Worker) {
+	for _, m := range f.members {
+		if !m.loading && m.GetModel() == model && m.GetRole() == role {
+			workers = append(workers, m.Worker)
+		}
+	}
+	return workers
+}
+
+func (f *Fleet) view(model string) policy.View {
+	view := policy.View{Rivals: len(f.rivals), Turn: f.turns[model]}
+	for _, m := range f.members {
+		if m.loading || m.GetModel() != model {
+			continue
+		}
+		c := &policy.Candidate{
+			Worker: m.Worker, Work: m.work, Age: time.Since(m.heard).Seconds(), Cache: &m.cache,
+			Requests: m.requests, Unseen: slices.Collect(maps.Values(m.unseen)),
+		}
+		if m.GetRole() == bus.Prefill {
+			view.Prefillers = append(view.Prefillers, c)
+		} else {
+			view.Decoders = append(view.Decoders, c)
+		}
+	}
+	return view
+}
+
+// Booking is a plan that counts against its workers.
+type Booking struct {
+	policy.Plan
+	// Started says that the request has a token, which ends its prefill. Release says that it has ended. Both may be called twice.
+	Started, Release func()
+}
+
+// Book counts the plan that choose makes, until the workers report the ticket themselves. Choosing and counting
+// are one step, so a burst spreads out. The candidates' caches may be read only within choose.
+func (f *Fleet) Book(model string, ticket uint64, choose func(policy.View) (policy.Plan, error)) (Booking, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	plan, err := choose(f.view(model))
+	if err != nil {
+		return Booking{}, err
+	}
+	f.turns[model]++
+	decodeSeen, decodeDone := f.claim(plan.Decode, ticket)
+	_, prefillDone := f.claim(plan.Prefill, ticket)
+	return Booking{Plan: plan, Started: func() {
+		decodeSeen()
+		prefillDone()
+	}, Release: func() {
+		decodeDone()
+		prefillDone()
+	}}, nil
+}
+
+func (f *Fleet) claim(a policy.Assignment, ticket uint64) (seen, done func()) {
+	if a.Candidate == nil {
+		return func() {}, func() {}
+	}
+	m := f.members[slices.IndexFunc(f.members, func(m *member) bool { return m.Worker == a.Worker })]
+	m.requests++
+	m.unseen[ticket] = a.Claim
+	end := func(requests int) func() {
+		return sync.OnceFunc(func() {
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			m.requests -= requests
+			delete(m.unseen, ticket)
+		})
+	}
+	return end(0), end(1)
+}

@@ -1,0 +1,143 @@
+package kvtransfer
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"slices"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// keyDomain changes whenever the derivation of keys does.
+const keyDomain = "baton kv block 1"
+
+// Chain names the blocks of a sequence and of each of its prefixes.
+// A model whose state moves whole has one block for any length.
+type Chain struct {
+	root   Key
+	whole  bool
+	tokens []int32
+	keys   []Key // of the full blocks
+}
+
+// Root is what every key of a model and a salt derives from. The salt keeps tenants' blocks apart.
+func Root(model *batonv1.Fingerprint, salt string) Key {
+	var root []byte
+	for _, part := range []string{keyDomain, model.GetWeights(), model.GetTokenizer(), model.GetRope(), model.GetStateFormat(), salt} {
+		root = append(binary.LittleEndian.AppendUint32(root, uint32(len(part))), part...)
+	}
+	return sha256.Sum256(root)
+}
+
+// NewChain hashes tokens, which must not change afterwards.
+func NewChain(model *batonv1.Fingerprint, salt string, tokens []int32) Chain {
+	c := Chain{root: Root(model, salt), whole: model.GetWholeState()}.Grown(tokens)
+	c.keys = slices.Clip(c.keys)
+	return c
+}
+
+// Grown returns the chain of tokens that begin with c's. Only one of the copies of a grown chain may grow further.
+func (c Chain) Grown(tokens []int32) Chain {
+	c.tokens = tokens
+	for !c.whole && (len(c.keys)+1)*BlockTokens <= len(tokens) {
+		start := len(c.keys) * BlockTokens
+		c.keys = append(c.keys, c.hash(start, start+BlockTokens))
+	}
+	return c
+}
+
+// Tokens returns the sequence.
+func (c Chain) Tokens() []int32 { return c.tokens }
+
+// Boundary returns the start of the block that holds a position. Blocks are imported only there.
+func (c Chain) Boundary(position int) int {
+	if c.whole {
+		return 0
+	}
+	return position - position%BlockTokens
+}
+
+func (c Chain) hash(start, end int) Key {
+	parent := c.root
+	if start > 0 {
+		parent = c.keys[start/BlockTokens-1]
+	}
+	var room [sha256.Size + 4*BlockTokens]byte
+	return sha256.Sum256(appendTokens(append(room[:0], parent[:]...), c.tokens[start:end]))
+}
+
+func appendTokens(to []byte, tokens []int32) []byte {
+	for _, token := range tokens {
+		to = binary.LittleEndian.AppendUint32(to, uint32(token))
+	}
+	return to
+}
+
+// Block returns the block that holds a position, if the sequence is cut at end.
+func (c Chain) Block(position, end int) Extent {
+	start := c.Boundary(position)
+	if !c.whole && end-start >= BlockTokens {
+		return Extent{c.keys[start/BlockTokens], start, start + BlockTokens}
+	}
+	return Extent{c.hash(start, end), start, end}
+}
+
+// Blocks returns those from the one that holds a position, if the sequence is cut at end.
+func (c Chain) Blocks(position, end int) (blocks []Extent) {
+	for position < end {
+		blocks = append(blocks, c.Block(position, end))
+		position = blocks[len(blocks)-1].End
+	}
+	return blocks
+}
+
+// holder is a set of blocks.
+type holder interface {
+	has(Extent) bool
+	// mayEnd spares hashing for most of the positions at which no short block ends.
+	mayEnd(position int) bool
+}
+
+// reach returns how far h's blocks continue the sequence from a position, up to limit.
+func (c Chain) reach(h holder, from, limit int) int {
+	if from != c.Boundary(from) {
+		return from
+	}
+	if c.whole {
+		return c.longestWhole(h, limit)
+	}
+	for from+BlockTokens <= limit && h.has(c.Block(from, limit)) {
+		from += BlockTokens
+	}
+	for end := min(limit, from+BlockTokens-1); end > from; end-- {
+		if h.mayEnd(end) && h.has(c.Block(from, end)) {
+			return end
+		}
+	}
+	return from
+}
+
+func (c Chain) longestWhole(h holder, limit int) (longest int) {
+	digest, hashed := sha256.New(), 0
+	digest.Write(c.root[:])
+	for end := 1; end <= limit; end++ {
+		if h.mayEnd(end) {
+			digest.Write(appendTokens(nil, c.tokens[hashed:end]))
+			if hashed = end; h.has(Extent{Key: Key(digest.Sum(nil)), End: end}) {
+				longest = end
+			}
+		}
+	}
+	return longest
+}
+
+// ends counts a set's blocks by their end.
+type ends map[int]int
+
+func (e ends) mayEnd(position int) bool { return e[position] > 0 }
+
+func (e ends) add(position, count int) {
+	if e[position] += count; e[position] == 0 {
+		delete(e, position)
+	}
+}

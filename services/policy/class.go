@@ -1,0 +1,111 @@
+package policy
+
+import (
+	"cmp"
+	"time"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// Class says how urgent a request is.
+type Class string
+
+// The classes.
+const (
+	Realtime    Class = "realtime"
+	Interactive Class = "interactive"
+	Batch       Class = "batch"
+)
+
+// Classes lists them, the most urgent first.
+func Classes() []Class { return []Class{Realtime, Interactive, Batch} }
+
+// Proto orders classes by urgency. It is unspecified for what is no class.
+func (c Class) Proto() batonv1.Class {
+	switch c {
+	case Realtime:
+		return batonv1.Class_CLASS_REALTIME
+	case Interactive:
+		return batonv1.Class_CLASS_INTERACTIVE
+	case Batch:
+		return batonv1.Class_CLASS_BATCH
+	default:
+		return batonv1.Class_CLASS_UNSPECIFIED
+	}
+}
+
+// OnMiss says what becomes of a request that is predicted to miss its TTFT objective.
+type OnMiss string
+
+// The choices. The empty one is Serve.
+const (
+	Serve  OnMiss = "serve"
+	Refuse OnMiss = "refuse"
+	// Fallback serves the request after all if no fallback answers.
+	Fallback OnMiss = "fallback"
+)
+
+// Objective is what 95% of a class's requests should meet. An ITL of zero is none.
+type Objective struct {
+	TTFT, ITL time.Duration
+	OnMiss    OnMiss
+}
+
+// Objectives are by class. A class that is left out has its default.
+type Objectives map[Class]Objective
+
+// Of returns a class's objective.
+func (o Objectives) Of(class Class) Objective {
+	if objective, ok := o[class]; ok {
+		return objective
+	}
+	switch class {
+	case Realtime:
+		return Objective{TTFT: 200 * time.Millisecond, ITL: 50 * time.Millisecond}
+	case Batch:
+		return Objective{TTFT: 10 * time.Minute}
+	default:
+		return Objective{TTFT: time.Second, ITL: 100 * time.Millisecond}
+	}
+}
+
+// stretch is how many times its own prefill a prompt waits at most for shorter ones of its class.
+const stretch = 4
+
+// Due returns the time until a prompt's deadline, from what is left of its TTFT objective and the computing that it needs.
+// A deadline is set once, so short prompts overtake a long one only for a while.
+func Due(ttftLeft, work float64) float64 { return ttftLeft + stretch*work }
+
+// Place is a request's standing in a worker's line.
+type Place struct {
+	Due   time.Time
+	Batch bool
+	// Settled is set while it has a seat that others of its class may not take.
+	Settled bool
+}
+
+// Ahead orders requests for Fit. Batch work yields to all other work until its deadline.
+func Ahead(now time.Time, a, b Place) int {
+	tier := func(p Place) (tier int) {
+		if p.Batch && now.Before(p.Due) {
+			tier += 2
+		}
+		if !p.Settled {
+			tier++
+		}
+		return tier
+	}
+	return cmp.Or(cmp.Compare(tier(a), tier(b)), a.Due.Compare(b.Due))
+}
+
+// Shed returns which of the waiting requests gives up its place in a full line to a newcomer:
+// the last of the lowest class, if that is below the newcomer's.
+func Shed(waiting []batonv1.Class, newcomer batonv1.Class) (index int, ok bool) {
+	lowest := newcomer
+	for i, class := range waiting {
+		if class > newcomer && class >= lowest {
+			index, lowest = i, class
+		}
+	}
+	return index, lowest > newcomer
+}

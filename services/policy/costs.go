@@ -1,0 +1,71 @@
+package policy
+
+import (
+	"time"
+
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// Times in this package are in seconds, unless their type says otherwise.
+
+// Duration converts such a time.
+func Duration(seconds float64) time.Duration {
+	const year = 365 * 24 * 3600
+	return time.Duration(min(seconds, year) * float64(time.Second))
+}
+
+// Pairs counts the pairs of one of so many tokens from start on and an earlier token, which is attention's work.
+func Pairs(start, tokens int) float64 { return float64(tokens) * (float64(start) + float64(tokens)/2) }
+
+// PrefillTime predicts how long computing positions from to end takes, in chunks of a length.
+func PrefillTime(c *batonv1.Costs, from, end, chunk int) float64 {
+	if end <= from {
+		return 0
+	}
+	tokens := max(end-from, int(c.GetLeastChunkTokens()))
+	return float64(chunks(end-from, chunk))*c.GetChunk() + float64(tokens)*c.GetChunkToken() + Pairs(from, tokens)*c.GetChunkPair()
+}
+
+func chunks(tokens, chunk int) int { return (tokens + max(1, chunk) - 1) / max(1, chunk) }
+
+// StepTime predicts a decode step of so many sequences, whose contexts have so many tokens together.
+func StepTime(c *batonv1.Costs, sequences, context int) float64 {
+	return c.GetStep() + float64(sequences)*c.GetStepSequence() + float64(context)*c.GetStepContextToken()
+}
+
+// LongestCall predicts a worker's slowest engine call: a whole batch at the end of a prompt, or a step with all its KV space in use.
+func LongestCall(w *batonv1.Worker, prompt int) float64 {
+	capacity := w.GetCapacity()
+	batch := int(capacity.GetBatchTokens())
+	return max(PrefillTime(w.GetCosts(), max(0, prompt-batch), prompt, batch), StepTime(w.GetCosts(), int(capacity.GetSlots()), int(capacity.GetKvTokens())))
+}
+
+func linkTime(c *batonv1.Costs, address string, tokens int) float64 {
+	each, measured := c.GetLinks()[address]
+	if !measured {
+		each = c.GetLinkToken()
+	}
+	return float64(tokens) * each
+}
+
+const (
+	// headroom is the part of an objective that is planned for, since predictions err.
+	headroom = 0.9
+	// shortestChunk keeps a prompt moving on an engine with no least chunk.
+	shortestChunk = 16
+)
+
+// LocalChunk returns how many tokens from start on fit between two steps within an ITL objective.
+// If the step leaves too little, prefill gets as long as the step takes, so that it does not starve.
+func LocalChunk(c *batonv1.Costs, start, batch int, step, itl float64) int {
+	if itl <= 0 {
+		return batch
+	}
+	budget, least := max(headroom*itl-step, step), max(shortestChunk, int(c.GetLeastChunkTokens()))
+	tokens := batch
+	for tokens > least && PrefillTime(c, start, start+tokens, tokens) > budget {
+		tokens = max(tokens-kvtransfer.BlockTokens, min(tokens, kvtransfer.BlockTokens)/2)
+	}
+	return tokens
+}

@@ -1,0 +1,122 @@
+package policy
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+const (
+	// Demand is averaged over demandMemory, and advice falls only after it has been too high for adviceMemory.
+	demandMemory = 20 * time.Second
+	adviceMemory = 5 * time.Minute
+	// utilization is the most of a worker that is planned for.
+	utilization = 0.8
+	// A class with less of the requests does not size the fleet, since objectives are for 95%.
+	missShare   = 0.05
+	maxReplicas = 10_000
+)
+
+// Demand is what one model was asked in a while, by all gateways.
+type Demand struct {
+	Prompts, PrefillSeconds, Tokens float64
+	// Requests are by class, as Classes lists them.
+	Requests [3]float64
+	// Streams and their Context are those running at its end, and Waiting those without a seat.
+	Streams, Context, Waiting float64
+}
+
+// Advisor turns one model's demand into the replicas that it needs.
+type Advisor struct {
+	// rate is for each second, except for the counts at an end.
+	rate    Demand
+	history []advice
+}
+
+type advice struct {
+	at              time.Time
+	prefill, decode int
+}
+
+// Observe takes in the demand of the while that ends now. decoder is one of the model's decode workers,
+// and colocated is set if those also compute the prompts.
+func (a *Advisor) Observe(now time.Time, while time.Duration, d Demand, objectives Objectives, decoder *batonv1.Worker, colocated bool) {
+	share := 1 - math.Exp(-while.Seconds()/demandMemory.Seconds())
+	blend := func(average *float64, value float64) { *average += share * (value - *average) }
+	r, seconds := &a.rate, while.Seconds()
+	blend(&r.Prompts, d.Prompts/seconds)
+	blend(&r.PrefillSeconds, d.PrefillSeconds/seconds)
+	blend(&r.Tokens, d.Tokens/seconds)
+	for i, requests := range d.Requests {
+		blend(&r.Requests[i], requests/seconds)
+	}
+	blend(&r.Streams, d.Streams)
+	blend(&r.Context, d.Context)
+	blend(&r.Waiting, d.Waiting)
+
+	objective := objectives.Of(r.tightest())
+	needed, decoding := advice{at: now}, r.decodeLoad(decoder, objective.ITL.Seconds())
+	if colocated {
+		decoding += r.PrefillSeconds
+	}
+	needed.prefill, needed.decode = r.prefillers(objective.TTFT.Seconds()), replicas(decoding)
+	a.history = append(slices.DeleteFunc(a.history, func(old advice) bool { return now.Sub(old.at) > adviceMemory }), needed)
+}
+
+// Replicas returns the most that were needed lately, and at least one of each role.
+func (a *Advisor) Replicas() (prefill, decode int) {
+	prefill, decode = 1, 1
+	for _, needed := range a.history {
+		prefill, decode = max(prefill, needed.prefill), max(decode, needed.decode)
+	}
+	return prefill, decode
+}
+
+func replicas(load float64) int { return int(min(maxReplicas, max(1, math.Ceil(load/utilization)))) }
+
+func (d Demand) tightest() Class {
+	for i, class := range Classes() {
+		if d.Requests[i] > missShare*(d.Requests[0]+d.Requests[1]+d.Requests[2]) {
+			return class
+		}
+	}
+	return Interactive
+}
+
+// prefillers returns the fewest at which, by Erlang's C formula, 95% of prompts wait no longer than the
+// objective leaves them. Where it leaves less than their own prefill, they may wait that long.
+func (d Demand) prefillers(ttft float64) int {
+	load, count := d.PrefillSeconds, replicas(d.PrefillSeconds)
+	if load <= 0 || d.Prompts <= 0 {
+		return count
+	}
+	service, blocked := load/d.Prompts, 1.0
+	for servers := 1; servers < maxReplicas; servers++ {
+		n := float64(servers)
+		if blocked = load * blocked / (n + load*blocked); servers < count {
+			continue
+		}
+		waits := n * blocked / (n - load*(1-blocked))
+		if waits*math.Exp(-(n-load)*max(ttft-service, service)/service) <= missShare {
+			return servers
+		}
+	}
+	return maxReplicas
+}
+
+// decodeLoad returns how many workers would be busy at the largest batch that keeps the objective.
+func (d Demand) decodeLoad(w *batonv1.Worker, itl float64) float64 {
+	if d.Streams <= 0 {
+		return 0
+	}
+	context := max(1, int(d.Context/d.Streams))
+	batch := max(1, min(int(w.GetCapacity().GetSlots()), int(w.GetCapacity().GetKvTokens())/context))
+	for batch > 1 && itl > 0 && StepTime(w.GetCosts(), batch, batch*context) > itl {
+		batch--
+	}
+	// The tokens that waiting requests would have had count too.
+	tokens := d.Tokens * (1 + d.Waiting/max(1, d.Streams))
+	return tokens * StepTime(w.GetCosts(), batch, batch*context) / float64(batch)
+}

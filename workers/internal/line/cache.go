@@ -1,0 +1,76 @@
+package line
+
+import (
+	"fmt"
+	"time"
+)
+
+// reach returns how far a member gets without computing.
+func (l *Line[M]) reach(m M) int {
+	s, chain := m.seat(), m.Chain()
+	if s.distrusts {
+		return s.Cached
+	}
+	return max(s.Cached, l.Store.Reach(chain, chain.Boundary(s.Cached), len(chain.Tokens())))
+}
+
+// restore imports blocks from the store up to end, for as long as the budget of bytes lasts.
+func (l *Line[M]) restore(m M, end int, budget *int) {
+	s, chain, started := m.seat(), m.Chain(), time.Now()
+	for s.Cached < end && *budget > 0 {
+		block := chain.Block(s.Cached, end)
+		data, ok := s.Hold.Get(block.Key)
+		if !ok {
+			break
+		}
+		err := l.rewind(s, block.Start)
+		if err == nil {
+			err = l.importBlock(s, block, data)
+		}
+		if *budget -= len(data); err != nil {
+			s.distrusts = true
+			s.Tally.fail(err)
+			l.Store.Forget(block.Key)
+			break
+		}
+	}
+	if s.Tally.FirstChunk.IsZero() {
+		s.Tally.Loading += time.Since(started)
+	}
+}
+
+// rewind drops the part of a block that a member has, once the store has more of it.
+func (l *Line[M]) rewind(s *Seat, length int) (err error) {
+	switch length {
+	case s.Cached:
+	case 0:
+		l.Engine.Clear(s.Slot)
+	default:
+		err = l.Engine.Truncate(s.Slot, length)
+	}
+	if err == nil {
+		s.Cached = length
+	}
+	return err
+}
+
+// Save puts the blocks of a member's first so many tokens into the store. It stops where they
+// would only evict each other. A failure costs only time later, and goes into the tally.
+func (l *Line[M]) Save(m M, end int) {
+	s, chain := m.seat(), m.Chain()
+	room := l.Store.Capacity()
+	for position := s.Saved; position < end && room > 0 && !s.Broken; {
+		block := chain.Block(position, end)
+		data, ok := s.Hold.Get(block.Key)
+		if !ok {
+			var err error
+			if data, err = l.Engine.Export(s.Slot, block.Start, block.End); err != nil {
+				s.Tally.fail(fmt.Errorf("export KV: %w", err))
+				break
+			}
+			s.Hold.Put(block, data)
+		}
+		position, room = block.End, room-int64(len(data))
+	}
+	s.Saved = max(s.Saved, chain.Boundary(end))
+}

@@ -1,0 +1,82 @@
+// Package meter times an engine's calls, and learns the worker's costs from them.
+package meter
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/workers/engine"
+)
+
+// Engine is an engine that is timed. Costs and Arrived are safe for concurrent use.
+type Engine struct {
+	engine.Engine
+
+	mu      sync.Mutex
+	learner policy.Learner
+	costs   *batonv1.Costs // nil once there is more to learn from
+}
+
+// New knows no costs until Seed.
+func New(e engine.Engine) *Engine {
+	return &Engine{Engine: e, learner: policy.Learner{LeastChunk: e.Info().LeastChunk, BlockBytes: e.Info().BlockBytes}}
+}
+
+func (e *Engine) learn(from func(*policy.Learner)) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	from(&e.learner)
+	e.costs = nil
+}
+
+// Costs returns the latest, which must not be changed.
+func (e *Engine) Costs() *batonv1.Costs {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.costs == nil {
+		e.costs = e.learner.Costs(time.Now())
+	}
+	return e.costs
+}
+
+// Compute implements engine.Engine. A call with logits counts as a step.
+func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
+	started := time.Now()
+	logits, err := e.Engine.Compute(ctx, spans)
+	if err != nil {
+		return nil, err
+	}
+	took, step, tokens, pairs := time.Since(started), policy.Step{Sequences: len(spans)}, 0, 0.0
+	for _, span := range spans {
+		count := len(span.Tokens)
+		tokens, pairs = tokens+count, pairs+policy.Pairs(span.Start, count)
+		step.Context, step.Drafts, step.DraftPairs = step.Context+span.Start, step.Drafts+count-1, step.DraftPairs+policy.Pairs(span.Start, count-1)
+	}
+	e.learn(func(l *policy.Learner) {
+		if spans[0].Logits {
+			l.Step(step, took)
+		} else {
+			l.Chunk(tokens, pairs, took)
+		}
+	})
+	return logits, nil
+}
+
+// Import implements engine.Engine.
+func (e *Engine) Import(slot, start, end int, state []byte) error {
+	started := time.Now()
+	err := e.Engine.Import(slot, start, end, state)
+	if now := time.Now(); err == nil {
+		e.learn(func(l *policy.Learner) { l.Import(now, end-start, now.Sub(started)) })
+	}
+	return err
+}
+
+// Arrived takes in how long a block took to come.
+func (e *Engine) Arrived(b kvtransfer.Block) {
+	e.learn(func(l *policy.Learner) { l.Arrival(time.Now(), b.Tokens(), b.Arrival) })
+}

@@ -1,0 +1,113 @@
+package meter
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/workers/engine"
+)
+
+const (
+	block = kvtransfer.BlockTokens
+	// probeDrafts is the size of the steps that price a draft.
+	probeDrafts = 3
+)
+
+// seeding is a made-up sequence in slot 0. After an error its calls do nothing.
+type seeding struct {
+	*Engine
+	ctx    context.Context
+	info   engine.Info
+	decode bool
+	length int
+	err    error
+}
+
+// Seed measures calls of several shapes, at contexts that double for about as long as budget.
+// Steps are measured only if decode is set.
+func (e *Engine) Seed(ctx context.Context, budget time.Duration, decode bool) error {
+	s, end := &seeding{Engine: e, ctx: ctx, info: e.Info(), decode: decode}, time.Now().Add(budget)
+	context, batch := int(s.info.Capacity.GetContextTokens()), int(s.info.Capacity.GetBatchTokens())
+	if decode {
+		s.wideSteps(time.Now().Add(budget / 8))
+	}
+	s.chunk(block)
+	s.reimport()
+	s.steps()
+	for s.err == nil {
+		// A short chunk after long ones tells the cost of the context from that of a call.
+		target := min(2*s.length+block, context-2*block)
+		if left := time.Until(end).Seconds(); target <= s.length || s.length > 2*block && policy.PrefillTime(e.Costs(), s.length, target, batch) > left {
+			break
+		}
+		for s.err == nil && s.length < target {
+			s.chunk(min(batch, target-s.length))
+		}
+		s.chunk(block)
+		s.steps()
+	}
+	if e.Clear(0); s.err != nil {
+		return fmt.Errorf("measure the engine's speed: %w", s.err)
+	}
+	return nil
+}
+
+func (s *seeding) tokens(count int) []int32 {
+	tokens := make([]int32, count)
+	for i := range tokens {
+		// They differ, so that a mixture of experts uses many.
+		tokens[i] = int32((s.length + i) * 7919 % s.Vocabulary().Size())
+	}
+	return tokens
+}
+
+func (s *seeding) run(span engine.Span) {
+	if span.Start = s.length; s.err == nil && s.length+len(span.Tokens) <= int(s.info.Capacity.GetContextTokens()) {
+		_, s.err = s.Compute(s.ctx, []engine.Span{span})
+		s.length += len(span.Tokens)
+	}
+}
+
+func (s *seeding) chunk(count int) { s.run(engine.Span{Tokens: s.tokens(count)}) }
+
+func (s *seeding) steps() {
+	if !s.decode {
+		return
+	}
+	for range 2 {
+		s.run(engine.Span{Tokens: s.tokens(1), Logits: true})
+	}
+	if !s.info.WholeState {
+		s.run(engine.Span{Tokens: s.tokens(1 + probeDrafts), Logits: true, Drafts: probeDrafts})
+	}
+}
+
+// wideSteps have ever more sequences, of one token each.
+func (s *seeding) wideSteps(end time.Time) {
+	most := int(min(s.info.Capacity.GetSlots(), s.info.Capacity.GetKvTokens()))
+	for width := 1; s.err == nil && width < most && (width == 1 || time.Now().Before(end)); {
+		width = min(4*width, most)
+		spans := make([]engine.Span, width)
+		for slot, token := range s.tokens(width) {
+			spans[slot] = engine.Span{Slot: slot, Tokens: []int32{token}, Logits: true}
+		}
+		_, s.err = s.Compute(s.ctx, spans)
+		for slot := range width {
+			s.Clear(slot)
+		}
+	}
+}
+
+func (s *seeding) reimport() {
+	if s.err != nil || s.length == 0 {
+		return
+	}
+	var state []byte
+	if state, s.err = s.Export(0, 0, s.length); s.err == nil {
+		s.Clear(0)
+		s.err = s.Import(0, 0, s.length, state)
+	}
+}
