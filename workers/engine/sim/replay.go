@@ -1,0 +1,51 @@
+package sim
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+)
+
+const maxReplayBytes = 16 << 20
+
+// replay is recorded sequences. Where two part ways, the earlier one is followed.
+type replay struct {
+	next   map[history]int32
+	digest [sha256.Size]byte
+}
+
+// loadReplay reads one JSON array of token ids from each line.
+func loadReplay(path string, vocabulary int) (replay, error) {
+	content, err := readAtMost(path, maxReplayBytes)
+	if err != nil {
+		return replay{}, err
+	}
+	r := replay{next: map[history]int32{}}
+	digest, number := sha256.New(), 0
+	for line := range bytes.Lines(bytes.TrimPrefix(content, []byte("\ufeff"))) {
+		if number++; len(bytes.TrimSpace(line)) == 0 {
+			continue
+		}
+		var tokens []int32
+		if err := json.Unmarshal(line, &tokens); err != nil {
+			return replay{}, fmt.Errorf("line %d of %s must be token ids such as [1, 2, 3]: %w", number, path, err)
+		}
+		var h history
+		for _, token := range tokens {
+			if token < 0 || int(token) >= vocabulary {
+				return replay{}, fmt.Errorf("line %d of %s has token id %d, outside the profile's vocabulary of %d", number, path, token, vocabulary)
+			}
+			if _, taken := r.next[h]; !taken {
+				r.next[h] = token
+			}
+			h = h.then(token)
+		}
+		_, _ = fmt.Fprint(digest, tokens)
+	}
+	if len(r.next) == 0 {
+		return replay{}, fmt.Errorf("%s has no tokens; give a list such as [1, 2, 3] on each line", path)
+	}
+	digest.Sum(r.digest[:0])
+	return r, nil
+}
