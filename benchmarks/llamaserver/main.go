@@ -19,6 +19,8 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/baton/baton/benchmarks/internal/servers"
+	"github.com/baton/baton/benchmarks/internal/spread"
 	"github.com/baton/baton/services/models"
 )
 
@@ -57,7 +59,9 @@ func contests() (all []contest) {
 			{[]string{"Idle TTFT, 1,024 tokens (ms)", "One stream after it (tokens/s)"}, alone(longPrompt), 4},
 			{[]string{"Idle TTFT, 32 tokens (ms)", "One stream after it (tokens/s)"}, alone(chatPrompt), 36},
 		} {
-			all = append(all, contest{[]string{"--prefill-threads", threads, "--decode-threads", threads}, [][]string{{"-t", threads}}, idle})
+			// Prompt lookup would guess every token of these trials' output.
+			baton := []string{"--prefill-threads", threads, "--decode-threads", threads, "--speculate", "off"}
+			all = append(all, contest{baton, [][]string{{"-t", threads}}, idle})
 		}
 	}
 	return append(all, contest{nil, [][]string{{"-t", cores}, {"-t", cores, "-b", "128", "-ub", "128"}}, trial{
@@ -66,11 +70,15 @@ func contests() (all []contest) {
 }
 
 func run(ctx context.Context, model string, repeats int, only string) error {
-	tools, err := setUp(ctx, model)
+	baton, err := servers.Build(ctx)
 	if err != nil {
 		return err
 	}
-	defer tools.remove()
+	defer baton.Remove()
+	tools, err := findTools(ctx, baton, model)
+	if err != nil {
+		return err
+	}
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "Median (quartiles)\tllama-server's flags\tRounds\tBaton\tllama-server\tRatio within a round")
 	for _, c := range contests() {
@@ -83,12 +91,12 @@ func run(ctx context.Context, model string, repeats int, only string) error {
 		}
 		for f, figure := range c.figures {
 			for p, flags := range c.peers {
-				var ours, theirs, ratios []float64
+				var ours, theirs []float64
 				for _, r := range rounds {
-					ours, theirs, ratios = append(ours, r[0][f]), append(theirs, r[p+1][f]), append(ratios, r[0][f]/r[p+1][f])
+					ours, theirs = append(ours, r[0][f]), append(theirs, r[p+1][f])
 				}
-				_, _ = fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\t%s\n",
-					figure, strings.Join(flags, " "), len(rounds), summary(ours, 1), summary(theirs, 1), summary(ratios, 3))
+				_, _ = fmt.Fprintf(table, "%s\t%s\t%d\t%s\t%s\t%s\n", figure, strings.Join(flags, " "), len(rounds),
+					spread.Summary(ours, 1), spread.Summary(theirs, 1), spread.Summary(spread.Ratios(ours, theirs), 3))
 			}
 		}
 	}
@@ -100,36 +108,30 @@ type round [][]float64
 
 // hold has one server work at a time.
 func (c contest) hold(ctx context.Context, tools tools, count int) ([]round, error) {
-	commands := []command{tools.baton(c.baton)}
+	commands := []servers.Command{tools.baton(c.baton)}
 	for _, flags := range c.peers {
 		commands = append(commands, tools.llamaServer(flags))
 	}
-	servers := make([]*server, len(commands))
+	running := make([]*server, len(commands))
 	for i, command := range commands {
 		var err error
-		if servers[i], err = start(ctx, command); err != nil {
+		if running[i], err = start(ctx, command); err != nil {
 			return nil, err
 		}
-		defer servers[i].stop()
+		defer running[i].Stop()
 	}
 	fmt.Fprintf(os.Stderr, "%s: %d rounds against llama-server %s\n", c.figures[0], count, c.peers)
 	rounds := make([]round, count)
 	for r := range rounds {
-		rounds[r] = make(round, len(servers))
-		for turn := range servers {
-			i := (turn + r) % len(servers)
+		rounds[r] = make(round, len(running))
+		for turn := range running {
+			i := (turn + r) % len(running)
 			time.Sleep(settle)
 			var err error
-			if rounds[r][i], err = c.measure(ctx, servers[i]); err != nil {
-				return nil, fmt.Errorf("%s on %s: %w", c.figures[0], commands[i].name, err)
+			if rounds[r][i], err = c.measure(ctx, running[i]); err != nil {
+				return nil, fmt.Errorf("%s on %s: %w", c.figures[0], commands[i].Name, err)
 			}
 		}
 	}
 	return rounds, nil
-}
-
-func summary(values []float64, digits int) string {
-	sorted := slices.Sorted(slices.Values(values))
-	quartile := func(n int) float64 { return (sorted[(len(sorted)-1)*n/4] + sorted[((len(sorted)-1)*n+3)/4]) / 2 }
-	return fmt.Sprintf("%.*f (%.*f-%.*f)", digits, quartile(2), digits, quartile(1), digits, quartile(3))
 }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strconv"
 	"sync"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 )
 
 const (
+	firstWord    = 1000
 	longPrompt   = 1024
 	longArrivals = 3
 	longOutput   = 8
@@ -32,7 +34,7 @@ const (
 
 // prompt returns new token ids each time, so that no cache helps.
 func (s *server) prompt(length int) []int32 {
-	const firstWord, words = 1000, 9000
+	const words = 9000
 	tokens := make([]int32, length)
 	for i := range tokens {
 		tokens[i] = firstWord + s.prompts.Int32N(words)
@@ -40,24 +42,45 @@ func (s *server) prompt(length int) []int32 {
 	return tokens
 }
 
+// sampling keeps the output to plain words, because llama-server sends no chunk for part of a character.
+// It states every filter, because the servers' defaults differ.
+type sampling struct {
+	Temperature float64        `json:"temperature"`
+	TopK        int            `json:"top_k"`
+	TopP        float64        `json:"top_p"`
+	MinP        float64        `json:"min_p"`
+	LogitBias   map[string]int `json:"logit_bias"`
+}
+
+var (
+	oneWord = among(1, 0)
+	// anyWord leaves speculation nothing to guess.
+	anyWord = among(100, 2)
+)
+
+func among(words int, temperature float64) sampling {
+	s := sampling{Temperature: temperature, TopK: 40, TopP: 1, LogitBias: map[string]int{}}
+	for word := range words {
+		s.LogitBias[strconv.Itoa(firstWord+word)] = 100
+	}
+	return s
+}
+
 // stream returns how long after the request each token came. It calls first at the first.
-func (s *server) stream(ctx context.Context, prompt []int32, output int, first func()) (arrivals []time.Duration, err error) {
-	// Every output token is made a plain word. llama-server sends no chunk for part of a character.
-	const word = "1000"
+func (s *server) stream(ctx context.Context, prompt []int32, output int, how sampling, first func()) (arrivals []time.Duration, err error) {
 	body, err := json.Marshal(struct {
-		Prompt      []int32        `json:"prompt"`
-		MaxTokens   int            `json:"max_tokens"`
-		Temperature float64        `json:"temperature"`
-		Stream      bool           `json:"stream"`
-		IgnoreEOS   bool           `json:"ignore_eos"`
-		LogitBias   map[string]int `json:"logit_bias"`
-	}{prompt, output, 0, true, true, map[string]int{word: 100}})
+		Prompt    []int32 `json:"prompt"`
+		MaxTokens int     `json:"max_tokens"`
+		Stream    bool    `json:"stream"`
+		IgnoreEOS bool    `json:"ignore_eos"`
+		sampling
+	}{prompt, output, true, true, how})
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestLimit)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.url+"/v1/completions", bytes.NewReader(body))
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.URL()+"/v1/completions", bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -94,7 +117,7 @@ func (s *server) stream(ctx context.Context, prompt []int32, output int, first f
 // alone gives the TTFT and the tokens per second of one request.
 func alone(prompt int) func(context.Context, *server) ([]float64, error) {
 	return func(ctx context.Context, s *server) ([]float64, error) {
-		arrivals, err := s.stream(ctx, s.prompt(prompt), aloneOutput, nil)
+		arrivals, err := s.stream(ctx, s.prompt(prompt), aloneOutput, oneWord, nil)
 		if err != nil {
 			return nil, err
 		}
@@ -115,7 +138,7 @@ func underLoad(ctx context.Context, s *server) ([]float64, error) {
 		started := sync.OnceFunc(streaming.Done)
 		group.Go(func() (err error) {
 			defer started()
-			if chats[i], err = s.stream(ctx, prompt, chatOutput, started); err == nil {
+			if chats[i], err = s.stream(ctx, prompt, chatOutput, anyWord, started); err == nil {
 				err = errors.New("a chat ended before the long prompts did")
 			}
 			return err
@@ -125,7 +148,7 @@ func underLoad(ctx context.Context, s *server) ([]float64, error) {
 	group.Go(func() error {
 		streaming.Wait()
 		for range longArrivals {
-			arrivals, err := s.stream(ctx, s.prompt(longPrompt), longOutput, nil)
+			arrivals, err := s.stream(ctx, s.prompt(longPrompt), longOutput, anyWord, nil)
 			if err != nil {
 				return err
 			}

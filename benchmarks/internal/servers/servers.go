@@ -1,0 +1,143 @@
+// Package servers builds Baton, and runs it and its peers on loopback for a benchmark.
+package servers
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/baton/baton/services/supervisor"
+)
+
+const (
+	startLimit = 5 * time.Minute
+	pollPause  = 100 * time.Millisecond
+)
+
+// Baton is the binary, built from this source.
+type Baton struct {
+	// Dir holds it, and is free for other files until Remove.
+	Dir string
+}
+
+// Build compiles it into a new temporary folder.
+func Build(ctx context.Context) (b Baton, err error) {
+	if b.Dir, err = os.MkdirTemp("", "baton-benchmark"); err != nil {
+		return b, err
+	}
+	if _, err = output(ctx, "go", "build", "-o", b.path(), "github.com/baton/baton/cmd/baton"); err != nil {
+		b.Remove()
+	}
+	return b, err
+}
+
+func (b Baton) path() string { return filepath.Join(b.Dir, "baton") }
+
+// Remove deletes the folder.
+func (b Baton) Remove() { _ = os.RemoveAll(b.Dir) }
+
+// Output runs a subcommand and returns what it prints.
+func (b Baton) Output(ctx context.Context, args ...string) (string, error) {
+	return output(ctx, b.path(), args...)
+}
+
+func output(ctx context.Context, path string, args ...string) (string, error) {
+	command := exec.CommandContext(ctx, path, args...)
+	command.Stderr = os.Stderr
+	text, err := command.Output()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", command, err)
+	}
+	return strings.TrimSpace(string(text)), nil
+}
+
+// Up is `baton up` with more flags.
+func (b Baton) Up(flags ...string) Command {
+	return Command{"baton", b.path(), "/readyz", func(at Addresses) []string {
+		return append([]string{"up", "--http", at.HTTP.String(), "--grpc", at.GRPC.String()}, flags...)
+	}}
+}
+
+// Addresses are free ones on loopback.
+type Addresses struct{ HTTP, GRPC net.Addr }
+
+func freeAddresses() (at Addresses, err error) {
+	for _, address := range []*net.Addr{&at.HTTP, &at.GRPC} {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			return at, err
+		}
+		// Held until both are chosen, so that they differ.
+		defer func() { _ = listener.Close() }()
+		*address = listener.Addr()
+	}
+	return at, nil
+}
+
+// Command starts a server, which is ready once ReadyPath answers.
+type Command struct {
+	Name, Path, ReadyPath string
+	Args                  func(Addresses) []string
+}
+
+// Server is a running command.
+type Server struct {
+	Addresses
+	// Stop sends SIGTERM and returns when the process has ended. It may be called again.
+	Stop func()
+}
+
+// URL is the root of its HTTP routes.
+func (s *Server) URL() string { return "http://" + s.HTTP.String() }
+
+// Start returns when the server is ready.
+func (c Command) Start(ctx context.Context) (*Server, error) {
+	at, err := freeAddresses()
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		cancel(supervisor.Run(ctx, supervisor.Child{Name: c.Name, Path: c.Path, Args: c.Args(at), Output: io.Discard}))
+	}()
+	s := &Server{at, func() {
+		cancel(nil)
+		<-ended
+	}}
+	if err := awaitReady(ctx, s.URL()+c.ReadyPath); err != nil {
+		s.Stop()
+		return nil, fmt.Errorf("start %s: %w", c.Name, err)
+	}
+	return s, nil
+}
+
+func awaitReady(ctx context.Context, url string) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, startLimit, fmt.Errorf("it was not ready after %s", startLimit))
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return err
+	}
+	for {
+		if response, err := http.DefaultClient.Do(request); err == nil {
+			_ = response.Body.Close()
+			if response.StatusCode == http.StatusOK {
+				return nil
+			}
+		}
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(pollPause):
+		}
+	}
+}

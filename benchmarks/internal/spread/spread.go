@@ -1,0 +1,29 @@
+// Package spread summarizes the rounds of a benchmark.
+package spread
+
+import (
+	"fmt"
+	"slices"
+)
+
+// Median needs at least one value.
+func Median(values []float64) float64 { return quartile(values, 2) }
+
+// Summary is the median, with the quartiles in brackets.
+func Summary(values []float64, digits int) string {
+	return fmt.Sprintf("%.*f (%.*f-%.*f)", digits, Median(values), digits, quartile(values, 1), digits, quartile(values, 3))
+}
+
+func quartile(values []float64, n int) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	return (sorted[(len(sorted)-1)*n/4] + sorted[((len(sorted)-1)*n+3)/4]) / 2
+}
+
+// Ratios divides round by round, because a machine's speed drifts between rounds.
+func Ratios(above, below []float64) []float64 {
+	ratios := make([]float64, len(above))
+	for i := range ratios {
+		ratios[i] = above[i] / below[i]
+	}
+	return ratios
+}
