@@ -21,9 +21,15 @@ func counting(length int) []int32 {
 	return tokens
 }
 
+func blocksOf(model *batonv1.Fingerprint, salt string, tokens []int32) []Extent {
+	return NewChain(model, salt, tokens).Blocks(0, len(tokens))
+}
+
+var wholePrint = &batonv1.Fingerprint{Weights: "w", KvType: "f16", WholeState: true}
+
 // Workers of different releases must agree on keys. These were worked out with Python's hashlib.
 func TestKeysHaveGoldenValues(t *testing.T) {
-	extents := Extents(testPrint, "tenant", counting(70), false)
+	extents := blocksOf(testPrint, "tenant", counting(70))
 	for i, want := range []struct {
 		start, end int
 		key        string
@@ -39,7 +45,7 @@ func TestKeysHaveGoldenValues(t *testing.T) {
 
 func TestAKeyCoversEverythingBeforeIt(t *testing.T) {
 	last := func(model *batonv1.Fingerprint, salt string, tokens []int32) Key {
-		return Extents(model, salt, tokens, false)[1].Key
+		return blocksOf(model, salt, tokens)[1].Key
 	}
 	usual, changed := last(testPrint, "", counting(128)), counting(128)
 	changed[3]++
@@ -56,7 +62,7 @@ func TestAKeyCoversEverythingBeforeIt(t *testing.T) {
 	if last(testPrint, "", counting(200)) != usual {
 		t.Error("later tokens change the key")
 	}
-	if whole := Extents(testPrint, "", counting(200), true); len(whole) != 1 || whole[0].End != 200 {
+	if whole := blocksOf(wholePrint, "", counting(200)); len(whole) != 1 || whole[0].End != 200 {
 		t.Errorf("a whole state is cut into %v", whole)
 	}
 }
@@ -66,6 +72,10 @@ func TestEveryFingerprintFieldIsComparedAndNamed(t *testing.T) {
 	fields := testPrint.ProtoReflect().Descriptor().Fields()
 	for i := range fields.Len() {
 		field, other, value := fields.Get(i), proto.CloneOf(testPrint), protoreflect.ValueOfString("other")
+		// These follow from the others.
+		if field.Name() == "kv_convertible" || field.Name() == "whole_state" {
+			continue
+		}
 		if field.Kind() == protoreflect.BoolKind {
 			value = protoreflect.ValueOfBool(true)
 		}

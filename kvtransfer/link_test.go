@@ -28,7 +28,7 @@ type link struct {
 
 func newLink(t *testing.T, blockBytes int, capacity int64, timeToLive time.Duration) *link {
 	l := &link{t: t, model: Model{Fingerprint: testPrint, BlockBytes: blockBytes}}
-	l.from, l.to = NewStore(capacity, func() {}), NewStore(capacity, func() {})
+	l.from, l.to = NewStore(capacity, 0.25, func() {}), NewStore(capacity, 0.25, func() {})
 	l.server = NewServer(l.from, l.model, "here", timeToLive)
 	l.conn = dial(t, l.server)
 	return l
@@ -64,22 +64,22 @@ func (l *link) content(e Extent) []byte {
 func (l *link) offer(lease *Lease) bool {
 	next, ok := lease.Next()
 	if ok = ok && lease.HasRoom(); ok {
-		lease.Offer(Block{Extent: next, Data: l.content(next)})
+		lease.Offer(l.content(next), Progress{})
 	}
 	return ok
 }
 
 func (l *link) pull(ctx context.Context, lease *batonv1.Lease, tokens []int32) (*Queue, <-chan error) {
-	queue, result := l.to.NewQueue(), make(chan error, 1)
+	queue, result := l.to.NewHold(nil).NewQueue(), make(chan error, 1)
 	l.t.Cleanup(queue.Close)
-	go func() { result <- Pull(ctx, l.conn, lease, l.model, tokens, queue) }()
+	go func() { result <- Puller{Model: l.model}.Pull(ctx, l.conn, lease, chainOf(tokens), 0, queue) }()
 	return queue, result
 }
 
 // move offers and takes until every block has arrived whole, and calls watch on the way.
 func (l *link) move(lease *Lease, queue *Queue, tokens []int32, watch func()) {
 	l.t.Helper()
-	for _, want := range Extents(testPrint, "", tokens, false) {
+	for _, want := range blocksOf(testPrint, "", tokens) {
 		var got Block
 		fixtures.Eventually(l.t, "the next block has arrived", func() (ok bool) {
 			for l.offer(lease) {
@@ -100,5 +100,7 @@ func (l *link) wantEnded(lease *Lease, cause string) {
 	l.t.Helper()
 	fixtures.Receive(l.t, "the lease's end", lease.Context().Done())
 	fixtures.WantError(l.t, context.Cause(lease.Context()), cause)
-	fixtures.Eventually(l.t, "the store is empty", func() bool { return l.from.Bytes() == 0 })
+	fixtures.Eventually(l.t, "no block is pinned", func() bool { return l.from.Usage().Pinned == 0 })
 }
+
+func chainOf(tokens []int32) Chain { return NewChain(testPrint, "", tokens) }

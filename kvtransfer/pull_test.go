@@ -23,12 +23,12 @@ func TestTransferLargerThanBothStores(t *testing.T) {
 			lease := l.grant("job", tokens)
 			queue, result := l.pull(t.Context(), &batonv1.Lease{Job: jobID("job")}, tokens)
 			l.move(lease, queue, tokens, func() {
-				if held := max(l.from.Bytes(), l.to.Bytes()); held > capacity+int64(size) {
+				if held := max(l.from.Usage().Memory, l.to.Usage().Memory); held > capacity+int64(size) {
 					t.Fatalf("a store holds %d bytes", held)
 				}
 			})
 			fixtures.Check(t, fixtures.Receive(t, "the pull's end", result))
-			fixtures.Eventually(t, "both stores are empty", func() bool { return l.from.Bytes()+l.to.Bytes() == 0 })
+			fixtures.Eventually(t, "no block is pinned", func() bool { return l.from.Usage().Pinned+l.to.Usage().Pinned == 0 })
 		})
 	}
 }
@@ -84,8 +84,8 @@ func TestEqualBlocksShareOneCopy(t *testing.T) {
 	l.offer(first)
 	l.offer(second)
 	first.queue.Close()
-	if block, _ := second.queue.Peek(); l.from.Bytes() != 1000 || len(block.Data) != 1000 {
-		t.Errorf("the store holds %d bytes, and the block has %d", l.from.Bytes(), len(block.Data))
+	if block, _ := second.queue.Peek(); l.from.Usage().Pinned != 1000 || len(block.Data) != 1000 {
+		t.Errorf("the store holds %d bytes, and the block has %d", l.from.Usage().Pinned, len(block.Data))
 	}
 }
 
@@ -110,13 +110,12 @@ func TestEveryEndOfALeaseFreesItsBlocks(t *testing.T) {
 	for name, leaves := range map[string]bool{"puller leaves": true, "puller stalls": false} {
 		t.Run(name, func(t *testing.T) {
 			l := newLink(t, 1<<20, 1<<20, time.Hour)
-			lease := l.grant("job", tokens)
+			lease, cause := l.grant("job", tokens), "cancelled"
+			if !leaves {
+				lease.timeToLive, cause = soon, "stopped reading"
+			}
 			ctx, leave := context.WithCancel(t.Context())
 			defer leave()
-			cause := "cancelled"
-			if !leaves {
-				l.server.timeToLive, cause = soon, "stopped reading"
-			}
 			queue, _ := l.pull(ctx, &batonv1.Lease{Job: jobID("job")}, tokens)
 			fixtures.Eventually(t, "the lease has ended", func() bool {
 				if _, arrived := queue.Peek(); arrived && leaves {
@@ -134,7 +133,7 @@ func TestOnlyTheRightPullerIsServed(t *testing.T) {
 	l, tokens := newLink(t, 100, 1<<20, time.Hour), counting(130)
 	lease := l.grant("job", tokens)
 	try := func(job *batonv1.JobID, model Model) error {
-		return Pull(t.Context(), l.conn, &batonv1.Lease{Job: job, Address: "there:1"}, model, tokens, l.to.NewQueue())
+		return Puller{Model: model}.Pull(t.Context(), l.conn, &batonv1.Lease{Job: job, Address: "there:1"}, chainOf(tokens), 0, l.to.NewHold(nil).NewQueue())
 	}
 	fixtures.WantError(t, try(&batonv1.JobID{RequestId: "job", Incarnation: "earlier"}, l.model), "another worker process", "there:1")
 	fixtures.WantError(t, try(&batonv1.JobID{RequestId: "job", Attempt: 1, Incarnation: "here"}, l.model), "expired")
@@ -164,7 +163,7 @@ func (s *scripted) Pull(_ *batonv1.PullRequest, stream grpc.ServerStreamingServe
 
 func TestOnlyVerifiedBlocksEnterTheQueue(t *testing.T) {
 	tokens, model := counting(64), Model{Fingerprint: testPrint, BlockBytes: 6}
-	key := Extents(testPrint, "", tokens, false)[0].Key
+	key := blocksOf(testPrint, "", tokens)[0].Key
 	good := &batonv1.BlockHeader{Key: key[:], End: 64, Size: 6, Checksum: checksum([]byte("abcdef")), KvType: "f16"}
 	for _, c := range []struct {
 		want   string
@@ -185,9 +184,9 @@ func TestOnlyVerifiedBlocksEnterTheQueue(t *testing.T) {
 	} {
 		script := &scripted{header: proto.CloneOf(good), frames: [][]byte{[]byte("abc"), []byte("def")}}
 		c.damage(script)
-		store := NewStore(1<<20, func() {})
-		queue := store.NewQueue()
-		err := Pull(t.Context(), dial(t, script), nil, model, tokens, queue)
+		store := NewStore(1<<20, 0.25, func() {})
+		queue := store.NewHold(nil).NewQueue()
+		err := Puller{Model: model}.Pull(t.Context(), dial(t, script), nil, chainOf(tokens), 0, queue)
 		block, entered := queue.Peek()
 		if c.want == "" {
 			if err != nil || !bytes.Equal(block.Data, []byte("abcdef")) {
@@ -195,8 +194,8 @@ func TestOnlyVerifiedBlocksEnterTheQueue(t *testing.T) {
 			}
 			continue
 		}
-		if fixtures.WantError(t, err, c.want); entered || store.Bytes() != 0 {
-			t.Errorf("%s: the store still holds %d bytes", c.want, store.Bytes())
+		if fixtures.WantError(t, err, c.want); entered || store.Usage().Pinned != 0 {
+			t.Errorf("%s: the store still holds %d bytes", c.want, store.Usage().Pinned)
 		}
 	}
 }

@@ -20,7 +20,7 @@ import (
 )
 
 type chatCommand struct {
-	Words       []string `arg:"" optional:"" name:"prompt" help:"What to ask. Piped input comes before it. With neither, the chat is interactive."`
+	Words []string `arg:"" optional:"" name:"prompt" help:"What to ask. Piped input comes before it. With neither, the chat is interactive."`
 	clientFlags
 	Model       string   `help:"Model or alias (default: the gateway's only model)." placeholder:"NAME"`
 	ModelName   string   `hidden:""` // so that the settings of `up` serve here too

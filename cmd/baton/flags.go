@@ -29,23 +29,23 @@ type engineFlags struct {
 	libraryFlags
 	kvFlags
 	simFlags
-	Chunk int `help:"Prompt tokens that a decode worker computes between two steps (default: what keeps the ITL objective)." placeholder:"N"`
-	Speculate string `help:"auto guesses tokens ahead wherever that pays; off never does." enum:"auto,off" default:"auto"`
-	DraftModel string `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
-	GPULayers    int            `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
-	GPUSplitMode string         `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
-	TensorSplit  []float32      `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
-	CPUMoE       bool           `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
+	Chunk        int       `help:"Prompt tokens that a decode worker computes between two steps (default: what keeps the ITL objective)." placeholder:"N"`
+	Speculate    string    `help:"auto guesses tokens ahead wherever that pays; off never does." enum:"auto,off" default:"auto"`
+	DraftModel   string    `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
+	GPULayers    int       `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
+	GPUSplitMode string    `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
+	TensorSplit  []float32 `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
+	CPUMoE       bool      `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
 }
 
 // kvFlags say how KV is written down and kept.
 type kvFlags struct {
-	KVType string `name:"kv-type" help:"Type of the KV cache: f16, q8_0, or auto for f16 unless decode measures q8_0 to be much faster." enum:"auto,f16,q8_0" default:"auto"`
-	KVWire string `name:"kv-wire" help:"KV between workers: auto is the smaller of their types; q8_0 also between two in f16." enum:"auto,q8_0" default:"auto"`
-	KVStore settings.Bytes `name:"kv-store" help:"Host memory of each worker for cached blocks and those in transfer (default: 512MiB or more, by KV space and free memory)." placeholder:"SIZE"`
-	KVDisk settings.Bytes `name:"kv-disk" help:"Disk space of each worker for cached blocks, which outlast a restart (default: none)." placeholder:"SIZE"`
-	KVDiskDir string `name:"kv-disk-dir" help:"Folder for those (default: --cache-dir)." placeholder:"DIR"`
-	KVRetainShare float64 `name:"kv-retain-share" help:"Part of a worker's store that one tenant can have kept for longer by cache_control." default:"0.25"`
+	KVType        string         `name:"kv-type" help:"Type of the KV cache: f16, q8_0, or auto for f16 unless decode measures q8_0 to be much faster." enum:"auto,f16,q8_0" default:"auto"`
+	KVWire        string         `name:"kv-wire" help:"KV between workers: auto is the smaller of their types; q8_0 also between two in f16." enum:"auto,q8_0" default:"auto"`
+	KVStore       settings.Bytes `name:"kv-store" help:"Host memory of each worker for cached blocks and those in transfer (default: 512MiB or more, by KV space and free memory)." placeholder:"SIZE"`
+	KVDisk        settings.Bytes `name:"kv-disk" help:"Disk space of each worker for cached blocks, which outlast a restart (default: none)." placeholder:"SIZE"`
+	KVDiskDir     string         `name:"kv-disk-dir" help:"Folder for those (default: --cache-dir)." placeholder:"DIR"`
+	KVRetainShare float64        `name:"kv-retain-share" help:"Part of a worker's store that one tenant can have kept for longer by cache_control." default:"0.25"`
 }
 
 func (f kvFlags) check() error {
@@ -71,9 +71,9 @@ func (f kvFlags) args() []string {
 
 // simFlags are for the sim engine.
 type simFlags struct {
-	SimProfile string `help:"What sim simulates: a YAML file, or h100-8b, h100-1b or instant." default:"${profile}" placeholder:"PROFILE"`
-	SimSpeed float64 `help:"How many times as fast as its profile sim runs." default:"1"`
-	SimTokenBytes int `help:"Bytes of KV that sim really moves for a token (default: the profile's)." placeholder:"N"`
+	SimProfile    string  `help:"What sim simulates: a YAML file, or h100-8b, h100-1b or instant." default:"${profile}" placeholder:"PROFILE"`
+	SimSpeed      float64 `help:"How many times as fast as its profile sim runs." default:"1"`
+	SimTokenBytes int     `help:"Bytes of KV that sim really moves for a token (default: the profile's)." placeholder:"N"`
 }
 
 func (f engineFlags) simulated() bool { return f.Engine == "sim" }

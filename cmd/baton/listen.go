@@ -15,15 +15,15 @@ import (
 
 // frontFlags set up a gateway's public side.
 type frontFlags struct {
-	HTTP             string        `name:"http" help:"Address for OpenAI and REST requests." default:"127.0.0.1:8000"`
-	GRPC             string        `name:"grpc" help:"Address for gRPC requests." default:"127.0.0.1:9000"`
-	Split            policy.Split  `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
-	Router policy.Router `help:"How workers are chosen: by predicted cost, or round-robin as a baseline." enum:"cost,round-robin" default:"cost"`
-	PrefixCache gateway.Sharing `help:"Who shares cached prefixes: each tenant, shared by all, or off." enum:"tenant,shared,off" default:"tenant"`
-	StallTimeout     *time.Duration `help:"Longest wait for a request's next token (default: 30m, or 4 times the predicted wait if that is longer)." placeholder:"DURATION"`
-	ColdStartTimeout time.Duration `help:"Longest wait of a request for its model to load." default:"1m"`
-	KeepAlive        time.Duration `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
-	CORSOrigin       []string      `name:"cors-origin" help:"Web origin whose pages may call the gateway, or *." placeholder:"ORIGIN"`
+	HTTP             string          `name:"http" help:"Address for OpenAI and REST requests." default:"127.0.0.1:8000"`
+	GRPC             string          `name:"grpc" help:"Address for gRPC requests." default:"127.0.0.1:9000"`
+	Split            policy.Split    `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
+	Router           policy.Router   `help:"How workers are chosen: by predicted cost, or round-robin as a baseline." enum:"cost,round-robin" default:"cost"`
+	PrefixCache      gateway.Sharing `help:"Who shares cached prefixes: each tenant, shared by all, or off." enum:"tenant,shared,off" default:"tenant"`
+	StallTimeout     *time.Duration  `help:"Longest wait for a request's next token (default: 30m, or 4 times the predicted wait if that is longer)." placeholder:"DURATION"`
+	ColdStartTimeout time.Duration   `help:"Longest wait of a request for its model to load." default:"1m"`
+	KeepAlive        time.Duration   `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
+	CORSOrigin       []string        `name:"cors-origin" help:"Web origin whose pages may call the gateway, or *." placeholder:"ORIGIN"`
 	keyFlags
 	routeFlags
 	classFlags

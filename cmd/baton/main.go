@@ -32,7 +32,7 @@ type commands struct {
 	Gateway gatewayCommand `cmd:"" help:"Run a gateway alone."`
 	Worker  workerCommand  `cmd:"" help:"Run one prefill or decode worker."`
 	Chat    chatCommand    `cmd:"" help:"Talk to a running gateway."`
-	Status statusCommand `cmd:"" help:"Show a running gateway's workers, and how many the load needs."`
+	Status  statusCommand  `cmd:"" help:"Show a running gateway's workers, and how many the load needs."`
 	Model   struct {
 		Pull pullCommand `cmd:"" help:"Download and convert a model, and print its GGUF file's path."`
 	} `cmd:"" help:"Manage models."`

@@ -25,10 +25,10 @@ const maxLocalWorkers = 64
 // fleetFlags describe the workers of one machine.
 type fleetFlags struct {
 	engineFlags
-	PrefillRole roleFlags `embed:"" prefix:"prefill-" group:"Prefill workers"`
-	DecodeRole  roleFlags `embed:"" prefix:"decode-" group:"Decode workers"`
-	PrefillKVType string `name:"prefill-kv-type" help:"In place of --kv-type." enum:",auto,f16,q8_0" default:"" placeholder:"TYPE" group:"Prefill workers"`
-	DecodeKVType string `name:"decode-kv-type" help:"In place of --kv-type." enum:",auto,f16,q8_0" default:"" placeholder:"TYPE" group:"Decode workers"`
+	PrefillRole   roleFlags `embed:"" prefix:"prefill-" group:"Prefill workers"`
+	DecodeRole    roleFlags `embed:"" prefix:"decode-" group:"Decode workers"`
+	PrefillKVType string    `name:"prefill-kv-type" help:"In place of --kv-type." enum:",auto,f16,q8_0" default:"" placeholder:"TYPE" group:"Prefill workers"`
+	DecodeKVType  string    `name:"decode-kv-type" help:"In place of --kv-type." enum:",auto,f16,q8_0" default:"" placeholder:"TYPE" group:"Decode workers"`
 }
 
 // layout is what to run: so many workers of each role for each model.

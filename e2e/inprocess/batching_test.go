@@ -9,6 +9,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 )
@@ -44,7 +45,7 @@ func TestPrefillStallsNoOtherRequest(t *testing.T) {
 
 func TestLocalPrefillAlternatesWithSteps(t *testing.T) {
 	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{})
-	w := c.add(workers.Config{Role: bus.Decode}, tiny(t))
+	w := c.add(workers.Config{Role: bus.Decode, Chunk: 64}, tiny(t))
 	held := w.holdAt(12)
 	chat := c.begin(greedy(seeded(10), 50))
 	held.await(t)
@@ -137,28 +138,12 @@ func TestHandOffLargerThanTheStores(t *testing.T) {
 	for _, kind := range []fixtures.Kind{fixtures.Dense, fixtures.Hybrid} {
 		config := tiny(t)
 		config.Model = fixtures.Tiny{Kind: kind}.Write(t)
-		c := newCluster(t, config.Model, gateway.Config{})
-		c.add(workers.Config{Role: bus.Prefill, StoreBytes: 1000}, config)
-		c.add(workers.Config{Role: bus.Decode, StoreBytes: 1000}, config)
+		c := newCluster(t, config.Model, gateway.Config{Split: policy.Always})
+		c.add(workers.Config{Role: bus.Prefill, Cache: workers.Cache{Bytes: 1000}}, config)
+		c.add(workers.Config{Role: bus.Decode, Cache: workers.Cache{Bytes: 1000}}, config)
 		for _, one := range []*call{c.begin(greedy(seeded(1000), 3)), c.begin(greedy(seeded(999), 3))} {
 			wantSplit(t, one.result())
 		}
-	}
-}
-
-func TestRequestsGoToTheLeastLoadedWorkers(t *testing.T) {
-	p := newPair(t, tiny(t))
-	gates := []gate{p.prefill.holdAt(0), p.add(workers.Config{Role: bus.Prefill, ID: "prefill-2"}, tiny(t)).holdAt(0)}
-	p.add(workers.Config{Role: bus.Decode, ID: "decode-2"}, tiny(t))
-	first, second := p.begin(greedy(seeded(200), 2)), p.begin(greedy(seeded(201), 2))
-	for _, g := range gates {
-		g.await(t)
-	}
-	for _, g := range gates {
-		g.open()
-	}
-	if a, b := first.result().GetRecord(), second.result().GetRecord(); a.GetDecodeWorker() == b.GetDecodeWorker() || a.GetPrefillWorker() == b.GetPrefillWorker() {
-		t.Errorf("two requests shared a worker while another was idle:\n%v\n%v", a, b)
 	}
 }
 

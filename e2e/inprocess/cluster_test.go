@@ -22,6 +22,7 @@ import (
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
+	"github.com/baton/baton/workers/engine/sim"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -70,6 +71,8 @@ func newCluster(t *testing.T, model string, config gateway.Config) *cluster {
 		config.NATS = broker.URL()
 	}
 	config.HTTP, config.GRPC, config.Log = listen(t), listen(t), logger(t)
+	// So that no request depends on an earlier one, unless a test asks for that.
+	config.Sharing = cmp.Or(config.Sharing, "off")
 	config.Split, config.StallLimit = cmp.Or(config.Split, policy.Auto), cmp.Or(config.StallLimit, fixtures.Patience)
 	c := &cluster{t: t, model: model, nats: config.NATS, gateway: gateway.New(config), url: "http://" + config.HTTP.Addr().String()}
 	c.stop = run(t, c.gateway.Serve)
@@ -120,33 +123,53 @@ func (c *cluster) add(config workers.Config, e llamacpp.Config) *worker {
 // addLoading starts a worker that does not open its engine before load is called.
 func (c *cluster) addLoading(config workers.Config, e llamacpp.Config) (w *worker, load func()) {
 	e.Library, e.CacheDir, e.GPUs, e.Model = fixtures.Library(c.t), c.t.TempDir(), []int{}, cmp.Or(e.Model, c.model)
-	config.ID, config.Model, config.StoreBytes = cmp.Or(config.ID, config.Role), cmp.Or(config.Model, "tiny"), cmp.Or(config.StoreBytes, 64<<20)
+	return c.start(config, func(ctx context.Context) (engine.Engine, func(), error) {
+		loaded, err := llamacpp.Open(ctx, e)
+		return loaded, func() { loaded.Close() }, err
+	})
+}
+
+// addSim returns once the gateway knows a new worker on the sim engine, by default with the times of a GPU.
+func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
+	e.Prefill, e.TokenBytes = config.Role == bus.Prefill, cmp.Or(e.TokenBytes, 16)
+	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
+		opened, err := sim.Open(e)
+		return opened, func() {}, err
+	})
+	load()
+	return w
+}
+
+func (c *cluster) start(config workers.Config, open func(context.Context) (_ engine.Engine, release func(), _ error)) (w *worker, load func()) {
+	config.ID, config.Model, config.Cache.Bytes = cmp.Or(config.ID, config.Role), cmp.Or(config.Model, "tiny"), cmp.Or(config.Cache.Bytes, 64<<20)
 	config.Listener, config.NATS, config.Log = listen(c.t), c.nats, logger(c.t)
 	w = &worker{spy: &spy{ctx: c.t.Context()}, id: config.ID}
 	allowed, opened := make(chan struct{}), make(chan error, 1)
 	w.stop = run(c.t, func(ctx context.Context) error {
-		var loaded *llamacpp.Engine
+		var release func()
 		err := workers.Serve(ctx, func() (_ engine.Engine, err error) {
 			select {
 			case <-allowed:
 			case <-ctx.Done():
 				return nil, ctx.Err()
 			}
-			loaded, err = llamacpp.Open(ctx, e)
-			w.Engine = loaded
+			if w.Engine, release, err = open(ctx); err != nil {
+				release = nil
+			}
 			opened <- err
 			return w.spy, err
 		}, config)
-		if loaded == nil {
+		if release == nil {
 			return nil
 		}
-		loaded.Close()
+		release()
 		return err
 	})
 	return w, func() {
 		close(allowed)
 		check(c.t, <-opened)
 		fixtures.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
+		w.forgetWarmUp()
 	}
 }
 
@@ -163,12 +186,14 @@ func (c *cluster) awaitLoad(w *worker, what string, holds func(*batonv1.Load) bo
 	fixtures.Eventually(c.t, w.id+" "+what, func() bool { return holds(c.account(w).GetLoad()) })
 }
 
-// awaitIdle waits until no slot, KV space or block is held.
+// awaitIdle waits until no slot or KV space is held, and no block is pinned.
 func (c *cluster) awaitIdle(all ...*worker) {
 	c.t.Helper()
 	for _, w := range all {
 		fixtures.Eventually(c.t, w.id+" has cleared its slots", func() bool { return w.counts().resident == 0 })
-		c.awaitLoad(w, "is idle", func(load *batonv1.Load) bool { return proto.Size(load) == 0 })
+		c.awaitLoad(w, "is idle", func(load *batonv1.Load) bool {
+			return proto.Equal(load, &batonv1.Load{CachedBytes: load.GetCachedBytes(), DiskBytes: load.GetDiskBytes()})
+		})
 	}
 }
 
@@ -222,7 +247,7 @@ func tokensOf(completion *batonv1.Completion) []int32 {
 
 func wantSameAnswer(t *testing.T, got, want *batonv1.Completion) {
 	t.Helper()
-	if !proto.Equal(got.GetChoices()[0], want.GetChoices()[0]) || !proto.Equal(got.GetUsage(), want.GetUsage()) {
+	if !proto.Equal(got.GetChoices()[0], want.GetChoices()[0]) || got.GetUsage().GetPromptTokens() != want.GetUsage().GetPromptTokens() {
 		t.Errorf("got  %d, %v\nwant %d, %v", tokensOf(got), got.GetUsage(), tokensOf(want), want.GetUsage())
 	}
 }

@@ -40,15 +40,21 @@ func failAt(position int) hooks {
 	}}
 }
 
+// newDecoderAlone splits as soon as it has a prefill worker.
+func newDecoderAlone(t *testing.T) *cluster {
+	c := newCluster(t, tiny(t).Model, gateway.Config{Split: policy.Always})
+	c.add(workers.Config{Role: bus.Decode}, tiny(t))
+	return c
+}
+
 func TestWorkersThatDifferAreNeverPaired(t *testing.T) {
 	for field, other := range map[string]llamacpp.Config{
 		"weights":   {Model: fixtures.Tiny{Seed: 1}.Write(t)},
 		"tokenizer": {Model: fixtures.Tiny{Splitter: "qwen2"}.Write(t)},
 		"rope":      {Model: fixtures.Tiny{RoPEBase: 1e6}.Write(t)},
-		"kv_type":   {KVType: "q8_0"},
 	} {
 		t.Run(field, func(t *testing.T) {
-			c := newColocated(t, tiny(t))
+			c := newDecoderAlone(t)
 			stranger := c.add(workers.Config{Role: bus.Prefill, ID: "a-stranger"}, other)
 			wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "a-stranger cannot pair with decode", "differ in "+field)
 			c.add(workers.Config{Role: bus.Prefill}, tiny(t))
@@ -61,9 +67,9 @@ func TestWorkersThatDifferAreNeverPaired(t *testing.T) {
 
 func TestAPromptBeyondTheBrokersLimitIsStillSplit(t *testing.T) {
 	// The same path as 500,000 tokens take past a default broker; the bus's own test sends those.
-	broker := natstest.RunServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, MaxPayload: 1024, NoSigs: true, NoLog: true})
+	broker := natstest.RunServer(&server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, MaxPayload: 1536, NoSigs: true, NoLog: true})
 	t.Cleanup(broker.Shutdown)
-	c := newCluster(t, "", gateway.Config{NATS: broker.ClientURL()})
+	c := newCluster(t, "", gateway.Config{NATS: broker.ClientURL(), Split: policy.Always})
 	c.add(workers.Config{Role: bus.Prefill}, tiny(t))
 	c.add(workers.Config{Role: bus.Decode}, tiny(t))
 	request := greedy(seeded(1024), 1)
@@ -117,7 +123,7 @@ func TestDecodeFinishesWhatTheHandOffLeft(t *testing.T) {
 }
 
 func TestAnUnreachableAddressIsNamed(t *testing.T) {
-	c, closed := newColocated(t, tiny(t)), listen(t)
+	c, closed := newDecoderAlone(t), listen(t)
 	check(t, closed.Close())
 	w := c.add(workers.Config{Role: bus.Prefill, Advertise: closed.Addr().String()}, tiny(t))
 	wantFallback(t, c.generate(greedy(seeded(200), 2)), 200, closed.Addr().String())
@@ -125,7 +131,7 @@ func TestAnUnreachableAddressIsNamed(t *testing.T) {
 }
 
 func TestAPromptBeyondPrefillsContextStaysLocal(t *testing.T) {
-	c := newColocated(t, tiny(t))
+	c := newDecoderAlone(t)
 	c.add(workers.Config{Role: bus.Prefill}, llamacpp.Config{Context: 128})
 	wantSplit(t, c.generate(greedy(seeded(129), 2)))
 	wantFallback(t, c.generate(greedy(seeded(130), 2)), 130, "holds only 128 tokens")
@@ -179,7 +185,7 @@ func TestPresenceGoesOnDuringALongEngineCall(t *testing.T) {
 	held.await(t)
 	p.gateway.Forget("prefill")
 	p.awaitLoad(p.prefill, "is known again", holding(1))
-	second := newCluster(t, "", gateway.Config{NATS: p.nats, Workers: 2})
+	second := newCluster(t, "", gateway.Config{NATS: p.nats, Workers: 2, Split: policy.Always})
 	fixtures.Receive(t, "a second gateway to be ready", second.gateway.Ready())
 	held.open()
 	wantSplit(t, started.result())

@@ -52,6 +52,19 @@ func (s *spy) counts() counts {
 	return s.seen
 }
 
+func (s *spy) forgetWarmUp() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.seen = counts{resident: s.seen.resident}
+}
+
+func (s *spy) Truncate(slot, length int) error {
+	s.mu.Lock()
+	s.setLength(slot, length)
+	s.mu.Unlock()
+	return s.Engine.Truncate(slot, length)
+}
+
 func (s *spy) setLength(slot, length int) {
 	if s.lengths == nil {
 		s.lengths = map[int]int{}

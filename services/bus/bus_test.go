@@ -46,7 +46,7 @@ func TestJobsOfAnySizePassADefaultBroker(t *testing.T) {
 	// A large id takes three bytes, so the limit of 1 MiB lies among these lengths.
 	const limit = 1 << 20 / 3
 	for length := limit - 16; length <= limit+1; length++ {
-		fixtures.Must(b.Dispatch(t.Context(), id, nil, slices.Repeat([]int32{150_000}, length)))
+		fixtures.Must(b.Dispatch(t.Context(), &batonv1.PrefillJob{Id: id, Tokens: slices.Repeat([]int32{150_000}, length)}))
 		job := fixtures.Receive(t, "the job", jobs)
 		if carried := len(job.GetTokens()); int(job.GetTokenCount()) != length || length == limit-16 && carried != length || length > limit && carried > 0 {
 			t.Errorf("a job of %d tokens announced %d and carried %d", length, job.GetTokenCount(), carried)
@@ -56,9 +56,9 @@ func TestJobsOfAnySizePassADefaultBroker(t *testing.T) {
 	if job := fixtures.Receive(t, "the cancellation", jobs); job.GetId().GetRequestId() != "r" {
 		t.Errorf("got %v", job)
 	}
-	_, err := b.Dispatch(t.Context(), id, nil, []int32{1})
+	_, err := b.Dispatch(t.Context(), &batonv1.PrefillJob{Id: id, Tokens: []int32{1}})
 	fixtures.WantError(t, err, "too short for me")
-	_, err = b.Dispatch(t.Context(), &batonv1.JobID{Incarnation: "gone"}, nil, []int32{1, 2})
+	_, err = b.Dispatch(t.Context(), &batonv1.PrefillJob{Id: &batonv1.JobID{Incarnation: "gone"}, Tokens: []int32{1, 2}})
 	fixtures.WantError(t, err, "no responders")
 }
 
@@ -71,7 +71,7 @@ func TestPresenceFindsABrokerThatComesLateOrRestarts(t *testing.T) {
 	first.Close()
 
 	worker, gateway, seen := connect(t, url), connect(t, url), make(chan *batonv1.Presence, 16)
-	fixtures.Check(t, worker.OnRollCall(func() { worker.Announce(&batonv1.Presence{}) }))
+	fixtures.Check(t, worker.OnRollCall("here", func() { worker.Announce(&batonv1.Presence{}) }, func() {}))
 	fixtures.Check(t, gateway.WatchPresence(func(p *batonv1.Presence) { seen <- p }))
 	for range 2 {
 		fixtures.Eventually(t, "both are cut off", func() bool { return !worker.Connected() && !gateway.Connected() })

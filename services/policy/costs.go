@@ -52,8 +52,8 @@ func linkTime(c *batonv1.Costs, address string, tokens int) float64 {
 const (
 	// headroom is the part of an objective that is planned for, since predictions err.
 	headroom = 0.9
-	// shortestChunk keeps a prompt moving on an engine with no least chunk.
-	shortestChunk = 16
+	// shortestChunk keeps a prompt moving on an engine with no least chunk. On a CPU, fewer tokens miss BLAS and cost more.
+	shortestChunk = 32
 )
 
 // LocalChunk returns how many tokens from start on fit between two steps within an ITL objective.

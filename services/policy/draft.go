@@ -61,7 +61,7 @@ func Drafts(c *batonv1.Costs, guesses []Guess, room int, itl float64) (counts []
 			// Sampling a draft takes a little time even where the engine's was too small to measure.
 			cost := max(plain/200, g.Cost+c.GetStepDraft()+float64(g.Context)*c.GetStepDraftPair())
 			pays := gains[i]*seconds > draftMargin*tokens*cost && (itl <= 0 || seconds+cost <= limit)
-			if pays && counts[i] < min(g.Most, MaxDrafts) && (best < 0 || gains[i]*bestCost > gains[best]*cost) {
+			if pays && counts[i] < g.Most && (best < 0 || gains[i]*bestCost > gains[best]*cost) {
 				best, bestCost = i, cost
 			}
 		}

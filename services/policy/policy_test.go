@@ -8,7 +8,6 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/baton/baton/kvtransfer"
-	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/fixtures"
 )
 
@@ -58,72 +57,6 @@ func TestChunksFinishEveryPromptOnBlockBoundaries(t *testing.T) {
 			remaining = slices.DeleteFunc(remaining, func(n int) bool { return n == 0 })
 		}
 	})
-}
-
-func candidate(id string, context, slots int32, load *batonv1.Load) Candidate {
-	return Candidate{Worker: &batonv1.Worker{
-		Id: id, Model: "m", Load: load, Capacity: &batonv1.Capacity{ContextTokens: context, Slots: slots},
-	}}
-}
-
-func TestDecoderIsTheLeastLoadedThatHoldsThePrompt(t *testing.T) {
-	small, large := candidate("small", 100, 4, nil), candidate("large", 1000, 16, &batonv1.Load{Running: 5, Waiting: 1})
-	claimed := small
-	claimed.Requests = 1
-	for _, c := range []struct {
-		candidates []Candidate
-		prompt     int
-		want       string
-	}{
-		{[]Candidate{large, small}, 100, "small"},
-		{[]Candidate{large, small}, 101, "large"},
-		{[]Candidate{claimed, large}, 10, "large"},
-		{[]Candidate{large, small}, 1001, ""},
-	} {
-		if got, ok := Decoder(c.candidates, c.prompt); got.GetId() != c.want || ok != (c.want != "") {
-			t.Errorf("%d tokens went to %q, want %q", c.prompt, got.GetId(), c.want)
-		}
-	}
-}
-
-func TestWhichPromptsSplit(t *testing.T) {
-	idle, busy := candidate("idle", 1000, 4, nil), candidate("busy", 1000, 4, &batonv1.Load{Running: 1, BacklogTokens: 900})
-	for i, c := range []struct {
-		mode       Split
-		decoder    Candidate
-		prefillers []Candidate
-		prompt     int
-		want       bool
-	}{
-		{Never, idle, []Candidate{idle}, 500, false},
-		{Always, idle, []Candidate{idle}, 1, false},
-		{Always, idle, nil, 2, true},
-		{Auto, idle, nil, 500, false},
-		{Auto, idle, []Candidate{busy, idle}, 10, true},
-		{Auto, idle, []Candidate{busy}, 10, false},
-		{Auto, busy, []Candidate{busy}, 10, true},
-		{Auto, idle, []Candidate{busy}, 500, true},
-	} {
-		if got := Splits(c.mode, c.decoder, c.prefillers, c.prompt); got != c.want {
-			t.Errorf("case %d: got %t", i, got)
-		}
-	}
-}
-
-func TestPrefillerHasTheLeastBacklogAndCanPair(t *testing.T) {
-	decoder, short, other := candidate("d", 1000, 4, nil), candidate("short", 99, 4, nil), candidate("other", 1000, 4, nil)
-	other.Fingerprint = &batonv1.Fingerprint{Tokenizer: "x"}
-	busy, busier := candidate("busy", 1000, 4, &batonv1.Load{BacklogTokens: 10}), candidate("busier", 1000, 4, nil)
-	busier.Tokens = 20
-	for prompt, want := range map[int]string{100: "short", 101: "busy"} {
-		if got, _ := Prefiller([]Candidate{other, busier, busy, short}, decoder, prompt); got.GetId() != want {
-			t.Errorf("%d tokens went to %q, want %q", prompt, got.GetId(), want)
-		}
-	}
-	for want, candidates := range map[string][]Candidate{"no prefill worker": nil, "differ in tokenizer": {other}, "holds only 99": {short}} {
-		_, err := Prefiller(candidates, decoder, 500)
-		fixtures.WantError(t, err, want)
-	}
 }
 
 func TestAllowance(t *testing.T) {

@@ -31,8 +31,26 @@ type Demand struct {
 // Advisor turns one model's demand into the replicas that it needs.
 type Advisor struct {
 	// rate is for each second, except for the counts at an end.
-	rate    Demand
+	rate Demand
+	// unspent is prefill that has been asked for, and not yet counted.
+	unspent []prompts
 	history []advice
+}
+
+type prompts struct{ count, seconds float64 }
+
+// spend counts each prompt as one busy worker at most, for as long as it needs. More workers would not help a single long one.
+func (a *Advisor) spend(d Demand, while float64) (seconds float64) {
+	const most = 1024
+	if d.Prompts > 0 {
+		a.unspent = append(a.unspent[max(0, len(a.unspent)-most):], prompts{d.Prompts, d.PrefillSeconds})
+	}
+	for i, p := range a.unspent {
+		spent := min(p.seconds, p.count*while)
+		a.unspent[i].seconds, seconds = p.seconds-spent, seconds+spent
+	}
+	a.unspent = slices.DeleteFunc(a.unspent, func(p prompts) bool { return p.seconds <= 0 })
+	return seconds
 }
 
 type advice struct {
@@ -47,7 +65,7 @@ func (a *Advisor) Observe(now time.Time, while time.Duration, d Demand, objectiv
 	blend := func(average *float64, value float64) { *average += share * (value - *average) }
 	r, seconds := &a.rate, while.Seconds()
 	blend(&r.Prompts, d.Prompts/seconds)
-	blend(&r.PrefillSeconds, d.PrefillSeconds/seconds)
+	blend(&r.PrefillSeconds, a.spend(d, seconds)/seconds)
 	blend(&r.Tokens, d.Tokens/seconds)
 	for i, requests := range d.Requests {
 		blend(&r.Requests[i], requests/seconds)
@@ -92,8 +110,9 @@ func (d Demand) prefillers(ttft float64) int {
 	if load <= 0 || d.Prompts <= 0 {
 		return count
 	}
-	service, blocked := load/d.Prompts, 1.0
-	for servers := 1; servers < maxReplicas; servers++ {
+	// No more help than there have been prompts.
+	service, blocked, most := load/d.Prompts, 1.0, max(count, int(min(maxReplicas, math.Ceil(d.Prompts*demandMemory.Seconds()))))
+	for servers := 1; servers < most; servers++ {
 		n := float64(servers)
 		if blocked = load * blocked / (n + load*blocked); servers < count {
 			continue
@@ -103,7 +122,7 @@ func (d Demand) prefillers(ttft float64) int {
 			return servers
 		}
 	}
-	return maxReplicas
+	return most
 }
 
 // decodeLoad returns how many workers would be busy at the largest batch that keeps the objective.

@@ -3,6 +3,7 @@
 package decode
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -47,7 +48,7 @@ type Worker struct {
 func New(ctx context.Context, c Config) *Worker {
 	return &Worker{
 		line: line.New[*sequence](c.Kit), ctx: ctx, config: c, info: c.Engine.Info(),
-		speculator: speculator{target: c.Engine, model: c.Draft, log: c.Log},
+		speculator: speculator{target: c.Engine, model: c.Draft, most: cmp.Or(c.Engine.Info().MostDrafts, policy.MaxDrafts), log: c.Log},
 	}
 }
 

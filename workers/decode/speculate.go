@@ -34,6 +34,7 @@ type guessing struct {
 type speculator struct {
 	target *meter.Engine
 	model  *draft.Model // nil without one
+	most   int
 	log    *slog.Logger
 	odds   policy.Odds
 	// credit is the seconds left for probing.
@@ -43,7 +44,7 @@ type speculator struct {
 
 // guess takes the better of the two sources. If caughtUp is set, it supposes that the draft model is.
 func (sp *speculator) guess(s *sequence, width int, hopeful, caughtUp bool) (g policy.Guess, byModel bool) {
-	g = policy.Guess{Context: s.Cached, Most: s.Wants() - len(s.tokens)}
+	g = policy.Guess{Context: s.Cached, Most: min(s.Wants()-len(s.tokens), sp.most)}
 	g.First, g.Next = s.lookup.Chances()
 	if sp.model == nil || s.modelFailed || !sp.model.Reserve(s.Slot, s.Wants()) || !caughtUp && sp.model.Behind(s.Slot, len(s.tokens)) {
 		return g, false

@@ -31,6 +31,12 @@ type Engine interface {
 	Convert(state []byte, from, to kvtransfer.Format) ([]byte, error)
 }
 
+// Filler is an engine that can be timed at a long context without computing one.
+type Filler interface {
+	// Fill stretches slot 0, which holds a block or more, to a length with meaningless KV. It may fail with errors.ErrUnsupported.
+	Fill(length int) error
+}
+
 // Span is a run of tokens that continues one slot.
 type Span struct {
 	Slot   int
@@ -55,6 +61,8 @@ type Info struct {
 	BlockBytes int
 	// LeastChunk is the length that a shorter prefill chunk costs as much as; 0 if there is none.
 	LeastChunk int
+	// MostDrafts, unless 0, is how many tokens a step can check with the same logits as plain steps would give.
+	MostDrafts int
 	// KVTypeReason says what was measured, if the engine chose its KV type.
 	KVTypeReason string
 	Simulated    bool

@@ -30,7 +30,7 @@ func formatOf(e *Engine) kvtransfer.Format { return kvtransfer.FormatOf(e.Info()
 func handOverAs(t testing.TB, from, to *Engine, path ...kvtransfer.Format) {
 	t.Helper()
 	to.Clear(0)
-	for _, block := range kvtransfer.Extents(nil, "", make([]int32, from.lengths[0]), from.Info().WholeState) {
+	for _, block := range kvtransfer.NewChain(from.Info().Fingerprint, "", make([]int32, from.lengths[0])).Blocks(0, from.lengths[0]) {
 		state, err := from.Export(0, block.Start, block.End)
 		check(t, err)
 		format := formatOf(from)

@@ -53,7 +53,7 @@ func step(t testing.TB, e *Engine, slot int, token int32) []float32 {
 // handOver moves a slot's KV as the workers do. change may alter each block on the way.
 func handOver(t testing.TB, from *Engine, fromSlot int, to *Engine, toSlot int, change func(start int, state []byte)) {
 	t.Helper()
-	for _, block := range kvtransfer.Extents(nil, "", make([]int32, from.lengths[fromSlot]), from.Info().WholeState) {
+	for _, block := range kvtransfer.NewChain(from.Info().Fingerprint, "", make([]int32, from.lengths[fromSlot])).Blocks(0, from.lengths[fromSlot]) {
 		state, err := from.Export(fromSlot, block.Start, block.End)
 		check(t, err)
 		blocks := (block.End - block.Start + kvtransfer.BlockTokens - 1) / kvtransfer.BlockTokens

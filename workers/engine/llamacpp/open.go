@@ -125,6 +125,10 @@ func (e *Engine) open(ctx context.Context, c Config, file *gguf.File, identity g
 	if e.padShortChunks = s.gpuLayers < facts.layers && c.KVType == kvF16 && !e.recurrent(); e.padShortChunks {
 		e.info.LeastChunk = tileTokens
 	}
+	// From four tokens on, the CPU rotates KV with another kernel, and a seed would no longer fix a lone answer.
+	if s.gpuLayers == 0 && nativeFormat(c.KVType).Rotated {
+		e.info.MostDrafts = 2
+	}
 	e.info.Placement = describePlacement(c, gpus, s, facts)
 	e.info.Capacity.ContextTokens = int32(min(s.cells, facts.context))
 	if err := e.warmUp(ctx, nativeFormat(c.KVType)); err != nil {

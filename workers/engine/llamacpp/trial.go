@@ -2,9 +2,11 @@ package llamacpp
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
+	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -55,33 +57,47 @@ func (t *trial) close() {
 	t.engine.pinned.Unpin()
 }
 
-// fill repeats the sample at every position. A step then costs what it would after a real prompt.
-func (t *trial) fill() error {
-	caches, rest, err := t.engine.converter.parse(t.sample, nativeFormat(t.kvType))
+func (t *trial) fill() error { return t.engine.repeat(t.sample, nativeFormat(t.kvType), t.length) }
+
+// Fill implements engine.Filler.
+func (e *Engine) Fill(length int) error {
+	if e.info.WholeState || e.converter.refusal != nil {
+		return errors.ErrUnsupported
+	}
+	sample, err := e.Export(0, 0, sampleTokens)
 	if err != nil {
 		return err
 	}
-	state := append(make([]byte, 0, len(t.sample)*(t.length/sampleTokens+1)), t.sample[:stateHeaderBytes]...)
+	return e.repeat(sample, kvtransfer.FormatOf(e.info.Fingerprint), length)
+}
+
+// repeat puts a sample's rows at every position of slot 0. A call then costs what it would after a real prompt.
+func (e *Engine) repeat(sample []byte, format kvtransfer.Format, length int) error {
+	caches, rest, err := e.converter.parse(sample, format)
+	if err != nil {
+		return err
+	}
+	state := append(make([]byte, 0, len(sample)*(length/sampleTokens+1)), sample[:stateHeaderBytes]...)
 	for _, cache := range caches {
-		state = appendCounts(state, t.length)
-		for position := range t.length {
+		state = appendCounts(state, length)
+		for position := range length {
 			state = append(le.AppendUint32(state, uint32(position)), cache.cells[4:cellBytes]...)
 		}
 		state = append(state, cache.layers...)
 		for _, tensor := range cache.tensors {
 			rows := slices.Collect(slices.Chunk(tensor[layerHeaderBytes:], int(le.Uint64(tensor[4:]))))
 			state = append(state, tensor[:layerHeaderBytes]...)
-			for position := range t.length {
+			for position := range length {
 				state = append(state, rows[position%len(rows)]...)
 			}
 		}
 	}
 	state = append(state, rest...)
-	if t.engine.window > 0 {
-		state = trimWindow(state, t.length-t.engine.window)
+	if e.window > 0 {
+		state = trimWindow(state, length-e.window)
 	}
-	t.engine.Clear(0)
-	return t.engine.Import(0, 0, t.length, state)
+	e.Clear(0)
+	return e.Import(0, 0, length, state)
 }
 
 func (t *trial) timeStep(ctx context.Context) (time.Duration, error) {

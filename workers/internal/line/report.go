@@ -2,6 +2,7 @@ package line
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 
@@ -45,6 +46,10 @@ func (l *Line[M]) Report() (*batonv1.Load, *batonv1.Work) {
 		}
 	}
 	slices.SortStableFunc(work.GetPending(), func(a, b *batonv1.Pending) int { return cmp.Compare(a.GetDue(), b.GetDue()) })
+	// The call under way has used up some of the first one's time. If it has used more, it may take as long again.
+	if i := slices.IndexFunc(work.GetPending(), func(p *batonv1.Pending) bool { return p.GetSeconds() > 0 }); i >= 0 {
+		work.Pending[i].Seconds = float32(math.Abs(float64(work.GetPending()[i].GetSeconds()) - l.Engine.ChunkAge().Seconds()))
+	}
 	for _, p := range work.GetPending()[min(maxMarked, len(work.GetPending())):] {
 		p.Marks = nil
 	}

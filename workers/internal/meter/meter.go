@@ -4,6 +4,7 @@ package meter
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/baton/baton/kvtransfer"
@@ -12,9 +13,11 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// Engine is an engine that is timed. Costs and Arrived are safe for concurrent use.
+// Engine is an engine that is timed. Costs, ChunkAge and Arrived are safe for concurrent use.
 type Engine struct {
 	engine.Engine
+	// chunkStart is nil between prefill calls.
+	chunkStart atomic.Pointer[time.Time]
 
 	mu      sync.Mutex
 	learner policy.Learner
@@ -46,6 +49,10 @@ func (e *Engine) Costs() *batonv1.Costs {
 // Compute implements engine.Engine. A call with logits counts as a step.
 func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
 	started := time.Now()
+	if !spans[0].Logits {
+		e.chunkStart.Store(&started)
+		defer e.chunkStart.Store(nil)
+	}
 	logits, err := e.Engine.Compute(ctx, spans)
 	if err != nil {
 		return nil, err
@@ -64,6 +71,14 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		}
 	})
 	return logits, nil
+}
+
+// ChunkAge returns for how long a prefill call has been under way.
+func (e *Engine) ChunkAge() time.Duration {
+	if started := e.chunkStart.Load(); started != nil {
+		return time.Since(*started)
+	}
+	return 0
 }
 
 // Import implements engine.Engine.

@@ -2,6 +2,7 @@ package meter
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -13,7 +14,9 @@ import (
 const (
 	block = kvtransfer.BlockTokens
 	// probeDrafts is the size of the steps that price a draft.
-	probeDrafts = 3
+	probeDrafts = 2
+	// farContext is reached also by an engine that is too slow to compute it within the budget.
+	farContext = 2048
 )
 
 // seeding is a made-up sequence in slot 0. After an error its calls do nothing.
@@ -37,6 +40,9 @@ func (e *Engine) Seed(ctx context.Context, budget time.Duration, decode bool) er
 	s.chunk(block)
 	s.reimport()
 	s.steps()
+	if filler, ok := e.Engine.(engine.Filler); ok && context >= farContext+2*block && policy.PrefillTime(e.Costs(), 0, farContext, batch) > budget.Seconds() {
+		s.leap(filler)
+	}
 	for s.err == nil {
 		// A short chunk after long ones tells the cost of the context from that of a call.
 		target := min(2*s.length+block, context-2*block)
@@ -53,6 +59,17 @@ func (e *Engine) Seed(ctx context.Context, budget time.Duration, decode bool) er
 		return fmt.Errorf("measure the engine's speed: %w", s.err)
 	}
 	return nil
+}
+
+func (s *seeding) leap(filler engine.Filler) {
+	if s.chunk(2 * block); s.err != nil {
+		return
+	}
+	if err := filler.Fill(farContext); !errors.Is(err, errors.ErrUnsupported) {
+		s.err, s.length = err, farContext
+		s.chunk(max(block/2, s.info.LeastChunk))
+		s.steps()
+	}
 }
 
 func (s *seeding) tokens(count int) []int32 {

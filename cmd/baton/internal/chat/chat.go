@@ -28,7 +28,7 @@ type Config struct {
 // Session is one conversation.
 type Session struct {
 	config  Config
-	client *client.Client
+	client  *client.Client
 	history []*batonv1.ChatMessage
 }
 

@@ -66,7 +66,9 @@ func step(w *batonv1.Worker) string {
 }
 
 func cache(w *batonv1.Worker) string {
-	part := func(used, all int64) string { return humanize.IBytes(uint64(used)) + " of " + humanize.IBytes(uint64(all)) }
+	part := func(used, all int64) string {
+		return humanize.IBytes(uint64(used)) + " of " + humanize.IBytes(uint64(all))
+	}
 	text := part(w.GetLoad().GetCachedBytes(), w.GetCapacity().GetStoreBytes())
 	if disk := w.GetCapacity().GetDiskBytes(); disk > 0 {
 		text += ", disk " + part(w.GetLoad().GetDiskBytes(), disk)
