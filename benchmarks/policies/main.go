@@ -51,7 +51,7 @@ func parseOptions() (o options) {
 	flag.IntVar(&o.maxOutput, "max-output", 0, "trace: a cap on each answer's tokens (default: none)")
 	flag.DurationVar(&o.arm, "arm", 10*time.Second, "split: wall time for each mode, load and loop")
 	flag.Float64Var(&o.pace, "pace", 1, "split: multiplies each load's sim speed; lower it if this machine falls behind")
-	flag.Float64Var(&o.utilization, "utilization", 0.85, "split: the open loop's rate, as a share of the better fixed mode's throughput")
+	flag.Float64Var(&o.utilization, "utilization", 0.9, "split: the open loop's rate, as a share of the better fixed mode's throughput")
 	flag.StringVar(&o.draft, "draft", "", "speculation: a real draft `model`, for one more arm")
 	flag.Float64Var(&o.agreement, "agreement", 0.7, "speculation: the assumed share of tokens that the simulated draft gets right")
 	flag.Parse()

@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// speculationOutput ends before a copied text does.
+	// speculationOutput is about what is left of each text to copy.
 	speculationOutput = 112
 	speculationRounds = 2
 	// leastCopied is the share of an answer that must come from its prompt for the task to count as copying.

@@ -29,7 +29,7 @@ var (
 	longInput, longOutput   = between{4096, 12288}, between{64, 192}
 )
 
-// mix is a load. Its clients keep the prefill workers busy, and its speed gives some 4,000 tokens a second of wall time.
+// mix is a load. Its clients keep the prefill workers busy, and its speed gives 4,000 to 8,000 tokens a second of wall time.
 type mix struct {
 	name      string
 	longShare float64
@@ -37,7 +37,7 @@ type mix struct {
 	speed     float64
 }
 
-var mixes = []mix{{"short", 0, 128, 0.5}, {"long", 1, 32, 3}, {"mixed", 0.2, 64, 2}}
+var mixes = []mix{{"short", 0, 128, 1}, {"long", 1, 32, 5}, {"mixed", 0.2, 64, 3}}
 
 // requests of different seeds, or places, share no prefix.
 func (m mix) requests(seed int) workload {

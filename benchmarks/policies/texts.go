@@ -64,19 +64,18 @@ features:
 limits:
   upload_megabytes: 20
   requests_per_minute: 600`, "Change the port from 8080 to 9090.", "server:\n  host: localhost\n  port: 9090"),
-	editPrompt(`CREATE TABLE orders (
-    id BIGINT PRIMARY KEY,
-    customer_id BIGINT NOT NULL REFERENCES customers (id),
-    placed_at TIMESTAMP NOT NULL,
-    shipped_at TIMESTAMP,
-    status VARCHAR(20) NOT NULL DEFAULT 'open',
-    currency CHAR(3) NOT NULL,
-    net_amount DECIMAL(12, 2) NOT NULL,
-    tax_amount DECIMAL(12, 2) NOT NULL,
-    gift_message TEXT,
-    tracking_code VARCHAR(40) UNIQUE,
-    CHECK (net_amount >= 0)
-);`, "Rename the table to purchases.", "CREATE TABLE purchases (\n    id BIGINT PRIMARY KEY,\n    customer_id"),
+	editPrompt(`<form id="signup" action="/members/new" method="post">
+  <h2>Join the walking club</h2>
+  <p>We meet outside the library on the first Sunday of each month.</p>
+  <label for="name">Your full name</label>
+  <input id="name" type="text" required>
+  <label for="email">Where we can write to you</label>
+  <input id="email" type="email" required>
+  <p class="note">Bring strong shoes, a raincoat and something to drink.</p>
+  <button type="submit">Send my details</button>
+</form>`, "Change walking to hiking.", `<form id="signup" action="/members/new" method="post">
+  <h2>Join the hiking club</h2>
+  <p>We meet`),
 }
 
 var prosePrompts = []string{
