@@ -28,8 +28,8 @@ func TestDemoAnswersThroughTheSplitAndLeavesNoProcess(t *testing.T) {
 
 func TestTwoUpsServeSideBySide(t *testing.T) {
 	model := fixtures.Tiny{Context: 8192}.Write(t)
-	b, split := up(t, "--model", model, "--decode-slots=3")
-	_, colocated := up(t, "--model", model, "--prefill=0")
+	b, split := up(t, "--model", model, "--decode-slots=3", "--split=always", "--kv-type=f16")
+	_, colocated := up(t, "--model", model, "--prefill=0", "--kv-type=f16")
 	if got, want := split.wantRoute("split").Choices[0], colocated.wantRoute("local").Choices[0]; got != want {
 		t.Errorf("split gave %q, colocated %q", got, want)
 	}

@@ -132,6 +132,7 @@ func (s *Server) Pull(request *batonv1.PullRequest, stream grpc.ServerStreamingS
 }
 
 // Fetch implements KVService. It pins nothing, so a slow peer costs one block's memory.
+// The blocks become spare here, since the peer's request keeps them.
 func (s *Server) Fetch(request *batonv1.FetchRequest, stream grpc.ServerStreamingServer[batonv1.PullResponse]) error {
 	if err := s.check(request.GetIncarnation(), request.GetFingerprint()); err != nil {
 		return status.Error(codes.FailedPrecondition, err.Error())
@@ -154,6 +155,7 @@ func (s *Server) Fetch(request *batonv1.FetchRequest, stream grpc.ServerStreamin
 		if err != nil {
 			return fmt.Errorf("send a block: %w", err)
 		}
+		s.store.handOn(block.Key)
 	}
 	return nil
 }

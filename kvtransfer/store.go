@@ -147,6 +147,16 @@ func (s *Store) drop(e *entry) {
 	s.used, e.data = s.used-e.size, nil
 }
 
+// handOn makes a block spare, unless a request here is using it.
+func (s *Store) handOn(key Key) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if e := s.entries[key]; e != nil && e.holders == 0 {
+		e.spare = true
+		s.shelve(e)
+	}
+}
+
 // Forget drops a block that the engine has refused, so that it is computed anew.
 func (s *Store) Forget(key Key) {
 	s.update(func() {

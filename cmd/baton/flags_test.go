@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"path/filepath"
 	"reflect"
@@ -12,6 +13,7 @@ import (
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
 )
 
 func parse(args ...string) (c commands, err error) {
@@ -85,7 +87,8 @@ func TestBadSettingsAreNamed(t *testing.T) {
 func TestEverySettingReachesTheWorker(t *testing.T) {
 	c, err := parse("up", "--model=-a, b", "--model-name=n", "--llama-lib=l", "--chat-template=t", "--kv-type=q8_0", "--kv-store=3MiB", "--chunk=128", "--gpu-layers=3",
 		"--gpu-split-mode=row", "--tensor-split=0.5,2", "--cpu-moe", "--decode-context=99", "--decode-slots=2", "--decode-batch=64",
-		"--decode-threads=3", "--decode-cores=4,1", "--decode-gpus=2,0")
+		"--kv-wire=q8_0", "--kv-disk=2GiB", "--kv-disk-dir=d", "--kv-retain-share=0.5", "--speculate=off", "--draft-model=s",
+		"--engine=sim", "--sim-profile=p", "--sim-speed=2.5", "--sim-token-bytes=8", "--decode-threads=3", "--decode-cores=4,1", "--decode-gpus=2,0")
 	fixtures.Check(t, err)
 	child, err := parse(slices.Concat([]string{"worker", "--role=decode"}, c.Up.args(), c.Up.DecodeRole.args())...)
 	fixtures.Check(t, err)
@@ -139,6 +142,8 @@ cors-origin: https://app.example/`))
 		"--fallback=a=ftp://secret@x":     "http or https",
 		"--fallback-key=secret":           "HOST=KEY",
 		"--cors-origin=app.example":       "such as https://",
+		"--realtime-ttft=0s":              "above 0",
+		"--batch-on-miss=fallback":        "needs a --fallback",
 		"--key-concurrency=-1":            "negative",
 	} {
 		_, err := configOf(t, argument)
@@ -176,6 +181,8 @@ func TestKeyFiles(t *testing.T) {
 		"a\nann secret":                         "line 2: a key must be",
 		"secret\nsecret":                        "already on line 1",
 		"version: 2":                            "only version 1",
+		"keys:\n- key: a\n  class: secret":      "line 3: class must be",
+		"keys:\n- key: a\n  tenant: [secret]":   "line 3: tenant must be",
 		"keys: secret":                          "a list",
 		"keys:\n- secret: 1":                    "line 2: an entry takes",
 		"keys:\n- key: null":                    "line 2: a key must be",
@@ -186,6 +193,21 @@ func TestKeyFiles(t *testing.T) {
 		if fixtures.WantError(t, err, want); strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q shows a secret", err)
 		}
+	}
+}
+
+func TestClassesAndTenants(t *testing.T) {
+	c, err := configOf(t, "--api-key-file", file(t, "keys:\n- {key: a, tenant: 007, class: Batch}"), "--config", file(t, "realtime-on-miss: refuse\nrealtime-itl: 0"))
+	fixtures.Check(t, err)
+	want := policy.Objectives{policy.Realtime: {TTFT: policy.Objectives{}.Of(policy.Realtime).TTFT, OnMiss: policy.Refuse}}
+	for _, class := range policy.Classes() {
+		objective := want.Of(class)
+		if objective.OnMiss = cmp.Or(objective.OnMiss, policy.Serve); c.Objectives[class] != objective {
+			t.Errorf("%s has %+v", class, c.Objectives[class])
+		}
+	}
+	if c.Keys[0] != (gateway.Key{Secret: "a", Tenant: "007", Class: policy.Batch}) {
+		t.Errorf("the key is %+v", c.Keys[0])
 	}
 }
 

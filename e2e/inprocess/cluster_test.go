@@ -9,6 +9,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/nats-io/nats.go"
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -258,4 +259,12 @@ func wantSplit(t *testing.T, completion *batonv1.Completion) {
 	if r.GetRoute() != "split" || r.GetPromptTokensOnDecode() != 1 || r.GetKvBytes() == 0 || len(r.GetFallbacks()) > 0 {
 		t.Errorf("%d tokens were not handed over: %v", completion.GetUsage().GetPromptTokens(), r)
 	}
+}
+
+// rollCall has every worker report now, as a new gateway does.
+func (c *cluster) rollCall() {
+	conn := fixtures.Must(nats.Connect(c.nats))
+	defer conn.Close()
+	check(c.t, conn.Publish("baton.v1.rollcall", nil))
+	check(c.t, conn.Flush())
 }

@@ -58,7 +58,8 @@ func (c *Candidate) backlog(due float64) (b backlog) {
 	}
 	b.ahead = max(0, b.ahead-c.Age)
 	for _, claim := range c.Unseen {
-		count(claim.Pending, 0)
+		// It came first, so it is ahead where the deadlines are equal.
+		count(claim.Pending, hop)
 	}
 	if b.ahead == 0 {
 		// The chunk under way is not cut short.

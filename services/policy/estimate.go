@@ -10,6 +10,8 @@ const (
 	// lateWeight is added for time beyond an objective.
 	lateWeight  = 4
 	batchWeight = 0.1
+	// A stall that keeps within the ITL objective is spread over many gaps, and hardly felt.
+	stallWeight = 0.25
 	// A prefill also delays requests that have yet to come: their prompts, and on a decode worker their streams.
 	futurePrompts = 0.5
 	futureStreams = 0.25
@@ -82,6 +84,8 @@ func newPrefill(c *Candidate, r Request, cover []segment) *prefill {
 	p.work, p.due = p.time(p.from), Due(r.TTFTLeft, p.time(p.cached))
 	p.loading += p.importTime(p.from)
 	p.backlog = c.backlog(p.due)
+	// What is promised has yet to be computed, whoever goes first.
+	p.ahead = max(p.ahead, p.time(p.cached)-p.work)
 	return p
 }
 
@@ -158,23 +162,34 @@ func (r Request) costOf(ttft float64) float64 {
 	return r.weight() * (ttft + lateWeight*max(0, ttft-r.TTFTLeft))
 }
 
+// interleaved returns the time of a local prefill between steps, how many chunks it has, and the weighted time by which their gaps are late.
+func (d *decoding) interleaved(step, itl float64) (work, count, lateness float64) {
+	if d.work == 0 {
+		return 0, 0, 0
+	}
+	chunk := LocalChunk(d.GetCosts(), (d.from+d.end())/2, d.batch(), step, itl)
+	work, count = PrefillTime(d.GetCosts(), d.from, d.end(), chunk), float64(chunks(d.end()-d.from, chunk))
+	return work, count, count * (late(step+work/count, itl) - late(step, itl))
+}
+
 func localRoute(d *decoding, r Request) *route {
-	costs, chunk := d.GetCosts(), d.batch()
 	work, pace, lateness := d.work, 1.0, 0.0
-	if itl := d.Work.GetItl(); d.Work.GetStreams() > 0 && work > 0 {
-		chunk = LocalChunk(costs, (d.from+d.end())/2, chunk, d.step, itl)
-		count := float64(chunks(d.end()-d.from, chunk))
-		work = PrefillTime(costs, d.from, d.end(), chunk)
-		pace = 1 + count*d.step/work
-		lateness = count * (late(d.step+work/count, itl) - late(d.step, itl))
+	_, _, futureLateness := d.interleaved(d.firstStep, r.ITL)
+	if d.Work.GetStreams() > 0 && work > 0 {
+		var count float64
+		work, count, lateness = d.interleaved(d.step, d.Work.GetItl())
+		pace += count * d.step / work
+	} else if len(d.Unseen)+len(d.Work.GetPending()) > 0 {
+		lateness = futureLateness
 	}
 	local := &route{decoder: d, computer: d.prefill, stall: work + d.importTime(d.from)}
 	local.ttft = d.seatWait + d.loading + work*pace + d.firstStep
 	suffered := d.ahead + d.behind
-	if work > 0 {
+	if d.cached < d.end() {
 		local.ttft, suffered = local.ttft+d.ahead*pace, d.behind
 	}
-	local.cost = r.costOf(local.ttft) + d.cost + r.weight()*suffered + d.others*(local.stall+lateness) + (futurePrompts+futureStreams)*work
+	local.cost = r.costOf(local.ttft) + d.cost + r.weight()*stallWeight*suffered + d.others*(stallWeight*local.stall+lateness) +
+		(futurePrompts+float64(d.overtaken))*work + futureStreams*(work+futureLateness)
 	return local
 }
 
@@ -184,11 +199,11 @@ func splitRoute(d *decoding, p *prefill, r Request) *route {
 	// Only the last chunk's blocks travel after prefill, unless the link is the slower of the two.
 	unhidden := p.end() - max(held, p.chain.Boundary(p.end()-min(p.end()-p.from, p.batch())))
 	computed := p.loading + p.work + move(unhidden)
-	if p.work > 0 {
+	if p.cached < p.end() {
 		computed += p.ahead
 	}
 	split := &route{decoder: d, computer: p, stall: d.importTime(d.end())}
 	split.ttft = d.seatWait + 2*hop + max(computed, d.importTime(held)+move(p.end()-held)) + d.firstStep
-	split.cost = r.costOf(split.ttft) + d.cost + r.weight()*(d.ahead+d.behind) + d.others*split.stall + (futurePrompts+float64(p.overtaken))*p.work
+	split.cost = r.costOf(split.ttft) + d.cost + r.weight()*stallWeight*(d.ahead+d.behind) + d.others*stallWeight*split.stall + (futurePrompts+float64(p.overtaken))*p.work
 	return split
 }

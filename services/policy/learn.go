@@ -16,7 +16,7 @@ const (
 	linkMemory = 5 * time.Minute
 	maxLinks   = 32
 	// paceMemory is about how many tokens a speed is averaged over.
-	paceMemory = 64 * kvtransfer.BlockTokens
+	paceMemory = 512 * kvtransfer.BlockTokens
 )
 
 // Learner makes Costs of one worker's measurements.
@@ -100,7 +100,7 @@ func (l *Learner) Arrival(now time.Time, tokens int, a kvtransfer.Arrival) {
 
 // Costs returns what has been learned so far.
 func (l *Learner) Costs(now time.Time) *batonv1.Costs {
-	chunk, step := l.chunks.result(), l.steps.result()
+	chunk, step := l.chunks.weights, l.steps.weights
 	assumed := float64(l.BlockBytes) / kvtransfer.BlockTokens / assumedBytesPerSecond
 	if now.Sub(l.disk.at) > linkMemory {
 		l.disk = pace{}

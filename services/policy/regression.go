@@ -1,7 +1,5 @@
 package policy
 
-import "math"
-
 const terms = 5
 
 type vector [terms]float64
@@ -16,12 +14,11 @@ func (v vector) dot(w vector) (sum float64) {
 // regression learns times as a sum of terms with weights of zero or more.
 //
 // It averages the calls of each rough shape, and fits those averages. So a million short calls do not
-// drown what a few long ones taught. A change of the machine's speed goes into drift, for all shapes at once.
+// drown what a few long ones taught. A change of the machine's speed is applied to all shapes at once.
 type regression struct {
 	shapes  map[shape]*average
 	order   []*average
 	weights vector
-	drift   float64
 	unfit   int
 }
 
@@ -29,59 +26,66 @@ type shape [3]int
 
 type average struct {
 	x       vector
-	seconds float64 // without drift
+	seconds float64
 	count   int
 }
 
 const (
-	// A shape's average is over about so many calls, and the drift over fewer.
-	shapeMemory = 50
-	driftMemory = 12
+	// A shape's average is over about so many calls, and the machine's speed over fewer.
+	shapeMemory = 100
+	speedMemory = 16
 	// trusted is how many calls give a shape its full weight in the fit.
 	trusted = 8
 	// outlier bounds what one call counts for, such as one during which the process was stopped.
-	outlier    = 2.5
+	outlier = 2.5
+	// jitter is what timers and the scheduler add to or take from any call.
+	jitter     = 0.001
 	refitAfter = 16
 )
 
 func (r *regression) observe(s shape, x vector, seconds float64) {
 	if r.shapes == nil {
-		r.shapes, r.drift = map[shape]*average{}, 1
+		r.shapes = map[shape]*average{}
 	}
-	seconds = max(seconds, 1e-9)
-	a := r.shapes[s]
+	a, expected := r.shapes[s], r.weights.dot(x)
 	if a == nil {
 		a = new(average)
 		r.shapes[s], r.order = a, append(r.order, a)
-	} else if fitted := r.weights.dot(a.x); fitted > 0 {
-		expected := r.drift * a.seconds * r.weights.dot(x) / fitted
-		if seconds = min(seconds, outlier*expected); a.count >= trusted {
-			r.drift *= math.Pow(max(1/outlier, seconds/expected), 1.0/driftMemory)
-		}
+	} else {
+		seconds = min(seconds, outlier*(max(expected, a.seconds)+jitter))
+	}
+	if a.count >= trusted {
+		r.scale(1 + min(outlier, (seconds-expected)/(expected+jitter))/speedMemory)
 	}
 	a.count = min(a.count+1, shapeMemory)
 	for i := range x {
 		a.x[i] += (x[i] - a.x[i]) / float64(a.count)
 	}
-	a.seconds += (seconds/r.drift - a.seconds) / float64(a.count)
+	a.seconds += (seconds - a.seconds) / float64(a.count)
 	if r.unfit++; a.count < trusted || r.unfit >= refitAfter {
+		// The second fit weighs by the first.
+		r.fit()
 		r.fit()
 	}
 }
 
-func (r *regression) result() (weights vector) {
-	for i, w := range r.weights {
-		weights[i] = w * r.drift
+func (r *regression) scale(by float64) {
+	for _, a := range r.order {
+		a.seconds *= by
 	}
-	return weights
+	for i := range r.weights {
+		r.weights[i] *= by
+	}
 }
 
-// fit minimizes the relative error. With so few terms it can try each subset, and keep the best that has no negative weight.
+// fit minimizes the error relative to the larger of the two times, so that no shape can be off by more than all of it.
+// With so few terms it can try each subset, and keep the best that has no negative weight.
 func (r *regression) fit() {
 	var gram [terms]vector
 	var moment vector
 	for _, a := range r.order {
-		weight := float64(min(a.count, trusted)) / (a.seconds * a.seconds)
+		size := max(a.seconds, r.weights.dot(a.x)) + jitter
+		weight := float64(min(a.count, trusted)) / (size * size)
 		for i := range terms {
 			moment[i] += weight * a.x[i] * a.seconds
 			for j := range terms {

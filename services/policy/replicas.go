@@ -14,6 +14,8 @@ const (
 	adviceMemory = 5 * time.Minute
 	// utilization is the most of a worker that is planned for.
 	utilization = 0.8
+	// Advice falls only as far as would do for this many times the load, so that a load near a step does not flap.
+	margin = 1.2
 	// A class with less of the requests does not size the fleet, since objectives are for 95%.
 	missShare   = 0.05
 	maxReplicas = 10_000
@@ -34,7 +36,9 @@ type Advisor struct {
 	rate Demand
 	// unspent is prefill that has been asked for, and not yet counted.
 	unspent []prompts
+	// history is what a somewhat higher load would have needed.
 	history []advice
+	advice
 }
 
 type prompts struct{ count, seconds float64 }
@@ -75,22 +79,26 @@ func (a *Advisor) Observe(now time.Time, while time.Duration, d Demand, objectiv
 	blend(&r.Waiting, d.Waiting)
 
 	objective := objectives.Of(r.tightest())
-	needed, decoding := advice{at: now}, r.decodeLoad(decoder, objective.ITL.Seconds())
-	if colocated {
-		decoding += r.PrefillSeconds
+	needs := func(times float64) advice {
+		more := *r
+		more.Prompts, more.PrefillSeconds = times*r.Prompts, times*r.PrefillSeconds
+		decoding := times * r.decodeLoad(decoder, objective.ITL.Seconds())
+		if colocated {
+			decoding += more.PrefillSeconds
+		}
+		return advice{now, more.prefillers(objective.TTFT.Seconds()), replicas(decoding)}
 	}
-	needed.prefill, needed.decode = r.prefillers(objective.TTFT.Seconds()), replicas(decoding)
-	a.history = append(slices.DeleteFunc(a.history, func(old advice) bool { return now.Sub(old.at) > adviceMemory }), needed)
+	a.history = append(slices.DeleteFunc(a.history, func(old advice) bool { return now.Sub(old.at) > adviceMemory }), needs(margin))
+	var ample advice
+	for _, old := range a.history {
+		ample.prefill, ample.decode = max(ample.prefill, old.prefill), max(ample.decode, old.decode)
+	}
+	needed := needs(1)
+	a.prefill, a.decode = max(needed.prefill, min(a.prefill, ample.prefill)), max(needed.decode, min(a.decode, ample.decode))
 }
 
-// Replicas returns the most that were needed lately, and at least one of each role.
-func (a *Advisor) Replicas() (prefill, decode int) {
-	prefill, decode = 1, 1
-	for _, needed := range a.history {
-		prefill, decode = max(prefill, needed.prefill), max(decode, needed.decode)
-	}
-	return prefill, decode
-}
+// Replicas returns the advice, which is at least one of each role.
+func (a *Advisor) Replicas() (prefill, decode int) { return max(1, a.prefill), max(1, a.decode) }
 
 func replicas(load float64) int { return int(min(maxReplicas, max(1, math.Ceil(load/utilization)))) }
 

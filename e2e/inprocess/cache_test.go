@@ -1,0 +1,301 @@
+package inprocess
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine/llamacpp"
+	"github.com/baton/baton/workers/engine/sim"
+)
+
+// simBlock is the bytes of a block of addSim's engines.
+const simBlock = 64*16 + 24
+
+func newCaching(t *testing.T, config gateway.Config) *cluster {
+	config.Sharing = cmp.Or(config.Sharing, "tenant")
+	return newCluster(t, "", config)
+}
+
+// coldAnswers come from a worker that shares nothing. The sim engine's tokens depend on every KV byte, and on nothing else.
+func coldAnswers(t *testing.T) *cluster {
+	c := newCluster(t, "", gateway.Config{})
+	c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	return c
+}
+
+func wantHits(t *testing.T, got *batonv1.Completion, memory, disk, peer int32) {
+	t.Helper()
+	want := &batonv1.CacheHits{MemoryTokens: memory, DiskTokens: disk, PeerTokens: peer}
+	if !proto.Equal(got.GetRecord().GetCache(), want) || got.GetUsage().GetCachedTokens() != memory+disk+peer {
+		t.Errorf("want %v in %v, %v", want, got.GetUsage(), got.GetRecord())
+	}
+}
+
+// awaitReported waits until the gateway has heard all that the workers did for the requests so far.
+func (c *cluster) awaitReported(all ...*worker) {
+	c.t.Helper()
+	c.awaitIdle(all...)
+	for _, w := range all {
+		// The first may have been made before the last block was stored.
+		for range 2 {
+			heard := c.account(w)
+			c.rollCall()
+			fixtures.Eventually(c.t, w.id+" reports", func() bool { return c.account(w) != heard })
+		}
+	}
+}
+
+func TestAChatComputesOnlyWhatIsNew(t *testing.T) {
+	for _, kind := range fixtures.Kinds() {
+		for _, split := range []policy.Split{policy.Always, policy.Never} {
+			t.Run(fmt.Sprint(kind, "/", split), func(t *testing.T) {
+				c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Batch: 128}
+				prefill, decode := c.add(workers.Config{Role: bus.Prefill}, e), c.add(workers.Config{Role: bus.Decode}, e)
+				prompt, known := seeded(700), 0
+				for turn := range 3 {
+					before := prefill.counts().computed + decode.counts().computed
+					got := c.generate(greedy(prompt, 70))
+					c.awaitReported(prefill, decode)
+					// A pull may be judged slower than computing, since this model is so small.
+					least, cached := known, int(got.GetUsage().GetCachedTokens())
+					if split == policy.Always {
+						least = max(0, known-70)
+					}
+					computed := prefill.counts().computed + decode.counts().computed - before
+					if cached < least || cached > known || computed != len(prompt)-cached+69 || len(got.GetRecord().GetFallbacks()) > 0 {
+						t.Errorf("turn %d computed %d tokens of %d, of which %d are known: %v", turn, computed, len(prompt), known, got.GetRecord())
+					}
+					known, prompt = len(prompt)+69, slices.Concat(prompt, tokensOf(got), seeded(20+turn))
+				}
+			})
+		}
+	}
+}
+
+func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
+	for _, kind := range fixtures.Kinds() {
+		for _, split := range []policy.Split{policy.Always, policy.Never} {
+			c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Batch: 128}
+			c.add(workers.Config{Role: bus.Prefill}, e)
+			c.add(workers.Config{Role: bus.Decode}, e)
+			for _, length := range []int{2, 64, 65, 66, 200} {
+				cold, warm := c.generate(greedy(seeded(length), 8)), c.generate(greedy(seeded(length), 8))
+				wantHits(t, cold, 0, 0, 0)
+				wantHits(t, warm, int32(length-1), 0, 0)
+				if wantSameAnswer(t, warm, cold); split == policy.Always {
+					wantSplit(t, warm)
+				}
+			}
+		}
+	}
+}
+
+func TestAPrefixIsPulledFromPeers(t *testing.T) {
+	c, cold := newCaching(t, gateway.Config{Split: policy.Always}), coldAnswers(t)
+	first, decode := c.addSim(workers.Config{Role: bus.Prefill, ID: "first"}, sim.Config{}), c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	prompt := seeded(4000)
+	prompt = slices.Concat(prompt, tokensOf(c.generate(greedy(prompt, 20))), seeded(100))
+	c.awaitReported(first, decode)
+	first.stop()
+	second := c.addSim(workers.Config{Role: bus.Prefill, ID: "second"}, sim.Config{})
+	// A gateway that starts now learns the caches from snapshots.
+	late := newCaching(t, gateway.Config{Split: policy.Always, NATS: c.nats, Workers: 2})
+	fixtures.Receive(t, "the gateway to be ready", late.gateway.Ready())
+	late.awaitReported(second, decode)
+	got := late.generate(greedy(prompt, 8))
+	wantHits(t, got, 0, 0, 4019)
+	if wantSameAnswer(t, got, cold.generate(greedy(prompt, 8))); second.counts().computed != 100 || got.GetRecord().GetKvBytes() > 3*simBlock {
+		t.Errorf("prefill computed %d tokens for %v", second.counts().computed, got.GetRecord())
+	}
+}
+
+func TestAPeerThatFailsCostsOnlyTime(t *testing.T) {
+	c, closed := newCaching(t, gateway.Config{Split: policy.Never}), listen(t)
+	check(t, closed.Close())
+	// It caches a prompt for a gateway that splits, and nobody can reach it.
+	splitting := newCaching(t, gateway.Config{Split: policy.Always, NATS: c.nats, Workers: 2})
+	peer := c.addSim(workers.Config{Role: bus.Prefill, Advertise: closed.Addr().String()}, sim.Config{})
+	first := c.addSim(workers.Config{Role: bus.Decode, ID: "first"}, sim.Config{})
+	fixtures.Receive(t, "the gateway to be ready", splitting.gateway.Ready())
+	held := first.holdAt(0)
+	seeding := splitting.begin(greedy(seeded(4000), 1))
+	held.await(t)
+	c.awaitLoad(peer, "has the prompt", func(load *batonv1.Load) bool { return load.GetCachedBytes() > 62*simBlock })
+	held.open()
+	want := seeding.result()
+	first.stop()
+	c.awaitReported(peer, c.addSim(workers.Config{Role: bus.Decode}, sim.Config{}))
+	got := c.generate(greedy(seeded(4000), 1))
+	wantSameAnswer(t, got, want)
+	wantFallback(t, got, 4000, closed.Addr().String())
+}
+
+func TestABurstComputesItsColdPrefixOnce(t *testing.T) {
+	const burst, shared, own = 6, 6400, 50
+	for _, split := range []policy.Split{policy.Always, policy.Never, policy.Auto} {
+		c, cold := newCaching(t, gateway.Config{Split: split}), coldAnswers(t)
+		var all []*worker
+		var gates []gate
+		for i, role := range []string{bus.Prefill, bus.Prefill, bus.Decode, bus.Decode} {
+			all = append(all, c.addSim(workers.Config{Role: role, ID: fmt.Sprint(role, i)}, sim.Config{}))
+			gates = append(gates, all[i].holdAt(0))
+		}
+		var calls []*call
+		request := func(i int) *batonv1.GenerateRequest {
+			return greedy(slices.Concat(seeded(shared), fixtures.Prompt(i, own)), 1)
+		}
+		for i := range burst {
+			calls = append(calls, c.begin(request(i)))
+		}
+		fixtures.Eventually(t, "all are routed", func() bool {
+			a, b := c.account(all[2]).GetLoad(), c.account(all[3]).GetLoad()
+			return a.GetRunning()+a.GetWaiting()+b.GetRunning()+b.GetWaiting() == burst
+		})
+		for _, g := range gates {
+			g.open()
+		}
+		computed, cached := 0, 0
+		for i, one := range calls {
+			wantSameAnswer(t, one.result(), cold.generate(request(i)))
+			cached += int(one.reply.GetUsage().GetCachedTokens())
+		}
+		for _, w := range all {
+			computed += w.counts().computed
+		}
+		if computed != shared+burst*own || cached != (burst-1)*shared {
+			t.Errorf("under %s, %d tokens were computed and %d cached", split, computed, cached)
+		}
+	}
+}
+
+func TestTheDiskTierOutlastsARestartAndDamage(t *testing.T) {
+	c, dir := newCaching(t, gateway.Config{}), t.TempDir()
+	serve := func() *batonv1.Completion {
+		// So slow that any disk is faster.
+		w := c.addSim(workers.Config{Role: bus.Decode, Cache: workers.Cache{DiskBytes: 1 << 20, DiskDir: dir}}, sim.Config{Speed: 0.5})
+		defer fixtures.Eventually(t, "it has left", func() bool { return c.account(w) == nil })
+		defer w.stop()
+		return c.generate(greedy(seeded(1000), 3))
+	}
+	cold, warm := serve(), serve()
+	wantHits(t, warm, 0, 999, 0)
+	wantSameAnswer(t, warm, cold)
+
+	check(t, os.Truncate(fixtures.Must(filepath.Glob(dir + "/kv-v1/*/*-640-704-f16.kv"))[0], 500))
+	damaged := serve()
+	wantHits(t, damaged, 0, 640, 0)
+	wantSameAnswer(t, damaged, cold)
+	wantFallback(t, damaged, 360, "position 640 was dropped")
+	wantHits(t, serve(), 0, 999, 0)
+}
+
+func TestARefusedBlockIsComputedAnew(t *testing.T) {
+	c := newCaching(t, gateway.Config{})
+	w := c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	want := c.generate(greedy(seeded(300), 3))
+	w.set(hooks{imports: func(start int, state []byte) error {
+		if start == 128 {
+			clear(state)
+		}
+		return nil
+	}})
+	got := c.generate(greedy(seeded(300), 3))
+	wantSameAnswer(t, got, want)
+	wantFallback(t, got, 172, "import KV")
+	w.set(hooks{})
+	wantHits(t, c.generate(greedy(seeded(300), 3)), 299, 0, 0)
+}
+
+func (c *cluster) cachedFor(key, fields string) int {
+	c.t.Helper()
+	r := c.send(http.MethodPost, "/v1/chat/completions", `{"max_tokens": 1, `+fields+`}`, key)
+	if r.status != http.StatusOK {
+		c.t.Fatal(r.body)
+	}
+	return decode[struct {
+		Usage struct {
+			Details struct {
+				Cached int `json:"cached_tokens"`
+			} `json:"prompt_tokens_details"`
+		}
+	}](c.t, r.body).Usage.Details.Cached
+}
+
+func TestTenantsShareOnlyWhereConfigured(t *testing.T) {
+	keys := []gateway.Key{{Secret: "ann", Tenant: "bob"}, {Secret: "amy", Tenant: "bob"}, {Secret: "bob"}, {Secret: "eve"}}
+	for sharing, want := range map[gateway.Sharing]string{"tenant": "-++--+-+", "shared": "-+++++-+", "off": "--------"} {
+		c, got := newCaching(t, gateway.Config{Keys: keys, Sharing: sharing}), ""
+		c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+		for _, ask := range [][2]string{
+			{"ann"}, {"ann"}, {"amy"}, {"bob"}, {"eve"}, {"eve", `"prompt_cache_key": "k", `}, {"eve", `"cache_salt": "s", `}, {"eve", `"cache_salt": "s", `},
+		} {
+			got += map[bool]string{false: "-", true: "+"}[c.cachedFor(ask[0], ask[1]+`"messages": [{"role": "user", "content": "a secret"}]`) > 0]
+		}
+		if got != want {
+			t.Errorf("%s: the hits are %s, want %s", sharing, got, want)
+		}
+	}
+}
+
+func TestCacheControlKeepsItsPrefixThroughAFlood(t *testing.T) {
+	const mark = `"cache_control": {"type": "ephemeral", "ttl": "1h"}`
+	chat := func(top, system, user string) string {
+		return fmt.Sprintf(`%s"messages": [{"role": "system", "content": "%s"%s}, {"role": "user", "content": "%s"%s}]`, top, strings.Repeat("s", 330), system, strings.Repeat("u", 330), user)
+	}
+	for _, c := range []struct {
+		request string
+		blocks  int
+	}{
+		{chat("", "", ""), 0},
+		{chat("", ", "+mark, ""), 5},
+		// The quota is a quarter of the store.
+		{chat("", "", ", "+mark), 8},
+		{chat(mark+", ", "", ""), 8},
+		{chat(`"prompt_cache_retention": "24h", `, "", ""), 8},
+	} {
+		cluster := newCaching(t, gateway.Config{})
+		cluster.addSim(workers.Config{Role: bus.Decode, Cache: workers.Cache{Bytes: 32 * simBlock, RetainShare: 0.25}}, sim.Config{})
+		cluster.cachedFor("", c.request)
+		cluster.generate(greedy(seeded(5000), 1))
+		if got := cluster.cachedFor("", chat("", "", "")); got != c.blocks*64 {
+			t.Errorf("%d tokens were kept of %.80s", got, c.request)
+		}
+	}
+}
+
+func TestKVTypesMix(t *testing.T) {
+	model := fixtures.Tiny{}.Write(t)
+	bytes := map[string]int64{}
+	for _, c := range []struct {
+		prefill, decode, wire string
+	}{{"f16", "f16", "f16"}, {"f16", "f16", "q8_0"}, {"f16", "q8_0", "q8_0"}, {"q8_0", "f16", "q8_0"}} {
+		cluster := newCluster(t, model, gateway.Config{Split: policy.Always})
+		cluster.add(workers.Config{Role: bus.Prefill}, llamacpp.Config{KVType: c.prefill})
+		cluster.add(workers.Config{Role: bus.Decode, Quantized: c.wire == "q8_0" && c.prefill == c.decode}, llamacpp.Config{KVType: c.decode})
+		got := cluster.generate(greedy(seeded(300), 2))
+		if wantSplit(t, got); got.GetRecord().GetKvType() != c.decode || got.GetRecord().GetWireKvType() != c.wire {
+			t.Errorf("%+v gave %v", c, got.GetRecord())
+		}
+		if bytes[c.wire] = got.GetRecord().GetKvBytes(); c.wire == "q8_0" && bytes["q8_0"] > bytes["f16"]*56/100 {
+			t.Errorf("%+v sent %v bytes", c, bytes)
+		}
+	}
+	recurrent := newCluster(t, fixtures.Tiny{Kind: fixtures.Recurrent}.Write(t), gateway.Config{Split: policy.Always})
+	recurrent.add(workers.Config{Role: bus.Prefill}, llamacpp.Config{})
+	recurrent.add(workers.Config{Role: bus.Decode}, llamacpp.Config{KVType: "q8_0"})
+	wantFallback(t, recurrent.generate(greedy(seeded(100), 2)), 100, "differ in kv_type")
+}
