@@ -24,6 +24,9 @@ type Key [sha256.Size]byte
 type Extent struct {
 	Key        Key
 	Start, End int
+	// The key is the hash of these.
+	parent Key
+	tokens []int32
 }
 
 // Tokens returns its length.

@@ -7,17 +7,21 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 )
 
 // A block's file is called KEY-START-END-FORMAT.kv, and holds
 //
 //	the line "baton kv file 1 NAME", with the file's own name
-//	the CRC-32C of the data, little-endian
+//	unless START is 0, the parent's key and the block's token ids, whose hash is KEY
+//	the CRC-32C of the data
 //	the data, as the engine exported it
 //
-// Its time of modification is its last use.
+// Numbers have four bytes, little-endian. Its time of modification is its last use.
 const fileVersion = "1"
 
 var (
@@ -49,10 +53,44 @@ func parseName(name string) (e Extent, ok bool) {
 
 func firstLine(name string) []byte { return []byte("baton kv file " + fileVersion + " " + name + "\n") }
 
-func fileSize(name string, b Block) int64 { return int64(len(firstLine(name)) + 4 + len(b.Data)) }
+func head(name string, e Extent) []byte {
+	if e.Start == 0 {
+		return firstLine(name)
+	}
+	return appendTokens(append(firstLine(name), e.parent[:]...), e.tokens)
+}
+
+// readHead completes the extent that a file's name gives.
+func readHead(path string, e Extent) (Extent, error) {
+	if e.Start == 0 {
+		return e, nil
+	}
+	if e.Start%BlockTokens != 0 || e.Tokens() < 1 || e.Tokens() > BlockTokens {
+		return e, errDamaged
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return e, err
+	}
+	defer func() { _ = file.Close() }()
+	content := make([]byte, len(Key{})+4*e.Tokens())
+	if _, err := file.ReadAt(content, int64(len(firstLine(filepath.Base(path))))); err != nil {
+		return e, err
+	}
+	e.parent = Key(content)
+	for id := range slices.Chunk(content[len(Key{}):], 4) {
+		e.tokens = append(e.tokens, int32(binary.LittleEndian.Uint32(id)))
+	}
+	if e.hash() != e.Key {
+		return e, errDamaged
+	}
+	return e, nil
+}
+
+func fileSize(name string, b Block) int64 { return int64(len(head(name, b.Extent)) + 4 + len(b.Data)) }
 
 func encodeFile(w io.Writer, name string, b Block) error {
-	if _, err := w.Write(binary.LittleEndian.AppendUint32(firstLine(name), b.checksum)); err != nil {
+	if _, err := w.Write(binary.LittleEndian.AppendUint32(head(name, b.Extent), b.checksum)); err != nil {
 		return err
 	}
 	_, err := w.Write(b.Data)
@@ -60,7 +98,7 @@ func encodeFile(w io.Writer, name string, b Block) error {
 }
 
 func decodeFile(content []byte, name string, e Extent) (Block, error) {
-	rest, ok := bytes.CutPrefix(content, firstLine(name))
+	rest, ok := bytes.CutPrefix(content, head(name, e))
 	if !ok || len(rest) <= 4 || checksum(rest[4:]) != binary.LittleEndian.Uint32(rest) {
 		return Block{}, errDamaged
 	}

@@ -41,7 +41,7 @@ func (c Chain) Grown(tokens []int32) Chain {
 	c.tokens = tokens
 	for !c.whole && (len(c.keys)+1)*BlockTokens <= len(tokens) {
 		start := len(c.keys) * BlockTokens
-		c.keys = append(c.keys, c.hash(start, start+BlockTokens))
+		c.keys = append(c.keys, c.extent(start, start+BlockTokens).Key)
 	}
 	return c
 }
@@ -57,13 +57,22 @@ func (c Chain) Boundary(position int) int {
 	return position - position%BlockTokens
 }
 
-func (c Chain) hash(start, end int) Key {
-	parent := c.root
+func (c Chain) extent(start, end int) Extent {
+	e := Extent{Start: start, End: end, parent: c.root, tokens: c.tokens[start:end]}
 	if start > 0 {
-		parent = c.keys[start/BlockTokens-1]
+		e.parent = c.keys[start/BlockTokens-1]
 	}
+	if full := start / BlockTokens; e.Tokens() == BlockTokens && full < len(c.keys) {
+		e.Key = c.keys[full]
+	} else {
+		e.Key = e.hash()
+	}
+	return e
+}
+
+func (e Extent) hash() Key {
 	var room [sha256.Size + 4*BlockTokens]byte
-	return sha256.Sum256(appendTokens(append(room[:0], parent[:]...), c.tokens[start:end]))
+	return sha256.Sum256(appendTokens(append(room[:0], e.parent[:]...), e.tokens))
 }
 
 func appendTokens(to []byte, tokens []int32) []byte {
@@ -76,10 +85,10 @@ func appendTokens(to []byte, tokens []int32) []byte {
 // Block returns the block that holds a position, if the sequence is cut at end.
 func (c Chain) Block(position, end int) Extent {
 	start := c.Boundary(position)
-	if !c.whole && end-start >= BlockTokens {
-		return Extent{c.keys[start/BlockTokens], start, start + BlockTokens}
+	if !c.whole {
+		end = min(end, start+BlockTokens)
 	}
-	return Extent{c.hash(start, end), start, end}
+	return c.extent(start, end)
 }
 
 // Blocks returns those from the one that holds a position, if the sequence is cut at end.

@@ -16,7 +16,7 @@ import (
 const (
 	// maxSharers is how many workers of one name can have a folder under one root.
 	maxSharers = 256
-	maxChores  = 1 << 16
+	maxChores  = 1 << 15
 	// flushLimit is how long a stopping worker goes on writing.
 	flushLimit = 3 * time.Second
 	// A file's time is not updated for less.
@@ -53,16 +53,29 @@ func (s *Store) OpenDisk(root, name string, capacity int64, format Format) (*Dis
 	s.update(func() {
 		s.disk = d
 		for _, file := range files {
-			extent, ours := parseName(file.Name())
-			if info, err := file.Info(); ours && err == nil && file.Name() == nameOf(extent, format) && info.Size() <= capacity {
-				d.enter(&entry{Extent: extent, size: info.Size(), rank: info.ModTime()})
-			} else if ours {
-				_ = os.Remove(filepath.Join(d.dir, file.Name()))
-			}
+			d.adopt(file)
 		}
 	})
 	d.makeRoom(0)
 	return d, nil
+}
+
+// adopt deletes a file of Baton's that is of no use, and leaves others' alone.
+func (d *DiskTier) adopt(file os.DirEntry) {
+	extent, ours := parseName(file.Name())
+	if !ours {
+		return
+	}
+	path := filepath.Join(d.dir, file.Name())
+	info, err := file.Info()
+	if err == nil {
+		extent, err = readHead(path, extent)
+	}
+	if err != nil || path != d.path(extent) || info.Size() > d.capacity {
+		_ = os.Remove(path)
+		return
+	}
+	d.enter(&entry{Extent: extent, size: info.Size(), rank: info.ModTime()})
 }
 
 func (d *DiskTier) claimFolder(root, name string) error {

@@ -89,7 +89,7 @@ func (l *link) move(lease *Lease, queue *Queue, tokens []int32, watch func()) {
 			return ok
 		})
 		watch()
-		if got.Extent != want || !bytes.Equal(got.Data, l.content(want)) {
+		if got.Key != want.Key || !bytes.Equal(got.Data, l.content(want)) {
 			l.t.Fatalf("the block at %d arrived as another", want.Start)
 		}
 		queue.Pop()

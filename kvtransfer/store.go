@@ -27,6 +27,7 @@ type Store struct {
 	// Unpinned entries are held while a request uses them, and then kept or spare.
 	held, kept, spare shelf
 	ends
+	kin     kin
 	quotas  quotas
 	journal journal
 	// moved is closed and replaced at every change to the store or its queues.
@@ -37,7 +38,7 @@ type Store struct {
 // It calls changed, which must not block, whenever blocks come or go.
 func NewStore(capacity int64, retainShare float64, changed func()) *Store {
 	return &Store{
-		capacity: capacity, changed: changed, entries: map[Key]*entry{}, files: map[Key]*entry{}, ends: ends{},
+		capacity: capacity, changed: changed, entries: map[Key]*entry{}, files: map[Key]*entry{}, ends: ends{}, kin: kin{},
 		quotas: newQuotas(capacity, retainShare), journal: journal{added: map[uint64]bool{}, snapshot: true}, moved: make(chan struct{}),
 	}
 }
@@ -103,12 +104,14 @@ func (s *Store) enter(tier map[Key]*entry, e *entry) {
 		s.journal.note(e.Extent, true)
 	}
 	tier[e.Key] = e
+	s.kin.add(e)
 	s.add(e.End, 1)
 }
 
 func (s *Store) leave(tier map[Key]*entry, e *entry) {
 	e.takeDown()
 	delete(tier, e.Key)
+	s.kin.remove(e)
 	if s.add(e.End, -1); !s.has(e.Extent) {
 		s.journal.note(e.Extent, false)
 	}

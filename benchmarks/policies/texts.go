@@ -30,52 +30,48 @@ func editPrompt(original, edit, beginning string) string {
 	return "Original:\n" + original + "\n\nThe same in full, with one edit. " + edit + "\n" + beginning
 }
 
+// Each edit recurs, so that drafts also go wrong.
 var editPrompts = []string{
 	editPrompt("Dear residents, the water in the north building will be turned off on Tuesday from nine in the morning until about "+
 		"three in the afternoon, while the plumbers replace the main valve in the basement. Please fill a few bottles the evening "+
-		"before, and do not run your washing machine or dishwasher during those hours. When the supply returns, the water may look "+
+		"before, and do not run your washing machine or dishwasher on Tuesday. When the supply returns, the water may look "+
 		"cloudy for several minutes; let the cold tap run until it is clear. The laundry room and the bicycle store will stay locked "+
-		"all day, because the workers need the corridor for their tools. If you depend on running water for medical reasons, call "+
+		"all of Tuesday, because the workers need the corridor for their tools. If you depend on running water for medical reasons, call "+
 		"the caretaker by Monday, and she will give you a key to the guest flat. We are sorry for the trouble.",
-		"Change Tuesday to Friday.", "Dear residents, the water in the north building will be turned off on Friday"),
-	editPrompt(`server:
-  host: localhost
-  port: 8080
-  read_timeout: 30s
-  write_timeout: 45s
+		"Change every Tuesday to Friday.", "Dear residents, the water in the north building will be turned off on Friday"),
+	editPrompt(`service: inventory
+host: inventory.local
+read_timeout: 30s
 database:
   driver: postgres
-  name: inventory
-  user: warehouse
+  name: inventory_main
   max_connections: 25
-  retry_delay: 500ms
 logging:
   level: warning
-  format: json
+  file: logs/inventory.txt
   keep_days: 14
 mail:
-  sender: Stock Alerts
   subject: Some shelves are nearly empty
+  template: inventory_alert
   send_at: "07:30"
-features:
-  barcode_scanner: true
-  weekly_report: true
-  dark_theme: false
+backup:
+  folder: backups/inventory
+  weekly: true
 limits:
   upload_megabytes: 20
-  requests_per_minute: 600`, "Change the port from 8080 to 9090.", "server:\n  host: localhost\n  port: 9090"),
+  requests_per_minute: 600`, "Change every inventory to billing.", "service: billing\nhost: billing.local\nread_timeout: 30s\ndatabase:\n  driver: postgres\n  name: billing_main"),
 	editPrompt(`<form id="signup" action="/members/new" method="post">
   <h2>Join the walking club</h2>
-  <p>We meet outside the library on the first Sunday of each month.</p>
+  <p>The walking club meets outside the library on the first Sunday of each month.</p>
   <label for="name">Your full name</label>
   <input id="name" type="text" required>
   <label for="email">Where we can write to you</label>
   <input id="email" type="email" required>
-  <p class="note">Bring strong shoes, a raincoat and something to drink.</p>
-  <button type="submit">Send my details</button>
-</form>`, "Change walking to hiking.", `<form id="signup" action="/members/new" method="post">
+  <p class="note">For walking, bring strong shoes, a raincoat and something to drink.</p>
+  <button type="submit">Join the walking club</button>
+</form>`, "Change every walking to hiking.", `<form id="signup" action="/members/new" method="post">
   <h2>Join the hiking club</h2>
-  <p>We meet`),
+  <p>The hiking club meets`),
 }
 
 var prosePrompts = []string{

@@ -104,6 +104,32 @@ func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
 	}
 }
 
+func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
+	cold := coldAnswers(t)
+	for _, split := range []policy.Split{policy.Always, policy.Never} {
+		c, disk := newCaching(t, gateway.Config{Split: split}), workers.Cache{DiskBytes: 1 << 20, DiskDir: t.TempDir()}
+		for i, shared := range []int{63, 70, 1000} {
+			var prefill, decode *worker
+			for turn := range 3 {
+				// The last turn is on the disk tier of new workers.
+				if turn != 1 {
+					prefill, decode = c.addSim(workers.Config{Role: bus.Prefill, Cache: disk}, sim.Config{}), c.addSim(workers.Config{Role: bus.Decode, Cache: disk}, sim.Config{})
+				}
+				request := greedy(slices.Concat(fixtures.Prompt(i, shared), slices.Repeat([]int32{int32(turn)}, 80-30*turn)), 3)
+				got := c.generate(request)
+				if wantSameAnswer(t, got, cold.generate(request)); int(got.GetUsage().GetCachedTokens()) != min(turn, shared/64, 1)*shared {
+					t.Errorf("%s, turn %d: of %d shared tokens, %v", split, turn, shared, got.GetRecord())
+				}
+				if turn > 0 {
+					prefill.stop()
+					decode.stop()
+					fixtures.Eventually(t, "both have left", func() bool { return len(c.gateway.Workers()) == 0 })
+				}
+			}
+		}
+	}
+}
+
 func TestAPrefixIsPulledFromPeers(t *testing.T) {
 	c, cold := newCaching(t, gateway.Config{Split: policy.Always}), coldAnswers(t)
 	first, decode := c.addSim(workers.Config{Role: bus.Prefill, ID: "first"}, sim.Config{}), c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})

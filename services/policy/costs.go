@@ -23,9 +23,11 @@ func PrefillTime(c *batonv1.Costs, from, end, chunk int) float64 {
 	if end <= from {
 		return 0
 	}
-	tokens := max(end-from, int(c.GetLeastChunkTokens()))
+	tokens := padded(end-from, int(c.GetLeastChunkTokens()))
 	return float64(chunks(end-from, chunk))*c.GetChunk() + float64(tokens)*c.GetChunkToken() + Pairs(from, tokens)*c.GetChunkPair()
 }
+
+func padded(tokens, tile int) int { return chunks(tokens, tile) * max(1, tile) }
 
 func chunks(tokens, chunk int) int { return (tokens + max(1, chunk) - 1) / max(1, chunk) }
 

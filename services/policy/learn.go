@@ -56,9 +56,9 @@ func magnitude(n int) int { return bits.Len(uint(n)) }
 // Chunk takes in a prefill call of so many tokens and Pairs.
 func (l *Learner) Chunk(tokens int, pairs float64, took time.Duration) {
 	const leastContext = 128
-	padded, context := max(tokens, l.LeastChunk), pairs/float64(tokens)
-	context += float64(padded-tokens) / 2
-	l.chunks.observe(shape{magnitude(padded), magnitude(int(context) / leastContext)}, vector{1, float64(padded), float64(padded) * context}, took.Seconds())
+	size, context := padded(tokens, l.LeastChunk), pairs/float64(tokens)
+	context += float64(size-tokens) / 2
+	l.chunks.observe(shape{magnitude(size), magnitude(int(context) / leastContext)}, vector{1, float64(size), float64(size) * context}, took.Seconds())
 }
 
 // Step is the size of a decode step.

@@ -39,7 +39,36 @@ func (l *Line[M]) restore(m M, end int, budget *int) {
 	}
 }
 
-// rewind drops the part of a block that a member has, once the store has more of it.
+// leastBorrowed is how many tokens make it worth importing a block that then parts from a member's.
+const leastBorrowed = 4
+
+// borrow continues a member with the beginning of another prompt's block, and reports whether it did.
+func (l *Line[M]) borrow(m M) bool {
+	s, started := m.seat(), time.Now()
+	block, parting := l.Store.Nearest(m.Chain(), m.Chain().Boundary(s.Cached))
+	if s.distrusts || parting < s.Cached+leastBorrowed || block.End > m.Wants()+l.slack {
+		return false
+	}
+	data, ok := s.Hold.Get(block.Key)
+	if !ok || l.rewind(s, block.Start) != nil {
+		return false
+	}
+	saved, err := s.Saved, l.importBlock(s, block, data)
+	if s.Saved = min(saved, block.Start); err != nil {
+		s.Tally.fail(err)
+		l.Store.Forget(block.Key)
+	} else if err := l.rewind(s, parting); err != nil {
+		s.distrusts = true
+		s.Tally.fail(err)
+		_ = l.rewind(s, 0)
+	}
+	if s.Tally.FirstChunk.IsZero() {
+		s.Tally.Loading += time.Since(started)
+	}
+	return true
+}
+
+// rewind drops a member's KV from a position on.
 func (l *Line[M]) rewind(s *Seat, length int) (err error) {
 	switch length {
 	case s.Cached:

@@ -47,7 +47,7 @@ func (l *Line[M]) Prefill(ctx context.Context, seated []M, limit func(start int)
 		if slices.Contains(keys, key) {
 			continue
 		}
-		if l.restore(m, start, &budget); m.seat().Cached < start {
+		if l.restore(m, start, &budget); m.seat().Cached < start || l.borrow(m) {
 			return true, nil, nil
 		}
 		batch, keys = append(batch, m), append(keys, key)

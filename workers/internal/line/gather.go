@@ -71,7 +71,9 @@ func (g *gathering) run(ctx context.Context, sources []*batonv1.CacheSource) {
 			return count, err
 		})
 	}
-	g.load(ctx, g.reach(chain, g.at, limit))
+	if g.load(ctx, g.reach(chain, g.at, limit)); g.at < limit {
+		g.into.LoadNearest(chain, chain.Boundary(g.at))
+	}
 }
 
 func (g *gathering) load(ctx context.Context, end int) {

@@ -57,7 +57,9 @@ type Line[M Member] struct {
 	Kit
 	capacity *batonv1.Capacity
 	free     []int
-	feeds    sync.WaitGroup
+	// slack is the KV space that no member has reserved.
+	slack int
+	feeds sync.WaitGroup
 
 	mu      sync.Mutex
 	members []M
@@ -194,7 +196,9 @@ func (l *Line[M]) arrange() (turn Turn[M]) {
 			turn.Preempted = append(turn.Preempted, m)
 		}
 	}
-	for _, m := range members[:count] {
+	l.slack = int(l.capacity.GetKvTokens())
+	for i, m := range members[:count] {
+		l.slack -= wants[i]
 		if s := m.seat(); !s.shown.seated {
 			s.Slot, l.free, s.Tally.Ready = l.free[0], l.free[1:], now
 			turn.Admitted = append(turn.Admitted, m)

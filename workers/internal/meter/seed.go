@@ -118,13 +118,19 @@ func (s *seeding) wideSteps(end time.Time) {
 	}
 }
 
+// reimport takes the best of a few. Too high a cost would keep routers from the imports that could correct it.
 func (s *seeding) reimport() {
 	if s.err != nil || s.length == 0 {
 		return
 	}
 	var state []byte
-	if state, s.err = s.Export(0, 0, s.length); s.err == nil {
+	state, s.err = s.Export(0, 0, s.length)
+	best := time.Hour
+	for i := 0; i < 5 && s.err == nil; i++ {
 		s.Clear(0)
-		s.err = s.Import(0, 0, s.length, state)
+		started := time.Now()
+		s.err = s.Engine.Engine.Import(0, 0, s.length, state)
+		best = min(best, time.Since(started))
 	}
+	s.learn(func(l *policy.Learner) { l.Import(time.Now(), s.length, best) })
 }
