@@ -88,6 +88,7 @@ var trials = []trial{
 	{"prefix", (*bench).prefix},
 	{"turns", (*bench).turns},
 	{"overtake", (*bench).overtake},
+	{"predict", (*bench).predict},
 	{"trace", (*bench).replayTrace},
 	{"split", (*bench).split},
 	{"speculation", (*bench).speculation},

@@ -11,9 +11,9 @@ import (
 // classFlags set the classes' objectives.
 type classFlags struct {
 	DefaultClass policy.Class   `help:"Class of a request that names none, under a key that names none." enum:"realtime,interactive,batch" default:"interactive"`
-	Realtime     objectiveFlags `embed:"" prefix:"realtime-" group:"The realtime class" set:"ttft=200ms" set:"itl=50ms"`
-	Interactive  objectiveFlags `embed:"" prefix:"interactive-" group:"The interactive class" set:"ttft=1s" set:"itl=100ms"`
-	Batch        objectiveFlags `embed:"" prefix:"batch-" group:"The batch class" set:"ttft=10m" set:"itl=0s"`
+	Realtime     objectiveFlags `kong:"embed,prefix='realtime-',group='The realtime class',set='ttft=200ms',set='itl=50ms'"`
+	Interactive  objectiveFlags `kong:"embed,prefix='interactive-',group='The interactive class',set='ttft=1s',set='itl=100ms'"`
+	Batch        objectiveFlags `kong:"embed,prefix='batch-',group='The batch class',set='ttft=10m',set='itl=0s'"`
 }
 
 type objectiveFlags struct {

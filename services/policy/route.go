@@ -25,7 +25,7 @@ const (
 type Router string
 
 const (
-	// ByCost, which the empty Router also means, takes the least predicted time.
+	// ByCost takes the least predicted time. So does the empty Router.
 	ByCost Router = "cost"
 	// RoundRobin is a baseline. It takes workers in turn, each with only its own cache, and Auto always splits.
 	RoundRobin Router = "round-robin"
