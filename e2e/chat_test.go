@@ -17,7 +17,7 @@ import (
 // upForClients serves the default model with a key, and tells clients so through their environment.
 func upForClients(t *testing.T, args ...string) {
 	t.Setenv("BATON_API_KEY", "sesame")
-	b, s := up(t, append(args, "--model", fixtures.DefaultModel(t, "q8_0"), "--prefill-context=1024", "--decode-context=1024")...)
+	b, s := up(t, append(args, "--model", fixtures.DefaultModel(t, "q8_0"), "--prefill-context=1024", "--decode-context=1024", "--split=always")...)
 	t.Setenv("BATON_GRPC", b.await(`gRPC at (\S+)\n`))
 	t.Setenv("BATON_HTTP", strings.TrimPrefix(s.url, "http://"))
 }

@@ -13,7 +13,7 @@ import (
 )
 
 func TestWorkersKeepToCoresOfTheirOwnOrSayOtherwise(t *testing.T) {
-	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--prefill-gpus=none", "--decode-gpus=none")
+	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--prefill-gpus=none", "--decode-gpus=none", "--split=always")
 	s.wantRoute("split")
 	var used [2]unix.CPUSet
 	for i, w := range s.workers() {

@@ -64,7 +64,7 @@ func TestTwoInstallsAtOnceGiveOneReleaseThatServes(t *testing.T) {
 		t.Errorf("they printed %q and %q", &first.stdout, &second.stdout)
 	}
 	fixtures.WantText(t, start(t, "engine", "info").wantExit(0), dir, "0.12.")
-	_, s := up(t, "--model", fixtures.Tiny{}.Write(t))
+	_, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always")
 	if s.wantRoute("split"); downloads.Load() != 1 {
 		t.Errorf("there were %d downloads", downloads.Load())
 	}

@@ -12,7 +12,7 @@ import (
 func TestGPUsAreDealtOutAndServe(t *testing.T) {
 	model := fixtures.Tiny{}.Write(t)
 	for _, args := range [][]string{nil, {"--prefill-gpus=1", "--decode-gpus=0"}} {
-		b, s := up(t, append(args, "--model", model, "--prefill-batch=64", "--decode-slots=2")...)
+		b, s := up(t, append(args, "--model", model, "--prefill-batch=64", "--decode-slots=2", "--split=always")...)
 		s.wantRoute("split")
 		all := s.workers()
 		decode, prefill := all[0].Placement, all[1].Placement

@@ -11,7 +11,7 @@ import (
 
 func TestSimNeedsNoEngineAndSaysThatItIsSimulated(t *testing.T) {
 	flags := []string{"--engine=sim", "--sim-token-bytes=64", "--cache-dir=" + t.TempDir(), "--kv-disk=8MiB", "--decode-kv-type=q8_0", "--draft-model=h100-1b"}
-	for _, want := range []string{", simulated]", " cached, simulated]"} {
+	for _, want := range []string{" sim, simulated", " cached, simulated"} {
 		b, _ := up(t, flags...)
 		address := "--grpc=" + regexp.MustCompile(`gRPC at (\S+)`).FindStringSubmatch(b.all.String())[1]
 		fixtures.WantText(t, start(t, "chat", address, "--max-tokens=5", passageOf(600)).wantExit(0), want)

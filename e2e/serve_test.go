@@ -57,7 +57,7 @@ func TestNoWorkerOutlivesUp(t *testing.T) {
 }
 
 func TestUpServesOnWithoutPrefillButNotWithoutDecode(t *testing.T) {
-	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always")
+	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--kv-type=f16", "--prefix-cache=off")
 	all, want := s.workers(), s.wantRoute("split")
 	all[1].signal(t, syscall.SIGKILL)
 	if got := s.wantRoute("local"); got.Choices[0] != want.Choices[0] || len(got.Baton.Fallbacks) == 0 {
@@ -75,7 +75,7 @@ func TestPartsStartInAnyOrder(t *testing.T) {
 			nats, s := unusedAddress(t), server{t: t}
 			for part := range strings.FieldsSeq(order) {
 				if part == "gateway" {
-					s.url = "http://" + start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort).await(`http=(\S+) `)
+					s.url = "http://" + start(t, "gateway", "--nats-listen", nats, "--split=always", "--http", freePort, "--grpc", freePort).await(`http=(\S+) `)
 				} else {
 					start(t, "worker", "--role", part, "--model", model, "--nats", "nats://"+nats, "--threads=1").await(`(warm and serving)`)
 				}
@@ -124,6 +124,6 @@ func TestUpSaysWhyItCannotStart(t *testing.T) {
 func TestModelPullPrintsOnlyThePath(t *testing.T) {
 	b := start(t, "model", "pull", fixtures.Checkpoint{Qwen2: true}.Files().Write(t, t.TempDir()), "--cache-dir", t.TempDir())
 	fixtures.WantText(t, b.wantExit(0), "Converting")
-	_, s := up(t, "--model", strings.TrimSuffix(b.stdout.String(), "\n"))
+	_, s := up(t, "--model", strings.TrimSuffix(b.stdout.String(), "\n"), "--split=always")
 	s.wantRoute("split")
 }

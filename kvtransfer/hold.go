@@ -55,8 +55,11 @@ func (h *Hold) Get(key Key) (data []byte, ok bool) {
 	return e.data, true
 }
 
-// Put caches a block.
+// Put caches a block, unless it would evict all others and still not fit.
 func (h *Hold) Put(extent Extent, data []byte) {
+	if int64(len(data)) > h.store.capacity {
+		return
+	}
 	b := Block{Extent: extent, Data: data, checksum: checksum(data)}
 	h.store.update(func() { h.take(h.store.insert(b)) })
 }

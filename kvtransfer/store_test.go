@@ -59,6 +59,17 @@ func TestTheLeastRecentPromptLosesItsDeepestBlocks(t *testing.T) {
 	})
 }
 
+func TestABlockLargerThanTheStoreEvictsNothing(t *testing.T) {
+	hold := storeOf(1).NewHold(nil)
+	defer hold.Close()
+	small, large := Extent{Key: Key{1}, End: 1}, Extent{Key: Key{2}, End: 2}
+	hold.Put(small, make([]byte, smallBlock))
+	hold.Put(large, make([]byte, smallBlock+1))
+	if _, ok := hold.Get(small.Key); !ok {
+		t.Error("the small block is gone")
+	}
+}
+
 func TestSpareCopiesGoFirstUnlessInUseOrKeptByAnyone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, spare := storeOf(12), &batonv1.CachePlan{Spare: true}

@@ -151,17 +151,14 @@ func TestAPrefixIsPulledFromPeers(t *testing.T) {
 
 func TestAPeerThatFailsCostsOnlyTime(t *testing.T) {
 	c, closed := newCaching(t, gateway.Config{Split: policy.Never}), listen(t)
-	check(t, closed.Close())
-	// It caches a prompt for a gateway that splits, and nobody can reach it.
+	// It caches a prompt for a gateway that splits, at an address where nobody answers.
 	splitting := newCaching(t, gateway.Config{Split: policy.Always, NATS: c.nats, Workers: 2})
 	peer := c.addSim(workers.Config{Role: bus.Prefill, Advertise: closed.Addr().String()}, sim.Config{})
 	first := c.addSim(workers.Config{Role: bus.Decode, ID: "first"}, sim.Config{})
 	fixtures.Receive(t, "the gateway to be ready", splitting.gateway.Ready())
-	held := first.holdAt(0)
 	seeding := splitting.begin(greedy(seeded(4000), 1))
-	held.await(t)
 	c.awaitLoad(peer, "has the prompt", func(load *batonv1.Load) bool { return load.GetCachedBytes() > 62*simBlock })
-	held.open()
+	check(t, closed.Close())
 	want := seeding.result()
 	first.stop()
 	c.awaitReported(peer, c.addSim(workers.Config{Role: bus.Decode}, sim.Config{}))

@@ -9,6 +9,10 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
@@ -114,6 +118,57 @@ func TestBatchWorkIsPreemptedIntoTheStore(t *testing.T) {
 	}
 }
 
+func TestAPreemptedHandOffIsWithdrawnAndAskedForAgain(t *testing.T) {
+	want := coldAnswers(t).generate(greedy(seeded(5000), 3))
+	c := newCaching(t, gateway.Config{Split: policy.Always})
+	prefill := c.addSim(workers.Config{Role: bus.Prefill}, sim.Config{Batch: 256})
+	decode := c.addSim(workers.Config{Role: bus.Decode}, sim.Config{Slots: 1})
+	held := prefill.holdAt(1024)
+	batch := c.begin(inClass("batch", greedy(seeded(5000), 3)))
+	job := held.await(t)
+	c.generate(greedy(seeded(1), 1))
+	fixtures.Receive(t, "the first job to be withdrawn", job.Done())
+	held.open()
+	wantSameAnswer(t, batch.result(), want)
+	if r := batch.reply.GetRecord(); r.GetRoute() != "split" || r.GetPreemptions() != 1 || decode.counts().computed != 4 || batch.reply.GetUsage().GetCachedTokens() != 0 {
+		t.Errorf("decode did %+v, the usage is %v, and the record %v", decode.counts(), batch.reply.GetUsage(), r)
+	}
+	c.awaitIdle(prefill, decode)
+}
+
+// The test plays the gateway, so that the preemption comes before the lease does.
+func TestALeaseThatCameTooLateIsReleased(t *testing.T) {
+	c := newCluster(t, "", gateway.Config{})
+	w := c.account(c.addSim(workers.Config{Role: bus.Decode}, sim.Config{Slots: 1}))
+	conn := fixtures.Must(grpc.NewClient(w.GetAddress(), grpc.WithTransportCredentials(insecure.NewCredentials())))
+	defer func() { _ = conn.Close() }()
+	stream := fixtures.Must(batonv1.NewDecodeServiceClient(conn).Decode(t.Context()))
+	_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: &batonv1.DecodeStart{
+		Incarnation: w.GetIncarnation(), Prompt: seeded(100), AwaitKv: true, Parameters: greedy(nil, 1).GetParameters(),
+		Urgency: &batonv1.Urgency{Class: batonv1.Class_CLASS_BATCH, TtftLeft: durationpb.New(time.Hour)},
+	}}})
+	// After four tries it computes the prompt itself.
+	for range 4 {
+		reserved := fixtures.Must(stream.Recv())
+		c.generate(greedy(seeded(1), 1))
+		_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: &batonv1.KVSource{}}})
+		if next := fixtures.Must(stream.Recv()); reserved.GetReserved() == nil || next.GetReleased() == nil {
+			t.Fatalf("the worker sent %v and %v", reserved, next)
+		}
+	}
+	fixtures.WantText(t, fixtures.Must(stream.Recv()).GetToken().GetReport().GetFallback(), "during 4 hand-offs")
+}
+
+func TestOverdueBatchWorkLeavesSeatsToOtherClasses(t *testing.T) {
+	c := newCluster(t, "", gateway.Config{Objectives: policy.Objectives{policy.Batch: {TTFT: time.Nanosecond}}})
+	w := c.addSim(workers.Config{Role: bus.Decode}, sim.Config{Slots: 2})
+	for i := range 6 {
+		defer c.begin(inClass("batch", greedy(fixtures.Prompt(i, 20), 100_000))).leave()
+	}
+	c.awaitLoad(w, "has the backlog", holding(6))
+	c.generate(greedy(seeded(10), 100))
+}
+
 func TestAFullLineRefusesTheLowestClassFirst(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
 	w := c.addSim(workers.Config{Role: bus.Decode}, sim.Config{Slots: 1, Speed: 1000})
@@ -203,7 +258,7 @@ func TestPrefillSpillsOntoAnIdleDecodeWorkerAndTheAdviceRises(t *testing.T) {
 		t.Errorf("the record is %v", r)
 	}
 	for i := range 20 {
-		defer other.begin(greedy(fixtures.Prompt(100+i, 30_000), 1)).leave()
+		defer other.begin(greedy(fixtures.Prompt(100+i, 70_000), 1)).leave()
 	}
 	fixtures.Eventually(t, "more prefill workers are advised", func() bool {
 		return fixtures.Must(c.GetStatus(t.Context(), &batonv1.GetStatusRequest{})).GetReplicas()[0].GetDesired() > 1

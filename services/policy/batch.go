@@ -15,13 +15,31 @@ func Reservation(prompt, generated, maxTokens int) int {
 	return prompt + output - 1
 }
 
-// Fit returns how many sequences run, given the space that each wants, in the order of Ahead.
+// Want is the KV space that a sequence needs, and whether it is running.
+type Want struct {
+	Tokens int
+	Seated bool
+}
+
+// Seats says which sequences run, given in the order of Ahead.
 //
-// The first so many are admitted if they were waiting, and the others are preempted
-// if they were running. The first always makes progress, so none starves.
-func Fit(slots, space int, wants []int) int {
+// Nobody is admitted past the first that does not fit, so none starves. Those
+// behind it that are running stay where they fit, since their going would not help it.
+func Seats(slots, space int, wants []Want) []bool {
+	seated, blocked := make([]bool, len(wants)), false
 	for i, want := range wants {
-		if space -= want; i == slots || space < 0 {
+		fits := slots > 0 && want.Tokens <= space
+		if blocked = blocked || !fits; fits && (want.Seated || !blocked) {
+			seated[i], slots, space = true, slots-1, space-want.Tokens
+		}
+	}
+	return seated
+}
+
+// fit returns how many of the first wants have room together.
+func fit(space int, wants []int) int {
+	for i, want := range wants {
+		if space -= want; space < 0 {
 			return i
 		}
 	}
@@ -42,5 +60,5 @@ func Chunk(limit int, remaining []int) []int {
 		return []int{limit}
 	}
 	// Only prompts that end here join in: part of one would delay the others and finish no sooner.
-	return remaining[:Fit(len(remaining), limit, remaining)]
+	return remaining[:fit(limit, remaining)]
 }

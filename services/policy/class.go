@@ -78,16 +78,37 @@ func Due(ttftLeft, work float64) float64 { return ttftLeft + stretch*work }
 
 // Place is a request's standing in a worker's line.
 type Place struct {
-	Due   time.Time
-	Batch bool
+	Due time.Time
+	// Batch work yields to all other work, unless it has been promoted.
+	Batch, Promoted bool
 	// Settled is set while it has a seat that others of its class may not take.
 	Settled bool
 }
 
-// Ahead orders requests for Fit. Batch work yields to all other work until its deadline.
-func Ahead(now time.Time, a, b Place) int {
+// Promote makes the most overdue batch request queue as an interactive one that has just come. Only one
+// is promoted at a time: batch work never starves, and a backlog of it never buries the other classes.
+func Promote(now time.Time, line []*Place) {
+	oldest := now
+	for _, p := range line {
+		if p.Promoted {
+			return
+		}
+		if p.Batch && p.Due.Before(oldest) {
+			oldest = p.Due
+		}
+	}
+	// The answers to one prompt share a deadline.
+	for _, p := range line {
+		if p.Batch && p.Due.Equal(oldest) {
+			p.Due, p.Promoted = now.Add(Objectives{}.Of(Interactive).TTFT), true
+		}
+	}
+}
+
+// Ahead orders requests for Seats.
+func Ahead(a, b Place) int {
 	tier := func(p Place) (tier int) {
-		if p.Batch && now.Before(p.Due) {
+		if p.Batch && !p.Promoted {
 			tier += 2
 		}
 		if !p.Settled {

@@ -58,9 +58,9 @@ func TestTheLowestClassIsShedFirst(t *testing.T) {
 func TestSeatsGoToRunningStreamsThenDeadlinesThenBatchWork(t *testing.T) {
 	at := func(seconds int64) time.Time { return time.Unix(seconds, 0) }
 	want := []Place{
-		{Due: at(50), Settled: true}, {Due: at(5), Batch: true}, {Due: at(20)}, {Due: at(700), Batch: true, Settled: true}, {Due: at(600), Batch: true},
+		{Due: at(50), Settled: true}, {Due: at(5), Batch: true, Promoted: true}, {Due: at(20)}, {Due: at(700), Batch: true, Settled: true}, {Due: at(600), Batch: true},
 	}
-	if got := slices.SortedFunc(slices.Values(want), func(a, b Place) int { return Ahead(at(10), a, b) }); !slices.Equal(got, want) {
+	if got := slices.SortedFunc(slices.Values(want), Ahead); !slices.Equal(got, want) {
 		t.Errorf("the order is %v", got)
 	}
 }

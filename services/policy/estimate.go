@@ -15,6 +15,8 @@ const (
 	// A prefill also delays requests that have yet to come: their prompts, and on a decode worker their streams.
 	futurePrompts = 0.5
 	futureStreams = 0.25
+	// Computing what another worker is already computing takes that time from a burst's later requests too.
+	repeatWeight = 4
 )
 
 const (
@@ -160,6 +162,21 @@ type route struct {
 
 func (r Request) costOf(ttft float64) float64 {
 	return r.weight() * (ttft + lateWeight*max(0, ttft-r.TTFTLeft))
+}
+
+// chargeRepeats adds to the cost of the routes that compute a prefix which another route's worker has promised.
+func chargeRepeats(routes []*route) {
+	promised := 0
+	for _, x := range routes {
+		if x.computer.follows() {
+			promised = max(promised, x.computer.from)
+		}
+	}
+	for _, x := range routes {
+		if p := x.computer; p.from < promised {
+			x.cost += repeatWeight * (p.work - p.time(promised))
+		}
+	}
 }
 
 // interleaved returns the time of a local prefill between steps, how many chunks it has, and the weighted time by which their gaps are late.

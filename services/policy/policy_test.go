@@ -28,13 +28,21 @@ func TestReservationCoversTheNextStepAndNoMoreThanTheAnswer(t *testing.T) {
 	})
 }
 
-func TestFitSeatsTheLongestPrefixThatFits(t *testing.T) {
+func TestSeatsGoInOrderAndPreemptOnlyForRoom(t *testing.T) {
 	fixtures.Property(t, func(t *rapid.T) {
 		slots, space := rapid.IntRange(1, 8).Draw(t, "slots"), rapid.IntRange(1, 300).Draw(t, "space")
-		wants := rapid.SliceOfN(rapid.IntRange(1, 100), 0, 12).Draw(t, "wants")
-		fits := func(count int) bool { return count <= min(slots, len(wants)) && sum(wants[:count]) <= space }
-		if count := Fit(slots, space, wants); !fits(count) || fits(count+1) {
-			t.Fatalf("seated %d", count)
+		wants := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) Want {
+			return Want{rapid.IntRange(1, 100).Draw(t, "tokens"), rapid.Bool().Draw(t, "seated")}
+		}), 0, 12).Draw(t, "wants")
+		seats := Seats(slots, space, wants)
+		for i, want := range wants {
+			room, passes := slots > 0 && want.Tokens <= space, slices.Contains(seats[:i], false)
+			if seats[i] && (!room || passes && !want.Seated) || !seats[i] && room && (want.Seated || !passes) {
+				t.Fatalf("number %d of %v is wrong", i, seats)
+			}
+			if seats[i] {
+				slots, space = slots-1, space-want.Tokens
+			}
 		}
 	})
 }

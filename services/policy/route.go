@@ -114,6 +114,8 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 		}
 	}
 
+	chargeRepeats(slices.Concat(locals, splits))
+
 	var plan Plan
 	switch {
 	case len(splits) == 0:
@@ -160,12 +162,8 @@ const (
 	maxRivals  = 4
 )
 
-// cheapest keeps to a worker that is already computing the prefix. It allows for other gateways
-// that see the same reports: each may just have sent a request like this one to any worker.
+// cheapest allows for other gateways that see the same reports: each may just have sent a request like this one to any worker.
 func cheapest(routes []*route, view View, r Request) *route {
-	if following := slices.DeleteFunc(slices.Clone(routes), func(x *route) bool { return !x.computer.follows() }); len(following) > 0 {
-		routes = following
-	}
 	best := slices.MinFunc(routes, func(a, b *route) int { return cmp.Compare(a.cost, b.cost) })
 	tie, rivals := tiePart*best.cost, float64(min(view.Rivals, maxRivals))
 	if r.Sticky {
@@ -187,11 +185,7 @@ func weigh(local, split *route, r Request) Plan {
 	if split.cost <= local.cost {
 		chosen, name = split, "split"
 	}
-	// Unless a cache has the prefix, computing it a second time is never the better use of a worker.
-	if local.computer.follows() != split.computer.follows() && chosen.computer.cached < max(local.computer.from, split.computer.from) {
-		if chosen, name = local, "local"; split.computer.follows() {
-			chosen, name = split, "split"
-		}
+	if chosen.computer.follows() && local.computer.follows() != split.computer.follows() {
 		return chosen.plan(r, fmt.Sprintf("%s: %s is already computing this prefix", name, chosen.computer.GetId()))
 	}
 	reason := fmt.Sprintf("%s: %.1f ms to the first token through %s, or %.1f ms on %s alone",

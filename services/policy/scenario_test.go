@@ -200,14 +200,19 @@ func prefillAll(lines []fields, args fields) string {
 	var jobs []*job
 	for _, f := range lines {
 		j := &job{name: f[""], at: f.seconds("at"), tokens: f.int("tokens", 0)}
-		j.Place = Place{Batch: f.class() == Batch, Due: clock(j.at + Due(Objectives{}.Of(f.class()).TTFT.Seconds(), PrefillTime(costs, 0, j.tokens, batch)))}
+		j.Place = Place{Batch: f.class() == Batch, Due: clock(j.at - f.seconds("waited") + Due(Objectives{}.Of(f.class()).TTFT.Seconds(), PrefillTime(costs, 0, j.tokens, batch)))}
 		jobs = append(jobs, j)
 	}
 	var out strings.Builder
 	for now := 0.0; len(jobs) > 0; {
 		now = max(now, jobs[0].at)
 		here := slices.DeleteFunc(slices.Clone(jobs), func(j *job) bool { return j.at > now })
-		slices.SortStableFunc(here, func(a, b *job) int { return Ahead(clock(now), a.Place, b.Place) })
+		var places []*Place
+		for _, j := range here {
+			places = append(places, &j.Place)
+		}
+		Promote(clock(now), places)
+		slices.SortStableFunc(here, func(a, b *job) int { return Ahead(a.Place, b.Place) })
 		var remaining []int
 		for _, j := range here {
 			remaining = append(remaining, j.tokens-j.done)

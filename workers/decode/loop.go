@@ -5,7 +5,6 @@ package decode
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -68,14 +67,13 @@ func (w *Worker) Run() {
 		for _, s := range turn.Preempted {
 			s.preemptions++
 			s.unsent = true
-			if s.awaiting {
-				s.awaiting, s.Tally.Abandoned = false, errors.New("other requests needed its KV space during the hand-off")
+			if s.handOff != nil {
+				s.endHandOff(true)
 			}
 		}
 		for _, s := range turn.Admitted {
 			if s.begun.Store(true); s.awaiting {
-				w.line.HandOff(s, s.leases)
-				s.reserved.Raise()
+				s.beginHandOff()
 			}
 		}
 		imported := w.importBlocks(turn.Seated)
@@ -90,7 +88,9 @@ func (w *Worker) Run() {
 func (w *Worker) importBlocks(seated []*sequence) bool {
 	did, copied := w.line.Feed(seated), false
 	for _, s := range seated {
-		s.awaiting = s.awaiting && s.Fed()
+		if s.handOff != nil && !s.Fed() {
+			s.endHandOff(false)
+		}
 		// One copy in a turn, since it is a whole prompt.
 		if s.copy != nil && s.copy.state != nil && !s.Gone() && !copied {
 			w.importCopy(s)

@@ -29,6 +29,8 @@ type sequence struct {
 	sampler *sampling.Sampler
 	// awaiting is set while KV is expected from a prefill worker.
 	awaiting    bool
+	handOff     *handOff
+	tries       int
 	copy        *promptCopy
 	promptSaved bool
 	ended       bool
@@ -43,9 +45,8 @@ type request struct {
 	answers []*sequence
 	begun   atomic.Bool
 	shed    context.CancelCauseFunc
-	// reserved is raised once a prefill job may go out, and its lease comes on leases.
-	reserved line.Signal
-	leases   chan *batonv1.Lease
+	// handOffs says when a prefill job may go out.
+	handOffs chan *handOff
 	out      outbox
 	account
 }

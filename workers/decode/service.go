@@ -52,7 +52,7 @@ func (w *Worker) Decode(stream decodeStream) error {
 		w.requests[class].Add(1)
 	}
 	if awaiting {
-		err = r.awaitLease(ctx, stream)
+		err = r.askForLeases(ctx, stream)
 	}
 	if err == nil {
 		if len(r.answers) > 1 {
@@ -76,9 +76,9 @@ func (w *Worker) newRequest(ctx context.Context, start *batonv1.DecodeStart, rul
 		worker: w, prompt: len(prompt),
 		// The last token needs no place in the context, so a prompt that fills it still gets one.
 		maxTokens: int(w.info.Capacity.GetContextTokens()) - len(prompt) + 1,
-		reserved:  line.NewSignal(), leases: make(chan *batonv1.Lease, 1),
-		out:     outbox{posted: line.NewSignal()},
-		account: account{unsent: true, spare: plan.GetSpare()},
+		handOffs:  make(chan *handOff, maxHandOffs),
+		out:       outbox{posted: line.NewSignal()},
+		account:   account{unsent: true, spare: plan.GetSpare()},
 	}
 	if asked := int(parameters.GetMaxTokens()); asked > 0 {
 		r.maxTokens = min(r.maxTokens, asked)
@@ -110,23 +110,6 @@ func receiveStops(stream decodeStream, answers []*sequence) {
 			answers[stop.Stop].leave()
 		}
 	}
-}
-
-// awaitLease returns an error only if the request has ended. A failed pull is left to the loop.
-func (r *request) awaitLease(ctx context.Context, stream decodeStream) error {
-	select {
-	case <-r.reserved:
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	if err := stream.Send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Reserved{Reserved: &batonv1.Reserved{}}}); err != nil {
-		return err
-	}
-	request, err := stream.Recv()
-	if err == nil {
-		r.leases <- request.GetSource().GetLease()
-	}
-	return err
 }
 
 // relay returns once every answer has finished. If the gateway has stopped some, it closes the stream.

@@ -149,25 +149,31 @@ func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error 
 	}
 	// If a Send fails, the next Recv says why.
 	_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: start}})
-	endPrefill := func() {}
-	defer func() { endPrefill() }()
+	withdraw, reserved := func() {}, false
+	endPrefill := func() {
+		withdraw()
+		withdraw = func() {}
+	}
+	defer endPrefill()
 	for {
 		response, err := stream.Recv()
-		if err != nil {
+		switch {
+		case err != nil:
 			return failed(err)
-		}
-		if response.GetReserved() != nil && start.GetAwaitKv() {
+		case response.GetReserved() != nil && start.GetAwaitKv():
 			source := new(batonv1.KVSource)
-			source.Lease, endPrefill = g.dispatch(ctx, booking)
+			source.Lease, withdraw = g.dispatch(ctx, booking, reserved)
+			reserved = true
 			_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: source}})
-		} else if token := response.GetToken(); token != nil {
-			finished, err := g.deliver(token, stream)
+		case response.GetReleased() != nil:
+			endPrefill()
+		case response.GetToken() != nil:
+			finished, err := g.deliver(response.GetToken(), stream)
 			if finished || err != nil {
 				return err
 			}
 			booking.Started()
 			endPrefill()
-			endPrefill = func() {}
 		}
 	}
 }

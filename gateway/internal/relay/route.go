@@ -87,10 +87,16 @@ func (g *generation) bookAnother(decoder *batonv1.Worker, tried []string) (fleet
 
 // dispatch offers the prompt to the booked prefill worker, and then to others. Without a taker the
 // lease is nil, and the reasons are in the record. end withdraws whatever is left of the job.
-func (g *generation) dispatch(ctx context.Context, booking fleet.Booking) (lease *batonv1.Lease, end func()) {
-	decoder := booking.Decode.Worker
+// A stale booking has been used, and the prefill worker is chosen anew.
+func (g *generation) dispatch(ctx context.Context, booking fleet.Booking, stale bool) (lease *batonv1.Lease, end func()) {
+	decoder, err := booking.Decode.Worker, ctx.Err()
+	if stale && err == nil {
+		if booking, err = g.bookAnother(decoder, nil); err != nil {
+			g.timeline.fallbacks = append(g.timeline.fallbacks, err.Error())
+		}
+	}
 	var tried []string
-	for err := ctx.Err(); err == nil && len(tried) < attempts; {
+	for err == nil && len(tried) < attempts {
 		prefiller, started := booking.Prefill, booking.Started
 		g.jobs++
 		id := &batonv1.JobID{RequestId: g.id, Attempt: g.jobs, Incarnation: prefiller.GetIncarnation()}

@@ -727,6 +727,7 @@ type DecodeResponse struct {
 	//
 	//	*DecodeResponse_Reserved
 	//	*DecodeResponse_Token
+	//	*DecodeResponse_Released
 	Kind          isDecodeResponse_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -787,6 +788,15 @@ func (x *DecodeResponse) GetToken() *Token {
 	return nil
 }
 
+func (x *DecodeResponse) GetReleased() *Released {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeResponse_Released); ok {
+			return x.Released
+		}
+	}
+	return nil
+}
+
 type isDecodeResponse_Kind interface {
 	isDecodeResponse_Kind()
 }
@@ -799,11 +809,17 @@ type DecodeResponse_Token struct {
 	Token *Token `protobuf:"bytes,2,opt,name=token,proto3,oneof"`
 }
 
+type DecodeResponse_Released struct {
+	Released *Released `protobuf:"bytes,3,opt,name=released,proto3,oneof"`
+}
+
 func (*DecodeResponse_Reserved) isDecodeResponse_Kind() {}
 
 func (*DecodeResponse_Token) isDecodeResponse_Kind() {}
 
-// Reserved says that the sequence has a slot and KV space.
+func (*DecodeResponse_Released) isDecodeResponse_Kind() {}
+
+// Reserved says that the sequence has a slot and KV space. Each is answered with a KVSource.
 type Reserved struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -840,6 +856,44 @@ func (*Reserved) Descriptor() ([]byte, []int) {
 	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
+// Released says that the worker will take no more from the last lease. If that is
+// because the sequence was preempted, another Reserved may follow.
+type Released struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Released) Reset() {
+	*x = Released{}
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Released) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Released) ProtoMessage() {}
+
+func (x *Released) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Released.ProtoReflect.Descriptor instead.
+func (*Released) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
+}
+
 type Token struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    int32                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -858,7 +912,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -870,7 +924,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -883,7 +937,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Token) GetId() int32 {
@@ -951,7 +1005,7 @@ type DecodeReport struct {
 
 func (x *DecodeReport) Reset() {
 	*x = DecodeReport{}
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -963,7 +1017,7 @@ func (x *DecodeReport) String() string {
 func (*DecodeReport) ProtoMessage() {}
 
 func (x *DecodeReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -976,7 +1030,7 @@ func (x *DecodeReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeReport.ProtoReflect.Descriptor instead.
 func (*DecodeReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DecodeReport) GetKvBytes() int64 {
@@ -1114,13 +1168,16 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x03itl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03itl\x12\x16\n" +
 	"\x06ticket\x18\x04 \x01(\x06R\x06ticket\"1\n" +
 	"\bKVSource\x12%\n" +
-	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"s\n" +
+	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"\xa5\x01\n" +
 	"\x0eDecodeResponse\x120\n" +
 	"\breserved\x18\x01 \x01(\v2\x12.baton.v1.ReservedH\x00R\breserved\x12'\n" +
-	"\x05token\x18\x02 \x01(\v2\x0f.baton.v1.TokenH\x00R\x05tokenB\x06\n" +
+	"\x05token\x18\x02 \x01(\v2\x0f.baton.v1.TokenH\x00R\x05token\x120\n" +
+	"\breleased\x18\x03 \x01(\v2\x12.baton.v1.ReleasedH\x00R\breleasedB\x06\n" +
 	"\x04kind\"\n" +
 	"\n" +
-	"\bReserved\"\xe2\x01\n" +
+	"\bReserved\"\n" +
+	"\n" +
+	"\bReleased\"\xe2\x01\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x05R\x02id\x12\x14\n" +
 	"\x05piece\x18\x02 \x01(\fR\x05piece\x12;\n" +
@@ -1167,7 +1224,7 @@ func file_baton_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_baton_v1_worker_proto_goTypes = []any{
 	(Class)(0),                  // 0: baton.v1.Class
 	(*TokenizedPrompt)(nil),     // 1: baton.v1.TokenizedPrompt
@@ -1181,54 +1238,56 @@ var file_baton_v1_worker_proto_goTypes = []any{
 	(*KVSource)(nil),            // 9: baton.v1.KVSource
 	(*DecodeResponse)(nil),      // 10: baton.v1.DecodeResponse
 	(*Reserved)(nil),            // 11: baton.v1.Reserved
-	(*Token)(nil),               // 12: baton.v1.Token
-	(*DecodeReport)(nil),        // 13: baton.v1.DecodeReport
-	(*CacheControl)(nil),        // 14: baton.v1.CacheControl
-	(*Tool)(nil),                // 15: baton.v1.Tool
-	(*Parameters)(nil),          // 16: baton.v1.Parameters
-	(*CachePlan)(nil),           // 17: baton.v1.CachePlan
-	(*durationpb.Duration)(nil), // 18: google.protobuf.Duration
-	(*Lease)(nil),               // 19: baton.v1.Lease
-	(FinishReason)(0),           // 20: baton.v1.FinishReason
-	(*TokenLogprob)(nil),        // 21: baton.v1.TokenLogprob
-	(*CacheHits)(nil),           // 22: baton.v1.CacheHits
-	(*TokenizeRequest)(nil),     // 23: baton.v1.TokenizeRequest
+	(*Released)(nil),            // 12: baton.v1.Released
+	(*Token)(nil),               // 13: baton.v1.Token
+	(*DecodeReport)(nil),        // 14: baton.v1.DecodeReport
+	(*CacheControl)(nil),        // 15: baton.v1.CacheControl
+	(*Tool)(nil),                // 16: baton.v1.Tool
+	(*Parameters)(nil),          // 17: baton.v1.Parameters
+	(*CachePlan)(nil),           // 18: baton.v1.CachePlan
+	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
+	(*Lease)(nil),               // 20: baton.v1.Lease
+	(FinishReason)(0),           // 21: baton.v1.FinishReason
+	(*TokenLogprob)(nil),        // 22: baton.v1.TokenLogprob
+	(*CacheHits)(nil),           // 23: baton.v1.CacheHits
+	(*TokenizeRequest)(nil),     // 24: baton.v1.TokenizeRequest
 }
 var file_baton_v1_worker_proto_depIdxs = []int32{
 	3,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
 	2,  // 1: baton.v1.TokenizedPrompt.marks:type_name -> baton.v1.CacheMark
-	14, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
+	15, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
 	4,  // 3: baton.v1.AnswerForm.reasoning:type_name -> baton.v1.ReasoningForm
 	5,  // 4: baton.v1.AnswerForm.calls:type_name -> baton.v1.CallForm
-	15, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
+	16, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
 	7,  // 6: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
 	9,  // 7: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
-	16, // 8: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
+	17, // 8: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
 	3,  // 9: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
-	17, // 10: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
+	18, // 10: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
 	8,  // 11: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
 	0,  // 12: baton.v1.Urgency.class:type_name -> baton.v1.Class
-	18, // 13: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
-	18, // 14: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
-	19, // 15: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
+	19, // 13: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
+	19, // 14: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
+	20, // 15: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
 	11, // 16: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
-	12, // 17: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
-	20, // 18: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
-	13, // 19: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
-	21, // 20: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
-	18, // 21: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
-	18, // 22: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
-	18, // 23: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
-	22, // 24: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
-	23, // 25: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	6,  // 26: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	1,  // 27: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
-	10, // 28: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	27, // [27:29] is the sub-list for method output_type
-	25, // [25:27] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	13, // 17: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
+	12, // 18: baton.v1.DecodeResponse.released:type_name -> baton.v1.Released
+	21, // 19: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
+	14, // 20: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
+	22, // 21: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
+	19, // 22: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
+	19, // 23: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
+	19, // 24: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
+	23, // 25: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
+	24, // 26: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	6,  // 27: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	1,  // 28: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	10, // 29: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	28, // [28:30] is the sub-list for method output_type
+	26, // [26:28] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_worker_proto_init() }
@@ -1246,6 +1305,7 @@ func file_baton_v1_worker_proto_init() {
 	file_baton_v1_worker_proto_msgTypes[9].OneofWrappers = []any{
 		(*DecodeResponse_Reserved)(nil),
 		(*DecodeResponse_Token)(nil),
+		(*DecodeResponse_Released)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1253,7 +1313,7 @@ func file_baton_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_worker_proto_rawDesc), len(file_baton_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

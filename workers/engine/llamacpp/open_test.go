@@ -70,7 +70,6 @@ func TestFingerprintNamesWhatDiffers(t *testing.T) {
 		"in weights":   {Model: fixtures.Tiny{Seed: 1}.Write(t)},
 		"in tokenizer": {Model: fixtures.Tiny{Splitter: "qwen2"}.Write(t)},
 		"in rope":      {Model: fixtures.Tiny{RoPEBase: 5e5}.Write(t)},
-		"in kv_type":   {Model: fixtures.Tiny{}.Write(t), KVType: "q8_0"},
 	} {
 		fixtures.WantError(t, kvtransfer.Compatible(usual, open(t, c).Info().Fingerprint), field)
 	}
@@ -79,8 +78,12 @@ func TestFingerprintNamesWhatDiffers(t *testing.T) {
 
 	quantized := Config{Model: fixtures.Tiny{}.Write(t), KVType: "q8_0"}
 	rotated := open(t, quantized).Info().Fingerprint
+	check(t, kvtransfer.Compatible(usual, rotated))
+	// Such a worker converts nothing.
 	t.Setenv("LLAMA_ATTN_ROT_DISABLE", "1")
-	fixtures.WantError(t, kvtransfer.Compatible(rotated, open(t, quantized).Info().Fingerprint), "in kv_rotation")
+	plain := open(t, quantized).Info().Fingerprint
+	fixtures.WantError(t, kvtransfer.Compatible(rotated, plain), "in kv_rotation")
+	fixtures.WantError(t, kvtransfer.Compatible(usual, plain), "in kv_type")
 }
 
 // tool runs one of the programs that come with the library.

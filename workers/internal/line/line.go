@@ -105,7 +105,7 @@ func (l *Line[M]) Join(members ...M) error {
 		l.Changed()
 	}
 	for _, m := range members {
-		m.seat().due, m.seat().shown = due, show(m, false)
+		m.seat().place, m.seat().shown = policy.Place{Due: due, Batch: seat.batch()}, show(m, false)
 		context.AfterFunc(m.Context(), stir)
 	}
 	l.members = append(l.members, members...)
@@ -175,40 +175,45 @@ func (l *Line[M]) arrange() (turn Turn[M]) {
 		gone = append(gone, m)
 		return true
 	})
-	members := slices.Clone(l.members)
+	members, places, now := slices.Clone(l.members), make([]*policy.Place, len(l.members)), time.Now()
+	for i, m := range members {
+		places[i] = &m.seat().place
+	}
+	policy.Promote(now, places)
 	l.mu.Unlock()
 	for _, m := range gone {
 		l.unseat(m)
 		m.seat().Hold.Close()
 	}
 
-	now := time.Now()
 	slices.SortStableFunc(members, func(a, b M) int {
-		return policy.Ahead(now, a.seat().place(a.seat().shown.seated && a.Settled()), b.seat().place(b.seat().shown.seated && b.Settled()))
+		return policy.Ahead(a.seat().standing(a.seat().shown.seated && a.Settled()), b.seat().standing(b.seat().shown.seated && b.Settled()))
 	})
-	wants := make([]int, len(members))
+	wants := make([]policy.Want, len(members))
 	for i, m := range members {
-		wants[i] = m.Wants()
+		wants[i] = policy.Want{Tokens: m.Wants(), Seated: m.seat().shown.seated}
 	}
-	count := policy.Fit(int(l.capacity.GetSlots()), int(l.capacity.GetKvTokens()), wants)
-	for _, m := range members[count:] {
-		if l.unseat(m) {
+	seated := policy.Seats(int(l.capacity.GetSlots()), int(l.capacity.GetKvTokens()), wants)
+	for i, m := range members {
+		if !seated[i] && l.unseat(m) {
 			turn.Preempted = append(turn.Preempted, m)
 		}
 	}
 	l.slack = int(l.capacity.GetKvTokens())
-	for i, m := range members[:count] {
-		l.slack -= wants[i]
+	for i, m := range members {
+		if !seated[i] {
+			continue
+		}
+		l.slack, turn.Seated = l.slack-wants[i].Tokens, append(turn.Seated, m)
 		if s := m.seat(); !s.shown.seated {
-			s.Slot, l.free, s.Tally.Ready = l.free[0], l.free[1:], now
+			s.Slot, l.free, s.Tally.Ready = l.free[0], l.free[1:], time.Now()
 			turn.Admitted = append(turn.Admitted, m)
 		}
 	}
-	if l.publish(members, count) || len(gone) > 0 {
+	if l.publish(members, seated) || len(gone) > 0 {
 		l.Changed()
 	}
-	turn.Seated = members[:count]
-	slices.SortStableFunc(turn.Seated, func(a, b M) int { return policy.Ahead(now, a.seat().place(false), b.seat().place(false)) })
+	slices.SortStableFunc(turn.Seated, func(a, b M) int { return policy.Ahead(a.seat().place, b.seat().place) })
 	return turn
 }
 
@@ -218,6 +223,9 @@ func (l *Line[M]) unseat(m M) (wasSeated bool) {
 		return false
 	}
 	m.Leaving()
+	if s.Fed() && s.feed.handoff {
+		s.Tally.limitHits(s.expected, s.Cached)
+	}
 	s.endFeed()
 	l.Engine.Clear(s.Slot)
 	l.free = append(l.free, s.Slot)

@@ -21,12 +21,12 @@ func show(m Member, seated bool) shown {
 	return now
 }
 
-// publish shows the members, the first so many as seated, and reports whether that is news.
-func (l *Line[M]) publish(members []M, seated int) (changed bool) {
+// publish shows the members, and reports whether that is news.
+func (l *Line[M]) publish(members []M, seated []bool) (changed bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for i, m := range members {
-		was, now := m.seat().shown, show(m, i < seated)
+		was, now := m.seat().shown, show(m, seated[i])
 		m.seat().shown = now
 		// A context that grows is not worth a report of its own.
 		was.from, was.end = now.from, now.end
@@ -72,7 +72,7 @@ func (l *Line[M]) count(s *Seat, load *batonv1.Load, work *batonv1.Work) {
 	switch {
 	case !shown.streaming:
 		work.Pending = append(work.Pending, &batonv1.Pending{
-			Ticket: s.Urgency.GetTicket(), Due: float32(time.Until(s.due).Seconds()), Seconds: float32(l.prefillTime(shown.from, shown.end)), Marks: s.marks,
+			Ticket: s.Urgency.GetTicket(), Due: float32(time.Until(s.place.Due).Seconds()), Seconds: float32(l.prefillTime(shown.from, shown.end)), Marks: s.marks,
 		})
 	case shown.seated:
 		work.Streams++

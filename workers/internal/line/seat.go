@@ -23,7 +23,8 @@ type Seat struct {
 	Broken bool
 	Tally  Tally
 
-	due   time.Time
+	// place changes under the line's lock.
+	place policy.Place
 	marks []uint64
 	// expected is how much of its chain it counted on not having to compute.
 	expected int
@@ -49,8 +50,10 @@ func (s *Seat) class() batonv1.Class {
 
 func (s *Seat) batch() bool { return s.class() == batonv1.Class_CLASS_BATCH }
 
-func (s *Seat) place(settled bool) policy.Place {
-	return policy.Place{Due: s.due, Batch: s.batch(), Settled: settled}
+func (s *Seat) standing(settled bool) policy.Place {
+	place := s.place
+	place.Settled = settled
+	return place
 }
 
 // shown is a member as of the latest turn.
@@ -77,6 +80,9 @@ type Tally struct {
 	// Abandoned says why a hand-off was given up, and Failures why cached blocks could not be had.
 	Abandoned error
 	Failures  []string
+
+	// mostHits is set once a hand-off was cut short: what that job computed would later pass for cached.
+	mostHits *int
 }
 
 // Hits says where those of so many first tokens were that no worker computed.
@@ -86,10 +92,20 @@ func (t *Tally) Hits(tokens int) *batonv1.CacheHits {
 		disk, peer = int(job.GetDiskTokens()), int(job.GetPeerTokens())
 		cached -= t.Job.End - disk - peer - int(job.GetMemoryTokens())
 	}
+	if t.mostHits != nil {
+		cached = min(cached, *t.mostHits)
+	}
 	cached = max(0, cached)
 	peer = min(peer, cached)
 	disk = min(disk, cached-peer)
 	return &batonv1.CacheHits{MemoryTokens: int32(cached - disk - peer), DiskTokens: int32(disk), PeerTokens: int32(peer)}
+}
+
+// limitHits counts no more as cached than was there on joining, or among so many first tokens.
+func (t *Tally) limitHits(onJoining, tokens int) {
+	if hits := t.Hits(tokens); t.mostHits == nil {
+		t.mostHits = new(max(onJoining, int(hits.GetMemoryTokens()+hits.GetDiskTokens()+hits.GetPeerTokens())))
+	}
 }
 
 // maxFailures keeps a record short.

@@ -1,0 +1,140 @@
+package inprocess
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/engine/sim"
+)
+
+// wholeState makes an engine behave as a recurrent model does.
+type wholeState struct{ engine.Engine }
+
+func (e wholeState) Info() engine.Info {
+	info := e.Engine.Info()
+	info.Fingerprint = proto.CloneOf(info.Fingerprint)
+	info.WholeState, info.Fingerprint.WholeState = true, true
+	return info
+}
+
+func (wholeState) Truncate(int, int) error { return errors.New("the state moves only whole") }
+
+func (c *cluster) addStressed(config workers.Config, e sim.Config, whole bool) *worker {
+	e.Prefill, e.TokenBytes = config.Role == bus.Prefill, 16
+	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
+		opened, err := sim.Open(e)
+		if whole {
+			return wholeState{opened}, func() {}, err
+		}
+		return opened, func() {}, err
+	})
+	load()
+	return w
+}
+
+func pick[T any](r *rand.Rand, among ...T) T { return among[r.IntN(len(among))] }
+
+var stressSeeds = flag.Int("stress-seeds", 4, "how many random fleets TestRandomFleets tries")
+
+// Mixed classes, shared prefixes and clients that leave meet small stores and few seats.
+func TestRandomFleetsAnswerAsAColdWorkerDoes(t *testing.T) {
+	for seed := range *stressSeeds {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) { stress(t, rand.New(rand.NewPCG(uint64(seed), 4))) })
+	}
+}
+
+func stress(t *testing.T, r *rand.Rand) {
+	cold := newCluster(t, "", gateway.Config{})
+	cold.addSim(workers.Config{Role: bus.Decode}, sim.Config{Speed: 1e5})
+	split, whole := pick(r, policy.Always, policy.Always, policy.Auto, policy.Never), r.IntN(4) == 0
+	c, setup := newCaching(t, gateway.Config{Split: split}), fmt.Sprintf("split %s, whole %t", split, whole)
+	var all []*worker
+	for _, role := range []string{bus.Prefill, bus.Decode} {
+		for i := range 1 + r.IntN(2) {
+			config := workers.Config{Role: role, ID: fmt.Sprint(role, i), Speculate: true, Cache: workers.Cache{Bytes: pick[int64](r, 1, 3000, 20_000, 1<<20), RetainShare: 0.25}}
+			if r.IntN(3) == 0 {
+				config.Cache.DiskBytes, config.Cache.DiskDir = pick[int64](r, 5000, 1<<20), t.TempDir()
+			}
+			if role == bus.Decode && !whole && r.IntN(2) == 0 {
+				config.OpenDraft = func(engine.Info) (engine.Engine, error) {
+					return sim.Open(sim.Config{Speed: 1e5, TokenBytes: 4, Context: 2048})
+				}
+			}
+			e := sim.Config{Context: pick(r, 1536, 2048, 8192), Slots: pick(r, 1, 2, 4, 16), Batch: pick(r, 64, 256), Speed: pick(r, 30.0, 100)}
+			all = append(all, c.addStressed(config, e, whole))
+			setup += fmt.Sprintf("; %s store %d disk %d draft %t space %d slots %d", config.ID, config.Cache.Bytes, config.Cache.DiskBytes, config.OpenDraft != nil, e.Context, e.Slots)
+		}
+	}
+	t.Log(setup)
+	text := func(length int) (tokens []int32) {
+		for range length {
+			tokens = append(tokens, 'a'+r.Int32N(4))
+		}
+		return tokens
+	}
+	prompts := [][]int32{text(700), text(128), text(65)}
+	var requests errgroup.Group
+	var sends []func() error
+	requests.SetLimit(12)
+	for i := range 60 {
+		base := pick(r, prompts...)
+		prompt := slices.Concat(base[:pick(r, 0, len(base), len(base), r.IntN(len(base)))], text(pick(r, 0, 1, 2, 63, 64, 65, 200)))
+		if prompt = prompt[:min(len(prompt), 900)]; len(prompt) == 0 {
+			prompt = text(1)
+		}
+		request := inClass(pick(r, "realtime", "interactive", "batch"), greedy(prompt, pick(r, 1, 2, 5, 30, 70, 70, 70, 70, 560)))
+		request.Parameters.Temperature, request.Parameters.Seed, request.Parameters.N = new(pick(r, 0.0, 1)), new(int64(i)), new(pick[int32](r, 1, 1, 1, 3))
+		request.CacheHints = &batonv1.CacheHints{PromptCacheRetention: pick(r, "", "", "1h")}
+		alone := r.IntN(4) == 0
+		if alone {
+			request.CacheHints.CacheSalt = fmt.Sprint(i)
+		}
+		want := cold.generate(request)
+		prompts = append(prompts, prompt, slices.Concat(prompt, tokensOf(want)))
+		patience := fixtures.Patience
+		if r.IntN(5) == 0 {
+			patience = time.Duration(r.IntN(30_000)) * time.Microsecond
+		}
+		sends = append(sends, func() error {
+			ctx, cancel := context.WithTimeout(t.Context(), patience)
+			defer cancel()
+			got, err := c.Generate(ctx, request)
+			if err != nil {
+				if patience == fixtures.Patience {
+					t.Errorf("request %d (%s, %d tokens): %v", i, request.GetServiceTier(), len(prompt), err)
+				}
+				return nil
+			}
+			for j, choice := range want.GetChoices() {
+				if !slices.Equal(got.GetChoices()[j].GetTokenIds(), choice.GetTokenIds()) {
+					t.Errorf("request %d, answer %d has other tokens: %v", i, j, got.GetRecord())
+				}
+			}
+			if cached := int(got.GetUsage().GetCachedTokens()); cached >= len(prompt) || alone && cached > 0 {
+				t.Errorf("request %d of %d tokens (alone: %t) has %d cached: %v", i, len(prompt), alone, cached, got.GetRecord())
+			}
+			return nil
+		})
+	}
+	for _, send := range sends {
+		requests.Go(send)
+	}
+	_ = requests.Wait()
+	c.awaitIdle(all...)
+}
