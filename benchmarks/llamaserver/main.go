@@ -59,8 +59,8 @@ func contests() (all []contest) {
 			{[]string{"Idle TTFT, 1,024 tokens (ms)", "One stream after it (tokens/s)"}, alone(longPrompt), 4},
 			{[]string{"Idle TTFT, 32 tokens (ms)", "One stream after it (tokens/s)"}, alone(chatPrompt), 36},
 		} {
-			// Prompt lookup would guess every token of these trials' output.
-			baton := []string{"--prefill-threads", threads, "--decode-threads", threads, "--speculate", "off"}
+			// These measure what the split itself costs. Prompt lookup would guess every token of their output.
+			baton := []string{"--prefill-threads", threads, "--decode-threads", threads, "--split", "always", "--kv-type", "f16", "--speculate", "off"}
 			all = append(all, contest{baton, [][]string{{"-t", threads}}, idle})
 		}
 	}

@@ -59,9 +59,7 @@ func TestRandomFleetsAnswerAsAColdWorkerDoes(t *testing.T) {
 	}
 }
 
-func stress(t *testing.T, r *rand.Rand) {
-	cold := newCluster(t, "", gateway.Config{})
-	cold.addSim(workers.Config{Role: bus.Decode}, sim.Config{Speed: 1e5})
+func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
 	split, whole := pick(r, policy.Always, policy.Always, policy.Auto, policy.Never), r.IntN(4) == 0
 	c, setup := newCaching(t, gateway.Config{Split: split}), fmt.Sprintf("split %s, whole %t", split, whole)
 	var all []*worker
@@ -82,6 +80,13 @@ func stress(t *testing.T, r *rand.Rand) {
 		}
 	}
 	t.Log(setup)
+	return c, all
+}
+
+func stress(t *testing.T, r *rand.Rand) {
+	cold := newCluster(t, "", gateway.Config{})
+	cold.addSim(workers.Config{Role: bus.Decode}, sim.Config{Speed: 1e5})
+	c, all := randomFleet(t, r)
 	text := func(length int) (tokens []int32) {
 		for range length {
 			tokens = append(tokens, 'a'+r.Int32N(4))
