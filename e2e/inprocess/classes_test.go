@@ -243,8 +243,8 @@ func (c *cluster) asEndpoint() gateway.Fallback {
 
 func TestPrefillSpillsOntoAnIdleDecodeWorkerAndTheAdviceRises(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
-	prefill := c.addSim(workers.Config{Role: bus.Prefill}, sim.Config{})
-	c.addSim(workers.Config{Role: bus.Decode}, sim.Config{Context: 1 << 21})
+	prefill := c.addSim(workers.Config{Role: bus.Prefill, SeedTime: time.Second}, sim.Config{})
+	c.addSim(workers.Config{Role: bus.Decode, SeedTime: time.Second}, sim.Config{Context: 1 << 21})
 	// Another gateway makes a backlog of about ten seconds.
 	other := newCluster(t, "", gateway.Config{NATS: c.nats, Split: policy.Always, Workers: 2, Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Microsecond}}})
 	fixtures.Receive(t, "the gateway to be ready", other.gateway.Ready())

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats.go"
 	"go.uber.org/goleak"
@@ -133,6 +134,8 @@ func (c *cluster) addLoading(config workers.Config, e llamacpp.Config) (w *worke
 // addSim returns once the gateway knows a new worker on the sim engine, by default with the times of a GPU.
 func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
 	e.Prefill, e.TokenBytes = config.Role == bus.Prefill, cmp.Or(e.TokenBytes, 16)
+	// Without long chunks, a busy machine's noise would hide what a token costs.
+	config.SeedTime = cmp.Or(config.SeedTime, 200*time.Millisecond)
 	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
 		opened, err := sim.Open(e)
 		return opened, func() {}, err

@@ -79,9 +79,10 @@ func TestFingerprintNamesWhatDiffers(t *testing.T) {
 	quantized := Config{Model: fixtures.Tiny{}.Write(t), KVType: "q8_0"}
 	rotated := open(t, quantized).Info().Fingerprint
 	check(t, kvtransfer.Compatible(usual, rotated))
-	// Such a worker converts nothing.
 	t.Setenv("LLAMA_ATTN_ROT_DISABLE", "1")
 	plain := open(t, quantized).Info().Fingerprint
+	check(t, kvtransfer.Compatible(rotated, plain))
+	plain.KvConvertible = false
 	fixtures.WantError(t, kvtransfer.Compatible(rotated, plain), "in kv_rotation")
 	fixtures.WantError(t, kvtransfer.Compatible(usual, plain), "in kv_type")
 }
