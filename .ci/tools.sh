@@ -19,21 +19,32 @@ need_linter() {
   need github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 }
 
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+
 # Installs Debian packages. Elsewhere, install the same yourself.
 need_packages() {
   if command -v apt-get >/dev/null && ! dpkg -s "$@" >/dev/null 2>&1; then
-    local root=()
-    [ "$(id -u)" = 0 ] || root=(sudo)
-    "${root[@]}" apt-get update -q
-    "${root[@]}" apt-get install -qy --no-install-recommends "$@"
+    as_root apt-get update -q
+    as_root apt-get install -qy --no-install-recommends "$@"
   fi
 }
 
 need_system() { need_packages gcc libc6-dev libffi8; }
 
-# What docs/examples and the completion scripts run on.
+# Unpacked and not installed, since before Debian 13 it comes with a server that would start.
+need_promtool() {
+  local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/promtool"
+  PATH="$PATH:$dir/usr/bin"
+  command -v promtool >/dev/null && return
+  as_root apt-get update -q
+  mkdir -p "$dir"
+  (cd "$dir" && { apt-get download promtool 2>/dev/null || apt-get download prometheus; } && dpkg -x ./*.deb . && rm ./*.deb)
+}
+
+# What docs/examples, the console and the completion scripts run on.
 need_clients() {
-  need_packages curl chromium zsh fish python3-venv
+  need_packages curl chromium zsh fish python3-venv node-typescript
+  need_promtool
   local pins=(openai==3.76.1 grpcio-tools==1.86.0 mypy==2.5.0 types-grpcio==1.85.0.20261028)
   local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/python"
   if [ "$(cat "$dir/pins" 2>/dev/null)" != "${pins[*]}" ]; then

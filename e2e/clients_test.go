@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"context"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -37,13 +36,7 @@ func TestClientExamples(t *testing.T) {
 		fixtures.WantText(t, launch(t, exec.CommandContext(t.Context(), program, examples+file)).wantExit(0), want...)
 	}
 
-	ctx, cancel := context.WithTimeout(t.Context(), fixtures.Patience)
-	defer cancel()
-	ctx, closeBrowser := chromedp.NewExecAllocator(ctx, append(chromedp.DefaultExecAllocatorOptions[:],
-		chromedp.NoSandbox, chromedp.DisableGPU, chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true))...)
-	defer closeBrowser()
-	ctx, closeTab := chromedp.NewContext(ctx)
-	defer closeTab()
+	ctx := fixtures.Browser(t)
 	check(t, chromedp.Do(ctx, chromedp.Navigate(pages.URL+"/browser.html#key=sesame&http="+os.Getenv("BATON_HTTP"))))
 	answer := fixtures.Must(chromedp.Run(ctx, chromedp.Text(chromedp.CSS(".done"))))
 	if !strings.HasPrefix(answer, "The capital of Japan is Tokyo") || strings.Contains(answer, "Error") {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"net"
 	"net/http"
 	"os"
@@ -37,8 +38,8 @@ func TestMain(m *testing.M) {
 
 // sources lists the module's Go files. Looking at them also tells `go test` when its cached result is stale.
 var sources = sync.OnceValue(func() (paths []string) {
-	_ = filepath.WalkDir("..", func(path string, _ fs.DirEntry, _ error) error {
-		if filepath.Base(path) == ".git" {
+	_ = filepath.WalkDir("..", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() && entry.Name() == ".git" {
 			return fs.SkipDir
 		}
 		if _, err := os.Stat(path); err == nil && strings.HasSuffix(path, ".go") {
@@ -135,7 +136,7 @@ const freePort = "127.0.0.1:0"
 func up(t *testing.T, args ...string) (*baton, server) {
 	fixtures.Library(t)
 	b := start(t, append([]string{"up", "--http", freePort, "--grpc", freePort}, args...)...)
-	return b, server{t, b.await(`Ready: OpenAI at (\S+)/v1`)}
+	return b, server{t: t, url: b.await(`Ready: OpenAI at (\S+)/v1`)}
 }
 
 func unusedAddress(t *testing.T) string {
@@ -153,18 +154,30 @@ func running(t *testing.T) []*process.Process {
 }
 
 type server struct {
-	t   *testing.T
-	url string
+	t      *testing.T
+	url    string
+	header http.Header
+}
+
+func (s server) send(method, path, body string) (status int, content []byte) {
+	s.t.Helper()
+	request := fixtures.Must(http.NewRequestWithContext(s.t.Context(), method, s.url+path, strings.NewReader(body)))
+	maps.Copy(request.Header, s.header)
+	response, err := http.DefaultClient.Do(request)
+	check(s.t, err)
+	defer func() { _ = response.Body.Close() }()
+	return response.StatusCode, fixtures.Must(io.ReadAll(response.Body))
+}
+
+func (s server) text(path string) string {
+	_, content := s.send(http.MethodGet, path, "")
+	return string(content)
 }
 
 func fetch[T any](s server, method, path, body string) (value T) {
 	s.t.Helper()
-	response, err := http.DefaultClient.Do(fixtures.Must(http.NewRequestWithContext(s.t.Context(), method, s.url+path, strings.NewReader(body))))
-	check(s.t, err)
-	defer func() { _ = response.Body.Close() }()
-	content := fixtures.Must(io.ReadAll(response.Body))
-	if response.StatusCode != http.StatusOK || json.Unmarshal(content, &value) != nil {
-		s.t.Fatalf("%s answered %s: %s", path, response.Status, content)
+	if status, content := s.send(method, path, body); status != http.StatusOK || json.Unmarshal(content, &value) != nil {
+		s.t.Fatalf("%s answered %d: %s", path, status, content)
 	}
 	return value
 }

@@ -7,7 +7,11 @@ import (
 	"net/url"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"go.opentelemetry.io/otel/trace"
+
 	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/openai"
 	"github.com/baton/baton/gateway/internal/relay"
 	"github.com/baton/baton/services/policy"
@@ -67,6 +71,11 @@ type Config struct {
 	KeepAlive time.Duration
 	Patience  Patience
 	Log       *slog.Logger
+	// RequestLog, if set, gets a line for each request, and Tracer its spans.
+	RequestLog *slog.Logger
+	Tracer     trace.Tracer
+	// Unobserved leaves out all that is done for each request: its metrics, line, spans and place in the console.
+	Unobserved bool
 }
 
 // Patience is how long a client may take. Zero takes the default.
@@ -98,4 +107,11 @@ func (c Config) fallbacks() (fallbacks []relay.Fallback, release func()) {
 			endpoint.Close()
 		}
 	}
+}
+
+func (c Config) observer(registry prometheus.Registerer) *observe.Observer {
+	if c.Unobserved {
+		return nil
+	}
+	return observe.New(observe.Config{Tracer: c.Tracer, Log: c.RequestLog, Registry: registry, Objectives: c.Objectives})
 }

@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
@@ -28,6 +29,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/telemetry"
 )
 
 const (
@@ -45,13 +47,18 @@ type Gateway struct {
 	ready      atomic.Bool
 	firstReady chan struct{}
 	markReady  func()
+	readyTime  *prometheus.GaugeVec
 }
 
 // New returns a gateway that knows no worker yet.
 func New(c Config) *Gateway {
 	c.Patience = c.Patience.orDefault()
-	g := &Gateway{config: c, health: health.NewServer(), firstReady: make(chan struct{})}
-	g.markReady = sync.OnceFunc(func() { close(g.firstReady) })
+	g := &Gateway{config: c, health: health.NewServer(), firstReady: make(chan struct{}), readyTime: newReadyTime()}
+	started := time.Now()
+	g.markReady = sync.OnceFunc(func() {
+		g.readyTime.WithLabelValues().Set(time.Since(started).Seconds())
+		close(g.firstReady)
+	})
 	g.fleet = fleet.New(fleet.Config{Log: c.Log, Expected: c.Expected, Split: c.Split, Objectives: c.Objectives, Changed: g.judgeReadiness})
 	g.judgeReadiness(nil)
 	return g
@@ -59,7 +66,7 @@ func New(c Config) *Gateway {
 
 func (g *Gateway) judgeReadiness(workers []*batonv1.Worker) {
 	ready := len(workers) >= g.config.Workers &&
-		slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == bus.Decode })
+		slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == bus.Decode && w.GetDraining() == "" })
 	g.ready.Store(ready)
 	status := healthpb.HealthCheckResponse_NOT_SERVING
 	if ready {
@@ -108,20 +115,21 @@ func (g *Gateway) Serve(ctx context.Context) error {
 	}
 	defer func() { _ = self.Close() }()
 
-	rest, err := newREST(ctx, self)
-	if err != nil {
-		return err
-	}
 	fallbacks, release := c.fallbacks()
 	defer release()
 
+	registry := g.newRegistry()
 	group, ctx := errgroup.WithContext(ctx)
 	r := relay.New(ctx, relay.Config{
-		Fleet: g.fleet, Bus: b, Workers: workers, Keys: keys.NewRing(c.Keys, c.OpenLimits),
+		Observer: c.observer(registry), Fleet: g.fleet, Bus: b, Workers: workers, Keys: keys.NewRing(c.Keys, c.OpenLimits),
 		Router: c.Router, Split: c.Split, Objectives: c.Objectives, DefaultClass: c.DefaultClass, Sharing: c.Sharing,
 		Aliases: c.Aliases, Fallbacks: fallbacks, StallLimit: c.StallLimit, ColdStartLimit: c.ColdStartLimit, KeepAlive: c.KeepAlive,
 	})
-	grpcServer, httpServer := newGRPCServer(r, c.Patience, g.health), newHTTPServer(c, r, rest, g.ready.Load)
+	rest, err := newREST(ctx, self, r)
+	if err != nil {
+		return err
+	}
+	grpcServer, httpServer := newGRPCServer(r, c.Patience, g.health), newHTTPServer(c, r, rest, telemetry.Handler(registry), g.ready.Load)
 	serve := func(run func(net.Listener) error, listener net.Listener) {
 		group.Go(func() error {
 			if err := run(listener); err != nil && !errors.Is(err, http.ErrServerClosed) && !errors.Is(err, grpc.ErrServerStopped) {

@@ -18,11 +18,12 @@ import (
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/rpc"
 )
 
 const (
-	requestIDHeader = "x-request-id"
+	requestIDHeader = relay.RequestIDHeader
 	maxHeaderBytes  = 64 << 10
 )
 
@@ -42,10 +43,13 @@ func newGRPCServer(r *relay.Relay, patience Patience, status *health.Server) *gr
 			if !strings.HasPrefix(call.FullMethodName, "/baton.") {
 				return ctx, nil
 			}
-			caller, err := r.Identify(strings.Join(call.Header.Get("authorization"), ","), strings.Join(call.Header.Get(requestIDHeader), ","))
+			header := func(name string) string { return strings.Join(call.Header.Get(name), ",") }
+			caller, err := r.Identify(header)
 			if err != nil {
+				r.TurnedAway(caller.Attach(ctx), call.FullMethodName, err)
 				return ctx, err
 			}
+			caller.Arrived = caller.Arrived.Add(-timeInREST(ctx, header))
 			ctx, cancel := context.WithCancel(caller.Attach(ctx))
 			watchdog := time.AfterFunc(patience.Body, cancel)
 			context.AfterFunc(ctx, func() { watchdog.Stop() })
@@ -53,6 +57,7 @@ func newGRPCServer(r *relay.Relay, patience Patience, status *health.Server) *gr
 		}),
 	)
 	batonv1.RegisterInferenceServiceServer(server, inference{relay: r, writeLimit: patience.Write})
+	batonv1.RegisterOperatorServiceServer(server, operator{observer: r.Observer, aliases: r.Aliases})
 	healthpb.RegisterHealthServer(server, status)
 	reflection.Register(server)
 	return server
@@ -145,5 +150,6 @@ func (s inference) ListWorkers(ctx context.Context, _ *batonv1.ListWorkersReques
 }
 
 func (s inference) GetStatus(ctx context.Context, _ *batonv1.GetStatusRequest) (*batonv1.FleetStatus, error) {
-	return &batonv1.FleetStatus{Workers: s.relay.Fleet.Workers(), Replicas: s.relay.Fleet.Replicas()}, begin(ctx).end(nil)
+	workers := s.relay.Fleet.Workers()
+	return &batonv1.FleetStatus{Workers: workers, Replicas: s.relay.Fleet.Replicas(), GpuAdvice: policy.AdviseGPUs(workers)}, begin(ctx).end(nil)
 }

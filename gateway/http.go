@@ -12,18 +12,20 @@ import (
 	"github.com/rs/cors"
 	"google.golang.org/grpc/codes"
 
+	"github.com/baton/baton/gateway/internal/console"
 	"github.com/baton/baton/gateway/internal/openai"
 	"github.com/baton/baton/gateway/internal/relay"
 	openapi "github.com/baton/baton/proto"
 	"github.com/baton/baton/services/rpc"
 )
 
-func newHTTPServer(c Config, r *relay.Relay, rest *rest, ready func() bool) *http.Server {
+func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, ready func() bool) *http.Server {
 	g := guard{relay: r, patience: c.Patience}
 	mux := http.NewServeMux()
 	mux.Handle("/v1/", g.wrap(openai.Handler(r), openai.Fail))
 	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
-	mux.Handle("GET /metrics", g.wrap(newMetricsHandler(r.Fleet), rest.fail))
+	mux.Handle("GET /metrics", g.wrap(metrics, rest.fail))
+	console.Register(mux)
 	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = io.WriteString(timedWriter{w, c.Patience.Write}, openapi.Document)
@@ -57,7 +59,8 @@ type guard struct {
 
 func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		caller, err := g.relay.Identify(r.Header.Get("Authorization"), r.Header.Get(requestIDHeader))
+		caller, err := g.relay.Identify(r.Header.Get)
+		r = r.WithContext(caller.Attach(r.Context()))
 		w.Header().Set(requestIDHeader, caller.RequestID)
 		var body []byte
 		if err == nil {
@@ -65,10 +68,10 @@ func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) ht
 		}
 		timed := timedWriter{w, g.patience.Write}
 		if err != nil {
+			g.relay.TurnedAway(r.Context(), r.URL.Path, err)
 			fail(timed, err)
 			return
 		}
-		r = r.WithContext(caller.Attach(r.Context()))
 		r.Body = io.NopCloser(bytes.NewReader(body))
 		next.ServeHTTP(timed, r)
 	})

@@ -1,12 +1,10 @@
 package gateway
 
 import (
-	"net/http"
-
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/baton/baton/gateway/internal/fleet"
+	"github.com/baton/baton/services/telemetry"
 )
 
 var (
@@ -30,8 +28,14 @@ func (c replicaCollector) Collect(to chan<- prometheus.Metric) {
 	}
 }
 
-func newMetricsHandler(f *fleet.Fleet) http.Handler {
-	registry := prometheus.NewRegistry()
-	registry.MustRegister(replicaCollector{f})
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+// newRegistry has the metrics that need no request.
+func (g *Gateway) newRegistry() *prometheus.Registry {
+	registry := telemetry.NewRegistry()
+	registry.MustRegister(replicaCollector{g.fleet}, telemetry.Workers(g.fleet.Workers), g.readyTime)
+	return registry
+}
+
+// newReadyTime has no labels, and no value until the gateway is ready.
+func newReadyTime() *prometheus.GaugeVec {
+	return prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: "baton_ready_seconds", Help: "Time from the gateway's start until it was first ready."}, nil)
 }

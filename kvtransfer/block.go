@@ -61,6 +61,8 @@ type Progress struct {
 	// Hits are the tokens that it took from caches, and Loading the time that took.
 	Hits    *batonv1.CacheHits
 	Loading time.Duration
+	// Joules is nil if it is not known.
+	Joules *float64
 }
 
 // Arrival is how a block reached this worker.

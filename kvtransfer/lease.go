@@ -11,7 +11,7 @@ import (
 var (
 	errUnclaimed = errors.New("the lease expired before anyone pulled")
 	errStalled   = errors.New("the lease expired because its puller stopped reading")
-	errCancelled = errors.New("the job was cancelled")
+	errCancelled = fmt.Errorf("the job was cancelled%.0w", context.Canceled)
 )
 
 // Lease is one job's claim on the store. It ends when its blocks are pulled, when

@@ -84,7 +84,7 @@ func (p Puller) receive(ctx context.Context, stream pullStream, from Arrival, bl
 		}
 		b := Block{Extent: extent, checksum: header.GetChecksum(), Arrival: from, Progress: Progress{
 			Prefill: header.GetPrefill().AsDuration(), Computed: claimed.Add(header.GetComputedAfterClaim().AsDuration()),
-			Hits: header.GetCache(), Loading: header.GetLoading().AsDuration(),
+			Hits: header.GetCache(), Loading: header.GetLoading().AsDuration(), Joules: header.EnergyJoules,
 		}}
 		b.Wire, b.WireBytes, b.Took = formatIn(header), int(header.GetSize()), max(0, time.Since(later(asked, b.Computed)))
 		if err := into.reserve(ctx, header.GetSize()); err != nil {

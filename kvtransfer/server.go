@@ -179,6 +179,7 @@ func (s *Server) send(stream grpc.ServerStreamingServer[batonv1.PullResponse], b
 		ComputedAfterClaim: durationpb.New(max(0, b.Computed.Sub(claimed))),
 		Cache:              b.Hits,
 		Loading:            durationpb.New(b.Loading),
+		EnergyJoules:       b.Joules,
 	}}})
 	if err != nil {
 		return err

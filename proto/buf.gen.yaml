@@ -16,6 +16,7 @@ plugins:
     strategy: all
     types:
       - baton.v1.InferenceService
+      - baton.v1.OperatorService
     opt:
       - grpc_api_configuration=proto/http.yaml
       - openapi_configuration=proto/openapi.yaml

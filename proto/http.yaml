@@ -24,3 +24,5 @@ http:
       get: /baton/v1/workers
     - selector: baton.v1.InferenceService.GetStatus
       get: /baton/v1/status
+    - selector: baton.v1.OperatorService.GetActivity
+      get: /baton/v1/activity

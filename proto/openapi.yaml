@@ -6,7 +6,7 @@ openapiOptions:
         info:
           title: Baton
           version: v1
-          description: The REST form of baton.v1.InferenceService. The routes under /v1/ follow OpenAI's specification.
+          description: The REST form of baton.v1.InferenceService and OperatorService. The routes under /v1/ follow OpenAI's specification.
         securityDefinitions:
           security:
             key:

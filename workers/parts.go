@@ -59,6 +59,8 @@ type parts struct {
 	draft *draft.Model         // nil without one
 	// speculation is empty if the worker does not guess ahead.
 	speculation string
+	speed       speedometer
+	latest      *account
 }
 
 // prepare opens the engines and measures them.
@@ -90,6 +92,9 @@ func prepare(ctx context.Context, open func() (engine.Engine, error), c Config, 
 		if p.disk, err = p.Store.OpenDisk(c.Cache.DiskDir, name, c.Cache.DiskBytes, kvtransfer.FormatOf(info.Fingerprint)); err != nil {
 			return nil, fmt.Errorf("open the disk tier: %w; check --kv-disk-dir", err)
 		}
+	}
+	if p.GPUs, err = openGPUs(c, info); err != nil {
+		return nil, fmt.Errorf("--nvml-gpus: %w", err)
 	}
 	p.Peers = rpc.NewBulkPool()
 	return p, nil

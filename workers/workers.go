@@ -14,9 +14,9 @@ import (
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -31,8 +31,6 @@ import (
 
 const (
 	defaultLeaseTime = 30 * time.Second
-	// reportPause gathers a burst of changes into one report.
-	reportPause = 20 * time.Millisecond
 	// DefaultSeedTime is about how long a worker measures its engine before it serves.
 	DefaultSeedTime = 2500 * time.Millisecond
 )
@@ -61,6 +59,11 @@ type Config struct {
 	ChatTemplate string
 	LeaseTime    time.Duration
 	Log          *slog.Logger
+	// Metrics, if set, takes scrapes. Tracer may be nil.
+	Metrics net.Listener
+	Tracer  trace.Tracer
+	// GPUs are watched through NVML in place of the engine's, by UUID or PCI bus id.
+	GPUs []string
 }
 
 // role is a prefill or a decode worker.
@@ -73,13 +76,17 @@ type role interface {
 func CheckTemplate(source string) error { return prompts.CheckTemplate(source) }
 
 // Serve opens an engine, telling gateways meanwhile that it is loading, and works until ctx is done.
-// It closes the listener. It calls open and the engine on the caller's goroutine.
+// It closes the listeners. It calls open and the engine on the caller's goroutine.
 func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) error {
 	defer func() { _ = c.Listener.Close() }()
-	incarnation := strings.ToLower(rand.Text())
+	started, incarnation, latest := time.Now(), strings.ToLower(rand.Text()), new(account)
+	defer latest.serveMetrics(ctx, c)()
 	self := &batonv1.Worker{
 		Id: cmp.Or(c.ID, c.Role+"-"+incarnation[:6]), Role: c.Role, Pid: int32(os.Getpid()), Incarnation: incarnation,
 		Address: cmp.Or(c.Advertise, c.Listener.Addr().String()), Model: c.Model,
+	}
+	if c.Metrics != nil {
+		self.MetricsAddress = c.Metrics.Addr().String()
 	}
 	b, err := bus.Connect(c.NATS, self.GetId(), c.Log)
 	if err != nil {
@@ -105,6 +112,7 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 	}
 	defer p.Peers.Close()
 	p.describe(self, c)
+	self.ReadySeconds, p.latest = time.Since(started).Seconds(), latest
 	return p.serve(ctx, c, b, self, changed, snapshot)
 }
 
@@ -120,7 +128,11 @@ func (p *parts) serve(ctx context.Context, c Config, b *bus.Bus, self *batonv1.W
 			return nil
 		})
 	}
-	server := rpc.NewServer()
+	running.Go(func() error {
+		p.watchGPUs(working, c)
+		return nil
+	})
+	server := rpc.NewServer(c.Tracer)
 	worker, err := p.newRole(ctx, c, b, self, server)
 	if err != nil {
 		finished()
@@ -129,17 +141,18 @@ func (p *parts) serve(ctx context.Context, c Config, b *bus.Bus, self *batonv1.W
 
 	c.Log.Info("warm and serving", "id", self.GetId(), "model", c.Model, "address", self.GetAddress(), "placement", self.GetPlacement(),
 		"context", self.GetCapacity().GetContextTokens(), "kv_tokens", self.GetCapacity().GetKvTokens(), "kv_type", self.GetFingerprint().GetKvType(),
-		"slots", self.GetCapacity().GetSlots(), "batch", self.GetCapacity().GetBatchTokens())
+		"slots", self.GetCapacity().GetSlots(), "batch", self.GetCapacity().GetBatchTokens(), "metrics", self.GetMetricsAddress())
 	running.Go(func() error {
 		defer server.Stop()
-		self := proto.CloneOf(self)
 		announce(ctx, b, changed, func() *batonv1.Presence {
 			select {
 			case <-snapshot:
 				p.Store.Snapshot()
 			default:
 			}
-			return p.presence(self, worker, b.MaxBytes())
+			presence := p.presence(self, worker, b.MaxBytes())
+			p.latest.Store(presence.GetWorker())
+			return presence
 		})
 		b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
 		return nil
@@ -167,40 +180,9 @@ func (p *parts) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1
 		batonv1.RegisterDecodeServiceServer(server, decoder)
 		return decoder, nil
 	}
-	prefiller := prefill.New(ctx, p.Kit, kv, self.GetAddress())
+	prefiller := prefill.New(ctx, p.Kit, kv, self.GetAddress(), c.Tracer)
 	if err := b.ServeJobs(self.GetIncarnation(), prefiller); err != nil {
 		return nil, fmt.Errorf("subscribe to jobs: %w", err)
 	}
 	return prefiller, nil
-}
-
-// presence fits a message of so many bytes. The cache's changes that do not fit follow in the next ones.
-func (p *parts) presence(self *batonv1.Worker, worker role, limit int) *batonv1.Presence {
-	const hintBytes, envelopeBytes, maxHints = 8, 64, 8192
-	presence, usage := &batonv1.Presence{Worker: self}, p.Store.Usage()
-	self.Load, presence.Work = worker.Report()
-	self.Load.StoreBytes, self.Load.CachedBytes, self.Load.DiskBytes, self.Costs = usage.Pinned, usage.Memory, usage.Disk, p.Engine.Costs()
-	for work := presence.GetWork(); len(work.GetPending()) > 0 && proto.Size(presence) > limit*7/8; {
-		work.Pending = work.GetPending()[:len(work.GetPending())/2]
-	}
-	var more bool
-	if presence.Cache, more = p.Store.Report(min(maxHints, (limit-proto.Size(presence)-envelopeBytes)/hintBytes)); more {
-		p.Changed()
-	}
-	return presence
-}
-
-// announce runs apart from the engine, so that a long call does not look like death.
-func announce(ctx context.Context, b *bus.Bus, changed line.Signal, presence func() *batonv1.Presence) {
-	heartbeat := time.NewTicker(bus.Heartbeat)
-	defer heartbeat.Stop()
-	for ctx.Err() == nil {
-		b.Announce(presence())
-		time.Sleep(reportPause)
-		select {
-		case <-changed:
-		case <-heartbeat.C:
-		case <-ctx.Done():
-		}
-	}
 }

@@ -1,13 +1,11 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"slices"
 	"strings"
 	"time"
 
@@ -22,8 +20,7 @@ import (
 type chatCommand struct {
 	Words []string `arg:"" optional:"" name:"prompt" help:"What to ask. Piped input comes before it. With neither, the chat is interactive."`
 	clientFlags
-	Model       string   `help:"Model or alias (default: the gateway's only model)." placeholder:"NAME"`
-	ModelName   string   `hidden:""` // so that the settings of `up` serve here too
+	modelChoice
 	System      string   `help:"System message." placeholder:"TEXT"`
 	MaxTokens   *int32   `help:"Longest answer (default: what the context has room for)." placeholder:"N"`
 	Temperature *float64 `help:"0 (greedy) to 2." default:"0.7"`
@@ -31,9 +28,6 @@ type chatCommand struct {
 }
 
 func (c *chatCommand) Run(ctx context.Context, line *kong.Context) error {
-	if slices.ContainsFunc(line.Path, func(p *kong.Path) bool { return p.Flag != nil && p.Flag.Name == "model" && !p.Resolved }) {
-		c.ModelName = ""
-	}
 	prompt, interactive := strings.Join(c.Words, " "), term.IsTerminal(int(os.Stdin.Fd()))
 	if !interactive {
 		piped, err := readPiped(ctx)
@@ -45,7 +39,7 @@ func (c *chatCommand) Run(ctx context.Context, line *kong.Context) error {
 		}
 	}
 	session, err := chat.Open(ctx, chat.Config{
-		Address: c.GRPC, Key: c.APIKey, Model: cmp.Or(c.ModelName, c.Model), System: c.System,
+		Address: c.GRPC, Key: c.APIKey, Model: c.name(line), System: c.System,
 		Parameters: &batonv1.Parameters{MaxTokens: c.MaxTokens, Temperature: c.Temperature, Seed: c.Seed},
 	})
 	if err != nil {

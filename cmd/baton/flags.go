@@ -122,18 +122,22 @@ func (f engineFlags) args() []string {
 
 // roleFlags are set for each role.
 type roleFlags struct {
-	Context int           `help:"KV space in tokens, shared by a worker's sequences (default: by free memory)." placeholder:"N"`
-	Slots   int           `help:"Sequences in a worker's engine at once (default: by KV space)." placeholder:"N"`
-	Batch   int           `help:"Tokens in one engine call, a multiple of 64 (default: 512; 2048 for prefill on a GPU)." placeholder:"N"`
-	Threads int           `help:"Compute threads of a worker (default: one for each of its cores)." placeholder:"N"`
-	Cores   cores.List    `help:"CPUs to run on, such as 0-3,8." placeholder:"LIST"`
-	GPUs    settings.GPUs `name:"gpus" help:"GPUs to run on, numbered as by 'engine info', or none." placeholder:"LIST"`
+	Context  int           `help:"KV space in tokens, shared by a worker's sequences (default: by free memory)." placeholder:"N"`
+	Slots    int           `help:"Sequences in a worker's engine at once (default: by KV space)." placeholder:"N"`
+	Batch    int           `help:"Tokens in one engine call, a multiple of 64 (default: 512; 2048 for prefill on a GPU)." placeholder:"N"`
+	Threads  int           `help:"Compute threads of a worker (default: one for each of its cores)." placeholder:"N"`
+	Cores    cores.List    `help:"CPUs to run on, such as 0-3,8." placeholder:"LIST"`
+	GPUs     settings.GPUs `name:"gpus" help:"GPUs to run on, numbered as by 'engine info', or none." placeholder:"LIST"`
+	NVMLGPUs []string      `name:"nvml-gpus" help:"GPUs to watch through NVML, by UUID or PCI bus id (default: those that the engine uses)." placeholder:"ID"`
 }
 
 func (f roleFlags) args() []string {
 	args := []string{
 		fmt.Sprintf("--context=%d", f.Context), fmt.Sprintf("--slots=%d", f.Slots),
 		fmt.Sprintf("--batch=%d", f.Batch), fmt.Sprintf("--threads=%d", f.Threads), "--gpus=" + f.GPUs.String(),
+	}
+	for _, id := range f.NVMLGPUs {
+		args = append(args, "--nvml-gpus="+id)
 	}
 	if len(f.Cores) > 0 {
 		args = append(args, "--cores="+f.Cores.String())

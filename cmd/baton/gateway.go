@@ -6,6 +6,7 @@ import (
 
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/telemetry"
 )
 
 type gatewayCommand struct {
@@ -32,6 +33,14 @@ func (c *gatewayCommand) Run(ctx context.Context, a app) error {
 		config.NATS = broker.URL()
 		log.Info("workers can join", "nats", broker.URL())
 	}
+	defer a.observe(ctx, &config)()
 	log.Info("serving", "http", config.HTTP.Addr(), "grpc", config.GRPC.Addr())
 	return gateway.New(config).Serve(ctx)
+}
+
+// observe gives a gateway its request log and its tracer. flush sends the last spans.
+func (a app) observe(ctx context.Context, c *gateway.Config) (flush func()) {
+	c.RequestLog = a.logger(slog.LevelInfo)
+	c.Tracer, flush = telemetry.OpenTracer(ctx, "baton-gateway", "", c.Log)
+	return flush
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,6 +15,7 @@ import (
 type keyFlags struct {
 	APIKey               string `name:"api-key" help:"Key that clients must send as a bearer token." placeholder:"KEY"`
 	APIKeyFile           string `name:"api-key-file" help:"File of keys: one on each line, or YAML with limits for each." placeholder:"FILE"`
+	OperatorKey          string `help:"Key that also opens the console, which shows all clients' requests." placeholder:"KEY"`
 	KeyRequestsPerMinute int    `help:"Requests a minute for each key (default: no limit)." placeholder:"N"`
 	KeyTokensPerMinute   int    `help:"Prompt and answer tokens a minute for each key (default: no limit)." placeholder:"N"`
 	KeyConcurrency       int    `help:"Requests at once for each key (default: no limit)." placeholder:"N"`
@@ -29,12 +31,20 @@ func (f keyFlags) setKeys(c *gateway.Config) (err error) {
 			return fmt.Errorf("--api-key-file %s: %w", f.APIKeyFile, err)
 		}
 	}
-	switch secret := strings.TrimSpace(f.APIKey); {
-	case f.APIKey == "":
+	return cmp.Or(addKey(c, "--api-key", f.APIKey, false), addKey(c, "--operator-key", f.OperatorKey, true))
+}
+
+// addKey leaves a key that the file has with its limits.
+func addKey(c *gateway.Config, flag, given string, operator bool) error {
+	secret := strings.TrimSpace(given)
+	switch i := slices.IndexFunc(c.Keys, func(k gateway.Key) bool { return k.Secret == secret }); {
+	case given == "":
 	case secret == "":
-		return errors.New("--api-key is only white space")
-	case !slices.ContainsFunc(c.Keys, func(k gateway.Key) bool { return k.Secret == secret }):
-		c.Keys = append(c.Keys, gateway.Key{Secret: secret, Limits: c.OpenLimits})
+		return fmt.Errorf("%s is only white space", flag)
+	case i < 0:
+		c.Keys = append(c.Keys, gateway.Key{Secret: secret, Limits: c.OpenLimits, Operator: operator})
+	case operator:
+		c.Keys[i].Operator = true
 	}
 	return nil
 }

@@ -24,6 +24,7 @@ type frontFlags struct {
 	ColdStartTimeout time.Duration   `help:"Longest wait of a request for its model to load." default:"1m"`
 	KeepAlive        time.Duration   `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
 	CORSOrigin       []string        `name:"cors-origin" help:"Web origin whose pages may call the gateway, or *." placeholder:"ORIGIN"`
+	Telemetry        string          `help:"off leaves out requests' metrics, log lines and traces, and the console's history." enum:"on,off" default:"on"`
 	keyFlags
 	routeFlags
 	classFlags
@@ -48,6 +49,7 @@ func (f exposureFlags) allow(flag, address string, guarded bool, remedy string) 
 
 const (
 	publicRemedy  = "set --api-key or --api-key-file, or pass --insecure"
+	metricsRemedy = "metrics have no authentication, so pass --insecure only on a network you trust"
 	clusterRemedy = "cluster traffic has no authentication, so pass --insecure only on a network you trust"
 )
 
@@ -67,7 +69,7 @@ func (f frontFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err error
 	if f.ColdStartTimeout < 0 || f.KeepAlive < 0 {
 		return c, errors.New("--cold-start-timeout and --keep-alive cannot be negative")
 	}
-	c = gateway.Config{Router: f.Router, Split: f.Split, Sharing: f.PrefixCache, ColdStartLimit: f.ColdStartTimeout, KeepAlive: f.KeepAlive, Log: log}
+	c = gateway.Config{Router: f.Router, Split: f.Split, Sharing: f.PrefixCache, ColdStartLimit: f.ColdStartTimeout, KeepAlive: f.KeepAlive, Log: log, Unobserved: f.Telemetry == "off"}
 	if f.StallTimeout != nil {
 		c.StallLimit = *f.StallTimeout
 	}

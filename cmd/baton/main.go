@@ -5,14 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"os"
 	"os/signal"
 	"syscall"
 
+	"github.com/baton/baton/services/telemetry"
+
 	"github.com/alecthomas/kong"
 
 	"github.com/baton/baton/cmd/baton/internal/completion"
+	"github.com/baton/baton/cmd/baton/internal/probe"
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/services/cache"
 	"github.com/baton/baton/services/models"
@@ -23,16 +27,18 @@ import (
 const errorPrefix = "baton: "
 
 type commands struct {
-	Config   string `help:"YAML file whose keys are flag names." placeholder:"FILE"`
-	CacheDir string `help:"Folder for engines and converted models (default: baton in the user's cache folder)." placeholder:"DIR"`
-	LogLevel string `help:"One of debug, info, warn and error (default: warn for demo and up, else info)." enum:",debug,info,warn,error" default:"" placeholder:"LEVEL"`
+	Config    string `help:"YAML file whose keys are flag names." placeholder:"FILE"`
+	CacheDir  string `help:"Folder for engines and converted models (default: baton in the user's cache folder)." placeholder:"DIR"`
+	LogLevel  string `help:"One of debug, info, warn and error (default: info; for demo and up, warn and up's request lines)." enum:",debug,info,warn,error" default:"" placeholder:"LEVEL"`
+	LogFormat string `help:"text or json." enum:"text,json" default:"text"`
 
 	Demo    demoCommand    `cmd:"" help:"Answer one prompt through the split, show where the time went, and exit."`
 	Up      upCommand      `cmd:"" help:"Run a gateway and its workers on this machine."`
 	Gateway gatewayCommand `cmd:"" help:"Run a gateway alone."`
 	Worker  workerCommand  `cmd:"" help:"Run one prefill or decode worker."`
 	Chat    chatCommand    `cmd:"" help:"Talk to a running gateway."`
-	Status  statusCommand  `cmd:"" help:"Show a running gateway's workers, and how many the load needs."`
+	Status  statusCommand  `cmd:"" help:"Show a running gateway's latencies, workers and GPUs."`
+	Probe   probeCommand   `cmd:"" help:"Measure TTFT and ITL from outside, against any OpenAI endpoint."`
 	Model   struct {
 		Pull pullCommand `cmd:"" help:"Download and convert a model, and print its GGUF file's path."`
 	} `cmd:"" help:"Manage models."`
@@ -45,16 +51,21 @@ type commands struct {
 
 // app is what every command gets.
 type app struct {
-	cacheDir string
-	logLevel string
-	display  progress.Display
+	cacheDir            string
+	logLevel, logFormat string
+	display             progress.Display
+	log                 io.Writer
 }
 
 func (a app) logger(usual slog.Level) *slog.Logger {
 	level := usual
 	// An empty level leaves the usual one, and the flag allows nothing else that fails.
 	_ = level.UnmarshalText([]byte(a.logLevel))
-	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level}))
+	options := &slog.HandlerOptions{Level: level}
+	if a.logFormat == "json" {
+		return slog.New(slog.NewJSONHandler(a.log, options))
+	}
+	return slog.New(slog.NewTextHandler(a.log, options))
 }
 
 func main() {
@@ -66,6 +77,9 @@ func main() {
 			err = context.Cause(ctx)
 		}
 		fmt.Fprintln(os.Stderr, errorPrefix+err.Error())
+		if errors.Is(err, probe.ErrMissed) {
+			os.Exit(2)
+		}
 		os.Exit(1)
 	}
 }
@@ -103,7 +117,14 @@ func run(ctx context.Context, args []string) error {
 	if err != nil {
 		return fmt.Errorf("%w (see --help)", err)
 	}
-	a := app{logLevel: c.LogLevel, display: progress.To(os.Stderr)}
+	a := app{logLevel: c.LogLevel, logFormat: c.LogFormat, display: progress.To(os.Stderr)}
+	log := telemetry.NewLogQueue(os.Stderr, func(dropped int) {
+		a.logger(slog.LevelInfo).Error("the log fell behind, and lines were dropped", "count", dropped)
+	})
+	defer log.Close()
+	if a.log = log; a.logFormat == "json" {
+		a.display = progress.To(slog.NewLogLogger(a.logger(slog.LevelInfo).Handler(), slog.LevelInfo).Writer())
+	}
 	if a.cacheDir, err = cache.Dir(c.CacheDir); err != nil {
 		return err
 	}

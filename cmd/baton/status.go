@@ -1,10 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"os"
+	"time"
 
-	"google.golang.org/protobuf/encoding/protojson"
+	"golang.org/x/term"
 
 	"github.com/baton/baton/cmd/baton/internal/client"
 	"github.com/baton/baton/cmd/baton/internal/status"
@@ -19,27 +22,53 @@ type clientFlags struct {
 
 type statusCommand struct {
 	clientFlags
-	JSON bool `name:"json" help:"Print JSON."`
+	OperatorKey string `help:"The gateway's operator key, which latencies need wherever keys are in use." placeholder:"KEY"`
+	JSON        bool   `name:"json" help:"Print JSON."`
+	Watch       bool   `help:"Print again every second, until interrupted."`
 }
 
 func (c *statusCommand) Run(ctx context.Context) error {
-	var fleet *batonv1.FleetStatus
-	gateway, err := client.Open(ctx, c.GRPC, c.APIKey, func(ctx context.Context, gateway *client.Client) (err error) {
-		fleet, err = gateway.GetStatus(ctx, &batonv1.GetStatusRequest{})
-		return err
-	})
+	text, err := c.read(ctx)
 	if err != nil {
 		return err
 	}
-	defer gateway.Close()
-	text := status.Text(fleet)
-	if c.JSON {
-		data, err := protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}.Marshal(fleet)
-		if err != nil {
+	clearScreen := ""
+	if c.Watch && !c.JSON && term.IsTerminal(int(os.Stdout.Fd())) {
+		clearScreen = "\x1b[H\x1b[J"
+	}
+	for {
+		if _, err := fmt.Print(clearScreen + text); err != nil || !c.Watch {
 			return err
 		}
-		text = string(data) + "\n"
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(time.Second):
+		}
+		// A watch outlasts a restart of the gateway.
+		if text, err = c.read(ctx); err != nil && ctx.Err() == nil {
+			fmt.Fprintln(os.Stderr, clearScreen+errorPrefix+err.Error())
+			text = ""
+		}
 	}
-	_, err = fmt.Print(text)
-	return err
+}
+
+func (c *statusCommand) read(ctx context.Context) (text string, err error) {
+	var fleet *batonv1.FleetStatus
+	var activity *batonv1.Activity
+	var unseen error
+	gateway, err := client.Open(ctx, c.GRPC, cmp.Or(c.OperatorKey, c.APIKey), func(ctx context.Context, gateway *client.Client) (err error) {
+		if fleet, err = gateway.GetStatus(ctx, &batonv1.GetStatusRequest{}); err == nil {
+			activity, unseen = gateway.GetActivity(ctx, &batonv1.GetActivityRequest{})
+		}
+		return err
+	})
+	if err != nil {
+		return "", err
+	}
+	defer gateway.Close()
+	if !c.JSON {
+		return status.Latency(activity, unseen) + "\n" + status.Text(fleet), nil
+	}
+	return status.JSON(fleet, activity)
 }

@@ -17,6 +17,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/gpu"
 	"github.com/baton/baton/services/policy"
 )
 
@@ -53,7 +54,7 @@ func (f *fleetFlags) serve(ctx context.Context, a app, config gateway.Config, l 
 	}
 	config.Workers = len(l.models) * (l.prefills + l.decodes)
 	plan := func(ctx context.Context) ([]cluster.Worker, error) { return f.plan(ctx, a, l) }
-	return cluster.Run(ctx, config, plan, func(ctx context.Context, warm []*batonv1.Worker) error {
+	return cluster.Run(ctx, config, a.log, plan, func(ctx context.Context, warm []*batonv1.Worker) error {
 		a.display.Say(cluster.Describe(warm))
 		return use(ctx)
 	})
@@ -79,6 +80,9 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 	if f.simulated() {
 		notes = []string{"This is a simulation: its text means nothing, and its times come from a profile."}
 	}
+	if err := gpu.Check(); err != nil {
+		notes = append(notes, "Note: "+err.Error()+".")
+	}
 	kvTypes := map[string]string{bus.Prefill: f.PrefillKVType, bus.Decode: f.DecodeKVType}
 	for _, note := range notes {
 		a.display.Say(note)
@@ -91,7 +95,7 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
 		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Args: slices.Concat(model.args(), role.args(), []string{
 			fmt.Sprintf("--gpu-memory-share=%g", p.GPUShare), fmt.Sprintf("--host-memory-share=%g", 1/float64(len(placements))),
-			"--cache-dir=" + a.cacheDir, "--log-level=" + cmp.Or(a.logLevel, "warn"),
+			"--cache-dir=" + a.cacheDir, "--log-level=" + cmp.Or(a.logLevel, "warn"), "--log-format=" + a.logFormat,
 		})})
 	}
 	for _, model := range l.models {
@@ -119,6 +123,7 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
+	defer a.observe(ctx, &config)()
 	l := layout{models: []engineFlags{c.engineFlags}, prefills: c.Prefill, decodes: c.Decode}
 	for _, spec := range c.ExtraModel {
 		extra := c.engineFlags
@@ -130,6 +135,7 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 	}
 	return c.serve(ctx, a, config, l, func(ctx context.Context) error {
 		fmt.Printf("Ready: OpenAI at http://%[1]s/v1, REST at http://%[1]s/baton/v1, gRPC at %[2]s\n", config.HTTP.Addr(), config.GRPC.Addr())
+		a.display.Say(fmt.Sprintf("The console is at http://%s/", config.HTTP.Addr()))
 		<-ctx.Done()
 		return nil
 	})
@@ -143,8 +149,10 @@ type demoCommand struct {
 func (c *demoCommand) Run(ctx context.Context, a app) error {
 	front := frontFlags{HTTP: cluster.FreePort, GRPC: cluster.FreePort}
 	config := gateway.Config{Split: policy.Always, Log: a.logger(slog.LevelWarn)}
-	err := front.openPorts(&config)
-	if err != nil {
+	defer a.observe(ctx, &config)()
+	// It prints the record itself.
+	config.RequestLog = config.Log
+	if err := front.openPorts(&config); err != nil {
 		return err
 	}
 	return c.serve(ctx, a, config, layout{models: []engineFlags{c.engineFlags}, prefills: 1, decodes: 1}, func(ctx context.Context) error {

@@ -11,18 +11,21 @@ import (
 	"runtime/debug"
 
 	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/gpu"
 	"github.com/baton/baton/services/supervisor"
+	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers"
 )
 
 const garbagePercent = 40
 
 type workerCommand struct {
-	Role      string `help:"prefill or decode." enum:"prefill,decode" required:""`
-	ID        string `name:"id" help:"Name in records and lists (default: the role and a random suffix)."`
-	NATS      string `name:"nats" help:"URL of the gateway's NATS server, or of your own." default:"nats://127.0.0.1:4222"`
-	Listen    string `help:"Address for gateways and other workers." default:"127.0.0.1:0"`
-	Advertise string `help:"Host, or host and port, at which others reach --listen (default: the same)." placeholder:"ADDRESS"`
+	Role          string `help:"prefill or decode." enum:"prefill,decode" required:""`
+	ID            string `name:"id" help:"Name in records and lists (default: the role and a random suffix)."`
+	NATS          string `name:"nats" help:"URL of the gateway's NATS server, or of your own." default:"nats://127.0.0.1:4222"`
+	Listen        string `help:"Address for gateways and other workers." default:"127.0.0.1:0"`
+	Advertise     string `help:"Host, or host and port, at which others reach --listen (default: the same)." placeholder:"ADDRESS"`
+	MetricsListen string `help:"Address for /metrics, which gateways also export for all workers." default:"127.0.0.1:0"`
 	exposureFlags
 	engineFlags
 	roleFlags
@@ -59,6 +62,11 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	} else if c.LlamaLib, _, err = c.readyEngine(ctx, a); err != nil {
 		return err
 	}
+	flush, err := c.observe(ctx, &config)
+	if err != nil {
+		return err
+	}
+	defer flush()
 	if len(c.Cores) > 0 {
 		config.Cores = "CPU " + c.Cores.String()
 	}
@@ -74,6 +82,23 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 		config.OpenDraft = engines.openDraft
 	}
 	return workers.Serve(ctx, engines.open, config)
+}
+
+// observe gives the worker its metrics port, its GPUs and its tracer. flush sends the last spans.
+func (c *workerCommand) observe(ctx context.Context, config *workers.Config) (flush func(), err error) {
+	if err := c.allow("--metrics-listen", c.MetricsListen, false, metricsRemedy); err != nil {
+		return nil, err
+	}
+	if config.Metrics, err = listen("--metrics-listen", c.MetricsListen); err != nil {
+		return nil, err
+	}
+	if config.GPUs = c.NVMLGPUs; !c.Supervised {
+		if err := gpu.Check(); err != nil {
+			config.Log.Info(err.Error())
+		}
+	}
+	config.Tracer, flush = telemetry.OpenTracer(ctx, "baton-"+c.Role, c.ID, config.Log)
+	return flush, nil
 }
 
 func advertised(given string, listening net.Addr) (string, error) {

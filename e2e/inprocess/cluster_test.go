@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"net/http"
 	"slices"
 	"sync"
 	"testing"
@@ -39,7 +40,9 @@ type cluster struct {
 	gateway *gateway.Gateway
 	stop    func()
 	url     string
-	conn    *grpc.ClientConn
+	// header goes with every HTTP request.
+	header http.Header
+	conn   *grpc.ClientConn
 	batonv1.InferenceServiceClient
 }
 

@@ -149,7 +149,8 @@ func TestAFailingEndpointGivesWayOnlyBeforeItsFirstToken(t *testing.T) {
 		{200, `data: {"choices": [{"delta": {"tool_calls": [{"index": 3}]}}]}` + "\n\n", "call 3"},
 	} {
 		bad, _ := scripted(t, c.status, c.reply)
-		overGRPC(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad, good}}), of("a"), false).wantFrom(t, "far", good.URL.Host, "no decode worker", c.want)
+		fixtures.WantText(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad}}).post("/v1/completions", `{"model": "a", "prompt": "a"}`).body, c.want)
+		overGRPC(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad, good}}), of("a"), false).wantFrom(t, "far", good.URL.Host, "no decode worker", "endpoint failed")
 	}
 	cut, _ := scripted(t, http.StatusOK, roleChunk+textChunk+"data: [DONE]\n\n")
 	overOpenAI(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{cut, good}}), of("a"), true).want(t, `0\+0 a \|the fallback endpoint failed.*ended before.*`)

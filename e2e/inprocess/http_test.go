@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"io"
+	"maps"
 	"net/http"
 	"strings"
 	"testing"
@@ -21,7 +22,7 @@ func (c *cluster) try(ctx context.Context, method, path, body, key string) (repl
 	if err != nil {
 		return reply{}, err
 	}
-	if key != "" {
+	if maps.Copy(request.Header, c.header); key != "" {
 		request.Header.Set("Authorization", "Bearer "+key)
 	}
 	response, err := http.DefaultClient.Do(request)

@@ -12,10 +12,13 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/telemetry"
 )
 
 // The roles that workers announce.
@@ -201,11 +204,14 @@ func (b *Bus) ServeJobs(incarnation string, taker JobTaker) error {
 
 // Dispatch completes a job and offers it to a prefill worker. Tokens beyond the broker's limit
 // stay behind, and the lease then asks the puller for them.
-func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (*batonv1.Lease, error) {
+func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (_ *batonv1.Lease, err error) {
 	if !b.Connected() {
 		return nil, errors.New("NATS is not connected")
 	}
-	job.TokenCount = int32(len(job.GetTokens()))
+	ctx, span := telemetry.Start(ctx, "send prefill job", trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(attribute.String("messaging.system", "nats")))
+	defer func() { telemetry.End(span, err) }()
+	link := telemetry.LinkTo(ctx)
+	job.TokenCount, job.Traceparent, job.Tracestate = int32(len(job.GetTokens())), link.Parent, link.State
 	if deadline, ok := ctx.Deadline(); ok {
 		job.TimeLeft = durationpb.New(time.Until(deadline))
 	}

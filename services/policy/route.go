@@ -114,7 +114,9 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 		}
 	}
 
-	chargeRepeats(slices.Concat(locals, splits))
+	routes := slices.Concat(locals, splits)
+	chargeRepeats(routes)
+	chargeThrottling(routes, r)
 
 	var plan Plan
 	switch {

@@ -107,6 +107,9 @@ func fleetOf(lines []fields, args fields) View {
 		if backlog := f.seconds("backlog"); backlog > 0 {
 			c.Work.Pending = []*batonv1.Pending{{Seconds: float32(backlog), Due: float32(f.seconds("due"))}}
 		}
+		if f["throttled"] != "" {
+			c.Gpus = []*batonv1.GPU{{Throttled: new(true)}}
+		}
 		if f["has"] != "" {
 			tokens, report := tokensOf(f["has"]), new(batonv1.CacheReport)
 			for _, block := range kvtransfer.NewChain(c.GetFingerprint(), "", tokens).Blocks(f.int("from", 0), len(tokens)) {

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
@@ -33,16 +34,16 @@ const (
 	connWindowBytes       = 16 << 20
 )
 
-// NewServer returns a worker's server.
-func NewServer() *grpc.Server {
-	return grpc.NewServer(
+// NewServer returns a worker's server. With a tracer, each call is a span.
+func NewServer(tracer trace.Tracer) *grpc.Server {
+	return grpc.NewServer(append(traceCalls(tracer),
 		grpc.MaxRecvMsgSize(MaxMessageBytes+envelopeBytes),
 		grpc.WriteBufferSize(bulkBufferBytes),
 		grpc.WaitForHandlers(true),
 		grpc.ConnectionTimeout(connectLimit),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingInterval, Timeout: pingTimeout}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingInterval / 2, PermitWithoutStream: true}),
-	)
+	)...)
 }
 
 // Pool keeps one connection to each worker in use.
@@ -66,7 +67,7 @@ type link struct {
 func NewPool() *Pool {
 	reconnect := backoff.DefaultConfig
 	reconnect.BaseDelay, reconnect.MaxDelay = 50*time.Millisecond, time.Second
-	return &Pool{peers: map[Peer]*link{}, options: []grpc.DialOption{
+	return &Pool{peers: map[Peer]*link{}, options: append(passTrace(),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithNoProxy(),
 		// With windows that grow, gRPC answers each token with a ping, which wakes the worker again.
@@ -75,7 +76,7 @@ func NewPool() *Pool {
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: connectLimit}),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxReplyBytes)),
-	}}
+	)}
 }
 
 // NewBulkPool returns a pool for KV.

@@ -151,6 +151,7 @@ func (w *Worker) step(seated []*sequence) bool {
 	}
 	logits, err := w.config.Engine.Compute(w.ctx, spans)
 	for i, s := range batch {
+		s.Tally.Energy.Add(w.line.Joules(len(spans[i].Tokens)))
 		switch {
 		case err != nil:
 			s.fail(fmt.Errorf("decode step failed: %w", err))

@@ -114,7 +114,8 @@ func (s *sequence) sample(logits []float32) {
 	if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
 		s.end()
 	}
-	if s.unsent {
+	// Energy goes with every token, since the gateway can end an answer at any.
+	if s.unsent || s.worker.config.GPUs != nil {
 		token.Report, s.unsent = s.report(), false
 	}
 	s.out.post(token, nil)
@@ -154,9 +155,15 @@ func (r *request) report() *batonv1.DecodeReport {
 		DraftedTokens:  int32(r.drafted),
 		AcceptedTokens: int32(r.accepted),
 	}
+	var energy line.Energy
+	if t.Job.End > 0 {
+		energy.Add(t.Job.Joules)
+	}
 	for _, s := range r.answers {
 		report.PromptTokensComputed += int32(s.Tally.Computed)
+		energy.Add(s.Tally.Energy.Joules())
 	}
+	report.EnergyJoules = energy.Joules()
 	if t.Abandoned != nil {
 		report.Fallback = t.Abandoned.Error()
 	}

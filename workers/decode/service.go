@@ -45,7 +45,9 @@ func (w *Worker) Decode(stream decodeStream) error {
 	r := w.newRequest(ctx, start, rules)
 	r.shed = cancel
 	awaiting := r.answers[0].awaiting
-	if err := w.line.Join(r.answers...); err != nil {
+	if err := w.line.Join(r.answers...); errors.Is(err, line.ErrDraining) {
+		return status.Error(codes.Unavailable, err.Error())
+	} else if err != nil {
 		return status.Error(codes.ResourceExhausted, err.Error())
 	}
 	if class := int(start.GetUrgency().GetClass()) - 1; class >= 0 && class < len(w.requests) {

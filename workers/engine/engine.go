@@ -50,9 +50,11 @@ type Span struct {
 
 // Info describes a loaded, warm engine.
 type Info struct {
-	Name        string
-	Placement   string
-	OnGPU       bool
+	Name      string
+	Placement string
+	OnGPU     bool
+	// GPUs are the PCI bus ids of the devices in use. One is empty if the engine cannot tell.
+	GPUs        []string
 	Fingerprint *batonv1.Fingerprint
 	Capacity    *batonv1.Capacity
 	// WholeState is set if a sequence's KV moves only in one piece.

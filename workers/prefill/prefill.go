@@ -7,8 +7,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
+
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/line"
 )
@@ -19,11 +23,12 @@ type Worker struct {
 	ctx     context.Context
 	kv      *kvtransfer.Server
 	address string
+	tracer  trace.Tracer
 }
 
 // New returns a worker that works for as long as ctx lasts, once Run is called.
-func New(ctx context.Context, kit line.Kit, kv *kvtransfer.Server, address string) *Worker {
-	return &Worker{Line: line.New[*job](kit), ctx: ctx, kv: kv, address: address}
+func New(ctx context.Context, kit line.Kit, kv *kvtransfer.Server, address string, tracer trace.Tracer) *Worker {
+	return &Worker{Line: line.New[*job](kit), ctx: ctx, kv: kv, address: address, tracer: tracer}
 }
 
 type job struct {
@@ -69,12 +74,18 @@ func (w *Worker) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	if left := request.GetTimeLeft(); left != nil {
 		ctx, cancel = context.WithTimeout(ctx, left.AsDuration())
 	}
+	link := telemetry.Link{Parent: request.GetTraceparent(), State: request.GetTracestate()}
+	ctx, span := link.Continue(ctx, w.tracer, "prefill job", trace.WithSpanKind(trace.SpanKindConsumer), trace.WithAttributes(attribute.Int("baton.tokens", count)))
 	lease, err := w.kv.Grant(ctx, request, func(tokens []int32) error { return engine.CheckTokens(w.Engine, tokens) })
 	if err != nil {
 		cancel()
+		telemetry.End(span, err)
 		return nil, err
 	}
-	context.AfterFunc(lease.Context(), cancel)
+	context.AfterFunc(lease.Context(), func() {
+		cancel()
+		telemetry.End(span, context.Cause(lease.Context()))
+	})
 	j := &job{worker: w, lease: lease, count: count}
 	j.Urgency, j.Sources, j.Hold = request.GetUrgency(), request.GetCache().GetSources(), lease.Hold()
 	if err := w.Join(j); err != nil {
@@ -93,6 +104,7 @@ func (w *Worker) Run() {
 	w.Line.Run(w.ctx, func(turn line.Turn[*job]) bool {
 		for _, j := range turn.Admitted {
 			j.begun.Store(true)
+			trace.SpanFromContext(j.Context()).AddEvent("seated")
 		}
 		// Blocks go out before the next chunk starts, and a finished job's space is handed on.
 		did := w.Feed(turn.Seated)
@@ -119,7 +131,7 @@ func (w *Worker) offer(j *job) (did bool) {
 			break
 		}
 		t := &j.Tally
-		progress := kvtransfer.Progress{Prefill: t.LastChunk.Sub(t.FirstChunk), Computed: time.Now(), Hits: t.Hits(next.End), Loading: t.Loading}
+		progress := kvtransfer.Progress{Prefill: t.LastChunk.Sub(t.FirstChunk), Computed: time.Now(), Hits: t.Hits(next.End), Loading: t.Loading, Joules: t.Energy.Joules()}
 		data, stored := j.Hold.Get(next.Key)
 		if !stored {
 			if next.End > j.Cached {

@@ -18,9 +18,11 @@ func (f *Fleet) Decoders(model string) []*batonv1.Worker {
 	return f.warm(model, bus.Decode)
 }
 
+func (m *member) takesWork() bool { return !m.loading && m.GetDraining() == "" }
+
 func (f *Fleet) warm(model, role string) (workers []*batonv1.Worker) {
 	for _, m := range f.members {
-		if !m.loading && m.GetModel() == model && m.GetRole() == role {
+		if m.takesWork() && m.GetModel() == model && m.GetRole() == role {
 			workers = append(workers, m.Worker)
 		}
 	}
@@ -30,7 +32,7 @@ func (f *Fleet) warm(model, role string) (workers []*batonv1.Worker) {
 func (f *Fleet) view(model string) policy.View {
 	view := policy.View{Rivals: len(f.rivals), Turn: f.turns[model]}
 	for _, m := range f.members {
-		if m.loading || m.GetModel() != model {
+		if !m.takesWork() || m.GetModel() != model {
 			continue
 		}
 		c := &policy.Candidate{

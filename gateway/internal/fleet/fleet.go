@@ -25,7 +25,7 @@ type Config struct {
 	Expected   []string
 	Split      policy.Split
 	Objectives policy.Objectives
-	// Changed, which must not use the fleet, is called when workers join or leave.
+	// Changed, which must not use the fleet, is called when workers join, drain or leave.
 	Changed func(workers []*batonv1.Worker)
 }
 
@@ -89,6 +89,10 @@ func (f *Fleet) See(presence *batonv1.Presence) (askSnapshot bool) {
 	}
 	i := slices.IndexFunc(f.members, same)
 	if i >= 0 && f.members[i].loading == presence.GetLoading() {
+		if worker.GetDraining() != f.members[i].GetDraining() {
+			f.log.Error("worker is draining", "id", worker.GetId(), "reason", worker.GetDraining())
+			defer f.stir()
+		}
 		return f.hear(f.members[i], presence)
 	}
 	f.members = slices.DeleteFunc(f.members, same)

@@ -38,6 +38,13 @@ func (f *Fleet) Known() []string {
 	return slices.Sorted(slices.Values(f.known))
 }
 
+// Knows reports whether a model is one of those.
+func (f *Fleet) Knows(model string) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return slices.Contains(f.known, model)
+}
+
 // Models returns the models that have a decode worker or are loading one, by name.
 func (f *Fleet) Models() (models []*batonv1.Model) {
 	f.mu.Lock()
@@ -66,10 +73,10 @@ func (f *Fleet) loading(model string) bool {
 	coming := slices.Contains(f.expected, model)
 	for _, m := range f.members {
 		if m.GetModel() == model && m.GetRole() == bus.Decode {
-			if !m.loading {
+			if m.takesWork() {
 				return false
 			}
-			coming = true
+			coming = coming || m.loading
 		}
 	}
 	return coming

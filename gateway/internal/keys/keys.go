@@ -24,6 +24,8 @@ type Key struct {
 	Tenant string
 	// Class, if set, is its requests' default and the highest that they can ask for.
 	Class policy.Class
+	// Operator lets it see every tenant's requests.
+	Operator bool
 	Limits
 }
 
@@ -49,11 +51,12 @@ func NewRing(keys []Key, open Limits) *Ring {
 	r := new(Ring)
 	for _, key := range keys {
 		account := newAccount(key.Limits)
-		account.Tenant, account.Class = key.tenant(), key.Class
+		account.Tenant, account.Class, account.Operator = key.tenant(), key.Class, key.Operator
 		r.digests, r.accounts = append(r.digests, sha256.Sum256([]byte(key.Secret))), append(r.accounts, account)
 	}
 	if len(keys) == 0 {
 		r.anyone = newAccount(open)
+		r.anyone.Operator = true
 	}
 	return r
 }
@@ -77,6 +80,7 @@ type Account struct {
 	// Tenant is a digest, or empty where there are no keys.
 	Tenant      string
 	Class       policy.Class
+	Operator    bool
 	concurrency int
 
 	mu               sync.Mutex

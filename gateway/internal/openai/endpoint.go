@@ -13,6 +13,7 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -21,6 +22,7 @@ import (
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/telemetry"
 )
 
 const (
@@ -65,12 +67,23 @@ func (e *Endpoint) Stream(ctx context.Context, request relay.Request, emit func(
 	if withURL, ok := errors.AsType[*url.Error](err); ok {
 		err = withURL.Err
 	}
-	message := err.Error()
-	if e.key != "" {
-		message = strings.ReplaceAll(message, e.key, "[key]")
+	describe := func(message string) string {
+		if e.key != "" {
+			message = strings.ReplaceAll(message, e.key, "[key]")
+		}
+		return fmt.Sprintf("the fallback endpoint failed: %.300s", message)
 	}
-	return &relay.Error{Code: codes.Unavailable, Message: fmt.Sprintf("the fallback endpoint failed: %.300s", message)}
+	failure := &relay.Error{Code: codes.Unavailable, Message: describe(err.Error())}
+	if quoted, ok := errors.AsType[quotedError](err); ok {
+		failure.Unquoted = describe(quoted.kind)
+	}
+	return failure
 }
+
+// quotedError has an endpoint's own words.
+type quotedError struct{ kind, words string }
+
+func (q quotedError) Error() string { return q.kind + " " + q.words }
 
 func (e *Endpoint) stream(ctx context.Context, request relay.Request, emit func(*batonv1.Event) error) error {
 	b, err := bodyOf(request)
@@ -90,6 +103,7 @@ func (e *Endpoint) stream(ctx context.Context, request relay.Request, emit func(
 		return err
 	}
 	post.Header.Set("Content-Type", "application/json")
+	telemetry.LinkTo(ctx).Write(post.Header.Set)
 	if post.Header.Set("X-Request-Id", relay.CallerOf(ctx).RequestID); e.key != "" {
 		post.Header.Set("Authorization", "Bearer "+e.key)
 	}
@@ -102,7 +116,7 @@ func (e *Endpoint) stream(ctx context.Context, request relay.Request, emit func(
 		var refusal failure
 		// The status is enough, if the body is not OpenAI's.
 		_ = json.NewDecoder(io.LimitReader(response.Body, errorBodyBytes)).Decode(&refusal)
-		return fmt.Errorf("status %d %s", response.StatusCode, cmp.Or(refusal.Error.Message, http.StatusText(response.StatusCode)))
+		return quotedError{fmt.Sprint("status ", response.StatusCode), cmp.Or(refusal.Error.Message, http.StatusText(response.StatusCode))}
 	}
 	return (&reader{emit: emit, answers: make([]remoteAnswer, request.Answers())}).read(response.Body)
 }
@@ -162,7 +176,7 @@ func (r *reader) read(stream io.Reader) error {
 
 func (r *reader) take(chunk remoteChunk) error {
 	if chunk.Error != nil {
-		return errors.New(chunk.Error.Message)
+		return quotedError{"it sent an error", strconv.Quote(chunk.Error.Message)}
 	}
 	if r.model = cmp.Or(r.model, chunk.Model); chunk.Usage != nil {
 		r.usage = &batonv1.Usage{PromptTokens: chunk.Usage.PromptTokens, CompletionTokens: chunk.Usage.CompletionTokens, CachedTokens: chunk.Usage.Details.CachedTokens}

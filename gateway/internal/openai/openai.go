@@ -78,23 +78,25 @@ func (f front) getModel(w http.ResponseWriter, r *http.Request) {
 func (f front) complete(w http.ResponseWriter, r *http.Request, chat bool) {
 	x := exchange{w: w, chat: chat, caller: relay.CallerOf(r.Context()), keepAlive: keepAliveFor(r)}
 	var b body
+	var request relay.Request
 	data, err := io.ReadAll(r.Body)
 	if err == nil {
 		b, err = parse(data)
 	}
 	if err == nil {
-		err = f.serve(r.Context(), b, &x)
+		request, err = b.request(chat)
+	}
+	if err == nil {
+		err = f.serve(r.Context(), b, request, &x)
+	} else {
+		f.relay.TurnedAway(r.Context(), r.URL.Path, err)
 	}
 	if err != nil {
 		x.fail(b.ownName(relay.AsError(err), chat))
 	}
 }
 
-func (f front) serve(ctx context.Context, b body, x *exchange) error {
-	request, err := b.request(x.chat)
-	if err != nil {
-		return err
-	}
+func (f front) serve(ctx context.Context, b body, request relay.Request, x *exchange) error {
 	x.includeUsage, x.logprobs = b.StreamOptions.IncludeUsage, request.Parameters.GetLogprobs()
 	if b.Stream {
 		return f.relay.Stream(ctx, request, x.stream)

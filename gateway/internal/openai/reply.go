@@ -88,6 +88,10 @@ type record struct {
 	Accepted             int32           `json:"accepted_tokens"`
 	Simulated            bool            `json:"simulated,omitempty"`
 	Warnings             []string        `json:"warnings,omitempty"`
+	TraceID              string          `json:"trace_id,omitempty"`
+	Joules               *float64        `json:"energy_joules,omitempty"`
+	JoulesPerToken       *float64        `json:"joules_per_token,omitempty"`
+	Throttled            []string        `json:"throttled_workers,omitempty"`
 }
 
 type cacheHits struct {
@@ -119,6 +123,7 @@ func recordOf(r *batonv1.Record) *record {
 		TTFT: r.GetTtftMs(), Stages: r.GetStagesMs(), AnsweredBy: r.GetAnsweredBy(), ColdStart: r.ColdStartMs,
 		Class: r.GetClass(), Reason: r.GetReason(), PredictedTTFT: r.PredictedTtftMs, KVType: r.GetKvType(), WireKVType: r.GetWireKvType(),
 		Drafted: r.GetDraftedTokens(), Accepted: r.GetAcceptedTokens(), Simulated: r.GetSimulated(), Warnings: r.GetWarnings(),
+		TraceID: r.GetTraceId(), Joules: r.EnergyJoules, JoulesPerToken: r.JoulesPerToken, Throttled: r.GetThrottledWorkers(),
 	}
 	if hits := r.GetCache(); hits != nil {
 		converted.Cache = &cacheHits{hits.GetMemoryTokens(), hits.GetDiskTokens(), hits.GetPeerTokens()}

@@ -10,12 +10,14 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/services/telemetry"
 )
 
 // Caller is what a front knows of a request before it reads it.
 type Caller struct {
 	RequestID string
 	Arrived   time.Time
+	Link      telemetry.Link
 	account   *keys.Account
 }
 
@@ -24,11 +26,14 @@ var usableID = regexp.MustCompile(`^[\w.:/+=-]{1,128}$`)
 
 func newID() string { return strings.ToLower(rand.Text()) }
 
-// Identify checks the key, and takes up the client's request id if it has a usable one.
-// The caller has its id also after an error.
-func (r *Relay) Identify(authorization, requestID string) (Caller, error) {
-	c := Caller{RequestID: requestID, Arrived: time.Now(), account: r.Keys.Find(authorization)}
-	if !usableID.MatchString(requestID) {
+// RequestIDHeader has a request's id, from a client and back to it.
+const RequestIDHeader = "x-request-id"
+
+// Identify checks the key, and takes up the client's trace, and its request id if it has a usable one.
+// The caller has those also after an error.
+func (r *Relay) Identify(header func(name string) string) (Caller, error) {
+	c := Caller{RequestID: header(RequestIDHeader), Arrived: time.Now(), Link: telemetry.LinkFrom(header), account: r.Keys.Find(header("authorization"))}
+	if !usableID.MatchString(c.RequestID) {
 		c.RequestID = newID()
 	}
 	if c.account == nil {
@@ -39,6 +44,9 @@ func (r *Relay) Identify(authorization, requestID string) (Caller, error) {
 	}
 	return c, nil
 }
+
+// IsOperator reports whether it may see every tenant's requests.
+func (c Caller) IsOperator() bool { return c.account.Operator }
 
 type callerKey struct{}
 

@@ -1,11 +1,13 @@
 package relay
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/http"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -35,9 +37,21 @@ type Error struct {
 	// Wait, if set, is how long a retry should wait, in place of a second.
 	Wait      time.Duration
 	RequestID string
+	// Unquoted, if set, is the message without another server's words, which may quote the request.
+	Unquoted string
 }
 
 func (e *Error) Error() string { return e.Message }
+
+// withoutText is the message for logs and traces, which must have nothing of a prompt.
+func (e *Error) withoutText() string {
+	if e.Code != codes.InvalidArgument && e.Code != codes.NotFound {
+		return strings.ToValidUTF8(cmp.Or(e.Unquoted, e.Message), "?")
+	}
+	// Only the field's own name, since a path into it can hold a client's keys.
+	field, _, _ := strings.Cut(strings.ReplaceAll(e.Field, "[", "."), ".")
+	return fmt.Sprintf("%s: %.40s", cmp.Or(e.Reason, "invalid"), cmp.Or(field, "request"))
+}
 
 // retryAfter is 0 if waiting would not help.
 func (e *Error) retryAfter() time.Duration {

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 )
@@ -87,6 +88,7 @@ func (a *admitted) tryEach(ctx context.Context, targets []Fallback, begun func()
 // tryRound returns the first target's error if all fail, since that is the model that was asked for.
 func (a *admitted) tryRound(ctx context.Context, targets []Fallback, begun func() bool, try func(Fallback) error) (settled bool, err error) {
 	var first *Error
+	var said []string
 	a.history.fallbacks = nil
 	for i, target := range targets {
 		err := try(target)
@@ -95,22 +97,29 @@ func (a *admitted) tryRound(ctx context.Context, targets []Fallback, begun func(
 			return true, err
 		}
 		first = cmp.Or(first, AsError(err))
-		a.history.fallbacks = append(a.history.fallbacks, fmt.Sprintf("%s did not answer: %v", target.name(), err))
+		said = append(said, fmt.Sprintf("%s did not answer: %v", target.name(), err))
+		reason := target.name() + " did not answer: " + AsError(err).withoutText()
+		if a.history.fallbacks = append(a.history.fallbacks, reason); i+1 < len(targets) {
+			a.history.watch.FellBack(observe.OfModel, reason)
+		}
 	}
 	if missesObjective(first) {
 		a.objective.OnMiss = policy.Serve
 		return true, try(targets[0])
 	}
-	first.Message = strings.Join(slices.Concat([]string{first.Message}, a.history.fallbacks[1:]), "; ")
+	first.Unquoted = strings.Join(slices.Concat([]string{first.withoutText()}, a.history.fallbacks[1:]), "; ")
+	first.Message = strings.Join(slices.Concat([]string{first.Message}, said[1:]), "; ")
 	return false, first
 }
 
 // forward has an endpoint answer. It tells neither stages nor tokens, so a delta counts as a token until the usage comes.
 func (a *admitted) forward(ctx context.Context, target Fallback, out *output) error {
 	request, times, deltas := a.Request, newTimeline(a.history, target.Endpoint.Host()), 0
-	request.Model = target.Model
+	request.Model, times.remote = target.Model, true
+	defer times.observeEnd()
 	out.open(target.Model, 0)
 	err := target.Endpoint.Stream(ctx, request, func(event *batonv1.Event) error {
+		defer times.observeFirst(0)
 		if delta := event.GetDelta(); delta != nil {
 			delta.ElapsedMs = times.addToken(delta.GetIndex())
 			deltas++
@@ -121,7 +130,6 @@ func (a *admitted) forward(ctx context.Context, target Fallback, out *output) er
 		}
 		finish := event.GetFinish()
 		finish.Record = times.record()
-		finish.Record.Route, finish.Record.StagesMs = "remote", nil
 		if usage := finish.GetUsage(); usage != nil {
 			used := int(usage.GetPromptTokens() + usage.GetCompletionTokens())
 			a.caller.account.Spend(max(0, used-deltas))

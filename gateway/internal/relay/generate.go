@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/gateway/internal/fleet"
+	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/text"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
@@ -108,6 +109,7 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 }
 
 func (g *generation) run(ctx context.Context) error {
+	defer g.timeline.observeEnd()
 	return onDecoders(func(tried []string) (*batonv1.Worker, bool, error) {
 		booking, err := g.book(tried)
 		if err != nil {
@@ -117,7 +119,7 @@ func (g *generation) run(ctx context.Context) error {
 		err = g.decodeOn(ctx, booking)
 		again := !g.timeline.begun() && anotherMayServe(ctx, err)
 		if again {
-			g.timeline.fallbacks = append(g.timeline.fallbacks, err.Error())
+			g.timeline.fallBack(observe.OfDecode, err.Error())
 		}
 		return booking.Decode.Worker, again, err
 	})
@@ -169,7 +171,7 @@ func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error 
 			endPrefill()
 		case response.GetToken() != nil:
 			finished, err := g.deliver(response.GetToken(), stream)
-			if finished || err != nil {
+			if g.timeline.observeFirst(len(g.tokens)); finished || err != nil {
 				return err
 			}
 			booking.Started()

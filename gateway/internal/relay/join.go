@@ -2,7 +2,6 @@ package relay
 
 import (
 	"context"
-	"fmt"
 	"net/http"
 	"strconv"
 	"strings"
@@ -10,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/stats"
 )
 
 // maxJoined bounds the tokens and log probabilities that a plain reply keeps in memory.
@@ -77,11 +77,8 @@ func SetTiming(header http.Header, record *batonv1.Record) {
 	format := func(ms float64) string { return strconv.FormatFloat(ms, 'f', -1, 64) }
 	header.Set("X-First-Token-Ms", format(record.GetTtftMs()))
 	timings := []string{"ttft;dur=" + format(record.GetTtftMs())}
-	stages := record.GetStagesMs().ProtoReflect()
-	for i, fields := 0, stages.Descriptor().Fields(); i < fields.Len(); i++ {
-		if stage := fields.Get(i); stages.Has(stage) {
-			timings = append(timings, fmt.Sprintf("%s;dur=%s", stage.Name(), format(stages.Get(stage).Float())))
-		}
+	for stage, ms := range stats.EachStage(record.GetStagesMs()) {
+		timings = append(timings, stage+";dur="+format(ms))
 	}
 	header.Set("Server-Timing", strings.Join(timings, ", "))
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/stats"
 )
 
 // output makes one stream of the events of a request's prompts, and breaks its silences.
@@ -16,9 +17,13 @@ type output struct {
 	mu                                        sync.Mutex
 	model                                     string
 	promptTokens, cachedTokens, sampledTokens int32
-	unfinished                                int
-	sent                                      bool
-	silence                                   *time.Timer
+	// deltas stand in for an endpoint's tokens, until it tells its usage.
+	deltas int32
+	// reported is the usage of the latest finish.
+	reported   *batonv1.Usage
+	unfinished int
+	sent       bool
+	silence    *time.Timer
 }
 
 // open says who is about to answer. Keep-alives start here, when nothing is left that could be refused beforehand.
@@ -43,7 +48,7 @@ func (o *output) keepAlive() {
 func (o *output) countCached(hits *batonv1.CacheHits) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.cachedTokens += hits.GetMemoryTokens() + hits.GetDiskTokens() + hits.GetPeerTokens()
+	o.cachedTokens += stats.Cached(hits)
 }
 
 // begun reports whether the client has seen any of an answer.
@@ -59,16 +64,35 @@ func (o *output) send(event *batonv1.Event) error {
 	o.sent = true
 	o.request.stall.raise(0)
 	if delta := event.GetDelta(); delta != nil {
-		o.sampledTokens += int32(len(delta.GetTokenIds()))
+		o.sampledTokens, o.deltas = o.sampledTokens+int32(len(delta.GetTokenIds())), o.deltas+1
 		o.request.caller.account.Spend(max(1, len(delta.GetTokenIds())))
 	}
 	if finish := event.GetFinish(); finish != nil {
 		o.unfinished--
 		if finish.Last = o.unfinished == 0; o.promptTokens > 0 {
-			finish.Usage = &batonv1.Usage{PromptTokens: o.promptTokens, CompletionTokens: o.sampledTokens, CachedTokens: o.cachedTokens}
+			finish.Usage = o.counted()
 		}
+		o.reported = finish.GetUsage()
 	}
 	return o.write(event)
+}
+
+func (o *output) counted() *batonv1.Usage {
+	return &batonv1.Usage{PromptTokens: o.promptTokens, CompletionTokens: o.sampledTokens, CachedTokens: o.cachedTokens}
+}
+
+// used returns the usage so far: an endpoint's own, or else what has been counted. It is nil before any token.
+func (o *output) used() *batonv1.Usage {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	switch {
+	case !o.sent:
+		return nil
+	case o.promptTokens == 0:
+		return cmp.Or(o.reported, &batonv1.Usage{CompletionTokens: o.deltas})
+	default:
+		return o.counted()
+	}
 }
 
 func (o *output) write(event *batonv1.Event) error {

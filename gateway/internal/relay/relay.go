@@ -12,6 +12,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/policy"
@@ -26,6 +27,7 @@ type Config struct {
 	Bus          *bus.Bus
 	Workers      *rpc.Pool
 	Keys         *keys.Ring
+	Observer     *observe.Observer
 	Router       policy.Router
 	Split        policy.Split
 	Sharing      Sharing
@@ -64,7 +66,7 @@ type admitted struct {
 }
 
 // admit checks a request, settles its model, and runs it within the key's and the gateway's limits.
-func (r *Relay) admit(ctx context.Context, request Request, run func(context.Context, *admitted) error) error {
+func (r *Relay) admit(ctx context.Context, request Request, watch *observe.Request, run func(context.Context, *admitted) error) error {
 	select {
 	case r.inFlight <- struct{}{}:
 		defer func() { <-r.inFlight }()
@@ -83,8 +85,9 @@ func (r *Relay) admit(ctx context.Context, request Request, run func(context.Con
 	if a.Model, err = r.resolve(request.Model); err != nil {
 		return err
 	}
-	a.history = history{arrived: a.caller.Arrived, admitted: time.Now()}
+	a.history = history{arrived: a.caller.Arrived, admitted: time.Now(), watch: watch}
 	a.settleClass()
+	watch.Admitted(r.label(a.Model), a.history.class)
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -97,9 +100,12 @@ func (r *Relay) admit(ctx context.Context, request Request, run func(context.Con
 }
 
 // Stream passes a request's events to emit, one at a time. Without an error, the last is the last Finish.
-func (r *Relay) Stream(ctx context.Context, request Request, emit func(*batonv1.Event) error) error {
-	return r.admit(ctx, request, func(ctx context.Context, a *admitted) error {
-		out := &output{request: a, emit: emit, unfinished: a.Answers()}
+func (r *Relay) Stream(ctx context.Context, request Request, emit func(*batonv1.Event) error) (err error) {
+	out := &output{emit: emit}
+	ctx, watch := r.observe(ctx, request.operation())
+	defer func() { watch.End(out.used(), forOperator(ctx, err)) }()
+	return r.admit(ctx, request, watch, func(ctx context.Context, a *admitted) error {
+		out.request, out.unfinished = a, a.Answers()
 		defer out.close()
 		return a.tryEach(ctx, a.targets(), out.begun, func(target Fallback) error {
 			if target.Endpoint != nil {
@@ -112,7 +118,7 @@ func (r *Relay) Stream(ctx context.Context, request Request, emit func(*batonv1.
 
 // Tokenize returns the tokens of a request's chat or its one text.
 func (r *Relay) Tokenize(ctx context.Context, request Request) (tokens []int32, err error) {
-	err = r.admit(ctx, request, func(ctx context.Context, a *admitted) error {
+	err = r.admit(CallerOf(ctx).Link.Attach(ctx), request, nil, func(ctx context.Context, a *admitted) error {
 		// Another model's tokens would be of no use.
 		return a.tryEach(ctx, []Fallback{{Model: a.Model}}, func() bool { return false }, func(Fallback) error {
 			prompt, _, err := r.tokenize(ctx, a.Model, a.toTokenize(0))

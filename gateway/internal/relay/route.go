@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/baton/baton/gateway/internal/fleet"
+	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 )
@@ -92,7 +93,7 @@ func (g *generation) dispatch(ctx context.Context, booking fleet.Booking, stale 
 	decoder, err := booking.Decode.Worker, ctx.Err()
 	if stale && err == nil {
 		if booking, err = g.bookAnother(decoder, nil); err != nil {
-			g.timeline.fallbacks = append(g.timeline.fallbacks, err.Error())
+			g.timeline.fallBack(observe.OfPrefill, err.Error())
 		}
 	}
 	var tried []string
@@ -114,7 +115,7 @@ func (g *generation) dispatch(ctx context.Context, booking fleet.Booking, stale 
 			return lease, end
 		}
 		end()
-		g.timeline.fallbacks = append(g.timeline.fallbacks, fmt.Sprintf("%s did not take the job: %v", prefiller.GetId(), err))
+		g.timeline.fallBack(observe.OfPrefill, fmt.Sprintf("%s did not take the job: %v", prefiller.GetId(), err))
 		if tried, err = append(tried, prefiller.GetIncarnation()), ctx.Err(); err == nil && len(tried) < attempts {
 			booking, err = g.bookAnother(decoder, tried)
 		}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/stats"
@@ -25,6 +26,11 @@ type timeline struct {
 	predicted  *float64
 	// The first report has the times to the first token; the latest has the counts.
 	firstReport, latestReport *batonv1.DecodeReport
+	remote                    bool
+	throttled                 []string
+	// observed is set after the first token, and finished is the record since the latest token, if one was made.
+	observed *observe.Prompt
+	finished *batonv1.Record
 }
 
 // history is what happened to a request before its model was settled.
@@ -33,6 +39,12 @@ type history struct {
 	coldStart           time.Duration
 	class               policy.Class
 	fallbacks, warnings []string
+	watch               *observe.Request
+}
+
+func (h *history) fallBack(kind observe.Fallback, reason string) {
+	h.fallbacks = append(h.fallbacks, reason)
+	h.watch.FellBack(kind, reason)
 }
 
 func (h *history) warn(format string, values ...any) {
@@ -50,7 +62,13 @@ func (t *timeline) addPlan(plan policy.Plan) {
 	t.decoder, t.prefiller, t.reason = plan.Decode.Worker, "", plan.Reason
 	t.predicted = new(stats.Milliseconds(time.Since(t.arrived) + policy.Duration(plan.TTFT)))
 	if plan.Obstacle != nil {
-		t.fallbacks = append(t.fallbacks, plan.Obstacle.Error())
+		t.fallBack(observe.OfPrefill, plan.Obstacle.Error())
+	}
+	t.throttled = nil
+	for _, c := range []*policy.Candidate{plan.Prefill.Candidate, plan.Decode.Candidate} {
+		if c != nil && policy.Slowdown(c.Worker) > 1 {
+			t.throttled = append(t.throttled, c.GetId())
+		}
 	}
 }
 
@@ -63,12 +81,38 @@ func (t *timeline) addToken(answer int32) float64 {
 	now := time.Now()
 	if last, ok := t.lastTokens[answer]; ok {
 		t.gaps = append(t.gaps, now.Sub(last))
+		t.observed.Gap(now, now.Sub(last))
 	}
-	t.firstToken, t.lastTokens[answer] = cmp.Or(t.firstToken, now), now
+	t.firstToken, t.lastTokens[answer], t.finished = cmp.Or(t.firstToken, now), now, nil
 	return stats.Milliseconds(now.Sub(t.arrived))
 }
 
+// observeFirst follows the sending of every token, so that the first does not wait for it.
+func (t *timeline) observeFirst(promptTokens int) {
+	if t.observed == nil && t.watch != nil && t.begun() {
+		t.observed = t.watch.FirstToken(t.record(), promptTokens)
+	}
+}
+
+// observeEnd follows the prompt's last token, or its failure.
+func (t *timeline) observeEnd() {
+	if t.observed == nil {
+		return
+	}
+	for _, failure := range t.latestReport.GetCacheFailures() {
+		t.watch.FellBack(observe.OfCache, failure)
+	}
+	if reason := t.latestReport.GetFallback(); reason != "" {
+		t.watch.FellBack(observe.OfHandOff, reason)
+	}
+	t.observed.End(t.record(), t.gaps)
+}
+
+// record must not be changed.
 func (t *timeline) record() *batonv1.Record {
+	if t.finished != nil {
+		return t.finished
+	}
 	report := t.latestReport
 	record := &batonv1.Record{
 		Route:                "local",
@@ -91,6 +135,14 @@ func (t *timeline) record() *batonv1.Record {
 		AcceptedTokens:       report.GetAcceptedTokens(),
 		Simulated:            t.decoder.GetSimulated(),
 		Warnings:             t.warnings,
+		TraceId:              t.watch.TraceID(),
+		ThrottledWorkers:     t.throttled,
+	}
+	if t.finished = record; t.remote {
+		record.Route, record.StagesMs = "remote", nil
+	}
+	if report != nil && report.EnergyJoules != nil {
+		record.EnergyJoules, record.JoulesPerToken = report.EnergyJoules, new(report.GetEnergyJoules()/float64(len(t.lastTokens)+len(t.gaps)))
 	}
 	if t.coldStart > 0 {
 		record.ColdStartMs = new(stats.Milliseconds(t.coldStart))

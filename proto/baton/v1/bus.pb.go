@@ -562,7 +562,10 @@ type PrefillJob struct {
 	Cache    *CachePlan           `protobuf:"bytes,6,opt,name=cache,proto3" json:"cache,omitempty"`
 	Urgency  *Urgency             `protobuf:"bytes,7,opt,name=urgency,proto3" json:"urgency,omitempty"`
 	// Added to the lease's time, since the puller reads nothing during a call to its engine.
-	Patience      *durationpb.Duration `protobuf:"bytes,8,opt,name=patience,proto3" json:"patience,omitempty"`
+	Patience *durationpb.Duration `protobuf:"bytes,8,opt,name=patience,proto3" json:"patience,omitempty"`
+	// W3C trace context.
+	Traceparent   string `protobuf:"bytes,9,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Tracestate    string `protobuf:"bytes,10,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -651,6 +654,20 @@ func (x *PrefillJob) GetPatience() *durationpb.Duration {
 		return x.Patience
 	}
 	return nil
+}
+
+func (x *PrefillJob) GetTraceparent() string {
+	if x != nil {
+		return x.Traceparent
+	}
+	return ""
+}
+
+func (x *PrefillJob) GetTracestate() string {
+	if x != nil {
+		return x.Tracestate
+	}
+	return ""
 }
 
 type PrefillReply struct {
@@ -776,7 +793,7 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"\x0ePrefillCommand\x12(\n" +
 	"\x03job\x18\x01 \x01(\v2\x14.baton.v1.PrefillJobH\x00R\x03job\x12)\n" +
 	"\x06cancel\x18\x02 \x01(\v2\x0f.baton.v1.JobIDH\x00R\x06cancelB\x06\n" +
-	"\x04kind\"\xe6\x02\n" +
+	"\x04kind\"\xa8\x03\n" +
 	"\n" +
 	"PrefillJob\x12\x1f\n" +
 	"\x02id\x18\x01 \x01(\v2\x0f.baton.v1.JobIDR\x02id\x127\n" +
@@ -787,7 +804,12 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"\ttime_left\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\btimeLeft\x12)\n" +
 	"\x05cache\x18\x06 \x01(\v2\x13.baton.v1.CachePlanR\x05cache\x12+\n" +
 	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\x125\n" +
-	"\bpatience\x18\b \x01(\v2\x19.google.protobuf.DurationR\bpatience\"[\n" +
+	"\bpatience\x18\b \x01(\v2\x19.google.protobuf.DurationR\bpatience\x12 \n" +
+	"\vtraceparent\x18\t \x01(\tR\vtraceparent\x12\x1e\n" +
+	"\n" +
+	"tracestate\x18\n" +
+	" \x01(\tR\n" +
+	"tracestate\"[\n" +
 	"\fPrefillReply\x12'\n" +
 	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseH\x00R\x05lease\x12\x1a\n" +
 	"\arefusal\x18\x02 \x01(\tH\x00R\arefusalB\x06\n" +

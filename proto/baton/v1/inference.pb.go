@@ -1738,9 +1738,16 @@ type Record struct {
 	// A timing model answered, so the text and the times are not a real model's.
 	Simulated bool `protobuf:"varint,22,opt,name=simulated,proto3" json:"simulated,omitempty"`
 	// Each hint of the request that was not taken as given.
-	Warnings      []string `protobuf:"bytes,23,rep,name=warnings,proto3" json:"warnings,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Warnings []string `protobuf:"bytes,23,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// Of the OpenTelemetry trace; empty if the request has none.
+	TraceId string `protobuf:"bytes,24,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
+	// Its share of the GPUs' energy during engine calls, and that for each generated token. Absent unless NVML tells the power.
+	EnergyJoules   *float64 `protobuf:"fixed64,25,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	JoulesPerToken *float64 `protobuf:"fixed64,26,opt,name=joules_per_token,json=joulesPerToken,proto3,oneof" json:"joules_per_token,omitempty"`
+	// Those of its workers that had a throttled GPU when it was routed.
+	ThrottledWorkers []string `protobuf:"bytes,27,rep,name=throttled_workers,json=throttledWorkers,proto3" json:"throttled_workers,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Record) Reset() {
@@ -1930,6 +1937,34 @@ func (x *Record) GetSimulated() bool {
 func (x *Record) GetWarnings() []string {
 	if x != nil {
 		return x.Warnings
+	}
+	return nil
+}
+
+func (x *Record) GetTraceId() string {
+	if x != nil {
+		return x.TraceId
+	}
+	return ""
+}
+
+func (x *Record) GetEnergyJoules() float64 {
+	if x != nil && x.EnergyJoules != nil {
+		return *x.EnergyJoules
+	}
+	return 0
+}
+
+func (x *Record) GetJoulesPerToken() float64 {
+	if x != nil && x.JoulesPerToken != nil {
+		return *x.JoulesPerToken
+	}
+	return 0
+}
+
+func (x *Record) GetThrottledWorkers() []string {
+	if x != nil {
+		return x.ThrottledWorkers
 	}
 	return nil
 }
@@ -2564,6 +2599,7 @@ type FleetStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Workers       []*Worker              `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
 	Replicas      []*Replicas            `protobuf:"bytes,2,rep,name=replicas,proto3" json:"replicas,omitempty"`
+	GpuAdvice     []*GPUAdvice           `protobuf:"bytes,3,rep,name=gpu_advice,json=gpuAdvice,proto3" json:"gpu_advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2612,6 +2648,84 @@ func (x *FleetStatus) GetReplicas() []*Replicas {
 	return nil
 }
 
+func (x *FleetStatus) GetGpuAdvice() []*GPUAdvice {
+	if x != nil {
+		return x.GpuAdvice
+	}
+	return nil
+}
+
+// GPUAdvice says which role one kind of GPU suits, beside the fleet's other kinds.
+type GPUAdvice struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Count int32                  `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
+	// Peak compute for each byte of peak memory bandwidth.
+	FlopsPerByte float64 `protobuf:"fixed64,3,opt,name=flops_per_byte,json=flopsPerByte,proto3" json:"flops_per_byte,omitempty"`
+	// "prefill", "decode", or "either" if the fleet's GPUs are alike in that.
+	Suits         string `protobuf:"bytes,4,opt,name=suits,proto3" json:"suits,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GPUAdvice) Reset() {
+	*x = GPUAdvice{}
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GPUAdvice) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GPUAdvice) ProtoMessage() {}
+
+func (x *GPUAdvice) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GPUAdvice.ProtoReflect.Descriptor instead.
+func (*GPUAdvice) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *GPUAdvice) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *GPUAdvice) GetCount() int32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+func (x *GPUAdvice) GetFlopsPerByte() float64 {
+	if x != nil {
+		return x.FlopsPerByte
+	}
+	return 0
+}
+
+func (x *GPUAdvice) GetSuits() string {
+	if x != nil {
+		return x.Suits
+	}
+	return ""
+}
+
 // Replicas counts the workers of one model and role.
 type Replicas struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2626,7 +2740,7 @@ type Replicas struct {
 
 func (x *Replicas) Reset() {
 	*x = Replicas{}
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2638,7 +2752,7 @@ func (x *Replicas) String() string {
 func (*Replicas) ProtoMessage() {}
 
 func (x *Replicas) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2651,7 +2765,7 @@ func (x *Replicas) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Replicas.ProtoReflect.Descriptor instead.
 func (*Replicas) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Replicas) GetModel() string {
@@ -2706,14 +2820,23 @@ type Worker struct {
 	// Why the worker chose its KV type, if it was left to choose.
 	KvTypeReason string `protobuf:"bytes,15,opt,name=kv_type_reason,json=kvTypeReason,proto3" json:"kv_type_reason,omitempty"`
 	// How it guesses tokens ahead; empty if it does not.
-	Speculation   string `protobuf:"bytes,16,opt,name=speculation,proto3" json:"speculation,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Speculation string `protobuf:"bytes,16,opt,name=speculation,proto3" json:"speculation,omitempty"`
+	Gpus        []*GPU `protobuf:"bytes,17,rep,name=gpus,proto3" json:"gpus,omitempty"`
+	// Why it takes no new work; empty if it does.
+	Draining string    `protobuf:"bytes,18,opt,name=draining,proto3" json:"draining,omitempty"`
+	Counters *Counters `protobuf:"bytes,19,opt,name=counters,proto3" json:"counters,omitempty"`
+	Rates    *Rates    `protobuf:"bytes,20,opt,name=rates,proto3" json:"rates,omitempty"`
+	// From its start until it was warm.
+	ReadySeconds float64 `protobuf:"fixed64,21,opt,name=ready_seconds,json=readySeconds,proto3" json:"ready_seconds,omitempty"`
+	// Where it serves /metrics.
+	MetricsAddress string `protobuf:"bytes,22,opt,name=metrics_address,json=metricsAddress,proto3" json:"metrics_address,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_baton_v1_inference_proto_msgTypes[33]
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2725,7 +2848,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[33]
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2738,7 +2861,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{33}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Worker) GetId() string {
@@ -2853,6 +2976,511 @@ func (x *Worker) GetSpeculation() string {
 	return ""
 }
 
+func (x *Worker) GetGpus() []*GPU {
+	if x != nil {
+		return x.Gpus
+	}
+	return nil
+}
+
+func (x *Worker) GetDraining() string {
+	if x != nil {
+		return x.Draining
+	}
+	return ""
+}
+
+func (x *Worker) GetCounters() *Counters {
+	if x != nil {
+		return x.Counters
+	}
+	return nil
+}
+
+func (x *Worker) GetRates() *Rates {
+	if x != nil {
+		return x.Rates
+	}
+	return nil
+}
+
+func (x *Worker) GetReadySeconds() float64 {
+	if x != nil {
+		return x.ReadySeconds
+	}
+	return 0
+}
+
+func (x *Worker) GetMetricsAddress() string {
+	if x != nil {
+		return x.MetricsAddress
+	}
+	return ""
+}
+
+// Counters count from when the worker was warm.
+type Counters struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Computed in prefill chunks.
+	PromptTokens    int64 `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
+	GeneratedTokens int64 `protobuf:"varint,2,opt,name=generated_tokens,json=generatedTokens,proto3" json:"generated_tokens,omitempty"`
+	// Decode steps, and their sequences.
+	Steps         int64   `protobuf:"varint,3,opt,name=steps,proto3" json:"steps,omitempty"`
+	StepSequences int64   `protobuf:"varint,4,opt,name=step_sequences,json=stepSequences,proto3" json:"step_sequences,omitempty"`
+	EngineSeconds float64 `protobuf:"fixed64,5,opt,name=engine_seconds,json=engineSeconds,proto3" json:"engine_seconds,omitempty"`
+	// KV that came from a prefill worker's job, a peer's cache, and the disk.
+	HandOff       *Moved `protobuf:"bytes,6,opt,name=hand_off,json=handOff,proto3" json:"hand_off,omitempty"`
+	Peer          *Moved `protobuf:"bytes,7,opt,name=peer,proto3" json:"peer,omitempty"`
+	Disk          *Moved `protobuf:"bytes,8,opt,name=disk,proto3" json:"disk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Counters) Reset() {
+	*x = Counters{}
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Counters) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Counters) ProtoMessage() {}
+
+func (x *Counters) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Counters.ProtoReflect.Descriptor instead.
+func (*Counters) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *Counters) GetPromptTokens() int64 {
+	if x != nil {
+		return x.PromptTokens
+	}
+	return 0
+}
+
+func (x *Counters) GetGeneratedTokens() int64 {
+	if x != nil {
+		return x.GeneratedTokens
+	}
+	return 0
+}
+
+func (x *Counters) GetSteps() int64 {
+	if x != nil {
+		return x.Steps
+	}
+	return 0
+}
+
+func (x *Counters) GetStepSequences() int64 {
+	if x != nil {
+		return x.StepSequences
+	}
+	return 0
+}
+
+func (x *Counters) GetEngineSeconds() float64 {
+	if x != nil {
+		return x.EngineSeconds
+	}
+	return 0
+}
+
+func (x *Counters) GetHandOff() *Moved {
+	if x != nil {
+		return x.HandOff
+	}
+	return nil
+}
+
+func (x *Counters) GetPeer() *Moved {
+	if x != nil {
+		return x.Peer
+	}
+	return nil
+}
+
+func (x *Counters) GetDisk() *Moved {
+	if x != nil {
+		return x.Disk
+	}
+	return nil
+}
+
+type Moved struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Bytes         int64                  `protobuf:"varint,1,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	Seconds       float64                `protobuf:"fixed64,2,opt,name=seconds,proto3" json:"seconds,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Moved) Reset() {
+	*x = Moved{}
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Moved) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Moved) ProtoMessage() {}
+
+func (x *Moved) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Moved.ProtoReflect.Descriptor instead.
+func (*Moved) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *Moved) GetBytes() int64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *Moved) GetSeconds() float64 {
+	if x != nil {
+		return x.Seconds
+	}
+	return 0
+}
+
+// Rates are over the last minute.
+type Rates struct {
+	state                    protoimpl.MessageState `protogen:"open.v1"`
+	PromptTokensPerSecond    float64                `protobuf:"fixed64,1,opt,name=prompt_tokens_per_second,json=promptTokensPerSecond,proto3" json:"prompt_tokens_per_second,omitempty"`
+	GeneratedTokensPerSecond float64                `protobuf:"fixed64,2,opt,name=generated_tokens_per_second,json=generatedTokensPerSecond,proto3" json:"generated_tokens_per_second,omitempty"`
+	// Prompt tokens on a prefill worker, generated ones on a decode worker. A worker without a GPU is one device.
+	TokensPerMinutePerDevice float64 `protobuf:"fixed64,3,opt,name=tokens_per_minute_per_device,json=tokensPerMinutePerDevice,proto3" json:"tokens_per_minute_per_device,omitempty"`
+	// All energy of its GPUs, idle time included, for each of those tokens.
+	JoulesPerToken *float64 `protobuf:"fixed64,4,opt,name=joules_per_token,json=joulesPerToken,proto3,oneof" json:"joules_per_token,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Rates) Reset() {
+	*x = Rates{}
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rates) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rates) ProtoMessage() {}
+
+func (x *Rates) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rates.ProtoReflect.Descriptor instead.
+func (*Rates) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *Rates) GetPromptTokensPerSecond() float64 {
+	if x != nil {
+		return x.PromptTokensPerSecond
+	}
+	return 0
+}
+
+func (x *Rates) GetGeneratedTokensPerSecond() float64 {
+	if x != nil {
+		return x.GeneratedTokensPerSecond
+	}
+	return 0
+}
+
+func (x *Rates) GetTokensPerMinutePerDevice() float64 {
+	if x != nil {
+		return x.TokensPerMinutePerDevice
+	}
+	return 0
+}
+
+func (x *Rates) GetJoulesPerToken() float64 {
+	if x != nil && x.JoulesPerToken != nil {
+		return *x.JoulesPerToken
+	}
+	return 0
+}
+
+// GPU is NVML's latest reading of one device. What the device or its driver cannot tell is absent. Ratios run from 0 to 1.
+type GPU struct {
+	state            protoimpl.MessageState `protogen:"open.v1"`
+	Uuid             string                 `protobuf:"bytes,1,opt,name=uuid,proto3" json:"uuid,omitempty"`
+	Name             string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	MemoryTotalBytes *float64               `protobuf:"fixed64,3,opt,name=memory_total_bytes,json=memoryTotalBytes,proto3,oneof" json:"memory_total_bytes,omitempty"`
+	MemoryUsedBytes  *float64               `protobuf:"fixed64,4,opt,name=memory_used_bytes,json=memoryUsedBytes,proto3,oneof" json:"memory_used_bytes,omitempty"`
+	// The share of time in which any kernel ran, and in which memory was accessed.
+	BusyRatio       *float64 `protobuf:"fixed64,5,opt,name=busy_ratio,json=busyRatio,proto3,oneof" json:"busy_ratio,omitempty"`
+	MemoryBusyRatio *float64 `protobuf:"fixed64,6,opt,name=memory_busy_ratio,json=memoryBusyRatio,proto3,oneof" json:"memory_busy_ratio,omitempty"`
+	// The share of SMs and of memory bandwidth in use, on Hopper and later.
+	SmRatio         *float64 `protobuf:"fixed64,7,opt,name=sm_ratio,json=smRatio,proto3,oneof" json:"sm_ratio,omitempty"`
+	BandwidthRatio  *float64 `protobuf:"fixed64,8,opt,name=bandwidth_ratio,json=bandwidthRatio,proto3,oneof" json:"bandwidth_ratio,omitempty"`
+	PowerWatts      *float64 `protobuf:"fixed64,9,opt,name=power_watts,json=powerWatts,proto3,oneof" json:"power_watts,omitempty"`
+	PowerLimitWatts *float64 `protobuf:"fixed64,10,opt,name=power_limit_watts,json=powerLimitWatts,proto3,oneof" json:"power_limit_watts,omitempty"`
+	// Since the worker started.
+	EnergyJoules                 *float64 `protobuf:"fixed64,11,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	TemperatureCelsius           *float64 `protobuf:"fixed64,12,opt,name=temperature_celsius,json=temperatureCelsius,proto3,oneof" json:"temperature_celsius,omitempty"`
+	SmClockHertz                 *float64 `protobuf:"fixed64,13,opt,name=sm_clock_hertz,json=smClockHertz,proto3,oneof" json:"sm_clock_hertz,omitempty"`
+	MaxSmClockHertz              *float64 `protobuf:"fixed64,14,opt,name=max_sm_clock_hertz,json=maxSmClockHertz,proto3,oneof" json:"max_sm_clock_hertz,omitempty"`
+	MemoryClockHertz             *float64 `protobuf:"fixed64,15,opt,name=memory_clock_hertz,json=memoryClockHertz,proto3,oneof" json:"memory_clock_hertz,omitempty"`
+	PcieTransmitBytesPerSecond   *float64 `protobuf:"fixed64,16,opt,name=pcie_transmit_bytes_per_second,json=pcieTransmitBytesPerSecond,proto3,oneof" json:"pcie_transmit_bytes_per_second,omitempty"`
+	PcieReceiveBytesPerSecond    *float64 `protobuf:"fixed64,17,opt,name=pcie_receive_bytes_per_second,json=pcieReceiveBytesPerSecond,proto3,oneof" json:"pcie_receive_bytes_per_second,omitempty"`
+	NvlinkTransmitBytesPerSecond *float64 `protobuf:"fixed64,18,opt,name=nvlink_transmit_bytes_per_second,json=nvlinkTransmitBytesPerSecond,proto3,oneof" json:"nvlink_transmit_bytes_per_second,omitempty"`
+	NvlinkReceiveBytesPerSecond  *float64 `protobuf:"fixed64,19,opt,name=nvlink_receive_bytes_per_second,json=nvlinkReceiveBytesPerSecond,proto3,oneof" json:"nvlink_receive_bytes_per_second,omitempty"`
+	// Estimates from its cores, bus and clocks. FLOPS are dense, in 16 bits.
+	PeakFlops                   *float64 `protobuf:"fixed64,20,opt,name=peak_flops,json=peakFlops,proto3,oneof" json:"peak_flops,omitempty"`
+	PeakBandwidthBytesPerSecond *float64 `protobuf:"fixed64,21,opt,name=peak_bandwidth_bytes_per_second,json=peakBandwidthBytesPerSecond,proto3,oneof" json:"peak_bandwidth_bytes_per_second,omitempty"`
+	// It is held back by heat, a power brake, or a power cap that takes over 30% of its clock.
+	Throttled *bool `protobuf:"varint,22,opt,name=throttled,proto3,oneof" json:"throttled,omitempty"`
+	// Every reason why its clocks are lowered, but idleness.
+	ThrottleReasons []string `protobuf:"bytes,23,rep,name=throttle_reasons,json=throttleReasons,proto3" json:"throttle_reasons,omitempty"`
+	// How often each XID error has come.
+	Xids          map[uint32]int64 `protobuf:"bytes,24,rep,name=xids,proto3" json:"xids,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GPU) Reset() {
+	*x = GPU{}
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GPU) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GPU) ProtoMessage() {}
+
+func (x *GPU) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GPU.ProtoReflect.Descriptor instead.
+func (*GPU) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *GPU) GetUuid() string {
+	if x != nil {
+		return x.Uuid
+	}
+	return ""
+}
+
+func (x *GPU) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *GPU) GetMemoryTotalBytes() float64 {
+	if x != nil && x.MemoryTotalBytes != nil {
+		return *x.MemoryTotalBytes
+	}
+	return 0
+}
+
+func (x *GPU) GetMemoryUsedBytes() float64 {
+	if x != nil && x.MemoryUsedBytes != nil {
+		return *x.MemoryUsedBytes
+	}
+	return 0
+}
+
+func (x *GPU) GetBusyRatio() float64 {
+	if x != nil && x.BusyRatio != nil {
+		return *x.BusyRatio
+	}
+	return 0
+}
+
+func (x *GPU) GetMemoryBusyRatio() float64 {
+	if x != nil && x.MemoryBusyRatio != nil {
+		return *x.MemoryBusyRatio
+	}
+	return 0
+}
+
+func (x *GPU) GetSmRatio() float64 {
+	if x != nil && x.SmRatio != nil {
+		return *x.SmRatio
+	}
+	return 0
+}
+
+func (x *GPU) GetBandwidthRatio() float64 {
+	if x != nil && x.BandwidthRatio != nil {
+		return *x.BandwidthRatio
+	}
+	return 0
+}
+
+func (x *GPU) GetPowerWatts() float64 {
+	if x != nil && x.PowerWatts != nil {
+		return *x.PowerWatts
+	}
+	return 0
+}
+
+func (x *GPU) GetPowerLimitWatts() float64 {
+	if x != nil && x.PowerLimitWatts != nil {
+		return *x.PowerLimitWatts
+	}
+	return 0
+}
+
+func (x *GPU) GetEnergyJoules() float64 {
+	if x != nil && x.EnergyJoules != nil {
+		return *x.EnergyJoules
+	}
+	return 0
+}
+
+func (x *GPU) GetTemperatureCelsius() float64 {
+	if x != nil && x.TemperatureCelsius != nil {
+		return *x.TemperatureCelsius
+	}
+	return 0
+}
+
+func (x *GPU) GetSmClockHertz() float64 {
+	if x != nil && x.SmClockHertz != nil {
+		return *x.SmClockHertz
+	}
+	return 0
+}
+
+func (x *GPU) GetMaxSmClockHertz() float64 {
+	if x != nil && x.MaxSmClockHertz != nil {
+		return *x.MaxSmClockHertz
+	}
+	return 0
+}
+
+func (x *GPU) GetMemoryClockHertz() float64 {
+	if x != nil && x.MemoryClockHertz != nil {
+		return *x.MemoryClockHertz
+	}
+	return 0
+}
+
+func (x *GPU) GetPcieTransmitBytesPerSecond() float64 {
+	if x != nil && x.PcieTransmitBytesPerSecond != nil {
+		return *x.PcieTransmitBytesPerSecond
+	}
+	return 0
+}
+
+func (x *GPU) GetPcieReceiveBytesPerSecond() float64 {
+	if x != nil && x.PcieReceiveBytesPerSecond != nil {
+		return *x.PcieReceiveBytesPerSecond
+	}
+	return 0
+}
+
+func (x *GPU) GetNvlinkTransmitBytesPerSecond() float64 {
+	if x != nil && x.NvlinkTransmitBytesPerSecond != nil {
+		return *x.NvlinkTransmitBytesPerSecond
+	}
+	return 0
+}
+
+func (x *GPU) GetNvlinkReceiveBytesPerSecond() float64 {
+	if x != nil && x.NvlinkReceiveBytesPerSecond != nil {
+		return *x.NvlinkReceiveBytesPerSecond
+	}
+	return 0
+}
+
+func (x *GPU) GetPeakFlops() float64 {
+	if x != nil && x.PeakFlops != nil {
+		return *x.PeakFlops
+	}
+	return 0
+}
+
+func (x *GPU) GetPeakBandwidthBytesPerSecond() float64 {
+	if x != nil && x.PeakBandwidthBytesPerSecond != nil {
+		return *x.PeakBandwidthBytesPerSecond
+	}
+	return 0
+}
+
+func (x *GPU) GetThrottled() bool {
+	if x != nil && x.Throttled != nil {
+		return *x.Throttled
+	}
+	return false
+}
+
+func (x *GPU) GetThrottleReasons() []string {
+	if x != nil {
+		return x.ThrottleReasons
+	}
+	return nil
+}
+
+func (x *GPU) GetXids() map[uint32]int64 {
+	if x != nil {
+		return x.Xids
+	}
+	return nil
+}
+
 // Costs are what a worker has learned of its own speed, in seconds.
 type Costs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2882,7 +3510,7 @@ type Costs struct {
 
 func (x *Costs) Reset() {
 	*x = Costs{}
-	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2894,7 +3522,7 @@ func (x *Costs) String() string {
 func (*Costs) ProtoMessage() {}
 
 func (x *Costs) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2907,7 +3535,7 @@ func (x *Costs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Costs.ProtoReflect.Descriptor instead.
 func (*Costs) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{34}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Costs) GetChunk() float64 {
@@ -3025,7 +3653,7 @@ type Fingerprint struct {
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3037,7 +3665,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3050,7 +3678,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Fingerprint) GetWeights() string {
@@ -3128,7 +3756,7 @@ type Capacity struct {
 
 func (x *Capacity) Reset() {
 	*x = Capacity{}
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3140,7 +3768,7 @@ func (x *Capacity) String() string {
 func (*Capacity) ProtoMessage() {}
 
 func (x *Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3153,7 +3781,7 @@ func (x *Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
 func (*Capacity) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Capacity) GetContextTokens() int32 {
@@ -3216,7 +3844,7 @@ type Load struct {
 
 func (x *Load) Reset() {
 	*x = Load{}
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3228,7 +3856,7 @@ func (x *Load) String() string {
 func (*Load) ProtoMessage() {}
 
 func (x *Load) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3241,7 +3869,7 @@ func (x *Load) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Load.ProtoReflect.Descriptor instead.
 func (*Load) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Load) GetWaiting() int32 {
@@ -3460,7 +4088,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
-	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xd3\x06\n" +
+	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\x9b\b\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -3489,9 +4117,15 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x0edrafted_tokens\x18\x14 \x01(\x05R\rdraftedTokens\x12'\n" +
 	"\x0faccepted_tokens\x18\x15 \x01(\x05R\x0eacceptedTokens\x12\x1c\n" +
 	"\tsimulated\x18\x16 \x01(\bR\tsimulated\x12\x1a\n" +
-	"\bwarnings\x18\x17 \x03(\tR\bwarningsB\x10\n" +
+	"\bwarnings\x18\x17 \x03(\tR\bwarnings\x12\x19\n" +
+	"\btrace_id\x18\x18 \x01(\tR\atraceId\x12(\n" +
+	"\renergy_joules\x18\x19 \x01(\x01H\x02R\fenergyJoules\x88\x01\x01\x12-\n" +
+	"\x10joules_per_token\x18\x1a \x01(\x01H\x03R\x0ejoulesPerToken\x88\x01\x01\x12+\n" +
+	"\x11throttled_workers\x18\x1b \x03(\tR\x10throttledWorkersB\x10\n" +
 	"\x0e_cold_start_msB\x14\n" +
-	"\x12_predicted_ttft_ms\"r\n" +
+	"\x12_predicted_ttft_msB\x10\n" +
+	"\x0e_energy_joulesB\x13\n" +
+	"\x11_joules_per_token\"r\n" +
 	"\tCacheHits\x12#\n" +
 	"\rmemory_tokens\x18\x01 \x01(\x05R\fmemoryTokens\x12\x1f\n" +
 	"\vdisk_tokens\x18\x02 \x01(\x05R\n" +
@@ -3539,15 +4173,22 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x12ListWorkersRequest\"A\n" +
 	"\x13ListWorkersResponse\x12*\n" +
 	"\aworkers\x18\x01 \x03(\v2\x10.baton.v1.WorkerR\aworkers\"\x12\n" +
-	"\x10GetStatusRequest\"i\n" +
+	"\x10GetStatusRequest\"\x9d\x01\n" +
 	"\vFleetStatus\x12*\n" +
 	"\aworkers\x18\x01 \x03(\v2\x10.baton.v1.WorkerR\aworkers\x12.\n" +
-	"\breplicas\x18\x02 \x03(\v2\x12.baton.v1.ReplicasR\breplicas\"d\n" +
+	"\breplicas\x18\x02 \x03(\v2\x12.baton.v1.ReplicasR\breplicas\x122\n" +
+	"\n" +
+	"gpu_advice\x18\x03 \x03(\v2\x13.baton.v1.GPUAdviceR\tgpuAdvice\"q\n" +
+	"\tGPUAdvice\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05count\x18\x02 \x01(\x05R\x05count\x12$\n" +
+	"\x0eflops_per_byte\x18\x03 \x01(\x01R\fflopsPerByte\x12\x14\n" +
+	"\x05suits\x18\x04 \x01(\tR\x05suits\"d\n" +
 	"\bReplicas\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\x05R\x05ready\x12\x18\n" +
-	"\adesired\x18\x04 \x01(\x05R\adesired\"\x89\x04\n" +
+	"\adesired\x18\x04 \x01(\x05R\adesired\"\xed\x05\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -3565,7 +4206,85 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05costs\x18\r \x01(\v2\x0f.baton.v1.CostsR\x05costs\x12\x1c\n" +
 	"\tsimulated\x18\x0e \x01(\bR\tsimulated\x12$\n" +
 	"\x0ekv_type_reason\x18\x0f \x01(\tR\fkvTypeReason\x12 \n" +
-	"\vspeculation\x18\x10 \x01(\tR\vspeculation\"\x86\x04\n" +
+	"\vspeculation\x18\x10 \x01(\tR\vspeculation\x12!\n" +
+	"\x04gpus\x18\x11 \x03(\v2\r.baton.v1.GPUR\x04gpus\x12\x1a\n" +
+	"\bdraining\x18\x12 \x01(\tR\bdraining\x12.\n" +
+	"\bcounters\x18\x13 \x01(\v2\x12.baton.v1.CountersR\bcounters\x12%\n" +
+	"\x05rates\x18\x14 \x01(\v2\x0f.baton.v1.RatesR\x05rates\x12#\n" +
+	"\rready_seconds\x18\x15 \x01(\x01R\freadySeconds\x12'\n" +
+	"\x0fmetrics_address\x18\x16 \x01(\tR\x0emetricsAddress\"\xb4\x02\n" +
+	"\bCounters\x12#\n" +
+	"\rprompt_tokens\x18\x01 \x01(\x03R\fpromptTokens\x12)\n" +
+	"\x10generated_tokens\x18\x02 \x01(\x03R\x0fgeneratedTokens\x12\x14\n" +
+	"\x05steps\x18\x03 \x01(\x03R\x05steps\x12%\n" +
+	"\x0estep_sequences\x18\x04 \x01(\x03R\rstepSequences\x12%\n" +
+	"\x0eengine_seconds\x18\x05 \x01(\x01R\rengineSeconds\x12*\n" +
+	"\bhand_off\x18\x06 \x01(\v2\x0f.baton.v1.MovedR\ahandOff\x12#\n" +
+	"\x04peer\x18\a \x01(\v2\x0f.baton.v1.MovedR\x04peer\x12#\n" +
+	"\x04disk\x18\b \x01(\v2\x0f.baton.v1.MovedR\x04disk\"7\n" +
+	"\x05Moved\x12\x14\n" +
+	"\x05bytes\x18\x01 \x01(\x03R\x05bytes\x12\x18\n" +
+	"\aseconds\x18\x02 \x01(\x01R\aseconds\"\x83\x02\n" +
+	"\x05Rates\x127\n" +
+	"\x18prompt_tokens_per_second\x18\x01 \x01(\x01R\x15promptTokensPerSecond\x12=\n" +
+	"\x1bgenerated_tokens_per_second\x18\x02 \x01(\x01R\x18generatedTokensPerSecond\x12>\n" +
+	"\x1ctokens_per_minute_per_device\x18\x03 \x01(\x01R\x18tokensPerMinutePerDevice\x12-\n" +
+	"\x10joules_per_token\x18\x04 \x01(\x01H\x00R\x0ejoulesPerToken\x88\x01\x01B\x13\n" +
+	"\x11_joules_per_token\"\x99\r\n" +
+	"\x03GPU\x12\x12\n" +
+	"\x04uuid\x18\x01 \x01(\tR\x04uuid\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x121\n" +
+	"\x12memory_total_bytes\x18\x03 \x01(\x01H\x00R\x10memoryTotalBytes\x88\x01\x01\x12/\n" +
+	"\x11memory_used_bytes\x18\x04 \x01(\x01H\x01R\x0fmemoryUsedBytes\x88\x01\x01\x12\"\n" +
+	"\n" +
+	"busy_ratio\x18\x05 \x01(\x01H\x02R\tbusyRatio\x88\x01\x01\x12/\n" +
+	"\x11memory_busy_ratio\x18\x06 \x01(\x01H\x03R\x0fmemoryBusyRatio\x88\x01\x01\x12\x1e\n" +
+	"\bsm_ratio\x18\a \x01(\x01H\x04R\asmRatio\x88\x01\x01\x12,\n" +
+	"\x0fbandwidth_ratio\x18\b \x01(\x01H\x05R\x0ebandwidthRatio\x88\x01\x01\x12$\n" +
+	"\vpower_watts\x18\t \x01(\x01H\x06R\n" +
+	"powerWatts\x88\x01\x01\x12/\n" +
+	"\x11power_limit_watts\x18\n" +
+	" \x01(\x01H\aR\x0fpowerLimitWatts\x88\x01\x01\x12(\n" +
+	"\renergy_joules\x18\v \x01(\x01H\bR\fenergyJoules\x88\x01\x01\x124\n" +
+	"\x13temperature_celsius\x18\f \x01(\x01H\tR\x12temperatureCelsius\x88\x01\x01\x12)\n" +
+	"\x0esm_clock_hertz\x18\r \x01(\x01H\n" +
+	"R\fsmClockHertz\x88\x01\x01\x120\n" +
+	"\x12max_sm_clock_hertz\x18\x0e \x01(\x01H\vR\x0fmaxSmClockHertz\x88\x01\x01\x121\n" +
+	"\x12memory_clock_hertz\x18\x0f \x01(\x01H\fR\x10memoryClockHertz\x88\x01\x01\x12G\n" +
+	"\x1epcie_transmit_bytes_per_second\x18\x10 \x01(\x01H\rR\x1apcieTransmitBytesPerSecond\x88\x01\x01\x12E\n" +
+	"\x1dpcie_receive_bytes_per_second\x18\x11 \x01(\x01H\x0eR\x19pcieReceiveBytesPerSecond\x88\x01\x01\x12K\n" +
+	" nvlink_transmit_bytes_per_second\x18\x12 \x01(\x01H\x0fR\x1cnvlinkTransmitBytesPerSecond\x88\x01\x01\x12I\n" +
+	"\x1fnvlink_receive_bytes_per_second\x18\x13 \x01(\x01H\x10R\x1bnvlinkReceiveBytesPerSecond\x88\x01\x01\x12\"\n" +
+	"\n" +
+	"peak_flops\x18\x14 \x01(\x01H\x11R\tpeakFlops\x88\x01\x01\x12I\n" +
+	"\x1fpeak_bandwidth_bytes_per_second\x18\x15 \x01(\x01H\x12R\x1bpeakBandwidthBytesPerSecond\x88\x01\x01\x12!\n" +
+	"\tthrottled\x18\x16 \x01(\bH\x13R\tthrottled\x88\x01\x01\x12)\n" +
+	"\x10throttle_reasons\x18\x17 \x03(\tR\x0fthrottleReasons\x12+\n" +
+	"\x04xids\x18\x18 \x03(\v2\x17.baton.v1.GPU.XidsEntryR\x04xids\x1a7\n" +
+	"\tXidsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\rR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x03R\x05value:\x028\x01B\x15\n" +
+	"\x13_memory_total_bytesB\x14\n" +
+	"\x12_memory_used_bytesB\r\n" +
+	"\v_busy_ratioB\x14\n" +
+	"\x12_memory_busy_ratioB\v\n" +
+	"\t_sm_ratioB\x12\n" +
+	"\x10_bandwidth_ratioB\x0e\n" +
+	"\f_power_wattsB\x14\n" +
+	"\x12_power_limit_wattsB\x10\n" +
+	"\x0e_energy_joulesB\x16\n" +
+	"\x14_temperature_celsiusB\x11\n" +
+	"\x0f_sm_clock_hertzB\x15\n" +
+	"\x13_max_sm_clock_hertzB\x15\n" +
+	"\x13_memory_clock_hertzB!\n" +
+	"\x1f_pcie_transmit_bytes_per_secondB \n" +
+	"\x1e_pcie_receive_bytes_per_secondB#\n" +
+	"!_nvlink_transmit_bytes_per_secondB\"\n" +
+	" _nvlink_receive_bytes_per_secondB\r\n" +
+	"\v_peak_flopsB\"\n" +
+	" _peak_bandwidth_bytes_per_secondB\f\n" +
+	"\n" +
+	"_throttled\"\x86\x04\n" +
 	"\x05Costs\x12\x14\n" +
 	"\x05chunk\x18\x01 \x01(\x01R\x05chunk\x12\x1f\n" +
 	"\vchunk_token\x18\x02 \x01(\x01R\n" +
@@ -3651,7 +4370,7 @@ func file_baton_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 40)
+var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
 var file_baton_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),           // 0: baton.v1.FinishReason
 	(*GenerateRequest)(nil),     // 1: baton.v1.GenerateRequest
@@ -3686,15 +4405,21 @@ var file_baton_v1_inference_proto_goTypes = []any{
 	(*ListWorkersResponse)(nil), // 30: baton.v1.ListWorkersResponse
 	(*GetStatusRequest)(nil),    // 31: baton.v1.GetStatusRequest
 	(*FleetStatus)(nil),         // 32: baton.v1.FleetStatus
-	(*Replicas)(nil),            // 33: baton.v1.Replicas
-	(*Worker)(nil),              // 34: baton.v1.Worker
-	(*Costs)(nil),               // 35: baton.v1.Costs
-	(*Fingerprint)(nil),         // 36: baton.v1.Fingerprint
-	(*Capacity)(nil),            // 37: baton.v1.Capacity
-	(*Load)(nil),                // 38: baton.v1.Load
-	nil,                         // 39: baton.v1.Parameters.LogitBiasEntry
-	nil,                         // 40: baton.v1.Costs.LinksEntry
-	(*structpb.Struct)(nil),     // 41: google.protobuf.Struct
+	(*GPUAdvice)(nil),           // 33: baton.v1.GPUAdvice
+	(*Replicas)(nil),            // 34: baton.v1.Replicas
+	(*Worker)(nil),              // 35: baton.v1.Worker
+	(*Counters)(nil),            // 36: baton.v1.Counters
+	(*Moved)(nil),               // 37: baton.v1.Moved
+	(*Rates)(nil),               // 38: baton.v1.Rates
+	(*GPU)(nil),                 // 39: baton.v1.GPU
+	(*Costs)(nil),               // 40: baton.v1.Costs
+	(*Fingerprint)(nil),         // 41: baton.v1.Fingerprint
+	(*Capacity)(nil),            // 42: baton.v1.Capacity
+	(*Load)(nil),                // 43: baton.v1.Load
+	nil,                         // 44: baton.v1.Parameters.LogitBiasEntry
+	nil,                         // 45: baton.v1.GPU.XidsEntry
+	nil,                         // 46: baton.v1.Costs.LinksEntry
+	(*structpb.Struct)(nil),     // 47: google.protobuf.Struct
 }
 var file_baton_v1_inference_proto_depIdxs = []int32{
 	9,  // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
@@ -3703,13 +4428,13 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	4,  // 3: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
 	9,  // 4: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
 	5,  // 5: baton.v1.ChatRequest.tools:type_name -> baton.v1.Tool
-	41, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	47, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
 	7,  // 7: baton.v1.ChatRequest.cache_hints:type_name -> baton.v1.CacheHints
 	6,  // 8: baton.v1.ChatMessage.tool_calls:type_name -> baton.v1.ToolCall
 	8,  // 9: baton.v1.ChatMessage.cache_control:type_name -> baton.v1.CacheControl
 	8,  // 10: baton.v1.Tool.cache_control:type_name -> baton.v1.CacheControl
 	8,  // 11: baton.v1.CacheHints.cache_control:type_name -> baton.v1.CacheControl
-	39, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
+	44, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
 	10, // 13: baton.v1.Parameters.response_format:type_name -> baton.v1.ResponseFormat
 	13, // 14: baton.v1.Event.delta:type_name -> baton.v1.Delta
 	16, // 15: baton.v1.Event.finish:type_name -> baton.v1.Finish
@@ -3732,35 +4457,43 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	4,  // 32: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
 	3,  // 33: baton.v1.TokenizeRequest.chat:type_name -> baton.v1.ChatRequest
 	28, // 34: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
-	34, // 35: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
-	34, // 36: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
-	33, // 37: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
-	36, // 38: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
-	37, // 39: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
-	38, // 40: baton.v1.Worker.load:type_name -> baton.v1.Load
-	35, // 41: baton.v1.Worker.costs:type_name -> baton.v1.Costs
-	40, // 42: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
-	1,  // 43: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
-	1,  // 44: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
-	3,  // 45: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
-	3,  // 46: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
-	24, // 47: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	26, // 48: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
-	29, // 49: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
-	31, // 50: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
-	17, // 51: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
-	11, // 52: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
-	17, // 53: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
-	11, // 54: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
-	25, // 55: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	27, // 56: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
-	30, // 57: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
-	32, // 58: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
-	51, // [51:59] is the sub-list for method output_type
-	43, // [43:51] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	35, // 35: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
+	35, // 36: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
+	34, // 37: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
+	33, // 38: baton.v1.FleetStatus.gpu_advice:type_name -> baton.v1.GPUAdvice
+	41, // 39: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
+	42, // 40: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
+	43, // 41: baton.v1.Worker.load:type_name -> baton.v1.Load
+	40, // 42: baton.v1.Worker.costs:type_name -> baton.v1.Costs
+	39, // 43: baton.v1.Worker.gpus:type_name -> baton.v1.GPU
+	36, // 44: baton.v1.Worker.counters:type_name -> baton.v1.Counters
+	38, // 45: baton.v1.Worker.rates:type_name -> baton.v1.Rates
+	37, // 46: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
+	37, // 47: baton.v1.Counters.peer:type_name -> baton.v1.Moved
+	37, // 48: baton.v1.Counters.disk:type_name -> baton.v1.Moved
+	45, // 49: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
+	46, // 50: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
+	1,  // 51: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
+	1,  // 52: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
+	3,  // 53: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
+	3,  // 54: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
+	24, // 55: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	26, // 56: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
+	29, // 57: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
+	31, // 58: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
+	17, // 59: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
+	11, // 60: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
+	17, // 61: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
+	11, // 62: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
+	25, // 63: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
+	27, // 64: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
+	30, // 65: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
+	32, // 66: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
+	59, // [59:67] is the sub-list for method output_type
+	51, // [51:59] is the sub-list for method input_type
+	51, // [51:51] is the sub-list for extension type_name
+	51, // [51:51] is the sub-list for extension extendee
+	0,  // [0:51] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_inference_proto_init() }
@@ -3777,13 +4510,15 @@ func file_baton_v1_inference_proto_init() {
 	}
 	file_baton_v1_inference_proto_msgTypes[19].OneofWrappers = []any{}
 	file_baton_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[37].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[38].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_inference_proto_rawDesc), len(file_baton_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   40,
+			NumMessages:   46,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

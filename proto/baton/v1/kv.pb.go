@@ -586,8 +586,10 @@ type BlockHeader struct {
 	// From the claim until this block was computed; zero if that came first.
 	ComputedAfterClaim *durationpb.Duration `protobuf:"bytes,9,opt,name=computed_after_claim,json=computedAfterClaim,proto3" json:"computed_after_claim,omitempty"`
 	// The job's tokens up to end that were not computed for it, and the time that loading them took.
-	Cache         *CacheHits           `protobuf:"bytes,10,opt,name=cache,proto3" json:"cache,omitempty"`
-	Loading       *durationpb.Duration `protobuf:"bytes,11,opt,name=loading,proto3" json:"loading,omitempty"`
+	Cache   *CacheHits           `protobuf:"bytes,10,opt,name=cache,proto3" json:"cache,omitempty"`
+	Loading *durationpb.Duration `protobuf:"bytes,11,opt,name=loading,proto3" json:"loading,omitempty"`
+	// The job's share of its GPUs' energy so far; absent if the worker cannot tell.
+	EnergyJoules  *float64 `protobuf:"fixed64,12,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -699,6 +701,13 @@ func (x *BlockHeader) GetLoading() *durationpb.Duration {
 	return nil
 }
 
+func (x *BlockHeader) GetEnergyJoules() float64 {
+	if x != nil && x.EnergyJoules != nil {
+		return *x.EnergyJoules
+	}
+	return 0
+}
+
 var File_baton_v1_kv_proto protoreflect.FileDescriptor
 
 const file_baton_v1_kv_proto_rawDesc = "" +
@@ -743,7 +752,7 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\fPullResponse\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.baton.v1.BlockHeaderH\x00R\x06header\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
-	"\x04kind\"\x93\x03\n" +
+	"\x04kind\"\xcf\x03\n" +
 	"\vBlockHeader\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +
 	"\x05start\x18\x02 \x01(\x05R\x05start\x12\x10\n" +
@@ -757,7 +766,9 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\x14computed_after_claim\x18\t \x01(\v2\x19.google.protobuf.DurationR\x12computedAfterClaim\x12)\n" +
 	"\x05cache\x18\n" +
 	" \x01(\v2\x13.baton.v1.CacheHitsR\x05cache\x123\n" +
-	"\aloading\x18\v \x01(\v2\x19.google.protobuf.DurationR\aloading2\x7f\n" +
+	"\aloading\x18\v \x01(\v2\x19.google.protobuf.DurationR\aloading\x12(\n" +
+	"\renergy_joules\x18\f \x01(\x01H\x00R\fenergyJoules\x88\x01\x01B\x10\n" +
+	"\x0e_energy_joules2\x7f\n" +
 	"\tKVService\x127\n" +
 	"\x04Pull\x12\x15.baton.v1.PullRequest\x1a\x16.baton.v1.PullResponse0\x01\x129\n" +
 	"\x05Fetch\x12\x16.baton.v1.FetchRequest\x1a\x16.baton.v1.PullResponse0\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
@@ -823,6 +834,7 @@ func file_baton_v1_kv_proto_init() {
 		(*PullResponse_Header)(nil),
 		(*PullResponse_Data)(nil),
 	}
+	file_baton_v1_kv_proto_msgTypes[8].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

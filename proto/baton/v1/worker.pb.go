@@ -901,7 +901,7 @@ type Token struct {
 	Piece []byte `protobuf:"bytes,2,opt,name=piece,proto3" json:"piece,omitempty"`
 	// Set on an answer's last token.
 	FinishReason FinishReason `protobuf:"varint,3,opt,name=finish_reason,json=finishReason,proto3,enum=baton.v1.FinishReason" json:"finish_reason,omitempty"`
-	// On the first token, after a preemption, and whenever more tokens have been drafted.
+	// On the first token, after a preemption, whenever more tokens have been drafted, and on every token where there are GPU readings.
 	Report *DecodeReport `protobuf:"bytes,4,opt,name=report,proto3" json:"report,omitempty"`
 	// Which of the prompt's answers this continues.
 	Index         int32         `protobuf:"varint,5,opt,name=index,proto3" json:"index,omitempty"`
@@ -999,6 +999,8 @@ type DecodeReport struct {
 	AcceptedTokens int32                `protobuf:"varint,11,opt,name=accepted_tokens,json=acceptedTokens,proto3" json:"accepted_tokens,omitempty"`
 	// Why cached blocks could not be had from a peer or the disk.
 	CacheFailures []string `protobuf:"bytes,12,rep,name=cache_failures,json=cacheFailures,proto3" json:"cache_failures,omitempty"`
+	// So far, on both workers; absent if either cannot tell.
+	EnergyJoules  *float64 `protobuf:"fixed64,13,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1117,6 +1119,13 @@ func (x *DecodeReport) GetCacheFailures() []string {
 	return nil
 }
 
+func (x *DecodeReport) GetEnergyJoules() float64 {
+	if x != nil && x.EnergyJoules != nil {
+		return *x.EnergyJoules
+	}
+	return 0
+}
+
 var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
@@ -1184,7 +1193,7 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\rfinish_reason\x18\x03 \x01(\x0e2\x16.baton.v1.FinishReasonR\ffinishReason\x12.\n" +
 	"\x06report\x18\x04 \x01(\v2\x16.baton.v1.DecodeReportR\x06report\x12\x14\n" +
 	"\x05index\x18\x05 \x01(\x05R\x05index\x120\n" +
-	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\x87\x04\n" +
+	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\xc3\x04\n" +
 	"\fDecodeReport\x12\x19\n" +
 	"\bkv_bytes\x18\x01 \x01(\x03R\akvBytes\x124\n" +
 	"\x16prompt_tokens_computed\x18\x02 \x01(\x05R\x14promptTokensComputed\x12 \n" +
@@ -1200,7 +1209,9 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x0edrafted_tokens\x18\n" +
 	" \x01(\x05R\rdraftedTokens\x12'\n" +
 	"\x0faccepted_tokens\x18\v \x01(\x05R\x0eacceptedTokens\x12%\n" +
-	"\x0ecache_failures\x18\f \x03(\tR\rcacheFailures*Z\n" +
+	"\x0ecache_failures\x18\f \x03(\tR\rcacheFailures\x12(\n" +
+	"\renergy_joules\x18\r \x01(\x01H\x00R\fenergyJoules\x88\x01\x01B\x10\n" +
+	"\x0e_energy_joules*Z\n" +
 	"\x05Class\x12\x15\n" +
 	"\x11CLASS_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eCLASS_REALTIME\x10\x01\x12\x15\n" +
@@ -1307,6 +1318,7 @@ func file_baton_v1_worker_proto_init() {
 		(*DecodeResponse_Token)(nil),
 		(*DecodeResponse_Released)(nil),
 	}
+	file_baton_v1_worker_proto_msgTypes[13].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -16,6 +16,7 @@ import (
 
 	"github.com/ebitengine/purego"
 	"github.com/hybridgroup/yzma/pkg/llama"
+	"golang.org/x/sys/unix"
 
 	"github.com/baton/baton/services/llamalib"
 )
@@ -28,6 +29,7 @@ var native struct {
 	version           func() string
 	deviceType        func(llama.GGMLBackendDevice) llama.GGMLBackendDeviceType
 	deviceDescription func(llama.GGMLBackendDevice) string
+	deviceProperties  func(llama.GGMLBackendDevice, *deviceProperties)
 	// yzma's form cannot pass a NUL byte, and tokenizes twice.
 	tokenize func(vocab llama.Vocab, text *byte, length int32, tokens *int32, room int32, addSpecial, parseSpecial bool) int32
 	// yzma's form always returns 0.
@@ -36,6 +38,15 @@ var native struct {
 	// yzma's form takes only a callback in Go.
 	setAbortCallback func(context llama.Context, callback uintptr, data unsafe.Pointer)
 	strlen           uintptr
+}
+
+// deviceProperties is ggml_backend_dev_props, with room to spare for its capabilities.
+type deviceProperties struct {
+	_, _  uintptr // name, description
+	_, _  uintptr // free and total memory
+	_     int32   // type
+	busID *byte
+	_     [32]byte
 }
 
 var library struct {
@@ -98,6 +109,7 @@ func bind(dir string) error {
 	}
 	purego.RegisterLibFunc(&native.deviceType, base, "ggml_backend_dev_type")
 	purego.RegisterLibFunc(&native.deviceDescription, base, "ggml_backend_dev_description")
+	purego.RegisterLibFunc(&native.deviceProperties, base, "ggml_backend_dev_get_props")
 	purego.RegisterLibFunc(&native.cpuBufferType, base, "ggml_backend_cpu_buffer_type")
 	purego.RegisterLibFunc(&native.onAssertion, base, "ggml_set_abort_callback")
 	purego.RegisterLibFunc(&native.tokenize, main, "llama_tokenize")
@@ -118,6 +130,13 @@ type GPU struct {
 	Name        string `json:"name"`
 	Description string `json:"description"`
 	device      llama.GGMLBackendDevice
+}
+
+// busID is empty for a device that is not on PCI.
+func (g GPU) busID() string {
+	properties := new(deviceProperties)
+	native.deviceProperties(g.device, properties)
+	return unix.BytePtrToString(properties.busID)
 }
 
 var featurePattern = regexp.MustCompile(`(\w+) = 1\b`)

@@ -104,6 +104,11 @@ func (e *Engine) open(ctx context.Context, c Config, file *gguf.File, identity g
 	e.vocabulary = newVocabulary(e.model)
 	e.window = int(llama.ModelNSWA(e.model))
 	e.info = engine.Info{Name: "llamacpp", OnGPU: s.gpuLayers > 0, WholeState: e.recurrent() || e.window > 0}
+	for _, gpu := range gpus {
+		if e.info.OnGPU {
+			e.info.GPUs = append(e.info.GPUs, gpu.busID())
+		}
+	}
 	e.converter = newConverter(arch, e.window > 0, e.recurrent())
 	c.KVType, e.info.KVTypeReason = e.settleKVType(ctx, c, min(s.cells, facts.context))
 	if err := ctx.Err(); err != nil {

@@ -73,6 +73,7 @@ func (l *Line[M]) compute(ctx context.Context, batch []M, spans []engine.Span) e
 		}
 		s.Cached += len(spans[i].Tokens)
 		t.Computed += max(0, min(s.Cached, m.PromptTokens())-spans[i].Start)
+		t.Energy.Add(l.Joules(len(spans[i].Tokens)))
 		if t.FirstChunk.IsZero() {
 			t.FirstChunk = started
 		}

@@ -1,16 +1,20 @@
 package line
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/telemetry"
 )
 
 // A peer is given up after fetchGrace and twice the time that computing its blocks would take.
@@ -64,7 +68,7 @@ func (g *gathering) run(ctx context.Context, sources []*batonv1.CacheSource) {
 		g.advance(end, func(blocks []kvtransfer.Extent) (count int, err error) {
 			ctx, cancel := context.WithTimeout(ctx, fetchGrace+policy.Duration(2*g.prefillTime(g.at, end)))
 			defer cancel()
-			err = g.kit.withPeer(source.GetAddress(), source.GetIncarnation(), func(peer grpc.ClientConnInterface) error {
+			err = g.kit.withPeer(ctx, "fetch cached KV", source.GetAddress(), source.GetIncarnation(), func(ctx context.Context, peer grpc.ClientConnInterface) error {
 				count, err = g.kit.Puller.Fetch(ctx, peer, source, blocks, g.into)
 				return err
 			})
@@ -94,13 +98,15 @@ func (g *gathering) advance(end int, get func([]kvtransfer.Extent) (int, error))
 	}
 }
 
-func (k Kit) withPeer(address, incarnation string, use func(grpc.ClientConnInterface) error) error {
+func (k Kit) withPeer(ctx context.Context, name, address, incarnation string, use func(context.Context, grpc.ClientConnInterface) error) (err error) {
+	ctx, span := telemetry.Start(ctx, name, trace.WithSpanKind(trace.SpanKindClient), trace.WithAttributes(attribute.String("server.address", address)))
+	defer func() { telemetry.End(span, cmp.Or(ctx.Err(), err)) }()
 	peer, release, err := k.Peers.Get(rpc.Peer{Address: address, Incarnation: incarnation})
 	if err != nil {
 		return err
 	}
 	defer release()
-	return use(peer)
+	return use(ctx, peer)
 }
 
 // HandOff feeds a newly seated member the blocks that this worker has, and then the rest from
@@ -118,7 +124,7 @@ func (l *Line[M]) HandOff(m M, leases <-chan *batonv1.Lease) {
 		select {
 		case lease := <-leases:
 			if lease != nil {
-				g.abandoned = l.withPeer(lease.GetAddress(), lease.GetJob().GetIncarnation(), func(peer grpc.ClientConnInterface) error {
+				g.abandoned = l.withPeer(ctx, "pull KV", lease.GetAddress(), lease.GetJob().GetIncarnation(), func(ctx context.Context, peer grpc.ClientConnInterface) error {
 					return l.Puller.Pull(ctx, peer, lease, chain, g.at, into)
 				})
 			}

@@ -5,6 +5,7 @@ package line
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/gpu"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/rpc"
 	"github.com/baton/baton/workers/internal/meter"
@@ -25,6 +27,9 @@ const (
 )
 
 var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", maxWaiting)
+
+// ErrDraining is the cause of every refusal after a GPU's fatal fault.
+var ErrDraining = errors.New("the worker is draining")
 
 // Signal wakes one goroutine. Raising it never blocks, and raises do not add up.
 type Signal chan struct{}
@@ -46,6 +51,7 @@ type Kit struct {
 	Store  *kvtransfer.Store
 	Puller kvtransfer.Puller
 	Peers  *rpc.Pool
+	GPUs   *gpu.Monitor
 	// Wake must also be raised when Store changes.
 	Wake Signal
 	// Changed is told when the load may differ.
@@ -80,6 +86,9 @@ func New[M Member](kit Kit) *Line[M] {
 // Join takes in the members of one request. If the line is full, a waiting request
 // of a lower class is shed for them; if there is none, they are refused.
 func (l *Line[M]) Join(members ...M) error {
+	if _, fault := l.GPUs.State(); fault != "" {
+		return fmt.Errorf("%w, since %s", ErrDraining, fault)
+	}
 	first := members[0]
 	seat, chain := first.seat(), first.Chain()
 	cached := l.Store.ReachWithDisk(chain, 0, len(chain.Tokens()))

@@ -1,11 +1,14 @@
-// Package meter times an engine's calls, and learns the worker's costs from them.
+// Package meter times and counts an engine's calls, and learns the worker's costs from them.
 package meter
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -13,22 +16,40 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// Engine is an engine that is timed. Costs, ChunkAge and Arrived are safe for concurrent use.
+// Engine is an engine that is timed. Costs, Counters, ChunkAge and Arrived are safe for concurrent use.
 type Engine struct {
 	engine.Engine
 	// chunkStart is nil between prefill calls.
 	chunkStart atomic.Pointer[time.Time]
+	// tokenTime is the latest call's, for each of its tokens.
+	tokenTime float64
 
-	mu      sync.Mutex
-	learner policy.Learner
-	costs   *batonv1.Costs // nil once there is more to learn from
+	mu       sync.Mutex
+	counters *batonv1.Counters
+	learner  policy.Learner
+	costs    *batonv1.Costs // nil once there is more to learn from
 }
 
 // New knows no costs until Seed.
 func New(e engine.Engine) *Engine {
-	return &Engine{Engine: e, learner: policy.Learner{LeastChunk: e.Info().LeastChunk, BlockBytes: e.Info().BlockBytes}}
+	return &Engine{Engine: e, counters: noCounts(), learner: policy.Learner{LeastChunk: e.Info().LeastChunk, BlockBytes: e.Info().BlockBytes}}
 }
 
+func noCounts() *batonv1.Counters {
+	return &batonv1.Counters{HandOff: &batonv1.Moved{}, Peer: &batonv1.Moved{}, Disk: &batonv1.Moved{}}
+}
+
+// Counters returns a copy of what has been done since Seed, without the generated tokens.
+func (e *Engine) Counters() *batonv1.Counters {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return proto.CloneOf(e.counters)
+}
+
+// Share returns the seconds of the latest call that fall to so many of its tokens.
+func (e *Engine) Share(tokens int) float64 { return e.tokenTime * float64(tokens) }
+
+// learn calls from under the lock.
 func (e *Engine) learn(from func(*policy.Learner)) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -63,11 +84,15 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		tokens, pairs = tokens+count, pairs+policy.Pairs(span.Start, count)
 		step.Context, step.Drafts, step.DraftPairs = step.Context+span.Start, step.Drafts+count-1, step.DraftPairs+policy.Pairs(span.Start, count-1)
 	}
+	e.tokenTime = took.Seconds() / float64(tokens)
 	e.learn(func(l *policy.Learner) {
-		if spans[0].Logits {
+		if e.counters.EngineSeconds += took.Seconds(); spans[0].Logits {
 			l.Step(step, took)
+			e.counters.Steps++
+			e.counters.StepSequences += int64(len(spans))
 		} else {
 			l.Chunk(tokens, pairs, took)
+			e.counters.PromptTokens += int64(tokens)
 		}
 	})
 	return logits, nil
@@ -93,5 +118,12 @@ func (e *Engine) Import(slot, start, end int, state []byte) error {
 
 // Arrived takes in how long a block took to come.
 func (e *Engine) Arrived(b kvtransfer.Block) {
-	e.learn(func(l *policy.Learner) { l.Arrival(time.Now(), b.Tokens(), b.Arrival) })
+	e.learn(func(l *policy.Learner) {
+		l.Arrival(time.Now(), b.Tokens(), b.Arrival)
+		moved := [...]*batonv1.Moved{kvtransfer.Disk: e.counters.GetDisk(), kvtransfer.Peer: e.counters.GetPeer(), kvtransfer.Job: e.counters.GetHandOff()}[b.Origin]
+		if moved != nil {
+			moved.Bytes += int64(cmp.Or(b.WireBytes, len(b.Data)))
+			moved.Seconds += b.Took.Seconds()
+		}
+	})
 }

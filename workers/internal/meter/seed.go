@@ -55,6 +55,7 @@ func (e *Engine) Seed(ctx context.Context, budget time.Duration, decode bool) er
 		s.chunk(block)
 		s.steps()
 	}
+	e.counters = noCounts()
 	if e.Clear(0); s.err != nil {
 		return fmt.Errorf("measure the engine's speed: %w", s.err)
 	}

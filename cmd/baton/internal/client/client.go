@@ -23,6 +23,7 @@ const connectLimit = 10 * time.Second
 // Client is a connection that must be closed.
 type Client struct {
 	batonv1.InferenceServiceClient
+	batonv1.OperatorServiceClient
 	conn *grpc.ClientConn
 	key  string
 }
@@ -33,7 +34,7 @@ func Open(ctx context.Context, address, key string, first func(context.Context, 
 	if err != nil {
 		return nil, fmt.Errorf("--grpc %s: %w", address, err)
 	}
-	c := &Client{InferenceServiceClient: batonv1.NewInferenceServiceClient(conn), conn: conn, key: key}
+	c := &Client{InferenceServiceClient: batonv1.NewInferenceServiceClient(conn), OperatorServiceClient: batonv1.NewOperatorServiceClient(conn), conn: conn, key: key}
 	ctx, cancel := context.WithTimeout(c.WithKey(ctx), connectLimit)
 	defer cancel()
 	if err = first(ctx, c); err == nil {

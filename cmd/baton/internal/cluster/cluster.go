@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"strings"
@@ -46,7 +47,7 @@ type Plan func(context.Context) ([]Worker, error)
 // Run starts the gateway at once, so that early requests can wait for their model.
 // It calls use once every worker is warm, and stops everything when use returns.
 // use's context ends with ctx, or when no decode worker is left.
-func Run(ctx context.Context, config gateway.Config, plan Plan, use func(context.Context, []*batonv1.Worker) error) error {
+func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, use func(context.Context, []*batonv1.Worker) error) error {
 	self, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("find this program to start its workers: %w", err)
@@ -82,7 +83,7 @@ func Run(ctx context.Context, config gateway.Config, plan Plan, use func(context
 		}
 		parts.Go(func() {
 			err := supervisor.Run(needed, supervisor.Child{
-				Name: w.ID, Path: self, Env: ChildEnvironment(), Output: os.Stderr,
+				Name: w.ID, Path: self, Env: ChildEnvironment(), Output: log,
 				Args: append([]string{"worker", "--supervised", "--role=" + w.Role, "--id=" + w.ID, "--nats=" + broker.URL()}, w.Args...),
 			})
 			switch {

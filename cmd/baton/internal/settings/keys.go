@@ -110,8 +110,8 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 		value, _ := asTyped(pair[1])
 		number, err := strconv.Atoi(value)
 		switch line := pair[0].Line; {
-		case !slices.Contains([]string{"key", "name", "tenant", "class"}, name) && limits[name] == nil:
-			return fmt.Errorf("line %d: an entry takes key, name, tenant, class, requests-per-minute, tokens-per-minute and concurrency", line)
+		case !slices.Contains([]string{"key", "name", "tenant", "class", "operator"}, name) && limits[name] == nil:
+			return fmt.Errorf("line %d: an entry takes key, name, tenant, class, operator, requests-per-minute, tokens-per-minute and concurrency", line)
 		case seen[name]:
 			return fmt.Errorf("line %d: %s is set twice; begin each entry with a dash", line, name)
 		case name == "key":
@@ -124,6 +124,10 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 		case name == "class":
 			if key.Class = policy.Class(strings.ToLower(value)); !slices.Contains(policy.Classes(), key.Class) {
 				return fmt.Errorf("line %d: class must be realtime, interactive or batch", line)
+			}
+		case name == "operator":
+			if pair[1].Decode(&key.Operator) != nil {
+				return fmt.Errorf("line %d: operator must be true or false", line)
 			}
 		case err != nil || number < 0:
 			return fmt.Errorf("line %d: %s must be a whole number in plain digits; 0 is no limit", line, name)

@@ -1,4 +1,4 @@
-// Package status shows a gateway's workers, and how many the load needs.
+// Package status shows a gateway's latencies, its workers and their GPUs, and how many the load needs.
 package status
 
 import (
@@ -28,19 +28,14 @@ func Text(s *batonv1.FleetStatus) string {
 	slices.SortStableFunc(workers, func(a, b *batonv1.Worker) int {
 		return cmp.Or(cmp.Compare(a.GetModel(), b.GetModel()), cmp.Compare(b.GetRole(), a.GetRole()))
 	})
-	var text strings.Builder
-	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	row := func(cells ...string) {
-		for i, cell := range cells {
-			cells[i] = strings.Join(strings.Fields(cell), " ")
-		}
-		_, _ = fmt.Fprintln(table, strings.Join(cells, "\t"))
-	}
-	row("WORKER", "MODEL", "RUNNING", "WAITING", "KV", "KV USED", "CACHE", "PREFILL 1K", "STEP AT 1K")
+	t := newTable()
+	row := t.row
+	row("WORKER", "MODEL", "RUNNING", "WAITING", "KV", "KV USED", "CACHE", "TOKENS/S", "PREFILL 1K", "STEP AT 1K")
 	for _, w := range workers {
 		load, capacity := w.GetLoad(), w.GetCapacity()
 		row(w.GetId(), w.GetModel(), fmt.Sprint(load.GetRunning()), fmt.Sprint(load.GetWaiting()), w.GetFingerprint().GetKvType(),
 			fmt.Sprintf("%d%%", 100*int(load.GetReservedKvTokens())/max(1, int(capacity.GetKvTokens()))), cache(w),
+			fmt.Sprintf("%.1f", rate(w)),
 			milliseconds(policy.PrefillTime(w.GetCosts(), 0, sampleTokens, int(capacity.GetBatchTokens()))), step(w))
 	}
 	row()
@@ -49,11 +44,42 @@ func Text(s *batonv1.FleetStatus) string {
 		row(r.GetModel(), r.GetRole(), fmt.Sprint(r.GetReady()), fmt.Sprint(r.GetDesired()))
 	}
 	row()
+	t.gpus(workers, s.GetGpuAdvice())
 	for _, w := range workers {
 		row(w.GetId() + ": " + notes(w))
 	}
-	_ = table.Flush()
-	return client.Printable(text.String())
+	return t.String()
+}
+
+// table lines up the cells of neighbouring rows, and keeps them from steering the terminal.
+type table struct {
+	text    *strings.Builder
+	columns *tabwriter.Writer
+}
+
+func newTable() table {
+	text := new(strings.Builder)
+	return table{text, tabwriter.NewWriter(text, 0, 0, 2, ' ', 0)}
+}
+
+func (t table) row(cells ...string) {
+	for i, cell := range cells {
+		cells[i] = strings.Join(strings.Fields(cell), " ")
+	}
+	_, _ = fmt.Fprintln(t.columns, strings.Join(cells, "\t"))
+}
+
+func (t table) String() string {
+	_ = t.columns.Flush()
+	return client.Printable(t.text.String())
+}
+
+// rate counts the tokens of a worker's role.
+func rate(w *batonv1.Worker) float64 {
+	if w.GetRole() == bus.Prefill {
+		return w.GetRates().GetPromptTokensPerSecond()
+	}
+	return w.GetRates().GetGeneratedTokensPerSecond()
 }
 
 func milliseconds(seconds float64) string { return fmt.Sprintf("%.1f ms", 1000*seconds) }
@@ -78,6 +104,9 @@ func cache(w *batonv1.Worker) string {
 
 func notes(w *batonv1.Worker) string {
 	parts := []string{w.GetPlacement()}
+	if fault := w.GetDraining(); fault != "" {
+		parts = append(parts, "DRAINING, since "+fault)
+	}
 	if reason := w.GetKvTypeReason(); reason != "" {
 		parts = append(parts, w.GetFingerprint().GetKvType()+" KV because "+reason)
 	}

@@ -1,0 +1,91 @@
+package probe
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+const (
+	role  = `data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}` + "\n\n"
+	token = `data: {"choices": [{"delta": {"content": "a"}, "finish_reason": null}], "error": null}` + "\n\n"
+	done  = "data: [DONE]\n\n"
+)
+
+func TestOnlyChunksWithOutputAreTimed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		from, to := io.Pipe()
+		go func() {
+			for _, event := range []string{
+				role, ": keep-alive\n", `data:{"choices": [{"delta": {"reasoning_content": "hm"}}]}` + "\r\n\r\n", token,
+				`data: {"choices": [], "usage": {}}` + "\n\n", `data: {"choices": [{"delta": {"tool_calls": [{}]}}]}` + "\n\n", done,
+			} {
+				time.Sleep(time.Second)
+				_, _ = io.WriteString(to, event)
+			}
+		}()
+		var s sample
+		if fixtures.Check(t, s.read(from, time.Now())); fmt.Sprint(s.ttft, s.gaps) != "3s [1s 2s]" {
+			t.Errorf("the sample is %+v", s)
+		}
+	})
+}
+
+func probe(t *testing.T, server *httptest.Server, c Config) (string, error) {
+	t.Cleanup(server.Close)
+	c.URL, c.MaxTokens, c.Timeout = fixtures.Must(url.Parse(strings.Replace(server.URL, "127.0.0.1", "localhost", 1))), 5, fixtures.Patience
+	p := New(c)
+	if server.TLS != nil {
+		trust := server.Client().Transport.(*http.Transport).TLSClientConfig.Clone()
+		trust.ServerName = "example.com"
+		p.client.Transport.(*http.Transport).TLSClientConfig = trust
+	}
+	var out strings.Builder
+	err := p.Report(t.Context(), 2, true, &out)
+	return out.String(), err
+}
+
+func TestAProbeTellsThePhasesApartAndJudges(t *testing.T) {
+	hosted := http.NewServeMux()
+	hosted.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, `{"data": [{"id": "only"}]}`) })
+	hosted.HandleFunc("POST /v1/chat/completions", func(w http.ResponseWriter, r *http.Request) {
+		if !strings.Contains(string(fixtures.Must(io.ReadAll(r.Body))), `"max_completion_tokens":5`) {
+			http.Error(w, `{"error": {"message": "use max_completion_tokens"}}`, http.StatusBadRequest)
+			return
+		}
+		_, _ = io.WriteString(w, role+token+token+done)
+	})
+	var r result
+	text, err := probe(t, httptest.NewTLSServer(hosted), Config{TTFT: time.Hour})
+	if fixtures.Check(t, errors.Join(err, json.Unmarshal([]byte(text), &r))); r.DNS == nil || r.Connect == nil || r.TLS == nil || r.ITL == nil || r.Outside != nil || r.Model != "only" {
+		t.Errorf("it printed %s", text)
+	}
+	if text, err = probe(t, httptest.NewServer(hosted), Config{TTFT: time.Nanosecond}); !errors.Is(err, ErrMissed) || strings.Contains(text, "tls_ms") {
+		t.Errorf("it printed %s, and ended with %v", text, err)
+	}
+}
+
+func TestAFailedProbeIsNoMeasurement(t *testing.T) {
+	for reply, want := range map[string]string{
+		role + token: "ended before the answer",
+		role + done:  "no token",
+		`{"choices": [{"message": {"content": "a"}}]}`:                "no token",
+		token + `data: {"error": {"message": "bad sesame"}}` + "\n\n": "bad [key]",
+		"data: <html>\n\n": "not OpenAI's",
+	} {
+		text, err := probe(t, httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, reply) })), Config{Model: "m", Key: "sesame"})
+		if fixtures.WantError(t, err, want); text != "" || errors.Is(err, ErrMissed) {
+			t.Errorf("%q printed %q", reply, text)
+		}
+	}
+}

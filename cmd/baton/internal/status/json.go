@@ -1,0 +1,24 @@
+package status
+
+import (
+	"cmp"
+	"encoding/json"
+
+	"google.golang.org/protobuf/encoding/protojson"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// JSON returns one line: the fleet's fields, and "activity" unless that is nil.
+func JSON(fleet *batonv1.FleetStatus, activity *batonv1.Activity) (string, error) {
+	options, fields := protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}, map[string]json.RawMessage{}
+	data, err := options.Marshal(fleet)
+	if err = cmp.Or(err, json.Unmarshal(data, &fields)); err == nil && activity != nil {
+		fields["activity"], err = options.Marshal(activity)
+	}
+	if err != nil {
+		return "", err
+	}
+	data, err = json.Marshal(fields)
+	return string(data) + "\n", err
+}

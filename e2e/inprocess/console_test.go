@@ -1,0 +1,93 @@
+//go:build clients
+
+package inprocess
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/chromedp/chromedp"
+
+	"github.com/baton/baton/gateway"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers"
+)
+
+type tab struct {
+	t   *testing.T
+	ctx context.Context
+}
+
+func (b tab) do(steps ...chromedp.Action[chromedp.Void]) {
+	b.t.Helper()
+	check(b.t, chromedp.Do(b.ctx, steps...))
+}
+
+func (b tab) eval(expression string) string {
+	return fixtures.Must(chromedp.Run(b.ctx, chromedp.Evaluate[string]("String("+expression+")")))
+}
+
+// await waits for what is visible of an element to have all the parts.
+func (b tab) await(selector string, parts ...string) {
+	b.t.Helper()
+	for _, part := range parts {
+		fixtures.Eventually(b.t, selector+" shows "+part, func() bool {
+			return strings.Contains(b.eval(fmt.Sprintf(`[...document.querySelectorAll(%q)].filter(e => e.checkVisibility()).map(e => e.innerText ?? e.textContent)`, selector)), part)
+		})
+	}
+}
+
+func TestClientConsoleNamesTheSlowStage(t *testing.T) {
+	b, seen := tab{t, fixtures.Browser(t)}, map[string]bool{}
+	for place, stage := range delays {
+		if !seen[stage] {
+			seen[stage] = true
+			b.do(chromedp.Navigate(withDelay(t, place).url))
+			b.await("#stage", strings.ReplaceAll(stage, "_", " "))
+			b.await("#ttft", "objective missed")
+		}
+	}
+}
+
+func TestClientConsoleFromItsKeyToAnAnswer(t *testing.T) {
+	const markup = `<img src=x onerror="document.title='run'">`
+	c := newCluster(t, "", gateway.Config{Keys: []gateway.Key{{Secret: "client"}, {Secret: "sesame", Operator: true}}})
+	w := c.add(workers.Config{Role: bus.Decode, ID: "id" + markup, Model: "model" + markup}, tiny(t))
+	b, css := tab{t, fixtures.Browser(t)}, func(selector string) chromedp.CSS { return chromedp.CSS(selector) }
+	b.do(chromedp.Navigate(c.url))
+	b.await("#refusal", "--operator-key")
+	b.do(chromedp.SendKeys(css("#key"), "client\r"))
+	b.await("#refusal", "needs an operator key")
+	b.do(chromedp.SendKeys(css("#key"), "sesame\r"))
+	b.await("#verdict", "No first token")
+	b.await("#workers", "id"+markup, "model"+markup, "decode", "CPU")
+
+	w.say(markup)
+	b.do(chromedp.SendKeys(css("#prompt"), "Hello\r"))
+	b.await("#answer", markup)
+	b.await("#account", "First token after", "first step", "Gaps between tokens")
+	b.await("#ttft", "1 request", "p99")
+	b.await("#itl", fmt.Sprint(len(markup), " gaps"))
+	b.do(chromedp.Click(css("#slowest")))
+	b.await("[aria-pressed=true]", "Slowest")
+	fixtures.Eventually(t, "a request opens", func() bool {
+		return b.eval(`(document.querySelector("#requests details").open = true) && document.querySelectorAll("#requests .waterfall i").length`) == "6"
+	})
+	if bars := b.eval(`document.querySelectorAll("#requests .strip rect").length`); bars != fmt.Sprint(len(markup)) {
+		t.Errorf("the strip has %s bars", bars)
+	}
+
+	const background = "getComputedStyle(document.body).backgroundColor"
+	before := b.eval(background)
+	if b.do(chromedp.Click(css("#theme"))); b.eval(background) == before {
+		t.Error("the theme did not change")
+	}
+	if page := b.eval(`[document.title, document.images.length, performance.getEntriesByType("resource").filter(r => !r.name.startsWith(origin))]`); page != "Baton,1," {
+		t.Errorf("the title, the images and the foreign resources are %s", page)
+	}
+	c.stop()
+	b.await("#state", "does not answer")
+}

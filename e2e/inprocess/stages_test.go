@@ -1,0 +1,152 @@
+package inprocess
+
+import (
+	"context"
+	"io"
+	"math"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/engine/sim"
+)
+
+// injected is far above what any stage takes by itself.
+const injected = 2 * time.Second
+
+// delays gives the stage of each place where one can be injected.
+var delays = map[string]string{
+	"OpenAI's body": "admit", "REST's body": "admit", "the tokenizer": "tokenize", "a seat for decode": "queue", "a seat for prefill": "queue",
+	"a chunk": "prefill", "the export": "transfer", "the import": "transfer", "the step": "first_step",
+}
+
+// delayed is an engine that waits wherever it is told to.
+type delayed struct {
+	engine.Engine
+	at func(place string)
+}
+
+func (d delayed) Vocabulary() engine.Vocabulary {
+	return delayedVocabulary{d.Engine.Vocabulary(), d.at}
+}
+
+func (d delayed) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
+	d.at(map[bool]string{true: "the step", false: "a chunk"}[spans[0].Logits])
+	return d.Engine.Compute(ctx, spans)
+}
+
+func (d delayed) Export(slot, start, end int) ([]byte, error) {
+	d.at("the export")
+	return d.Engine.Export(slot, start, end)
+}
+
+func (d delayed) Import(slot, start, end int, state []byte) error {
+	d.at("the import")
+	return d.Engine.Import(slot, start, end, state)
+}
+
+type delayedVocabulary struct {
+	engine.Vocabulary
+	at func(place string)
+}
+
+func (d delayedVocabulary) Tokenize(text ...string) []int32 {
+	d.at("the tokenizer")
+	return d.Vocabulary.Tokenize(text...)
+}
+
+type delayedBody struct {
+	io.Reader
+	at func()
+}
+
+func (d delayedBody) Read(p []byte) (int, error) {
+	d.at()
+	return d.Reader.Read(p)
+}
+
+// withDelay returns a cluster that has served one request, with a delay in one place.
+func withDelay(t *testing.T, place string) *cluster {
+	armed := make(chan struct{}, 1)
+	at := func(here string) {
+		if here == place {
+			select {
+			case <-armed:
+				time.Sleep(injected)
+			default:
+			}
+		}
+	}
+	c, all := newCluster(t, "", gateway.Config{Split: policy.Always}), map[string]*worker{}
+	for _, role := range []string{bus.Prefill, bus.Decode} {
+		w, load := c.start(workers.Config{Role: role}, func(context.Context) (engine.Engine, func(), error) {
+			opened, err := sim.Open(sim.Config{Prefill: role == bus.Prefill, TokenBytes: 16})
+			return delayed{opened, at}, func() {}, err
+		})
+		load()
+		all[role] = w
+	}
+	armed <- struct{}{}
+	var releasing sync.WaitGroup
+	defer releasing.Wait()
+	if role, ok := strings.CutPrefix(place, "a seat for "); ok {
+		held := all[role].holdAt(0)
+		other := c.begin(inClass("batch", greedy(seeded(5), 1)))
+		held.await(t)
+		releasing.Go(func() {
+			c.awaitLoad(all[role], "has both requests", holding(2))
+			at(place)
+			held.open()
+			other.result()
+		})
+	}
+	path, front := "/v1/completions", "OpenAI's body"
+	if place == "REST's body" {
+		path, front = "/baton/v1/generate", place
+	}
+	body := `{"prompt": "` + strings.Repeat("a", 200) + `", "max_tokens": 20, "ignore_eos": true}`
+	if place == "REST's body" {
+		body = `{"prompt": "abc", "parameters": {"max_tokens": 20}}`
+	}
+	request := fixtures.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, c.url+path, delayedBody{strings.NewReader(body), func() { at(front) }}))
+	// The body is read only once the gateway has the header.
+	request.Header.Set("Expect", "100-continue")
+	response, err := http.DefaultClient.Do(request)
+	check(t, err)
+	if check(t, response.Body.Close()); response.StatusCode != http.StatusOK {
+		t.Fatalf("the status is %s", response.Status)
+	}
+	return c
+}
+
+func (c *cluster) activity(ctx context.Context) (*batonv1.Activity, error) {
+	return batonv1.NewOperatorServiceClient(c.conn).GetActivity(ctx, &batonv1.GetActivityRequest{Class: "interactive"})
+}
+
+func TestADelayShowsInItsStageAndNoOther(t *testing.T) {
+	for place, want := range delays {
+		t.Run(place, func(t *testing.T) {
+			t.Parallel()
+			activity := fixtures.Must(withDelay(t, place).activity(t.Context()))
+			d, sum := activity.GetDiagnosis(), 0.0
+			for stage, ms := range stats.EachStage(d.GetStagesMs()) {
+				if sum += ms; stage == want && ms < stats.Milliseconds(injected) || stage != want && ms > stats.Milliseconds(injected)/2 {
+					t.Errorf("%s took %.1f ms", stage, ms)
+				}
+			}
+			if ttft := activity.GetTtft().GetPercentilesMs().GetMax(); d.GetStage() != want || d.GetAdvice() == "" || math.Abs(sum-ttft) > 0.01 {
+				t.Errorf("the diagnosis of %.3f ms is %v", ttft, d)
+			}
+		})
+	}
+}

@@ -1,0 +1,119 @@
+//go:build cgo
+
+package e2e
+
+import (
+	"fmt"
+	"net/http"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+// gpuFleet is a gateway and simulated workers, each of which watches one of the stand-in's GPUs.
+type gpuFleet struct {
+	server
+	nvml          fixtures.NVML
+	grpc          string
+	workerMetrics map[string]server
+}
+
+func newGPUFleet(t *testing.T, gpus map[string]string) gpuFleet {
+	f, nats := gpuFleet{nvml: fixtures.BuildNVML(t), workerMetrics: map[string]server{}}, unusedAddress(t)
+	t.Setenv("LD_LIBRARY_PATH", string(f.nvml))
+	gateway := start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort, "--split=always")
+	f.server, f.grpc = server{t: t, url: "http://" + gateway.await(`http=(\S+) `)}, "--grpc="+gateway.await(`grpc=(\S+)\n`)
+	started := map[string]*baton{}
+	for id, gpu := range gpus {
+		role, _, _ := strings.Cut(id, "-")
+		started[id] = start(t, "worker", "--engine=sim", "--sim-token-bytes=16", "--role", role, "--id", id, "--nats", "nats://"+nats, "--nvml-gpus", gpu)
+	}
+	for id, w := range started {
+		f.workerMetrics[id] = server{t: t, url: "http://" + w.await(`metrics=(\S+)\n`)}
+	}
+	fixtures.Eventually(t, "the workers have joined", func() bool { return len(f.workers()) == len(gpus) })
+	return f
+}
+
+type gpuRecord struct {
+	Prefill   string                    `json:"prefill_worker"`
+	Decode    string                    `json:"decode_worker"`
+	Joules    *float64                  `json:"energy_joules"`
+	PerToken  *float64                  `json:"joules_per_token"`
+	Throttled []string                  `json:"throttled_workers"`
+	Stages    struct{ Prefill float64 } `json:"stages_ms"`
+}
+
+func (s server) ask(seed, tokens int) gpuRecord {
+	return fetch[struct{ Baton gpuRecord }](s, http.MethodPost, "/v1/completions", fmt.Sprintf(`{"prompt": "%d%s", "max_tokens": %d, "ignore_eos": true}`, seed, passageOf(4000), tokens)).Baton
+}
+
+func (s server) awaitMetric(line string) {
+	s.t.Helper()
+	fixtures.Eventually(s.t, "the metrics have "+line, func() bool { return strings.Contains(s.text("/metrics"), line) })
+}
+
+func TestGPUsAreReadAndCountedInRecords(t *testing.T) {
+	f := newGPUFleet(t, map[string]string{"prefill": "GPU-l40s", "decode": "0000:02:00.0"})
+	// Nearly all of the prefill stage is an engine call at 300 W.
+	if r := f.ask(0, 10); r.Joules == nil || *r.Joules < 0.3*r.Stages.Prefill/2 || *r.PerToken != *r.Joules/10 {
+		t.Errorf("the record is %+v", r)
+	}
+	for _, s := range []server{f.server, f.workerMetrics["decode"]} {
+		s.awaitMetric(`baton_gpu_sm_ratio{gpu="Stand-in H200",model="sim",role="decode",uuid="GPU-h200",worker="decode"} 0.02`)
+		s.awaitMetric(`baton_worker_joules_per_token{model="sim",role="decode"`)
+	}
+	if own := f.workerMetrics["prefill"].text("/metrics"); strings.Contains(own, "baton_gpu_sm_ratio") || !strings.Contains(own, "baton_gpu_busy_ratio") {
+		t.Errorf("a GPU without GPM has the metrics\n%s", own)
+	}
+	fixtures.WantText(t, start(t, "status", f.grpc).wantExit(0), "L40S (1) suits prefill", "H200 (1) suits decode", "J/TOKEN", "600 W", "Tail TTFT is")
+
+	f.nvml.Steer(t, "throttle", 0, 0x20)
+	f.awaitMetric(`baton_gpu_throttled{gpu="Stand-in L40S",model="sim",role="prefill",uuid="GPU-l40s",worker="prefill"} 1`)
+	if r := f.ask(1, 1); fmt.Sprint(r.Throttled) != "[prefill]" {
+		t.Errorf("the record is %+v", r)
+	}
+	fixtures.WantText(t, start(t, "worker", "--engine=sim", "--role=decode", "--nats=nats://"+unusedAddress(t), "--nvml-gpus=GPU-other").wantExit(1), "--nvml-gpus", "nvidia-smi -L")
+}
+
+func TestWorkAvoidsAThrottledGPUAndLeavesAFailedOne(t *testing.T) {
+	f := newGPUFleet(t, map[string]string{"prefill": "GPU-bare", "decode-0": "GPU-l40s", "decode-1": "GPU-h200"})
+	wantAllOn := func(decode string) {
+		t.Helper()
+		for seed := range 6 {
+			if r := f.ask(seed, 20); r.Decode != decode {
+				t.Errorf("the record is %+v", r)
+			}
+		}
+	}
+	f.nvml.Steer(t, "throttle", 0, 0x40)
+	f.awaitMetric(`uuid="GPU-l40s",worker="decode-0"} 6.3e+08`)
+	wantAllOn("decode-1")
+
+	running := start(t, "chat", f.grpc, "--max-tokens=500", "--temperature=0", "Go on.")
+	f.awaitMetric(`baton_worker_running{model="sim",role="decode",worker="decode-1"} 1`)
+	f.nvml.Steer(t, "xid", 1, 79)
+	f.awaitMetric(`baton_worker_draining{model="sim",role="decode",worker="decode-1"} 1`)
+	wantAllOn("decode-0")
+	running.wantExit(0)
+	if r := f.ask(9, 1); r.Joules != nil {
+		t.Errorf("prefill's power is not known, and the record is %+v", r)
+	}
+	fixtures.WantText(t, start(t, "status", f.grpc).wantExit(0), "DRAINING, since GPU-h200 had the fatal error XID 79", "hardware_thermal")
+
+	f.nvml.Steer(t, "xid", 0, 48)
+	fixtures.Eventually(t, "the gateway is not ready", func() bool { return strings.Contains(f.text("/readyz"), "waiting") })
+}
+
+func TestUpSaysOnceThatThereIsNoDriver(t *testing.T) {
+	// A file that is no library hides any real one.
+	t.Setenv("LD_LIBRARY_PATH", fixtures.Files{"libnvidia-ml.so.1": []byte(strings.Repeat("none", 100))}.Write(t, t.TempDir()))
+	b, s := up(t, "--engine=sim", "--sim-token-bytes=16", "--log-level=info", "--decode-nvml-gpus=GPU-0")
+	r := s.ask(0, 1)
+	check(t, b.Process.Signal(syscall.SIGTERM))
+	if said := b.wantExit(0); strings.Count(said, "no GPU telemetry") != 1 || r.Joules != nil {
+		t.Errorf("the record is %+v, and it said\n%s", r, said)
+	}
+}

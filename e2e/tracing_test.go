@@ -1,0 +1,157 @@
+package e2e
+
+import (
+	"context"
+	"encoding/hex"
+	"encoding/json"
+	"io"
+	"maps"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	collector "go.opentelemetry.io/proto/otlp/collector/trace/v1"
+	otlp "go.opentelemetry.io/proto/otlp/trace/v1"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+const traceID, callerSpan = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+
+// traceOneRequest runs three processes, which send their spans at the latest when they stop.
+func traceOneRequest(t *testing.T, endpoint, protocol string) (ttftMS float64) {
+	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
+	t.Setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--log-format=json")
+	s.header = http.Header{"Traceparent": {"00-" + traceID + "-" + callerSpan + "-01"}}
+	got := fetch[struct {
+		Baton struct {
+			TTFT float64 `json:"ttft_ms"`
+		}
+	}](s, http.MethodPost, "/v1/completions", `{"prompt": "`+passageOf(300)+`", "max_tokens": 3, "ignore_eos": true}`)
+	check(t, b.Process.Signal(syscall.SIGTERM))
+	said := b.wantExit(0)
+	fixtures.WantText(t, said, `"msg":"request"`, `"trace_id":"`+traceID)
+	for line := range strings.Lines(said) {
+		if !json.Valid([]byte(line)) && !strings.HasPrefix(line, "Ready: ") {
+			t.Errorf("the log has the line %s", line)
+		}
+	}
+	return got.Baton.TTFT
+}
+
+// receiver speaks OTLP over gRPC and HTTP.
+type receiver struct {
+	collector.UnimplementedTraceServiceServer
+	mu      sync.Mutex
+	batches []*otlp.ResourceSpans
+}
+
+func (r *receiver) Export(_ context.Context, request *collector.ExportTraceServiceRequest) (*collector.ExportTraceServiceResponse, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.batches = append(r.batches, request.GetResourceSpans()...)
+	return &collector.ExportTraceServiceResponse{}, nil
+}
+
+func (r *receiver) ServeHTTP(w http.ResponseWriter, request *http.Request) {
+	batch := new(collector.ExportTraceServiceRequest)
+	if request.URL.Path != "/v1/traces" || proto.Unmarshal(fixtures.Must(io.ReadAll(request.Body)), batch) != nil {
+		w.WriteHeader(http.StatusBadRequest)
+	}
+	_, _ = r.Export(request.Context(), batch)
+}
+
+// span is what a receiver has of one.
+type span struct {
+	service, name, parent string
+	process               int64
+	ms                    float64
+}
+
+// wantWholeTrace takes spans by their ids.
+func wantWholeTrace(t *testing.T, spans map[string]span, ttftMS float64) {
+	var paths []string
+	processes, stages := map[int64]bool{}, 0.0
+	for _, s := range spans {
+		if processes[s.process] = true; spans[s.parent].name == "ttft" {
+			stages += s.ms
+		}
+		path := strings.TrimPrefix(s.service, "baton-") + ":" + s.name
+		for at := s; at.parent != callerSpan; at = spans[at.parent] {
+			if spans[at.parent].name == "" {
+				t.Fatalf("%s has no parent", at.name)
+			}
+			path = spans[at.parent].name + " > " + path
+		}
+		paths = append(paths, strings.TrimPrefix(path, "text_completion tiny > "))
+	}
+	slices.Sort(paths)
+	want := []string{
+		"baton.v1.DecodeService/Decode > decode:pull KV",
+		"baton.v1.DecodeService/Decode > pull KV > prefill:baton.v1.KVService/Pull",
+		"decode:baton.v1.DecodeService/Decode", "decode:baton.v1.TokenizerService/Tokenize",
+		"gateway:send prefill job", "gateway:stream", "gateway:text_completion tiny", "gateway:ttft",
+		"send prefill job > prefill:prefill job",
+		"ttft > gateway:admit", "ttft > gateway:first_step", "ttft > gateway:prefill", "ttft > gateway:queue", "ttft > gateway:tokenize", "ttft > gateway:transfer",
+	}
+	if !slices.Equal(paths, want) || len(processes) != 3 || stages < ttftMS-0.01 || stages > ttftMS+0.01 {
+		t.Errorf("the processes are %v, the stages take %.3f of %.3f ms, and the spans are\n%s", slices.Collect(maps.Keys(processes)), stages, ttftMS, strings.Join(paths, "\n"))
+	}
+}
+
+func (r *receiver) spans(t *testing.T) map[string]span {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	spans := map[string]span{}
+	for _, batch := range r.batches {
+		var from span
+		for _, attribute := range batch.GetResource().GetAttributes() {
+			switch attribute.GetKey() {
+			case "service.name":
+				from.service = attribute.GetValue().GetStringValue()
+			case "process.pid":
+				from.process = attribute.GetValue().GetIntValue()
+			}
+		}
+		for _, s := range batch.GetScopeSpans()[0].GetSpans() {
+			if hex.EncodeToString(s.GetTraceId()) != traceID {
+				t.Errorf("%s is in another trace", s.GetName())
+			}
+			from.name, from.parent, from.ms = s.GetName(), hex.EncodeToString(s.GetParentSpanId()), float64(s.GetEndTimeUnixNano()-s.GetStartTimeUnixNano())/1e6
+			spans[hex.EncodeToString(s.GetSpanId())] = from
+		}
+	}
+	return spans
+}
+
+func TestOneTraceRunsThroughThreeProcesses(t *testing.T) {
+	overHTTP, overGRPC := new(receiver), new(receiver)
+	web := httptest.NewServer(overHTTP)
+	defer web.Close()
+	ttft := traceOneRequest(t, web.URL, "")
+	wantWholeTrace(t, overHTTP.spans(t), ttft)
+
+	server, listener := grpc.NewServer(), fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
+	collector.RegisterTraceServiceServer(server, overGRPC)
+	go func() { _ = server.Serve(listener) }()
+	defer server.Stop()
+	t.Setenv("OTEL_TRACES_EXPORTER", "console, otlp")
+	t.Setenv("OTEL_EXPORTER_OTLP_INSECURE", "true")
+	ttft = traceOneRequest(t, listener.Addr().String(), "grpc")
+	wantWholeTrace(t, overGRPC.spans(t), ttft)
+}
+
+func TestACollectorThatIsDownOrUnusableCostsNoRequest(t *testing.T) {
+	traceOneRequest(t, "http://"+unusedAddress(t), "")
+	t.Setenv("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json")
+	b, _ := up(t, "--engine=sim")
+	b.await("(serving without traces.*http/protobuf or grpc)")
+}

@@ -1,0 +1,63 @@
+// The lists of requests, and what one opens into.
+
+import { stageBar, strip, waterfall } from "./charts.js";
+import { byId, bytes, html, rounded, spaced, time } from "./dom.js";
+
+/** @param {RequestRecord} r */
+const stagesOf = (r) => r.stages_ms ?? { remote: r.ttft_ms };
+
+/** @param {RequestRecord} r */
+const path = (r) => (r.route === "split" ? `${r.prefill_worker} → ${r.decode_worker}` : r.decode_worker || r.answered_by);
+
+/** @param {RequestSummary} s */
+function facts(s) {
+  const r = s.record;
+  /** @type {[string, string | false | undefined][]} */
+  const all = [
+    ["Error", s.error], ["Request", s.request_id], ["Trace", r?.trace_id], ["Model", [s.model, s.class].filter(Boolean).join(", ")], ["Route", r && (r.reason || r.route)],
+    ["Predicted TTFT", r?.predicted_ttft_ms !== undefined && time(r.predicted_ttft_ms)], ["Whole request", time(s.duration_ms)],
+    ["Cached", s.usage && `${s.usage.cached_tokens} of ${s.usage.prompt_tokens} prompt tokens`], ["KV handed over", Number(r?.kv_bytes) > 0 && bytes(Number(r?.kv_bytes))],
+    ["Energy", r?.joules_per_token !== undefined && `${rounded(r.joules_per_token)} J/token`], ["Preemptions", !!r?.preemptions && String(r.preemptions)],
+    ["Throttled", r?.throttled_workers.join(", ")], ["Fallbacks", r?.fallbacks.join("; ")], ["Warnings", r?.warnings.join("; ")],
+  ];
+  return html("dl", { class: "facts wide" }, ...all.flatMap(([name, value]) => (value ? [html("dt", {}, name), html("dd", {}, value)] : [])));
+}
+
+/** @param {RequestSummary} s @param {Activity} a */
+export function detail(s, a) {
+  const [r, itl] = [s.record, s.record?.itl_ms];
+  const each = s.gaps_per_value > 1 ? `; each bar is the longest of ${s.gaps_per_value}` : "";
+  return html("div", { class: "detail" },
+    r && html("div", {}, html("h3", {}, `First token after ${time(r.ttft_ms)}`), waterfall(stagesOf(r))),
+    itl && html("div", {}, html("h3", {}, `Gaps between tokens: p50 ${time(itl.p50)}, p95 ${time(itl.p95)}, p99 ${time(itl.p99)}${each}`),
+      strip(s.gaps_ms, s.class === a.class ? a.itl.objective_ms : undefined)),
+    facts(s));
+}
+
+/** @param {RequestSummary} s @param {Activity} a @param {number} longest */
+function row(s, a, longest) {
+  const r = s.record;
+  const against = (/** @type {number | undefined} */ ms, /** @type {Distribution} */ d) =>
+    html("span", { class: s.class === a.class && (ms ?? 0) > (d.objective_ms ?? Infinity) ? "number bad" : "number" }, time(ms));
+  const opening = html("details", {}, html("summary", { class: "request" },
+    html("span", { class: "quiet" }, new Date(s.arrived).toLocaleTimeString("en-GB")), html("span", { class: "id" }, s.request_id),
+    html("span", {}, s.outcome !== "ok" && html("span", { class: s.outcome === "cancelled" ? "tag quiet" : "tag bad" }, spaced(s.outcome)), r && ` ${path(r)}`),
+    html("span", { class: "number" }, s.usage && `${s.usage.prompt_tokens} + ${s.usage.completion_tokens}`),
+    against(r?.ttft_ms, a.ttft), stageBar(r ? stagesOf(r) : {}, longest), against(r?.itl_ms?.p95, a.itl)));
+  opening.addEventListener("toggle", () => opening.append(detail(s, a)), { once: true });
+  return opening;
+}
+
+let shown = "";
+
+/** @param {Activity} a @param {"recent" | "slowest"} which @param {boolean} force also while a request is open */
+export function showRequests(a, which, force) {
+  const [list, requests] = [byId("requests"), a[which]];
+  const open = !force && list.querySelector("details[open]") !== null;
+  const next = JSON.stringify([a.class, requests.map((s) => s.request_id + s.arrived)]);
+  byId("held").hidden = !open;
+  if (open || (next === shown && !force)) return;
+  shown = next;
+  const longest = Math.max(...requests.map((s) => s.record?.ttft_ms ?? 0));
+  list.replaceChildren(...(requests.length ? requests.map((s) => row(s, a, longest)) : [html("div", { class: "empty" }, "No request has finished")]));
+}

@@ -1,0 +1,93 @@
+// Package observe follows each request for the operator: in a trace, in metrics,
+// in one log line, and in the short history that the console shows. It never sees any text.
+package observe
+
+import (
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.opentelemetry.io/otel/trace"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
+)
+
+const (
+	// maxModels bounds the label. Further models, and names that no worker or setting has, count as OtherModel.
+	maxModels = 256
+	// OtherModel is the label of such a request.
+	OtherModel = "other"
+)
+
+// Config is what an Observer works with.
+type Config struct {
+	// Tracer and Log may be nil. Log must not block.
+	Tracer     trace.Tracer
+	Log        *slog.Logger
+	Registry   prometheus.Registerer
+	Objectives policy.Objectives
+}
+
+// Observer is safe for concurrent use. A nil Observer observes nothing.
+type Observer struct {
+	config  Config
+	metrics *metrics
+
+	mu     sync.Mutex
+	models map[string]bool
+	series map[labels]*series
+	// waiting are the requests without a token.
+	waiting map[*Request]struct{}
+	// finished has no routes in its labels.
+	finished map[labels]*history
+}
+
+// New returns an observer that has seen nothing.
+func New(c Config) *Observer {
+	return &Observer{
+		config: c, metrics: newMetrics(c.Registry, c.Objectives),
+		models: map[string]bool{}, series: map[labels]*series{}, waiting: map[*Request]struct{}{}, finished: map[labels]*history{},
+	}
+}
+
+// labels are bounded.
+type labels struct{ model, route, class string }
+
+// series is the latencies of one kind of request.
+type series struct {
+	histograms
+
+	mu     sync.Mutex
+	firsts ring[policy.FirstToken]
+	gaps   ring[time.Duration]
+}
+
+func (o *Observer) seriesOf(l labels) *series {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.series[l] == nil {
+		o.series[l] = &series{histograms: o.metrics.histograms(l), firsts: ring[policy.FirstToken]{size: keptFirsts}, gaps: ring[time.Duration]{size: keptGaps}}
+	}
+	return o.series[l]
+}
+
+// label is called under the lock.
+func (o *Observer) label(model string) string {
+	if !o.models[model] && len(o.models) >= maxModels {
+		return OtherModel
+	}
+	o.models[model] = true
+	return model
+}
+
+func (o *Observer) remember(summary *batonv1.RequestSummary, unanswered bool, now time.Time) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	l := labels{model: summary.GetModel(), class: summary.GetClass()}
+	if o.finished[l] == nil {
+		o.finished[l] = newHistory()
+	}
+	o.finished[l].add(now, summary, unanswered)
+}

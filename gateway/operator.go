@@ -1,0 +1,41 @@
+package gateway
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/baton/baton/gateway/internal/observe"
+	"github.com/baton/baton/gateway/internal/relay"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
+)
+
+// operator is the OperatorService.
+type operator struct {
+	batonv1.UnimplementedOperatorServiceServer
+	observer *observe.Observer
+	aliases  map[string]string
+}
+
+func (s operator) GetActivity(ctx context.Context, r *batonv1.GetActivityRequest) (*batonv1.Activity, error) {
+	c, class, window := begin(ctx), policy.Class(r.GetClass()), time.Duration(r.GetWindowSeconds())*time.Second
+	switch {
+	case !relay.CallerOf(ctx).IsOperator():
+		return nil, c.end(&relay.Error{
+			Code: codes.PermissionDenied, Reason: "not_an_operator",
+			Message: "this needs an operator key: the gateway's --operator-key, or one with `operator: true` in its key file",
+		})
+	case s.observer == nil:
+		return nil, c.end(&relay.Error{Code: codes.FailedPrecondition, Message: "the gateway runs with --telemetry off"})
+	case class != "" && !slices.Contains(policy.Classes(), class):
+		return nil, c.end(relay.Invalid("class", "must be realtime, interactive or batch"))
+	case window < 0 || window > observe.LongestWindow:
+		return nil, c.end(relay.Invalid("window_seconds", fmt.Sprintf("must be 0 to %.0f", observe.LongestWindow.Seconds())))
+	}
+	return s.observer.Activity(cmp.Or(s.aliases[r.GetModel()], r.GetModel()), class, cmp.Or(window, observe.UsualWindow)), c.end(nil)
+}

@@ -1,0 +1,123 @@
+//go:build linux && cgo
+
+package gpu
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// library is an initialized NVML.
+type library struct {
+	nvml.Interface
+	devices []*device
+	// events is nil if no device reports them.
+	events nvml.EventSet
+}
+
+func openDriver(ids []string) (driver, error) { return openLibrary(nvml.New(), ids) }
+
+func openLibrary(api nvml.Interface, ids []string) (driver, error) {
+	switch result := api.Init(); result {
+	case nvml.SUCCESS:
+	case nvml.ERROR_LIBRARY_NOT_FOUND:
+		return nil, fmt.Errorf("%w: NVIDIA's driver (libnvidia-ml.so.1) is not installed", ErrUnavailable)
+	default:
+		return nil, fmt.Errorf("%w: NVML does not start (%w); check nvidia-smi", ErrUnavailable, result)
+	}
+	l := &library{Interface: api}
+	for _, id := range ids {
+		if err := l.add(id); err != nil {
+			l.close()
+			return nil, err
+		}
+	}
+	return l, nil
+}
+
+// has guards every call that an old driver may lack, since calling one would end the process.
+func (l *library) has(functions ...string) bool {
+	return !slices.ContainsFunc(functions, func(name string) bool { return l.Extensions().LookupSymbol("nvml"+name) != nil })
+}
+
+func (l *library) add(id string) error {
+	find := l.DeviceGetHandleByUUID
+	if strings.Contains(id, ":") {
+		find = l.DeviceGetHandleByPciBusId
+	}
+	handle, result := find(id)
+	uuid := ""
+	if result == nvml.SUCCESS {
+		uuid, result = handle.GetUUID()
+	}
+	if result != nvml.SUCCESS {
+		return fmt.Errorf("NVML has no GPU %q (%w); `nvidia-smi -L` lists the UUIDs", id, result)
+	}
+	if !slices.ContainsFunc(l.devices, func(d *device) bool { return d.fixed.GetUuid() == uuid }) {
+		l.devices = append(l.devices, newDevice(l, handle, uuid))
+		l.listenTo(handle)
+	}
+	return nil
+}
+
+func (l *library) listenTo(handle nvml.Device) {
+	if !l.has("DeviceGetSupportedEventTypes", "EventSetCreate", "DeviceRegisterEvents", "EventSetFree") {
+		return
+	}
+	if kinds, result := handle.GetSupportedEventTypes(); result != nvml.SUCCESS || kinds&nvml.EventTypeXidCriticalError == 0 {
+		return
+	}
+	if l.events == nil {
+		events, result := l.EventSetCreate()
+		if result != nvml.SUCCESS {
+			return
+		}
+		l.events = events
+	}
+	// A device that refuses has no XID readings, like one that does not support them.
+	_ = handle.RegisterEvents(nvml.EventTypeXidCriticalError, l.events)
+}
+
+func (l *library) read(now time.Time) (readings []*batonv1.GPU, lost string) {
+	for _, d := range l.devices {
+		if readings = append(readings, d.read(now)); d.lost {
+			lost = d.fixed.GetUuid()
+		}
+	}
+	return readings, lost
+}
+
+func (l *library) awaitXID(limit time.Duration) (uuid string, xid uint32, ok bool) {
+	event, result := nvml.EventData{}, nvml.ERROR_NOT_SUPPORTED
+	if l.events != nil {
+		event, result = l.events.Wait(uint32(limit.Milliseconds()))
+	}
+	if result != nvml.SUCCESS && result != nvml.ERROR_TIMEOUT {
+		// It failed at once, and would again.
+		time.Sleep(limit)
+	}
+	if result != nvml.SUCCESS || event.EventType != nvml.EventTypeXidCriticalError {
+		return "", 0, false
+	}
+	// By handle, since a failed device may no longer tell its UUID.
+	if i := slices.IndexFunc(l.devices, func(d *device) bool { return d.Device == event.Device }); i >= 0 {
+		uuid = l.devices[i].fixed.GetUuid()
+	}
+	return uuid, uint32(event.EventData), true
+}
+
+func (l *library) close() {
+	for _, d := range l.devices {
+		d.gpm.free()
+	}
+	if l.events != nil {
+		_ = l.events.Free()
+	}
+	_ = l.Shutdown()
+}

@@ -1,0 +1,58 @@
+package rpc
+
+import (
+	"context"
+	"strings"
+
+	"go.opentelemetry.io/otel/trace"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/baton/baton/services/telemetry"
+)
+
+// Stock instrumentation would mark every trace as failed, since Baton ends finished streams by cancelling them.
+
+func passTrace() []grpc.DialOption {
+	linked := func(ctx context.Context) context.Context {
+		telemetry.LinkTo(ctx).Write(func(name, value string) { ctx = metadata.AppendToOutgoingContext(ctx, name, value) })
+		return ctx
+	}
+	return []grpc.DialOption{
+		grpc.WithUnaryInterceptor(func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+			return invoke(linked(ctx), method, request, reply, conn, options...)
+		}),
+		grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
+			return open(linked(ctx), desc, conn, method, options...)
+		}),
+	}
+}
+
+func traceCalls(tracer trace.Tracer) []grpc.ServerOption {
+	if tracer == nil {
+		return nil
+	}
+	start := func(ctx context.Context, method string) (context.Context, trace.Span) {
+		link := telemetry.LinkFrom(func(name string) string { return strings.Join(metadata.ValueFromIncomingContext(ctx, name), ",") })
+		return link.Continue(ctx, tracer, strings.TrimPrefix(method, "/"), trace.WithSpanKind(trace.SpanKindServer))
+	}
+	return []grpc.ServerOption{
+		grpc.UnaryInterceptor(func(ctx context.Context, request any, call *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (reply any, err error) {
+			ctx, span := start(ctx, call.FullMethod)
+			defer func() { telemetry.End(span, err) }()
+			return handle(ctx, request)
+		}),
+		grpc.StreamInterceptor(func(server any, stream grpc.ServerStream, call *grpc.StreamServerInfo, handle grpc.StreamHandler) (err error) {
+			ctx, span := start(stream.Context(), call.FullMethod)
+			defer func() { telemetry.End(span, err) }()
+			return handle(server, tracedStream{stream, ctx})
+		}),
+	}
+}
+
+type tracedStream struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (s tracedStream) Context() context.Context { return s.ctx }

@@ -1,0 +1,92 @@
+// Package telemetry is what every process needs to be observed: traces over OTLP, and Prometheus metrics.
+package telemetry
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/go-logr/logr"
+
+	"go.opentelemetry.io/otel"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracegrpc"
+	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracehttp"
+	"go.opentelemetry.io/otel/sdk/resource"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/trace"
+	"golang.org/x/time/rate"
+)
+
+const (
+	scope = "baton"
+	// flushLimit keeps a collector that is down from holding up a shutdown.
+	flushLimit = 2 * time.Second
+)
+
+// OpenTracer exports as the standard OTEL_* variables say. The tracer is nil unless they ask for traces in a form that it has.
+// flush sends what is left, and ends the export.
+func OpenTracer(ctx context.Context, service, instance string, log *slog.Logger) (_ trace.Tracer, flush func()) {
+	otel.SetLogger(logr.FromSlogHandler(log.Handler()))
+	exporter, err := newExporter(ctx)
+	if err != nil {
+		// The variables are often set for a whole host, and meant for other programs.
+		log.Warn("serving without traces", "error", err)
+	}
+	if exporter == nil || err != nil {
+		return nil, func() {}
+	}
+	seldom := rate.Sometimes{Interval: time.Minute}
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) {
+		seldom.Do(func() { log.Warn("cannot export traces; check the OTEL_* variables and the collector", "error", err) })
+	}))
+	own := []attribute.KeyValue{attribute.String("service.name", service)}
+	if instance != "" {
+		own = append(own, attribute.String("service.instance.id", instance))
+	}
+	// The environment comes last, and so wins.
+	self, err := resource.New(ctx, resource.WithAttributes(own...), resource.WithHost(), resource.WithProcessPID(), resource.WithFromEnv())
+	if err != nil {
+		log.Warn("traces will lack some attributes; check OTEL_RESOURCE_ATTRIBUTES", "error", err)
+	}
+	provider := sdktrace.NewTracerProvider(sdktrace.WithBatcher(exporter), sdktrace.WithResource(self))
+	return provider.Tracer(scope), func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushLimit)
+		defer cancel()
+		if err := provider.Shutdown(ctx); err != nil {
+			otel.Handle(err)
+		}
+	}
+}
+
+func newExporter(ctx context.Context) (sdktrace.SpanExporter, error) {
+	setting := func(name string) string { return strings.ToLower(strings.TrimSpace(os.Getenv(name))) }
+	otlp := func(name string) string {
+		return cmp.Or(setting("OTEL_EXPORTER_OTLP_TRACES_"+name), setting("OTEL_EXPORTER_OTLP_"+name))
+	}
+	switch kind := setting("OTEL_TRACES_EXPORTER"); {
+	case setting("OTEL_SDK_DISABLED") == "true" || kind == "none" || kind == "" && otlp("ENDPOINT") == "":
+		return nil, nil
+	case kind != "" && !slices.Contains(strings.Split(strings.ReplaceAll(kind, " ", ""), ","), "otlp"):
+		return nil, fmt.Errorf("OTEL_TRACES_EXPORTER must be otlp or none, not %q", kind)
+	case otlp("ENDPOINT") != "" && !strings.Contains(otlp("ENDPOINT"), "://"):
+		if otlp("PROTOCOL") == "grpc" {
+			return otlptracegrpc.New(ctx, otlptracegrpc.WithEndpoint(otlp("ENDPOINT")))
+		}
+		// The SDK would send to its default address instead.
+		return nil, fmt.Errorf("the OTLP endpoint must be a URL, such as http://127.0.0.1:4318, not %q", otlp("ENDPOINT"))
+	}
+	switch protocol := otlp("PROTOCOL"); protocol {
+	case "grpc":
+		return otlptracegrpc.New(ctx)
+	case "", "http/protobuf":
+		return otlptracehttp.New(ctx)
+	default:
+		return nil, fmt.Errorf("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf or grpc, not %q", protocol)
+	}
+}

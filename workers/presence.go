@@ -1,0 +1,51 @@
+package workers
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/workers/internal/line"
+)
+
+// reportPause gathers a burst of changes into one report.
+const reportPause = 20 * time.Millisecond
+
+// presence fits a message of so many bytes. The cache's changes that do not fit follow in the next ones.
+func (p *parts) presence(fixed *batonv1.Worker, worker role, limit int) *batonv1.Presence {
+	const hintBytes, envelopeBytes, maxHints = 8, 64, 8192
+	self := proto.CloneOf(fixed)
+	presence, usage := &batonv1.Presence{Worker: self}, p.Store.Usage()
+	self.Load, presence.Work = worker.Report()
+	self.Load.StoreBytes, self.Load.CachedBytes, self.Load.DiskBytes, self.Costs = usage.Pinned, usage.Memory, usage.Disk, p.Engine.Costs()
+	self.Gpus, self.Draining = p.GPUs.State()
+	self.Counters = p.Engine.Counters()
+	self.Counters.GeneratedTokens = presence.GetWork().GetTotals().GetGeneratedTokens()
+	self.Rates = p.speed.rates(time.Now(), self, max(len(self.GetGpus()), len(p.Engine.Info().GPUs)))
+	for work := presence.GetWork(); len(work.GetPending()) > 0 && proto.Size(presence) > limit*7/8; {
+		work.Pending = work.GetPending()[:len(work.GetPending())/2]
+	}
+	var more bool
+	if presence.Cache, more = p.Store.Report(min(maxHints, (limit-proto.Size(presence)-envelopeBytes)/hintBytes)); more {
+		p.Changed()
+	}
+	return presence
+}
+
+// announce runs apart from the engine, so that a long call does not look like death.
+func announce(ctx context.Context, b *bus.Bus, changed line.Signal, presence func() *batonv1.Presence) {
+	heartbeat := time.NewTicker(bus.Heartbeat)
+	defer heartbeat.Stop()
+	for ctx.Err() == nil {
+		b.Announce(presence())
+		time.Sleep(reportPause)
+		select {
+		case <-changed:
+		case <-heartbeat.C:
+		case <-ctx.Done():
+		}
+	}
+}
