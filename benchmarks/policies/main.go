@@ -43,7 +43,7 @@ func parseOptions() (o options) {
 	flag.StringVar(&o.only, "only", "", "run only these trials, with commas between them: "+strings.Join(trialNames(), ", "))
 	flag.StringVar(&o.model, "model", models.Default, "the real model, as for baton --model")
 	flag.StringVar(&o.profile, "profile", "h100-8b", "trace, split: the sim profile; the loads are sized for the default")
-	flag.IntVar(&o.repeats, "repeats", 1, "prefix, turns, overtake, speculation: multiplies the rounds")
+	flag.IntVar(&o.repeats, "repeats", 1, "prefix, turns, overtake, speculation, telemetry: multiplies the rounds")
 	flag.IntVar(&o.prefillBatch, "prefill-batch", 0, "overtake: tokens in a chunk (default: Baton's)")
 	flag.StringVar(&o.tracePath, "trace", "", "trace: a Mooncake JSONL `file`")
 	flag.Float64Var(&o.speed, "speed", 10, "trace: how many times as fast as recorded it runs")
@@ -92,6 +92,7 @@ var trials = []trial{
 	{"trace", (*bench).replayTrace},
 	{"split", (*bench).split},
 	{"speculation", (*bench).speculation},
+	{"telemetry", (*bench).telemetry},
 }
 
 func trialNames() (names []string) {
