@@ -10,10 +10,26 @@ import (
 	"github.com/baton/baton/services/stats"
 )
 
-// FirstToken is how one prompt got its first token.
+// FirstToken is how one prompt got its first token. Thousands are kept, so it holds none of the record's pointers.
 type FirstToken struct {
-	Record       *batonv1.Record
-	PromptTokens int
+	TTFTMs                     float64
+	coldStartMS                float64
+	stagesMS                   [len(stats.StageNames)]float64
+	remote                     bool
+	promptTokens, cachedTokens int
+	throttled                  []string
+}
+
+// NewFirstToken takes what it needs of a record.
+func NewFirstToken(r *batonv1.Record, promptTokens int) FirstToken {
+	f := FirstToken{
+		TTFTMs: r.GetTtftMs(), coldStartMS: r.GetColdStartMs(), remote: r.GetStagesMs() == nil,
+		promptTokens: promptTokens, cachedTokens: int(stats.Cached(r.GetCache())), throttled: r.GetThrottledWorkers(),
+	}
+	for stage, ms := range stats.EachStage(r.GetStagesMs()) {
+		f.stagesMS[slices.Index(stats.StageNames[:], stage)] = ms
+	}
+	return f
 }
 
 const (
@@ -39,17 +55,18 @@ func Diagnose(all []FirstToken) *batonv1.Diagnosis {
 	if len(all) == 0 {
 		return nil
 	}
-	all = slices.SortedFunc(slices.Values(all), func(a, b FirstToken) int { return cmp.Compare(b.Record.GetTtftMs(), a.Record.GetTtftMs()) })
+	all = slices.SortedFunc(slices.Values(all), func(a, b FirstToken) int { return cmp.Compare(b.TTFTMs, a.TTFTMs) })
 	count := (len(all) + tailPart - 1) / tailPart
 	tail, rest := all[:count], all[count:]
 	means, total, loading := map[string]float64{}, 0.0, 0.0
 	for _, first := range tail {
-		total, loading = total+first.Record.GetTtftMs()/float64(count), loading+first.Record.GetColdStartMs()/float64(count)
-		if first.Record.GetStagesMs() == nil {
-			means["remote"] += first.Record.GetTtftMs() / float64(count)
+		total, loading = total+first.TTFTMs/float64(count), loading+first.coldStartMS/float64(count)
+		if first.remote {
+			means["remote"] += first.TTFTMs / float64(count)
+			continue
 		}
-		for stage, ms := range stats.EachStage(first.Record.GetStagesMs()) {
-			means[stage] += ms / float64(count)
+		for i, ms := range first.stagesMS {
+			means[stats.StageNames[i]] += ms / float64(count)
 		}
 	}
 	d := &batonv1.Diagnosis{Requests: int32(count), StagesMs: stats.StagesOf(means)}
@@ -80,7 +97,7 @@ func Diagnose(all []FirstToken) *batonv1.Diagnosis {
 func throttledFor(tail []FirstToken) (workers []string) {
 	met := 0
 	for _, first := range tail {
-		workers, met = append(workers, first.Record.GetThrottledWorkers()...), met+min(1, len(first.Record.GetThrottledWorkers()))
+		workers, met = append(workers, first.throttled...), met+min(1, len(first.throttled))
 	}
 	if 2*met < len(tail) {
 		return nil
@@ -92,10 +109,10 @@ func throttledFor(tail []FirstToken) (workers []string) {
 // missedCache compares tokens and not shares, since a long prompt with the usual prefix has missed nothing.
 func missedCache(tail, rest []FirstToken) bool {
 	usual := meanOf(rest, cached)
-	return usual >= usualHits*meanOf(rest, func(f FirstToken) int { return f.PromptTokens }) && 2*meanOf(tail, cached) < usual
+	return usual >= usualHits*meanOf(rest, func(f FirstToken) int { return f.promptTokens }) && 2*meanOf(tail, cached) < usual
 }
 
-func cached(f FirstToken) int { return int(stats.Cached(f.Record.GetCache())) }
+func cached(f FirstToken) int { return f.cachedTokens }
 
 func meanOf(firsts []FirstToken, tokens func(FirstToken) int) float64 {
 	sum := 0

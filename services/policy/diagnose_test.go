@@ -15,7 +15,7 @@ func TestDiagnosisLooksAtTheTailAndBehindItsStage(t *testing.T) {
 	first := func(tokens int, text string) FirstToken {
 		record := new(batonv1.Record)
 		fixtures.Check(t, prototext.Unmarshal([]byte(text), record))
-		return FirstToken{Record: record, PromptTokens: tokens}
+		return NewFirstToken(record, tokens)
 	}
 	const cold, warm = "ttft_ms: 50 stages_ms {tokenize: 50}", "ttft_ms: 50 stages_ms {tokenize: 50} cache {peer_tokens: 90}"
 	for _, c := range []struct{ usual, slow, stage, cause, advice string }{

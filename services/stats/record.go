@@ -3,17 +3,24 @@ package stats
 import (
 	"iter"
 
-	"google.golang.org/protobuf/reflect/protoreflect"
-
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// EachStage yields the name and milliseconds of the stages that are present, in the order of a request.
+// StageNames are the fields of Stages, in the order of a request.
+var StageNames = [...]string{"admit", "tokenize", "queue", "prefill", "transfer", "first_step"}
+
+func stageFields(s *batonv1.Stages) [len(StageNames)]**float64 {
+	return [...]**float64{&s.Admit, &s.Tokenize, &s.Queue, &s.Prefill, &s.Transfer, &s.FirstStep}
+}
+
+// EachStage yields the name and milliseconds of the stages that are present.
 func EachStage(stages *batonv1.Stages) iter.Seq2[string, float64] {
 	return func(yield func(string, float64) bool) {
-		message := stages.ProtoReflect()
-		for i, fields := 0, message.Descriptor().Fields(); i < fields.Len(); i++ {
-			if stage := fields.Get(i); message.Has(stage) && !yield(string(stage.Name()), message.Get(stage).Float()) {
+		if stages == nil {
+			return
+		}
+		for i, field := range stageFields(stages) {
+			if *field != nil && !yield(StageNames[i], **field) {
 				return
 			}
 		}
@@ -23,9 +30,9 @@ func EachStage(stages *batonv1.Stages) iter.Seq2[string, float64] {
 // StagesOf is the reverse of EachStage. It ignores other names.
 func StagesOf(milliseconds map[string]float64) *batonv1.Stages {
 	stages := new(batonv1.Stages)
-	for name, ms := range milliseconds {
-		if field := stages.ProtoReflect().Descriptor().Fields().ByName(protoreflect.Name(name)); field != nil {
-			stages.ProtoReflect().Set(field, protoreflect.ValueOfFloat64(ms))
+	for i, field := range stageFields(stages) {
+		if ms, ok := milliseconds[StageNames[i]]; ok {
+			*field = &ms
 		}
 	}
 	return stages

@@ -55,7 +55,7 @@ func (o *Observer) Activity(model string, class policy.Class, window time.Durati
 	firsts, objective := firstsOf(class), o.config.Objectives.Of(class)
 	ttfts := make([]time.Duration, len(firsts))
 	for i, first := range firsts {
-		ttfts[i] = policy.Duration(first.Record.GetTtftMs() / 1000).Round(time.Microsecond)
+		ttfts[i] = policy.Duration(first.TTFTMs / 1000).Round(time.Microsecond)
 	}
 	activity.Class, activity.Diagnosis, activity.Ttft = string(class), policy.Diagnose(firsts), distribution(ttfts, len(unanswered[class]), objective.TTFT)
 	activity.Unanswered, activity.LongestUnansweredMs = int32(len(unanswered[class])), slices.Max(append(unanswered[class], 0))

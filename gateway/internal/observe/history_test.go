@@ -81,7 +81,7 @@ func TestAnObserverStaysBounded(t *testing.T) {
 		if strip := a.GetRecent()[0].GetGapsMs(); len(strip) > stripValues || strip[len(strip)-1] != 1000 || a.GetItl().GetCount() != keptGaps {
 			t.Errorf("%d gaps are kept, and the strip is %v", a.GetItl().GetCount(), strip)
 		}
-		if len(o.series) > maxModels+2 || len(o.finished) > maxModels+2 || len(o.finished[labels{"m", "", "interactive"}].periods) > 100 || len(o.waiting) > 0 {
+		if len(o.series) > maxModels+2 || len(o.finished) > maxModels+2 || len(o.finished[labels{model: "m", class: "interactive"}].periods) > 100 || len(o.waiting) > 0 {
 			t.Errorf("there are %d series and %d histories", len(o.series), len(o.finished))
 		}
 	})

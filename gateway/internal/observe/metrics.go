@@ -1,30 +1,39 @@
 package observe
 
 import (
+	"strings"
+	"time"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"google.golang.org/genproto/googleapis/rpc/code"
+	"google.golang.org/grpc/codes"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/stats"
 
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/telemetry"
 )
 
 type metrics struct {
-	ttft, itl, tpot, stages                        *prometheus.HistogramVec
-	genAITTFT, genAITPOT, genAIDuration            *prometheus.HistogramVec
+	ttft, itl, tpot, stages                        histograms
+	genAITTFT, genAITPOT, genAIDuration            histograms
 	requests, attainment, tokens, cache, fallbacks *prometheus.CounterVec
 	inFlight                                       prometheus.Gauge
 }
 
 func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *metrics {
 	with := promauto.With(registry)
-	latency := func(name, help string, more ...string) *prometheus.HistogramVec {
-		return with.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: telemetry.LatencyBuckets()}, append([]string{"model", "route", "class"}, more...))
+	latency := func(name, help string, more ...string) histograms {
+		buckets := telemetry.LatencyBuckets()
+		return histograms{with.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, append([]string{"model", "route", "class"}, more...)), buckets}
 	}
 	// The names and buckets are OpenTelemetry's.
-	genAI := func(name, help string, buckets []float64, more ...string) *prometheus.HistogramVec {
-		return with.NewHistogramVec(
+	genAI := func(name, help string, buckets []float64, more ...string) histograms {
+		return histograms{with.NewHistogramVec(
 			prometheus.HistogramOpts{Name: "gen_ai_server_" + name + "_seconds", Help: help, Buckets: buckets, ConstLabels: prometheus.Labels{"gen_ai_provider_name": "baton"}},
-			append([]string{"gen_ai_operation_name", "gen_ai_request_model"}, more...))
+			append([]string{"gen_ai_operation_name", "gen_ai_request_model"}, more...)), buckets}
 	}
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return with.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, append([]string{"model"}, labels...))
@@ -56,13 +65,74 @@ func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *m
 	}
 }
 
-// histograms are those of one series, looked up once.
-type histograms struct{ ttft, itl, tpot prometheus.Observer }
-
-func (m *metrics) histograms(l labels) histograms {
-	return histograms{m.ttft.WithLabelValues(l.model, l.route, l.class), m.itl.WithLabelValues(l.model, l.route, l.class), m.tpot.WithLabelValues(l.model, l.route, l.class)}
+// seriesMetrics are those of one series, looked up once.
+type seriesMetrics struct {
+	ttft, itl, tpot, genAITTFT, genAITPOT *histogram
+	stages                                map[string]*histogram
+	memory, disk, peer, miss              prometheus.Counter
 }
 
-func observeWith(histogram prometheus.Observer, value float64, exemplar prometheus.Labels) {
-	histogram.(prometheus.ExemplarObserver).ObserveWithExemplar(value, exemplar)
+func (m *metrics) ofSeries(l labels) seriesMetrics {
+	cache := func(result string) prometheus.Counter { return m.cache.WithLabelValues(l.model, result) }
+	s := seriesMetrics{
+		ttft: m.ttft.with(l.model, l.route, l.class), itl: m.itl.with(l.model, l.route, l.class), tpot: m.tpot.with(l.model, l.route, l.class),
+		genAITTFT: m.genAITTFT.with(l.operation, l.model), genAITPOT: m.genAITPOT.with(l.operation, l.model), stages: map[string]*histogram{},
+		memory: cache("memory"), disk: cache("disk"), peer: cache("peer"), miss: cache("miss"),
+	}
+	for _, stage := range stats.StageNames {
+		if l.route != "remote" {
+			s.stages[stage] = m.stages.with(l.model, l.route, l.class, stage)
+		}
+	}
+	return s
+}
+
+// ending is how a request ended. Its labels have no route.
+type ending struct {
+	labels
+	outcome codes.Code
+	// result is empty if nothing was owed.
+	result string
+}
+
+// endingMetrics are those of one ending, looked up once. All but requests are nil for one that was not admitted.
+type endingMetrics struct {
+	outcome                                 string
+	requests, attainment, prompt, generated prometheus.Counter
+	duration                                *histogram
+}
+
+func (m *metrics) ofEnding(e ending) *endingMetrics {
+	outcome := strings.ToLower(code.Code(e.outcome).String())
+	counted := &endingMetrics{outcome: outcome, requests: m.requests.WithLabelValues(e.model, e.class, outcome)}
+	if e.class == "" {
+		return counted
+	}
+	if e.outcome == codes.OK {
+		outcome = ""
+	}
+	counted.duration = m.genAIDuration.with(e.operation, e.model, outcome)
+	counted.prompt, counted.generated = m.tokens.WithLabelValues(e.model, "prompt"), m.tokens.WithLabelValues(e.model, "generated")
+	if e.result != "" {
+		counted.attainment = m.attainment.WithLabelValues(e.model, e.class, e.result)
+	}
+	return counted
+}
+
+func (m *endingMetrics) count(now time.Time, r *Request, usage *batonv1.Usage) {
+	if m.requests.Inc(); m.attainment != nil {
+		m.attainment.Inc()
+	}
+	if m.duration != nil {
+		m.duration.observe(now, now.Sub(r.arrival.At).Seconds(), r)
+		add(m.prompt, usage.GetPromptTokens())
+		add(m.generated, usage.GetCompletionTokens())
+	}
+}
+
+// add ignores a negative count, at which a counter would panic.
+func add(counter prometheus.Counter, count int32) {
+	if count > 0 {
+		counter.Add(float64(count))
+	}
 }

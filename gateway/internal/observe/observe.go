@@ -35,12 +35,13 @@ type Observer struct {
 	config  Config
 	metrics *metrics
 
-	mu     sync.Mutex
-	models map[string]bool
-	series map[labels]*series
+	mu      sync.Mutex
+	models  map[string]bool
+	series  map[labels]*series
+	endings map[ending]*endingMetrics
 	// waiting are the requests without a token.
 	waiting map[*Request]struct{}
-	// finished has no routes in its labels.
+	// finished goes by model and class.
 	finished map[labels]*history
 }
 
@@ -48,16 +49,16 @@ type Observer struct {
 func New(c Config) *Observer {
 	return &Observer{
 		config: c, metrics: newMetrics(c.Registry, c.Objectives),
-		models: map[string]bool{}, series: map[labels]*series{}, waiting: map[*Request]struct{}{}, finished: map[labels]*history{},
+		models: map[string]bool{}, series: map[labels]*series{}, endings: map[ending]*endingMetrics{}, waiting: map[*Request]struct{}{}, finished: map[labels]*history{},
 	}
 }
 
 // labels are bounded.
-type labels struct{ model, route, class string }
+type labels struct{ model, route, class, operation string }
 
 // series is the latencies of one kind of request.
 type series struct {
-	histograms
+	seriesMetrics
 
 	mu     sync.Mutex
 	firsts ring[policy.FirstToken]
@@ -68,7 +69,7 @@ func (o *Observer) seriesOf(l labels) *series {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.series[l] == nil {
-		o.series[l] = &series{histograms: o.metrics.histograms(l), firsts: ring[policy.FirstToken]{size: keptFirsts}, gaps: ring[time.Duration]{size: keptGaps}}
+		o.series[l] = &series{seriesMetrics: o.metrics.ofSeries(l), firsts: ring[policy.FirstToken]{size: keptFirsts}, gaps: ring[time.Duration]{size: keptGaps}}
 	}
 	return o.series[l]
 }
@@ -80,6 +81,15 @@ func (o *Observer) label(model string) string {
 	}
 	o.models[model] = true
 	return model
+}
+
+func (o *Observer) metricsOf(e ending) *endingMetrics {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.endings[e] == nil {
+		o.endings[e] = o.metrics.ofEnding(e)
+	}
+	return o.endings[e]
 }
 
 func (o *Observer) remember(summary *batonv1.RequestSummary, unanswered bool, now time.Time) {

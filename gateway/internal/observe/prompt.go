@@ -19,7 +19,6 @@ type Prompt struct {
 	request *Request
 	series  *series
 	stream  trace.Span
-	longest time.Duration
 	// These are set by End.
 	record       *batonv1.Record
 	strip        []float32
@@ -32,23 +31,20 @@ func (r *Request) FirstToken(record *batonv1.Record, promptTokens int) *Prompt {
 		return nil
 	}
 	r.stopWaiting()
-	m, s := r.observer.metrics, r.observer.seriesOf(labels{r.model, record.GetRoute(), string(r.class)})
-	observeWith(s.ttft, record.GetTtftMs()/1000, r.exemplar)
-	observeWith(m.genAITTFT.WithLabelValues(r.arrival.Operation, r.model), record.GetTtftMs()/1000, r.exemplar)
+	now, s := time.Now(), r.observer.seriesOf(r.labels(record.GetRoute()))
+	s.ttft.observe(now, record.GetTtftMs()/1000, r)
+	s.genAITTFT.observe(now, record.GetTtftMs()/1000, r)
 	for stage, ms := range stats.EachStage(record.GetStagesMs()) {
-		observeWith(m.stages.WithLabelValues(r.model, record.GetRoute(), string(r.class), stage), ms/1000, r.exemplar)
+		s.stages[stage].observe(now, ms/1000, r)
 	}
 	if hits := record.GetCache(); hits != nil {
-		count := func(result string, tokens int32) {
-			m.cache.WithLabelValues(r.model, result).Add(float64(max(0, tokens)))
-		}
-		count("memory", hits.GetMemoryTokens())
-		count("disk", hits.GetDiskTokens())
-		count("peer", hits.GetPeerTokens())
-		count("miss", int32(promptTokens)-stats.Cached(hits))
+		add(s.memory, hits.GetMemoryTokens())
+		add(s.disk, hits.GetDiskTokens())
+		add(s.peer, hits.GetPeerTokens())
+		add(s.miss, int32(promptTokens)-stats.Cached(hits))
 	}
 	s.mu.Lock()
-	s.firsts.add(time.Now(), policy.FirstToken{Record: record, PromptTokens: promptTokens})
+	s.firsts.add(now, policy.NewFirstToken(record, promptTokens))
 	s.mu.Unlock()
 	return &Prompt{request: r, series: s, stream: r.traceStages(record)}
 }
@@ -58,13 +54,7 @@ func (p *Prompt) Gap(now time.Time, gap time.Duration) {
 	if p == nil {
 		return
 	}
-	// An exemplar costs ten times as much, and only long gaps are looked up.
-	if gap > p.longest {
-		p.longest = gap
-		observeWith(p.series.itl, gap.Seconds(), p.request.exemplar)
-	} else {
-		p.series.itl.Observe(gap.Seconds())
-	}
+	p.series.itl.observe(now, gap.Seconds(), p.request)
 	p.series.mu.Lock()
 	p.series.gaps.add(now, gap)
 	p.series.mu.Unlock()
@@ -85,9 +75,9 @@ func (p *Prompt) End(record *batonv1.Record, gaps []time.Duration) {
 		sum += gap
 	}
 	if len(gaps) > 0 {
-		tpot := sum.Seconds() / float64(len(gaps))
-		observeWith(p.series.tpot, tpot, r.exemplar)
-		observeWith(r.observer.metrics.genAITPOT.WithLabelValues(r.arrival.Operation, r.model), tpot, r.exemplar)
+		now, tpot := time.Now(), sum.Seconds()/float64(len(gaps))
+		p.series.tpot.observe(now, tpot, r)
+		p.series.genAITPOT.observe(now, tpot, r)
 	}
 	endStream(p.stream, record)
 

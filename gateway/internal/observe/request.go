@@ -2,13 +2,11 @@ package observe
 
 import (
 	"context"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/trace"
-	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -33,7 +31,6 @@ type Request struct {
 	observer *Observer
 	arrival  Arrival
 	span     trace.Span
-	exemplar prometheus.Labels
 	// These are set before any prompt begins.
 	model string
 	class policy.Class
@@ -52,13 +49,18 @@ func (o *Observer) Begin(ctx context.Context, a Arrival) (context.Context, *Requ
 	}
 	r := &Request{observer: o, arrival: a}
 	ctx, r.span = a.Link.Continue(ctx, o.config.Tracer, "request", trace.WithSpanKind(trace.SpanKindServer), trace.WithTimestamp(a.At))
-	// An exemplar holds 128 characters in all.
-	const idRoom = 64
-	if r.exemplar = (prometheus.Labels{"request_id": a.ID[:min(len(a.ID), idRoom)]}); r.span.SpanContext().IsSampled() {
-		r.exemplar["trace_id"] = r.TraceID()
-	}
 	o.metrics.inFlight.Inc()
 	return ctx, r
+}
+
+func (r *Request) exemplar() prometheus.Labels {
+	// An exemplar holds 128 characters in all.
+	const idRoom = 64
+	exemplar := prometheus.Labels{"request_id": r.arrival.ID[:min(len(r.arrival.ID), idRoom)]}
+	if r.span.SpanContext().IsSampled() {
+		exemplar["trace_id"] = r.TraceID()
+	}
+	return exemplar
 }
 
 // TraceID is empty without a trace.
@@ -116,37 +118,24 @@ func (r *Request) End(usage *batonv1.Usage, failure *status.Status) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := time.Now()
+	result := r.result(failure.Code(), now.Sub(r.arrival.At))
+	counted := r.observer.metricsOf(ending{r.labels(""), failure.Code(), result})
 	summary := &batonv1.RequestSummary{
 		RequestId: r.arrival.ID, Arrived: timestamppb.New(r.arrival.At), Model: r.model, Class: string(r.class),
-		Outcome: strings.ToLower(code.Code(failure.Code()).String()), Error: failure.Message(), DurationMs: stats.Milliseconds(now.Sub(r.arrival.At)), Usage: usage,
+		Outcome: counted.outcome, Error: failure.Message(), DurationMs: stats.Milliseconds(now.Sub(r.arrival.At)), Usage: usage,
 	}
 	if r.shown != nil {
 		summary.Record, summary.GapsMs, summary.GapsPerValue = r.shown.record, r.shown.strip, r.shown.gapsPerValue
 	}
-	result := r.result(failure.Code(), now.Sub(r.arrival.At))
-	r.count(summary, result, now.Sub(r.arrival.At))
+	r.observer.metrics.inFlight.Dec()
+	counted.count(now, r, usage)
 	r.endSpan(summary, failure.Err())
 	r.observer.remember(summary, result != "" && r.shown == nil, now)
-	logRequest(context.Background(), r.observer.config.Log, summary, r.TraceID())
+	logRequest(r.observer.config.Log, now, summary, r.TraceID())
 }
 
-func (r *Request) count(summary *batonv1.RequestSummary, result string, took time.Duration) {
-	m, class := r.observer.metrics, string(r.class)
-	m.inFlight.Dec()
-	m.requests.WithLabelValues(r.model, class, summary.GetOutcome()).Inc()
-	if r.class == "" {
-		return
-	}
-	errorType := summary.GetOutcome()
-	if errorType == "ok" {
-		errorType = ""
-	}
-	observeWith(m.genAIDuration.WithLabelValues(r.arrival.Operation, r.model, errorType), took.Seconds(), r.exemplar)
-	m.tokens.WithLabelValues(r.model, "prompt").Add(float64(max(0, summary.GetUsage().GetPromptTokens())))
-	m.tokens.WithLabelValues(r.model, "generated").Add(float64(max(0, summary.GetUsage().GetCompletionTokens())))
-	if result != "" {
-		m.attainment.WithLabelValues(r.model, class, result).Inc()
-	}
+func (r *Request) labels(route string) labels {
+	return labels{r.model, route, string(r.class), r.arrival.Operation}
 }
 
 // result is empty if nothing was owed yet.

@@ -1,0 +1,39 @@
+package observe
+
+import (
+	"sort"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// exemplarAge is when a bucket's exemplar is replaced. One costs ten times a plain sample, and a scrape sees only the latest.
+const exemplarAge = time.Second
+
+// histograms are those of one name.
+type histograms struct {
+	vec    *prometheus.HistogramVec
+	bounds []float64
+}
+
+func (h histograms) with(values ...string) *histogram {
+	return &histogram{h.vec.WithLabelValues(values...), h.bounds, make([]atomic.Int64, len(h.bounds)+1)}
+}
+
+type histogram struct {
+	observer prometheus.Observer
+	bounds   []float64
+	// renewed has when each bucket got its exemplar, in Unix nanoseconds.
+	renewed []atomic.Int64
+}
+
+func (h *histogram) observe(now time.Time, seconds float64, of *Request) {
+	renewed := &h.renewed[sort.SearchFloat64s(h.bounds, seconds)]
+	if age := time.Duration(now.UnixNano() - renewed.Load()); age.Abs() < exemplarAge {
+		h.observer.Observe(seconds)
+		return
+	}
+	renewed.Store(now.UnixNano())
+	h.observer.(prometheus.ExemplarObserver).ObserveWithExemplar(seconds, of.exemplar())
+}
