@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [gpu, clients]
+  build-tags: [gpu, clients, netns]
 
 linters:
   default: standard

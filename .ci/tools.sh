@@ -29,7 +29,7 @@ need_packages() {
   fi
 }
 
-need_system() { need_packages gcc libc6-dev libffi8; }
+need_system() { need_packages gcc libc6-dev libffi8 iproute2; }
 
 # Unpacked and not installed, since before Debian 13 it comes with a server that would start.
 need_promtool() {

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -157,13 +158,14 @@ type server struct {
 	t      *testing.T
 	url    string
 	header http.Header
+	client *http.Client
 }
 
 func (s server) send(method, path, body string) (status int, content []byte) {
 	s.t.Helper()
 	request := fixtures.Must(http.NewRequestWithContext(s.t.Context(), method, s.url+path, strings.NewReader(body)))
 	maps.Copy(request.Header, s.header)
-	response, err := http.DefaultClient.Do(request)
+	response, err := cmp.Or(s.client, http.DefaultClient).Do(request)
 	check(s.t, err)
 	defer func() { _ = response.Body.Close() }()
 	return response.StatusCode, fixtures.Must(io.ReadAll(response.Body))

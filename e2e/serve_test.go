@@ -56,15 +56,25 @@ func TestNoWorkerOutlivesUp(t *testing.T) {
 	}
 }
 
-func TestUpServesOnWithoutPrefillButNotWithoutDecode(t *testing.T) {
-	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--kv-type=f16", "--prefix-cache=off")
+func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
+	model := fixtures.Tiny{}.Write(t)
+	b, s := up(t, "--model", model, "--split=always", "--kv-type=f16", "--prefix-cache=off")
 	all, want := s.workers(), s.wantRoute("split")
 	all[1].signal(t, syscall.SIGKILL)
-	if got := s.wantRoute("local"); got.Choices[0] != want.Choices[0] || len(got.Baton.Fallbacks) == 0 {
+	fixtures.Eventually(t, "prefill is back", func() bool {
+		now := s.workers()
+		return len(now) == 2 && now[1].PID != all[1].PID
+	})
+	// A request waits for the only decode worker to come back.
+	all[0].signal(t, syscall.SIGKILL)
+	if got := s.wantRoute("split"); got.Choices[0] != want.Choices[0] {
 		t.Errorf("got %+v", got)
 	}
-	all[0].signal(t, syscall.SIGKILL)
-	fixtures.WantText(t, b.wantExit(1), "decode-0 ended")
+	fixtures.WantText(t, start(t, "status", "--grpc="+b.await(`gRPC at (\S+)\n`)).wantExit(0), "restart 1, after decode-0 ended (signal: killed)")
+
+	check(t, os.Remove(model))
+	s.workers()[0].signal(t, syscall.SIGKILL)
+	fixtures.WantText(t, b.wantExit(1), "after=1.6s", "decode-0 ended (exit status 1)", "5 times in a row")
 }
 
 func TestPartsStartInAnyOrder(t *testing.T) {

@@ -7,6 +7,9 @@ import (
 	"net/url"
 	"time"
 
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/trust"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/trace"
 
@@ -43,6 +46,7 @@ type Fallback struct {
 type Config struct {
 	HTTP, GRPC net.Listener
 	NATS       string
+	Members    *trust.Cluster
 	Router     policy.Router
 	Split      policy.Split
 	Sharing    Sharing
@@ -69,8 +73,14 @@ type Config struct {
 	StallLimit, ColdStartLimit time.Duration
 	// KeepAlive is the longest silence of a stream; 0 is no limit.
 	KeepAlive time.Duration
-	Patience  Patience
-	Log       *slog.Logger
+	// Migrations is how many decode workers may fail under one prompt. At 0, no stream is resumed.
+	Migrations int
+	// DrainLimit is how long requests may go on once the gateway is told to stop.
+	DrainLimit time.Duration
+	// Changed, if set, is given the warm workers whenever one joins or leaves. It must not use the gateway.
+	Changed  func([]*batonv1.Worker)
+	Patience Patience
+	Log      *slog.Logger
 	// RequestLog, if set, gets a line for each request, and Tracer its spans.
 	RequestLog *slog.Logger
 	Tracer     trace.Tracer

@@ -35,19 +35,20 @@ import (
 const (
 	// farewell is how long clients get to read the error that ends their streams at shutdown.
 	farewell        = 2 * time.Second
+	drainPoll       = 20 * time.Millisecond
 	selfBufferBytes = 1 << 20
 	selfWindowBytes = 64 << 10
 )
 
 // Gateway is idle until Serve.
 type Gateway struct {
-	config     Config
-	fleet      *fleet.Fleet
-	health     *health.Server
-	ready      atomic.Bool
-	firstReady chan struct{}
-	markReady  func()
-	readyTime  *prometheus.GaugeVec
+	config          Config
+	fleet           *fleet.Fleet
+	health          *health.Server
+	ready, draining atomic.Bool
+	firstReady      chan struct{}
+	markReady       func()
+	readyTime       *prometheus.GaugeVec
 }
 
 // New returns a gateway that knows no worker yet.
@@ -65,6 +66,9 @@ func New(c Config) *Gateway {
 }
 
 func (g *Gateway) judgeReadiness(workers []*batonv1.Worker) {
+	if g.config.Changed != nil {
+		g.config.Changed(workers)
+	}
 	ready := len(workers) >= g.config.Workers &&
 		slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == bus.Decode && w.GetDraining() == "" })
 	g.ready.Store(ready)
@@ -86,11 +90,16 @@ func (g *Gateway) Workers() []*batonv1.Worker { return g.fleet.Workers() }
 // Forget drops a worker that is known to have ended, without waiting for its silence.
 func (g *Gateway) Forget(id string) { g.fleet.Forget(id) }
 
-// Serve works until ctx is done, and closes the listeners.
-func (g *Gateway) Serve(ctx context.Context) error {
+// Expect says whether a decode worker of a model is about to be started, so that requests wait for it.
+func (g *Gateway) Expect(model string, coming bool) { g.fleet.Expect(model, coming) }
+
+// Serve works until wanted is done and it has drained, and closes the listeners.
+func (g *Gateway) Serve(wanted context.Context) error {
+	ctx, end := context.WithCancel(context.WithoutCancel(wanted))
+	defer end()
 	c := g.config
 	defer func() { _, _ = c.HTTP.Close(), c.GRPC.Close() }()
-	b, err := bus.Connect(c.NATS, "gateway", c.Log)
+	b, err := bus.Connect(c.NATS, "gateway", c.Members, c.Log)
 	if err != nil {
 		return err
 	}
@@ -99,7 +108,7 @@ func (g *Gateway) Serve(ctx context.Context) error {
 	if err := g.watch(b, incarnation); err != nil {
 		return fmt.Errorf("subscribe to presence: %w", err)
 	}
-	workers := rpc.NewPool()
+	workers := rpc.NewPool(c.Members)
 	defer workers.Close()
 
 	// grpc-gateway streams only over a real connection.
@@ -123,13 +132,13 @@ func (g *Gateway) Serve(ctx context.Context) error {
 	r := relay.New(ctx, relay.Config{
 		Observer: c.observer(registry), Fleet: g.fleet, Bus: b, Workers: workers, Keys: keys.NewRing(c.Keys, c.OpenLimits),
 		Router: c.Router, Split: c.Split, Objectives: c.Objectives, DefaultClass: c.DefaultClass, Sharing: c.Sharing,
-		Aliases: c.Aliases, Fallbacks: fallbacks, StallLimit: c.StallLimit, ColdStartLimit: c.ColdStartLimit, KeepAlive: c.KeepAlive,
+		Aliases: c.Aliases, Fallbacks: fallbacks, StallLimit: c.StallLimit, ColdStartLimit: c.ColdStartLimit, KeepAlive: c.KeepAlive, Migrations: c.Migrations,
 	})
 	rest, err := newREST(ctx, self, r)
 	if err != nil {
 		return err
 	}
-	grpcServer, httpServer := newGRPCServer(r, c.Patience, g.health), newHTTPServer(c, r, rest, telemetry.Handler(registry), g.ready.Load)
+	grpcServer, httpServer := newGRPCServer(r, c.Patience, g.health), newHTTPServer(c, r, rest, telemetry.Handler(registry), func() bool { return g.ready.Load() && !g.draining.Load() })
 	serve := func(run func(net.Listener) error, listener net.Listener) {
 		group.Go(func() error {
 			if err := run(listener); err != nil && !errors.Is(err, http.ErrServerClosed) && !errors.Is(err, grpc.ErrServerStopped) {
@@ -142,38 +151,32 @@ func (g *Gateway) Serve(ctx context.Context) error {
 	serve(grpcServer.Serve, c.GRPC)
 	serve(grpcServer.Serve, inMemory)
 
-	g.beat(ctx, b, incarnation)
-	g.health.Shutdown()
+	group.Go(func() error {
+		defer end()
+		select {
+		case <-wanted.Done():
+		case <-ctx.Done():
+		}
+		g.drain(ctx, r)
+		return nil
+	})
+
+	g.beat(ctx, b, workers, incarnation)
 	stop(context.WithoutCancel(ctx), httpServer, grpcServer)
 	return group.Wait()
 }
 
-func (g *Gateway) watch(b *bus.Bus, incarnation string) error {
-	return errors.Join(b.WatchGateways(func(other string) {
-		if other != incarnation {
-			g.fleet.SeeRival(other)
-		}
-	}), b.WatchPresence(func(presence *batonv1.Presence) {
-		if g.fleet.See(presence) {
-			b.AskSnapshot(presence.GetWorker().GetIncarnation())
-		}
-	}))
-}
-
-// beat lasts until ctx is done. Silence counts only while heartbeats could arrive.
-func (g *Gateway) beat(ctx context.Context, b *bus.Bus, incarnation string) {
-	beats := time.NewTicker(bus.Heartbeat)
-	defer beats.Stop()
-	for {
-		b.AnnounceGateway(incarnation)
-		select {
-		case <-ctx.Done():
-			return
-		case <-beats.C:
-		}
-		if b.Connected() {
-			g.fleet.Beat()
-		}
+// drain takes no new requests, and returns once the others have ended or the limit has passed.
+func (g *Gateway) drain(serving context.Context, r *relay.Relay) {
+	g.draining.Store(true)
+	g.health.Shutdown()
+	ctx, cancel := context.WithTimeout(serving, g.config.DrainLimit)
+	defer cancel()
+	if left := r.Drain(); left > 0 && ctx.Err() == nil {
+		g.config.Log.Warn("finishing the requests in flight; a second signal stops at once", "requests", left, "limit", g.config.DrainLimit)
+	}
+	for r.Drain() > 0 && ctx.Err() == nil {
+		time.Sleep(drainPoll)
 	}
 }
 

@@ -57,7 +57,7 @@ func newGRPCServer(r *relay.Relay, patience Patience, status *health.Server) *gr
 		}),
 	)
 	batonv1.RegisterInferenceServiceServer(server, inference{relay: r, writeLimit: patience.Write})
-	batonv1.RegisterOperatorServiceServer(server, operator{observer: r.Observer, aliases: r.Aliases})
+	batonv1.RegisterOperatorServiceServer(server, operator{relay: r, writeLimit: patience.Write})
 	healthpb.RegisterHealthServer(server, status)
 	reflection.Register(server)
 	return server

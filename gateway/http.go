@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
 	"os"
 	"time"
@@ -24,7 +25,7 @@ func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, r
 	mux := http.NewServeMux()
 	mux.Handle("/v1/", g.wrap(openai.Handler(r), openai.Fail))
 	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
-	mux.Handle("GET /metrics", g.wrap(metrics, rest.fail))
+	mux.Handle("GET /metrics", g.wrap(exemplarsForOperators(metrics), rest.fail))
 	console.Register(mux)
 	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
@@ -46,7 +47,7 @@ func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, r
 		}).Handler(mux)
 	}
 	return &http.Server{
-		Handler: handler, MaxHeaderBytes: maxHeaderBytes,
+		Handler: handler, MaxHeaderBytes: maxHeaderBytes, ErrorLog: slog.NewLogLogger(c.Log.Handler(), slog.LevelWarn),
 		ReadHeaderTimeout: c.Patience.Header, ReadTimeout: c.Patience.Body, IdleTimeout: idleLimit,
 	}
 }

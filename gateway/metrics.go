@@ -1,7 +1,11 @@
 package gateway
 
 import (
+	"net/http"
+
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/baton/baton/gateway/internal/relay"
 
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/services/telemetry"
@@ -38,4 +42,14 @@ func (g *Gateway) newRegistry() *prometheus.Registry {
 // newReadyTime has no labels, and no value until the gateway is ready.
 func newReadyTime() *prometheus.GaugeVec {
 	return prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: "baton_ready_seconds", Help: "Time from the gateway's start until it was first ready."}, nil)
+}
+
+// exemplarsForOperators gives others the text format, which has none, since exemplars name every tenant's requests.
+func exemplarsForOperators(metrics http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !relay.CallerOf(r.Context()).IsOperator() {
+			r.Header.Set("Accept", "text/plain")
+		}
+		metrics.ServeHTTP(w, r)
+	})
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/grpc"
+
 	"google.golang.org/grpc/codes"
 
 	"github.com/baton/baton/gateway/internal/observe"
@@ -18,24 +20,40 @@ import (
 // operator is the OperatorService.
 type operator struct {
 	batonv1.UnimplementedOperatorServiceServer
-	observer *observe.Observer
-	aliases  map[string]string
+	relay      *relay.Relay
+	writeLimit time.Duration
 }
 
 func (s operator) GetActivity(ctx context.Context, r *batonv1.GetActivityRequest) (*batonv1.Activity, error) {
 	c, class, window := begin(ctx), policy.Class(r.GetClass()), time.Duration(r.GetWindowSeconds())*time.Second
 	switch {
 	case !relay.CallerOf(ctx).IsOperator():
-		return nil, c.end(&relay.Error{
-			Code: codes.PermissionDenied, Reason: "not_an_operator",
-			Message: "this needs an operator key: the gateway's --operator-key, or one with `operator: true` in its key file",
-		})
-	case s.observer == nil:
+		return nil, c.end(errNoOperator())
+	case s.relay.Observer == nil:
 		return nil, c.end(&relay.Error{Code: codes.FailedPrecondition, Message: "the gateway runs with --telemetry off"})
 	case class != "" && !slices.Contains(policy.Classes(), class):
 		return nil, c.end(relay.Invalid("class", "must be realtime, interactive or batch"))
 	case window < 0 || window > observe.LongestWindow:
 		return nil, c.end(relay.Invalid("window_seconds", fmt.Sprintf("must be 0 to %.0f", observe.LongestWindow.Seconds())))
 	}
-	return s.observer.Activity(cmp.Or(s.aliases[r.GetModel()], r.GetModel()), class, cmp.Or(window, observe.UsualWindow)), c.end(nil)
+	return s.relay.Observer.Activity(cmp.Or(s.relay.Aliases[r.GetModel()], r.GetModel()), class, cmp.Or(window, observe.UsualWindow)), c.end(nil)
+}
+
+func errNoOperator() error {
+	return &relay.Error{
+		Code: codes.PermissionDenied, Reason: "not_an_operator",
+		Message: "this needs an operator key: the gateway's --operator-key, or one with `operator: true` in its key file",
+	}
+}
+
+func (s operator) CheckLinks(_ *batonv1.CheckLinksRequest, stream grpc.ServerStreamingServer[batonv1.LinkCheck]) error {
+	c := begin(stream.Context())
+	if !relay.CallerOf(c.ctx).IsOperator() {
+		return c.end(errNoOperator())
+	}
+	return c.end(s.relay.CheckLinks(c.ctx, func(result *batonv1.LinkCheck) error {
+		c.watchdog.Reset(s.writeLimit)
+		defer c.watchdog.Stop()
+		return stream.Send(result)
+	}))
 }

@@ -36,7 +36,7 @@ func newLink(t *testing.T, blockBytes int, capacity int64, timeToLive time.Durat
 
 func dial(t *testing.T, service batonv1.KVServiceServer) *grpc.ClientConn {
 	listener := fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
-	server, pool := rpc.NewServer(nil), rpc.NewBulkPool()
+	server, pool := rpc.NewServer(nil, nil), rpc.NewBulkPool(nil)
 	batonv1.RegisterKVServiceServer(server, service)
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)

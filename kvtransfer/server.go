@@ -83,6 +83,13 @@ func (s *Server) find(job *batonv1.JobID) *Lease {
 	return s.leases[keyOf(job)]
 }
 
+// Leased reports whether any job's blocks are yet to be pulled.
+func (s *Server) Leased() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.leases) > 0
+}
+
 // Cancel ends a job's lease, if it has one.
 func (s *Server) Cancel(job *batonv1.JobID) {
 	if lease := s.find(job); lease != nil {

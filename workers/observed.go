@@ -13,8 +13,10 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// account is the worker's latest presence, for its own metrics. It is empty while it loads.
-type account struct{ atomic.Pointer[batonv1.Worker] }
+// account is the worker's latest presence, for its own metrics and for pings. It is empty while it loads.
+type account struct {
+	atomic.Pointer[batonv1.Presence]
+}
 
 // serveMetrics returns what ends the server.
 func (a *account) serveMetrics(ctx context.Context, c Config) (stop func()) {
@@ -23,7 +25,7 @@ func (a *account) serveMetrics(ctx context.Context, c Config) (stop func()) {
 	}
 	registry := telemetry.NewRegistry()
 	registry.MustRegister(telemetry.Workers(func() []*batonv1.Worker {
-		if self := a.Load(); self != nil {
+		if self := a.Load().GetWorker(); self != nil {
 			return []*batonv1.Worker{self}
 		}
 		return nil
@@ -71,6 +73,7 @@ func (p *parts) watchGPUs(ctx context.Context, c Config) {
 	p.GPUs.Run(ctx, func() {
 		if _, fault := p.GPUs.State(); fault != "" && !warned.Swap(true) {
 			c.Log.Error("draining: no new work is taken; reset or replace the GPU, and restart this worker", "reason", fault)
+			p.beginDraining(errors.New(fault))
 		}
 		p.Changed()
 	})

@@ -58,9 +58,10 @@ type parts struct {
 	disk  *kvtransfer.DiskTier // nil without one
 	draft *draft.Model         // nil without one
 	// speculation is empty if the worker does not guess ahead.
-	speculation string
-	speed       speedometer
-	latest      *account
+	speculation   string
+	speed         speedometer
+	latest        *account
+	beginDraining context.CancelCauseFunc
 }
 
 // prepare opens the engines and measures them.
@@ -96,7 +97,8 @@ func prepare(ctx context.Context, open func() (engine.Engine, error), c Config, 
 	if p.GPUs, err = openGPUs(c, info); err != nil {
 		return nil, fmt.Errorf("--nvml-gpus: %w", err)
 	}
-	p.Peers = rpc.NewBulkPool()
+	p.Peers = rpc.NewBulkPool(c.Members)
+	p.Draining, p.beginDraining = context.WithCancelCause(context.WithoutCancel(ctx))
 	return p, nil
 }
 

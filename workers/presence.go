@@ -21,7 +21,10 @@ func (p *parts) presence(fixed *batonv1.Worker, worker role, limit int) *batonv1
 	presence, usage := &batonv1.Presence{Worker: self}, p.Store.Usage()
 	self.Load, presence.Work = worker.Report()
 	self.Load.StoreBytes, self.Load.CachedBytes, self.Load.DiskBytes, self.Costs = usage.Pinned, usage.Memory, usage.Disk, p.Engine.Costs()
-	self.Gpus, self.Draining = p.GPUs.State()
+	self.Gpus, _ = p.GPUs.State()
+	if reason := context.Cause(p.Draining); reason != nil {
+		self.Draining = reason.Error()
+	}
 	self.Counters = p.Engine.Counters()
 	self.Counters.GeneratedTokens = presence.GetWork().GetTotals().GetGeneratedTokens()
 	self.Rates = p.speed.rates(time.Now(), self, max(len(self.GetGpus()), len(p.Engine.Info().GPUs)))

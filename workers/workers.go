@@ -14,6 +14,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/baton/baton/services/trust"
+
 	"go.opentelemetry.io/otel/trace"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
@@ -44,6 +46,7 @@ type Config struct {
 	Listener  net.Listener
 	Advertise string
 	NATS      string
+	Members   *trust.Cluster
 	// Cores is shown with the engine's placement.
 	Cores string
 	Cache Cache
@@ -64,18 +67,28 @@ type Config struct {
 	Tracer  trace.Tracer
 	// GPUs are watched through NVML in place of the engine's, by UUID or PCI bus id.
 	GPUs []string
+	// DrainLimit is how long work may go on once the worker is told to stop.
+	DrainLimit time.Duration
+	// An engine call of HangLimit ends the worker; 0 goes by its costs. Hung, if set, is then
+	// called, since Serve cannot return before the engine does.
+	HangLimit time.Duration
+	Hung      func(error)
+	// Restarts and LastError are from whoever started it.
+	Restarts  int
+	LastError string
 }
 
 // role is a prefill or a decode worker.
 type role interface {
 	Run()
+	Busy() bool
 	Report() (*batonv1.Load, *batonv1.Work)
 }
 
 // CheckTemplate says why a chat template does not compile.
 func CheckTemplate(source string) error { return prompts.CheckTemplate(source) }
 
-// Serve opens an engine, telling gateways meanwhile that it is loading, and works until ctx is done.
+// Serve opens an engine, telling gateways meanwhile that it is loading, and works until ctx is done and it has drained.
 // It closes the listeners. It calls open and the engine on the caller's goroutine.
 func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) error {
 	defer func() { _ = c.Listener.Close() }()
@@ -84,11 +97,12 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 	self := &batonv1.Worker{
 		Id: cmp.Or(c.ID, c.Role+"-"+incarnation[:6]), Role: c.Role, Pid: int32(os.Getpid()), Incarnation: incarnation,
 		Address: cmp.Or(c.Advertise, c.Listener.Addr().String()), Model: c.Model,
+		Resumes: true, Restarts: int32(c.Restarts), LastError: strings.ToValidUTF8(c.LastError, "?"),
 	}
 	if c.Metrics != nil {
 		self.MetricsAddress = c.Metrics.Addr().String()
 	}
-	b, err := bus.Connect(c.NATS, self.GetId(), c.Log)
+	b, err := bus.Connect(c.NATS, self.GetId(), c.Members, c.Log)
 	if err != nil {
 		return err
 	}
@@ -116,8 +130,8 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 	return p.serve(ctx, c, b, self, changed, snapshot)
 }
 
-func (p *parts) serve(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, changed, snapshot line.Signal) error {
-	ctx, stop := context.WithCancel(ctx)
+func (p *parts) serve(wanted context.Context, c Config, b *bus.Bus, self *batonv1.Worker, changed, snapshot line.Signal) error {
+	ctx, stop := context.WithCancel(context.WithoutCancel(wanted))
 	defer stop()
 	var running errgroup.Group
 	// The disk goes on until the loop has saved its last blocks.
@@ -132,7 +146,7 @@ func (p *parts) serve(ctx context.Context, c Config, b *bus.Bus, self *batonv1.W
 		p.watchGPUs(working, c)
 		return nil
 	})
-	server := rpc.NewServer(c.Tracer)
+	server := rpc.NewServer(c.Members, c.Tracer)
 	worker, err := p.newRole(ctx, c, b, self, server)
 	if err != nil {
 		finished()
@@ -151,18 +165,34 @@ func (p *parts) serve(ctx context.Context, c Config, b *bus.Bus, self *batonv1.W
 			default:
 			}
 			presence := p.presence(self, worker, b.MaxBytes())
-			p.latest.Store(presence.GetWorker())
+			p.latest.Store(&batonv1.Presence{Worker: presence.GetWorker(), Work: presence.GetWork()})
 			return presence
 		})
 		b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
 		return nil
 	})
 	running.Go(func() error {
-		defer stop()
 		if err := server.Serve(c.Listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
+			stop()
 			return fmt.Errorf("serve on %s: %w", c.Listener.Addr(), err)
 		}
 		return nil
+	})
+	running.Go(func() error {
+		defer stop()
+		select {
+		case <-wanted.Done():
+			p.drain(ctx, c, worker, server)
+		case <-ctx.Done():
+		}
+		return nil
+	})
+	running.Go(func() error {
+		err := p.awaitHang(working, c, self)
+		if stop(); err != nil && c.Hung != nil {
+			c.Hung(err)
+		}
+		return err
 	})
 	worker.Run()
 	finished()
@@ -172,6 +202,7 @@ func (p *parts) serve(ctx context.Context, c Config, b *bus.Bus, self *batonv1.W
 func (p *parts) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, server *grpc.Server) (role, error) {
 	kv := kvtransfer.NewServer(p.Store, p.Puller.Model, self.GetIncarnation(), cmp.Or(c.LeaseTime, defaultLeaseTime))
 	batonv1.RegisterKVServiceServer(server, kv)
+	batonv1.RegisterPeerServiceServer(server, peer{incarnation: self.GetIncarnation(), latest: p.latest, peers: p.Peers})
 	batonv1.RegisterTokenizerServiceServer(server, prompts.New(p.Engine.Vocabulary(), c.ChatTemplate))
 	if c.Role == bus.Decode {
 		decoder := decode.New(ctx, decode.Config{

@@ -39,7 +39,7 @@ func (c *chatCommand) Run(ctx context.Context, line *kong.Context) error {
 		}
 	}
 	session, err := chat.Open(ctx, chat.Config{
-		Address: c.GRPC, Key: c.APIKey, Model: c.name(line), System: c.System,
+		Gateway: c.target(), Model: c.name(line), System: c.System,
 		Parameters: &batonv1.Parameters{MaxTokens: c.MaxTokens, Temperature: c.Temperature, Seed: c.Seed},
 	})
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strconv"
+	"time"
 
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/kvtransfer"
@@ -29,13 +30,14 @@ type engineFlags struct {
 	libraryFlags
 	kvFlags
 	simFlags
-	Chunk        int       `help:"Prompt tokens that a decode worker computes between two steps (default: what keeps the ITL objective)." placeholder:"N"`
-	Speculate    string    `help:"auto guesses tokens ahead wherever that pays; off never does." enum:"auto,off" default:"auto"`
-	DraftModel   string    `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
-	GPULayers    int       `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
-	GPUSplitMode string    `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
-	TensorSplit  []float32 `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
-	CPUMoE       bool      `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
+	Chunk        int           `help:"Prompt tokens that a decode worker computes between two steps (default: what keeps the ITL objective)." placeholder:"N"`
+	Speculate    string        `help:"auto guesses tokens ahead wherever that pays; off never does." enum:"auto,off" default:"auto"`
+	DraftModel   string        `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
+	HangTimeout  time.Duration `help:"An engine call that takes so long ends its worker (default: 10 times the longest predicted, at least 30s)." placeholder:"DURATION"`
+	GPULayers    int           `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
+	GPUSplitMode string        `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
+	TensorSplit  []float32     `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
+	CPUMoE       bool          `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
 }
 
 // kvFlags say how KV is written down and kept.
@@ -90,6 +92,9 @@ func (f engineFlags) check() (template string, err error) {
 	if f.Chunk < 0 || f.Chunk%kvtransfer.BlockTokens != 0 {
 		return "", fmt.Errorf("--chunk must be a multiple of %d, not %d", kvtransfer.BlockTokens, f.Chunk)
 	}
+	if f.HangTimeout < 0 {
+		return "", errors.New("--hang-timeout cannot be negative")
+	}
 	if f.DraftModel != "" && f.Speculate == "off" {
 		return "", errors.New("--draft-model is of no use with --speculate off; leave one out")
 	}
@@ -109,7 +114,7 @@ func (f engineFlags) check() (template string, err error) {
 func (f engineFlags) args() []string {
 	args := []string{
 		"--model=" + f.Model, "--model-name=" + f.ModelName, "--engine=" + f.Engine, "--llama-lib=" + f.LlamaLib,
-		"--chat-template=" + f.ChatTemplate,
+		"--chat-template=" + f.ChatTemplate, "--hang-timeout=" + f.HangTimeout.String(),
 		fmt.Sprintf("--chunk=%d", f.Chunk), "--speculate=" + f.Speculate, "--draft-model=" + f.DraftModel,
 		"--sim-profile=" + f.SimProfile, fmt.Sprintf("--sim-speed=%g", f.SimSpeed), fmt.Sprintf("--sim-token-bytes=%d", f.SimTokenBytes),
 		fmt.Sprintf("--gpu-layers=%d", f.GPULayers), "--gpu-split-mode=" + f.GPUSplitMode, "--cpu-moe=" + strconv.FormatBool(f.CPUMoE),

@@ -86,7 +86,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 
 func TestEverySettingReachesTheWorker(t *testing.T) {
 	c, err := parse("up", "--model=-a, b", "--model-name=n", "--llama-lib=l", "--chat-template=t", "--kv-type=q8_0", "--kv-store=3MiB", "--chunk=128", "--gpu-layers=3",
-		"--gpu-split-mode=row", "--tensor-split=0.5,2", "--cpu-moe", "--decode-context=99", "--decode-slots=2", "--decode-batch=64",
+		"--gpu-split-mode=row", "--tensor-split=0.5,2", "--cpu-moe", "--hang-timeout=90s", "--decode-nvml-gpus=a,b", "--decode-context=99", "--decode-slots=2", "--decode-batch=64",
 		"--kv-wire=q8_0", "--kv-disk=2GiB", "--kv-disk-dir=d", "--kv-retain-share=0.5", "--speculate=off", "--draft-model=s",
 		"--engine=sim", "--sim-profile=p", "--sim-speed=2.5", "--sim-token-bytes=8", "--decode-threads=3", "--decode-cores=4,1", "--decode-gpus=2,0")
 	fixtures.Check(t, err)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 
@@ -11,8 +12,11 @@ import (
 
 type gatewayCommand struct {
 	frontFlags
-	NATS       string `name:"nats" help:"URL of your own NATS server, in place of the embedded one." placeholder:"URL"`
+	NATS       string `name:"nats" help:"URL of your own NATS server, or several with commas, in place of the embedded one." placeholder:"URL"`
 	NATSListen string `name:"nats-listen" help:"Address of the embedded NATS server." default:"127.0.0.1:4222"`
+	brokerFlags
+	memberFlags
+	natsFlags
 }
 
 func (c *gatewayCommand) Run(ctx context.Context, a app) error {
@@ -21,18 +25,25 @@ func (c *gatewayCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
+	if config.Members, err = c.open(c.natsFlags, true); err != nil {
+		return err
+	}
+	join := invitation{nats: c.NATS, members: c.memberFlags, advertised: c.NATSAdvertise != ""}
 	if config.NATS = c.NATS; c.NATS == "" {
-		if err := c.allow("--nats-listen", c.NATSListen, false, clusterRemedy); err != nil {
-			return err
-		}
-		broker, err := bus.StartBroker(c.NATSListen)
-		if err != nil {
+		var broker *bus.Broker
+		if broker, join.nats, err = c.startBroker(c.NATSListen, c.exposureFlags, config.Members); err != nil {
 			return err
 		}
 		defer broker.Close()
 		config.NATS = broker.URL()
-		log.Info("workers can join", "nats", broker.URL())
+		log.Info("workers can join", "nats", cmp.Or(join.nats, broker.URL()))
 	}
+	for flag, file := range map[string]string{"--nats-creds=": c.NATSCreds, "--nats-ca=": c.NATSCA} {
+		if file != "" {
+			join.args = append(join.args, flag+file)
+		}
+	}
+	join.print()
 	defer a.observe(ctx, &config)()
 	log.Info("serving", "http", config.HTTP.Addr(), "grpc", config.GRPC.Addr())
 	return gateway.New(config).Serve(ctx)

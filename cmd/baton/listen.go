@@ -2,12 +2,15 @@ package main
 
 import (
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"strings"
 	"time"
+
+	"github.com/baton/baton/services/trust"
 
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/policy"
@@ -25,10 +28,18 @@ type frontFlags struct {
 	KeepAlive        time.Duration   `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
 	CORSOrigin       []string        `name:"cors-origin" help:"Web origin whose pages may call the gateway, or *." placeholder:"ORIGIN"`
 	Telemetry        string          `help:"off leaves out requests' metrics, log lines and traces, and the console's history." enum:"on,off" default:"on"`
+	Migrations       int             `help:"Decode workers that may fail under one stream before it ends with an error; 0 resumes none." default:"3"`
+	TLSCert          string          `name:"tls-cert" help:"Certificate in PEM, for TLS on --http and --grpc." placeholder:"FILE"`
+	TLSKey           string          `name:"tls-key" help:"That certificate's key." placeholder:"FILE"`
+	drainFlags
 	keyFlags
 	routeFlags
 	classFlags
 	exposureFlags
+}
+
+type drainFlags struct {
+	DrainTimeout time.Duration `help:"How long work may go on after SIGTERM or Ctrl-C." default:"20s"`
 }
 
 type exposureFlags struct {
@@ -50,7 +61,7 @@ func (f exposureFlags) allow(flag, address string, guarded bool, remedy string) 
 const (
 	publicRemedy  = "set --api-key or --api-key-file, or pass --insecure"
 	metricsRemedy = "metrics have no authentication, so pass --insecure only on a network you trust"
-	clusterRemedy = "cluster traffic has no authentication, so pass --insecure only on a network you trust"
+	clusterRemedy = "set --cluster-secret-file, or pass --insecure on a network you trust"
 )
 
 func listen(flag, address string) (net.Listener, error) {
@@ -66,11 +77,11 @@ func (f frontFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err error
 	if f.StallTimeout != nil && *f.StallTimeout <= 0 {
 		return c, errors.New("--stall-timeout must be above 0")
 	}
-	if f.ColdStartTimeout < 0 || f.KeepAlive < 0 {
-		return c, errors.New("--cold-start-timeout and --keep-alive cannot be negative")
+	if f.ColdStartTimeout < 0 || f.KeepAlive < 0 || f.DrainTimeout < 0 || f.Migrations < 0 {
+		return c, errors.New("--cold-start-timeout, --keep-alive, --drain-timeout and --migrations cannot be negative")
 	}
 	c = gateway.Config{Router: f.Router, Split: f.Split, Sharing: f.PrefixCache, ColdStartLimit: f.ColdStartTimeout, KeepAlive: f.KeepAlive, Log: log, Unobserved: f.Telemetry == "off"}
-	if f.StallTimeout != nil {
+	if c.Migrations, c.DrainLimit = f.Migrations, f.DrainTimeout; f.StallTimeout != nil {
 		c.StallLimit = *f.StallTimeout
 	}
 	if err := cmp.Or(f.setKeys(&c), f.setAliases(&c), f.setFallbacks(&c), f.setOrigins(&c), f.setClasses(&c)); err != nil {
@@ -85,11 +96,42 @@ func (f frontFlags) openPorts(c *gateway.Config) (err error) {
 	if err := cmp.Or(f.allow("--http", f.HTTP, guarded, publicRemedy), f.allow("--grpc", f.GRPC, guarded, publicRemedy)); err != nil {
 		return err
 	}
+	secure, err := f.secure()
+	if err != nil {
+		return err
+	}
 	if c.HTTP, err = listen("--http", f.HTTP); err != nil {
 		return err
 	}
-	c.GRPC, err = listen("--grpc", f.GRPC)
+	if c.GRPC, err = listen("--grpc", f.GRPC); err == nil && secure != nil {
+		c.HTTP, c.GRPC = tls.NewListener(c.HTTP, secure), tls.NewListener(c.GRPC, secure)
+	}
 	return err
+}
+
+// secure is nil without TLS.
+func (f frontFlags) secure() (*tls.Config, error) {
+	if f.TLSCert == "" && f.TLSKey == "" {
+		return nil, nil
+	}
+	if f.TLSCert == "" || f.TLSKey == "" {
+		return nil, errors.New("--tls-cert and --tls-key go together")
+	}
+	certificate, err := trust.Certificate(f.TLSCert, f.TLSKey)
+	if err != nil {
+		return nil, fmt.Errorf("--tls-cert and --tls-key: %w", err)
+	}
+	return &tls.Config{
+		MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"},
+		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return certificate() },
+	}, nil
+}
+
+func (f frontFlags) url(c gateway.Config) string {
+	if f.TLSCert != "" {
+		return "https://" + c.HTTP.Addr().String()
+	}
+	return "http://" + c.HTTP.Addr().String()
 }
 
 func (f frontFlags) setOrigins(c *gateway.Config) error {

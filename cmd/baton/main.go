@@ -76,12 +76,16 @@ func main() {
 		if ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
-		fmt.Fprintln(os.Stderr, errorPrefix+err.Error())
-		if errors.Is(err, probe.ErrMissed) {
-			os.Exit(2)
-		}
-		os.Exit(1)
+		exit(err)
 	}
+}
+
+func exit(err error) {
+	fmt.Fprintln(os.Stderr, errorPrefix+err.Error())
+	if errors.Is(err, probe.ErrMissed) {
+		os.Exit(2)
+	}
+	os.Exit(1)
 }
 
 func newParser(c *commands) (*kong.Kong, error) {

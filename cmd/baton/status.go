@@ -3,9 +3,16 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"os"
+	"slices"
+	"strings"
 	"time"
+
+	grpcstatus "google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protojson"
 
 	"golang.org/x/term"
 
@@ -18,16 +25,26 @@ import (
 type clientFlags struct {
 	GRPC   string `name:"grpc" help:"The gateway's gRPC address." default:"127.0.0.1:9000"`
 	APIKey string `name:"api-key" help:"The gateway's key." placeholder:"KEY"`
+	TLS    bool   `name:"tls" help:"Connect with TLS."`
+	TLSCA  string `name:"tls-ca" help:"Connect with TLS, and trust this authority in place of the system's." placeholder:"FILE"`
+}
+
+func (f clientFlags) target() client.Target {
+	return client.Target{Address: f.GRPC, Key: f.APIKey, TLS: f.TLS, CA: f.TLSCA}
 }
 
 type statusCommand struct {
 	clientFlags
-	OperatorKey string `help:"The gateway's operator key, which latencies need wherever keys are in use." placeholder:"KEY"`
+	OperatorKey string `help:"The gateway's operator key, which latencies and --check need wherever keys are in use." placeholder:"KEY"`
 	JSON        bool   `name:"json" help:"Print JSON."`
-	Watch       bool   `help:"Print again every second, until interrupted."`
+	Watch       bool   `help:"Print again every second, until interrupted." xor:"mode"`
+	Check       bool   `help:"Try every link and a hand-off through every pair of workers." xor:"mode"`
 }
 
 func (c *statusCommand) Run(ctx context.Context) error {
+	if c.APIKey = cmp.Or(c.OperatorKey, c.APIKey); c.Check {
+		return c.check(ctx)
+	}
 	text, err := c.read(ctx)
 	if err != nil {
 		return err
@@ -57,7 +74,7 @@ func (c *statusCommand) read(ctx context.Context) (text string, err error) {
 	var fleet *batonv1.FleetStatus
 	var activity *batonv1.Activity
 	var unseen error
-	gateway, err := client.Open(ctx, c.GRPC, cmp.Or(c.OperatorKey, c.APIKey), func(ctx context.Context, gateway *client.Client) (err error) {
+	gateway, err := client.Open(ctx, c.target(), func(ctx context.Context, gateway *client.Client) (err error) {
 		if fleet, err = gateway.GetStatus(ctx, &batonv1.GetStatusRequest{}); err == nil {
 			activity, unseen = gateway.GetActivity(ctx, &batonv1.GetActivityRequest{})
 		}
@@ -71,4 +88,37 @@ func (c *statusCommand) read(ctx context.Context) (text string, err error) {
 		return status.Latency(activity, unseen) + "\n" + status.Text(fleet), nil
 	}
 	return status.JSON(fleet, activity)
+}
+
+func (c *statusCommand) check(ctx context.Context) error {
+	gateway, err := client.Open(ctx, c.target(), func(ctx context.Context, gateway *client.Client) error {
+		_, err := gateway.ListModels(ctx, &batonv1.ListModelsRequest{})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	defer gateway.Close()
+	checks, err := gateway.CheckLinks(gateway.WithKey(ctx), &batonv1.CheckLinksRequest{})
+	var failed []string
+	for tried := 0; err == nil; tried++ {
+		var link *batonv1.LinkCheck
+		switch link, err = checks.Recv(); {
+		case errors.Is(err, io.EOF) && tried == 0:
+			return errors.New("no worker is warm, so there is no link to try")
+		case errors.Is(err, io.EOF) && len(failed) > 0:
+			return fmt.Errorf("links to %s failed; if a worker was not reached, check its --listen and --advertise, and any firewall", client.Printable(strings.Join(failed, ", ")))
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+		case c.JSON:
+			_, err = fmt.Println(protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}.Format(link))
+		default:
+			_, err = fmt.Print(status.Link(link))
+		}
+		if link.GetError() != "" && !slices.Contains(failed, link.GetAddress()) {
+			failed = append(failed, link.GetAddress())
+		}
+	}
+	return errors.New(grpcstatus.Convert(err).Message())
 }

@@ -6,9 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/baton/baton/services/trust"
 
 	"github.com/baton/baton/cmd/baton/internal/cluster"
 	"github.com/baton/baton/cmd/baton/internal/demo"
@@ -36,6 +39,8 @@ type fleetFlags struct {
 type layout struct {
 	models            []engineFlags
 	prefills, decodes int
+	// joinArgs and joinEnv take a worker into the cluster.
+	joinArgs, joinEnv []string
 }
 
 // serve runs a gateway and workers, and calls use once all are warm.
@@ -93,7 +98,7 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 		role, model := roles[p.Role], l.models[i%len(l.models)]
 		model.LlamaLib, model.KVType = library, cmp.Or(kvTypes[p.Role], model.KVType)
 		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
-		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Args: slices.Concat(model.args(), role.args(), []string{
+		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Model: model.ModelName, Env: l.joinEnv, Args: slices.Concat(model.args(), role.args(), l.joinArgs, []string{
 			fmt.Sprintf("--gpu-memory-share=%g", p.GPUShare), fmt.Sprintf("--host-memory-share=%g", 1/float64(len(placements))),
 			"--cache-dir=" + a.cacheDir, "--log-level=" + cmp.Or(a.logLevel, "warn"), "--log-format=" + a.logFormat,
 		})})
@@ -108,8 +113,53 @@ type upCommand struct {
 	Prefill    int      `help:"Prefill workers; 0 is colocated serving." default:"1"`
 	Decode     int      `help:"Decode workers." default:"1"`
 	ExtraModel []string `help:"Another model to serve, with as many workers of its own." placeholder:"MODEL"`
+	NATSListen string   `name:"nats-listen" help:"Address of the NATS server, for workers on other machines (default: a free port on loopback)." placeholder:"ADDRESS"`
 	frontFlags
+	brokerFlags
+	memberFlags
 	fleetFlags
+}
+
+// openCluster starts the broker, and says how workers join. Without credentials it makes a secret.
+func (c *upCommand) openCluster(config *gateway.Config, l *layout) (_ *bus.Broker, join invitation, err error) {
+	if join.madeUp = c.ClusterSecret+c.ClusterSecretFile+c.ClusterCert == ""; join.madeUp {
+		c.ClusterSecret = trust.NewSecret()
+	}
+	if config.Members, err = c.open(natsFlags{}, true); err != nil {
+		return nil, join, err
+	}
+	broker, outside, err := c.startBroker(cmp.Or(c.NATSListen, cluster.FreePort), c.exposureFlags, config.Members)
+	if err != nil {
+		return nil, join, err
+	}
+	config.NATS, join.nats, join.members, join.args = broker.URL(), outside, c.memberFlags, c.modelArgs()
+	join.advertised = c.NATSAdvertise != ""
+	l.joinEnv, l.joinArgs = []string{secretVariable + "=" + c.ClusterSecret}, append(c.fileArgs(), "--drain-timeout="+c.DrainTimeout.String(), "--nats="+broker.URL())
+	// Its own workers must be in reach of those that join.
+	if at := broker.Address().IP; !at.IsLoopback() {
+		reached, err := parseNATS(outside)
+		if err != nil {
+			broker.Close()
+			return nil, join, fmt.Errorf("--nats-advertise %q is no address", c.NATSAdvertise)
+		}
+		l.joinArgs = append(l.joinArgs, "--listen="+net.JoinHostPort(at.String(), "0"), "--advertise="+cmp.Or(reached.Hostname(), "127.0.0.1"))
+	}
+	return broker, join, nil
+}
+
+// modelArgs have a worker elsewhere serve the same model.
+func (f engineFlags) modelArgs() []string {
+	args := []string{"--model=" + f.Model}
+	if f.simulated() {
+		args = []string{"--engine=sim", "--sim-profile=" + f.SimProfile, fmt.Sprintf("--sim-speed=%g", f.SimSpeed), fmt.Sprintf("--sim-token-bytes=%d", f.SimTokenBytes)}
+	}
+	if f.ModelName != "" {
+		args = append(args, "--model-name="+f.ModelName)
+	}
+	if f.ChatTemplate != "" {
+		args = append(args, "--chat-template="+f.ChatTemplate)
+	}
+	return args
 }
 
 func (c *upCommand) Run(ctx context.Context, a app) error {
@@ -133,9 +183,15 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 		}
 		l.models = append(l.models, extra)
 	}
+	broker, join, err := c.openCluster(&config, &l)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
 	return c.serve(ctx, a, config, l, func(ctx context.Context) error {
-		fmt.Printf("Ready: OpenAI at http://%[1]s/v1, REST at http://%[1]s/baton/v1, gRPC at %[2]s\n", config.HTTP.Addr(), config.GRPC.Addr())
-		a.display.Say(fmt.Sprintf("The console is at http://%s/", config.HTTP.Addr()))
+		fmt.Printf("Ready: OpenAI at %[1]s/v1, REST at %[1]s/baton/v1, gRPC at %[2]s\n", c.url(config), config.GRPC.Addr())
+		a.display.Say("The console is at " + c.url(config) + "/")
+		join.print()
 		<-ctx.Done()
 		return nil
 	})
@@ -155,7 +211,13 @@ func (c *demoCommand) Run(ctx context.Context, a app) error {
 	if err := front.openPorts(&config); err != nil {
 		return err
 	}
-	return c.serve(ctx, a, config, layout{models: []engineFlags{c.engineFlags}, prefills: 1, decodes: 1}, func(ctx context.Context) error {
+	l := layout{models: []engineFlags{c.engineFlags}, prefills: 1, decodes: 1}
+	broker, _, err := new(upCommand).openCluster(&config, &l)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	return c.serve(ctx, a, config, l, func(ctx context.Context) error {
 		return demo.Run(ctx, config.GRPC.Addr().String(), c.Prompt, os.Stdout)
 	})
 }

@@ -23,20 +23,35 @@ type workerCommand struct {
 	Role          string `help:"prefill or decode." enum:"prefill,decode" required:""`
 	ID            string `name:"id" help:"Name in records and lists (default: the role and a random suffix)."`
 	NATS          string `name:"nats" help:"URL of the gateway's NATS server, or of your own." default:"nats://127.0.0.1:4222"`
-	Listen        string `help:"Address for gateways and other workers." default:"127.0.0.1:0"`
+	Listen        string `help:"Address for gateways and other workers; auto or auto:PORT is the one on the way to --nats." default:"127.0.0.1:0"`
 	Advertise     string `help:"Host, or host and port, at which others reach --listen (default: the same)." placeholder:"ADDRESS"`
 	MetricsListen string `help:"Address for /metrics, which gateways also export for all workers." default:"127.0.0.1:0"`
 	exposureFlags
+	memberFlags
+	natsFlags
+	drainFlags
 	engineFlags
 	roleFlags
 	GPUShare  float64 `name:"gpu-memory-share" help:"Part of its GPUs' memory that the default sizes count on." default:"1"`
 	HostShare float64 `name:"host-memory-share" help:"Part of the host's free memory that the default sizes count on." default:"1"`
 	// Set by `up`, which has already found the model and checked the library.
-	Supervised bool `hidden:""`
+	Supervised bool   `hidden:""`
+	Restarts   int    `hidden:""`
+	LastError  string `hidden:""`
 }
 
 func (c *workerCommand) Run(ctx context.Context, a app) error {
-	if err := c.allow("--listen", c.Listen, false, clusterRemedy); err != nil {
+	if c.DrainTimeout < 0 {
+		return errors.New("--drain-timeout cannot be negative")
+	}
+	members, err := c.open(c.natsFlags, false)
+	if err != nil {
+		return err
+	}
+	if c.Listen, err = resolveListen(c.Listen, c.NATS); err != nil {
+		return err
+	}
+	if err := c.allow("--listen", c.Listen, members.Guarded(), clusterRemedy); err != nil {
 		return err
 	}
 	template, err := c.check()
@@ -48,7 +63,8 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 		return err
 	}
 	config := workers.Config{
-		Role: c.Role, ID: c.ID, Model: c.name(), ChatTemplate: template, Listener: listener, NATS: c.NATS,
+		Role: c.Role, ID: c.ID, Model: c.name(), ChatTemplate: template, Listener: listener, NATS: c.NATS, Members: members,
+		DrainLimit: c.DrainTimeout, HangLimit: c.HangTimeout, Hung: exit, Restarts: c.Restarts, LastError: c.LastError,
 		Chunk: c.Chunk, Speculate: c.Speculate != "off", Quantized: c.KVWire == "q8_0", SeedTime: workers.DefaultSeedTime, Log: a.logger(slog.LevelInfo),
 		Cache: workers.Cache{
 			Bytes: int64(c.KVStore), HostShare: c.HostShare, RetainShare: c.KVRetainShare, DiskBytes: int64(c.KVDisk), DiskDir: cmp.Or(c.KVDiskDir, a.cacheDir),

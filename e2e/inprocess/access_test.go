@@ -94,7 +94,7 @@ func TestAClientsRequestIDIsKeptIfItIsSafe(t *testing.T) {
 
 func TestTheOpenAPIFileHasEveryMethod(t *testing.T) {
 	document := decode[struct{ Paths map[string]struct{} }](t, newCluster(t, "", gateway.Config{}).get("/openapi.json").body)
-	if service := batonv1.InferenceService_ServiceDesc; len(document.Paths) != len(service.Methods)+len(service.Streams)+len(batonv1.OperatorService_ServiceDesc.Methods) {
+	if service, operator := batonv1.InferenceService_ServiceDesc, batonv1.OperatorService_ServiceDesc; len(document.Paths) != len(service.Methods)+len(service.Streams)+len(operator.Methods)+len(operator.Streams) {
 		t.Errorf("its paths are %v", document.Paths)
 	}
 }

@@ -8,8 +8,11 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
+
+	"github.com/baton/baton/services/trust"
 
 	"github.com/nats-io/nats.go"
 	"go.uber.org/goleak"
@@ -37,6 +40,7 @@ type cluster struct {
 	t       *testing.T
 	model   string
 	nats    string
+	members *trust.Cluster
 	gateway *gateway.Gateway
 	stop    func()
 	url     string
@@ -71,7 +75,7 @@ func run(t *testing.T, serve func(context.Context) error) (stop func()) {
 
 func newCluster(t *testing.T, model string, config gateway.Config) *cluster {
 	if config.NATS == "" {
-		broker := fixtures.Must(bus.StartBroker("127.0.0.1:0"))
+		broker := fixtures.Must(bus.StartBroker("127.0.0.1:0", config.Members))
 		t.Cleanup(broker.Close)
 		config.NATS = broker.URL()
 	}
@@ -79,7 +83,8 @@ func newCluster(t *testing.T, model string, config gateway.Config) *cluster {
 	// So that no request depends on an earlier one, unless a test asks for that.
 	config.Sharing = cmp.Or(config.Sharing, "off")
 	config.Split, config.StallLimit = cmp.Or(config.Split, policy.Auto), cmp.Or(config.StallLimit, fixtures.Patience)
-	c := &cluster{t: t, model: model, nats: config.NATS, gateway: gateway.New(config), url: "http://" + config.HTTP.Addr().String()}
+	config.Migrations = cmp.Or(config.Migrations, 3)
+	c := &cluster{t: t, model: model, members: config.Members, nats: config.NATS, gateway: gateway.New(config), url: "http://" + config.HTTP.Addr().String()}
 	c.stop = run(t, c.gateway.Serve)
 	c.conn = fixtures.Must(grpc.NewClient(config.GRPC.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
 	t.Cleanup(func() { _ = c.conn.Close() })
@@ -114,8 +119,10 @@ func tiny(t *testing.T) llamacpp.Config {
 
 type worker struct {
 	*spy
-	id   string
-	stop func()
+	id string
+	// cancel is stop without the wait. With mayFail, an error at its end is expected.
+	stop, cancel func()
+	mayFail      atomic.Bool
 }
 
 // add returns once the gateway knows the new worker.
@@ -149,10 +156,17 @@ func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
 
 func (c *cluster) start(config workers.Config, open func(context.Context) (_ engine.Engine, release func(), _ error)) (w *worker, load func()) {
 	config.ID, config.Model, config.Cache.Bytes = cmp.Or(config.ID, config.Role), cmp.Or(config.Model, "tiny"), cmp.Or(config.Cache.Bytes, 64<<20)
-	config.Listener, config.NATS, config.Log = listen(c.t), c.nats, logger(c.t)
+	config.NATS, config.Members, config.Log = cmp.Or(config.NATS, c.nats), cmp.Or(config.Members, c.members), logger(c.t)
+	if config.Listener == nil {
+		config.Listener = listen(c.t)
+	}
 	w = &worker{spy: &spy{ctx: c.t.Context()}, id: config.ID}
 	allowed, opened := make(chan struct{}), make(chan error, 1)
-	w.stop = run(c.t, func(ctx context.Context) error {
+	wanted, cancel := context.WithCancel(c.t.Context())
+	w.cancel = cancel
+	w.stop = run(c.t, func(stopping context.Context) error {
+		defer context.AfterFunc(stopping, cancel)()
+		ctx := wanted
 		var release func()
 		err := workers.Serve(ctx, func() (_ engine.Engine, err error) {
 			select {
@@ -169,7 +183,9 @@ func (c *cluster) start(config workers.Config, open func(context.Context) (_ eng
 		if release == nil {
 			return nil
 		}
-		release()
+		if release(); w.mayFail.Load() {
+			return nil
+		}
 		return err
 	})
 	return w, func() {

@@ -6,16 +6,21 @@ import (
 	"net"
 	"time"
 
+	"github.com/baton/baton/services/trust"
+
 	"github.com/nats-io/nats-server/v2/server"
 )
 
 const brokerStartLimit = 10 * time.Second
 
 // Broker is a NATS server in this process.
-type Broker struct{ server *server.Server }
+type Broker struct {
+	server  *server.Server
+	address *net.TCPAddr
+}
 
-// StartBroker listens on address. Port 0 picks a free one.
-func StartBroker(address string) (*Broker, error) {
+// StartBroker listens on address. Port 0 picks a free one. If members are guarded, only they can connect.
+func StartBroker(address string, members *trust.Cluster) (*Broker, error) {
 	// The server would report a port in use only by never becoming ready.
 	probe, err := net.Listen("tcp", address)
 	if err != nil {
@@ -26,6 +31,9 @@ func StartBroker(address string) (*Broker, error) {
 		return nil, fmt.Errorf("start NATS: %w", err)
 	}
 	options := &server.Options{Port: resolved.Port, NoSigs: true, NoLog: true}
+	if members.Guarded() {
+		options.TLSConfig, options.TLSVerify, options.TLSTimeout = members.TLS(), true, brokerStartLimit.Seconds()
+	}
 	if resolved.IP != nil {
 		options.Host = resolved.IP.String()
 	}
@@ -41,11 +49,21 @@ func StartBroker(address string) (*Broker, error) {
 		s.Shutdown()
 		return nil, fmt.Errorf("NATS did not start on %s; choose another --nats-listen", address)
 	}
-	return &Broker{s}, nil
+	listening, _ := s.Addr().(*net.TCPAddr)
+	return &Broker{s, listening}, nil
 }
 
-// URL is where clients connect.
-func (b *Broker) URL() string { return b.server.ClientURL() }
+// Address is where it listens.
+func (b *Broker) Address() *net.TCPAddr { return b.address }
+
+// URL is where clients on this machine connect.
+func (b *Broker) URL() string {
+	local := *b.address
+	if local.IP.IsUnspecified() {
+		local.IP = net.IPv4(127, 0, 0, 1)
+	}
+	return "nats://" + local.String()
+}
 
 // Close stops the server and waits for it.
 func (b *Broker) Close() {

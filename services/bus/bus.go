@@ -7,9 +7,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
-	"sync"
 	"time"
+
+	"github.com/baton/baton/services/trust"
 
 	"github.com/nats-io/nats.go"
 	"go.opentelemetry.io/otel/attribute"
@@ -39,97 +39,14 @@ const (
 	prefillSubjects  = "baton.v1.prefill."
 	snapshotSubjects = "baton.v1.snapshot."
 
-	replyLimit    = 2 * time.Second
-	reconnectWait = 200 * time.Millisecond
-	pingInterval  = 5 * time.Second
+	replyLimit = 2 * time.Second
 )
-
-// Bus is a connection that is made, and made again, whenever the broker is there.
-type Bus struct {
-	conn *nats.Conn
-	log  *slog.Logger
-
-	mu        sync.Mutex
-	onConnect []func()
-}
-
-// Connect returns at once, even if no broker answers yet.
-func Connect(url, name string, log *slog.Logger) (*Bus, error) {
-	b := &Bus{log: log}
-	connected := func(*nats.Conn) {
-		log.Info("connected to NATS")
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		for _, call := range b.onConnect {
-			call()
-		}
-	}
-	var reported sync.Once
-	conn, err := nats.Connect(url,
-		nats.Name(name),
-		nats.RetryOnFailedConnect(true),
-		nats.MaxReconnects(-1),
-		nats.ReconnectWait(reconnectWait),
-		nats.PingInterval(pingInterval),
-		// A job or a report that arrives late is worse than one that is lost.
-		nats.ReconnectBufSize(-1),
-		nats.ConnectHandler(connected),
-		nats.ReconnectHandler(connected),
-		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) {
-			reported.Do(func() { log.Warn("waiting for NATS; start the gateway, or check --nats", "error", err) })
-		}),
-		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
-			if err != nil {
-				log.Warn("lost NATS; reconnecting", "error", err)
-			}
-		}),
-		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { log.Warn("NATS error", "error", err) }),
-	)
-	if err != nil {
-		return nil, fmt.Errorf("connect to NATS: %w; check --nats", err)
-	}
-	b.conn = conn
-	return b, nil
-}
-
-// whenConnected calls call now and after every connection.
-func (b *Bus) whenConnected(call func()) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.onConnect = append(b.onConnect, call)
-	call()
-}
-
-// Connected reports whether the broker is reachable.
-func (b *Bus) Connected() bool { return b.conn.IsConnected() }
-
-// Close sends what is pending and disconnects.
-func (b *Bus) Close() { b.conn.Close() }
-
-// publish is for messages whose loss a later message or a time-out makes up for.
-func (b *Bus) publish(subject string, message proto.Message) {
-	data, err := proto.Marshal(message)
-	if err == nil {
-		err = b.conn.Publish(subject, data)
-	}
-	if err != nil && b.Connected() {
-		b.log.Warn("cannot publish", "subject", subject, "error", err)
-	}
-}
-
-func (b *Bus) decode(m *nats.Msg, into proto.Message) bool {
-	err := proto.Unmarshal(m.Data, into)
-	if err != nil {
-		b.log.Warn("ignoring a malformed message", "subject", m.Subject, "error", err)
-	}
-	return err == nil
-}
 
 // Announce publishes a worker's presence.
 func (b *Bus) Announce(presence *batonv1.Presence) { b.publish(presenceSubject, presence) }
 
 // MaxBytes returns the size of the largest message that the broker takes.
-func (b *Bus) MaxBytes() int { return int(cmp.Or(b.conn.MaxPayload(), 1<<20)) }
+func (b *Bus) MaxBytes() int { return int(cmp.Or(b.conn.MaxPayload(), 1<<20)) - trust.SealBytes }
 
 // OnRollCall calls announce whenever a gateway may not know this worker, and snapshot before
 // that if a gateway has missed reports of its cache. Neither may block.
@@ -175,6 +92,9 @@ func (b *Bus) WatchPresence(seen func(*batonv1.Presence)) error {
 	return err
 }
 
+// ErrNoAnswer is the cause when a job was neither taken nor refused.
+var ErrNoAnswer = errors.New("no answer over NATS")
+
 // JobTaker is a prefill worker.
 type JobTaker interface {
 	Take(*batonv1.PrefillJob) (*batonv1.Lease, error)
@@ -206,7 +126,7 @@ func (b *Bus) ServeJobs(incarnation string, taker JobTaker) error {
 // stay behind, and the lease then asks the puller for them.
 func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (_ *batonv1.Lease, err error) {
 	if !b.Connected() {
-		return nil, errors.New("NATS is not connected")
+		return nil, fmt.Errorf("%w, which is not connected", ErrNoAnswer)
 	}
 	ctx, span := telemetry.Start(ctx, "send prefill job", trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(attribute.String("messaging.system", "nats")))
 	defer func() { telemetry.End(span, err) }()
@@ -216,7 +136,7 @@ func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (_ *batonv1
 		job.TimeLeft = durationpb.New(time.Until(deadline))
 	}
 	command := &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Job{Job: job}}
-	if int64(proto.Size(command)) > b.conn.MaxPayload() {
+	if proto.Size(command) > b.MaxBytes() {
 		job.Tokens = nil
 	}
 	data, err := proto.Marshal(command)
@@ -225,12 +145,13 @@ func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (_ *batonv1
 	}
 	ctx, cancel := context.WithTimeout(ctx, replyLimit)
 	defer cancel()
-	answer, err := b.conn.RequestWithContext(ctx, prefillSubjects+job.GetId().GetIncarnation(), data)
+	subject := prefillSubjects + job.GetId().GetIncarnation()
+	answer, err := b.conn.RequestWithContext(ctx, subject, b.members.Seal(subject, data))
 	if err != nil {
-		return nil, fmt.Errorf("no answer: %w", err)
+		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	}
 	reply := new(batonv1.PrefillReply)
-	if err := proto.Unmarshal(answer.Data, reply); err != nil {
+	if err := b.read(answer, reply); err != nil {
 		return nil, fmt.Errorf("malformed answer: %w", err)
 	}
 	if reply.GetLease() == nil {

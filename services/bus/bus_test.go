@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/baton/baton/services/trust"
+
 	"go.uber.org/goleak"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -16,13 +18,13 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func startBroker(t *testing.T, address string) *Broker {
-	broker := fixtures.Must(StartBroker(address))
+	broker := fixtures.Must(StartBroker(address, nil))
 	t.Cleanup(broker.Close)
 	return broker
 }
 
 func connect(t *testing.T, url string) *Bus {
-	b := fixtures.Must(Connect(url, t.Name(), slog.New(slog.DiscardHandler)))
+	b := fixtures.Must(Connect(url, t.Name(), nil, slog.New(slog.DiscardHandler)))
 	t.Cleanup(b.Close)
 	return b
 }
@@ -44,7 +46,7 @@ func TestJobsOfAnySizePassADefaultBroker(t *testing.T) {
 	fixtures.Check(t, b.ServeJobs("here", jobs))
 	id := &batonv1.JobID{RequestId: "r", Incarnation: "here"}
 	// A large id takes three bytes, so the limit of 1 MiB lies among these lengths.
-	const limit = 1 << 20 / 3
+	const limit = (1<<20 - trust.SealBytes) / 3
 	for length := limit - 16; length <= limit+1; length++ {
 		fixtures.Must(b.Dispatch(t.Context(), &batonv1.PrefillJob{Id: id, Tokens: slices.Repeat([]int32{150_000}, length)}))
 		job := fixtures.Receive(t, "the job", jobs)
@@ -66,7 +68,7 @@ func TestPresenceFindsABrokerThatComesLateOrRestarts(t *testing.T) {
 	first := startBroker(t, "127.0.0.1:0")
 	url := first.URL()
 	address := strings.TrimPrefix(url, "nats://")
-	_, err := StartBroker(address)
+	_, err := StartBroker(address, nil)
 	fixtures.WantError(t, err, "--nats-listen")
 	first.Close()
 

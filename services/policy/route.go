@@ -57,6 +57,8 @@ type View struct {
 	Prefillers, Decoders []*Candidate
 	// Rivals counts the other gateways, and Turn the requests that this one has routed.
 	Rivals, Turn int
+	// Unheard counts the prefill workers that NATS does not reach.
+	Unheard int
 }
 
 // Assignment is one worker's part in a request.
@@ -78,6 +80,17 @@ type Plan struct {
 	Obstacle error
 }
 
+// queueMargin allows for the error of a prediction that rests on other requests.
+const queueMargin = 1.25
+
+// SafeTTFT is what to hold against an objective for the 95th percentile, which half of all predictions would miss.
+func (p Plan) SafeTTFT() float64 {
+	if c := cmp.Or(p.Prefill.Candidate, p.Decode.Candidate); len(c.Work.GetPending())+len(c.Unseen) > 0 {
+		return queueMargin * p.TTFT
+	}
+	return p.TTFT
+}
+
 // Route plans a request. The view must have a decode worker, and each of those must hold the prompt.
 func Route(router Router, mode Split, view View, r Request) Plan {
 	covers := map[kvtransfer.Key][]segment{}
@@ -89,7 +102,7 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 		return newPrefill(c, r, covers[root])
 	}
 	// Prefill leaves out the last token.
-	wanted := mode != Never && r.Tokens > 1 && (mode == Always || len(view.Prefillers) > 0)
+	wanted := mode != Never && r.Tokens > 1 && (mode == Always || len(view.Prefillers)+view.Unheard > 0)
 	var prefills []*prefill
 	if wanted {
 		for _, c := range view.Prefillers {
@@ -102,6 +115,9 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 	}
 	var locals, splits []*route
 	obstacle := fmt.Errorf("no prefill worker of %s is available", decoders[0].GetModel())
+	if view.Unheard > 0 {
+		obstacle = fmt.Errorf("%w: NATS does not reach %d", obstacle, view.Unheard)
+	}
 	for _, c := range decoders {
 		d := newDecoding(estimate(c), r)
 		locals = append(locals, localRoute(d, r))
@@ -222,4 +238,14 @@ func (x *route) decoderKeeps(seed uint64) bool {
 	}
 	size := func(c *Candidate) float64 { return float64(c.GetCapacity().GetStoreBytes()) }
 	return d.luck(seed^p.chain.Block(p.end()-1, p.end()).Hint())*(size(d.Candidate)+size(p.Candidate)) < size(d.Candidate)
+}
+
+// HasSeat reports whether a request would get a slot and its KV space at once.
+func (c *Candidate) HasSeat(r Request) bool {
+	load, wanted := c.GetLoad(), r.reservation()+int(c.Work.GetWaitingKvTokens())
+	for _, claim := range c.Unseen {
+		wanted += claim.KVTokens
+	}
+	return max(c.Requests, int(load.GetRunning()+load.GetWaiting())+len(c.Unseen)) < int(c.GetCapacity().GetSlots()) &&
+		int(load.GetReservedKvTokens())+min(wanted, int(c.GetCapacity().GetKvTokens())) <= int(c.GetCapacity().GetKvTokens())
 }

@@ -3,8 +3,14 @@ package rpc
 
 import (
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"google.golang.org/grpc/credentials"
+
+	"github.com/baton/baton/services/trust"
 
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
@@ -21,10 +27,10 @@ const (
 	// MaxReplyBytes allows for each byte of a text becoming a token id of three bytes.
 	MaxReplyBytes = 3 * (MaxMessageBytes + envelopeBytes)
 
-	// A peer that is frozen or cut off is given up after a ping and its time-out. gRPC allows no shorter interval.
+	// A worker gives up a caller that is frozen or cut off after a ping and its time-out.
 	pingInterval = 10 * time.Second
 	pingTimeout  = 10 * time.Second
-	connectLimit = 5 * time.Second
+	connectLimit = silenceLimit + 2*tick
 	// idleLimit is how long an unused connection is kept.
 	idleLimit = 10 * time.Minute
 
@@ -35,8 +41,9 @@ const (
 )
 
 // NewServer returns a worker's server. With a tracer, each call is a span.
-func NewServer(tracer trace.Tracer) *grpc.Server {
+func NewServer(members *trust.Cluster, tracer trace.Tracer) *grpc.Server {
 	return grpc.NewServer(append(traceCalls(tracer),
+		grpc.Creds(credentialsOf(members)),
 		grpc.MaxRecvMsgSize(MaxMessageBytes+envelopeBytes),
 		grpc.WriteBufferSize(bulkBufferBytes),
 		grpc.WaitForHandlers(true),
@@ -44,6 +51,13 @@ func NewServer(tracer trace.Tracer) *grpc.Server {
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingInterval, Timeout: pingTimeout}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingInterval / 2, PermitWithoutStream: true}),
 	)...)
+}
+
+func credentialsOf(members *trust.Cluster) credentials.TransportCredentials {
+	if !members.Guarded() {
+		return insecure.NewCredentials()
+	}
+	return credentials.NewTLS(members.TLS())
 }
 
 // Pool keeps one connection to each worker in use.
@@ -59,29 +73,29 @@ type Peer struct{ Address, Incarnation string }
 
 type link struct {
 	conn     *grpc.ClientConn
-	users    int
+	users    atomic.Int32
 	lastUsed time.Time
 }
 
 // NewPool returns a pool for requests and tokens.
-func NewPool() *Pool {
+func NewPool(members *trust.Cluster) *Pool {
 	reconnect := backoff.DefaultConfig
 	reconnect.BaseDelay, reconnect.MaxDelay = 50*time.Millisecond, time.Second
 	return &Pool{peers: map[Peer]*link{}, options: append(passTrace(),
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithTransportCredentials(credentialsOf(members)),
 		grpc.WithNoProxy(),
 		// With windows that grow, gRPC answers each token with a ping, which wakes the worker again.
 		grpc.WithStaticStreamWindowSize(streamWindowBytes),
 		grpc.WithStaticConnWindowSize(connWindowBytes),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: connectLimit}),
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
+		grpc.WithIdleTimeout(idleLimit),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxReplyBytes)),
 	)}
 }
 
 // NewBulkPool returns a pool for KV.
-func NewBulkPool() *Pool {
-	p := NewPool()
+func NewBulkPool(members *trust.Cluster) *Pool {
+	p := NewPool(members)
 	p.options = append(p.options,
 		grpc.WithReadBufferSize(bulkBufferBytes),
 		grpc.WithStaticStreamWindowSize(bulkStreamWindowBytes),
@@ -89,24 +103,24 @@ func NewBulkPool() *Pool {
 	return p
 }
 
-// Get returns the connection to a peer, which stays open at least until release.
+// Get returns the connection to a peer, which stays open at least until release. Until then, its calls fail if the peer falls silent.
 func (p *Pool) Get(peer Peer) (conn *grpc.ClientConn, release func(), err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	l := p.peers[peer]
 	if l == nil {
 		p.closeUnused(peer.Address)
-		if conn, err = grpc.NewClient("passthrough:///"+peer.Address, p.options...); err != nil {
+		l = new(link)
+		if l.conn, err = grpc.NewClient("passthrough:///"+peer.Address, append(slices.Clip(p.options), grpc.WithContextDialer(l.dial))...); err != nil {
 			return nil, nil, fmt.Errorf("connect to %s: %w", peer.Address, err)
 		}
-		l = &link{conn: conn}
 		p.peers[peer] = l
 	}
-	l.users++
+	l.users.Add(1)
 	return l.conn, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		l.users--
+		l.users.Add(-1)
 		l.lastUsed = time.Now()
 	}, nil
 }
@@ -114,7 +128,7 @@ func (p *Pool) Get(peer Peer) (conn *grpc.ClientConn, release func(), err error)
 // closeUnused keeps the pool from growing as workers come and go.
 func (p *Pool) closeUnused(replacedAddress string) {
 	for peer, l := range p.peers {
-		if l.users == 0 && (peer.Address == replacedAddress || time.Since(l.lastUsed) > idleLimit) {
+		if l.users.Load() == 0 && (peer.Address == replacedAddress || time.Since(l.lastUsed) > idleLimit) {
 			_ = l.conn.Close()
 			delete(p.peers, peer)
 		}

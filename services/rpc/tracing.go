@@ -4,6 +4,8 @@ import (
 	"context"
 	"strings"
 
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
@@ -38,6 +40,9 @@ func traceCalls(tracer trace.Tracer) []grpc.ServerOption {
 	}
 	return []grpc.ServerOption{
 		grpc.UnaryInterceptor(func(ctx context.Context, request any, call *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (reply any, err error) {
+			if call.FullMethod == batonv1.PeerService_Ping_FullMethodName {
+				return handle(ctx, request)
+			}
 			ctx, span := start(ctx, call.FullMethod)
 			defer func() { telemetry.End(span, err) }()
 			return handle(ctx, request)

@@ -90,7 +90,7 @@ func (s sheet) load(w *batonv1.Worker) {
 		store("disk", load.GetDiskBytes(), capacity.GetDiskBytes())
 	}
 	s.gauge("worker_ready_seconds", "Time from the worker's start until it was warm.", w.GetReadySeconds())
-	s.flag("worker_draining", "1 if a GPU fault keeps new work from the worker.", w.GetDraining() != "")
+	s.flag("worker_draining", "1 if the worker takes no new work, since it is stopping or its GPU has failed.", w.GetDraining() != "")
 	s.flag("worker_simulated", "1 if the worker's figures come from a timing model.", w.GetSimulated())
 }
 

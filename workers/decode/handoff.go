@@ -7,14 +7,19 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// maxHandOffs is how often a sequence that keeps being preempted asks for a prefill worker.
-const maxHandOffs = 4
+const (
+	// maxHandOffs is how often a sequence asks for a prefill worker.
+	maxHandOffs = 4
+	// maxFailedPulls keeps a prompt that ends prefill workers from ending them all.
+	maxFailedPulls = 2
+)
 
 // handOff is one try at getting the prompt's KV from a prefill worker.
 type handOff struct {
 	leases chan *batonv1.Lease
-	// dropped is closed if the loop gives the lease up.
+	// dropped is closed if the loop gives the lease up, after failure is set if it will ask again.
 	dropped chan struct{}
+	failure string
 }
 
 func (s *sequence) beginHandOff() {
@@ -24,12 +29,23 @@ func (s *sequence) beginHandOff() {
 	s.handOffs <- s.handOff
 }
 
-// endHandOff leaves what is missing to local prefill, or to another hand-off if the sequence was preempted.
+// endHandOff leaves what is missing to another hand-off, after a preemption or a failed pull, or else to local prefill.
 func (s *sequence) endHandOff(preempted bool) {
-	if s.Cached < s.Needs() {
-		close(s.handOff.dropped)
+	h, failure, again := s.handOff, s.Tally.Abandoned, false
+	if !preempted && failure != nil && s.Cached < s.Needs() && !s.Distrusts() && !s.Gone() {
+		s.failedPulls++
+		again = s.failedPulls < maxFailedPulls && s.tries < maxHandOffs
 	}
-	if s.handOff, s.awaiting = nil, preempted && s.tries < maxHandOffs; preempted && !s.awaiting {
+	if again {
+		h.failure, s.Tally.Abandoned = failure.Error(), nil
+	}
+	if s.Cached < s.Needs() {
+		close(h.dropped)
+	}
+	switch s.handOff, s.awaiting = nil, again || preempted && s.tries < maxHandOffs; {
+	case again:
+		s.beginHandOff()
+	case preempted && !s.awaiting:
 		s.Tally.Abandoned = fmt.Errorf("other requests took its KV space during %d hand-offs", s.tries)
 	}
 }
@@ -37,10 +53,11 @@ func (s *sequence) endHandOff(preempted bool) {
 // askForLeases serves the loop's hand-offs until there is output. It returns
 // an error only if the request has ended; a failed pull is left to the loop.
 func (r *request) askForLeases(ctx context.Context, stream decodeStream) error {
+	var h *handOff
 	next, dropped := r.handOffs, (chan struct{})(nil)
 	for {
 		select {
-		case h := <-next:
+		case h = <-next:
 			if err := stream.Send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Reserved{Reserved: &batonv1.Reserved{}}}); err != nil {
 				return err
 			}
@@ -52,7 +69,7 @@ func (r *request) askForLeases(ctx context.Context, stream decodeStream) error {
 			next, dropped = nil, h.dropped
 		case <-dropped:
 			// A lease that was never pulled would pin the prefill worker's store until it expires.
-			if err := stream.Send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Released{Released: &batonv1.Released{}}}); err != nil {
+			if err := stream.Send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Released{Released: &batonv1.Released{Failure: h.failure}}}); err != nil {
 				return err
 			}
 			next, dropped = r.handOffs, nil

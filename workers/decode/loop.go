@@ -39,8 +39,8 @@ type Worker struct {
 	info       engine.Info
 	speculator speculator
 
-	generated atomic.Int64
-	requests  [3]atomic.Int64 // by class
+	streams, generated atomic.Int64
+	requests           [3]atomic.Int64 // by class
 }
 
 // New returns a worker that works for as long as ctx lasts, once Run is called.
@@ -60,6 +60,9 @@ func (w *Worker) Report() (*batonv1.Load, *batonv1.Work) {
 	}
 	return load, work
 }
+
+// Busy reports whether any gateway is yet to get its last token.
+func (w *Worker) Busy() bool { return w.streams.Load() > 0 }
 
 // Run is the worker's loop.
 func (w *Worker) Run() {
@@ -155,7 +158,7 @@ func (w *Worker) step(seated []*sequence) bool {
 		switch {
 		case err != nil:
 			s.fail(fmt.Errorf("decode step failed: %w", err))
-		case s.Streaming():
+		case s.Streaming() || s.resumed:
 			w.advance(s, drafts[i], logits[i])
 		default:
 			w.begin(s, logits[i])

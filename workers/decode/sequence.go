@@ -24,16 +24,18 @@ type sequence struct {
 	*request
 	ctx     context.Context
 	leave   context.CancelFunc
+	index   int32
 	tokens  []int32          // the prompt, then the output
 	chain   kvtransfer.Chain // of all but the last
 	sampler *sampling.Sampler
 	// awaiting is set while KV is expected from a prefill worker.
-	awaiting    bool
-	handOff     *handOff
-	tries       int
-	copy        *promptCopy
-	promptSaved bool
-	ended       bool
+	awaiting bool
+	handOff  *handOff
+	// tries counts its hand-offs, and failedPulls those that broke.
+	tries, failedPulls int
+	copy               *promptCopy
+	promptSaved        bool
+	ended              bool
 	guessing
 }
 
@@ -41,7 +43,9 @@ type sequence struct {
 type request struct {
 	worker            *Worker
 	prompt, maxTokens int
-	// The first computes the prompt. Its logits give each its first token, and the others then copy its KV.
+	// resumed is set if another worker began the answers.
+	resumed bool
+	// Unless resumed, the first computes the prompt. Its logits give each its first token, and the others then copy its KV.
 	answers []*sequence
 	begun   atomic.Bool
 	shed    context.CancelCauseFunc

@@ -4,25 +4,26 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
 	"github.com/baton/baton/services/grammar"
-	"github.com/baton/baton/workers/engine"
-	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/line"
-	"github.com/baton/baton/workers/internal/sampling"
 )
+
+// A draining worker asks its streams to move: once others that were stopped with it are draining too, and then again and again.
+const firstLeaving, nextLeaving = 100 * time.Millisecond, 500 * time.Millisecond
 
 type decodeStream = grpc.BidiStreamingServer[batonv1.DecodeRequest, batonv1.DecodeResponse]
 
 // Decode implements DecodeService.
 func (w *Worker) Decode(stream decodeStream) error {
+	w.streams.Add(1)
+	defer w.streams.Add(-1)
 	request, err := stream.Recv()
 	if err != nil {
 		return err
@@ -31,21 +32,16 @@ func (w *Worker) Decode(stream decodeStream) error {
 	if start.GetIncarnation() != w.config.Incarnation {
 		return status.Error(codes.Unavailable, "the request was meant for another worker process")
 	}
-	if err := engine.CheckTokens(w.config.Engine, start.GetPrompt()); err != nil {
-		return status.Error(codes.InvalidArgument, err.Error())
-	}
-
-	rules, err := sampling.NewRules(w.config.Engine.Vocabulary(), start)
+	ctx, cancel := context.WithCancelCause(stream.Context())
+	defer cancel(nil)
+	r, err := w.newRequest(ctx, start)
 	if err != nil {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
-
-	ctx, cancel := context.WithCancelCause(stream.Context())
-	defer cancel(nil)
-	r := w.newRequest(ctx, start, rules)
 	r.shed = cancel
 	awaiting := r.answers[0].awaiting
 	if err := w.line.Join(r.answers...); errors.Is(err, line.ErrDraining) {
+		_ = sayLeaving(stream)
 		return status.Error(codes.Unavailable, err.Error())
 	} else if err != nil {
 		return status.Error(codes.ResourceExhausted, err.Error())
@@ -66,40 +62,18 @@ func (w *Worker) Decode(stream decodeStream) error {
 	if shed, ok := errors.AsType[shedError](context.Cause(ctx)); ok {
 		return status.Error(codes.ResourceExhausted, shed.Error())
 	}
+	if err == nil {
+		// The gateway closes the stream once it has the last token. Until then a drain must wait.
+		<-ctx.Done()
+	}
 	return err
 }
 
 // shedError ends a request whose place in a full line went to a more urgent one.
 type shedError struct{ error }
 
-func (w *Worker) newRequest(ctx context.Context, start *batonv1.DecodeStart, rules *sampling.Rules) *request {
-	prompt, parameters, plan := slices.Clip(start.GetPrompt()), start.GetParameters(), start.GetCache()
-	r := &request{
-		worker: w, prompt: len(prompt),
-		// The last token needs no place in the context, so a prompt that fills it still gets one.
-		maxTokens: int(w.info.Capacity.GetContextTokens()) - len(prompt) + 1,
-		handOffs:  make(chan *handOff, maxHandOffs),
-		out:       outbox{posted: line.NewSignal()},
-		account:   account{unsent: true, spare: plan.GetSpare()},
-	}
-	if asked := int(parameters.GetMaxTokens()); asked > 0 {
-		r.maxTokens = min(r.maxTokens, asked)
-	}
-	var table draft.Table
-	if w.config.Speculate {
-		table = draft.NewTable(prompt)
-	}
-	chain, shared := kvtransfer.NewChain(w.info.Fingerprint, plan.GetSalt(), prompt[:len(prompt)-1]), new(promptCopy)
-	for index := range min(max(1, parameters.GetN()), answer.MaxPerPrompt) {
-		s := &sequence{request: r, tokens: prompt, chain: chain, sampler: rules.Sampler(index), copy: shared}
-		s.Urgency, s.Sources, s.Hold = start.GetUrgency(), plan.GetSources(), w.config.Store.NewHold(plan)
-		if s.ctx, s.leave = context.WithCancel(ctx); table != nil {
-			s.lookup = draft.NewLookup(table)
-		}
-		r.answers = append(r.answers, s)
-	}
-	r.answers[0].copy, r.answers[0].awaiting = nil, start.GetAwaitKv() && len(prompt) > 1
-	return r
+func sayLeaving(stream decodeStream) error {
+	return stream.Send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Leaving{Leaving: &batonv1.Leaving{}}})
 }
 
 func receiveStops(stream decodeStream, answers []*sequence) {
@@ -108,16 +82,23 @@ func receiveStops(stream decodeStream, answers []*sequence) {
 		if err != nil {
 			return
 		}
-		if stop, ok := request.GetKind().(*batonv1.DecodeRequest_Stop); ok && stop.Stop >= 0 && int(stop.Stop) < len(answers) {
-			answers[stop.Stop].leave()
+		stop, ok := request.GetKind().(*batonv1.DecodeRequest_Stop)
+		if i := slices.IndexFunc(answers, func(s *sequence) bool { return ok && s.index == stop.Stop }); i >= 0 {
+			answers[i].leave()
 		}
 	}
 }
 
 // relay returns once every answer has finished. If the gateway has stopped some, it closes the stream.
 func (w *Worker) relay(ctx context.Context, r *request, stream decodeStream) error {
-	for open := len(r.answers); ; {
+	var again <-chan time.Time
+	for open, draining := len(r.answers), w.config.Draining.Done(); ; {
 		select {
+		case <-draining:
+			draining, again = nil, time.After(firstLeaving)
+		case <-again:
+			// If this fails, so does the next Send.
+			again, _ = time.After(nextLeaving), sayLeaving(stream)
 		case <-r.out.posted:
 		case <-ctx.Done():
 			return ctx.Err()

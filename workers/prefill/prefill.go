@@ -95,6 +95,9 @@ func (w *Worker) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	return &batonv1.Lease{Job: request.GetId(), Address: w.address, NeedsTokens: len(request.GetTokens()) == 0}, nil
 }
 
+// Busy reports whether any job is yet to be pulled.
+func (w *Worker) Busy() bool { return w.kv.Leased() }
+
 // Cancel implements bus.JobTaker.
 func (w *Worker) Cancel(id *batonv1.JobID) { w.kv.Cancel(id) }
 

@@ -35,6 +35,10 @@ func (f *Fleet) view(model string) policy.View {
 		if !m.takesWork() || m.GetModel() != model {
 			continue
 		}
+		if m.GetRole() == bus.Prefill && m.offBus() {
+			view.Unheard++
+			continue
+		}
 		c := &policy.Candidate{
 			Worker: m.Worker, Work: m.work, Age: time.Since(m.heard).Seconds(), Cache: &m.cache,
 			Requests: m.requests, Unseen: slices.Collect(maps.Values(m.unseen)),

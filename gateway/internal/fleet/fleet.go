@@ -15,9 +15,6 @@ import (
 	"github.com/baton/baton/services/policy"
 )
 
-// missedBeats is how many heartbeats a worker may miss before it is forgotten.
-const missedBeats = 5
-
 // Config is what a Fleet works with.
 type Config struct {
 	Log *slog.Logger
@@ -49,12 +46,12 @@ type Fleet struct {
 
 type member struct {
 	*batonv1.Worker
-	work        *batonv1.Work
-	cache       kvtransfer.Index
-	heard       time.Time
-	askedAt     time.Time // for a snapshot
-	silentBeats int
-	loading     bool
+	work    *batonv1.Work
+	cache   kvtransfer.Index
+	heard   time.Time
+	askedAt time.Time // for a snapshot
+	liveness
+	loading bool
 	// requests is what this gateway has in flight there, and unseen those of them that no report has shown, by ticket.
 	requests int
 	unseen   map[uint64]policy.Claim
@@ -89,10 +86,7 @@ func (f *Fleet) See(presence *batonv1.Presence) (askSnapshot bool) {
 	}
 	i := slices.IndexFunc(f.members, same)
 	if i >= 0 && f.members[i].loading == presence.GetLoading() {
-		if worker.GetDraining() != f.members[i].GetDraining() {
-			f.log.Error("worker is draining", "id", worker.GetId(), "reason", worker.GetDraining())
-			defer f.stir()
-		}
+		f.members[i].unheard, f.members[i].unreached = 0, 0
 		return f.hear(f.members[i], presence)
 	}
 	f.members = slices.DeleteFunc(f.members, same)
@@ -112,7 +106,11 @@ func (f *Fleet) See(presence *batonv1.Presence) (askSnapshot bool) {
 }
 
 func (f *Fleet) hear(m *member, presence *batonv1.Presence) (askSnapshot bool) {
-	if m.Worker, m.heard, m.silentBeats = presence.GetWorker(), time.Now(), 0; m.loading {
+	if reason := presence.GetWorker().GetDraining(); reason != m.GetDraining() {
+		f.log.Warn("worker is draining", "id", m.GetId(), "reason", reason)
+		defer f.stir()
+	}
+	if m.Worker, m.heard = presence.GetWorker(), time.Now(); m.loading {
 		return false
 	}
 	f.noteDemand(m, presence.GetWork().GetTotals())
@@ -163,29 +161,6 @@ func (f *Fleet) remove(reason string, gone func(*member) bool) {
 	if len(f.members) < before {
 		f.stir()
 	}
-}
-
-// Forget drops a worker that is known to have ended.
-func (f *Fleet) Forget(id string) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.remove("its process ended", func(m *member) bool { return m.GetId() == id })
-}
-
-// Beat is for each heartbeat at which others' could have arrived. It forgets the silent, and renews the replica advice.
-func (f *Fleet) Beat() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for _, m := range f.members {
-		m.silentBeats++
-	}
-	f.remove("it fell silent", func(m *member) bool { return m.silentBeats > missedBeats })
-	for rival := range f.rivals {
-		if f.rivals[rival]++; f.rivals[rival] > missedBeats {
-			delete(f.rivals, rival)
-		}
-	}
-	f.advise(time.Now(), bus.Heartbeat)
 }
 
 // Workers returns every warm worker's latest account, which must not be changed.

@@ -62,7 +62,17 @@ func (f *Fleet) Models() (models []*batonv1.Model) {
 	return models
 }
 
-// Loading reports whether a model's first decode worker is on its way.
+// Expect says whether a decode worker of a model is about to be started.
+func (f *Fleet) Expect(model string, coming bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.expected = slices.DeleteFunc(f.expected, func(name string) bool { return name == model }); coming {
+		f.expected = append(f.expected, model)
+	}
+	f.stir()
+}
+
+// Loading reports whether a model has no sound decode worker, and one is on its way.
 func (f *Fleet) Loading(model string) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -73,7 +83,7 @@ func (f *Fleet) loading(model string) bool {
 	coming := slices.Contains(f.expected, model)
 	for _, m := range f.members {
 		if m.GetModel() == model && m.GetRole() == bus.Decode {
-			if m.takesWork() {
+			if m.takesWork() && !m.suspect {
 				return false
 			}
 			coming = coming || m.loading
@@ -87,7 +97,7 @@ func (f *Fleet) loading(model string) bool {
 func (f *Fleet) AwaitLoaded(ctx context.Context, models []string) bool {
 	for {
 		f.mu.Lock()
-		warm := slices.ContainsFunc(models, func(model string) bool { return len(f.warm(model, bus.Decode)) > 0 })
+		warm := slices.ContainsFunc(models, func(model string) bool { return len(f.warm(model, bus.Decode)) > 0 && !f.loading(model) })
 		over, stirred := warm || !slices.ContainsFunc(models, f.loading), f.stirred
 		f.mu.Unlock()
 		if over {

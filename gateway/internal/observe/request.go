@@ -96,6 +96,7 @@ type Fallback string
 const (
 	OfModel   Fallback = "model"
 	OfDecode  Fallback = "decode"
+	OfStream  Fallback = "migration"
 	OfPrefill Fallback = "prefill"
 	OfHandOff Fallback = "hand_off"
 	OfCache   Fallback = "cache"

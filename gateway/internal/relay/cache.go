@@ -84,11 +84,11 @@ func (g *generation) retain(tokens int32, ttl string) {
 	g.retentions = append(g.retentions, &batonv1.Retention{Tokens: tokens, Time: durationpb.New(kept)})
 }
 
-// chain names the blocks that prefill makes: those of the prompt without its last token.
+// chain names the blocks that prefill makes: those of the routed tokens without the last.
 func (g *generation) chain(model *batonv1.Fingerprint) kvtransfer.Chain {
 	root := kvtransfer.Root(model, g.salt)
 	if _, known := g.chains[root]; !known {
-		g.chains[root] = kvtransfer.NewChain(model, g.salt, g.tokens[:len(g.tokens)-1])
+		g.chains[root] = kvtransfer.NewChain(model, g.salt, g.routed[:len(g.routed)-1])
 	}
 	return g.chains[root]
 }

@@ -11,10 +11,11 @@ const callIDLength = 9
 
 // choice turns the tokens of one answer into deltas.
 type choice struct {
-	stage             *text.Stage
-	minTokens, tokens int32
-	calls             int32
-	bytes             int
+	stage     *text.Stage
+	minTokens int32
+	tokens    []int32
+	calls     int32
+	bytes     int
 	// waiting are the log probabilities of tokens whose text is held back.
 	waiting  []placedLogprob
 	finished bool
@@ -29,9 +30,9 @@ type placedLogprob struct {
 // add returns the token's delta, and why the answer ends if it does.
 func (c *choice) add(token *batonv1.Token) (*batonv1.Delta, batonv1.FinishReason) {
 	reason := token.GetFinishReason()
-	c.tokens++
+	c.tokens = append(c.tokens, token.GetId())
 	parts, stopped := c.stage.Add(text.Piece{
-		Bytes: token.GetPiece(), Last: reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED, TooEarly: c.tokens <= c.minTokens,
+		Bytes: token.GetPiece(), Last: reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED, TooEarly: len(c.tokens) <= int(c.minTokens),
 	})
 	delta := &batonv1.Delta{TokenIds: []int32{token.GetId()}}
 	for _, part := range parts {

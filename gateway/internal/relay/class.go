@@ -48,15 +48,23 @@ func (a *admitted) settleClass() {
 
 func (a *admitted) ttftLeft() time.Duration { return a.objective.TTFT - time.Since(a.caller.Arrived) }
 
-func (a *admitted) urgency(ticket uint64) *batonv1.Urgency {
-	return &batonv1.Urgency{Class: a.history.class.Proto(), TtftLeft: durationpb.New(a.ttftLeft()), Itl: durationpb.New(a.objective.ITL), Ticket: ticket}
+// due is when the next token should come. After the first, that is by the ITL objective.
+func (g *generation) due() time.Duration {
+	if g.timeline.begun() {
+		return cmp.Or(g.objective.ITL, g.objective.TTFT)
+	}
+	return g.ttftLeft()
+}
+
+func (g *generation) urgency() *batonv1.Urgency {
+	return &batonv1.Urgency{Class: g.history.class.Proto(), TtftLeft: durationpb.New(g.due()), Itl: durationpb.New(g.objective.ITL), Ticket: g.ticket}
 }
 
 // checkObjective fails if the operator wants no request served whose first token is so far off.
 func (a *admitted) checkObjective(ttft time.Duration) error {
 	if late := ttft - a.ttftLeft(); late > 0 && cmp.Or(a.objective.OnMiss, policy.Serve) != policy.Serve {
 		return &Error{Code: codes.ResourceExhausted, Reason: objectiveMissed, Message: fmt.Sprintf(
-			"the first token would take about %s, and the %s class allows %s; retry later, shorten the prompt, or choose a lower service_tier",
+			"the first token could take %s, and the %s class allows %s; retry later, shorten the prompt, or choose a lower service_tier",
 			(a.objective.TTFT + late).Round(time.Millisecond), a.history.class, a.objective.TTFT)}
 	}
 	return nil

@@ -92,6 +92,10 @@ func (e *Error) HTTPStatus(header http.Header) int {
 		header.Set("WWW-Authenticate", "Bearer")
 	}
 	switch e.Reason {
+	case tooManyFailures:
+		// OpenAI's SDKs would send it again, to the workers that are left.
+		header.Set("X-Should-Retry", "false")
+		return http.StatusInternalServerError
 	case TooLarge:
 		return http.StatusRequestEntityTooLarge
 	case TooSlow:

@@ -55,6 +55,8 @@ func (a *admitted) targets() []Fallback {
 	return targets
 }
 
+func (a *admitted) hasNoFallback() bool { return len(a.targets()) == 1 }
+
 // tryEach asks the targets in order, until one has begun to answer. If none does and some are
 // loading, it waits for the first of those and goes round once more.
 func (a *admitted) tryEach(ctx context.Context, targets []Fallback, begun func() bool, try func(Fallback) error) error {

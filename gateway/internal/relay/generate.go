@@ -3,21 +3,14 @@ package relay
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"io"
 	"maps"
 	"math/rand/v2"
 	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/baton/baton/gateway/internal/fleet"
-	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/text"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
@@ -38,6 +31,9 @@ type generation struct {
 	tokens []int32
 	form   *batonv1.AnswerForm
 	caching
+	place
+	// failedPrefillers are the incarnations whose hand-offs broke.
+	failedPrefillers []string
 	// ticket stands for its present attempt in workers' reports.
 	ticket uint64
 	// tokenizer is the fingerprint of whatever made the tokens; empty if the client did.
@@ -86,7 +82,7 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	var prompt *batonv1.TokenizedPrompt
 	if len(g.tokens) == 0 {
 		started := time.Now()
-		if prompt, g.tokenizer, err = g.relay.tokenize(ctx, g.model, g.toTokenize(index)); err != nil {
+		if prompt, g.tokenizer, err = g.tokenize(ctx, g.model, g.toTokenize(index)); err != nil {
 			return err
 		}
 		g.tokens, g.form, g.timeline.tokenizing = prompt.GetTokenIds(), prompt.GetForm(), time.Since(started)
@@ -94,6 +90,7 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	for range g.perPrompt() {
 		g.choices = append(g.choices, &choice{stage: text.NewStage(g.form, g.Parameters.GetStop()), minTokens: g.Parameters.GetMinTokens()})
 	}
+	g.routed, g.longest = g.tokens, len(g.tokens)
 	decoders, err := g.able(g.relay.Fleet.Decoders(g.model))
 	if err != nil {
 		return err
@@ -110,100 +107,21 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 
 func (g *generation) run(ctx context.Context) error {
 	defer g.timeline.observeEnd()
-	return onDecoders(func(tried []string) (*batonv1.Worker, bool, error) {
-		booking, err := g.book(tried)
+	t := attempts{
+		admitted: g.admitted, model: g.model, progress: g.timeline.tokens, fellBack: g.timeline.leaveDecoder,
+		mayWait: func() bool { return g.out.begun() || g.hasNoFallback() },
+	}
+	defer func() {
+		if g.next != nil {
+			g.next.Release()
+		}
+	}()
+	return t.run(ctx, func(choose chooser) (*batonv1.Worker, error) {
+		booking, err := g.bookAttempt(choose)
 		if err != nil {
-			return nil, false, err
+			return nil, err
 		}
 		defer booking.Release()
-		err = g.decodeOn(ctx, booking)
-		again := !g.timeline.begun() && anotherMayServe(ctx, err)
-		if again {
-			g.timeline.fallBack(observe.OfDecode, err.Error())
-		}
-		return booking.Decode.Worker, again, err
+		return booking.Decode.Worker, g.decodeOn(ctx, booking)
 	})
-}
-
-func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error {
-	decoder := booking.Decode.Worker
-	conn, release, err := g.relay.Workers.Get(peer(decoder))
-	if err != nil {
-		return err
-	}
-	defer release()
-	failed := func(err error) error {
-		if errors.Is(err, io.EOF) {
-			err = &Error{Code: codes.Unavailable, Message: "its stream ended before the answer did"}
-		}
-		return workerError(ctx, "decode", decoder.GetId(), err)
-	}
-	// Leaving this function frees the sequence.
-	streamCtx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	stream, err := batonv1.NewDecodeServiceClient(conn).Decode(streamCtx)
-	if err != nil {
-		return failed(err)
-	}
-	start := &batonv1.DecodeStart{
-		Incarnation: decoder.GetIncarnation(), Prompt: g.tokens, Parameters: g.seeded, Form: g.form,
-		AwaitKv: booking.Prefill.Candidate != nil, Cache: g.plan(booking.Decode), Urgency: g.urgency(g.ticket),
-	}
-	// If a Send fails, the next Recv says why.
-	_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: start}})
-	withdraw, reserved := func() {}, false
-	endPrefill := func() {
-		withdraw()
-		withdraw = func() {}
-	}
-	defer endPrefill()
-	for {
-		response, err := stream.Recv()
-		switch {
-		case err != nil:
-			return failed(err)
-		case response.GetReserved() != nil && start.GetAwaitKv():
-			source := new(batonv1.KVSource)
-			source.Lease, withdraw = g.dispatch(ctx, booking, reserved)
-			reserved = true
-			_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: source}})
-		case response.GetReleased() != nil:
-			endPrefill()
-		case response.GetToken() != nil:
-			finished, err := g.deliver(response.GetToken(), stream)
-			if g.timeline.observeFirst(len(g.tokens)); finished || err != nil {
-				return err
-			}
-			booking.Started()
-			endPrefill()
-		}
-	}
-}
-
-// deliver reports whether the prompt's last answer has finished.
-func (g *generation) deliver(token *batonv1.Token, stream grpc.BidiStreamingClient[batonv1.DecodeRequest, batonv1.DecodeResponse]) (bool, error) {
-	index := token.GetIndex()
-	if index < 0 || int(index) >= len(g.choices) {
-		return false, &Error{Code: codes.Internal, Message: fmt.Sprintf("%s sent a token for answer %d of %d", g.timeline.decoder.GetId(), index, len(g.choices))}
-	}
-	if !g.timeline.begun() {
-		g.out.countCached(token.GetReport().GetCache())
-	}
-	g.timeline.addReport(token.GetReport())
-	c := g.choices[index]
-	// The worker runs on until it hears of a stop string.
-	if c.finished {
-		return false, nil
-	}
-	delta, reason := c.add(token)
-	delta.Index, delta.ElapsedMs = g.firstIndex+index, g.timeline.addToken(index)
-	if err := g.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}); err != nil || !c.finished {
-		return false, err
-	}
-	allFinished := !slices.ContainsFunc(g.choices, func(other *choice) bool { return !other.finished })
-	if !allFinished {
-		_ = stream.Send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Stop{Stop: index}})
-	}
-	finish := &batonv1.Finish{Index: g.firstIndex + index, Reason: reason, Record: g.timeline.record()}
-	return allFinished, g.out.send(&batonv1.Event{Kind: &batonv1.Event_Finish{Finish: finish}})
 }

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -41,6 +42,8 @@ type Config struct {
 	StallLimit, ColdStartLimit time.Duration
 	// KeepAlive is the longest silence of a stream; 0 is no limit.
 	KeepAlive time.Duration
+	// Migrations is how many decode workers may fail under one prompt. At 0, no stream is resumed.
+	Migrations int
 }
 
 // Relay is safe for concurrent use. The contexts given to it must have a Caller attached.
@@ -48,12 +51,21 @@ type Relay struct {
 	Config
 	serving  context.Context
 	inFlight chan struct{}
+	draining atomic.Bool
 }
 
 // New returns a relay whose requests fail, as unavailable, once serving is done.
 func New(serving context.Context, c Config) *Relay {
 	return &Relay{Config: c, serving: serving, inFlight: make(chan struct{}, maxInFlight)}
 }
+
+// Drain refuses new requests, and returns how many are left.
+func (r *Relay) Drain() int {
+	r.draining.Store(true)
+	return len(r.inFlight)
+}
+
+var errShuttingDown = &Error{Code: codes.Unavailable, Message: "the gateway is shutting down; send the request again"}
 
 // admitted is a request that has passed its checks.
 type admitted struct {
@@ -63,6 +75,9 @@ type admitted struct {
 	history   history
 	objective policy.Objective
 	stall     *stall
+	split     policy.Split
+	// only, if set, are the incarnations that may serve it.
+	only []string
 }
 
 // admit checks a request, settles its model, and runs it within the key's and the gateway's limits.
@@ -73,7 +88,10 @@ func (r *Relay) admit(ctx context.Context, request Request, watch *observe.Reque
 	default:
 		return &Error{Code: codes.ResourceExhausted, Message: fmt.Sprintf("the gateway has %d requests in flight; retry later", maxInFlight)}
 	}
-	a := &admitted{Request: request, relay: r, caller: CallerOf(ctx)}
+	if r.draining.Load() {
+		return errShuttingDown
+	}
+	a := &admitted{Request: request, relay: r, caller: CallerOf(ctx), split: r.Split}
 	leave, err := a.caller.account.Enter()
 	if err != nil {
 		return err
@@ -91,9 +109,7 @@ func (r *Relay) admit(ctx context.Context, request Request, watch *observe.Reque
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer context.AfterFunc(r.serving, func() {
-		cancel(&Error{Code: codes.Unavailable, Message: "the gateway is shutting down; send the request again"})
-	})()
+	defer context.AfterFunc(r.serving, func() { cancel(errShuttingDown) })()
 	a.stall = newStall(cmp.Or(r.StallLimit, leastStallLimit), cancel)
 	defer a.stall.timer.Stop()
 	return run(ctx, a)
@@ -121,7 +137,7 @@ func (r *Relay) Tokenize(ctx context.Context, request Request) (tokens []int32, 
 	err = r.admit(CallerOf(ctx).Link.Attach(ctx), request, nil, func(ctx context.Context, a *admitted) error {
 		// Another model's tokens would be of no use.
 		return a.tryEach(ctx, []Fallback{{Model: a.Model}}, func() bool { return false }, func(Fallback) error {
-			prompt, _, err := r.tokenize(ctx, a.Model, a.toTokenize(0))
+			prompt, _, err := a.tokenize(ctx, a.Model, a.toTokenize(0))
 			tokens = prompt.GetTokenIds()
 			return err
 		})

@@ -3,11 +3,14 @@ package relay
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/baton/baton/services/bus"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -18,13 +21,19 @@ import (
 	"github.com/baton/baton/services/policy"
 )
 
-// patience is how many times a predicted time is waited for.
-const patience = 4
+const (
+	// patience is how many times a predicted time is waited for.
+	patience = 4
+	// maxOffers is how many prefill workers are offered one job.
+	maxOffers = 3
+	// After maxFailedPrefillers, decode workers compute a prompt themselves, in case it is what ends the others.
+	maxFailedPrefillers = 2
+)
 
 // able keeps the decode workers that read the prompt's tokens and have room for them.
 func (g *generation) able(decoders []*batonv1.Worker) ([]*batonv1.Worker, error) {
 	decoders = slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool {
-		return g.tokenizer != "" && w.GetFingerprint().GetTokenizer() != g.tokenizer
+		return g.tokenizer != "" && w.GetFingerprint().GetTokenizer() != g.tokenizer || !g.canTakeOver(w) || g.barred(w)
 	})
 	if len(decoders) == 0 {
 		return nil, errNoDecoder
@@ -33,94 +42,128 @@ func (g *generation) able(decoders []*batonv1.Worker) ([]*batonv1.Worker, error)
 	for _, w := range decoders {
 		longest = max(longest, w.GetCapacity().GetContextTokens())
 	}
-	if len(g.tokens) > int(longest) {
+	if g.longest > int(longest) {
 		return nil, &Error{
 			Code: codes.InvalidArgument, Field: g.promptField(), Reason: "context_length_exceeded",
 			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(g.tokens), longest),
 		}
 	}
-	return slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return len(g.tokens) > int(w.GetCapacity().GetContextTokens()) }), nil
+	return slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return g.longest > int(w.GetCapacity().GetContextTokens()) }), nil
 }
+
+func (g *generation) barred(w *batonv1.Worker) bool {
+	return g.only != nil && !slices.Contains(g.only, w.GetIncarnation()) || slices.Contains(g.failedPrefillers, w.GetIncarnation())
+}
+
+func (g *generation) maxTokens() int { return int(cmp.Or(g.Parameters.GetMaxTokens(), math.MaxInt32)) }
 
 func (g *generation) toRoute() policy.Request {
 	return policy.Request{
-		Tokens: len(g.tokens), MaxTokens: int(cmp.Or(g.Parameters.GetMaxTokens(), math.MaxInt32)), Chain: g.chain,
-		Class: g.history.class, TTFTLeft: g.ttftLeft().Seconds(), ITL: g.objective.ITL.Seconds(), Seed: g.seed, Sticky: g.sticky,
+		Tokens: len(g.routed), MaxTokens: g.maxTokens() - (len(g.routed) - len(g.tokens)), Chain: g.chain,
+		Class: g.history.class, TTFTLeft: g.due().Seconds(), ITL: g.objective.ITL.Seconds(), Seed: g.seed, Sticky: g.sticky,
 	}
 }
 
-// book plans the request on the decode workers that have not been tried.
-func (g *generation) book(tried []string) (fleet.Booking, error) {
+// book plans the request on the decode workers that it may use, and that fit.
+func (g *generation) book(choose chooser, fits func(*policy.Candidate) bool) (fleet.Booking, error) {
 	g.ticket = rand.Uint64()
-	first := g.firstIndex == 0 && !g.out.begun()
-	booking, err := g.relay.Fleet.Book(g.model, g.ticket, func(view policy.View) (policy.Plan, error) {
+	first, split := g.firstIndex == 0 && !g.out.begun(), g.split
+	// One job serves only one answer's tokens, and a worker that lingers has them all.
+	if len(g.resume) > 1 || g.lingers || len(g.failedPrefillers) >= maxFailedPrefillers {
+		split = policy.Never
+	}
+	return g.relay.Fleet.Book(g.model, g.ticket, func(view policy.View) (policy.Plan, error) {
 		var workers []*batonv1.Worker
 		for _, c := range view.Decoders {
-			workers = append(workers, c.Worker)
+			if fits(c) {
+				workers = append(workers, c.Worker)
+			}
 		}
-		workers, err := g.able(without(workers, tried))
+		workers, err := g.able(choose.allowed(workers))
 		if err != nil {
 			return policy.Plan{}, err
 		}
+		workers = prefer(prefer(prefer(workers, choose.trusts), g.sameModel), g.hasBudget)
+		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *policy.Candidate) bool { return g.barred(c.Worker) })
 		view.Decoders = slices.DeleteFunc(view.Decoders, func(c *policy.Candidate) bool { return !slices.Contains(workers, c.Worker) })
-		plan := policy.Route(g.relay.Router, g.relay.Split, view, g.toRoute())
+		plan := policy.Route(g.relay.Router, split, view, g.toRoute())
 		if first {
-			err = g.checkObjective(policy.Duration(plan.TTFT))
+			err = g.checkObjective(policy.Duration(plan.SafeTTFT()))
 		}
 		return plan, err
 	})
-	if err == nil {
-		g.timeline.addPlan(booking.Plan)
-		g.allowSilence(g.objective.TTFT + policy.Duration(patience*(booking.TTFT+policy.LongestCall(booking.Decode.Worker, len(g.tokens)))))
+}
+
+// bookAttempt is for the attempt that begins now.
+func (g *generation) bookAttempt(choose chooser) (booking fleet.Booking, err error) {
+	if g.next != nil {
+		booking, g.next = *g.next, nil
+	} else {
+		g.takeStock()
+		if booking, err = g.book(choose, func(*policy.Candidate) bool { return true }); err != nil {
+			return booking, err
+		}
 	}
-	return booking, err
+	g.timeline.addPlan(booking.Plan)
+	g.allowSilence(g.objective.TTFT + policy.Duration(patience*(booking.TTFT+policy.LongestCall(booking.Decode.Worker, g.longest))))
+	return booking, nil
 }
 
 // bookAnother finds another prefill worker for a decode worker that has reserved.
 func (g *generation) bookAnother(decoder *batonv1.Worker, tried []string) (fleet.Booking, error) {
 	return g.relay.Fleet.Book(g.model, g.ticket, func(view policy.View) (policy.Plan, error) {
 		view.Decoders = []*policy.Candidate{{Worker: decoder}}
-		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *policy.Candidate) bool { return slices.Contains(tried, c.GetIncarnation()) })
+		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *policy.Candidate) bool {
+			return slices.Contains(tried, c.GetIncarnation()) || g.barred(c.Worker)
+		})
 		plan := policy.Route(g.relay.Router, policy.Always, view, g.toRoute())
 		return policy.Plan{Prefill: plan.Prefill}, plan.Obstacle
 	})
 }
 
-// dispatch offers the prompt to the booked prefill worker, and then to others. Without a taker the
-// lease is nil, and the reasons are in the record. end withdraws whatever is left of the job.
-// A stale booking has been used, and the prefill worker is chosen anew.
-func (g *generation) dispatch(ctx context.Context, booking fleet.Booking, stale bool) (lease *batonv1.Lease, end func()) {
-	decoder, err := booking.Decode.Worker, ctx.Err()
-	if stale && err == nil {
-		if booking, err = g.bookAnother(decoder, nil); err != nil {
-			g.timeline.fallBack(observe.OfPrefill, err.Error())
+// dispatch offers the tokens to the booked prefill worker, and then to others. Without a taker the
+// lease is nil, and the reasons are in the record. A booking serves once; later jobs are planned anew.
+func (d *decoding) dispatch(ctx context.Context) *batonv1.Lease {
+	booking, err := d.booking, ctx.Err()
+	if d.reserved && err == nil {
+		if booking, err = d.bookAnother(d.decoder, nil); err != nil {
+			d.timeline.fallBack(observe.OfPrefill, err.Error())
 		}
 	}
-	var tried []string
-	for err == nil && len(tried) < attempts {
-		prefiller, started := booking.Prefill, booking.Started
-		g.jobs++
-		id := &batonv1.JobID{RequestId: g.id, Attempt: g.jobs, Incarnation: prefiller.GetIncarnation()}
-		// Closing the pull cancels a job too, but the pull may never have begun.
-		end = func() {
-			g.relay.Bus.Cancel(id)
-			started()
+	for tried := []string(nil); err == nil; booking, err = d.bookAnother(d.decoder, tried) {
+		lease, refusal := d.offer(ctx, booking)
+		if refusal == nil {
+			return lease
 		}
-		lease, err = g.relay.Bus.Dispatch(ctx, &batonv1.PrefillJob{
-			Id: id, Fingerprint: decoder.GetFingerprint(), Tokens: g.tokens[:len(g.tokens)-1], Cache: g.plan(prefiller), Urgency: g.urgency(g.ticket),
-			Patience: durationpb.New(policy.Duration(patience * policy.LongestCall(decoder, int(decoder.GetCapacity().GetContextTokens())))),
-		})
-		if err == nil {
-			g.timeline.prefiller = prefiller.GetId()
-			return lease, end
+		d.endPrefill()
+		if ctx.Err() == nil && errors.Is(refusal, bus.ErrNoAnswer) {
+			d.relay.Fleet.Unheard(d.prefiller.GetIncarnation())
 		}
-		end()
-		g.timeline.fallBack(observe.OfPrefill, fmt.Sprintf("%s did not take the job: %v", prefiller.GetId(), err))
-		if tried, err = append(tried, prefiller.GetIncarnation()), ctx.Err(); err == nil && len(tried) < attempts {
-			booking, err = g.bookAnother(decoder, tried)
+		d.timeline.fallBack(observe.OfPrefill, fmt.Sprintf("%s did not take the job: %v", d.prefiller.GetId(), refusal))
+		if tried = append(tried, d.prefiller.GetIncarnation()); ctx.Err() != nil || len(tried) == maxOffers {
+			break
 		}
 	}
-	return nil, func() {}
+	return nil
+}
+
+func (d *decoding) offer(ctx context.Context, booking fleet.Booking) (*batonv1.Lease, error) {
+	d.jobs++
+	d.prefiller = booking.Prefill.Worker
+	id := &batonv1.JobID{RequestId: d.id, Attempt: d.jobs, Incarnation: d.prefiller.GetIncarnation()}
+	// Closing the pull cancels a job too, but the pull may never have begun.
+	d.withdraw = func() {
+		d.relay.Bus.Cancel(id)
+		booking.Started()
+	}
+	lease, err := d.relay.Bus.Dispatch(ctx, &batonv1.PrefillJob{
+		Id: id, Fingerprint: d.decoder.GetFingerprint(), Tokens: d.routed[:len(d.routed)-1], Cache: d.plan(booking.Prefill), Urgency: d.urgency(),
+		Patience: durationpb.New(policy.Duration(patience * policy.LongestCall(d.decoder, int(d.decoder.GetCapacity().GetContextTokens())))),
+	})
+	if err == nil {
+		d.timeline.prefiller = d.prefiller.GetId()
+	}
+	return lease, err
 }
 
 // allowSilence raises the stall limit, unless the operator has set one.

@@ -12,6 +12,9 @@ import (
 	"github.com/baton/baton/services/stats"
 )
 
+// maxFallbacks keeps a record short.
+const maxFallbacks = 32
+
 // timeline gathers what goes into the record of one prompt.
 type timeline struct {
 	history
@@ -26,8 +29,14 @@ type timeline struct {
 	predicted  *float64
 	// The first report has the times to the first token; the latest has the counts.
 	firstReport, latestReport *batonv1.DecodeReport
-	remote                    bool
-	throttled                 []string
+	// earlier sums the reports of the workers that it has left, and tokensBefore their tokens.
+	earlier      *batonv1.DecodeReport
+	tokensBefore int
+	migrations   int32
+	// splitBy is the prefill worker of those.
+	splitBy   string
+	remote    bool
+	throttled []string
 	// observed is set after the first token, and finished is the record since the latest token, if one was made.
 	observed *observe.Prompt
 	finished *batonv1.Record
@@ -43,7 +52,9 @@ type history struct {
 }
 
 func (h *history) fallBack(kind observe.Fallback, reason string) {
-	h.fallbacks = append(h.fallbacks, reason)
+	if len(h.fallbacks) < maxFallbacks {
+		h.fallbacks = append(h.fallbacks, reason)
+	}
 	h.watch.FellBack(kind, reason)
 }
 
@@ -58,9 +69,12 @@ func newTimeline(h history, answeredBy string) *timeline {
 
 func (t *timeline) begun() bool { return !t.firstToken.IsZero() }
 
+func (t *timeline) tokens() int { return len(t.lastTokens) + len(t.gaps) }
+
 func (t *timeline) addPlan(plan policy.Plan) {
-	t.decoder, t.prefiller, t.reason = plan.Decode.Worker, "", plan.Reason
-	t.predicted = new(stats.Milliseconds(time.Since(t.arrived) + policy.Duration(plan.TTFT)))
+	if t.decoder, t.prefiller = plan.Decode.Worker, ""; !t.begun() {
+		t.reason, t.predicted = plan.Reason, new(stats.Milliseconds(time.Since(t.arrived)+policy.Duration(plan.TTFT)))
+	}
 	if plan.Obstacle != nil {
 		t.fallBack(observe.OfPrefill, plan.Obstacle.Error())
 	}
@@ -78,6 +92,9 @@ func (t *timeline) addReport(report *batonv1.DecodeReport) {
 
 // addToken returns the milliseconds since the request arrived.
 func (t *timeline) addToken(answer int32) float64 {
+	if t.tokensBefore > 0 && t.tokensBefore == t.tokens() {
+		t.migrations++
+	}
 	now := time.Now()
 	if last, ok := t.lastTokens[answer]; ok {
 		t.gaps = append(t.gaps, now.Sub(last))
@@ -99,13 +116,54 @@ func (t *timeline) observeEnd() {
 	if t.observed == nil {
 		return
 	}
-	for _, failure := range t.latestReport.GetCacheFailures() {
-		t.watch.FellBack(observe.OfCache, failure)
-	}
-	if reason := t.latestReport.GetFallback(); reason != "" {
-		t.watch.FellBack(observe.OfHandOff, reason)
-	}
 	t.observed.End(t.record(), t.gaps)
+	t.closeReport()
+}
+
+func (t *timeline) givenUp(reason string) string {
+	return "the hand-off from " + t.prefiller + " was given up: " + reason
+}
+
+func (t *timeline) giveUpHandOff(reason string) { t.fallBack(observe.OfHandOff, t.givenUp(reason)) }
+
+// closeReport counts the present worker's fallbacks, and keeps its figures.
+func (t *timeline) closeReport() {
+	report := t.latestReport
+	for _, failure := range report.GetCacheFailures() {
+		t.fallBack(observe.OfCache, failure)
+	}
+	if report.GetFallback() != "" {
+		t.giveUpHandOff(report.GetFallback())
+	}
+	if report.GetKvBytes() > 0 {
+		t.splitBy = t.prefiller
+	}
+	t.earlier, t.latestReport, t.finished = sum(t.earlier, report), nil, nil
+}
+
+// leaveDecoder takes in why an attempt ended.
+func (t *timeline) leaveDecoder(err error) {
+	kind := observe.OfDecode
+	if t.closeReport(); t.tokens() > t.tokensBefore {
+		kind, t.tokensBefore = observe.OfStream, t.tokens()
+	}
+	t.fallBack(kind, AsError(err).withoutText())
+}
+
+// sum adds up the counts of two workers' reports.
+func sum(a, b *batonv1.DecodeReport) *batonv1.DecodeReport {
+	if a == nil || b == nil {
+		return cmp.Or(a, b)
+	}
+	both := &batonv1.DecodeReport{
+		KvBytes: a.GetKvBytes() + b.GetKvBytes(), WireKvType: cmp.Or(b.GetWireKvType(), a.GetWireKvType()),
+		PromptTokensComputed: a.GetPromptTokensComputed() + b.GetPromptTokensComputed(), Preemptions: a.GetPreemptions() + b.GetPreemptions(),
+		DraftedTokens: a.GetDraftedTokens() + b.GetDraftedTokens(), AcceptedTokens: a.GetAcceptedTokens() + b.GetAcceptedTokens(),
+	}
+	if a.EnergyJoules != nil && b.EnergyJoules != nil {
+		both.EnergyJoules = new(a.GetEnergyJoules() + b.GetEnergyJoules())
+	}
+	return both
 }
 
 // record must not be changed.
@@ -113,14 +171,15 @@ func (t *timeline) record() *batonv1.Record {
 	if t.finished != nil {
 		return t.finished
 	}
-	report := t.latestReport
+	latest, report := t.latestReport, sum(t.earlier, t.latestReport)
 	record := &batonv1.Record{
 		Route:                "local",
 		DecodeWorker:         t.decoder.GetId(),
 		KvBytes:              report.GetKvBytes(),
 		PromptTokensOnDecode: report.GetPromptTokensComputed(),
 		Preemptions:          report.GetPreemptions(),
-		Fallbacks:            slices.Concat(t.fallbacks, report.GetCacheFailures()),
+		Fallbacks:            slices.Concat(t.fallbacks, latest.GetCacheFailures()),
+		Migrations:           t.migrations,
 		AnsweredBy:           t.answeredBy,
 		TtftMs:               stats.Milliseconds(t.firstToken.Sub(t.arrived)),
 		StagesMs:             t.stages(),
@@ -142,16 +201,19 @@ func (t *timeline) record() *batonv1.Record {
 		record.Route, record.StagesMs = "remote", nil
 	}
 	if report != nil && report.EnergyJoules != nil {
-		record.EnergyJoules, record.JoulesPerToken = report.EnergyJoules, new(report.GetEnergyJoules()/float64(len(t.lastTokens)+len(t.gaps)))
+		record.EnergyJoules, record.JoulesPerToken = report.EnergyJoules, new(report.GetEnergyJoules()/float64(t.tokens()))
 	}
 	if t.coldStart > 0 {
 		record.ColdStartMs = new(stats.Milliseconds(t.coldStart))
 	}
-	if report.GetKvBytes() > 0 {
-		record.Route, record.PrefillWorker = "split", t.prefiller
+	if record.PrefillWorker = t.splitBy; latest.GetKvBytes() > 0 {
+		record.PrefillWorker = cmp.Or(t.prefiller, t.splitBy)
 	}
-	if report.GetFallback() != "" {
-		record.Fallbacks = append(record.Fallbacks, "the hand-off from "+t.prefiller+" was given up: "+report.GetFallback())
+	if report.GetKvBytes() > 0 {
+		record.Route = "split"
+	}
+	if latest.GetFallback() != "" {
+		record.Fallbacks = append(record.Fallbacks, t.givenUp(latest.GetFallback()))
 	}
 	return record
 }

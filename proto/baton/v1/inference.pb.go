@@ -1707,7 +1707,7 @@ type Record struct {
 	KvBytes int64 `protobuf:"varint,4,opt,name=kv_bytes,json=kvBytes,proto3" json:"kv_bytes,omitempty"`
 	// Prompt tokens that the decode engine computed: 1 after a whole hand-off.
 	PromptTokensOnDecode int32 `protobuf:"varint,5,opt,name=prompt_tokens_on_decode,json=promptTokensOnDecode,proto3" json:"prompt_tokens_on_decode,omitempty"`
-	// Moves to another decode worker after the first token.
+	// Times that it was resumed after the first token. Its counts then cover all its workers, and decode_worker is the last.
 	Migrations int32 `protobuf:"varint,6,opt,name=migrations,proto3" json:"migrations,omitempty"`
 	// From arrival at the gateway to the first generated token.
 	TtftMs   float64 `protobuf:"fixed64,7,opt,name=ttft_ms,json=ttftMs,proto3" json:"ttft_ms,omitempty"`
@@ -2830,8 +2830,13 @@ type Worker struct {
 	ReadySeconds float64 `protobuf:"fixed64,21,opt,name=ready_seconds,json=readySeconds,proto3" json:"ready_seconds,omitempty"`
 	// Where it serves /metrics.
 	MetricsAddress string `protobuf:"bytes,22,opt,name=metrics_address,json=metricsAddress,proto3" json:"metrics_address,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// It can go on with answers that another worker began. Earlier releases cannot.
+	Resumes bool `protobuf:"varint,23,opt,name=resumes,proto3" json:"resumes,omitempty"`
+	// How often `baton up` has restarted it, and how it ended the last time.
+	Restarts      int32  `protobuf:"varint,24,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	LastError     string `protobuf:"bytes,25,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Worker) Reset() {
@@ -3014,6 +3019,27 @@ func (x *Worker) GetReadySeconds() float64 {
 func (x *Worker) GetMetricsAddress() string {
 	if x != nil {
 		return x.MetricsAddress
+	}
+	return ""
+}
+
+func (x *Worker) GetResumes() bool {
+	if x != nil {
+		return x.Resumes
+	}
+	return false
+}
+
+func (x *Worker) GetRestarts() int32 {
+	if x != nil {
+		return x.Restarts
+	}
+	return 0
+}
+
+func (x *Worker) GetLastError() string {
+	if x != nil {
+		return x.LastError
 	}
 	return ""
 }
@@ -4188,7 +4214,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\x05R\x05ready\x12\x18\n" +
-	"\adesired\x18\x04 \x01(\x05R\adesired\"\xed\x05\n" +
+	"\adesired\x18\x04 \x01(\x05R\adesired\"\xc2\x06\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -4212,7 +4238,11 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\bcounters\x18\x13 \x01(\v2\x12.baton.v1.CountersR\bcounters\x12%\n" +
 	"\x05rates\x18\x14 \x01(\v2\x0f.baton.v1.RatesR\x05rates\x12#\n" +
 	"\rready_seconds\x18\x15 \x01(\x01R\freadySeconds\x12'\n" +
-	"\x0fmetrics_address\x18\x16 \x01(\tR\x0emetricsAddress\"\xb4\x02\n" +
+	"\x0fmetrics_address\x18\x16 \x01(\tR\x0emetricsAddress\x12\x18\n" +
+	"\aresumes\x18\x17 \x01(\bR\aresumes\x12\x1a\n" +
+	"\brestarts\x18\x18 \x01(\x05R\brestarts\x12\x1d\n" +
+	"\n" +
+	"last_error\x18\x19 \x01(\tR\tlastError\"\xb4\x02\n" +
 	"\bCounters\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x03R\fpromptTokens\x12)\n" +
 	"\x10generated_tokens\x18\x02 \x01(\x03R\x0fgeneratedTokens\x12\x14\n" +

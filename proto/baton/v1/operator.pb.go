@@ -517,6 +517,147 @@ func (x *RequestSummary) GetGapsPerValue() int32 {
 	return 0
 }
 
+type CheckLinksRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckLinksRequest) Reset() {
+	*x = CheckLinksRequest{}
+	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckLinksRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckLinksRequest) ProtoMessage() {}
+
+func (x *CheckLinksRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckLinksRequest.ProtoReflect.Descriptor instead.
+func (*CheckLinksRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{5}
+}
+
+// LinkCheck is the test of one link. What was not reached is absent.
+type LinkCheck struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The worker that dials, or empty for the gateway.
+	From           string   `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	To             string   `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
+	Address        string   `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
+	RoundTripMs    *float64 `protobuf:"fixed64,4,opt,name=round_trip_ms,json=roundTripMs,proto3,oneof" json:"round_trip_ms,omitempty"`
+	BytesPerSecond *float64 `protobuf:"fixed64,5,opt,name=bytes_per_second,json=bytesPerSecond,proto3,oneof" json:"bytes_per_second,omitempty"`
+	// Of a real request through the pair.
+	HandOff *Record `protobuf:"bytes,6,opt,name=hand_off,json=handOff,proto3" json:"hand_off,omitempty"`
+	// Empty if the link works.
+	Error string `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
+	// Why it was not tried: the two belong to different groups, or another check has failed.
+	Skipped       string `protobuf:"bytes,8,opt,name=skipped,proto3" json:"skipped,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LinkCheck) Reset() {
+	*x = LinkCheck{}
+	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LinkCheck) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LinkCheck) ProtoMessage() {}
+
+func (x *LinkCheck) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LinkCheck.ProtoReflect.Descriptor instead.
+func (*LinkCheck) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *LinkCheck) GetFrom() string {
+	if x != nil {
+		return x.From
+	}
+	return ""
+}
+
+func (x *LinkCheck) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
+func (x *LinkCheck) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *LinkCheck) GetRoundTripMs() float64 {
+	if x != nil && x.RoundTripMs != nil {
+		return *x.RoundTripMs
+	}
+	return 0
+}
+
+func (x *LinkCheck) GetBytesPerSecond() float64 {
+	if x != nil && x.BytesPerSecond != nil {
+		return *x.BytesPerSecond
+	}
+	return 0
+}
+
+func (x *LinkCheck) GetHandOff() *Record {
+	if x != nil {
+		return x.HandOff
+	}
+	return nil
+}
+
+func (x *LinkCheck) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
+func (x *LinkCheck) GetSkipped() string {
+	if x != nil {
+		return x.Skipped
+	}
+	return ""
+}
+
 var File_baton_v1_operator_proto protoreflect.FileDescriptor
 
 const file_baton_v1_operator_proto_rawDesc = "" +
@@ -571,9 +712,23 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\x06record\x18\t \x01(\v2\x10.baton.v1.RecordR\x06record\x12\x17\n" +
 	"\agaps_ms\x18\n" +
 	" \x03(\x02R\x06gapsMs\x12$\n" +
-	"\x0egaps_per_value\x18\v \x01(\x05R\fgapsPerValue2R\n" +
+	"\x0egaps_per_value\x18\v \x01(\x05R\fgapsPerValue\"\x13\n" +
+	"\x11CheckLinksRequest\"\xa5\x02\n" +
+	"\tLinkCheck\x12\x12\n" +
+	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
+	"\x02to\x18\x02 \x01(\tR\x02to\x12\x18\n" +
+	"\aaddress\x18\x03 \x01(\tR\aaddress\x12'\n" +
+	"\rround_trip_ms\x18\x04 \x01(\x01H\x00R\vroundTripMs\x88\x01\x01\x12-\n" +
+	"\x10bytes_per_second\x18\x05 \x01(\x01H\x01R\x0ebytesPerSecond\x88\x01\x01\x12+\n" +
+	"\bhand_off\x18\x06 \x01(\v2\x10.baton.v1.RecordR\ahandOff\x12\x14\n" +
+	"\x05error\x18\a \x01(\tR\x05error\x12\x18\n" +
+	"\askipped\x18\b \x01(\tR\askippedB\x10\n" +
+	"\x0e_round_trip_msB\x13\n" +
+	"\x11_bytes_per_second2\x94\x01\n" +
 	"\x0fOperatorService\x12?\n" +
-	"\vGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.ActivityB7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
+	"\vGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.Activity\x12@\n" +
+	"\n" +
+	"CheckLinks\x12\x1b.baton.v1.CheckLinksRequest\x1a\x13.baton.v1.LinkCheck0\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
 
 var (
 	file_baton_v1_operator_proto_rawDescOnce sync.Once
@@ -587,18 +742,20 @@ func file_baton_v1_operator_proto_rawDescGZIP() []byte {
 	return file_baton_v1_operator_proto_rawDescData
 }
 
-var file_baton_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_baton_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_baton_v1_operator_proto_goTypes = []any{
 	(*GetActivityRequest)(nil),    // 0: baton.v1.GetActivityRequest
 	(*Activity)(nil),              // 1: baton.v1.Activity
 	(*Distribution)(nil),          // 2: baton.v1.Distribution
 	(*Diagnosis)(nil),             // 3: baton.v1.Diagnosis
 	(*RequestSummary)(nil),        // 4: baton.v1.RequestSummary
-	(*Percentiles)(nil),           // 5: baton.v1.Percentiles
-	(*Stages)(nil),                // 6: baton.v1.Stages
-	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
-	(*Usage)(nil),                 // 8: baton.v1.Usage
-	(*Record)(nil),                // 9: baton.v1.Record
+	(*CheckLinksRequest)(nil),     // 5: baton.v1.CheckLinksRequest
+	(*LinkCheck)(nil),             // 6: baton.v1.LinkCheck
+	(*Percentiles)(nil),           // 7: baton.v1.Percentiles
+	(*Stages)(nil),                // 8: baton.v1.Stages
+	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
+	(*Usage)(nil),                 // 10: baton.v1.Usage
+	(*Record)(nil),                // 11: baton.v1.Record
 }
 var file_baton_v1_operator_proto_depIdxs = []int32{
 	2,  // 0: baton.v1.Activity.ttft:type_name -> baton.v1.Distribution
@@ -606,18 +763,21 @@ var file_baton_v1_operator_proto_depIdxs = []int32{
 	3,  // 2: baton.v1.Activity.diagnosis:type_name -> baton.v1.Diagnosis
 	4,  // 3: baton.v1.Activity.recent:type_name -> baton.v1.RequestSummary
 	4,  // 4: baton.v1.Activity.slowest:type_name -> baton.v1.RequestSummary
-	5,  // 5: baton.v1.Distribution.percentiles_ms:type_name -> baton.v1.Percentiles
-	6,  // 6: baton.v1.Diagnosis.stages_ms:type_name -> baton.v1.Stages
-	7,  // 7: baton.v1.RequestSummary.arrived:type_name -> google.protobuf.Timestamp
-	8,  // 8: baton.v1.RequestSummary.usage:type_name -> baton.v1.Usage
-	9,  // 9: baton.v1.RequestSummary.record:type_name -> baton.v1.Record
-	0,  // 10: baton.v1.OperatorService.GetActivity:input_type -> baton.v1.GetActivityRequest
-	1,  // 11: baton.v1.OperatorService.GetActivity:output_type -> baton.v1.Activity
-	11, // [11:12] is the sub-list for method output_type
-	10, // [10:11] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	7,  // 5: baton.v1.Distribution.percentiles_ms:type_name -> baton.v1.Percentiles
+	8,  // 6: baton.v1.Diagnosis.stages_ms:type_name -> baton.v1.Stages
+	9,  // 7: baton.v1.RequestSummary.arrived:type_name -> google.protobuf.Timestamp
+	10, // 8: baton.v1.RequestSummary.usage:type_name -> baton.v1.Usage
+	11, // 9: baton.v1.RequestSummary.record:type_name -> baton.v1.Record
+	11, // 10: baton.v1.LinkCheck.hand_off:type_name -> baton.v1.Record
+	0,  // 11: baton.v1.OperatorService.GetActivity:input_type -> baton.v1.GetActivityRequest
+	5,  // 12: baton.v1.OperatorService.CheckLinks:input_type -> baton.v1.CheckLinksRequest
+	1,  // 13: baton.v1.OperatorService.GetActivity:output_type -> baton.v1.Activity
+	6,  // 14: baton.v1.OperatorService.CheckLinks:output_type -> baton.v1.LinkCheck
+	13, // [13:15] is the sub-list for method output_type
+	11, // [11:13] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_operator_proto_init() }
@@ -627,13 +787,14 @@ func file_baton_v1_operator_proto_init() {
 	}
 	file_baton_v1_inference_proto_init()
 	file_baton_v1_operator_proto_msgTypes[2].OneofWrappers = []any{}
+	file_baton_v1_operator_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_operator_proto_rawDesc), len(file_baton_v1_operator_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

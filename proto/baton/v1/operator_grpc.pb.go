@@ -20,6 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	OperatorService_GetActivity_FullMethodName = "/baton.v1.OperatorService/GetActivity"
+	OperatorService_CheckLinks_FullMethodName  = "/baton.v1.OperatorService/CheckLinks"
 )
 
 // OperatorServiceClient is the client API for OperatorService service.
@@ -30,6 +31,8 @@ const (
 type OperatorServiceClient interface {
 	// GetActivity returns what the console shows of this gateway's latest requests.
 	GetActivity(ctx context.Context, in *GetActivityRequest, opts ...grpc.CallOption) (*Activity, error)
+	// CheckLinks tries the gateway's link to each worker, and then every prefill-to-decode pair, one at a time.
+	CheckLinks(ctx context.Context, in *CheckLinksRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[LinkCheck], error)
 }
 
 type operatorServiceClient struct {
@@ -50,6 +53,25 @@ func (c *operatorServiceClient) GetActivity(ctx context.Context, in *GetActivity
 	return out, nil
 }
 
+func (c *operatorServiceClient) CheckLinks(ctx context.Context, in *CheckLinksRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[LinkCheck], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &OperatorService_ServiceDesc.Streams[0], OperatorService_CheckLinks_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[CheckLinksRequest, LinkCheck]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OperatorService_CheckLinksClient = grpc.ServerStreamingClient[LinkCheck]
+
 // OperatorServiceServer is the server API for OperatorService service.
 // All implementations must embed UnimplementedOperatorServiceServer
 // for forward compatibility.
@@ -58,6 +80,8 @@ func (c *operatorServiceClient) GetActivity(ctx context.Context, in *GetActivity
 type OperatorServiceServer interface {
 	// GetActivity returns what the console shows of this gateway's latest requests.
 	GetActivity(context.Context, *GetActivityRequest) (*Activity, error)
+	// CheckLinks tries the gateway's link to each worker, and then every prefill-to-decode pair, one at a time.
+	CheckLinks(*CheckLinksRequest, grpc.ServerStreamingServer[LinkCheck]) error
 	mustEmbedUnimplementedOperatorServiceServer()
 }
 
@@ -70,6 +94,9 @@ type UnimplementedOperatorServiceServer struct{}
 
 func (UnimplementedOperatorServiceServer) GetActivity(context.Context, *GetActivityRequest) (*Activity, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetActivity not implemented")
+}
+func (UnimplementedOperatorServiceServer) CheckLinks(*CheckLinksRequest, grpc.ServerStreamingServer[LinkCheck]) error {
+	return status.Error(codes.Unimplemented, "method CheckLinks not implemented")
 }
 func (UnimplementedOperatorServiceServer) mustEmbedUnimplementedOperatorServiceServer() {}
 func (UnimplementedOperatorServiceServer) testEmbeddedByValue()                         {}
@@ -110,6 +137,17 @@ func _OperatorService_GetActivity_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _OperatorService_CheckLinks_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(CheckLinksRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(OperatorServiceServer).CheckLinks(m, &grpc.GenericServerStream[CheckLinksRequest, LinkCheck]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type OperatorService_CheckLinksServer = grpc.ServerStreamingServer[LinkCheck]
+
 // OperatorService_ServiceDesc is the grpc.ServiceDesc for OperatorService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -122,6 +160,12 @@ var OperatorService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _OperatorService_GetActivity_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "CheckLinks",
+			Handler:       _OperatorService_CheckLinks_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "baton/v1/operator.proto",
 }

@@ -517,10 +517,12 @@ type DecodeStart struct {
 	// The gateway has always set the seed.
 	Parameters *Parameters `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
 	// Wait for a KVSource instead of computing the prompt at once.
-	AwaitKv       bool        `protobuf:"varint,4,opt,name=await_kv,json=awaitKv,proto3" json:"await_kv,omitempty"`
-	Form          *AnswerForm `protobuf:"bytes,5,opt,name=form,proto3" json:"form,omitempty"`
-	Cache         *CachePlan  `protobuf:"bytes,6,opt,name=cache,proto3" json:"cache,omitempty"`
-	Urgency       *Urgency    `protobuf:"bytes,7,opt,name=urgency,proto3" json:"urgency,omitempty"`
+	AwaitKv bool        `protobuf:"varint,4,opt,name=await_kv,json=awaitKv,proto3" json:"await_kv,omitempty"`
+	Form    *AnswerForm `protobuf:"bytes,5,opt,name=form,proto3" json:"form,omitempty"`
+	Cache   *CachePlan  `protobuf:"bytes,6,opt,name=cache,proto3" json:"cache,omitempty"`
+	Urgency *Urgency    `protobuf:"bytes,7,opt,name=urgency,proto3" json:"urgency,omitempty"`
+	// If set, only these answers run, each from where another worker left it. With several, await_kv is not set.
+	Resume        []*BegunAnswer `protobuf:"bytes,8,rep,name=resume,proto3" json:"resume,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -604,6 +606,66 @@ func (x *DecodeStart) GetUrgency() *Urgency {
 	return nil
 }
 
+func (x *DecodeStart) GetResume() []*BegunAnswer {
+	if x != nil {
+		return x.Resume
+	}
+	return nil
+}
+
+type BegunAnswer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Index int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	// Those that the client has.
+	Tokens        []int32 `protobuf:"varint,2,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BegunAnswer) Reset() {
+	*x = BegunAnswer{}
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BegunAnswer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BegunAnswer) ProtoMessage() {}
+
+func (x *BegunAnswer) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BegunAnswer.ProtoReflect.Descriptor instead.
+func (*BegunAnswer) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *BegunAnswer) GetIndex() int32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *BegunAnswer) GetTokens() []int32 {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
+
 // Urgency places a request in a worker's line.
 type Urgency struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -620,7 +682,7 @@ type Urgency struct {
 
 func (x *Urgency) Reset() {
 	*x = Urgency{}
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -632,7 +694,7 @@ func (x *Urgency) String() string {
 func (*Urgency) ProtoMessage() {}
 
 func (x *Urgency) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -645,7 +707,7 @@ func (x *Urgency) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Urgency.ProtoReflect.Descriptor instead.
 func (*Urgency) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Urgency) GetClass() Class {
@@ -686,7 +748,7 @@ type KVSource struct {
 
 func (x *KVSource) Reset() {
 	*x = KVSource{}
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -698,7 +760,7 @@ func (x *KVSource) String() string {
 func (*KVSource) ProtoMessage() {}
 
 func (x *KVSource) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -711,7 +773,7 @@ func (x *KVSource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KVSource.ProtoReflect.Descriptor instead.
 func (*KVSource) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *KVSource) GetLease() *Lease {
@@ -728,6 +790,7 @@ type DecodeResponse struct {
 	//	*DecodeResponse_Reserved
 	//	*DecodeResponse_Token
 	//	*DecodeResponse_Released
+	//	*DecodeResponse_Leaving
 	Kind          isDecodeResponse_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -735,7 +798,7 @@ type DecodeResponse struct {
 
 func (x *DecodeResponse) Reset() {
 	*x = DecodeResponse{}
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -747,7 +810,7 @@ func (x *DecodeResponse) String() string {
 func (*DecodeResponse) ProtoMessage() {}
 
 func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -760,7 +823,7 @@ func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeResponse.ProtoReflect.Descriptor instead.
 func (*DecodeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DecodeResponse) GetKind() isDecodeResponse_Kind {
@@ -797,6 +860,15 @@ func (x *DecodeResponse) GetReleased() *Released {
 	return nil
 }
 
+func (x *DecodeResponse) GetLeaving() *Leaving {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeResponse_Leaving); ok {
+			return x.Leaving
+		}
+	}
+	return nil
+}
+
 type isDecodeResponse_Kind interface {
 	isDecodeResponse_Kind()
 }
@@ -813,11 +885,17 @@ type DecodeResponse_Released struct {
 	Released *Released `protobuf:"bytes,3,opt,name=released,proto3,oneof"`
 }
 
+type DecodeResponse_Leaving struct {
+	Leaving *Leaving `protobuf:"bytes,4,opt,name=leaving,proto3,oneof"`
+}
+
 func (*DecodeResponse_Reserved) isDecodeResponse_Kind() {}
 
 func (*DecodeResponse_Token) isDecodeResponse_Kind() {}
 
 func (*DecodeResponse_Released) isDecodeResponse_Kind() {}
+
+func (*DecodeResponse_Leaving) isDecodeResponse_Kind() {}
 
 // Reserved says that the sequence has a slot and KV space. Each is answered with a KVSource.
 type Reserved struct {
@@ -828,7 +906,7 @@ type Reserved struct {
 
 func (x *Reserved) Reset() {
 	*x = Reserved{}
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -840,7 +918,7 @@ func (x *Reserved) String() string {
 func (*Reserved) ProtoMessage() {}
 
 func (x *Reserved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -853,20 +931,22 @@ func (x *Reserved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reserved.ProtoReflect.Descriptor instead.
 func (*Reserved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
 }
 
 // Released says that the worker will take no more from the last lease. If that is
-// because the sequence was preempted, another Reserved may follow.
+// because the sequence was preempted or the pull failed, another Reserved may follow.
 type Released struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Why the pull failed, if the worker is going to ask for another.
+	Failure       string `protobuf:"bytes,1,opt,name=failure,proto3" json:"failure,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -878,7 +958,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -891,7 +971,51 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Released) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
+// Leaving says that the worker is draining. It goes on for as long as it can, and says so again until the answers move.
+type Leaving struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Leaving) Reset() {
+	*x = Leaving{}
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Leaving) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Leaving) ProtoMessage() {}
+
+func (x *Leaving) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Leaving.ProtoReflect.Descriptor instead.
+func (*Leaving) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{13}
 }
 
 type Token struct {
@@ -912,7 +1036,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -924,7 +1048,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -937,7 +1061,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Token) GetId() int32 {
@@ -1007,7 +1131,7 @@ type DecodeReport struct {
 
 func (x *DecodeReport) Reset() {
 	*x = DecodeReport{}
-	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	mi := &file_baton_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1019,7 +1143,7 @@ func (x *DecodeReport) String() string {
 func (*DecodeReport) ProtoMessage() {}
 
 func (x *DecodeReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	mi := &file_baton_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1032,7 +1156,7 @@ func (x *DecodeReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeReport.ProtoReflect.Descriptor instead.
 func (*DecodeReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{13}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DecodeReport) GetKvBytes() int64 {
@@ -1160,7 +1284,7 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x05start\x18\x01 \x01(\v2\x15.baton.v1.DecodeStartH\x00R\x05start\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x12.baton.v1.KVSourceH\x00R\x06source\x12\x14\n" +
 	"\x04stop\x18\x03 \x01(\x05H\x00R\x04stopB\x06\n" +
-	"\x04kind\"\x9a\x02\n" +
+	"\x04kind\"\xc9\x02\n" +
 	"\vDecodeStart\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x16\n" +
 	"\x06prompt\x18\x02 \x03(\x05R\x06prompt\x124\n" +
@@ -1170,23 +1294,29 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\bawait_kv\x18\x04 \x01(\bR\aawaitKv\x12(\n" +
 	"\x04form\x18\x05 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\x12)\n" +
 	"\x05cache\x18\x06 \x01(\v2\x13.baton.v1.CachePlanR\x05cache\x12+\n" +
-	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\"\xad\x01\n" +
+	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\x12-\n" +
+	"\x06resume\x18\b \x03(\v2\x15.baton.v1.BegunAnswerR\x06resume\";\n" +
+	"\vBegunAnswer\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x16\n" +
+	"\x06tokens\x18\x02 \x03(\x05R\x06tokens\"\xad\x01\n" +
 	"\aUrgency\x12%\n" +
 	"\x05class\x18\x01 \x01(\x0e2\x0f.baton.v1.ClassR\x05class\x126\n" +
 	"\tttft_left\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bttftLeft\x12+\n" +
 	"\x03itl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03itl\x12\x16\n" +
 	"\x06ticket\x18\x04 \x01(\x06R\x06ticket\"1\n" +
 	"\bKVSource\x12%\n" +
-	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"\xa5\x01\n" +
+	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"\xd4\x01\n" +
 	"\x0eDecodeResponse\x120\n" +
 	"\breserved\x18\x01 \x01(\v2\x12.baton.v1.ReservedH\x00R\breserved\x12'\n" +
 	"\x05token\x18\x02 \x01(\v2\x0f.baton.v1.TokenH\x00R\x05token\x120\n" +
-	"\breleased\x18\x03 \x01(\v2\x12.baton.v1.ReleasedH\x00R\breleasedB\x06\n" +
+	"\breleased\x18\x03 \x01(\v2\x12.baton.v1.ReleasedH\x00R\breleased\x12-\n" +
+	"\aleaving\x18\x04 \x01(\v2\x11.baton.v1.LeavingH\x00R\aleavingB\x06\n" +
 	"\x04kind\"\n" +
 	"\n" +
-	"\bReserved\"\n" +
-	"\n" +
-	"\bReleased\"\xe2\x01\n" +
+	"\bReserved\"$\n" +
+	"\bReleased\x12\x18\n" +
+	"\afailure\x18\x01 \x01(\tR\afailure\"\t\n" +
+	"\aLeaving\"\xe2\x01\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x05R\x02id\x12\x14\n" +
 	"\x05piece\x18\x02 \x01(\fR\x05piece\x12;\n" +
@@ -1235,7 +1365,7 @@ func file_baton_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_baton_v1_worker_proto_goTypes = []any{
 	(Class)(0),                  // 0: baton.v1.Class
 	(*TokenizedPrompt)(nil),     // 1: baton.v1.TokenizedPrompt
@@ -1245,60 +1375,64 @@ var file_baton_v1_worker_proto_goTypes = []any{
 	(*CallForm)(nil),            // 5: baton.v1.CallForm
 	(*DecodeRequest)(nil),       // 6: baton.v1.DecodeRequest
 	(*DecodeStart)(nil),         // 7: baton.v1.DecodeStart
-	(*Urgency)(nil),             // 8: baton.v1.Urgency
-	(*KVSource)(nil),            // 9: baton.v1.KVSource
-	(*DecodeResponse)(nil),      // 10: baton.v1.DecodeResponse
-	(*Reserved)(nil),            // 11: baton.v1.Reserved
-	(*Released)(nil),            // 12: baton.v1.Released
-	(*Token)(nil),               // 13: baton.v1.Token
-	(*DecodeReport)(nil),        // 14: baton.v1.DecodeReport
-	(*CacheControl)(nil),        // 15: baton.v1.CacheControl
-	(*Tool)(nil),                // 16: baton.v1.Tool
-	(*Parameters)(nil),          // 17: baton.v1.Parameters
-	(*CachePlan)(nil),           // 18: baton.v1.CachePlan
-	(*durationpb.Duration)(nil), // 19: google.protobuf.Duration
-	(*Lease)(nil),               // 20: baton.v1.Lease
-	(FinishReason)(0),           // 21: baton.v1.FinishReason
-	(*TokenLogprob)(nil),        // 22: baton.v1.TokenLogprob
-	(*CacheHits)(nil),           // 23: baton.v1.CacheHits
-	(*TokenizeRequest)(nil),     // 24: baton.v1.TokenizeRequest
+	(*BegunAnswer)(nil),         // 8: baton.v1.BegunAnswer
+	(*Urgency)(nil),             // 9: baton.v1.Urgency
+	(*KVSource)(nil),            // 10: baton.v1.KVSource
+	(*DecodeResponse)(nil),      // 11: baton.v1.DecodeResponse
+	(*Reserved)(nil),            // 12: baton.v1.Reserved
+	(*Released)(nil),            // 13: baton.v1.Released
+	(*Leaving)(nil),             // 14: baton.v1.Leaving
+	(*Token)(nil),               // 15: baton.v1.Token
+	(*DecodeReport)(nil),        // 16: baton.v1.DecodeReport
+	(*CacheControl)(nil),        // 17: baton.v1.CacheControl
+	(*Tool)(nil),                // 18: baton.v1.Tool
+	(*Parameters)(nil),          // 19: baton.v1.Parameters
+	(*CachePlan)(nil),           // 20: baton.v1.CachePlan
+	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
+	(*Lease)(nil),               // 22: baton.v1.Lease
+	(FinishReason)(0),           // 23: baton.v1.FinishReason
+	(*TokenLogprob)(nil),        // 24: baton.v1.TokenLogprob
+	(*CacheHits)(nil),           // 25: baton.v1.CacheHits
+	(*TokenizeRequest)(nil),     // 26: baton.v1.TokenizeRequest
 }
 var file_baton_v1_worker_proto_depIdxs = []int32{
 	3,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
 	2,  // 1: baton.v1.TokenizedPrompt.marks:type_name -> baton.v1.CacheMark
-	15, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
+	17, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
 	4,  // 3: baton.v1.AnswerForm.reasoning:type_name -> baton.v1.ReasoningForm
 	5,  // 4: baton.v1.AnswerForm.calls:type_name -> baton.v1.CallForm
-	16, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
+	18, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
 	7,  // 6: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
-	9,  // 7: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
-	17, // 8: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
+	10, // 7: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
+	19, // 8: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
 	3,  // 9: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
-	18, // 10: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
-	8,  // 11: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
-	0,  // 12: baton.v1.Urgency.class:type_name -> baton.v1.Class
-	19, // 13: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
-	19, // 14: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
-	20, // 15: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
-	11, // 16: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
-	13, // 17: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
-	12, // 18: baton.v1.DecodeResponse.released:type_name -> baton.v1.Released
-	21, // 19: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
-	14, // 20: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
-	22, // 21: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
-	19, // 22: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
-	19, // 23: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
-	19, // 24: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
-	23, // 25: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
-	24, // 26: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	6,  // 27: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	1,  // 28: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
-	10, // 29: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	28, // [28:30] is the sub-list for method output_type
-	26, // [26:28] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	20, // 10: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
+	9,  // 11: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
+	8,  // 12: baton.v1.DecodeStart.resume:type_name -> baton.v1.BegunAnswer
+	0,  // 13: baton.v1.Urgency.class:type_name -> baton.v1.Class
+	21, // 14: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
+	21, // 15: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
+	22, // 16: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
+	12, // 17: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
+	15, // 18: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
+	13, // 19: baton.v1.DecodeResponse.released:type_name -> baton.v1.Released
+	14, // 20: baton.v1.DecodeResponse.leaving:type_name -> baton.v1.Leaving
+	23, // 21: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
+	16, // 22: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
+	24, // 23: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
+	21, // 24: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
+	21, // 25: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
+	21, // 26: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
+	25, // 27: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
+	26, // 28: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	6,  // 29: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	1,  // 30: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	11, // 31: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	30, // [30:32] is the sub-list for method output_type
+	28, // [28:30] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_worker_proto_init() }
@@ -1313,19 +1447,20 @@ func file_baton_v1_worker_proto_init() {
 		(*DecodeRequest_Source)(nil),
 		(*DecodeRequest_Stop)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[9].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[10].OneofWrappers = []any{
 		(*DecodeResponse_Reserved)(nil),
 		(*DecodeResponse_Token)(nil),
 		(*DecodeResponse_Released)(nil),
+		(*DecodeResponse_Leaving)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[13].OneofWrappers = []any{}
+	file_baton_v1_worker_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_worker_proto_rawDesc), len(file_baton_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   14,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

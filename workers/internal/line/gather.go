@@ -109,18 +109,18 @@ func (k Kit) withPeer(ctx context.Context, name, address, incarnation string, us
 	return use(ctx, peer)
 }
 
-// HandOff feeds a newly seated member the blocks that this worker has, and then the rest from
+// HandOff feeds a seated member the blocks that this worker has and it lacks, and then the rest from
 // the lease that comes on leases. A nil lease leaves the rest to local prefill.
 func (l *Line[M]) HandOff(m M, leases <-chan *batonv1.Lease) {
 	chain, costs := m.Chain(), l.Engine.Costs()
-	g := &gathering{kit: l.Kit, chain: chain, reach: l.Store.Reach}
+	g := &gathering{kit: l.Kit, chain: chain, reach: l.Store.Reach, at: m.seat().Cached}
 	if costs.GetDiskToken() <= costs.GetLinkToken() {
 		g.reach = l.Store.ReachWithDisk
 	}
 	l.startFeed(m, true, func(ctx context.Context, into *kvtransfer.Queue) outcome {
 		// The last block always comes from the job, with its account.
 		g.into = into
-		g.load(ctx, chain.Boundary(g.reach(chain, 0, len(chain.Tokens())-1)))
+		g.load(ctx, chain.Boundary(g.reach(chain, g.at, len(chain.Tokens())-1)))
 		select {
 		case lease := <-leases:
 			if lease != nil {

@@ -28,7 +28,7 @@ const (
 
 var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", maxWaiting)
 
-// ErrDraining is the cause of every refusal after a GPU's fatal fault.
+// ErrDraining is the cause of every refusal by a worker that is draining.
 var ErrDraining = errors.New("the worker is draining")
 
 // Signal wakes one goroutine. Raising it never blocks, and raises do not add up.
@@ -52,6 +52,8 @@ type Kit struct {
 	Puller kvtransfer.Puller
 	Peers  *rpc.Pool
 	GPUs   *gpu.Monitor
+	// Draining is done once the worker takes no new work, and its cause says why.
+	Draining context.Context
 	// Wake must also be raised when Store changes.
 	Wake Signal
 	// Changed is told when the load may differ.
@@ -84,10 +86,11 @@ func New[M Member](kit Kit) *Line[M] {
 }
 
 // Join takes in the members of one request. If the line is full, a waiting request
-// of a lower class is shed for them; if there is none, they are refused.
+// of a lower class is shed for them; if there is none, they are refused. A request that
+// another worker began is taken in by a full or draining line too.
 func (l *Line[M]) Join(members ...M) error {
-	if _, fault := l.GPUs.State(); fault != "" {
-		return fmt.Errorf("%w, since %s", ErrDraining, fault)
+	if reason := context.Cause(l.Draining); reason != nil && !members[0].Begun() {
+		return fmt.Errorf("%w, since %w", ErrDraining, reason)
 	}
 	first := members[0]
 	seat, chain := first.seat(), first.Chain()
@@ -99,7 +102,7 @@ func (l *Line[M]) Join(members ...M) error {
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err := l.makeRoom(seat.class()); err != nil {
+	if err := l.makeRoom(seat.class(), first.Begun()); err != nil {
 		return err
 	}
 	if seat.expected = cached; first.Computes() {
@@ -126,7 +129,7 @@ func (l *Line[M]) prefillTime(from, end int) float64 {
 	return policy.PrefillTime(l.Engine.Costs(), from, end, int(l.capacity.GetBatchTokens()))
 }
 
-func (l *Line[M]) makeRoom(newcomer batonv1.Class) error {
+func (l *Line[M]) makeRoom(newcomer batonv1.Class, begun bool) error {
 	var sheddable []M
 	var classes []batonv1.Class
 	waiting := 0
@@ -138,7 +141,7 @@ func (l *Line[M]) makeRoom(newcomer batonv1.Class) error {
 			sheddable, classes = append(sheddable, m), append(classes, m.seat().class())
 		}
 	}
-	if waiting < maxWaiting && len(l.members) < maxMembers {
+	if (waiting < maxWaiting || begun) && len(l.members) < maxMembers {
 		return nil
 	}
 	i, ok := policy.Shed(classes, newcomer)

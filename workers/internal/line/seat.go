@@ -41,6 +41,9 @@ func (s *Seat) seat() *Seat { return s } //nolint:unused // Called through a typ
 // Fed reports whether blocks are on their way to it.
 func (s *Seat) Fed() bool { return s.feed != nil }
 
+// Distrusts reports whether the engine has refused one of its blocks.
+func (s *Seat) Distrusts() bool { return s.distrusts }
+
 func (s *Seat) class() batonv1.Class {
 	if class := s.Urgency.GetClass(); class != batonv1.Class_CLASS_UNSPECIFIED {
 		return class

@@ -16,11 +16,13 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// Engine is an engine that is timed. Costs, Counters, ChunkAge and Arrived are safe for concurrent use.
+// Engine is an engine that is timed. Costs, Counters, Call, ChunkAge and Arrived are safe for concurrent use.
 type Engine struct {
 	engine.Engine
 	// chunkStart is nil between prefill calls.
 	chunkStart atomic.Pointer[time.Time]
+	// calls is odd during a call.
+	calls atomic.Int64
 	// tokenTime is the latest call's, for each of its tokens.
 	tokenTime float64
 
@@ -67,8 +69,23 @@ func (e *Engine) Costs() *batonv1.Costs {
 	return e.costs
 }
 
+// Call names the engine call that is under way. It is 0 between calls.
+func (e *Engine) Call() int64 {
+	calls := e.calls.Load()
+	return calls * (calls % 2)
+}
+
+// Export implements engine.Engine.
+func (e *Engine) Export(slot, start, end int) ([]byte, error) {
+	e.calls.Add(1)
+	defer e.calls.Add(1)
+	return e.Engine.Export(slot, start, end)
+}
+
 // Compute implements engine.Engine. A call with logits counts as a step.
 func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
+	e.calls.Add(1)
+	defer e.calls.Add(1)
 	started := time.Now()
 	if !spans[0].Logits {
 		e.chunkStart.Store(&started)
@@ -108,6 +125,8 @@ func (e *Engine) ChunkAge() time.Duration {
 
 // Import implements engine.Engine.
 func (e *Engine) Import(slot, start, end int, state []byte) error {
+	e.calls.Add(1)
+	defer e.calls.Add(1)
 	started := time.Now()
 	err := e.Engine.Import(slot, start, end, state)
 	if now := time.Now(); err == nil {

@@ -74,6 +74,28 @@ func (r *Rules) Sampler(index int32) *Sampler {
 	return s
 }
 
+// Replay brings it to where it would be after picking these tokens.
+func (s *Sampler) Replay(tokens []int32) error {
+	for _, id := range tokens {
+		if err := s.take(id); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Sampler) take(id int32) error {
+	s.sampled++
+	if s.uses[id]++; s.matcher == nil || s.stopsAt(id) {
+		return nil
+	}
+	return s.matcher.Accept(s.piece(id))
+}
+
+func (s *Sampler) stopsAt(id int32) bool {
+	return s.vocabulary.IsEnd(id) && !s.parameters.GetIgnoreEos()
+}
+
 func or(value *float64, absent float64) float64 {
 	if value == nil {
 		return absent
@@ -97,21 +119,18 @@ func (s *Sampler) Next(logits []float32) (*batonv1.Token, error) {
 	if err != nil {
 		return nil, err
 	}
-	s.sampled++
-	s.uses[id]++
+	err = s.take(id)
 
 	token := &batonv1.Token{Id: id, Index: s.index}
-	if s.vocabulary.IsEnd(id) && !s.parameters.GetIgnoreEos() {
+	if s.stopsAt(id) {
 		token.FinishReason = batonv1.FinishReason_FINISH_REASON_STOP
 		return token, nil
 	}
 	if token.Piece = s.piece(id); s.parameters.GetLogprobs() {
 		token.Logprob = s.logprob(logits, id)
 	}
-	if s.matcher != nil {
-		if err = s.matcher.Accept(token.GetPiece()); s.matcher.Finished() {
-			token.FinishReason = batonv1.FinishReason_FINISH_REASON_STOP
-		}
+	if s.matcher != nil && s.matcher.Finished() {
+		token.FinishReason = batonv1.FinishReason_FINISH_REASON_STOP
 	}
 	return token, err
 }

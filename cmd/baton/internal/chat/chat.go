@@ -21,8 +21,9 @@ import (
 
 // Config says whom to talk to, and how.
 type Config struct {
-	Address, Key, Model, System string
-	Parameters                  *batonv1.Parameters
+	Gateway       client.Target
+	Model, System string
+	Parameters    *batonv1.Parameters
 }
 
 // Session is one conversation.
@@ -35,7 +36,7 @@ type Session struct {
 // Open checks that the gateway answers and takes the key.
 func Open(ctx context.Context, c Config) (*Session, error) {
 	var served *batonv1.ListModelsResponse
-	gateway, err := client.Open(ctx, c.Address, c.Key, func(ctx context.Context, gateway *client.Client) (err error) {
+	gateway, err := client.Open(ctx, c.Gateway, func(ctx context.Context, gateway *client.Client) (err error) {
 		served, err = gateway.ListModels(ctx, &batonv1.ListModelsRequest{})
 		return err
 	})

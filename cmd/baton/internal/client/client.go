@@ -9,6 +9,10 @@ import (
 	"time"
 	"unicode"
 
+	"google.golang.org/grpc/credentials"
+
+	"github.com/baton/baton/services/trust"
+
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
@@ -28,9 +32,25 @@ type Client struct {
 	key  string
 }
 
+// Target is a gateway.
+type Target struct {
+	Address, Key string
+	// TLS is implied by CA, a PEM file that takes the place of the system's authorities.
+	TLS bool
+	CA  string
+}
+
 // Open makes a first call, and explains its failure as one of the address or the key.
-func Open(ctx context.Context, address, key string, first func(context.Context, *Client) error) (*Client, error) {
-	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+func Open(ctx context.Context, t Target, first func(context.Context, *Client) error) (*Client, error) {
+	address, key, transport := t.Address, t.Key, insecure.NewCredentials()
+	if t.TLS || t.CA != "" {
+		roots, err := trust.Roots(t.CA)
+		if err != nil {
+			return nil, fmt.Errorf("--tls-ca: %w", err)
+		}
+		transport = credentials.NewClientTLSFromCert(roots, "")
+	}
+	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(transport), grpc.WithNoProxy())
 	if err != nil {
 		return nil, fmt.Errorf("--grpc %s: %w", address, err)
 	}
@@ -43,7 +63,7 @@ func Open(ctx context.Context, address, key string, first func(context.Context, 
 	if c.Close(); status.Code(err) == codes.Unauthenticated {
 		return nil, errors.New("the gateway wants another key; set --api-key or BATON_API_KEY")
 	}
-	return nil, fmt.Errorf("no gateway answers at %s (%s); start `baton up`, or set --grpc", address, status.Convert(err).Message())
+	return nil, fmt.Errorf("no gateway answers at %s (%s); start `baton up`, or check --grpc and --tls", address, status.Convert(err).Message())
 }
 
 // Close ends the connection.

@@ -1,4 +1,4 @@
-// Package cluster runs a gateway, its broker and its worker processes on one machine.
+// Package cluster runs a gateway and its worker processes on one machine.
 package cluster
 
 import (
@@ -30,8 +30,9 @@ const warmLimit = time.Hour
 
 // Worker is a `baton worker` process to start.
 type Worker struct {
-	ID, Role string
-	Args     []string
+	ID, Role, Model string
+	// Env is added to ChildEnvironment.
+	Args, Env []string
 }
 
 // ChildEnvironment leaves out Baton's settings, which are meant for the parent and may be secret.
@@ -46,18 +47,14 @@ type Plan func(context.Context) ([]Worker, error)
 
 // Run starts the gateway at once, so that early requests can wait for their model.
 // It calls use once every worker is warm, and stops everything when use returns.
-// use's context ends with ctx, or when no decode worker is left.
+// use's context ends with ctx, or when every decode worker has been given up.
 func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, use func(context.Context, []*batonv1.Worker) error) error {
 	self, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("find this program to start its workers: %w", err)
 	}
-	broker, err := bus.StartBroker(FreePort)
-	if err != nil {
-		return err
-	}
-	defer broker.Close()
-	config.NATS = broker.URL()
+	arrived := &arrivals{restarts: map[string]int32{}}
+	config.Changed = arrived.see
 	g := gateway.New(config)
 
 	running, fail := context.WithCancelCause(ctx)
@@ -82,16 +79,15 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, u
 			decoders.Add(1)
 		}
 		parts.Go(func() {
-			err := supervisor.Run(needed, supervisor.Child{
-				Name: w.ID, Path: self, Env: ChildEnvironment(), Output: log,
-				Args: append([]string{"worker", "--supervised", "--role=" + w.Role, "--id=" + w.ID, "--nats=" + broker.URL()}, w.Args...),
+			err := keeper{g, arrived, config.Log, needed, running}.keep(w, supervisor.Child{
+				Name: w.ID, Path: self, Env: append(ChildEnvironment(), w.Env...), Output: log,
+				Args: append([]string{"worker", "--supervised", "--role=" + w.Role, "--id=" + w.ID}, w.Args...),
 			})
 			switch {
 			case err == nil:
 			case !warm.Load() || w.Role == bus.Decode && decoders.Add(-1) == 0:
 				fail(err)
 			default:
-				g.Forget(w.ID)
 				config.Log.Error("serving on without a worker", "error", err)
 			}
 		})

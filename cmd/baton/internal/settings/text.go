@@ -57,3 +57,12 @@ func ReadTemplate(path string) (string, error) {
 	}
 	return config.Template, nil
 }
+
+// ReadSecret reads a file of one line.
+func ReadSecret(path string) (string, error) {
+	text, err := readText(path)
+	if text = strings.TrimSpace(text); err == nil && (text == "" || strings.Contains(text, "\n")) {
+		err = errors.New("it must hold the secret on one line, and nothing else")
+	}
+	return text, err
+}

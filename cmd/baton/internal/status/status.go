@@ -107,6 +107,9 @@ func notes(w *batonv1.Worker) string {
 	if fault := w.GetDraining(); fault != "" {
 		parts = append(parts, "DRAINING, since "+fault)
 	}
+	if w.GetRestarts() > 0 {
+		parts = append(parts, fmt.Sprintf("restart %d, after %s", w.GetRestarts(), w.GetLastError()))
+	}
 	if reason := w.GetKvTypeReason(); reason != "" {
 		parts = append(parts, w.GetFingerprint().GetKvType()+" KV because "+reason)
 	}

@@ -1,0 +1,31 @@
+package status
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/baton/baton/cmd/baton/internal/client"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// Link describes one check in a line.
+func Link(c *batonv1.LinkCheck) string {
+	verdict, text := "ok    ", ""
+	if c.RoundTripMs != nil {
+		text += fmt.Sprintf("  round trip %.2f ms", c.GetRoundTripMs())
+	}
+	if c.BytesPerSecond != nil {
+		text += ", " + humanize.IBytes(uint64(c.GetBytesPerSecond())) + "/s"
+	}
+	switch {
+	case c.GetError() != "":
+		verdict, text = "FAILED", text+"  "+c.GetError()
+	case c.GetSkipped() != "":
+		verdict, text = "skip  ", "  "+c.GetSkipped()
+	case c.GetHandOff() != nil:
+		text += ", handed over " + humanize.IBytes(uint64(c.GetHandOff().GetKvBytes()))
+	}
+	return client.Printable(fmt.Sprintf("%s %s → %s at %s%s\n", verdict, cmp.Or(c.GetFrom(), "gateway"), c.GetTo(), c.GetAddress(), text))
+}

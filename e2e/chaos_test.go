@@ -1,0 +1,217 @@
+package e2e
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+var (
+	chaosSeed    = flag.Uint64("chaos-seed", 1, "seed of the chaos tests' requests and faults")
+	chaosStreams = flag.Int64("chaos-streams", 0, "least streams in a chaos test (default: a short form)")
+	chaosFaults  = flag.Int64("chaos-faults", 0, "least faults in a chaos test (default: a short form)")
+	chaosModel   = flag.String("chaos-model", "", "GGUF file for the real engine's chaos test (default: a tiny model)")
+)
+
+// part is a process that can be started again at its address. Others reach it through a link.
+type part struct {
+	*baton
+	id     string
+	args   []string
+	link   *fixtures.Link
+	broker bool
+}
+
+// chaos is a gateway, a broker in a second gateway's process, and workers.
+type chaos struct {
+	server
+	grpc                 string
+	broker               *part
+	decoders, prefillers []*part
+	streams              *streams
+}
+
+func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
+	t.Setenv("BATON_CLUSTER_SECRET", "a secret of some length")
+	newPart := func(id string, args func(own, linked string) []string) *part {
+		own := unusedAddress(t)
+		p := &part{id: id, link: fixtures.NewLink(t, own)}
+		p.args = args(own, p.link.Address)
+		p.baton = start(t, p.args...)
+		return p
+	}
+	c := &chaos{broker: newPart("the broker", func(own, _ string) []string {
+		return []string{"gateway", "--nats-listen", own, "--http", freePort, "--grpc", freePort}
+	})}
+	nats := "--nats=nats://" + c.broker.link.Address
+	gateway := start(t, "gateway", nats, "--http", freePort, "--grpc", freePort)
+	c.server, c.grpc, c.broker.broker = server{t: t, url: "http://" + gateway.await(`http=(\S+) `)}, gateway.await(`grpc=(\S+)\n`), true
+	for i := range decoders + prefillers {
+		role, group := "decode", &c.decoders
+		if i >= decoders {
+			role, group = "prefill", &c.prefillers
+		}
+		id := fmt.Sprint(role, "-", i)
+		*group = append(*group, newPart(id, func(own, linked string) []string {
+			return append([]string{"worker", "--role", role, "--id", id, nats, "--listen", own, "--advertise", linked}, engine...)
+		}))
+	}
+	for _, p := range slices.Concat(c.decoders, c.prefillers) {
+		c.awaitListed(p, true)
+	}
+	return c
+}
+
+func (c *chaos) awaitListed(p *part, listed bool) {
+	fixtures.Eventually(c.t, fmt.Sprint(p.id, " is listed: ", listed), func() bool {
+		return p.broker || slices.ContainsFunc(c.workers(), func(w worker) bool { return w.PID == p.Process.Pid }) == listed
+	})
+}
+
+// awaitStreams lets a fault last for so many streams.
+func (c *chaos) awaitStreams(count int64) {
+	from := c.streams.ended.Load()
+	fixtures.Eventually(c.t, "streams go on", func() bool { return c.streams.ended.Load() >= from+count })
+}
+
+var faults = []struct {
+	name   string
+	signal syscall.Signal
+	link   fixtures.Fault
+}{
+	{"SIGKILL", syscall.SIGKILL, 0}, {"SIGSTOP", syscall.SIGSTOP, 0}, {"SIGTERM", syscall.SIGTERM, 0},
+	{"a cut link", 0, fixtures.Cut}, {"a corrupt link", 0, fixtures.Corrupt}, {"a frozen link", 0, fixtures.Frozen}, {"a slow link", 0, fixtures.Slow},
+}
+
+// torment harms one of the parts after another, with every fault in turn, and heals each before the next.
+func (c *chaos) torment(parts []*part, random *rand.Rand, more func() bool) {
+	for order := []int(nil); more(); order = order[1:] {
+		if len(order) == 0 {
+			order = random.Perm(len(faults))
+		}
+		p, fault := parts[random.IntN(len(parts))], faults[order[0]]
+		c.t.Logf("%s: %s", p.id, fault.name)
+		if p.link.Set(fault.link); fault.signal != 0 {
+			check(c.t, p.Process.Signal(fault.signal))
+		}
+		if c.awaitStreams(1 + random.Int64N(2*c.streams.clients)); fault.signal == syscall.SIGSTOP && random.IntN(2) == 0 {
+			c.awaitListed(p, false)
+		}
+		switch p.link.Set(fixtures.Sound); fault.signal {
+		case syscall.SIGSTOP:
+			check(c.t, p.Process.Signal(syscall.SIGCONT))
+		case syscall.SIGKILL, syscall.SIGTERM:
+			fixtures.Receive(c.t, p.id+" to end", p.ended)
+			p.baton = launch(c.t, exec.CommandContext(c.t.Context(), binary(), p.args...))
+		}
+		c.awaitListed(p, true)
+		c.awaitStreams(c.streams.clients)
+	}
+}
+
+// footprint is what a process holds.
+type footprint struct{ goroutines, descriptors, heapGoalMiB int }
+
+func footprintOf(s server) footprint {
+	text := s.text("/metrics")
+	read := func(name string) int {
+		return int(fixtures.Must(strconv.ParseFloat(regexp.MustCompile(`\n` + name + ` (\S+)`).FindStringSubmatch(text)[1], 64)))
+	}
+	return footprint{read("go_goroutines"), read("process_open_fds"), read("go_memstats_next_gc_bytes") >> 20}
+}
+
+// footprints waits until no worker has a slot in use or a block pinned.
+func (c *chaos) footprints() map[string]footprint {
+	type load struct {
+		Running, Waiting int
+		Reserved         int    `json:"reserved_kv_tokens"`
+		Pinned           string `json:"store_bytes"`
+	}
+	all := map[string]footprint{"the gateway": footprintOf(c.server), c.broker.id: footprintOf(server{t: c.t, url: "http://" + c.broker.await(`http=(\S+) `)})}
+	fixtures.Eventually(c.t, "every worker is idle", func() bool {
+		listed := fetch[struct{ Workers []struct{ Load load } }](c.server, "GET", "/baton/v1/workers", "").Workers
+		return len(listed) == len(c.decoders)+len(c.prefillers) && !slices.ContainsFunc(listed, func(w struct{ Load load }) bool { return w.Load != load{Pinned: "0"} })
+	})
+	for _, p := range slices.Concat(c.decoders, c.prefillers) {
+		all[p.id] = footprintOf(server{t: c.t, url: "http://" + p.await(`metrics=(\S+)\n`)})
+	}
+	return all
+}
+
+func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
+	if c.streams = s; *chaosStreams+*chaosFaults > 0 {
+		leastStreams, leastFaults = *chaosStreams, *chaosFaults
+	}
+	stop := s.start()
+	c.awaitStreams(4 * s.clients)
+	stop()
+	before := c.footprints()
+
+	s.whole.Store(0)
+	stop = s.start()
+	var made atomic.Int64
+	var lanes sync.WaitGroup
+	for lane, parts := range [][]*part{c.decoders, c.prefillers, {c.broker}} {
+		own := 0
+		lanes.Go(func() {
+			c.torment(parts, rand.New(rand.NewPCG(*chaosSeed, uint64(lane))), func() bool {
+				// The decode workers' lane tries every fault.
+				own++
+				more := (made.Load() < leastFaults || s.whole.Load() < leastStreams || lane == 0 && own <= len(faults)) && !c.t.Failed()
+				if more {
+					made.Add(1)
+				}
+				return more
+			})
+		})
+	}
+	lanes.Wait()
+	stop()
+	c.t.Logf("%d faults; %d whole streams, of which %d migrated and %d had other fallbacks; %d cancelled", made.Load(), s.whole.Load(), s.migrated.Load(), s.fellBack.Load(), s.cancelled.Load())
+	if s.migrated.Load() == 0 {
+		c.t.Error("no stream was migrated")
+	}
+	c.wantBaseline(before)
+}
+
+func (c *chaos) wantBaseline(before map[string]footprint) {
+	// Links between workers are made when first needed, in each direction, and then kept.
+	links := 2 * (len(c.decoders) + len(c.prefillers))
+	const goroutinesOfALink, heapSlack = 7, 16
+	var after map[string]footprint
+	defer func() { c.t.Logf("before: %+v\nafter:  %+v", before, after) }()
+	fixtures.Eventually(c.t, "all are back at their baseline", func() bool {
+		after = c.footprints()
+		for id, was := range before {
+			if now := after[id]; now.goroutines > was.goroutines+goroutinesOfALink*links || now.descriptors > was.descriptors+links || now.heapGoalMiB > 2*was.heapGoalMiB+heapSlack {
+				return false
+			}
+		}
+		return true
+	})
+}
+
+func TestChaosChangesNoTokenOnSim(t *testing.T) {
+	c := newChaos(t, 3, 2, "--engine=sim", "--sim-speed=4", "--sim-token-bytes=64", "--kv-store=2MiB", "--context=16384", "--slots=16")
+	c.run(newStreams(t, c.grpc, 40, 2000, true), 500, 15)
+}
+
+func TestChaosRepeatsNoTokenOnTheRealEngine(t *testing.T) {
+	fixtures.Library(t)
+	model := *chaosModel
+	if model == "" {
+		model = fixtures.Tiny{}.Write(t)
+	}
+	c := newChaos(t, 2, 1, "--model", model, "--threads=1", "--kv-type=f16", "--kv-store=16MiB", "--context=4096")
+	c.run(newStreams(t, c.grpc, 4, 200, false), 40, 7)
+}

@@ -1,0 +1,167 @@
+package inprocess
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/nats-io/nats-server/v2/server"
+	natstest "github.com/nats-io/nats-server/v2/test"
+
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/engine/sim"
+)
+
+func TestABrokenHandOffGoesOnWithAnotherPrefillWorker(t *testing.T) {
+	request := greedy(seeded(641), 8)
+	want := undisturbed(t, request)
+	all := map[string]harm{"a corrupt link": func(_ context.Context, w linked) error {
+		w.link.Set(fixtures.Corrupt)
+		return nil
+	}}
+	maps.Copy(all, harms)
+	for name, strike := range all {
+		for _, failures := range []int32{1, 2} {
+			t.Run(fmt.Sprint(name, " ", failures), func(t *testing.T) {
+				t.Parallel()
+				c := newCluster(t, "", gateway.Config{Split: policy.Always})
+				decode := c.addLinked(workers.Config{Role: bus.Decode})
+				var struck atomic.Int32
+				for i := range 3 {
+					w := c.addLinked(workers.Config{Role: bus.Prefill, ID: fmt.Sprint("prefill-", i)})
+					w.set(hooks{compute: func(ctx context.Context, spans []engine.Span) error {
+						if spans[0].Start != 256 || struck.Add(1) > failures {
+							return nil
+						}
+						fixtures.Eventually(t, "the blocks so far have come", func() bool { return decode.counts().imported >= 256 })
+						return strike(ctx, w)
+					}})
+				}
+				got := c.generate(request)
+				wantSameAnswer(t, got, want)
+				onDecode := 641 - decode.counts().imported
+				wantFallback(t, got, onDecode, "the hand-off from prefill-")
+				if seen := decode.counts(); (onDecode == 1) != (failures == 1) || onDecode > 641-256 || len(got.GetRecord().GetFallbacks()) != int(failures) {
+					t.Errorf("decode has had %+v, and the record is %v", seen, got.GetRecord())
+				}
+				c.awaitMetrics(fmt.Sprint(`baton_fallbacks_total{kind="hand_off",model="tiny"} `, failures))
+			})
+		}
+	}
+}
+
+func (c *cluster) awaitSplit() {
+	c.t.Helper()
+	fixtures.Eventually(c.t, "requests are split", func() bool { return c.generate(greedy(seeded(100), 2)).GetRecord().GetRoute() == "split" })
+}
+
+func TestRequestsAreServedWithoutNATS(t *testing.T) {
+	for name, fault := range map[string]fixtures.Fault{"down": fixtures.Cut, "frozen": fixtures.Frozen} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			broker := fixtures.Must(bus.StartBroker("127.0.0.1:0", nil))
+			t.Cleanup(broker.Close)
+			link := fixtures.NewLink(t, broker.Address().String())
+			c := newCluster(t, "", gateway.Config{NATS: "nats://" + link.Address, Split: policy.Always})
+			c.addLinked(workers.Config{Role: bus.Prefill})
+			decode, doomed := c.addLinked(workers.Config{Role: bus.Decode}), c.addLinked(workers.Config{Role: bus.Decode, ID: "doomed"})
+			hurry := pace(decode, doomed)
+			running := c.begin(greedy(seeded(100), 2000))
+			fixtures.Eventually(t, "tokens flow", func() bool { return decode.counts().resident+doomed.counts().resident > 101 })
+
+			link.Set(fault)
+			doomed.stop()
+			// By then a worker that only NATS vouched for would be forgotten too.
+			fixtures.Eventually(t, "the stopped worker is forgotten", func() bool {
+				wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "NATS")
+				return c.account(doomed.worker) == nil
+			})
+			wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "NATS does not reach 1")
+			if hurry(); len(tokensOf(running.result())) != 2000 {
+				t.Error("the running stream was cut short")
+			}
+			link.Set(fixtures.Sound)
+			c.awaitSplit()
+		})
+	}
+}
+
+func TestTwoGatewaysOutliveAnyNodeOfANATSCluster(t *testing.T) {
+	var nodes []*server.Server
+	var urls []string
+	for i := range 3 {
+		options := &server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, NoSigs: true, NoLog: true, Cluster: server.ClusterOpts{Name: "c", Host: "127.0.0.1", Port: server.RANDOM_PORT}}
+		for _, other := range nodes[:i] {
+			options.Routes = append(options.Routes, server.RoutesFromStr("nats://"+other.ClusterAddr().String())...)
+		}
+		nodes = append(nodes, natstest.RunServer(options))
+		t.Cleanup(nodes[i].Shutdown)
+		urls = append(urls, nodes[i].ClientURL())
+	}
+	config := gateway.Config{NATS: strings.Join(urls, ","), Split: policy.Always, Members: withSecret(secret)}
+	both := []*cluster{newCluster(t, "", config), newCluster(t, "", config)}
+	both[0].addLinked(workers.Config{Role: bus.Prefill})
+	decode := both[0].addLinked(workers.Config{Role: bus.Decode})
+	fixtures.Receive(t, "the second gateway to be ready", both[1].gateway.Ready())
+	hurry := pace(decode)
+	var running []*call
+	for _, c := range both {
+		c.awaitSplit()
+		running = append(running, c.begin(greedy(seeded(100), 2000)))
+	}
+	for range 2 {
+		busiest := nodes[0]
+		for _, node := range nodes {
+			if node.Running() && (!busiest.Running() || node.NumClients() > busiest.NumClients()) {
+				busiest = node
+			}
+		}
+		busiest.Shutdown()
+		both[0].awaitSplit()
+		both[1].awaitSplit()
+	}
+	hurry()
+	wantSameAnswer(t, running[0].result(), running[1].result())
+}
+
+func TestACheckNamesEachLinkThatFails(t *testing.T) {
+	c := newCluster(t, "", gateway.Config{Split: policy.Never, Members: withSecret(secret)})
+	c.addLinked(workers.Config{Role: bus.Decode})
+	c.addLinked(workers.Config{Role: bus.Prefill, ID: "sound"})
+	c.addLinked(workers.Config{Role: bus.Prefill, ID: "faulty"}).set(failAt(0))
+	cut := c.addLinked(workers.Config{Role: bus.Prefill, ID: "cut"})
+	cut.link.Set(fixtures.Cut)
+	c.addSim(workers.Config{Role: bus.Prefill, ID: "foreign"}, sim.Config{TokenBytes: 32})
+	want := map[string]string{
+		">decode": "", ">sound": "", ">faulty": "", ">foreign": "", ">cut": "connection",
+		"decode>sound": "", "decode>faulty": "out of order", "decode>cut": "connection", "decode>foreign": "pairs with no decode worker",
+	}
+	checks := fixtures.Must(batonv1.NewOperatorServiceClient(c.conn).CheckLinks(t.Context(), &batonv1.CheckLinksRequest{}))
+	for {
+		got, err := checks.Recv()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		check(t, err)
+		name := got.GetFrom() + ">" + got.GetTo()
+		if failure, known := want[name]; !known || (failure == "") != (got.GetError() == "") || failure != "connection" && !strings.Contains(got.GetError(), failure) ||
+			got.GetTo() == "cut" && got.GetAddress() != cut.link.Address || name == "decode>sound" && (got.GetBytesPerSecond() <= 0 || got.GetHandOff().GetKvBytes() == 0) {
+			t.Errorf("the check is %v", got)
+		}
+		delete(want, name)
+	}
+	if len(want) > 0 {
+		t.Errorf("%v were not checked", want)
+	}
+}

@@ -1,0 +1,142 @@
+package relay
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+
+	"github.com/baton/baton/gateway/internal/fleet"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// decoding is one attempt: a stream to one decode worker.
+type decoding struct {
+	*generation
+	booking fleet.Booking
+	decoder *batonv1.Worker
+	stream  grpc.BidiStreamingClient[batonv1.DecodeRequest, batonv1.DecodeResponse]
+	// prefiller has the present job, and withdraw ends that.
+	prefiller *batonv1.Worker
+	withdraw  func()
+	reserved  bool
+	// ifCut is what a failure of the link would mean.
+	ifCut mishap
+}
+
+func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error {
+	d := &decoding{generation: g, booking: booking, decoder: booking.Decode.Worker, ifCut: broken}
+	conn, release, err := g.relay.Workers.Get(Peer(d.decoder))
+	if err != nil {
+		return err
+	}
+	defer release()
+	// Leaving this function frees the sequence.
+	streamCtx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if d.stream, err = batonv1.NewDecodeServiceClient(conn).Decode(streamCtx); err != nil {
+		return blame(ctx, "decode", d.decoder, err, unreachable)
+	}
+	d.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: &batonv1.DecodeStart{
+		Incarnation: d.decoder.GetIncarnation(), Prompt: g.tokens, Parameters: g.seeded, Form: g.form, Resume: g.resume,
+		AwaitKv: booking.Prefill.Candidate != nil, Cache: g.inherit(g.plan(booking.Decode), d.decoder), Urgency: g.urgency(),
+	}}})
+	g.lingers = false
+	defer d.endPrefill()
+	started, tokens := time.Now(), g.timeline.tokens()
+	for {
+		response, err := d.stream.Recv()
+		if err != nil {
+			// It cannot have ended this worker while it was still computing what another had survived.
+			if d.ifCut == broken && tokens > 0 && tokens == g.timeline.tokens() && time.Since(started).Seconds() < booking.TTFT/2 {
+				d.ifCut = unreachable
+			}
+			return blame(ctx, "decode", d.decoder, err, d.ifCut)
+		}
+		if finished, err := d.take(ctx, response); finished || err != nil {
+			return err
+		}
+	}
+}
+
+// send leaves it to the next Recv to say why it failed.
+func (d *decoding) send(request *batonv1.DecodeRequest) { _ = d.stream.Send(request) }
+
+func (d *decoding) endPrefill() {
+	if d.withdraw != nil {
+		d.withdraw()
+		d.withdraw = nil
+	}
+}
+
+func (d *decoding) take(ctx context.Context, response *batonv1.DecodeResponse) (finished bool, err error) {
+	switch kind := response.GetKind().(type) {
+	case *batonv1.DecodeResponse_Reserved:
+		if d.booking.Prefill.Candidate != nil {
+			d.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: &batonv1.KVSource{Lease: d.dispatch(ctx)}}})
+			d.reserved = true
+		}
+	case *batonv1.DecodeResponse_Released:
+		if d.endPrefill(); kind.Released.GetFailure() != "" {
+			d.failedPrefillers = append(d.failedPrefillers, d.prefiller.GetIncarnation())
+			d.timeline.giveUpHandOff(kind.Released.GetFailure())
+		}
+	case *batonv1.DecodeResponse_Leaving:
+		if d.ifCut = left; d.leave(ctx, d.decoder) {
+			return false, blame(ctx, "decode", d.decoder, errLeaving, left)
+		}
+	case *batonv1.DecodeResponse_Token:
+		finished, err = d.deliver(kind.Token)
+		d.timeline.observeFirst(len(d.tokens))
+		d.booking.Started()
+		d.endPrefill()
+	}
+	return finished, err
+}
+
+var errLeaving = &Error{Code: codes.Unavailable, Message: "it is draining"}
+
+// deliver reports whether the prompt's last answer has finished.
+func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
+	index := token.GetIndex()
+	if index < 0 || int(index) >= len(d.choices) {
+		return false, &Error{Code: codes.Internal, Message: fmt.Sprintf("%s sent a token for answer %d of %d", d.decoder.GetId(), index, len(d.choices))}
+	}
+	if !d.timeline.begun() {
+		d.out.countCached(token.GetReport().GetCache())
+	}
+	d.timeline.addReport(token.GetReport())
+	c := d.choices[index]
+	// The worker runs on until it hears of a stop string.
+	if c.finished {
+		return false, nil
+	}
+	if d.former != d.decoder {
+		d.takeOver()
+	}
+	delta, reason := c.add(token)
+	delta.Index, delta.ElapsedMs = d.firstIndex+index, d.timeline.addToken(index)
+	if err := d.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}); err != nil || !c.finished {
+		return false, err
+	}
+	allFinished := !slices.ContainsFunc(d.choices, func(other *choice) bool { return !other.finished })
+	if !allFinished {
+		d.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Stop{Stop: index}})
+	}
+	finish := &batonv1.Finish{Index: d.firstIndex + index, Reason: reason, Record: d.timeline.record()}
+	return allFinished, d.out.send(&batonv1.Event{Kind: &batonv1.Event_Finish{Finish: finish}})
+}
+
+// takeOver is for the worker's first token.
+func (d *decoding) takeOver() {
+	if !d.sameModel(d.decoder) {
+		d.timeline.warn("%s has other weights than %s, which began the answer", d.decoder.GetId(), d.former.GetId())
+	}
+	if !d.hasBudget(d.decoder) {
+		d.timeline.warn("%s has a shorter context than %s, which began the answer", d.decoder.GetId(), d.former.GetId())
+	}
+	d.former = d.decoder
+}

@@ -1,0 +1,82 @@
+package workers
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/stats"
+)
+
+// A link is measured for fillTime, or until fillBytes have come.
+const (
+	fillTime    = 500 * time.Millisecond
+	fillBytes   = 256 << 20
+	fillerBytes = 256 << 10
+)
+
+// peer is the PeerService.
+type peer struct {
+	batonv1.UnimplementedPeerServiceServer
+	incarnation string
+	latest      *account
+	peers       *rpc.Pool
+}
+
+func (p peer) Ping(_ context.Context, request *batonv1.PingRequest) (*batonv1.Pong, error) {
+	if !request.GetWantPresence() {
+		return &batonv1.Pong{}, nil
+	}
+	if request.GetIncarnation() != p.incarnation {
+		return nil, status.Error(codes.FailedPrecondition, "another worker process has that address")
+	}
+	return &batonv1.Pong{Presence: p.latest.Load()}, nil
+}
+
+func (p peer) Fill(_ *batonv1.FillRequest, stream grpc.ServerStreamingServer[batonv1.Filler]) error {
+	filler := &batonv1.Filler{Data: make([]byte, fillerBytes)}
+	for range fillBytes / fillerBytes {
+		if err := stream.Send(filler); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p peer) MeasureLink(ctx context.Context, request *batonv1.MeasureLinkRequest) (*batonv1.LinkSpeed, error) {
+	other, speed := rpc.Peer{Address: request.GetAddress(), Incarnation: request.GetIncarnation()}, new(batonv1.LinkSpeed)
+	// The first may have to connect.
+	for range 2 {
+		started := time.Now()
+		if _, err := p.peers.Ping(ctx, other); err != nil {
+			return nil, err
+		}
+		speed.RoundTripMs = stats.Milliseconds(time.Since(started))
+	}
+	conn, release, err := p.peers.Get(other)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	started, bytes := time.Now(), 0
+	stream, err := batonv1.NewPeerServiceClient(conn).Fill(ctx, &batonv1.FillRequest{})
+	for err == nil && (bytes == 0 || time.Since(started) < fillTime) {
+		var filler *batonv1.Filler
+		filler, err = stream.Recv()
+		bytes += len(filler.GetData())
+	}
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	speed.BytesPerSecond = float64(bytes) / time.Since(started).Seconds()
+	return speed, nil
+}
