@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/shirou/gopsutil/v4/process"
+
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
@@ -118,6 +120,10 @@ func (f *fleet) listWorkers(ctx context.Context) ([]*batonv1.Worker, error) {
 	return list.GetWorkers(), nil
 }
 
+func (f *fleet) gateway(ctx context.Context) (*process.Process, error) {
+	return (&process.Process{Pid: f.workers[0].GetPid()}).ParentWithContext(ctx)
+}
+
 func (f *fleet) placements() string {
 	var parts []string
 	for _, w := range f.workers {
@@ -127,7 +133,7 @@ func (f *fleet) placements() string {
 	return strings.Join(parts, "; ")
 }
 
-// awaitIdle returns when no worker reports any work.
+// awaitIdle returns when every worker is there and reports no work.
 func (f *fleet) awaitIdle(ctx context.Context) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, idleLimit, fmt.Errorf("the workers are still busy %s after the last request", idleLimit))
 	defer cancel()
@@ -136,7 +142,10 @@ func (f *fleet) awaitIdle(ctx context.Context) error {
 			return err
 		}
 		workers, err := f.listWorkers(ctx)
-		if err != nil || !slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetLoad().GetWaiting()+w.GetLoad().GetRunning() > 0 }) {
+		busy := func(w *batonv1.Worker) bool {
+			return w.GetLoad().GetWaiting()+w.GetLoad().GetRunning() > 0 || w.GetDraining() != ""
+		}
+		if err != nil || len(workers) == len(f.workers) && !slices.ContainsFunc(workers, busy) {
 			return err
 		}
 	}

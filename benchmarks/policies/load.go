@@ -30,7 +30,7 @@ func (f *fleet) send(ctx context.Context, arrival time.Time, prompt []int32, out
 	r, err := f.generate(ctx, arrival, prompt, output)
 	switch code := status.Code(err); {
 	case len(r.tokens) == 0 && (code == codes.ResourceExhausted || code == codes.Unavailable):
-		return outcome{refusal: err, late: late}, nil
+		return outcome{reply: reply{last: time.Since(arrival)}, refusal: err, late: late}, nil
 	case err == nil && len(r.tokens) != output:
 		err = fmt.Errorf("%d tokens came in place of %d", len(r.tokens), output)
 	}

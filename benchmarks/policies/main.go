@@ -93,6 +93,8 @@ var trials = []trial{
 	{"split", (*bench).split},
 	{"speculation", (*bench).speculation},
 	{"telemetry", (*bench).telemetry},
+	{"failover", (*bench).failover},
+	{"overload", (*bench).overload},
 }
 
 func trialNames() (names []string) {

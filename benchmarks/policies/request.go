@@ -37,13 +37,18 @@ func greedy(output int) *batonv1.Parameters {
 
 // generate counts from arrival, which is in the past if the sender is late.
 func (f *fleet) generate(ctx context.Context, arrival time.Time, prompt []int32, output int) (reply, error) {
+	return f.generateAnd(ctx, arrival, prompt, output, nil)
+}
+
+// generateAnd tells each, if set, how many tokens have come.
+func (f *fleet) generateAnd(ctx context.Context, arrival time.Time, prompt []int32, output int, each func(tokens int) error) (reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestLimit)
 	defer cancel()
 	stream, err := f.client.GenerateStream(ctx, &batonv1.GenerateRequest{PromptTokenIds: prompt, Parameters: greedy(output)})
 	if err != nil {
 		return reply{}, err
 	}
-	return receive(stream, arrival)
+	return receive(stream, arrival, each)
 }
 
 // alone sends a request once the machine has settled.
@@ -62,10 +67,10 @@ func (f *fleet) chat(ctx context.Context, request *batonv1.ChatRequest) (reply, 
 	if err != nil {
 		return reply{}, err
 	}
-	return receive(stream, arrival)
+	return receive(stream, arrival, nil)
 }
 
-func receive(stream grpc.ServerStreamingClient[batonv1.Event], arrival time.Time) (r reply, err error) {
+func receive(stream grpc.ServerStreamingClient[batonv1.Event], arrival time.Time, each func(tokens int) error) (r reply, err error) {
 	for {
 		event, err := stream.Recv()
 		switch {
@@ -82,7 +87,11 @@ func receive(stream grpc.ServerStreamingClient[batonv1.Event], arrival time.Time
 			if r.last = time.Since(arrival); len(r.tokens) == 0 {
 				r.first, r.firstTokens = r.last, len(tokens)
 			}
-			r.tokens = append(r.tokens, tokens...)
+			if r.tokens = append(r.tokens, tokens...); each != nil {
+				if err := each(len(r.tokens)); err != nil {
+					return r, err
+				}
+			}
 		}
 		r.text = append(r.text, event.GetDelta().GetText()...)
 	}

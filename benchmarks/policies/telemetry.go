@@ -6,8 +6,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/shirou/gopsutil/v4/process"
-
 	"github.com/baton/baton/services/stats"
 )
 
@@ -60,11 +58,7 @@ func (b *bench) telemetry(ctx context.Context) error {
 
 // gatewayCPU is in seconds. It includes the embedded broker.
 func (f *fleet) gatewayCPU(ctx context.Context) (float64, error) {
-	worker, err := process.NewProcessWithContext(ctx, f.workers[0].GetPid())
-	if err != nil {
-		return 0, err
-	}
-	gateway, err := worker.ParentWithContext(ctx)
+	gateway, err := f.gateway(ctx)
 	if err != nil {
 		return 0, err
 	}
