@@ -1,6 +1,7 @@
 package models_test
 
 import (
+	"cmp"
 	"bytes"
 	"crypto/sha1"
 	"crypto/sha256"
@@ -26,6 +27,8 @@ const repo = "owner/name"
 
 // hub serves one repository as Hugging Face does, two entries to a page.
 type hub struct {
+	// tree, if set, is the only revision whose files are listed.
+	tree string
 	*httptest.Server
 	home string
 
@@ -64,7 +67,7 @@ func (h *hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusUnauthorized)
 	case r.URL.Path == "/api/models/"+repo+"/revision/main":
 		_, _ = fmt.Fprintf(w, `{"sha": %q}`, commit)
-	case r.URL.Path == "/api/models/"+repo+"/tree/"+commit:
+	case r.URL.Path == "/api/models/"+repo+"/tree/"+cmp.Or(h.tree, commit):
 		first, _ := strconv.Atoi(r.URL.Query().Get("cursor"))
 		if first+2 < len(names) {
 			w.Header().Set("Link", fmt.Sprintf(`<%s%s?cursor=%d>; rel="next"`, h.URL, r.URL.Path, first+2))
@@ -134,6 +137,12 @@ func TestOnlyTheChosenQuantizationIsFetchedAndOnlyOnce(t *testing.T) {
 	}
 	_, err := resolve(t, repo+":Q4_K")
 	fixtures.WantError(t, err, "picks one of", "m-Q4_K_M.gguf")
+}
+
+func TestAMirrorMayListOnlyItsBranch(t *testing.T) {
+	h := newHub(t, fixtures.Files{"README.md": nil, "a.txt": nil, "m.gguf": tinyGGUF(t, 1)})
+	h.change(func() { h.tree = "main" })
+	wantModel(t, repo, h.files["m.gguf"])
 }
 
 func TestEveryShardIsFetched(t *testing.T) {

@@ -148,8 +148,18 @@ func (r *Repo) list(ctx context.Context) error {
 	if !hashPattern.MatchString(revision.SHA) {
 		return fmt.Errorf("%s names no commit; check HF_ENDPOINT", r.endpoint)
 	}
+	r.commit = revision.SHA
+	err = r.listTree(ctx, api+"/tree/"+revision.SHA)
+	// Some mirrors list files only by branch. Should that have moved on, the checksums tell.
+	if refusal, ok := errors.AsType[*download.StatusError](err); ok && refusal.Code == http.StatusNotFound {
+		return r.listTree(ctx, api+"/tree/main")
+	}
+	return err
+}
+
+func (r *Repo) listTree(ctx context.Context, tree string) error {
 	entries := map[string]entry{}
-	url := api + "/tree/" + revision.SHA + "?recursive=true"
+	url := tree + "?recursive=true"
 	for range maxPages {
 		page, next, err := getJSON[[]entry](ctx, url, r.token)
 		if err != nil {
@@ -161,12 +171,12 @@ func (r *Repo) list(ctx context.Context) error {
 			}
 		}
 		if next == "" {
-			r.commit, r.entries = revision.SHA, entries
+			r.entries = entries
 			return nil
 		}
 		// Only the query is followed: a mirror may name the hub it copies, and the token must stay here.
 		_, query, _ := strings.Cut(next, "?")
-		url = api + "/tree/" + revision.SHA + "?" + query
+		url = tree + "?" + query
 	}
 	return fmt.Errorf("the list of files runs past %d pages", maxPages)
 }
