@@ -3,6 +3,7 @@ package kvtransfer
 import (
 	"crypto/sha256"
 	"encoding/binary"
+	"math/bits"
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -18,6 +19,8 @@ type Chain struct {
 	whole  bool
 	tokens []int32
 	keys   []Key // of the full blocks
+	// short, if set, has the keys of the short blocks that have been hashed, by their end.
+	short map[int]Key
 }
 
 // Root is what every key of a model and a salt derives from. The salt keeps tenants' blocks apart.
@@ -46,6 +49,17 @@ func (c Chain) Grown(tokens []int32) Chain {
 	return c
 }
 
+// Outline returns a chain whose full blocks have the given keys, for a simulation in which tokens mean nothing.
+func Outline(root Key, keys []Key, tokens []int32) Chain {
+	return Chain{root: root, keys: keys, tokens: tokens}
+}
+
+// Remembering returns a copy for one goroutine, which hashes each short block only once.
+func (c Chain) Remembering() Chain {
+	c.short = map[int]Key{}
+	return c
+}
+
 // Tokens returns the sequence.
 func (c Chain) Tokens() []int32 { return c.tokens }
 
@@ -64,8 +78,10 @@ func (c Chain) extent(start, end int) Extent {
 	}
 	if full := start / BlockTokens; e.Tokens() == BlockTokens && full < len(c.keys) {
 		e.Key = c.keys[full]
-	} else {
-		e.Key = e.hash()
+	} else if key, known := c.short[end]; known {
+		e.Key = key
+	} else if e.Key = e.hash(); c.short != nil {
+		c.short[end] = e.Key
 	}
 	return e
 }
@@ -103,8 +119,8 @@ func (c Chain) Blocks(position, end int) (blocks []Extent) {
 // holder is a set of blocks.
 type holder interface {
 	has(Extent) bool
-	// mayEnd spares hashing for most of the positions at which no short block ends.
-	mayEnd(position int) bool
+	// endsNear spares hashing for most of the positions at which no short block ends.
+	endsNear(position int) uint64
 }
 
 // reach returns how far h's blocks continue the sequence from a position, up to limit.
@@ -118,10 +134,12 @@ func (c Chain) reach(h holder, from, limit int) int {
 	for from+BlockTokens <= limit && h.has(c.Block(from, limit)) {
 		from += BlockTokens
 	}
-	for end := min(limit, from+BlockTokens-1); end > from; end-- {
-		if h.mayEnd(end) && h.has(c.Block(from, end)) {
+	for lengths := h.endsNear(from) &^ 1; lengths != 0; {
+		longest := bits.Len64(lengths) - 1
+		if end := from + longest; end <= limit && h.has(c.Block(from, end)) {
 			return end
 		}
+		lengths &^= 1 << longest
 	}
 	return from
 }
@@ -130,7 +148,7 @@ func (c Chain) longestWhole(h holder, limit int) (longest int) {
 	digest, hashed := sha256.New(), 0
 	digest.Write(c.root[:])
 	for end := 1; end <= limit; end++ {
-		if h.mayEnd(end) {
+		if h.endsNear(end)>>(end%BlockTokens)&1 != 0 {
 			digest.Write(appendTokens(nil, c.tokens[hashed:end]))
 			if hashed = end; h.has(Extent{Key: Key(digest.Sum(nil)), End: end}) {
 				longest = end
@@ -140,13 +158,31 @@ func (c Chain) longestWhole(h holder, limit int) (longest int) {
 	return longest
 }
 
-// ends counts a set's blocks by their end.
-type ends map[int]int
+// ends counts a set's blocks by their end, in runs of BlockTokens positions.
+type ends map[int]*endRun
 
-func (e ends) mayEnd(position int) bool { return e[position] > 0 }
+type endRun struct {
+	counts [BlockTokens]int32
+	any    uint64
+}
+
+// endsNear has a bit for each position of the run that holds this one.
+func (e ends) endsNear(position int) uint64 {
+	if run := e[position/BlockTokens]; run != nil {
+		return run.any
+	}
+	return 0
+}
 
 func (e ends) add(position, count int) {
-	if e[position] += count; e[position] == 0 {
-		delete(e, position)
+	at, offset := position/BlockTokens, position%BlockTokens
+	if e[at] == nil {
+		e[at] = new(endRun)
+	}
+	run := e[at]
+	if run.counts[offset] += int32(count); run.counts[offset] > 0 {
+		run.any |= 1 << offset
+	} else if run.any &^= 1 << offset; run.any == 0 {
+		delete(e, at)
 	}
 }

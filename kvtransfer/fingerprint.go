@@ -7,8 +7,16 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
+// SameKeys reports whether two workers give a prompt's blocks the same keys.
+func SameKeys(a, b *batonv1.Fingerprint) bool {
+	return a.GetWeights() == b.GetWeights() && a.GetTokenizer() == b.GetTokenizer() && a.GetRope() == b.GetRope() && a.GetStateFormat() == b.GetStateFormat()
+}
+
 // Compatible returns an error that names the first field in which two workers differ, unless they can convert it.
 func Compatible(sender, receiver *batonv1.Fingerprint) error {
+	if SameKeys(sender, receiver) && FormatOf(sender) == FormatOf(receiver) {
+		return nil
+	}
 	type field struct{ name, sender, receiver string }
 	fields := []field{
 		{"weights", sender.GetWeights(), receiver.GetWeights()},

@@ -19,12 +19,14 @@ func (e Extent) Hint() uint64 {
 
 func endOf(hint uint64) int { return int(hint % (1 << endBits)) }
 
-// Marked returns the end of the longest of the hinted blocks that lies in the chain, or 0.
+// Marked returns the end of the last of the hinted blocks that lies in the chain, or 0. The hints are of one sequence, in order.
 func (c Chain) Marked(hints []uint64) (longest int) {
 	for _, hint := range hints {
-		if end := endOf(hint); end > longest && end <= len(c.tokens) && c.Block(end-1, end).Hint() == hint {
-			longest = end
+		end := endOf(hint)
+		if end <= longest || end > len(c.tokens) || c.Block(end-1, end).Hint() != hint {
+			break
 		}
+		longest = end
 	}
 	return longest
 }

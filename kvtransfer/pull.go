@@ -19,6 +19,7 @@ type Puller struct {
 	Model
 	// Quantized asks for q8_0 on the wire, even if both ends compute in f16.
 	Quantized bool
+	Link      *Link
 }
 
 // Pull claims a lease on a chain's blocks, and returns once all that end after held are there.
@@ -91,7 +92,10 @@ func (p Puller) receive(ctx context.Context, stream pullStream, from Arrival, bl
 			return i, err
 		}
 		reserved := time.Now()
-		if b.Data, err = receiveData(stream, header); err == nil {
+		if err = p.Link.carry(ctx, header.GetSize()); err == nil {
+			b.Data, err = receiveData(stream, header)
+		}
+		if err == nil {
 			b, err = p.convert(b, b.Wire, FormatOf(p.Fingerprint))
 		}
 		if err != nil {

@@ -19,6 +19,9 @@ import (
 // Server is the KVService of one worker.
 type Server struct {
 	batonv1.UnimplementedKVServiceServer
+	// Link, if set before it serves, paces what it sends.
+	Link *Link
+
 	store       *Store
 	model       Model
 	incarnation string
@@ -188,6 +191,9 @@ func (s *Server) send(stream grpc.ServerStreamingServer[batonv1.PullResponse], b
 		Loading:            durationpb.New(b.Loading),
 		EnergyJoules:       b.Joules,
 	}}})
+	if err == nil {
+		err = s.Link.carry(stream.Context(), int64(len(b.Data)))
+	}
 	if err != nil {
 		return err
 	}

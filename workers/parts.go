@@ -1,6 +1,7 @@
 package workers
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -52,6 +53,15 @@ func (c Cache) size(info engine.Info) int64 {
 	return max(leastDefaultStore, min(space, int64(float64(free)*c.HostShare*hostPartForStore)))
 }
 
+func tokenBytes(info engine.Info) int32 {
+	return cmp.Or(info.Capacity.GetKvTokenBytes(), int32(max(1, info.BlockBytes/kvtransfer.BlockTokens)))
+}
+
+// newLink allows for a simulation that moves fewer bytes than it stands for.
+func (c Config) newLink(info engine.Info) *kvtransfer.Link {
+	return kvtransfer.NewLink(c.Link * kvtransfer.Rate(info.BlockBytes) / kvtransfer.BlockTokens / kvtransfer.Rate(tokenBytes(info)))
+}
+
 // parts is what a worker of either role works with.
 type parts struct {
 	line.Kit
@@ -72,7 +82,7 @@ func prepare(ctx context.Context, open func() (engine.Engine, error), c Config, 
 	}
 	info := e.Info()
 	p := &parts{Kit: line.Kit{Engine: meter.New(e), Wake: line.NewSignal(), Changed: changed.Raise}}
-	p.Puller = kvtransfer.Puller{Model: kvtransfer.Model{Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, Convert: e.Convert}, Quantized: c.Quantized}
+	p.Puller = kvtransfer.Puller{Model: kvtransfer.Model{Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, Convert: e.Convert}, Quantized: c.Quantized, Link: c.newLink(info)}
 	if c.Quantized && !info.Fingerprint.GetKvConvertible() && info.Fingerprint.GetKvType() == "f16" {
 		c.Log.Warn("this model's KV cannot be converted, so it travels as f16 in spite of --kv-wire")
 	}
@@ -127,6 +137,6 @@ func (p *parts) describe(self *batonv1.Worker, c Config) {
 		info.Placement += " on " + c.Cores
 	}
 	self.Engine, self.Placement, self.Fingerprint, self.Capacity = info.Name, info.Placement, info.Fingerprint, proto.CloneOf(info.Capacity)
-	self.Capacity.StoreBytes, self.Capacity.DiskBytes = p.Store.Capacity(), c.Cache.DiskBytes
+	self.Capacity.StoreBytes, self.Capacity.DiskBytes, self.Capacity.KvTokenBytes = p.Store.Capacity(), c.Cache.DiskBytes, tokenBytes(info)
 	self.VocabularySize, self.Simulated, self.KvTypeReason, self.Speculation = int32(p.Engine.Vocabulary().Size()), info.Simulated, info.KVTypeReason, p.speculation
 }

@@ -52,7 +52,9 @@ type Config struct {
 	Cache Cache
 	// Quantized asks other workers for q8_0 on the wire, even if both compute in f16.
 	Quantized bool
-	// Chunk is the most prompt tokens that a decode worker computes between two steps; 0 goes by the ITL objective.
+	// Link caps the KV that it sends, and that which it receives.
+	Link kvtransfer.Rate
+	// Chunk is the most prompt tokens that a decode worker computes between two steps, as policy.ChunkLimit takes it.
 	Chunk int
 	// Speculate lets a decode worker guess tokens ahead. OpenDraft, if set, opens a small model to guess with.
 	Speculate bool
@@ -201,6 +203,7 @@ func (p *parts) serve(wanted context.Context, c Config, b *bus.Bus, self *batonv
 
 func (p *parts) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, server *grpc.Server) (role, error) {
 	kv := kvtransfer.NewServer(p.Store, p.Puller.Model, self.GetIncarnation(), cmp.Or(c.LeaseTime, defaultLeaseTime))
+	kv.Link = c.newLink(p.Engine.Info())
 	batonv1.RegisterKVServiceServer(server, kv)
 	batonv1.RegisterPeerServiceServer(server, peer{incarnation: self.GetIncarnation(), latest: p.latest, peers: p.Peers})
 	batonv1.RegisterTokenizerServiceServer(server, prompts.New(p.Engine.Vocabulary(), c.ChatTemplate))

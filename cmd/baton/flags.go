@@ -30,24 +30,25 @@ type engineFlags struct {
 	libraryFlags
 	kvFlags
 	simFlags
-	Chunk        int           `help:"Prompt tokens that a decode worker computes between two steps (default: what keeps the ITL objective)." placeholder:"N"`
-	Speculate    string        `help:"auto guesses tokens ahead wherever that pays; off never does." enum:"auto,off" default:"auto"`
-	DraftModel   string        `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
-	HangTimeout  time.Duration `help:"An engine call that takes so long ends its worker (default: 10 times the longest predicted, at least 30s)." placeholder:"DURATION"`
-	GPULayers    int           `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
-	GPUSplitMode string        `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
-	TensorSplit  []float32     `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
-	CPUMoE       bool          `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
+	Chunk        settings.Chunk `help:"Prompt tokens that a decode worker computes between two steps, or off to put prompts first (default: auto, what keeps the ITL objective)." placeholder:"N"`
+	Speculate    string         `help:"auto guesses tokens ahead wherever that pays; off never does." enum:"auto,off" default:"auto"`
+	DraftModel   string         `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
+	HangTimeout  time.Duration  `help:"An engine call that takes so long ends its worker (default: 10 times the longest predicted, at least 30s)." placeholder:"DURATION"`
+	GPULayers    int            `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
+	GPUSplitMode string         `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
+	TensorSplit  []float32      `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
+	CPUMoE       bool           `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
 }
 
 // kvFlags say how KV is written down and kept.
 type kvFlags struct {
-	KVType        string         `name:"kv-type" help:"Type of the KV cache: f16, q8_0, or auto for f16 unless decode measures q8_0 to be much faster." enum:"auto,f16,q8_0" default:"auto"`
-	KVWire        string         `name:"kv-wire" help:"KV between workers: auto is the smaller of their types; q8_0 also between two in f16." enum:"auto,q8_0" default:"auto"`
-	KVStore       settings.Bytes `name:"kv-store" help:"Host memory of each worker for cached blocks and those in transfer (default: 512MiB or more, by KV space and free memory)." placeholder:"SIZE"`
-	KVDisk        settings.Bytes `name:"kv-disk" help:"Disk space of each worker for cached blocks, which outlast a restart (default: none)." placeholder:"SIZE"`
-	KVDiskDir     string         `name:"kv-disk-dir" help:"Folder for those (default: --cache-dir)." placeholder:"DIR"`
-	KVRetainShare float64        `name:"kv-retain-share" help:"Part of a worker's store that one tenant can have kept for longer by cache_control." default:"0.25"`
+	KVType        string          `name:"kv-type" help:"Type of the KV cache: f16, q8_0, or auto for f16 unless decode measures q8_0 to be much faster." enum:"auto,f16,q8_0" default:"auto"`
+	KVWire        string          `name:"kv-wire" help:"KV between workers: auto is the smaller of their types; q8_0 also between two in f16." enum:"auto,q8_0" default:"auto"`
+	KVLink        kvtransfer.Rate `name:"kv-link" help:"Cap on the KV that a worker sends, and on what it receives, such as 10Gbit (default: none)." placeholder:"SPEED"`
+	KVStore       settings.Bytes  `name:"kv-store" help:"Host memory of each worker for cached blocks and those in transfer (default: 512MiB or more, by KV space and free memory)." placeholder:"SIZE"`
+	KVDisk        settings.Bytes  `name:"kv-disk" help:"Disk space of each worker for cached blocks, which outlast a restart (default: none)." placeholder:"SIZE"`
+	KVDiskDir     string          `name:"kv-disk-dir" help:"Folder for those (default: --cache-dir)." placeholder:"DIR"`
+	KVRetainShare float64         `name:"kv-retain-share" help:"Part of a worker's store that one tenant can have kept for longer by cache_control." default:"0.25"`
 }
 
 func (f kvFlags) check() error {
@@ -61,7 +62,7 @@ func (f kvFlags) check() error {
 }
 
 func (f kvFlags) args() []string {
-	args := []string{"--kv-type=" + f.KVType, "--kv-wire=" + f.KVWire, "--kv-disk-dir=" + f.KVDiskDir, fmt.Sprintf("--kv-retain-share=%g", f.KVRetainShare)}
+	args := []string{"--kv-type=" + f.KVType, "--kv-wire=" + f.KVWire, "--kv-link=" + f.KVLink.String(), "--kv-disk-dir=" + f.KVDiskDir, fmt.Sprintf("--kv-retain-share=%g", f.KVRetainShare)}
 	if f.KVStore > 0 {
 		args = append(args, fmt.Sprintf("--kv-store=%d", f.KVStore))
 	}
@@ -89,9 +90,6 @@ func (f engineFlags) name() string {
 
 // check finds what is wrong before anything is downloaded. It returns the chat template, if one is given.
 func (f engineFlags) check() (template string, err error) {
-	if f.Chunk < 0 || f.Chunk%kvtransfer.BlockTokens != 0 {
-		return "", fmt.Errorf("--chunk must be a multiple of %d, not %d", kvtransfer.BlockTokens, f.Chunk)
-	}
 	if f.HangTimeout < 0 {
 		return "", errors.New("--hang-timeout cannot be negative")
 	}
@@ -115,7 +113,7 @@ func (f engineFlags) args() []string {
 	args := []string{
 		"--model=" + f.Model, "--model-name=" + f.ModelName, "--engine=" + f.Engine, "--llama-lib=" + f.LlamaLib,
 		"--chat-template=" + f.ChatTemplate, "--hang-timeout=" + f.HangTimeout.String(),
-		fmt.Sprintf("--chunk=%d", f.Chunk), "--speculate=" + f.Speculate, "--draft-model=" + f.DraftModel,
+		"--chunk=" + f.Chunk.String(), "--speculate=" + f.Speculate, "--draft-model=" + f.DraftModel,
 		"--sim-profile=" + f.SimProfile, fmt.Sprintf("--sim-speed=%g", f.SimSpeed), fmt.Sprintf("--sim-token-bytes=%d", f.SimTokenBytes),
 		fmt.Sprintf("--gpu-layers=%d", f.GPULayers), "--gpu-split-mode=" + f.GPUSplitMode, "--cpu-moe=" + strconv.FormatBool(f.CPUMoE),
 	}

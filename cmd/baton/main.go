@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"github.com/baton/baton/benchmarks/bench"
+	"github.com/baton/baton/benchmarks/workload"
 	"io"
 	"log/slog"
 	"os"
@@ -39,6 +41,9 @@ type commands struct {
 	Chat    chatCommand    `cmd:"" help:"Talk to a running gateway."`
 	Status  statusCommand  `cmd:"" help:"Show a running gateway's latencies, workers and GPUs."`
 	Probe   probeCommand   `cmd:"" help:"Measure TTFT and ITL from outside, against any OpenAI endpoint."`
+	Bench   benchCommand   `cmd:"" help:"Load Baton or any OpenAI endpoint, and report latencies, attainment and goodput."`
+	Compare compareCommand `cmd:"" help:"Run one workload split, colocated and through other servers, and say which wins."`
+	Plan    planCommand    `cmd:"" help:"Predict the cheapest fleet for a workload, and whether to split it."`
 	Model   struct {
 		Pull pullCommand `cmd:"" help:"Download and convert a model, and print its GGUF file's path."`
 	} `cmd:"" help:"Manage models."`
@@ -82,7 +87,7 @@ func main() {
 
 func exit(err error) {
 	fmt.Fprintln(os.Stderr, errorPrefix+err.Error())
-	if errors.Is(err, probe.ErrMissed) {
+	if errors.Is(err, probe.ErrMissed) || errors.Is(err, bench.ErrRegression) {
 		os.Exit(2)
 	}
 	os.Exit(1)
@@ -92,7 +97,7 @@ func newParser(c *commands) (*kong.Kong, error) {
 	return kong.New(c,
 		kong.Name("baton"),
 		kong.Description("Serve language models with prefill and decode on separate workers."),
-		kong.Vars{"model": models.Default, "profile": sim.DefaultProfile},
+		kong.Vars{"model": models.Default, "profile": sim.DefaultProfile, "presets": workload.Presets},
 		kong.DefaultEnvars("BATON"),
 		kong.Resolvers(settings.NewResolver("config")),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}),

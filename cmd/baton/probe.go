@@ -5,8 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"github.com/baton/baton/services/endpoint"
 	"log/slog"
-	"net/url"
 	"os"
 	"slices"
 	"time"
@@ -34,6 +34,15 @@ func (m modelChoice) name(line *kong.Context) string {
 	return cmp.Or(m.ModelName, m.Model)
 }
 
+// keyFor withholds the settings' key, which is the gateway's own, from an address on the command line.
+func (a app) keyFor(line *kong.Context, addressFlag, key string) string {
+	if key != "" && typed(line, addressFlag) && !typed(line, "api-key") {
+		a.display.Say("The key in the settings is not sent to a --" + addressFlag + " on the command line; give both in the same place.")
+		return ""
+	}
+	return key
+}
+
 type probeCommand struct {
 	URL    string `name:"url" help:"Base URL of an OpenAI endpoint, as an SDK takes it." default:"http://127.0.0.1:8000/v1"`
 	APIKey string `name:"api-key" help:"The endpoint's key." placeholder:"KEY"`
@@ -52,10 +61,10 @@ type probeCommand struct {
 
 func (c *probeCommand) Run(ctx context.Context, a app, line *kong.Context) error {
 	const maxCount = 10_000
-	base, err := url.Parse(c.URL)
+	base, err := endpoint.ParseURL(c.URL)
 	switch {
-	case err != nil || base.Host == "" || base.Scheme != "http" && base.Scheme != "https":
-		return errors.New("--url must be an http or https URL, such as http://127.0.0.1:8000/v1")
+	case err != nil:
+		return fmt.Errorf("--url %w", err)
 	case c.Count < 1 || c.Count > maxCount:
 		return fmt.Errorf("--count must be 1 to %d", maxCount)
 	case c.MaxTokens < 1 || c.Timeout <= 0 || c.Interval <= 0:
@@ -63,12 +72,7 @@ func (c *probeCommand) Run(ctx context.Context, a app, line *kong.Context) error
 	case c.TTFT < 0 || c.ITL < 0:
 		return errors.New("an objective cannot be negative; 0 is none")
 	}
-	// The settings' key is the gateway's own, and must not go to a stranger.
-	if c.APIKey != "" && typed(line, "url") && !typed(line, "api-key") {
-		c.APIKey = ""
-		a.display.Say("The key in the settings is not sent to a --url on the command line; give both in the same place.")
-	}
-	p := probe.New(probe.Config{URL: base, Key: c.APIKey, Model: c.name(line), Prompt: c.Prompt, MaxTokens: c.MaxTokens, TTFT: c.TTFT, ITL: c.ITL, Timeout: c.Timeout})
+	p := probe.New(probe.Config{URL: base, Key: a.keyFor(line, "url", c.APIKey), Model: c.name(line), Prompt: c.Prompt, MaxTokens: c.MaxTokens, TTFT: c.TTFT, ITL: c.ITL, Timeout: c.Timeout})
 	if c.Export == "" {
 		return p.Report(ctx, c.Count, c.JSON, os.Stdout)
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"github.com/baton/baton/services/plaintext"
 	"io"
 	"os"
 	"slices"
@@ -107,7 +108,7 @@ func (c *statusCommand) check(ctx context.Context) error {
 		case errors.Is(err, io.EOF) && tried == 0:
 			return errors.New("no worker is warm, so there is no link to try")
 		case errors.Is(err, io.EOF) && len(failed) > 0:
-			return fmt.Errorf("links to %s failed; if a worker was not reached, check its --listen and --advertise, and any firewall", client.Printable(strings.Join(failed, ", ")))
+			return fmt.Errorf("links to %s failed; if a worker was not reached, check its --listen and --advertise, and any firewall", plaintext.Printable(strings.Join(failed, ", ")))
 		case errors.Is(err, io.EOF):
 			return nil
 		case err != nil:

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"github.com/baton/baton/services/supervisor"
 	"cmp"
 	"context"
 	"errors"
@@ -118,6 +119,8 @@ type upCommand struct {
 	brokerFlags
 	memberFlags
 	fleetFlags
+	// Set by `compare`, which it must not outlive.
+	Supervised bool `hidden:""`
 }
 
 // openCluster starts the broker, and says how workers join. Without credentials it makes a secret.
@@ -168,6 +171,9 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 		return fmt.Errorf("--prefill must be 0 to %[1]d, and --decode 1 to %[1]d", maxLocalWorkers)
 	case c.Prefill == 0 && c.Split == policy.Always:
 		return errors.New("--split always needs a prefill worker; raise --prefill")
+	}
+	if c.Supervised {
+		ctx = supervisor.WhileParentLives(ctx)
 	}
 	config, err := c.gatewayConfig(a.logger(slog.LevelWarn))
 	if err != nil {

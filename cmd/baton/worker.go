@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"github.com/baton/baton/kvtransfer"
 	"log/slog"
 	"net"
 	"os"
@@ -65,10 +66,13 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	config := workers.Config{
 		Role: c.Role, ID: c.ID, Model: c.name(), ChatTemplate: template, Listener: listener, NATS: c.NATS, Members: members,
 		DrainLimit: c.DrainTimeout, HangLimit: c.HangTimeout, Hung: exit, Restarts: c.Restarts, LastError: c.LastError,
-		Chunk: c.Chunk, Speculate: c.Speculate != "off", Quantized: c.KVWire == "q8_0", SeedTime: workers.DefaultSeedTime, Log: a.logger(slog.LevelInfo),
+		Chunk: int(c.Chunk), Link: c.KVLink, Speculate: c.Speculate != "off", Quantized: c.KVWire == "q8_0", SeedTime: workers.DefaultSeedTime, Log: a.logger(slog.LevelInfo),
 		Cache: workers.Cache{
 			Bytes: int64(c.KVStore), HostShare: c.HostShare, RetainShare: c.KVRetainShare, DiskBytes: int64(c.KVDisk), DiskDir: cmp.Or(c.KVDiskDir, a.cacheDir),
 		},
+	}
+	if c.simulated() {
+		config.Link *= kvtransfer.Rate(c.SimSpeed)
 	}
 	if config.Advertise, err = advertised(c.Advertise, listener.Addr()); err != nil {
 		return err

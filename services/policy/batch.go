@@ -4,6 +4,13 @@ package policy
 
 import "github.com/baton/baton/kvtransfer"
 
+const (
+	// MaxWaiting bounds a worker's requests without a slot.
+	MaxWaiting = 256
+	// ImportBytes is the KV that a worker may always import in one turn.
+	ImportBytes = 64 << 20
+)
+
 // growthTokens is how much output a sequence reserves KV space for at a time.
 // Reserving all of max_tokens would let one open-ended request take the worker.
 const growthTokens = 512

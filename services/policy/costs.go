@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"strconv"
 	"time"
 
 	"github.com/baton/baton/kvtransfer"
@@ -70,4 +71,41 @@ func LocalChunk(c *batonv1.Costs, start, batch int, step, itl float64) int {
 		tokens = max(tokens-kvtransfer.BlockTokens, min(tokens, kvtransfer.BlockTokens)/2)
 	}
 	return tokens
+}
+
+// Unchunked is the chunk setting at which prompts go before steps, as in a server without chunked prefill.
+const Unchunked = -1
+
+// ChunkName spells a chunk setting as --chunk takes it.
+func ChunkName(setting int) string {
+	switch setting {
+	case 0:
+		return "auto"
+	case Unchunked:
+		return "off"
+	default:
+		return strconv.Itoa(setting)
+	}
+}
+
+// ChunkLimit returns the size of a decode worker's next prefill call, beside so many streams. A setting of 0 goes by LocalChunk.
+func ChunkLimit(c *batonv1.Costs, setting, start, batch, streams int, step, itl float64) int {
+	switch {
+	case streams == 0 || setting == Unchunked:
+		return batch
+	case setting > 0:
+		return min(batch, setting)
+	default:
+		return LocalChunk(c, start, batch, step, itl)
+	}
+}
+
+// ImportLimit returns how many bytes a decode worker imports between two steps: what takes half of the room that the
+// ITL objective leaves, or else a quarter of a step. A burst of blocks then stalls no stream, and hand-offs do not starve.
+func ImportLimit(c *batonv1.Costs, tokenBytes int, step, itl float64) int {
+	const most = 64 * ImportBytes
+	if c.GetImportToken() <= 0 {
+		return most
+	}
+	return int(min(most, max(ImportBytes, max((headroom*itl-step)/2, step/4)/c.GetImportToken()*float64(tokenBytes))))
 }

@@ -63,8 +63,8 @@ type prefill struct {
 	backlog
 }
 
-func newPrefill(c *Candidate, r Request, cover []segment) *prefill {
-	chain, costs := r.Chain(c.GetFingerprint()), c.GetCosts()
+func newPrefill(c *Candidate, r Request, chain kvtransfer.Chain, cover []segment) *prefill {
+	costs := c.GetCosts()
 	p := &prefill{Candidate: c, chain: chain, own: c.Cache.Reach(chain, 0)}
 	p.cached = p.own
 	for _, s := range cover {
@@ -164,18 +164,10 @@ func (r Request) costOf(ttft float64) float64 {
 	return r.weight() * (ttft + lateWeight*max(0, ttft-r.TTFTLeft))
 }
 
-// chargeRepeats adds to the cost of the routes that compute a prefix which another route's worker has promised.
-func chargeRepeats(routes []*route) {
-	promised := 0
-	for _, x := range routes {
-		if x.computer.follows() {
-			promised = max(promised, x.computer.from)
-		}
-	}
-	for _, x := range routes {
-		if p := x.computer; p.from < promised {
-			x.cost += repeatWeight * (p.work - p.time(promised))
-		}
+// chargeRepeat adds to the cost of a route that computes a prefix which another worker has promised.
+func (x *route) chargeRepeat(promised int) {
+	if p := x.computer; p.from < promised {
+		x.cost += repeatWeight * (p.work - p.time(promised))
 	}
 }
 

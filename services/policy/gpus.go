@@ -26,11 +26,9 @@ func Slowdown(w *batonv1.Worker) float64 {
 }
 
 // chargeThrottling adds to costs and not to predictions, since workers learn their slower times by themselves.
-func chargeThrottling(routes []*route, r Request) {
-	for _, x := range routes {
-		x.cost += (Slowdown(x.computer.Worker)-1)*(r.weight()+futurePrompts)*x.computer.work +
-			(Slowdown(x.decoder.Worker)-1)*(x.decoder.cost+r.weight()*x.decoder.firstStep)
-	}
+func (x *route) chargeThrottling(r Request) {
+	x.cost += (Slowdown(x.computer.Worker)-1)*(r.weight()+futurePrompts)*x.computer.work +
+		(Slowdown(x.decoder.Worker)-1)*(x.decoder.cost+r.weight()*x.decoder.firstStep)
 }
 
 // alikeRatio is how far kinds of GPU may differ in compute for each byte, and still suit the same.

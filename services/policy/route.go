@@ -3,6 +3,7 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/baton/baton/kvtransfer"
@@ -93,53 +94,17 @@ func (p Plan) SafeTTFT() float64 {
 
 // Route plans a request. The view must have a decode worker, and each of those must hold the prompt.
 func Route(router Router, mode Split, view View, r Request) Plan {
-	covers := map[kvtransfer.Key][]segment{}
-	estimate := func(c *Candidate) *prefill {
-		root := kvtransfer.Root(c.GetFingerprint(), "")
-		if _, known := covers[root]; !known && router != RoundRobin {
-			covers[root] = segments(slices.Concat(view.Decoders, view.Prefillers), r.Chain(c.GetFingerprint()))
-		}
-		return newPrefill(c, r, covers[root])
-	}
 	// Prefill leaves out the last token.
 	wanted := mode != Never && r.Tokens > 1 && (mode == Always || len(view.Prefillers)+view.Unheard > 0)
-	var prefills []*prefill
-	if wanted {
-		for _, c := range view.Prefillers {
-			prefills = append(prefills, estimate(c))
-		}
-	}
-	decoders := view.Decoders
-	if router == RoundRobin {
-		decoders = decoders[view.Turn%len(decoders):][:1]
-	}
-	var locals, splits []*route
-	obstacle := fmt.Errorf("no prefill worker of %s is available", decoders[0].GetModel())
-	if view.Unheard > 0 {
-		obstacle = fmt.Errorf("%w: NATS does not reach %d", obstacle, view.Unheard)
-	}
-	for _, c := range decoders {
-		d := newDecoding(estimate(c), r)
-		locals = append(locals, localRoute(d, r))
-		for _, p := range prefills {
-			if err := canPair(p.Candidate, c, r.Tokens); err != nil {
-				obstacle = err
-			} else {
-				splits = append(splits, splitRoute(d, p, r))
-			}
-		}
-	}
-
-	routes := slices.Concat(locals, splits)
-	chargeRepeats(routes)
-	chargeThrottling(routes, r)
+	s := newSearch(router, view, r, wanted)
+	locals, splits := s.locals, s.splits()
 
 	var plan Plan
 	switch {
 	case len(splits) == 0:
 		local := cheapest(locals, view, r)
 		if plan = local.plan(r, "local: "+whyNoSplit(mode, r.Tokens)); wanted {
-			plan.Obstacle = obstacle
+			plan.Obstacle = s.obstacle()
 		}
 	case router == RoundRobin:
 		plan = splits[view.Turn%len(splits)].plan(r, "split: --router round-robin")
@@ -150,16 +115,6 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 		plan = weigh(cheapest(locals, view, r), cheapest(splits, view, r), r)
 	}
 	return plan
-}
-
-func canPair(prefiller, decoder *Candidate, prompt int) error {
-	if err := kvtransfer.Compatible(prefiller.GetFingerprint(), decoder.GetFingerprint()); err != nil {
-		return fmt.Errorf("%s cannot pair with %s: %w", prefiller.GetId(), decoder.GetId(), err)
-	}
-	if !prefiller.Holds(prompt - 1) {
-		return fmt.Errorf("the context of %s holds only %d tokens", prefiller.GetId(), prefiller.GetCapacity().GetContextTokens())
-	}
-	return nil
 }
 
 func whyNoSplit(mode Split, prompt int) string {
@@ -189,13 +144,18 @@ func cheapest(routes []*route, view View, r Request) *route {
 	}
 	onDecoder := tie + rivals*2*float64(min(r.MaxTokens, typicalOutput))*best.decoder.marginal
 	onComputer := tie + rivals*2*best.computer.work
-	guess := func(x *route) float64 {
-		return x.cost + onDecoder*x.decoder.luck(r.Seed) + onComputer*x.computer.luck(r.Seed)
+	least := math.Inf(1)
+	for _, x := range routes {
+		if x.cost > least {
+			continue
+		}
+		guess := x.cost + onDecoder*x.decoder.luck(r.Seed) + onComputer*x.computer.luck(r.Seed)
+		// Where nothing has been measured, all costs are equal.
+		if guess < least || guess == least && x.decoder.requests() < best.decoder.requests() {
+			best, least = x, guess
+		}
 	}
-	// Where nothing has been measured, all costs are equal.
-	return slices.MinFunc(routes, func(a, b *route) int {
-		return cmp.Or(cmp.Compare(guess(a), guess(b)), cmp.Compare(a.decoder.requests(), b.decoder.requests()))
-	})
+	return best
 }
 
 func weigh(local, split *route, r Request) Plan {

@@ -1,4 +1,4 @@
-// Package progress shows long set-up steps: as bars on a terminal, and as plain
+// Package progress shows long steps: as bars on a terminal, and as plain
 // lines anywhere else.
 package progress
 
@@ -34,18 +34,31 @@ func (d Display) Say(line string) {
 	}
 }
 
-// Task counts the bytes written to it.
+// Task counts the bytes written to it, or else things. It is for one goroutine at a time.
 type Task struct {
 	display     Display
 	label       string
 	done, total int64
+	amount      string
 	bar         *progressbar.ProgressBar
 	lastLine    time.Time
 }
 
 // Start begins a task with done of total bytes behind it. A total of -1 is unknown.
 func (d Display) Start(label string, done, total int64) *Task {
-	task := &Task{display: d, label: label, done: done, total: total, lastLine: time.Now()}
+	return d.start(label, done, total, "")
+}
+
+// Count begins a task of so many things, such as "requests", or of an unknown number for -1.
+func (d Display) Count(label string, total int, things string) *Task {
+	return d.start(label, 0, int64(total), things)
+}
+
+func (d Display) start(label string, done, total int64, things string) *Task {
+	task := &Task{display: d, label: label, done: done, total: total, amount: humanize.IBytes(uint64(total)), lastLine: time.Now()}
+	if things != "" {
+		task.amount = fmt.Sprintf("%d %s", total, things)
+	}
 	if !d.terminal || total == 0 {
 		d.Say(label)
 		return task
@@ -53,7 +66,7 @@ func (d Display) Start(label string, done, total int64) *Task {
 	task.bar = progressbar.NewOptions64(total,
 		progressbar.OptionSetWriter(d.out),
 		progressbar.OptionSetDescription(label),
-		progressbar.OptionShowBytes(total > 0),
+		progressbar.OptionShowBytes(total > 0 && things == ""),
 		progressbar.OptionSetWidth(16),
 		progressbar.OptionThrottle(100*time.Millisecond),
 		progressbar.OptionSpinnerType(14),
@@ -64,15 +77,20 @@ func (d Display) Start(label string, done, total int64) *Task {
 }
 
 func (t *Task) Write(p []byte) (int, error) {
-	t.done += int64(len(p))
+	t.Add(len(p))
+	return len(p), nil
+}
+
+// Add counts so many more as done.
+func (t *Task) Add(count int) {
+	t.done += int64(count)
 	switch {
 	case t.bar != nil:
-		_ = t.bar.Add(len(p))
+		_ = t.bar.Add(count)
 	case t.total > 0 && time.Since(t.lastLine) >= lineInterval:
 		t.lastLine = time.Now()
-		t.display.Say(fmt.Sprintf("%s: %d%% of %s", t.label, 100*t.done/t.total, humanize.IBytes(uint64(t.total))))
+		t.display.Say(fmt.Sprintf("%s: %d%% of %s", t.label, 100*t.done/t.total, t.amount))
 	}
-	return len(p), nil
 }
 
 // End leaves the bar where it stands.

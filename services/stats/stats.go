@@ -2,6 +2,7 @@
 package stats
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -11,12 +12,15 @@ import (
 // Milliseconds keeps microseconds.
 func Milliseconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
 
+// Rank returns a percentile of sorted values, by nearest rank.
+func Rank[T cmp.Ordered](sorted []T, percent int) T { return sorted[(len(sorted)*percent+99)/100-1] }
+
 // Percentiles are by nearest rank, in milliseconds. They are nil for no samples.
 func Percentiles(samples []time.Duration) *batonv1.Percentiles {
 	if len(samples) == 0 {
 		return nil
 	}
 	sorted := slices.Sorted(slices.Values(samples))
-	at := func(percent int) float64 { return Milliseconds(sorted[(len(sorted)*percent+99)/100-1]) }
+	at := func(percent int) float64 { return Milliseconds(Rank(sorted, percent)) }
 	return &batonv1.Percentiles{P50: at(50), P90: at(90), P95: at(95), P99: at(99), Max: at(100)}
 }

@@ -3,6 +3,7 @@
 package decode
 
 import (
+	"github.com/baton/baton/kvtransfer"
 	"cmp"
 	"context"
 	"fmt"
@@ -22,7 +23,7 @@ import (
 type Config struct {
 	line.Kit
 	Incarnation string
-	// Chunk is the most prompt tokens computed between two steps of running streams; 0 goes by their ITL objective.
+	// Chunk is the most prompt tokens computed between two steps of running streams, as policy.ChunkLimit takes it.
 	Chunk int
 	// Speculate allows guessing tokens ahead: by lookup, and with Draft if that is set.
 	Speculate bool
@@ -80,7 +81,7 @@ func (w *Worker) Run() {
 			}
 		}
 		imported := w.importBlocks(turn.Seated)
-		stepped := w.step(turn.Seated)
+		stepped := !w.promptsGoFirst(turn.Seated) && w.step(turn.Seated)
 		for _, s := range turn.Seated {
 			s.save()
 		}
@@ -88,8 +89,17 @@ func (w *Worker) Run() {
 	})
 }
 
+func (w *Worker) importLimit(seated []*sequence) int {
+	if !slices.ContainsFunc(seated, (*sequence).Fed) {
+		return policy.ImportBytes
+	}
+	costs := w.config.Engine.Costs()
+	step, itl := pace(costs, seated)
+	return policy.ImportLimit(costs, w.info.BlockBytes/kvtransfer.BlockTokens, step, itl)
+}
+
 func (w *Worker) importBlocks(seated []*sequence) bool {
-	did, copied := w.line.Feed(seated), false
+	did, copied := w.line.Feed(seated, w.importLimit(seated)), false
 	for _, s := range seated {
 		if s.handOff != nil && !s.Fed() {
 			s.endHandOff(false)
@@ -122,15 +132,19 @@ func pace(costs *batonv1.Costs, sequences []*sequence) (step, itl float64) {
 	return policy.StepTime(costs, len(sequences), context), itl
 }
 
+// promptsGoFirst holds the streams back while there is a prompt to compute, unless one is ready for its first token.
+func (w *Worker) promptsGoFirst(seated []*sequence) bool {
+	return w.config.Chunk == policy.Unchunked &&
+		slices.ContainsFunc(seated, func(s *sequence) bool { return !s.Gone() && s.Computes() && !s.Fed() && s.Cached < s.Needs() }) &&
+		!slices.ContainsFunc(seated, func(s *sequence) bool { return s.canStep() && !s.Streaming() })
+}
+
 func (w *Worker) prefill(seated []*sequence) bool {
 	did, failed, err := w.line.Prefill(w.ctx, seated, func(start int) int {
 		batch, costs := int(w.info.Capacity.GetBatchTokens()), w.config.Engine.Costs()
 		streams := slices.DeleteFunc(slices.Clone(seated), func(s *sequence) bool { return !s.canStep() && !s.awaiting })
-		if len(streams) > 0 && w.config.Chunk > 0 {
-			return min(batch, w.config.Chunk)
-		}
 		step, itl := pace(costs, streams)
-		return policy.LocalChunk(costs, start, batch, step, itl)
+		return policy.ChunkLimit(costs, w.config.Chunk, start, batch, len(streams), step, itl)
 	})
 	for _, s := range failed {
 		s.fail(fmt.Errorf("local prefill failed: %w", err))

@@ -153,6 +153,7 @@ func (r *request) report() *batonv1.DecodeReport {
 		Preemptions:    int32(r.preemptions),
 		Prefill:        durationpb.New(t.Job.Prefill + t.LastChunk.Sub(t.FirstChunk)),
 		Transfer:       durationpb.New(t.Job.Loading + t.JobLag + t.Loading),
+		Importing:      durationpb.New(t.Importing),
 		FirstStep:      durationpb.New(r.firstStep),
 		Cache:          t.Hits(r.prompt),
 		CacheFailures:  slices.Clone(t.Failures),

@@ -2,6 +2,7 @@
 package prefill
 
 import (
+	"github.com/baton/baton/services/policy"
 	"context"
 	"fmt"
 	"sync/atomic"
@@ -110,7 +111,7 @@ func (w *Worker) Run() {
 			trace.SpanFromContext(j.Context()).AddEvent("seated")
 		}
 		// Blocks go out before the next chunk starts, and a finished job's space is handed on.
-		did := w.Feed(turn.Seated)
+		did := w.Feed(turn.Seated, policy.ImportBytes)
 		for _, j := range turn.Seated {
 			did = w.offer(j) || did
 		}

@@ -17,8 +17,8 @@ import (
 )
 
 const (
-	startLimit = 5 * time.Minute
-	pollPause  = 100 * time.Millisecond
+	startLimit = 30 * time.Minute
+	pollPause  = 50 * time.Millisecond
 )
 
 // Baton is the binary, built from this source.
@@ -59,8 +59,11 @@ func output(ctx context.Context, path string, args ...string) (string, error) {
 }
 
 // Up is `baton up` with more flags.
-func (b Baton) Up(flags ...string) Command {
-	return Command{"baton", b.path(), "/readyz", func(at Addresses) []string {
+func (b Baton) Up(flags ...string) Command { return Up(b.path(), flags) }
+
+// Up is `baton up` of any binary.
+func Up(path string, flags []string) Command {
+	return Command{Name: "baton", Path: path, ReadyPath: "/readyz", Args: func(at Addresses) []string {
 		return append([]string{"up", "--http", at.HTTP.String(), "--grpc", at.GRPC.String()}, flags...)
 	}}
 }
@@ -85,6 +88,8 @@ func freeAddresses() (at Addresses, err error) {
 type Command struct {
 	Name, Path, ReadyPath string
 	Args                  func(Addresses) []string
+	// Env, if set, takes the place of the inherited environment.
+	Env []string
 }
 
 // Server is a running command.
@@ -107,7 +112,7 @@ func (c Command) Start(ctx context.Context) (*Server, error) {
 	ended := make(chan struct{})
 	go func() {
 		defer close(ended)
-		cancel(supervisor.Run(ctx, supervisor.Child{Name: c.Name, Path: c.Path, Args: c.Args(at), Output: io.Discard}))
+		cancel(supervisor.Run(ctx, supervisor.Child{Name: c.Name, Path: c.Path, Args: c.Args(at), Env: c.Env, Output: io.Discard}))
 	}()
 	s := &Server{at, func() {
 		cancel(nil)

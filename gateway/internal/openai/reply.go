@@ -75,6 +75,9 @@ type record struct {
 	Fallbacks            []string        `json:"fallbacks"`
 	TTFT                 float64         `json:"ttft_ms"`
 	Stages               *batonv1.Stages `json:"stages_ms,omitempty"`
+	Import               *float64        `json:"import_ms,omitempty"`
+	Decode               *float64        `json:"decode_ms,omitempty"`
+	Total                *float64        `json:"total_ms,omitempty"`
 	AnsweredBy           string          `json:"answered_by"`
 	ColdStart            *float64        `json:"cold_start_ms,omitempty"`
 	ITL                  *percentiles    `json:"itl_ms,omitempty"`
@@ -121,6 +124,7 @@ func recordOf(r *batonv1.Record) *record {
 		KVBytes: r.GetKvBytes(), PromptTokensOnDecode: r.GetPromptTokensOnDecode(),
 		Migrations: r.GetMigrations(), Preemptions: r.GetPreemptions(), Fallbacks: append([]string{}, r.GetFallbacks()...),
 		TTFT: r.GetTtftMs(), Stages: r.GetStagesMs(), AnsweredBy: r.GetAnsweredBy(), ColdStart: r.ColdStartMs,
+		Import: r.ImportMs, Decode: r.DecodeMs, Total: r.TotalMs,
 		Class: r.GetClass(), Reason: r.GetReason(), PredictedTTFT: r.PredictedTtftMs, KVType: r.GetKvType(), WireKVType: r.GetWireKvType(),
 		Drafted: r.GetDraftedTokens(), Accepted: r.GetAcceptedTokens(), Simulated: r.GetSimulated(), Warnings: r.GetWarnings(),
 		TraceID: r.GetTraceId(), Joules: r.EnergyJoules, JoulesPerToken: r.JoulesPerToken, Throttled: r.GetThrottledWorkers(),

@@ -18,15 +18,15 @@ const maxFallbacks = 32
 // timeline gathers what goes into the record of one prompt.
 type timeline struct {
 	history
-	answeredBy string
-	tokenizing time.Duration
-	firstToken time.Time
-	lastTokens map[int32]time.Time // of each answer
-	gaps       []time.Duration
-	prefiller  string
-	decoder    *batonv1.Worker
-	reason     string
-	predicted  *float64
+	answeredBy            string
+	tokenizing            time.Duration
+	firstToken, lastToken time.Time
+	lastTokens            map[int32]time.Time // of each answer
+	gaps                  []time.Duration
+	prefiller             string
+	decoder               *batonv1.Worker
+	reason                string
+	predicted             *float64
 	// The first report has the times to the first token; the latest has the counts.
 	firstReport, latestReport *batonv1.DecodeReport
 	// earlier sums the reports of the workers that it has left, and tokensBefore their tokens.
@@ -100,7 +100,7 @@ func (t *timeline) addToken(answer int32) float64 {
 		t.gaps = append(t.gaps, now.Sub(last))
 		t.observed.Gap(now, now.Sub(last))
 	}
-	t.firstToken, t.lastTokens[answer], t.finished = cmp.Or(t.firstToken, now), now, nil
+	t.firstToken, t.lastToken, t.lastTokens[answer], t.finished = cmp.Or(t.firstToken, now), now, now, nil
 	return stats.Milliseconds(now.Sub(t.arrived))
 }
 
@@ -196,6 +196,11 @@ func (t *timeline) record() *batonv1.Record {
 		Warnings:             t.warnings,
 		TraceId:              t.watch.TraceID(),
 		ThrottledWorkers:     t.throttled,
+	}
+	total := t.lastToken.Sub(t.arrived)
+	record.TotalMs, record.DecodeMs = new(stats.Milliseconds(total)), new(stats.Milliseconds(total-t.firstToken.Sub(t.arrived).Truncate(time.Microsecond)))
+	if importing := t.firstReport.GetImporting(); importing != nil {
+		record.ImportMs = new(min(stats.Milliseconds(importing.AsDuration()), record.GetStagesMs().GetTransfer()))
 	}
 	if t.finished = record; t.remote {
 		record.Route, record.StagesMs = "remote", nil

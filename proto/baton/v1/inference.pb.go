@@ -1746,8 +1746,13 @@ type Record struct {
 	JoulesPerToken *float64 `protobuf:"fixed64,26,opt,name=joules_per_token,json=joulesPerToken,proto3,oneof" json:"joules_per_token,omitempty"`
 	// Those of its workers that had a throttled GPU when it was routed.
 	ThrottledWorkers []string `protobuf:"bytes,27,rep,name=throttled_workers,json=throttledWorkers,proto3" json:"throttled_workers,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The part of the transfer stage in which the decode worker copied KV into its engine.
+	ImportMs *float64 `protobuf:"fixed64,28,opt,name=import_ms,json=importMs,proto3,oneof" json:"import_ms,omitempty"`
+	// From the first token to the last. With ttft_ms it adds up to total_ms.
+	DecodeMs      *float64 `protobuf:"fixed64,29,opt,name=decode_ms,json=decodeMs,proto3,oneof" json:"decode_ms,omitempty"`
+	TotalMs       *float64 `protobuf:"fixed64,30,opt,name=total_ms,json=totalMs,proto3,oneof" json:"total_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Record) Reset() {
@@ -1967,6 +1972,27 @@ func (x *Record) GetThrottledWorkers() []string {
 		return x.ThrottledWorkers
 	}
 	return nil
+}
+
+func (x *Record) GetImportMs() float64 {
+	if x != nil && x.ImportMs != nil {
+		return *x.ImportMs
+	}
+	return 0
+}
+
+func (x *Record) GetDecodeMs() float64 {
+	if x != nil && x.DecodeMs != nil {
+		return *x.DecodeMs
+	}
+	return 0
+}
+
+func (x *Record) GetTotalMs() float64 {
+	if x != nil && x.TotalMs != nil {
+		return *x.TotalMs
+	}
+	return 0
 }
 
 // CacheHits say where a prompt's cached tokens were, seen from the worker that computed the rest.
@@ -3774,8 +3800,10 @@ type Capacity struct {
 	// Tokens in one engine call.
 	BatchTokens int32 `protobuf:"varint,4,opt,name=batch_tokens,json=batchTokens,proto3" json:"batch_tokens,omitempty"`
 	// Of the block store's memory, and of its disk tier.
-	StoreBytes    int64 `protobuf:"varint,5,opt,name=store_bytes,json=storeBytes,proto3" json:"store_bytes,omitempty"`
-	DiskBytes     int64 `protobuf:"varint,6,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	StoreBytes int64 `protobuf:"varint,5,opt,name=store_bytes,json=storeBytes,proto3" json:"store_bytes,omitempty"`
+	DiskBytes  int64 `protobuf:"varint,6,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// The size of one token's KV.
+	KvTokenBytes  int32 `protobuf:"varint,7,opt,name=kv_token_bytes,json=kvTokenBytes,proto3" json:"kv_token_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3848,6 +3876,13 @@ func (x *Capacity) GetStoreBytes() int64 {
 func (x *Capacity) GetDiskBytes() int64 {
 	if x != nil {
 		return x.DiskBytes
+	}
+	return 0
+}
+
+func (x *Capacity) GetKvTokenBytes() int32 {
+	if x != nil {
+		return x.KvTokenBytes
 	}
 	return 0
 }
@@ -4114,7 +4149,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
-	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\x9b\b\n" +
+	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xa8\t\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -4147,11 +4182,19 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\btrace_id\x18\x18 \x01(\tR\atraceId\x12(\n" +
 	"\renergy_joules\x18\x19 \x01(\x01H\x02R\fenergyJoules\x88\x01\x01\x12-\n" +
 	"\x10joules_per_token\x18\x1a \x01(\x01H\x03R\x0ejoulesPerToken\x88\x01\x01\x12+\n" +
-	"\x11throttled_workers\x18\x1b \x03(\tR\x10throttledWorkersB\x10\n" +
+	"\x11throttled_workers\x18\x1b \x03(\tR\x10throttledWorkers\x12 \n" +
+	"\timport_ms\x18\x1c \x01(\x01H\x04R\bimportMs\x88\x01\x01\x12 \n" +
+	"\tdecode_ms\x18\x1d \x01(\x01H\x05R\bdecodeMs\x88\x01\x01\x12\x1e\n" +
+	"\btotal_ms\x18\x1e \x01(\x01H\x06R\atotalMs\x88\x01\x01B\x10\n" +
 	"\x0e_cold_start_msB\x14\n" +
 	"\x12_predicted_ttft_msB\x10\n" +
 	"\x0e_energy_joulesB\x13\n" +
-	"\x11_joules_per_token\"r\n" +
+	"\x11_joules_per_tokenB\f\n" +
+	"\n" +
+	"_import_msB\f\n" +
+	"\n" +
+	"_decode_msB\v\n" +
+	"\t_total_ms\"r\n" +
 	"\tCacheHits\x12#\n" +
 	"\rmemory_tokens\x18\x01 \x01(\x05R\fmemoryTokens\x12\x1f\n" +
 	"\vdisk_tokens\x18\x02 \x01(\x05R\n" +
@@ -4349,7 +4392,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"kvRotation\x12%\n" +
 	"\x0ekv_convertible\x18\a \x01(\bR\rkvConvertible\x12\x1f\n" +
 	"\vwhole_state\x18\b \x01(\bR\n" +
-	"wholeState\"\xc7\x01\n" +
+	"wholeState\"\xed\x01\n" +
 	"\bCapacity\x12%\n" +
 	"\x0econtext_tokens\x18\x01 \x01(\x05R\rcontextTokens\x12\x1b\n" +
 	"\tkv_tokens\x18\x02 \x01(\x05R\bkvTokens\x12\x14\n" +
@@ -4358,7 +4401,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\vstore_bytes\x18\x05 \x01(\x03R\n" +
 	"storeBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x06 \x01(\x03R\tdiskBytes\"\xf2\x01\n" +
+	"disk_bytes\x18\x06 \x01(\x03R\tdiskBytes\x12$\n" +
+	"\x0ekv_token_bytes\x18\a \x01(\x05R\fkvTokenBytes\"\xf2\x01\n" +
 	"\x04Load\x12\x18\n" +
 	"\awaiting\x18\x01 \x01(\x05R\awaiting\x12\x18\n" +
 	"\arunning\x18\x02 \x01(\x05R\arunning\x12,\n" +

@@ -1124,7 +1124,9 @@ type DecodeReport struct {
 	// Why cached blocks could not be had from a peer or the disk.
 	CacheFailures []string `protobuf:"bytes,12,rep,name=cache_failures,json=cacheFailures,proto3" json:"cache_failures,omitempty"`
 	// So far, on both workers; absent if either cannot tell.
-	EnergyJoules  *float64 `protobuf:"fixed64,13,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	EnergyJoules *float64 `protobuf:"fixed64,13,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	// The part of transfer that the engine spent importing.
+	Importing     *durationpb.Duration `protobuf:"bytes,14,opt,name=importing,proto3" json:"importing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1250,6 +1252,13 @@ func (x *DecodeReport) GetEnergyJoules() float64 {
 	return 0
 }
 
+func (x *DecodeReport) GetImporting() *durationpb.Duration {
+	if x != nil {
+		return x.Importing
+	}
+	return nil
+}
+
 var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
@@ -1323,7 +1332,7 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\rfinish_reason\x18\x03 \x01(\x0e2\x16.baton.v1.FinishReasonR\ffinishReason\x12.\n" +
 	"\x06report\x18\x04 \x01(\v2\x16.baton.v1.DecodeReportR\x06report\x12\x14\n" +
 	"\x05index\x18\x05 \x01(\x05R\x05index\x120\n" +
-	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\xc3\x04\n" +
+	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\xfc\x04\n" +
 	"\fDecodeReport\x12\x19\n" +
 	"\bkv_bytes\x18\x01 \x01(\x03R\akvBytes\x124\n" +
 	"\x16prompt_tokens_computed\x18\x02 \x01(\x05R\x14promptTokensComputed\x12 \n" +
@@ -1340,7 +1349,8 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	" \x01(\x05R\rdraftedTokens\x12'\n" +
 	"\x0faccepted_tokens\x18\v \x01(\x05R\x0eacceptedTokens\x12%\n" +
 	"\x0ecache_failures\x18\f \x03(\tR\rcacheFailures\x12(\n" +
-	"\renergy_joules\x18\r \x01(\x01H\x00R\fenergyJoules\x88\x01\x01B\x10\n" +
+	"\renergy_joules\x18\r \x01(\x01H\x00R\fenergyJoules\x88\x01\x01\x127\n" +
+	"\timporting\x18\x0e \x01(\v2\x19.google.protobuf.DurationR\timportingB\x10\n" +
 	"\x0e_energy_joules*Z\n" +
 	"\x05Class\x12\x15\n" +
 	"\x11CLASS_UNSPECIFIED\x10\x00\x12\x12\n" +
@@ -1424,15 +1434,16 @@ var file_baton_v1_worker_proto_depIdxs = []int32{
 	21, // 25: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
 	21, // 26: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
 	25, // 27: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
-	26, // 28: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	6,  // 29: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	1,  // 30: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
-	11, // 31: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	30, // [30:32] is the sub-list for method output_type
-	28, // [28:30] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	21, // 28: baton.v1.DecodeReport.importing:type_name -> google.protobuf.Duration
+	26, // 29: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	6,  // 30: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	1,  // 31: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	11, // 32: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	31, // [31:33] is the sub-list for method output_type
+	29, // [29:31] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_worker_proto_init() }

@@ -106,6 +106,7 @@ func Open(c Config) (*Engine, error) {
 			KvTokens:      int32(c.Context),
 			Slots:         int32(c.Slots),
 			BatchTokens:   int32(c.Batch),
+			KvTokenBytes:  int32(e.trueBytes),
 		},
 	}
 	if c.Speed != 1 {

@@ -19,7 +19,7 @@ import (
 func (l *Line[M]) Prefill(ctx context.Context, seated []M, limit func(start int) int) (did bool, failed []M, err error) {
 	var prompts []M
 	var starts, remaining []int
-	budget := importBytesPerTurn
+	budget := policy.ImportBytes
 	for _, m := range seated {
 		end := len(m.Chain().Tokens())
 		if m.Gone() || !m.Computes() || m.seat().Fed() || m.seat().Cached >= end {

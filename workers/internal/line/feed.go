@@ -8,9 +8,6 @@ import (
 	"github.com/baton/baton/kvtransfer"
 )
 
-// importBytesPerTurn keeps a burst of blocks from stalling the running streams.
-const importBytesPerTurn = 64 << 20
-
 // feed is blocks that a goroutine gets for one member, in order, while the loop goes on.
 type feed struct {
 	blocks  *kvtransfer.Queue
@@ -49,9 +46,9 @@ func (s *Seat) endFeed() {
 	}
 }
 
-// Feed starts to gather what the disk and peers have for newly seated members, and imports what has arrived.
-func (l *Line[M]) Feed(seated []M) (did bool) {
-	budget := importBytesPerTurn
+// Feed starts to gather what the disk and peers have for newly seated members, and imports
+// what has arrived, up to so many bytes.
+func (l *Line[M]) Feed(seated []M, budget int) (did bool) {
 	for _, m := range seated {
 		s := m.seat()
 		if !s.gathered && m.Computes() && len(m.Chain().Tokens()) > 0 {
@@ -87,6 +84,9 @@ func (l *Line[M]) importNext(s *Seat, needs int) (size int, progressed bool) {
 			l.finishFeed(s)
 		}
 		return 0, over
+	}
+	if block.Origin == kvtransfer.Job && block.Computed.After(t.Ready) {
+		t.Importing = 0
 	}
 	if err := l.importBlock(s, block.Extent, block.Data); err != nil {
 		if l.finishFeed(s); f.handoff {
@@ -129,6 +129,7 @@ func (t *Tally) count(b kvtransfer.Block) {
 }
 
 func (l *Line[M]) importBlock(s *Seat, block kvtransfer.Extent, data []byte) error {
+	started := time.Now()
 	if err := l.Engine.Import(s.Slot, block.Start, block.End, data); err != nil {
 		s.distrusts = true
 		return fmt.Errorf("import KV: %w", err)
@@ -137,5 +138,6 @@ func (l *Line[M]) importBlock(s *Seat, block kvtransfer.Extent, data []byte) err
 		s.Saved = block.End
 	}
 	s.Cached, s.Tally.Ready = block.End, time.Now()
+	s.Tally.Importing += s.Tally.Ready.Sub(started)
 	return nil
 }

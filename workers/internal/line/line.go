@@ -19,14 +19,10 @@ import (
 	"github.com/baton/baton/workers/internal/meter"
 )
 
-const (
-	// maxWaiting bounds the members without a slot.
-	maxWaiting = 256
-	// maxMembers also counts those who have left during the present engine call.
-	maxMembers = 16 * maxWaiting
-)
+// maxMembers also counts those who have left during the present engine call.
+const maxMembers = 16 * policy.MaxWaiting
 
-var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", maxWaiting)
+var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", policy.MaxWaiting)
 
 // ErrDraining is the cause of every refusal by a worker that is draining.
 var ErrDraining = errors.New("the worker is draining")
@@ -141,7 +137,7 @@ func (l *Line[M]) makeRoom(newcomer batonv1.Class, begun bool) error {
 			sheddable, classes = append(sheddable, m), append(classes, m.seat().class())
 		}
 	}
-	if (waiting < maxWaiting || begun) && len(l.members) < maxMembers {
+	if (waiting < policy.MaxWaiting || begun) && len(l.members) < maxMembers {
 		return nil
 	}
 	i, ok := policy.Shed(classes, newcomer)

@@ -80,6 +80,8 @@ type Tally struct {
 	JobBytes int
 	// JobLag is how long after it was computed that block was imported.
 	JobLag time.Duration
+	// Importing is the time that the engine took for the blocks since it last waited for a job to compute.
+	Importing time.Duration
 	// Energy is that of this engine.
 	Energy Energy
 	// Abandoned says why a hand-off was given up, and Failures why cached blocks could not be had.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"github.com/baton/baton/services/plaintext"
 	"os"
 	"slices"
 	"strings"
@@ -96,7 +97,7 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 	if !first.IsZero() {
 		_ = write(os.Stderr, "\n")
 	}
-	return errors.New(client.Printable(status.Convert(err).Message()))
+	return errors.New(plaintext.Printable(status.Convert(err).Message()))
 }
 
 // summary gives the times as this client saw them.
@@ -128,7 +129,7 @@ func write(to *os.File, text string) error {
 		return nil
 	}
 	if term.IsTerminal(int(to.Fd())) {
-		text = client.Printable(text)
+		text = plaintext.Printable(text)
 	}
 	_, err := to.WriteString(text)
 	return err

@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
-	"unicode"
 
 	"google.golang.org/grpc/credentials"
 
@@ -50,7 +48,9 @@ func Open(ctx context.Context, t Target, first func(context.Context, *Client) er
 		}
 		transport = credentials.NewClientTLSFromCert(roots, "")
 	}
-	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(transport), grpc.WithNoProxy())
+	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(transport), grpc.WithNoProxy(),
+		// With windows that grow, gRPC answers each token with a ping.
+		grpc.WithStaticStreamWindowSize(1<<20), grpc.WithStaticConnWindowSize(16<<20))
 	if err != nil {
 		return nil, fmt.Errorf("--grpc %s: %w", address, err)
 	}
@@ -72,14 +72,4 @@ func (c *Client) Close() { _ = c.conn.Close() }
 // WithKey returns a context for calls.
 func (c *Client) WithKey(ctx context.Context) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+c.key)
-}
-
-// Printable keeps text from steering the terminal.
-func Printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) && r != '\n' && r != '\t' {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
 }

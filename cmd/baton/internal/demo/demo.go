@@ -6,6 +6,7 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
+	"github.com/baton/baton/services/plaintext"
 	"io"
 	"math"
 	"strings"
@@ -15,7 +16,6 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"github.com/baton/baton/cmd/baton/internal/client"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
@@ -45,7 +45,7 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 		Parameters: &batonv1.Parameters{Temperature: new(0.0), MaxTokens: new(int32(maxTokens))},
 	})
 	if err == nil {
-		_, err = fmt.Fprintf(out, "\n> %s\n\n", client.Printable(shown))
+		_, err = fmt.Fprintf(out, "\n> %s\n\n", plaintext.Printable(shown))
 	}
 	for err == nil {
 		var event *batonv1.Event
@@ -56,7 +56,7 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 			_, err = fmt.Fprintf(out, "\n\n%s", report(finish))
 			return err
 		}
-		_, err = io.WriteString(out, client.Printable(event.GetDelta().GetText()))
+		_, err = io.WriteString(out, plaintext.Printable(event.GetDelta().GetText()))
 	}
 	return fmt.Errorf("the request failed: %s", status.Convert(err).Message())
 }

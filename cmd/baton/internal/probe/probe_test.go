@@ -3,14 +3,12 @@ package probe
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
+	"github.com/baton/baton/services/endpoint"
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"net/url"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/baton/baton/services/fixtures"
@@ -22,33 +20,14 @@ const (
 	done  = "data: [DONE]\n\n"
 )
 
-func TestOnlyChunksWithOutputAreTimed(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		from, to := io.Pipe()
-		go func() {
-			for _, event := range []string{
-				role, ": keep-alive\n", `data:{"choices": [{"delta": {"reasoning_content": "hm"}}]}` + "\r\n\r\n", token,
-				`data: {"choices": [], "usage": {}}` + "\n\n", `data: {"choices": [{"delta": {"tool_calls": [{}]}}]}` + "\n\n", done,
-			} {
-				time.Sleep(time.Second)
-				_, _ = io.WriteString(to, event)
-			}
-		}()
-		var s sample
-		if fixtures.Check(t, s.read(from, time.Now())); fmt.Sprint(s.ttft, s.gaps) != "3s [1s 2s]" {
-			t.Errorf("the sample is %+v", s)
-		}
-	})
-}
-
 func probe(t *testing.T, server *httptest.Server, c Config) (string, error) {
 	t.Cleanup(server.Close)
-	c.URL, c.MaxTokens, c.Timeout = fixtures.Must(url.Parse(strings.Replace(server.URL, "127.0.0.1", "localhost", 1))), 5, fixtures.Patience
+	c.URL, c.MaxTokens, c.Timeout = fixtures.Must(endpoint.ParseURL(strings.Replace(server.URL, "127.0.0.1", "localhost", 1))), 5, fixtures.Patience
 	p := New(c)
 	if server.TLS != nil {
 		trust := server.Client().Transport.(*http.Transport).TLSClientConfig.Clone()
 		trust.ServerName = "example.com"
-		p.client.Transport.(*http.Transport).TLSClientConfig = trust
+		p.transport.TLSClientConfig = trust
 	}
 	var out strings.Builder
 	err := p.Report(t.Context(), 2, true, &out)

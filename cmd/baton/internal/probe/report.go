@@ -55,7 +55,7 @@ func (p *Prober) judge(samples []sample) result {
 		return []time.Duration{*d}
 	}
 	r := result{
-		Version: 1, Model: p.config.Model, Requests: len(samples), Simulated: samples[0].server != nil && samples[0].server.Simulated, Missed: []string{},
+		Version: 1, Model: p.config.Model, Requests: len(samples), Simulated: samples[0].server.GetSimulated(), Missed: []string{},
 		DNS:     over(func(s sample) []time.Duration { return phase(s.dns) }),
 		Connect: over(func(s sample) []time.Duration { return phase(s.connect) }),
 		TLS:     over(func(s sample) []time.Duration { return phase(s.tls) }),
@@ -65,7 +65,7 @@ func (p *Prober) judge(samples []sample) result {
 			if s.server == nil {
 				return nil
 			}
-			return []time.Duration{s.ttft - time.Duration(s.server.TTFT*float64(time.Millisecond))}
+			return []time.Duration{s.ttft - time.Duration(s.server.GetTtftMs()*float64(time.Millisecond))}
 		}),
 	}
 	if p.config.TTFT > 0 && r.TTFT.P95 > stats.Milliseconds(p.config.TTFT) {

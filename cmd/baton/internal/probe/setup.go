@@ -17,6 +17,13 @@ type stopwatch struct {
 	asked, dialled, greeted, readyAt time.Time
 }
 
+// reset is for a request that is sent again, on another connection.
+func (w *stopwatch) reset() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.setup, w.asked, w.dialled, w.greeted, w.readyAt = setup{}, time.Time{}, time.Time{}, time.Time{}, time.Time{}
+}
+
 func (w *stopwatch) begin(at *time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -35,6 +42,7 @@ func (w *stopwatch) end(phase **time.Duration, began *time.Time, err error) {
 
 func (w *stopwatch) hooks() *httptrace.ClientTrace {
 	return &httptrace.ClientTrace{
+		GetConn:           func(string) { w.reset() },
 		DNSStart:          func(httptrace.DNSStartInfo) { w.begin(&w.asked) },
 		DNSDone:           func(done httptrace.DNSDoneInfo) { w.end(&w.setup.dns, &w.asked, done.Err) },
 		ConnectStart:      func(_, _ string) { w.begin(&w.dialled) },

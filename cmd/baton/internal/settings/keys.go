@@ -2,6 +2,7 @@ package settings
 
 import (
 	"fmt"
+	"github.com/baton/baton/services/plaintext"
 	"regexp"
 	"slices"
 	"strconv"
@@ -34,7 +35,7 @@ type keyList struct {
 
 // ReadKeys reads one key from each line, or YAML. A limit that the file leaves out is the usual one.
 func ReadKeys(path string, usual gateway.Limits) ([]gateway.Key, error) {
-	text, err := readText(path)
+	text, err := plaintext.Read(path)
 	if err != nil {
 		return nil, err
 	}

@@ -2,7 +2,10 @@ package settings
 
 import (
 	"fmt"
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/policy"
 	"math"
+	"strconv"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -43,3 +46,23 @@ func (g GPUs) String() string {
 	}
 	return cores.List(g).String()
 }
+
+// Chunk is "auto", "off" or a number of tokens.
+type Chunk int
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (c *Chunk) UnmarshalText(text []byte) error {
+	switch tokens, err := strconv.Atoi(string(text)); {
+	case strings.EqualFold(string(text), "auto"):
+		*c = 0
+	case strings.EqualFold(string(text), "off"):
+		*c = policy.Unchunked
+	case err != nil || tokens < 0 || tokens%kvtransfer.BlockTokens != 0:
+		return fmt.Errorf("it must be a multiple of %d, auto or off, not %q", kvtransfer.BlockTokens, text)
+	default:
+		*c = Chunk(tokens)
+	}
+	return nil
+}
+
+func (c Chunk) String() string { return policy.ChunkName(int(c)) }

@@ -3,10 +3,10 @@ package status
 import (
 	"cmp"
 	"fmt"
+	"github.com/baton/baton/services/plaintext"
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/baton/baton/cmd/baton/internal/client"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
@@ -27,5 +27,5 @@ func Link(c *batonv1.LinkCheck) string {
 	case c.GetHandOff() != nil:
 		text += ", handed over " + humanize.IBytes(uint64(c.GetHandOff().GetKvBytes()))
 	}
-	return client.Printable(fmt.Sprintf("%s %s → %s at %s%s\n", verdict, cmp.Or(c.GetFrom(), "gateway"), c.GetTo(), c.GetAddress(), text))
+	return plaintext.Printable(fmt.Sprintf("%s %s → %s at %s%s\n", verdict, cmp.Or(c.GetFrom(), "gateway"), c.GetTo(), c.GetAddress(), text))
 }

@@ -4,13 +4,13 @@ package status
 import (
 	"cmp"
 	"fmt"
+	"github.com/baton/baton/services/plaintext"
 	"slices"
 	"strings"
 	"text/tabwriter"
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/baton/baton/cmd/baton/internal/client"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/policy"
@@ -71,7 +71,7 @@ func (t table) row(cells ...string) {
 
 func (t table) String() string {
 	_ = t.columns.Flush()
-	return client.Printable(t.text.String())
+	return plaintext.Printable(t.text.String())
 }
 
 // rate counts the tokens of a worker's role.

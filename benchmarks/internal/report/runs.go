@@ -1,0 +1,96 @@
+package report
+
+import (
+	"slices"
+	"strconv"
+
+	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/services/stats"
+)
+
+// Exact is a number for CSV.
+func Exact(x float64) string { return strconv.FormatFloat(x, 'f', -1, 64) }
+
+// Blank is a number for CSV that may be absent.
+func Blank(x *float64) string {
+	if x == nil {
+		return ""
+	}
+	return Exact(*x)
+}
+
+// SampleColumns name the cells of SampleRow.
+func SampleColumns() []string {
+	columns := []string{"scheduled_ms", "late_ms", "input_tokens", "output_tokens", "cached_tokens", "ttft_ms", "tpot_ms", "worst_gap_ms", "total_ms", "met", "error", "route"}
+	for _, name := range stats.StageNames {
+		columns = append(columns, name+"_ms")
+	}
+	return append(columns, "import_ms", "kv_bytes", "energy_joules", "simulated")
+}
+
+// SampleRow leaves blank what the request did not have.
+func SampleRow(s score.Sample, o score.Objective) []string {
+	row := []string{Exact(s.Scheduled), Exact(s.Late), strconv.Itoa(s.Input), strconv.Itoa(s.Output), strconv.Itoa(s.Cached)}
+	for _, measure := range []score.Measure{score.TTFT, score.TPOT, score.WorstGap, score.Total} {
+		if ms, ok := measure(s); ok && s.Error == "" {
+			row = append(row, Exact(ms))
+		} else {
+			row = append(row, "")
+		}
+	}
+	stages := make([]string, len(stats.StageNames))
+	for name, ms := range stats.EachStage(s.Stages) {
+		stages[slices.Index(stats.StageNames[:], name)] = Exact(ms)
+	}
+	return slices.Concat(row, []string{strconv.FormatBool(o.Met(s)), s.Error, s.Route}, stages,
+		[]string{Blank(s.Import), strconv.FormatInt(s.KVBytes, 10), Blank(s.Joules), strconv.FormatBool(s.Simulated)})
+}
+
+// StageFigure has a bar for each summary that has stages. It shows means, since only those add up.
+func StageFigure(file string, names []string, summaries []score.Summary) []Figure {
+	f := Figure{File: file, Title: "Stages of the TTFT", X: "mean ms"}
+	for _, stage := range stats.StageNames {
+		f.Series = append(f.Series, Series{Name: stage})
+	}
+	for i, summary := range slices.Backward(summaries) {
+		if len(summary.Stages) == 0 {
+			continue
+		}
+		f.Bars = append(f.Bars, names[i])
+		for j, stage := range stats.StageNames {
+			mean := 0.0
+			if d := summary.Stages[stage]; d != nil {
+				mean = d.Mean
+			}
+			f.Series[j].Y = append(f.Series[j].Y, mean)
+		}
+	}
+	if f.Bars == nil {
+		return nil
+	}
+	return []Figure{f}
+}
+
+// Simulated is what a title says of simulated figures.
+func Simulated(simulated bool) string {
+	if simulated {
+		return " (simulated)"
+	}
+	return ""
+}
+
+// P90 shows a distribution that may be absent.
+func P90(d *score.Distribution) string {
+	if d == nil {
+		return None
+	}
+	return Number(d.P90)
+}
+
+// Interval shows an estimate, and its ends if it has any.
+func Interval(i score.Interval) string {
+	if i.Low == nil {
+		return Number(i.Value)
+	}
+	return Number(i.Value) + " (" + Number(*i.Low) + " to " + Number(*i.High) + ")"
+}

@@ -1,0 +1,51 @@
+package load
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/baton/baton/benchmarks/score"
+)
+
+// Warnings say why a run's figures may not mean what they seem to.
+func Warnings(run score.Run) (warnings []string) {
+	const lateMS, lateShare = 5, 0.1
+	if run.Late != nil && run.Late.P99 > lateMS && (run.TTFT == nil || run.Late.P99 > lateShare*run.TTFT.P50) {
+		warnings = append(warnings, fmt.Sprintf(
+			"the generator fell behind its schedule, by %.1f ms at p99; latencies include that, so give it a machine of its own", run.Late.P99))
+	}
+	var uncounted, short, grouped int
+	failures := map[string]int{}
+	for _, s := range run.Samples {
+		switch {
+		case s.Error != "":
+			failures[s.Error]++
+		case s.Uncounted:
+			uncounted++
+		case s.Output < s.Asked:
+			short++
+		case s.Chunks < s.Output:
+			grouped++
+		}
+	}
+	for _, w := range []struct {
+		count int
+		what  string
+	}{
+		{uncounted, "came without usage, so their chunks are counted as tokens"},
+		{short, "were shorter than asked, so the server did less work"},
+		{grouped, "had chunks of several tokens; ITL and the worst gap are between chunks, and TPOT is for each token"},
+	} {
+		if w.count > 0 {
+			warnings = append(warnings, fmt.Sprintf("%d of %d answers %s", w.count, run.Requests, w.what))
+		}
+	}
+	const shown = 3
+	reasons := slices.SortedFunc(maps.Keys(failures), func(a, b string) int { return cmp.Or(failures[b]-failures[a], cmp.Compare(a, b)) })
+	for _, reason := range reasons[:min(shown, len(reasons))] {
+		warnings = append(warnings, fmt.Sprintf("%d of %d requests failed with: %s", failures[reason], run.Requests, reason))
+	}
+	return warnings
+}

@@ -1,0 +1,181 @@
+package plan_test
+
+import (
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/baton/baton/benchmarks/plan"
+	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/benchmarks/workload"
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/progress"
+)
+
+func question(rate float64, input, output int, o score.Objective) plan.Config {
+	return plan.Config{
+		Model: "llama-3.1-8b", KVType: "f16", GPUs: []string{"h100"}, TensorParallel: []int{1}, Rate: rate, Objective: o,
+		Workload: workload.Spec{Input: workload.Fixed(input), Output: workload.Fixed(output), Burst: 1, Seed: 1, Requests: 600},
+	}
+}
+
+func run(t *testing.T, c plan.Config) *plan.Result {
+	t.Helper()
+	r, err := plan.Run(t.Context(), c, progress.Display{})
+	fixtures.Check(t, err)
+	return r
+}
+
+func write(t *testing.T, name, text string) string {
+	path := filepath.Join(t.TempDir(), name)
+	fixtures.Check(t, os.WriteFile(path, []byte(text), 0o600))
+	return path
+}
+
+// oneAtATime computes 64 tokens in 0.1 s, and takes no time for anything else.
+const oneAtATime = `{"format": "baton-profile", "version": 1, "workers": [{"role": "decode", "costs": {"chunk_token": 0.0015625},
+	"capacity": {"context_tokens": 100, "kv_tokens": 100000, "slots": 256, "batch_tokens": 64, "kv_token_bytes": 1}}]}`
+
+func TestQueueingMatchesMD1(t *testing.T) {
+	const service = 0.1
+	for _, rate := range []float64{5, 8, 9} {
+		c := plan.Config{
+			Profile: write(t, "profile.json", oneAtATime), Rate: rate, Objective: score.Objective{TTFT: time.Hour}, Fleet: policy.Fleet{Prefill: 1, Decode: 1}, Link: new(kvtransfer.Rate),
+			Workload: workload.Spec{Input: workload.Fixed(65), Output: workload.Fixed(1), Burst: 1, Seed: 1, Requests: int(200_000 * rate / 9)},
+		}
+		want := 1000 * (service + rate*service*service/(2*(1-rate*service)))
+		got := run(t, c).Fleets[0].TTFT.Mean
+		if t.Logf("at %g requests/s: %.1f ms, and M/D/1 gives %.1f", rate, got, want); math.Abs(got/want-1) > 0.02 {
+			t.Fail()
+		}
+	}
+}
+
+// DistServe reports 1.6 requests/s for each colocated GPU, and 3.3 with two prefill workers and one decode worker.
+func TestItLandsNearDistServesExample(t *testing.T) {
+	c := question(5, 512, 64, score.Objective{TTFT: 400 * time.Millisecond, TPOT: 40 * time.Millisecond})
+	c.Model, c.GPUs, c.Fleet, c.Goodput, c.Link, c.Workload.Requests = "opt-13b", []string{"a100"}, policy.Fleet{Prefill: 2, Decode: 1}, true, new(kvtransfer.Rate), 0
+	// Its engine reached less of the peaks than today's do, and its KV went over NVLink. The shares follow from
+	// its figures for one role alone: 5.6 requests/s of prefill, and 10 of decode.
+	c.Catalogue = write(t, "c.yaml", "gpus: {a100: {compute_share: 0.46, bandwidth_share: 0.5, host_bandwidth: 300}}")
+	r := run(t, c)
+	split, colocated := *r.Fleets[0].Goodput/3, *r.Fleets[1].Goodput/3
+	if t.Logf("for each GPU: %.2f split, %.2f colocated", split, colocated); math.Abs(colocated/1.6-1) > 0.2 || math.Abs(split/3.3-1) > 0.4 || split <= colocated {
+		t.Fail()
+	}
+}
+
+func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
+	c := question(30, 4000, 100, score.Objective{TTFT: time.Second, Gap: 20 * time.Millisecond})
+	c.GPUs, c.Out = []string{"h100", "h20"}, t.TempDir()
+	r := run(t, c)
+	best := r.Fleets[0]
+	if best.Prefill == 0 || best.Prefiller.Name != "h100" || best.Attainment < score.Target || *r.CostGain <= 1 || *r.GoodputGain <= 1 || *best.Goodput < c.Rate {
+		t.Fatalf("a tight gap on long prompts wants a split:\n%s", r.Text())
+	}
+	fixtures.WantText(t, r.Text(), "A prediction", "Split: the cheapest", "prices are examples")
+
+	given := c
+	given.PrefillGPUs, given.DecodeGPUs, given.Out = []string{best.Prefiller.Name}, []string{best.Decoder.Name}, ""
+	for _, given.Fleet = range []policy.Fleet{{Prefill: best.Prefill - 1, Decode: best.Decode}, {Prefill: best.Prefill, Decode: best.Decode - 1}} {
+		if given.Fleet.Decode > 0 && run(t, given).Fleets[0].Attainment >= score.Target {
+			t.Errorf("%s would do too", given.Fleet)
+		}
+	}
+	given.Fleet, given.Goodput = policy.Fleet{Prefill: best.Prefill, Decode: best.Decode}, true
+	even := *r.Fleets[1].Goodput * best.Cost / r.Fleets[1].Cost
+	for _, factor := range []kvtransfer.Rate{0.7, 1.4} {
+		given.Link = new(*r.BreakEven * factor)
+		if goodput := run(t, given).Fleets[0].Goodput; (goodput != nil && *goodput > even) != (factor > 1) {
+			t.Errorf("on %g times the break-even link of %s, it is on the wrong side of %g requests/s", factor, r.BreakEven, even)
+		}
+	}
+
+	var values struct {
+		Prefill, Decode struct {
+			Replicas int
+			GPU      struct{ Type string }
+		}
+	}
+	fixtures.Check(t, yaml.Unmarshal(fixtures.Must(os.ReadFile(filepath.Join(c.Out, "values.yaml"))), &values))
+	if values.Prefill.Replicas != best.Prefill || values.Decode.Replicas != best.Decode || !strings.Contains(values.Prefill.GPU.Type, "H100") {
+		t.Errorf("the Helm values are %+v", values)
+	}
+}
+
+func TestItSaysWhenNotToSplit(t *testing.T) {
+	c := question(20, 64, 200, score.Objective{TTFT: time.Second, TPOT: 100 * time.Millisecond})
+	fixtures.WantText(t, run(t, c).Text(), "Do not split", "split: never")
+}
+
+func TestPricesDecideBetweenGPUs(t *testing.T) {
+	c := question(2, 500, 50, score.Objective{TTFT: time.Second})
+	c.GPUs, c.Catalogue = []string{"H100", "mine"}, write(t, "c.yaml", "\ufeffVersion: 1\r\nGPUs:\r\n  Mine: {Price: 2, TFLOPS: 900, memory: 80, bandwidth: 3000}\r\n")
+	for price, want := range map[string]string{"h100=1.9": "h100", "H100=2.1": "mine"} {
+		if c.Prices = []string{price}; run(t, c).Fleets[0].Decoder.Name != want {
+			t.Errorf("at %s it does not take %s", price, want)
+		}
+	}
+}
+
+func TestSharedPrefixesAreCached(t *testing.T) {
+	c := question(20, 1, 1, score.Objective{TTFT: time.Second})
+	c.Workload, c.Fleet = workload.Spec{Preset: "multi-turn", Burst: 1, Requests: 600}, policy.Fleet{Prefill: 2, Decode: 2}
+	for _, f := range run(t, c).Fleets {
+		if f.CacheHits < 0.5 || f.CacheHits > 0.9 || f.Errors > 0 {
+			t.Errorf("%d:%d has hits of %.2f, and %d errors", f.Prefill, f.Decode, f.CacheHits, f.Errors)
+		}
+	}
+}
+
+func TestAModelIsReadFromItsFiles(t *testing.T) {
+	c := question(1, 100, 10, score.Objective{TTFT: time.Second})
+	c.Fleet, c.Model = policy.Fleet{Decode: 1}, write(t, "config.json", `{"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
+		"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "vocab_size": 128256}`)
+	fromConfig := run(t, c)
+	c.Model = "llama-3.1-8b"
+	if got, want := fromConfig.Fleets[0].TTFT.P50, run(t, c).Fleets[0].TTFT.P50; math.Abs(got/want-1) > 0.001 {
+		t.Errorf("by its config.json the TTFT is %g, and by the catalogue %g", got, want)
+	}
+	c.Model = fixtures.Tiny{}.Write(t)
+	if shape := run(t, c).Setup.Hardware.Shape; shape.Check() != nil || shape.Active >= shape.Parameters {
+		t.Errorf("a GGUF file has the shape %+v", shape)
+	}
+}
+
+func TestBadQuestionsAreExplained(t *testing.T) {
+	catalogue := func(text string) func(*plan.Config) {
+		return func(c *plan.Config) { c.Catalogue = write(t, "c.yaml", text) }
+	}
+	for want, change := range map[string]func(*plan.Config){
+		"p90 TTFT is":                     func(c *plan.Config) { c.Objective.TTFT = time.Millisecond },
+		"give --rate":                     func(c *plan.Config) { c.Rate = 0 },
+		"no GPU \"h1000\"":                func(c *plan.Config) { c.GPUs = []string{"h1000"} },
+		"raise --tensor-parallel":         func(c *plan.Config) { c.Model = "llama-3.1-70b" },
+		"--max-input-tokens":              func(c *plan.Config) { c.Workload.Input = workload.Fixed(200_000) },
+		"NAME=PRICE":                      func(c *plan.Config) { c.Prices = []string{"h100=2", "5"} },
+		"needs an objective":              func(c *plan.Config) { c.Objective = score.Objective{} },
+		"takes the place of":              func(c *plan.Config) { c.Profile = "profile.json" },
+		"line 3: price is \"2,50\"":       catalogue("gpus:\n  h100:\n    price: 2,50\n"),
+		"line 1: \"50\" has no value":     catalogue("gpus: {h100: {price: 2,50}}"),
+		"line 2: \"prize\" is none of":    catalogue("gpus:\n  h100: {prize: 2}"),
+		"line 1: this Baton reads":        catalogue("version: 2"),
+		"line 2: \"new\" needs price":     catalogue("gpus:\n  new: {price: 2}"),
+		"line 3: \"h100\" is set twice":   catalogue("gpus:\n  h100: {price: 2}\n  H100: {price: 3}"),
+		"line 2: \"m\": it needs":         catalogue("models:\n  m: {layers: 2}"),
+		"line 2: a second document begin": catalogue("gpus:\n---\nmodels:"),
+	} {
+		c := question(1, 100, 10, score.Objective{TTFT: time.Second})
+		c.Workload.Requests = 20
+		change(&c)
+		_, err := plan.Run(t.Context(), c, progress.Display{})
+		fixtures.WantError(t, err, want)
+	}
+}

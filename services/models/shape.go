@@ -1,0 +1,136 @@
+package models
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/progress"
+)
+
+// Shape is what a model's speed and memory follow from.
+type Shape struct {
+	Parameters float64 `json:"parameters"`
+	// Active are those that each token is multiplied with: no embeddings, and only the experts that it uses.
+	Active float64 `json:"active_parameters"`
+	// WeightBits is their mean size.
+	WeightBits float64 `json:"weight_bits"`
+	Layers     float64 `json:"layers"`
+	Width      float64 `json:"width"`
+	Heads      float64 `json:"heads"`
+	KVHeads    float64 `json:"kv_heads"`
+	HeadSize   float64 `json:"head_size"`
+	Context    float64 `json:"context"`
+}
+
+// Check finds a part that is missing.
+func (s Shape) Check() error {
+	if !(min(s.Parameters, s.Active, s.WeightBits, s.Layers, s.Width, s.Heads, s.KVHeads, s.HeadSize, s.Context) > 0) {
+		return errors.New("it needs parameters, layers, width, heads and context, all above 0")
+	}
+	return nil
+}
+
+const configFile = "config.json"
+
+var errLatent = errors.New("its attention is latent, so the size of its KV does not follow from its heads")
+
+// ShapeOf takes what Resolve does, or a config.json. It downloads weights only if there is no config.json, or a quant is named.
+func ShapeOf(ctx context.Context, spec, cacheDir string, display progress.Display) (Shape, error) {
+	if strings.HasSuffix(spec, ".json") {
+		return shapeOfConfig(spec)
+	}
+	if info, err := os.Stat(spec); err != nil || info.IsDir() {
+		from, quant, err := openSource(ctx, spec, display)
+		if err != nil {
+			return Shape{}, err
+		}
+		if quant == "" && slices.Contains(from.files, configFile) {
+			if err := from.fetch(ctx, []string{configFile}); err != nil {
+				return Shape{}, err
+			}
+			return shapeOfConfig(filepath.Join(from.dir, configFile))
+		}
+	}
+	model, err := Resolve(ctx, spec, cacheDir, display)
+	if err != nil {
+		return Shape{}, err
+	}
+	return shapeOfGGUF(model.Path)
+}
+
+func shapeOfGGUF(path string) (Shape, error) {
+	file, err := gguf.Open(path)
+	if err != nil {
+		return Shape{}, err
+	}
+	a := file.Architecture()
+	s := Shape{
+		Parameters: float64(file.ModelParameters), WeightBits: 8 * float64(file.ModelSize) / float64(file.ModelParameters),
+		Layers: float64(a.BlockCount), Width: float64(a.EmbeddingLength), Heads: float64(a.AttentionHeadCount),
+		KVHeads: float64(a.AttentionHeadCountKV), HeadSize: float64(a.AttentionKeyLength), Context: float64(a.MaximumContextLength),
+	}
+	for _, tensor := range file.TensorInfos {
+		switch count := float64(tensor.Elements()); {
+		case strings.Contains(tensor.Name, "attn_kv_a"):
+			return s, errLatent
+		case strings.Contains(tensor.Name, "_exps") && a.ExpertCount > 0:
+			s.Active += count * float64(a.ExpertUsedCount) / float64(a.ExpertCount)
+		case strings.HasPrefix(tensor.Name, "blk."):
+			s.Active += count
+		}
+	}
+	return s, s.Check()
+}
+
+type shapeConfig struct {
+	Text       *shapeConfig `json:"text_config"`
+	Layers     float64      `json:"num_hidden_layers"`
+	Width      float64      `json:"hidden_size"`
+	Inner      float64      `json:"intermediate_size"`
+	Heads      float64      `json:"num_attention_heads"`
+	KVHeads    float64      `json:"num_key_value_heads"`
+	HeadSize   float64      `json:"head_dim"`
+	Context    float64      `json:"max_position_embeddings"`
+	Vocabulary float64      `json:"vocab_size"`
+	Tied       bool         `json:"tie_word_embeddings"`
+	Latent     float64      `json:"kv_lora_rank"`
+
+	Experts      float64 `json:"num_experts"`
+	LocalExperts float64 `json:"num_local_experts"`
+	UsedExperts  float64 `json:"num_experts_per_tok"`
+	ExpertInner  float64 `json:"moe_intermediate_size"`
+}
+
+// shapeOfConfig counts the weights of a transformer with gated feed-forward layers, in 16 bits.
+func shapeOfConfig(path string) (Shape, error) {
+	text, err := plaintext.Read(path)
+	c := new(shapeConfig)
+	if err == nil {
+		err = json.Unmarshal([]byte(text), c)
+	}
+	if err != nil {
+		return Shape{}, fmt.Errorf("read %s: %w", path, err)
+	}
+	if c = cmp.Or(c.Text, c); c.Latent > 0 {
+		return Shape{}, errLatent
+	}
+	s := Shape{WeightBits: 16, Layers: c.Layers, Width: c.Width, Heads: c.Heads, KVHeads: cmp.Or(c.KVHeads, c.Heads), HeadSize: cmp.Or(c.HeadSize, c.Width/c.Heads), Context: c.Context}
+	attention, expert := 2*s.Width*s.HeadSize*(s.Heads+s.KVHeads), 3*s.Width*cmp.Or(c.ExpertInner, c.Inner)
+	s.Active = s.Layers * (attention + cmp.Or(c.UsedExperts, 1)*expert)
+	if s.Parameters = s.Layers*(attention+cmp.Or(c.Experts, c.LocalExperts, 1)*expert) + c.Vocabulary*s.Width; !c.Tied {
+		s.Parameters += c.Vocabulary * s.Width
+	}
+	if expert <= 0 || s.Check() != nil {
+		return s, fmt.Errorf("%s lacks one of num_hidden_layers, hidden_size, intermediate_size, num_attention_heads and max_position_embeddings", path)
+	}
+	return s, nil
+}
