@@ -112,7 +112,7 @@ func (s inference) complete(ctx context.Context, request relay.Request) (*batonv
 func (s inference) stream(request relay.Request, stream grpc.ServerStreamingServer[batonv1.Event]) error {
 	c := begin(stream.Context())
 	setHeader := sync.OnceValue(func() error { return stream.SetHeader(c.header) })
-	return c.end(s.relay.Stream(c.ctx, request, func(event *batonv1.Event) error {
+	return c.end(s.relay.Stream(c.ctx, request, func(event *batonv1.Event, _ bool) error {
 		c.watchdog.Reset(s.writeLimit)
 		defer c.watchdog.Stop()
 		return cmp.Or(setHeader(), stream.Send(event))

@@ -32,13 +32,16 @@ func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, r
 		_, _ = io.WriteString(timedWriter{w, c.Patience.Write}, openapi.Document)
 	})
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+	readiness := func(w http.ResponseWriter, _ *http.Request) {
 		if !ready() {
 			http.Error(w, "waiting for workers", http.StatusServiceUnavailable)
 			return
 		}
 		_, _ = io.WriteString(w, "ready\n")
-	})
+	}
+	mux.HandleFunc("GET /readyz", readiness)
+	// Where routers and load tools made for other servers look.
+	mux.HandleFunc("GET /health", readiness)
 	var handler http.Handler = mux
 	if len(c.Origins) > 0 {
 		handler = cors.New(cors.Options{

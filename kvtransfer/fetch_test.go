@@ -70,7 +70,7 @@ func TestTheWireHasTheSmallerFormat(t *testing.T) {
 		from, blocks, queue := storeOf(10), blocksOf(testPrint, "", counting(64)), storeOf(10).NewHold(nil).NewQueue()
 		from.NewHold(nil).Put(blocks[0], []byte("kv"))
 		peer := dial(t, NewServer(from, model(c.from), "", time.Hour))
-		fixtures.Must(Puller{model(c.to), c.quantized}.Fetch(t.Context(), peer, nil, blocks, queue))
+		fixtures.Must(Puller{Model: model(c.to), Quantized: c.quantized}.Fetch(t.Context(), peer, nil, blocks, queue))
 		if b, _ := queue.Peek(); b.Wire.Type != c.wire || string(b.Data) != c.path || b.checksum != checksum(b.Data) {
 			t.Errorf("%+v: %q came as %s", c, b.Data, b.Wire.Type)
 		}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"time"
 
@@ -129,15 +130,16 @@ func (m Model) checkHeader(header *batonv1.BlockHeader, want Extent) error {
 }
 
 func receiveData(stream pullStream, header *batonv1.BlockHeader) ([]byte, error) {
-	data := make([]byte, header.GetSize())
+	data, sum := make([]byte, header.GetSize()), uint32(0)
 	for rest := data; len(rest) > 0; {
 		next := frame{rest}
 		if err := stream.RecvMsg(&next); err != nil {
 			return nil, err
 		}
-		rest = rest[len(next.data):]
+		// Frame by frame, while the bytes are in the CPU's cache.
+		rest, sum = rest[len(next.data):], crc32.Update(sum, castagnoli, next.data)
 	}
-	if checksum(data) != header.GetChecksum() {
+	if sum != header.GetChecksum() {
 		return nil, fmt.Errorf("the block at position %d fails its checksum", header.GetStart())
 	}
 	return data, nil

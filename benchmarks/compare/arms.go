@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/url"
 	"slices"
 	"strconv"
@@ -18,9 +17,6 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/services/endpoint"
 )
-
-// portMark stands in a command for the port that its server is to listen on.
-const portMark = "{port}"
 
 // arm is one way of serving: a local Baton's Flags, another server's Command, or the URL of one that is running.
 type arm struct {
@@ -120,8 +116,8 @@ func (c Config) outsideArms() (arms []*arm, _ error) {
 			return nil, err
 		}
 		words, err := shlex.Split(line)
-		if err != nil || len(words) == 0 || !strings.Contains(line, portMark) {
-			return nil, fmt.Errorf("--command %s needs closed quotes, and %s where the server's port goes", name, portMark)
+		if err != nil || len(words) == 0 || !strings.Contains(line, servers.PortMark) {
+			return nil, fmt.Errorf("--command %s needs closed quotes, and %s where the server's port goes", name, servers.PortMark)
 		}
 		arms = append(arms, &arm{Name: name, Command: words})
 	}
@@ -164,11 +160,5 @@ func (a *arm) command(local Local) servers.Command {
 		up.Env = local.Env
 		return up
 	}
-	return servers.Command{Name: a.Name, Path: a.Command[0], ReadyPath: "/health", Args: func(at servers.Addresses) (args []string) {
-		_, port, _ := net.SplitHostPort(at.HTTP.String())
-		for _, word := range a.Command[1:] {
-			args = append(args, strings.ReplaceAll(word, portMark, port))
-		}
-		return args
-	}}
+	return servers.Outside(a.Name, a.Command)
 }

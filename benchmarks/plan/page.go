@@ -78,5 +78,8 @@ func (r *Result) conclusions() (lines []string) {
 	default:
 		say("With both at their goodput, the split serves %.2f times as much for its cost. That falls below 1 on a link slower than %s.", *r.GoodputGain, r.BreakEven)
 	}
+	if r.CostGain != nil && r.GoodputGain != nil && (*r.CostGain > 1) != (*r.GoodputGain > 1) {
+		say("The two differ because workers come whole, so the answer can change with the rate.")
+	}
 	return lines
 }

@@ -1,13 +1,14 @@
 package plan
 
 import (
-	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/bus"
 	"cmp"
 	"context"
 	"math"
 	"slices"
 	"sort"
+
+	"github.com/baton/baton/benchmarks/workload"
+	"github.com/baton/baton/services/bus"
 
 	"github.com/baton/baton/benchmarks/plan/internal/simulate"
 	"github.com/baton/baton/kvtransfer"

@@ -14,8 +14,8 @@ import (
 // maxInFlight bounds an open loop's memory. A sender that it holds up is reported as late.
 const maxInFlight = 4096
 
-// workload makes a request when it is needed, because a whole trace's tokens would take gigabytes.
-type workload func(i int) (prompt []int32, output int)
+// requestAt makes a request when it is needed, because a whole trace's tokens would take gigabytes.
+type requestAt func(i int) (prompt []int32, output int)
 
 // outcome is a reply without its content, or a refusal.
 type outcome struct {
@@ -42,7 +42,7 @@ func (f *fleet) send(ctx context.Context, arrival time.Time, prompt []int32, out
 }
 
 // openLoop sends each request at its time, whatever became of the others.
-func (f *fleet) openLoop(ctx context.Context, arrivals []time.Duration, requests workload) ([]outcome, error) {
+func (f *fleet) openLoop(ctx context.Context, arrivals []time.Duration, requests requestAt) ([]outcome, error) {
 	outcomes := make([]outcome, len(arrivals))
 	group, running := errgroup.WithContext(ctx)
 	group.SetLimit(maxInFlight)
@@ -64,7 +64,7 @@ func (f *fleet) openLoop(ctx context.Context, arrivals []time.Duration, requests
 }
 
 // closedLoop keeps so many requests in flight for a time, and returns how many were served each second until the last ended.
-func (f *fleet) closedLoop(ctx context.Context, clients int, length time.Duration, requests workload) (float64, error) {
+func (f *fleet) closedLoop(ctx context.Context, clients int, length time.Duration, requests requestAt) (float64, error) {
 	var sent atomic.Int64
 	group, ctx := errgroup.WithContext(ctx)
 	began := time.Now()

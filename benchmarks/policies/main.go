@@ -1,4 +1,4 @@
-// Policies measures what Baton's cache, router, schedulers and speculation achieve, beside their targets.
+// Policies measures what Baton's cache, router, schedulers and speculation achieve, and what Baton itself costs, beside their targets.
 //
 //	go run ./benchmarks/policies -trace FILE
 //	go run ./benchmarks/policies -only prefix,turns
@@ -17,6 +17,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/baton/baton/benchmarks/workload"
 
 	"github.com/baton/baton/benchmarks/internal/servers"
 	"github.com/baton/baton/services/models"
@@ -37,6 +39,8 @@ type options struct {
 
 	draft     string
 	agreement float64
+
+	router string
 }
 
 func parseOptions() (o options) {
@@ -54,6 +58,7 @@ func parseOptions() (o options) {
 	flag.Float64Var(&o.utilization, "utilization", 0.9, "split: the open loop's rate, as a share of the better fixed mode's throughput")
 	flag.StringVar(&o.draft, "draft", "", "speculation: a real draft `model`, for one more arm")
 	flag.Float64Var(&o.agreement, "agreement", 0.7, "speculation: the assumed share of tokens that the simulated draft gets right")
+	flag.StringVar(&o.router, "router", "", "relay: the `command` of a router to compare with, which listens on {port} and relays to {url}")
 	flag.Parse()
 	return o
 }
@@ -76,7 +81,7 @@ func (o options) check() error {
 type bench struct {
 	options
 	baton servers.Baton
-	trace []traced
+	trace []workload.Request
 }
 
 type trial struct {
@@ -95,6 +100,13 @@ var trials = []trial{
 	{"telemetry", (*bench).telemetry},
 	{"failover", (*bench).failover},
 	{"overload", (*bench).overload},
+	{"scripted", (*bench).scripted},
+	{"added", (*bench).added},
+	{"streams", (*bench).streams},
+	{"relay", (*bench).relay},
+	{"scaling", (*bench).scaling},
+	{"transfer", (*bench).transfer},
+	{"hidden", (*bench).hidden},
 }
 
 func trialNames() (names []string) {
@@ -130,7 +142,7 @@ func run(ctx context.Context, o options) (err error) {
 	b := &bench{options: o}
 	// Now, and not after the trials before it have taken their minutes.
 	if slices.Contains(chosen, "trace") {
-		if b.trace, err = readTrace(o.tracePath, o.requests); err != nil {
+		if b.trace, err = o.readTrace(); err != nil {
 			return err
 		}
 	}

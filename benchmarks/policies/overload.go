@@ -39,7 +39,7 @@ func (b *bench) overload(ctx context.Context) error {
 	return nil
 }
 
-func overloadRequests(phase int) workload {
+func overloadRequests(phase int) requestAt {
 	return func(i int) ([]int32, int) {
 		prompt := make([]int32, overloadPrompt)
 		fillBytes(seeded(phase, i), prompt)

@@ -2,60 +2,25 @@ package main
 
 import (
 	"errors"
-	"math"
-	"os"
-	"path/filepath"
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/baton/baton/benchmarks/workload"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/fixtures"
 )
 
 func TestTheIdealCacheEvictsTheDeepestOfTheOldest(t *testing.T) {
-	trace := []traced{
-		{Input: 1024, Hashes: []int{1, 2}},
-		{Input: 600, Hashes: []int{3, 4}},
-		{Input: 1024, Hashes: []int{1, 2}},
-		{Input: 600, Hashes: []int{3, 4}},
-	}
+	long := workload.Request{Parts: []workload.Part{{ID: 1, Tokens: 512}, {ID: 2, Tokens: 512}}}
+	short := workload.Request{Parts: []workload.Part{{ID: 3, Tokens: 512}, {ID: 4, Tokens: 88}}}
+	trace := []workload.Request{long, short, long, short}
 	for capacity, want := range map[int]int{1624: 1024 + 600, 1623: 512 + 512, 1112: 512, 511: 0} {
 		if got := idealHits(trace, capacity); got != want {
 			t.Errorf("a cache of %d tokens hits %d, not %d", capacity, got, want)
 		}
 	}
-}
-
-func TestPromptsShareWhatTheirHashesDo(t *testing.T) {
-	a, b := traced{Input: 1030, Hashes: []int{0, 1, 2}}.prompt(), traced{Input: 700, Hashes: []int{0, 3}}.prompt()
-	if len(a) != 1030 || len(b) != 700 || !slices.Equal(a[:512], b[:512]) || slices.Equal(a[512:520], b[512:520]) {
-		t.Errorf("the prompts are %v and %v", a, b)
-	}
-}
-
-func TestTracesAreChecked(t *testing.T) {
-	const good = `{"timestamp": 5, "input_length": 513, "output_length": 1, "hash_ids": [0, 1]}` + "\r\n"
-	read := func(content string, most int) ([]traced, error) {
-		path := filepath.Join(t.TempDir(), "trace.jsonl")
-		fixtures.Check(t, os.WriteFile(path, []byte(content), 0o600))
-		return readTrace(path, most)
-	}
-	if trace := fixtures.Must(read("\ufeff"+good+"\n"+good+good, 2)); len(trace) != 2 || trace[1].Input != 513 {
-		t.Errorf("read %v", trace)
-	}
-	for content, want := range map[string]string{
-		"":            "has no requests",
-		good + "a,b":  "line 2",
-		good + "{}\n": "at least 1",
-		good + `{"timestamp": 5, "input_length": 513, "output_length": 1, "hash_ids": [0]}`: "1 hash_ids",
-		good + `{"timestamp": 4, "input_length": 1, "output_length": 1, "hash_ids": [0]}`:   "goes back",
-	} {
-		_, err := read(content, 0)
-		fixtures.WantError(t, err, want)
-	}
-	_, err := readTrace("", 0)
-	fixtures.WantError(t, err, "-trace FILE")
 }
 
 func TestOutcomesAreJudgedInTheProfilesTime(t *testing.T) {
@@ -74,12 +39,6 @@ func TestOutcomesAreJudgedInTheProfilesTime(t *testing.T) {
 	fixtures.WantText(t, describeRefusals(outcomes), "1 REFUSED", "full")
 	fixtures.WantText(t, strain{senders: []time.Duration{11 * time.Millisecond}}.describe(10), "GENERATOR FELL BEHIND")
 	fixtures.WantText(t, strain{busyPercent: 99}.describe(1), "MACHINE FELL BEHIND")
-}
-
-func TestArrivalsHaveTheirRate(t *testing.T) {
-	if count := len(poisson(seeded(1, 1), 500, 20*time.Second)); math.Abs(float64(count)-10_000) > 300 {
-		t.Errorf("%d arrivals", count)
-	}
 }
 
 func TestALoopIsNoCopy(t *testing.T) {

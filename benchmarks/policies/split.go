@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/baton/baton/benchmarks/workload"
+
 	"github.com/baton/baton/services/stats"
 )
 
@@ -40,7 +42,7 @@ type mix struct {
 var mixes = []mix{{"short", 0, 128, 1}, {"long", 1, 32, 5}, {"mixed", 0.2, 64, 3}}
 
 // requests of different seeds, or places, share no prefix.
-func (m mix) requests(seed int) workload {
+func (m mix) requests(seed int) requestAt {
 	return func(i int) ([]int32, int) {
 		random := seeded(seed, i)
 		input, output := shortInput, shortOutput
@@ -67,7 +69,7 @@ func (b *bench) split(ctx context.Context) error {
 }
 
 func (b *bench) splitOn(ctx context.Context, m mix) error {
-	const practiceSeed, closedSeed, openSeed, arrivalSeed = 1, 2, 3, 4
+	const practiceSeed, closedSeed, openSeed = 1, 2, 3
 	speed := m.speed * b.pace
 	var flags [][]string
 	for _, mode := range splitModes {
@@ -98,7 +100,7 @@ func (b *bench) splitOn(ctx context.Context, m mix) error {
 	r.ratio("Throughput, auto ÷ the better", rates[0]/better, atLeast(0.95))
 
 	rate := better * b.utilization
-	arrivals := poisson(seeded(arrivalSeed, 0), rate, b.arm)
+	arrivals := poisson(rate, b.arm)
 	attained := make([]int, len(arms))
 	for i, f := range arms {
 		outcomes, strain, err := f.watchedLoop(ctx, arrivals, m.requests(openSeed))
@@ -115,10 +117,11 @@ func (b *bench) splitOn(ctx context.Context, m mix) error {
 	return r.print()
 }
 
-// poisson begins with an arrival, so there is always one.
-func poisson(random *rand.Rand, perSecond float64, length time.Duration) (arrivals []time.Duration) {
-	for at := time.Duration(0); at < length; at += scale(time.Second, random.ExpFloat64()/perSecond) {
-		arrivals = append(arrivals, at)
+func poisson(perSecond float64, length time.Duration) (arrivals []time.Duration) {
+	// Without a trace, this spec cannot be refused.
+	source, _ := workload.Open(workload.Spec{Burst: 1, Seconds: length.Seconds()})
+	for _, r := range source.Generate(perSecond, 0, 0) {
+		arrivals = append(arrivals, r.At)
 	}
 	return arrivals
 }

@@ -53,7 +53,7 @@ func watch(ctx context.Context, work func() error) (s strain, err error) {
 }
 
 // watchedLoop is an open loop with its strain.
-func (f *fleet) watchedLoop(ctx context.Context, arrivals []time.Duration, requests workload) (outcomes []outcome, s strain, err error) {
+func (f *fleet) watchedLoop(ctx context.Context, arrivals []time.Duration, requests requestAt) (outcomes []outcome, s strain, err error) {
 	s, err = watch(ctx, func() (err error) {
 		outcomes, err = f.openLoop(ctx, arrivals, requests)
 		return err

@@ -62,11 +62,7 @@ func (f *fleet) gatewayCPU(ctx context.Context) (float64, error) {
 	if err != nil {
 		return 0, err
 	}
-	times, err := gateway.TimesWithContext(ctx)
-	if err != nil {
-		return 0, err
-	}
-	return times.User + times.System, nil
+	return cpuSeconds(ctx, gateway)
 }
 
 func (b *bench) compareClocks(ctx context.Context) error {

@@ -1,13 +1,15 @@
 package main
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"os"
 	"strconv"
 	"time"
+
+	"github.com/baton/baton/benchmarks/workload"
 
 	"github.com/baton/baton/benchmarks/internal/spread"
 	"github.com/baton/baton/kvtransfer"
@@ -21,11 +23,22 @@ const (
 	simBlockBytes = kvtransfer.BlockTokens*simTokenBytes + 24
 )
 
+func (o options) readTrace() ([]workload.Request, error) {
+	if o.tracePath == "" {
+		return nil, errors.New("give a trace of github.com/kvcache-ai/Mooncake with -trace FILE, or choose other trials with -only")
+	}
+	source, err := workload.Open(workload.Spec{Trace: o.tracePath, Requests: o.requests, Speed: o.speed, MaxOutput: o.maxOutput})
+	if err != nil {
+		return nil, err
+	}
+	return source.Generate(0, 0, 0), nil
+}
+
 // replayTrace sends a recorded trace through each router.
 func (b *bench) replayTrace(ctx context.Context) error {
 	arrivals, tokens := make([]time.Duration, len(b.trace)), 0
 	for i, t := range b.trace {
-		arrivals[i] = scale(time.Millisecond, (t.Milliseconds-b.trace[0].Milliseconds)/b.speed)
+		arrivals[i] = t.At
 		tokens += t.Input
 	}
 	const allCacheTokens = 2 * traceWorkers * workerCacheTokens
@@ -73,7 +86,7 @@ func (b *bench) route(ctx context.Context, router string, arrivals []time.Durati
 	}
 	defer f.stop()
 	return f.watchedLoop(ctx, arrivals, func(i int) ([]int32, int) {
-		return b.trace[i].prompt(), min(b.trace[i].Output, cmp.Or(b.maxOutput, math.MaxInt))
+		return b.trace[i].Tokens(int(f.workers[0].GetVocabularySize()), 0), b.trace[i].Output
 	})
 }
 

@@ -6,9 +6,10 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"github.com/baton/baton/services/policy"
 	"strings"
 	"time"
+
+	"github.com/baton/baton/services/policy"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/stats"

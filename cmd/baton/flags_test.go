@@ -214,7 +214,7 @@ func TestClassesAndTenants(t *testing.T) {
 func TestSuggestions(t *testing.T) {
 	root := fixtures.Must(newParser(new(commands))).Model.Node
 	for line, want := range map[string]string{
-		"c": "chat completion", "engine ": "install info", "completion z": "zsh", "up --model chat --spl": "--split", "chat --model-": "",
+		"c": "chat compare completion", "engine ": "install info", "completion z": "zsh", "up --model chat --spl": "--split", "chat --model-": "",
 		"up --split a": "auto always", "up --split = n": "never", "up --split=n": "--split=never", "up --insecure --kv-type ": "auto f16 q8_0", "up --model ": "",
 	} {
 		if got := strings.Join(completion.Suggest(root, strings.Split(line, " ")), " "); got != want {

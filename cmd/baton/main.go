@@ -5,13 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"github.com/baton/baton/benchmarks/bench"
-	"github.com/baton/baton/benchmarks/workload"
 	"io"
 	"log/slog"
 	"os"
 	"os/signal"
 	"syscall"
+
+	"github.com/baton/baton/benchmarks/bench"
+	"github.com/baton/baton/benchmarks/workload"
 
 	"github.com/baton/baton/services/telemetry"
 
@@ -138,7 +139,7 @@ func run(ctx context.Context, args []string) error {
 		return err
 	}
 	parsed.BindTo(ctx, (*context.Context)(nil))
-	return parsed.Run(a)
+	return withTunedHeap(func() error { return parsed.Run(a) })
 }
 
 type completionCommand struct {

@@ -5,11 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"github.com/baton/baton/services/endpoint"
 	"log/slog"
 	"os"
 	"slices"
 	"time"
+
+	"github.com/baton/baton/services/endpoint"
 
 	"github.com/alecthomas/kong"
 

@@ -5,12 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"github.com/baton/baton/services/plaintext"
 	"io"
 	"os"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/baton/baton/services/plaintext"
 
 	grpcstatus "google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"

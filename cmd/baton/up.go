@@ -1,7 +1,6 @@
 package main
 
 import (
-	"github.com/baton/baton/services/supervisor"
 	"cmp"
 	"context"
 	"errors"
@@ -11,6 +10,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/baton/baton/services/supervisor"
 
 	"github.com/baton/baton/services/trust"
 

@@ -5,11 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"github.com/baton/baton/kvtransfer"
 	"log/slog"
 	"net"
-	"os"
-	"runtime/debug"
+
+	"github.com/baton/baton/kvtransfer"
 
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/gpu"
@@ -17,8 +16,6 @@ import (
 	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers"
 )
-
-const garbagePercent = 40
 
 type workerCommand struct {
 	Role          string `help:"prefill or decode." enum:"prefill,decode" required:""`
@@ -89,10 +86,6 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	defer flush()
 	if len(c.Cores) > 0 {
 		config.Cores = "CPU " + c.Cores.String()
-	}
-	// Most of the heap is the block store, which would otherwise take twice its size.
-	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(garbagePercent)
 	}
 	engines := &opener{workerCommand: c, ctx: ctx, app: a}
 	defer engines.close()

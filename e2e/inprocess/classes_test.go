@@ -265,3 +265,34 @@ func TestPrefillSpillsOntoAnIdleDecodeWorkerAndTheAdviceRises(t *testing.T) {
 	})
 	fixtures.WantText(t, c.get("/metrics").body, `baton_desired_replicas{model="tiny",role="decode"} 1`, `baton_ready_replicas{model="tiny",role="prefill"} 1`)
 }
+
+func TestHowLongAPromptHoldsUpAStream(t *testing.T) {
+	const prompt = 4097
+	// The most prompt tokens that are computed between two of the stream's steps.
+	stall := func(split policy.Split, chunk int) (most int) {
+		c := newCluster(t, "", gateway.Config{Split: split})
+		c.addSim(workers.Config{Role: bus.Prefill}, sim.Config{})
+		w := c.addSim(workers.Config{Role: bus.Decode, Chunk: chunk}, sim.Config{Batch: 1024})
+		held := w.holdAt(12)
+		chat := c.begin(greedy(seeded(10), 40))
+		held.await(t)
+		long := c.begin(greedy(fixtures.Prompt(1, prompt), 1))
+		c.awaitLoad(w, "has both requests", holding(2))
+		calls := w.recordCalls()
+		held.open()
+		long.result()
+		chat.result()
+		for steps, since := 0, 0; steps < 20; {
+			if call := fixtures.Receive(t, "a call", calls); call[0] > 1 {
+				since += call[0]
+			} else {
+				most, since, steps = max(most, since), 0, steps+1
+			}
+		}
+		return most
+	}
+	got := []int{stall(policy.Always, 0), stall(policy.Never, 64), stall(policy.Never, 256), stall(policy.Never, policy.Unchunked)}
+	if !slices.Equal(got, []int{0, 64, 256, prompt - 1}) {
+		t.Errorf("split, in chunks of 64 and 256, and unchunked: %d", got)
+	}
+}

@@ -1,8 +1,8 @@
 package models_test
 
 import (
-	"cmp"
 	"bytes"
+	"cmp"
 	"crypto/sha1"
 	"crypto/sha256"
 	"fmt"

@@ -3,7 +3,6 @@
 package decode
 
 import (
-	"github.com/baton/baton/kvtransfer"
 	"cmp"
 	"context"
 	"fmt"
@@ -11,6 +10,8 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/baton/baton/kvtransfer"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"

@@ -104,7 +104,8 @@ func (w *Worker) relay(ctx context.Context, r *request, stream decodeStream) err
 			return ctx.Err()
 		}
 		tokens, failure := r.out.take()
-		for _, token := range tokens {
+		for i, token := range tokens {
+			token.More = i+1 < len(tokens) && tokens[i+1].GetIndex() == token.GetIndex()
 			if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
 				open--
 			}

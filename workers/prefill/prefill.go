@@ -2,11 +2,12 @@
 package prefill
 
 import (
-	"github.com/baton/baton/services/policy"
 	"context"
 	"fmt"
 	"sync/atomic"
 	"time"
+
+	"github.com/baton/baton/services/policy"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"

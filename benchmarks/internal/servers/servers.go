@@ -92,6 +92,20 @@ type Command struct {
 	Env []string
 }
 
+// PortMark stands in a command for the port that its server is to listen on.
+const PortMark = "{port}"
+
+// Outside is another program's server, which is ready once /health answers.
+func Outside(name string, words []string) Command {
+	return Command{Name: name, Path: words[0], ReadyPath: "/health", Args: func(at Addresses) (args []string) {
+		_, port, _ := net.SplitHostPort(at.HTTP.String())
+		for _, word := range words[1:] {
+			args = append(args, strings.ReplaceAll(word, PortMark, port))
+		}
+		return args
+	}}
+}
+
 // Server is a running command.
 type Server struct {
 	Addresses

@@ -71,6 +71,12 @@ func (f *Fleet) Book(model string, ticket uint64, choose func(policy.View) (poli
 	f.turns[model]++
 	decodeSeen, decodeDone := f.claim(plan.Decode, ticket)
 	_, prefillDone := f.claim(plan.Prefill, ticket)
+	for _, a := range []*policy.Assignment{&plan.Decode, &plan.Prefill} {
+		if a.Candidate != nil {
+			// A request outlives the reports that it was routed by, and must not keep them.
+			a.Candidate = &policy.Candidate{Worker: a.Worker}
+		}
+	}
 	return Booking{Plan: plan, Started: func() {
 		decodeSeen()
 		prefillDone()

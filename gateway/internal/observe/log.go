@@ -72,6 +72,9 @@ func (f *fields) times(r *batonv1.Record) {
 	f.number("ttft_ms", &r.TtftMs)
 	f.number("predicted_ttft_ms", r.PredictedTtftMs)
 	f.number("cold_start_ms", r.ColdStartMs)
+	f.number("import_ms", r.ImportMs)
+	f.number("decode_ms", r.DecodeMs)
+	f.number("total_ms", r.TotalMs)
 	stages := make(fields, 0, len(stats.StageNames))
 	for stage, ms := range stats.EachStage(r.GetStagesMs()) {
 		stages.number(stage, &ms)

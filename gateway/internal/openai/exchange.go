@@ -1,10 +1,9 @@
 package openai
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
-	"fmt"
-	"io"
 	"net/http"
 
 	"github.com/baton/baton/gateway/internal/relay"
@@ -23,6 +22,8 @@ type exchange struct {
 	// streaming is set once the status has gone out.
 	streaming bool
 	answers   map[int32]*streamed
+	// unsent is events that wait for those right behind them.
+	unsent []byte
 }
 
 // streamed is what has been sent of one answer.
@@ -31,6 +32,8 @@ type streamed struct {
 	offset         int
 	// logprobs wait for the next chunk.
 	logprobs []*batonv1.TokenLogprob
+	// A chunk of plain text is its JSON string between these two.
+	before, after []byte
 }
 
 // keepAliveFor ends the comment with a blank line only for fetch(), whose readers often cut a stream
@@ -82,7 +85,8 @@ func (x *exchange) whole(completion *batonv1.Completion) {
 	respond(x.w, http.StatusOK, r)
 }
 
-func (x *exchange) stream(event *batonv1.Event) error {
+func (x *exchange) stream(event *batonv1.Event, more bool) (err error) {
+	const mostUnsent = 16 << 10
 	if !x.streaming {
 		x.streaming, x.answers = true, map[int32]*streamed{}
 		x.w.Header().Set("Content-Type", "text/event-stream")
@@ -91,12 +95,16 @@ func (x *exchange) stream(event *batonv1.Event) error {
 	}
 	switch kind := event.GetKind().(type) {
 	case *batonv1.Event_Delta:
-		return x.sendDelta(event.GetModel(), kind.Delta)
+		err = x.sendDelta(event.GetModel(), kind.Delta)
 	case *batonv1.Event_Finish:
-		return x.sendFinish(event.GetModel(), kind.Finish)
+		err = x.sendFinish(event.GetModel(), kind.Finish)
 	default:
-		return send(x.w, x.keepAlive)
+		x.unsent = append(x.unsent, x.keepAlive...)
 	}
+	if err != nil || more && len(x.unsent) < mostUnsent {
+		return err
+	}
+	return x.flush()
 }
 
 func (x *exchange) answer(index int32) *streamed {
@@ -130,9 +138,12 @@ func (x *exchange) chunk(model string, index int32, t turn) reply {
 // SDKs take any other chunk for the end of the call.
 func (x *exchange) sendDelta(model string, delta *batonv1.Delta) error {
 	a := x.answer(delta.GetIndex())
+	if a.begun && !a.calling && len(a.logprobs)+len(delta.GetLogprobs())+len(delta.GetToolCalls())+len(delta.GetReasoning()) == 0 {
+		return x.sendText(model, delta.GetIndex(), delta.GetText())
+	}
 	// SDKs that join a stream count the log probabilities of an answer's first chunk twice.
 	if x.chat && !a.begun && len(delta.GetLogprobs()) > 0 {
-		if err := sendEvent(x.w, x.chunk(model, delta.GetIndex(), turn{})); err != nil {
+		if err := sendEvent(x, x.chunk(model, delta.GetIndex(), turn{})); err != nil {
 			return err
 		}
 	}
@@ -148,27 +159,45 @@ func (x *exchange) sendDelta(model string, delta *batonv1.Delta) error {
 		turns = append(turns, turn{ToolCalls: []toolCall{call}})
 	}
 	for _, t := range turns {
-		if err := sendEvent(x.w, x.chunk(model, delta.GetIndex(), t)); err != nil {
+		if err := sendEvent(x, x.chunk(model, delta.GetIndex(), t)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+// sendText is for nearly every token, and encodes the rest of their chunk only once.
+func (x *exchange) sendText(model string, index int32, text string) error {
+	a := x.answers[index]
+	if a.before == nil {
+		empty, err := json.Marshal(x.chunk(model, index, turn{Content: new("")}))
+		if err != nil {
+			return err
+		}
+		// No string comes after the text.
+		at := bytes.LastIndex(empty, []byte(`""`))
+		a.before, a.after = empty[:at], empty[at+len(`""`):]
+	}
+	quoted, err := json.Marshal(text)
+	x.addEvent(a.before, quoted, a.after)
+	return err
+}
+
 func (x *exchange) sendFinish(model string, finish *batonv1.Finish) error {
 	chunk := x.chunk(model, finish.GetIndex(), turn{})
 	chunk.Choices[0].FinishReason = new(finishReasons[finish.GetReason()])
 	chunk.setRecord(finish.GetRecord())
-	if err := sendEvent(x.w, chunk); err != nil || !finish.GetLast() {
+	if err := sendEvent(x, chunk); err != nil || !finish.GetLast() {
 		return err
 	}
 	if x.includeUsage && finish.GetUsage() != nil {
 		chunk.Choices, chunk.Baton, chunk.Usage = []choice{}, nil, usageOf(finish.GetUsage())
-		if err := sendEvent(x.w, chunk); err != nil {
+		if err := sendEvent(x, chunk); err != nil {
 			return err
 		}
 	}
-	return send(x.w, "data: "+done+"\n\n")
+	x.addEvent([]byte(done))
+	return nil
 }
 
 // done is the data of a whole stream's last event.
@@ -177,23 +206,33 @@ const done = "[DONE]"
 // fail ends a stream without done, so that a cut-off answer never looks complete.
 func (x *exchange) fail(err error) {
 	if x.streaming {
-		_ = sendEvent(x.w, failureOf(relay.AsError(err)))
+		_ = sendEvent(x, failureOf(relay.AsError(err)))
+		_ = x.flush()
 	} else {
 		Fail(x.w, err)
 	}
 }
 
-func sendEvent[P payload](w http.ResponseWriter, p P) error {
+func sendEvent[P payload](x *exchange, p P) error {
 	data, err := json.Marshal(p)
-	if err != nil {
-		return err
+	if err == nil {
+		x.addEvent(data)
 	}
-	return send(w, fmt.Sprintf("data: %s\n\n", data))
+	return err
 }
 
-func send(w http.ResponseWriter, text string) error {
-	if _, err := io.WriteString(w, text); err != nil {
+func (x *exchange) addEvent(data ...[]byte) {
+	x.unsent = append(x.unsent, "data: "...)
+	for _, part := range data {
+		x.unsent = append(x.unsent, part...)
+	}
+	x.unsent = append(x.unsent, "\n\n"...)
+}
+
+func (x *exchange) flush() error {
+	_, err := x.w.Write(x.unsent)
+	if x.unsent = x.unsent[:0]; err != nil {
 		return err
 	}
-	return http.NewResponseController(w).Flush()
+	return http.NewResponseController(x.w).Flush()
 }

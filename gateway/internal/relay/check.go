@@ -104,7 +104,7 @@ func (r *Relay) checkPair(ctx context.Context, prefiller, decoder *batonv1.Worke
 	caller.Arrived = time.Now()
 	err = r.admit(caller.Attach(ctx), request, nil, func(ctx context.Context, a *admitted) error {
 		a.only, a.split, a.objective.OnMiss = []string{prefiller.GetIncarnation(), decoder.GetIncarnation()}, policy.Always, policy.Serve
-		out := &output{request: a, unfinished: 1, emit: func(event *batonv1.Event) error {
+		out := &output{request: a, unfinished: 1, emit: func(event *batonv1.Event, _ bool) error {
 			if finish := event.GetFinish(); finish != nil {
 				result.HandOff = finish.GetRecord()
 			}

@@ -118,8 +118,10 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 		d.takeOver()
 	}
 	delta, reason := c.add(token)
+	// A first token never waits for others.
+	more := len(c.tokens) > 1 && (token.GetMore() || c.finished)
 	delta.Index, delta.ElapsedMs = d.firstIndex+index, d.timeline.addToken(index)
-	if err := d.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}); err != nil || !c.finished {
+	if err := d.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}, more); err != nil || !c.finished {
 		return false, err
 	}
 	allFinished := !slices.ContainsFunc(d.choices, func(other *choice) bool { return !other.finished })
@@ -127,7 +129,7 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 		d.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Stop{Stop: index}})
 	}
 	finish := &batonv1.Finish{Index: d.firstIndex + index, Reason: reason, Record: d.timeline.record()}
-	return allFinished, d.out.send(&batonv1.Event{Kind: &batonv1.Event_Finish{Finish: finish}})
+	return allFinished, d.out.send(&batonv1.Event{Kind: &batonv1.Event_Finish{Finish: finish}}, false)
 }
 
 // takeOver is for the worker's first token.

@@ -125,7 +125,7 @@ func (a *admitted) forward(ctx context.Context, target Fallback, out *output) er
 		if delta := event.GetDelta(); delta != nil {
 			delta.ElapsedMs = times.addToken(delta.GetIndex())
 			deltas++
-			return out.send(event)
+			return out.send(event, false)
 		}
 		if !times.begun() {
 			times.addToken(0)
@@ -137,7 +137,7 @@ func (a *admitted) forward(ctx context.Context, target Fallback, out *output) er
 			a.caller.account.Spend(max(0, used-deltas))
 			deltas = max(deltas, used)
 		}
-		return out.send(event)
+		return out.send(event, false)
 	})
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)

@@ -63,16 +63,24 @@ func (a *admitted) generate(ctx context.Context, model string, out *output) erro
 	}
 	out.open(model, promptTokens)
 
-	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(max(1, answersAtOnce/a.perPrompt()))
-	for _, g := range generations {
-		group.Go(func() error { return g.run(ctx) })
-	}
-	err := group.Wait()
+	err := runAll(ctx, generations, max(1, answersAtOnce/a.perPrompt()))
 	if !out.begun() && anotherMayServe(context.WithoutCancel(ctx), err) {
 		a.caller.account.Spend(-promptTokens)
 	}
 	return err
+}
+
+func runAll(ctx context.Context, generations []*generation, atOnce int) error {
+	// The usual request is spared a second stack.
+	if len(generations) == 1 {
+		return generations[0].run(ctx)
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(atOnce)
+	for _, g := range generations {
+		group.Go(func() error { return g.run(ctx) })
+	}
+	return group.Wait()
 }
 
 func (g *generation) prepare(ctx context.Context, index int) (err error) {

@@ -47,7 +47,7 @@ func (r *Relay) Complete(ctx context.Context, request Request) (*batonv1.Complet
 	completion := new(batonv1.Completion)
 	var answers []joined
 	kept := 0
-	err := r.Stream(ctx, request, func(event *batonv1.Event) error {
+	err := r.Stream(ctx, request, func(event *batonv1.Event, _ bool) error {
 		if answers == nil {
 			answers, completion.Choices = make([]joined, request.Answers()), make([]*batonv1.Choice, request.Answers())
 		}

@@ -9,10 +9,13 @@ import (
 	"github.com/baton/baton/services/stats"
 )
 
+// Emit takes an event. If more is set, another follows at once, so it need not be flushed yet.
+type Emit func(event *batonv1.Event, more bool) error
+
 // output makes one stream of the events of a request's prompts, and breaks its silences.
 type output struct {
 	request *admitted
-	emit    func(*batonv1.Event) error
+	emit    Emit
 
 	mu                                        sync.Mutex
 	model                                     string
@@ -41,7 +44,7 @@ func (o *output) keepAlive() {
 	defer o.mu.Unlock()
 	if o.unfinished > 0 {
 		// If the client is gone, its context says so.
-		_ = o.write(&batonv1.Event{Kind: &batonv1.Event_KeepAlive{KeepAlive: &batonv1.KeepAlive{}}})
+		_ = o.write(&batonv1.Event{Kind: &batonv1.Event_KeepAlive{KeepAlive: &batonv1.KeepAlive{}}}, false)
 	}
 }
 
@@ -58,11 +61,12 @@ func (o *output) begun() bool {
 	return o.sent
 }
 
-func (o *output) send(event *batonv1.Event) error {
+func (o *output) send(event *batonv1.Event, more bool) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.sent = true
-	o.request.stall.raise(0)
+	if o.sent = true; !more {
+		o.request.stall.raise(0)
+	}
 	if delta := event.GetDelta(); delta != nil {
 		o.sampledTokens, o.deltas = o.sampledTokens+int32(len(delta.GetTokenIds())), o.deltas+1
 		o.request.caller.account.Spend(max(1, len(delta.GetTokenIds())))
@@ -74,7 +78,7 @@ func (o *output) send(event *batonv1.Event) error {
 		}
 		o.reported = finish.GetUsage()
 	}
-	return o.write(event)
+	return o.write(event, more)
 }
 
 func (o *output) counted() *batonv1.Usage {
@@ -95,12 +99,12 @@ func (o *output) used() *batonv1.Usage {
 	}
 }
 
-func (o *output) write(event *batonv1.Event) error {
+func (o *output) write(event *batonv1.Event, more bool) error {
 	event.RequestId, event.Model = o.request.caller.RequestID, cmp.Or(event.GetModel(), o.model)
-	if o.silence != nil {
+	if o.silence != nil && !more {
 		defer o.silence.Reset(o.request.relay.KeepAlive)
 	}
-	return o.emit(event)
+	return o.emit(event, more)
 }
 
 // close returns once emit will not be called again.

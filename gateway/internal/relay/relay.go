@@ -14,7 +14,6 @@ import (
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/observe"
-	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/rpc"
@@ -116,7 +115,7 @@ func (r *Relay) admit(ctx context.Context, request Request, watch *observe.Reque
 }
 
 // Stream passes a request's events to emit, one at a time. Without an error, the last is the last Finish.
-func (r *Relay) Stream(ctx context.Context, request Request, emit func(*batonv1.Event) error) (err error) {
+func (r *Relay) Stream(ctx context.Context, request Request, emit Emit) (err error) {
 	out := &output{emit: emit}
 	ctx, watch := r.observe(ctx, request.operation())
 	defer func() { watch.End(out.used(), forOperator(ctx, err)) }()

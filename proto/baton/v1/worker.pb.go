@@ -1028,8 +1028,10 @@ type Token struct {
 	// On the first token, after a preemption, whenever more tokens have been drafted, and on every token where there are GPU readings.
 	Report *DecodeReport `protobuf:"bytes,4,opt,name=report,proto3" json:"report,omitempty"`
 	// Which of the prompt's answers this continues.
-	Index         int32         `protobuf:"varint,5,opt,name=index,proto3" json:"index,omitempty"`
-	Logprob       *TokenLogprob `protobuf:"bytes,6,opt,name=logprob,proto3" json:"logprob,omitempty"`
+	Index   int32         `protobuf:"varint,5,opt,name=index,proto3" json:"index,omitempty"`
+	Logprob *TokenLogprob `protobuf:"bytes,6,opt,name=logprob,proto3" json:"logprob,omitempty"`
+	// Set if the same answer's next token is sent right behind it.
+	More          bool `protobuf:"varint,7,opt,name=more,proto3" json:"more,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1104,6 +1106,13 @@ func (x *Token) GetLogprob() *TokenLogprob {
 		return x.Logprob
 	}
 	return nil
+}
+
+func (x *Token) GetMore() bool {
+	if x != nil {
+		return x.More
+	}
+	return false
 }
 
 // DecodeReport is the decode worker's share of the record.
@@ -1325,14 +1334,15 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\bReserved\"$\n" +
 	"\bReleased\x12\x18\n" +
 	"\afailure\x18\x01 \x01(\tR\afailure\"\t\n" +
-	"\aLeaving\"\xe2\x01\n" +
+	"\aLeaving\"\xf6\x01\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x05R\x02id\x12\x14\n" +
 	"\x05piece\x18\x02 \x01(\fR\x05piece\x12;\n" +
 	"\rfinish_reason\x18\x03 \x01(\x0e2\x16.baton.v1.FinishReasonR\ffinishReason\x12.\n" +
 	"\x06report\x18\x04 \x01(\v2\x16.baton.v1.DecodeReportR\x06report\x12\x14\n" +
 	"\x05index\x18\x05 \x01(\x05R\x05index\x120\n" +
-	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\"\xfc\x04\n" +
+	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\x12\x12\n" +
+	"\x04more\x18\a \x01(\bR\x04more\"\xfc\x04\n" +
 	"\fDecodeReport\x12\x19\n" +
 	"\bkv_bytes\x18\x01 \x01(\x03R\akvBytes\x124\n" +
 	"\x16prompt_tokens_computed\x18\x02 \x01(\x05R\x14promptTokensComputed\x12 \n" +

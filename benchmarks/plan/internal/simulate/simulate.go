@@ -52,11 +52,11 @@ type simulation struct {
 	Cluster
 	// ttft and itl are what the workers aim for.
 	ttft, itl float64
-	now      float64
-	events   events
-	prefills []*worker
-	decodes  []*worker
-	workers  map[*batonv1.Worker]*worker
+	now       float64
+	events    events
+	prefills  []*worker
+	decodes   []*worker
+	workers   map[*batonv1.Worker]*worker
 	// blank stands for any prompt's tokens.
 	blank  []int32
 	misses int

@@ -6,11 +6,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"github.com/baton/baton/services/plaintext"
 	"os"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/baton/baton/services/plaintext"
 
 	"golang.org/x/term"
 	"google.golang.org/grpc/status"

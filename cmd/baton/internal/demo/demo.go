@@ -6,10 +6,11 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
-	"github.com/baton/baton/services/plaintext"
 	"io"
 	"math"
 	"strings"
+
+	"github.com/baton/baton/services/plaintext"
 
 	"github.com/dustin/go-humanize"
 	"google.golang.org/grpc"

@@ -3,13 +3,14 @@ package probe
 import (
 	"encoding/json"
 	"errors"
-	"github.com/baton/baton/services/endpoint"
 	"io"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/baton/baton/services/endpoint"
 
 	"github.com/baton/baton/services/fixtures"
 )

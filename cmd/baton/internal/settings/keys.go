@@ -2,11 +2,12 @@ package settings
 
 import (
 	"fmt"
-	"github.com/baton/baton/services/plaintext"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/baton/baton/services/plaintext"
 
 	"go.yaml.in/yaml/v3"
 

@@ -2,11 +2,12 @@ package settings
 
 import (
 	"fmt"
-	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/policy"
 	"math"
 	"strconv"
 	"strings"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/policy"
 
 	"github.com/dustin/go-humanize"
 

@@ -3,6 +3,7 @@ package status
 import (
 	"cmp"
 	"fmt"
+
 	"github.com/baton/baton/services/plaintext"
 
 	"github.com/dustin/go-humanize"

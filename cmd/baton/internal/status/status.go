@@ -4,10 +4,11 @@ package status
 import (
 	"cmp"
 	"fmt"
-	"github.com/baton/baton/services/plaintext"
 	"slices"
 	"strings"
 	"text/tabwriter"
+
+	"github.com/baton/baton/services/plaintext"
 
 	"github.com/dustin/go-humanize"
 

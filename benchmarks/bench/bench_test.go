@@ -1,0 +1,165 @@
+package bench_test
+
+import (
+	"context"
+	"encoding/csv"
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/baton/baton/benchmarks/bench"
+	"github.com/baton/baton/benchmarks/internal/scripted"
+	"github.com/baton/baton/benchmarks/load"
+	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/benchmarks/workload"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/stats"
+)
+
+const ms = time.Millisecond
+
+func usual() bench.Config {
+	return bench.Config{Tolerance: 0.05, Schedule: load.Schedule{SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Hour}}, TimeoutSeconds: fixtures.Patience.Seconds()}}
+}
+
+func serve(t *testing.T, script scripted.Script) *scripted.Server {
+	server := scripted.Start(script)
+	t.Cleanup(server.Close)
+	return server
+}
+
+func run(ctx context.Context, t *testing.T, server *scripted.Server, c bench.Config, requests int) (*bench.Result, error) {
+	b, err := bench.New(c, workload.Spec{Input: workload.Fixed(20), Output: workload.Fixed(9), Requests: requests})
+	if err != nil {
+		return nil, err
+	}
+	target := fixtures.Must(load.OpenAI(ctx, server.Base(), "", load.Asking{API: load.Auto}))
+	defer target.Close()
+	return b.Run(ctx, target, progress.Display{})
+}
+
+func TestTTFTWaitsForATokenAndTokensAreCountedFromUsage(t *testing.T) {
+	server := serve(t, scripted.Script{TTFT: 30 * ms, Gap: 10 * ms, TokensInChunk: 3})
+	r := fixtures.Must(run(t.Context(), t, server, usual(), 3))
+	for i, request := range server.Requests() {
+		s := r.Runs[0].Samples[i]
+		if s.TTFT < stats.Milliseconds(request.Sent[0]) || s.Total < stats.Milliseconds(request.Sent[2]) || s.Input != 7 || s.Output != 9 || s.Chunks != 3 {
+			t.Errorf("chunks went out at %s, and the sample is %+v", request.Sent, s)
+		}
+		if rest := s.Total - s.TTFT - 8*s.TPOT; rest < -0.01 || rest > 0.01 || s.WorstGap < 4*s.TPOT-0.01 {
+			t.Errorf("TPOT is not for each token, or the gap not for each chunk: %+v", s)
+		}
+	}
+	fixtures.WantText(t, r.Text(), "3 of 3 answers had chunks of several tokens", "ITL", "TPOT")
+}
+
+func TestAnOpenLoopCountsFromTheScheduledArrival(t *testing.T) {
+	c := usual()
+	c.Rates, c.Concurrency = []float64{1000}, 1
+	r := fixtures.Must(run(t.Context(), t, serve(t, scripted.Script{TTFT: 20 * ms}), c, 5))
+	for i, s := range r.Runs[0].Samples {
+		if s.Scheduled < float64(i)-0.01 || s.Scheduled > float64(i)+0.01 || s.Scheduled+s.TTFT < float64(20*(i+1)) {
+			t.Errorf("request %d was held up, but has %+v", i, s)
+		}
+	}
+}
+
+func TestItSaysWhenTheGeneratorFellBehind(t *testing.T) {
+	late := score.Run{Summary: score.Summarize([]score.Sample{{Late: 50, TTFT: 60}}, score.Objective{})}
+	fixtures.WantText(t, strings.Join(load.Warnings(late), ""), "the generator fell behind")
+}
+
+func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {
+	c := usual()
+	c.Out = t.TempDir()
+	r := fixtures.Must(run(t.Context(), t, serve(t, scripted.Script{RefuseEvery: 4}), c, 8))
+	if fixtures.Check(t, r.Save()); r.Attainment != 0.75 || r.Errors != 2 {
+		t.Errorf("attainment is %g, with %d errors", r.Attainment, r.Errors)
+	}
+	file := func(name string) string { return string(fixtures.Must(os.ReadFile(filepath.Join(c.Out, name)))) }
+	if page := file("report.html"); strings.Contains(page, "<b>") || strings.Contains(page, `src="http`) || !strings.Contains(page, "data:image/svg") {
+		t.Error("the page is not safe and self-contained")
+	}
+	rows := fixtures.Must(csv.NewReader(strings.NewReader(file("requests.csv"))).ReadAll())
+	if met := slices.Index(rows[0], "met"); len(rows) != 9 || rows[4][met] != "false" || rows[4][slices.Index(rows[0], "ttft_ms")] != "" {
+		t.Errorf("the table is %q", rows)
+	}
+	_, err := run(t.Context(), t, serve(t, scripted.Script{RefuseEvery: 1}), usual(), 2)
+	fixtures.WantError(t, err, "every request failed", "429")
+}
+
+func TestCachesStayColdUnlessAsked(t *testing.T) {
+	distinct := func(server *scripted.Server) int {
+		seen := map[string]bool{}
+		for _, request := range server.Requests() {
+			seen[string(request.Prompt)+string(request.Messages)] = true
+		}
+		return len(seen)
+	}
+	for _, server := range []*scripted.Server{serve(t, scripted.Script{}), serve(t, scripted.Script{ChatOnly: true})} {
+		c := usual()
+		c.Warmup, c.Rates = 1, []float64{500, 1000}
+		if fixtures.Must(run(t.Context(), t, server, c, 3)); distinct(server) != 7 {
+			t.Error("cold runs repeat a prompt")
+		}
+		c.WarmCache = true
+		if fixtures.Must(run(t.Context(), t, server, c, 3)); distinct(server) != 4 {
+			t.Error("warm runs do not repeat their prompts")
+		}
+	}
+}
+
+// The stored result is of version 1, and must stay readable.
+func TestARegressionAgainstTheBaselineIsAnError(t *testing.T) {
+	baseline := func(ttft string) bench.Config {
+		c := usual()
+		c.Baseline = filepath.Join(t.TempDir(), "old.json")
+		sample := `{"ttft_ms": ` + ttft + `, "total_ms": 1e7, "tpot_ms": 1e6, "worst_gap_ms": 1e6, "output_tokens": 9, "chunks": 9}`
+		fixtures.Check(t, os.WriteFile(c.Baseline, []byte("\ufeff"+`{"format": "baton-bench", "version": 1,
+			"setup": {"objectives": ["ttft=1h"], "workload": {"input_tokens": "20"}, "target": {}},
+			"runs": [{"concurrency": 1, "samples": [`+strings.Repeat(sample+",", 7)+sample+`]}]}`), 0o600))
+		return c
+	}
+	server := serve(t, scripted.Script{TTFT: 10 * ms})
+	r, err := run(t.Context(), t, server, baseline("1"), 8)
+	if !errors.Is(err, bench.ErrRegression) || r.Changes[0].Verdict != "worse" || !r.Changes[0].Difference.Above(8) {
+		t.Errorf("%v:\n%s", err, r.Text())
+	}
+	c := baseline("1e6")
+	c.Out = t.TempDir()
+	r = fixtures.Must(run(t.Context(), t, server, c, 8))
+	fixtures.WantText(t, r.Text(), "better", "another workload")
+
+	c.Baseline = c.Out
+	fixtures.Check(t, r.Save())
+	fixtures.Must(bench.New(c, workload.Spec{}))
+	for content, want := range map[string]string{"{\n,": "line 2", "{}": "no baton-bench file", `{"format": "baton-bench", "version": 2}`: "upgrade", `{"format": "baton-bench", "version": 1}`: "lacks"} {
+		fixtures.Check(t, os.WriteFile(filepath.Join(c.Out, "result.json"), []byte(content), 0o600))
+		_, err := bench.New(c, workload.Spec{})
+		fixtures.WantError(t, err, "--baseline", want)
+	}
+}
+
+func TestAnInterruptedRunKeepsWhatWasOver(t *testing.T) {
+	server, seen := serve(t, scripted.Script{TTFT: ms}), 0
+	ctx, interrupt := context.WithCancel(t.Context())
+	results := make(chan *bench.Result, 1)
+	go func() {
+		r, _ := run(ctx, t, server, usual(), 100_000)
+		results <- r
+	}()
+	fixtures.Eventually(t, "three have come", func() bool {
+		seen += len(server.Requests())
+		return seen >= 3
+	})
+	interrupt()
+	r := fixtures.Receive(t, "the result", results)
+	if fixtures.WantText(t, r.Text(), "interrupted"); r.Requests < 2 || r.Errors > 0 {
+		t.Errorf("it has %d requests and %d errors", r.Requests, r.Errors)
+	}
+}

@@ -1,0 +1,105 @@
+package compare
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/baton/baton/benchmarks/internal/scripted"
+	"github.com/baton/baton/benchmarks/load"
+	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/benchmarks/workload"
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/progress"
+)
+
+func experiment(t *testing.T) Config {
+	return Config{
+		Schedule: load.Schedule{Rates: []float64{1000}, SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Minute}}, TimeoutSeconds: fixtures.Patience.Seconds()},
+		Asking:   load.Asking{API: load.Auto}, Workload: workload.Spec{Requests: 4}, Outputs: []workload.Lengths{workload.Fixed(2)},
+		Fleets: []policy.Fleet{{Prefill: 1, Decode: 1}}, Repeats: 2, Out: t.TempDir(), Local: Local{Path: "compare_test.go"},
+	}
+}
+
+func TestAnExperimentGoesOnWhereItStopped(t *testing.T) {
+	a, b := scripted.Start(scripted.Script{}), scripted.Start(scripted.Script{RefuseEvery: 2})
+	defer a.Close()
+	defer b.Close()
+	c := experiment(t)
+	c.Servers = []string{"+ours=" + b.URL, "theirs=" + strings.Replace(a.URL, "//", "//user:secret@", 1)}
+	run := func(want int) *Result {
+		t.Helper()
+		r := fixtures.Must(Run(t.Context(), c, progress.Display{}))
+		if sent := len(a.Requests()); sent != want {
+			t.Errorf("%d requests were sent, want %d", sent, want)
+		}
+		return r
+	}
+	fixtures.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 50.0 against 100", "is not checked")
+	c.Objectives[0].TTFT = time.Hour
+	fixtures.WantText(t, run(0).Text(), "4 runs were measured earlier")
+	c.Repeats, c.Inputs = 3, []workload.Lengths{workload.Fixed(512), workload.Fixed(9)}
+	run(4 + 12)
+
+	for name, want := range map[string]string{"summary.csv": "'+ours", "runs.csv": "ttft_p90_ms", "requests.csv": "429", "sweep-input_lengths.svg": "<svg", "report.html": "Verdict", "result.json": `"loses"`} {
+		content := string(fixtures.Must(os.ReadFile(filepath.Join(c.Out, name))))
+		if fixtures.WantText(t, content, want); strings.Contains(content, "secret") {
+			t.Errorf("%s holds a password", name)
+		}
+	}
+	damaged := fixtures.Must(filepath.Glob(filepath.Join(c.Out, runsFolder, "*.json")))[0]
+	fixtures.Check(t, os.WriteFile(damaged, []byte("{"), 0o600))
+	_, err := Run(t.Context(), c, progress.Display{})
+	fixtures.WantError(t, err, filepath.Base(damaged), "delete the file")
+}
+
+func TestTheVerdictTakesAFamilysBestAndNeedsAClearDifference(t *testing.T) {
+	attaining := func(name string, shares ...float64) *arm {
+		a := &arm{Name: name}
+		for _, share := range shares {
+			a.runs = append(a.runs, []score.Run{{Rate: 1, Summary: score.Summary{Attainment: share}}})
+		}
+		return a
+	}
+	f := find("", loadFigures(1, false), []*arm{
+		attaining("split", 0.5, 0.6, 0.7), attaining("chunked/64", 0.1, 0.1, 0.1), attaining("chunked/256", 0.6, 0.71, 0.8),
+		attaining("unchunked", 0.3, 0.41, 0.5), attaining("noisy", 0.1, 0.9, 0.4),
+	}).judged()
+	var got []string
+	for _, v := range f.Verdicts {
+		got = append(got, v.Outcome+" "+v.Rival)
+	}
+	if !slices.Equal(got, []string{"loses chunked/256", "wins unchunked", "unclear noisy"}) {
+		t.Errorf("the verdicts are %q", got)
+	}
+}
+
+func TestArmsHaveEqualHardwareAndDifferInOneThing(t *testing.T) {
+	c := experiment(t)
+	c.Arms, c.Chunks, c.Switches = []string{"split", "chunked", "unchunked"}, []string{"64"}, []string{"--kv-type=q8_0"}
+	var got []string
+	for _, a := range fixtures.Must(c.arms(Setting{Fleet: policy.Fleet{Prefill: 2, Decode: 1}, Link: kvtransfer.Rate(125e6)})) {
+		got = append(got, strings.Join(a.Flags, " "))
+	}
+	const split = "--prefill=2 --decode=1 --split=always --kv-link=1Gbit"
+	if !slices.Equal(got, []string{split, "--prefill=0 --decode=3 --chunk=64", "--prefill=0 --decode=3 --chunk=off", split + " --kv-type=q8_0"}) {
+		t.Errorf("the arms are %q", got)
+	}
+	for want, change := range map[string]func(*Config){
+		"needs two arms": func(c *Config) { c.Arms, c.Switches = c.Arms[:1], nil },
+		"--arms takes":   func(c *Config) { c.Arms = []string{"fast"} },
+		"{port}":         func(c *Config) { c.Commands = []string{"other=server --port 80"} },
+		"NAME=URL":       func(c *Config) { c.Servers = []string{"http://127.0.0.1:1"} },
+		"names no":       func(c *Config) { c.Keys = []string{"other=key"} },
+		"prefill worker": func(c *Config) { c.Fleets = []policy.Fleet{{Decode: 2}} },
+	} {
+		changed := c
+		change(&changed)
+		fixtures.WantError(t, Check(changed), want)
+	}
+}

@@ -1,0 +1,92 @@
+package e2e
+
+import (
+	"encoding/json"
+	"math"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+type percentiles struct{ P50, Max float64 }
+
+func printed[T any](t *testing.T, args ...string) (result T) {
+	t.Helper()
+	b := start(t, append(args, "--json")...)
+	b.wantExit(0)
+	check(t, json.Unmarshal([]byte(b.stdout.String()), &result))
+	return result
+}
+
+func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
+	b, s := up(t, "--engine=sim", "--sim-token-bytes=64", "--split=always", "--kv-link=10Gbit")
+	out := t.TempDir()
+	for _, url := range []string{s.url, "grpc://" + b.await(`gRPC at (\S+)\n`)} {
+		got := printed[struct {
+			Errors     int
+			Simulated  bool
+			Tokens     int                    `json:"output_tokens"`
+			SplitShare float64                `json:"split_share"`
+			TTFT       percentiles            `json:"ttft_ms"`
+			Stages     map[string]percentiles `json:"stages_ms"`
+		}](t, "bench", "--url", url, "--input-tokens=513", "--output-tokens=3", "--requests=4", "--concurrency=2", "--out", out)
+		// 512 tokens of this model are 64 MiB, which take 54 ms on the link.
+		if got.Errors > 0 || !got.Simulated || got.Tokens != 12 || got.SplitShare != 1 || got.TTFT.P50 < 53 || got.Stages["prefill"].P50 <= 0 {
+			t.Errorf("%s: %+v", url, got)
+		}
+	}
+	fixtures.WantText(t, start(t, "plan", "--profile", out, "--rate=5", "--requests=200").wantExit(0), "A prediction", "profile is of simulated workers", "replicas:")
+
+	record := fetch[struct {
+		Baton struct {
+			Stages map[string]float64 `json:"stages_ms"`
+			Import float64            `json:"import_ms"`
+			Decode float64            `json:"decode_ms"`
+			Total  float64            `json:"total_ms"`
+		}
+	}](s, http.MethodPost, "/v1/completions", `{"prompt": `+string(fixtures.Must(json.Marshal(slices.Repeat([]int{65}, 3000))))+`, "max_tokens": 8, "ignore_eos": true}`).Baton
+	sum := record.Decode
+	for _, ms := range record.Stages {
+		sum += ms
+	}
+	if math.Abs(sum-record.Total) > 0.002 || record.Decode <= 0 || record.Import <= 0 || record.Import > record.Stages["transfer"] {
+		t.Errorf("the times do not add up: %+v", record)
+	}
+}
+
+func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
+	dir := t.TempDir()
+	file := filepath.Join(dir, "experiment.yaml")
+	check(t, os.WriteFile(file, []byte("\ufeffEngine: sim\r\nsim_profile: instant\r\nchunks: [64]\r\nrate: 200\r\nrequests: 5\r\nrepeats: 1\r\nout: "+dir+"\r\n"), 0o600))
+	result := printed[struct {
+		Settings []struct {
+			Findings []struct {
+				Figures []string
+				Arms    []struct {
+					Arm    string
+					Values []struct{ Value float64 }
+				}
+			}
+		}
+	}](t, "compare", "--config", file)
+	finding := result.Settings[0].Findings[0]
+	for i, want := range []float64{100, 0, 0} {
+		arm := finding.Arms[i]
+		if arm.Values[slices.Index(finding.Figures, "split (%)")].Value != want || arm.Values[slices.Index(finding.Figures, "cache hits (%)")].Value != 0 {
+			t.Errorf("%q are %+v", finding.Figures, arm)
+		}
+	}
+	fixtures.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: split and chunked/64", "3 runs were measured earlier")
+	fixtures.WantText(t, start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0), "1:1 meets the objective")
+}
+
+func TestAKilledComparisonLeavesNoServer(t *testing.T) {
+	b := start(t, "compare", "--engine=sim", "--sim-token-bytes=64", "--rate=0.01", "--out", t.TempDir())
+	b.await(`(Repeat 1 of 3)`)
+	check(t, b.Process.Kill())
+	fixtures.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
+}

@@ -1,0 +1,35 @@
+package kvtransfer
+
+import (
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/baton/baton/services/fixtures"
+)
+
+func TestTransfersShareALink(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		link, began := NewLink(1000), time.Now()
+		var all sync.WaitGroup
+		for range 4 {
+			all.Go(func() { fixtures.Check(t, link.carry(t.Context(), 500)) })
+		}
+		if all.Wait(); time.Since(began) != 2*time.Second {
+			t.Errorf("2,000 bytes took %s", time.Since(began))
+		}
+	})
+}
+
+func TestRatesTellBitsFromBytes(t *testing.T) {
+	var r Rate
+	for text, want := range map[string]string{"25Gbit": "25Gbit", "1 GB/s": "8Gbit", "100Mbps": "100Mbit", "0.5Gb/s": "500Mbit", "None": "none"} {
+		if fixtures.Check(t, r.UnmarshalText([]byte(text))); r.String() != want {
+			t.Errorf("%s reads as %s", text, r)
+		}
+	}
+	for _, text := range []string{"", "25", "25G", "25gb", "1,5Gbit", "0Gbit"} {
+		fixtures.WantError(t, r.UnmarshalText([]byte(text)), "such as 25Gbit")
+	}
+}
