@@ -61,7 +61,7 @@ func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
 func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
 	dir := t.TempDir()
 	file := filepath.Join(dir, "experiment.yaml")
-	check(t, os.WriteFile(file, []byte("\ufeffEngine: sim\r\nsim_profile: instant\r\nchunks: [64]\r\nrate: 200\r\nrequests: 5\r\nrepeats: 1\r\nout: "+dir+"\r\n"), 0o600))
+	check(t, os.WriteFile(file, []byte("\ufeffEngine: sim\r\nsim_profile: instant\r\nchunks: [64]\r\nswitch: [\"tensor-split=1,1\"]\r\nrate: 200\r\nrequests: 5\r\nrepeats: 1\r\nout: "+dir+"\r\n"), 0o600))
 	result := printed[struct {
 		Settings []struct {
 			Findings []struct {
@@ -80,7 +80,7 @@ func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
 			t.Errorf("%q are %+v", finding.Figures, arm)
 		}
 	}
-	fixtures.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: split and chunked/64", "3 runs were measured earlier")
+	fixtures.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
 	fixtures.WantText(t, start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0), "1:1 meets the objective")
 }
 

@@ -108,9 +108,6 @@ func (r *Result) compareWith(old *Result) {
 			}, r.Setup.Tolerance))
 		}
 	}
-	if len(r.Changes) == 0 {
-		r.Warnings = append(r.Warnings, "Nothing is compared, since the baseline has none of these loads.")
-	}
 	if describeWorkload(old) != describeWorkload(r) {
 		r.Warnings = append(r.Warnings, "The baseline has another workload or model: "+describeWorkload(old))
 	}

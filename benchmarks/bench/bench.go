@@ -162,5 +162,8 @@ func (r *Result) verdict() error {
 	if !slices.ContainsFunc(r.Runs, func(run score.Run) bool { return run.Errors < run.Requests }) {
 		return fmt.Errorf("every request failed, the first with: %s", r.Runs[0].Samples[0].Error)
 	}
+	if r.Setup.Baseline != "" && !slices.ContainsFunc(r.Changes, func(c Change) bool { return c.Verdict != unknown }) {
+		return errors.New("nothing could be compared with --baseline; give both the same load, of 5 requests or more")
+	}
 	return nil
 }

@@ -135,6 +135,10 @@ func TestARegressionAgainstTheBaselineIsAnError(t *testing.T) {
 	r = fixtures.Must(run(t.Context(), t, server, c, 8))
 	fixtures.WantText(t, r.Text(), "better", "another workload")
 
+	c.Rates = []float64{500, 1000}
+	_, err = run(t.Context(), t, server, c, 8)
+	fixtures.WantError(t, err, "nothing could be compared")
+
 	c.Baseline = c.Out
 	fixtures.Check(t, r.Save())
 	fixtures.Must(bench.New(c, workload.Spec{}))

@@ -22,12 +22,12 @@ func experiment(t *testing.T) Config {
 	return Config{
 		Schedule: load.Schedule{Rates: []float64{1000}, SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Minute}}, TimeoutSeconds: fixtures.Patience.Seconds()},
 		Asking:   load.Asking{API: load.Auto}, Workload: workload.Spec{Requests: 4}, Outputs: []workload.Lengths{workload.Fixed(2)},
-		Fleets: []policy.Fleet{{Prefill: 1, Decode: 1}}, Repeats: 2, Out: t.TempDir(), Local: Local{Path: "compare_test.go"},
+		Fleets: []policy.Fleet{{Prefill: 1, Decode: 1}}, Repeats: 2, Out: t.TempDir(),
 	}
 }
 
 func TestAnExperimentGoesOnWhereItStopped(t *testing.T) {
-	a, b := scripted.Start(scripted.Script{}), scripted.Start(scripted.Script{RefuseEvery: 2})
+	a, b := scripted.Start(scripted.Script{}), scripted.Start(scripted.Script{RefuseEvery: 1})
 	defer a.Close()
 	defer b.Close()
 	c := experiment(t)
@@ -40,7 +40,7 @@ func TestAnExperimentGoesOnWhereItStopped(t *testing.T) {
 		}
 		return r
 	}
-	fixtures.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 50.0 against 100", "is not checked")
+	fixtures.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 0 against 100", "is not checked")
 	c.Objectives[0].TTFT = time.Hour
 	fixtures.WantText(t, run(0).Text(), "4 runs were measured earlier")
 	c.Repeats, c.Inputs = 3, []workload.Lengths{workload.Fixed(512), workload.Fixed(9)}
@@ -91,15 +91,32 @@ func TestArmsHaveEqualHardwareAndDifferInOneThing(t *testing.T) {
 		t.Errorf("the arms are %q", got)
 	}
 	for want, change := range map[string]func(*Config){
-		"needs two arms": func(c *Config) { c.Arms, c.Switches = c.Arms[:1], nil },
-		"--arms takes":   func(c *Config) { c.Arms = []string{"fast"} },
-		"{port}":         func(c *Config) { c.Commands = []string{"other=server --port 80"} },
-		"NAME=URL":       func(c *Config) { c.Servers = []string{"http://127.0.0.1:1"} },
-		"names no":       func(c *Config) { c.Keys = []string{"other=key"} },
-		"prefill worker": func(c *Config) { c.Fleets = []policy.Fleet{{Decode: 2}} },
+		"needs two arms":  func(c *Config) { c.Arms, c.Switches = c.Arms[:1], nil },
+		"--arms takes":    func(c *Config) { c.Arms = []string{"fast"} },
+		"{port}":          func(c *Config) { c.Commands = []string{"other=server --port 80"} },
+		"NAME=URL":        func(c *Config) { c.Servers = []string{"http://127.0.0.1:1"} },
+		"names no":        func(c *Config) { c.Keys = []string{"other=key"} },
+		"only local arms": func(c *Config) { c.Servers, c.Fleets = []string{"a=http://127.0.0.1:1"}, slices.Repeat(c.Fleets, 2) },
+		"prefill worker":  func(c *Config) { c.Fleets = []policy.Fleet{{Decode: 2}} },
 	} {
 		changed := c
 		change(&changed)
 		fixtures.WantError(t, Check(changed), want)
+	}
+}
+
+func TestGoodputsThatAreOnlyBoundedDecideOnlyIfTheyLieApart(t *testing.T) {
+	passingUpTo := func(name string, passed, tried int) *arm {
+		var runs []score.Run
+		for rate := 1; rate <= tried; rate++ {
+			runs = append(runs, score.Run{Rate: float64(rate), Samples: []score.Sample{{TTFT: float64(1e9 * max(0, rate-passed))}}})
+		}
+		return &arm{Name: name, runs: [][]score.Run{runs, runs}}
+	}
+	c := experiment(t)
+	c.Search = true
+	verdicts := c.findings(&point{arms: []*arm{passingUpTo("ours", 3, 4), passingUpTo("open above", 2, 2), passingUpTo("never", 0, 2)}})[0].Verdicts
+	if verdicts[0].Outcome != unclear || verdicts[1].Outcome != wins {
+		t.Errorf("the verdicts are %+v", verdicts)
 	}
 }

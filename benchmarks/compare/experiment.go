@@ -13,7 +13,11 @@ import (
 	"github.com/baton/baton/services/policy"
 )
 
-const maxRepeats, maxPoints = 100, 1000
+const (
+	maxRepeats, maxPoints = 100, 1000
+	// One request at a time would leave the arms nothing to differ in.
+	usualConcurrency = 4
+)
 
 // Config is an experiment. Its lists are swept, each against the others.
 type Config struct {
@@ -74,16 +78,24 @@ func orZero[T any](list []T) []T {
 	return list
 }
 
-func (c Config) points() (points []*point, err error) {
+func (c Config) check() error {
+	outside, local := len(c.Servers)+len(c.Commands) > 0, slices.ContainsFunc(c.Arms, func(arm string) bool { return arm != "none" })
 	switch {
 	case c.Repeats < 1 || c.Repeats > maxRepeats:
-		return nil, fmt.Errorf("--repeats must be 1 to %d", maxRepeats)
+		return fmt.Errorf("--repeats must be 1 to %d", maxRepeats)
 	case len(c.Fleets)*len(orZero(c.Links))*len(orZero(c.Inputs))*len(orZero(c.Outputs)) > maxPoints:
-		return nil, fmt.Errorf("the sweep has more than %d settings; shorten its lists", maxPoints)
+		return fmt.Errorf("the sweep has more than %d settings; shorten its lists", maxPoints)
 	case len(c.Fleets) == 0 || slices.ContainsFunc(c.Fleets, func(f policy.Fleet) bool { return f.Prefill == 0 }):
-		return nil, errors.New("--fleet needs a prefill worker, as in 1:1; the colocated arms get all its workers")
+		return errors.New("--fleet needs a prefill worker, as in 1:1; the colocated arms get all its workers")
+	case outside && len(c.Fleets) > 1 || !local && slices.Max(orZero(c.Links)) > 0:
+		return errors.New("--fleet and --link change only local arms; give a --server for each running fleet")
 	}
-	if err := c.Check(); err != nil {
+	return c.Check()
+}
+
+// points also settles the default load.
+func (c *Config) points() (points []*point, err error) {
+	if err := c.check(); err != nil {
 		return nil, err
 	}
 	for _, input := range orZero(c.Inputs) {
@@ -104,7 +116,12 @@ func (c Config) points() (points []*point, err error) {
 	for _, p := range points {
 		var fault error
 		p.arms, fault = c.arms(p.Setting)
-		err = cmp.Or(err, fault)
+		if err = cmp.Or(err, fault); err == nil && p.arms[0].Flags == nil {
+			p.Fleet = policy.Fleet{}
+		}
+	}
+	if len(c.Rates) == 0 && !c.Search && !points[0].source.Timed() {
+		c.Concurrency = cmp.Or(c.Concurrency, usualConcurrency)
 	}
 	return points, err
 }

@@ -27,6 +27,9 @@ func (r *Result) page() report.Page {
 
 func (s Setting) describe() string {
 	parts := []string{"fleet " + s.Fleet.String()}
+	if s.Fleet.Decode == 0 {
+		parts[0] = "outside servers"
+	}
 	if s.Link > 0 {
 		parts = append(parts, s.Link.String()+" link")
 	}

@@ -51,7 +51,7 @@ func conclude(c Config, points []*point, resumed int) *Result {
 		note("Figures are means of %d repeats, ± their 95%% interval. A verdict needs the interval of the paired differences to exclude 0.", c.Repeats)
 	}
 	if resumed > 0 {
-		note("%d runs were measured earlier, and read from %s.", resumed, c.Out)
+		note("%d runs were measured earlier, and read from %s. A running server is known only by its name and URL: rename it if it has changed.", resumed, c.Out)
 	}
 	for m := range r.measurements() {
 		if r.Simulated = r.Simulated || m.run.Simulated; m.arm.Flags == nil {

@@ -10,6 +10,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 
 	"github.com/baton/baton/benchmarks/internal/report"
@@ -26,7 +27,7 @@ var runHeader = report.Header{Format: "baton-compare-run", Version: 1}
 // identity is all that a run depends on. Its hash names the run's file, so a changed experiment measures only what is new.
 type identity struct {
 	Arm *arm `json:"arm"`
-	// Binary is the digest of a local Baton.
+	// Binary is the digest of the program that is started.
 	Binary   string           `json:"binary_sha256,omitempty"`
 	Schedule load.Schedule    `json:"schedule"`
 	Asking   load.Asking      `json:"asking"`
@@ -52,7 +53,7 @@ func Check(c Config) error {
 type runner struct {
 	Config
 	display progress.Display
-	binary  string
+	digests map[string]string
 	// fresh has the files that this process measured, and resumed those that it found.
 	fresh, resumed map[string]bool
 }
@@ -63,11 +64,8 @@ func Run(ctx context.Context, c Config, display progress.Display) (*Result, erro
 	if err != nil {
 		return nil, err
 	}
-	r := &runner{Config: c, display: display, fresh: map[string]bool{}, resumed: map[string]bool{}}
+	r := &runner{Config: c, display: display, digests: map[string]string{}, fresh: map[string]bool{}, resumed: map[string]bool{}}
 	if err := report.Folder(filepath.Join(c.Out, runsFolder)).Prepare(); err != nil {
-		return nil, err
-	}
-	if r.binary, err = digestOf(c.Local.Path); err != nil {
 		return nil, err
 	}
 	for repeat := range c.Repeats {
@@ -80,6 +78,17 @@ func Run(ctx context.Context, c Config, display progress.Display) (*Result, erro
 	}
 	result := conclude(c, points, len(r.resumed))
 	return result, result.save(report.Folder(c.Out))
+}
+
+func (r *runner) digestFor(a *arm) (_ string, err error) {
+	if a.base != nil {
+		return "", nil
+	}
+	path, err := exec.LookPath(a.command(r.Local).Path)
+	if err == nil && r.digests[path] == "" {
+		r.digests[path], err = digestOf(path)
+	}
+	return r.digests[path], err
 }
 
 func digestOf(path string) (string, error) {
@@ -120,8 +129,9 @@ func (r *runner) obtain(ctx context.Context, a *arm, source *workload.Source, ra
 	id := identity{Arm: a, Schedule: r.Schedule, Asking: r.Asking, Workload: source, Rate: rate, Repeat: repeat}
 	// These choose and judge runs, but do not change one.
 	id.Schedule.Rates, id.Schedule.Search, id.Schedule.SearchRuns, id.Schedule.Objectives = nil, false, 0, nil
-	if a.Flags != nil {
-		id.Binary = r.binary
+	binary, err := r.digestFor(a)
+	if id.Binary = binary; err != nil {
+		return storedRun{}, err
 	}
 	encoded, err := json.Marshal(id)
 	if err != nil {
@@ -159,9 +169,6 @@ func (r *runner) measure(ctx context.Context, a *arm, source *workload.Source, t
 	}
 	if run, err = r.Send(ctx, target, source, turn); err != nil {
 		return run, nil, err
-	}
-	if run.Errors == run.Requests {
-		return run, nil, fmt.Errorf("every request failed, the first with: %s", run.Samples[0].Error)
 	}
 	err = target.Survey(ctx)
 	return run, target.Workers, err

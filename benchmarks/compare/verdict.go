@@ -3,6 +3,7 @@ package compare
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 
@@ -34,6 +35,8 @@ type Row struct {
 	family string
 	// repeats has each figure's value in every repeat.
 	repeats [][]float64
+	// Under a Caveat, every repeat's goodput lies between these.
+	passed, failed float64
 }
 
 // Verdict sets the first arm against another.
@@ -54,7 +57,7 @@ func (c Config) findings(p *point) (findings []Finding) {
 		for _, o := range c.Objectives {
 			f := find("Goodput at "+o.String(), goodputFigures(o), p.arms)
 			for i, a := range p.arms {
-				f.Rows[i].Caveat = caveat(a, o)
+				f.Rows[i].bound(a, o)
 			}
 			findings = append(findings, f.judged())
 		}
@@ -67,16 +70,17 @@ func (c Config) findings(p *point) (findings []Finding) {
 	return findings
 }
 
-func caveat(a *arm, o score.Objective) string {
+func (r *Row) bound(a *arm, o score.Objective) {
+	r.passed = math.Inf(1)
 	for _, runs := range a.runs {
-		switch g := score.GoodputOf(runs, o); {
+		g := score.GoodputOf(runs, o)
+		switch r.passed, r.failed = min(r.passed, g.Passed), max(r.failed, cmp.Or(g.Failed, math.Inf(1))); {
 		case g.Passed == 0:
-			return fmt.Sprintf("a repeat failed even at %.3g, and counts as 0", g.Failed)
+			r.Caveat = fmt.Sprintf("a repeat failed even at %.3g, and counts as 0", g.Failed)
 		case g.Failed == 0:
-			return fmt.Sprintf("a repeat still passed at %.3g, and counts as that", g.Passed)
+			r.Caveat = fmt.Sprintf("a repeat still passed at %.3g, and counts as that", g.Passed)
 		}
 	}
-	return ""
 }
 
 func find(question string, figures []figure, arms []*arm) Finding {
@@ -150,6 +154,9 @@ func (f Finding) difference(i int, subject, rival Row) (_ score.Interval, outcom
 func (f Finding) verdict(subject, rival Row) Verdict {
 	v := Verdict{Subject: subject.Arm, Rival: rival.Arm}
 	v.Difference, v.Outcome = f.difference(0, subject, rival)
+	if subject.Caveat+rival.Caveat != "" && subject.passed < rival.failed && rival.passed < subject.failed {
+		v.Outcome = unclear
+	}
 	ours, theirs := subject.Values[0].Value, rival.Values[0].Value
 	opening := map[string]string{wins: "%s beats %s in", loses: "%s loses to %s in", unclear: "%s and %s show no clear difference in"}[v.Outcome]
 	v.Text = fmt.Sprintf(opening+" %s: %s against %s %s", subject.Arm, rival.Arm, f.figures[0].name, report.Number(ours), report.Number(theirs), f.figures[0].unit)

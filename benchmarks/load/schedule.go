@@ -17,8 +17,10 @@ import (
 const (
 	// usualRequests is a run's length, unless the workload has one. A closed loop gives each client at least usualEach.
 	usualRequests, usualEach = 50, 4
-	maxRuns                  = 100
-	searchPrecision          = 0.05
+	// A search's runs last for searchSeconds, so that a high rate is more than one burst.
+	searchSeconds, mostSearchRequests = 30, 100_000
+	maxRuns                           = 100
+	searchPrecision                   = 0.05
 )
 
 // Schedule says which runs are made of a workload, and how they are judged.
@@ -93,10 +95,15 @@ func (s Schedule) timeout() time.Duration {
 func (s Schedule) Send(ctx context.Context, t *Target, source *workload.Source, turn Turn) (score.Run, error) {
 	l := loop{Schedule: s, open: turn.Rate > 0 || source.Timed() && s.Concurrency == 0}
 	count := usualRequests
+	if s.Search && source.Trace == "" {
+		count = max(count, int(min(mostSearchRequests, turn.Rate*searchSeconds)))
+	}
 	if !l.open {
 		l.Concurrency, l.duration = max(1, s.Concurrency), time.Duration(source.Seconds*float64(time.Second))
 		if count = max(count, usualEach*l.Concurrency); l.duration > 0 {
-			count = workload.MaxRequests
+			// It ends by the clock, and not by a trace's own times.
+			untimed := *source
+			untimed.Seconds, source, count = 0, &untimed, workload.MaxRequests
 		}
 	}
 	requests, rate := source.Generate(turn.Rate, turn.Repeat, count), turn.Rate

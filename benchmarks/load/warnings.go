@@ -16,6 +16,10 @@ func Warnings(run score.Run) (warnings []string) {
 		warnings = append(warnings, fmt.Sprintf(
 			"the generator fell behind its schedule, by %.1f ms at p99; latencies include that, so give it a machine of its own", run.Late.P99))
 	}
+	if run.Pace() < 1 && run.Attainment >= score.Target {
+		warnings = append(warnings, fmt.Sprintf(
+			"only %.3g requests/s were served, so the rate does not count as goodput: it is too high, or the run too short; raise --requests or --duration", run.RequestRate))
+	}
 	var uncounted, short, grouped int
 	failures := map[string]int{}
 	for _, s := range run.Samples {

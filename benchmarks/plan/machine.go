@@ -118,6 +118,9 @@ func (c Config) fromCatalogue(ctx context.Context, longest int, display progress
 		"Speeds are estimated from data sheets, for an engine that reaches the catalogue's shares of each peak. " +
 			"For figures of your own engine and GPUs, pass --profile the folder that bench or compare wrote.",
 	}}
+	if c.WeightBits > 0 {
+		h.notes = append(h.notes, fmt.Sprintf("In the Helm values, name a copy of the model whose weights have %g bits.", c.WeightBits))
+	}
 	if c.Catalogue == "" && len(given) == 0 {
 		h.notes = append(h.notes, "The prices are examples; give yours with --price or --catalogue.")
 	}

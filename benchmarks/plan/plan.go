@@ -49,7 +49,9 @@ const (
 	usualLink kvtransfer.Rate = 100 * giga / 8
 	// A made-up workload lasts for usualSeconds, within these many requests.
 	usualSeconds, fewestRequests, mostRequests = 120, 2000, 50_000
-	maxTensorParallel                          = 64
+	// Arrivals for less than so many TTFT objectives can hide a backlog that is still growing.
+	steadyObjectives  = 20
+	maxTensorParallel = 64
 )
 
 type planner struct {
@@ -72,10 +74,17 @@ func (c Config) check() error {
 		return fmt.Errorf("--tensor-parallel must be 1 to %d", maxTensorParallel)
 	case c.WeightBits != 0 && !(c.WeightBits >= 1 && c.WeightBits <= 32):
 		return errors.New("--weight-bits must be 1 to 32")
+	case c.Fleet.Decode > 0 && c.Profile == "" && !c.oneMachineEach():
+		return errors.New("--fleet needs one GPU type for each role, as in --gpu-type h100, and at most one --tensor-parallel")
 	case c.Rate != 0:
 		return cmp.Or(workload.CheckRate(c.Rate), c.Objective.Check())
 	}
 	return c.Objective.Check()
+}
+
+func (c Config) oneMachineEach() bool {
+	one := func(own []string) bool { return len(own) == 1 || len(own) == 0 && len(c.GPUs) == 1 }
+	return one(c.DecodeGPUs) && (one(c.PrefillGPUs) || c.Fleet.Prefill == 0) && len(c.TensorParallel) <= 1
 }
 
 // Run writes the result's files too, if a folder is given.
@@ -107,7 +116,8 @@ func newPlanner(ctx context.Context, c Config, display progress.Display) (p *pla
 	if p.Rate = cmp.Or(c.Rate, p.load.OwnRate()); p.Rate == 0 {
 		return nil, errors.New("give --rate, the requests a second to plan for, or a --trace with timestamps")
 	}
-	p.requests = p.load.Generate(c.Rate, 0, int(min(mostRequests, max(fewestRequests, math.Ceil(p.Rate*usualSeconds)))))
+	p.requests = p.generate(c.Rate)
+	p.Rate = cmp.Or(c.Rate, workload.Rate(p.requests), p.Rate)
 	longest := 0
 	for _, r := range p.requests {
 		longest = max(longest, r.Input+r.Output-1)
@@ -131,8 +141,16 @@ func newPlanner(ctx context.Context, c Config, display progress.Display) (p *pla
 	return p, err
 }
 
-// atRate returns the same requests, arriving faster or slower.
+func (p *planner) generate(rate float64) []workload.Request {
+	seconds := max(usualSeconds, steadyObjectives*p.Objective.TTFT.Seconds())
+	return p.load.Generate(rate, 0, int(min(mostRequests, max(fewestRequests, math.Ceil(rate*seconds)))))
+}
+
+// atRate returns the same requests, arriving faster or slower; or more of them, where those would be over too soon.
 func (p *planner) atRate(rate float64) []workload.Request {
+	if p.load.Trace == "" && p.load.Seconds == 0 && float64(len(p.requests))/rate < usualSeconds/3 {
+		return p.generate(rate)
+	}
 	requests := slices.Clone(p.requests)
 	for i, r := range requests {
 		requests[i].At = policy.Duration(r.At.Seconds() * p.Rate / rate)

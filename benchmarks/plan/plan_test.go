@@ -113,6 +113,8 @@ func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
 func TestItSaysWhenNotToSplit(t *testing.T) {
 	c := question(20, 64, 200, score.Objective{TTFT: time.Second, TPOT: 100 * time.Millisecond})
 	fixtures.WantText(t, run(t, c).Text(), "Do not split", "split: never")
+	c.Rate = 500
+	fixtures.WantText(t, run(t, c).Text(), "TOO SHORT")
 }
 
 func TestPricesDecideBetweenGPUs(t *testing.T) {
@@ -156,6 +158,7 @@ func TestBadQuestionsAreExplained(t *testing.T) {
 	}
 	for want, change := range map[string]func(*plan.Config){
 		"p90 TTFT is":                     func(c *plan.Config) { c.Objective.TTFT = time.Millisecond },
+		"one GPU type":                    func(c *plan.Config) { c.GPUs, c.Fleet = nil, policy.Fleet{Decode: 1} },
 		"give --rate":                     func(c *plan.Config) { c.Rate = 0 },
 		"no GPU \"h1000\"":                func(c *plan.Config) { c.GPUs = []string{"h1000"} },
 		"raise --tensor-parallel":         func(c *plan.Config) { c.Model = "llama-3.1-70b" },

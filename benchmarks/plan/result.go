@@ -3,6 +3,7 @@ package plan
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/baton/baton/benchmarks/internal/report"
@@ -65,18 +66,32 @@ func (p *planner) withGoodput(ctx context.Context, d design) Fleet {
 	return f
 }
 
-// atBestChunk judges a colocated fleet at the setting with the most goodput, or else the highest attainment.
-func (p *planner) atBestChunk(ctx context.Context, d design, judge func(context.Context, design) Fleet) Fleet {
+// bestColocated judges fleets at each chunk setting, and takes the one with the most goodput, or else the highest attainment.
+func (p *planner) bestColocated(ctx context.Context, designs []design, judge func(context.Context, design) Fleet) Fleet {
 	var tried []Fleet
-	for _, d.chunk = range chunks {
-		f := judge(ctx, d)
-		if tried = append(tried, f); f.Goodput == nil && f.Attainment == 1 {
-			break
+	for _, d := range designs {
+		for _, d.chunk = range chunks {
+			f := judge(ctx, d)
+			if tried = append(tried, f); f.Goodput == nil && f.Attainment == 1 {
+				break
+			}
 		}
 	}
 	return slices.MaxFunc(tried, func(a, b Fleet) int {
 		return cmp.Or(cmp.Compare(*cmp.Or(a.Goodput, new(0.0)), *cmp.Or(b.Goodput, new(0.0))), cmp.Compare(a.Attainment, b.Attainment))
 	})
+}
+
+// forTheSameCost are the colocated fleets that a fleet's money buys of either role's machine.
+func (p *planner) forTheSameCost(given design) (designs []design) {
+	machines := []*machine{given.decoder}
+	if i := slices.IndexFunc(p.whole, func(m *machine) bool { return m.String() == given.prefiller.String() }); i > 0 && given.Prefill > 0 {
+		machines = append(machines, p.whole[i])
+	}
+	for _, m := range machines {
+		designs = append(designs, design{Fleet: policy.Fleet{Decode: max(1, within(given.cost(), m))}, decoder: m, split: policy.Never, link: p.link})
+	}
+	return designs
 }
 
 func (p *planner) answer(ctx context.Context) *Result {
@@ -87,12 +102,13 @@ func (p *planner) answer(ctx context.Context) *Result {
 		}),
 		Setup: Setup{report.Here(), p.Config, p.hardware, p.link, p.load},
 	}
-	// A fleet that is asked about is on the first machines that were named, beside as many colocated workers.
 	split := &design{p.Fleet, p.prefill[0], p.decode[0], policy.Always, 0, p.link}
-	colocated := &design{Fleet: policy.Fleet{Decode: p.Fleet.Prefill + p.Fleet.Decode}, decoder: p.decode[0], split: policy.Never, link: p.link}
-	searched, judge := p.Fleet == policy.Fleet{}, p.judge
+	searched, judge, colocated := p.Fleet == policy.Fleet{}, p.judge, p.forTheSameCost(*split)
 	if searched {
-		split, colocated = p.cheapestSplit(ctx), p.cheapestColocated(ctx)
+		split, colocated = p.cheapestSplit(ctx), nil
+		if cheapest := p.cheapestColocated(ctx); cheapest != nil {
+			colocated = append(colocated, *cheapest)
+		}
 	}
 	if searched || p.Goodput {
 		judge = p.withGoodput
@@ -101,13 +117,17 @@ func (p *planner) answer(ctx context.Context) *Result {
 		r.Fleets = append(r.Fleets, judge(ctx, *split))
 	}
 	if colocated != nil {
-		r.Fleets = append(r.Fleets, p.atBestChunk(ctx, *colocated, judge))
+		r.Fleets = append(r.Fleets, p.bestColocated(ctx, colocated, judge))
 	}
 	if len(r.Fleets) == 2 {
 		p.weigh(ctx, r, searched)
 	}
 	if len(r.Fleets) > 0 {
 		r.Helm = p.helmValues(r.Fleets[0].design)
+		requests := p.atRate(max(p.Rate, *cmp.Or(r.Fleets[0].Goodput, new(0.0))))
+		if span := requests[len(requests)-1].At; span < steadyObjectives*p.Objective.Class().TTFT {
+			r.Notes = append(r.Notes, fmt.Sprintf("TOO SHORT: the requests arrive within %.3g s, so a fleet may pass on a backlog that is still growing. Give more of them.", span.Seconds()))
+		}
 	}
 	return r
 }

@@ -10,7 +10,7 @@ import (
 // Target is the attainment that goodput asks for.
 const Target = 0.9
 
-// Goodput is the highest rate at which attainment reaches Target, and below which it did at every rate that was tried.
+// Goodput is the highest rate at which attainment reaches Target and the server keeps up, and below which it did at every rate that was tried.
 type Goodput struct {
 	Objective Objective `json:"objective"`
 	// Passed and Failed are the nearest rates tried on either side, or 0 if there is none.
@@ -20,11 +20,22 @@ type Goodput struct {
 	Rate float64 `json:"rate"`
 }
 
+// keptUp is the least share of its rate that a run must be served at. Else a short run could pass on a backlog that is still growing.
+const keptUp = 0.8
+
+// Pace is the rate at which an open loop was served, from its first arrival to its last answer, over the least that counts as keeping up.
+func (r Run) Pace() float64 {
+	if r.Rate == 0 || r.Seconds == 0 {
+		return math.Inf(1)
+	}
+	return float64(r.Requests) / r.Seconds / r.Rate / keptUp
+}
+
 // GoodputOf judges open-loop runs.
 func GoodputOf(runs []Run, o Objective) Goodput {
 	g, above := Goodput{Objective: o}, 0.0
 	for _, run := range slices.SortedFunc(slices.Values(runs), func(a, b Run) int { return cmp.Compare(a.Rate, b.Rate) }) {
-		attained := o.Attainment(run.Samples)
+		attained := min(o.Attainment(run.Samples), Target*run.Pace())
 		if attained >= Target {
 			g.Passed, g.Rate, above = run.Rate, run.Rate, attained
 			continue

@@ -68,3 +68,12 @@ func TestIntervalsCoverTheTruthAndSeeAChange(t *testing.T) {
 		t.Errorf("of %d trials, %d are false alarms, %d see the change, and %d cover the mean", trials, alarms, seen, covered)
 	}
 }
+
+func TestABurstThatDrainsInTimeIsNoGoodput(t *testing.T) {
+	served := func(rate, seconds float64) score.Run {
+		return score.Run{Rate: rate, Summary: score.Summary{Requests: 100, Seconds: seconds}, Samples: []score.Sample{{}}}
+	}
+	if g := score.GoodputOf([]score.Run{served(100, 1.1), served(200, 0.9), served(10_000, 0.9)}, score.Objective{}); g.Passed != 100 || g.Failed != 200 {
+		t.Errorf("a server that does 110 a second has the goodput %s", g)
+	}
+}

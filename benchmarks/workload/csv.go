@@ -86,11 +86,7 @@ func (t *trace) readCSV(text io.Reader, head string) error {
 	if t.timed = len(stamps) > 0; !t.timed {
 		return nil
 	}
-	unit := time.Second
-	if plainName(l.names[l.time]) == "timestampms" {
-		unit = time.Millisecond
-	}
-	return t.setArrivals(stamps, unit)
+	return t.setArrivals(stamps, unitOf(l.names[l.time], time.Second))
 }
 
 // passesOver is true of a blank row, a comment, and the header of a file that was appended.

@@ -87,17 +87,23 @@ func (t *trace) readJSON(text io.Reader, list bool, wanted int) error {
 }
 
 // fields are an object's values by their plain names.
-type fields map[string]json.RawMessage
+type fields struct {
+	values   map[string]json.RawMessage
+	timeUnit time.Duration
+}
 
 func fieldsOf(row json.RawMessage) (fields, error) {
-	var named fields
+	var named map[string]json.RawMessage
 	if json.Unmarshal(row, &named) != nil {
-		return nil, fmt.Errorf("%.40s is not an object", row)
+		return fields{}, fmt.Errorf("%.40s is not an object", row)
 	}
-	plain := fields{}
+	plain := fields{values: map[string]json.RawMessage{}}
 	for _, name := range slices.Sorted(maps.Keys(named)) {
 		if string(named[name]) != "null" {
-			plain[plainName(name)] = named[name]
+			plain.values[plainName(name)] = named[name]
+		}
+		if slices.Contains(timeNames, plainName(name)) {
+			plain.timeUnit = unitOf(name, time.Millisecond)
 		}
 	}
 	return plain, nil
@@ -105,8 +111,8 @@ func fieldsOf(row json.RawMessage) (fields, error) {
 
 func (f fields) first(names ...string) json.RawMessage {
 	for _, name := range names {
-		if f[name] != nil {
-			return f[name]
+		if f.values[name] != nil {
+			return f.values[name]
 		}
 	}
 	return nil
@@ -143,20 +149,20 @@ func (t *trace) addRow(row json.RawMessage) error {
 	if err := cmp.Or(inputErr, outputErr); err != nil {
 		return err
 	}
-	stamp := f.first(timeNames...)
+	stamp, unit := f.first(timeNames...), f.timeUnit
 	if len(t.requests) > 0 && t.timed != (stamp != nil) {
 		return errors.New("some rows have a timestamp and others none")
 	}
 	if t.timed = stamp != nil; t.timed {
 		number, err := numberOf(stamp)
 		if err == nil {
-			r.At, err = sinceZero(number, time.Millisecond)
+			r.At, err = sinceZero(number, unit)
 		}
 		if err != nil {
-			return fmt.Errorf("timestamp is %.40s, and not a number of milliseconds", stamp)
+			return fmt.Errorf("timestamp is %.40s, and not a number", stamp)
 		}
 	}
-	if r.Parts, err = hashedParts(f["hashids"], r.Input); err == nil {
+	if r.Parts, err = hashedParts(f.first("hashids"), r.Input); err == nil {
 		t.add(r)
 	}
 	return err

@@ -19,7 +19,7 @@ type share struct{ least, most, weight int }
 // Fixed is one length.
 func Fixed(tokens int) Lengths { return Lengths{strconv.Itoa(tokens), []share{{tokens, tokens, 1}}} }
 
-var sharePattern = regexp.MustCompile(`^(\d{1,7})(?:-(\d{1,7}))?(?:\*(\d{1,4}))?$`)
+var sharePattern = regexp.MustCompile(`^([1-9]\d{0,6})(?:-(\d{1,7}))?(?:\*(\d{1,4}))?$`)
 
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (l *Lengths) UnmarshalText(text []byte) error {

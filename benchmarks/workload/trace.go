@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"os"
 	"slices"
@@ -67,7 +68,9 @@ func (s *Source) readTrace() error {
 	if s.full() && s.Requests == 0 {
 		s.notes = append(s.notes, fmt.Sprintf("only its first %d requests are read", s.most))
 	}
-	s.order()
+	if s.order(); !s.timed && !s.Text() {
+		s.notes = append(s.notes, "it has no column or field called timestamp, so only its lengths are used")
+	}
 	if s.Requests > len(s.requests) {
 		s.notes = append(s.notes, fmt.Sprintf("it has only %d requests", len(s.requests)))
 	}
@@ -148,7 +151,27 @@ func plainName(name string) string {
 
 // The names that traces give their fields.
 var (
-	timeNames   = []string{"timestamp", "time", "arrival", "arrivaltime", "timestamps", "timestampms"}
+	timeNames   = withUnits("timestamp", "time", "arrival", "arrivaltime", "arrivedat")
 	inputNames  = []string{"contexttokens", "requesttokens", "inputlength", "inputtokens", "prompttokens"}
 	outputNames = []string{"generatedtokens", "responsetokens", "outputlength", "outputtokens", "completiontokens"}
 )
+
+var timeUnits = map[string]time.Duration{"s": time.Second, "sec": time.Second, "seconds": time.Second, "ms": time.Millisecond, "us": time.Microsecond, "ns": time.Nanosecond}
+
+func withUnits(names ...string) []string {
+	for _, name := range names {
+		for _, unit := range slices.Sorted(maps.Keys(timeUnits)) {
+			names = append(names, name+unit)
+		}
+	}
+	return names
+}
+
+// unitOf returns the unit that a time's name ends in, as in "timestamp_ms".
+func unitOf(name string, usual time.Duration) time.Duration {
+	words := strings.FieldsFunc(strings.ToLower(name), func(r rune) bool { return !unicode.IsLetter(r) })
+	if strings.HasSuffix(name, "Ms") {
+		return time.Millisecond
+	}
+	return cmp.Or(timeUnits[words[len(words)-1]], usual)
+}

@@ -148,7 +148,9 @@ func (s *Source) Generate(rate float64, repeat, usual int) []Request {
 	var requests []Request
 	switch {
 	case s.Trace != "":
-		requests = slices.Clone(s.requests)
+		if requests = slices.Clone(s.requests); s.Seconds > 0 && rate > 0 {
+			requests = requests[:min(count, len(requests))]
+		}
 	case s.Preset != "":
 		requests = presets[s.Preset](random, count)
 	default:

@@ -60,7 +60,9 @@ func TestTracesReadAsPeopleSaveThem(t *testing.T) {
 		"BurstGPT":     "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n5,GPT-4,1374,44,1418,API log\n6,GPT-4,7,0,7,API log\n6.5,ChatGPT,96,109,205,API log\n",
 		"Mooncake": `{"timestamp": 0, "input_length": 1374, "output_length": 44, "hash_ids": [0, 1, 2]}` + "\n\n" +
 			`{"Timestamp": 1500, "Input_Length": 96, "output_length": "109", "hash_ids": [3]}`,
-		"a list": `[{"timestamp": 0, "input_length": 1374, "output_length": 44},` + "\n" + `{"timestamp": 1500, "input_length": 96, "output_length": 109}]`,
+		"units":   "arrival_time_ms,input_tokens,output_tokens\n0,1374,44\n1500,96,109",
+		"seconds": `{"timestamp_s": 1, "input_length": 1374, "output_length": 44} {"timestamp_s": 2.5, "input_length": 96, "output_length": 109}`,
+		"a list":  `[{"timestamp": 0, "input_length": 1374, "output_length": 44},` + "\n" + `{"timestamp": 1500, "input_length": 96, "output_length": 109}]`,
 	} {
 		source, err := read(t, content, workload.Spec{})
 		if err != nil {
@@ -168,7 +170,17 @@ func TestAShortRunHasTheWholeMix(t *testing.T) {
 	if counts[64] != 9 || counts[1024] != 3 {
 		t.Errorf("the lengths are %v", counts)
 	}
-	for _, bad := range []string{"", "0", "9-1", "1k", "64*0", "64+", "99999999"} {
+	for _, bad := range []string{"", "0", "024", "9-1", "1k", "64*0", "64+", "99999999"} {
 		fixtures.WantError(t, new(workload.Lengths).UnmarshalText([]byte(bad)), "such as 512")
+	}
+}
+
+func TestATraceThatIsCutKeepsTheRateAskedFor(t *testing.T) {
+	trace := "timestamp,input_tokens,output_tokens\n"
+	for i := range 100 {
+		trace += fmt.Sprintf("%d,1,1\n", i*i*i)
+	}
+	if got := fixtures.Must(read(t, trace, workload.Spec{Seconds: 5})).Generate(2, 0, 0); len(got) != 10 || math.Abs(workload.Rate(got)-2) > 1e-6 {
+		t.Errorf("%d requests come at %g a second", len(got), workload.Rate(got))
 	}
 }

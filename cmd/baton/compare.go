@@ -21,10 +21,10 @@ import (
 type armFlags struct {
 	Arms      []string         `help:"Local arms: split, auto, chunked, unchunked, or none. The verdict is about the first." default:"split,chunked,unchunked"`
 	Chunks    []settings.Chunk `help:"Chunk sizes of the chunked arm, whose best counts." default:"auto,64,256"`
-	Switch    []string         `help:"One more arm: the first with one flag of 'up' changed, such as kv-type=q8_0." placeholder:"FLAG=VALUE"`
-	Server    []string         `help:"One more arm: a running server, with an optional #model. Of the names NAME/A and NAME/B the best counts." placeholder:"NAME=URL"`
-	Command   []string         `help:"One more arm: a server started for each run, on the port written {port}." placeholder:"NAME=COMMAND"`
-	ServerKey []string         `help:"API key of such an arm." placeholder:"NAME=KEY"`
+	Switch    []string         `help:"One more arm: the first with one flag of 'up' changed, such as kv-type=q8_0." placeholder:"FLAG=VALUE" sep:"none"`
+	Server    []string         `help:"One more arm: a running server, with an optional #model. Of the names NAME/A and NAME/B the best counts." placeholder:"NAME=URL" sep:"none"`
+	Command   []string         `help:"One more arm: a server started for each run, on the port written {port}." placeholder:"NAME=COMMAND" sep:"none"`
+	ServerKey []string         `help:"API key of such an arm." placeholder:"NAME=KEY" sep:"none"`
 	Repeats   int              `help:"Times that everything is run, each with a seed of its own." default:"3"`
 	Out       string           `help:"Folder for the results. Runs that it holds are not repeated." default:"baton-compare" placeholder:"DIR"`
 	JSON      bool             `name:"json" help:"Print JSON."`
@@ -88,11 +88,6 @@ func (c *compareCommand) config() (compare.Config, error) {
 	config.Workload, faults[0] = c.Workload.spec(lengthFlags{})
 	config.Schedule, faults[1] = c.Load.schedule()
 	_, faults[2] = c.Engine.check()
-	// One request at a time would leave the arms nothing to differ in.
-	const usualConcurrency = 4
-	if len(config.Rates) == 0 && !config.Search && config.Workload.Trace == "" {
-		config.Concurrency = cmp.Or(config.Concurrency, usualConcurrency)
-	}
 	if err := cmp.Or(faults[:]...); err != nil {
 		return config, err
 	}

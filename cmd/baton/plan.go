@@ -31,7 +31,7 @@ type planCommand struct {
 	Lengths  lengthFlags   `embed:"" group:"Workload"`
 	Workload workloadFlags `embed:"" group:"Workload" set:"requests=two minutes of them and at least 2000"`
 	Goal     goalFlags     `embed:"" group:"Objective"`
-	Fleet    policy.Fleet  `help:"Judge this fleet, beside as many colocated workers, in place of a search." placeholder:"P:D" group:"Output"`
+	Fleet    policy.Fleet  `help:"Judge this fleet, beside a colocated one of its cost, in place of a search." placeholder:"P:D" group:"Output"`
 	Goodput  bool          `help:"With --fleet, find the goodputs and the break-even link too." group:"Output"`
 	Out      string        `help:"Folder for plan.json and the Helm values.yaml." placeholder:"DIR" group:"Output"`
 	JSON     bool          `name:"json" help:"Print JSON." group:"Output"`

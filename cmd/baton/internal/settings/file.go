@@ -23,7 +23,7 @@ type Resolver struct {
 	pathFlag string
 	loaded   bool
 	path     string
-	values   map[string]string // as they would be typed after the flag
+	values   map[string][]string
 }
 
 // FileError is about the whole file, though kong blames the flag that it was resolving.
@@ -47,7 +47,15 @@ func (r *Resolver) Resolve(ctx *kong.Context, _ *kong.Path, flag *kong.Flag) (an
 	if !inFile || slices.ContainsFunc(flag.Envs, func(name string) bool { return os.Getenv(name) != "" }) {
 		return nil, nil
 	}
-	return value, nil
+	if !flag.IsSlice() || flag.Tag.Sep >= 0 {
+		return strings.Join(value, ","), nil
+	}
+	// Its values may hold commas.
+	items := make([]any, len(value))
+	for i := range value {
+		items[i] = value[i]
+	}
+	return items, nil
 }
 
 func (r *Resolver) load(ctx *kong.Context) error {
@@ -101,15 +109,16 @@ func keyName(node *yaml.Node) string {
 }
 
 // parse takes the keys of every command, so that one file can serve them all.
-func parse(content []byte, known []string) (map[string]string, error) {
+func parse(content []byte, known []string) (map[string][]string, error) {
 	root, err := oneDocument(content)
 	if err != nil {
 		return nil, err
 	}
-	values := map[string]string{}
+	values := map[string][]string{}
 	for pair := range slices.Chunk(root.Content, 2) {
 		name := keyName(pair[0])
-		value, ok := asTyped(pair[1])
+		items, ok := itemsOf(pair[1])
+		value := strings.Join(items, ",")
 		_, repeated := values[name]
 		switch line := pair[0].Line; {
 		case name == "version" && value != formatVersion:
@@ -121,25 +130,25 @@ func parse(content []byte, known []string) (map[string]string, error) {
 		case !ok:
 			return nil, fmt.Errorf("line %d: %s takes a value or a list of values", line, name)
 		case pair[1].Tag != "!!null":
-			values[name] = value
+			values[name] = items
 		}
 	}
 	return values, nil
 }
 
-func asTyped(node *yaml.Node) (value string, ok bool) {
+func itemsOf(node *yaml.Node) (items []string, ok bool) {
 	if node.Kind == yaml.AliasNode {
 		node = node.Alias
 	}
 	if node.Kind != yaml.SequenceNode {
-		return node.Value, node.Kind == yaml.ScalarNode
+		return []string{node.Value}, node.Kind == yaml.ScalarNode
 	}
-	items := make([]string, len(node.Content))
+	items = make([]string, len(node.Content))
 	for i, item := range node.Content {
 		if item.Kind != yaml.ScalarNode {
-			return "", false
+			return nil, false
 		}
 		items[i] = item.Value
 	}
-	return strings.Join(items, ","), true
+	return items, true
 }

@@ -109,7 +109,8 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 	seen := map[string]bool{}
 	for pair := range slices.Chunk(entry.Content, 2) {
 		name := keyName(pair[0])
-		value, _ := asTyped(pair[1])
+		items, _ := itemsOf(pair[1])
+		value := strings.Join(items, ",")
 		number, err := strconv.Atoi(value)
 		switch line := pair[0].Line; {
 		case !slices.Contains([]string{"key", "name", "tenant", "class", "operator"}, name) && limits[name] == nil:
