@@ -33,7 +33,7 @@ func serve(t *testing.T, script scripted.Script) *scripted.Server {
 	return server
 }
 
-func run(ctx context.Context, t *testing.T, server *scripted.Server, c bench.Config, requests int) (*bench.Result, error) {
+func run(ctx context.Context, server *scripted.Server, c bench.Config, requests int) (*bench.Result, error) {
 	b, err := bench.New(c, workload.Spec{Input: workload.Fixed(20), Output: workload.Fixed(9), Requests: requests})
 	if err != nil {
 		return nil, err
@@ -45,7 +45,7 @@ func run(ctx context.Context, t *testing.T, server *scripted.Server, c bench.Con
 
 func TestTTFTWaitsForATokenAndTokensAreCountedFromUsage(t *testing.T) {
 	server := serve(t, scripted.Script{TTFT: 30 * ms, Gap: 10 * ms, TokensInChunk: 3})
-	r := fixtures.Must(run(t.Context(), t, server, usual(), 3))
+	r := fixtures.Must(run(t.Context(), server, usual(), 3))
 	for i, request := range server.Requests() {
 		s := r.Runs[0].Samples[i]
 		if s.TTFT < stats.Milliseconds(request.Sent[0]) || s.Total < stats.Milliseconds(request.Sent[2]) || s.Input != 7 || s.Output != 9 || s.Chunks != 3 {
@@ -61,7 +61,7 @@ func TestTTFTWaitsForATokenAndTokensAreCountedFromUsage(t *testing.T) {
 func TestAnOpenLoopCountsFromTheScheduledArrival(t *testing.T) {
 	c := usual()
 	c.Rates, c.Concurrency = []float64{1000}, 1
-	r := fixtures.Must(run(t.Context(), t, serve(t, scripted.Script{TTFT: 20 * ms}), c, 5))
+	r := fixtures.Must(run(t.Context(), serve(t, scripted.Script{TTFT: 20 * ms}), c, 5))
 	for i, s := range r.Runs[0].Samples {
 		if s.Scheduled < float64(i)-0.01 || s.Scheduled > float64(i)+0.01 || s.Scheduled+s.TTFT < float64(20*(i+1)) {
 			t.Errorf("request %d was held up, but has %+v", i, s)
@@ -77,7 +77,7 @@ func TestItSaysWhenTheGeneratorFellBehind(t *testing.T) {
 func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {
 	c := usual()
 	c.Out = t.TempDir()
-	r := fixtures.Must(run(t.Context(), t, serve(t, scripted.Script{RefuseEvery: 4}), c, 8))
+	r := fixtures.Must(run(t.Context(), serve(t, scripted.Script{RefuseEvery: 4}), c, 8))
 	if fixtures.Check(t, r.Save()); r.Attainment != 0.75 || r.Errors != 2 {
 		t.Errorf("attainment is %g, with %d errors", r.Attainment, r.Errors)
 	}
@@ -89,7 +89,7 @@ func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {
 	if met := slices.Index(rows[0], "met"); len(rows) != 9 || rows[4][met] != "false" || rows[4][slices.Index(rows[0], "ttft_ms")] != "" {
 		t.Errorf("the table is %q", rows)
 	}
-	_, err := run(t.Context(), t, serve(t, scripted.Script{RefuseEvery: 1}), usual(), 2)
+	_, err := run(t.Context(), serve(t, scripted.Script{RefuseEvery: 1}), usual(), 2)
 	fixtures.WantError(t, err, "every request failed", "429")
 }
 
@@ -104,11 +104,11 @@ func TestCachesStayColdUnlessAsked(t *testing.T) {
 	for _, server := range []*scripted.Server{serve(t, scripted.Script{}), serve(t, scripted.Script{ChatOnly: true})} {
 		c := usual()
 		c.Warmup, c.Rates = 1, []float64{500, 1000}
-		if fixtures.Must(run(t.Context(), t, server, c, 3)); distinct(server) != 7 {
+		if fixtures.Must(run(t.Context(), server, c, 3)); distinct(server) != 7 {
 			t.Error("cold runs repeat a prompt")
 		}
 		c.WarmCache = true
-		if fixtures.Must(run(t.Context(), t, server, c, 3)); distinct(server) != 4 {
+		if fixtures.Must(run(t.Context(), server, c, 3)); distinct(server) != 4 {
 			t.Error("warm runs do not repeat their prompts")
 		}
 	}
@@ -126,17 +126,17 @@ func TestARegressionAgainstTheBaselineIsAnError(t *testing.T) {
 		return c
 	}
 	server := serve(t, scripted.Script{TTFT: 10 * ms})
-	r, err := run(t.Context(), t, server, baseline("1"), 8)
+	r, err := run(t.Context(), server, baseline("1"), 8)
 	if !errors.Is(err, bench.ErrRegression) || r.Changes[0].Verdict != "worse" || !r.Changes[0].Difference.Above(8) {
 		t.Errorf("%v:\n%s", err, r.Text())
 	}
 	c := baseline("1e6")
 	c.Out = t.TempDir()
-	r = fixtures.Must(run(t.Context(), t, server, c, 8))
+	r = fixtures.Must(run(t.Context(), server, c, 8))
 	fixtures.WantText(t, r.Text(), "better", "another workload")
 
 	c.Rates = []float64{500, 1000}
-	_, err = run(t.Context(), t, server, c, 8)
+	_, err = run(t.Context(), server, c, 8)
 	fixtures.WantError(t, err, "nothing could be compared")
 
 	c.Baseline = c.Out
@@ -154,7 +154,7 @@ func TestAnInterruptedRunKeepsWhatWasOver(t *testing.T) {
 	ctx, interrupt := context.WithCancel(t.Context())
 	results := make(chan *bench.Result, 1)
 	go func() {
-		r, _ := run(ctx, t, server, usual(), 100_000)
+		r, _ := run(ctx, server, usual(), 100_000)
 		results <- r
 	}()
 	fixtures.Eventually(t, "three have come", func() bool {

@@ -54,7 +54,7 @@ func readCatalogue(path string) (catalogue, error) {
 	}
 	text, err := plaintext.Read(path)
 	if err == nil {
-		err = c.parse(string(text))
+		err = c.parse(text)
 	}
 	if err != nil {
 		return c, fmt.Errorf("--catalogue %s: %w", path, err)

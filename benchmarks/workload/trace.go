@@ -56,7 +56,7 @@ func (s *Source) readTrace() error {
 	}
 	defer func() { _ = file.Close() }()
 	s.most = MaxRequests
-	if err := s.trace.read(file, cmp.Or(s.Requests, MaxRequests)); err != nil {
+	if err := s.read(file, cmp.Or(s.Requests, MaxRequests)); err != nil {
 		return err
 	}
 	if s.unanswered+s.unasked > 0 {

@@ -148,7 +148,7 @@ func TestArrivalsHaveTheirRateAndBurstiness(t *testing.T) {
 }
 
 func TestPresetsAreSeeded(t *testing.T) {
-	for _, preset := range strings.Fields(strings.NewReplacer(",", "", " and", "").Replace(workload.Presets)) {
+	for preset := range strings.FieldsSeq(strings.NewReplacer(",", "", " and", "").Replace(workload.Presets)) {
 		generate := func(seed uint64, repeat int) []workload.Request {
 			return fixtures.Must(workload.Open(workload.Spec{Preset: preset, Burst: 1, Seed: seed})).Generate(2, repeat, 60)
 		}

@@ -107,7 +107,7 @@ type result interface {
 }
 
 func printResult(r result, asJSON bool) (err error) {
-	text := ""
+	var text string
 	if asJSON {
 		text, err = r.JSON()
 	} else {
