@@ -159,6 +159,9 @@ func (f Finding) verdict(subject, rival Row) Verdict {
 	}
 	ours, theirs := subject.Values[0].Value, rival.Values[0].Value
 	opening := map[string]string{wins: "%s beats %s in", loses: "%s loses to %s in", unclear: "%s and %s show no clear difference in"}[v.Outcome]
+	if v.Difference.Low == nil {
+		opening = "one repeat cannot decide between %s and %s in"
+	}
 	v.Text = fmt.Sprintf(opening+" %s: %s against %s %s", subject.Arm, rival.Arm, f.figures[0].name, report.Number(ours), report.Number(theirs), f.figures[0].unit)
 	if theirs > 0 && ours != theirs {
 		v.Text += fmt.Sprintf(", %.2f times", ours/theirs)

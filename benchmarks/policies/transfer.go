@@ -15,6 +15,7 @@ import (
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/stats"
 	"github.com/baton/baton/services/trust"
 )
 
@@ -152,4 +153,28 @@ func kvPull(ctx context.Context, serving *errgroup.Group, members *trust.Cluster
 		}
 		return err
 	}, nil
+}
+
+// hidden measures how much of a hand-off comes after prefill.
+func (b *bench) hidden(ctx context.Context) error {
+	const rounds, tokens = 5, 1024
+	r := newReport("hidden: the transfer stage of a lone prompt of %d tokens to %s", tokens, b.model)
+	for _, kvType := range []string{"f16", "auto"} {
+		f, err := b.up(ctx, b.realFlags("--split", "always", "--kv-type", kvType))
+		if err != nil {
+			return err
+		}
+		var transfers, ttfts []float64
+		for i := 0; i < rounds*b.repeats && err == nil; i++ {
+			var got reply
+			got, err = f.alone(ctx, words(seeded(i, 0), tokens), 1)
+			transfers, ttfts = append(transfers, got.record.GetStagesMs().GetTransfer()), append(ttfts, stats.Milliseconds(got.first))
+		}
+		if f.stop(); err != nil {
+			return err
+		}
+		r.rounds("--kv-type "+kvType+": transfer (ms)", transfers)
+		r.ratios("--kv-type "+kvType+": that ÷ TTFT", transfers, ttfts, atMost(0.01))
+	}
+	return r.print()
 }

@@ -1,0 +1,177 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/google/shlex"
+	"github.com/shirou/gopsutil/v4/process"
+
+	"github.com/baton/baton/benchmarks/internal/servers"
+	"github.com/baton/baton/benchmarks/internal/spread"
+	"github.com/baton/baton/benchmarks/load"
+)
+
+// every calls do until stop, which waits for it.
+func every(ctx context.Context, pause time.Duration, do func()) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	ended := make(chan struct{})
+	go func() {
+		defer close(ended)
+		for sleep(ctx, pause) == nil {
+			do()
+		}
+	}()
+	return func() {
+		cancel()
+		<-ended
+	}
+}
+
+func cpuSeconds(ctx context.Context, p *process.Process) (float64, error) {
+	times, err := p.TimesWithContext(ctx)
+	if err != nil {
+		return 0, err
+	}
+	return times.User + times.System, nil
+}
+
+// cpuDuring returns the seconds that a process used during work.
+func cpuDuring(ctx context.Context, p *process.Process, work func() error) (float64, error) {
+	before, err := cpuSeconds(ctx, p)
+	if err == nil {
+		err = work()
+	}
+	after, afterErr := cpuSeconds(ctx, p)
+	return after - before, cmp.Or(err, afterErr)
+}
+
+// relay puts a router in front of the gateway, so that both pass on the very same tokens at the same time.
+func (b *bench) relay(ctx context.Context) error {
+	if b.router == "" {
+		fmt.Println("\nrelay: NOT RUN, since no -router is given")
+		return nil
+	}
+	paced, err := b.pacedProfile(10 * time.Millisecond)
+	if err != nil {
+		return err
+	}
+	r := newReport("relay (simulated): CPU for each token, of the gateway and of a router in front of it; 64 clients, 256 tokens in and out")
+	for _, trial := range []struct {
+		name, profile string
+		requests      int
+	}{{"Instant steps", "instant", 1024}, {"Steps of 10 ms", paced, 128}} {
+		ours, theirs, err := b.relayOn(ctx, trial.profile, batch{input: 256, output: 256, requests: trial.requests, clients: 64})
+		if err != nil {
+			return err
+		}
+		r.rounds(trial.name+": gateway (µs)", ours)
+		r.rounds(trial.name+": router (µs)", theirs)
+		r.ratios(trial.name+": gateway ÷ router", ours, theirs, atMost(1))
+	}
+	return r.print()
+}
+
+func (b *bench) relayOn(ctx context.Context, profile string, shape batch) (ours, theirs []float64, _ error) {
+	const rounds = 3
+	f, err := b.up(ctx, simFlags(profile, 1, 1, "--speculate", "off"))
+	if err != nil {
+		return nil, nil, err
+	}
+	defer f.stop()
+	words, err := shlex.Split(strings.ReplaceAll(b.router, "{url}", f.server.URL()))
+	if err != nil || len(words) == 0 {
+		return nil, nil, fmt.Errorf("-router %q is no command", b.router)
+	}
+	server, err := servers.Outside("the router", words).Start(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer server.Stop()
+	target, err := openAI(ctx, server, f.asking(load.Chat))
+	if err != nil {
+		return nil, nil, err
+	}
+	defer target.Close()
+	gateway, gatewayErr := f.gateway(ctx)
+	router, routerErr := childOtherThan(ctx, gateway)
+	// A router answers /health before it has found its worker.
+	if err := cmp.Or(gatewayErr, routerErr, sleep(ctx, 10*settle)); err != nil {
+		return nil, nil, err
+	}
+	for range rounds * b.repeats {
+		var routers float64
+		gateways, err := cpuDuring(ctx, gateway, func() (err error) {
+			routers, err = cpuDuring(ctx, router, func() error {
+				_, err := shape.sendTo(ctx, target)
+				return err
+			})
+			return err
+		})
+		if err != nil {
+			return nil, nil, err
+		}
+		tokens := float64(shape.requests * shape.output)
+		ours, theirs = append(ours, 1e6*gateways/tokens), append(theirs, 1e6*routers/tokens)
+	}
+	return ours, theirs, nil
+}
+
+func childOtherThan(ctx context.Context, known *process.Process) (*process.Process, error) {
+	children, err := (&process.Process{Pid: int32(os.Getpid())}).ChildrenWithContext(ctx)
+	if children = slices.DeleteFunc(children, func(p *process.Process) bool { return known != nil && p.Pid == known.Pid }); err != nil || len(children) != 1 {
+		return nil, fmt.Errorf("find the router among %d processes: %w", len(children), err)
+	}
+	return children[0], nil
+}
+
+// scaling measures the gateway's CPU for a request, by the size of the fleet and of the prompt.
+func (b *bench) scaling(ctx context.Context) error {
+	const rounds = 5
+	arms, err := b.upEach(ctx, instant(5, "--split", "always"), instant(50, "--split", "always"))
+	if err != nil {
+		return err
+	}
+	defer arms.stop()
+	cost := func(f *fleet, shape batch) (microseconds float64, _ error) {
+		target, targetErr := load.GRPC(ctx, f.client, "", "", f.asking(load.Completions))
+		gateway, err := f.gateway(ctx)
+		if err = cmp.Or(targetErr, err); err != nil {
+			return 0, err
+		}
+		seconds, err := cpuDuring(ctx, gateway, func() error {
+			_, err := shape.sendTo(ctx, target)
+			return err
+		})
+		return 1e6 * seconds / float64(shape.requests), err
+	}
+	r := newReport("scaling (simulated, instant steps): the gateway's CPU for a split request over gRPC, its broker included")
+	var costs [2][]float64
+	// The first round opens the connections.
+	for round := range 1 + rounds*b.repeats {
+		if err := arms.inTurn(round, func(arm int, f *fleet) error {
+			each, err := cost(f, batch{input: 512, output: 128, requests: 2000, clients: 32})
+			costs[arm] = append(costs[arm], each)
+			return err
+		}); err != nil {
+			return err
+		}
+	}
+	r.rounds("10 workers, 512 + 128 tokens (µs)", costs[0][1:])
+	r.rounds("100 workers (µs)", costs[1][1:])
+	r.row("100 ÷ 10", "%s  target: flat", spread.Summary(spread.Ratios(costs[1][1:], costs[0][1:]), 2))
+	arms[1].stop()
+	for _, input := range []int{1000, 8000, 32_000, 128_000} {
+		each, err := cost(arms[0], batch{input: input, output: 1, requests: min(2000, 12_800_000/input), clients: 4})
+		if err != nil {
+			return err
+		}
+		r.row(fmt.Sprintf("%d tokens in (µs)", input), "%.0f, or %.3f for each token", each, each/float64(input))
+	}
+	return r.print()
+}
