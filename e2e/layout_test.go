@@ -32,7 +32,7 @@ func TestImportsRunOneWay(t *testing.T) {
 			switch {
 			case own && (to > from || to == from && from == levels["gateway"] && top(imported) != top(path)):
 				t.Errorf("%s imports %s", path, imported)
-			case imported == "services/fixtures" && !strings.HasSuffix(path, "_test.go"):
+			case own && strings.HasPrefix(imported, "services/fixtures") && !strings.HasSuffix(path, "_test.go"):
 				t.Errorf("%s imports what is only for tests", path)
 			case strings.Contains(imported, "/yzma/") && !strings.HasPrefix(path, "workers/engine/llamacpp/"):
 				t.Errorf("%s calls llama.cpp past the engine's checks", path)

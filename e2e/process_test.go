@@ -32,6 +32,10 @@ var (
 )
 
 func TestMain(m *testing.M) {
+	if engine := serverNames[filepath.Base(os.Args[0])]; engine != "" {
+		runAsServer(engine)
+		return
+	}
 	buildDir = fixtures.Must(os.MkdirTemp("", "baton-e2e"))
 	defer func() { _ = os.RemoveAll(buildDir) }()
 	m.Run()

@@ -10,6 +10,8 @@ import (
 	"os"
 	"time"
 
+	"github.com/baton/baton/services/telemetry"
+
 	"github.com/rs/cors"
 	"google.golang.org/grpc/codes"
 
@@ -31,17 +33,7 @@ func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, r
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = io.WriteString(timedWriter{w, c.Patience.Write}, openapi.Document)
 	})
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
-	readiness := func(w http.ResponseWriter, _ *http.Request) {
-		if !ready() {
-			http.Error(w, "waiting for workers", http.StatusServiceUnavailable)
-			return
-		}
-		_, _ = io.WriteString(w, "ready\n")
-	}
-	mux.HandleFunc("GET /readyz", readiness)
-	// Where routers and load tools made for other servers look.
-	mux.HandleFunc("GET /health", readiness)
+	telemetry.HandleProbes(mux, ready)
 	var handler http.Handler = mux
 	if len(c.Origins) > 0 {
 		handler = cors.New(cors.Options{

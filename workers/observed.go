@@ -3,6 +3,7 @@ package workers
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -10,7 +11,6 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/gpu"
 	"github.com/baton/baton/services/telemetry"
-	"github.com/baton/baton/workers/engine"
 )
 
 // account is the worker's latest presence, for its own metrics and for pings. It is empty while it loads.
@@ -31,9 +31,10 @@ func (a *account) serveMetrics(ctx context.Context, c Config) (stop func()) {
 		return nil
 	}))
 	ctx, cancel := context.WithCancel(ctx)
+	ready := func() bool { return a.Load() != nil && a.Load().GetWorker().GetDraining() == "" }
 	var serving sync.WaitGroup
 	serving.Go(func() {
-		if err := telemetry.Serve(ctx, c.Metrics, registry); err != nil {
+		if err := telemetry.Serve(ctx, c.Metrics, registry, ready); err != nil {
 			c.Log.Error("serving on without metrics", "error", err)
 		}
 	})
@@ -44,10 +45,10 @@ func (a *account) serveMetrics(ctx context.Context, c Config) (stop func()) {
 }
 
 // openGPUs returns nil if there is nothing to watch. It fails only for a GPU that the operator named.
-func openGPUs(c Config, info engine.Info) (*gpu.Monitor, error) {
+func openGPUs(c Config, used []string) (*gpu.Monitor, error) {
 	devices := c.GPUs
 	if len(devices) == 0 {
-		devices = info.GPUs
+		devices = used
 	}
 	if len(devices) == 0 {
 		return nil, nil
@@ -58,7 +59,7 @@ func openGPUs(c Config, info engine.Info) (*gpu.Monitor, error) {
 	case errors.Is(err, gpu.ErrUnavailable):
 		// Whoever starts workers says that once for all.
 	case len(c.GPUs) > 0:
-		return nil, err
+		return nil, fmt.Errorf("--nvml-gpus: %w", err)
 	case slices.Contains(devices, ""):
 		c.Log.Warn("the engine does not tell its GPUs' bus ids, so they are not watched; name them with --nvml-gpus")
 	default:

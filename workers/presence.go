@@ -18,16 +18,15 @@ const reportPause = 20 * time.Millisecond
 func (p *parts) presence(fixed *batonv1.Worker, worker role, limit int) *batonv1.Presence {
 	const hintBytes, envelopeBytes, maxHints = 8, 64, 8192
 	self := proto.CloneOf(fixed)
-	presence, usage := &batonv1.Presence{Worker: self}, p.Store.Usage()
+	presence := &batonv1.Presence{Worker: self}
 	self.Load, presence.Work = worker.Report()
-	self.Load.StoreBytes, self.Load.CachedBytes, self.Load.DiskBytes, self.Costs = usage.Pinned, usage.Memory, usage.Disk, p.Engine.Costs()
+	p.account(self)
 	self.Gpus, _ = p.GPUs.State()
 	if reason := context.Cause(p.Draining); reason != nil {
 		self.Draining = reason.Error()
 	}
-	self.Counters = p.Engine.Counters()
 	self.Counters.GeneratedTokens = presence.GetWork().GetTotals().GetGeneratedTokens()
-	self.Rates = p.speed.rates(time.Now(), self, max(len(self.GetGpus()), len(p.Engine.Info().GPUs)))
+	self.Rates = p.speed.rates(time.Now(), self, max(len(self.GetGpus()), p.devices))
 	for work := presence.GetWork(); len(work.GetPending()) > 0 && proto.Size(presence) > limit*7/8; {
 		work.Pending = work.GetPending()[:len(work.GetPending())/2]
 	}

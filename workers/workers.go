@@ -24,11 +24,9 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/bus"
 	"github.com/baton/baton/services/rpc"
-	"github.com/baton/baton/workers/decode"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/line"
 	"github.com/baton/baton/workers/internal/prompts"
-	"github.com/baton/baton/workers/prefill"
 )
 
 const (
@@ -87,12 +85,27 @@ type role interface {
 	Report() (*batonv1.Load, *batonv1.Work)
 }
 
+// driver is where a worker with an engine inside differs from one beside a server.
+type driver interface {
+	// describe fills in what never changes, and account what does, after the load.
+	describe(self *batonv1.Worker, c Config)
+	account(self *batonv1.Worker)
+	newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, server *grpc.Server) (role, error)
+	// awaitFault returns an error once the engine cannot go on, or nil when ctx is done.
+	awaitFault(ctx context.Context, c Config, self *batonv1.Worker) error
+}
+
 // CheckTemplate says why a chat template does not compile.
 func CheckTemplate(source string) error { return prompts.CheckTemplate(source) }
 
 // Serve opens an engine, telling gateways meanwhile that it is loading, and works until ctx is done and it has drained.
 // It closes the listeners. It calls open and the engine on the caller's goroutine.
 func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) error {
+	return live(ctx, c, func(p *parts, _ *batonv1.Worker) error { return p.openEngine(ctx, open, c) })
+}
+
+// live is a worker's life. prepare gives the parts their driver and their store.
+func live(ctx context.Context, c Config, prepare func(*parts, *batonv1.Worker) error) error {
 	defer func() { _ = c.Listener.Close() }()
 	started, incarnation, latest := time.Now(), strings.ToLower(rand.Text()), new(account)
 	defer latest.serveMetrics(ctx, c)()
@@ -116,17 +129,22 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 
 	var announcing sync.WaitGroup
 	loading, loaded := context.WithCancel(ctx)
-	announcing.Go(func() {
-		announce(loading, b, changed, func() *batonv1.Presence { return &batonv1.Presence{Worker: self, Loading: true} })
-	})
-	p, err := prepare(ctx, open, c, changed)
+	// A worker that takes its server's name for the model has none yet.
+	if c.Model != "" {
+		announcing.Go(func() {
+			announce(loading, b, changed, func() *batonv1.Presence { return &batonv1.Presence{Worker: self, Loading: true} })
+		})
+	}
+	p := &parts{Kit: line.Kit{Wake: line.NewSignal(), Changed: changed.Raise, Peers: rpc.NewBulkPool(c.Members)}}
+	defer p.Peers.Close()
+	p.Draining, p.beginDraining = context.WithCancelCause(context.WithoutCancel(ctx))
+	err = prepare(p, self)
 	loaded()
 	announcing.Wait()
 	if err != nil {
 		b.Announce(&batonv1.Presence{Worker: self, Leaving: true})
 		return err
 	}
-	defer p.Peers.Close()
 	p.describe(self, c)
 	self.ReadySeconds, p.latest = time.Since(started).Seconds(), latest
 	return p.serve(ctx, c, b, self, changed, snapshot)
@@ -149,13 +167,14 @@ func (p *parts) serve(wanted context.Context, c Config, b *bus.Bus, self *batonv
 		return nil
 	})
 	server := rpc.NewServer(c.Members, c.Tracer)
+	batonv1.RegisterPeerServiceServer(server, peer{incarnation: self.GetIncarnation(), latest: p.latest, peers: p.Peers})
 	worker, err := p.newRole(ctx, c, b, self, server)
 	if err != nil {
 		finished()
 		return errors.Join(err, running.Wait())
 	}
 
-	c.Log.Info("warm and serving", "id", self.GetId(), "model", c.Model, "address", self.GetAddress(), "placement", self.GetPlacement(),
+	c.Log.Info("warm and serving", "id", self.GetId(), "model", self.GetModel(), "address", self.GetAddress(), "placement", self.GetPlacement(),
 		"context", self.GetCapacity().GetContextTokens(), "kv_tokens", self.GetCapacity().GetKvTokens(), "kv_type", self.GetFingerprint().GetKvType(),
 		"slots", self.GetCapacity().GetSlots(), "batch", self.GetCapacity().GetBatchTokens(), "metrics", self.GetMetricsAddress())
 	running.Go(func() error {
@@ -190,7 +209,7 @@ func (p *parts) serve(wanted context.Context, c Config, b *bus.Bus, self *batonv
 		return nil
 	})
 	running.Go(func() error {
-		err := p.awaitHang(working, c, self)
+		err := p.awaitFault(working, c, self)
 		if stop(); err != nil && c.Hung != nil {
 			c.Hung(err)
 		}
@@ -199,24 +218,4 @@ func (p *parts) serve(wanted context.Context, c Config, b *bus.Bus, self *batonv
 	worker.Run()
 	finished()
 	return running.Wait()
-}
-
-func (p *parts) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, server *grpc.Server) (role, error) {
-	kv := kvtransfer.NewServer(p.Store, p.Puller.Model, self.GetIncarnation(), cmp.Or(c.LeaseTime, defaultLeaseTime))
-	kv.Link = c.newLink(p.Engine.Info())
-	batonv1.RegisterKVServiceServer(server, kv)
-	batonv1.RegisterPeerServiceServer(server, peer{incarnation: self.GetIncarnation(), latest: p.latest, peers: p.Peers})
-	batonv1.RegisterTokenizerServiceServer(server, prompts.New(p.Engine.Vocabulary(), c.ChatTemplate))
-	if c.Role == bus.Decode {
-		decoder := decode.New(ctx, decode.Config{
-			Kit: p.Kit, Incarnation: self.GetIncarnation(), Chunk: c.Chunk, Speculate: p.speculation != "", Draft: p.draft, Log: c.Log,
-		})
-		batonv1.RegisterDecodeServiceServer(server, decoder)
-		return decoder, nil
-	}
-	prefiller := prefill.New(ctx, p.Kit, kv, self.GetAddress(), c.Tracer)
-	if err := b.ServeJobs(self.GetIncarnation(), prefiller); err != nil {
-		return nil, fmt.Errorf("subscribe to jobs: %w", err)
-	}
-	return prefiller, nil
 }

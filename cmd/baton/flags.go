@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/baton/baton/workers/engine/remote"
+
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/cores"
@@ -26,7 +28,7 @@ type engineFlags struct {
 	modelFlag
 	ModelName    string `help:"Name that clients ask for (default: the repository's, folder's or file's)." placeholder:"NAME"`
 	ChatTemplate string `help:"Jinja file to use in place of the model's chat template." placeholder:"FILE"`
-	Engine       string `help:"Inference engine: llamacpp, or sim for a timing model with no weights." enum:"llamacpp,sim" default:"llamacpp"`
+	Engine       string `help:"Inference engine: llamacpp, sim for a timing model with no weights, or for 'worker' a vllm or sglang server." enum:"llamacpp,sim,vllm,sglang" default:"llamacpp"`
 	libraryFlags
 	kvFlags
 	simFlags
@@ -81,6 +83,8 @@ type simFlags struct {
 
 func (f engineFlags) simulated() bool { return f.Engine == "sim" }
 
+func (f engineFlags) external() bool { return f.Engine == remote.VLLM || f.Engine == remote.SGLang }
+
 func (f engineFlags) name() string {
 	if f.simulated() {
 		return cmp.Or(f.ModelName, "sim")
@@ -90,6 +94,9 @@ func (f engineFlags) name() string {
 
 // check finds what is wrong before anything is downloaded. It returns the chat template, if one is given.
 func (f engineFlags) check() (template string, err error) {
+	if f.external() {
+		return "", fmt.Errorf("--engine %[1]s needs a worker for each server: run `baton gateway`, and `baton worker --engine %[1]s --engine-url URL`", f.Engine)
+	}
 	if f.HangTimeout < 0 {
 		return "", errors.New("--hang-timeout cannot be negative")
 	}
@@ -131,7 +138,7 @@ type roleFlags struct {
 	Threads  int           `help:"Compute threads of a worker (default: one for each of its cores)." placeholder:"N"`
 	Cores    cores.List    `help:"CPUs to run on, such as 0-3,8." placeholder:"LIST"`
 	GPUs     settings.GPUs `name:"gpus" help:"GPUs to run on, numbered as by 'engine info', or none." placeholder:"LIST"`
-	NVMLGPUs []string      `name:"nvml-gpus" help:"GPUs to watch through NVML, by UUID or PCI bus id (default: those that the engine uses)." placeholder:"ID"`
+	NVMLGPUs []string      `name:"nvml-gpus" help:"GPUs to watch through NVML, by UUID or PCI bus id, or all (default: those that the engine uses)." placeholder:"ID"`
 }
 
 func (f roleFlags) args() []string {

@@ -23,13 +23,14 @@ type workerCommand struct {
 	NATS          string `name:"nats" help:"URL of the gateway's NATS server, or of your own." default:"nats://127.0.0.1:4222"`
 	Listen        string `help:"Address for gateways and other workers; auto or auto:PORT is the one on the way to --nats." default:"127.0.0.1:0"`
 	Advertise     string `help:"Host, or host and port, at which others reach --listen (default: the same)." placeholder:"ADDRESS"`
-	MetricsListen string `help:"Address for /metrics, which gateways also export for all workers." default:"127.0.0.1:0"`
+	MetricsListen string `help:"Address for /healthz, /readyz and /metrics, which gateways also export for all workers." default:"127.0.0.1:0"`
 	exposureFlags
 	memberFlags
 	natsFlags
 	drainFlags
 	engineFlags
 	roleFlags
+	serverFlags
 	GPUShare  float64 `name:"gpu-memory-share" help:"Part of its GPUs' memory that the default sizes count on." default:"1"`
 	HostShare float64 `name:"host-memory-share" help:"Part of the host's free memory that the default sizes count on." default:"1"`
 	// Set by `up`, which has already found the model and checked the library.
@@ -52,7 +53,7 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if err := c.allow("--listen", c.Listen, members.Guarded(), clusterRemedy); err != nil {
 		return err
 	}
-	template, err := c.check()
+	template, err := c.checkEngine()
 	if err != nil {
 		return err
 	}
@@ -73,6 +74,9 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	}
 	if config.Advertise, err = advertised(c.Advertise, listener.Addr()); err != nil {
 		return err
+	}
+	if c.external() {
+		return c.serveBeside(ctx, config)
 	}
 	if c.Supervised {
 		ctx = supervisor.WhileParentLives(ctx)

@@ -14,13 +14,15 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/baton/baton/services/telemetry"
+
 	"google.golang.org/protobuf/encoding/protojson"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/plaintext"
 )
 
-// maxReplyBytes bounds a list of models, an error and one event.
+// maxReplyBytes bounds a list of models and an error.
 const maxReplyBytes = 4 << 20
 
 // ParseURL takes a base URL as an SDK does, or the server's root, or a whole completion route.
@@ -79,11 +81,14 @@ func (c *Client) Explain(ctx context.Context, err error) string {
 type Refusal struct {
 	Status  int
 	Message string
+	// Reason is the server's own words, if it gave any.
+	Reason string
 }
 
 func (r Refusal) Error() string { return r.Message }
 
-func (c *Client) send(ctx context.Context, method, route string, body []byte) (io.ReadCloser, error) {
+// Send passes on the trace of ctx. The caller closes the reply.
+func (c *Client) Send(ctx context.Context, method, route string, body []byte) (io.ReadCloser, error) {
 	request, err := http.NewRequestWithContext(ctx, method, c.base.JoinPath(route).String(), bytes.NewReader(body))
 	if err != nil {
 		return nil, err
@@ -93,6 +98,7 @@ func (c *Client) send(ctx context.Context, method, route string, body []byte) (i
 	if request.Header.Set("Content-Type", "application/json"); c.key != "" {
 		request.Header.Set("Authorization", "Bearer "+c.key)
 	}
+	telemetry.LinkTo(ctx).Write(request.Header.Set)
 	response, err := c.http.Do(request)
 	if err != nil {
 		return nil, err
@@ -101,17 +107,24 @@ func (c *Client) send(ctx context.Context, method, route string, body []byte) (i
 		return response.Body, nil
 	}
 	defer func() { _ = response.Body.Close() }()
-	var refusal struct{ Error struct{ Message string } }
-	// The status is enough, if the body is not OpenAI's.
-	_ = json.NewDecoder(io.LimitReader(response.Body, maxReplyBytes)).Decode(&refusal)
-	if response.StatusCode < http.StatusTooManyRequests {
-		refusal.Error.Message = cmp.Or(refusal.Error.Message, "check --url")
+	var refusal struct {
+		Error struct{ Message string }
+		// SGLang's and FastAPI's forms.
+		Message, Detail string
 	}
-	return nil, Refusal{response.StatusCode, strings.TrimSuffix(fmt.Sprintf("%s answered %s: %s", route, response.Status, refusal.Error.Message), ": ")}
+	// The status is enough, if the body is none of these.
+	_ = json.NewDecoder(io.LimitReader(response.Body, maxReplyBytes)).Decode(&refusal)
+	reason := cmp.Or(refusal.Error.Message, refusal.Message, refusal.Detail)
+	advice := reason
+	if response.StatusCode < http.StatusTooManyRequests {
+		advice = cmp.Or(refusal.Error.Message, refusal.Message, "check --url")
+	}
+	return nil, Refusal{response.StatusCode, strings.TrimSuffix(fmt.Sprintf("%s answered %s: %s", route, response.Status, advice), ": "), reason}
 }
 
-func (c *Client) get(ctx context.Context, route string) ([]byte, error) {
-	reply, err := c.send(ctx, http.MethodGet, route, nil)
+// Get returns a whole reply.
+func (c *Client) Get(ctx context.Context, route string) ([]byte, error) {
+	reply, err := c.Send(ctx, http.MethodGet, route, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -121,7 +134,7 @@ func (c *Client) get(ctx context.Context, route string) ([]byte, error) {
 
 // Models returns their names, and whether the server is Baton.
 func (c *Client) Models(ctx context.Context) (names []string, baton bool, err error) {
-	content, err := c.get(ctx, "models")
+	content, err := c.Get(ctx, "models")
 	if err != nil {
 		return nil, false, err
 	}
@@ -152,7 +165,7 @@ var lenient = protojson.UnmarshalOptions{DiscardUnknown: true}
 
 // Workers is for Baton only.
 func (c *Client) Workers(ctx context.Context) ([]*batonv1.Worker, error) {
-	content, err := c.get(ctx, "../baton/v1/workers")
+	content, err := c.Get(ctx, "../baton/v1/workers")
 	list := new(batonv1.ListWorkersResponse)
 	if err == nil {
 		err = lenient.Unmarshal(content, list)

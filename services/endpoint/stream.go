@@ -1,7 +1,6 @@
 package endpoint
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"encoding/json"
@@ -83,7 +82,7 @@ func (c *Client) Stream(ctx context.Context, r Request) (Answer, error) {
 	if err != nil {
 		return Answer{}, err
 	}
-	reply, err := c.send(ctx, http.MethodPost, route, body)
+	reply, err := c.Send(ctx, http.MethodPost, route, body)
 	if err != nil && !newLimit && strings.Contains(err.Error(), "max_completion_tokens") {
 		c.newLimit.Store(true)
 		return c.Stream(ctx, r)
@@ -91,13 +90,7 @@ func (c *Client) Stream(ctx context.Context, r Request) (Answer, error) {
 	if err != nil {
 		return Answer{}, err
 	}
-	defer func() {
-		// The body's end comes just after the last event, and frees the connection for the next request.
-		const patience = 5 * time.Millisecond
-		defer time.AfterFunc(patience, func() { _ = reply.Close() }).Stop()
-		_, _ = io.CopyN(io.Discard, reply, maxReplyBytes)
-		_ = reply.Close()
-	}()
+	defer Finish(reply)
 	return read(reply)
 }
 
@@ -130,20 +123,13 @@ type reader struct {
 
 func read(stream io.Reader) (Answer, error) {
 	var r reader
-	lines := bufio.NewScanner(stream)
-	lines.Buffer(nil, maxReplyBytes)
-	for lines.Scan() && len(r.possible) < maxChunks {
-		now := time.Now()
-		data, ok := bytes.CutPrefix(lines.Bytes(), []byte("data:"))
-		if data = bytes.TrimSpace(data); !ok || len(data) == 0 {
-			continue
-		}
-		if string(data) == "[DONE]" {
-			r.finished = true
-			break
-		}
-		if err := r.take(now, data); err != nil {
+	events := NewEvents(stream)
+	for data := range events.All() {
+		if err := r.take(time.Now(), data); err != nil {
 			return r.Answer, err
+		}
+		if len(r.possible) == maxChunks {
+			break
 		}
 	}
 	// A chunk with only a role, as many servers send at once, is no token. But a token can have no text,
@@ -152,11 +138,11 @@ func read(stream io.Reader) (Answer, error) {
 		r.Chunks = r.possible
 	}
 	switch {
-	case lines.Err() != nil:
-		return r.Answer, fmt.Errorf("read the stream: %w", lines.Err())
+	case events.Err() != nil:
+		return r.Answer, fmt.Errorf("read the stream: %w", events.Err())
 	case len(r.Chunks) == 0:
 		return r.Answer, errors.New("no token was streamed; check that the endpoint streams, or change the prompt")
-	case !r.finished:
+	case !r.finished && !events.Done:
 		return r.Answer, errors.New("the stream ended before the answer did")
 	}
 	return r.Answer, nil

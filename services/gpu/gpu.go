@@ -59,7 +59,7 @@ func Check() error {
 	return err
 }
 
-// Open takes devices by UUID or PCI bus id, and reads them once. The monitor must be run.
+// Open takes devices by UUID or PCI bus id, or "all" alone, and reads them once. The monitor must be run.
 func Open(devices []string) (*Monitor, error) {
 	d, err := openDriver(devices)
 	if err != nil {

@@ -3,6 +3,7 @@
 package gpu
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -21,6 +22,9 @@ type library struct {
 	events nvml.EventSet
 }
 
+// BuiltIn reports whether this build can use NVML.
+const BuiltIn = true
+
 func openDriver(ids []string) (driver, error) { return openLibrary(nvml.New(), ids) }
 
 func openLibrary(api nvml.Interface, ids []string) (driver, error) {
@@ -32,6 +36,12 @@ func openLibrary(api nvml.Interface, ids []string) (driver, error) {
 		return nil, fmt.Errorf("%w: NVML does not start (%w); check nvidia-smi", ErrUnavailable, result)
 	}
 	l := &library{Interface: api}
+	if slices.Equal(ids, []string{"all"}) {
+		if ids = l.visible(); len(ids) == 0 {
+			l.close()
+			return nil, errors.New("NVML shows no GPU; check nvidia-smi")
+		}
+	}
 	for _, id := range ids {
 		if err := l.add(id); err != nil {
 			l.close()
@@ -39,6 +49,19 @@ func openLibrary(api nvml.Interface, ids []string) (driver, error) {
 		}
 	}
 	return l, nil
+}
+
+// visible returns the UUIDs of the devices that this process may see, which in a container are its own.
+func (l *library) visible() (uuids []string) {
+	count, _ := l.DeviceGetCount()
+	for index := range count {
+		if handle, result := l.DeviceGetHandleByIndex(index); result == nvml.SUCCESS {
+			if uuid, result := handle.GetUUID(); result == nvml.SUCCESS {
+				uuids = append(uuids, uuid)
+			}
+		}
+	}
+	return uuids
 }
 
 // has guards every call that an old driver may lack, since calling one would end the process.

@@ -39,6 +39,12 @@ func TestTheRealBindingReadsAStandIn(t *testing.T) {
 	_, err := openLibrary(api, []string{"GPU-l40s", "GPU-other"})
 	fixtures.WantError(t, err, `"GPU-other"`, "Not Found")
 
+	every := fixtures.Must(openLibrary(api, []string{"all"}))
+	if readings, _ := every.read(time.Now()); len(readings) != 3 || readings[1].GetUuid() != "GPU-h200" {
+		t.Errorf("all GPUs are %v", readings)
+	}
+	every.close()
+
 	m := newMonitor(fixtures.Must(openLibrary(api, []string{"0000:01:00.0", "GPU-h200", "GPU-bare", "GPU-l40s"})))
 	ctx, stop := context.WithCancel(t.Context())
 	var running sync.WaitGroup

@@ -72,6 +72,10 @@ func newPrefill(c *Candidate, r Request, chain kvtransfer.Chain, cover []segment
 			continue
 		}
 		if s.holder != c {
+			// A server fetches from no peer.
+			if c.GetServer() != nil {
+				break
+			}
 			pull := hop + linkTime(costs, s.holder.GetAddress(), s.end-chain.Boundary(p.cached))
 			saved := p.time(p.cached) - p.time(s.end) - float64(s.end-p.cached)*costs.GetImportToken()
 			if pull >= saved || kvtransfer.Compatible(s.holder.GetFingerprint(), c.GetFingerprint()) != nil {
@@ -176,7 +180,11 @@ func (d *decoding) interleaved(step, itl float64) (work, count, lateness float64
 	if d.work == 0 {
 		return 0, 0, 0
 	}
-	chunk := LocalChunk(d.GetCosts(), (d.from+d.end())/2, d.batch(), step, itl)
+	// A server's chunks know nothing of objectives.
+	chunk := d.batch()
+	if d.GetServer() == nil {
+		chunk = LocalChunk(d.GetCosts(), (d.from+d.end())/2, d.batch(), step, itl)
+	}
 	work, count = PrefillTime(d.GetCosts(), d.from, d.end(), chunk), float64(chunks(d.end()-d.from, chunk))
 	return work, count, count * (late(step+work/count, itl) - late(step, itl))
 }

@@ -92,15 +92,29 @@ func (p Plan) SafeTTFT() float64 {
 	return p.TTFT
 }
 
+func needsPrefill(c *Candidate) bool { return c.GetServer().GetNeedsPrefill() }
+
 // Route plans a request. The view must have a decode worker, and each of those must hold the prompt.
+// The plan has only an Obstacle if they all need a prefill worker, and none can take it.
 func Route(router Router, mode Split, view View, r Request) Plan {
 	// Prefill leaves out the last token.
 	wanted := mode != Never && r.Tokens > 1 && (mode == Always || len(view.Prefillers)+view.Unheard > 0)
+	if slices.ContainsFunc(view.Decoders, needsPrefill) {
+		able := slices.DeleteFunc(slices.Clone(view.Decoders), needsPrefill)
+		if len(able) > 0 && (!wanted || len(view.Prefillers) == 0) {
+			view.Decoders = able
+		} else {
+			wanted = true
+		}
+	}
 	s := newSearch(router, view, r, wanted)
-	locals, splits := s.locals, s.splits()
+	splits := s.splits()
+	locals := slices.DeleteFunc(slices.Clone(s.locals), func(x *route) bool { return needsPrefill(x.decoder.Candidate) })
 
 	var plan Plan
 	switch {
+	case len(splits) == 0 && len(locals) == 0:
+		plan.Obstacle = s.obstacle()
 	case len(splits) == 0:
 		local := cheapest(locals, view, r)
 		if plan = local.plan(r, "local: "+whyNoSplit(mode, r.Tokens)); wanted {
@@ -111,6 +125,8 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 		plan.Decode.Spare, plan.Prefill.Spare = false, false
 	case mode == Always:
 		plan = cheapest(splits, view, r).plan(r, "split: --split always")
+	case len(locals) == 0:
+		plan = cheapest(splits, view, r).plan(r, "split: the decode servers cannot prefill")
 	default:
 		plan = weigh(cheapest(locals, view, r), cheapest(splits, view, r), r)
 	}
@@ -182,8 +198,11 @@ func (x *route) plan(r Request, reason string) Plan {
 	plan := Plan{Decode: computing, TTFT: x.ttft, Reason: reason}
 	if p != d.prefill {
 		plan.Prefill, plan.Decode = computing, Assignment{Candidate: d.Candidate, Claim: Claim{Pending: &batonv1.Pending{}}}
-		plan.Prefill.Spare = x.decoderKeeps(r.Seed)
-		plan.Decode.Spare = !plan.Prefill.Spare
+		// A server keeps what it likes.
+		if d.GetServer() == nil {
+			plan.Prefill.Spare = x.decoderKeeps(r.Seed)
+			plan.Decode.Spare = !plan.Prefill.Spare
+		}
 	}
 	plan.Decode.Claim.KVTokens = r.reservation()
 	return plan

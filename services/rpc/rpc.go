@@ -40,7 +40,10 @@ const (
 	connWindowBytes       = 16 << 20
 )
 
-// NewServer returns a worker's server. With a tracer, each call is a span.
+// PrefillUnavailable is the reason of an error that is no fault of the decode worker that gives it.
+const PrefillUnavailable = "prefill_unavailable"
+
+// NewServer returns a worker's server. With a tracer, each call is a span; without, it passes its trace on.
 func NewServer(members *trust.Cluster, tracer trace.Tracer) *grpc.Server {
 	return grpc.NewServer(append(traceCalls(tracer),
 		grpc.Creds(credentialsOf(members)),

@@ -31,9 +31,6 @@ func passTrace() []grpc.DialOption {
 }
 
 func traceCalls(tracer trace.Tracer) []grpc.ServerOption {
-	if tracer == nil {
-		return nil
-	}
 	start := func(ctx context.Context, method string) (context.Context, trace.Span) {
 		link := telemetry.LinkFrom(func(name string) string { return strings.Join(metadata.ValueFromIncomingContext(ctx, name), ",") })
 		return link.Continue(ctx, tracer, strings.TrimPrefix(method, "/"), trace.WithSpanKind(trace.SpanKindServer))

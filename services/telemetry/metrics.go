@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"time"
@@ -35,9 +36,25 @@ func Handler(registry *prometheus.Registry) http.Handler {
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true, MaxRequestsInFlight: scrapesAtOnce})
 }
 
-// Serve answers GET /metrics until ctx is done, and closes the listener.
-func Serve(ctx context.Context, listener net.Listener, registry *prometheus.Registry) error {
+// HandleProbes adds the routes that an orchestrator asks.
+func HandleProbes(mux *http.ServeMux, ready func() bool) {
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
+	readiness := func(w http.ResponseWriter, _ *http.Request) {
+		if !ready() {
+			http.Error(w, "waiting for workers", http.StatusServiceUnavailable)
+			return
+		}
+		_, _ = io.WriteString(w, "ready\n")
+	}
+	mux.HandleFunc("GET /readyz", readiness)
+	// Where routers and load tools made for other servers look.
+	mux.HandleFunc("GET /health", readiness)
+}
+
+// Serve answers GET /metrics and the probes until ctx is done, and closes the listener.
+func Serve(ctx context.Context, listener net.Listener, registry *prometheus.Registry, ready func() bool) error {
 	mux := http.NewServeMux()
+	HandleProbes(mux, ready)
 	mux.Handle("GET /metrics", Handler(registry))
 	server := &http.Server{Handler: mux, ReadTimeout: scrapeLimit, WriteTimeout: scrapeLimit, IdleTimeout: 4 * scrapeLimit}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()

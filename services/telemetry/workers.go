@@ -86,7 +86,11 @@ func (s sheet) load(w *batonv1.Worker) {
 		s.with("tier", tier).gauge("worker_cache_bytes", "Bytes of the block store in use.", float64(used))
 		s.with("tier", tier).gauge("worker_cache_capacity_bytes", "Size of the block store.", float64(size))
 	}
-	if store("memory", load.GetCachedBytes(), capacity.GetStoreBytes()); capacity.GetDiskBytes() > 0 {
+	if server := w.GetServer(); server != nil {
+		s.reading("engine_waiting", "Requests in the queue of the server beside the worker, by its own count.", server.Waiting)
+		s.reading("engine_running", "Requests that the server is running.", server.Running)
+		s.reading("engine_kv_usage_ratio", "Share of the server's KV space in use.", server.KvUsageRatio)
+	} else if store("memory", load.GetCachedBytes(), capacity.GetStoreBytes()); capacity.GetDiskBytes() > 0 {
 		store("disk", load.GetDiskBytes(), capacity.GetDiskBytes())
 	}
 	s.gauge("worker_ready_seconds", "Time from the worker's start until it was warm.", w.GetReadySeconds())
@@ -105,6 +109,10 @@ func (s sheet) work(w *batonv1.Worker) {
 	s.gauge("worker_tokens_per_minute_per_device", "Tokens of the worker's role in the last minute, for each of its devices.", rates.GetTokensPerMinutePerDevice())
 	if rates != nil {
 		s.reading("worker_joules_per_token", "All energy of its GPUs in the last minute, for each token of its role.", rates.JoulesPerToken)
+	}
+	// A server keeps the rest to itself.
+	if w.GetServer() != nil {
+		return
 	}
 	s.counter("worker_steps", "Decode steps.", float64(counters.GetSteps()))
 	s.counter("worker_step_sequences", "Sequences of all decode steps; divided by the steps, the batch size.", float64(counters.GetStepSequences()))

@@ -52,7 +52,7 @@ func (s *sequence) endHandOff(preempted bool) {
 
 // askForLeases serves the loop's hand-offs until there is output. It returns
 // an error only if the request has ended; a failed pull is left to the loop.
-func (r *request) askForLeases(ctx context.Context, stream decodeStream) error {
+func (r *request) askForLeases(ctx context.Context, stream Stream) error {
 	var h *handOff
 	next, dropped := r.handOffs, (chan struct{})(nil)
 	for {

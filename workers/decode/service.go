@@ -15,13 +15,11 @@ import (
 	"github.com/baton/baton/workers/internal/line"
 )
 
-// A draining worker asks its streams to move: once others that were stopped with it are draining too, and then again and again.
-const firstLeaving, nextLeaving = 100 * time.Millisecond, 500 * time.Millisecond
-
-type decodeStream = grpc.BidiStreamingServer[batonv1.DecodeRequest, batonv1.DecodeResponse]
+// Stream is a call of DecodeService, on the worker's side.
+type Stream = grpc.BidiStreamingServer[batonv1.DecodeRequest, batonv1.DecodeResponse]
 
 // Decode implements DecodeService.
-func (w *Worker) Decode(stream decodeStream) error {
+func (w *Worker) Decode(stream Stream) error {
 	w.streams.Add(1)
 	defer w.streams.Add(-1)
 	request, err := stream.Recv()
@@ -41,7 +39,7 @@ func (w *Worker) Decode(stream decodeStream) error {
 	r.shed = cancel
 	awaiting := r.answers[0].awaiting
 	if err := w.line.Join(r.answers...); errors.Is(err, line.ErrDraining) {
-		_ = sayLeaving(stream)
+		_ = stream.Send(Leaving())
 		return status.Error(codes.Unavailable, err.Error())
 	} else if err != nil {
 		return status.Error(codes.ResourceExhausted, err.Error())
@@ -72,11 +70,7 @@ func (w *Worker) Decode(stream decodeStream) error {
 // shedError ends a request whose place in a full line went to a more urgent one.
 type shedError struct{ error }
 
-func sayLeaving(stream decodeStream) error {
-	return stream.Send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Leaving{Leaving: &batonv1.Leaving{}}})
-}
-
-func receiveStops(stream decodeStream, answers []*sequence) {
+func receiveStops(stream Stream, answers []*sequence) {
 	for {
 		request, err := stream.Recv()
 		if err != nil {
@@ -90,7 +84,7 @@ func receiveStops(stream decodeStream, answers []*sequence) {
 }
 
 // relay returns once every answer has finished. If the gateway has stopped some, it closes the stream.
-func (w *Worker) relay(ctx context.Context, r *request, stream decodeStream) error {
+func (w *Worker) relay(ctx context.Context, r *request, stream Stream) error {
 	var again <-chan time.Time
 	for open, draining := len(r.answers), w.config.Draining.Done(); ; {
 		select {
@@ -98,7 +92,7 @@ func (w *Worker) relay(ctx context.Context, r *request, stream decodeStream) err
 			draining, again = nil, time.After(firstLeaving)
 		case <-again:
 			// If this fails, so does the next Send.
-			again, _ = time.After(nextLeaving), sayLeaving(stream)
+			again, _ = time.After(nextLeaving), stream.Send(Leaving())
 		case <-r.out.posted:
 		case <-ctx.Done():
 			return ctx.Err()

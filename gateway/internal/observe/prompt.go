@@ -19,6 +19,8 @@ type Prompt struct {
 	request *Request
 	series  *series
 	stream  trace.Span
+	// uncounted is the prompt's length, until its cache hits are known.
+	uncounted int32
 	// These are set by End.
 	record       *batonv1.Record
 	strip        []float32
@@ -37,16 +39,23 @@ func (r *Request) FirstToken(record *batonv1.Record, promptTokens int) *Prompt {
 	for stage, ms := range stats.EachStage(record.GetStagesMs()) {
 		s.stages[stage].observe(now, ms/1000, r)
 	}
-	if hits := record.GetCache(); hits != nil {
-		add(s.memory, hits.GetMemoryTokens())
-		add(s.disk, hits.GetDiskTokens())
-		add(s.peer, hits.GetPeerTokens())
-		add(s.miss, int32(promptTokens)-stats.Cached(hits))
-	}
 	s.mu.Lock()
 	s.firsts.add(now, policy.NewFirstToken(record, promptTokens))
 	s.mu.Unlock()
-	return &Prompt{request: r, series: s, stream: r.traceStages(record)}
+	p := &Prompt{request: r, series: s, stream: r.traceStages(record), uncounted: int32(promptTokens)}
+	p.countCache(record.GetCache())
+	return p
+}
+
+// countCache counts once. A server may tell its hits only with the last token.
+func (p *Prompt) countCache(hits *batonv1.CacheHits) {
+	if s := p.series; hits != nil && p.uncounted > 0 {
+		add(s.memory, hits.GetMemoryTokens())
+		add(s.disk, hits.GetDiskTokens())
+		add(s.peer, hits.GetPeerTokens())
+		add(s.miss, p.uncounted-stats.Cached(hits))
+		p.uncounted = 0
+	}
 }
 
 // Gap takes in the wait for a later token, which came now.
@@ -65,6 +74,7 @@ func (p *Prompt) End(record *batonv1.Record, gaps []time.Duration) {
 	if p == nil {
 		return
 	}
+	p.countCache(record.GetCache())
 	r, sum := p.request, time.Duration(0)
 	p.record, p.gapsPerValue = record, int32(max(1, (len(gaps)+stripValues-1)/stripValues))
 	p.strip = make([]float32, 0, min(len(gaps), stripValues))

@@ -1,7 +1,6 @@
 package openai
 
 import (
-	"bufio"
 	"bytes"
 	"cmp"
 	"context"
@@ -17,11 +16,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/baton/baton/services/endpoint"
+
 	"google.golang.org/grpc/codes"
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/rpc"
 	"github.com/baton/baton/services/telemetry"
 )
 
@@ -143,16 +143,8 @@ type remoteChunk struct {
 }
 
 func (r *reader) read(stream io.Reader) error {
-	lines := bufio.NewScanner(stream)
-	lines.Buffer(nil, rpc.MaxMessageBytes)
-	for lines.Scan() {
-		data, isData := bytes.CutPrefix(lines.Bytes(), []byte("data:"))
-		if data = bytes.TrimSpace(data); !isData || len(data) == 0 {
-			continue
-		}
-		if string(data) == done {
-			break
-		}
+	events := endpoint.NewEvents(stream)
+	for data := range events.All() {
 		var chunk remoteChunk
 		if err := json.Unmarshal(data, &chunk); err != nil {
 			return fmt.Errorf("it sent a malformed chunk: %w", err)
@@ -162,7 +154,7 @@ func (r *reader) read(stream io.Reader) error {
 		}
 	}
 	if slices.ContainsFunc(r.answers, func(a remoteAnswer) bool { return a.reason == batonv1.FinishReason_FINISH_REASON_UNSPECIFIED }) {
-		return cmp.Or(lines.Err(), errors.New("its stream ended before the answer did"))
+		return cmp.Or(events.Err(), errors.New("its stream ended before the answer did"))
 	}
 	// Only now is the usage known.
 	for i, a := range r.answers {

@@ -2,6 +2,7 @@ package openai
 
 import (
 	"cmp"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 
@@ -68,10 +69,10 @@ type record struct {
 	Route                string          `json:"route"`
 	PrefillWorker        string          `json:"prefill_worker"`
 	DecodeWorker         string          `json:"decode_worker"`
-	KVBytes              int64           `json:"kv_bytes"`
-	PromptTokensOnDecode int32           `json:"prompt_tokens_on_decode"`
+	KVBytes              *int64          `json:"kv_bytes,omitempty"`
+	PromptTokensOnDecode *int32          `json:"prompt_tokens_on_decode,omitempty"`
 	Migrations           int32           `json:"migrations"`
-	Preemptions          int32           `json:"preemptions"`
+	Preemptions          *int32          `json:"preemptions,omitempty"`
 	Fallbacks            []string        `json:"fallbacks"`
 	TTFT                 float64         `json:"ttft_ms"`
 	Stages               *batonv1.Stages `json:"stages_ms,omitempty"`
@@ -87,8 +88,8 @@ type record struct {
 	Cache                *cacheHits      `json:"cache,omitempty"`
 	KVType               string          `json:"kv_type,omitempty"`
 	WireKVType           string          `json:"wire_kv_type,omitempty"`
-	Drafted              int32           `json:"drafted_tokens"`
-	Accepted             int32           `json:"accepted_tokens"`
+	Drafted              *int32          `json:"drafted_tokens,omitempty"`
+	Accepted             *int32          `json:"accepted_tokens,omitempty"`
 	Simulated            bool            `json:"simulated,omitempty"`
 	Warnings             []string        `json:"warnings,omitempty"`
 	TraceID              string          `json:"trace_id,omitempty"`
@@ -118,15 +119,23 @@ type percentiles struct {
 	Max float64 `json:"max"`
 }
 
+func ifKnown[T int32 | int64](r *batonv1.Record, field string, value T) *T {
+	if slices.Contains(r.GetUnknown(), field) {
+		return nil
+	}
+	return &value
+}
+
 func recordOf(r *batonv1.Record) *record {
 	converted := &record{
 		Route: r.GetRoute(), PrefillWorker: r.GetPrefillWorker(), DecodeWorker: r.GetDecodeWorker(),
-		KVBytes: r.GetKvBytes(), PromptTokensOnDecode: r.GetPromptTokensOnDecode(),
-		Migrations: r.GetMigrations(), Preemptions: r.GetPreemptions(), Fallbacks: append([]string{}, r.GetFallbacks()...),
+		KVBytes: ifKnown(r, "kv_bytes", r.GetKvBytes()), PromptTokensOnDecode: ifKnown(r, "prompt_tokens_on_decode", r.GetPromptTokensOnDecode()),
+		Migrations: r.GetMigrations(), Preemptions: ifKnown(r, "preemptions", r.GetPreemptions()), Fallbacks: append([]string{}, r.GetFallbacks()...),
 		TTFT: r.GetTtftMs(), Stages: r.GetStagesMs(), AnsweredBy: r.GetAnsweredBy(), ColdStart: r.ColdStartMs,
 		Import: r.ImportMs, Decode: r.DecodeMs, Total: r.TotalMs,
 		Class: r.GetClass(), Reason: r.GetReason(), PredictedTTFT: r.PredictedTtftMs, KVType: r.GetKvType(), WireKVType: r.GetWireKvType(),
-		Drafted: r.GetDraftedTokens(), Accepted: r.GetAcceptedTokens(), Simulated: r.GetSimulated(), Warnings: r.GetWarnings(),
+		Drafted: ifKnown(r, "drafted_tokens", r.GetDraftedTokens()), Accepted: ifKnown(r, "accepted_tokens", r.GetAcceptedTokens()),
+		Simulated: r.GetSimulated(), Warnings: r.GetWarnings(),
 		TraceID: r.GetTraceId(), Joules: r.EnergyJoules, JoulesPerToken: r.JoulesPerToken, Throttled: r.GetThrottledWorkers(),
 	}
 	if hits := r.GetCache(); hits != nil {

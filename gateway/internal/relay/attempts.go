@@ -65,7 +65,7 @@ func blame(ctx context.Context, stage string, worker *batonv1.Worker, err error,
 		return setback{failure, refused}
 	case failure.Code == codes.Internal:
 		return setback{failure, faulty}
-	case failure.Code != codes.Unavailable:
+	case failure.Code != codes.Unavailable || failure.Reason == rpc.PrefillUnavailable:
 		return failure
 	case ifCut == broken && rpc.FellSilent(err):
 		return setback{failure, unreachable}

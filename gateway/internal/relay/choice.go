@@ -30,11 +30,13 @@ type placedLogprob struct {
 // add returns the token's delta, and why the answer ends if it does.
 func (c *choice) add(token *batonv1.Token) (*batonv1.Delta, batonv1.FinishReason) {
 	reason := token.GetFinishReason()
-	c.tokens = append(c.tokens, token.GetId())
+	delta := new(batonv1.Delta)
+	if !token.GetBare() {
+		c.tokens, delta.TokenIds = append(c.tokens, token.GetId()), []int32{token.GetId()}
+	}
 	parts, stopped := c.stage.Add(text.Piece{
 		Bytes: token.GetPiece(), Last: reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED, TooEarly: len(c.tokens) <= int(c.minTokens),
 	})
-	delta := &batonv1.Delta{TokenIds: []int32{token.GetId()}}
 	for _, part := range parts {
 		c.addPart(delta, part)
 	}

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/baton/baton/services/stats"
+
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
@@ -41,7 +43,7 @@ func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error 
 		return blame(ctx, "decode", d.decoder, err, unreachable)
 	}
 	d.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: &batonv1.DecodeStart{
-		Incarnation: d.decoder.GetIncarnation(), Prompt: g.tokens, Parameters: g.seeded, Form: g.form, Resume: g.resume,
+		Incarnation: d.decoder.GetIncarnation(), Prompt: g.tokens, Parameters: g.seeded, Form: g.form, Resume: g.resume, SeedDrawn: g.Parameters == nil || g.Parameters.Seed == nil,
 		AwaitKv: booking.Prefill.Candidate != nil, Cache: g.inherit(g.plan(booking.Decode), d.decoder), Urgency: g.urgency(),
 	}}})
 	g.lingers = false
@@ -105,10 +107,9 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 	if index < 0 || int(index) >= len(d.choices) {
 		return false, &Error{Code: codes.Internal, Message: fmt.Sprintf("%s sent a token for answer %d of %d", d.decoder.GetId(), index, len(d.choices))}
 	}
-	if !d.timeline.begun() {
-		d.out.countCached(token.GetReport().GetCache())
+	if hits := d.timeline.addReport(token.GetReport()); hits != nil {
+		d.out.countCached(hits)
 	}
-	d.timeline.addReport(token.GetReport())
 	c := d.choices[index]
 	// The worker runs on until it hears of a stop string.
 	if c.finished {
@@ -120,7 +121,9 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 	delta, reason := c.add(token)
 	// A first token never waits for others.
 	more := len(c.tokens) > 1 && (token.GetMore() || c.finished)
-	delta.Index, delta.ElapsedMs = d.firstIndex+index, d.timeline.addToken(index)
+	if delta.Index, delta.ElapsedMs = d.firstIndex+index, stats.Milliseconds(time.Since(d.timeline.arrived)); !token.GetBare() {
+		delta.ElapsedMs = d.timeline.addToken(index)
+	}
 	if err := d.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}, more); err != nil || !c.finished {
 		return false, err
 	}

@@ -103,7 +103,9 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	if err != nil {
 		return err
 	}
-	g.settleCaching(prompt.GetMarks())
+	if g.settleCaching(prompt.GetMarks()); len(g.retentions) > 0 && besideServer(decoders[0]) {
+		g.timeline.warn("cache_control and prompt_cache_retention have no effect on %s, which evicts by its own rules", decoders[0].GetEngine())
+	}
 	size := decoders[0].GetVocabularySize()
 	if index == 0 {
 		err = checkVocabulary("logit_bias", maps.Keys(g.Parameters.GetLogitBias()), size)

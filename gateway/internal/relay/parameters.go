@@ -70,10 +70,13 @@ func checkFormat(f *batonv1.ResponseFormat) error {
 	return nil
 }
 
-// checkVocabulary refuses the token ids that a worker does not have.
+// checkVocabulary refuses the token ids that a worker does not have. A size of 0 leaves the upper end to the engine.
 func checkVocabulary(field string, tokens iter.Seq[int32], size int32) error {
 	for token := range tokens {
-		if token < 0 || token >= size {
+		if token < 0 && size == 0 {
+			return Invalid(field, fmt.Sprintf("has the negative token id %d", token))
+		}
+		if token < 0 || token >= size && size > 0 {
 			return Invalid(field, fmt.Sprintf("has the token id %d, but the model's ids run from 0 to %d", token, size-1))
 		}
 	}

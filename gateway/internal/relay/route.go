@@ -10,6 +10,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/baton/baton/services/rpc"
+
 	"github.com/baton/baton/services/bus"
 
 	"google.golang.org/grpc/codes"
@@ -35,8 +37,9 @@ func (g *generation) able(decoders []*batonv1.Worker) ([]*batonv1.Worker, error)
 	decoders = slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool {
 		return g.tokenizer != "" && w.GetFingerprint().GetTokenizer() != g.tokenizer || !g.canTakeOver(w) || g.barred(w)
 	})
+	decoders, err := g.servable(decoders)
 	if len(decoders) == 0 {
-		return nil, errNoDecoder
+		return nil, cmp.Or(err, error(errNoDecoder))
 	}
 	var longest int32
 	for _, w := range decoders {
@@ -87,6 +90,9 @@ func (g *generation) book(choose chooser, fits func(*policy.Candidate) bool) (fl
 		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *policy.Candidate) bool { return g.barred(c.Worker) })
 		view.Decoders = slices.DeleteFunc(view.Decoders, func(c *policy.Candidate) bool { return !slices.Contains(workers, c.Worker) })
 		plan := policy.Route(g.relay.Router, split, view, g.toRoute())
+		if plan.Decode.Candidate == nil {
+			return plan, &Error{Code: codes.Unavailable, Reason: rpc.PrefillUnavailable, Message: "this model's decode servers cannot prefill, and " + plan.Obstacle.Error()}
+		}
 		if first {
 			err = g.checkObjective(policy.Duration(plan.SafeTTFT()))
 		}

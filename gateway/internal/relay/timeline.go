@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
@@ -29,6 +31,7 @@ type timeline struct {
 	predicted             *float64
 	// The first report has the times to the first token; the latest has the counts.
 	firstReport, latestReport *batonv1.DecodeReport
+	hits                      *batonv1.CacheHits
 	// earlier sums the reports of the workers that it has left, and tokensBefore their tokens.
 	earlier      *batonv1.DecodeReport
 	tokensBefore int
@@ -86,8 +89,14 @@ func (t *timeline) addPlan(plan policy.Plan) {
 	}
 }
 
-func (t *timeline) addReport(report *batonv1.DecodeReport) {
+// addReport returns the prompt's cache hits, once. A server may tell them only with the last token.
+func (t *timeline) addReport(report *batonv1.DecodeReport) *batonv1.CacheHits {
 	t.firstReport, t.latestReport = cmp.Or(t.firstReport, report), cmp.Or(report, t.latestReport)
+	if t.hits != nil || t.tokensBefore > 0 {
+		return nil
+	}
+	t.hits = report.GetCache()
+	return t.hits
 }
 
 // addToken returns the milliseconds since the request arrived.
@@ -135,7 +144,7 @@ func (t *timeline) closeReport() {
 	if report.GetFallback() != "" {
 		t.giveUpHandOff(report.GetFallback())
 	}
-	if report.GetKvBytes() > 0 {
+	if handedOver(report) {
 		t.splitBy = t.prefiller
 	}
 	t.earlier, t.latestReport, t.finished = sum(t.earlier, report), nil, nil
@@ -156,7 +165,7 @@ func sum(a, b *batonv1.DecodeReport) *batonv1.DecodeReport {
 		return cmp.Or(a, b)
 	}
 	both := &batonv1.DecodeReport{
-		KvBytes: a.GetKvBytes() + b.GetKvBytes(), WireKvType: cmp.Or(b.GetWireKvType(), a.GetWireKvType()),
+		KvBytes: a.GetKvBytes() + b.GetKvBytes(), ByTicket: a.GetByTicket() || b.GetByTicket(), WireKvType: cmp.Or(b.GetWireKvType(), a.GetWireKvType()),
 		PromptTokensComputed: a.GetPromptTokensComputed() + b.GetPromptTokensComputed(), Preemptions: a.GetPreemptions() + b.GetPreemptions(),
 		DraftedTokens: a.GetDraftedTokens() + b.GetDraftedTokens(), AcceptedTokens: a.GetAcceptedTokens() + b.GetAcceptedTokens(),
 	}
@@ -187,7 +196,7 @@ func (t *timeline) record() *batonv1.Record {
 		Class:                string(t.class),
 		Reason:               t.reason,
 		PredictedTtftMs:      t.predicted,
-		Cache:                t.firstReport.GetCache(),
+		Cache:                t.hits,
 		KvType:               t.decoder.GetFingerprint().GetKvType(),
 		WireKvType:           report.GetWireKvType(),
 		DraftedTokens:        report.GetDraftedTokens(),
@@ -208,13 +217,16 @@ func (t *timeline) record() *batonv1.Record {
 	if report != nil && report.EnergyJoules != nil {
 		record.EnergyJoules, record.JoulesPerToken = report.EnergyJoules, new(report.GetEnergyJoules()/float64(t.tokens()))
 	}
+	if besideServer(t.decoder) {
+		record.Unknown = unknown(report)
+	}
 	if t.coldStart > 0 {
 		record.ColdStartMs = new(stats.Milliseconds(t.coldStart))
 	}
-	if record.PrefillWorker = t.splitBy; latest.GetKvBytes() > 0 {
+	if record.PrefillWorker = t.splitBy; handedOver(latest) {
 		record.PrefillWorker = cmp.Or(t.prefiller, t.splitBy)
 	}
-	if report.GetKvBytes() > 0 {
+	if handedOver(report) {
 		record.Route = "split"
 	}
 	if latest.GetFallback() != "" {
@@ -231,12 +243,18 @@ func (t *timeline) stages() *batonv1.Stages {
 		rest -= d
 		return new(stats.Milliseconds(d))
 	}
+	reported := func(d *durationpb.Duration) *float64 {
+		if d == nil && besideServer(t.decoder) {
+			return nil
+		}
+		return take(d.AsDuration())
+	}
 	return &batonv1.Stages{
 		Admit:     take(t.admitted.Sub(t.arrived)),
 		Tokenize:  take(t.tokenizing),
-		FirstStep: take(t.firstReport.GetFirstStep().AsDuration()),
-		Prefill:   take(t.firstReport.GetPrefill().AsDuration()),
-		Transfer:  take(t.firstReport.GetTransfer().AsDuration()),
+		FirstStep: reported(t.firstReport.GetFirstStep()),
+		Prefill:   reported(t.firstReport.GetPrefill()),
+		Transfer:  reported(t.firstReport.GetTransfer()),
 		Queue:     take(rest),
 	}
 }

@@ -1749,8 +1749,10 @@ type Record struct {
 	// The part of the transfer stage in which the decode worker copied KV into its engine.
 	ImportMs *float64 `protobuf:"fixed64,28,opt,name=import_ms,json=importMs,proto3,oneof" json:"import_ms,omitempty"`
 	// From the first token to the last. With ttft_ms it adds up to total_ms.
-	DecodeMs      *float64 `protobuf:"fixed64,29,opt,name=decode_ms,json=decodeMs,proto3,oneof" json:"decode_ms,omitempty"`
-	TotalMs       *float64 `protobuf:"fixed64,30,opt,name=total_ms,json=totalMs,proto3,oneof" json:"total_ms,omitempty"`
+	DecodeMs *float64 `protobuf:"fixed64,29,opt,name=decode_ms,json=decodeMs,proto3,oneof" json:"decode_ms,omitempty"`
+	TotalMs  *float64 `protobuf:"fixed64,30,opt,name=total_ms,json=totalMs,proto3,oneof" json:"total_ms,omitempty"`
+	// The fields that the engine does not reveal, which are 0 here and absent from OpenAI's replies.
+	Unknown       []string `protobuf:"bytes,31,rep,name=unknown,proto3" json:"unknown,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1993,6 +1995,13 @@ func (x *Record) GetTotalMs() float64 {
 		return *x.TotalMs
 	}
 	return 0
+}
+
+func (x *Record) GetUnknown() []string {
+	if x != nil {
+		return x.Unknown
+	}
+	return nil
 }
 
 // CacheHits say where a prompt's cached tokens were, seen from the worker that computed the rest.
@@ -2859,8 +2868,10 @@ type Worker struct {
 	// It can go on with answers that another worker began. Earlier releases cannot.
 	Resumes bool `protobuf:"varint,23,opt,name=resumes,proto3" json:"resumes,omitempty"`
 	// How often `baton up` has restarted it, and how it ended the last time.
-	Restarts      int32  `protobuf:"varint,24,opt,name=restarts,proto3" json:"restarts,omitempty"`
-	LastError     string `protobuf:"bytes,25,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	Restarts  int32  `protobuf:"varint,24,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	LastError string `protobuf:"bytes,25,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	// Absent if the engine runs inside the worker.
+	Server        *EngineServer `protobuf:"bytes,26,opt,name=server,proto3" json:"server,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3070,6 +3081,92 @@ func (x *Worker) GetLastError() string {
 	return ""
 }
 
+func (x *Worker) GetServer() *EngineServer {
+	if x != nil {
+		return x.Server
+	}
+	return nil
+}
+
+// EngineServer is the vLLM or SGLang server beside a worker. A reading that it does not give is absent.
+type EngineServer struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Version string                 `protobuf:"bytes,1,opt,name=version,proto3" json:"version,omitempty"`
+	// It cannot compute a prompt itself.
+	NeedsPrefill bool `protobuf:"varint,2,opt,name=needs_prefill,json=needsPrefill,proto3" json:"needs_prefill,omitempty"`
+	// Its own count of requests, whoever sent them.
+	Waiting       *float64 `protobuf:"fixed64,3,opt,name=waiting,proto3,oneof" json:"waiting,omitempty"`
+	Running       *float64 `protobuf:"fixed64,4,opt,name=running,proto3,oneof" json:"running,omitempty"`
+	KvUsageRatio  *float64 `protobuf:"fixed64,5,opt,name=kv_usage_ratio,json=kvUsageRatio,proto3,oneof" json:"kv_usage_ratio,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EngineServer) Reset() {
+	*x = EngineServer{}
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EngineServer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EngineServer) ProtoMessage() {}
+
+func (x *EngineServer) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EngineServer.ProtoReflect.Descriptor instead.
+func (*EngineServer) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *EngineServer) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+func (x *EngineServer) GetNeedsPrefill() bool {
+	if x != nil {
+		return x.NeedsPrefill
+	}
+	return false
+}
+
+func (x *EngineServer) GetWaiting() float64 {
+	if x != nil && x.Waiting != nil {
+		return *x.Waiting
+	}
+	return 0
+}
+
+func (x *EngineServer) GetRunning() float64 {
+	if x != nil && x.Running != nil {
+		return *x.Running
+	}
+	return 0
+}
+
+func (x *EngineServer) GetKvUsageRatio() float64 {
+	if x != nil && x.KvUsageRatio != nil {
+		return *x.KvUsageRatio
+	}
+	return 0
+}
+
 // Counters count from when the worker was warm.
 type Counters struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3090,7 +3187,7 @@ type Counters struct {
 
 func (x *Counters) Reset() {
 	*x = Counters{}
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3102,7 +3199,7 @@ func (x *Counters) String() string {
 func (*Counters) ProtoMessage() {}
 
 func (x *Counters) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3115,7 +3212,7 @@ func (x *Counters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counters.ProtoReflect.Descriptor instead.
 func (*Counters) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *Counters) GetPromptTokens() int64 {
@@ -3184,7 +3281,7 @@ type Moved struct {
 
 func (x *Moved) Reset() {
 	*x = Moved{}
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3196,7 +3293,7 @@ func (x *Moved) String() string {
 func (*Moved) ProtoMessage() {}
 
 func (x *Moved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3209,7 +3306,7 @@ func (x *Moved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Moved.ProtoReflect.Descriptor instead.
 func (*Moved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Moved) GetBytes() int64 {
@@ -3241,7 +3338,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3253,7 +3350,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3266,7 +3363,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Rates) GetPromptTokensPerSecond() float64 {
@@ -3337,7 +3434,7 @@ type GPU struct {
 
 func (x *GPU) Reset() {
 	*x = GPU{}
-	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3349,7 +3446,7 @@ func (x *GPU) String() string {
 func (*GPU) ProtoMessage() {}
 
 func (x *GPU) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3362,7 +3459,7 @@ func (x *GPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GPU.ProtoReflect.Descriptor instead.
 func (*GPU) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{38}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *GPU) GetUuid() string {
@@ -3562,7 +3659,7 @@ type Costs struct {
 
 func (x *Costs) Reset() {
 	*x = Costs{}
-	mi := &file_baton_v1_inference_proto_msgTypes[39]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3574,7 +3671,7 @@ func (x *Costs) String() string {
 func (*Costs) ProtoMessage() {}
 
 func (x *Costs) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[39]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3587,7 +3684,7 @@ func (x *Costs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Costs.ProtoReflect.Descriptor instead.
 func (*Costs) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{39}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Costs) GetChunk() float64 {
@@ -3705,7 +3802,7 @@ type Fingerprint struct {
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_baton_v1_inference_proto_msgTypes[40]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3717,7 +3814,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[40]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3730,7 +3827,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{40}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Fingerprint) GetWeights() string {
@@ -3810,7 +3907,7 @@ type Capacity struct {
 
 func (x *Capacity) Reset() {
 	*x = Capacity{}
-	mi := &file_baton_v1_inference_proto_msgTypes[41]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3822,7 +3919,7 @@ func (x *Capacity) String() string {
 func (*Capacity) ProtoMessage() {}
 
 func (x *Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[41]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3835,7 +3932,7 @@ func (x *Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
 func (*Capacity) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{41}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Capacity) GetContextTokens() int32 {
@@ -3905,7 +4002,7 @@ type Load struct {
 
 func (x *Load) Reset() {
 	*x = Load{}
-	mi := &file_baton_v1_inference_proto_msgTypes[42]
+	mi := &file_baton_v1_inference_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3917,7 +4014,7 @@ func (x *Load) String() string {
 func (*Load) ProtoMessage() {}
 
 func (x *Load) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[42]
+	mi := &file_baton_v1_inference_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3930,7 +4027,7 @@ func (x *Load) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Load.ProtoReflect.Descriptor instead.
 func (*Load) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{42}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *Load) GetWaiting() int32 {
@@ -4149,7 +4246,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
-	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xa8\t\n" +
+	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xc2\t\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -4185,7 +4282,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x11throttled_workers\x18\x1b \x03(\tR\x10throttledWorkers\x12 \n" +
 	"\timport_ms\x18\x1c \x01(\x01H\x04R\bimportMs\x88\x01\x01\x12 \n" +
 	"\tdecode_ms\x18\x1d \x01(\x01H\x05R\bdecodeMs\x88\x01\x01\x12\x1e\n" +
-	"\btotal_ms\x18\x1e \x01(\x01H\x06R\atotalMs\x88\x01\x01B\x10\n" +
+	"\btotal_ms\x18\x1e \x01(\x01H\x06R\atotalMs\x88\x01\x01\x12\x18\n" +
+	"\aunknown\x18\x1f \x03(\tR\aunknownB\x10\n" +
 	"\x0e_cold_start_msB\x14\n" +
 	"\x12_predicted_ttft_msB\x10\n" +
 	"\x0e_energy_joulesB\x13\n" +
@@ -4257,7 +4355,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\x05R\x05ready\x12\x18\n" +
-	"\adesired\x18\x04 \x01(\x05R\adesired\"\xc2\x06\n" +
+	"\adesired\x18\x04 \x01(\x05R\adesired\"\xf2\x06\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -4285,7 +4383,19 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\aresumes\x18\x17 \x01(\bR\aresumes\x12\x1a\n" +
 	"\brestarts\x18\x18 \x01(\x05R\brestarts\x12\x1d\n" +
 	"\n" +
-	"last_error\x18\x19 \x01(\tR\tlastError\"\xb4\x02\n" +
+	"last_error\x18\x19 \x01(\tR\tlastError\x12.\n" +
+	"\x06server\x18\x1a \x01(\v2\x16.baton.v1.EngineServerR\x06server\"\xe1\x01\n" +
+	"\fEngineServer\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\tR\aversion\x12#\n" +
+	"\rneeds_prefill\x18\x02 \x01(\bR\fneedsPrefill\x12\x1d\n" +
+	"\awaiting\x18\x03 \x01(\x01H\x00R\awaiting\x88\x01\x01\x12\x1d\n" +
+	"\arunning\x18\x04 \x01(\x01H\x01R\arunning\x88\x01\x01\x12)\n" +
+	"\x0ekv_usage_ratio\x18\x05 \x01(\x01H\x02R\fkvUsageRatio\x88\x01\x01B\n" +
+	"\n" +
+	"\b_waitingB\n" +
+	"\n" +
+	"\b_runningB\x11\n" +
+	"\x0f_kv_usage_ratio\"\xb4\x02\n" +
 	"\bCounters\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x03R\fpromptTokens\x12)\n" +
 	"\x10generated_tokens\x18\x02 \x01(\x03R\x0fgeneratedTokens\x12\x14\n" +
@@ -4444,7 +4554,7 @@ func file_baton_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
+var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 47)
 var file_baton_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),           // 0: baton.v1.FinishReason
 	(*GenerateRequest)(nil),     // 1: baton.v1.GenerateRequest
@@ -4482,18 +4592,19 @@ var file_baton_v1_inference_proto_goTypes = []any{
 	(*GPUAdvice)(nil),           // 33: baton.v1.GPUAdvice
 	(*Replicas)(nil),            // 34: baton.v1.Replicas
 	(*Worker)(nil),              // 35: baton.v1.Worker
-	(*Counters)(nil),            // 36: baton.v1.Counters
-	(*Moved)(nil),               // 37: baton.v1.Moved
-	(*Rates)(nil),               // 38: baton.v1.Rates
-	(*GPU)(nil),                 // 39: baton.v1.GPU
-	(*Costs)(nil),               // 40: baton.v1.Costs
-	(*Fingerprint)(nil),         // 41: baton.v1.Fingerprint
-	(*Capacity)(nil),            // 42: baton.v1.Capacity
-	(*Load)(nil),                // 43: baton.v1.Load
-	nil,                         // 44: baton.v1.Parameters.LogitBiasEntry
-	nil,                         // 45: baton.v1.GPU.XidsEntry
-	nil,                         // 46: baton.v1.Costs.LinksEntry
-	(*structpb.Struct)(nil),     // 47: google.protobuf.Struct
+	(*EngineServer)(nil),        // 36: baton.v1.EngineServer
+	(*Counters)(nil),            // 37: baton.v1.Counters
+	(*Moved)(nil),               // 38: baton.v1.Moved
+	(*Rates)(nil),               // 39: baton.v1.Rates
+	(*GPU)(nil),                 // 40: baton.v1.GPU
+	(*Costs)(nil),               // 41: baton.v1.Costs
+	(*Fingerprint)(nil),         // 42: baton.v1.Fingerprint
+	(*Capacity)(nil),            // 43: baton.v1.Capacity
+	(*Load)(nil),                // 44: baton.v1.Load
+	nil,                         // 45: baton.v1.Parameters.LogitBiasEntry
+	nil,                         // 46: baton.v1.GPU.XidsEntry
+	nil,                         // 47: baton.v1.Costs.LinksEntry
+	(*structpb.Struct)(nil),     // 48: google.protobuf.Struct
 }
 var file_baton_v1_inference_proto_depIdxs = []int32{
 	9,  // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
@@ -4502,13 +4613,13 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	4,  // 3: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
 	9,  // 4: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
 	5,  // 5: baton.v1.ChatRequest.tools:type_name -> baton.v1.Tool
-	47, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	48, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
 	7,  // 7: baton.v1.ChatRequest.cache_hints:type_name -> baton.v1.CacheHints
 	6,  // 8: baton.v1.ChatMessage.tool_calls:type_name -> baton.v1.ToolCall
 	8,  // 9: baton.v1.ChatMessage.cache_control:type_name -> baton.v1.CacheControl
 	8,  // 10: baton.v1.Tool.cache_control:type_name -> baton.v1.CacheControl
 	8,  // 11: baton.v1.CacheHints.cache_control:type_name -> baton.v1.CacheControl
-	44, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
+	45, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
 	10, // 13: baton.v1.Parameters.response_format:type_name -> baton.v1.ResponseFormat
 	13, // 14: baton.v1.Event.delta:type_name -> baton.v1.Delta
 	16, // 15: baton.v1.Event.finish:type_name -> baton.v1.Finish
@@ -4535,39 +4646,40 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	35, // 36: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
 	34, // 37: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
 	33, // 38: baton.v1.FleetStatus.gpu_advice:type_name -> baton.v1.GPUAdvice
-	41, // 39: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
-	42, // 40: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
-	43, // 41: baton.v1.Worker.load:type_name -> baton.v1.Load
-	40, // 42: baton.v1.Worker.costs:type_name -> baton.v1.Costs
-	39, // 43: baton.v1.Worker.gpus:type_name -> baton.v1.GPU
-	36, // 44: baton.v1.Worker.counters:type_name -> baton.v1.Counters
-	38, // 45: baton.v1.Worker.rates:type_name -> baton.v1.Rates
-	37, // 46: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
-	37, // 47: baton.v1.Counters.peer:type_name -> baton.v1.Moved
-	37, // 48: baton.v1.Counters.disk:type_name -> baton.v1.Moved
-	45, // 49: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
-	46, // 50: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
-	1,  // 51: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
-	1,  // 52: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
-	3,  // 53: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
-	3,  // 54: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
-	24, // 55: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	26, // 56: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
-	29, // 57: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
-	31, // 58: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
-	17, // 59: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
-	11, // 60: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
-	17, // 61: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
-	11, // 62: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
-	25, // 63: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	27, // 64: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
-	30, // 65: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
-	32, // 66: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
-	59, // [59:67] is the sub-list for method output_type
-	51, // [51:59] is the sub-list for method input_type
-	51, // [51:51] is the sub-list for extension type_name
-	51, // [51:51] is the sub-list for extension extendee
-	0,  // [0:51] is the sub-list for field type_name
+	42, // 39: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
+	43, // 40: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
+	44, // 41: baton.v1.Worker.load:type_name -> baton.v1.Load
+	41, // 42: baton.v1.Worker.costs:type_name -> baton.v1.Costs
+	40, // 43: baton.v1.Worker.gpus:type_name -> baton.v1.GPU
+	37, // 44: baton.v1.Worker.counters:type_name -> baton.v1.Counters
+	39, // 45: baton.v1.Worker.rates:type_name -> baton.v1.Rates
+	36, // 46: baton.v1.Worker.server:type_name -> baton.v1.EngineServer
+	38, // 47: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
+	38, // 48: baton.v1.Counters.peer:type_name -> baton.v1.Moved
+	38, // 49: baton.v1.Counters.disk:type_name -> baton.v1.Moved
+	46, // 50: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
+	47, // 51: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
+	1,  // 52: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
+	1,  // 53: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
+	3,  // 54: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
+	3,  // 55: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
+	24, // 56: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	26, // 57: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
+	29, // 58: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
+	31, // 59: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
+	17, // 60: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
+	11, // 61: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
+	17, // 62: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
+	11, // 63: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
+	25, // 64: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
+	27, // 65: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
+	30, // 66: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
+	32, // 67: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
+	60, // [60:68] is the sub-list for method output_type
+	52, // [52:60] is the sub-list for method input_type
+	52, // [52:52] is the sub-list for extension type_name
+	52, // [52:52] is the sub-list for extension extendee
+	0,  // [0:52] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_inference_proto_init() }
@@ -4584,15 +4696,16 @@ func file_baton_v1_inference_proto_init() {
 	}
 	file_baton_v1_inference_proto_msgTypes[19].OneofWrappers = []any{}
 	file_baton_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[37].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[35].OneofWrappers = []any{}
 	file_baton_v1_inference_proto_msgTypes[38].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[39].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_inference_proto_rawDesc), len(file_baton_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   46,
+			NumMessages:   47,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -153,7 +153,9 @@ type PullRequest struct {
 	// The puller has the blocks that end at or before this position.
 	HeldTokens int32 `protobuf:"varint,4,opt,name=held_tokens,json=heldTokens,proto3" json:"held_tokens,omitempty"`
 	// Send q8_0, even if both ends compute in f16.
-	Quantized     bool `protobuf:"varint,5,opt,name=quantized,proto3" json:"quantized,omitempty"`
+	Quantized bool `protobuf:"varint,5,opt,name=quantized,proto3" json:"quantized,omitempty"`
+	// For a worker beside a server, which computes the whole prompt in tokens and may sample from it.
+	Sampling      *Sampling `protobuf:"bytes,6,opt,name=sampling,proto3" json:"sampling,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -223,6 +225,193 @@ func (x *PullRequest) GetQuantized() bool {
 	return false
 }
 
+func (x *PullRequest) GetSampling() *Sampling {
+	if x != nil {
+		return x.Sampling
+	}
+	return nil
+}
+
+// Sampling is how a server is to continue a prompt.
+type Sampling struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// With max_tokens set, n of 1, and a seed only if the client gave one.
+	Parameters    *Parameters `protobuf:"bytes,1,opt,name=parameters,proto3" json:"parameters,omitempty"`
+	Rule          *AnswerRule `protobuf:"bytes,2,opt,name=rule,proto3" json:"rule,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Sampling) Reset() {
+	*x = Sampling{}
+	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Sampling) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Sampling) ProtoMessage() {}
+
+func (x *Sampling) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Sampling.ProtoReflect.Descriptor instead.
+func (*Sampling) Descriptor() ([]byte, []int) {
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Sampling) GetParameters() *Parameters {
+	if x != nil {
+		return x.Parameters
+	}
+	return nil
+}
+
+func (x *Sampling) GetRule() *AnswerRule {
+	if x != nil {
+		return x.Rule
+	}
+	return nil
+}
+
+// AnswerRule holds a server's answer to a form.
+type AnswerRule struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At most one of a JSON Schema and one of XGrammar's structural tags.
+	Schema        string `protobuf:"bytes,1,opt,name=schema,proto3" json:"schema,omitempty"`
+	StructuralTag string `protobuf:"bytes,2,opt,name=structural_tag,json=structuralTag,proto3" json:"structural_tag,omitempty"`
+	// The form's markers may be control tokens, so the text must keep those.
+	KeepControls  bool `protobuf:"varint,3,opt,name=keep_controls,json=keepControls,proto3" json:"keep_controls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AnswerRule) Reset() {
+	*x = AnswerRule{}
+	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AnswerRule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AnswerRule) ProtoMessage() {}
+
+func (x *AnswerRule) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AnswerRule.ProtoReflect.Descriptor instead.
+func (*AnswerRule) Descriptor() ([]byte, []int) {
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *AnswerRule) GetSchema() string {
+	if x != nil {
+		return x.Schema
+	}
+	return ""
+}
+
+func (x *AnswerRule) GetStructuralTag() string {
+	if x != nil {
+		return x.StructuralTag
+	}
+	return ""
+}
+
+func (x *AnswerRule) GetKeepControls() bool {
+	if x != nil {
+		return x.KeepControls
+	}
+	return false
+}
+
+// Ticket lets one server take a prompt's KV from another.
+type Ticket struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The engine's own JSON, which is passed on unchanged. Empty if the engine gave none.
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// Absent if the ticket comes before the prompt is computed.
+	Prefill       *durationpb.Duration `protobuf:"bytes,2,opt,name=prefill,proto3" json:"prefill,omitempty"`
+	Cache         *CacheHits           `protobuf:"bytes,3,opt,name=cache,proto3" json:"cache,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ticket) Reset() {
+	*x = Ticket{}
+	mi := &file_baton_v1_kv_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ticket) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ticket) ProtoMessage() {}
+
+func (x *Ticket) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_kv_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
+func (*Ticket) Descriptor() ([]byte, []int) {
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Ticket) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *Ticket) GetPrefill() *durationpb.Duration {
+	if x != nil {
+		return x.Prefill
+	}
+	return nil
+}
+
+func (x *Ticket) GetCache() *CacheHits {
+	if x != nil {
+		return x.Cache
+	}
+	return nil
+}
+
 type FetchRequest struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Incarnation string                 `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
@@ -236,7 +425,7 @@ type FetchRequest struct {
 
 func (x *FetchRequest) Reset() {
 	*x = FetchRequest{}
-	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	mi := &file_baton_v1_kv_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -248,7 +437,7 @@ func (x *FetchRequest) String() string {
 func (*FetchRequest) ProtoMessage() {}
 
 func (x *FetchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[3]
+	mi := &file_baton_v1_kv_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -261,7 +450,7 @@ func (x *FetchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchRequest.ProtoReflect.Descriptor instead.
 func (*FetchRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *FetchRequest) GetIncarnation() string {
@@ -310,7 +499,7 @@ type CachePlan struct {
 
 func (x *CachePlan) Reset() {
 	*x = CachePlan{}
-	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	mi := &file_baton_v1_kv_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -322,7 +511,7 @@ func (x *CachePlan) String() string {
 func (*CachePlan) ProtoMessage() {}
 
 func (x *CachePlan) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[4]
+	mi := &file_baton_v1_kv_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -335,7 +524,7 @@ func (x *CachePlan) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CachePlan.ProtoReflect.Descriptor instead.
 func (*CachePlan) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *CachePlan) GetSalt() string {
@@ -384,7 +573,7 @@ type Retention struct {
 
 func (x *Retention) Reset() {
 	*x = Retention{}
-	mi := &file_baton_v1_kv_proto_msgTypes[5]
+	mi := &file_baton_v1_kv_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -396,7 +585,7 @@ func (x *Retention) String() string {
 func (*Retention) ProtoMessage() {}
 
 func (x *Retention) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[5]
+	mi := &file_baton_v1_kv_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -409,7 +598,7 @@ func (x *Retention) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Retention.ProtoReflect.Descriptor instead.
 func (*Retention) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Retention) GetTokens() int32 {
@@ -438,7 +627,7 @@ type CacheSource struct {
 
 func (x *CacheSource) Reset() {
 	*x = CacheSource{}
-	mi := &file_baton_v1_kv_proto_msgTypes[6]
+	mi := &file_baton_v1_kv_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -450,7 +639,7 @@ func (x *CacheSource) String() string {
 func (*CacheSource) ProtoMessage() {}
 
 func (x *CacheSource) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[6]
+	mi := &file_baton_v1_kv_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -463,7 +652,7 @@ func (x *CacheSource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheSource.ProtoReflect.Descriptor instead.
 func (*CacheSource) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CacheSource) GetAddress() string {
@@ -493,6 +682,7 @@ type PullResponse struct {
 	//
 	//	*PullResponse_Header
 	//	*PullResponse_Data
+	//	*PullResponse_Ticket
 	Kind          isPullResponse_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -500,7 +690,7 @@ type PullResponse struct {
 
 func (x *PullResponse) Reset() {
 	*x = PullResponse{}
-	mi := &file_baton_v1_kv_proto_msgTypes[7]
+	mi := &file_baton_v1_kv_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -512,7 +702,7 @@ func (x *PullResponse) String() string {
 func (*PullResponse) ProtoMessage() {}
 
 func (x *PullResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[7]
+	mi := &file_baton_v1_kv_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -525,7 +715,7 @@ func (x *PullResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PullResponse.ProtoReflect.Descriptor instead.
 func (*PullResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *PullResponse) GetKind() isPullResponse_Kind {
@@ -553,6 +743,15 @@ func (x *PullResponse) GetData() []byte {
 	return nil
 }
 
+func (x *PullResponse) GetTicket() *Ticket {
+	if x != nil {
+		if x, ok := x.Kind.(*PullResponse_Ticket); ok {
+			return x.Ticket
+		}
+	}
+	return nil
+}
+
 type isPullResponse_Kind interface {
 	isPullResponse_Kind()
 }
@@ -566,9 +765,15 @@ type PullResponse_Data struct {
 	Data []byte `protobuf:"bytes,2,opt,name=data,proto3,oneof"`
 }
 
+type PullResponse_Ticket struct {
+	Ticket *Ticket `protobuf:"bytes,3,opt,name=ticket,proto3,oneof"`
+}
+
 func (*PullResponse_Header) isPullResponse_Kind() {}
 
 func (*PullResponse_Data) isPullResponse_Kind() {}
+
+func (*PullResponse_Ticket) isPullResponse_Kind() {}
 
 type BlockHeader struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -596,7 +801,7 @@ type BlockHeader struct {
 
 func (x *BlockHeader) Reset() {
 	*x = BlockHeader{}
-	mi := &file_baton_v1_kv_proto_msgTypes[8]
+	mi := &file_baton_v1_kv_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -608,7 +813,7 @@ func (x *BlockHeader) String() string {
 func (*BlockHeader) ProtoMessage() {}
 
 func (x *BlockHeader) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_kv_proto_msgTypes[8]
+	mi := &file_baton_v1_kv_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -621,7 +826,7 @@ func (x *BlockHeader) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BlockHeader.ProtoReflect.Descriptor instead.
 func (*BlockHeader) Descriptor() ([]byte, []int) {
-	return file_baton_v1_kv_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_kv_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *BlockHeader) GetKey() []byte {
@@ -721,14 +926,29 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\x05Lease\x12!\n" +
 	"\x03job\x18\x01 \x01(\v2\x0f.baton.v1.JobIDR\x03job\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12!\n" +
-	"\fneeds_tokens\x18\x03 \x01(\bR\vneedsTokens\"\xc0\x01\n" +
+	"\fneeds_tokens\x18\x03 \x01(\bR\vneedsTokens\"\xf0\x01\n" +
 	"\vPullRequest\x12!\n" +
 	"\x03job\x18\x01 \x01(\v2\x0f.baton.v1.JobIDR\x03job\x127\n" +
 	"\vfingerprint\x18\x02 \x01(\v2\x15.baton.v1.FingerprintR\vfingerprint\x12\x16\n" +
 	"\x06tokens\x18\x03 \x03(\x05R\x06tokens\x12\x1f\n" +
 	"\vheld_tokens\x18\x04 \x01(\x05R\n" +
 	"heldTokens\x12\x1c\n" +
-	"\tquantized\x18\x05 \x01(\bR\tquantized\"\x9b\x01\n" +
+	"\tquantized\x18\x05 \x01(\bR\tquantized\x12.\n" +
+	"\bsampling\x18\x06 \x01(\v2\x12.baton.v1.SamplingR\bsampling\"j\n" +
+	"\bSampling\x124\n" +
+	"\n" +
+	"parameters\x18\x01 \x01(\v2\x14.baton.v1.ParametersR\n" +
+	"parameters\x12(\n" +
+	"\x04rule\x18\x02 \x01(\v2\x14.baton.v1.AnswerRuleR\x04rule\"p\n" +
+	"\n" +
+	"AnswerRule\x12\x16\n" +
+	"\x06schema\x18\x01 \x01(\tR\x06schema\x12%\n" +
+	"\x0estructural_tag\x18\x02 \x01(\tR\rstructuralTag\x12#\n" +
+	"\rkeep_controls\x18\x03 \x01(\bR\fkeepControls\"|\n" +
+	"\x06Ticket\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x123\n" +
+	"\aprefill\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\aprefill\x12)\n" +
+	"\x05cache\x18\x03 \x01(\v2\x13.baton.v1.CacheHitsR\x05cache\"\x9b\x01\n" +
 	"\fFetchRequest\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x127\n" +
 	"\vfingerprint\x18\x02 \x01(\v2\x15.baton.v1.FingerprintR\vfingerprint\x12\x12\n" +
@@ -748,10 +968,11 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\vCacheSource\x12\x18\n" +
 	"\aaddress\x18\x01 \x01(\tR\aaddress\x12 \n" +
 	"\vincarnation\x18\x02 \x01(\tR\vincarnation\x12\x10\n" +
-	"\x03end\x18\x03 \x01(\x05R\x03end\"]\n" +
+	"\x03end\x18\x03 \x01(\x05R\x03end\"\x89\x01\n" +
 	"\fPullResponse\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.baton.v1.BlockHeaderH\x00R\x06header\x12\x14\n" +
-	"\x04data\x18\x02 \x01(\fH\x00R\x04dataB\x06\n" +
+	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12*\n" +
+	"\x06ticket\x18\x03 \x01(\v2\x10.baton.v1.TicketH\x00R\x06ticketB\x06\n" +
 	"\x04kind\"\xcf\x03\n" +
 	"\vBlockHeader\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +
@@ -785,43 +1006,53 @@ func file_baton_v1_kv_proto_rawDescGZIP() []byte {
 	return file_baton_v1_kv_proto_rawDescData
 }
 
-var file_baton_v1_kv_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_baton_v1_kv_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_baton_v1_kv_proto_goTypes = []any{
 	(*JobID)(nil),               // 0: baton.v1.JobID
 	(*Lease)(nil),               // 1: baton.v1.Lease
 	(*PullRequest)(nil),         // 2: baton.v1.PullRequest
-	(*FetchRequest)(nil),        // 3: baton.v1.FetchRequest
-	(*CachePlan)(nil),           // 4: baton.v1.CachePlan
-	(*Retention)(nil),           // 5: baton.v1.Retention
-	(*CacheSource)(nil),         // 6: baton.v1.CacheSource
-	(*PullResponse)(nil),        // 7: baton.v1.PullResponse
-	(*BlockHeader)(nil),         // 8: baton.v1.BlockHeader
-	(*Fingerprint)(nil),         // 9: baton.v1.Fingerprint
-	(*durationpb.Duration)(nil), // 10: google.protobuf.Duration
-	(*CacheHits)(nil),           // 11: baton.v1.CacheHits
+	(*Sampling)(nil),            // 3: baton.v1.Sampling
+	(*AnswerRule)(nil),          // 4: baton.v1.AnswerRule
+	(*Ticket)(nil),              // 5: baton.v1.Ticket
+	(*FetchRequest)(nil),        // 6: baton.v1.FetchRequest
+	(*CachePlan)(nil),           // 7: baton.v1.CachePlan
+	(*Retention)(nil),           // 8: baton.v1.Retention
+	(*CacheSource)(nil),         // 9: baton.v1.CacheSource
+	(*PullResponse)(nil),        // 10: baton.v1.PullResponse
+	(*BlockHeader)(nil),         // 11: baton.v1.BlockHeader
+	(*Fingerprint)(nil),         // 12: baton.v1.Fingerprint
+	(*Parameters)(nil),          // 13: baton.v1.Parameters
+	(*durationpb.Duration)(nil), // 14: google.protobuf.Duration
+	(*CacheHits)(nil),           // 15: baton.v1.CacheHits
 }
 var file_baton_v1_kv_proto_depIdxs = []int32{
 	0,  // 0: baton.v1.Lease.job:type_name -> baton.v1.JobID
 	0,  // 1: baton.v1.PullRequest.job:type_name -> baton.v1.JobID
-	9,  // 2: baton.v1.PullRequest.fingerprint:type_name -> baton.v1.Fingerprint
-	9,  // 3: baton.v1.FetchRequest.fingerprint:type_name -> baton.v1.Fingerprint
-	5,  // 4: baton.v1.CachePlan.retentions:type_name -> baton.v1.Retention
-	6,  // 5: baton.v1.CachePlan.sources:type_name -> baton.v1.CacheSource
-	10, // 6: baton.v1.Retention.time:type_name -> google.protobuf.Duration
-	8,  // 7: baton.v1.PullResponse.header:type_name -> baton.v1.BlockHeader
-	10, // 8: baton.v1.BlockHeader.prefill:type_name -> google.protobuf.Duration
-	10, // 9: baton.v1.BlockHeader.computed_after_claim:type_name -> google.protobuf.Duration
-	11, // 10: baton.v1.BlockHeader.cache:type_name -> baton.v1.CacheHits
-	10, // 11: baton.v1.BlockHeader.loading:type_name -> google.protobuf.Duration
-	2,  // 12: baton.v1.KVService.Pull:input_type -> baton.v1.PullRequest
-	3,  // 13: baton.v1.KVService.Fetch:input_type -> baton.v1.FetchRequest
-	7,  // 14: baton.v1.KVService.Pull:output_type -> baton.v1.PullResponse
-	7,  // 15: baton.v1.KVService.Fetch:output_type -> baton.v1.PullResponse
-	14, // [14:16] is the sub-list for method output_type
-	12, // [12:14] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	12, // 2: baton.v1.PullRequest.fingerprint:type_name -> baton.v1.Fingerprint
+	3,  // 3: baton.v1.PullRequest.sampling:type_name -> baton.v1.Sampling
+	13, // 4: baton.v1.Sampling.parameters:type_name -> baton.v1.Parameters
+	4,  // 5: baton.v1.Sampling.rule:type_name -> baton.v1.AnswerRule
+	14, // 6: baton.v1.Ticket.prefill:type_name -> google.protobuf.Duration
+	15, // 7: baton.v1.Ticket.cache:type_name -> baton.v1.CacheHits
+	12, // 8: baton.v1.FetchRequest.fingerprint:type_name -> baton.v1.Fingerprint
+	8,  // 9: baton.v1.CachePlan.retentions:type_name -> baton.v1.Retention
+	9,  // 10: baton.v1.CachePlan.sources:type_name -> baton.v1.CacheSource
+	14, // 11: baton.v1.Retention.time:type_name -> google.protobuf.Duration
+	11, // 12: baton.v1.PullResponse.header:type_name -> baton.v1.BlockHeader
+	5,  // 13: baton.v1.PullResponse.ticket:type_name -> baton.v1.Ticket
+	14, // 14: baton.v1.BlockHeader.prefill:type_name -> google.protobuf.Duration
+	14, // 15: baton.v1.BlockHeader.computed_after_claim:type_name -> google.protobuf.Duration
+	15, // 16: baton.v1.BlockHeader.cache:type_name -> baton.v1.CacheHits
+	14, // 17: baton.v1.BlockHeader.loading:type_name -> google.protobuf.Duration
+	2,  // 18: baton.v1.KVService.Pull:input_type -> baton.v1.PullRequest
+	6,  // 19: baton.v1.KVService.Fetch:input_type -> baton.v1.FetchRequest
+	10, // 20: baton.v1.KVService.Pull:output_type -> baton.v1.PullResponse
+	10, // 21: baton.v1.KVService.Fetch:output_type -> baton.v1.PullResponse
+	20, // [20:22] is the sub-list for method output_type
+	18, // [18:20] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_kv_proto_init() }
@@ -830,18 +1061,19 @@ func file_baton_v1_kv_proto_init() {
 		return
 	}
 	file_baton_v1_inference_proto_init()
-	file_baton_v1_kv_proto_msgTypes[7].OneofWrappers = []any{
+	file_baton_v1_kv_proto_msgTypes[10].OneofWrappers = []any{
 		(*PullResponse_Header)(nil),
 		(*PullResponse_Data)(nil),
+		(*PullResponse_Ticket)(nil),
 	}
-	file_baton_v1_kv_proto_msgTypes[8].OneofWrappers = []any{}
+	file_baton_v1_kv_proto_msgTypes[11].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_kv_proto_rawDesc), len(file_baton_v1_kv_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

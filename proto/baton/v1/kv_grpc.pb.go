@@ -31,7 +31,8 @@ const (
 type KVServiceClient interface {
 	// Pull claims a lease and streams its blocks in order, each as a header and
 	// then data frames. Closing the stream ends the lease and cancels its job.
-	// Call it with the content type application/grpc+baton-kv.
+	// Call it with the content type application/grpc+baton-kv. A worker beside a server sends one ticket
+	// in place of blocks, and ends the stream once its server has done its part.
 	Pull(ctx context.Context, in *PullRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullResponse], error)
 	// Fetch streams cached blocks in the same way. It ends at the first that the worker lacks.
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[PullResponse], error)
@@ -91,7 +92,8 @@ type KVService_FetchClient = grpc.ServerStreamingClient[PullResponse]
 type KVServiceServer interface {
 	// Pull claims a lease and streams its blocks in order, each as a header and
 	// then data frames. Closing the stream ends the lease and cancels its job.
-	// Call it with the content type application/grpc+baton-kv.
+	// Call it with the content type application/grpc+baton-kv. A worker beside a server sends one ticket
+	// in place of blocks, and ends the stream once its server has done its part.
 	Pull(*PullRequest, grpc.ServerStreamingServer[PullResponse]) error
 	// Fetch streams cached blocks in the same way. It ends at the first that the worker lacks.
 	Fetch(*FetchRequest, grpc.ServerStreamingServer[PullResponse]) error

@@ -522,7 +522,9 @@ type DecodeStart struct {
 	Cache   *CachePlan  `protobuf:"bytes,6,opt,name=cache,proto3" json:"cache,omitempty"`
 	Urgency *Urgency    `protobuf:"bytes,7,opt,name=urgency,proto3" json:"urgency,omitempty"`
 	// If set, only these answers run, each from where another worker left it. With several, await_kv is not set.
-	Resume        []*BegunAnswer `protobuf:"bytes,8,rep,name=resume,proto3" json:"resume,omitempty"`
+	Resume []*BegunAnswer `protobuf:"bytes,8,rep,name=resume,proto3" json:"resume,omitempty"`
+	// The client gave no seed.
+	SeedDrawn     bool `protobuf:"varint,9,opt,name=seed_drawn,json=seedDrawn,proto3" json:"seed_drawn,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -611,6 +613,13 @@ func (x *DecodeStart) GetResume() []*BegunAnswer {
 		return x.Resume
 	}
 	return nil
+}
+
+func (x *DecodeStart) GetSeedDrawn() bool {
+	if x != nil {
+		return x.SeedDrawn
+	}
+	return false
 }
 
 type BegunAnswer struct {
@@ -1031,7 +1040,9 @@ type Token struct {
 	Index   int32         `protobuf:"varint,5,opt,name=index,proto3" json:"index,omitempty"`
 	Logprob *TokenLogprob `protobuf:"bytes,6,opt,name=logprob,proto3" json:"logprob,omitempty"`
 	// Set if the same answer's next token is sent right behind it.
-	More          bool `protobuf:"varint,7,opt,name=more,proto3" json:"more,omitempty"`
+	More bool `protobuf:"varint,7,opt,name=more,proto3" json:"more,omitempty"`
+	// No token, but only the end of an answer that has had one.
+	Bare          bool `protobuf:"varint,8,opt,name=bare,proto3" json:"bare,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1115,6 +1126,13 @@ func (x *Token) GetMore() bool {
 	return false
 }
 
+func (x *Token) GetBare() bool {
+	if x != nil {
+		return x.Bare
+	}
+	return false
+}
+
 // DecodeReport is the decode worker's share of the record.
 type DecodeReport struct {
 	state                protoimpl.MessageState `protogen:"open.v1"`
@@ -1135,7 +1153,9 @@ type DecodeReport struct {
 	// So far, on both workers; absent if either cannot tell.
 	EnergyJoules *float64 `protobuf:"fixed64,13,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
 	// The part of transfer that the engine spent importing.
-	Importing     *durationpb.Duration `protobuf:"bytes,14,opt,name=importing,proto3" json:"importing,omitempty"`
+	Importing *durationpb.Duration `protobuf:"bytes,14,opt,name=importing,proto3" json:"importing,omitempty"`
+	// A server took its KV by a ticket, so the bytes are not known.
+	ByTicket      bool `protobuf:"varint,15,opt,name=by_ticket,json=byTicket,proto3" json:"by_ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1268,6 +1288,13 @@ func (x *DecodeReport) GetImporting() *durationpb.Duration {
 	return nil
 }
 
+func (x *DecodeReport) GetByTicket() bool {
+	if x != nil {
+		return x.ByTicket
+	}
+	return false
+}
+
 var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
@@ -1302,7 +1329,7 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x05start\x18\x01 \x01(\v2\x15.baton.v1.DecodeStartH\x00R\x05start\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x12.baton.v1.KVSourceH\x00R\x06source\x12\x14\n" +
 	"\x04stop\x18\x03 \x01(\x05H\x00R\x04stopB\x06\n" +
-	"\x04kind\"\xc9\x02\n" +
+	"\x04kind\"\xe8\x02\n" +
 	"\vDecodeStart\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x16\n" +
 	"\x06prompt\x18\x02 \x03(\x05R\x06prompt\x124\n" +
@@ -1313,7 +1340,9 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x04form\x18\x05 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\x12)\n" +
 	"\x05cache\x18\x06 \x01(\v2\x13.baton.v1.CachePlanR\x05cache\x12+\n" +
 	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\x12-\n" +
-	"\x06resume\x18\b \x03(\v2\x15.baton.v1.BegunAnswerR\x06resume\";\n" +
+	"\x06resume\x18\b \x03(\v2\x15.baton.v1.BegunAnswerR\x06resume\x12\x1d\n" +
+	"\n" +
+	"seed_drawn\x18\t \x01(\bR\tseedDrawn\";\n" +
 	"\vBegunAnswer\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x16\n" +
 	"\x06tokens\x18\x02 \x03(\x05R\x06tokens\"\xad\x01\n" +
@@ -1334,7 +1363,7 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\bReserved\"$\n" +
 	"\bReleased\x12\x18\n" +
 	"\afailure\x18\x01 \x01(\tR\afailure\"\t\n" +
-	"\aLeaving\"\xf6\x01\n" +
+	"\aLeaving\"\x8a\x02\n" +
 	"\x05Token\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x05R\x02id\x12\x14\n" +
 	"\x05piece\x18\x02 \x01(\fR\x05piece\x12;\n" +
@@ -1342,7 +1371,8 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x06report\x18\x04 \x01(\v2\x16.baton.v1.DecodeReportR\x06report\x12\x14\n" +
 	"\x05index\x18\x05 \x01(\x05R\x05index\x120\n" +
 	"\alogprob\x18\x06 \x01(\v2\x16.baton.v1.TokenLogprobR\alogprob\x12\x12\n" +
-	"\x04more\x18\a \x01(\bR\x04more\"\xfc\x04\n" +
+	"\x04more\x18\a \x01(\bR\x04more\x12\x12\n" +
+	"\x04bare\x18\b \x01(\bR\x04bare\"\x99\x05\n" +
 	"\fDecodeReport\x12\x19\n" +
 	"\bkv_bytes\x18\x01 \x01(\x03R\akvBytes\x124\n" +
 	"\x16prompt_tokens_computed\x18\x02 \x01(\x05R\x14promptTokensComputed\x12 \n" +
@@ -1360,7 +1390,8 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x0faccepted_tokens\x18\v \x01(\x05R\x0eacceptedTokens\x12%\n" +
 	"\x0ecache_failures\x18\f \x03(\tR\rcacheFailures\x12(\n" +
 	"\renergy_joules\x18\r \x01(\x01H\x00R\fenergyJoules\x88\x01\x01\x127\n" +
-	"\timporting\x18\x0e \x01(\v2\x19.google.protobuf.DurationR\timportingB\x10\n" +
+	"\timporting\x18\x0e \x01(\v2\x19.google.protobuf.DurationR\timporting\x12\x1b\n" +
+	"\tby_ticket\x18\x0f \x01(\bR\bbyTicketB\x10\n" +
 	"\x0e_energy_joules*Z\n" +
 	"\x05Class\x12\x15\n" +
 	"\x11CLASS_UNSPECIFIED\x10\x00\x12\x12\n" +

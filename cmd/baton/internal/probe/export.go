@@ -57,7 +57,7 @@ func (p *Prober) Export(ctx context.Context, listener net.Listener, interval tim
 	m := newMetrics(prometheus.WrapRegistererWith(prometheus.Labels{"target": p.config.URL.Host}, registry))
 	log.Info("serving metrics", "address", listener.Addr())
 	serving, ctx := errgroup.WithContext(ctx)
-	serving.Go(func() error { return telemetry.Serve(ctx, listener, registry) })
+	serving.Go(func() error { return telemetry.Serve(ctx, listener, registry, func() bool { return true }) })
 	ticks := time.NewTicker(interval)
 	defer ticks.Stop()
 	for ctx.Err() == nil {

@@ -3,6 +3,7 @@ package status
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/baton/baton/services/plaintext"
 
@@ -25,6 +26,8 @@ func Link(c *batonv1.LinkCheck) string {
 		verdict, text = "FAILED", text+"  "+c.GetError()
 	case c.GetSkipped() != "":
 		verdict, text = "skip  ", "  "+c.GetSkipped()
+	case slices.Contains(c.GetHandOff().GetUnknown(), "kv_bytes"):
+		text += ", handed over by a ticket"
 	case c.GetHandOff() != nil:
 		text += ", handed over " + humanize.IBytes(uint64(c.GetHandOff().GetKvBytes()))
 	}

@@ -96,6 +96,9 @@ func cache(w *batonv1.Worker) string {
 	part := func(used, all int64) string {
 		return humanize.IBytes(uint64(used)) + " of " + humanize.IBytes(uint64(all))
 	}
+	if w.GetServer() != nil {
+		return "-"
+	}
 	text := part(w.GetLoad().GetCachedBytes(), w.GetCapacity().GetStoreBytes())
 	if disk := w.GetCapacity().GetDiskBytes(); disk > 0 {
 		text += ", disk " + part(w.GetLoad().GetDiskBytes(), disk)

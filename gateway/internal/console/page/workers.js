@@ -25,7 +25,7 @@ function row(w) {
   return html("tr", {},
     html("td", {}, w.id, html("small", {}, w.model)), html("td", {}, w.role),
     html("td", { class: "number" }, String(w.load?.running ?? 0)), html("td", { class: w.load?.waiting ? "number warn" : "number" }, String(w.load?.waiting ?? 0)),
-    use(kv, space, percent(kv / space)), use(cached, store || 1, `${bytes(cached)} of ${bytes(store)}`),
+    use(kv, space, percent(kv / space)), store ? use(cached, store, `${bytes(cached)} of ${bytes(store)}`) : html("td", {}, "–"),
     html("td", { class: "number" }, rate === undefined ? "–" : rounded(rate), html("small", {}, ...reading(w.rates?.joules_per_token, (v) => `${rounded(v)} J/token`))),
     html("td", {}, w.draining && html("div", { class: "bad" }, `Draining: ${w.draining}`), ...(w.gpus.length ? w.gpus.map(gpu) : [w.placement])));
 }
