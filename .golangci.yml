@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [gpu, clients, netns]
+  build-tags: [gpu, clients, netns, deploy]
 
 linters:
   default: standard

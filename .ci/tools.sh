@@ -56,13 +56,35 @@ need_clients() {
   need github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 }
 
+# Installs conda-forge's packages in a folder.
+need_conda() {
+  local dir=$1
+  shift
+  [ "$(cat "$dir/pins" 2>/dev/null)" = "$*" ] && return
+  command -v micromamba >/dev/null || { echo "these tests need micromamba on PATH" >&2; return 1; }
+  rm -rf "$dir"
+  micromamba create --yes --quiet --prefix "$dir" --override-channels --channel conda-forge "$@"
+  echo "$*" >"$dir/pins"
+}
+
+module_folder() { (cd / && go mod download -json "$1" | sed -n 's/.*"Dir": "\(.*\)",/\1/p'); }
+
+# What the tests of deploy/ run: Helm, an API server with the definitions of the chart's custom resources, Compose, Prometheus and NATS.
+need_deploy_tools() {
+  local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/deploy"
+  need_conda "$dir" kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 docker-compose=5.5.1 prometheus=2.34.0
+  need_promtool
+  [ -x "$dir/bin/nats-server" ] || go build -o "$dir/bin/nats-server" github.com/nats-io/nats-server/v2
+  PATH="$PATH:$dir/bin"
+  local operator keda
+  operator=$(module_folder github.com/prometheus-operator/prometheus-operator@v0.93.0)/example/prometheus-operator-crd/monitoring.coreos.com
+  keda=$(module_folder github.com/kedacore/keda/v2@v2.20.0)/config/crd/bases
+  export CHART_CRDS="${operator}_servicemonitors.yaml:${operator}_prometheusrules.yaml:$keda/keda.sh_scaledobjects.yaml"
+}
+
 # Shows Mesa's software Vulkan driver to llama.cpp as two GPUs.
 need_software_gpus() {
-  local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/lavapipe-26.2.3"
-  local driver="$dir/share/vulkan/icd.d/lvp_icd.$(uname -m).json"
-  if [ ! -f "$driver" ]; then
-    command -v micromamba >/dev/null || { echo "the GPU tests need micromamba on PATH" >&2; return 1; }
-    micromamba create --yes --quiet --prefix "$dir" --override-channels --channel conda-forge "mesa-lavapipe=${dir##*-}"
-  fi
-  export VK_DRIVER_FILES="$driver" GGML_VK_VISIBLE_DEVICES=0,0
+  local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/lavapipe"
+  need_conda "$dir" mesa-lavapipe=26.2.3
+  export VK_DRIVER_FILES="$dir/share/vulkan/icd.d/lvp_icd.$(uname -m).json" GGML_VK_VISIBLE_DEVICES=0,0
 }

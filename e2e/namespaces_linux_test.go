@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"os"
@@ -41,12 +42,20 @@ func (m machine) paste(command string) {
 	launch(m.t, pasted)
 }
 
-// Run this in an empty network namespace: go test -tags netns -exec "unshare --map-root-user --net".
-func TestNamespacesJoinByThePrintedCommandAndOutlastAPartition(t *testing.T) {
+// connectMachines needs an empty network namespace: go test -tags netns -exec "unshare --map-root-user --net".
+func connectMachines(t *testing.T) {
 	if addresses := fixtures.Must(net.InterfaceAddrs()); len(addresses) > 0 {
 		t.Fatalf("this test changes the network, and this one has the addresses %v", addresses)
 	}
 	shell(t, "ip link set lo up; ip link add switch type bridge; ip address add 10.9.0.1/24 dev switch; ip link set switch up")
+	t.Cleanup(func() {
+		const undo = `for wire in $(ip -o link | grep -o 'wire[0-9]*'); do ip link delete $wire; done; ip link delete switch; ip address flush dev lo; ip link set lo down`
+		check(t, exec.CommandContext(context.WithoutCancel(t.Context()), "sh", "-c", undo).Run())
+	})
+}
+
+func TestNamespacesJoinByThePrintedCommandAndOutlastAPartition(t *testing.T) {
+	connectMachines(t)
 	machines := []machine{newMachine(t, 2), newMachine(t, 3), newMachine(t, 4)}
 	fixtures.WantText(t, start(t, "gateway", "--nats-listen=0.0.0.0:4222").wantExit(1), "--cluster-secret-file")
 	b := start(t, "up", "--engine=sim", "--sim-token-bytes=64", "--prefill=0", "--nats-listen=0.0.0.0:4222", "--cluster-secret-file", filepath.Join(t.TempDir(), "secret"))

@@ -16,12 +16,13 @@ import (
 type gpuFleet struct {
 	server
 	nvml          fixtures.NVML
-	grpc          string
+	grpc, nats    string
 	workerMetrics map[string]server
 }
 
 func newGPUFleet(t *testing.T, gpus map[string]string) gpuFleet {
 	f, nats := gpuFleet{nvml: fixtures.BuildNVML(t), workerMetrics: map[string]server{}}, unusedAddress(t)
+	f.nats = nats
 	t.Setenv("LD_LIBRARY_PATH", string(f.nvml))
 	gateway := start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort, "--split=always")
 	f.server, f.grpc = server{t: t, url: "http://" + gateway.await(`http=(\S+) `)}, "--grpc="+gateway.await(`grpc=(\S+)\n`)

@@ -52,6 +52,7 @@ type commands struct {
 		Install installCommand `cmd:"" help:"Install llama.cpp, and print its library's folder."`
 		Info    infoCommand    `cmd:"" help:"List the CPU features and GPUs that llama.cpp can use."`
 	} `cmd:"" help:"Manage the inference engine."`
+	Version    versionCommand    `cmd:"" help:"Print the version, and what this build has."`
 	Completion completionCommand `cmd:"" help:"Print the script that completes commands and flags in a shell."`
 }
 

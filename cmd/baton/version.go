@@ -1,0 +1,33 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"runtime"
+	"runtime/debug"
+
+	"github.com/baton/baton/services/gpu"
+	"github.com/baton/baton/services/llamalib"
+)
+
+// version is set by the linker for a release.
+var version string
+
+type versionCommand struct{}
+
+func (versionCommand) Run() error {
+	module, commit := "", "unknown"
+	if build, ok := debug.ReadBuildInfo(); ok {
+		module = build.Main.Version
+		for _, setting := range build.Settings {
+			if setting.Key == "vcs.revision" {
+				commit = setting.Value
+			} else if setting.Key == "vcs.modified" && setting.Value == "true" {
+				commit += ", with changes"
+			}
+		}
+	}
+	_, err := fmt.Printf("baton %s\ncommit:    %s\nplatform:  %s/%s, %s\nllama.cpp: %s\nNVML:      %s\n", cmp.Or(version, module, "(devel)"), commit,
+		runtime.GOOS, runtime.GOARCH, runtime.Version(), "b"+llamalib.Build, map[bool]string{true: "built in", false: "not in this build"}[gpu.BuiltIn])
+	return err
+}

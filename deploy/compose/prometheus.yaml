@@ -1,0 +1,9 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+rule_files: [alerts.yaml]
+scrape_configs:
+  # A gateway has every worker's series too.
+  - job_name: baton
+    static_configs:
+      - targets: [gateway:8000]
