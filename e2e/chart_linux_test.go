@@ -164,6 +164,7 @@ func TestDeployEveryObjectIsAcceptedByKubernetes(t *testing.T) {
 func TestDeployBadValuesAreNamed(t *testing.T) {
 	for value, want := range map[string]string{
 		"decode.replica=2":                "replica",
+		"engine=vllm,decode.chunk=128":    "server.slots",
 		"engine=tgi":                      "engine",
 		"gateway.ttft=1000":               "ttft",
 		"decode.urls={http://a}":          "needs the engine vllm or sglang",

@@ -117,7 +117,7 @@ func boxOf(t *testing.T, m manifest, replica, number int, secret map[string]stri
 func TestDeployTheChartsArgumentsStartACluster(t *testing.T) {
 	for engine, answer := range map[string]string{"llamacpp": "Tokyo", "vllm": servers.Script, "sglang": servers.Script} {
 		t.Run(engine, func(t *testing.T) {
-			all, secret := render(t, "--set=gateway.split=always,decode.settings.slots=4,engine="+engine), map[string]string{}
+			all, secret := render(t, "--set=gateway.split=always,decode.settings.slots=4,decode.chunk=512,engine="+engine), map[string]string{}
 			for key, value := range all[slices.IndexFunc(all, func(m manifest) bool { return m.Kind == "Secret" })].Data {
 				secret[key] = string(fixtures.Must(base64.StdEncoding.DecodeString(value)))
 			}

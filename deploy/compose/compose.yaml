@@ -4,7 +4,7 @@ name: baton
 
 x-baton: &baton
   image: baton:dev
-  build: {context: ../.., dockerfile: deploy/Dockerfile, target: cpu}
+  pull_policy: never
   restart: unless-stopped
   stop_grace_period: 30s
   volumes:
@@ -34,6 +34,7 @@ services:
 
   gateway:
     <<: *baton
+    build: {context: ../.., dockerfile: deploy/Dockerfile, target: cpu}
     command: [gateway, "--http=:8000", "--grpc=:9000", --insecure]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:9000:9000"]
     depends_on: [nats]

@@ -1,11 +1,14 @@
 package inprocess
 
 import (
+	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -30,7 +33,7 @@ type serverPair struct {
 func newServerPair(t *testing.T, engine string, config gateway.Config) serverPair {
 	c := newCluster(t, "", config)
 	return serverPair{c,
-		c.addServed(workers.Config{Role: bus.Prefill}, servers.Config{Engine: engine, Role: bus.Prefill}),
+		c.addServed(workers.Config{Role: bus.Prefill}, servers.Config{Engine: engine, Role: bus.Prefill, Shortfall: 100}),
 		c.addServed(workers.Config{Role: bus.Decode}, servers.Config{Engine: engine, Role: bus.Decode}),
 	}
 }
@@ -123,7 +126,7 @@ func TestAFailedHandOffAbortsTheOtherSide(t *testing.T) {
 			side.Set(faults)
 			if got, err := p.Generate(t.Context(), question); engine == remote.VLLM {
 				wantScript(t, got, "local", "the hand-off from prefill was given up", "failed with 500")
-			} else if status.Code(err) != codes.Unavailable || !strings.Contains(err.Error(), "failed with 500") {
+			} else if status.Code(err) != map[served]codes.Code{p.prefill: codes.Unavailable, p.decode: codes.Internal}[side] || !strings.Contains(err.Error(), "failed with 500") {
 				t.Errorf("got %v, %v", got, err)
 			}
 			side.Set(servers.Faults{})
@@ -141,6 +144,54 @@ func TestAnotherPrefillServerTakesOverWithANewTicket(t *testing.T) {
 		wantScript(t, p.generate(question), "split", "the hand-off from prefill was given up")
 		p.awaitFreed(p.prefill, other, p.decode)
 	})
+}
+
+func TestAnotherDecodeServerTakesOverFromOneThatGetsNoKV(t *testing.T) {
+	p := newServerPair(t, remote.SGLang, gateway.Config{Router: policy.RoundRobin})
+	other := p.addServed(workers.Config{Role: bus.Decode, ID: "decode-2"}, servers.Config{Engine: remote.SGLang, Role: bus.Decode})
+	p.decode.Set(servers.Faults{FailLoad: true})
+	wantScript(t, p.generate(question), "split", "its KV did not arrive")
+	p.awaitFreed(p.prefill, p.decode, other)
+}
+
+// cutter ends a worker's connections once it has sent so many bytes, in the middle of a write.
+type cutter struct {
+	net.Listener
+	left atomic.Int64
+}
+
+func (c *cutter) Accept() (net.Conn, error) {
+	conn, err := c.Listener.Accept()
+	return cutConn{conn, c}, err
+}
+
+type cutConn struct {
+	net.Conn
+	cutter *cutter
+}
+
+func (c cutConn) Write(data []byte) (int, error) {
+	left := c.cutter.left.Add(-int64(len(data)))
+	if left >= 0 || left+int64(len(data)) < 0 {
+		return c.Conn.Write(data)
+	}
+	written, _ := c.Conn.Write(data[:int64(len(data))+left])
+	return written, errors.Join(net.ErrClosed, c.Close())
+}
+
+func TestAStreamThatBreaksInsideAChunkLosesNoText(t *testing.T) {
+	c, link := newCluster(t, "", gateway.Config{}), &cutter{Listener: listen(t)}
+	c.addServed(workers.Config{Role: bus.Decode, Listener: link}, servers.Config{Engine: remote.VLLM}).Set(servers.Faults{Burst: 10})
+	migrations := int32(0)
+	for bytes := int64(300); bytes < 1000; bytes += 100 {
+		link.left.Store(bytes)
+		got := c.generate(&batonv1.GenerateRequest{PromptTokenIds: []int32{'?'}})
+		wantScript(t, got, "local", "")
+		migrations += got.GetRecord().GetMigrations()
+	}
+	if migrations == 0 {
+		t.Error("no stream broke after its first token")
+	}
 }
 
 func TestALeavingClientAbortsBothSides(t *testing.T) {

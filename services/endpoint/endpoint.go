@@ -108,16 +108,20 @@ func (c *Client) Send(ctx context.Context, method, route string, body []byte) (i
 	}
 	defer func() { _ = response.Body.Close() }()
 	var refusal struct {
-		Error struct{ Message string }
+		Error json.RawMessage
 		// SGLang's and FastAPI's forms.
 		Message, Detail string
 	}
+	var said struct{ Message string }
 	// The status is enough, if the body is none of these.
 	_ = json.NewDecoder(io.LimitReader(response.Body, maxReplyBytes)).Decode(&refusal)
-	reason := cmp.Or(refusal.Error.Message, refusal.Message, refusal.Detail)
+	if json.Unmarshal(refusal.Error, &said) != nil {
+		_ = json.Unmarshal(refusal.Error, &said.Message)
+	}
+	reason := cmp.Or(said.Message, refusal.Message, refusal.Detail)
 	advice := reason
 	if response.StatusCode < http.StatusTooManyRequests {
-		advice = cmp.Or(refusal.Error.Message, refusal.Message, "check --url")
+		advice = cmp.Or(said.Message, refusal.Message, "check --url")
 	}
 	return nil, Refusal{response.StatusCode, strings.TrimSuffix(fmt.Sprintf("%s answered %s: %s", route, response.Status, advice), ": "), reason}
 }

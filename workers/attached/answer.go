@@ -122,8 +122,10 @@ func (a *answer) pass(chunk remote.Chunk, report *batonv1.DecodeReport) error {
 	}
 	last := tokens[len(tokens)-1]
 	tokens[0].Report, last.Piece, last.FinishReason = report, []byte(chunk.Text), chunk.Finish
+	a.mu.Lock()
+	defer a.mu.Unlock()
 	for _, token := range tokens {
-		if err := a.send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Token{Token: token}}); err != nil {
+		if err := a.stream.Send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Token{Token: token}}); err != nil {
 			return err
 		}
 	}

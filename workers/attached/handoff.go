@@ -25,23 +25,27 @@ const (
 )
 
 // handOffError is a failure that another prefill worker, or computing here, may get round.
-type handOffError struct{ reason string }
+type handOffError struct {
+	reason string
+	// here is set if this worker's server reported it.
+	here bool
+}
 
 func (e handOffError) Error() string { return e.reason }
 
-var errNoTicket = handOffError{"its server gave no usable ticket; start that with --kv-transfer-config and NixlConnector"}
+var errNoTicket = handOffError{reason: "its server gave no usable ticket; start that with --kv-transfer-config and NixlConnector"}
 
 // ofPrefill blames the prefill worker, unless it blames the request.
 func ofPrefill(err error) error {
 	if status.Code(err) == codes.InvalidArgument {
 		return err
 	}
-	return handOffError{status.Convert(err).Message()}
+	return handOffError{reason: status.Convert(err).Message()}
 }
 
 // lead gets the first answer its KV. A ticket serves once, so each try has a new job.
 func (a *answer) lead(ctx context.Context) error {
-	var failure error = handOffError{"no prefill worker took the job"}
+	var failure error = handOffError{reason: "no prefill worker took the job"}
 	for try, again := 1, a.start.GetAwaitKv(); again; try++ {
 		lease, err := a.askForLease(ctx)
 		if err != nil {
@@ -67,6 +71,9 @@ func (a *answer) lead(ctx context.Context) error {
 		if err := a.send(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Released{Released: released}}); err != nil {
 			return err
 		}
+	}
+	if last, _ := errors.AsType[handOffError](failure); a.worker.server.NeedsPeer && last.here {
+		return status.Error(codes.Internal, last.reason)
 	}
 	if a.worker.server.NeedsPeer {
 		// The details fail only for the code OK.
@@ -131,7 +138,7 @@ func (a *answer) handOff(ctx context.Context, lease *batonv1.Lease) error {
 	<-pulled
 	// Neither engine tells a failed transfer from its other errors.
 	if said, ok := errors.AsType[*remote.Error](err); ok && said.Code == codes.Internal && said.Status != 0 && !a.started.Load() {
-		return handOffError{fmt.Sprintf("its KV did not arrive: %v", err)}
+		return handOffError{reason: fmt.Sprintf("its KV did not arrive: %v", err), here: true}
 	}
 	return err
 }

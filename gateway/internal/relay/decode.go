@@ -3,6 +3,7 @@ package relay
 import (
 	"context"
 	"fmt"
+	"google.golang.org/grpc/status"
 	"slices"
 	"time"
 
@@ -25,6 +26,8 @@ type decoding struct {
 	prefiller *batonv1.Worker
 	withdraw  func()
 	reserved  bool
+	// chunk has the tokens that are yet to be delivered.
+	chunk []*batonv1.Token
 	// ifCut is what a failure of the link would mean.
 	ifCut mishap
 }
@@ -55,6 +58,10 @@ func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error 
 			// It cannot have ended this worker while it was still computing what another had survived.
 			if d.ifCut == broken && tokens > 0 && tokens == g.timeline.tokens() && time.Since(started).Seconds() < booking.TTFT/2 {
 				d.ifCut = unreachable
+			}
+			// The hand-offs that failed were this worker's fault, and the next cannot do without one.
+			if status.Code(err) == codes.Internal && d.decoder.GetServer().GetNeedsPrefill() {
+				g.failedPrefillers = nil
 			}
 			return blame(ctx, "decode", d.decoder, err, d.ifCut)
 		}
@@ -91,7 +98,14 @@ func (d *decoding) take(ctx context.Context, response *batonv1.DecodeResponse) (
 			return false, blame(ctx, "decode", d.decoder, errLeaving, left)
 		}
 	case *batonv1.DecodeResponse_Token:
-		finished, err = d.deliver(kind.Token)
+		// A server's chunk has its text on its last token, so a stream must not move in the middle of one.
+		if d.chunk = append(d.chunk, kind.Token); kind.Token.GetMore() && besideServer(d.decoder) && len(d.chunk) < int(d.decoder.GetCapacity().GetContextTokens()) {
+			return false, nil
+		}
+		for i := 0; i < len(d.chunk) && !finished && err == nil; i++ {
+			finished, err = d.deliver(d.chunk[i])
+		}
+		d.chunk = d.chunk[:0]
 		d.timeline.observeFirst(len(d.tokens))
 		d.booking.Started()
 		d.endPrefill()

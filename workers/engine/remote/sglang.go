@@ -138,7 +138,11 @@ func (s sglang) Prefill(ctx context.Context, r Request, give func(*batonv1.Ticke
 	if err := give(&batonv1.Ticket{Data: encode(in)}); err != nil {
 		return nil, err
 	}
-	err = s.generate(ctx, bodyOf(r, in), func(chunk Chunk) error {
+	// It makes one token, but refuses more than its own context could hold.
+	body := bodyOf(r, in)
+	body.Sampling.MaxTokens = min(body.Sampling.MaxTokens, int32(s.ContextTokens-len(r.Prompt)+1))
+	body.Sampling.MinTokens = min(body.Sampling.MinTokens, body.Sampling.MaxTokens)
+	err = s.generate(ctx, body, func(chunk Chunk) error {
 		hits = cmp.Or(hits, chunk.Cache)
 		return nil
 	})

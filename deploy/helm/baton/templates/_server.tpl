@@ -14,6 +14,7 @@
 {{- if eq $chunk "off" "false" }}
 - --no-enable-chunked-prefill
 {{- else if ne $chunk "auto" }}
+{{- if lt (atoi $chunk) (int $values.server.slots) }}{{ fail "vLLM takes no chunk below server.slots" }}{{ end }}
 - --max-num-batched-tokens={{ $chunk }}
 {{- end }}
 {{- if include "baton.splits" .root }}

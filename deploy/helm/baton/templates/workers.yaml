@@ -83,6 +83,9 @@ spec:
             {{- else if $hosts }}
             - --engine-url=http://{{ eq $engine "vllm" | ternary "127.0.0.1" "$(POD_IP)" }}:8100
             - --slots={{ int $.Values.server.slots }}
+            {{- with include "baton.text" $pool.chunk | atoi }}
+            - --batch={{ . }}
+            {{- end }}
             {{- if and $gpus (hasPrefix "nvidia.com/" $pool.gpu.resource) }}
             - --nvml-gpus=all
             {{- end }}
