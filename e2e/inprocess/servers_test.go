@@ -183,7 +183,7 @@ func TestAStreamThatBreaksInsideAChunkLosesNoText(t *testing.T) {
 	c, link := newCluster(t, "", gateway.Config{}), &cutter{Listener: listen(t)}
 	c.addServed(workers.Config{Role: bus.Decode, Listener: link}, servers.Config{Engine: remote.VLLM}).Set(servers.Faults{Burst: 10})
 	migrations := int32(0)
-	for bytes := int64(300); bytes < 1000; bytes += 100 {
+	for bytes := int64(200); bytes < 1200; bytes += 75 {
 		link.left.Store(bytes)
 		got := c.generate(&batonv1.GenerateRequest{PromptTokenIds: []int32{'?'}})
 		wantScript(t, got, "local", "")

@@ -20,9 +20,10 @@ type answer struct {
 	*request
 	index int32
 	asked remote.Request
-	// earlier are the tokens that another worker gave it, and tokens those of this one.
-	earlier, tokens []int32
-	stop            context.CancelCauseFunc
+	// earlier is what another worker gave it, and tokens are those of this one.
+	earlier *batonv1.BegunAnswer
+	tokens  []int32
+	stop    context.CancelCauseFunc
 	// leads is set for the answer whose times the report has.
 	leads   bool
 	started atomic.Bool

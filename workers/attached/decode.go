@@ -102,7 +102,7 @@ func (w *Worker) newRequest(start *batonv1.DecodeStart, stream decode.Stream) (*
 			own.Seed = nil
 		}
 		r.answers = append(r.answers, &answer{
-			request: r, index: b.GetIndex(), earlier: b.GetTokens(),
+			request: r, index: b.GetIndex(), earlier: b,
 			asked: remote.Request{Prompt: tokens, Salt: start.GetCache().GetSalt(), Sampling: &batonv1.Sampling{Parameters: own, Rule: rule}},
 		})
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 // seamTokens bounds how far a seam looks back, and ahead.
-const seamTokens = 16
+const seamTokens = 128
 
 // seam mends an answer that moved in the middle of a character. The server that began it
 // had held that text back, and this one takes the character's start for part of the prompt.
@@ -24,24 +24,23 @@ type seam struct {
 
 func isCut(text string) bool { return strings.HasSuffix(text, string(utf8.RuneError)) }
 
-func newSeam(ctx context.Context, server *remote.Server, earlier []int32) (*seam, error) {
-	tail := slices.Clone(earlier[max(0, len(earlier)-seamTokens):])
-	for end := len(tail); end > 0; end-- {
-		text, err := server.Detokenize(ctx, tail[:end])
-		switch {
-		case err != nil:
-			return nil, err
-		case isCut(text):
-		case end == len(tail):
-			return new(seam), nil
-		default:
-			return &seam{server, tail, text}, nil
-		}
-	}
+func newSeam(ctx context.Context, server *remote.Server, earlier *batonv1.BegunAnswer) (*seam, error) {
+	tail := slices.Clone(earlier.GetTokens()[max(0, len(earlier.GetTokens())-seamTokens):])
 	if len(tail) == 0 {
-		tail = nil
+		return new(seam), nil
 	}
-	return &seam{server: server, tokens: tail}, nil
+	text, err := server.Detokenize(ctx, tail)
+	if err != nil || !isCut(text) {
+		return new(seam), err
+	}
+	// Servers differ in how much they hold back. If a control token hides the place, it was only the last character.
+	had, end := strings.TrimRight(text, string(utf8.RuneError)), string(earlier.GetTextEnd())
+	if at := strings.LastIndex(had, end); end == "" {
+		had = ""
+	} else if at >= 0 {
+		had = had[:at+len(end)]
+	}
+	return &seam{server, tail, had}, nil
 }
 
 // mend puts its own text in a chunk, until that and the server's both end in a whole character.

@@ -4,6 +4,7 @@ import (
 	"github.com/baton/baton/gateway/internal/text"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/answer"
+	"slices"
 )
 
 // callIDLength is what Mistral's templates insist on when a call comes back.
@@ -16,6 +17,8 @@ type choice struct {
 	tokens    []int32
 	calls     int32
 	bytes     int
+	// textEnd has the last of those bytes.
+	textEnd []byte
 	// waiting are the log probabilities of tokens whose text is held back.
 	waiting  []placedLogprob
 	finished bool
@@ -48,6 +51,9 @@ func (c *choice) add(token *batonv1.Token) (*batonv1.Delta, batonv1.FinishReason
 	}
 	c.finished = reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED
 
+	const endBytes = 32
+	c.textEnd = append(c.textEnd, token.GetPiece()...)
+	c.textEnd = slices.Delete(c.textEnd, 0, max(0, len(c.textEnd)-endBytes))
 	start := c.bytes
 	if c.bytes += len(token.GetPiece()); token.GetLogprob() != nil {
 		c.waiting = append(c.waiting, placedLogprob{token.GetLogprob(), start, c.bytes})

@@ -35,7 +35,7 @@ func (g *generation) takeStock() {
 	g.resume, g.routed = nil, g.tokens
 	for index, c := range g.choices {
 		if !c.finished {
-			g.resume = append(g.resume, &batonv1.BegunAnswer{Index: int32(index), Tokens: c.tokens})
+			g.resume = append(g.resume, &batonv1.BegunAnswer{Index: int32(index), Tokens: c.tokens, TextEnd: slices.Clone(c.textEnd)})
 			g.longest = max(g.longest, len(g.tokens)+len(c.tokens))
 		}
 	}

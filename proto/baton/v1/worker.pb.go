@@ -626,7 +626,9 @@ type BegunAnswer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Index int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
 	// Those that the client has.
-	Tokens        []int32 `protobuf:"varint,2,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	Tokens []int32 `protobuf:"varint,2,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	// The last bytes of their text that came. A server may have held some back.
+	TextEnd       []byte `protobuf:"bytes,3,opt,name=text_end,json=textEnd,proto3" json:"text_end,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -671,6 +673,13 @@ func (x *BegunAnswer) GetIndex() int32 {
 func (x *BegunAnswer) GetTokens() []int32 {
 	if x != nil {
 		return x.Tokens
+	}
+	return nil
+}
+
+func (x *BegunAnswer) GetTextEnd() []byte {
+	if x != nil {
+		return x.TextEnd
 	}
 	return nil
 }
@@ -1342,10 +1351,11 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\x12-\n" +
 	"\x06resume\x18\b \x03(\v2\x15.baton.v1.BegunAnswerR\x06resume\x12\x1d\n" +
 	"\n" +
-	"seed_drawn\x18\t \x01(\bR\tseedDrawn\";\n" +
+	"seed_drawn\x18\t \x01(\bR\tseedDrawn\"V\n" +
 	"\vBegunAnswer\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x16\n" +
-	"\x06tokens\x18\x02 \x03(\x05R\x06tokens\"\xad\x01\n" +
+	"\x06tokens\x18\x02 \x03(\x05R\x06tokens\x12\x19\n" +
+	"\btext_end\x18\x03 \x01(\fR\atextEnd\"\xad\x01\n" +
 	"\aUrgency\x12%\n" +
 	"\x05class\x18\x01 \x01(\x0e2\x0f.baton.v1.ClassR\x05class\x126\n" +
 	"\tttft_left\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bttftLeft\x12+\n" +
