@@ -1,10 +1,11 @@
 package relay
 
 import (
+	"slices"
+
 	"github.com/baton/baton/gateway/internal/text"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/answer"
-	"slices"
 )
 
 // callIDLength is what Mistral's templates insist on when a call comes back.

@@ -3,9 +3,10 @@ package relay
 import (
 	"context"
 	"fmt"
-	"google.golang.org/grpc/status"
 	"slices"
 	"time"
+
+	"google.golang.org/grpc/status"
 
 	"github.com/baton/baton/services/stats"
 
