@@ -80,7 +80,7 @@ func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
 			t.Errorf("%q are %+v", finding.Figures, arm)
 		}
 	}
-	fixtures.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
+	fixtures.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: one repeat cannot decide between split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
 	fixtures.WantText(t, start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0), "1:1 meets the objective")
 }
 

@@ -27,6 +27,7 @@ func TestOnlyTokensAreTimed(t *testing.T) {
 			role, ": keep-alive\n", `data:{"choices": [{"delta": {"reasoning_content": "hm"}}]}` + "\r\n\r\n", token,
 			`data: {"choices": [], "usage": {}}` + "\n\n", `data: {"choices": [{"delta": {"tool_calls": [{}]}}]}` + "\n\n", done,
 		},
+		"[2s]":       {role, `data: {"choices": [{"delta": {}, "finish_reason": "stop"}], "baton": {}}` + "\n\n", done},
 		"[2s 3s]":    {blank, text, text, end, usage(2), done},
 		"[1s 2s 3s]": {blank, blank, text, end, usage(3), done},
 		"[2s 3s 4s]": {role, token, token, token, usage(9), done},

@@ -174,7 +174,8 @@ func (r *reader) take(now time.Time, data []byte) error {
 	d := choice.Delta
 	r.finished = r.finished || choice.FinishReason != ""
 	output := choice.Text+d.Content+d.Reasoning+d.ReasoningContent+d.Refusal != "" || len(d.ToolCalls) > 0
-	if output {
+	// Baton's record shows that an answer with no text had its end token.
+	if output = output || r.Record != nil && len(r.Chunks) == 0; output {
 		r.Chunks = append(r.Chunks, now)
 	}
 	if output || !r.finished {

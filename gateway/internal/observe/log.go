@@ -113,6 +113,7 @@ func (f *fields) route(r *batonv1.Record) {
 	f.list("fallbacks", r.GetFallbacks())
 	f.list("warnings", r.GetWarnings())
 	f.list("throttled_workers", r.GetThrottledWorkers())
+	f.list("unknown", r.GetUnknown())
 	if r.GetSimulated() {
 		*f = append(*f, slog.Bool("simulated", true))
 	}
