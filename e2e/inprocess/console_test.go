@@ -40,6 +40,13 @@ func (b tab) await(selector string, parts ...string) {
 	}
 }
 
+// openDuringRedraw opens the first request after a control has asked for new figures and before they come, and waits for the new list.
+func (b tab) openDuringRedraw(control string) {
+	b.t.Helper()
+	b.eval(`(window.old = requests.firstChild, old.open = false, ` + control + `, old.open = true)`)
+	fixtures.Eventually(b.t, "the list is drawn again", func() bool { return b.eval("old.isConnected") == "false" })
+}
+
 func TestClientConsoleNamesTheSlowStage(t *testing.T) {
 	b, seen := tab{t, fixtures.Browser(t)}, map[string]bool{}
 	for place, stage := range delays {
@@ -71,14 +78,15 @@ func TestClientConsoleFromItsKeyToAnAnswer(t *testing.T) {
 	b.await("#account", "First token after", "first step", "Gaps between tokens")
 	b.await("#ttft", "1 request", "p99")
 	b.await("#itl", fmt.Sprint(len(markup), " gaps"))
+	b.await("#requests summary", "id"+markup)
+	for _, control := range []string{`slowest.click()`, `recent.click()`, `filters.dispatchEvent(new Event("change"))`} {
+		b.openDuringRedraw(control)
+		if parts := b.eval(`["details[open]", ".waterfall i", ".strip rect"].map(part => requests.querySelectorAll(part).length)`); parts != fmt.Sprint("1,6,", len(markup)) {
+			t.Errorf("after %s the open requests, their stages and their gaps number %s", control, parts)
+		}
+	}
 	b.do(chromedp.Click(css("#slowest")))
 	b.await("[aria-pressed=true]", "Slowest")
-	fixtures.Eventually(t, "a request opens", func() bool {
-		return b.eval(`(document.querySelector("#requests details").open = true) && document.querySelectorAll("#requests .waterfall i").length`) == "6"
-	})
-	if bars := b.eval(`document.querySelectorAll("#requests .strip rect").length`); bars != fmt.Sprint(len(markup)) {
-		t.Errorf("the strip has %s bars", bars)
-	}
 
 	const background = "getComputedStyle(document.body).backgroundColor"
 	before := b.eval(background)

@@ -34,30 +34,38 @@ export function detail(s, a) {
     facts(s));
 }
 
-/** @param {RequestSummary} s @param {Activity} a @param {number} longest */
-function row(s, a, longest) {
+/** @param {RequestSummary} s */
+const identity = (s) => `${s.arrived} ${s.request_id}`;
+
+/** @param {RequestSummary} s @param {Activity} a @param {number} longest @param {boolean} open */
+function row(s, a, longest, open) {
   const r = s.record;
   const against = (/** @type {number | undefined} */ ms, /** @type {Distribution} */ d) =>
     html("span", { class: s.class === a.class && (ms ?? 0) > (d.objective_ms ?? Infinity) ? "number bad" : "number" }, time(ms));
-  const opening = html("details", {}, html("summary", { class: "request" },
+  const opening = html("details", { "data-request": identity(s) }, html("summary", { class: "request" },
     html("span", { class: "quiet" }, new Date(s.arrived).toLocaleTimeString("en-GB")), html("span", { class: "id" }, s.request_id),
     html("span", {}, s.outcome !== "ok" && html("span", { class: s.outcome === "cancelled" ? "tag quiet" : "tag bad" }, spaced(s.outcome)), r && ` ${path(r)}`),
     html("span", { class: "number" }, s.usage && `${s.usage.prompt_tokens} + ${s.usage.completion_tokens}`),
     against(r?.ttft_ms, a.ttft), stageBar(r ? stagesOf(r) : {}, longest), against(r?.itl_ms?.p95, a.itl)));
-  opening.addEventListener("toggle", () => opening.append(detail(s, a)), { once: true });
+  const fill = () => opening.append(detail(s, a));
+  opening.toggleAttribute("open", open);
+  if (open) fill();
+  else opening.addEventListener("toggle", fill, { once: true });
   return opening;
 }
 
 let shown = "";
 
-/** @param {Activity} a @param {"recent" | "slowest"} which @param {boolean} force also while a request is open */
+/** @param {Activity} a @param {"recent" | "slowest"} which @param {boolean} force also while a request is open; if still listed, it stays open */
 export function showRequests(a, which, force) {
   const [list, requests] = [byId("requests"), a[which]];
-  const open = !force && list.querySelector("details[open]") !== null;
-  const next = JSON.stringify([a.class, requests.map((s) => s.request_id + s.arrived)]);
-  byId("held").hidden = !open;
-  if (open || (next === shown && !force)) return;
-  shown = next;
-  const longest = Math.max(...requests.map((s) => s.record?.ttft_ms ?? 0));
-  list.replaceChildren(...(requests.length ? requests.map((s) => row(s, a, longest)) : [html("div", { class: "empty" }, "No request has finished")]));
+  const open = () => Array.from(list.querySelectorAll("details[open]"), (e) => e.getAttribute("data-request"));
+  const [opened, next] = [open(), JSON.stringify([a.class, requests.map(identity)])];
+  if (force || (opened.length === 0 && next !== shown)) {
+    shown = next;
+    const longest = Math.max(...requests.map((s) => s.record?.ttft_ms ?? 0));
+    const rows = requests.map((s) => row(s, a, longest, opened.includes(identity(s))));
+    list.replaceChildren(...(rows.length ? rows : [html("div", { class: "empty" }, "No request has finished")]));
+  }
+  byId("held").hidden = open().length === 0;
 }
