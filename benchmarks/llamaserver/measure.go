@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bufio"
 	"bytes"
 	"context"
 	"encoding/json"
@@ -12,6 +11,8 @@ import (
 	"strconv"
 	"sync"
 	"time"
+
+	"github.com/baton/baton/services/endpoint"
 
 	"golang.org/x/sync/errgroup"
 
@@ -97,10 +98,9 @@ func (s *server) stream(ctx context.Context, prompt []int32, output int, how sam
 		text, _ := io.ReadAll(io.LimitReader(response.Body, 500))
 		return nil, fmt.Errorf("%s: %s", response.Status, text)
 	}
-	lines := bufio.NewScanner(response.Body)
-	for lines.Scan() {
+	events := endpoint.NewEvents(response.Body, 1<<20)
+	for data := range events.All() {
 		var chunk struct{ Choices []struct{ Text string } }
-		data, _ := bytes.CutPrefix(lines.Bytes(), []byte("data: "))
 		if json.Unmarshal(data, &chunk) != nil || len(chunk.Choices) == 0 || chunk.Choices[0].Text == "" {
 			continue
 		}
@@ -108,10 +108,10 @@ func (s *server) stream(ctx context.Context, prompt []int32, output int, how sam
 			first()
 		}
 	}
-	if lines.Err() == nil && len(arrivals) != output {
+	if events.Err() == nil && len(arrivals) != output {
 		return nil, fmt.Errorf("%d tokens came in place of %d", len(arrivals), output)
 	}
-	return arrivals, lines.Err()
+	return arrivals, events.Err()
 }
 
 // alone gives the TTFT and the tokens per second of one request.

@@ -22,7 +22,7 @@ import (
 	"github.com/baton/baton/services/plaintext"
 )
 
-// maxReplyBytes bounds a list of models and an error.
+// maxReplyBytes bounds a list of models, an error and an event.
 const maxReplyBytes = 4 << 20
 
 // ParseURL takes a base URL as an SDK does, or the server's root, or a whole completion route.

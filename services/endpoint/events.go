@@ -8,9 +8,6 @@ import (
 	"time"
 )
 
-// maxEventBytes holds the token ids of a whole prompt, which some servers repeat.
-const maxEventBytes = 16 << 20
-
 // Events reads a stream of server-sent events in OpenAI's manner.
 type Events struct {
 	lines *bufio.Scanner
@@ -18,10 +15,10 @@ type Events struct {
 	Done bool
 }
 
-// NewEvents does not close the stream.
-func NewEvents(stream io.Reader) *Events {
+// NewEvents fails at a line of more than maxBytes. It does not close the stream.
+func NewEvents(stream io.Reader, maxBytes int) *Events {
 	lines := bufio.NewScanner(stream)
-	lines.Buffer(nil, maxEventBytes)
+	lines.Buffer(nil, maxBytes)
 	return &Events{lines: lines}
 }
 

@@ -123,7 +123,7 @@ type reader struct {
 
 func read(stream io.Reader) (Answer, error) {
 	var r reader
-	events := NewEvents(stream)
+	events := NewEvents(stream, maxReplyBytes)
 	for data := range events.All() {
 		if err := r.take(time.Now(), data); err != nil {
 			return r.Answer, err

@@ -16,6 +16,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/baton/baton/services/rpc"
+
 	"github.com/baton/baton/services/endpoint"
 
 	"google.golang.org/grpc/codes"
@@ -143,7 +145,7 @@ type remoteChunk struct {
 }
 
 func (r *reader) read(stream io.Reader) error {
-	events := endpoint.NewEvents(stream)
+	events := endpoint.NewEvents(stream, rpc.MaxMessageBytes)
 	for data := range events.All() {
 		var chunk remoteChunk
 		if err := json.Unmarshal(data, &chunk); err != nil {

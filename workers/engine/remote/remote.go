@@ -198,7 +198,9 @@ func stream[Event any](ctx context.Context, s *Server, route string, body []byte
 		return false, err
 	}
 	defer endpoint.Finish(reply)
-	events := endpoint.NewEvents(reply)
+	// Some servers repeat the token ids of the whole prompt.
+	const maxEventBytes = 16 << 20
+	events := endpoint.NewEvents(reply, maxEventBytes)
 	for data := range events.All() {
 		event := new(Event)
 		if err := json.Unmarshal(data, event); err != nil {
