@@ -136,7 +136,9 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 	delta, reason := c.add(token)
 	// A first token never waits for others.
 	more := len(c.tokens) > 1 && (token.GetMore() || c.finished)
-	if delta.Index, delta.ElapsedMs = d.firstIndex+index, stats.Milliseconds(time.Since(d.timeline.arrived)); !token.GetBare() {
+	if delta.Index = d.firstIndex + index; token.GetBare() {
+		delta.ElapsedMs = stats.Milliseconds(time.Since(d.timeline.arrived))
+	} else {
 		delta.ElapsedMs = d.timeline.addToken(index)
 	}
 	if err := d.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}, more); err != nil || !c.finished {
