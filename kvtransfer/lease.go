@@ -21,7 +21,7 @@ type Lease struct {
 	end    context.CancelCauseFunc
 	queue  *Queue
 	server *Server
-	key    jobKey
+	key    JobKey
 	count  int
 	accept func([]int32) error
 	expiry *time.Timer

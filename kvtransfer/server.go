@@ -28,19 +28,21 @@ type Server struct {
 	timeToLive  time.Duration
 
 	mu     sync.Mutex
-	leases map[jobKey]*Lease
+	leases map[JobKey]*Lease
 }
 
-type jobKey struct {
+// JobKey tells one worker's jobs apart.
+type JobKey struct {
 	request string
 	attempt int32
 }
 
-func keyOf(job *batonv1.JobID) jobKey { return jobKey{job.GetRequestId(), job.GetAttempt()} }
+// KeyOf returns a job's key.
+func KeyOf(job *batonv1.JobID) JobKey { return JobKey{job.GetRequestId(), job.GetAttempt()} }
 
 // NewServer returns a server whose leases wait for their puller for timeToLive, and for the patience that a job asks.
 func NewServer(store *Store, model Model, incarnation string, timeToLive time.Duration) *Server {
-	return &Server{store: store, model: model, incarnation: incarnation, timeToLive: timeToLive, leases: map[jobKey]*Lease{}}
+	return &Server{store: store, model: model, incarnation: incarnation, timeToLive: timeToLive, leases: map[JobKey]*Lease{}}
 }
 
 func (s *Server) check(incarnation string, puller *batonv1.Fingerprint) error {
@@ -57,7 +59,7 @@ func (s *Server) Grant(ctx context.Context, job *batonv1.PrefillJob, accept func
 	}
 	hold := s.store.NewHold(job.GetCache())
 	lease := &Lease{
-		queue: hold.NewQueue(), server: s, key: keyOf(job.GetId()), count: int(job.GetTokenCount()), accept: accept,
+		queue: hold.NewQueue(), server: s, key: KeyOf(job.GetId()), count: int(job.GetTokenCount()), accept: accept,
 		timeToLive: s.timeToLive + max(0, job.GetPatience().AsDuration()),
 	}
 	if len(job.GetTokens()) > 0 {
@@ -83,7 +85,7 @@ func (s *Server) Grant(ctx context.Context, job *batonv1.PrefillJob, accept func
 func (s *Server) find(job *batonv1.JobID) *Lease {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.leases[keyOf(job)]
+	return s.leases[KeyOf(job)]
 }
 
 // Leased reports whether any job's blocks are yet to be pulled.

@@ -58,7 +58,7 @@ type Worker struct {
 
 	mu       sync.Mutex
 	entries  []*entry
-	jobs     map[jobKey]*job
+	jobs     map[kvtransfer.JobKey]*job
 	totals   *batonv1.Totals
 	computed int64
 	learner  policy.Learner
@@ -68,7 +68,7 @@ type Worker struct {
 func New(c Config) *Worker {
 	s := c.Server
 	w := &Worker{
-		config: c, server: s, doubt: make(chan struct{}, 1), jobs: map[jobKey]*job{},
+		config: c, server: s, doubt: make(chan struct{}, 1), jobs: map[kvtransfer.JobKey]*job{},
 		totals: &batonv1.Totals{Requests: make([]int64, len(policy.Classes()))},
 		capacity: &batonv1.Capacity{
 			ContextTokens: int32(s.ContextTokens), KvTokens: int32(cmp.Or(c.KVTokens, s.KVTokens, usualContexts*s.ContextTokens)),

@@ -1,9 +1,7 @@
 package attached
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"slices"
 	"time"
 
@@ -14,9 +12,6 @@ import (
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/workers/internal/line"
 )
-
-// maxMarked is how many pending requests a report gives the marks of.
-const maxMarked = 32
 
 // entry is one request on this worker. Once it has joined, the worker's lock guards it.
 type entry struct {
@@ -44,12 +39,10 @@ func (e *entry) pending() bool { return e.generated == 0 }
 
 func (e *entry) prefilling() bool { return e.computes && e.pending() && !e.seated.IsZero() }
 
-var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", policy.MaxWaiting)
-
 // join takes in an entry, which must leave. One that was resumed is taken in by a full or draining worker too.
 func (w *Worker) join(e *entry) error {
-	if reason := context.Cause(w.config.Draining); reason != nil && !e.resumed {
-		return fmt.Errorf("%w, since %w", line.ErrDraining, reason)
+	if err := line.CheckDraining(w.config.Draining, e.resumed); err != nil {
+		return err
 	}
 	e.cached, e.seat, e.slots = w.Sent.Reach(e.chain, 0, len(e.chain.Tokens())), make(chan struct{}), min(e.slots, int(w.capacity.GetSlots()))
 	defer w.config.Changed()
@@ -61,8 +54,8 @@ func (w *Worker) join(e *entry) error {
 			waiting++
 		}
 	}
-	if waiting >= policy.MaxWaiting && !e.resumed {
-		return errFull
+	if err := line.CheckRoom(len(w.entries), waiting, e.resumed); err != nil {
+		return err
 	}
 	if e.computes {
 		e.seconds = policy.PrefillTime(w.learner.Costs(time.Now()), e.cached, e.prompt, int(w.capacity.GetBatchTokens()))
@@ -152,9 +145,6 @@ func (w *Worker) Report() (*batonv1.Load, *batonv1.Work) {
 		reserved = max(reserved, int64(*usage*float64(space)))
 	}
 	load.ReservedKvTokens = int32(min(reserved, space))
-	slices.SortStableFunc(work.GetPending(), func(a, b *batonv1.Pending) int { return cmp.Compare(a.GetDue(), b.GetDue()) })
-	for _, p := range work.GetPending()[min(maxMarked, len(work.GetPending())):] {
-		p.Marks = nil
-	}
+	line.Order(work.GetPending())
 	return load, work
 }

@@ -21,13 +21,6 @@ type job struct {
 	expiry *time.Timer
 }
 
-type jobKey struct {
-	request string
-	attempt int32
-}
-
-func keyOf(id *batonv1.JobID) jobKey { return jobKey{id.GetRequestId(), id.GetAttempt()} }
-
 func (w *Worker) checkPeer(id *batonv1.JobID, puller *batonv1.Fingerprint) error {
 	if id.GetIncarnation() != w.config.Incarnation {
 		return errors.New("the request was meant for another worker process")
@@ -52,7 +45,7 @@ func (w *Worker) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.jobs[keyOf(id)], j.expiry = j, time.AfterFunc(w.config.LeaseTime, func() { w.Cancel(id) })
+	w.jobs[kvtransfer.KeyOf(id)], j.expiry = j, time.AfterFunc(w.config.LeaseTime, func() { w.Cancel(id) })
 	return &batonv1.Lease{Job: id, Address: w.config.Address, NeedsTokens: true}, nil
 }
 
@@ -60,8 +53,8 @@ func (w *Worker) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 func (w *Worker) claim(id *batonv1.JobID) *job {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	j := w.jobs[keyOf(id)]
-	if delete(w.jobs, keyOf(id)); j != nil {
+	j := w.jobs[kvtransfer.KeyOf(id)]
+	if delete(w.jobs, kvtransfer.KeyOf(id)); j != nil {
 		j.expiry.Stop()
 	}
 	return j

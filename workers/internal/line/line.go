@@ -5,7 +5,6 @@ package line
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -18,14 +17,6 @@ import (
 	"github.com/baton/baton/services/rpc"
 	"github.com/baton/baton/workers/internal/meter"
 )
-
-// maxMembers also counts those who have left during the present engine call.
-const maxMembers = 16 * policy.MaxWaiting
-
-var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", policy.MaxWaiting)
-
-// ErrDraining is the cause of every refusal by a worker that is draining.
-var ErrDraining = errors.New("the worker is draining")
 
 // Signal wakes one goroutine. Raising it never blocks, and raises do not add up.
 type Signal chan struct{}
@@ -85,8 +76,8 @@ func New[M Member](kit Kit) *Line[M] {
 // of a lower class is shed for them; if there is none, they are refused. A request that
 // another worker began is taken in by a full or draining line too.
 func (l *Line[M]) Join(members ...M) error {
-	if reason := context.Cause(l.Draining); reason != nil && !members[0].Begun() {
-		return fmt.Errorf("%w, since %w", ErrDraining, reason)
+	if err := CheckDraining(l.Draining, members[0].Begun()); err != nil {
+		return err
 	}
 	first := members[0]
 	seat, chain := first.seat(), first.Chain()
@@ -137,7 +128,7 @@ func (l *Line[M]) makeRoom(newcomer batonv1.Class, begun bool) error {
 			sheddable, classes = append(sheddable, m), append(classes, m.seat().class())
 		}
 	}
-	if (waiting < policy.MaxWaiting || begun) && len(l.members) < maxMembers {
+	if CheckRoom(len(l.members), waiting, begun) == nil {
 		return nil
 	}
 	i, ok := policy.Shed(classes, newcomer)

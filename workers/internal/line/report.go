@@ -45,15 +45,20 @@ func (l *Line[M]) Report() (*batonv1.Load, *batonv1.Work) {
 			l.count(m.seat(), load, work)
 		}
 	}
-	slices.SortStableFunc(work.GetPending(), func(a, b *batonv1.Pending) int { return cmp.Compare(a.GetDue(), b.GetDue()) })
+	Order(work.GetPending())
 	// The call under way has used up some of the first one's time. If it has used more, it may take as long again.
 	if i := slices.IndexFunc(work.GetPending(), func(p *batonv1.Pending) bool { return p.GetSeconds() > 0 }); i >= 0 {
 		work.Pending[i].Seconds = float32(math.Abs(float64(work.GetPending()[i].GetSeconds()) - l.Engine.ChunkAge().Seconds()))
 	}
-	for _, p := range work.GetPending()[min(maxMarked, len(work.GetPending())):] {
+	return load, work
+}
+
+// Order puts a report's pending requests by deadline, and leaves marks only to the first.
+func Order(pending []*batonv1.Pending) {
+	slices.SortStableFunc(pending, func(a, b *batonv1.Pending) int { return cmp.Compare(a.GetDue(), b.GetDue()) })
+	for _, p := range pending[min(maxMarked, len(pending)):] {
 		p.Marks = nil
 	}
-	return load, work
 }
 
 func (l *Line[M]) count(s *Seat, load *batonv1.Load, work *batonv1.Work) {
