@@ -77,6 +77,17 @@ func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
 	fixtures.WantText(t, b.wantExit(1), "after=1.6s", "decode-0 ended (exit status 1)", "5 times in a row")
 }
 
+func TestUpReplacesAFrozenWorkerAndNoOther(t *testing.T) {
+	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--kv-type=f16")
+	before := s.workers()
+	before[0].signal(t, syscall.SIGSTOP)
+	b.await(`(decode-0 was frozen)`)
+	s.wantRoute("split")
+	if after := s.workers(); len(running(t)) != 3 || after[0].PID == before[0].PID || after[1].PID != before[1].PID {
+		t.Errorf("the workers were %+v, and are %+v", before, after)
+	}
+}
+
 func TestPartsStartInAnyOrder(t *testing.T) {
 	fixtures.Library(t)
 	model := fixtures.Tiny{}.Write(t)
