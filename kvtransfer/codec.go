@@ -1,6 +1,9 @@
 package kvtransfer
 
 import (
+	"unsafe"
+	"strings"
+	"hash/crc32"
 	"errors"
 
 	"google.golang.org/grpc/encoding"
@@ -17,11 +20,31 @@ const (
 	dataField = 2
 )
 
-// frame is a PullResponse with data, which goes between the network and a
-// block's own memory without protobuf's copies.
-type frame struct {
-	// data is what to send; or where to receive, and afterwards what was received.
-	data []byte
+// frame is a PullResponse with data, which goes to the network without protobuf's copies.
+type frame struct{ data []byte }
+
+// assembly is a block's data that frames are received into.
+type assembly struct {
+	// data is no slice, because make would first zero it, which takes half as long as filling it.
+	data     strings.Builder
+	missing  int
+	checksum uint32
+}
+
+func newAssembly(size int) *assembly {
+	a := &assembly{missing: size}
+	a.data.Grow(size)
+	return a
+}
+
+func (a *assembly) add(part []byte) {
+	_, _ = a.data.Write(part)
+	a.missing, a.checksum = a.missing-len(part), crc32.Update(a.checksum, castagnoli, part)
+}
+
+// bytes hands the data over. Nothing else refers to it.
+func (a *assembly) bytes() []byte {
+	return unsafe.Slice(unsafe.StringData(a.data.String()), a.data.Len())
 }
 
 // codec writes the same bytes as protobuf would. A puller asks for it by its name.
@@ -46,7 +69,7 @@ func (c codec) Marshal(message any) (mem.BufferSlice, error) {
 var errBadFrame = errors.New("a frame does not fit the block that was announced")
 
 func (c codec) Unmarshal(wire mem.BufferSlice, message any) error {
-	f, raw := message.(*frame)
+	into, raw := message.(*assembly)
 	if !raw {
 		return c.CodecV2.Unmarshal(wire, message)
 	}
@@ -58,16 +81,14 @@ func (c codec) Unmarshal(wire mem.BufferSlice, message any) error {
 	}
 	size, sizeLength := protowire.ConsumeVarint(seen[tagLength:])
 	skip := tagLength + sizeLength
-	if sizeLength < 0 || size == 0 || size != uint64(wire.Len()-skip) || size > uint64(len(f.data)) {
+	if sizeLength < 0 || size == 0 || size != uint64(wire.Len()-skip) || size > uint64(into.missing) {
 		return errBadFrame
 	}
-	f.data = f.data[:size]
-	rest := f.data
 	for _, buffer := range wire {
 		part := buffer.ReadOnlyData()
 		skipped := min(skip, len(part))
 		skip -= skipped
-		rest = rest[copy(rest, part[skipped:]):]
+		into.add(part[skipped:])
 	}
 	return nil
 }

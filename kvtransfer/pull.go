@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"io"
 	"time"
 
@@ -130,17 +129,14 @@ func (m Model) checkHeader(header *batonv1.BlockHeader, want Extent) error {
 }
 
 func receiveData(stream pullStream, header *batonv1.BlockHeader) ([]byte, error) {
-	data, sum := make([]byte, header.GetSize()), uint32(0)
-	for rest := data; len(rest) > 0; {
-		next := frame{rest}
-		if err := stream.RecvMsg(&next); err != nil {
+	block := newAssembly(int(header.GetSize()))
+	for block.missing > 0 {
+		if err := stream.RecvMsg(block); err != nil {
 			return nil, err
 		}
-		// Frame by frame, while the bytes are in the CPU's cache.
-		rest, sum = rest[len(next.data):], crc32.Update(sum, castagnoli, next.data)
 	}
-	if sum != header.GetChecksum() {
+	if block.checksum != header.GetChecksum() {
 		return nil, fmt.Errorf("the block at position %d fails its checksum", header.GetStart())
 	}
-	return data, nil
+	return block.bytes(), nil
 }

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/experimental"
 )
 
 const (
@@ -101,6 +102,7 @@ func NewBulkPool(members *trust.Cluster) *Pool {
 	p := NewPool(members)
 	p.options = append(p.options,
 		grpc.WithReadBufferSize(bulkBufferBytes),
+		experimental.WithBufferPool(new(framePool)),
 		grpc.WithStaticStreamWindowSize(bulkStreamWindowBytes),
 	)
 	return p

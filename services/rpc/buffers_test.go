@@ -1,0 +1,18 @@
+package rpc
+
+import "testing"
+
+func TestPooledBuffersHaveTheLengthAskedFor(t *testing.T) {
+	var pool framePool
+	for _, length := range []int{1, frameBytes, frameBytes + 1, 2, 4 * frameBytes, frameBytes - 1, frameBytes} {
+		buffer := pool.Get(length)
+		if len(*buffer) != length {
+			t.Fatalf("got %d bytes, want %d", len(*buffer), length)
+		}
+		// A buffer may come back cut.
+		if length%2 == 1 {
+			*buffer = (*buffer)[1:]
+		}
+		pool.Put(buffer)
+	}
+}
