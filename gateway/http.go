@@ -31,7 +31,7 @@ func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, r
 	console.Register(mux)
 	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		_, _ = io.WriteString(timedWriter{w, c.Patience.Write}, openapi.Document)
+		_, _ = io.WriteString(&timedWriter{ResponseWriter: w, limit: c.Patience.Write}, openapi.Document)
 	})
 	telemetry.HandleProbes(mux, ready)
 	var handler http.Handler = mux
@@ -62,7 +62,7 @@ func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) ht
 		if err == nil {
 			body, err = g.readBody(w, r)
 		}
-		timed := timedWriter{w, g.patience.Write}
+		timed := &timedWriter{ResponseWriter: w, limit: g.patience.Write}
 		if err != nil {
 			g.relay.TurnedAway(r.Context(), r.URL.Path, err)
 			fail(timed, err)
@@ -90,15 +90,19 @@ func (g guard) readBody(w http.ResponseWriter, r *http.Request) (body []byte, er
 	return bytes.TrimPrefix(body, []byte("\ufeff")), nil
 }
 
-// timedWriter gives each write a time limit of its own.
+// timedWriter gives each write a time limit of its own, and a little more, so that not every token moves a timer.
 type timedWriter struct {
 	http.ResponseWriter
-	limit time.Duration
+	limit    time.Duration
+	deadline time.Time
 }
 
-func (w timedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+func (w *timedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-func (w timedWriter) Write(p []byte) (int, error) {
-	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(w.limit))
+func (w *timedWriter) Write(p []byte) (int, error) {
+	if time.Until(w.deadline) < w.limit {
+		w.deadline = time.Now().Add(w.limit + w.limit/16)
+		_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(w.deadline)
+	}
 	return w.ResponseWriter.Write(p)
 }

@@ -31,12 +31,22 @@ type placedLogprob struct {
 	start, end int
 }
 
-// add returns the token's delta, and why the answer ends if it does.
-func (c *choice) add(token *batonv1.Token) (*batonv1.Delta, batonv1.FinishReason) {
+// tokenEvent is all the parts of one token's event, which then take one allocation.
+type tokenEvent struct {
+	event batonv1.Event
+	kind  batonv1.Event_Delta
+	delta batonv1.Delta
+	id    [1]int32
+}
+
+// add returns the event with the token's delta, and why the answer ends if it does.
+func (c *choice) add(token *batonv1.Token) (*batonv1.Event, batonv1.FinishReason) {
 	reason := token.GetFinishReason()
-	delta := new(batonv1.Delta)
+	e := &tokenEvent{id: [1]int32{token.GetId()}}
+	delta := &e.delta
+	e.event.Kind, e.kind.Delta = &e.kind, delta
 	if !token.GetBare() {
-		c.tokens, delta.TokenIds = append(c.tokens, token.GetId()), []int32{token.GetId()}
+		c.tokens, delta.TokenIds = append(c.tokens, token.GetId()), e.id[:]
 	}
 	parts, stopped := c.stage.Add(text.Piece{
 		Bytes: token.GetPiece(), Last: reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED, TooEarly: len(c.tokens) <= int(c.minTokens),
@@ -63,7 +73,7 @@ func (c *choice) add(token *batonv1.Token) (*batonv1.Delta, batonv1.FinishReason
 	for len(c.waiting) > 0 && (c.waiting[0].start < released || c.waiting[0].end <= released || c.finished && !stopped) {
 		delta.Logprobs, c.waiting = append(delta.Logprobs, c.waiting[0].TokenLogprob), c.waiting[1:]
 	}
-	return delta, reason
+	return &e.event, reason
 }
 
 func (c *choice) addPart(delta *batonv1.Delta, part answer.Part) {

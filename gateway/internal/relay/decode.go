@@ -133,7 +133,8 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 	if d.former != d.decoder {
 		d.takeOver()
 	}
-	delta, reason := c.add(token)
+	event, reason := c.add(token)
+	delta := event.GetDelta()
 	// A first token never waits for others.
 	more := len(c.tokens) > 1 && (token.GetMore() || c.finished)
 	if delta.Index = d.firstIndex + index; token.GetBare() {
@@ -141,7 +142,7 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 	} else {
 		delta.ElapsedMs = d.timeline.addToken(index)
 	}
-	if err := d.out.send(&batonv1.Event{Kind: &batonv1.Event_Delta{Delta: delta}}, more); err != nil || !c.finished {
+	if err := d.out.send(event, more); err != nil || !c.finished {
 		return false, err
 	}
 	allFinished := !slices.ContainsFunc(d.choices, func(other *choice) bool { return !other.finished })

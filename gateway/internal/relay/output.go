@@ -26,7 +26,7 @@ type output struct {
 	reported   *batonv1.Usage
 	unfinished int
 	sent       bool
-	silence    *time.Timer
+	silence    *silence
 }
 
 // open says who is about to answer. Keep-alives start here, when nothing is left that could be refused beforehand.
@@ -35,11 +35,11 @@ func (o *output) open(model string, promptTokens int) {
 	defer o.mu.Unlock()
 	o.model, o.promptTokens = model, int32(promptTokens)
 	if interval := o.request.relay.KeepAlive; interval > 0 && o.silence == nil {
-		o.silence = time.AfterFunc(interval, o.keepAlive)
+		o.silence = newSilence(interval, o.keepAlive)
 	}
 }
 
-func (o *output) keepAlive() {
+func (o *output) keepAlive(time.Duration) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.unfinished > 0 {
@@ -65,7 +65,7 @@ func (o *output) send(event *batonv1.Event, more bool) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.sent = true; !more {
-		o.request.stall.raise(0)
+		o.request.stall.restart(0)
 	}
 	if delta := event.GetDelta(); delta != nil {
 		o.sampledTokens, o.deltas = o.sampledTokens+int32(len(delta.GetTokenIds())), o.deltas+1
@@ -102,7 +102,7 @@ func (o *output) used() *batonv1.Usage {
 func (o *output) write(event *batonv1.Event, more bool) error {
 	event.RequestId, event.Model = o.request.caller.RequestID, cmp.Or(event.GetModel(), o.model)
 	if o.silence != nil && !more {
-		defer o.silence.Reset(o.request.relay.KeepAlive)
+		defer o.silence.restart(0)
 	}
 	return o.emit(event, more)
 }
@@ -112,6 +112,6 @@ func (o *output) close() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.unfinished = 0; o.silence != nil {
-		o.silence.Stop()
+		o.silence.stop()
 	}
 }

@@ -73,7 +73,7 @@ type admitted struct {
 	caller    Caller
 	history   history
 	objective policy.Objective
-	stall     *stall
+	stall     *silence
 	split     policy.Split
 	// only, if set, are the incarnations that may serve it.
 	only []string
@@ -110,7 +110,7 @@ func (r *Relay) admit(ctx context.Context, request Request, watch *observe.Reque
 	defer cancel(nil)
 	defer context.AfterFunc(r.serving, func() { cancel(errShuttingDown) })()
 	a.stall = newStall(cmp.Or(r.StallLimit, leastStallLimit), cancel)
-	defer a.stall.timer.Stop()
+	defer a.stall.stop()
 	return run(ctx, a)
 }
 

@@ -175,6 +175,6 @@ func (d *decoding) offer(ctx context.Context, booking fleet.Booking) (*batonv1.L
 // allowSilence raises the stall limit, unless the operator has set one.
 func (a *admitted) allowSilence(predicted time.Duration) {
 	if a.relay.StallLimit == 0 {
-		a.stall.raise(predicted)
+		a.stall.restart(predicted)
 	}
 }

@@ -39,18 +39,12 @@ type Piece struct {
 // Add returns the parts that are now certain; with the last piece, all that are left.
 // Bytes that are no character become U+FFFD.
 func (s *Stage) Add(piece Piece) (parts []answer.Part, stopped bool) {
-	var whole []byte
-	s.partial = append(s.partial, piece.Bytes...)
-	for len(s.partial) > 0 && (piece.Last || utf8.FullRune(s.partial)) {
-		r, size := utf8.DecodeRune(s.partial)
-		s.partial, whole = s.partial[size:], utf8.AppendRune(whole, r)
-	}
 	release := func(length int) {
 		if length > 0 {
 			parts, s.held = append(parts, answer.Part{Kind: answer.Content, Text: s.held[:length]}), s.held[length:]
 		}
 	}
-	for _, part := range s.splitter.Add(string(whole), piece.Last) {
+	for _, part := range s.splitter.Add(s.characters(piece), piece.Last) {
 		if part.Kind != answer.Content {
 			release(len(s.held))
 			parts = append(parts, part)
@@ -69,6 +63,20 @@ func (s *Stage) Add(piece Piece) (parts []answer.Part, stopped bool) {
 	}
 	release(certain)
 	return parts, false
+}
+
+// characters returns those that the piece completes.
+func (s *Stage) characters(piece Piece) string {
+	if len(s.partial) == 0 && utf8.Valid(piece.Bytes) {
+		return string(piece.Bytes)
+	}
+	var whole []byte
+	s.partial = append(s.partial, piece.Bytes...)
+	for len(s.partial) > 0 && (piece.Last || utf8.FullRune(s.partial)) {
+		r, size := utf8.DecodeRune(s.partial)
+		s.partial, whole = s.partial[size:], utf8.AppendRune(whole, r)
+	}
+	return string(whole)
 }
 
 // Withheld returns how many of the latest bytes have not been released.
