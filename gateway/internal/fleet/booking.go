@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -31,7 +30,8 @@ func (f *Fleet) warm(model, role string) (workers []*batonv1.Worker) {
 
 func (f *Fleet) view(model string) policy.View {
 	view := policy.View{Rivals: len(f.rivals), Turn: f.turns[model]}
-	for _, m := range f.members {
+	now, candidates := time.Now(), make([]policy.Candidate, len(f.members))
+	for i, m := range f.members {
 		if !m.takesWork() || m.GetModel() != model {
 			continue
 		}
@@ -39,9 +39,10 @@ func (f *Fleet) view(model string) policy.View {
 			view.Unheard++
 			continue
 		}
-		c := &policy.Candidate{
-			Worker: m.Worker, Work: m.work, Age: time.Since(m.heard).Seconds(), Cache: &m.cache,
-			Requests: m.requests, Unseen: slices.Collect(maps.Values(m.unseen)),
+		c := &candidates[i]
+		*c = policy.Candidate{Worker: m.Worker, Work: m.work, Age: now.Sub(m.heard).Seconds(), Cache: &m.cache, Requests: m.requests}
+		for _, claim := range m.unseen {
+			c.Unseen = append(c.Unseen, claim)
 		}
 		if m.GetRole() == bus.Prefill {
 			view.Prefillers = append(view.Prefillers, c)

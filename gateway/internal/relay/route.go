@@ -88,7 +88,9 @@ func (g *generation) book(choose chooser, fits func(*policy.Candidate) bool) (fl
 		}
 		workers = prefer(prefer(prefer(workers, choose.trusts), g.sameModel), g.hasBudget)
 		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *policy.Candidate) bool { return g.barred(c.Worker) })
-		view.Decoders = slices.DeleteFunc(view.Decoders, func(c *policy.Candidate) bool { return !slices.Contains(workers, c.Worker) })
+		if len(workers) < len(view.Decoders) {
+			view.Decoders = slices.DeleteFunc(view.Decoders, func(c *policy.Candidate) bool { return !slices.Contains(workers, c.Worker) })
+		}
 		plan := policy.Route(g.relay.Router, split, view, g.toRoute())
 		if plan.Decode.Candidate == nil {
 			return plan, &Error{Code: codes.Unavailable, Reason: rpc.PrefillUnavailable, Message: "this model's decode servers cannot prefill, and " + plan.Obstacle.Error()}
