@@ -1,10 +1,10 @@
 package kvtransfer
 
 import (
-	"unsafe"
-	"strings"
-	"hash/crc32"
 	"errors"
+	"hash/crc32"
+	"strings"
+	"unsafe"
 
 	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/encoding/proto"

@@ -19,6 +19,7 @@ var (
 	// A count is whole, so three digits behind a point or a comma are thousands.
 	groupedCount = regexp.MustCompile(`^[1-9]\d{0,2}([.,]\d{3})+$`)
 	zeroDecimals = regexp.MustCompile(`[.,](0{1,2}|0{4,})$`)
+	scientific   = regexp.MustCompile(`^(\d)[.,](\d+)[eE]\+?0*(\d)$`)
 	// A number is read with a decimal point, or else with a decimal comma.
 	pointNumber = regexp.MustCompile(`^(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][-+]?\d+)?$`)
 	commaNumber = regexp.MustCompile(`^(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?$`)
@@ -32,12 +33,25 @@ var (
 func countOf(text string) (int, bool) {
 	count, err := strconv.Atoi(text)
 	if err != nil {
-		if text = zeroDecimals.ReplaceAllString(spacers.Replace(strings.TrimSpace(text)), ""); groupedCount.MatchString(text) {
+		if text = zeroDecimals.ReplaceAllString(withoutExponent(spacers.Replace(strings.TrimSpace(text))), ""); groupedCount.MatchString(text) {
 			text = strings.NewReplacer(".", "", ",", "").Replace(text)
 		}
 		count, err = strconv.Atoi(text)
 	}
 	return count, err == nil && count >= 0 && count <= maxTokens
+}
+
+// withoutExponent leaves a number alone if it has a fraction, or has been rounded, as 1,024 is in 1.02E+03.
+func withoutExponent(text string) string {
+	match := scientific.FindStringSubmatch(text)
+	if match == nil {
+		return text
+	}
+	digits, whole := match[1]+match[2], 1+int(match[3][0]-'0')
+	if whole > len(digits) || strings.Trim(digits[whole:], "0") != "" {
+		return text
+	}
+	return digits[:whole]
 }
 
 // spelling is one way to read a column of times.
