@@ -57,6 +57,8 @@ const (
 	headroom = 0.9
 	// shortestChunk keeps a prompt moving on an engine with no least chunk. On a CPU, fewer tokens miss BLAS and cost more.
 	shortestChunk = 32
+	// nearlyFree is how much longer than the shortest a chunk may always take. Most of a short call can be its fixed cost.
+	nearlyFree = 1.1
 )
 
 // LocalChunk returns how many tokens from start on fit between two steps within an ITL objective.
@@ -65,7 +67,8 @@ func LocalChunk(c *batonv1.Costs, start, batch int, step, itl float64) int {
 	if itl <= 0 {
 		return batch
 	}
-	budget, least := max(headroom*itl-step, step), max(shortestChunk, int(c.GetLeastChunkTokens()))
+	least := max(shortestChunk, int(c.GetLeastChunkTokens()))
+	budget := max(headroom*itl-step, step, nearlyFree*PrefillTime(c, start, start+least, least))
 	tokens := batch
 	for tokens > least && PrefillTime(c, start, start+tokens, tokens) > budget {
 		tokens = max(tokens-kvtransfer.BlockTokens, min(tokens, kvtransfer.BlockTokens)/2)
