@@ -100,6 +100,7 @@ func (b *Bench) Run(ctx context.Context, target *load.Target, display progress.D
 	if c.Search && len(c.Rates) == 0 && !b.source.Timed() && each > 0 {
 		c.Rates = []float64{min(1000, max(0.02, float64(time.Second)/float64(each)))}
 	}
+	stop := target.Watch(ctx)
 	for err == nil {
 		rate, more := c.Next(b.source, r.Runs)
 		if !more {
@@ -110,6 +111,7 @@ func (b *Bench) Run(ctx context.Context, target *load.Target, display progress.D
 			r.Runs = append(r.Runs, run)
 		}
 	}
+	stop()
 	if len(r.Runs) == 0 {
 		return nil, err
 	}

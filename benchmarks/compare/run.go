@@ -167,7 +167,10 @@ func (r *runner) measure(ctx context.Context, a *arm, source *workload.Source, t
 	if _, err := r.WarmUp(ctx, target, source, r.display); err != nil {
 		return run, nil, err
 	}
-	if run, err = r.Send(ctx, target, source, turn); err != nil {
+	stopWatching := target.Watch(ctx)
+	run, err = r.Send(ctx, target, source, turn)
+	stopWatching()
+	if err != nil {
 		return run, nil, err
 	}
 	err = target.Survey(ctx)

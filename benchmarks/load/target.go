@@ -40,10 +40,11 @@ type Target struct {
 	Address  string `json:"address"`
 	Protocol string `json:"protocol"`
 	Asking
-	// Workers are Baton's, as of the latest Survey.
+	// Workers are Baton's, as of the latest Survey. Their engines' costs are means since the first.
 	Workers Workers `json:"workers,omitempty"`
 
 	protocol
+	speeds map[process]speed
 }
 
 // call sends a request that has been prepared. Its error is safe to show.
@@ -69,9 +70,7 @@ func (t *Target) Close() { t.close() }
 
 // Survey asks Baton for the model's workers. Another server has none.
 func (t *Target) Survey(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, askLimit)
-	defer cancel()
-	workers, err := t.workers(ctx)
+	workers, err := t.look(ctx)
 	if err != nil {
 		return err
 	}
