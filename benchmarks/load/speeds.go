@@ -2,10 +2,11 @@ package load
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+
+	"github.com/baton/baton/benchmarks/internal/wait"
 )
 
 const watchInterval = time.Second
@@ -16,23 +17,8 @@ func (t *Target) Watch(ctx context.Context) (stop func()) {
 	if len(t.Workers) == 0 {
 		return func() {}
 	}
-	ctx, cancel := context.WithCancel(ctx)
-	var group sync.WaitGroup
-	group.Go(func() {
-		for {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(watchInterval):
-				// The time of a look that fails falls to the next one, and a lasting failure shows in Survey.
-				_, _ = t.look(ctx)
-			}
-		}
-	})
-	return func() {
-		cancel()
-		group.Wait()
-	}
+	// The time of a look that fails falls to the next one, and a lasting failure shows in Survey.
+	return wait.Every(ctx, watchInterval, func(ctx context.Context) { _, _ = t.look(ctx) })
 }
 
 // look lists the workers, with their mean costs.

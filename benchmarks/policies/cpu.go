@@ -14,24 +14,9 @@ import (
 
 	"github.com/baton/baton/benchmarks/internal/servers"
 	"github.com/baton/baton/benchmarks/internal/spread"
+	"github.com/baton/baton/benchmarks/internal/wait"
 	"github.com/baton/baton/benchmarks/load"
 )
-
-// every calls do until stop, which waits for it.
-func every(ctx context.Context, pause time.Duration, do func()) (stop func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	ended := make(chan struct{})
-	go func() {
-		defer close(ended)
-		for sleep(ctx, pause) == nil {
-			do()
-		}
-	}()
-	return func() {
-		cancel()
-		<-ended
-	}
-}
 
 func cpuSeconds(ctx context.Context, p *process.Process) (float64, error) {
 	times, err := p.TimesWithContext(ctx)
@@ -101,7 +86,7 @@ func (b *bench) relayOn(ctx context.Context, profile string, shape batch) (ours,
 	gateway, gatewayErr := f.gateway(ctx)
 	router, routerErr := childOtherThan(ctx, gateway)
 	// A router answers /health before it has found its worker.
-	if err := cmp.Or(gatewayErr, routerErr, sleep(ctx, 10*settle)); err != nil {
+	if err := cmp.Or(gatewayErr, routerErr, wait.Sleep(ctx, 10*settle)); err != nil {
 		return nil, nil, err
 	}
 	for range rounds * b.repeats {

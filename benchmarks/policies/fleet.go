@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/baton/baton/benchmarks/internal/servers"
+	"github.com/baton/baton/benchmarks/internal/wait"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
@@ -138,7 +139,7 @@ func (f *fleet) awaitIdle(ctx context.Context) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, idleLimit, fmt.Errorf("the workers are still busy %s after the last request", idleLimit))
 	defer cancel()
 	for {
-		if err := sleep(ctx, settle); err != nil {
+		if err := wait.Sleep(ctx, settle); err != nil {
 			return err
 		}
 		workers, err := f.listWorkers(ctx)
@@ -149,14 +150,4 @@ func (f *fleet) awaitIdle(ctx context.Context) error {
 			return err
 		}
 	}
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	if d > 0 {
-		select {
-		case <-time.After(d):
-		case <-ctx.Done():
-		}
-	}
-	return context.Cause(ctx)
 }

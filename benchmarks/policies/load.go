@@ -9,6 +9,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/baton/baton/benchmarks/internal/wait"
 )
 
 // maxInFlight bounds an open loop's memory. A sender that it holds up is reported as late.
@@ -49,7 +51,7 @@ func (f *fleet) openLoop(ctx context.Context, arrivals []time.Duration, requests
 	began := time.Now()
 	for i, after := range arrivals {
 		prompt, output := requests(i)
-		if sleep(running, time.Until(began.Add(after))) != nil {
+		if wait.Sleep(running, time.Until(began.Add(after))) != nil {
 			break
 		}
 		group.Go(func() (err error) {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/baton/baton/benchmarks/internal/scripted"
+	"github.com/baton/baton/benchmarks/internal/wait"
 
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
@@ -58,7 +59,7 @@ func (b *bench) streams(ctx context.Context) error {
 			return err
 		}
 		var peak uint64
-		stop := every(ctx, 100*time.Millisecond, func() {
+		stop := wait.Every(ctx, 100*time.Millisecond, func(context.Context) {
 			if memory, err := gateway.MemoryInfoWithContext(ctx); err == nil {
 				peak = max(peak, memory.RSS)
 			}

@@ -8,6 +8,7 @@ import (
 	"github.com/shirou/gopsutil/v4/process"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/baton/baton/benchmarks/internal/wait"
 	"github.com/baton/baton/services/stats"
 )
 
@@ -62,7 +63,7 @@ func (b *bench) overloadOn(ctx context.Context, f *fleet, onMiss string, capacit
 	group.Go(func() error {
 		for range overloadTime / time.Second {
 			mebibytes, err := f.resident(running)
-			if memory = append(memory, mebibytes); err != nil || sleep(running, time.Second) != nil {
+			if memory = append(memory, mebibytes); err != nil || wait.Sleep(running, time.Second) != nil {
 				return err
 			}
 		}

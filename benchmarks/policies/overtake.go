@@ -10,6 +10,8 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+
+	"github.com/baton/baton/benchmarks/internal/wait"
 )
 
 const (
@@ -69,7 +71,7 @@ func (b *bench) overtake(ctx context.Context) error {
 // behindLong returns the short prompt's reply, and leaves the fleet idle.
 func behindLong(ctx context.Context, f *fleet, random *rand.Rand) (r reply, err error) {
 	long, short := words(random, longTokens), words(random, shortTokens)
-	if err := sleep(ctx, settle); err != nil {
+	if err := wait.Sleep(ctx, settle); err != nil {
 		return r, err
 	}
 	wanted, cancel := context.WithCancel(ctx)
@@ -81,7 +83,7 @@ func behindLong(ctx context.Context, f *fleet, random *rand.Rand) (r reply, err 
 		}
 		ended <- err
 	}()
-	if err = sleep(ctx, headStart); err == nil {
+	if err = wait.Sleep(ctx, headStart); err == nil {
 		r, err = f.generate(ctx, time.Now(), short, 1)
 	}
 	cancel()

@@ -9,6 +9,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/baton/baton/benchmarks/internal/wait"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/stats"
 )
@@ -53,7 +54,7 @@ func (f *fleet) generateAnd(ctx context.Context, arrival time.Time, prompt []int
 
 // alone sends a request once the machine has settled.
 func (f *fleet) alone(ctx context.Context, prompt []int32, output int) (reply, error) {
-	if err := sleep(ctx, settle); err != nil {
+	if err := wait.Sleep(ctx, settle); err != nil {
 		return reply{}, err
 	}
 	return f.generate(ctx, time.Now(), prompt, output)

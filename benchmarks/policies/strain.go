@@ -8,6 +8,7 @@ import (
 
 	"github.com/shirou/gopsutil/v4/cpu"
 
+	"github.com/baton/baton/benchmarks/internal/wait"
 	"github.com/baton/baton/services/stats"
 )
 
@@ -35,7 +36,7 @@ func watch(ctx context.Context, work func() error) (s strain, err error) {
 	probing, stop := context.WithCancel(ctx)
 	var probe sync.WaitGroup
 	probe.Go(func() {
-		for began := time.Now(); sleep(probing, probePause) == nil; began = time.Now() {
+		for began := time.Now(); wait.Sleep(probing, probePause) == nil; began = time.Now() {
 			s.timers = append(s.timers, time.Since(began)-probePause)
 		}
 	})

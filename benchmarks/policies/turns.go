@@ -5,6 +5,8 @@ import (
 	"fmt"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+
+	"github.com/baton/baton/benchmarks/internal/wait"
 )
 
 // answerTokens is fixed, so that both arms' histories are equally long even where their answers differ.
@@ -45,7 +47,7 @@ func converse(ctx context.Context, f *fleet, system, shop string) (r reply, err 
 	}
 	for _, question := range questions {
 		request.Messages = append(request.Messages, &batonv1.ChatMessage{Role: "user", Content: fmt.Sprintf(question, shop)})
-		if err = sleep(ctx, settle); err != nil {
+		if err = wait.Sleep(ctx, settle); err != nil {
 			return r, err
 		}
 		if r, err = f.chat(ctx, request); err != nil {
