@@ -3,8 +3,12 @@
 package e2e
 
 import (
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
+
+	"github.com/shirou/gopsutil/v4/process"
 
 	"github.com/baton/baton/services/fixtures"
 )
@@ -19,9 +23,20 @@ func TestGPUsAreDealtOutAndServe(t *testing.T) {
 		for _, placement := range []string{decode, prefill} {
 			fixtures.WantText(t, placement, "3 of 3 layers on")
 		}
-		if device := func(placement string) string { return strings.Fields(placement)[5] }; device(decode) == device(prefill) ||
-			args != nil && !strings.HasSuffix(device(decode), "0") || strings.Contains(b.all.String(), "share a GPU") {
+		device := func(placement string) string { return strings.Fields(placement)[6] }
+		if device(decode) == device(prefill) || args != nil && device(decode) != "0" || strings.Contains(b.all.String(), "share a GPU") {
 			t.Errorf("with %q, decode has %s and prefill %s", args, decode, prefill)
 		}
+		for _, w := range all {
+			environment := fixtures.Must((&process.Process{Pid: int32(w.PID)}).EnvironWithContext(t.Context()))
+			if !slices.ContainsFunc(environment, regexp.MustCompile(`_VISIBLE_DEVICES=[\w-]+$`).MatchString) {
+				t.Errorf("%s is not kept to one GPU", w.ID)
+			}
+		}
 	}
+}
+
+func TestGPUsPassTheDoctor(t *testing.T) {
+	fixtures.WantText(t, start(t, "doctor", "--model", fixtures.Tiny{}.Write(t)).wantExit(0),
+		"pass  hand-off to GPU 1", "from CPU", "from GPU 0", "memory on GPU 0", "Median times in ms on 3 of 3 layers on GPU 0")
 }

@@ -36,6 +36,7 @@ func TestMain(m *testing.M) {
 		runAsServer(engine)
 		return
 	}
+	fixtures.InstallEngine()
 	buildDir = fixtures.Must(os.MkdirTemp("", "baton-e2e"))
 	defer func() { _ = os.RemoveAll(buildDir) }()
 	m.Run()

@@ -6,10 +6,12 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/gofrs/flock"
 
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cache"
 )
 
@@ -40,12 +42,16 @@ type DiskTier struct {
 
 // OpenDisk gives an empty store a disk tier, with the blocks that an earlier worker of this name
 // left there. Each worker has a folder to itself, until Run ends.
-func (s *Store) OpenDisk(root, name string, capacity int64, format Format) (*DiskTier, error) {
-	d := &DiskTier{store: s, format: format, capacity: capacity, due: map[Key]bool{}, chores: make(chan Extent, maxChores)}
+func (s *Store) OpenDisk(root, name string, capacity int64, model *batonv1.Fingerprint) (*DiskTier, error) {
+	d := &DiskTier{store: s, format: FormatOf(model), capacity: capacity, due: map[Key]bool{}, chores: make(chan Extent, maxChores)}
 	if err := d.claimFolder(filepath.Join(root, "kv-v"+fileVersion), name); err != nil {
 		return nil, err
 	}
-	files, err := os.ReadDir(d.dir)
+	err := d.dropOtherStateFormat(model.GetStateFormat())
+	var files []os.DirEntry
+	if err == nil {
+		files, err = os.ReadDir(d.dir)
+	}
 	if err != nil {
 		_ = d.lock.Unlock()
 		return nil, err
@@ -58,6 +64,30 @@ func (s *Store) OpenDisk(root, name string, capacity int64, format Format) (*Dis
 	})
 	d.makeRoom(0)
 	return d, nil
+}
+
+// dropOtherStateFormat deletes the blocks that another version of the engine wrote. Their keys differ,
+// so they could never be read, but they would hold their disk space until they were evicted.
+func (d *DiskTier) dropOtherStateFormat(stateFormat string) error {
+	marker := filepath.Join(d.dir, "state-format")
+	written, err := os.ReadFile(marker)
+	if string(written) == stateFormat {
+		return nil
+	}
+	// The first release wrote no marker. Of its engines, only llama.cpp has changed its format since.
+	if err != nil && !strings.HasPrefix(stateFormat, "llama.cpp/") {
+		return cache.WriteBytes(marker, []byte(stateFormat))
+	}
+	files, err := os.ReadDir(d.dir)
+	if err != nil {
+		return err
+	}
+	for _, file := range files {
+		if _, ours := parseName(file.Name()); ours {
+			_ = os.Remove(filepath.Join(d.dir, file.Name()))
+		}
+	}
+	return cache.WriteBytes(marker, []byte(stateFormat))
 }
 
 // adopt deletes a file of Baton's that is of no use, and leaves others' alone.

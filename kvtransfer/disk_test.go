@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/fixtures"
 )
 
@@ -15,8 +16,12 @@ var f16 = Format{Type: "f16"}
 
 // onDisk returns a store, and what ends its worker.
 func onDisk(t *testing.T, root string, capacity int64, format Format) (*Store, func()) {
+	return onDiskFor(t, root, capacity, &batonv1.Fingerprint{KvType: format.Type, KvRotation: format.Rotated})
+}
+
+func onDiskFor(t *testing.T, root string, capacity int64, model *batonv1.Fingerprint) (*Store, func()) {
 	s := storeOf(100)
-	d := fixtures.Must(s.OpenDisk(root, "w", capacity, format))
+	d := fixtures.Must(s.OpenDisk(root, "w", capacity, model))
 	return s, func() {
 		stopped, stop := context.WithCancel(t.Context())
 		stop()
@@ -69,6 +74,26 @@ func TestVersion1OfTheFileFormat(t *testing.T) {
 	defer stop()
 	if b := fixtures.Must(s.find(blocksOf(testPrint, "tenant", counting(64))[0].Key)); string(b.Data) != "123456789" || b.End != 64 {
 		t.Errorf("read %+v", b)
+	}
+}
+
+func TestBlocksOfAnotherStateFormatAreDropped(t *testing.T) {
+	root, c := t.TempDir(), prompt(1, 3)
+	// The first release's folders name no state format.
+	leave(t, root, c)
+	for _, step := range []struct {
+		stateFormat string
+		kept        int
+	}{{"sim/1", 3}, {"llama.cpp/1.0/unified", 0}, {"llama.cpp/1.0/unified", 3}, {"llama.cpp/1.1/unified", 0}, {"", 0}, {"llama.cpp/1.0/unified", 0}} {
+		s, stop := onDiskFor(t, root, 1<<20, &batonv1.Fingerprint{KvType: "f16", StateFormat: step.stateFormat})
+		if files := fixtures.Must(filepath.Glob(filepath.Join(s.disk.dir, "*.kv"))); len(files) != step.kept || (s.Usage().Disk > 0) != (step.kept > 0) {
+			t.Errorf("%+v: the folder holds %q", step, files)
+		}
+		hold(s, nil, c).Close()
+		stop()
+		if step.stateFormat == "" {
+			fixtures.Check(t, os.Remove(filepath.Join(s.disk.dir, "state-format")))
+		}
 	}
 }
 
@@ -137,7 +162,7 @@ func TestTheDiskStaysWithinItsSizeAndKeepsHeads(t *testing.T) {
 
 func TestAFailingDiskIsToldOnceAndHarmsNothing(t *testing.T) {
 	s, c := storeOf(100), prompt(1, 5)
-	d := fixtures.Must(s.OpenDisk(t.TempDir(), "w", 1<<20, f16))
+	d := fixtures.Must(s.OpenDisk(t.TempDir(), "w", 1<<20, testPrint))
 	fixtures.Check(t, os.RemoveAll(d.dir))
 	fixtures.Check(t, os.WriteFile(d.dir, nil, 0o600))
 	hold(s, nil, c).Close()

@@ -39,6 +39,9 @@ func (p *parts) openEngine(ctx context.Context, open func() (engine.Engine, erro
 		return err
 	}
 	info := e.Info()
+	for _, warning := range info.Warnings {
+		c.Log.Warn(warning)
+	}
 	p.driver, p.Engine, p.devices = inside{p}, meter.New(e), len(info.GPUs)
 	p.Puller = kvtransfer.Puller{Model: kvtransfer.Model{Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, Convert: e.Convert}, Quantized: c.Quantized, Link: c.newLink(info)}
 	if c.Quantized && !info.Fingerprint.GetKvConvertible() && info.Fingerprint.GetKvType() == "f16" {
@@ -58,7 +61,7 @@ func (p *parts) openEngine(ctx context.Context, open func() (engine.Engine, erro
 	})
 	if c.Cache.DiskBytes > 0 {
 		name := fmt.Sprintf("%s-%.4x", c.Role, sha256.Sum256([]byte(c.Model)))
-		if p.disk, err = p.Store.OpenDisk(c.Cache.DiskDir, name, c.Cache.DiskBytes, kvtransfer.FormatOf(info.Fingerprint)); err != nil {
+		if p.disk, err = p.Store.OpenDisk(c.Cache.DiskDir, name, c.Cache.DiskBytes, info.Fingerprint); err != nil {
 			return fmt.Errorf("open the disk tier: %w; check --kv-disk-dir", err)
 		}
 	}
@@ -93,6 +96,7 @@ func (p inside) describe(self *batonv1.Worker, c Config) {
 	self.Engine, self.Placement, self.Fingerprint, self.Capacity = info.Name, info.Placement, info.Fingerprint, proto.CloneOf(info.Capacity)
 	self.Capacity.StoreBytes, self.Capacity.DiskBytes, self.Capacity.KvTokenBytes = p.Store.Capacity(), c.Cache.DiskBytes, tokenBytes(info)
 	self.VocabularySize, self.Simulated, self.KvTypeReason, self.Speculation = int32(p.Engine.Vocabulary().Size()), info.Simulated, info.KVTypeReason, p.speculation
+	self.RandomWeights = info.RandomWeights
 }
 
 func (p inside) account(self *batonv1.Worker) {

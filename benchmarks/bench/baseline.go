@@ -117,7 +117,7 @@ func describeWorkload(r *Result) string {
 	source := *r.Setup.Workload
 	source.Trace = ""
 	text, _ := json.Marshal(source)
-	return fmt.Sprintf("%s on %s%s", text, r.Setup.Target.Model, report.Simulated(r.Simulated))
+	return fmt.Sprintf("%s on %s%s", text, r.Setup.Target.Model, report.Label(r.Simulated, r.RandomWeights))
 }
 
 func (r *Result) compareRuns(old, run score.Run) {

@@ -36,11 +36,12 @@ type Result struct {
 	Rate        float64 `json:"rate,omitempty"`
 	Concurrency int     `json:"concurrency,omitempty"`
 	score.Summary
-	Goodput  []Goodput   `json:"goodput,omitempty"`
-	Changes  []Change    `json:"changes,omitempty"`
-	Warnings []string    `json:"warnings"`
-	Setup    Setup       `json:"setup"`
-	Runs     []score.Run `json:"runs"`
+	RandomWeights bool        `json:"random_weights,omitempty"`
+	Goodput       []Goodput   `json:"goodput,omitempty"`
+	Changes       []Change    `json:"changes,omitempty"`
+	Warnings      []string    `json:"warnings"`
+	Setup         Setup       `json:"setup"`
+	Runs          []score.Run `json:"runs"`
 
 	out report.Folder
 }
@@ -127,6 +128,7 @@ func (b *Bench) Run(ctx context.Context, target *load.Target, display progress.D
 func (r *Result) conclude(baseline *Result) {
 	c := r.Setup.Config
 	slices.SortStableFunc(r.Runs, func(a, b score.Run) int { return cmp.Compare(a.Rate, b.Rate) })
+	r.RandomWeights = r.Setup.Target.Workers.RandomWeights()
 	r.Setup.Devices = cmp.Or(c.Devices, r.Setup.Target.Workers.Devices())
 	if c.Search || len(r.Runs) > 1 {
 		for _, o := range c.Objectives {

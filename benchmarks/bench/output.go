@@ -39,7 +39,7 @@ func (r *Result) Save() error {
 }
 
 func (r *Result) page() report.Page {
-	title := fmt.Sprintf("%s at %s%s", cmp.Or(r.Setup.Target.Model, "The server"), r.Setup.Target.Address, report.Simulated(r.Simulated))
+	title := fmt.Sprintf("%s at %s%s", cmp.Or(r.Setup.Target.Model, "The server"), r.Setup.Target.Address, report.Label(r.Simulated, r.RandomWeights))
 	page := report.Page{Title: title, Sections: []report.Section{r.latencies()}}
 	if len(r.Stages) > 0 {
 		page.Sections = append(page.Sections, r.stages())
@@ -80,7 +80,7 @@ func (r *Result) latencies() report.Section {
 		if m.Distribution != nil {
 			s.Table.Add(percentileRow(m.name, m.Distribution)...)
 			s.Figures = append(s.Figures, report.Figure{
-				Title: m.name + report.Simulated(r.Simulated), X: "ms", Y: "% at or below", Series: []report.Series{{X: m.Curve, Y: percents}},
+				Title: m.name + report.Label(r.Simulated, r.RandomWeights), X: "ms", Y: "% at or below", Series: []report.Series{{X: m.Curve, Y: percents}},
 			})
 		}
 	}
@@ -115,7 +115,7 @@ func (r *Result) stages() report.Section {
 }
 
 func (r *Result) byRate() report.Section {
-	figure := report.Figure{Title: "Attainment against rate" + report.Simulated(r.Simulated), X: "requests/s", Y: "attainment, %", Level: 100 * score.Target}
+	figure := report.Figure{Title: "Attainment against rate" + report.Label(r.Simulated, r.RandomWeights), X: "requests/s", Y: "attainment, %", Level: 100 * score.Target}
 	table := report.Table{{"requests/s", "TTFT p90", "TPOT p90", "worst gap p90", "errors"}}
 	for _, o := range r.Setup.Objectives {
 		table[0], figure.Series = append(table[0], o.String()), append(figure.Series, report.Series{Name: o.String()})

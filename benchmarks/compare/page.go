@@ -11,7 +11,7 @@ import (
 )
 
 func (r *Result) page() report.Page {
-	page := report.Page{Title: "Comparison" + report.Simulated(r.Simulated)}
+	page := report.Page{Title: "Comparison" + report.Label(r.Simulated, r.RandomWeights)}
 	if figures := r.sweepFigures(); figures != nil {
 		page.Sections = append(page.Sections, report.Section{Heading: "The sweep", Figures: figures})
 	}
@@ -77,7 +77,7 @@ func (f Finding) section(setting string) report.Section {
 func (r *Result) pointFigures(p Point, number int) (figures []report.Figure) {
 	for _, fig := range loadFigures(0, false)[:4] {
 		figure := report.Figure{
-			File: fmt.Sprintf("%s-%d", strings.ReplaceAll(strings.ToLower(fig.name), " ", "-"), number), Title: p.describe() + report.Simulated(r.Simulated),
+			File: fmt.Sprintf("%s-%d", strings.ReplaceAll(strings.ToLower(fig.name), " ", "-"), number), Title: p.describe() + report.Label(r.Simulated, r.RandomWeights),
 			X: "requests/s", Y: fig.name + ", " + fig.unit,
 		}
 		if fig.sign > 0 {
@@ -119,7 +119,7 @@ func (r *Result) sweepFigures() (figures []report.Figure) {
 	first := r.Points[0]
 	for axis, name := range axes {
 		f := first.Findings[0]
-		figure := report.Figure{File: "sweep-" + name, Title: f.Question + report.Simulated(r.Simulated), X: name, Y: f.Figures[0], Series: make([]report.Series, len(f.Rows))}
+		figure := report.Figure{File: "sweep-" + name, Title: f.Question + report.Label(r.Simulated, r.RandomWeights), X: name, Y: f.Figures[0], Series: make([]report.Series, len(f.Rows))}
 		for _, p := range r.Points {
 			if !slices.Equal(slices.Delete(p.values(), axis, axis+1), slices.Delete(first.values(), axis, axis+1)) {
 				continue

@@ -16,10 +16,11 @@ import (
 // Result is an experiment's findings. The runs' samples are in their own files.
 type Result struct {
 	report.Header
-	Simulated bool     `json:"simulated"`
-	Points    []Point  `json:"settings"`
-	Notes     []string `json:"notes"`
-	Setup     Setup    `json:"setup"`
+	Simulated     bool     `json:"simulated"`
+	RandomWeights bool     `json:"random_weights,omitempty"`
+	Points        []Point  `json:"settings"`
+	Notes         []string `json:"notes"`
+	Setup         Setup    `json:"setup"`
 }
 
 // Point is one setting's.
@@ -54,7 +55,9 @@ func conclude(c Config, points []*point, resumed int) *Result {
 		note("%d runs were measured earlier, and read from %s. A running server is known only by its name and URL: rename it if it has changed.", resumed, c.Out)
 	}
 	for m := range r.measurements() {
-		if r.Simulated = r.Simulated || m.run.Simulated; m.arm.Flags == nil {
+		r.Simulated = r.Simulated || m.run.Simulated
+		r.RandomWeights = r.RandomWeights || m.arm.workers.RandomWeights()
+		if m.arm.Flags == nil {
 			note("That %s has the same hardware, model, KV type and speculation as the others is not checked.", m.arm.family())
 		}
 	}

@@ -51,7 +51,8 @@ type speed struct {
 
 // average takes in the costs, and overwrites them with the mean.
 func (s speed) average(c *batonv1.Costs, worked float64) speed {
-	terms := []*float64{&c.Chunk, &c.ChunkToken, &c.ChunkPair, &c.Step, &c.StepSequence, &c.StepContextToken, &c.StepDraft, &c.StepDraftPair}
+	terms := []*float64{&c.Chunk, &c.ChunkToken, &c.ChunkPair, &c.Step, &c.StepSequence, &c.StepContextToken, &c.StepDraft, &c.StepDraftPair,
+		&c.StepForeignPair, &c.SampleSequence, &c.ExportToken, &c.ExportFixed}
 	if s.mean == nil {
 		s = speed{make([]float64, len(terms)), worked, worked}
 	}

@@ -90,6 +90,11 @@ func (t *Target) Survey(ctx context.Context) error {
 // Workers are stored in the form of the REST API.
 type Workers []*batonv1.Worker
 
+// RandomWeights reports whether any of them serves a model that was never trained.
+func (ws Workers) RandomWeights() bool {
+	return slices.ContainsFunc(ws, (*batonv1.Worker).GetRandomWeights)
+}
+
 // Devices counts their GPUs. A worker without one is a device.
 func (ws Workers) Devices() (count int) {
 	seen := map[string]bool{}

@@ -59,9 +59,11 @@ func (c *compareCommand) Run(ctx context.Context, a app) error {
 		if err := c.Engine.fetchModel(ctx, a); err != nil {
 			return err
 		}
-		if c.Engine.LlamaLib, _, err = c.Engine.readyEngine(ctx, a); err != nil {
+		found, err := c.Engine.readyEngine(ctx, a)
+		if err != nil {
 			return err
 		}
+		c.Engine.LlamaLib = found.Dir
 		config.Local.Env = cluster.ChildEnvironment()
 		config.Local.Split, config.Local.Colocated = c.upFlags(a, config.Objectives[0])
 	}

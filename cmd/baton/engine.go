@@ -1,18 +1,15 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"strings"
 	"time"
 
-	"github.com/baton/baton/cmd/baton/internal/cluster"
 	"github.com/baton/baton/services/llamalib"
 	"github.com/baton/baton/services/models"
 	"github.com/baton/baton/workers/engine/llamacpp"
@@ -21,50 +18,77 @@ import (
 
 const inspectLimit = 2 * time.Minute
 
-func (f libraryFlags) ensure(ctx context.Context, a app) (string, error) {
-	return llamalib.Ensure(ctx, llamalib.Options{
-		Dir: f.LlamaLib, From: llamalib.Source(f.From), ReleaseURL: f.ReleaseURL, CacheDir: a.cacheDir, Progress: a.display,
-		Check: func(ctx context.Context, dir string) error {
-			_, err := inspect(ctx, a, dir)
-			return err
-		},
-	})
+// engineBuild is a llama.cpp that loads here.
+type engineBuild struct {
+	llamalib.Library
+	llamacpp.Build
 }
 
-// ready returns a library that loads, and says what it leaves unused.
-func (f libraryFlags) ready(ctx context.Context, a app) (dir string, build llamacpp.Build, err error) {
-	if dir, err = f.ensure(ctx, a); err != nil {
-		return "", build, err
+func (b engineBuild) advice() string {
+	return llamalib.ThisHost().Advice(b.Library, b.CPUFeatures, len(b.GPUs))
+}
+
+func (f libraryFlags) options(a app) llamalib.Options {
+	o := llamalib.Options{
+		Dir: f.LlamaLib, From: llamalib.Source(f.From), SourceDir: f.LlamaSource, ReleaseURL: f.ReleaseURL, ManifestSHA256: f.ReleaseSHA256,
+		CacheDir: a.cacheDir, Host: llamalib.ThisHost(), Progress: a.display,
 	}
-	if build, err = inspect(ctx, a, dir); err != nil {
-		return "", build, err
+	if f.Backend != "auto" {
+		o.Backend = llamalib.Backend(f.Backend)
 	}
-	if advice := llamalib.ThisHost().Advice(build.CPUFeatures, len(build.GPUs)); advice != "" {
-		a.display.Say(advice)
+	return o
+}
+
+// ensureEngine finds or installs a library.
+func ensureEngine(ctx context.Context, o llamalib.Options) (found engineBuild, err error) {
+	o.Check = func(ctx context.Context, dir string) (gpus int, err error) {
+		found.Build, err = inspect(ctx, dir)
+		return len(found.GPUs), err
 	}
-	return dir, build, nil
+	found.Library, err = llamalib.Ensure(ctx, o)
+	return found, err
+}
+
+// readyEngine is ensureEngine, and says what the library leaves unused.
+func readyEngine(ctx context.Context, o llamalib.Options) (engineBuild, error) {
+	found, err := ensureEngine(ctx, o)
+	if err == nil && found.advice() != "" {
+		o.Progress.Say(found.advice())
+	}
+	return found, err
+}
+
+// inspection is what `engine inspect` prints.
+type inspection struct {
+	Build    llamacpp.Build `json:"build"`
+	Outdated bool           `json:"outdated"`
 }
 
 // inspect loads the library in another process, which a bad one may crash.
-func inspect(ctx context.Context, a app, dir string) (build llamacpp.Build, err error) {
-	self, err := os.Executable()
-	if err != nil {
-		return build, err
-	}
+func inspect(ctx context.Context, dir string) (llamacpp.Build, error) {
 	ctx, cancel := context.WithTimeout(ctx, inspectLimit)
 	defer cancel()
-	command := exec.CommandContext(ctx, self, "engine", "info", "--json", "--llama-lib="+dir, "--cache-dir="+a.cacheDir)
-	var complaint bytes.Buffer
-	command.Env, command.Stderr = cluster.ChildEnvironment(), &complaint
-	output, err := command.Output()
-	if _, refusal, refused := strings.Cut(complaint.String(), errorPrefix); err != nil && refused {
-		return build, errors.New(strings.TrimSpace(refusal))
+	found, err := askSelf[inspection](ctx, nil, "engine", "inspect", dir)
+	if crash, ok := errors.AsType[*crashError](err); ok {
+		return found.Build, fmt.Errorf("the llama.cpp in %s crashes when loaded (%w); it may be damaged or built for another CPU", dir, crash)
 	}
-	if err != nil {
-		firstLine, _, _ := strings.Cut(complaint.String(), "\n")
-		return build, fmt.Errorf("the llama.cpp in %s crashes when loaded (%w: %s); it may be damaged or built for another CPU", dir, err, firstLine)
+	if found.Outdated {
+		return found.Build, llamalib.ErrOutdated
 	}
-	return build, json.Unmarshal(output, &build)
+	return found.Build, err
+}
+
+type inspectCommand struct {
+	Dir string `arg:""`
+}
+
+func (c *inspectCommand) Run() error {
+	build, err := llamacpp.Inspect(c.Dir)
+	outdated := errors.Is(err, llamalib.ErrOutdated)
+	if err != nil && !outdated {
+		return err
+	}
+	return json.NewEncoder(os.Stdout).Encode(inspection{Build: build, Outdated: outdated})
 }
 
 // fetchModel points the flags at the GGUF files of the model and its draft model.
@@ -85,20 +109,25 @@ func (f *engineFlags) fetchModel(ctx context.Context, a app) error {
 	return nil
 }
 
-// readyEngine is ready, except that sim needs no library.
-func (f engineFlags) readyEngine(ctx context.Context, a app) (dir string, build llamacpp.Build, err error) {
+// readyEngine returns no library for sim, which needs none.
+func (f engineFlags) readyEngine(ctx context.Context, a app) (engineBuild, error) {
 	if f.simulated() {
-		return "", build, nil
+		return engineBuild{}, nil
 	}
-	return f.ready(ctx, a)
+	return readyEngine(ctx, f.options(a))
 }
 
-type installCommand struct{ libraryFlags }
+type installCommand struct {
+	libraryFlags
+	Server bool `name:"with-server" help:"Take only a build that has llama-server too, for benchmarks."`
+}
 
 func (c *installCommand) Run(ctx context.Context, a app) error {
-	dir, _, err := c.ready(ctx, a)
+	o := c.options(a)
+	o.Server, o.Upgrade = c.Server, true
+	found, err := readyEngine(ctx, o)
 	if err == nil {
-		_, err = fmt.Println(dir)
+		_, err = fmt.Println(found.Dir)
 	}
 	return err
 }
@@ -109,22 +138,18 @@ type infoCommand struct {
 }
 
 func (c *infoCommand) Run(ctx context.Context, a app) error {
-	dir, err := c.ensure(ctx, a)
-	if err != nil {
-		return err
-	}
-	build, err := llamacpp.Inspect(dir)
+	found, err := ensureEngine(ctx, c.options(a))
 	if err != nil {
 		return err
 	}
 	if c.JSON {
-		return json.NewEncoder(os.Stdout).Encode(build)
+		return json.NewEncoder(os.Stdout).Encode(found.Build)
 	}
-	fmt.Printf("Library: %s\nggml:    %s\nCPU:     %s\n", dir, build.GGMLVersion, strings.Join(build.CPUFeatures, " "))
-	for i, gpu := range build.GPUs {
+	fmt.Printf("Library: %s\nBuild:   llama.cpp %s, %s\nggml:    %s\nCPU:     %s\n", found.Dir, found.Version, found.Describe(), found.GGMLVersion, strings.Join(found.CPUFeatures, " "))
+	for i, gpu := range found.GPUs {
 		fmt.Printf("GPU %d:   %s (%s)\n", i, gpu.Name, gpu.Description)
 	}
-	if len(build.GPUs) == 0 {
+	if len(found.GPUs) == 0 {
 		fmt.Println("GPU:     none")
 	}
 	return nil

@@ -18,9 +18,12 @@ import (
 
 // libraryFlags say which llama.cpp to use.
 type libraryFlags struct {
-	LlamaLib   string `help:"Folder of your own llama.cpp b9222 shared libraries, in place of an installed one." placeholder:"DIR"`
-	From       string `help:"Where llama.cpp comes from: auto, conda or release." enum:"auto,conda,release" default:"auto"`
-	ReleaseURL string `help:"Mirror of the folder that holds llama.cpp's release archives." placeholder:"URL"`
+	LlamaLib      string `help:"Folder of your own llama.cpp 1.x shared libraries, in place of an installed one." placeholder:"DIR"`
+	From          string `help:"Where to look first for llama.cpp: auto, release, conda or source." enum:"auto,release,conda,source" default:"auto"`
+	Backend       string `help:"What llama.cpp is installed for: auto, cuda, rocm, vulkan, metal or cpu." enum:"auto,cuda,rocm,vulkan,metal,cpu" default:"auto"`
+	LlamaSource   string `help:"Checkout of llama.cpp to build from (default: the pinned source, through pip)." placeholder:"DIR"`
+	ReleaseURL    string `help:"Mirror of llama.cpp's release: one folder with the manifest and the archives." placeholder:"URL"`
+	ReleaseSHA256 string `name:"release-sha256" help:"Digest of the manifest, for a mirror with archives of your own (default: the pinned one)." placeholder:"HEX"`
 }
 
 // engineFlags are the same for both roles.
@@ -37,14 +40,14 @@ type engineFlags struct {
 	DraftModel   string         `help:"Small model of the same family to guess with, besides prompt lookup; under sim, a profile." placeholder:"MODEL"`
 	HangTimeout  time.Duration  `help:"An engine call that takes so long ends its worker (default: 10 times the longest predicted, at least 30s)." placeholder:"DURATION"`
 	GPULayers    int            `name:"gpu-layers" help:"Layers on the GPUs (default: all that fit)." placeholder:"N"`
-	GPUSplitMode string         `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, row or tensor." enum:"layer,row,tensor" default:"layer"`
+	GPUSplitMode string         `name:"gpu-split-mode" help:"How a worker's GPUs share the model: layer, tensor, or row where the backend has that." enum:"layer,row,tensor" default:"layer"`
 	TensorSplit  []float32      `help:"Share of the model for each of a worker's GPUs, such as 3,1 (default: by free memory)." placeholder:"SHARE"`
 	CPUMoE       bool           `name:"cpu-moe" help:"Keep a mixture-of-experts model's experts on the CPU, even if they fit the GPUs."`
 }
 
 // kvFlags say how KV is written down and kept.
 type kvFlags struct {
-	KVType        string          `name:"kv-type" help:"Type of the KV cache: f16, q8_0, or auto for f16 unless decode measures q8_0 to be much faster." enum:"auto,f16,q8_0" default:"auto"`
+	KVType        string          `name:"kv-type" help:"Type of the KV cache: f16, q8_0, or auto for f16 unless decode measures q8_0 to be much faster, prefill included." enum:"auto,f16,q8_0" default:"auto"`
 	KVWire        string          `name:"kv-wire" help:"KV between workers: auto is the smaller of their types; q8_0 also between two in f16." enum:"auto,q8_0" default:"auto"`
 	KVLink        kvtransfer.Rate `name:"kv-link" help:"Cap on the KV that a worker sends, and on what it receives, such as 10Gbit (default: none)." placeholder:"SPEED"`
 	KVStore       settings.Bytes  `name:"kv-store" help:"Host memory of each worker for cached blocks and those in transfer (default: 512MiB or more, by KV space and free memory)." placeholder:"SIZE"`

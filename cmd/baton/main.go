@@ -45,12 +45,16 @@ type commands struct {
 	Bench   benchCommand   `cmd:"" help:"Load Baton or any OpenAI endpoint, and report latencies, attainment and goodput."`
 	Compare compareCommand `cmd:"" help:"Run one workload split, colocated and through other servers, and say which wins."`
 	Plan    planCommand    `cmd:"" help:"Predict the cheapest fleet for a workload, and whether to split it."`
+	Doctor  doctorCommand  `cmd:"" help:"Check the engine and devices of this machine, and print a report."`
 	Model   struct {
 		Pull pullCommand `cmd:"" help:"Download and convert a model, and print its GGUF file's path."`
 	} `cmd:"" help:"Manage models."`
 	Engine struct {
 		Install installCommand `cmd:"" help:"Install llama.cpp, and print its library's folder."`
 		Info    infoCommand    `cmd:"" help:"List the CPU features and GPUs that llama.cpp can use."`
+		// These run llama.cpp in a process of its own for another command.
+		Inspect inspectCommand `cmd:"" hidden:""`
+		Checkup checkupCommand `cmd:"" hidden:""`
 	} `cmd:"" help:"Manage the inference engine."`
 	Version    versionCommand    `cmd:"" help:"Print the version, and what this build has."`
 	Completion completionCommand `cmd:"" help:"Print the script that completes commands and flags in a shell."`

@@ -71,7 +71,8 @@ func (o *opener) openDraft(target engine.Info) (engine.Engine, error) {
 func (o *opener) llamaConfig(model string, share float64) llamacpp.Config {
 	return llamacpp.Config{
 		Library: o.LlamaLib, Model: model, CacheDir: o.app.cacheDir, Prefill: o.Role == bus.Prefill,
-		Slots: o.Slots, Batch: o.Batch, Threads: o.Threads, KVType: o.KVType, GPUs: o.GPUs, GPUShare: o.GPUShare * share, HostShare: o.HostShare * share,
+		Slots: o.Slots, Batch: o.Batch, Threads: o.Threads, KVType: o.KVType, GPUs: o.GPUs, Devices: o.Devices,
+		GPUShare: o.GPUShare * share, HostShare: o.HostShare * share,
 	}
 }
 

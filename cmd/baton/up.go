@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/baton/baton/services/supervisor"
 
@@ -24,6 +25,7 @@ import (
 	"github.com/baton/baton/services/cores"
 	"github.com/baton/baton/services/gpu"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
 const maxLocalWorkers = 64
@@ -73,7 +75,7 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 			return nil, err
 		}
 	}
-	library, build, err := f.readyEngine(ctx, a)
+	build, err := f.readyEngine(ctx, a)
 	if err != nil {
 		return nil, err
 	}
@@ -98,9 +100,17 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 	var workers []cluster.Worker
 	for i, p := range placements {
 		role, model := roles[p.Role], l.models[i%len(l.models)]
-		model.LlamaLib, model.KVType = library, cmp.Or(kvTypes[p.Role], model.KVType)
+		model.LlamaLib, model.KVType = build.Dir, cmp.Or(kvTypes[p.Role], model.KVType)
 		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
-		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Model: model.ModelName, Env: l.joinEnv, Args: slices.Concat(model.args(), role.args(), l.joinArgs, []string{
+		var isolation llamacpp.Isolation
+		if !f.simulated() {
+			if isolation, err = build.Isolate(p.GPUs, os.LookupEnv); err != nil {
+				return nil, err
+			}
+		}
+		env := slices.Concat(l.joinEnv, isolation.Env)
+		workers = append(workers, cluster.Worker{ID: p.ID, Role: p.Role, Model: model.ModelName, Env: env, Args: slices.Concat(model.args(), role.args(), l.joinArgs, []string{
+			"--devices=" + strings.Join(isolation.Devices, ","),
 			fmt.Sprintf("--gpu-memory-share=%g", p.GPUShare), fmt.Sprintf("--host-memory-share=%g", 1/float64(len(placements))),
 			"--cache-dir=" + a.cacheDir, "--log-level=" + cmp.Or(a.logLevel, "warn"), "--log-format=" + a.logFormat,
 		})})

@@ -15,7 +15,7 @@ var version string
 
 type versionCommand struct{}
 
-func (versionCommand) Run() error {
+func buildVersion() (release, commit string) {
 	module, commit := "", "unknown"
 	if build, ok := debug.ReadBuildInfo(); ok {
 		module = build.Main.Version
@@ -27,7 +27,12 @@ func (versionCommand) Run() error {
 			}
 		}
 	}
-	_, err := fmt.Printf("baton %s\ncommit:    %s\nplatform:  %s/%s, %s\nllama.cpp: %s\nNVML:      %s\n", cmp.Or(version, module, "(devel)"), commit,
-		runtime.GOOS, runtime.GOARCH, runtime.Version(), "b"+llamalib.Build, map[bool]string{true: "built in", false: "not in this build"}[gpu.BuiltIn])
+	return cmp.Or(version, module, "(devel)"), commit
+}
+
+func (versionCommand) Run() error {
+	release, commit := buildVersion()
+	_, err := fmt.Printf("baton %s\ncommit:    %s\nplatform:  %s/%s, %s\nllama.cpp: %s\nNVML:      %s\n", release, commit,
+		runtime.GOOS, runtime.GOARCH, runtime.Version(), llamalib.Version, map[bool]string{true: "built in", false: "not in this build"}[gpu.BuiltIn])
 	return err
 }

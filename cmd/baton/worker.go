@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
+	"strings"
 
 	"github.com/baton/baton/kvtransfer"
 
@@ -33,10 +35,11 @@ type workerCommand struct {
 	serverFlags
 	GPUShare  float64 `name:"gpu-memory-share" help:"Part of its GPUs' memory that the default sizes count on." default:"1"`
 	HostShare float64 `name:"host-memory-share" help:"Part of the host's free memory that the default sizes count on." default:"1"`
-	// Set by `up`, which has already found the model and checked the library.
-	Supervised bool   `hidden:""`
-	Restarts   int    `hidden:""`
-	LastError  string `hidden:""`
+	// Set by `up`, which has already found the model, checked the library and hidden the other workers' GPUs.
+	Supervised bool     `hidden:""`
+	Devices    []string `hidden:""`
+	Restarts   int      `hidden:""`
+	LastError  string   `hidden:""`
 }
 
 func (c *workerCommand) Run(ctx context.Context, a app) error {
@@ -80,7 +83,7 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	}
 	if c.Supervised {
 		ctx = supervisor.WhileParentLives(ctx)
-	} else if c.LlamaLib, _, err = c.readyEngine(ctx, a); err != nil {
+	} else if err = c.prepareEngine(ctx, a); err != nil {
 		return err
 	}
 	flush, err := c.observe(ctx, &config)
@@ -99,6 +102,22 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 		config.OpenDraft = engines.openDraft
 	}
 	return workers.Serve(ctx, engines.open, config)
+}
+
+// prepareEngine does for a worker on its own what `up` does for its workers: it finds the library, and hides other GPUs.
+func (c *workerCommand) prepareEngine(ctx context.Context, a app) error {
+	build, err := c.readyEngine(ctx, a)
+	c.LlamaLib = build.Dir
+	if err != nil || c.simulated() || c.GPUs == nil {
+		return err
+	}
+	isolation, err := build.Isolate(c.GPUs, os.LookupEnv)
+	c.Devices = isolation.Devices
+	for _, variable := range isolation.Env {
+		name, value, _ := strings.Cut(variable, "=")
+		err = errors.Join(err, os.Setenv(name, value))
+	}
+	return err
 }
 
 // observe gives the worker its metrics port, its GPUs and its tracer. flush sends the last spans.

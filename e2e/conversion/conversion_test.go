@@ -30,6 +30,11 @@ type reference struct {
 	TopLogits []float64 `json:"top_logits"`
 }
 
+func TestMain(m *testing.M) {
+	fixtures.InstallEngine()
+	m.Run()
+}
+
 func readReference(t *testing.T, name, source string) (want reference) {
 	path := filepath.Join("testdata", name+".json")
 	if *python != "" {

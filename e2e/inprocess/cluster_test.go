@@ -31,7 +31,10 @@ import (
 	"github.com/baton/baton/workers/engine/sim"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	fixtures.InstallEngine()
+	goleak.VerifyTestMain(m)
+}
 
 var check = fixtures.Check
 

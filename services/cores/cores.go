@@ -73,16 +73,6 @@ func Physical(cpus List) []List {
 	return cores[:min(len(cores), limit)]
 }
 
-// YieldTo keeps Go's scheduler out of the way of so many compute threads, if they leave it no CPU.
-//
-// While a second processor is idle, the runtime polls a long C call dozens of times, and
-// each poll stops a compute thread. With one, it takes the processor back at once and sleeps.
-func YieldTo(threads int) {
-	if threads >= len(allowed()) {
-		runtime.GOMAXPROCS(1)
-	}
-}
-
 func numbered(count int) List {
 	list := make(List, count)
 	for i := range list {

@@ -84,6 +84,12 @@ func open(path string) (file *File, err error) {
 	return file, nil
 }
 
+// HasRandomWeights reports whether Baton wrote the model with weights that were never trained.
+func (f *File) HasRandomWeights() bool {
+	_, marked := f.Header.MetadataKV.Get(randomWeightsKey)
+	return marked
+}
+
 // nextShardWithData skips shards of metadata alone.
 func (f *File) nextShardWithData(shard int) int {
 	shard++

@@ -65,3 +65,11 @@ func appendQ8(to []byte, block []float32) []byte {
 	}
 	return to
 }
+
+func appendQuantized(to, values []byte, scale float32) []byte {
+	bits := float16.Fromfloat32(scale).Bits()
+	for block := range slices.Chunk(values, q8Block) {
+		to = append(le.AppendUint16(to, bits), block...)
+	}
+	return to
+}

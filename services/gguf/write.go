@@ -28,6 +28,8 @@ type Tensor struct {
 	Shape []int // outermost first, as in PyTorch
 	Type  Type
 	Row   func(index int, values []float32) error
+	// Quantized takes Row's place for a Q8 tensor. It gives the next row as signed bytes, and returns their scale.
+	Quantized func(values []byte) (scale float32)
 }
 
 func (t Tensor) columns() int { return t.Shape[len(t.Shape)-1] }
@@ -96,6 +98,33 @@ func (w *Writer) Ints(name string, values []int32) {
 	}
 }
 
+// randomWeightsKey marks a model whose weights were never trained, under whatever name it is served.
+const randomWeightsKey = "baton.random_weights"
+
+// MarkRandomWeights makes File.HasRandomWeights true.
+func (w *Writer) MarkRandomWeights() { w.Bool(randomWeightsKey, true) }
+
+// MarkShard makes the file one of several, counted from 0, that hold so many tensors together.
+func (w *Writer) MarkShard(index, shards, tensors int) {
+	w.metadata = le.AppendUint16(w.key("split.no", parser.GGUFMetadataValueTypeUint16), uint16(index))
+	w.metadata = le.AppendUint16(w.key("split.count", parser.GGUFMetadataValueTypeUint16), uint16(shards))
+	w.metadata = le.AppendUint32(w.key("split.tensors.count", parser.GGUFMetadataValueTypeInt32), uint32(tensors))
+}
+
+// ByteAlphabet is how byte-level BPE spells each byte: printable ones as themselves, the others from U+0100 on.
+func ByteAlphabet() []string {
+	const bytes = 256
+	letters, spare := make([]string, bytes), rune(bytes)
+	for b := range rune(bytes) {
+		letters[b] = string(b)
+		if b <= ' ' || b >= 0x7f && b <= 0xa0 || b == 0xad {
+			letters[b] = string(spare)
+			spare++
+		}
+	}
+	return letters
+}
+
 // Add appends a tensor. Rows that do not divide into Q8_0's blocks are kept as F16.
 func (w *Writer) Add(t Tensor) {
 	if t.Type == Q8 && t.columns()%q8Block != 0 {
@@ -138,12 +167,16 @@ func (w *Writer) Encode(out io.Writer) error {
 	}
 	var encoded []byte
 	for _, t := range w.tensors {
-		values := make([]float32, t.columns())
+		values, quantized := make([]float32, t.columns()), make([]byte, t.columns())
 		for row := range t.rows() {
-			if err := t.Row(row, values); err != nil {
+			if t.Quantized != nil {
+				scale := t.Quantized(quantized)
+				encoded = appendQuantized(encoded[:0], quantized, scale)
+			} else if err := t.Row(row, values); err != nil {
 				return fmt.Errorf("tensor %s: %w", t.Name, err)
+			} else {
+				encoded = t.Type.appendRow(encoded[:0], values)
 			}
-			encoded = t.Type.appendRow(encoded[:0], values)
 			if _, err := out.Write(encoded); err != nil {
 				return err
 			}

@@ -4,44 +4,40 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os/exec"
 	"path/filepath"
-	"strings"
 	"time"
-
-	"github.com/baton/baton/services/progress"
 )
 
-const condaLimit = time.Hour
+const (
+	// conda-forge has numbered llama.cpp by its nightly builds, of which b12359 is 1.0.0. It may yet change to the version.
+	condaSpec = "llama.cpp>=1,<2|>=12359"
 
-func condaTool() string {
-	for _, name := range []string{"micromamba", "mamba", "conda"} {
-		if path, err := exec.LookPath(name); err == nil {
-			return path
-		}
-	}
-	return ""
+	condaSolveLimit   = 2 * time.Minute
+	condaInstallLimit = time.Hour
+)
+
+// condaNetwork makes an unreachable channel fail within seconds, under micromamba, mamba and conda.
+var condaNetwork = []string{
+	"MAMBA_REMOTE_CONNECT_TIMEOUT_SECS=5", "MAMBA_REMOTE_MAX_RETRIES=0",
+	"CONDA_REMOTE_CONNECT_TIMEOUT_SECS=5", "CONDA_REMOTE_MAX_RETRIES=0",
 }
 
-// installConda leaves the variant to the solver, which prefers CUDA where there is a driver.
-func installConda(ctx context.Context, folder string, display progress.Display) (string, error) {
-	tool := condaTool()
+// condaCandidates leaves the variant to the solver, which prefers CUDA where there is a driver.
+func condaCandidates(o Options) ([]candidate, error) {
+	tool := findTool("micromamba", "mamba", "conda")
 	if tool == "" {
-		return "", errors.New("none of micromamba, mamba and conda is on PATH; install one, or use --from release")
+		return nil, errors.New("none of micromamba, mamba and conda is on PATH")
 	}
-	ctx, cancel := context.WithTimeout(ctx, condaLimit)
-	defer cancel()
-	task := display.Start(fmt.Sprintf("Installing llama.cpp b%s with %s", Build, filepath.Base(tool)), 0, -1)
-	defer task.End()
-
-	prefix := filepath.Join(folder, "env")
-	command := exec.CommandContext(ctx, tool, "create", "--yes", "--quiet", "--prefix", prefix,
-		"--override-channels", "--channel", "conda-forge", "llama.cpp="+Build)
-	command.WaitDelay = time.Second
-	if output, err := command.CombinedOutput(); err != nil {
-		const shown = 1500
-		return "", fmt.Errorf("%s: %w\n%s\nTry again, or run `baton engine install --from release`",
-			tool, err, strings.TrimSpace(string(output[max(0, len(output)-shown):])))
+	fill := func(ctx context.Context, folder string) error {
+		create := []string{tool, "create", "--yes", "--quiet", "--prefix", filepath.Join(folder, librariesFolder),
+			"--override-channels", "--channel", "conda-forge", condaSpec}
+		err := command{args: append(create, "--dry-run"), defaults: condaNetwork, limit: condaSolveLimit}.run(ctx)
+		if failed, ok := errors.AsType[*failure](err); ok {
+			return fmt.Errorf("%s finds no llama.cpp 1.x there (%w)", failed.tool, failed.cause)
+		}
+		task := o.Progress.Start("Installing llama.cpp with "+filepath.Base(tool), 0, -1)
+		defer task.End()
+		return command{args: create, limit: condaInstallLimit}.run(ctx)
 	}
-	return locate(prefix)
+	return []candidate{{installation: installation{Name: string(Conda), From: Conda}, fill: fill}}, nil
 }

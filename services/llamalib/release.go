@@ -1,116 +1,95 @@
 package llamalib
 
 import (
-	"archive/tar"
-	"cmp"
-	"compress/gzip"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"runtime"
-	"strings"
 
 	"github.com/baton/baton/services/download"
 )
 
-const (
-	upstreamReleases = "https://github.com/ggml-org/llama.cpp/releases/download/b" + Build
-	maxUnpackedBytes = 8 << 30
-)
-
-func archiveName(goos, goarch string, gpu bool) (string, error) {
-	system := map[string]string{"linux": "ubuntu", "darwin": "macos"}[goos]
-	arch := map[string]string{"amd64": "x64", "arm64": "arm64"}[goarch]
-	if system == "" || arch == "" {
-		return "", fmt.Errorf("there is no release archive for %s/%s; build llama.cpp and pass --llama-lib", goos, goarch)
-	}
-	if gpu && goos == "linux" {
-		system += "-vulkan"
-	}
-	return fmt.Sprintf("llama-b%s-bin-%s-%s.tar.gz", Build, system, arch), nil
+// archive is a prebuilt llama.cpp, named llama-TAG-bin-VARIANT.tar.gz.
+type archive struct {
+	platform string
+	backend  Backend
+	repo     string
+	variant  string
+	// cuda is the toolkit that it was built with, whose runtime is in a second archive.
+	cuda dotted
 }
 
-func installRelease(ctx context.Context, o Options, root, folder string) (string, error) {
-	name, err := archiveName(runtime.GOOS, runtime.GOARCH, ThisHost().GPUVendor != "")
-	if err != nil {
-		return "", err
-	}
-	archive, unpacked := filepath.Join(root, name), filepath.Join(folder, "files")
-	err = download.Fetch(ctx, download.File{
-		URL:    strings.TrimRight(cmp.Or(o.ReleaseURL, upstreamReleases), "/") + "/" + name,
-		Label:  name,
-		Path:   archive,
-		Verify: func(path string) error { return unpack(path, unpacked) },
-	}, o.Progress)
-	if err != nil {
-		return "", fmt.Errorf("%w; use a mirror with --release-url, put micromamba on PATH, or pass --llama-lib", err)
-	}
-	if err := os.Remove(archive); err != nil {
-		return "", err
-	}
-	return locate(unpacked)
+// archives has each platform's and backend's, best first. On arm64 the builder's come first, as in yzma,
+// since upstream's need a newer C library.
+var archives = []archive{
+	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-13.5-x64", cuda: dotted{13, 5}},
+	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-12.8-x64", cuda: dotted{12, 8}},
+	{platform: "linux/amd64", backend: ROCm, repo: upstreamRepo, variant: "ubuntu-rocm-10.0-x64"},
+	{platform: "linux/amd64", backend: Vulkan, repo: upstreamRepo, variant: "ubuntu-vulkan-x64"},
+	{platform: "linux/amd64", backend: CPU, repo: upstreamRepo, variant: "ubuntu-x64"},
+	{platform: "linux/arm64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-13.5-arm64", cuda: dotted{13, 5}},
+	{platform: "linux/arm64", backend: Vulkan, repo: builderRepo, variant: "ubuntu-vulkan-arm64"},
+	{platform: "linux/arm64", backend: CPU, repo: builderRepo, variant: "ubuntu-cpu-arm64"},
+	{platform: "linux/arm64", backend: CPU, repo: upstreamRepo, variant: "ubuntu-arm64"},
+	{platform: "darwin/arm64", backend: Metal, repo: upstreamRepo, variant: "macos-arm64"},
+	{platform: "darwin/amd64", backend: CPU, repo: upstreamRepo, variant: "macos-x64"},
 }
 
-// unpack replaces dir with the archive's content, and writes nothing outside it.
-func unpack(archive, dir string) error {
-	if err := errors.Join(os.RemoveAll(dir), os.Mkdir(dir, 0o755)); err != nil {
-		return err
-	}
-	root, err := os.OpenRoot(dir)
+// archiveCandidates keeps downloads in root until they are unpacked, so that a later run can resume one.
+func archiveCandidates(ctx context.Context, o Options, backends []Backend, root string) ([]candidate, error) {
+	m, err := readManifest(ctx, o)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	defer func() { _ = root.Close() }()
-	file, err := os.Open(archive)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = file.Close() }()
-	unzipped, err := gzip.NewReader(file)
-	if err != nil {
-		return fmt.Errorf("damaged archive: %w", err)
-	}
-	content := io.LimitReader(unzipped, maxUnpackedBytes)
-	entries := tar.NewReader(content)
-	for {
-		header, err := entries.Next()
-		if errors.Is(err, io.EOF) {
-			// gzip checks its CRC only at the very end.
-			if _, err = io.Copy(io.Discard, content); err == nil {
-				return nil
+	var candidates []candidate
+	for _, backend := range backends {
+		var driver nvidiaDriver
+		if backend == CUDA {
+			driver = readNVIDIADriver(ctx)
+		}
+		for _, a := range archives {
+			if a.backend == backend && a.platform == o.Host.OS+"/"+o.Host.Arch {
+				candidates = append(candidates, a.candidate(o, m.Sources[a.repo], driver, root))
 			}
-		} else if err == nil {
-			err = unpackEntry(root, header, entries)
-		}
-		if err != nil {
-			return fmt.Errorf("damaged archive: %w", err)
 		}
 	}
+	return candidates, nil
 }
 
-func unpackEntry(root *os.Root, header *tar.Header, content io.Reader) error {
-	name := filepath.Clean(header.Name)
-	if err := root.MkdirAll(filepath.Dir(name), 0o755); err != nil {
-		return err
+func (a archive) candidate(o Options, published release, driver nvidiaDriver, root string) candidate {
+	c := candidate{
+		installation: installation{Name: string(Release) + "-" + a.variant, From: Release},
+		label:        "the archive " + a.variant,
+		needsGPU:     a.backend != CPU && a.backend != Metal,
 	}
-	switch header.Typeflag {
-	case tar.TypeSymlink:
-		if !filepath.IsLocal(header.Linkname) {
-			return fmt.Errorf("%s links out of its folder", name)
+	names := []string{fmt.Sprintf("llama-%s-bin-%s.tar.gz", published.Tag, a.variant)}
+	switch a.backend {
+	case CUDA:
+		names = append(names, "cudart-"+names[0])
+		c.unusable = driver.canRun(a.cuda)
+	case ROCm:
+		if findTool("rocminfo", "/opt/rocm/bin/rocminfo") == "" {
+			c.unusable = errors.New("ROCm is not installed (rocminfo is missing)")
 		}
-		return root.Symlink(header.Linkname, name)
-	case tar.TypeLink:
-		return root.Link(header.Linkname, name)
-	case tar.TypeReg:
-		file, err := root.OpenFile(name, os.O_CREATE|os.O_WRONLY|os.O_TRUNC, header.FileInfo().Mode().Perm()&0o755)
-		if err != nil {
-			return err
-		}
-		_, err = io.Copy(file, content)
-		return errors.Join(err, file.Close())
 	}
-	return nil
+	for _, name := range names {
+		if published.Assets[name].SHA256 == "" {
+			c.unusable = fmt.Errorf("%s has no digest for %s", manifestName, name)
+		}
+	}
+	c.fill = func(ctx context.Context, folder string) error {
+		for _, name := range names {
+			file := download.File{URL: assetURL(o.ReleaseURL, a.repo, published.Tag, name), Label: name, Path: filepath.Join(root, name)}
+			file.Verify = func(path string) error { return download.CheckSHA256(path, published.Assets[name].SHA256) }
+			if err := download.Fetch(ctx, file, o.Progress); err != nil {
+				return err
+			}
+			if err := errors.Join(unpack(file.Path, filepath.Join(folder, librariesFolder), flatten), os.Remove(file.Path)); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	return c
 }

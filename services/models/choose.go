@@ -24,15 +24,37 @@ func stem(path string) string {
 	return shardSuffix.ReplaceAllString(name, "")
 }
 
+var (
+	// draftFile matches a draft head, which is named by a prefix or kept in a folder of that name.
+	// Inside a name only lower case counts, since "Model-MTP-Q4_K_M.gguf" is a whole model that has such a head.
+	draftFile    = regexp.MustCompile(`(?i:(^|/)(mtp|eagle3|dflash|dspark)[-_./])|[-_.](mtp|eagle3|dflash|dspark)[-.]`)
+	quantization = regexp.MustCompile(`(?i)[-_./](i?q\d|b?f16|f32|mxfp4)`)
+)
+
+// isHelper reports whether a GGUF file only accompanies a model: a draft head, a projector or an importance matrix.
+func isHelper(path string) bool {
+	name := strings.ToLower(filepath.Base(path))
+	// "Model-Q4_K_M-imatrix.gguf" is a model that was quantized with an importance matrix.
+	isMatrix := strings.HasPrefix(name, "imatrix") || strings.Contains(strings.ToLower(path), "imatrix") && !quantization.MatchString(path)
+	return isMatrix || draftFile.MatchString(path) || strings.Contains(name, "mmproj") || strings.HasPrefix(name, ".")
+}
+
 // chooseGGUF returns the shards of the one model that quant, or a whole file name, picks.
 func chooseGGUF(files []string, quant string) ([]string, error) {
-	var models []string
+	var models, helpers []string
 	for _, file := range files {
-		name := strings.ToLower(filepath.Base(file))
-		companion := strings.Contains(name, "mmproj") || strings.HasPrefix(name, "imatrix") || strings.HasPrefix(name, ".")
-		if first := gguf.Shards(file)[0]; isGGUF(file) && !companion && !slices.Contains(models, first) {
+		first := gguf.Shards(file)[0]
+		named := quant == first || quant == filepath.Base(first)
+		switch {
+		case !isGGUF(file) || slices.Contains(models, first):
+		case isHelper(file) && !named:
+			helpers = append(helpers, file)
+		default:
 			models = append(models, first)
 		}
+	}
+	if len(models) == 0 && len(helpers) > 0 {
+		return nil, fmt.Errorf("its GGUF files look like draft heads or other helpers, not models; add \":\" and a file name to take one anyway: %s", strings.Join(helpers, ", "))
 	}
 	if len(models) == 0 {
 		return nil, errors.New("it holds neither GGUF nor safetensors files")

@@ -36,6 +36,8 @@ type hub struct {
 	files     fixtures.Files
 	token     string
 	downloads []string // each file's name and range
+	// refusals is how many more requests for a listing are answered with a rate limit.
+	refusals int
 	// interfere may answer a download itself.
 	interfere func(w http.ResponseWriter, content []byte) (answered bool)
 }
@@ -44,7 +46,7 @@ func newHub(t *testing.T, files fixtures.Files) *hub {
 	h := &hub{files: files, home: t.TempDir()}
 	h.Server = httptest.NewServer(h)
 	t.Cleanup(h.Close)
-	for name, value := range map[string]string{"HF_ENDPOINT": h.URL + "/", "HF_HOME": h.home, "HF_HUB_CACHE": "", "HF_TOKEN": "", "HF_HUB_OFFLINE": ""} {
+	for name, value := range map[string]string{"HF_ENDPOINT": h.URL + "/", "HF_HOME": h.home, "HF_HUB_CACHE": "", "HF_TOKEN": "", "HF_TOKEN_PATH": "", "HF_HUB_OFFLINE": ""} {
 		t.Setenv(name, value)
 	}
 	return h
@@ -65,6 +67,10 @@ func (h *hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case h.token != "" && r.Header.Get("Authorization") != "Bearer "+h.token:
 		w.WriteHeader(http.StatusUnauthorized)
+	case h.refusals > 0 && !isFile:
+		h.refusals--
+		w.Header().Set("RateLimit", `"api";r=0;t=1`)
+		w.WriteHeader(http.StatusTooManyRequests)
 	case r.URL.Path == "/api/models/"+repo+"/revision/main":
 		_, _ = fmt.Fprintf(w, `{"sha": %q}`, commit)
 	case r.URL.Path == "/api/models/"+repo+"/tree/"+cmp.Or(h.tree, commit):
@@ -248,4 +254,51 @@ func TestAnUnsupportedModelIsRefusedBeforeItsWeightsAreFetched(t *testing.T) {
 	_, err := resolve(t, repo)
 	fixtures.WantError(t, err, `"gemma3"`, "convert_hf_to_gguf.py")
 	h.wantDownloads(t, "config.json")
+}
+
+func TestHelperFilesAreNeverTakenForTheModel(t *testing.T) {
+	model := tinyGGUF(t, 1)
+	files := fixtures.Files{"m-MXFP4.gguf": model}
+	for _, helper := range []string{
+		"eagle3-m-Q8_0.gguf", "mtp-m-Q4_K_M.gguf", "dflash-m-Q8_0.gguf", "dspark-m-Q8_0.gguf", "m-mtp-Q8_0.gguf", "MTP/m-Q8_0.gguf",
+		"drafts/eagle3-m-Q4_K_M.gguf", "imatrix.gguf", "m.imatrix.gguf", "imatrix/data.gguf", "extra/imatrix_Q8_0.gguf", "mmproj-Q8_0.gguf",
+	} {
+		files[helper] = tinyGGUF(t, 2)
+	}
+	h := newHub(t, files)
+	wantModel(t, repo, model)
+	h.wantDownloads(t, "m-MXFP4.gguf")
+	_, err := resolve(t, repo+":Q8_0")
+	fixtures.WantError(t, err, "picks one of: m-MXFP4.gguf")
+	wantModel(t, repo+":eagle3-m-Q8_0.gguf", files["eagle3-m-Q8_0.gguf"])
+
+	for _, name := range []string{"m-MTP-Q4_K_M.gguf", "m-IQ2_XXS-imatrix.gguf", "smtp-expert-Q8_0.gguf"} {
+		newHub(t, fixtures.Files{name: model})
+		wantModel(t, repo, model)
+	}
+	newHub(t, fixtures.Files{"mtp-m-Q8_0.gguf": model})
+	_, err = resolve(t, repo)
+	fixtures.WantError(t, err, "draft heads", "mtp-m-Q8_0.gguf")
+}
+
+func TestAListingWaitsOutARateLimitUnlessThereIsACachedCopy(t *testing.T) {
+	h := newHub(t, fixtures.Files{"m.gguf": tinyGGUF(t, 1)})
+	for _, want := range []string{"Waiting 1s as the server asks", "Using the cached copy"} {
+		h.change(func() { h.refusals = 1 })
+		var said bytes.Buffer
+		fixtures.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&said)))
+		fixtures.WantText(t, said.String(), want, "429")
+	}
+}
+
+func TestPathsInTheEnvironmentAreExpanded(t *testing.T) {
+	h := newHub(t, fixtures.Files{"m.gguf": tinyGGUF(t, 1)})
+	h.token = "secret"
+	fixtures.Files{"my-token": []byte("\ufeffsecret\r\n")}.Write(t, h.home)
+	t.Setenv("HOME", h.home)
+	t.Setenv("HF_HOME", "~/models")
+	t.Setenv("HF_TOKEN_PATH", "$HOME/my-token")
+	if model := wantModel(t, repo, h.files["m.gguf"]); !strings.HasPrefix(model.Path, filepath.Join(h.home, "models", "hub")) {
+		t.Errorf("the model is at %s", model.Path)
+	}
 }

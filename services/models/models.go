@@ -29,8 +29,11 @@ type Model struct {
 
 // Name returns what clients call a model, without fetching it.
 func Name(spec string) string {
-	if info, err := os.Stat(spec); err == nil && !info.IsDir() {
+	if isFile(spec) {
 		return stem(spec)
+	}
+	if strings.HasPrefix(spec, RandomPrefix) {
+		return strings.ToLower(spec)
 	}
 	place, _ := cutQuant(spec)
 	if dir, err := filepath.Abs(place); err == nil && isDir(dir) {
@@ -53,26 +56,40 @@ type source struct {
 	fetch     func(ctx context.Context, files []string) error
 }
 
-// Resolve takes a GGUF file, or a folder or Hugging Face repository with an optional ":quant".
+// Resolve takes a GGUF file, a folder or Hugging Face repository with an optional ":quant", or RandomPrefix and a shape.
 func Resolve(ctx context.Context, spec, cacheDir string, display progress.Display) (Model, error) {
-	model := Model{Name: Name(spec), Path: spec}
-	if info, err := os.Stat(spec); err != nil || info.IsDir() {
-		from, quant, err := openSource(ctx, spec, display)
-		if err != nil {
-			return Model{}, err
-		}
-		if model.Path, err = from.materialize(ctx, quant, cacheDir, display); err != nil {
-			return Model{}, fmt.Errorf("model %s: %w", spec, err)
-		}
-	} else if strings.HasSuffix(spec, ".safetensors") {
-		return Model{}, fmt.Errorf("%s is only the weights; pass its folder, which holds config.json and tokenizer.json", spec)
-	}
-	file, err := gguf.Open(model.Path)
+	path, err := locate(ctx, spec, cacheDir, display)
 	if err != nil {
 		return Model{}, err
 	}
-	model.Path = file.Shards[0]
-	return model, nil
+	file, err := gguf.Open(path)
+	if err != nil {
+		return Model{}, err
+	}
+	return Model{Name: Name(spec), Path: file.Shards[0]}, nil
+}
+
+// locate returns the path of a model's GGUF file, which it downloads, converts or writes if need be.
+func locate(ctx context.Context, spec, cacheDir string, display progress.Display) (path string, err error) {
+	shape, isRandom := strings.CutPrefix(spec, RandomPrefix)
+	switch {
+	case isFile(spec) && strings.HasSuffix(spec, ".safetensors"):
+		return "", fmt.Errorf("%s is only the weights; pass its folder, which holds config.json and tokenizer.json", spec)
+	case isFile(spec):
+		return spec, nil
+	case isRandom:
+		path, err = writeRandom(ctx, shape, cacheDir, display)
+	default:
+		from, quant, openErr := openSource(ctx, spec, display)
+		if openErr != nil {
+			return "", openErr
+		}
+		path, err = from.materialize(ctx, quant, cacheDir, display)
+	}
+	if err != nil {
+		return "", fmt.Errorf("model %s: %w", spec, err)
+	}
+	return path, nil
 }
 
 func openSource(ctx context.Context, spec string, display progress.Display) (from source, quant string, err error) {
@@ -96,6 +113,11 @@ func openSource(ctx context.Context, spec string, display progress.Display) (fro
 		return source{}, "", err
 	}
 	return source{name: place, dir: repo.Dir(), files: repo.Files(), fetch: repo.Fetch}, quant, nil
+}
+
+func isFile(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && !info.IsDir()
 }
 
 func isDir(path string) bool {
@@ -133,10 +155,11 @@ func (s source) materialize(ctx context.Context, quant, cacheDir string, display
 		return "", err
 	}
 	path := filepath.Join(cacheDir, fmt.Sprintf("models-v%d", convert.Version), stamp, filepath.Base(s.name)+"-"+quant+".gguf")
-	return path, convertOnce(ctx, conversion, inputs[len(settings):], path, display)
+	return path, writeOnce(ctx, path, display, func(out io.Writer) error { return conversion.Run(ctx, inputs[len(settings):], out, display) })
 }
 
-func convertOnce(ctx context.Context, conversion *convert.Conversion, weights []string, path string, display progress.Display) error {
+// writeOnce writes a GGUF file into the cache, unless this or another process has done so.
+func writeOnce(ctx context.Context, path string, display progress.Display, write func(io.Writer) error) error {
 	usable := func() bool {
 		_, err := gguf.Open(path)
 		return err == nil
@@ -145,7 +168,7 @@ func convertOnce(ctx context.Context, conversion *convert.Conversion, weights []
 		return nil
 	}
 	unlock, err := cache.Lock(ctx, path+".lock", func() {
-		display.Say("Waiting for another process that is converting the model")
+		display.Say("Waiting for another process that is writing the model")
 	})
 	if err != nil {
 		return err
@@ -158,5 +181,5 @@ func convertOnce(ctx context.Context, conversion *convert.Conversion, weights []
 	for _, partial := range abandoned {
 		_ = os.Remove(partial)
 	}
-	return cache.Write(path, func(out io.Writer) error { return conversion.Run(ctx, weights, out, display) })
+	return cache.Write(path, write)
 }

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -48,7 +47,7 @@ func ShapeOf(ctx context.Context, spec, cacheDir string, display progress.Displa
 	if strings.HasSuffix(spec, ".json") {
 		return shapeOfConfig(spec)
 	}
-	if info, err := os.Stat(spec); err != nil || info.IsDir() {
+	if !isFile(spec) && !strings.HasPrefix(spec, RandomPrefix) {
 		from, quant, err := openSource(ctx, spec, display)
 		if err != nil {
 			return Shape{}, err

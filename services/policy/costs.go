@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"math"
 	"strconv"
 	"time"
 
@@ -20,21 +21,34 @@ func Duration(seconds float64) time.Duration {
 func Pairs(start, tokens int) float64 { return float64(tokens) * (float64(start) + float64(tokens)/2) }
 
 // PrefillTime predicts how long computing positions from to end takes, in chunks of a length.
+// It includes exporting their KV, which a worker of either role does.
 func PrefillTime(c *batonv1.Costs, from, end, chunk int) float64 {
 	if end <= from {
 		return 0
 	}
 	tokens := padded(end-from, int(c.GetLeastChunkTokens()))
-	return float64(chunks(end-from, chunk))*c.GetChunk() + float64(tokens)*c.GetChunkToken() + Pairs(from, tokens)*c.GetChunkPair()
+	return float64(chunks(end-from, chunk))*c.GetChunk() + float64(tokens)*c.GetChunkToken() + Pairs(from, tokens)*c.GetChunkPair() +
+		float64(end-from)*c.GetExportToken()
 }
 
 func padded(tokens, tile int) int { return chunks(tokens, tile) * max(1, tile) }
 
 func chunks(tokens, chunk int) int { return (tokens + max(1, chunk) - 1) / max(1, chunk) }
 
-// StepTime predicts a decode step of so many sequences, whose contexts have so many tokens together.
+// StepTime predicts a decode step of so many sequences with its sampling, whose contexts have so many tokens together.
 func StepTime(c *batonv1.Costs, sequences, context int) float64 {
-	return c.GetStep() + float64(sequences)*c.GetStepSequence() + float64(context)*c.GetStepContextToken()
+	return c.GetStep() + float64(sequences)*(c.GetStepSequence()+c.GetSampleSequence()) +
+		float64(context)*c.GetStepContextToken() + foreignPairs(sequences, context)*c.GetStepForeignPair()
+}
+
+// foreignPairs counts the pairs of a step's sequence and a token of another one's context.
+func foreignPairs(sequences, context int) float64 {
+	return float64(max(0, sequences-1)) * float64(context)
+}
+
+// ExportTime predicts one copy of so many tokens' KV out of the engine.
+func ExportTime(c *batonv1.Costs, tokens int) float64 {
+	return c.GetExportFixed() + float64(max(tokens, kvtransfer.BlockTokens))*c.GetExportToken()
 }
 
 // LongestCall predicts a worker's slowest engine call: a whole batch at the end of a prompt, or a step with all its KV space in use.
@@ -111,4 +125,18 @@ func ImportLimit(c *batonv1.Costs, tokenBytes int, step, itl float64) int {
 		return most
 	}
 	return int(min(most, max(ImportBytes, max((headroom*itl-step)/2, step/4)/c.GetImportToken()*float64(tokenBytes))))
+}
+
+// ExportRoom returns how long a decode worker may export KV between two steps: half of what the ITL objective leaves,
+// since imports may take the other half. Where the step alone misses the objective, skipping exports would
+// not save it, so they get a quarter of a step, and at least the time of one block.
+func ExportRoom(c *batonv1.Costs, step, itl float64) float64 {
+	switch {
+	case itl <= 0:
+		return math.Inf(1)
+	case step > itl:
+		return max(step/4, ExportTime(c, kvtransfer.BlockTokens))
+	default:
+		return max(0, headroom*itl-step) / 2
+	}
 }

@@ -59,7 +59,7 @@ func Drafts(c *batonv1.Costs, guesses []Guess, room int, itl float64) (counts []
 		best, bestCost := -1, 0.0
 		for i, g := range guesses {
 			// Sampling a draft takes a little time even where the engine's was too small to measure.
-			cost := max(plain/200, g.Cost+c.GetStepDraft()+float64(g.Context)*c.GetStepDraftPair())
+			cost := max(plain/200, g.Cost+c.GetSampleSequence()+c.GetStepDraft()+float64(g.Context)*c.GetStepDraftPair())
 			pays := gains[i]*seconds > draftMargin*tokens*cost && (itl <= 0 || seconds+cost <= limit)
 			if pays && counts[i] < g.Most && (best < 0 || gains[i]*bestCost > gains[best]*cost) {
 				best, bestCost = i, cost

@@ -125,7 +125,7 @@ func newDecoding(p *prefill, r Request) *decoding {
 	batch := min(requests, int(work.GetBatchSlots()))
 	d := &decoding{prefill: p, others: float64(requests-batch) + batchWeight*float64(batch)}
 	d.step = StepTime(costs, int(work.GetStreams()), int(work.GetContextTokens()))
-	d.marginal = StepTime(costs, 1, r.Tokens) - costs.GetStep()
+	d.marginal = StepTime(costs, int(work.GetStreams())+1, int(work.GetContextTokens())+r.Tokens) - d.step
 	d.firstStep = d.step + d.marginal
 	if work.GetStreams() > 0 {
 		d.firstStep += d.step / 2

@@ -21,12 +21,13 @@ const (
 
 // Learner makes Costs of one worker's measurements.
 type Learner struct {
-	// LeastChunk and BlockBytes are the engine's.
-	LeastChunk, BlockBytes int
+	// These are the engine's.
+	LeastChunk, BlockBytes        int
+	WholeState, AttendsWholeCache bool
 
-	chunks, steps regression
-	imports, disk pace
-	links         map[string]*pace
+	chunks, steps, exports, sampling regression
+	imports, disk                    pace
+	links                            map[string]*pace
 }
 
 // pace is an average of seconds for each token.
@@ -70,8 +71,28 @@ type Step struct {
 // Step takes in a decode step.
 func (l *Learner) Step(s Step, took time.Duration) {
 	const leastContext = 128
+	foreign := 0.0
+	if l.AttendsWholeCache {
+		foreign = foreignPairs(s.Sequences, s.Context)
+	}
 	l.steps.observe(shape{magnitude(s.Sequences), magnitude(s.Context / leastContext), magnitude(s.Drafts)},
-		vector{1, float64(s.Sequences), float64(s.Context), float64(s.Drafts), s.DraftPairs}, took.Seconds())
+		vector{1, float64(s.Sequences), float64(s.Context), float64(s.Drafts), s.DraftPairs, foreign}, took.Seconds())
+}
+
+// Sampling takes in the sampling of so many answers of one step.
+func (l *Learner) Sampling(answers int, took time.Duration) {
+	l.sampling.observe(shape{magnitude(answers)}, vector{float64(answers)}, took.Seconds())
+}
+
+// Export takes in a copy of so many tokens' KV out of the engine.
+func (l *Learner) Export(tokens int, took time.Duration) {
+	// A short block's time is mostly that of its call, and would make a token look slow.
+	tokens = max(tokens, kvtransfer.BlockTokens)
+	x := vector{float64(tokens)}
+	if l.WholeState {
+		x[1] = 1
+	}
+	l.exports.observe(shape{magnitude(tokens)}, x, took.Seconds())
 }
 
 // Import takes in a block's move into the engine.
@@ -107,7 +128,8 @@ func (l *Learner) Costs(now time.Time) *batonv1.Costs {
 	}
 	c := &batonv1.Costs{
 		Chunk: chunk[0], ChunkToken: chunk[1], ChunkPair: chunk[2], LeastChunkTokens: int32(l.LeastChunk),
-		Step: step[0], StepSequence: step[1], StepContextToken: step[2], StepDraft: step[3], StepDraftPair: step[4],
+		Step: step[0], StepSequence: step[1], StepContextToken: step[2], StepDraft: step[3], StepDraftPair: step[4], StepForeignPair: step[5],
+		SampleSequence: l.sampling.weights[0], ExportToken: l.exports.weights[0], ExportFixed: l.exports.weights[1],
 		ImportToken: l.imports.or(0), DiskToken: l.disk.or(assumed), Links: map[string]float64{},
 	}
 	maps.DeleteFunc(l.links, func(_ string, link *pace) bool { return now.Sub(link.at) > linkMemory })

@@ -1,6 +1,6 @@
 package policy
 
-const terms = 5
+const terms = 6
 
 type vector [terms]float64
 

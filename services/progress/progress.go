@@ -54,10 +54,17 @@ func (d Display) Count(label string, total int, things string) *Task {
 	return d.start(label, 0, int64(total), things)
 }
 
+// Percent begins a task that counts to 100.
+func (d Display) Percent(label string) *Task {
+	task := d.start(label, 0, 100, "percent")
+	task.amount = ""
+	return task
+}
+
 func (d Display) start(label string, done, total int64, things string) *Task {
-	task := &Task{display: d, label: label, done: done, total: total, amount: humanize.IBytes(uint64(total)), lastLine: time.Now()}
+	task := &Task{display: d, label: label, done: done, total: total, amount: " of " + humanize.IBytes(uint64(total)), lastLine: time.Now()}
 	if things != "" {
-		task.amount = fmt.Sprintf("%d %s", total, things)
+		task.amount = fmt.Sprintf(" of %d %s", total, things)
 	}
 	if !d.terminal || total == 0 {
 		d.Say(label)
@@ -89,7 +96,7 @@ func (t *Task) Add(count int) {
 		_ = t.bar.Add(count)
 	case t.total > 0 && time.Since(t.lastLine) >= lineInterval:
 		t.lastLine = time.Now()
-		t.display.Say(fmt.Sprintf("%s: %d%% of %s", t.label, 100*t.done/t.total, t.amount))
+		t.display.Say(fmt.Sprintf("%s: %d%%%s", t.label, 100*t.done/t.total, t.amount))
 	}
 }
 

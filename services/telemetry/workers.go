@@ -117,6 +117,9 @@ func (s sheet) work(w *batonv1.Worker) {
 	s.counter("worker_steps", "Decode steps.", float64(counters.GetSteps()))
 	s.counter("worker_step_sequences", "Sequences of all decode steps; divided by the steps, the batch size.", float64(counters.GetStepSequences()))
 	s.counter("worker_engine_seconds", "Time spent in engine calls.", counters.GetEngineSeconds())
+	s.counter("worker_export_seconds", "Time spent copying KV out of the engine.", counters.GetExportSeconds())
+	s.counter("worker_sampling_seconds", "Time spent sampling.", counters.GetSamplingSeconds())
+	s.counter("worker_skipped_export_tokens", "Tokens whose KV was not cached, to keep an ITL objective.", float64(counters.GetSkippedExportTokens()))
 	for source, moved := range map[string]*batonv1.Moved{"hand_off": counters.GetHandOff(), "peer": counters.GetPeer(), "disk": counters.GetDisk()} {
 		s.with("source", source).counter("kv_transfer_bytes", "KV that came to the worker.", float64(moved.GetBytes()))
 		s.with("source", source).counter("kv_transfer_seconds", "Time that KV took to come, hidden behind prefill or not.", moved.GetSeconds())

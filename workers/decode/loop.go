@@ -18,6 +18,7 @@ import (
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/line"
+	"github.com/baton/baton/workers/internal/sampling"
 )
 
 // Config is what a Worker is made of.
@@ -40,6 +41,7 @@ type Worker struct {
 	config     Config
 	info       engine.Info
 	speculator speculator
+	saver      saver
 
 	streams, generated atomic.Int64
 	requests           [3]atomic.Int64 // by class
@@ -47,8 +49,9 @@ type Worker struct {
 
 // New returns a worker that works for as long as ctx lasts, once Run is called.
 func New(ctx context.Context, c Config) *Worker {
+	sequences := line.New[*sequence](c.Kit)
 	return &Worker{
-		line: line.New[*sequence](c.Kit), ctx: ctx, config: c, info: c.Engine.Info(),
+		line: sequences, ctx: ctx, config: c, info: c.Engine.Info(), saver: saver{line: sequences},
 		speculator: speculator{target: c.Engine, model: c.Draft, most: cmp.Or(c.Engine.Info().MostDrafts, policy.MaxDrafts), log: c.Log},
 	}
 }
@@ -83,9 +86,12 @@ func (w *Worker) Run() {
 		}
 		imported := w.importBlocks(turn.Seated)
 		stepped := !w.promptsGoFirst(turn.Seated) && w.step(turn.Seated)
-		for _, s := range turn.Seated {
-			s.save()
+		if !stepped {
+			// No stream is between two tokens, or all wait for prompts anyway.
+			w.saver.beginGap(nil)
 		}
+		w.saver.saveNew(turn.Seated)
+		defer w.saver.spend(time.Now())
 		return w.prefill(turn.Seated) || w.speculator.catchUp(w.ctx, turn.Seated) || stepped || imported
 	})
 }
@@ -145,7 +151,7 @@ func (w *Worker) prefill(seated []*sequence) bool {
 		batch, costs := int(w.info.Capacity.GetBatchTokens()), w.config.Engine.Costs()
 		streams := slices.DeleteFunc(slices.Clone(seated), func(s *sequence) bool { return !s.canStep() && !s.awaiting })
 		step, itl := pace(costs, streams)
-		return policy.ChunkLimit(costs, w.config.Chunk, start, batch, len(streams), step, itl)
+		return policy.ChunkLimit(costs, w.config.Chunk, start, batch, len(streams), step+w.saver.spent, itl)
 	})
 	for _, s := range failed {
 		s.fail(fmt.Errorf("local prefill failed: %w", err))
@@ -163,61 +169,87 @@ func (w *Worker) step(seated []*sequence) bool {
 	for i, s := range batch {
 		if w.info.WholeState && !s.Streaming() {
 			// The step leaves no way back to the prompt's state.
-			w.line.Save(s, s.Cached)
+			w.saver.saveAll(s)
 		}
 		spans[i] = engine.Span{Slot: s.Slot, Start: s.Cached, Tokens: slices.Concat(s.tokens[s.Cached:], drafts[i]), Logits: true, Drafts: len(drafts[i])}
 	}
 	logits, err := w.config.Engine.Compute(w.ctx, spans)
+	w.saver.beginGap(batch)
 	for i, s := range batch {
 		s.Tally.Energy.Add(w.line.Joules(len(spans[i].Tokens)))
-		switch {
-		case err != nil:
+		if err != nil {
 			s.fail(fmt.Errorf("decode step failed: %w", err))
-		case s.Streaming() || s.resumed:
-			w.advance(s, drafts[i], logits[i])
-		default:
-			w.begin(s, logits[i])
 		}
+	}
+	if err == nil {
+		w.sample(batch, drafts, logits)
 	}
 	return true
 }
 
-// advance samples as a plain step would, and goes on for as long as that gives the drafted token.
-// So drafts change no token, whatever the parameters.
-func (w *Worker) advance(s *sequence, drafts []int32, logits []float32) {
-	size, end, accepted := len(logits)/(len(drafts)+1), s.Cached+len(drafts)+1, 0
-	s.drafted += len(drafts)
-	for {
-		s.Cached++
-		s.unsent = s.unsent || len(drafts) > 0
-		s.sample(logits[accepted*size:][:size])
-		if s.ended || accepted == len(drafts) || s.tokens[len(s.tokens)-1] != drafts[accepted] {
+// sample draws the step's tokens in parallel, and then hands them out in the batch's order.
+func (w *Worker) sample(batch []*sequence, drafts [][]int32, logits [][]float32) {
+	draws := make([]sampling.Draw, 0, len(batch))
+	for i, s := range batch {
+		for _, answer := range s.sampledAnswers() {
+			draws = append(draws, sampling.Draw{Sampler: answer.sampler, Logits: logits[i], Drafts: drafts[i]})
+		}
+	}
+	started := time.Now()
+	sampling.DrawAll(draws)
+	w.config.Engine.Sampled(len(draws), time.Since(started))
+
+	for _, s := range batch {
+		count := len(s.sampledAnswers())
+		if s.atFirstToken() {
+			w.begin(s, draws[:count])
+		} else {
+			w.advance(s, draws[0])
+		}
+		draws = draws[count:]
+	}
+}
+
+// advance hands out a running answer's tokens, and takes back the drafts that were wrong.
+func (w *Worker) advance(s *sequence, draw sampling.Draw) {
+	computed, accepted := s.Cached+len(draw.Drafts)+1, 0
+	s.drafted += len(draw.Drafts)
+	for i, token := range draw.Tokens {
+		if s.ended {
 			break
 		}
-		accepted++
-		s.accepted++
+		if i > 0 {
+			accepted++
+			s.accepted++
+		}
+		s.Cached++
+		s.unsent = s.unsent || len(draw.Drafts) > 0
+		s.emit(token)
 	}
-	if s.Cached < end {
+	if draw.Err != nil && !s.ended {
+		s.fail(draw.Err)
+	}
+	if s.Cached < computed && !s.Broken {
 		if err := w.config.Engine.Truncate(s.Slot, s.Cached); err != nil {
 			s.fail(fmt.Errorf("take back drafted tokens: %w", err))
 		}
 	}
-	w.speculator.settle(s, len(drafts), accepted)
+	w.speculator.settle(s, len(draw.Drafts), accepted)
 }
 
 // begin gives each of the prompt's answers its first token.
-func (w *Worker) begin(s *sequence, logits []float32) {
+func (w *Worker) begin(s *sequence, draws []sampling.Draw) {
 	s.Cached++
 	s.Tally.Computed++
 	s.firstStep = time.Since(s.Tally.Ready)
-	for _, answer := range s.answers {
-		answer.sample(logits)
-	}
-	// Through host memory, so that it outlasts this answer and the others need no slot yet.
-	if i := slices.IndexFunc(s.answers[1:], func(later *sequence) bool { return !later.Gone() }); i >= 0 {
-		var err error
-		if s.answers[1+i].copy.state, err = w.config.Engine.Export(s.Slot, 0, s.prompt); err != nil {
-			s.fail(fmt.Errorf("export the prompt's KV for its other answers: %w", err))
+	for i, answer := range s.answers {
+		if draws[i].Err != nil {
+			answer.fail(draws[i].Err)
+		} else {
+			answer.emit(draws[i].Tokens[0])
 		}
+	}
+	if err := w.saver.copyPrompt(s); err != nil {
+		s.fail(fmt.Errorf("export the prompt's KV for its other answers: %w", err))
 	}
 }

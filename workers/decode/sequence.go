@@ -81,32 +81,26 @@ func (s *sequence) Leaving() {
 		// Earlier blocks may have been evicted since.
 		s.Saved = 0
 	}
-	s.worker.line.Save(s, min(s.Cached, s.Needs()))
+	s.worker.saver.saveAll(s)
 	s.worker.speculator.forget(s)
 }
 
-// save keeps each block as it fills, and the prompt's short last one for a request that repeats it.
-func (s *sequence) save() {
-	w := s.worker
-	if s.Streaming() && !s.promptSaved && s.Cached > 0 {
-		if s.promptSaved = true; !w.info.WholeState && s == s.answers[0] {
-			w.line.Save(s, s.prompt-1)
-		}
-		// No other worker has the answer's blocks.
-		if s.spare {
-			s.Hold.Close()
-			s.Hold = w.config.Store.NewHold(nil)
-		}
+// atFirstToken is set until the step that ends the prompt has been sampled.
+func (s *sequence) atFirstToken() bool { return !s.Streaming() && !s.resumed }
+
+// sampledAnswers are those that get a token from its step.
+func (s *sequence) sampledAnswers() []*sequence {
+	if s.atFirstToken() {
+		return s.answers
 	}
-	w.line.Save(s, s.chain.Boundary(min(s.Cached, s.Needs())))
+	return []*sequence{s}
 }
 
-func (s *sequence) sample(logits []float32) {
-	token, err := s.sampler.Next(logits)
-	if err != nil {
-		s.fail(err)
-		return
-	}
+// exportable is how many of its tokens have KV that a later request could use.
+func (s *sequence) exportable() int { return min(s.Cached, s.Needs()) }
+
+// emit adds a sampled token to the answer, and sends it on.
+func (s *sequence) emit(token *batonv1.Token) {
 	s.tokens = append(s.tokens, token.GetId())
 	s.chain = s.chain.Grown(s.tokens[:s.Needs()])
 	if s.worker.generated.Add(1); s.lookup != nil {

@@ -33,7 +33,7 @@ type Engine interface {
 
 // Filler is an engine that can be timed at a long context without computing one.
 type Filler interface {
-	// Fill stretches slot 0, which holds a block or more, to a length with meaningless KV. It may fail with errors.ErrUnsupported.
+	// Fill replaces slot 0 with meaningless KV of a length. It may fail with errors.ErrUnsupported.
 	Fill(length int) error
 }
 
@@ -67,7 +67,12 @@ type Info struct {
 	MostDrafts int
 	// KVTypeReason says what was measured, if the engine chose its KV type.
 	KVTypeReason string
-	Simulated    bool
+	// AttendsWholeCache is set if each stream of a step pays for the other streams' contexts too.
+	AttendsWholeCache bool
+	// Warnings say where the engine runs otherwise than it was asked to, or more slowly than it could.
+	Warnings []string
+	// Simulated is set if times come from a profile, and RandomWeights if they are real but the text means nothing.
+	Simulated, RandomWeights bool
 }
 
 // CheckLength refuses a sequence that e cannot hold.

@@ -4,6 +4,7 @@ package prefill
 import (
 	"context"
 	"fmt"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -62,7 +63,8 @@ func (j *job) Settled() bool {
 func (j *job) Leaving() {
 	if !j.Gone() {
 		j.Saved = 0
-		j.worker.Save(j, j.Cached)
+		// No stream waits on a prefill worker.
+		j.worker.Save(j, j.Cached, new(math.Inf(1)))
 	}
 }
 

@@ -59,7 +59,7 @@ func Save(folder report.Folder, workers load.Workers, samples []score.Sample) er
 // essence leaves out what names a process or an address.
 func essence(w *batonv1.Worker) *batonv1.Worker {
 	kept := &batonv1.Worker{
-		Role: w.GetRole(), Model: w.GetModel(), Engine: w.GetEngine(), Placement: w.GetPlacement(), Simulated: w.GetSimulated(),
+		Role: w.GetRole(), Model: w.GetModel(), Engine: w.GetEngine(), Placement: w.GetPlacement(), Simulated: w.GetSimulated(), RandomWeights: w.GetRandomWeights(),
 		Fingerprint: w.GetFingerprint(), Capacity: w.GetCapacity(), Costs: proto.CloneOf(w.GetCosts()),
 	}
 	if kept.GetCosts() != nil {
@@ -90,7 +90,8 @@ func Read(path string) (Profile, error) {
 	}
 	for _, w := range p.Workers {
 		c, size := w.GetCosts(), w.GetCapacity()
-		costs := []float64{c.GetChunk(), c.GetChunkToken(), c.GetChunkPair(), c.GetStep(), c.GetStepSequence(), c.GetStepContextToken(), c.GetImportToken(), c.GetLinkToken()}
+		costs := []float64{c.GetChunk(), c.GetChunkToken(), c.GetChunkPair(), c.GetStep(), c.GetStepSequence(), c.GetStepContextToken(), c.GetImportToken(), c.GetLinkToken(),
+			c.GetStepForeignPair(), c.GetSampleSequence(), c.GetExportToken(), c.GetExportFixed()}
 		const longest = 3600
 		if c == nil || !(slices.Min(costs) >= 0 && slices.Max(costs) < longest) ||
 			min(size.GetContextTokens(), size.GetKvTokens(), size.GetSlots(), size.GetBatchTokens(), size.GetKvTokenBytes()) < 1 {

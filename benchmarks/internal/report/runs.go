@@ -71,12 +71,16 @@ func StageFigure(file string, names []string, summaries []score.Summary) []Figur
 	return []Figure{f}
 }
 
-// Simulated is what a title says of simulated figures.
-func Simulated(simulated bool) string {
-	if simulated {
+// Label is what a title says of figures that are simulated, or from a model with random weights.
+func Label(simulated, randomWeights bool) string {
+	switch {
+	case simulated:
 		return " (simulated)"
+	case randomWeights:
+		return " (random weights)"
+	default:
+		return ""
 	}
-	return ""
 }
 
 // P90 shows a distribution that may be absent.

@@ -2871,7 +2871,9 @@ type Worker struct {
 	Restarts  int32  `protobuf:"varint,24,opt,name=restarts,proto3" json:"restarts,omitempty"`
 	LastError string `protobuf:"bytes,25,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
 	// Absent if the engine runs inside the worker.
-	Server        *EngineServer `protobuf:"bytes,26,opt,name=server,proto3" json:"server,omitempty"`
+	Server *EngineServer `protobuf:"bytes,26,opt,name=server,proto3" json:"server,omitempty"`
+	// The model's weights are random, so its times are real and its text means nothing.
+	RandomWeights bool `protobuf:"varint,27,opt,name=random_weights,json=randomWeights,proto3" json:"random_weights,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3088,6 +3090,13 @@ func (x *Worker) GetServer() *EngineServer {
 	return nil
 }
 
+func (x *Worker) GetRandomWeights() bool {
+	if x != nil {
+		return x.RandomWeights
+	}
+	return false
+}
+
 // EngineServer is the vLLM or SGLang server beside a worker. A reading that it does not give is absent.
 type EngineServer struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -3178,11 +3187,16 @@ type Counters struct {
 	StepSequences int64   `protobuf:"varint,4,opt,name=step_sequences,json=stepSequences,proto3" json:"step_sequences,omitempty"`
 	EngineSeconds float64 `protobuf:"fixed64,5,opt,name=engine_seconds,json=engineSeconds,proto3" json:"engine_seconds,omitempty"`
 	// KV that came from a prefill worker's job, a peer's cache, and the disk.
-	HandOff       *Moved `protobuf:"bytes,6,opt,name=hand_off,json=handOff,proto3" json:"hand_off,omitempty"`
-	Peer          *Moved `protobuf:"bytes,7,opt,name=peer,proto3" json:"peer,omitempty"`
-	Disk          *Moved `protobuf:"bytes,8,opt,name=disk,proto3" json:"disk,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	HandOff *Moved `protobuf:"bytes,6,opt,name=hand_off,json=handOff,proto3" json:"hand_off,omitempty"`
+	Peer    *Moved `protobuf:"bytes,7,opt,name=peer,proto3" json:"peer,omitempty"`
+	Disk    *Moved `protobuf:"bytes,8,opt,name=disk,proto3" json:"disk,omitempty"`
+	// Spent on copying KV out of the engine, and on sampling. Neither is part of engine_seconds.
+	ExportSeconds   float64 `protobuf:"fixed64,9,opt,name=export_seconds,json=exportSeconds,proto3" json:"export_seconds,omitempty"`
+	SamplingSeconds float64 `protobuf:"fixed64,10,opt,name=sampling_seconds,json=samplingSeconds,proto3" json:"sampling_seconds,omitempty"`
+	// Tokens whose KV was not cached, because exporting it would have broken an ITL objective.
+	SkippedExportTokens int64 `protobuf:"varint,11,opt,name=skipped_export_tokens,json=skippedExportTokens,proto3" json:"skipped_export_tokens,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *Counters) Reset() {
@@ -3269,6 +3283,27 @@ func (x *Counters) GetDisk() *Moved {
 		return x.Disk
 	}
 	return nil
+}
+
+func (x *Counters) GetExportSeconds() float64 {
+	if x != nil {
+		return x.ExportSeconds
+	}
+	return 0
+}
+
+func (x *Counters) GetSamplingSeconds() float64 {
+	if x != nil {
+		return x.SamplingSeconds
+	}
+	return 0
+}
+
+func (x *Counters) GetSkippedExportTokens() int64 {
+	if x != nil {
+		return x.SkippedExportTokens
+	}
+	return 0
 }
 
 type Moved struct {
@@ -3652,9 +3687,18 @@ type Costs struct {
 	// Pulling one token's KV from a worker that links does not name.
 	LinkToken float64 `protobuf:"fixed64,12,opt,name=link_token,json=linkToken,proto3" json:"link_token,omitempty"`
 	// The same from recent peers, by their address.
-	Links         map[string]float64 `protobuf:"bytes,13,rep,name=links,proto3" json:"links,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Links map[string]float64 `protobuf:"bytes,13,rep,name=links,proto3" json:"links,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
+	// Copying KV from the engine into the block store takes so long for each token,
+	// and for the part of a state that does not grow: a sliding window or a recurrent state.
+	ExportToken float64 `protobuf:"fixed64,14,opt,name=export_token,json=exportToken,proto3" json:"export_token,omitempty"`
+	ExportFixed float64 `protobuf:"fixed64,17,opt,name=export_fixed,json=exportFixed,proto3" json:"export_fixed,omitempty"`
+	// Sampling, for each sequence of a step.
+	SampleSequence float64 `protobuf:"fixed64,15,opt,name=sample_sequence,json=sampleSequence,proto3" json:"sample_sequence,omitempty"`
+	// A step takes so much longer for each pair of a sequence and a token of another's context.
+	// It is 0 where the engine attends only over a sequence's own KV.
+	StepForeignPair float64 `protobuf:"fixed64,16,opt,name=step_foreign_pair,json=stepForeignPair,proto3" json:"step_foreign_pair,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Costs) Reset() {
@@ -3776,6 +3820,34 @@ func (x *Costs) GetLinks() map[string]float64 {
 		return x.Links
 	}
 	return nil
+}
+
+func (x *Costs) GetExportToken() float64 {
+	if x != nil {
+		return x.ExportToken
+	}
+	return 0
+}
+
+func (x *Costs) GetExportFixed() float64 {
+	if x != nil {
+		return x.ExportFixed
+	}
+	return 0
+}
+
+func (x *Costs) GetSampleSequence() float64 {
+	if x != nil {
+		return x.SampleSequence
+	}
+	return 0
+}
+
+func (x *Costs) GetStepForeignPair() float64 {
+	if x != nil {
+		return x.StepForeignPair
+	}
+	return 0
 }
 
 // Fingerprint is what two workers must share for KV to pass between them.
@@ -4355,7 +4427,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\x05R\x05ready\x12\x18\n" +
-	"\adesired\x18\x04 \x01(\x05R\adesired\"\xf2\x06\n" +
+	"\adesired\x18\x04 \x01(\x05R\adesired\"\x99\a\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -4384,7 +4456,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\brestarts\x18\x18 \x01(\x05R\brestarts\x12\x1d\n" +
 	"\n" +
 	"last_error\x18\x19 \x01(\tR\tlastError\x12.\n" +
-	"\x06server\x18\x1a \x01(\v2\x16.baton.v1.EngineServerR\x06server\"\xe1\x01\n" +
+	"\x06server\x18\x1a \x01(\v2\x16.baton.v1.EngineServerR\x06server\x12%\n" +
+	"\x0erandom_weights\x18\x1b \x01(\bR\rrandomWeights\"\xe1\x01\n" +
 	"\fEngineServer\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12#\n" +
 	"\rneeds_prefill\x18\x02 \x01(\bR\fneedsPrefill\x12\x1d\n" +
@@ -4395,7 +4468,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\b_waitingB\n" +
 	"\n" +
 	"\b_runningB\x11\n" +
-	"\x0f_kv_usage_ratio\"\xb4\x02\n" +
+	"\x0f_kv_usage_ratio\"\xba\x03\n" +
 	"\bCounters\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x03R\fpromptTokens\x12)\n" +
 	"\x10generated_tokens\x18\x02 \x01(\x03R\x0fgeneratedTokens\x12\x14\n" +
@@ -4404,7 +4477,11 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x0eengine_seconds\x18\x05 \x01(\x01R\rengineSeconds\x12*\n" +
 	"\bhand_off\x18\x06 \x01(\v2\x0f.baton.v1.MovedR\ahandOff\x12#\n" +
 	"\x04peer\x18\a \x01(\v2\x0f.baton.v1.MovedR\x04peer\x12#\n" +
-	"\x04disk\x18\b \x01(\v2\x0f.baton.v1.MovedR\x04disk\"7\n" +
+	"\x04disk\x18\b \x01(\v2\x0f.baton.v1.MovedR\x04disk\x12%\n" +
+	"\x0eexport_seconds\x18\t \x01(\x01R\rexportSeconds\x12)\n" +
+	"\x10sampling_seconds\x18\n" +
+	" \x01(\x01R\x0fsamplingSeconds\x122\n" +
+	"\x15skipped_export_tokens\x18\v \x01(\x03R\x13skippedExportTokens\"7\n" +
 	"\x05Moved\x12\x14\n" +
 	"\x05bytes\x18\x01 \x01(\x03R\x05bytes\x12\x18\n" +
 	"\aseconds\x18\x02 \x01(\x01R\aseconds\"\x83\x02\n" +
@@ -4467,7 +4544,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\v_peak_flopsB\"\n" +
 	" _peak_bandwidth_bytes_per_secondB\f\n" +
 	"\n" +
-	"_throttled\"\x86\x04\n" +
+	"_throttled\"\xa1\x05\n" +
 	"\x05Costs\x12\x14\n" +
 	"\x05chunk\x18\x01 \x01(\x01R\x05chunk\x12\x1f\n" +
 	"\vchunk_token\x18\x02 \x01(\x01R\n" +
@@ -4487,7 +4564,11 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"disk_token\x18\v \x01(\x01R\tdiskToken\x12\x1d\n" +
 	"\n" +
 	"link_token\x18\f \x01(\x01R\tlinkToken\x120\n" +
-	"\x05links\x18\r \x03(\v2\x1a.baton.v1.Costs.LinksEntryR\x05links\x1a8\n" +
+	"\x05links\x18\r \x03(\v2\x1a.baton.v1.Costs.LinksEntryR\x05links\x12!\n" +
+	"\fexport_token\x18\x0e \x01(\x01R\vexportToken\x12!\n" +
+	"\fexport_fixed\x18\x11 \x01(\x01R\vexportFixed\x12'\n" +
+	"\x0fsample_sequence\x18\x0f \x01(\x01R\x0esampleSequence\x12*\n" +
+	"\x11step_foreign_pair\x18\x10 \x01(\x01R\x0fstepForeignPair\x1a8\n" +
 	"\n" +
 	"LinksEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +

@@ -26,13 +26,16 @@ type Engine struct {
 	info       engine.Info
 	vocabulary *vocabulary
 	converter  converter
+	attention  attentionSupport
+	footprint  footprint
 
-	model     llama.Model
-	context   llama.Context
-	memory    llama.Memory
-	batch     llama.Batch
-	batchRoom int
-	abort     *abortFlag
+	model      llama.Model
+	context    llama.Context
+	memory     llama.Memory
+	batch      llama.Batch
+	batchRoom  int // tokens in one call
+	outputRoom int // rows of logits in one call
+	abort      *abortFlag
 
 	// scratch is a sequence that is empty between calls. KV ranges and padding pass through it.
 	scratch        llama.SeqId
@@ -56,7 +59,7 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 }
 
 func (e *Engine) checkSpans(spans []engine.Span) error {
-	total := 0
+	total, outputs := 0, 0
 	for i, span := range spans {
 		if err := engine.CheckTokens(e, span.Tokens); err != nil {
 			return err
@@ -74,9 +77,15 @@ func (e *Engine) checkSpans(spans []engine.Span) error {
 			return fmt.Errorf("slot %d is in the batch twice", span.Slot)
 		}
 		total += len(span.Tokens)
+		if span.Logits {
+			outputs += span.Drafts + 1
+		}
 	}
 	if total == 0 || total > e.batchRoom {
 		return fmt.Errorf("a batch holds 1 to %d tokens, not %d", e.batchRoom, total)
+	}
+	if outputs > e.outputRoom {
+		return fmt.Errorf("a batch gives the logits of at most %d tokens, not %d", e.outputRoom, outputs)
 	}
 	return nil
 }
@@ -103,13 +112,14 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		certain := len(span.Tokens) - span.Drafts
 		rows[i] = e.batch.NTokens + int32(certain) - 1
 		for j, token := range span.Tokens {
-			e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j >= certain-1)
+			// checkSpans has made sure of the room.
+			_ = e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j >= certain-1)
 		}
 		hasChunk = hasChunk || certain > 1
 	}
 	if e.padShortChunks && hasChunk && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
 		for position := range tileTokens - e.batch.NTokens {
-			e.batch.Add(0, llama.Pos(position), []llama.SeqId{e.scratch}, false)
+			_ = e.batch.Add(0, llama.Pos(position), []llama.SeqId{e.scratch}, false)
 		}
 		defer e.remove(e.scratch)
 	}

@@ -23,7 +23,9 @@ type Config struct {
 	KVType  string // f16, q8_0, or auto to have Open choose
 
 	// GPUs are places in Build.GPUs. Nil is all of them; empty is none.
-	GPUs         []int
+	GPUs []int
+	// Devices are their names, in a process that an Isolation has set up.
+	Devices      []string
 	GPULayers    int
 	GPUSplitMode string
 	TensorSplit  []float32
@@ -35,9 +37,8 @@ type Config struct {
 const kvF16, kvQ8, kvAuto = "f16", "q8_0", "auto"
 
 var (
-	kvTypes = map[string]llama.GGMLType{kvF16: llama.GGMLTypeF16, kvQ8: llama.GGMLTypeQ8_0}
-	// yzma has no name for the tensor mode.
-	splitModes = map[string]llama.SplitMode{"layer": llama.SplitModeLayer, "row": llama.SplitModeRow, "tensor": 3}
+	kvTypes    = map[string]llama.GGMLType{kvF16: llama.GGMLTypeF16, kvQ8: llama.GGMLTypeQ8_0}
+	splitModes = map[string]llama.SplitMode{"layer": llama.SplitModeLayer, "row": llama.SplitModeRow, "tensor": llama.SplitModeTensor}
 )
 
 const (
@@ -77,17 +78,18 @@ func (c *Config) complete() error {
 	return nil
 }
 
-// chooseGPUs returns the devices that c names.
-func (c *Config) chooseGPUs(all []GPU) ([]GPU, error) {
-	chosen := all
-	if c.GPUs != nil {
-		chosen = nil
-		for _, i := range c.GPUs {
-			if i < 0 || i >= len(all) {
-				return nil, fmt.Errorf("there is no GPU %d: this llama.cpp build sees %d; `baton engine info` lists them", i, len(all))
-			}
-			chosen = append(chosen, all[i])
-		}
+// chooseGPUs returns the devices that c names, from those of all backends.
+func (c *Config) chooseGPUs(all []GPU) (chosen []GPU, err error) {
+	switch {
+	case len(c.Devices) > 0:
+		chosen, err = c.isolatedGPUs(all)
+	case c.GPUs != nil:
+		chosen, err = pick(distinctGPUs(all), c.GPUs)
+	default:
+		chosen = distinctGPUs(all)
+	}
+	if err != nil {
+		return nil, err
 	}
 	// One setting serves both roles, and a role on a single device has nothing to split.
 	if len(chosen) <= 1 {
@@ -95,6 +97,20 @@ func (c *Config) chooseGPUs(all []GPU) ([]GPU, error) {
 	}
 	if len(c.TensorSplit) > 0 && len(c.TensorSplit) != len(chosen) {
 		return nil, fmt.Errorf("the tensor split has %d shares for %d GPUs", len(c.TensorSplit), len(chosen))
+	}
+	return chosen, nil
+}
+
+// isolatedGPUs finds c.Devices, and gives them the numbers that they have outside this process.
+func (c *Config) isolatedGPUs(all []GPU) (chosen []GPU, err error) {
+	for i, name := range c.Devices {
+		at := slices.IndexFunc(all, func(g GPU) bool { return g.Name == name })
+		if at < 0 || i >= len(c.GPUs) {
+			return nil, fmt.Errorf("the GPU %s is gone since the engine was inspected; see `baton doctor`", name)
+		}
+		gpu := all[at]
+		gpu.number = c.GPUs[i]
+		chosen = append(chosen, gpu)
 	}
 	return chosen, nil
 }

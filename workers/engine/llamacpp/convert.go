@@ -15,8 +15,21 @@ import (
 type converter struct {
 	refusal    error // why this model's KV cannot be converted
 	key, value head
-	window     bool // a second cache may follow the first
-	recurrent  bool // a state that no KV type changes follows the caches
+	modelTraits
+}
+
+// modelTraits are what changes the layout of a model's state.
+type modelTraits struct {
+	window        bool // a second cache may follow the first
+	recurrent     bool // a state that no KV type changes follows the caches
+	multiAxisRoPE bool // cells have more coordinates
+}
+
+func (t modelTraits) cellBytes() int {
+	if t.multiAxisRoPE {
+		return multiAxisCellBytes
+	}
+	return plainCellBytes
 }
 
 // head is an attention head's part of a row of K or V.
@@ -25,9 +38,17 @@ type head struct {
 	rotation int // how many values llama.cpp rotates together; 0 if it rotates none
 }
 
-func newConverter(arch parser.GGUFArchitecture, window, recurrent bool) converter {
+// rotationIn is the width that a state in a format records.
+func (h head) rotationIn(format kvtransfer.Format) int {
+	if format.Rotated {
+		return h.rotation
+	}
+	return 0
+}
+
+func newConverter(arch parser.GGUFArchitecture, traits modelTraits) converter {
 	k, v := arch.AttentionKeyLength, arch.AttentionValueLength
-	c := converter{key: head{size: int(k)}, value: head{size: int(v)}, window: window, recurrent: recurrent}
+	c := converter{key: head{size: int(k)}, value: head{size: int(v)}, modelTraits: traits}
 	switch {
 	case k == 0 || v == 0:
 		c.refusal = errors.New("it has no attention heads")
@@ -75,7 +96,12 @@ func (c *converter) convert(state []byte, from, to kvtransfer.Format) ([]byte, e
 	values := make([]float32, max(2048, c.key.rotation))
 	out := append(make([]byte, 0, size), state[:stateHeaderBytes]...)
 	for _, cache := range caches {
-		out = append(append(appendCounts(out, cache.cellCount()), cache.cells...), cache.layers...)
+		out = append(out, cache.prefix...)
+		if len(cache.tensors) > 0 {
+			cache.keyRotation, cache.valueRotation = c.key.rotationIn(to), c.value.rotationIn(to)
+		}
+		out = le.AppendUint32(out, uint32(cache.keyRotation))
+		out = le.AppendUint32(out, uint32(cache.valueRotation))
 		for i, tensor := range cache.tensors {
 			out = le.AppendUint32(out, uint32(kvTypes[to.Type]))
 			out = le.AppendUint64(out, uint64(target.bytes(source.values(int(le.Uint64(tensor[4:]))))))
@@ -113,9 +139,9 @@ func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []save
 	if err != nil {
 		return nil, nil, err
 	}
-	first, rest, ok := parseCache(state[min(stateHeaderBytes, len(state)):])
+	first, rest, ok := parseCache(state[min(stateHeaderBytes, len(state)):], c.cellBytes())
 	caches = []savedCache{first}
-	if second, after, found := parseCache(rest); found && c.window {
+	if second, after, found := parseCache(rest, c.cellBytes()); found && c.window {
 		caches, rest = append(caches, second), after
 	}
 	if !ok || (len(rest) > 0) != c.recurrent {
@@ -126,9 +152,13 @@ func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []save
 			if le.Uint32(tensor) != uint32(kvTypes[format.Type]) {
 				return nil, nil, fmt.Errorf("the KV is not in %s", format.Type)
 			}
-			if cache.cellCount() == 0 || le.Uint64(tensor[4:])%uint64(source.bytes(c.headOf(cache, i).size)) != 0 {
+			if cache.cellCount == 0 || le.Uint64(tensor[4:])%uint64(source.bytes(c.headOf(cache, i).size)) != 0 {
 				return nil, nil, errLayout
 			}
+		}
+		// A cache without layers, such as that of a model whose every layer has a window, records no rotation.
+		if len(cache.tensors) > 0 && (cache.keyRotation != c.key.rotationIn(format) || cache.valueRotation != c.value.rotationIn(format)) {
+			return nil, nil, errors.New("llama.cpp rotates the KV in a way that Baton does not know")
 		}
 	}
 	return caches, rest, nil

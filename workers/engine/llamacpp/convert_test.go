@@ -55,6 +55,7 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 		{Kind: fixtures.Dense, HeadSize: 128, KVHeads: 2},
 		{Kind: fixtures.Dense, HeadSize: 192},
 		{Kind: fixtures.Dense, HeadSize: 256},
+		{Kind: fixtures.Dense, HeadSize: 64, MultiAxisRoPE: true},
 		{Kind: fixtures.Experts, HeadSize: 64},
 		{Kind: fixtures.SlidingWindow, HeadSize: 64},
 		{Kind: fixtures.Hybrid, HeadSize: 64},
@@ -77,9 +78,20 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 				}
 			}
 
-			// The control: llama.cpp takes unrotated KV without complaint.
+			// The control: llama.cpp takes unrotated KV that claims to be rotated without complaint.
 			from, to := receivers[0], receivers[2]
-			handOverAs(t, from, to, plainQ8)
+			to.Clear(0)
+			for _, block := range kvtransfer.NewChain(from.Info().Fingerprint, "", make([]int32, from.lengths[0])).Blocks(0, from.lengths[0]) {
+				state := fixtures.Must(to.Convert(fixtures.Must(from.Export(0, block.Start, block.End)), plainF16, plainQ8))
+				caches, _, err := to.converter.parse(state, plainQ8)
+				check(t, err)
+				for _, cache := range caches {
+					rotations := cache.prefix[len(cache.prefix):][:8]
+					le.PutUint32(rotations, uint32(to.converter.key.rotation))
+					le.PutUint32(rotations[4:], uint32(to.converter.value.rotation))
+				}
+				check(t, to.Import(0, block.Start, block.End, state))
+			}
 			off := distance(step(t, to, 0, 7), step(t, from, 0, 7))
 			if rotates := tiny.HeadSize%leastRotation == 0; rotates != (off > 2*quantizing) {
 				t.Errorf("leaving out the rotation moved the logits by %g", off)
@@ -103,7 +115,7 @@ func TestWhichModelsAreNotConvertible(t *testing.T) {
 		"latent attention":    {AttentionKeyLength: 576, AttentionValueLength: 512, AttentionKeyValueLORARank: 512},
 		"differ in head size": {AttentionKeyLength: 512, AttentionValueLength: 512, AttentionKeyLengthSWA: 256},
 	} {
-		fixtures.WantError(t, newConverter(arch, false, false).refusal, want)
+		fixtures.WantError(t, newConverter(arch, modelTraits{}).refusal, want)
 	}
 }
 

@@ -6,6 +6,7 @@ package llamacpp
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/baton/baton/services/fixtures"
@@ -21,10 +22,10 @@ func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 		config    Config
 		placement string
 	}{
-		"the second GPU":     {fixtures.Dense, Config{GPUs: []int{1}}, "3 of 3 layers on " + fixtures.Must(Inspect(fixtures.Library(t))).GPUs[1].Name},
+		"the second GPU":     {fixtures.Dense, Config{GPUs: []int{1}}, "3 of 3 layers on GPU 1"},
 		"quantized KV":       {fixtures.Dense, Config{GPUs: first, KVType: "q8_0"}, "3 of 3 layers"},
 		"split by layer":     {fixtures.Dense, Config{GPUs: both, TensorSplit: []float32{1, 2}}, "split by layer"},
-		"split by row":       {fixtures.Dense, Config{GPUs: both, GPUSplitMode: "row"}, "split by row"},
+		"split by row":       {fixtures.Dense, Config{GPUs: both, GPUSplitMode: "row"}, "split by layer"},
 		"split by tensor":    {fixtures.Dense, Config{GPUs: both, GPUSplitMode: "tensor"}, "split by tensor"},
 		"layers spill":       {fixtures.Dense, Config{GPUs: first, GPULayers: 2}, "1 spilled to the CPU"},
 		"no memory at all":   {fixtures.Dense, Config{GPUs: first, GPUShare: 1e-9}, "3 spilled to the CPU"},
@@ -38,6 +39,9 @@ func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 			gpu := open(t, c.config)
 			cpu := open(t, Config{Model: c.config.Model, KVType: c.config.KVType, Context: 256, Slots: 2})
 			fixtures.WantText(t, gpu.Info().Placement, c.placement)
+			if warned := strings.Contains(fmt.Sprint(gpu.Info().Warnings), "no row split"); warned != (c.config.GPUSplitMode == "row") {
+				t.Errorf("the warnings are %q", gpu.Info().Warnings)
+			}
 			for _, ends := range [][2]*Engine{{gpu, cpu}, {cpu, gpu}} {
 				from, to := ends[0], ends[1]
 				fill(t, from, 0, fixtures.Prompt(1, 70))
@@ -84,4 +88,20 @@ func TestGPUSettingsThatCannotWorkAreRefused(t *testing.T) {
 		_, err := tryOpen(t, c)
 		fixtures.WantError(t, err, want)
 	}
+}
+
+func TestGPUSaysHowItsAttentionWorks(t *testing.T) {
+	vulkan := fixtures.Must(Inspect(fixtures.Library(t))).GPUs[0].Backend == "Vulkan"
+	usual := open(t, Config{Model: fixtures.Tiny{}.Write(t), GPUs: []int{0}, Context: 256})
+	if info := usual.Info(); len(info.Warnings) > 0 || vulkan && !info.AttendsWholeCache {
+		t.Errorf("got %+v", info)
+	}
+
+	// No backend has a flash attention kernel for heads of this size.
+	model := fixtures.Tiny{HeadSize: 36}.Write(t)
+	gpu, cpu := open(t, Config{Model: model, GPUs: []int{0}, Context: 256, KVType: kvAuto}), open(t, Config{Model: model, Context: 256})
+	fixtures.WantText(t, fmt.Sprint(gpu.Info().Warnings), "no flash attention")
+	fill(t, cpu, 0, fixtures.Prompt(1, 70))
+	handOver(t, cpu, 0, gpu, 0, nil)
+	wantClose(t, "without flash attention", step(t, gpu, 0, 5), step(t, cpu, 0, 5), acrossBackends)
 }

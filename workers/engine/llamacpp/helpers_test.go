@@ -13,6 +13,11 @@ import (
 
 var check = fixtures.Check
 
+func TestMain(m *testing.M) {
+	fixtures.InstallEngine()
+	m.Run()
+}
+
 // tryOpen keeps to the CPU unless c names GPUs.
 func tryOpen(t testing.TB, c Config) (*Engine, error) {
 	t.Helper()

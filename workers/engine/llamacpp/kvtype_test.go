@@ -10,28 +10,24 @@ import (
 	"github.com/baton/baton/services/fixtures"
 )
 
-func TestQ8IsChosenOnlyWhenMuchFaster(t *testing.T) {
-	ms := func(values ...float64) (times []time.Duration) {
-		for _, value := range values {
-			times = append(times, time.Duration(value*float64(time.Millisecond)))
-		}
-		return times
+func TestQ8IsChosenOnlyWhenAWholeRequestIsMuchFaster(t *testing.T) {
+	ms := func(f16, q8 float64) callTimes {
+		return callTimes{time.Duration(f16 * float64(time.Millisecond)), time.Duration(q8 * float64(time.Millisecond))}
 	}
 	for _, c := range []struct {
-		f16, q8      []time.Duration
+		step, chunk  callTimes
 		want, reason string
 	}{
-		{ms(110, 112), ms(34, 33), kvQ8, "a step at 1,024 tokens takes 33 ms in q8_0 and 110 ms in f16"},
-		{ms(30), ms(20), kvQ8, "20 ms in q8_0 and 30 ms in f16"},
-		{ms(29), ms(20), kvF16, "20 ms in q8_0 and 29 ms in f16"},
-		{ms(0.25), ms(4.5), kvF16, "4.5 ms in q8_0 and 0.25 ms in f16"},
-		// A busy machine slows most of one type's steps.
-		{ms(90, 24, 70), ms(24, 25, 24), kvF16, "24 ms in f16"},
-		{ms(110, 110, 111), ms(200, 150, 33), kvQ8, "33 ms in q8_0"},
+		{ms(110, 33), ms(200, 200), kvQ8, "a step at 1,024 tokens takes 33 ms in q8_0 and 110 ms in f16, and a whole request with its prefill 7424 ms in q8_0"},
+		{ms(30, 20), ms(30, 20), kvQ8, "20 ms in q8_0 and 30 ms in f16"},
+		{ms(29, 20), ms(30, 1), kvF16, "20 ms in q8_0 and 29 ms in f16"},
+		{ms(0.25, 4.5), callTimes{}, kvF16, "4.5 ms in q8_0 and 0.25 ms in f16"},
+		// Steps three times as fast do not make up for a prefill that takes twice as long.
+		{ms(110, 33), ms(470, 940), kvF16, "19264 ms in q8_0 and 21600 ms in f16"},
 	} {
-		got, reason := stepTimes{timedLength, c.f16, c.q8}.choose()
+		got, reason := typeTimes{timedLength, c.step, c.chunk}.choose()
 		if got != c.want {
-			t.Errorf("%v in f16 and %v in q8_0 chose %s", c.f16, c.q8, got)
+			t.Errorf("steps of %v and chunks of %v chose %s", c.step, c.chunk, got)
 		}
 		fixtures.WantText(t, reason, c.reason)
 	}
@@ -68,12 +64,19 @@ func TestAutoServesInTheTypeItNames(t *testing.T) {
 }
 
 func TestATrialStepsOverAFullContext(t *testing.T) {
-	c := Config{Model: fixtures.Tiny{}.Write(t), Context: 64, Threads: 1}
-	e := open(t, c)
-	trial := fixtures.Must(e.newTrial(t.Context(), c, kvF16, timedLength))
-	defer trial.close()
-	check(t, trial.fill())
-	if size, want := int(llama.StateSeqGetSize(trial.engine.context, 0)), e.Info().BlockBytes*timedLength/tileTokens; size < want*95/100 {
-		t.Errorf("the trial holds %d bytes of KV, and a prompt takes about %d", size, want)
+	for _, kind := range []fixtures.Kind{fixtures.Dense, fixtures.SlidingWindow, fixtures.Hybrid} {
+		c := Config{Model: fixtures.Tiny{Kind: kind, Context: 4096}.Write(t), Context: 2048, Threads: 1}
+		e := open(t, c)
+		f16, q8 := fixtures.Must(e.newTrial(t.Context(), c, kvF16, timedLength)), fixtures.Must(e.newTrial(t.Context(), c, kvQ8, timedLength))
+		for _, trial := range []*trial{f16, q8} {
+			defer trial.close()
+			check(t, trial.engine.fill(t.Context(), timedLength))
+		}
+		fill(t, e, 0, fixtures.Prompt(1, timedLength))
+		if size, want := llama.StateSeqGetSize(f16.engine.context, 0), llama.StateSeqGetSize(e.context, 0); size < want {
+			t.Errorf("%s: the trial holds %d bytes of KV, and a prompt takes %d", kind, size, want)
+		}
+		fixtures.Must(timeCalls(t.Context(), f16, q8, 1, mostRounds))
+		fixtures.Must(timeCalls(t.Context(), f16, q8, tileTokens, timedChunks))
 	}
 }

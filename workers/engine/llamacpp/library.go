@@ -4,10 +4,10 @@
 package llamacpp
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"os"
-	"path/filepath"
 	"regexp"
 	"runtime/debug"
 	"strings"
@@ -16,37 +16,21 @@ import (
 
 	"github.com/ebitengine/purego"
 	"github.com/hybridgroup/yzma/pkg/llama"
-	"golang.org/x/sys/unix"
 
 	"github.com/baton/baton/services/llamalib"
 )
 
-// ggmlSeries is the ggml version of the builds whose structs yzma lays out.
-const ggmlSeries = "0.12."
-
 // native holds the C functions that yzma lacks, or wraps in a way that does not do here.
 var native struct {
-	version           func() string
-	deviceType        func(llama.GGMLBackendDevice) llama.GGMLBackendDeviceType
-	deviceDescription func(llama.GGMLBackendDevice) string
-	deviceProperties  func(llama.GGMLBackendDevice, *deviceProperties)
-	// yzma's form cannot pass a NUL byte, and tokenizes twice.
-	tokenize func(vocab llama.Vocab, text *byte, length int32, tokens *int32, room int32, addSpecial, parseSpecial bool) int32
-	// yzma's form always returns 0.
-	cpuBufferType func() llama.GGMLBackendBufferType
-	onAssertion   func(callback uintptr) uintptr
+	ggmlVersion      func() string
+	deviceProperties func(llama.GGMLBackendDevice, *deviceProperties)
+	backendFunction  func(backend llama.GGMLBackendReg, name string) uintptr
+	// yzma's form tokenizes twice.
+	tokenize    func(vocab llama.Vocab, text *byte, length int32, tokens *int32, room int32, addSpecial, parseSpecial bool) int32
+	onAssertion func(callback uintptr) uintptr
 	// yzma's form takes only a callback in Go.
 	setAbortCallback func(context llama.Context, callback uintptr, data unsafe.Pointer)
 	strlen           uintptr
-}
-
-// deviceProperties is ggml_backend_dev_props, with room to spare for its capabilities.
-type deviceProperties struct {
-	_, _  uintptr // name, description
-	_, _  uintptr // free and total memory
-	_     int32   // type
-	busID *byte
-	_     [32]byte
 }
 
 var library struct {
@@ -69,74 +53,74 @@ func load(dir string) error {
 		return err
 	}
 	if err := bind(dir); err != nil {
-		return fmt.Errorf("cannot use the llama.cpp in %s: %w; Baton needs build b%s, which `baton engine install` gets",
-			dir, err, llamalib.Build)
+		return fmt.Errorf("cannot use the llama.cpp in %s: %w; without --llama-lib, Baton installs version %s", dir, err, llamalib.Version)
 	}
 	llama.LogSet(purego.NewCallback(engineLog.record))
 	native.onAssertion(purego.NewCallback(exitOnAssertion))
-	llama.Init()
+	if err := llama.Init(); err != nil {
+		return fmt.Errorf("start the llama.cpp in %s: %w", dir, err)
+	}
 	if llama.GGMLBackendDeviceByType(llama.GGMLBackendDeviceTypeCPU) == 0 {
-		return fmt.Errorf("the llama.cpp in %s has no CPU backend that loads here%s; check `ldd` on %s",
-			dir, engineLog.take(), filepath.Join(dir, "libggml-cpu*"))
+		reasons := backendErrors(dir)
+		return fmt.Errorf("the llama.cpp in %s has no CPU backend that loads here: %s", dir, strings.Join(reasons[:min(2, len(reasons))], "; "))
 	}
 	library.dir = dir
 	return nil
 }
 
 func bind(dir string) error {
-	base, err := purego.Dlopen(llamalib.File(dir, "ggml-base"), purego.RTLD_LAZY)
-	if err != nil {
-		return err
-	}
-	if _, err := purego.Dlsym(base, "ggml_version"); err != nil {
-		return fmt.Errorf("it is too old to tell its version: %w", err)
-	}
-	purego.RegisterLibFunc(&native.version, base, "ggml_version")
-	if version := native.version(); !strings.HasPrefix(version, ggmlSeries) {
-		return fmt.Errorf("its ggml version is %s, not %sx", version, ggmlSeries)
-	}
 	// libffi stores Go pointers from C, which a collection under way would miss and free.
 	limit, percent := debug.SetMemoryLimit(math.MaxInt64), debug.SetGCPercent(-1)
-	err = llama.Load(dir)
-	debug.SetGCPercent(percent)
-	debug.SetMemoryLimit(limit)
-	if err != nil {
+	defer debug.SetMemoryLimit(limit)
+	defer debug.SetGCPercent(percent)
+
+	if err := checkInterface(llamalib.File(dir, "llama")); err != nil {
 		return err
 	}
+	if err := llama.Load(dir); err != nil {
+		return err
+	}
+	// A lookup in libllama also searches the ggml libraries that it depends on.
 	main, err := purego.Dlopen(llamalib.File(dir, "llama"), purego.RTLD_LAZY)
 	if err != nil {
 		return err
 	}
-	purego.RegisterLibFunc(&native.deviceType, base, "ggml_backend_dev_type")
-	purego.RegisterLibFunc(&native.deviceDescription, base, "ggml_backend_dev_description")
-	purego.RegisterLibFunc(&native.deviceProperties, base, "ggml_backend_dev_get_props")
-	purego.RegisterLibFunc(&native.cpuBufferType, base, "ggml_backend_cpu_buffer_type")
-	purego.RegisterLibFunc(&native.onAssertion, base, "ggml_set_abort_callback")
-	purego.RegisterLibFunc(&native.tokenize, main, "llama_tokenize")
-	purego.RegisterLibFunc(&native.setAbortCallback, main, "llama_set_abort_callback")
 	native.strlen, err = purego.Dlsym(purego.RTLD_DEFAULT, "strlen")
+	return errors.Join(err,
+		bindFunction(&native.ggmlVersion, main, "ggml_version"),
+		bindFunction(&native.deviceProperties, main, "ggml_backend_dev_get_props"),
+		bindFunction(&native.backendFunction, main, "ggml_backend_reg_get_proc_address"),
+		bindFunction(&native.onAssertion, main, "ggml_set_abort_callback"),
+		bindFunction(&native.tokenize, main, "llama_tokenize"),
+		bindFunction(&native.setAbortCallback, main, "llama_set_abort_callback"),
+	)
+}
+
+// bindFunction returns an error where purego's own lookup would panic.
+func bindFunction[Function any](function *Function, handle uintptr, name string) error {
+	address, err := purego.Dlsym(handle, name)
+	if err == nil {
+		purego.RegisterFunc(function, address)
+	}
 	return err
+}
+
+// backendErrors says why backends in dir do not load, which ggml itself keeps quiet about.
+func backendErrors(dir string) (reasons []string) {
+	for _, err := range llama.GGMLBackendLoadErrors(dir) {
+		reasons = append(reasons, err.Error())
+	}
+	return reasons
 }
 
 // Build is what a library can do on this machine.
 type Build struct {
+	Version     string   `json:"version"`
 	GGMLVersion string   `json:"ggml_version"`
 	CPUFeatures []string `json:"cpu_features"`
 	GPUs        []GPU    `json:"gpus"`
-}
-
-// GPU is a device. Its place in Build.GPUs is the number that settings use.
-type GPU struct {
-	Name        string `json:"name"`
-	Description string `json:"description"`
-	device      llama.GGMLBackendDevice
-}
-
-// busID is empty for a device that is not on PCI.
-func (g GPU) busID() string {
-	properties := new(deviceProperties)
-	native.deviceProperties(g.device, properties)
-	return unix.BytePtrToString(properties.busID)
+	// BackendErrors are looked for only if there is no GPU.
+	BackendErrors []string `json:"backend_errors,omitempty"`
 }
 
 var featurePattern = regexp.MustCompile(`(\w+) = 1\b`)
@@ -146,24 +130,18 @@ func Inspect(dir string) (Build, error) {
 	if err := load(dir); err != nil {
 		return Build{}, err
 	}
-	build := Build{GGMLVersion: native.version(), GPUs: listGPUs()}
+	build := Build{Version: llama.Version(), GGMLVersion: native.ggmlVersion(), GPUs: distinctGPUs(allGPUs())}
 	for _, feature := range featurePattern.FindAllStringSubmatch(llama.PrintSystemInfo(), -1) {
 		build.CPUFeatures = append(build.CPUFeatures, feature[1])
+	}
+	if len(build.GPUs) == 0 {
+		build.BackendErrors = backendErrors(dir)
 	}
 	return build, nil
 }
 
-// listGPUs counts integrated GPUs only where there is no other.
-func listGPUs() (gpus []GPU) {
-	for _, kind := range []llama.GGMLBackendDeviceType{llama.GGMLBackendDeviceTypeGPU, llama.GGMLBackendDeviceTypeIGPU} {
-		for i := range llama.GGMLBackendDeviceCount() {
-			if device := llama.GGMLBackendDeviceGet(i); native.deviceType(device) == kind {
-				gpus = append(gpus, GPU{llama.GGMLBackendDeviceName(device), native.deviceDescription(device), device})
-			}
-		}
-		if len(gpus) > 0 {
-			break
-		}
-	}
-	return gpus
+// stateFormat names the layout of exported KV. No API tells that layout's version, and a minor release may change it.
+func stateFormat() string {
+	numbers := strings.SplitN(llama.Version(), ".", 3)
+	return "llama.cpp/" + strings.Join(numbers[:min(2, len(numbers))], ".") + "/unified"
 }

@@ -3,20 +3,28 @@ package llamacpp
 import (
 	"os"
 	"os/exec"
+	"slices"
 	"testing"
 
 	"github.com/baton/baton/services/fixtures"
 )
 
+// inOwnProcess reports whether this is the test's own process. If not, it runs the test in one, with more variables.
+func inOwnProcess(t *testing.T, env ...string) bool {
+	if os.Getenv("OWN_PROCESS_OF") == t.Name() {
+		return true
+	}
+	child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+	child.Env = slices.Concat(os.Environ(), env, []string{"OWN_PROCESS_OF=" + t.Name()})
+	if output, err := child.CombinedOutput(); err != nil {
+		t.Fatalf("%v\n%.1000s", err, output)
+	}
+	return false
+}
+
 // With gccheckmark, the runtime ends the process if a collection misses a pointer that C has stored.
 func TestTheCollectorMissesNoPointer(t *testing.T) {
-	const checked = "gccheckmark=1"
-	if os.Getenv("GODEBUG") != checked {
-		child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
-		child.Env = append(os.Environ(), "GODEBUG="+checked, "GOGC=1")
-		if output, err := child.CombinedOutput(); err != nil {
-			t.Fatalf("%v\n%.1000s", err, output)
-		}
+	if !inOwnProcess(t, "GODEBUG=gccheckmark=1", "GOGC=1") {
 		return
 	}
 	for range 300 {

@@ -19,32 +19,46 @@ func exitOnAssertion(message *byte) {
 	os.Exit(aborted)
 }
 
-// errorLog keeps llama.cpp's latest errors, which say why a call failed.
-type errorLog struct {
-	mu    sync.Mutex
-	lines []string
+// recentLog keeps llama.cpp's latest errors, which say why a call failed, and its latest warnings.
+type recentLog struct {
+	mu               sync.Mutex
+	errors, warnings []string
 }
 
-var engineLog errorLog
+var engineLog recentLog
 
-func (l *errorLog) record(level int32, text *byte, _ unsafe.Pointer) {
-	const kept = 3
-	if llama.LogLevel(level) != llama.LogLevelError {
-		return
+func (l *recentLog) record(level int32, text *byte, _ unsafe.Pointer) {
+	const keptErrors, keptWarnings = 3, 32
+	keep := func(lines []string, most int) []string {
+		return append(lines[max(0, len(lines)-most+1):], strings.TrimSpace(unix.BytePtrToString(text)))
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.lines = append(l.lines[max(0, len(l.lines)-kept+1):], strings.TrimSpace(unix.BytePtrToString(text)))
+	switch llama.LogLevel(level) {
+	case llama.LogLevelError:
+		l.errors = keep(l.errors, keptErrors)
+	case llama.LogLevelWarn:
+		l.warnings = keep(l.warnings, keptWarnings)
+	}
 }
 
 // take returns the errors since the last take, as a suffix for a message.
-func (l *errorLog) take() string {
+func (l *recentLog) take() string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	lines := l.lines
-	l.lines = nil
+	lines := l.errors
+	l.errors = nil
 	if len(lines) == 0 {
 		return ""
 	}
 	return " (" + strings.Join(lines, "; ") + ")"
+}
+
+// takeWarnings returns the warnings since the last takeWarnings.
+func (l *recentLog) takeWarnings() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	lines := l.warnings
+	l.warnings = nil
+	return strings.Join(lines, "\n")
 }

@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,14 +9,12 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
-	"unsafe"
 
 	"github.com/hybridgroup/yzma/pkg/llama"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/gguf"
-	"github.com/baton/baton/workers/engine"
 )
 
 // Open loads a model and warms it up. It locks the calling goroutine to its thread until
@@ -36,8 +35,10 @@ func Open(ctx context.Context, c Config) (*Engine, error) {
 	if err := configureOpenMP(c); err != nil {
 		return nil, err
 	}
+	c.Model = file.Shards[0]
 	runtime.LockOSThread()
 	e := new(Engine)
+	e.info.RandomWeights = file.HasRandomWeights()
 	if err := e.open(ctx, c, file, identity); err != nil {
 		e.Close()
 		return nil, err
@@ -68,7 +69,7 @@ func (e *Engine) fingerprint(identity gguf.Identity, format kvtransfer.Format) *
 		Weights:       identity.Weights,
 		Tokenizer:     identity.Tokenizer,
 		Rope:          identity.RoPE,
-		StateFormat:   "llama.cpp/ggml-" + ggmlSeries + "x/unified/flash",
+		StateFormat:   stateFormat(),
 		KvType:        format.Type,
 		KvRotation:    format.Rotated,
 		KvConvertible: e.converter.refusal == nil,
@@ -80,153 +81,149 @@ func (e *Engine) open(ctx context.Context, c Config, file *gguf.File, identity g
 	if err := load(c.Library); err != nil {
 		return err
 	}
-	gpus, err := c.chooseGPUs(listGPUs())
+	gpus, err := c.chooseGPUs(allGPUs())
 	if err != nil {
 		return err
+	}
+	if c.GPUSplitMode == "row" && !gpus[0].canSplitRows() {
+		c.GPUSplitMode = "layer"
+		e.warn("%s has no row split in this llama.cpp, so the model is split by layer; --gpu-split-mode tensor is the nearest", gpus[0].Backend)
 	}
 	memory, err := newBudget(c, file, gpus)
 	if err != nil {
 		return err
 	}
-	arch := file.Architecture()
-	if arch.MaximumContextLength == 0 || arch.BlockCount == 0 {
-		return fmt.Errorf("%s states no context length or no layers; convert it again", c.Model)
+	if memory.arch.MaximumContextLength == 0 || memory.arch.BlockCount == 0 {
+		return unknownArchitecture(c, fmt.Errorf("%s states no context length or no layers; convert it again", c.Model))
 	}
-	if c.GPUSplitMode == "tensor" && arch.AttentionHeadCountKV == 1 {
+	if c.GPUSplitMode == "tensor" && memory.arch.AttentionHeadCountKV == 1 {
 		return fmt.Errorf("%s has one KV head, which llama.cpp cannot split by tensor; use --gpu-split-mode layer", c.Model)
 	}
-	facts := modelFacts{layers: memory.layers, context: int(min(arch.MaximumContextLength, maxContext)), hasExperts: memory.expertBytes > 0}
-	s := place(c, facts, len(gpus) > 0, memory.gpusHold)
-
-	if err := e.loadModel(c, file.Shards[0], gpus, s); err != nil {
+	e.footprint = footprint{gpus: gpus, usedBefore: bytesInUse(gpus)}
+	sizes := sizer{config: c, model: memory.facts(), onGPU: len(gpus) > 0, gpusHold: memory.gpusHold, hostHolds: memory.hostHolds}
+	s, err := e.allocate(ctx, sizes, memory, gpus)
+	if err != nil {
 		return err
+	}
+
+	e.describe(c, gpus, s, sizes.model)
+	host, gpu := memory.estimate(s)
+	e.footprint.predicted = gpu.total()
+	if len(gpus) == 0 {
+		e.footprint.predicted = host.total()
+	}
+	format := nativeFormat(s.kvType())
+	if err := e.warmUp(ctx, format); err != nil {
+		return err
+	}
+	e.info.Fingerprint = e.fingerprint(identity, format)
+	return nil
+}
+
+// allocate loads the model and makes its context. The estimate can be wrong, and another process
+// can take memory meanwhile, so it goes on to ever smaller shapes while memory runs out.
+func (e *Engine) allocate(ctx context.Context, sizes sizer, memory *budget, gpus []GPU) (shape, error) {
+	c, s := sizes.config, sizes.place()
+	var firstFailure error
+	for {
+		var err error
+		if e.model == 0 {
+			s, err = e.prepareModel(ctx, c, memory, gpus, s)
+			// After a failure, growing would only repeat it.
+			if err == nil && firstFailure == nil {
+				s = sizes.grow(s)
+			}
+		}
+		if err == nil {
+			err = e.createContext(contextParams(c, s), s)
+		}
+		if _, mayShrink := errors.AsType[*allocationError](err); !mayShrink {
+			if err == nil && firstFailure != nil {
+				e.warn("%v; the worker runs with %d tokens of KV space, %d slots, a batch of %d and %d layers on GPUs", firstFailure, s.cells, s.slots, s.batch, s.gpuLayers)
+			}
+			return s, err
+		}
+		if firstFailure == nil {
+			firstFailure = err
+			if err := dryRun(c, gpus, s); err != nil {
+				return s, err
+			}
+		}
+		// Weights that did not load need fewer layers, whatever the context.
+		smaller, ok := sizes.shrink(s, e.model == 0)
+		if !ok || ctx.Err() != nil {
+			return s, cmp.Or(ctx.Err(), fmt.Errorf("%w; free some memory, or lower --gpu-layers, the context, slots or batch", err))
+		}
+		if smaller.gpuLayers != s.gpuLayers || smaller.expertsOnCPU != s.expertsOnCPU {
+			e.freeModel()
+		}
+		s = smaller
+	}
+}
+
+// prepareModel loads the weights and learns what the backend can do with them. It returns s with the KV type to use.
+func (e *Engine) prepareModel(ctx context.Context, c Config, memory *budget, gpus []GPU, s shape) (shape, error) {
+	if err := e.loadModel(c, gpus, s, false); err != nil {
+		return s, err
 	}
 	e.vocabulary = newVocabulary(e.model)
 	e.window = int(llama.ModelNSWA(e.model))
-	e.info = engine.Info{Name: "llamacpp", OnGPU: s.gpuLayers > 0, WholeState: e.recurrent() || e.window > 0}
-	for _, gpu := range gpus {
-		if e.info.OnGPU {
-			e.info.GPUs = append(e.info.GPUs, gpu.busID())
-		}
-	}
-	e.converter = newConverter(arch, e.window > 0, e.recurrent())
-	c.KVType, e.info.KVTypeReason = e.settleKVType(ctx, c, min(s.cells, facts.context))
-	if err := ctx.Err(); err != nil {
-		return err
-	}
+	e.info.WholeState = e.recurrent() || e.window > 0
+	e.converter = newConverter(memory.arch, modelTraits{window: e.window > 0, recurrent: e.recurrent(), multiAxisRoPE: e.multiAxisRoPE()})
 
-	s = grow(s, c, facts, len(gpus) > 0, memory.gpusHold, memory.hostHolds(c.HostShare))
-	// The estimate can be wrong, and another process can take memory meanwhile.
-	for err = e.createContext(c, s); err != nil; err = e.createContext(c, s) {
-		if !errors.Is(err, errNoContext) {
-			return err
-		}
-		if c.Context > 0 || s.cells <= leastCells {
-			return fmt.Errorf("%w; lower the context, slots or batch, or change the KV type", err)
-		}
-		s.cells = max(leastCells, s.cells*3/4)
+	var err error
+	if e.attention, err = e.probeAttention(c); err != nil {
+		e.freeModel()
+		return s, err
 	}
+	memory.withoutFlash = !e.attention.flash
+	var kvType string
+	kvType, e.info.KVTypeReason = e.settleKVType(ctx, c, min(s.cells, int(memory.arch.MaximumContextLength)))
+	s.quantized = kvType == kvQ8
+	return s, ctx.Err()
+}
+
+// describe completes the engine's Info for the shape that it runs with.
+func (e *Engine) describe(c Config, gpus []GPU, s shape, model modelFacts) {
+	e.info.Name, e.info.OnGPU = "llamacpp", s.gpuLayers > 0
+	if e.info.OnGPU {
+		for _, gpu := range gpus {
+			e.info.GPUs = append(e.info.GPUs, gpu.BusID)
+		}
+	}
+	e.info.Placement = describePlacement(c, gpus, s, model)
+	e.info.Capacity.ContextTokens = int32(min(s.cells, model.context))
+	e.info.AttendsWholeCache = !e.attention.perSequence
+
 	// Only the CPU's f16 kernel has tiles, and recurrent layers would run padding as a batch of its own.
-	if e.padShortChunks = s.gpuLayers < facts.layers && c.KVType == kvF16 && !e.recurrent(); e.padShortChunks {
+	e.padShortChunks = s.gpuLayers < model.layers && !s.quantized && e.attention.flash && !e.recurrent()
+	if e.padShortChunks {
 		e.info.LeastChunk = tileTokens
 	}
 	// From four tokens on, the CPU rotates KV with another kernel, and a seed would no longer fix a lone answer.
-	if s.gpuLayers == 0 && nativeFormat(c.KVType).Rotated {
+	if s.gpuLayers == 0 && nativeFormat(s.kvType()).Rotated {
 		e.info.MostDrafts = 2
 	}
-	e.info.Placement = describePlacement(c, gpus, s, facts)
-	e.info.Capacity.ContextTokens = int32(min(s.cells, facts.context))
-	if err := e.warmUp(ctx, nativeFormat(c.KVType)); err != nil {
-		return err
+	switch {
+	case e.attention.flash:
+	case s.quantized:
+		e.warn("this backend has no flash attention for this model, and q8_0 KV needs it, so attention runs on the CPU; use --kv-type f16")
+	default:
+		e.warn("this backend has no flash attention for this model, so long contexts are slower and take more memory")
 	}
-	e.info.Fingerprint = e.fingerprint(identity, nativeFormat(c.KVType))
-	return nil
+}
+
+func (e *Engine) warn(format string, values ...any) {
+	e.info.Warnings = append(e.info.Warnings, fmt.Sprintf(format, values...))
+}
+
+func (e *Engine) multiAxisRoPE() bool {
+	kind := llama.ModelRopeType(e.model)
+	return kind == llama.RoPETypeMROPE || kind == llama.RoPETypeIMROPE
 }
 
 func (e *Engine) recurrent() bool {
 	return llama.ModelIsRecurrent(e.model) || llama.ModelIsHybrid(e.model)
-}
-
-func (e *Engine) loadModel(c Config, path string, gpus []GPU, s shape) error {
-	params := llama.ModelDefaultParams()
-	params.NGpuLayers = int32(s.gpuLayers)
-	params.SplitMode = splitModes[c.GPUSplitMode]
-
-	// The model keeps these pointers. Each list ends with a zero entry.
-	devices := make([]llama.GGMLBackendDevice, len(gpus)+1)
-	for i, gpu := range gpus {
-		devices[i] = gpu.device
-	}
-	e.pinned.Pin(&devices[0])
-	params.Devices = uintptr(unsafe.Pointer(&devices[0]))
-	if len(c.TensorSplit) > 0 {
-		shares := make([]float32, llama.MaxDevices())
-		copy(shares, c.TensorSplit)
-		e.pinned.Pin(&shares[0])
-		params.TensorSplit = &shares[0]
-	}
-	if s.expertsOnCPU {
-		pattern := []byte(expertTensors.String() + "\x00")
-		overrides := []llama.TensorBuftOverride{{Pattern: &pattern[0], Type: native.cpuBufferType()}, {}}
-		e.pinned.Pin(&pattern[0])
-		e.pinned.Pin(&overrides[0])
-		params.TensorBuftOverrides = uintptr(unsafe.Pointer(&overrides[0]))
-	}
-
-	var err error
-	if e.model, err = llama.ModelLoadFromFile(path, params); err != nil {
-		return fmt.Errorf("llama.cpp cannot load %s%s; check the file, or if memory ran out, lower --gpu-layers", path, engineLog.take())
-	}
-	if llama.ModelHasEncoder(e.model) || llama.ModelIsDiffusion(e.model) || llama.GetVocabType(llama.ModelGetVocab(e.model)) == llama.VocabTypeNone {
-		return notGenerative(path)
-	}
-	return nil
-}
-
-func notGenerative(path string) error {
-	return fmt.Errorf("%s is not a decoder-only text model, the only kind that Baton serves", path)
-}
-
-var errNoContext = errors.New("llama.cpp cannot make a context")
-
-func (e *Engine) createContext(c Config, s shape) error {
-	params := llama.ContextDefaultParams()
-	params.NBatch = uint32(max(s.batch, s.slots+1))
-	params.NUbatch = params.NBatch
-	// Room for padding; and llama.cpp would cut the batch down to the context.
-	params.NCtx = max(uint32(s.cells+tileTokens), params.NBatch)
-	params.NSeqMax = uint32(s.slots + 1)
-	params.NThreads, params.NThreadsBatch = int32(c.Threads), int32(c.Threads)
-	params.FlashAttentionType = llama.FlashAttentionTypeEnabled
-	params.TypeK, params.TypeV = kvTypes[c.KVType], kvTypes[c.KVType]
-	params.KVUnified, params.SwaFull, params.NoPerf = 1, 0, 1
-
-	var err error
-	if e.context, err = llama.InitFromModel(e.model, params); err != nil {
-		return fmt.Errorf("%w of %d tokens in %s%s", errNoContext, s.cells, c.KVType, engineLog.take())
-	}
-	if e.memory, _ = llama.GetMemory(e.context); e.memory == 0 {
-		_ = llama.Free(e.context)
-		e.context = 0
-		return notGenerative(c.Model)
-	}
-	e.batchRoom, e.abort = int(params.NBatch), newAbortFlag(e.context, &e.pinned)
-	e.batch = llama.BatchInit(int32(e.batchRoom), 0, 1)
-	e.scratch, e.lengths = llama.SeqId(s.slots), make([]int, s.slots)
-	e.info.Capacity = &batonv1.Capacity{
-		ContextTokens: int32(s.cells),
-		KvTokens:      int32(s.cells),
-		Slots:         int32(s.slots),
-		BatchTokens:   int32(s.batch),
-	}
-	return nil
-}
-
-func (e *Engine) freeContext() {
-	if e.context != 0 {
-		_ = llama.BatchFree(e.batch)
-		_ = llama.Free(e.context)
-	}
 }
 
 func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
@@ -239,7 +236,7 @@ func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
 	}
 	names := make([]string, len(gpus))
 	for i, gpu := range gpus {
-		names[i] = fmt.Sprintf("%s (%s)", gpu.Name, gpu.Description)
+		names[i] = fmt.Sprintf("GPU %d (%s, %s)", gpu.number, gpu.Description, gpu.Backend)
 	}
 	parts := []string{fmt.Sprintf("%d of %d layers on %s", s.gpuLayers, model.layers, strings.Join(names, " + "))}
 	if len(gpus) > 1 {
@@ -256,10 +253,6 @@ func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
 
 // Close frees the model. No other call may be under way.
 func (e *Engine) Close() {
-	e.freeContext()
-	if e.model != 0 {
-		_ = llama.ModelFree(e.model)
-	}
-	e.pinned.Unpin()
+	e.free()
 	runtime.UnlockOSThread()
 }

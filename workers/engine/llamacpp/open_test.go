@@ -3,13 +3,16 @@ package llamacpp
 import (
 	"bytes"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
+
+	"github.com/hybridgroup/yzma/pkg/llama"
 
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/workers/engine"
 )
 
 func TestBadSettingsAreRefused(t *testing.T) {
@@ -51,17 +54,31 @@ func TestBrokenModelsAreRefused(t *testing.T) {
 	whole := fixtures.Must(os.ReadFile(fixtures.Tiny{}.Write(t)))
 	replaced := func(old, with string) []byte { return bytes.ReplaceAll(whole, []byte(old), []byte(with)) }
 	for want, content := range map[string][]byte{
-		"not a GGUF model":    []byte("<html>Not found</html>"),
-		"cut short":           whole[:len(whole)-1000],
-		"blk.1.attn_q.weight": replaced("blk.1.attn_q", "blk.1.attn_x"),
-		"unknown model arch":  replaced("llama", "llamb"),
-		"no context length":   replaced("context_length", "context_lengtx"),
+		"not a GGUF model":     []byte("<html>Not found</html>"),
+		"cut short":            whole[:len(whole)-1000],
+		"blk.1.attn_q.weight":  replaced("blk.1.attn_q", "blk.1.attn_x"),
+		"architecture unknown": replaced("llama", "llamb"),
+		"no context length":    replaced("context_length", "context_lengtx"),
 	} {
 		path := filepath.Join(t.TempDir(), "broken.gguf")
 		check(t, os.WriteFile(path, content, 0o600))
 		_, err := tryOpen(t, Config{Model: path})
 		fixtures.WantError(t, err, path, want)
+		if strings.Contains(err.Error(), "--gpu-layers") {
+			t.Errorf("a broken file is blamed on memory: %v", err)
+		}
 	}
+}
+
+func TestASettingThatCannotWorkIsNotBlamedOnMemory(t *testing.T) {
+	_, err := tryOpen(t, Config{Model: fixtures.Tiny{HeadSize: 80}.Write(t), KVType: kvQ8})
+	fixtures.WantError(t, err, "does not divide", "change the KV type")
+}
+
+func TestAPrefillEngineRefusesMoreLogitsThanItReserved(t *testing.T) {
+	e := open(t, Config{Model: fixtures.Tiny{}.Write(t), Prefill: true, Slots: 2})
+	_, err := e.Compute(t.Context(), []engine.Span{drafted(e, 0, fixtures.Prompt(1, 4))})
+	fixtures.WantError(t, err, "at most 3 tokens")
 }
 
 func TestFingerprintNamesWhatDiffers(t *testing.T) {
@@ -87,23 +104,9 @@ func TestFingerprintNamesWhatDiffers(t *testing.T) {
 	fixtures.WantError(t, kvtransfer.Compatible(usual, plain), "in kv_type")
 }
 
-// tool runs one of the programs that come with the library.
-func tool(t *testing.T, name string, args ...string) {
-	t.Helper()
-	for _, dir := range []string{".", "../bin"} {
-		if path, err := exec.LookPath(filepath.Join(fixtures.Library(t), dir, name)); err == nil {
-			if output, err := exec.CommandContext(t.Context(), path, args...).CombinedOutput(); err != nil {
-				t.Fatalf("%s: %v\n%s", name, err, output)
-			}
-			return
-		}
-	}
-	t.Fatalf("there is no %s beside the library", name)
-}
-
 func TestShardedModelPairsWithTheWholeOne(t *testing.T) {
 	model, dir := fixtures.Tiny{}.Write(t), t.TempDir()
-	tool(t, "llama-gguf-split", "--split-max-tensors", "8", "--no-tensor-first-split", model, filepath.Join(dir, "part"))
+	fixtures.Tiny{}.WriteShards(t, dir, 8)
 	shards := fixtures.Must(filepath.Glob(filepath.Join(dir, "*.gguf")))
 	if len(shards) < 3 {
 		t.Fatalf("the shards are %q", shards)
@@ -120,9 +123,17 @@ func TestShardedModelPairsWithTheWholeOne(t *testing.T) {
 func TestQuantizedWeightsServe(t *testing.T) {
 	model := fixtures.Tiny{}.Write(t)
 	var digests []string
-	for _, quant := range []string{"BF16", "Q8_0", "Q5_1", "Q4_0", "IQ4_NL", "Q4_K_M"} {
+	check(t, load(fixtures.Library(t)))
+	for quant, fileType := range map[string]llama.Ftype{
+		"BF16": llama.FtypeMostlyBF16, "Q8_0": llama.FtypeMostlyQ8_0, "Q5_1": llama.FtypeMostlyQ5_1,
+		"Q4_0": llama.FtypeMostlyQ4_0, "IQ4_NL": llama.FtypeMostlyIQ4_NL, "Q4_K_M": llama.FtypeMostlyQ4_K_M,
+	} {
 		c := Config{Model: filepath.Join(t.TempDir(), quant+".gguf")}
-		tool(t, "llama-quantize", model, c.Model, quant, "1")
+		params := llama.ModelQuantizeDefaultParams()
+		params.Ftype, params.NThread = fileType, 1
+		if llama.ModelQuantize(model, c.Model, &params) != 0 {
+			t.Fatalf("cannot quantize to %s%s", quant, engineLog.take())
+		}
 		from, to := open(t, c), open(t, c)
 		fill(t, from, 0, fixtures.Prompt(1, 100))
 		handOver(t, from, 0, to, 0, nil)

@@ -1,7 +1,11 @@
 package llamacpp
 
 import (
+	"fmt"
+	"slices"
 	"testing"
+
+	parser "github.com/gpustack/gguf-parser-go"
 
 	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/gguf"
@@ -21,6 +25,10 @@ func TestSizing(t *testing.T) {
 		}
 	}
 	hostOf := func(cells int) func(shape) bool { return func(s shape) bool { return s.cells <= cells } }
+	windowed := modelFacts{layers: 33, context: 64 << 10, slotCells: 4750}
+	windowedHost := func(cells int) func(shape) bool {
+		return func(s shape) bool { return s.cells+s.slots*windowed.slotCells <= cells }
+	}
 	plenty := hostOf(maxContext)
 	for name, c := range map[string]struct {
 		config    Config
@@ -37,10 +45,12 @@ func TestSizing(t *testing.T) {
 		"prefill takes large batches":   {Config{Prefill: true}, dense, gpuOf(1 << 20), plenty, shape{gpuLayers: 33, cells: 128 << 10, slots: 16, batch: 2048}},
 		"layers spill":                  {Config{}, dense, gpuOf(20 * 104), plenty, shape{gpuLayers: 20, cells: 4096, slots: 8, batch: 512}},
 		"experts spill first":           {Config{}, sparse, gpuOf(33 * 28), plenty, shape{gpuLayers: 33, expertsOnCPU: true, cells: 8192, slots: 16, batch: 512}},
+		"costly slots take half":        {Config{}, windowed, nil, windowedHost(100_000), shape{cells: 52224, slots: 10, batch: 512}},
+		"and what KV space leaves":      {Config{}, windowed, nil, windowedHost(1 << 20), shape{cells: 64 << 10, slots: 16, batch: 512}},
 		"layers as told":                {Config{GPULayers: 99}, dense, gpuOf(0), plenty, shape{gpuLayers: 33, cells: 4096, slots: 8, batch: 512}},
 	} {
-		placed := place(c.config, c.model, c.gpu != nil, c.gpu)
-		if got := grow(placed, c.config, c.model, c.gpu != nil, c.gpu, c.host); got != c.want {
+		z := sizer{config: c.config, model: c.model, onGPU: c.gpu != nil, gpusHold: c.gpu, hostHolds: c.host}
+		if got := z.grow(z.place()); got != c.want {
 			t.Errorf("%s: got %+v, want %+v", name, got, c.want)
 		}
 	}
@@ -55,9 +65,11 @@ func TestKVSpaceFollowsTheChosenType(t *testing.T) {
 		}
 		return s.gpuLayers*(8192+s.cells) <= 20*(8192+leastCells)
 	}
-	placed := place(Config{KVType: kvAuto}, model, true, gpu)
+	z := sizer{config: Config{KVType: kvAuto}, model: model, onGPU: true, gpusHold: gpu, hostHolds: func(shape) bool { return true }}
+	placed := z.place()
 	for kvType, cells := range map[string]int{kvF16: leastCells, kvQ8: 2 * leastCells} {
-		if got := grow(placed, Config{KVType: kvType}, model, true, gpu, func(shape) bool { return true }); got.cells != cells || got.gpuLayers != 20 {
+		placed.quantized = kvType == kvQ8
+		if got := z.grow(placed); got.cells != cells || got.gpuLayers != 20 {
 			t.Errorf("%s: got %+v, want %d cells and 20 layers", kvType, got, cells)
 		}
 	}
@@ -74,5 +86,62 @@ func TestEstimateOfKVMatchesTheEngine(t *testing.T) {
 		if ratio := host.kv / exported; ratio < 0.95 || ratio > 1.05 {
 			t.Errorf("%s: the estimate is %g bytes, and the engine's blocks add up to %g", kvType, host.kv, exported)
 		}
+	}
+}
+
+func TestShrinkingGivesUpOnlyWhatTheUserLeftOpen(t *testing.T) {
+	start := shape{gpuLayers: 3, cells: 6000, slots: 11, batch: 256}
+	for name, c := range map[string]struct {
+		config      Config
+		onlyWeights bool
+		want        []string // cells, slots, batch, layers and whether experts have spilled
+	}{
+		"everything in turn": {Config{}, false, []string{
+			"4500 8 256 3 false", "4096 8 256 3 false", "4096 8 128 3 false", "4096 8 64 3 false", "4096 4 64 3 false", "4096 2 64 3 false", "4096 1 64 3 false",
+			"4096 1 64 3 true", "4096 1 64 2 true", "4096 1 64 1 true", "4096 1 64 0 true",
+		}},
+		"only the batch":   {Config{Context: 6000, Slots: 11, GPULayers: 3}, false, []string{"6000 11 128 3 false", "6000 11 64 3 false"}},
+		"nothing":          {Config{Context: 6000, Slots: 11, Batch: 256, GPULayers: 3}, false, nil},
+		"only the weights": {Config{}, true, []string{"6000 11 256 3 true", "6000 11 256 2 true", "6000 11 256 1 true", "6000 11 256 0 true"}},
+	} {
+		z := sizer{config: c.config, model: modelFacts{layers: 3, context: 8192, hasExperts: true}, onGPU: true}
+		var got []string
+		for s, ok := z.shrink(start, c.onlyWeights); ok; s, ok = z.shrink(s, c.onlyWeights) {
+			got = append(got, fmt.Sprint(s.cells, s.slots, s.batch, s.gpuLayers, s.expertsOnCPU))
+		}
+		if !slices.Equal(got, c.want) {
+			t.Errorf("%s: got %q", name, got)
+		}
+	}
+}
+
+func budgetOf(t *testing.T, tiny fixtures.Tiny, c Config) *budget {
+	return fixtures.Must(newBudget(c, fixtures.Must(gguf.Open(tiny.Write(t))), nil))
+}
+
+func TestASlotCostsItsWindowOrRecurrentState(t *testing.T) {
+	// The hybrid's state has (3 + 16) × 256 floats, and a cell 128 halves.
+	for kind, want := range map[fixtures.Kind]int{fixtures.Dense: 0, fixtures.Recurrent: 0, fixtures.SlidingWindow: fixtures.Window, fixtures.Hybrid: 76} {
+		if got := budgetOf(t, fixtures.Tiny{Kind: kind}, Config{}).slotCells(); got != want {
+			t.Errorf("%s: a slot costs %d cells, not %d", kind, got, want)
+		}
+	}
+}
+
+func TestLogitsCountOnTheDeviceOfTheOutputLayer(t *testing.T) {
+	s := shape{gpuLayers: 3, cells: 4096, slots: 16, batch: 2048}
+	decode, prefill := budgetOf(t, fixtures.Tiny{}, Config{}), budgetOf(t, fixtures.Tiny{}, Config{Prefill: true})
+	decode.gpus, prefill.gpus = 1, 1
+	decodeHost, decodeGPU := decode.estimate(s)
+	prefillHost, prefillGPU := prefill.estimate(s)
+	if want := float64((2048 - 17) * fixtures.VocabularySize * 4); decodeGPU.compute-prefillGPU.compute != want || decodeHost != prefillHost {
+		t.Errorf("decode takes %+v and prefill %+v on the GPU, which should differ by %g", decodeGPU, prefillGPU, want)
+	}
+}
+
+func TestLatentAttentionIsCountedByItsCompressedRow(t *testing.T) {
+	deepSeek := budget{arch: parser.GGUFArchitecture{AttentionKeyLength: 576, AttentionValueLength: 512, AttentionKeyLengthMLA: 192, AttentionValueLengthMLA: 128}}
+	if values := 320 * deepSeek.latentCorrection(); values != 576 {
+		t.Errorf("a token takes %g values in a layer", values)
 	}
 }

@@ -27,12 +27,13 @@ func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 		defer e.remove(e.scratch)
 		source = e.scratch
 	}
-	state := make([]byte, llama.StateSeqGetSize(e.context, source))
-	if len(state) == 0 || llama.StateSeqGetData(e.context, state, source) != uint64(len(state)) {
+	return e.save(source)
+}
+
+func (e *Engine) save(sequence llama.SeqId) ([]byte, error) {
+	state := make([]byte, llama.StateSeqGetSize(e.context, sequence))
+	if len(state) == 0 || llama.StateSeqGetData(e.context, state, sequence) != uint64(len(state)) {
 		return nil, fmt.Errorf("llama.cpp cannot export KV%s", engineLog.take())
-	}
-	if e.window > 0 {
-		state = trimWindow(state, end-e.window)
 	}
 	return state, nil
 }
@@ -76,6 +77,47 @@ func (e *Engine) restore(sequence llama.SeqId, start, end int, state []byte) err
 		return fmt.Errorf("the KV holds positions %d to %d, not %d to %d", first, last+1, start, end)
 	}
 	return nil
+}
+
+// Fill implements engine.Filler.
+func (e *Engine) Fill(length int) error {
+	if e.info.WholeState {
+		return errors.ErrUnsupported
+	}
+	return e.fill(context.Background(), length)
+}
+
+// fill makes slot 0 as costly to continue as after a prompt of that length, without computing one.
+// It computes the last few positions and adds copies of their cells, since attention's work depends only on the cells' number.
+func (e *Engine) fill(ctx context.Context, length int) error {
+	const mostComputed = 16
+	count := min(mostComputed, length)
+	e.Clear(0)
+	e.lengths[0] = length - count
+	if _, err := e.Compute(ctx, []engine.Span{{Start: length - count, Tokens: e.sampleText(count)}}); err != nil {
+		return err
+	}
+	state, err := e.save(0)
+	if err != nil {
+		return err
+	}
+	for range length/count - 1 {
+		err := e.restore(e.scratch, length-count, length, state)
+		if err == nil {
+			_ = llama.MemorySeqCp(e.memory, e.scratch, 0, -1, -1)
+		}
+		e.remove(e.scratch)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sampleText returns tokens of real text, since an unused token's embedding can be all zeros.
+func (e *Engine) sampleText(count int) []int32 {
+	text := append(e.vocabulary.Tokenize("Once upon a time"), 0)
+	return slices.Repeat(text, count/len(text)+1)[:count]
 }
 
 // warmUp takes a request's whole path, so that weights are paged in, kernels

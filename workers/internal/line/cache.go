@@ -3,6 +3,8 @@ package line
 import (
 	"fmt"
 	"time"
+
+	"github.com/baton/baton/services/policy"
 )
 
 // reach returns how far a member gets without computing.
@@ -85,13 +87,21 @@ func (l *Line[M]) rewind(s *Seat, length int) (err error) {
 
 // Save puts the blocks of a member's first so many tokens into the store. It stops where they
 // would only evict each other. A failure costs only time later, and goes into the tally.
-func (l *Line[M]) Save(m M, end int) {
+//
+// Each export takes its predicted time from seconds. Save returns false if it stopped because too few were left.
+func (l *Line[M]) Save(m M, end int, seconds *float64) (done bool) {
 	s, chain := m.seat(), m.Chain()
 	room := l.Store.Capacity()
 	for position := s.Saved; position < end && room > 0 && !s.Broken; {
 		block := chain.Block(position, end)
 		data, ok := s.Hold.Get(block.Key)
 		if !ok {
+			cost := policy.ExportTime(l.Engine.Costs(), block.Tokens())
+			if cost > *seconds {
+				s.Saved = max(s.Saved, chain.Boundary(position))
+				return false
+			}
+			*seconds -= cost
 			var err error
 			if data, err = l.Engine.Export(s.Slot, block.Start, block.End); err != nil {
 				s.Tally.fail(fmt.Errorf("export KV: %w", err))
@@ -102,4 +112,5 @@ func (l *Line[M]) Save(m M, end int) {
 		position, room = block.End, room-int64(len(data))
 	}
 	s.Saved = max(s.Saved, chain.Boundary(end))
+	return true
 }

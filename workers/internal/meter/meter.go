@@ -34,7 +34,9 @@ type Engine struct {
 
 // New knows no costs until Seed.
 func New(e engine.Engine) *Engine {
-	return &Engine{Engine: e, counters: noCounts(), learner: policy.Learner{LeastChunk: e.Info().LeastChunk, BlockBytes: e.Info().BlockBytes}}
+	info := e.Info()
+	learner := policy.Learner{LeastChunk: info.LeastChunk, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache}
+	return &Engine{Engine: e, counters: noCounts(), learner: learner}
 }
 
 func noCounts() *batonv1.Counters {
@@ -79,7 +81,28 @@ func (e *Engine) Call() int64 {
 func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 	e.calls.Add(1)
 	defer e.calls.Add(1)
-	return e.Engine.Export(slot, start, end)
+	started := time.Now()
+	state, err := e.Engine.Export(slot, start, end)
+	if took := time.Since(started); err == nil {
+		e.learn(func(l *policy.Learner) {
+			l.Export(end-start, took)
+			e.counters.ExportSeconds += took.Seconds()
+		})
+	}
+	return state, err
+}
+
+// SkippedExport counts tokens whose KV was dropped, because saving it would have made streams late.
+func (e *Engine) SkippedExport(tokens int) {
+	e.learn(func(*policy.Learner) { e.counters.SkippedExportTokens += int64(tokens) })
+}
+
+// Sampled takes in how long it took to sample so many answers of a step.
+func (e *Engine) Sampled(answers int, took time.Duration) {
+	e.learn(func(l *policy.Learner) {
+		l.Sampling(answers, took)
+		e.counters.SamplingSeconds += took.Seconds()
+	})
 }
 
 // Compute implements engine.Engine. A call with logits counts as a step.

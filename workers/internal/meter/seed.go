@@ -54,6 +54,7 @@ func (e *Engine) Seed(ctx context.Context, budget time.Duration, decode bool) er
 		}
 		s.chunk(block)
 		s.steps()
+		s.exportWholeState()
 	}
 	e.counters = noCounts()
 	if e.Clear(0); s.err != nil {
@@ -101,6 +102,41 @@ func (s *seeding) steps() {
 	if !s.info.WholeState {
 		s.run(engine.Span{Tokens: s.tokens(1 + probeDrafts), Logits: true, Drafts: probeDrafts})
 	}
+	if s.info.AttendsWholeCache {
+		s.stepBesideOthers()
+	}
+}
+
+// stepBesideOthers prices what new sequences pay for attending over the context of slot 0.
+func (s *seeding) stepBesideOthers() {
+	const widest = 8
+	width := min(widest, int(s.info.Capacity.GetSlots()), int(s.info.Capacity.GetContextTokens())-s.length)
+	if s.err != nil || width < 2 {
+		return
+	}
+	spans := s.firstTokens(width)
+	spans[0].Start = s.length
+	_, s.err = s.Compute(s.ctx, spans)
+	s.length++
+	for slot := 1; slot < width; slot++ {
+		s.Clear(slot)
+	}
+}
+
+// firstTokens is a step that begins a sequence in each of so many slots.
+func (s *seeding) firstTokens(width int) []engine.Span {
+	spans := make([]engine.Span, width)
+	for slot, token := range s.tokens(width) {
+		spans[slot] = engine.Span{Slot: slot, Tokens: []int32{token}, Logits: true}
+	}
+	return spans
+}
+
+// exportWholeState at several lengths tells a state's fixed part from the part that grows.
+func (s *seeding) exportWholeState() {
+	if s.err == nil && s.info.WholeState {
+		_, s.err = s.Export(0, 0, s.length)
+	}
 }
 
 // wideSteps have ever more sequences, of one token each.
@@ -108,30 +144,37 @@ func (s *seeding) wideSteps(end time.Time) {
 	most := int(min(s.info.Capacity.GetSlots(), s.info.Capacity.GetKvTokens()))
 	for width := 1; s.err == nil && width < most && (width == 1 || time.Now().Before(end)); {
 		width = min(4*width, most)
-		spans := make([]engine.Span, width)
-		for slot, token := range s.tokens(width) {
-			spans[slot] = engine.Span{Slot: slot, Tokens: []int32{token}, Logits: true}
-		}
-		_, s.err = s.Compute(s.ctx, spans)
+		_, s.err = s.Compute(s.ctx, s.firstTokens(width))
 		for slot := range width {
 			s.Clear(slot)
 		}
 	}
 }
 
-// reimport takes the best of a few. Too high a cost would keep routers from the imports that could correct it.
+// reimport takes the best of a few. Too high a cost would keep a worker from the exports, and routers from the imports, that could correct it.
 func (s *seeding) reimport() {
 	if s.err != nil || s.length == 0 {
 		return
 	}
-	var state []byte
-	state, s.err = s.Export(0, 0, s.length)
-	best := time.Hour
-	for i := 0; i < 5 && s.err == nil; i++ {
-		s.Clear(0)
+	untimed := s.Engine.Engine
+	bestExport, bestImport := time.Hour, time.Hour
+	for range 5 {
 		started := time.Now()
-		s.err = s.Engine.Engine.Import(0, 0, s.length, state)
-		best = min(best, time.Since(started))
+		state, err := untimed.Export(0, 0, s.length)
+		bestExport = min(bestExport, time.Since(started))
+		if err == nil {
+			s.Clear(0)
+			started = time.Now()
+			err = untimed.Import(0, 0, s.length, state)
+			bestImport = min(bestImport, time.Since(started))
+		}
+		if err != nil {
+			s.err = err
+			return
+		}
 	}
-	s.learn(func(l *policy.Learner) { l.Import(time.Now(), s.length, best) })
+	s.learn(func(l *policy.Learner) {
+		l.Export(s.length, bestExport)
+		l.Import(time.Now(), s.length, bestImport)
+	})
 }

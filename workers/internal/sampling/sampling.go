@@ -8,7 +8,6 @@ import (
 	"cmp"
 	"encoding/binary"
 	"errors"
-	"math"
 	"math/rand/v2"
 	"sync"
 
@@ -60,7 +59,7 @@ type Sampler struct {
 	matcher *grammar.Matcher
 }
 
-// Sampler returns one for the start of an answer. The samplers of one prompt are for one goroutine.
+// Sampler returns one for the start of an answer. Under a grammar, the samplers of one prompt share state, and are for one goroutine.
 func (r *Rules) Sampler(index int32) *Sampler {
 	s := &Sampler{Rules: r, index: index, uses: map[int32]int{}}
 	if r.parameters.RepetitionPenalty != nil {
@@ -112,10 +111,7 @@ var logitBuffers = sync.Pool{New: func() any { return new([]float32) }}
 
 // Next picks a token, and says whether the answer stops with it. It leaves logits as they are.
 func (s *Sampler) Next(logits []float32) (*batonv1.Token, error) {
-	buffer, _ := logitBuffers.Get().(*[]float32)
-	defer logitBuffers.Put(buffer)
-	*buffer = append((*buffer)[:0], logits...)
-	id, err := s.choose(*buffer)
+	id, err := s.choose(logits)
 	if err != nil {
 		return nil, err
 	}
@@ -144,7 +140,17 @@ func (s *Sampler) choose(logits []float32) (int32, error) {
 	binary.LittleEndian.PutUint64(seed[16:], uint64(s.index))
 	random := rand.NewChaCha8(seed)
 
-	s.adjust(logits)
+	buffer, _ := logitBuffers.Get().(*[]float32)
+	defer logitBuffers.Put(buffer)
+	// Most draws change no logit, and need no copy.
+	writable := sync.OnceFunc(func() {
+		*buffer = append((*buffer)[:0], logits...)
+		logits = *buffer
+	})
+	if s.penalizes() || len(s.parameters.GetLogitBias()) > 0 {
+		writable()
+		s.adjust(logits)
+	}
 	token, ok := pick(logits, s.parameters, random)
 	if !ok {
 		return 0, errNoNumbers
@@ -152,9 +158,10 @@ func (s *Sampler) choose(logits []float32) (int32, error) {
 	if s.allows(token) {
 		return token, nil
 	}
+	writable()
 	for id := range logits {
 		if !s.allows(int32(id)) {
-			logits[id] = float32(math.Inf(-1))
+			logits[id] = minusInfinity
 		}
 	}
 	if s.matcher != nil && s.matcher.Err() != nil {
@@ -177,10 +184,15 @@ func (s *Sampler) allows(token int32) bool {
 	return s.sampled >= int(s.parameters.GetMinTokens()) && (s.matcher == nil || s.matcher.Complete())
 }
 
+func (s *Sampler) penalizes() bool {
+	p := s.parameters
+	return or(p.RepetitionPenalty, 1) != 1 || p.GetFrequencyPenalty() != 0 || p.GetPresencePenalty() != 0
+}
+
 func (s *Sampler) adjust(logits []float32) {
 	p := s.parameters
 	repetition := float32(or(p.RepetitionPenalty, 1))
-	if repetition != 1 || p.GetFrequencyPenalty() != 0 || p.GetPresencePenalty() != 0 {
+	if s.penalizes() {
 		for token, uses := range s.uses {
 			if logits[token] > 0 {
 				logits[token] /= repetition

@@ -124,5 +124,8 @@ func Describe(workers []*batonv1.Worker) string {
 			}
 		}
 	}
+	if slices.ContainsFunc(workers, (*batonv1.Worker).GetRandomWeights) {
+		lines = append(lines, "The model has random weights: its times are real, and its text means nothing.")
+	}
 	return strings.Join(lines, "\n")
 }

@@ -54,7 +54,7 @@ func (r *Repo) fetch(ctx context.Context, e entry, link string) error {
 	blob := r.local("blobs", e.hash())
 	if info, err := os.Stat(blob); err != nil || info.Size() != e.Size {
 		path := url.URL{Path: "/" + r.id + "/resolve/" + r.commit + "/" + e.Path}
-		file := download.File{URL: r.endpoint + path.EscapedPath(), Token: r.token, Label: e.Path, Path: blob, Verify: e.verify}
+		file := download.File{URL: r.endpoint + path.EscapedPath(), Token: r.token, Label: e.Path, Path: blob, Size: e.Size, Verify: e.verify}
 		if err := download.Fetch(ctx, file, r.display); err != nil {
 			return err
 		}

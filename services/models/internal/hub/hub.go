@@ -8,7 +8,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"net/http"
 	"os"
@@ -23,7 +22,7 @@ import (
 )
 
 const (
-	listLimit    = 30 * time.Second
+	pageTimeout  = 30 * time.Second
 	maxPages     = 100
 	maxPageBytes = 32 << 20
 )
@@ -39,12 +38,14 @@ func IsRepo(id string) bool { return repoPattern.MatchString(id) }
 
 // Repo is one commit of a repository.
 type Repo struct {
-	id, endpoint, token string
-	cacheDir            string
-	commit              string
-	entries             map[string]entry // nil when only the cache is consulted
-	cached              []string
-	display             progress.Display
+	environment
+	id      string
+	commit  string
+	entries map[string]entry // nil when only the cache is consulted
+	cached  []string
+	// retries is set if a failed request for the listing is tried again.
+	retries bool
+	display progress.Display
 }
 
 type entry struct {
@@ -62,51 +63,31 @@ func (e entry) hash() string { return cmp.Or(e.LFS.OID, e.OID) }
 
 // Open lists the main branch of a repository, by the HF_* settings in the environment.
 func Open(ctx context.Context, id string, display progress.Display) (*Repo, error) {
-	home, err := hfHome()
+	env, err := readEnvironment()
 	if err != nil {
 		return nil, err
 	}
-	savedToken, _ := os.ReadFile(filepath.Join(home, "token"))
-	r := &Repo{
-		id:       id,
-		endpoint: strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/"),
-		token:    strings.TrimSpace(cmp.Or(os.Getenv("HF_TOKEN"), string(savedToken))),
-		cacheDir: cmp.Or(os.Getenv("HF_HUB_CACHE"), filepath.Join(home, "hub")),
-		display:  display,
-	}
-	if r.cacheDir, err = filepath.Abs(r.cacheDir); err != nil {
-		return nil, err
-	}
-	if slices.Contains([]string{"1", "true", "yes", "on"}, strings.ToLower(os.Getenv("HF_HUB_OFFLINE"))) {
+	r := &Repo{id: id, environment: env, display: display}
+	if env.offline {
 		if !r.listCache() {
 			return nil, fmt.Errorf("%s is not in %s, and HF_HUB_OFFLINE forbids downloading it", id, r.cacheDir)
 		}
 		return r, nil
 	}
+	// With a cached copy at hand, the hub gets one try: a server should not wait minutes to start.
+	cachedCopy := *r
+	isCached := cachedCopy.listCache()
+	r.retries = !isCached
 	err = r.list(ctx)
 	switch {
 	case err == nil:
 		return r, nil
-	case ctx.Err() == nil && r.listCache():
+	case ctx.Err() == nil && isCached:
 		display.Say(fmt.Sprintf("Using the cached copy of %s: %v", id, err))
-		return r, nil
+		return &cachedCopy, nil
 	default:
 		return nil, fmt.Errorf("look up %s: %w", id, explain(err))
 	}
-}
-
-func hfHome() (string, error) {
-	if home := os.Getenv("HF_HOME"); home != "" {
-		return home, nil
-	}
-	if base := os.Getenv("XDG_CACHE_HOME"); base != "" {
-		return filepath.Join(base, "huggingface"), nil
-	}
-	home, err := os.UserHomeDir()
-	if err != nil {
-		return "", fmt.Errorf("%w; set HF_HOME", err)
-	}
-	return filepath.Join(home, ".cache", "huggingface"), nil
 }
 
 // explain adds what to do. The hub gives one answer for missing and private repositories.
@@ -138,10 +119,8 @@ func (r *Repo) Files() []string {
 }
 
 func (r *Repo) list(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, listLimit)
-	defer cancel()
 	api := r.endpoint + "/api/models/" + r.id
-	revision, _, err := getJSON[struct{ SHA string }](ctx, api+"/revision/main", r.token)
+	revision, _, err := getJSON[struct{ SHA string }](ctx, r, api+"/revision/main")
 	if err != nil {
 		return err
 	}
@@ -161,7 +140,7 @@ func (r *Repo) listTree(ctx context.Context, tree string) error {
 	entries := map[string]entry{}
 	url := tree + "?recursive=true"
 	for range maxPages {
-		page, next, err := getJSON[[]entry](ctx, url, r.token)
+		page, next, err := getJSON[[]entry](ctx, r, url)
 		if err != nil {
 			return err
 		}
@@ -181,16 +160,26 @@ func (r *Repo) listTree(ctx context.Context, tree string) error {
 	return fmt.Errorf("the list of files runs past %d pages", maxPages)
 }
 
-func getJSON[T any](ctx context.Context, url, token string) (value T, next string, err error) {
-	response, err := download.Get(ctx, url, token, 0)
+// getJSON returns one page of the hub's API, and the URL of the next if there is one.
+func getJSON[T any](ctx context.Context, r *Repo, url string) (value T, next string, err error) {
+	var content []byte
+	var header http.Header
+	read := func() (err error) {
+		content, header, err = download.Document{URL: url, Token: r.token, MaxBytes: maxPageBytes, Timeout: pageTimeout}.Read(ctx)
+		return err
+	}
+	if r.retries {
+		err = download.Retry(ctx, r.display, read)
+	} else {
+		err = read()
+	}
 	if err != nil {
 		return value, "", err
 	}
-	defer func() { _ = response.Body.Close() }()
-	if err := json.NewDecoder(io.LimitReader(response.Body, maxPageBytes)).Decode(&value); err != nil {
-		return value, "", fmt.Errorf("read %s: %w", response.Request.URL.Redacted(), err)
+	if err := json.Unmarshal(content, &value); err != nil {
+		return value, "", fmt.Errorf("the answer is not that of a hub (%w); check HF_ENDPOINT", err)
 	}
-	if link := nextPattern.FindStringSubmatch(response.Header.Get("Link")); link != nil {
+	if link := nextPattern.FindStringSubmatch(header.Get("Link")); link != nil {
 		next = link[1]
 	}
 	return value, next, nil

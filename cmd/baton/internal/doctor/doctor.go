@@ -1,0 +1,258 @@
+// Package doctor checks that this machine can run Baton's workers, and writes a report for a bug.
+// llama.cpp runs in other processes, so that a crash is a finding and not the report's end.
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/shirou/gopsutil/v4/cpu"
+	"github.com/shirou/gopsutil/v4/host"
+	"github.com/shirou/gopsutil/v4/mem"
+
+	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/models"
+	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/workers/engine/llamacpp"
+)
+
+const (
+	// mostDeviation allows for two backends' rounding. Lost or misplaced KV deviates by about 1.
+	mostDeviation = 0.2
+	// memorySlack allows for what no estimate counts: the vocabulary, Go's heap and a backend's pools.
+	memorySlack = 256 << 20
+	// taskLimit allows for a large model that the user has named.
+	taskLimit = 10 * time.Minute
+)
+
+// Config is what the doctor works with.
+type Config struct {
+	Version  string
+	Host     llamalib.Host
+	Model    string // empty for one that suits the devices
+	CacheDir string
+	Display  progress.Display
+	// Engine finds the library.
+	Engine func(context.Context) (llamalib.Library, llamacpp.Build, error)
+	// Spawn has Task.Run called in a new process with more environment variables.
+	Spawn func(ctx context.Context, env []string, task Task) (Result, error)
+}
+
+// Run makes every check that it can. A failure is a line of the report.
+func Run(ctx context.Context, c Config) *Report {
+	started := time.Now()
+	r := &Report{Format: "baton-doctor", Version: 1, Baton: c.Version, Machine: describeMachine(ctx), Times: []DeviceTimes{}}
+	library, build, err := c.Engine(ctx)
+	if err != nil {
+		r.add("engine", fail, "%v", err)
+	} else {
+		r.Engine = &build
+		checkBuild(r, c.Host, library, build)
+	}
+	checkNVML(ctx, r, c.Host, build.GPUs)
+	if err == nil {
+		if err := checkDevices(ctx, r, c, library.Dir, build); err != nil {
+			r.add("devices", fail, "not checked: %v", err)
+		}
+	}
+	r.Passed, r.Seconds = len(r.Failed()) == 0, time.Since(started).Seconds()
+	return r
+}
+
+func describeMachine(ctx context.Context) string {
+	parts := []string{runtime.GOOS + "/" + runtime.GOARCH}
+	if platform, _, version, err := host.PlatformInformationWithContext(ctx); err == nil {
+		parts = append(parts, strings.TrimSpace(platform+" "+version))
+	}
+	if processors, err := cpu.InfoWithContext(ctx); err == nil && len(processors) > 0 {
+		parts = append(parts, processors[0].ModelName)
+	}
+	parts = append(parts, fmt.Sprintf("%d CPUs", runtime.NumCPU()))
+	if memory, err := mem.VirtualMemoryWithContext(ctx); err == nil {
+		parts = append(parts, humanize.IBytes(memory.Total))
+	}
+	return strings.Join(parts, ", ")
+}
+
+func bytesText(bytes float64) string { return humanize.IBytes(uint64(max(0, bytes))) }
+
+func checkBuild(r *Report, machine llamalib.Host, library llamalib.Library, build llamacpp.Build) {
+	r.add("engine", pass, "%s; its structs match", library.Describe())
+	advice := machine.Advice(library, build.CPUFeatures, len(build.GPUs))
+	switch {
+	case machine.GPUVendor != "" && len(build.GPUs) == 0:
+		r.add("devices", fail, "%s %s", advice, strings.Join(build.BackendErrors, "; "))
+	case len(build.GPUs) == 0:
+		r.add("devices", pass, "the CPU, and no GPU. %s", advice)
+	default:
+		r.add("devices", pass, "the CPU and %d GPUs. %s", len(build.GPUs), advice)
+	}
+}
+
+// defaultModel is small enough to be written, loaded on every device and timed within two minutes.
+func defaultModel(gpus []llamacpp.GPU) string {
+	const roomy = 6 << 30
+	// Software devices report the host's memory, and are on no bus. Neither is Apple's GPU.
+	suits := func(g llamacpp.GPU) bool {
+		return g.MemoryBytes >= roomy && (g.BusID != "" || runtime.GOOS == "darwin")
+	}
+	if len(gpus) > 0 && !slices.ContainsFunc(gpus, func(g llamacpp.GPU) bool { return !suits(g) }) {
+		return models.RandomPrefix + "llama-3.2-1b"
+	}
+	return models.RandomPrefix + "smollm2-135m"
+}
+
+// device is the CPU or one GPU.
+type device struct {
+	name string
+	// kind is equal for devices that would give the same times.
+	kind string
+	env  []string
+	task Task
+}
+
+func checkDevices(ctx context.Context, r *Report, c Config, library string, build llamacpp.Build) error {
+	model, err := models.Resolve(ctx, cmp.Or(c.Model, defaultModel(build.GPUs)), c.CacheDir, c.Display)
+	if err != nil {
+		return err
+	}
+	r.Model = model.Name
+	folder, err := os.MkdirTemp("", "baton-doctor")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(folder) }()
+	devices, err := listDevices(build, Task{Library: library, Model: model.Path, CacheDir: c.CacheDir, Folder: folder})
+	if err != nil {
+		return err
+	}
+	e := examiner{Config: c, report: r}
+
+	c.Display.Say("Handing KV between each pair of devices")
+	devices = e.prefillOn(ctx, devices)
+	e.handOffs(ctx, devices)
+
+	timed := map[string]bool{}
+	for _, d := range devices {
+		// Beside a GPU, nobody serves from the CPU, and it would take most of the time.
+		if timed[d.kind] || len(d.task.GPUs) == 0 && len(build.GPUs) > 0 {
+			continue
+		}
+		timed[d.kind] = true
+		c.Display.Say("Timing " + d.name)
+		e.measure(ctx, d)
+	}
+	return ctx.Err()
+}
+
+func listDevices(build llamacpp.Build, common Task) ([]device, error) {
+	devices := []device{{name: "CPU", kind: "CPU", task: common}}
+	devices[0].task.GPUs = []int{}
+	for i, gpu := range build.GPUs {
+		d := device{name: fmt.Sprintf("GPU %d", i), kind: gpu.Backend + gpu.Description, task: common}
+		d.task.GPUs = []int{i}
+		devices = append(devices, d)
+	}
+	for i := range devices {
+		d := &devices[i]
+		isolation, err := build.Isolate(d.task.GPUs, os.LookupEnv)
+		if err != nil {
+			return nil, err
+		}
+		d.env, d.task.Devices, d.task.Name = isolation.Env, isolation.Devices, d.name
+	}
+	return devices, nil
+}
+
+// examiner runs tasks on devices, and reports what they find.
+type examiner struct {
+	Config
+	report *Report
+}
+
+func (e examiner) run(ctx context.Context, d device, step step, senders []string) (Result, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, taskLimit, fmt.Errorf("it took over %s", taskLimit))
+	defer cancel()
+	d.task.Step, d.task.Senders = step, senders
+	return e.Spawn(ctx, d.env, d.task)
+}
+
+// runOnAll runs a step on all devices at once, so that eight GPUs take no longer than one.
+func (e examiner) runOnAll(ctx context.Context, devices []device, step step, senders []string) ([]Result, []error) {
+	results, failures := make([]Result, len(devices)), make([]error, len(devices))
+	var running sync.WaitGroup
+	for i, d := range devices {
+		running.Go(func() { results[i], failures[i] = e.run(ctx, d, step, senders) })
+	}
+	running.Wait()
+	return results, failures
+}
+
+// prefillOn returns the devices that could compute and export the prompt.
+func (e examiner) prefillOn(ctx context.Context, devices []device) (working []device) {
+	results, failures := e.runOnAll(ctx, devices, prefillStep, nil)
+	for i, d := range devices {
+		name := "prefill on " + d.name
+		switch {
+		case failures[i] != nil:
+			e.report.add(name, fail, "%v", failures[i])
+		case len(d.task.GPUs) > 0 && !results[i].OnGPU:
+			e.report.add(name, fail, "no layer fits the GPU's free memory: %s", results[i].Placement)
+		default:
+			e.report.add(name, pass, "%s", strings.Join(append([]string{results[i].Placement}, results[i].Warnings...), "; "))
+			e.report.RandomWeights = results[i].RandomWeights
+			working = append(working, d)
+		}
+	}
+	return working
+}
+
+func (e examiner) handOffs(ctx context.Context, devices []device) {
+	var senders []string
+	for _, d := range devices {
+		senders = append(senders, d.name)
+	}
+	results, failures := e.runOnAll(ctx, devices, receiveStep, senders)
+	for i, d := range devices {
+		name := "hand-off to " + d.name
+		if failures[i] != nil {
+			e.report.add(name, fail, "%v", failures[i])
+			continue
+		}
+		outcome, details := pass, make([]string, len(senders))
+		for j, deviation := range results[i].Deviations {
+			details[j] = fmt.Sprintf("%.3f from %s", deviation, senders[j])
+			if deviation > mostDeviation {
+				outcome = fail
+			}
+		}
+		e.report.add(name, outcome, "logits deviate by %s (limit %g; another prompt's: 1)", strings.Join(details, ", "), mostDeviation)
+	}
+}
+
+func (e examiner) measure(ctx context.Context, d device) {
+	result, err := e.run(ctx, d, timeStep, nil)
+	if err != nil {
+		e.report.add("times on "+d.name, fail, "%v", err)
+		return
+	}
+	name, predicted, measured := "memory on "+d.name, result.PredictedBytes, result.MeasuredBytes
+	switch detail := fmt.Sprintf("%s predicted, %s used", bytesText(predicted), bytesText(measured)); {
+	case measured <= 0:
+		e.report.add(name, skip, "%s predicted; the driver does not report what is used", bytesText(predicted))
+	case measured > predicted/llamacpp.UsableGPUMemory+memorySlack:
+		e.report.add(name, fail, "%s, which is more than sizing leaves room for; lower --gpu-memory-share or set the context", detail)
+	default:
+		e.report.add(name, pass, "%s", detail)
+	}
+	e.report.add("times on "+d.name, pass, "measured; see below")
+	e.report.Times = append(e.report.Times, DeviceTimes{Placement: result.Placement, Streams: result.Times})
+}

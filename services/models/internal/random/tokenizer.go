@@ -1,0 +1,43 @@
+package random
+
+import (
+	"slices"
+
+	"github.com/baton/baton/services/gguf"
+)
+
+const chatTemplate = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}" +
+	"{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
+// describeTokenizer writes a byte-level BPE of the shape's size: the bytes, then ever longer runs of letters
+// with and without a leading space, then two control tokens.
+func (m *Model) describeTokenizer() {
+	const letters, normal, control = "etaoinshrdlcumwfgypbvkjxqz", 1, 3
+	controls := []string{"<|im_start|>", "<|im_end|>"}
+	plain := m.vocabulary - len(controls)
+
+	tokens := gguf.ByteAlphabet()
+	prefixes := []string{tokens[' ']}
+	for _, letter := range letters {
+		prefixes = append(prefixes, string(letter))
+	}
+	var merges []string
+	for next := 0; len(tokens) < plain; next++ {
+		for _, letter := range letters[:min(len(letters), plain-len(tokens))] {
+			token := prefixes[next] + string(letter)
+			merges = append(merges, prefixes[next]+" "+string(letter))
+			tokens = append(tokens, token)
+			prefixes = append(prefixes, token)
+		}
+	}
+
+	m.out.String("tokenizer.ggml.model", "gpt2")
+	m.out.String("tokenizer.ggml.pre", "gpt-2")
+	m.out.Strings("tokenizer.ggml.tokens", append(tokens, controls...))
+	m.out.Strings("tokenizer.ggml.merges", merges)
+	m.out.Ints("tokenizer.ggml.token_type", append(slices.Repeat([]int32{normal}, plain), control, control))
+	m.out.Uint("tokenizer.ggml.bos_token_id", plain)
+	m.out.Uint("tokenizer.ggml.eos_token_id", plain+1)
+	m.out.Bool("tokenizer.ggml.add_bos_token", false)
+	m.out.String("tokenizer.chat_template", chatTemplate)
+}
