@@ -29,7 +29,11 @@ need_packages() {
   fi
 }
 
-need_system() { need_packages gcc libc6-dev libffi8 iproute2; }
+# The compilers, CMake and pip are for llama.cpp, where its archive cannot be downloaded.
+need_system() {
+  need_packages gcc g++ libc6-dev libffi8 iproute2 cmake ninja-build
+  command -v pip3 >/dev/null || need_packages python3-pip
+}
 
 # Unpacked and not installed, since before Debian 13 it comes with a server that would start.
 need_promtool() {
@@ -82,9 +86,14 @@ need_deploy_tools() {
   export CHART_CRDS="${operator}_servicemonitors.yaml:${operator}_prometheusrules.yaml:$keda/keda.sh_scaledobjects.yaml"
 }
 
-# Shows Mesa's software Vulkan driver to llama.cpp as two GPUs.
+# Shows Mesa's software Vulkan driver as two GPUs to a Vulkan build of llama.cpp, which has a cache of its own.
 need_software_gpus() {
   local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/lavapipe"
   need_conda "$dir" mesa-lavapipe=26.2.3
   export VK_DRIVER_FILES="$dir/share/vulkan/icd.d/lvp_icd.$(uname -m).json" GGML_VK_VISIBLE_DEVICES=0,0
+  need_packages glslc libvulkan-dev
+  # Debian 12's headers are too old for a build from source.
+  need_conda "$dir/../vulkan-headers" libvulkan-headers=1.4.341.0 spirv-headers=1.4.350.0
+  BATON_LLAMA_LIB=$(CMAKE_PREFIX_PATH="$dir/../vulkan-headers" go run ./cmd/baton engine install --backend vulkan --cache-dir "$dir/../vulkan")
+  export BATON_LLAMA_LIB
 }

@@ -1,94 +1,125 @@
 package e2e
 
 import (
-	"archive/tar"
-	"bytes"
-	"compress/gzip"
-	"errors"
-	"net/http"
-	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 
 	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/llamalib"
 )
 
-// releaseArchive packs the library in use in the layout of upstream's archive.
-func releaseArchive(t *testing.T) []byte {
-	var packed bytes.Buffer
-	zipped := fixtures.Must(gzip.NewWriterLevel(&packed, gzip.NoCompression))
-	entries := tar.NewWriter(zipped)
+// libraryFiles are those of the llama.cpp in use.
+func libraryFiles(t *testing.T) []string {
 	matching := func(pattern string) []string {
 		return fixtures.Must(filepath.Glob(filepath.Join(fixtures.Library(t), pattern)))
 	}
-	for _, path := range slices.Concat(matching("libllama.*"), matching("libggml*")) {
-		link, _ := os.Readlink(path)
-		header := fixtures.Must(tar.FileInfoHeader(fixtures.Must(os.Lstat(path)), link))
-		header.Name = "llama-b" + llamalib.Build + "/" + header.Name
-		if check(t, entries.WriteHeader(header)); link == "" {
-			fixtures.Must(entries.Write(fixtures.Must(os.ReadFile(path))))
+	return slices.Concat(matching("libllama.*"), matching("libggml*"))
+}
+
+// useMirror gives the commands an empty cache, and a mirror whose archive for this machine holds the library in use.
+func useMirror(t *testing.T) (mirror *fixtures.Mirror, cacheDir string) {
+	var entries []fixtures.Entry
+	for _, path := range libraryFiles(t) {
+		entry := fixtures.Entry{Name: filepath.Base(path)}
+		if entry.Link, _ = os.Readlink(path); entry.Link == "" {
+			entry.Content = fixtures.Must(os.ReadFile(path))
 		}
+		entries = append(entries, entry)
 	}
-	check(t, errors.Join(entries.Close(), zipped.Close()))
-	return packed.Bytes()
+	mirror = fixtures.NewMirror(t, func(backend string) []fixtures.Entry {
+		if backend == "cpu" || backend == "metal" {
+			return entries
+		}
+		return nil
+	})
+	binary()
+	cacheDir = t.TempDir()
+	for name, value := range map[string]string{
+		"BATON_LLAMA_LIB": "", "BATON_CACHE_DIR": cacheDir, "BATON_RELEASE_URL": mirror.URL, "BATON_RELEASE_SHA256": mirror.ManifestSHA256(),
+	} {
+		t.Setenv(name, value)
+	}
+	return mirror, cacheDir
 }
 
 func TestTwoInstallsAtOnceGiveOneReleaseThatServes(t *testing.T) {
-	archive := releaseArchive(t)
-	var downloads atomic.Int32
-	mirror := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if downloads.Add(1); strings.HasPrefix(r.URL.Path, "/llama-b9222-bin-") {
-			_, _ = w.Write(archive)
-		}
-	}))
-	defer mirror.Close()
-	binary()
-	cacheDir := t.TempDir()
-	// For what a conda build links to.
-	t.Setenv("LD_LIBRARY_PATH", fixtures.Library(t))
-	t.Setenv("BATON_LLAMA_LIB", "")
-	t.Setenv("BATON_CACHE_DIR", cacheDir)
-	t.Setenv("BATON_RELEASE_URL", mirror.URL)
-
-	first, second := start(t, "engine", "install", "--from=release"), start(t, "engine", "install", "--from=release")
+	mirror, cacheDir := useMirror(t)
+	first, second := start(t, "engine", "install"), start(t, "engine", "install", "--from=release")
 	first.wantExit(0)
 	second.wantExit(0)
 	dir := strings.TrimSuffix(first.stdout.String(), "\n")
 	if _, err := os.Stat(llamalib.File(dir, "llama")); err != nil || !strings.HasPrefix(dir, cacheDir) || second.stdout.String() != dir+"\n" {
 		t.Errorf("they printed %q and %q", &first.stdout, &second.stdout)
 	}
-	fixtures.WantText(t, start(t, "engine", "info").wantExit(0), dir, "0.12.")
+	fixtures.WantText(t, start(t, "engine", "info").wantExit(0), dir, "llama.cpp 1.", "a prebuilt archive")
 	_, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always")
-	if s.wantRoute("split"); downloads.Load() != 1 {
-		t.Errorf("there were %d downloads", downloads.Load())
+	if s.wantRoute("split"); len(mirror.Downloads()) != 1 {
+		t.Errorf("the downloads were %q", mirror.Downloads())
 	}
+}
+
+// libraryFrom compiles a libllama from C. With wrapsReal set, all that it does not define comes from the library in use.
+func libraryFrom(t *testing.T, source string, wrapsReal bool) string {
+	dir := t.TempDir()
+	args := []string{"-shared", "-fPIC", "-o", llamalib.File(dir, "llama"), "-x", "c", "-"}
+	if wrapsReal {
+		for _, path := range libraryFiles(t) {
+			if filepath.Base(path) != filepath.Base(llamalib.File(dir, "llama")) {
+				check(t, os.Symlink(path, filepath.Join(dir, filepath.Base(path))))
+			}
+		}
+		args = append(args, "-Wl,--no-as-needed", "-L"+fixtures.Library(t), "-lllama", "-Wl,-rpath,"+fixtures.Library(t))
+	}
+	compiler := exec.CommandContext(t.Context(), "cc", args...)
+	compiler.Stdin, compiler.Stderr = strings.NewReader(source), t.Output()
+	check(t, compiler.Run())
+	return dir
+}
+
+func versioned(version string) string {
+	return `const char *llama_version(void) { return "` + version + `"; }` + "\n"
 }
 
 func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
 	model := fixtures.Tiny{}.Write(t)
-	for want, source := range map[string]string{
-		"its ggml version is 0.9.4, not 0.12.x": `const char *ggml_version(void) { return "0.9.4"; }`,
-		"too old to tell its version":           `int ggml_other;`,
-		"Baton needs build b9222":               `const char *ggml_version(void) { return "0.12.0"; }`,
-		"crashes when loaded":                   `__attribute__((constructor)) static void start(void) { __builtin_trap(); }`,
+	returning := func(function, words string) string {
+		return "struct s { long w[" + words + "]; }; struct s " + function + "(void) { struct s zero = {0}; return zero; }"
+	}
+	for want, dir := range map[string]string{
+		"it is version 2.0.0, and this Baton knows only 1.x":     libraryFrom(t, versioned("2.0.0"), true),
+		"1.3.0, but its llama_model_params has 88 bytes, not 80": libraryFrom(t, versioned("1.3.0")+returning("llama_model_default_params", "11"), true),
+		"its llama_model_params has other fields":                libraryFrom(t, returning("llama_model_default_params", "10"), true),
+		"its llama_context_params has 800 bytes":                 libraryFrom(t, returning("llama_context_default_params", "100"), true),
+		"llama_model_params cannot be read":                      libraryFrom(t, versioned("1.0.0"), false),
+		"crashes when loaded":                                    libraryFrom(t, `__attribute__((constructor)) static void start(void) { __builtin_trap(); }`, false),
 	} {
-		dir := t.TempDir()
-		for _, name := range []string{"llama", "ggml", "ggml-base"} {
-			compiler := exec.CommandContext(t.Context(), "cc", "-shared", "-fPIC", "-x", "c", "-o", llamalib.File(dir, name), "-")
-			compiler.Stdin, compiler.Stderr = strings.NewReader(source), t.Output()
-			check(t, compiler.Run())
-		}
 		for _, command := range [][]string{{"engine", "install"}, {"worker", "--role=decode", "--model", model}, {"demo", "--model", model}} {
 			said := start(t, append(command, "--llama-lib", dir)...).wantExit(1)
 			if fixtures.WantText(t, said, want, dir); strings.Count(said, "\n") != 1 {
 				t.Errorf("the refusal is not one line:\n%s", said)
 			}
+		}
+	}
+}
+
+func TestALaterLibraryWithTheSameStructsServes(t *testing.T) {
+	_, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--llama-lib", libraryFrom(t, versioned("1.7.2"), true))
+	s.wantRoute("split")
+	fixtures.WantText(t, s.text("/baton/v1/workers"), "llama.cpp/1.7/")
+}
+
+func TestALibraryFromBefore1GivesWayInOneLine(t *testing.T) {
+	_, cacheDir := useMirror(t)
+	start(t, "engine", "install").wantExit(0)
+	for _, source := range []string{`const char *ggml_version(void) { return "0.12.0"; }`, versioned("0.4.1")} {
+		b := start(t, "engine", "install", "--llama-lib", libraryFrom(t, source, false))
+		said := b.wantExit(0)
+		if fixtures.WantText(t, said, "older than llama.cpp 1.0"); strings.Count(said, "\n") != 2 || !strings.HasPrefix(b.stdout.String(), cacheDir) {
+			t.Errorf("it said:\n%s", said)
 		}
 	}
 }

@@ -5,6 +5,8 @@ package e2e
 import (
 	"fmt"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -116,5 +118,24 @@ func TestUpSaysOnceThatThereIsNoDriver(t *testing.T) {
 	check(t, b.Process.Signal(syscall.SIGTERM))
 	if said := b.wantExit(0); strings.Count(said, "no GPU telemetry") != 1 || r.Joules != nil {
 		t.Errorf("the record is %+v, and it said\n%s", r, said)
+	}
+}
+
+func TestTheDoctorHoldsNVMLAgainstNvidiaSMI(t *testing.T) {
+	model, tools := fixtures.Tiny{}.Write(t), t.TempDir()
+	t.Setenv("LD_LIBRARY_PATH", string(fixtures.BuildNVML(t)))
+	t.Setenv("PATH", tools+":"+os.Getenv("PATH"))
+	const others = "GPU-h200, 49152, 12000, 700.00, 580.12, 61, 1980\nGPU-bare, [N/A], [N/A], [N/A], [N/A], [N/A], [N/A]\n"
+	for want, rows := range map[string]string{
+		"of 3 GPUs agree with nvidia-smi":                      "GPU-l40s, 49152, 12288, 700.00, 300.00, 60, 2520\n" + others,
+		"power.draw of GPU-l40s is 300, and 0.3 in nvidia-smi": "GPU-l40s, 49152, 12288, 700.00, 0.30, 60, 2520\n" + others,
+		"Baton sees 3 GPUs, and nvidia-smi 2":                  others,
+	} {
+		check(t, os.WriteFile(filepath.Join(tools, "nvidia-smi"), []byte("#!/bin/sh\nprintf '"+rows+"'"), 0o700))
+		code := 1
+		if strings.Contains(want, "agree") {
+			code = 0
+		}
+		fixtures.WantText(t, start(t, "doctor", "--model", model).wantExit(code), want)
 	}
 }

@@ -8,15 +8,14 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
 
-	"github.com/baton/baton/services/endpoint"
-
 	"golang.org/x/sync/errgroup"
 
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/endpoint"
 )
 
 const (
@@ -24,21 +23,21 @@ const (
 	longPrompt   = 1024
 	longArrivals = 3
 	longOutput   = 8
-	aloneOutput  = 32
+	aloneOutput  = 48
 	chatPrompt   = 32
 	// chatOutput is more than the chats get through before they are stopped.
-	chatOutput   = 2000
+	chatOutput   = 3000
 	requestLimit = 10 * time.Minute
 	// settle lets the threads of the server measured before stop spinning.
-	settle = 500 * time.Millisecond
+	settle = 250 * time.Millisecond
 )
 
 // prompt returns new token ids each time, so that no cache helps.
-func (s *server) prompt(length int) []int32 {
+func (c *client) prompt(length int) []int32 {
 	const words = 9000
 	tokens := make([]int32, length)
 	for i := range tokens {
-		tokens[i] = firstWord + s.prompts.Int32N(words)
+		tokens[i] = firstWord + c.prompts.Int32N(words)
 	}
 	return tokens
 }
@@ -53,14 +52,10 @@ type sampling struct {
 	LogitBias   map[string]int `json:"logit_bias"`
 }
 
-var (
-	oneWord = among(1, 0)
-	// anyWord leaves speculation nothing to guess.
-	anyWord = among(100, 2)
-)
-
-func among(words int, temperature float64) sampling {
-	s := sampling{Temperature: temperature, TopK: 40, TopP: 1, LogitBias: map[string]int{}}
+// anyWord draws among a hundred words, which leaves speculation nothing to guess.
+func anyWord() sampling {
+	const words = 100
+	s := sampling{Temperature: 2, TopK: 40, TopP: 1, LogitBias: map[string]int{}}
 	for word := range words {
 		s.LogitBias[strconv.Itoa(firstWord+word)] = 100
 	}
@@ -68,20 +63,22 @@ func among(words int, temperature float64) sampling {
 }
 
 // stream returns how long after the request each token came. It calls first at the first.
-func (s *server) stream(ctx context.Context, prompt []int32, output int, how sampling, first func()) (arrivals []time.Duration, err error) {
+func (c *client) stream(ctx context.Context, prompt []int32, output int, first func()) (arrivals []time.Duration, err error) {
 	body, err := json.Marshal(struct {
 		Prompt    []int32 `json:"prompt"`
 		MaxTokens int     `json:"max_tokens"`
 		Stream    bool    `json:"stream"`
 		IgnoreEOS bool    `json:"ignore_eos"`
 		sampling
-	}{prompt, output, true, true, how})
+	}{prompt, output, true, true, anyWord()})
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, requestLimit)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, s.URL()+"/v1/completions", bytes.NewReader(body))
+	url, ended := c.route()
+	defer ended()
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, url+"/v1/completions", bytes.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -114,31 +111,47 @@ func (s *server) stream(ctx context.Context, prompt []int32, output int, how sam
 	return arrivals, events.Err()
 }
 
-// alone gives the TTFT and the tokens per second of one request.
-func alone(prompt int) func(context.Context, *server) ([]float64, error) {
-	return func(ctx context.Context, s *server) ([]float64, error) {
-		arrivals, err := s.stream(ctx, s.prompt(prompt), aloneOutput, oneWord, nil)
+// alone gives the TTFT of one request, and its mean time for a token.
+func alone(prompt int) func(context.Context, *client) ([]time.Duration, error) {
+	return func(ctx context.Context, c *client) ([]time.Duration, error) {
+		arrivals, err := c.stream(ctx, c.prompt(prompt), aloneOutput, nil)
 		if err != nil {
 			return nil, err
 		}
-		return []float64{stats.Milliseconds(arrivals[0]), (aloneOutput - 1) / (arrivals[aloneOutput-1] - arrivals[0]).Seconds()}, nil
+		return []time.Duration{arrivals[0], (arrivals[aloneOutput-1] - arrivals[0]) / (aloneOutput - 1)}, nil
 	}
 }
 
-// underLoad gives the worst and the median gap of two chats while long prompts
-// arrive one after another, and those prompts' median TTFT.
-func underLoad(ctx context.Context, s *server) ([]float64, error) {
+// together gives the time until all of so many requests, sent at once, have ended.
+func together(count, prompt, output int) func(context.Context, *client) ([]time.Duration, error) {
+	return func(ctx context.Context, c *client) ([]time.Duration, error) {
+		group, ctx := errgroup.WithContext(ctx)
+		started := time.Now()
+		for range count {
+			tokens := c.prompt(prompt)
+			group.Go(func() error {
+				_, err := c.stream(ctx, tokens, output, nil)
+				return err
+			})
+		}
+		err := group.Wait()
+		return []time.Duration{time.Since(started)}, err
+	}
+}
+
+// underLoad gives the worst gap of two chats while long prompts arrive one after another, and those prompts' median TTFT.
+func underLoad(ctx context.Context, c *client) ([]time.Duration, error) {
 	errDone := errors.New("the long prompts are done")
 	group, ctx := errgroup.WithContext(ctx)
 	var chats [2][]time.Duration
 	var streaming sync.WaitGroup
 	for i := range chats {
-		prompt := s.prompt(chatPrompt)
+		prompt := c.prompt(chatPrompt)
 		streaming.Add(1)
 		started := sync.OnceFunc(streaming.Done)
 		group.Go(func() (err error) {
 			defer started()
-			if chats[i], err = s.stream(ctx, prompt, chatOutput, anyWord, started); err == nil {
+			if chats[i], err = c.stream(ctx, prompt, chatOutput, started); err == nil {
 				err = errors.New("a chat ended before the long prompts did")
 			}
 			return err
@@ -148,7 +161,7 @@ func underLoad(ctx context.Context, s *server) ([]float64, error) {
 	group.Go(func() error {
 		streaming.Wait()
 		for range longArrivals {
-			arrivals, err := s.stream(ctx, s.prompt(longPrompt), longOutput, anyWord, nil)
+			arrivals, err := c.stream(ctx, c.prompt(longPrompt), longOutput, nil)
 			if err != nil {
 				return err
 			}
@@ -159,12 +172,12 @@ func underLoad(ctx context.Context, s *server) ([]float64, error) {
 	if err := group.Wait(); !errors.Is(err, errDone) {
 		return nil, err
 	}
-	var gaps []time.Duration
+	var worst time.Duration
 	for _, arrivals := range chats {
 		for i := 1; i < len(arrivals); i++ {
-			gaps = append(gaps, arrivals[i]-arrivals[i-1])
+			worst = max(worst, arrivals[i]-arrivals[i-1])
 		}
 	}
-	itl := stats.Percentiles(gaps)
-	return []float64{itl.GetMax(), itl.GetP50(), stats.Percentiles(ttfts).GetP50()}, nil
+	slices.Sort(ttfts)
+	return []time.Duration{worst, ttfts[len(ttfts)/2]}, nil
 }

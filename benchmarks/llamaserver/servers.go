@@ -2,65 +2,139 @@ package main
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"math/rand/v2"
-	"net"
-	"os/exec"
-	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
 
 	"github.com/baton/baton/benchmarks/internal/servers"
+	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/models"
 )
 
-// tools are the programs and the model file that both sides use.
-type tools struct {
-	servers.Baton
-	peerPath, model string
-}
-
-func findTools(ctx context.Context, baton servers.Baton, model string) (t tools, err error) {
-	t.Baton = baton
-	if t.model, err = baton.Output(ctx, "model", "pull", model); err != nil {
-		return t, err
+// setup is the programs, the library and the model file that all arms use.
+type setup struct {
+	baton                  servers.Baton
+	library, server, model string
+	cores                  int
+	build                  struct {
+		Version string `json:"version"`
+		GPUs    []struct {
+			Description string `json:"description"`
+		} `json:"gpus"`
 	}
-	library, err := baton.Output(ctx, "engine", "install")
-	if err != nil {
-		return t, err
+}
+
+func prepare(ctx context.Context, baton servers.Baton, model string) (s setup, err error) {
+	s.baton, s.cores = baton, len(cores.Physical(nil))
+	if s.model, err = baton.Output(ctx, "model", "pull", model); err != nil {
+		return s, err
 	}
-	for _, dir := range []string{library, filepath.Join(library, "..", "bin")} {
-		if t.peerPath, err = exec.LookPath(filepath.Join(dir, "llama-server")); err == nil {
-			return t, nil
-		}
+	if s.library, err = baton.Output(ctx, "engine", "install", "--with-server"); err != nil {
+		return s, err
 	}
-	return t, fmt.Errorf("there is no llama-server beside the library in %s", library)
+	server, ok := llamalib.Library{Dir: s.library}.Server()
+	if !ok {
+		return s, fmt.Errorf("there is no llama-server beside the library in %s", s.library)
+	}
+	s.server = server
+	info, err := baton.Output(ctx, "engine", "info", "--json", "--llama-lib", s.library)
+	if err == nil {
+		err = json.Unmarshal([]byte(info), &s.build)
+	}
+	return s, err
 }
 
-func (t tools) baton(flags []string) servers.Command {
-	return t.Up(append([]string{"--model", t.model}, flags...)...)
+func (s setup) describe(model string) string {
+	if strings.HasPrefix(model, models.RandomPrefix) {
+		model += " (random weights)"
+	}
+	text := fmt.Sprintf("%s on llama.cpp %s, with %d cores", model, s.build.Version, s.cores)
+	for _, gpu := range s.build.GPUs {
+		text += " and " + gpu.Description
+	}
+	if len(s.build.GPUs) > 0 {
+		text += ". A replica for each core is left out, since it is a tuning for CPUs"
+	}
+	return text + "."
 }
 
-func (t tools) llamaServer(flags []string) servers.Command {
-	return servers.Command{Name: "llama-server", Path: t.peerPath, ReadyPath: "/health", Args: func(at servers.Addresses) []string {
-		host, port, _ := net.SplitHostPort(at.HTTP.String())
-		return append([]string{"--model", t.model, "--host", host, "--port", port}, flags...)
-	}}
+// arm is one way to serve the model. Its commands are replicas.
+type arm struct {
+	name     string
+	commands []servers.Command
 }
 
-// server has served one long prompt.
-type server struct {
-	*servers.Server
-	// prompts starts from one seed, so that every server gets the same ones.
+func (s setup) arms() []arm {
+	up := func(flags ...string) []servers.Command {
+		return []servers.Command{s.baton.Up(append([]string{"--model", s.model, "--llama-lib", s.library}, flags...)...)}
+	}
+	// The number of threads is llama-server's default, except under taskset or a container's quota, which it does not see.
+	peer := func(threads int, flags ...string) []servers.Command {
+		words := []string{s.server, "--model", s.model, "--port", servers.PortMark, "--threads", strconv.Itoa(threads)}
+		return []servers.Command{servers.Outside("llama-server", append(words, flags...))}
+	}
+	arms := []arm{
+		batonArm:     {"Baton", up()},
+		colocatedArm: {"Baton, `--prefill 0`", up("--prefill", "0")},
+		peerArm:      {"`llama-server`", peer(s.cores)},
+		{"With `-b 128 -ub 128`", peer(s.cores, "-b", "128", "-ub", "128")},
+	}
+	if len(s.build.GPUs) == 0 {
+		arms = append(arms, arm{"A replica for each core", slices.Repeat(peer(1), s.cores)})
+	}
+	return arms
+}
+
+// client sends an arm's requests, each to the replica with the fewest under way.
+type client struct {
+	name     string
+	replicas []*servers.Server
+	// prompts starts from one seed, so that every arm gets the same ones.
 	prompts *rand.Rand
+
+	mu       sync.Mutex
+	inFlight []int
 }
 
-func start(ctx context.Context, c servers.Command) (*server, error) {
-	running, err := c.Start(ctx)
-	if err != nil {
-		return nil, err
+// start returns once every replica has served a long prompt.
+func (a arm) start(ctx context.Context) (*client, error) {
+	c := &client{name: a.name, prompts: rand.New(rand.NewPCG(0, 0)), inFlight: make([]int, len(a.commands))}
+	for _, command := range a.commands {
+		replica, err := command.Start(ctx)
+		if err != nil {
+			c.stop()
+			return nil, err
+		}
+		c.replicas = append(c.replicas, replica)
 	}
-	s := &server{running, rand.New(rand.NewPCG(1, 1))}
-	if _, err = s.stream(ctx, s.prompt(longPrompt), 4, oneWord, nil); err != nil {
-		s.Stop()
-		return nil, fmt.Errorf("warm up %s: %w", c.Name, err)
+	if _, err := together(len(c.replicas), longPrompt, aloneOutput)(ctx, c); err != nil {
+		c.stop()
+		return nil, fmt.Errorf("warm up %s: %w", a.name, err)
 	}
-	return s, nil
+	c.prompts = rand.New(rand.NewPCG(1, 1))
+	return c, nil
+}
+
+func (c *client) stop() {
+	for _, replica := range c.replicas {
+		replica.Stop()
+	}
+}
+
+// route returns the replica for a request, and what to call when that has ended.
+func (c *client) route() (url string, ended func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	i := slices.Index(c.inFlight, slices.Min(c.inFlight))
+	c.inFlight[i]++
+	return c.replicas[i].URL(), func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.inFlight[i]--
+	}
 }

@@ -32,6 +32,8 @@ type counts struct {
 	calls, computed, imported int
 	widestBatch               int // in sequences
 	resident, mostResident    int // in tokens
+	// exported counts the tokens since the latest step.
+	exported, mostExportedInAGap int
 }
 
 func (s *spy) set(h hooks) {
@@ -76,6 +78,9 @@ func (s *spy) setLength(slot, length int) {
 func (s *spy) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
 	s.mu.Lock()
 	s.seen.calls++
+	if spans[0].Logits {
+		s.seen.exported = 0
+	}
 	s.seen.widestBatch = max(s.seen.widestBatch, len(spans))
 	for _, span := range spans {
 		s.seen.computed += len(span.Tokens)
@@ -123,6 +128,14 @@ func (s *spy) Import(slot, start, end int, state []byte) error {
 	s.setLength(slot, end)
 	s.mu.Unlock()
 	return s.Engine.Import(slot, start, end, state)
+}
+
+func (s *spy) Export(slot, start, end int) ([]byte, error) {
+	s.mu.Lock()
+	s.seen.exported += end - start
+	s.seen.mostExportedInAGap = max(s.seen.mostExportedInAGap, s.seen.exported)
+	s.mu.Unlock()
+	return s.Engine.Export(slot, start, end)
 }
 
 func (s *spy) Clear(slot int) {

@@ -25,3 +25,15 @@ func TestALocalChunkIsNeverCutForATrifle(t *testing.T) {
 		}
 	}
 }
+
+func TestExportsAndImportsTogetherKeepAnObjectiveThatTheStepKeeps(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 1000 {
+		costs := &batonv1.Costs{ExportToken: random.Float64() * 1e-3}
+		step, itl := 0.1*random.Float64(), 0.1*random.Float64()
+		room := ExportRoom(costs, step, itl)
+		if step <= itl && step+2*room > itl || step > itl && room < ExportTime(costs, kvtransfer.BlockTokens) {
+			t.Fatalf("a step of %g s under an objective of %g leaves %g", step, itl, room)
+		}
+	}
+}

@@ -91,3 +91,32 @@ func TestLinksAreLearnedApartAndForgotten(t *testing.T) {
 		}
 	}
 }
+
+func TestAStepOverTheWholeCacheIsLearnedOnlyWhereTheEngineHasOne(t *testing.T) {
+	truth := &batonv1.Costs{Step: 5e-3, StepSequence: 50e-6, StepContextToken: 50e-9, StepForeignPair: 20e-9}
+	for _, wholeCache := range []bool{true, false} {
+		l := Learner{AttendsWholeCache: wholeCache}
+		for _, sequences := range []int{1, 4, 8} {
+			for _, context := range []int{0, 2000, 16_000} {
+				l.Step(Step{Sequences: sequences, Context: context}, Duration(StepTime(truth, sequences, context)))
+			}
+		}
+		costs := l.Costs(time.Time{})
+		ratio := StepTime(costs, 64, fullContext) / StepTime(truth, 64, fullContext)
+		if wholeCache && math.Abs(ratio-1) > 0.05 || !wholeCache && costs.GetStepForeignPair() != 0 {
+			t.Errorf("with a whole cache %t, a wide step is predicted at %g times its length", wholeCache, ratio)
+		}
+	}
+}
+
+// Taken as a cost for each token, a short prompt's recurrent state would keep every long one from being saved.
+func TestAWholeStatesFixedPartIsNotChargedForEachToken(t *testing.T) {
+	truth := &batonv1.Costs{ExportFixed: 0.01, ExportToken: 2e-6}
+	l := Learner{WholeState: true}
+	for _, tokens := range []int{64, 300, 1000} {
+		l.Export(tokens, Duration(ExportTime(truth, tokens)))
+	}
+	if ratio := ExportTime(l.Costs(time.Time{}), 20_000) / ExportTime(truth, 20_000); math.Abs(ratio-1) > 0.05 {
+		t.Errorf("a long state's export is predicted at %g times its length", ratio)
+	}
+}
