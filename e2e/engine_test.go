@@ -39,7 +39,9 @@ func useMirror(t *testing.T) (mirror *fixtures.Mirror, cacheDir string) {
 	binary()
 	cacheDir = t.TempDir()
 	for name, value := range map[string]string{
-		"BATON_LLAMA_LIB": "", "BATON_CACHE_DIR": cacheDir, "BATON_RELEASE_URL": mirror.URL, "BATON_RELEASE_SHA256": mirror.ManifestSHA256(),
+		"BATON_LLAMA_LIB": "", "BATON_CACHE_DIR": cacheDir, "BATON_RELEASE_URL": mirror.URL, "BATON_RELEASE_DIGEST": mirror.ManifestSHA256(),
+		// Without tools, a fault fails the test at once, and starts no build.
+		"PATH": "",
 	} {
 		t.Setenv(name, value)
 	}
@@ -113,10 +115,11 @@ func TestALaterLibraryWithTheSameStructsServes(t *testing.T) {
 }
 
 func TestALibraryFromBefore1GivesWayInOneLine(t *testing.T) {
+	old := []string{libraryFrom(t, `const char *ggml_version(void) { return "0.12.0"; }`, false), libraryFrom(t, versioned("0.4.1"), false)}
 	_, cacheDir := useMirror(t)
 	start(t, "engine", "install").wantExit(0)
-	for _, source := range []string{`const char *ggml_version(void) { return "0.12.0"; }`, versioned("0.4.1")} {
-		b := start(t, "engine", "install", "--llama-lib", libraryFrom(t, source, false))
+	for _, dir := range old {
+		b := start(t, "engine", "install", "--llama-lib", dir)
 		said := b.wantExit(0)
 		if fixtures.WantText(t, said, "older than llama.cpp 1.0"); strings.Count(said, "\n") != 2 || !strings.HasPrefix(b.stdout.String(), cacheDir) {
 			t.Errorf("it said:\n%s", said)

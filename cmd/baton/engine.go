@@ -30,7 +30,7 @@ func (b engineBuild) advice() string {
 
 func (f libraryFlags) options(a app) llamalib.Options {
 	o := llamalib.Options{
-		Dir: f.LlamaLib, From: llamalib.Source(f.From), SourceDir: f.LlamaSource, ReleaseURL: f.ReleaseURL, ManifestSHA256: f.ReleaseSHA256,
+		Dir: f.LlamaLib, From: llamalib.Source(f.From), SourceDir: f.LlamaSource, ReleaseURL: f.ReleaseURL, ManifestSHA256: f.ReleaseDigest,
 		CacheDir: a.cacheDir, Host: llamalib.ThisHost(), Progress: a.display,
 	}
 	if f.Backend != "auto" {

@@ -23,7 +23,7 @@ type libraryFlags struct {
 	Backend       string `help:"What llama.cpp is installed for: auto, cuda, rocm, vulkan, metal or cpu." enum:"auto,cuda,rocm,vulkan,metal,cpu" default:"auto"`
 	LlamaSource   string `help:"Checkout of llama.cpp to build from (default: the pinned source, through pip)." placeholder:"DIR"`
 	ReleaseURL    string `help:"Mirror of llama.cpp's release: one folder with the manifest and the archives." placeholder:"URL"`
-	ReleaseSHA256 string `name:"release-sha256" help:"Digest of the manifest, for a mirror with archives of your own (default: the pinned one)." placeholder:"HEX"`
+	ReleaseDigest string `help:"SHA-256 of the manifest, for a mirror with archives of your own (default: the pinned one)." placeholder:"HEX"`
 }
 
 // engineFlags are the same for both roles.

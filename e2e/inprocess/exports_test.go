@@ -31,7 +31,7 @@ func (e slowExports) Export(slot, start, end int) ([]byte, error) {
 
 // newSlowExporter has one colocated worker, whose steps leave most of the ITL objective free.
 func newSlowExporter(t *testing.T, blockTime, itl time.Duration) (*cluster, *worker) {
-	c := newCluster(t, "", gateway.Config{Sharing: "all", Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Minute, ITL: itl}}})
+	c := newCluster(t, "", gateway.Config{Sharing: "shared", Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Minute, ITL: itl}}})
 	w, load := c.start(workers.Config{Role: bus.Decode, SeedTime: 200 * time.Millisecond}, func(context.Context) (engine.Engine, func(), error) {
 		opened, err := sim.Open(sim.Config{TokenBytes: 16})
 		return slowExports{opened, blockTime}, func() {}, err
@@ -77,11 +77,13 @@ func TestAnExportThatFitsNoGapIsSkipped(t *testing.T) {
 	stream.leave()
 	c.awaitIdle(w)
 
-	// With nobody else waiting, the prompt is copied and saved as usual.
+	// With nobody else waiting, the prompt is copied for the other answers as usual.
 	alone := c.generate(several)
 	if !slices.EqualFunc(beside.GetChoices(), alone.GetChoices(), func(a, b *batonv1.Choice) bool { return slices.Equal(a.GetTokenIds(), b.GetTokenIds()) }) {
 		t.Errorf("without a copy of the prompt the answers are %v, not %v", beside.GetChoices(), alone.GetChoices())
 	}
+	c.awaitIdle(w)
+	c.generate(greedy(seeded(70), 5))
 	c.awaitIdle(w)
 	if again := c.generate(greedy(seeded(70), 1)); again.GetRecord().GetPromptTokensOnDecode() != 1 {
 		t.Errorf("an idle worker saved nothing: %v", again.GetRecord())
@@ -99,7 +101,7 @@ func (e otherRelease) Info() engine.Info {
 }
 
 func TestWorkersOfTwoEngineVersionsShareAGateway(t *testing.T) {
-	c := newCluster(t, "", gateway.Config{Split: policy.Always, Sharing: "all"})
+	c := newCluster(t, "", gateway.Config{Split: policy.Always, Sharing: "shared"})
 	addOld := func(role string) *worker {
 		w, load := c.start(workers.Config{Role: role, ID: "old-" + role}, func(context.Context) (engine.Engine, func(), error) {
 			opened, err := sim.Open(sim.Config{Prefill: role == bus.Prefill, TokenBytes: 16})

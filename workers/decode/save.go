@@ -41,6 +41,7 @@ func (sv *saver) saveNew(seated []*sequence) {
 	room := sv.room(nil)
 	for _, s := range seated {
 		if s.Gone() {
+			sv.saveFullBlocks(s, &room)
 			sv.line.Save(s, s.exportable(), &room)
 		}
 	}

@@ -66,7 +66,7 @@ func TestGPUChoosesAKVTypeThatTakesTheCPUsKV(t *testing.T) {
 		"layers spill":     {fixtures.Dense, Config{GPUs: first, KVType: kvAuto, GPULayers: 2}, "a step at 256 tokens"},
 		"a sliding window": {fixtures.SlidingWindow, Config{GPUs: both, KVType: kvAuto}, "a step at 256 tokens"},
 		"a hybrid":         {fixtures.Hybrid, Config{GPUs: first, KVType: kvAuto}, "a step at 256 tokens"},
-		"split by tensor":  {fixtures.Dense, Config{GPUs: both, KVType: kvAuto, GPUSplitMode: "tensor"}, "cannot make a context"},
+		"split by tensor":  {fixtures.Dense, Config{GPUs: both, KVType: kvAuto, GPUSplitMode: "tensor"}, "a step at 256 tokens"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c.config.Model, c.config.Context, c.config.Slots, c.config.Batch = fixtures.Tiny{Kind: c.kind, KVHeads: 2}.Write(t), 256, 2, 64

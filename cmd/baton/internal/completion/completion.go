@@ -83,7 +83,9 @@ func Suggest(root *kong.Node, words []string) []string {
 		all = node.Positional[0].EnumSlice()
 	default:
 		for _, child := range node.Children {
-			all = append(all, child.Name)
+			if !child.Hidden {
+				all = append(all, child.Name)
+			}
 		}
 	}
 	return slices.DeleteFunc(all, func(word string) bool {
