@@ -26,12 +26,21 @@ func PrefillTime(c *batonv1.Costs, from, end, chunk int) float64 {
 	if end <= from {
 		return 0
 	}
-	tokens := padded(end-from, int(c.GetLeastChunkTokens()))
+	tokens := padded(from, end-from, int(c.GetLeastChunkTokens()))
 	return float64(chunks(end-from, chunk))*c.GetChunk() + float64(tokens)*c.GetChunkToken() + Pairs(from, tokens)*c.GetChunkPair() +
 		float64(end-from)*c.GetExportToken()
 }
 
-func padded(tokens, tile int) int { return chunks(tokens, tile) * max(1, tile) }
+// TiledContext is the context from which attention is so much of a chunk's time on a CPU that part of a tile costs as much as a whole one.
+const TiledContext = 512
+
+// padded returns how many tokens a chunk from start on is charged for.
+func padded(start, tokens, tile int) int {
+	if start < TiledContext {
+		return tokens
+	}
+	return chunks(tokens, tile) * max(1, tile)
+}
 
 func chunks(tokens, chunk int) int { return (tokens + max(1, chunk) - 1) / max(1, chunk) }
 

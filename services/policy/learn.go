@@ -57,7 +57,8 @@ func magnitude(n int) int { return bits.Len(uint(n)) }
 // Chunk takes in a prefill call of so many tokens and Pairs.
 func (l *Learner) Chunk(tokens int, pairs float64, took time.Duration) {
 	const leastContext = 128
-	size, context := padded(tokens, l.LeastChunk), pairs/float64(tokens)
+	context := pairs / float64(tokens)
+	size := padded(int(context)-tokens/2, tokens, l.LeastChunk)
 	context += float64(size-tokens) / 2
 	l.chunks.observe(shape{magnitude(size), magnitude(int(context) / leastContext)}, vector{1, float64(size), float64(size) * context}, took.Seconds())
 }

@@ -61,7 +61,7 @@ type Info struct {
 	WholeState bool
 	// BlockBytes bounds the exported size of each block's worth of tokens.
 	BlockBytes int
-	// LeastChunk, unless 0, makes a prefill chunk cost as much as its next multiple.
+	// LeastChunk, unless 0, makes a prefill chunk after a long context cost as much as its next multiple.
 	LeastChunk int
 	// MostDrafts, unless 0, is how many tokens a step can check with the same logits as plain steps would give.
 	MostDrafts int

@@ -3672,7 +3672,7 @@ type Costs struct {
 	Chunk      float64 `protobuf:"fixed64,1,opt,name=chunk,proto3" json:"chunk,omitempty"`
 	ChunkToken float64 `protobuf:"fixed64,2,opt,name=chunk_token,json=chunkToken,proto3" json:"chunk_token,omitempty"`
 	ChunkPair  float64 `protobuf:"fixed64,3,opt,name=chunk_pair,json=chunkPair,proto3" json:"chunk_pair,omitempty"`
-	// A chunk costs as much as the next multiple of this many tokens.
+	// After a context of 512 tokens, a chunk costs as much as the next multiple of this many tokens.
 	LeastChunkTokens int32 `protobuf:"varint,4,opt,name=least_chunk_tokens,json=leastChunkTokens,proto3" json:"least_chunk_tokens,omitempty"`
 	// A decode step takes so long for the call, for each sequence, for each token of their contexts,
 	// for each drafted token, and for each pair of a drafted token and an earlier one.

@@ -10,14 +10,15 @@ import (
 
 	"github.com/hybridgroup/yzma/pkg/llama"
 
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/workers/engine"
 )
 
 const (
-	// On a CPU, a batch under tileTokens misses the tiled attention kernel and takes up to ten times as long.
+	// On a CPU, a batch under tileTokens misses the tiled attention kernel, which is over twice as fast.
 	tileTokens = 64
-	// Fewer tokens than this still cost less than a whole tile.
-	leastPadded = 8
+	// Padding a chunk to a tile pays only from so many tokens on, and after a context of policy.TiledContext.
+	leastPadded = 40
 )
 
 // Engine is a loaded model. It implements engine.Engine.
@@ -106,7 +107,7 @@ func (e *Engine) checkAppend(slot, start, end int) error {
 func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
 	e.batch.NTokens = 0
 	rows := make([]int32, len(spans))
-	hasChunk := false
+	hasDeepChunk := false
 	for i, span := range spans {
 		sequence := []llama.SeqId{llama.SeqId(span.Slot)}
 		certain := len(span.Tokens) - span.Drafts
@@ -115,9 +116,9 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 			// checkSpans has made sure of the room.
 			_ = e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j >= certain-1)
 		}
-		hasChunk = hasChunk || certain > 1
+		hasDeepChunk = hasDeepChunk || certain > 1 && span.Start >= policy.TiledContext
 	}
-	if e.padShortChunks && hasChunk && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
+	if e.padShortChunks && hasDeepChunk && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
 		for position := range tileTokens - e.batch.NTokens {
 			_ = e.batch.Add(0, llama.Pos(position), []llama.SeqId{e.scratch}, false)
 		}

@@ -62,11 +62,12 @@ func TestPaddingChangesNothing(t *testing.T) {
 		padded, plain := open(t, c), open(t, c)
 		plain.padShortChunks = false
 		// The last chunk ends one short of a full cache.
-		for i, length := range []int{512, 63, 40, 345, 63} {
+		for i, length := range []int{63, 449, 63, 40, 39, 306, 63} {
 			chunk := fixtures.Prompt(i, length)
 			fill(t, padded, 0, chunk)
 			fill(t, plain, 0, chunk)
-			if ran := int(padded.batch.NTokens); ran != max(length, tileTokens) {
+			// The first is too shallow to pay, and the fifth too short.
+			if ran := int(padded.batch.NTokens); ran != []int{63, 449, 64, 64, 39, 306, 64}[i] {
 				t.Errorf("%s: a chunk of %d ran as %d tokens", kind, length, ran)
 			}
 		}
@@ -96,11 +97,11 @@ func TestCancelledChunkLeavesTheEngineSound(t *testing.T) {
 // BenchmarkShortChunk shows, on the default model, where padding a chunk to a tile pays.
 func BenchmarkShortChunk(b *testing.B) {
 	e := open(b, Config{Model: fixtures.DefaultModel(b, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 2048, Slots: 1})
-	for _, cached := range []int{0, 64, 128, 256, 1024} {
+	for _, cached := range []int{0, 512, 1024} {
 		e.Clear(0)
 		fill(b, e, 0, fixtures.Prompt(1, cached))
 		state, _ := e.Export(0, 0, cached)
-		for _, length := range []int{2, 4, 8, 16, 32, 48, 63, tileTokens} {
+		for _, length := range []int{8, 16, 32, 40, 48, 63, tileTokens} {
 			b.Run(fmt.Sprintf("cached=%d/unpadded=%d", cached, length), func(b *testing.B) {
 				e.padShortChunks = false
 				for b.Loop() {

@@ -47,16 +47,17 @@ func TestDraftsGiveTheLogitsOfSingleSteps(t *testing.T) {
 func TestOnlyChunksArePadded(t *testing.T) {
 	model := fixtures.Tiny{}.Write(t)
 	for kvType, leastChunk := range map[string]int{kvF16: tileTokens, kvQ8: 0} {
-		e := open(t, Config{Model: model, KVType: kvType, Context: 256})
+		e := open(t, Config{Model: model, KVType: kvType, Context: 1024})
+		fill(t, e, 0, fixtures.Prompt(2, 512))
 		if e.Info().LeastChunk != leastChunk {
 			t.Errorf("%s: the least chunk is %d", kvType, e.Info().LeastChunk)
 		}
-		for drafts, want := range map[int]int{9: 10, 8: max(10, leastChunk)} {
-			span := drafted(e, 0, fixtures.Prompt(1, 10))
+		for drafts, want := range map[int]int{49: 50, 48: max(50, leastChunk)} {
+			span := drafted(e, 0, fixtures.Prompt(1, 50))
 			span.Drafts = drafts
 			fixtures.Must(e.Compute(t.Context(), []engine.Span{span}))
 			if ran := int(e.batch.NTokens); ran != want {
-				t.Errorf("%s: 10 tokens with %d drafts ran as %d", kvType, drafts, ran)
+				t.Errorf("%s: 50 tokens with %d drafts ran as %d", kvType, drafts, ran)
 			}
 		}
 	}

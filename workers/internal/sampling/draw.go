@@ -152,9 +152,7 @@ func (d *drawer) drawFiltered(topK int, topP, minP float64, random *rand.ChaCha8
 	floor := d.floorAt(negligible)
 	if topK > 0 && topK < len(d.maxima) {
 		// So many groups have a logit this large.
-		d.sorted = append(d.sorted[:0], d.maxima...)
-		slices.Sort(d.sorted)
-		floor = max(floor, d.sorted[len(d.sorted)-topK])
+		floor = max(floor, d.rankedMaximum(topK))
 	}
 	if minP > 0 && !(topP < 1) {
 		// top_p would count the tokens below min_p too. The margin leaves borderline ones to the exact test.
@@ -184,6 +182,21 @@ func (d *drawer) drawFiltered(topK int, topP, minP float64, random *rand.ChaCha8
 	return candidates[len(candidates)-1].token
 }
 
+// rankedMaximum returns the groups' maximum of that rank, counted from 1.
+func (d *drawer) rankedMaximum(rank int) float32 {
+	// sorted holds the largest so far, ascending. Few maxima get in after the first ones.
+	d.sorted = append(d.sorted[:0], d.maxima[:rank]...)
+	slices.Sort(d.sorted)
+	for _, largest := range d.maxima[rank:] {
+		if largest > d.sorted[0] {
+			at, _ := slices.BinarySearch(d.sorted, largest)
+			copy(d.sorted, d.sorted[1:at])
+			d.sorted[at-1] = largest
+		}
+	}
+	return d.sorted[0]
+}
+
 func (d *drawer) candidatesFrom(floor float32) []candidate {
 	d.candidates = d.candidates[:0]
 	for group, largest := range d.maxima {
@@ -206,28 +219,48 @@ func total(candidates []candidate) (sum float64) {
 	return sum
 }
 
-// likeliest returns the fewest top candidates, and at least one, that are enough.
-// It sorts one band of weights at a time, because sorting a whole vocabulary takes longer than a GPU's step.
+// likeliest returns the fewest top candidates, and at least one, that are enough. They are in no particular order.
+//
+// Sorting a whole vocabulary takes longer than a GPU's step. So it adds the candidates up in narrow
+// bands of weight, and sorts only the band in which enough is reached.
 func likeliest(candidates []candidate, enough func(count int, weight float64) bool) []candidate {
-	const bandRatio = 16
-	taken, weight := 0, 0.0
-	for floor := float32(1.0 / bandRatio); taken < len(candidates); floor /= bandRatio {
-		end := taken
-		for i := taken; i < len(candidates); i++ {
-			if candidates[i].weight >= floor {
-				candidates[end], candidates[i] = candidates[i], candidates[end]
-				end++
-			}
-		}
-		slices.SortFunc(candidates[taken:end], func(a, b candidate) int {
-			return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(a.token, b.token))
-		})
-		for taken < end {
-			weight += float64(candidates[taken].weight)
-			if taken++; enough(taken, weight) {
-				return candidates[:taken]
-			}
+	// A weight's leading bits give 32 bands to each power of two, from 1 downwards.
+	const bands, droppedBits = 1024, 18
+	bandOf := func(c candidate) int {
+		return min(bands-1, int((math.Float32bits(1)-math.Float32bits(c.weight))>>droppedBits))
+	}
+	var counts [bands]int32
+	var weights [bands]float64
+	for _, c := range candidates {
+		band := bandOf(c)
+		counts[band]++
+		weights[band] += float64(c.weight)
+	}
+	last, count, weight := 0, 0, 0.0
+	for last < bands-1 && !enough(count+int(counts[last]), weight+weights[last]) {
+		count += int(counts[last])
+		weight += weights[last]
+		last++
+	}
+
+	// Candidates of the heavier bands go first, and those of the last band after them.
+	candidates = slices.DeleteFunc(candidates, func(c candidate) bool { return bandOf(c) > last })
+	heavier := 0
+	for i, c := range candidates {
+		if bandOf(c) < last {
+			candidates[heavier], candidates[i] = c, candidates[heavier]
+			heavier++
 		}
 	}
-	return candidates
+	slices.SortFunc(candidates[heavier:], func(a, b candidate) int {
+		return cmp.Or(cmp.Compare(b.weight, a.weight), cmp.Compare(a.token, b.token))
+	})
+	for _, c := range candidates[heavier:] {
+		count++
+		weight += float64(c.weight)
+		if enough(count, weight) {
+			break
+		}
+	}
+	return candidates[:count]
 }
