@@ -23,10 +23,11 @@ import (
 func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	model := flag.String("model", models.Default, "the model, as for baton --model; random:SHAPE needs no download")
-	rounds := flag.Int("rounds", 6, "rounds under load; single requests differ less between servers, and get several times as many")
+	rounds := flag.Int("rounds", 4, "rounds under load; single requests differ less between servers, and get several times as many")
 	only := flag.String("only", "", "run only the trials with this text in a row's name")
+	colocated := flag.Bool("colocated", false, "run only colocated Baton and llama-server at its defaults, which allows more rounds in the time")
 	flag.Parse()
-	err := run(ctx, *model, max(2, *rounds), *only)
+	err := run(ctx, *model, max(2, *rounds), *only, *colocated)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "llamaserver:", err)
@@ -53,7 +54,7 @@ var trials = []trial{
 	{[]string{"Two chats while 1,024-token prompts arrive: worst gap", "Those prompts' TTFT"}, underLoad, 1},
 }
 
-func run(ctx context.Context, model string, rounds int, only string) error {
+func run(ctx context.Context, model string, rounds int, only string, colocated bool) error {
 	chosen := slices.DeleteFunc(slices.Clone(trials), func(t trial) bool { return !strings.Contains(strings.Join(t.rows, "\n"), only) })
 	if len(chosen) == 0 {
 		return fmt.Errorf("no row has %q in its name", only)
@@ -69,7 +70,11 @@ func run(ctx context.Context, model string, rounds int, only string) error {
 	}
 	card := scorecard{setup: setup.describe(model)}
 	var clients []*client
-	for _, a := range setup.arms() {
+	arms := setup.arms()
+	if colocated {
+		arms = arms[:batonArm]
+	}
+	for _, a := range arms {
 		c, err := a.start(ctx)
 		if err != nil {
 			return err

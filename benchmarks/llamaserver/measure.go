@@ -28,8 +28,8 @@ const (
 	// chatOutput is more than the chats get through before they are stopped.
 	chatOutput   = 3000
 	requestLimit = 10 * time.Minute
-	// settle lets the threads of the server measured before stop spinning.
-	settle = 250 * time.Millisecond
+	// settle lets the server measured before come to rest: its threads stop spinning, and Baton saves its blocks.
+	settle = 500 * time.Millisecond
 )
 
 // prompt returns new token ids each time, so that no cache helps.

@@ -12,8 +12,8 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 )
 
-// These are places in the list of arms. All from the default llama-server on are llama-server.
-const batonArm, colocatedArm, peerArm = 0, 1, 2
+// These are places in the list of arms: colocated Baton, llama-server and Baton at their defaults, and then the tuned llama-servers.
+const colocatedArm, peerArm, batonArm, firstTunedArm = 0, 1, 2, 3
 
 // row has one measure's times, by arm and then by round.
 type row struct {
@@ -33,8 +33,13 @@ func (r row) ratio(above, below int) string {
 
 // bestPeer is the llama-server arm with the lowest median.
 func (r row) bestPeer() int {
-	medians := r.medians()[peerArm:]
-	return peerArm + slices.Index(medians, slices.Min(medians))
+	medians, best := r.medians(), peerArm
+	for arm := firstTunedArm; arm < len(medians); arm++ {
+		if medians[arm] < medians[best] {
+			best = arm
+		}
+	}
+	return best
 }
 
 func (r row) medians() (medians []float64) {
@@ -59,33 +64,48 @@ type scorecard struct {
 }
 
 func (s scorecard) String() string {
-	var text strings.Builder
-	line := func(cells ...string) { fmt.Fprintf(&text, "| %s |\n", strings.Join(cells, " | ")) }
-	head := func(cells ...string) {
-		line(cells...)
-		text.WriteString(strings.Repeat("|---", len(cells)) + "|\n")
+	text := s.setup + "\nTimes are medians in ms. A ratio is the geometric mean over rounds, with its 95% interval; above 1, Baton loses.\n"
+	if len(s.arms) > batonArm {
+		text += "\n" + markdown(s.defaults())
 	}
-	fmt.Fprintf(&text, "%s\nTimes are medians in ms. A ratio is the geometric mean over rounds, with its 95%% interval; above 1, Baton loses.\n\n", s.setup)
+	return text + "\n" + markdown(s.colocated())
+}
 
-	head(slices.Concat([]string{"", s.arms[batonArm]}, s.arms[peerArm:], []string{"Baton ÷ defaults", "Baton ÷ the best"})...)
+// defaults is the scorecard proper.
+func (s scorecard) defaults() [][]string {
+	table := [][]string{slices.Concat([]string{"", s.arms[batonArm], s.arms[peerArm]}, s.arms[firstTunedArm:], []string{"Baton ÷ defaults", "Baton ÷ the best"})}
 	for _, r := range s.rows {
 		if r.name == tokenAfterLongPrompt {
 			continue
 		}
-		cells := []string{r.name}
-		for arm, median := range r.medians() {
-			if arm != colocatedArm {
-				cells = append(cells, formatTime(median))
-			}
-		}
-		line(append(cells, r.ratio(batonArm, peerArm), r.ratio(batonArm, r.bestPeer()))...)
-	}
-
-	text.WriteString("\n")
-	head("", "Rounds", s.arms[colocatedArm], s.arms[peerArm], "Ratio")
-	for _, r := range s.rows {
 		medians := r.medians()
-		line(r.name, fmt.Sprint(len(r.milliseconds[peerArm])), formatTime(medians[colocatedArm]), formatTime(medians[peerArm]), r.ratio(colocatedArm, peerArm))
+		cells := []string{r.name, formatTime(medians[batonArm]), formatTime(medians[peerArm])}
+		for _, median := range medians[firstTunedArm:] {
+			cells = append(cells, formatTime(median))
+		}
+		table = append(table, append(cells, r.ratio(batonArm, peerArm), r.ratio(batonArm, r.bestPeer())))
+	}
+	return table
+}
+
+// colocated shows what Baton itself costs, without the split.
+func (s scorecard) colocated() [][]string {
+	table := [][]string{{"", "Rounds", s.arms[colocatedArm], s.arms[peerArm], "Ratio"}}
+	for _, r := range s.rows {
+		medians, rounds := r.medians(), fmt.Sprint(len(r.milliseconds[peerArm]))
+		table = append(table, []string{r.name, rounds, formatTime(medians[colocatedArm]), formatTime(medians[peerArm]), r.ratio(colocatedArm, peerArm)})
+	}
+	return table
+}
+
+// markdown takes the first row for the heading.
+func markdown(table [][]string) string {
+	var text strings.Builder
+	for i, cells := range table {
+		fmt.Fprintf(&text, "| %s |\n", strings.Join(cells, " | "))
+		if i == 0 {
+			text.WriteString(strings.Repeat("|---", len(cells)) + "|\n")
+		}
 	}
 	return text.String()
 }

@@ -79,9 +79,9 @@ func (s setup) arms() []arm {
 		return []servers.Command{servers.Outside("llama-server", append(words, flags...))}
 	}
 	arms := []arm{
-		batonArm:     {"Baton", up()},
 		colocatedArm: {"Baton, `--prefill 0`", up("--prefill", "0")},
 		peerArm:      {"`llama-server`", peer(s.cores)},
+		batonArm:     {"Baton", up()},
 		{"With `-b 128 -ub 128`", peer(s.cores, "-b", "128", "-ub", "128")},
 	}
 	if len(s.build.GPUs) == 0 {

@@ -37,6 +37,12 @@ type Filler interface {
 	Fill(length int) error
 }
 
+// Preparer is an engine that can use idle time to make later calls faster.
+type Preparer interface {
+	// Prepare does a few milliseconds of such work at most. It returns false if there was none.
+	Prepare() bool
+}
+
 // Span is a run of tokens that continues one slot.
 type Span struct {
 	Slot   int

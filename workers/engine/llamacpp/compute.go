@@ -29,6 +29,7 @@ type Engine struct {
 	converter  converter
 	attention  attentionSupport
 	footprint  footprint
+	buffers    exportBuffers
 
 	model      llama.Model
 	context    llama.Context

@@ -31,12 +31,15 @@ func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 }
 
 func (e *Engine) save(sequence llama.SeqId) ([]byte, error) {
-	state := make([]byte, llama.StateSeqGetSize(e.context, sequence))
+	state := e.buffers.take(int(llama.StateSeqGetSize(e.context, sequence)))
 	if len(state) == 0 || llama.StateSeqGetData(e.context, state, sequence) != uint64(len(state)) {
 		return nil, fmt.Errorf("llama.cpp cannot export KV%s", engineLog.take())
 	}
 	return state, nil
 }
+
+// Prepare implements engine.Preparer.
+func (e *Engine) Prepare() bool { return e.buffers.prepare() }
 
 var errOnlyWhole = errors.New("this model's state moves only in one piece")
 
@@ -149,6 +152,9 @@ func (e *Engine) warmUp(ctx context.Context, format kvtransfer.Format) error {
 		return fmt.Errorf("warm up: %w", err)
 	}
 	e.info.BlockBytes = len(state)
+	if !e.info.WholeState {
+		e.buffers.blockBytes = len(state)
+	}
 	// A model's metadata does not tell every way in which its state can be laid out.
 	if _, _, err := e.converter.parse(state, format); e.converter.refusal == nil {
 		e.converter.refusal = err

@@ -143,3 +143,19 @@ func TestLongPromptsFillEverySlotOfASmallerEngine(t *testing.T) {
 		})
 	}
 }
+
+func TestPreparedBuffersAreBoundedAndNeverShared(t *testing.T) {
+	forEachKind(t, func(t *testing.T, c Config) {
+		e, prepared := open(t, c), 0
+		fill(t, e, 0, fixtures.Prompt(1, 64))
+		want := fixtures.Must(e.Export(0, 0, 64))
+		for e.Prepare() {
+			prepared++
+		}
+		first, second := fixtures.Must(e.Export(0, 0, 64)), fixtures.Must(e.Export(0, 0, 64))
+		clear(first)
+		if !slices.Equal(second, want) || prepared > mostReadyBlocks || e.Prepare() == e.Info().WholeState {
+			t.Errorf("after %d buffers, an export differs or none was used", prepared)
+		}
+	})
+}

@@ -150,17 +150,33 @@ type Turn[M Member] struct {
 func (l *Line[M]) Run(ctx context.Context, work func(Turn[M]) (did bool)) {
 	var turn Turn[M]
 	for ctx.Err() == nil {
-		if turn = l.arrange(); !work(turn) {
-			select {
-			case <-l.Wake:
-			case <-ctx.Done():
-			}
+		turn = l.arrange()
+		if !work(turn) {
+			l.sleep(ctx)
 		}
 	}
 	for _, m := range turn.Seated {
 		l.unseat(m)
 	}
 	l.feeds.Wait()
+}
+
+// sleep returns when the line is woken. Meanwhile the engine prepares for later calls, with
+// pauses in which the worker's other goroutines can send the last tokens and take in new requests.
+func (l *Line[M]) sleep(ctx context.Context) {
+	const pause = 5 * time.Millisecond
+	for idle := time.After(pause); ; {
+		select {
+		case <-l.Wake:
+			return
+		case <-ctx.Done():
+			return
+		case <-idle:
+			if l.Engine.Prepare() {
+				idle = time.After(pause)
+			}
+		}
+	}
 }
 
 // arrange is the only writer of shown once a member has joined, so it reads that without the lock.

@@ -92,6 +92,12 @@ func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 	return state, err
 }
 
+// Prepare implements engine.Preparer, also for an engine that has nothing to prepare.
+func (e *Engine) Prepare() bool {
+	preparer, ok := e.Engine.(engine.Preparer)
+	return ok && preparer.Prepare()
+}
+
 // SkippedExport counts tokens whose KV was dropped, because saving it would have made streams late.
 func (e *Engine) SkippedExport(tokens int) {
 	e.learn(func(*policy.Learner) { e.counters.SkippedExportTokens += int64(tokens) })
