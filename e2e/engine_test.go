@@ -42,6 +42,8 @@ func useMirror(t *testing.T) (mirror *fixtures.Mirror, cacheDir string) {
 		"BATON_LLAMA_LIB": "", "BATON_CACHE_DIR": cacheDir, "BATON_RELEASE_URL": mirror.URL, "BATON_RELEASE_DIGEST": mirror.ManifestSHA256(),
 		// Without tools, a fault fails the test at once, and starts no build.
 		"PATH": "",
+		// As under systemd, only the setting names a cache.
+		"HOME": "", "XDG_CACHE_HOME": "",
 	} {
 		t.Setenv(name, value)
 	}

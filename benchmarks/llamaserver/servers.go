@@ -53,14 +53,15 @@ func (s setup) describe(model string) string {
 	if strings.HasPrefix(model, models.RandomPrefix) {
 		model += " (random weights)"
 	}
-	text := fmt.Sprintf("%s on llama.cpp %s, with %d cores", model, s.build.Version, s.cores)
+	devices := []string{fmt.Sprintf("%d cores", s.cores)}
 	for _, gpu := range s.build.GPUs {
-		text += " and " + gpu.Description
+		devices = append(devices, gpu.Description)
 	}
+	text := fmt.Sprintf("%s on llama.cpp %s, with %s.", model, s.build.Version, strings.Join(devices, " and "))
 	if len(s.build.GPUs) > 0 {
-		text += ". A replica for each core is left out, since it is a tuning for CPUs"
+		text += " A replica for each core is left out, since it is a tuning for CPUs."
 	}
-	return text + "."
+	return text
 }
 
 // arm is one way to serve the model. Its commands are replicas.

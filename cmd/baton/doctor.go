@@ -31,7 +31,7 @@ func (c *doctorCommand) Run(ctx context.Context, a app) error {
 			if err != nil {
 				return doctor.Result{}, err
 			}
-			return askSelf[doctor.Result](ctx, env, "engine", "checkup", string(encoded))
+			return askSelf[doctor.Result](ctx, a.cacheDir, env, "engine", "checkup", string(encoded))
 		},
 	})
 	if ctx.Err() != nil {

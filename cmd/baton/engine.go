@@ -24,10 +24,6 @@ type engineBuild struct {
 	llamacpp.Build
 }
 
-func (b engineBuild) advice() string {
-	return llamalib.ThisHost().Advice(b.Library, b.CPUFeatures, len(b.GPUs))
-}
-
 func (f libraryFlags) options(a app) llamalib.Options {
 	o := llamalib.Options{
 		Dir: f.LlamaLib, From: llamalib.Source(f.From), SourceDir: f.LlamaSource, ReleaseURL: f.ReleaseURL, ManifestSHA256: f.ReleaseDigest,
@@ -42,7 +38,7 @@ func (f libraryFlags) options(a app) llamalib.Options {
 // ensureEngine finds or installs a library.
 func ensureEngine(ctx context.Context, o llamalib.Options) (found engineBuild, err error) {
 	o.Check = func(ctx context.Context, dir string) (gpus int, err error) {
-		found.Build, err = inspect(ctx, dir)
+		found.Build, err = inspect(ctx, o.CacheDir, dir)
 		return len(found.GPUs), err
 	}
 	found.Library, err = llamalib.Ensure(ctx, o)
@@ -52,8 +48,8 @@ func ensureEngine(ctx context.Context, o llamalib.Options) (found engineBuild, e
 // readyEngine is ensureEngine, and says what the library leaves unused.
 func readyEngine(ctx context.Context, o llamalib.Options) (engineBuild, error) {
 	found, err := ensureEngine(ctx, o)
-	if err == nil && found.advice() != "" {
-		o.Progress.Say(found.advice())
+	if advice := o.Host.Advice(found.Library, found.CPUFeatures, len(found.GPUs)); err == nil && advice != "" {
+		o.Progress.Say(advice)
 	}
 	return found, err
 }
@@ -65,10 +61,10 @@ type inspection struct {
 }
 
 // inspect loads the library in another process, which a bad one may crash.
-func inspect(ctx context.Context, dir string) (llamacpp.Build, error) {
+func inspect(ctx context.Context, cacheDir, dir string) (llamacpp.Build, error) {
 	ctx, cancel := context.WithTimeout(ctx, inspectLimit)
 	defer cancel()
-	found, err := askSelf[inspection](ctx, nil, "engine", "inspect", dir)
+	found, err := askSelf[inspection](ctx, cacheDir, nil, "engine", "inspect", dir)
 	if crash, ok := errors.AsType[*crashError](err); ok {
 		return found.Build, fmt.Errorf("the llama.cpp in %s crashes when loaded (%w); it may be damaged or built for another CPU", dir, crash)
 	}

@@ -22,12 +22,12 @@ type crashError struct {
 func (e *crashError) Error() string { return fmt.Sprintf("%v: %s", e.cause, e.output) }
 
 // askSelf runs a command of this program with more environment variables, and decodes the JSON that it prints.
-func askSelf[Answer any](ctx context.Context, env []string, args ...string) (answer Answer, err error) {
+func askSelf[Answer any](ctx context.Context, cacheDir string, env []string, args ...string) (answer Answer, err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return answer, err
 	}
-	command := exec.CommandContext(ctx, self, args...)
+	command := exec.CommandContext(ctx, self, append(args, "--cache-dir="+cacheDir)...)
 	var complaint bytes.Buffer
 	command.Env, command.Stderr = append(cluster.ChildEnvironment(), env...), &complaint
 	output, err := command.Output()

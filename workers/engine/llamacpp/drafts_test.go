@@ -10,9 +10,9 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// drafted continues a slot with one certain token and the rest as drafts.
-func drafted(e *Engine, slot int, tokens []int32) engine.Span {
-	return engine.Span{Slot: slot, Start: e.lengths[slot], Tokens: tokens, Logits: true, Drafts: len(tokens) - 1}
+// drafted continues the first slot with one certain token and the rest as drafts.
+func drafted(e *Engine, tokens []int32) engine.Span {
+	return engine.Span{Start: e.lengths[0], Tokens: tokens, Logits: true, Drafts: len(tokens) - 1}
 }
 
 // steps runs tokens one at a time in the first slot.
@@ -53,7 +53,7 @@ func TestOnlyChunksArePadded(t *testing.T) {
 			t.Errorf("%s: the least chunk is %d", kvType, e.Info().LeastChunk)
 		}
 		for drafts, want := range map[int]int{49: 50, 48: max(50, leastChunk)} {
-			span := drafted(e, 0, fixtures.Prompt(1, 50))
+			span := drafted(e, fixtures.Prompt(1, 50))
 			span.Drafts = drafts
 			fixtures.Must(e.Compute(t.Context(), []engine.Span{span}))
 			if ran := int(e.batch.NTokens); ran != want {
@@ -77,7 +77,7 @@ func TestTruncateForgetsRejectedDrafts(t *testing.T) {
 		fixtures.WantError(t, e.Truncate(0, 71), "cut to 71")
 		check(t, e.Truncate(0, 70))
 
-		fixtures.Must(e.Compute(t.Context(), []engine.Span{drafted(e, 0, fixtures.Prompt(2, 30))}))
+		fixtures.Must(e.Compute(t.Context(), []engine.Span{drafted(e, fixtures.Prompt(2, 30))}))
 		check(t, e.Truncate(0, 72))
 		fill(t, untouched, 0, slices.Concat(prompt, fixtures.Prompt(2, 2)))
 		if got, want := fixtures.Must(e.Export(0, 64, 72)), fixtures.Must(untouched.Export(0, 64, 72)); len(got) != len(want) {
@@ -115,7 +115,7 @@ func benchmarkDrafts(b *testing.B, e *Engine, tokens []int32) {
 	check(b, e.Truncate(0, cached))
 	run := func(tokens []int32) ([]float32, time.Duration) {
 		start := time.Now()
-		logits := fixtures.Must(e.Compute(b.Context(), []engine.Span{drafted(e, 0, tokens)}))
+		logits := fixtures.Must(e.Compute(b.Context(), []engine.Span{drafted(e, tokens)}))
 		took := time.Since(start)
 		check(b, e.Truncate(0, cached))
 		return logits[0], took

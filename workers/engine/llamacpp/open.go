@@ -143,14 +143,17 @@ func (e *Engine) allocate(ctx context.Context, sizes sizer, memory *budget, gpus
 			}
 			return s, err
 		}
+		weightsFailed := e.model == 0
 		if firstFailure == nil {
 			firstFailure = err
+			// The dry run needs a little device memory too.
+			e.freeModel()
 			if err := dryRun(c, gpus, s); err != nil {
 				return s, err
 			}
 		}
 		// Weights that did not load need fewer layers, whatever the context.
-		smaller, ok := sizes.shrink(s, e.model == 0)
+		smaller, ok := sizes.shrink(s, weightsFailed)
 		if !ok || ctx.Err() != nil {
 			return s, cmp.Or(ctx.Err(), fmt.Errorf("%w; free some memory, or lower --gpu-layers, the context, slots or batch", err))
 		}

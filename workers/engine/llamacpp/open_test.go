@@ -77,7 +77,7 @@ func TestASettingThatCannotWorkIsNotBlamedOnMemory(t *testing.T) {
 
 func TestAPrefillEngineRefusesMoreLogitsThanItReserved(t *testing.T) {
 	e := open(t, Config{Model: fixtures.Tiny{}.Write(t), Prefill: true, Slots: 2})
-	_, err := e.Compute(t.Context(), []engine.Span{drafted(e, 0, fixtures.Prompt(1, 4))})
+	_, err := e.Compute(t.Context(), []engine.Span{drafted(e, fixtures.Prompt(1, 4))})
 	fixtures.WantError(t, err, "at most 3 tokens")
 }
 

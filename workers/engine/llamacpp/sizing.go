@@ -137,7 +137,7 @@ func (z sizer) grow(s shape) shape {
 }
 
 // shrink returns the shape to try after one that did not fit, or false if the config allows no smaller.
-// It gives up KV space and its slots first, then the batch, then the last slots, and only then layers on the GPU.
+// It gives up KV space and its slots first, then the batch, then more slots, and only then layers on the GPU.
 // With onlyWeights set, it goes straight to those.
 func (z sizer) shrink(s shape, onlyWeights bool) (shape, bool) {
 	c := z.config
@@ -146,8 +146,8 @@ func (z sizer) shrink(s shape, onlyWeights bool) (shape, bool) {
 		s = z.withCells(s, max(leastCells, s.cells*3/4))
 	case !onlyWeights && c.Batch == 0 && s.batch > tileTokens:
 		s.batch /= 2
-	case !onlyWeights && c.Slots == 0 && s.slots > 1:
-		s.slots /= 2
+	case !onlyWeights && c.Slots == 0 && s.slots > leastSlots:
+		s.slots = max(leastSlots, s.slots/2)
 	case c.GPULayers == 0 && s.gpuLayers > 0 && z.model.hasExperts && !s.expertsOnCPU:
 		s.expertsOnCPU = true
 	case c.GPULayers == 0 && s.gpuLayers > 0:

@@ -97,8 +97,8 @@ func TestShrinkingGivesUpOnlyWhatTheUserLeftOpen(t *testing.T) {
 		want        []string // cells, slots, batch, layers and whether experts have spilled
 	}{
 		"everything in turn": {Config{}, false, []string{
-			"4500 8 256 3 false", "4096 8 256 3 false", "4096 8 128 3 false", "4096 8 64 3 false", "4096 4 64 3 false", "4096 2 64 3 false", "4096 1 64 3 false",
-			"4096 1 64 3 true", "4096 1 64 2 true", "4096 1 64 1 true", "4096 1 64 0 true",
+			"4500 8 256 3 false", "4096 8 256 3 false", "4096 8 128 3 false", "4096 8 64 3 false", "4096 4 64 3 false",
+			"4096 4 64 3 true", "4096 4 64 2 true", "4096 4 64 1 true", "4096 4 64 0 true",
 		}},
 		"only the batch":   {Config{Context: 6000, Slots: 11, GPULayers: 3}, false, []string{"6000 11 128 3 false", "6000 11 64 3 false"}},
 		"nothing":          {Config{Context: 6000, Slots: 11, Batch: 256, GPULayers: 3}, false, nil},

@@ -47,11 +47,11 @@ func pick(logits []float32, parameters *batonv1.Parameters, random *rand.ChaCha8
 	if d.best == minusInfinity {
 		return 0, false
 	}
-	d.temperature = min(or(parameters.Temperature, 1), math.MaxFloat32)
+	d.temperature = min(orOne(parameters.Temperature), math.MaxFloat32)
 	if !(d.temperature > 0) || math.IsInf(float64(d.best), 1) {
 		return greedy, true
 	}
-	topK, topP := int(parameters.GetTopK()), or(parameters.TopP, 1)
+	topK, topP := int(parameters.GetTopK()), orOne(parameters.TopP)
 	minP := min(1, parameters.GetMinP())
 	if !(topK > 0 && topK < len(logits) || topP < 1 || minP > 0) {
 		if token, ok := d.drawByRejection(random); ok {

@@ -28,7 +28,7 @@ func normalLogits(seed uint64, count int, mean, spread float64) []float32 {
 func exactOdds(logits []float32, p *parameters) []float64 {
 	odds, order := make([]float64, len(logits)), make([]int, len(logits))
 	for i, logit := range logits {
-		odds[i], order[i] = math.Exp(float64(logit)/or(p.Temperature, 1)), i
+		odds[i], order[i] = math.Exp(float64(logit)/orOne(p.Temperature)), i
 	}
 	slices.SortFunc(order, func(a, b int) int { return cmp.Compare(odds[b], odds[a]) })
 	sum := func(tokens []int) (sum float64) {
@@ -38,7 +38,7 @@ func exactOdds(logits []float32, p *parameters) []float64 {
 		return sum
 	}
 	kept := order[:cmp.Or(int(p.GetTopK()), len(order))]
-	for wanted := or(p.TopP, 1) * sum(kept); p.TopP != nil && sum(kept[:len(kept)-1]) >= wanted; {
+	for wanted := orOne(p.TopP) * sum(kept); p.TopP != nil && sum(kept[:len(kept)-1]) >= wanted; {
 		kept = kept[:len(kept)-1]
 	}
 	kept = slices.DeleteFunc(kept, func(token int) bool { return odds[token] < p.GetMinP()*slices.Max(odds) })

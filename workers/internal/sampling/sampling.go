@@ -95,9 +95,10 @@ func (s *Sampler) stopsAt(id int32) bool {
 	return s.vocabulary.IsEnd(id) && !s.parameters.GetIgnoreEos()
 }
 
-func or(value *float64, absent float64) float64 {
+// orOne reads a factor that changes nothing when it is absent.
+func orOne(value *float64) float64 {
 	if value == nil {
-		return absent
+		return 1
 	}
 	return *value
 }
@@ -186,12 +187,12 @@ func (s *Sampler) allows(token int32) bool {
 
 func (s *Sampler) penalizes() bool {
 	p := s.parameters
-	return or(p.RepetitionPenalty, 1) != 1 || p.GetFrequencyPenalty() != 0 || p.GetPresencePenalty() != 0
+	return orOne(p.RepetitionPenalty) != 1 || p.GetFrequencyPenalty() != 0 || p.GetPresencePenalty() != 0
 }
 
 func (s *Sampler) adjust(logits []float32) {
 	p := s.parameters
-	repetition := float32(or(p.RepetitionPenalty, 1))
+	repetition := float32(orOne(p.RepetitionPenalty))
 	if s.penalizes() {
 		for token, uses := range s.uses {
 			if logits[token] > 0 {
