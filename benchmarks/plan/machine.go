@@ -88,9 +88,10 @@ func kindOf(m models.Shape, g gpu, count int, kvType, role string) simulate.Kind
 	if role == bus.Prefill {
 		capacity.Slots = 16
 	}
+	hostCopy := held / (n * g.HostBandwidth * giga * g.BandwidthShare)
 	return simulate.Kind{Capacity: capacity, Costs: &batonv1.Costs{
 		Chunk: call, ChunkToken: token, ChunkPair: pair, Step: call, StepSequence: token, StepContextToken: held/bandwidth + pair,
-		ImportToken: held / (n * g.HostBandwidth * giga * g.BandwidthShare),
+		ImportToken: hostCopy, ExportToken: hostCopy,
 	}}
 }
 
