@@ -61,7 +61,7 @@ func load(dir string) error {
 		return fmt.Errorf("start the llama.cpp in %s: %w", dir, err)
 	}
 	if llama.GGMLBackendDeviceByType(llama.GGMLBackendDeviceTypeCPU) == 0 {
-		reasons := backendErrors(dir)
+		reasons := append(backendErrors(dir), "it needs a libggml-cpu that suits this CPU")
 		return fmt.Errorf("the llama.cpp in %s has no CPU backend that loads here: %s", dir, strings.Join(reasons[:min(2, len(reasons))], "; "))
 	}
 	library.dir = dir

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 	"github.com/shirou/gopsutil/v4/cpu"
 	"github.com/shirou/gopsutil/v4/host"
 	"github.com/shirou/gopsutil/v4/mem"
@@ -93,7 +94,7 @@ func checkBuild(r *Report, machine llamalib.Host, library llamalib.Library, buil
 	case len(build.GPUs) == 0:
 		r.add("devices", pass, "the CPU, and no GPU. %s", advice)
 	default:
-		r.add("devices", pass, "the CPU and %d GPUs. %s", len(build.GPUs), advice)
+		r.add("devices", pass, "the CPU and %s. %s", english.Plural(len(build.GPUs), "GPU", "GPUs"), advice)
 	}
 }
 
