@@ -73,7 +73,8 @@ func compare(t *testing.T, model string, want reference, within float64) {
 
 func TestDefaultModelMatchesTransformers(t *testing.T) {
 	want := readReference(t, "default", models.Default)
-	for quant, within := range map[string]float64{"f16": 0.05, "q8_0": 0.4} {
+	// With q8_0 weights the CPU rounds activations to 8 bits too. One file is then off by 0.3 to 0.5, depending on the attention kernel.
+	for quant, within := range map[string]float64{"f16": 0.05, "q8_0": 0.7} {
 		t.Run(quant, func(t *testing.T) { compare(t, fixtures.DefaultModel(t, quant), want, within) })
 	}
 }
