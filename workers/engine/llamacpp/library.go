@@ -6,10 +6,8 @@ package llamacpp
 import (
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"regexp"
-	"runtime/debug"
 	"strings"
 	"sync"
 	"unsafe"
@@ -69,11 +67,6 @@ func load(dir string) error {
 }
 
 func bind(dir string) error {
-	// libffi stores Go pointers from C, which a collection under way would miss and free.
-	limit, percent := debug.SetMemoryLimit(math.MaxInt64), debug.SetGCPercent(-1)
-	defer debug.SetMemoryLimit(limit)
-	defer debug.SetGCPercent(percent)
-
 	if err := checkInterface(llamalib.File(dir, "llama")); err != nil {
 		return err
 	}
