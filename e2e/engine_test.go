@@ -25,7 +25,8 @@ func useMirror(t *testing.T) (mirror *fixtures.Mirror, cacheDir string) {
 	var entries []fixtures.Entry
 	for _, path := range libraryFiles(t) {
 		entry := fixtures.Entry{Name: filepath.Base(path)}
-		if entry.Link, _ = os.Readlink(path); entry.Link == "" {
+		entry.Link, _ = os.Readlink(path)
+		if entry.Link == "" {
 			entry.Content = fixtures.Must(os.ReadFile(path))
 		}
 		entries = append(entries, entry)

@@ -61,7 +61,8 @@ func (p *parts) openEngine(ctx context.Context, open func() (engine.Engine, erro
 	})
 	if c.Cache.DiskBytes > 0 {
 		name := fmt.Sprintf("%s-%.4x", c.Role, sha256.Sum256([]byte(c.Model)))
-		if p.disk, err = p.Store.OpenDisk(c.Cache.DiskDir, name, c.Cache.DiskBytes, info.Fingerprint); err != nil {
+		p.disk, err = p.Store.OpenDisk(c.Cache.DiskDir, name, c.Cache.DiskBytes, info.Fingerprint)
+		if err != nil {
 			return fmt.Errorf("open the disk tier: %w; check --kv-disk-dir", err)
 		}
 	}

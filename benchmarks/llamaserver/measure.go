@@ -151,7 +151,8 @@ func underLoad(ctx context.Context, c *client) ([]time.Duration, error) {
 		started := sync.OnceFunc(streaming.Done)
 		group.Go(func() (err error) {
 			defer started()
-			if chats[i], err = c.stream(ctx, prompt, chatOutput, started); err == nil {
+			chats[i], err = c.stream(ctx, prompt, chatOutput, started)
+			if err == nil {
 				err = errors.New("a chat ended before the long prompts did")
 			}
 			return err

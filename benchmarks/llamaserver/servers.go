@@ -31,10 +31,12 @@ type setup struct {
 
 func prepare(ctx context.Context, baton servers.Baton, model string) (s setup, err error) {
 	s.baton, s.cores = baton, len(cores.Physical(nil))
-	if s.model, err = baton.Output(ctx, "model", "pull", model); err != nil {
+	s.model, err = baton.Output(ctx, "model", "pull", model)
+	if err != nil {
 		return s, err
 	}
-	if s.library, err = baton.Output(ctx, "engine", "install", "--with-server"); err != nil {
+	s.library, err = baton.Output(ctx, "engine", "install", "--with-server")
+	if err != nil {
 		return s, err
 	}
 	server, ok := llamalib.Library{Dir: s.library}.Server()

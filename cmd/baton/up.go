@@ -104,7 +104,8 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
 		var isolation llamacpp.Isolation
 		if !f.simulated() {
-			if isolation, err = build.Isolate(p.GPUs, os.LookupEnv); err != nil {
+			isolation, err = build.Isolate(p.GPUs, os.LookupEnv)
+			if err != nil {
 				return nil, err
 			}
 		}

@@ -165,7 +165,8 @@ func (t *transfer) try(ctx context.Context) (err error) {
 		case copied == 0:
 			return io.ErrUnexpectedEOF
 		}
-		if response, err = t.request(ctx, out); err != nil {
+		response, err = t.request(ctx, out)
+		if err != nil {
 			return err
 		}
 	}

@@ -77,7 +77,8 @@ func (c command) run(ctx context.Context) error {
 	}
 	// The scanner stops at a very long line, and the tool must not block on the rest.
 	_, _ = io.Copy(io.Discard, output)
-	if f.cause = <-ended; f.cause == nil {
+	f.cause = <-ended
+	if f.cause == nil {
 		return nil
 	}
 	if ctx.Err() != nil {

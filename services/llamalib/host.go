@@ -84,16 +84,16 @@ func (h Host) backends() []Backend {
 	}
 }
 
-// dotted is a version of CUDA, or a GPU's compute capability.
-type dotted struct{ major, minor int }
+// majorMinor is a version of CUDA, or a GPU's compute capability.
+type majorMinor struct{ major, minor int }
 
-func (d dotted) String() string { return fmt.Sprintf("%d.%d", d.major, d.minor) }
+func (d majorMinor) String() string { return fmt.Sprintf("%d.%d", d.major, d.minor) }
 
-func (d dotted) before(other dotted) bool {
+func (d majorMinor) before(other majorMinor) bool {
 	return d.major < other.major || d.major == other.major && d.minor < other.minor
 }
 
-func parseDotted(text string) (d dotted, ok bool) {
+func parseMajorMinor(text string) (d majorMinor, ok bool) {
 	_, err := fmt.Sscanf(text, "%d.%d", &d.major, &d.minor)
 	return d, err == nil
 }
@@ -101,9 +101,9 @@ func parseDotted(text string) (d dotted, ok bool) {
 // nvidiaDriver is what nvidia-smi says. The zero value is an unknown driver.
 type nvidiaDriver struct {
 	// cuda is the newest CUDA that it supports.
-	cuda dotted
+	cuda majorMinor
 	// gpus has each GPU's compute capability.
-	gpus []dotted
+	gpus []majorMinor
 }
 
 var cudaVersion = regexp.MustCompile(`CUDA (?:UMD )?Version\s*:\s*([\d.]+)`)
@@ -113,11 +113,11 @@ func readNVIDIADriver(ctx context.Context) (driver nvidiaDriver) {
 	defer cancel()
 	summary, _ := exec.CommandContext(ctx, "nvidia-smi").Output()
 	if match := cudaVersion.FindSubmatch(summary); match != nil {
-		driver.cuda, _ = parseDotted(string(match[1]))
+		driver.cuda, _ = parseMajorMinor(string(match[1]))
 	}
 	list, _ := exec.CommandContext(ctx, "nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").Output()
 	for line := range strings.Lines(string(list)) {
-		if capability, ok := parseDotted(line); ok {
+		if capability, ok := parseMajorMinor(line); ok {
 			driver.gpus = append(driver.gpus, capability)
 		}
 	}
@@ -128,15 +128,15 @@ func readNVIDIADriver(ctx context.Context) (driver nvidiaDriver) {
 //
 // An older driver of the same major version runs that build's machine code, but cannot compile its PTX,
 // which is all that it has for data-centre GPUs. Such a GPU would be listed, and fail at its first kernel.
-func (d nvidiaDriver) canRun(toolkit dotted) error {
-	withMachineCode := []dotted{{8, 6}, {8, 9}, {12, 0}}
-	needsPTX := len(d.gpus) == 0 || slices.ContainsFunc(d.gpus, func(gpu dotted) bool { return !slices.Contains(withMachineCode, gpu) })
-	beforeTuring := slices.ContainsFunc(d.gpus, func(gpu dotted) bool { return gpu.before(dotted{7, 5}) })
+func (d nvidiaDriver) canRun(toolkit majorMinor) error {
+	withMachineCode := []majorMinor{{8, 6}, {8, 9}, {12, 0}}
+	needsPTX := len(d.gpus) == 0 || slices.ContainsFunc(d.gpus, func(gpu majorMinor) bool { return !slices.Contains(withMachineCode, gpu) })
+	beforeTuring := slices.ContainsFunc(d.gpus, func(gpu majorMinor) bool { return gpu.before(majorMinor{7, 5}) })
 	switch {
-	case d.cuda == dotted{} && toolkit.major == 12:
+	case d.cuda == majorMinor{} && toolkit.major == 12:
 		// The older toolkit is the best guess.
 		return nil
-	case d.cuda == dotted{}:
+	case d.cuda == majorMinor{}:
 		return fmt.Errorf("nvidia-smi does not say whether the driver supports CUDA %d", toolkit.major)
 	case toolkit.major >= 13 && beforeTuring:
 		return fmt.Errorf("CUDA %d does not support a GPU of this age", toolkit.major)

@@ -141,7 +141,8 @@ func (in *installer) fill(ctx context.Context, c candidate, folder string) (Libr
 	if err := in.check(ctx, c, library); err != nil {
 		return Library{}, err
 	}
-	if c.Folder, err = filepath.Rel(in.root, dir); err != nil {
+	c.Folder, err = filepath.Rel(in.root, dir)
+	if err != nil {
 		return Library{}, err
 	}
 	return library, record(in.root, c.installation)

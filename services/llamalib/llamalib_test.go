@@ -223,7 +223,8 @@ func TestAnUnusableCacheIsRebuilt(t *testing.T) {
 		},
 	} {
 		check(t, damage())
-		if library = m.wantFrom(llamalib.Release); len(m.mirror.Downloads()) != i+2 {
+		library = m.wantFrom(llamalib.Release)
+		if len(m.mirror.Downloads()) != i+2 {
 			t.Errorf("damage %d: the downloads are %q", i, m.mirror.Downloads())
 		}
 	}

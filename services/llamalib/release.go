@@ -17,18 +17,18 @@ type archive struct {
 	repo     string
 	variant  string
 	// cuda is the toolkit that it was built with, whose runtime is in a second archive.
-	cuda dotted
+	cuda majorMinor
 }
 
 // archives has each platform's and backend's, best first. On arm64 the builder's come first, as in yzma,
 // since upstream's need a newer C library.
 var archives = []archive{
-	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-13.5-x64", cuda: dotted{13, 5}},
-	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-12.8-x64", cuda: dotted{12, 8}},
+	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-13.5-x64", cuda: majorMinor{13, 5}},
+	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-12.8-x64", cuda: majorMinor{12, 8}},
 	{platform: "linux/amd64", backend: ROCm, repo: upstreamRepo, variant: "ubuntu-rocm-10.0-x64"},
 	{platform: "linux/amd64", backend: Vulkan, repo: upstreamRepo, variant: "ubuntu-vulkan-x64"},
 	{platform: "linux/amd64", backend: CPU, repo: upstreamRepo, variant: "ubuntu-x64"},
-	{platform: "linux/arm64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-13.5-arm64", cuda: dotted{13, 5}},
+	{platform: "linux/arm64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-13.5-arm64", cuda: majorMinor{13, 5}},
 	{platform: "linux/arm64", backend: Vulkan, repo: builderRepo, variant: "ubuntu-vulkan-arm64"},
 	{platform: "linux/arm64", backend: CPU, repo: builderRepo, variant: "ubuntu-cpu-arm64"},
 	{platform: "linux/arm64", backend: CPU, repo: upstreamRepo, variant: "ubuntu-arm64"},

@@ -132,7 +132,8 @@ func (b sourceBuild) run(ctx context.Context, folder string, backendFlags []stri
 	defer func() { _ = os.RemoveAll(scratch) }()
 	source := b.SourceDir
 	if source == "" {
-		if source, err = fetchSource(ctx, b.pip, scratch, b.Progress); err != nil {
+		source, err = fetchSource(ctx, b.pip, scratch, b.Progress)
+		if err != nil {
 			return err
 		}
 	}

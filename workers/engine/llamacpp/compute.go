@@ -108,7 +108,7 @@ func (e *Engine) checkAppend(slot, start, end int) error {
 func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
 	e.batch.NTokens = 0
 	rows := make([]int32, len(spans))
-	hasDeepChunk := false
+	hasChunkAfterLongContext := false
 	for i, span := range spans {
 		sequence := []llama.SeqId{llama.SeqId(span.Slot)}
 		certain := len(span.Tokens) - span.Drafts
@@ -117,9 +117,9 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 			// checkSpans has made sure of the room.
 			_ = e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j >= certain-1)
 		}
-		hasDeepChunk = hasDeepChunk || certain > 1 && span.Start >= policy.TiledContext
+		hasChunkAfterLongContext = hasChunkAfterLongContext || certain > 1 && span.Start >= policy.TiledContext
 	}
-	if e.padShortChunks && hasDeepChunk && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
+	if e.padShortChunks && hasChunkAfterLongContext && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
 		for position := range tileTokens - e.batch.NTokens {
 			_ = e.batch.Add(0, llama.Pos(position), []llama.SeqId{e.scratch}, false)
 		}

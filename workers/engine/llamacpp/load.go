@@ -118,12 +118,14 @@ func contextParams(c Config, s shape) llama.ContextParams {
 
 func (e *Engine) createContext(params llama.ContextParams, s shape) error {
 	var err error
-	if e.context, err = llama.InitFromModel(e.model, params); err != nil {
+	e.context, err = llama.InitFromModel(e.model, params)
+	if err != nil {
 		return &allocationError{fmt.Sprintf("a context of %d tokens in %s", s.cells, s.kvType()), engineLog.take()}
 	}
 	e.batchRoom, e.outputRoom = int(params.NBatch), int(params.NOutputsMax)
 	e.batch = llama.BatchInit(int32(e.batchRoom), 0, 1)
-	if e.memory, _ = llama.GetMemory(e.context); e.memory == 0 {
+	e.memory, _ = llama.GetMemory(e.context)
+	if e.memory == 0 {
 		return notGenerative("the model")
 	}
 	e.abort = newAbortFlag(e.context, &e.pinned)

@@ -175,7 +175,8 @@ func (e *Engine) prepareModel(ctx context.Context, c Config, memory *budget, gpu
 	e.converter = newConverter(memory.arch, modelTraits{window: e.window > 0, recurrent: e.recurrent(), multiAxisRoPE: e.multiAxisRoPE()})
 
 	var err error
-	if e.attention, err = e.probeAttention(c); err != nil {
+	e.attention, err = e.probeAttention(c)
+	if err != nil {
 		e.freeModel()
 		return s, err
 	}

@@ -88,8 +88,8 @@ func (l *Line[M]) rewind(s *Seat, length int) (err error) {
 // Save puts the blocks of a member's first so many tokens into the store. It stops where they
 // would only evict each other. A failure costs only time later, and goes into the tally.
 //
-// Each export takes its predicted time from seconds. Save returns false if it stopped because too few were left.
-func (l *Line[M]) Save(m M, end int, seconds *float64) (done bool) {
+// Each export takes its predicted time from secondsLeft. Save returns false if it stopped for lack of time.
+func (l *Line[M]) Save(m M, end int, secondsLeft *float64) (done bool) {
 	s, chain := m.seat(), m.Chain()
 	room := l.Store.Capacity()
 	for position := s.Saved; position < end && room > 0 && !s.Broken; {
@@ -97,11 +97,11 @@ func (l *Line[M]) Save(m M, end int, seconds *float64) (done bool) {
 		data, ok := s.Hold.Get(block.Key)
 		if !ok {
 			cost := policy.ExportTime(l.Engine.Costs(), block.Tokens())
-			if cost > *seconds {
+			if cost > *secondsLeft {
 				s.Saved = max(s.Saved, chain.Boundary(position))
 				return false
 			}
-			*seconds -= cost
+			*secondsLeft -= cost
 			var err error
 			if data, err = l.Engine.Export(s.Slot, block.Start, block.End); err != nil {
 				s.Tally.fail(fmt.Errorf("export KV: %w", err))

@@ -246,7 +246,8 @@ func (e examiner) measure(ctx context.Context, d device) {
 		return
 	}
 	name, predicted, measured := "memory on "+d.name, result.PredictedBytes, result.MeasuredBytes
-	switch detail := fmt.Sprintf("%s predicted, %s used", bytesText(predicted), bytesText(measured)); {
+	detail := fmt.Sprintf("%s predicted, %s used", bytesText(predicted), bytesText(measured))
+	switch {
 	case measured <= 0:
 		e.report.add(name, skip, "%s predicted; the driver does not report what is used", bytesText(predicted))
 	case measured > predicted/llamacpp.UsableGPUMemory+memorySlack:

@@ -41,10 +41,11 @@ var readings = []reading{
 
 func checkNVML(ctx context.Context, r *Report, machine llamalib.Host, engineGPUs []llamacpp.GPU) {
 	const name = "NVML"
-	_, noTool := exec.LookPath("nvidia-smi")
+	_, lookErr := exec.LookPath("nvidia-smi")
+	hasSMI := lookErr == nil
 	ours, err := readNVML(ctx, "all")
 	switch {
-	case errors.Is(err, gpu.ErrUnavailable) && noTool != nil && machine.GPUVendor != "NVIDIA":
+	case errors.Is(err, gpu.ErrUnavailable) && !hasSMI && machine.GPUVendor != "NVIDIA":
 		r.add(name, skip, "there is no NVIDIA driver")
 		return
 	case err != nil:

@@ -76,7 +76,11 @@ func (r *Report) Print(out io.Writer) error {
 		}
 	}
 	if r.Model != "" {
-		fmt.Fprintf(&text, "Model:    %s%s\n", r.Model, map[bool]string{true: " (random weights)"}[r.RandomWeights])
+		model := r.Model
+		if r.RandomWeights {
+			model += " (random weights)"
+		}
+		fmt.Fprintf(&text, "Model:    %s\n", model)
 	}
 
 	text.WriteString("\n")
