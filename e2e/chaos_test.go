@@ -101,13 +101,16 @@ func (c *chaos) torment(parts []*part, random *rand.Rand, more func() bool) {
 		}
 		p, fault := parts[random.IntN(len(parts))], faults[order[0]]
 		c.t.Logf("%s: %s", p.id, fault.name)
-		if p.link.Set(fault.link); fault.signal != 0 {
+		p.link.Set(fault.link)
+		if fault.signal != 0 {
 			check(c.t, p.Process.Signal(fault.signal))
 		}
-		if c.awaitStreams(1 + random.Int64N(2*c.streams.clients)); fault.signal == syscall.SIGSTOP && random.IntN(2) == 0 {
+		c.awaitStreams(1 + random.Int64N(2*c.streams.clients))
+		if fault.signal == syscall.SIGSTOP && random.IntN(2) == 0 {
 			c.awaitListed(p, false)
 		}
-		switch p.link.Set(fixtures.Sound); fault.signal {
+		p.link.Set(fixtures.Sound)
+		switch fault.signal {
 		case syscall.SIGSTOP:
 			check(c.t, p.Process.Signal(syscall.SIGCONT))
 		case syscall.SIGKILL, syscall.SIGTERM:
@@ -149,7 +152,8 @@ func (c *chaos) footprints() map[string]footprint {
 }
 
 func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
-	if c.streams = s; *chaosStreams+*chaosFaults > 0 {
+	c.streams = s
+	if *chaosStreams+*chaosFaults > 0 {
 		leastStreams, leastFaults = *chaosStreams, *chaosFaults
 	}
 	stop := s.start()

@@ -88,11 +88,13 @@ func boxOf(t *testing.T, m manifest, replica, number int, secret map[string]stri
 	for _, v := range c.Env {
 		value, found := expand(v.Value), true
 		if key := v.From.Secret.Key; key != "" {
-			if value, found = secret[key]; !found && !v.From.Secret.Optional {
+			value, found = secret[key]
+			if !found && !v.From.Secret.Optional {
 				t.Fatalf("the Secret has no %s", key)
 			}
 		}
-		if value = cmp.Or(map[string]string{"metadata.name": name, "status.podIP": fmt.Sprint("10.9.0.", number)}[v.From.Field.Path], value); found {
+		value = cmp.Or(map[string]string{"metadata.name": name, "status.podIP": fmt.Sprint("10.9.0.", number)}[v.From.Field.Path], value)
+		if found {
 			b.env, variables = append(b.env, v.Name+"="+value), append(variables, "$("+v.Name+")", value)
 		}
 	}
@@ -162,7 +164,8 @@ func TestDeployComposesArgumentsStartACluster(t *testing.T) {
 			_, err := os.Stat(b.mounts[v.Target])
 			check(t, err)
 		}
-		if b.ready = map[string]string{"gateway": "http://%s:8000/readyz", "prometheus": "http://%s:9090/-/ready"}[name]; entrypoints[name] != "" {
+		b.ready = map[string]string{"gateway": "http://%s:8000/readyz", "prometheus": "http://%s:9090/-/ready"}[name]
+		if entrypoints[name] != "" {
 			boxes = append(boxes, b)
 		}
 	}

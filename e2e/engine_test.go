@@ -62,7 +62,8 @@ func TestTwoInstallsAtOnceGiveOneReleaseThatServes(t *testing.T) {
 	}
 	fixtures.WantText(t, start(t, "engine", "info").wantExit(0), dir, "llama.cpp 1.", "a prebuilt archive")
 	_, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always")
-	if s.wantRoute("split"); len(mirror.Downloads()) != 1 {
+	s.wantRoute("split")
+	if len(mirror.Downloads()) != 1 {
 		t.Errorf("the downloads were %q", mirror.Downloads())
 	}
 }
@@ -104,7 +105,8 @@ func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
 	} {
 		for _, command := range [][]string{{"engine", "install"}, {"worker", "--role=decode", "--model", model}, {"demo", "--model", model}} {
 			said := start(t, append(command, "--llama-lib", dir)...).wantExit(1)
-			if fixtures.WantText(t, said, want, dir); strings.Count(said, "\n") != 1 {
+			fixtures.WantText(t, said, want, dir)
+			if strings.Count(said, "\n") != 1 {
 				t.Errorf("the refusal is not one line:\n%s", said)
 			}
 		}
@@ -124,7 +126,8 @@ func TestALibraryFromBefore1GivesWayInOneLine(t *testing.T) {
 	for _, dir := range old {
 		b := start(t, "engine", "install", "--llama-lib", dir)
 		said := b.wantExit(0)
-		if fixtures.WantText(t, said, "older than llama.cpp 1.0"); strings.Count(said, "\n") != 2 || !strings.HasPrefix(b.stdout.String(), cacheDir) {
+		fixtures.WantText(t, said, "older than llama.cpp 1.0")
+		if strings.Count(said, "\n") != 2 || !strings.HasPrefix(b.stdout.String(), cacheDir) {
 			t.Errorf("it said:\n%s", said)
 		}
 	}

@@ -77,7 +77,8 @@ func TestNamespacesJoinByThePrintedCommandAndOutlastAPartition(t *testing.T) {
 		shell(t, "ip link set "+m.wire+" master switch")
 		fixtures.Eventually(t, "it is back", func() bool { return len(s.workers()) == 3 })
 	}
-	if stop(); load.migrated.Load() == 0 || load.fellBack.Load() == 0 {
+	stop()
+	if load.migrated.Load() == 0 || load.fellBack.Load() == 0 {
 		t.Error("the partitions touched no stream")
 	}
 	t.Logf("%d whole streams, of which %d migrated and %d had other fallbacks", load.whole.Load(), load.migrated.Load(), load.fellBack.Load())

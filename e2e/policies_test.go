@@ -17,7 +17,8 @@ func TestSimNeedsNoEngineAndSaysThatItIsSimulated(t *testing.T) {
 		fixtures.WantText(t, start(t, "chat", address, "--max-tokens=5", passageOf(600)).wantExit(0), want)
 		fixtures.WantText(t, start(t, "status", address).wantExit(0), "simulated h100-8b", "f16", "q8_0", "of 8.0 MiB", "DESIRED", "and a draft model")
 		var status struct{ Replicas []struct{ Ready int } }
-		if check(t, json.Unmarshal([]byte(start(t, "status", address, "--json").wantExit(0)), &status)); len(status.Replicas) != 2 || status.Replicas[1].Ready != 1 {
+		check(t, json.Unmarshal([]byte(start(t, "status", address, "--json").wantExit(0)), &status))
+		if len(status.Replicas) != 2 || status.Replicas[1].Ready != 1 {
 			t.Errorf("the status is %+v", status)
 		}
 		check(t, b.Process.Signal(syscall.SIGTERM))

@@ -103,7 +103,8 @@ func launch(t *testing.T, command *exec.Cmd) *baton {
 		_ = b.Wait()
 	}()
 	t.Cleanup(func() {
-		if <-b.ended; t.Failed() {
+		<-b.ended
+		if t.Failed() {
 			t.Logf("%s:\n%s", b.Cmd, &b.all)
 		}
 	})
@@ -113,7 +114,8 @@ func launch(t *testing.T, command *exec.Cmd) *baton {
 // wantExit returns all that the command printed.
 func (b *baton) wantExit(code int) string {
 	b.t.Helper()
-	if fixtures.Receive(b.t, "the command to end", b.ended); b.ProcessState.ExitCode() != code {
+	fixtures.Receive(b.t, "the command to end", b.ended)
+	if b.ProcessState.ExitCode() != code {
 		b.t.Fatalf("it ended with %s, want %d", b.ProcessState, code)
 	}
 	return b.all.String()

@@ -49,7 +49,8 @@ func TestNoSecretIsShown(t *testing.T) {
 		shown += fixtures.Must(p.CmdlineWithContext(t.Context()))
 	}
 	check(t, b.Process.Signal(syscall.SIGTERM))
-	if shown += b.wantExit(0); strings.Contains(shown, secret) || strings.Contains(shown, "hidden-") {
+	shown += b.wantExit(0)
+	if strings.Contains(shown, secret) || strings.Contains(shown, "hidden-") {
 		t.Errorf("a secret is in\n%s", shown)
 	}
 }

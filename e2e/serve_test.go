@@ -137,7 +137,8 @@ func TestUpSaysWhyItCannotStart(t *testing.T) {
 		}
 	}
 	check(t, b.Process.Signal(syscall.SIGTERM))
-	if b.wantExit(0); len(running(t)) > 0 {
+	b.wantExit(0)
+	if len(running(t)) > 0 {
 		t.Error("processes are left")
 	}
 }

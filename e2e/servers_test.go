@@ -43,14 +43,16 @@ func runAsServer(engine string) {
 	c := servers.Config{Engine: engine, Model: given("--served-model-name", "org/served"), Complain: log.Fatalf, Incremental: slices.Contains(os.Args, "--incremental-streaming-output")}
 	host := given("--host", "127.0.0.1")
 	side := net.JoinHostPort(host, given("--disaggregation-bootstrap-port", "0"))
-	if c.Role = given("--disaggregation-mode", ""); engine == "vllm" {
+	c.Role = given("--disaggregation-mode", "")
+	if engine == "vllm" {
 		var transfer struct {
 			Role string `json:"kv_role"`
 		}
 		if err := json.Unmarshal([]byte(given("--kv-transfer-config", "{}")), &transfer); err != nil {
 			log.Fatal(err)
 		}
-		if c.Role = map[string]string{"kv_producer": "prefill", "kv_consumer": "decode"}[transfer.Role]; c.Role != "" {
+		c.Role = map[string]string{"kv_producer": "prefill", "kv_consumer": "decode"}[transfer.Role]
+		if c.Role != "" {
 			c.SideHost = os.Getenv("VLLM_NIXL_SIDE_CHANNEL_HOST")
 			side = net.JoinHostPort(c.SideHost, os.Getenv("VLLM_NIXL_SIDE_CHANNEL_PORT"))
 		}

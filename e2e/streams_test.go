@@ -61,7 +61,8 @@ func newStreams(t *testing.T, address string, clients int64, longestPrompt int, 
 		s.requests = append(s.requests, request)
 		asking.Go(func() {
 			var err error
-			if s.want[i], err = s.ask(t.Context(), request); err != nil {
+			s.want[i], err = s.ask(t.Context(), request)
+			if err != nil {
 				t.Error(err)
 			}
 		})
@@ -77,7 +78,8 @@ func (s *streams) ask(ctx context.Context, request *batonv1.GenerateRequest) ([]
 	stream, err := s.client.GenerateStream(ctx, request)
 	for err == nil {
 		var event *batonv1.Event
-		if event, err = stream.Recv(); event.GetDelta() != nil {
+		event, err = stream.Recv()
+		if event.GetDelta() != nil {
 			a := &answers[event.GetDelta().GetIndex()]
 			a.tokens, a.text = append(a.tokens, event.GetDelta().GetTokenIds()...), a.text+event.GetDelta().GetText()
 		} else if finish := event.GetFinish(); finish != nil {

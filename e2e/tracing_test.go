@@ -81,7 +81,8 @@ func wantWholeTrace(t *testing.T, spans map[string]span, ttftMS float64) {
 	var paths []string
 	processes, stages := map[int64]bool{}, 0.0
 	for _, s := range spans {
-		if processes[s.process] = true; spans[s.parent].name == "ttft" {
+		processes[s.process] = true
+		if spans[s.parent].name == "ttft" {
 			stages += s.ms
 		}
 		path := strings.TrimPrefix(s.service, "baton-") + ":" + s.name

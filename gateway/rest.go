@@ -92,7 +92,8 @@ func (s *rest) fail(w http.ResponseWriter, err error) {
 
 func (s *rest) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	body, err := io.ReadAll(r.Body)
-	if err = cmp.Or(err, checkUnknown(body)); err != nil {
+	err = cmp.Or(err, checkUnknown(body))
+	if err != nil {
 		s.relay.TurnedAway(r.Context(), r.URL.Path, err)
 		s.fail(w, err)
 		return

@@ -150,7 +150,8 @@ func (c Chain) longestWhole(h holder, limit int) (longest int) {
 	for end := 1; end <= limit; end++ {
 		if h.endsNear(end)>>(end%BlockTokens)&1 != 0 {
 			digest.Write(appendTokens(nil, c.tokens[hashed:end]))
-			if hashed = end; h.has(Extent{Key: Key(digest.Sum(nil)), End: end}) {
+			hashed = end
+			if h.has(Extent{Key: Key(digest.Sum(nil)), End: end}) {
 				longest = end
 			}
 		}
@@ -180,7 +181,8 @@ func (e ends) add(position, count int) {
 		e[at] = new(endRun)
 	}
 	run := e[at]
-	if run.counts[offset] += int32(count); run.counts[offset] > 0 {
+	run.counts[offset] += int32(count)
+	if run.counts[offset] > 0 {
 		run.any |= 1 << offset
 	} else if run.any &^= 1 << offset; run.any == 0 {
 		delete(e, at)

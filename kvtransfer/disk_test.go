@@ -56,7 +56,8 @@ func TestTheDiskIsWarmAfterARestart(t *testing.T) {
 	defer stop()
 	index := new(Index)
 	report, _ := s.Report(100)
-	if index.Apply(report); index.Reach(c, 0) != 200 || s.Reach(c, 0, 200) != 0 || fixtures.Must(load(t, s, c)) != 4 || s.Reach(c, 0, 200) != 200 {
+	index.Apply(report)
+	if index.Reach(c, 0) != 200 || s.Reach(c, 0, 200) != 0 || fixtures.Must(load(t, s, c)) != 4 || s.Reach(c, 0, 200) != 200 {
 		t.Errorf("reported %v", report)
 	}
 	beside, stop := onDisk(t, root, 1<<20, f16)
@@ -169,7 +170,8 @@ func TestAFailingDiskIsToldOnceAndHarmsNothing(t *testing.T) {
 	stopped, stop := context.WithCancel(t.Context())
 	stop()
 	var told []string
-	if d.Run(stopped, func(err error) { told = append(told, err.Error()) }); len(told) != 1 || !strings.Contains(told[0], d.dir) {
+	d.Run(stopped, func(err error) { told = append(told, err.Error()) })
+	if len(told) != 1 || !strings.Contains(told[0], d.dir) {
 		t.Errorf("told %q", told)
 	}
 	wantBlocks(t, s, []Chain{c}, 5)

@@ -72,7 +72,8 @@ func (m Model) convert(b Block, from, to Format) (_ Block, err error) {
 	if from == to {
 		return b, nil
 	}
-	if b.Data, err = m.Convert(b.Data, from, to); err != nil {
+	b.Data, err = m.Convert(b.Data, from, to)
+	if err != nil {
 		return b, fmt.Errorf("convert the block at position %d from %s to %s: %w", b.Start, from.Type, to.Type, err)
 	}
 	b.checksum = checksum(b.Data)

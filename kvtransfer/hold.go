@@ -114,7 +114,8 @@ func (q *quotas) release(e *entry) {
 	}
 	delete(q.tenants, e)
 	q.total -= e.size
-	if q.bytes[tenant] -= e.size; q.bytes[tenant] == 0 {
+	q.bytes[tenant] -= e.size
+	if q.bytes[tenant] == 0 {
 		delete(q.bytes, tenant)
 	}
 }

@@ -68,7 +68,8 @@ func (x *Index) Apply(report *batonv1.CacheReport) (complete bool) {
 			x.add(endOf(hint), 1)
 		}
 	}
-	if complete = report.GetSnapshot() || x.next > 0 && report.GetNumber() == x.next; complete {
+	complete = report.GetSnapshot() || x.next > 0 && report.GetNumber() == x.next
+	if complete {
 		x.next = report.GetNumber() + 1
 	}
 	return complete
@@ -99,10 +100,12 @@ func (s *Store) Report(most int) (report *batonv1.CacheReport, more bool) {
 	report = &batonv1.CacheReport{Number: j.number, Snapshot: j.snapshot}
 	j.snapshot = false
 	for hint, added := range j.added {
-		if most--; most < 0 {
+		most--
+		if most < 0 {
 			return report, true
 		}
-		if delete(j.added, hint); added {
+		delete(j.added, hint)
+		if added {
 			report.Added = append(report.Added, hint)
 		} else {
 			report.Removed = append(report.Removed, hint)

@@ -20,7 +20,8 @@ func (k kin) add(e *entry) {
 }
 
 func (k kin) remove(e *entry) {
-	if k[e.parent] = slices.DeleteFunc(k[e.parent], func(other *entry) bool { return other == e }); len(k[e.parent]) == 0 {
+	k[e.parent] = slices.DeleteFunc(k[e.parent], func(other *entry) bool { return other == e })
+	if len(k[e.parent]) == 0 {
 		delete(k, e.parent)
 	}
 }

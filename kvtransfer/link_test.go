@@ -63,7 +63,8 @@ func (l *link) content(e Extent) []byte {
 // offer hands on the lease's next block, if there is one and the store has room.
 func (l *link) offer(lease *Lease) bool {
 	next, ok := lease.Next()
-	if ok = ok && lease.HasRoom(); ok {
+	ok = ok && lease.HasRoom()
+	if ok {
 		lease.Offer(l.content(next), Progress{})
 	}
 	return ok

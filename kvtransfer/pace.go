@@ -17,12 +17,14 @@ var ratePattern = regexp.MustCompile(`^(\d+(?:\.\d+)?) ?([kKMGT])(bit|bit/s|b/s|
 
 // UnmarshalText reads "25Gbit", "3GB/s" or "none".
 func (r *Rate) UnmarshalText(text []byte) error {
-	if *r = 0; strings.EqualFold(string(text), "none") {
+	*r = 0
+	if strings.EqualFold(string(text), "none") {
 		return nil
 	}
 	if match := ratePattern.FindStringSubmatch(strings.Replace(strings.TrimSpace(string(text)), "gbit", "Gbit", 1)); match != nil {
 		number, _ := strconv.ParseFloat(match[1]+"e"+strconv.Itoa(3+3*strings.Index("KMGT", strings.ToUpper(match[2]))), 64)
-		if *r = Rate(number); match[3] != "B/s" {
+		*r = Rate(number)
+		if match[3] != "B/s" {
 			*r /= 8
 		}
 	}

@@ -16,7 +16,8 @@ func TestTransfersShareALink(t *testing.T) {
 		for range 4 {
 			all.Go(func() { fixtures.Check(t, link.carry(t.Context(), 500)) })
 		}
-		if all.Wait(); time.Since(began) != 2*time.Second {
+		all.Wait()
+		if time.Since(began) != 2*time.Second {
 			t.Errorf("2,000 bytes took %s", time.Since(began))
 		}
 	})
@@ -25,7 +26,8 @@ func TestTransfersShareALink(t *testing.T) {
 func TestRatesTellBitsFromBytes(t *testing.T) {
 	var r Rate
 	for text, want := range map[string]string{"25Gbit": "25Gbit", "1 GB/s": "8Gbit", "100Mbps": "100Mbit", "0.5Gb/s": "500Mbit", "None": "none"} {
-		if fixtures.Check(t, r.UnmarshalText([]byte(text))); r.String() != want {
+		fixtures.Check(t, r.UnmarshalText([]byte(text)))
+		if r.String() != want {
 			t.Errorf("%s reads as %s", text, r)
 		}
 	}

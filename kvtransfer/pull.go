@@ -92,7 +92,8 @@ func (p Puller) receive(ctx context.Context, stream pullStream, from Arrival, bl
 			return i, err
 		}
 		reserved := time.Now()
-		if err = p.Link.carry(ctx, header.GetSize()); err == nil {
+		err = p.Link.carry(ctx, header.GetSize())
+		if err == nil {
 			b.Data, err = receiveData(stream, header)
 		}
 		if err == nil {

@@ -194,7 +194,8 @@ func TestOnlyVerifiedBlocksEnterTheQueue(t *testing.T) {
 			}
 			continue
 		}
-		if fixtures.WantError(t, err, c.want); entered || store.Usage().Pinned != 0 {
+		fixtures.WantError(t, err, c.want)
+		if entered || store.Usage().Pinned != 0 {
 			t.Errorf("%s: the store still holds %d bytes", c.want, store.Usage().Pinned)
 		}
 	}

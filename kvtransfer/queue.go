@@ -44,11 +44,13 @@ func (q *Queue) release(size int64) { q.store.update(func() { q.store.count(-siz
 func (q *Queue) push(b Block, reserved int64) {
 	s := q.store
 	s.update(func() {
-		if s.count(-reserved); q.closed {
+		s.count(-reserved)
+		if q.closed {
 			return
 		}
 		e := s.insert(b)
-		if e.pins++; e.pins == 1 {
+		e.pins++
+		if e.pins == 1 {
 			e.takeDown()
 			s.pinned += e.size
 		}
@@ -107,7 +109,8 @@ func (q *Queue) unpin(count int) {
 	for _, b := range q.blocks[:count] {
 		e := q.store.entries[b.Key]
 		q.bytes -= e.size
-		if e.pins--; e.pins == 0 {
+		e.pins--
+		if e.pins == 0 {
 			q.store.pinned -= e.size
 			q.store.shelve(e)
 		}

@@ -134,7 +134,8 @@ func (s *Server) Pull(request *batonv1.PullRequest, stream grpc.ServerStreamingS
 		}
 		if block.End > int(request.GetHeldTokens()) {
 			err := s.send(stream, block, wire, lease.claimed, func() { lease.expiry.Reset(lease.timeToLive) })
-			if lease.expiry.Stop(); err != nil {
+			lease.expiry.Stop()
+			if err != nil {
 				return fmt.Errorf("send a block: %w", err)
 			}
 		}

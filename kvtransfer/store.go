@@ -112,7 +112,8 @@ func (s *Store) leave(tier map[Key]*entry, e *entry) {
 	e.takeDown()
 	delete(tier, e.Key)
 	s.kin.remove(e)
-	if s.add(e.End, -1); !s.has(e.Extent) {
+	s.add(e.End, -1)
+	if !s.has(e.Extent) {
 		s.journal.note(e.Extent, false)
 	}
 }

@@ -42,14 +42,16 @@ func ServeBeside(ctx context.Context, s Server, c Config) error {
 		}
 	}()
 	return live(ctx, c, func(p *parts, self *batonv1.Worker) (err error) {
-		if server, err = s.await(ctx, c); err != nil {
+		server, err = s.await(ctx, c)
+		if err != nil {
 			return err
 		}
 		d := beside{Worker: attached.New(attached.Config{
 			Server: server, Slots: s.Slots, KVTokens: s.KVTokens, BatchTokens: s.BatchTokens, Incarnation: self.GetIncarnation(), Address: self.GetAddress(),
 			Peers: p.Peers, LeaseTime: cmp.Or(c.LeaseTime, defaultLeaseTime), Draining: p.Draining, Changed: p.Changed, Log: c.Log,
 		})}
-		if d.prompts, err = prompts.NewRemote(ctx, server); err != nil {
+		d.prompts, err = prompts.NewRemote(ctx, server)
+		if err != nil {
 			return err
 		}
 		if err := d.Seed(ctx, c.SeedTime); err != nil {

@@ -82,7 +82,8 @@ func (p *parts) prepareSpeculation(ctx context.Context, c Config) error {
 		return err
 	}
 	small := meter.New(e)
-	if p.draft, err = draft.NewModel(small, p.Engine); err != nil {
+	p.draft, err = draft.NewModel(small, p.Engine)
+	if err != nil {
 		return err
 	}
 	p.speculation += " and a draft model"

@@ -31,7 +31,8 @@ func (p *parts) presence(fixed *batonv1.Worker, worker role, limit int) *batonv1
 		work.Pending = work.GetPending()[:len(work.GetPending())/2]
 	}
 	var more bool
-	if presence.Cache, more = p.Store.Report(min(maxHints, (limit-proto.Size(presence)-envelopeBytes)/hintBytes)); more {
+	presence.Cache, more = p.Store.Report(min(maxHints, (limit-proto.Size(presence)-envelopeBytes)/hintBytes))
+	if more {
 		p.Changed()
 	}
 	return presence

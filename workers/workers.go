@@ -210,7 +210,8 @@ func (p *parts) serve(wanted context.Context, c Config, b *bus.Bus, self *batonv
 	})
 	running.Go(func() error {
 		err := p.awaitFault(working, c, self)
-		if stop(); err != nil && c.Hung != nil {
+		stop()
+		if err != nil && c.Hung != nil {
 			c.Hung(err)
 		}
 		return err

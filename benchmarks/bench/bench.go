@@ -76,11 +76,13 @@ func New(c Config, spec workload.Spec) (b *Bench, err error) {
 	if err := c.Check(); err != nil {
 		return nil, err
 	}
-	if b.source, err = workload.Open(spec); err != nil {
+	b.source, err = workload.Open(spec)
+	if err != nil {
 		return nil, err
 	}
 	if c.Baseline != "" {
-		if b.baseline, err = readBaseline(c.Baseline); err != nil {
+		b.baseline, err = readBaseline(c.Baseline)
+		if err != nil {
 			return nil, fmt.Errorf("--baseline: %w", err)
 		}
 	}
@@ -108,7 +110,8 @@ func (b *Bench) Run(ctx context.Context, target *load.Target, display progress.D
 			break
 		}
 		var run score.Run
-		if run, err = c.Send(ctx, target, b.source, load.Turn{Rate: rate, Display: display}); run.Requests > 0 {
+		run, err = c.Send(ctx, target, b.source, load.Turn{Rate: rate, Display: display})
+		if run.Requests > 0 {
 			r.Runs = append(r.Runs, run)
 		}
 	}

@@ -78,7 +78,8 @@ func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {
 	c := usual()
 	c.Out = t.TempDir()
 	r := fixtures.Must(run(t.Context(), serve(t, scripted.Script{RefuseEvery: 4}), c, 8))
-	if fixtures.Check(t, r.Save()); r.Attainment != 0.75 || r.Errors != 2 {
+	fixtures.Check(t, r.Save())
+	if r.Attainment != 0.75 || r.Errors != 2 {
 		t.Errorf("attainment is %g, with %d errors", r.Attainment, r.Errors)
 	}
 	file := func(name string) string { return string(fixtures.Must(os.ReadFile(filepath.Join(c.Out, name)))) }
@@ -104,11 +105,13 @@ func TestCachesStayColdUnlessAsked(t *testing.T) {
 	for _, server := range []*scripted.Server{serve(t, scripted.Script{}), serve(t, scripted.Script{ChatOnly: true})} {
 		c := usual()
 		c.Warmup, c.Rates = 1, []float64{500, 1000}
-		if fixtures.Must(run(t.Context(), server, c, 3)); distinct(server) != 7 {
+		fixtures.Must(run(t.Context(), server, c, 3))
+		if distinct(server) != 7 {
 			t.Error("cold runs repeat a prompt")
 		}
 		c.WarmCache = true
-		if fixtures.Must(run(t.Context(), server, c, 3)); distinct(server) != 4 {
+		fixtures.Must(run(t.Context(), server, c, 3))
+		if distinct(server) != 4 {
 			t.Error("warm runs do not repeat their prompts")
 		}
 	}
@@ -163,7 +166,8 @@ func TestAnInterruptedRunKeepsWhatWasOver(t *testing.T) {
 	})
 	interrupt()
 	r := fixtures.Receive(t, "the result", results)
-	if fixtures.WantText(t, r.Text(), "interrupted"); r.Requests < 2 || r.Errors > 0 {
+	fixtures.WantText(t, r.Text(), "interrupted")
+	if r.Requests < 2 || r.Errors > 0 {
 		t.Errorf("it has %d requests and %d errors", r.Requests, r.Errors)
 	}
 }

@@ -68,17 +68,20 @@ func (c Config) arms(s Setting) (arms []*arm, err error) {
 		}
 	}
 	for _, change := range c.Switches {
-		if change = strings.TrimLeft(change, "-"); len(arms) == 0 || !strings.Contains(change, "=") {
+		change = strings.TrimLeft(change, "-")
+		if len(arms) == 0 || !strings.Contains(change, "=") {
 			return nil, errors.New("--switch takes FLAG=VALUE, such as kv-type=q8_0, and needs a local arm to change")
 		}
 		arms = append(arms, &arm{Name: strings.ReplaceAll(arms[0].Name+" "+change, "/", " "), Flags: append(slices.Clone(arms[0].Flags), "--"+change)})
 	}
 	outside, err := c.outsideArms()
-	if arms = append(arms, outside...); err != nil {
+	arms = append(arms, outside...)
+	if err != nil {
 		return nil, err
 	}
 	for i, a := range arms {
-		if a.runs = make([][]score.Run, c.Repeats); slices.ContainsFunc(arms[:i], func(b *arm) bool { return a.Name == b.Name }) {
+		a.runs = make([][]score.Run, c.Repeats)
+		if slices.ContainsFunc(arms[:i], func(b *arm) bool { return a.Name == b.Name }) {
 			return nil, fmt.Errorf("two arms are called %s", a.Name)
 		}
 	}
@@ -91,7 +94,8 @@ func (c Config) arms(s Setting) (arms []*arm, err error) {
 // cutName repeats no value in its error, since that may be secret.
 func cutName(flag, form, pair string) (name, value string, err error) {
 	name, value, _ = strings.Cut(pair, "=")
-	if name, value = strings.TrimSpace(name), strings.TrimSpace(value); name == "" || value == "" || strings.ContainsAny(name, ": ") {
+	name, value = strings.TrimSpace(name), strings.TrimSpace(value)
+	if name == "" || value == "" || strings.ContainsAny(name, ": ") {
 		return "", "", fmt.Errorf("%s takes NAME=%s", flag, form)
 	}
 	return name, value, nil

@@ -48,7 +48,8 @@ func TestAnExperimentGoesOnWhereItStopped(t *testing.T) {
 
 	for name, want := range map[string]string{"summary.csv": "'+ours", "runs.csv": "ttft_p90_ms", "requests.csv": "429", "sweep-input_lengths.svg": "<svg", "report.html": "Verdict", "result.json": `"loses"`} {
 		content := string(fixtures.Must(os.ReadFile(filepath.Join(c.Out, name))))
-		if fixtures.WantText(t, content, want); strings.Contains(content, "secret") {
+		fixtures.WantText(t, content, want)
+		if strings.Contains(content, "secret") {
 			t.Errorf("%s holds a password", name)
 		}
 	}

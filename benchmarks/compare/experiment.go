@@ -116,7 +116,8 @@ func (c *Config) points() (points []*point, err error) {
 	for _, p := range points {
 		var fault error
 		p.arms, fault = c.arms(p.Setting)
-		if err = cmp.Or(err, fault); err == nil && p.arms[0].Flags == nil {
+		err = cmp.Or(err, fault)
+		if err == nil && p.arms[0].Flags == nil {
 			p.Fleet = policy.Fleet{}
 		}
 	}

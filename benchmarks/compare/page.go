@@ -63,7 +63,8 @@ func (f Finding) section(setting string) report.Section {
 				cells = append(cells, report.Number(v.Value)+" ±"+report.Number(margin(v)))
 			}
 		}
-		if s.Table.Add(cells...); row.Caveat != "" {
+		s.Table.Add(cells...)
+		if row.Caveat != "" {
 			s.Lines = append(s.Lines, row.Arm+": "+row.Caveat+".")
 		}
 	}

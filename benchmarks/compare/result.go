@@ -72,7 +72,8 @@ func (r *Result) warnings() (all []string) {
 	first := map[string]measurement{}
 	for m := range r.measurements() {
 		if name := m.arm.Name; len(load.Warnings(m.run)) > 0 {
-			if warned[name]++; warned[name] == 1 {
+			warned[name]++
+			if warned[name] == 1 {
 				order, first[name] = append(order, name), m
 			}
 		}
@@ -115,7 +116,8 @@ func (r *Result) JSON() (string, error) { return report.JSON(r) }
 
 func (r *Result) save(out report.Folder) (err error) {
 	page := r.page()
-	if page.Setup, err = report.JSON(r.Setup); err != nil {
+	page.Setup, err = report.JSON(r.Setup)
+	if err != nil {
 		return err
 	}
 	runs, requests := r.runTables()

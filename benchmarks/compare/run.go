@@ -117,7 +117,8 @@ func (r *runner) interleave(ctx context.Context, p *point, repeat int) error {
 				return fmt.Errorf("the arm %s: %w", a.Name, err)
 			}
 			stored.Run.Attainment = r.Objectives[0].Attainment(stored.Run.Samples)
-			if a.runs[repeat], busy = append(a.runs[repeat], stored.Run), true; stored.Run.OutputRate >= a.busiest.OutputRate {
+			a.runs[repeat], busy = append(a.runs[repeat], stored.Run), true
+			if stored.Run.OutputRate >= a.busiest.OutputRate {
 				a.workers, a.busiest = stored.Workers, stored.Run
 			}
 		}
@@ -130,7 +131,8 @@ func (r *runner) obtain(ctx context.Context, a *arm, source *workload.Source, ra
 	// These choose and judge runs, but do not change one.
 	id.Schedule.Rates, id.Schedule.Search, id.Schedule.SearchRuns, id.Schedule.Objectives = nil, false, 0, nil
 	binary, err := r.digestFor(a)
-	if id.Binary = binary; err != nil {
+	id.Binary = binary
+	if err != nil {
 		return storedRun{}, err
 	}
 	encoded, err := json.Marshal(id)
@@ -150,7 +152,8 @@ func (r *runner) obtain(ctx context.Context, a *arm, source *workload.Source, ra
 	}
 	stored = storedRun{Header: runHeader, Origin: report.Here(), Identity: encoded}
 	turn := load.Turn{Rate: rate, Repeat: repeat, Name: fmt.Sprintf("Repeat %d of %d: %s at", repeat+1, r.Repeats, a.Name), Display: r.display}
-	if stored.Run, stored.Workers, err = r.measure(ctx, a, source, turn); err != nil {
+	stored.Run, stored.Workers, err = r.measure(ctx, a, source, turn)
+	if err != nil {
 		return stored, err
 	}
 	r.fresh[name] = true

@@ -74,7 +74,8 @@ func (r *Row) bound(a *arm, o score.Objective) {
 	r.passed = math.Inf(1)
 	for _, runs := range a.runs {
 		g := score.GoodputOf(runs, o)
-		switch r.passed, r.failed = min(r.passed, g.Passed), max(r.failed, cmp.Or(g.Failed, math.Inf(1))); {
+		r.passed, r.failed = min(r.passed, g.Passed), max(r.failed, cmp.Or(g.Failed, math.Inf(1)))
+		switch {
 		case g.Passed == 0:
 			r.Caveat = fmt.Sprintf("a repeat failed even at %.3g, and counts as 0", g.Failed)
 		case g.Failed == 0:
@@ -126,7 +127,8 @@ func (f Finding) judged() Finding {
 		}
 	}
 	for i, row := range best {
-		if row.Best = true; i > 0 {
+		row.Best = true
+		if i > 0 {
 			f.Verdicts = append(f.Verdicts, f.verdict(*best[0], *row))
 		}
 	}

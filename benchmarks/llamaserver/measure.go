@@ -101,7 +101,8 @@ func (c *client) stream(ctx context.Context, prompt []int32, output int, first f
 		if json.Unmarshal(data, &chunk) != nil || len(chunk.Choices) == 0 || chunk.Choices[0].Text == "" {
 			continue
 		}
-		if arrivals = append(arrivals, time.Since(sent)); len(arrivals) == 1 && first != nil {
+		arrivals = append(arrivals, time.Since(sent))
+		if len(arrivals) == 1 && first != nil {
 			first()
 		}
 	}

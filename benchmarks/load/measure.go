@@ -27,7 +27,8 @@ func measure(ctx context.Context, send call, r workload.Request, arrival time.Ti
 		s.Error = err.Error()
 		return s
 	}
-	if s.Uncounted = answer.Usage.GetCompletionTokens() <= 0; !s.Uncounted {
+	s.Uncounted = answer.Usage.GetCompletionTokens() <= 0
+	if !s.Uncounted {
 		s.Input, s.Output, s.Cached = int(answer.Usage.GetPromptTokens()), int(answer.Usage.GetCompletionTokens()), int(answer.Usage.GetCachedTokens())
 	}
 	first, last := answer.Chunks[0], answer.Chunks[len(answer.Chunks)-1]
@@ -35,7 +36,8 @@ func measure(ctx context.Context, send call, r workload.Request, arrival time.Ti
 	if s.Output > 1 {
 		s.TPOT = stats.Milliseconds(last.Sub(first) / time.Duration(s.Output-1))
 	}
-	if s.Gaps = answer.Gaps(); len(s.Gaps) > 0 {
+	s.Gaps = answer.Gaps()
+	if len(s.Gaps) > 0 {
 		s.WorstGap = stats.Milliseconds(slices.Max(s.Gaps))
 	}
 	if record := answer.Record; record != nil {

@@ -29,7 +29,8 @@ func OpenAI(ctx context.Context, base *url.URL, key string, a Asking) (*Target, 
 	names, baton, err := p.client.Models(ctx)
 	refusal, refused := errors.AsType[endpoint.Refusal](err)
 	_, unreached := errors.AsType[*url.Error](err)
-	switch p.baton = baton; {
+	p.baton = baton
+	switch {
 	case err == nil && a.Model == "" && len(names) > 0:
 		t.Model, err = endpoint.Only(names)
 	case !unreached && (!refused || refusal.Status != http.StatusUnauthorized):

@@ -118,7 +118,8 @@ func (r *runner) await(ctx context.Context, at time.Duration) (arrival time.Time
 		return time.Now(), 0, ctx.Err() == nil && (r.duration == 0 || time.Since(r.began) < r.duration)
 	}
 	arrival = r.sleepUntil(ctx, at)
-	if r.awaitFewer(cmp.Or(r.Concurrency, maxInFlight)); r.Concurrency == 0 {
+	r.awaitFewer(cmp.Or(r.Concurrency, maxInFlight))
+	if r.Concurrency == 0 {
 		late = time.Since(arrival)
 	}
 	return arrival, late, ctx.Err() == nil

@@ -100,7 +100,8 @@ func (s Schedule) Send(ctx context.Context, t *Target, source *workload.Source, 
 	}
 	if !l.open {
 		l.Concurrency, l.duration = max(1, s.Concurrency), time.Duration(source.Seconds*float64(time.Second))
-		if count = max(count, usualEach*l.Concurrency); l.duration > 0 {
+		count = max(count, usualEach*l.Concurrency)
+		if l.duration > 0 {
 			// It ends by the clock, and not by a trace's own times.
 			untimed := *source
 			untimed.Seconds, source, count = 0, &untimed, workload.MaxRequests

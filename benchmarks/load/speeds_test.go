@@ -24,7 +24,8 @@ type sights struct {
 
 func (s *sights) workers(context.Context) ([]*batonv1.Worker, error) {
 	next := s.left[0]
-	if s.left = s.left[1:]; next.incarnation == "" {
+	s.left = s.left[1:]
+	if next.incarnation == "" {
 		return nil, errors.New("no answer")
 	}
 	return []*batonv1.Worker{{

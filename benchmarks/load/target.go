@@ -113,7 +113,8 @@ func (ws Workers) Devices() (count int) {
 func (ws Workers) MarshalJSON() (_ []byte, err error) {
 	list := make([]json.RawMessage, len(ws))
 	for i, w := range ws {
-		if list[i], err = (protojson.MarshalOptions{UseProtoNames: true}).Marshal(w); err != nil {
+		list[i], err = (protojson.MarshalOptions{UseProtoNames: true}).Marshal(w)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -17,7 +17,8 @@ func (s Schedule) WarmUp(ctx context.Context, t *Target, source *workload.Source
 	requests, count := source.Generate(0, 0, usualRequests), s.Warmup
 	auto := t.API == Auto
 	if auto {
-		if t.API = Completions; source.Text() {
+		t.API = Completions
+		if source.Text() {
 			t.API = Chat
 		}
 	}
@@ -30,7 +31,8 @@ func (s Schedule) WarmUp(ctx context.Context, t *Target, source *workload.Source
 		}
 		_, err := t.prepare(t.Asking, request, freshSalt()).within(ctx, s.timeout())
 		f, _ := errors.AsType[failure](err)
-		switch each += time.Since(began) / time.Duration(count); {
+		each += time.Since(began) / time.Duration(count)
+		switch {
 		case ctx.Err() != nil:
 			return 0, context.Cause(ctx)
 		case f.noRoute && auto && t.API == Completions:

@@ -90,7 +90,8 @@ func (c catalogue) parse(text string) error {
 
 // eachKey gives keys in lower case.
 func eachKey(mapping *yaml.Node, read func(key string, value *yaml.Node) error) error {
-	if mapping = cmp.Or(mapping.Alias, mapping); mapping.Kind != yaml.MappingNode && mapping.Tag != "!!null" {
+	mapping = cmp.Or(mapping.Alias, mapping)
+	if mapping.Kind != yaml.MappingNode && mapping.Tag != "!!null" {
 		return fmt.Errorf("line %d: expected lines of the form `name: value`", mapping.Line)
 	}
 	seen := map[string]bool{}
@@ -99,7 +100,8 @@ func eachKey(mapping *yaml.Node, read func(key string, value *yaml.Node) error) 
 		if seen[key] {
 			return fmt.Errorf("line %d: %.40q is set twice", pair[0].Line, key)
 		}
-		if seen[key] = true; pair[1].Tag == "!!null" && mapping.Style == yaml.FlowStyle {
+		seen[key] = true
+		if pair[1].Tag == "!!null" && mapping.Style == yaml.FlowStyle {
 			return fmt.Errorf("line %d: %.40q has no value; write decimals with a point", pair[0].Line, key)
 		}
 		if err := read(key, cmp.Or(pair[1].Alias, pair[1])); err != nil {
@@ -145,7 +147,8 @@ func (c catalogue) readGPU(name string, entry *yaml.Node) error {
 		"price": &g.Price, "tflops": &g.TFLOPs, "memory": &g.Memory, "bandwidth": &g.Bandwidth, "peer_bandwidth": &g.PeerBandwidth,
 		"host_bandwidth": &g.HostBandwidth, "compute_share": &g.ComputeShare, "bandwidth_share": &g.BandwidthShare,
 	}, "product", &g.Product)
-	if c.gpus[name] = g; err == nil && (min(g.Price, g.TFLOPs, g.Memory, g.Bandwidth) == 0 || max(g.ComputeShare, g.BandwidthShare) > 1) {
+	c.gpus[name] = g
+	if err == nil && (min(g.Price, g.TFLOPs, g.Memory, g.Bandwidth) == 0 || max(g.ComputeShare, g.BandwidthShare) > 1) {
 		return fmt.Errorf("line %d: %.40q needs price, tflops, memory and bandwidth, and shares of at most 1", entry.Line, name)
 	}
 	return err
@@ -160,7 +163,8 @@ func (c catalogue) readModel(name string, entry *yaml.Node) error {
 		return err
 	}
 	m.Active, m.KVHeads, m.HeadSize = cmp.Or(m.Active, m.Parameters), cmp.Or(m.KVHeads, m.Heads), cmp.Or(m.HeadSize, m.Width/m.Heads)
-	if c.models[name] = m; m.Check() != nil {
+	c.models[name] = m
+	if m.Check() != nil {
 		return fmt.Errorf("line %d: %.40q: %w", entry.Line, name, m.Check())
 	}
 	return nil
@@ -172,7 +176,8 @@ func prices(pairs []string, known func(name string) bool, choices string) (map[s
 	for _, pair := range pairs {
 		name, text, _ := strings.Cut(strings.ToLower(pair), "=")
 		price, ok := positive(text)
-		if name = strings.TrimSpace(name); !ok || !known(name) {
+		name = strings.TrimSpace(name)
+		if !ok || !known(name) {
 			return nil, fmt.Errorf("--price takes NAME=PRICE with a decimal point, for %s; not %q", choices, pair)
 		}
 		all[name] = price

@@ -108,11 +108,13 @@ func (c Config) fromCatalogue(ctx context.Context, longest int, display progress
 	m, listed := all.models[strings.ToLower(c.Model)]
 	if !listed {
 		m.Source = c.Model
-		if m.Shape, err = models.ShapeOf(ctx, c.Model, c.CacheDir, display); err != nil {
+		m.Shape, err = models.ShapeOf(ctx, c.Model, c.CacheDir, display)
+		if err != nil {
 			return nil, fmt.Errorf("--model: %w; or add it to a --catalogue, which has %s", err, names(all.models))
 		}
 	}
-	if m.WeightBits = cmp.Or(c.WeightBits, m.WeightBits); float64(longest) > m.Context {
+	m.WeightBits = cmp.Or(c.WeightBits, m.WeightBits)
+	if float64(longest) > m.Context {
 		return nil, fmt.Errorf("a request has %d tokens, and the context of %s holds %.0f; cut them with --max-input-tokens and --max-output-tokens", longest, c.Model, m.Context)
 	}
 	h := &hardware{Model: c.Model, Shape: &m.Shape, GPUs: map[string]gpu{}, KVType: c.KVType, Overhead: usualOverhead, source: m.Source, notes: []string{
@@ -138,7 +140,8 @@ func (c Config) fromCatalogue(ctx context.Context, longest int, display progress
 			if !known {
 				return nil, fmt.Errorf("the catalogue has no GPU %q; choose from %s, or add it with --catalogue", name, names(all.gpus))
 			}
-			if g.Price = cmp.Or(given[name], g.Price); !slices.ContainsFunc(*pool.into, func(m *machine) bool { return m.Name == name }) {
+			g.Price = cmp.Or(given[name], g.Price)
+			if !slices.ContainsFunc(*pool.into, func(m *machine) bool { return m.Name == name }) {
 				h.GPUs[name], *pool.into = g, append(*pool.into, c.machines(m.Shape, name, g, pool.role, longest)...)
 			}
 		}
@@ -195,13 +198,15 @@ func (c Config) fromProfile(longest int) (*hardware, error) {
 	for role, into := range map[string]*[]*machine{bus.Prefill: &h.prefill, bus.Decode: &h.decode} {
 		w := cmp.Or(p.Of(role), decoder)
 		m := &machine{Name: "measured", GPUs: len(w.GetGpus()), kind: simulate.Kind{Costs: w.GetCosts(), Capacity: w.GetCapacity()}}
-		if m.Price = cmp.Or(given[role], float64(max(1, m.GPUs))); m.GPUs > 0 {
+		m.Price = cmp.Or(given[role], float64(max(1, m.GPUs)))
+		if m.GPUs > 0 {
 			m.Name = w.GetGpus()[0].GetName()
 			m.product = strings.ReplaceAll(m.Name, " ", "-")
 		}
 		*into = []*machine{m}
 	}
-	if h.whole = h.decode; longest > int(decoder.GetCapacity().GetContextTokens()) {
+	h.whole = h.decode
+	if longest > int(decoder.GetCapacity().GetContextTokens()) {
 		return nil, fmt.Errorf("a request has %d tokens, and the profile's context holds %d; cut them with --max-input-tokens and --max-output-tokens", longest, decoder.GetCapacity().GetContextTokens())
 	}
 	return h, nil

@@ -110,10 +110,12 @@ func newPlanner(ctx context.Context, c Config, display progress.Display) (p *pla
 		return nil, err
 	}
 	p = &planner{Config: c, verdicts: map[design]bool{}, link: usualLink}
-	if p.load, err = workload.Open(c.Workload); err != nil {
+	p.load, err = workload.Open(c.Workload)
+	if err != nil {
 		return nil, err
 	}
-	if p.Rate = cmp.Or(c.Rate, p.load.OwnRate()); p.Rate == 0 {
+	p.Rate = cmp.Or(c.Rate, p.load.OwnRate())
+	if p.Rate == 0 {
 		return nil, errors.New("give --rate, the requests a second to plan for, or a --trace with timestamps")
 	}
 	p.requests = p.generate(c.Rate)

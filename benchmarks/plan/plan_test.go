@@ -52,7 +52,8 @@ func TestQueueingMatchesMD1(t *testing.T) {
 		}
 		want := 1000 * (service + rate*service*service/(2*(1-rate*service)))
 		got := run(t, c).Fleets[0].TTFT.Mean
-		if t.Logf("at %g requests/s: %.1f ms, and M/D/1 gives %.1f", rate, got, want); math.Abs(got/want-1) > 0.02 {
+		t.Logf("at %g requests/s: %.1f ms, and M/D/1 gives %.1f", rate, got, want)
+		if math.Abs(got/want-1) > 0.02 {
 			t.Fail()
 		}
 	}
@@ -67,7 +68,8 @@ func TestItLandsNearDistServesExample(t *testing.T) {
 	c.Catalogue = write(t, "c.yaml", "gpus: {a100: {compute_share: 0.46, bandwidth_share: 0.5, host_bandwidth: 300}}")
 	r := run(t, c)
 	split, colocated := *r.Fleets[0].Goodput/3, *r.Fleets[1].Goodput/3
-	if t.Logf("for each GPU: %.2f split, %.2f colocated", split, colocated); math.Abs(colocated/1.6-1) > 0.2 || math.Abs(split/3.3-1) > 0.4 || split <= colocated {
+	t.Logf("for each GPU: %.2f split, %.2f colocated", split, colocated)
+	if math.Abs(colocated/1.6-1) > 0.2 || math.Abs(split/3.3-1) > 0.4 || split <= colocated {
 		t.Fail()
 	}
 }
@@ -121,7 +123,8 @@ func TestPricesDecideBetweenGPUs(t *testing.T) {
 	c := question(2, 500, 50, score.Objective{TTFT: time.Second})
 	c.GPUs, c.Catalogue = []string{"H100", "mine"}, write(t, "c.yaml", "\ufeffVersion: 1\r\nGPUs:\r\n  Mine: {Price: 2, TFLOPS: 900, memory: 80, bandwidth: 3000}\r\n")
 	for price, want := range map[string]string{"h100=1.9": "h100", "H100=2.1": "mine"} {
-		if c.Prices = []string{price}; run(t, c).Fleets[0].Decoder.Name != want {
+		c.Prices = []string{price}
+		if run(t, c).Fleets[0].Decoder.Name != want {
 			t.Errorf("at %s it does not take %s", price, want)
 		}
 	}

@@ -72,7 +72,8 @@ func (p *planner) bestColocated(ctx context.Context, designs []design, judge fun
 	for _, d := range designs {
 		for _, d.chunk = range chunks {
 			f := judge(ctx, d)
-			if tried = append(tried, f); f.Goodput == nil && f.Attainment == 1 {
+			tried = append(tried, f)
+			if f.Goodput == nil && f.Attainment == 1 {
 				break
 			}
 		}

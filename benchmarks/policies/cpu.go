@@ -109,7 +109,8 @@ func (b *bench) relayOn(ctx context.Context, profile string, shape batch) (ours,
 
 func childOtherThan(ctx context.Context, known *process.Process) (*process.Process, error) {
 	children, err := (&process.Process{Pid: int32(os.Getpid())}).ChildrenWithContext(ctx)
-	if children = slices.DeleteFunc(children, func(p *process.Process) bool { return known != nil && p.Pid == known.Pid }); err != nil || len(children) != 1 {
+	children = slices.DeleteFunc(children, func(p *process.Process) bool { return known != nil && p.Pid == known.Pid })
+	if err != nil || len(children) != 1 {
 		return nil, fmt.Errorf("find the router among %d processes: %w", len(children), err)
 	}
 	return children[0], nil
@@ -126,7 +127,8 @@ func (b *bench) scaling(ctx context.Context) error {
 	cost := func(f *fleet, shape batch) (microseconds float64, _ error) {
 		target, targetErr := load.GRPC(ctx, f.client, "", "", f.asking(load.Completions))
 		gateway, err := f.gateway(ctx)
-		if err = cmp.Or(targetErr, err); err != nil {
+		err = cmp.Or(targetErr, err)
+		if err != nil {
 			return 0, err
 		}
 		seconds, err := cpuDuring(ctx, gateway, func() error {

@@ -32,7 +32,8 @@ func (b *bench) failover(ctx context.Context) error {
 			return err
 		}
 		err = b.failoverOn(ctx, f, arm.name, arm.output)
-		if f.stop(); err != nil {
+		f.stop()
+		if err != nil {
 			return err
 		}
 	}

@@ -41,7 +41,8 @@ type fleet struct {
 
 func (b *bench) up(ctx context.Context, flags []string) (f *fleet, err error) {
 	f = new(fleet)
-	if f.server, err = b.baton.Up(flags...).Start(ctx); err != nil {
+	f.server, err = b.baton.Up(flags...).Start(ctx)
+	if err != nil {
 		return nil, err
 	}
 	// With windows that grow, gRPC answers each token with a ping.
@@ -52,7 +53,8 @@ func (b *bench) up(ctx context.Context, flags []string) (f *fleet, err error) {
 		return nil, err
 	}
 	f.client = batonv1.NewInferenceServiceClient(f.conn)
-	if f.workers, err = f.listWorkers(ctx); err != nil {
+	f.workers, err = f.listWorkers(ctx)
+	if err != nil {
 		f.stop()
 		return nil, err
 	}

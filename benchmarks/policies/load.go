@@ -94,7 +94,8 @@ func describeRefusals(outcomes []outcome) string {
 	count := 0
 	for _, o := range outcomes {
 		if o.refusal != nil {
-			if count++; count == 1 {
+			count++
+			if count == 1 {
 				first = o.refusal
 			}
 		}

@@ -142,11 +142,13 @@ func run(ctx context.Context, o options) (err error) {
 	b := &bench{options: o}
 	// Now, and not after the trials before it have taken their minutes.
 	if slices.Contains(chosen, "trace") {
-		if b.trace, err = o.readTrace(); err != nil {
+		b.trace, err = o.readTrace()
+		if err != nil {
 			return err
 		}
 	}
-	if b.baton, err = servers.Build(ctx); err != nil {
+	b.baton, err = servers.Build(ctx)
+	if err != nil {
 		return err
 	}
 	defer b.baton.Remove()

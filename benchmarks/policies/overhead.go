@@ -65,7 +65,8 @@ func (b *bench) streams(ctx context.Context) error {
 			}
 		})
 		run, err := shape.sendTo(ctx, through.Target)
-		if stop(); err != nil {
+		stop()
+		if err != nil {
 			return err
 		}
 		// Those that had not ended when the last had its first token.

@@ -33,7 +33,8 @@ func (b *bench) overload(ctx context.Context) error {
 		if err == nil {
 			err = b.overloadOn(ctx, f, onMiss, capacity)
 		}
-		if f.stop(); err != nil {
+		f.stop()
+		if err != nil {
 			return err
 		}
 	}
@@ -63,7 +64,8 @@ func (b *bench) overloadOn(ctx context.Context, f *fleet, onMiss string, capacit
 	group.Go(func() error {
 		for range overloadTime / time.Second {
 			mebibytes, err := f.resident(running)
-			if memory = append(memory, mebibytes); err != nil || wait.Sleep(running, time.Second) != nil {
+			memory = append(memory, mebibytes)
+			if err != nil || wait.Sleep(running, time.Second) != nil {
 				return err
 			}
 		}

@@ -83,11 +83,13 @@ func behindLong(ctx context.Context, f *fleet, random *rand.Rand) (r reply, err 
 		}
 		ended <- err
 	}()
-	if err = wait.Sleep(ctx, headStart); err == nil {
+	err = wait.Sleep(ctx, headStart)
+	if err == nil {
 		r, err = f.generate(ctx, time.Now(), short, 1)
 	}
 	cancel()
-	if err = errors.Join(err, <-ended); err != nil {
+	err = errors.Join(err, <-ended)
+	if err != nil {
 		return r, err
 	}
 	return r, f.awaitIdle(ctx)

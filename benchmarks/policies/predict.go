@@ -16,7 +16,8 @@ func (b *bench) predict(ctx context.Context) error {
 		prompt := make([]int32, f.workers[0].GetCapacity().GetContextTokens())
 		fillBytes(seeded(0, 0), prompt)
 		got, err := f.alone(ctx, prompt, 1)
-		if f.stop(); err != nil {
+		f.stop()
+		if err != nil {
 			return err
 		}
 		predicted, measured := got.record.GetPredictedTtftMs(), got.record.GetTtftMs()

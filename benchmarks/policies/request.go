@@ -85,10 +85,12 @@ func receive(stream grpc.ServerStreamingClient[batonv1.Event], arrival time.Time
 			r.usage, r.record = event.GetFinish().GetUsage(), event.GetFinish().GetRecord()
 		}
 		if tokens := event.GetDelta().GetTokenIds(); len(tokens) > 0 {
-			if r.last = time.Since(arrival); len(r.tokens) == 0 {
+			r.last = time.Since(arrival)
+			if len(r.tokens) == 0 {
 				r.first, r.firstTokens = r.last, len(tokens)
 			}
-			if r.tokens = append(r.tokens, tokens...); each != nil {
+			r.tokens = append(r.tokens, tokens...)
+			if each != nil {
 				if err := each(len(r.tokens)); err != nil {
 					return r, err
 				}

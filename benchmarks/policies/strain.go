@@ -42,7 +42,8 @@ func watch(ctx context.Context, work func() error) (s strain, err error) {
 	})
 	err = work()
 	stop()
-	if probe.Wait(); err != nil {
+	probe.Wait()
+	if err != nil {
 		return s, err
 	}
 	busy, err := cpu.PercentWithContext(ctx, 0, false)

@@ -110,7 +110,8 @@ func bareSocket(ctx context.Context, serving *errgroup.Group, members *trust.Clu
 		_, err := receiver.Write([]byte{0})
 		kept := make([][]byte, len(blocks))
 		for i := 0; i < len(blocks) && err == nil; i++ {
-			if kept[i] = room; keep {
+			kept[i] = room
+			if keep {
 				kept[i] = make([]byte, transferBlockBytes)
 			}
 			_, err = io.ReadFull(receiver, kept[i])
@@ -170,7 +171,8 @@ func (b *bench) hidden(ctx context.Context) error {
 			got, err = f.alone(ctx, words(seeded(i, 0), tokens), 1)
 			transfers, ttfts = append(transfers, got.record.GetStagesMs().GetTransfer()), append(ttfts, stats.Milliseconds(got.first))
 		}
-		if f.stop(); err != nil {
+		f.stop()
+		if err != nil {
 			return err
 		}
 		r.rounds("--kv-type "+kvType+": transfer (ms)", transfers)

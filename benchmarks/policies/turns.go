@@ -47,10 +47,12 @@ func converse(ctx context.Context, f *fleet, system, shop string) (r reply, err 
 	}
 	for _, question := range questions {
 		request.Messages = append(request.Messages, &batonv1.ChatMessage{Role: "user", Content: fmt.Sprintf(question, shop)})
-		if err = wait.Sleep(ctx, settle); err != nil {
+		err = wait.Sleep(ctx, settle)
+		if err != nil {
 			return r, err
 		}
-		if r, err = f.chat(ctx, request); err != nil {
+		r, err = f.chat(ctx, request)
+		if err != nil {
 			return r, err
 		}
 		request.Messages = append(request.Messages, &batonv1.ChatMessage{Role: "assistant", Content: string(r.text)})

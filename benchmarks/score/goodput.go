@@ -40,7 +40,8 @@ func GoodputOf(runs []Run, o Objective) Goodput {
 			g.Passed, g.Rate, above = run.Rate, run.Rate, attained
 			continue
 		}
-		if g.Failed = run.Rate; g.Passed > 0 {
+		g.Failed = run.Rate
+		if g.Passed > 0 {
 			g.Rate += (g.Failed - g.Passed) * (above - Target) / (above - attained)
 		}
 		break

@@ -65,7 +65,8 @@ func Change(before, after []Sample, of Statistic) Interval {
 	redraw := func(samples []Sample) float64 {
 		block, at := int(math.Round(math.Cbrt(float64(len(samples))))), 0
 		for i := range samples {
-			if at++; i%block == 0 {
+			at++
+			if i%block == 0 {
 				at = random.IntN(len(samples))
 			}
 			room[i] = samples[at%len(samples)]
@@ -78,7 +79,8 @@ func Change(before, after []Sample, of Statistic) Interval {
 			changes = append(changes, c)
 		}
 	}
-	if slices.Sort(changes); len(changes) > 0 {
+	slices.Sort(changes)
+	if len(changes) > 0 {
 		change.Low, change.High = new(stat.Quantile(0.025, stat.Empirical, changes, nil)), new(stat.Quantile(0.975, stat.Empirical, changes, nil))
 	}
 	return change

@@ -98,7 +98,8 @@ func (o Objective) MarshalText() ([]byte, error) { return []byte(o.String()), ni
 
 // UnmarshalText reads the form "ttft=2s+gap=300ms".
 func (o *Objective) UnmarshalText(text []byte) error {
-	if *o = (Objective{}); string(text) == "none" {
+	*o = (Objective{})
+	if string(text) == "none" {
 		return nil
 	}
 	for part := range strings.SplitSeq(string(text), "+") {

@@ -20,7 +20,8 @@ func TestAFailureIsAMissAndHasNoLatency(t *testing.T) {
 
 func TestObjectivesAreReadAsWritten(t *testing.T) {
 	var o score.Objective
-	if fixtures.Check(t, o.UnmarshalText([]byte("GAP = 300ms + ttft=2s"))); o.String() != "ttft=2s+gap=300ms" {
+	fixtures.Check(t, o.UnmarshalText([]byte("GAP = 300ms + ttft=2s")))
+	if o.String() != "ttft=2s+gap=300ms" {
 		t.Errorf("read %s", o)
 	}
 	for _, bad := range []string{"", "2s", "itl=2s", "ttft=2", "ttft=-1s"} {

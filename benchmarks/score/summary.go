@@ -128,13 +128,15 @@ func (sum *Summary) addRecords(samples []Sample) {
 		if s.Error != "" || s.Route == "" {
 			continue
 		}
-		if routed++; s.Route == "split" {
+		routed++
+		if s.Route == "split" {
 			split++
 		}
 		for name, ms := range stats.EachStage(s.Stages) {
 			stages[name] = append(stages[name], ms)
 		}
-		if sum.Simulated = sum.Simulated || s.Simulated; s.Joules != nil {
+		sum.Simulated = sum.Simulated || s.Simulated
+		if s.Joules != nil {
 			joules, metered = joules+*s.Joules, metered+s.Output
 		}
 	}

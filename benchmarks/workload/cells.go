@@ -33,7 +33,8 @@ var (
 func countOf(text string) (int, bool) {
 	count, err := strconv.Atoi(text)
 	if err != nil {
-		if text = zeroDecimals.ReplaceAllString(withoutExponent(spacers.Replace(strings.TrimSpace(text))), ""); groupedCount.MatchString(text) {
+		text = zeroDecimals.ReplaceAllString(withoutExponent(spacers.Replace(strings.TrimSpace(text))), "")
+		if groupedCount.MatchString(text) {
 			text = strings.NewReplacer(".", "", ",", "").Replace(text)
 		}
 		count, err = strconv.Atoi(text)
@@ -61,7 +62,8 @@ var errNoTime = errors.New("not a time")
 
 func asNumber(form *regexp.Regexp, plain *strings.Replacer, unit time.Duration) spelling {
 	return func(text string) (time.Duration, error) {
-		if text = spacers.Replace(text); !form.MatchString(text) {
+		text = spacers.Replace(text)
+		if !form.MatchString(text) {
 			return 0, errNoTime
 		}
 		number, err := strconv.ParseFloat(plain.Replace(text), 64)
@@ -116,7 +118,8 @@ func (t *trace) setArrivals(cells []cell, unit time.Duration) error {
 			}
 			times = append(times, at)
 		}
-		if farthest = max(farthest, len(times)); len(times) == len(cells) {
+		farthest = max(farthest, len(times))
+		if len(times) == len(cells) {
 			readings = append(readings, times)
 		}
 	}

@@ -72,18 +72,21 @@ func (t *trace) readCSV(text io.Reader, head string) error {
 			return fmt.Errorf("near line %d: %w", counter.lines, err)
 		}
 		line, _ := rows.FieldPos(0)
-		if line += l.line; l.passesOver(row) {
+		line += l.line
+		if l.passesOver(row) {
 			continue
 		}
 		r, err := l.request(row)
 		if err != nil {
 			return fmt.Errorf("line %d: %w", line, err)
 		}
-		if t.add(r); l.time >= 0 && len(t.requests) > len(stamps) {
+		t.add(r)
+		if l.time >= 0 && len(t.requests) > len(stamps) {
 			stamps = append(stamps, cell{strings.Clone(strings.TrimSpace(row[l.time])), line})
 		}
 	}
-	if t.timed = len(stamps) > 0; !t.timed {
+	t.timed = len(stamps) > 0
+	if !t.timed {
 		return nil
 	}
 	return t.setArrivals(stamps, unitOf(l.names[l.time], time.Second))
@@ -104,7 +107,8 @@ func (l layout) request(row []string) (r Request, err error) {
 		into *int
 	}{{l.input, &r.Input}, {l.output, &r.Output}} {
 		var ok bool
-		if *column.into, ok = countOf(row[column.at]); !ok {
+		*column.into, ok = countOf(row[column.at])
+		if !ok {
 			return r, fmt.Errorf("%s is %.40q, and not a count of up to %d", strings.TrimSpace(l.names[column.at]), row[column.at], maxTokens)
 		}
 	}

@@ -69,7 +69,8 @@ func (t *trace) readJSON(text io.Reader, list bool, wanted int) error {
 			ahead, _ := io.ReadAll(decoder.Buffered())
 			return fmt.Errorf("line %d: %w", 1+counter.lines-bytes.Count(ahead, []byte("\n"))-bytes.Count(row, []byte("\n")), err)
 		}
-		if counter.rowBytes = 0; len(t.requests) > 0 && t.requests[0].Messages != nil {
+		counter.rowBytes = 0
+		if len(t.requests) > 0 && t.requests[0].Messages != nil {
 			t.most = wanted
 			if wanted == MaxRequests {
 				t.most = usualChats
@@ -153,7 +154,8 @@ func (t *trace) addRow(row json.RawMessage) error {
 	if len(t.requests) > 0 && t.timed != (stamp != nil) {
 		return errors.New("some rows have a timestamp and others none")
 	}
-	if t.timed = stamp != nil; t.timed {
+	t.timed = stamp != nil
+	if t.timed {
 		number, err := numberOf(stamp)
 		if err == nil {
 			r.At, err = sinceZero(number, unit)
@@ -162,7 +164,8 @@ func (t *trace) addRow(row json.RawMessage) error {
 			return fmt.Errorf("timestamp is %.40s, and not a number", stamp)
 		}
 	}
-	if r.Parts, err = hashedParts(f.first("hashids"), r.Input); err == nil {
+	r.Parts, err = hashedParts(f.first("hashids"), r.Input)
+	if err == nil {
 		t.add(r)
 	}
 	return err

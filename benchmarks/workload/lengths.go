@@ -28,7 +28,8 @@ func (l *Lengths) UnmarshalText(text []byte) error {
 		s := share{weight: 1}
 		if match := sharePattern.FindStringSubmatch(strings.TrimSpace(term)); match != nil {
 			s.least, _ = strconv.Atoi(match[1])
-			if s.most = s.least; match[2] != "" {
+			s.most = s.least
+			if match[2] != "" {
 				s.most, _ = strconv.Atoi(match[2])
 			}
 			if match[3] != "" {

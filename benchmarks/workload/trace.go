@@ -68,7 +68,8 @@ func (s *Source) readTrace() error {
 	if s.full() && s.Requests == 0 {
 		s.notes = append(s.notes, fmt.Sprintf("only its first %d requests are read", s.most))
 	}
-	if s.order(); !s.timed && !s.Text() {
+	s.order()
+	if !s.timed && !s.Text() {
 		s.notes = append(s.notes, "it has no column or field called timestamp, so only its lengths are used")
 	}
 	if s.Requests > len(s.requests) {

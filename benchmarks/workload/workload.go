@@ -148,7 +148,8 @@ func (s *Source) Generate(rate float64, repeat, usual int) []Request {
 	var requests []Request
 	switch {
 	case s.Trace != "":
-		if requests = slices.Clone(s.requests); s.Seconds > 0 && rate > 0 {
+		requests = slices.Clone(s.requests)
+		if s.Seconds > 0 && rate > 0 {
 			requests = requests[:min(count, len(requests))]
 		}
 	case s.Preset != "":
@@ -187,7 +188,8 @@ func (s *Source) resize(r *Request) {
 			parts, r.Input = append(parts, Part{part.ID, tokens}), r.Input+tokens
 		}
 	}
-	if r.Parts = parts; r.Input != whole {
+	r.Parts = parts
+	if r.Input != whole {
 		// The text no longer has the length that was asked for.
 		r.Messages = nil
 	}

@@ -34,7 +34,8 @@ func (c *chatCommand) Run(ctx context.Context, line *kong.Context) error {
 		if err != nil {
 			return err
 		}
-		if prompt = strings.TrimSpace(piped + "\n\n" + prompt); prompt == "" {
+		prompt = strings.TrimSpace(piped + "\n\n" + prompt)
+		if prompt == "" {
 			return errors.New("there is nothing to ask; give a prompt, or pipe one in")
 		}
 	}

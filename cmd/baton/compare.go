@@ -52,7 +52,8 @@ func (c *compareCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
-	if config.Local.Path, err = os.Executable(); err != nil {
+	config.Local.Path, err = os.Executable()
+	if err != nil {
 		return err
 	}
 	if slices.ContainsFunc(c.Arms.Arms, func(arm string) bool { return arm != "none" }) {

@@ -95,10 +95,12 @@ func (f *engineFlags) fetchModel(ctx context.Context, a app) error {
 		return err
 	}
 	model, err := models.Resolve(ctx, f.Model, a.cacheDir, a.display)
-	if f.ModelName, f.Model = cmp.Or(f.ModelName, model.Name), model.Path; err != nil || f.DraftModel == "" {
+	f.ModelName, f.Model = cmp.Or(f.ModelName, model.Name), model.Path
+	if err != nil || f.DraftModel == "" {
 		return err
 	}
-	if model, err = models.Resolve(ctx, f.DraftModel, a.cacheDir, a.display); err != nil {
+	model, err = models.Resolve(ctx, f.DraftModel, a.cacheDir, a.display)
+	if err != nil {
 		return fmt.Errorf("--draft-model: %w", err)
 	}
 	f.DraftModel = model.Path

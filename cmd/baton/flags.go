@@ -109,7 +109,8 @@ func (f engineFlags) check() (template string, err error) {
 	if err := f.kvFlags.check(); err != nil || f.ChatTemplate == "" {
 		return "", err
 	}
-	if template, err = settings.ReadTemplate(f.ChatTemplate); err == nil {
+	template, err = settings.ReadTemplate(f.ChatTemplate)
+	if err == nil {
 		err = workers.CheckTemplate(template)
 	}
 	if err != nil {

@@ -55,7 +55,8 @@ func TestFlagBeatsEnvironmentBeatsFile(t *testing.T) {
 		!slices.Equal(up.PrefillRole.GPUs, settings.GPUs{1, 0}) || up.DecodeRole.GPUs == nil || len(up.DecodeRole.GPUs) > 0 {
 		t.Errorf("got %+v", up)
 	}
-	if c, err = parse("worker"); err != nil || c.Worker.Role != "prefill" {
+	c, err = parse("worker")
+	if err != nil || c.Worker.Role != "prefill" {
 		t.Errorf("the same file must serve a worker; got %v", err)
 	}
 }
@@ -78,7 +79,8 @@ func TestBadSettingsAreNamed(t *testing.T) {
 	} {
 		// The last flag would end a run that got any further.
 		err := run(t.Context(), []string{"up", "--config", file(t, content), "--stall-timeout=0"})
-		if fixtures.WantError(t, err, want); strings.HasPrefix(err.Error(), "--help") {
+		fixtures.WantError(t, err, want)
+		if strings.HasPrefix(err.Error(), "--help") {
 			t.Errorf("another flag is blamed: %v", err)
 		}
 	}
@@ -147,7 +149,8 @@ cors-origin: https://app.example/`))
 		"--key-concurrency=-1":            "negative",
 	} {
 		_, err := configOf(t, argument)
-		if fixtures.WantError(t, err, want); strings.Contains(err.Error(), "secret") {
+		fixtures.WantError(t, err, want)
+		if strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q shows a secret", err)
 		}
 	}
@@ -190,7 +193,8 @@ func TestKeyFiles(t *testing.T) {
 		"keys:\n- key: a\n  concurrency: 1,000": "line 3: concurrency must be",
 	} {
 		_, err := configOf(t, "--api-key-file", file(t, content))
-		if fixtures.WantError(t, err, want); strings.Contains(err.Error(), "secret") {
+		fixtures.WantError(t, err, want)
+		if strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q shows a secret", err)
 		}
 	}
@@ -202,7 +206,8 @@ func TestClassesAndTenants(t *testing.T) {
 	want := policy.Objectives{policy.Realtime: {TTFT: policy.Objectives{}.Of(policy.Realtime).TTFT, OnMiss: policy.Refuse}}
 	for _, class := range policy.Classes() {
 		objective := want.Of(class)
-		if objective.OnMiss = cmp.Or(objective.OnMiss, policy.Serve); c.Objectives[class] != objective {
+		objective.OnMiss = cmp.Or(objective.OnMiss, policy.Serve)
+		if c.Objectives[class] != objective {
 			t.Errorf("%s has %+v", class, c.Objectives[class])
 		}
 	}

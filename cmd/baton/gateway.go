@@ -25,13 +25,16 @@ func (c *gatewayCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
-	if config.Members, err = c.open(c.natsFlags, true); err != nil {
+	config.Members, err = c.open(c.natsFlags, true)
+	if err != nil {
 		return err
 	}
 	join := invitation{nats: c.NATS, members: c.memberFlags, advertised: c.NATSAdvertise != ""}
-	if config.NATS = c.NATS; c.NATS == "" {
+	config.NATS = c.NATS
+	if c.NATS == "" {
 		var broker *bus.Broker
-		if broker, join.nats, err = c.startBroker(c.NATSListen, c.exposureFlags, config.Members); err != nil {
+		broker, join.nats, err = c.startBroker(c.NATSListen, c.exposureFlags, config.Members)
+		if err != nil {
 			return err
 		}
 		defer broker.Close()

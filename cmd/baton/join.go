@@ -39,7 +39,8 @@ func (f brokerFlags) startBroker(address string, exposure exposureFlags, members
 	if at.IP.IsUnspecified() {
 		at.IP = ownAddress()
 	}
-	if outside = at.String(); f.NATSAdvertise != "" {
+	outside = at.String()
+	if f.NATSAdvertise != "" {
 		outside = withPort(f.NATSAdvertise, strconv.Itoa(at.Port))
 	} else if at.IP.IsLoopback() {
 		return broker, "", nil
@@ -70,7 +71,8 @@ func ownAddress() net.IP {
 }
 
 func parseNATS(one string) (*url.URL, error) {
-	if one = strings.TrimSpace(one); !strings.Contains(one, "://") {
+	one = strings.TrimSpace(one)
+	if !strings.Contains(one, "://") {
 		one = "nats://" + one
 	}
 	parsed, err := url.Parse(one)

@@ -27,7 +27,8 @@ func (f keyFlags) setKeys(c *gateway.Config) (err error) {
 	}
 	c.OpenLimits = gateway.Limits{RequestsPerMinute: f.KeyRequestsPerMinute, TokensPerMinute: f.KeyTokensPerMinute, Concurrency: f.KeyConcurrency}
 	if f.APIKeyFile != "" {
-		if c.Keys, err = settings.ReadKeys(f.APIKeyFile, c.OpenLimits); err != nil {
+		c.Keys, err = settings.ReadKeys(f.APIKeyFile, c.OpenLimits)
+		if err != nil {
 			return fmt.Errorf("--api-key-file %s: %w", f.APIKeyFile, err)
 		}
 	}

@@ -81,7 +81,8 @@ func (f frontFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err error
 		return c, errors.New("--cold-start-timeout, --keep-alive, --drain-timeout and --migrations cannot be negative")
 	}
 	c = gateway.Config{Router: f.Router, Split: f.Split, Sharing: f.PrefixCache, ColdStartLimit: f.ColdStartTimeout, KeepAlive: f.KeepAlive, Log: log, Unobserved: f.Telemetry == "off"}
-	if c.Migrations, c.DrainLimit = f.Migrations, f.DrainTimeout; f.StallTimeout != nil {
+	c.Migrations, c.DrainLimit = f.Migrations, f.DrainTimeout
+	if f.StallTimeout != nil {
 		c.StallLimit = *f.StallTimeout
 	}
 	if err := cmp.Or(f.setKeys(&c), f.setAliases(&c), f.setFallbacks(&c), f.setOrigins(&c), f.setClasses(&c)); err != nil {
@@ -100,10 +101,12 @@ func (f frontFlags) openPorts(c *gateway.Config) (err error) {
 	if err != nil {
 		return err
 	}
-	if c.HTTP, err = listen("--http", f.HTTP); err != nil {
+	c.HTTP, err = listen("--http", f.HTTP)
+	if err != nil {
 		return err
 	}
-	if c.GRPC, err = listen("--grpc", f.GRPC); err == nil && secure != nil {
+	c.GRPC, err = listen("--grpc", f.GRPC)
+	if err == nil && secure != nil {
 		c.HTTP, c.GRPC = tls.NewListener(c.HTTP, secure), tls.NewListener(c.GRPC, secure)
 	}
 	return err

@@ -137,10 +137,12 @@ func run(ctx context.Context, args []string) error {
 		a.logger(slog.LevelInfo).Error("the log fell behind, and lines were dropped", "count", dropped)
 	})
 	defer log.Close()
-	if a.log = log; a.logFormat == "json" {
+	a.log = log
+	if a.logFormat == "json" {
 		a.display = progress.To(slog.NewLogLogger(a.logger(slog.LevelInfo).Handler(), slog.LevelInfo).Writer())
 	}
-	if a.cacheDir, err = cache.Dir(c.CacheDir); err != nil {
+	a.cacheDir, err = cache.Dir(c.CacheDir)
+	if err != nil {
 		return err
 	}
 	parsed.BindTo(ctx, (*context.Context)(nil))

@@ -39,7 +39,8 @@ func (f *memberFlags) open(nats natsFlags, create bool) (_ *trust.Cluster, err e
 	case f.ClusterSecret != "":
 		return nil, errors.New("give --cluster-secret or --cluster-secret-file, not both")
 	default:
-		if f.ClusterSecret, err = settings.ReadSecret(f.ClusterSecretFile); create && errors.Is(err, fs.ErrNotExist) {
+		f.ClusterSecret, err = settings.ReadSecret(f.ClusterSecretFile)
+		if create && errors.Is(err, fs.ErrNotExist) {
 			f.ClusterSecret = trust.NewSecret()
 			err = writeNew(f.ClusterSecretFile, f.ClusterSecret+"\n")
 		}

@@ -86,7 +86,8 @@ func (o *opener) openLlama(config llamacpp.Config) (engine.Engine, error) {
 }
 
 func (o *opener) openSim(profile string, config sim.Config) (_ engine.Engine, err error) {
-	if config.Profile, err = sim.LoadProfile(profile); err != nil {
+	config.Profile, err = sim.LoadProfile(profile)
+	if err != nil {
 		return nil, err
 	}
 	config.Speed = o.SimSpeed

@@ -36,7 +36,8 @@ func reference() string {
 				usual = "`" + f.Default + "`"
 			}
 			row := fmt.Sprintf("| `--%s` | %s | %s |\n", f.Name, strings.NewReplacer("|", `\|`, "*", `\*`).Replace(f.Help), usual)
-			if users[row] = append(users[row], command); len(users[row]) == 1 {
+			users[row] = append(users[row], command)
+			if len(users[row]) == 1 {
 				rows = append(rows, row)
 			}
 		}
@@ -50,7 +51,8 @@ func reference() string {
 	tables := map[string]string{}
 	for _, row := range rows {
 		title := strings.Join(users[row], ", ")
-		if tables[title] += row; !slices.Contains(titles, title) {
+		tables[title] += row
+		if !slices.Contains(titles, title) {
 			titles = append(titles, title)
 		}
 	}

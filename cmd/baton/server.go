@@ -70,7 +70,8 @@ func (c *workerCommand) serveBeside(ctx context.Context, config workers.Config) 
 	// Others reach a server on this machine where they reach this worker.
 	host := root.Hostname()
 	if ip := net.ParseIP(host); host == "localhost" || ip.IsLoopback() || ip.IsUnspecified() {
-		if host, _, err = net.SplitHostPort(config.Advertise); err != nil {
+		host, _, err = net.SplitHostPort(config.Advertise)
+		if err != nil {
 			return err
 		}
 	}

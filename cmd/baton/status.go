@@ -44,7 +44,8 @@ type statusCommand struct {
 }
 
 func (c *statusCommand) Run(ctx context.Context) error {
-	if c.APIKey = cmp.Or(c.OperatorKey, c.APIKey); c.Check {
+	c.APIKey = cmp.Or(c.OperatorKey, c.APIKey)
+	if c.Check {
 		return c.check(ctx)
 	}
 	text, err := c.read(ctx)
@@ -65,7 +66,8 @@ func (c *statusCommand) Run(ctx context.Context) error {
 		case <-time.After(time.Second):
 		}
 		// A watch outlasts a restart of the gateway.
-		if text, err = c.read(ctx); err != nil && ctx.Err() == nil {
+		text, err = c.read(ctx)
+		if err != nil && ctx.Err() == nil {
 			fmt.Fprintln(os.Stderr, clearScreen+errorPrefix+err.Error())
 			text = ""
 		}
@@ -77,7 +79,8 @@ func (c *statusCommand) read(ctx context.Context) (text string, err error) {
 	var activity *batonv1.Activity
 	var unseen error
 	gateway, err := client.Open(ctx, c.target(), func(ctx context.Context, gateway *client.Client) (err error) {
-		if fleet, err = gateway.GetStatus(ctx, &batonv1.GetStatusRequest{}); err == nil {
+		fleet, err = gateway.GetStatus(ctx, &batonv1.GetStatusRequest{})
+		if err == nil {
 			activity, unseen = gateway.GetActivity(ctx, &batonv1.GetActivityRequest{})
 		}
 		return err
@@ -105,7 +108,8 @@ func (c *statusCommand) check(ctx context.Context) error {
 	var failed []string
 	for tried := 0; err == nil; tried++ {
 		var link *batonv1.LinkCheck
-		switch link, err = checks.Recv(); {
+		link, err = checks.Recv()
+		switch {
 		case errors.Is(err, io.EOF) && tried == 0:
 			return errors.New("no worker is warm, so there is no link to try")
 		case errors.Is(err, io.EOF) && len(failed) > 0:

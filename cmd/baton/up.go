@@ -137,10 +137,12 @@ type upCommand struct {
 
 // openCluster starts the broker, and says how workers join. Without credentials it makes a secret.
 func (c *upCommand) openCluster(config *gateway.Config, l *layout) (_ *bus.Broker, join invitation, err error) {
-	if join.madeUp = c.ClusterSecret+c.ClusterSecretFile+c.ClusterCert == ""; join.madeUp {
+	join.madeUp = c.ClusterSecret+c.ClusterSecretFile+c.ClusterCert == ""
+	if join.madeUp {
 		c.ClusterSecret = trust.NewSecret()
 	}
-	if config.Members, err = c.open(natsFlags{}, true); err != nil {
+	config.Members, err = c.open(natsFlags{}, true)
+	if err != nil {
 		return nil, join, err
 	}
 	broker, outside, err := c.startBroker(cmp.Or(c.NATSListen, cluster.FreePort), c.exposureFlags, config.Members)

@@ -50,7 +50,8 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
-	if c.Listen, err = resolveListen(c.Listen, c.NATS); err != nil {
+	c.Listen, err = resolveListen(c.Listen, c.NATS)
+	if err != nil {
 		return err
 	}
 	if err := c.allow("--listen", c.Listen, members.Guarded(), clusterRemedy); err != nil {
@@ -75,7 +76,8 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if c.simulated() {
 		config.Link *= kvtransfer.Rate(c.SimSpeed)
 	}
-	if config.Advertise, err = advertised(c.Advertise, listener.Addr()); err != nil {
+	config.Advertise, err = advertised(c.Advertise, listener.Addr())
+	if err != nil {
 		return err
 	}
 	if c.external() {
@@ -125,10 +127,12 @@ func (c *workerCommand) observe(ctx context.Context, config *workers.Config) (fl
 	if err := c.allow("--metrics-listen", c.MetricsListen, false, metricsRemedy); err != nil {
 		return nil, err
 	}
-	if config.Metrics, err = listen("--metrics-listen", c.MetricsListen); err != nil {
+	config.Metrics, err = listen("--metrics-listen", c.MetricsListen)
+	if err != nil {
 		return nil, err
 	}
-	if config.GPUs = c.NVMLGPUs; !c.Supervised {
+	config.GPUs = c.NVMLGPUs
+	if !c.Supervised {
 		if err := gpu.Check(); err != nil {
 			config.Log.Info(err.Error())
 		}

@@ -24,7 +24,8 @@ func TestEachKeyHasItsOwnLimits(t *testing.T) {
 	}
 	refused := func(key, pattern string) {
 		onEveryFront(t, p.cluster, with(key), nil, func(t *testing.T, got outcome) {
-			if got.want(t, pattern); got.RetryAfter != (got.Status == http.StatusTooManyRequests) {
+			got.want(t, pattern)
+			if got.RetryAfter != (got.Status == http.StatusTooManyRequests) {
 				t.Errorf("Retry-After is wrong for %d", got.Status)
 			}
 		})

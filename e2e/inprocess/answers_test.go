@@ -27,7 +27,8 @@ func TestManyAnswersShareOnePrefill(t *testing.T) {
 			request := greedy(seeded(length), output)
 			request.Parameters.N = new(int32(count))
 			got := p.generate(request)
-			if wantSplit(t, got); p.prefill.counts().computed != length-1 || p.decode.counts().computed != 1+count*(output-1) {
+			wantSplit(t, got)
+			if p.prefill.counts().computed != length-1 || p.decode.counts().computed != 1+count*(output-1) {
 				t.Errorf("prefill computed %d tokens, and decode %d", p.prefill.counts().computed, p.decode.counts().computed)
 			}
 			want := tokensOf(p.generate(greedy(seeded(length), output)))
@@ -85,7 +86,8 @@ func TestARandomModelsOutputAlwaysValidates(t *testing.T) {
 	}})
 	different := map[string]bool{}
 	for _, choice := range got.GetChoices() {
-		if different[choice.GetText()] = true; !json.Valid([]byte(choice.GetText())) || valid.Validate(decode[any](t, choice.GetText())) != nil {
+		different[choice.GetText()] = true
+		if !json.Valid([]byte(choice.GetText())) || valid.Validate(decode[any](t, choice.GetText())) != nil {
 			t.Errorf("%q is not valid", choice.GetText())
 		}
 	}

@@ -83,7 +83,8 @@ func TestABurstSharesStepsAndWaitsForSlots(t *testing.T) {
 	p.awaitLoad(p.decode, "has the whole burst", holding(len(calls)))
 	held.open()
 	for i, c := range calls {
-		if wantSplit(t, c.result()); !slices.Equal(tokensOf(c.reply), slices.Repeat([]int32{int32('A' + i)}, 150)) {
+		wantSplit(t, c.result())
+		if !slices.Equal(tokensOf(c.reply), slices.Repeat([]int32{int32('A' + i)}, 150)) {
 			t.Errorf("request %d got %d", i, tokensOf(c.reply))
 		}
 	}

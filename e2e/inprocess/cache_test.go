@@ -96,7 +96,8 @@ func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
 				cold, warm := c.generate(greedy(seeded(length), 8)), c.generate(greedy(seeded(length), 8))
 				wantHits(t, cold, 0, 0, 0)
 				wantHits(t, warm, int32(length-1), 0, 0)
-				if wantSameAnswer(t, warm, cold); split == policy.Always {
+				wantSameAnswer(t, warm, cold)
+				if split == policy.Always {
 					wantSplit(t, warm)
 				}
 			}
@@ -117,7 +118,8 @@ func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
 				}
 				request := greedy(slices.Concat(fixtures.Prompt(i, shared), slices.Repeat([]int32{int32(turn)}, 80-30*turn)), 3)
 				got := c.generate(request)
-				if wantSameAnswer(t, got, cold.generate(request)); int(got.GetUsage().GetCachedTokens()) != min(turn, shared/64, 1)*shared {
+				wantSameAnswer(t, got, cold.generate(request))
+				if int(got.GetUsage().GetCachedTokens()) != min(turn, shared/64, 1)*shared {
 					t.Errorf("%s, turn %d: of %d shared tokens, %v", split, turn, shared, got.GetRecord())
 				}
 				if turn > 0 {
@@ -144,7 +146,8 @@ func TestAPrefixIsPulledFromPeers(t *testing.T) {
 	late.awaitReported(second, decode)
 	got := late.generate(greedy(prompt, 8))
 	wantHits(t, got, 0, 0, 4019)
-	if wantSameAnswer(t, got, cold.generate(greedy(prompt, 8))); second.counts().computed != 100 || got.GetRecord().GetKvBytes() > 3*simBlock {
+	wantSameAnswer(t, got, cold.generate(greedy(prompt, 8)))
+	if second.counts().computed != 100 || got.GetRecord().GetKvBytes() > 3*simBlock {
 		t.Errorf("prefill computed %d tokens for %v", second.counts().computed, got.GetRecord())
 	}
 }
@@ -310,10 +313,12 @@ func TestKVTypesMix(t *testing.T) {
 		cluster.add(workers.Config{Role: bus.Prefill}, llamacpp.Config{KVType: c.prefill})
 		cluster.add(workers.Config{Role: bus.Decode, Quantized: c.wire == "q8_0" && c.prefill == c.decode}, llamacpp.Config{KVType: c.decode})
 		got := cluster.generate(greedy(seeded(300), 2))
-		if wantSplit(t, got); got.GetRecord().GetKvType() != c.decode || got.GetRecord().GetWireKvType() != c.wire {
+		wantSplit(t, got)
+		if got.GetRecord().GetKvType() != c.decode || got.GetRecord().GetWireKvType() != c.wire {
 			t.Errorf("%+v gave %v", c, got.GetRecord())
 		}
-		if bytes[c.wire] = got.GetRecord().GetKvBytes(); c.wire == "q8_0" && bytes["q8_0"] > bytes["f16"]*56/100 {
+		bytes[c.wire] = got.GetRecord().GetKvBytes()
+		if c.wire == "q8_0" && bytes["q8_0"] > bytes["f16"]*56/100 {
 			t.Errorf("%+v sent %v bytes", c, bytes)
 		}
 	}

@@ -177,7 +177,8 @@ func (c *cluster) start(config workers.Config, open func(context.Context) (_ eng
 			case <-ctx.Done():
 				return nil, ctx.Err()
 			}
-			if w.Engine, release, err = open(ctx); err != nil {
+			w.Engine, release, err = open(ctx)
+			if err != nil {
 				release = nil
 			}
 			opened <- err
@@ -186,7 +187,8 @@ func (c *cluster) start(config workers.Config, open func(context.Context) (_ eng
 		if release == nil {
 			return nil
 		}
-		if release(); w.mayFail.Load() {
+		release()
+		if w.mayFail.Load() {
 			return nil
 		}
 		return err

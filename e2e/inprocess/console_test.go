@@ -90,7 +90,8 @@ func TestClientConsoleFromItsKeyToAnAnswer(t *testing.T) {
 
 	const background = "getComputedStyle(document.body).backgroundColor"
 	before := b.eval(background)
-	if b.do(chromedp.Click(css("#theme"))); b.eval(background) == before {
+	b.do(chromedp.Click(css("#theme")))
+	if b.eval(background) == before {
 		t.Error("the theme did not change")
 	}
 	if page := b.eval(`[document.title, document.images.length, performance.getEntriesByType("resource").filter(r => !r.name.startsWith(origin))]`); page != "Baton,1," {

@@ -35,7 +35,8 @@ var realServers = flag.String("servers", "", "ENGINE,PREFILL_URL,DECODE_URL: rea
 // attach returns once the gateway knows a new worker beside a server.
 func (c *cluster) attach(config workers.Config, s workers.Server, address string) *worker {
 	config.ID, config.Model = cmp.Or(config.ID, config.Role), "tiny"
-	if config.NATS, config.Members, config.Log = c.nats, c.members, logger(c.t); config.Listener == nil {
+	config.NATS, config.Members, config.Log = c.nats, c.members, logger(c.t)
+	if config.Listener == nil {
 		config.Listener = listen(c.t)
 	}
 	s.URL, s.StartLimit = fixtures.Must(url.Parse(address)), fixtures.Patience

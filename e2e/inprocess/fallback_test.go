@@ -63,7 +63,8 @@ func TestAFullQueueFallsBack(t *testing.T) {
 	for _, count := range []int32{1, 128, 128} {
 		request := greedy(seeded(3), 1)
 		request.Model, request.Parameters.N = "tiny", &count
-		if calls = append(calls, c.begin(request)); count == 1 {
+		calls = append(calls, c.begin(request))
+		if count == 1 {
 			g.await(t)
 		}
 	}
@@ -90,12 +91,14 @@ func TestEveryFeatureThroughAFallbackEndpoint(t *testing.T) {
 		t.Run(feature.name, func(t *testing.T) {
 			for _, front := range []func(*testing.T, *cluster, ask, bool) outcome{overGRPC, overOpenAI} {
 				far.awaitIdle(far.decode)
-				if far.decode.set(hooks{}); feature.says != "" {
+				far.decode.set(hooks{})
+				if feature.says != "" {
 					far.decode.say(feature.says)
 				}
 				got := front(t, near, feature.seeded(), true)
 				got.want(t, feature.want)
-				if got.wantFrom(t, "tiny", strings.TrimPrefix(far.url, "http://"), "no decode worker"); got.record.GetRoute() != "remote" || got.record.GetStagesMs() != nil {
+				got.wantFrom(t, "tiny", strings.TrimPrefix(far.url, "http://"), "no decode worker")
+				if got.record.GetRoute() != "remote" || got.record.GetStagesMs() != nil {
 					t.Errorf("the record is %v", got.record)
 				}
 			}

@@ -58,7 +58,8 @@ func TestWorkersThatDifferAreNeverPaired(t *testing.T) {
 			stranger := c.add(workers.Config{Role: bus.Prefill, ID: "a-stranger"}, other)
 			wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "a-stranger cannot pair with decode", "differ in "+field)
 			c.add(workers.Config{Role: bus.Prefill}, tiny(t))
-			if wantSplit(t, c.generate(greedy(seeded(100), 2))); stranger.counts().calls > 0 {
+			wantSplit(t, c.generate(greedy(seeded(100), 2)))
+			if stranger.counts().calls > 0 {
 				t.Error("the stranger was given work")
 			}
 		})

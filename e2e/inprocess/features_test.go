@@ -152,15 +152,18 @@ func TestEveryFeatureOnEveryFront(t *testing.T) {
 			var first *outcome
 			steer := func() {
 				p.awaitIdle(p.decode)
-				if p.decode.set(hooks{}); feature.says != "" {
+				p.decode.set(hooks{})
+				if feature.says != "" {
 					p.decode.say(feature.says)
 				}
 			}
 			onEveryFront(t, p.cluster, feature.seeded(), steer, func(t *testing.T, got outcome) {
-				if got.want(t, feature.want); got.Status == http.StatusOK && (got.record.GetAnsweredBy() != "tiny" || got.Model != "tiny") {
+				got.want(t, feature.want)
+				if got.Status == http.StatusOK && (got.record.GetAnsweredBy() != "tiny" || got.Model != "tiny") {
 					t.Errorf("%s answered with the record %v", got.Model, got.record)
 				}
-				if first = cmp.Or(first, &got); !reflect.DeepEqual(got.Answers, first.Answers) || got.Prompt != first.Prompt || got.Output != first.Output {
+				first = cmp.Or(first, &got)
+				if !reflect.DeepEqual(got.Answers, first.Answers) || got.Prompt != first.Prompt || got.Output != first.Output {
 					t.Errorf("got %s\nand on another front %s", fixtures.Must(json.Marshal(got)), fixtures.Must(json.Marshal(first)))
 				}
 			})

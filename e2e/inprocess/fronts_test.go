@@ -85,7 +85,8 @@ func (s *said) addLogprob(piece string, logprob float64, tops int) {
 }
 
 func (o *outcome) addEvent(t *testing.T, event *batonv1.Event) {
-	if o.Model = event.GetModel(); event.GetRequestId() == "" {
+	o.Model = event.GetModel()
+	if event.GetRequestId() == "" {
 		t.Errorf("%v has no request id", event)
 	}
 	if delta := event.GetDelta(); delta != nil {
@@ -159,7 +160,8 @@ func overGRPC(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 			o.addEvent(t, event)
 		}
 	}
-	if o.Status = http.StatusOK; !errors.Is(err, io.EOF) {
+	o.Status = http.StatusOK
+	if !errors.Is(err, io.EOF) {
 		o.addStatus(t, status.Convert(err))
 		if !slices.ContainsFunc(status.Convert(err).Details(), func(d any) bool { _, ok := d.(*errdetails.RequestInfo); return ok }) {
 			t.Errorf("%v has no request id", err)
@@ -256,7 +258,8 @@ func (o *outcome) addOpenAI(t *testing.T, r openaiReply) {
 func overOpenAI(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 	path := map[bool]string{true: "/v1/chat/completions", false: "/v1/completions"}[a.isChat()]
 	reply := c.send(http.MethodPost, path, object(a.both, a.parameters, a.openai, map[bool]string{true: `"stream": true, "stream_options": {"include_usage": true}`}[streams]), a.key)
-	if wantHeaders(t, reply.header.Get, !streams && reply.status == http.StatusOK); !utf8.ValidString(reply.body) {
+	wantHeaders(t, reply.header.Get, !streams && reply.status == http.StatusOK)
+	if !utf8.ValidString(reply.body) {
 		t.Errorf("%q is not UTF-8", reply.body)
 	}
 	bodies := []string{reply.body}

@@ -22,7 +22,8 @@ func (c *cluster) try(ctx context.Context, method, path, body, key string) (repl
 	if err != nil {
 		return reply{}, err
 	}
-	if maps.Copy(request.Header, c.header); key != "" {
+	maps.Copy(request.Header, c.header)
+	if key != "" {
 		request.Header.Set("Authorization", "Bearer "+key)
 	}
 	response, err := http.DefaultClient.Do(request)

@@ -91,7 +91,8 @@ func strikeAtSteps(all []linked, strike harm, steps ...int64) {
 
 func wantMigrations(t *testing.T, got *batonv1.Completion, count int32, reasons ...string) {
 	t.Helper()
-	if fixtures.WantText(t, strings.Join(got.GetRecord().GetFallbacks(), "\n"), reasons...); got.GetRecord().GetMigrations() != count {
+	fixtures.WantText(t, strings.Join(got.GetRecord().GetFallbacks(), "\n"), reasons...)
+	if got.GetRecord().GetMigrations() != count {
 		t.Errorf("want %d migrations in %v", count, got.GetRecord())
 	}
 }
@@ -340,7 +341,8 @@ func TestADrainWaitsForASlowReader(t *testing.T) {
 	time.Sleep(5 * time.Second)
 	for {
 		event, err := stream.Recv()
-		if check(t, err); event.GetFinish().GetLast() {
+		check(t, err)
+		if event.GetFinish().GetLast() {
 			return
 		}
 	}
@@ -379,7 +381,8 @@ func TestADrainingGatewayFinishesItsStreams(t *testing.T) {
 	})
 	fixtures.WantError(t, c.begin(greedy(seeded(5), 1)).failure(), "shutting down")
 	held.open()
-	if wantSplit(t, started.result()); decode.counts().imported != 299 {
+	wantSplit(t, started.result())
+	if decode.counts().imported != 299 {
 		t.Errorf("decode has had %+v", decode.counts())
 	}
 }

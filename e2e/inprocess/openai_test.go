@@ -51,7 +51,8 @@ func TestSDKChats(t *testing.T) {
 	stream := client.Chat.Completions.NewStreaming(t.Context(), request, ignoreEOS)
 	for stream.Next() {
 		chunk := stream.Current()
-		if joined.AddChunk(chunk); len(chunk.Choices) > 0 && chunk.Choices[0].FinishReason != "" {
+		joined.AddChunk(chunk)
+		if len(chunk.Choices) > 0 && chunk.Choices[0].FinishReason != "" {
 			wantRecord(t, chunk.RawJSON())
 		}
 	}
@@ -79,7 +80,8 @@ func TestSDKCompletesAndListsModels(t *testing.T) {
 	for stream.Next() {
 		joined += stream.Current().Choices[0].Text
 	}
-	if check(t, stream.Err()); joined != whole.Choices[0].Text || whole.Usage.CompletionTokens != 16 {
+	check(t, stream.Err())
+	if joined != whole.Choices[0].Text || whole.Usage.CompletionTokens != 16 {
 		t.Errorf("token ids streamed %q, and their text gave %s", joined, whole.RawJSON())
 	}
 

@@ -88,7 +88,8 @@ func TestRequestsAreServedWithoutNATS(t *testing.T) {
 				return c.account(doomed.worker) == nil
 			})
 			wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "NATS does not reach 1")
-			if hurry(); len(tokensOf(running.result())) != 2000 {
+			hurry()
+			if len(tokensOf(running.result())) != 2000 {
 				t.Error("the running stream was cut short")
 			}
 			link.Set(fixtures.Sound)

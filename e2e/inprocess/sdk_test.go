@@ -79,7 +79,8 @@ func TestSDKOnTheDefaultModel(t *testing.T) {
 		request.Stop.OfString, request.Logprobs, request.TopLogprobs = openai.String("."), openai.Bool(true), openai.Int(3)
 		got, spelled := both(t, client, request).Choices[0], ""
 		for _, token := range got.Logprobs.Content {
-			if spelled += token.Token; len(token.TopLogprobs) != 3 || token.TopLogprobs[0].Token != token.Token || math.Exp(token.Logprob) < 0.05 {
+			spelled += token.Token
+			if len(token.TopLogprobs) != 3 || token.TopLogprobs[0].Token != token.Token || math.Exp(token.Logprob) < 0.05 {
 				t.Errorf("got %s", token.RawJSON())
 			}
 		}

@@ -100,7 +100,8 @@ func TestAMissingOrHarmfulTicketIsAFallback(t *testing.T) {
 	const sound = `"do_remote_prefill": true, "remote_engine_id": "e", "remote_request_id": "r", "remote_host": "127.0.0.1", "remote_port": 1`
 	for _, ticket := range []string{"null", "{}", `{` + sound + `, "remote_block_ids": [[]]}`, `{` + sound + `, "remote_block_ids": [1], "transfer_mode": "push"}`} {
 		p.prefill.Set(servers.Faults{Ticket: ticket})
-		if wantScript(t, p.generate(question), "local", "no usable ticket"); p.decode.last().Ticketed {
+		wantScript(t, p.generate(question), "local", "no usable ticket")
+		if p.decode.last().Ticketed {
 			t.Errorf("%s reached the decode server", ticket)
 		}
 	}
@@ -113,7 +114,8 @@ func TestAServerThatWouldIgnoreTicketsGetsNone(t *testing.T) {
 		c.addServed(workers.Config{Role: bus.Prefill}, servers.Config{Engine: engine, Role: bus.Prefill})
 		c.addServed(workers.Config{Role: bus.Decode}, servers.Config{Engine: engine})
 		got := c.generate(question)
-		if wantScript(t, got, "local", "differ in state_format"); got.GetRecord().GetPromptTokensOnDecode() != int32(len(question.GetPrompt())) {
+		wantScript(t, got, "local", "differ in state_format")
+		if got.GetRecord().GetPromptTokensOnDecode() != int32(len(question.GetPrompt())) {
 			t.Errorf("the record is %v", got.GetRecord())
 		}
 	})
@@ -238,7 +240,8 @@ func TestAnAnswerMovesBetweenServersAtEveryByte(t *testing.T) {
 				s.Set([]servers.Faults{{FailAt: at}, {EndAt: at}}[at%2])
 			}
 			got := c.generate(question)
-			if wantScript(t, got, "local", engine+" failed"); got.GetRecord().GetMigrations() != 1 {
+			wantScript(t, got, "local", engine+" failed")
+			if got.GetRecord().GetMigrations() != 1 {
 				t.Errorf("at %d the record is %v", at, got.GetRecord())
 			}
 		}
@@ -261,7 +264,8 @@ func TestAServersCrashOrDrainMovesItsStreams(t *testing.T) {
 			fixtures.Eventually(t, "the answer is under way", func() bool { return c.account(first.worker).GetCounters().GetGeneratedTokens() == 14 })
 			c.addServed(workers.Config{Role: bus.Decode, ID: "second"}, servers.Config{Engine: engine, Role: bus.Decode})
 			end(first)
-			if wantScript(t, call.result(), "split", "on decode failed"); call.result().GetRecord().GetDecodeWorker() != "second" {
+			wantScript(t, call.result(), "split", "on decode failed")
+			if call.result().GetRecord().GetDecodeWorker() != "second" {
 				t.Errorf("after a %s the record is %v", name, call.result().GetRecord())
 			}
 			fixtures.Eventually(t, "the worker has left", func() bool { return c.account(first.worker) == nil })
@@ -286,7 +290,8 @@ func TestChunksOfAnySizeGiveTheSameAnswer(t *testing.T) {
 		for _, faults := range []servers.Faults{{Burst: 5}, {Burst: 1000}, {LateFinish: true}} {
 			p.decode.Set(faults)
 			got := p.generate(question)
-			if wantScript(t, got, "split"); int(got.GetUsage().GetCompletionTokens()) != len(servers.Script)+1 {
+			wantScript(t, got, "split")
+			if int(got.GetUsage().GetCompletionTokens()) != len(servers.Script)+1 {
 				t.Errorf("with %+v the usage is %v", faults, got.GetUsage())
 			}
 		}
@@ -299,11 +304,13 @@ func TestSeveralAnswersShareOneHandOff(t *testing.T) {
 	got := p.generate(&batonv1.GenerateRequest{Prompt: "Hi", Parameters: &batonv1.Parameters{N: new(int32(3)), Seed: new(int64(5)), Stop: []string{" pass"}}})
 	var seeds []int64
 	for i, seen := range p.decode.Seen()[decodes:] {
-		if seeds = append(seeds, *seen.Seed); seen.Ticketed != (i == 0) || got.GetChoices()[i].GetText() != "Batons" {
+		seeds = append(seeds, *seen.Seed)
+		if seen.Ticketed != (i == 0) || got.GetChoices()[i].GetText() != "Batons" {
 			t.Errorf("answer %d is %v, from %+v", i, got.GetChoices()[i], seen)
 		}
 	}
-	if slices.Sort(seeds); len(p.prefill.Seen()) != prefills+1 || !slices.Equal(seeds, []int64{5, 6, 7}) {
+	slices.Sort(seeds)
+	if len(p.prefill.Seen()) != prefills+1 || !slices.Equal(seeds, []int64{5, 6, 7}) {
 		t.Errorf("%d prefills, and the seeds %d", len(p.prefill.Seen())-prefills, seeds)
 	}
 	p.awaitFreed(p.prefill, p.decode)

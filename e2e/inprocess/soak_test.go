@@ -30,7 +30,8 @@ func TestACanaryIsUnchangedAfterACrowdThatLeavesAtRandom(t *testing.T) {
 							time.AfterFunc(time.Duration(random.IntN(40_000))*time.Microsecond, leave)
 						}
 						got, err := p.Generate(ctx, greedy(seeded(2+random.IntN(500)), 1+random.IntN(30)))
-						if leave(); err == nil {
+						leave()
+						if err == nil {
 							wantSplit(t, got)
 						} else if i%3 == 0 || status.Code(err) != codes.Canceled {
 							t.Error(err)

@@ -53,7 +53,8 @@ func TestSpeculationChangesNoToken(t *testing.T) {
 		"stopped":   {Temperature: new(0.0), Stop: []string{string(prompt[50:55])}},
 		"cut short": {Temperature: new(0.0), MaxTokens: new(int32(15))},
 	} {
-		if p.Seed, p.IgnoreEos = new(int64(1)), true; p.MaxTokens == nil {
+		p.Seed, p.IgnoreEos = new(int64(1)), true
+		if p.MaxTokens == nil {
 			p.MaxTokens = new(int32(100))
 		}
 		request := &batonv1.GenerateRequest{PromptTokenIds: prompt, Parameters: p}
@@ -106,7 +107,8 @@ func TestADraftModelChangesNoTokenOfARealEngine(t *testing.T) {
 
 	held := w.holdAt(299)
 	started := c.begin(greedy(seeded(300), 60))
-	if held.await(t); draft.counts().calls > 0 {
+	held.await(t)
+	if draft.counts().calls > 0 {
 		t.Error("the draft model ran before the first token")
 	}
 	held.open()
@@ -117,7 +119,8 @@ func TestADraftModelChangesNoTokenOfARealEngine(t *testing.T) {
 
 	draft.set(hooks{logits: func(span engine.Span, logits []float32) { logits[span.Start%200] += 1000 }})
 	wrong := c.generate(greedy(seeded(301), 60))
-	if wantSameAnswer(t, wrong, plain.generate(greedy(seeded(301), 60))); wrong.GetRecord().GetDraftedTokens() == 0 {
+	wantSameAnswer(t, wrong, plain.generate(greedy(seeded(301), 60)))
+	if wrong.GetRecord().GetDraftedTokens() == 0 {
 		t.Errorf("no wrong draft was tried: %v", wrong.GetRecord())
 	}
 	draft.set(hooks{compute: func(context.Context, []engine.Span) error { return errors.New("out of order") }})

@@ -123,7 +123,8 @@ func withDelay(t *testing.T, place string) *cluster {
 	request.Header.Set("Expect", "100-continue")
 	response, err := http.DefaultClient.Do(request)
 	check(t, err)
-	if check(t, response.Body.Close()); response.StatusCode != http.StatusOK {
+	check(t, response.Body.Close())
+	if response.StatusCode != http.StatusOK {
 		t.Fatalf("the status is %s", response.Status)
 	}
 	return c
@@ -140,7 +141,8 @@ func TestADelayShowsInItsStageAndNoOther(t *testing.T) {
 			activity := fixtures.Must(withDelay(t, place).activity(t.Context()))
 			d, sum := activity.GetDiagnosis(), 0.0
 			for stage, ms := range stats.EachStage(d.GetStagesMs()) {
-				if sum += ms; stage == want && ms < stats.Milliseconds(injected) || stage != want && ms > stats.Milliseconds(injected)/2 {
+				sum += ms
+				if stage == want && ms < stats.Milliseconds(injected) || stage != want && ms > stats.Milliseconds(injected)/2 {
 					t.Errorf("%s took %.1f ms", stage, ms)
 				}
 			}

@@ -45,7 +45,8 @@ func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 	t.Run("openai-go", func(t *testing.T) {
 		end := silence(t)
 		stream := p.sdk().Chat.Completions.NewStreaming(t.Context(), openai.ChatCompletionNewParams{Messages: []openai.ChatCompletionMessageParamUnion{openai.UserMessage("a")}})
-		if end(); !stream.Next() || stream.Current().Choices[0].Delta.Role != "assistant" || stream.Current().Choices[0].Delta.Content != "o" {
+		end()
+		if !stream.Next() || stream.Current().Choices[0].Delta.Role != "assistant" || stream.Current().Choices[0].Delta.Content != "o" {
 			t.Errorf("the first chunk is %s, %v", stream.Current().RawJSON(), stream.Err())
 		}
 		check(t, stream.Close())
@@ -56,7 +57,8 @@ func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 		for end(); stream.Next(); {
 			text += stream.Current().Choices[0].Delta.Content
 		}
-		if check(t, stream.Err()); text != "ok" {
+		check(t, stream.Err())
+		if text != "ok" {
 			t.Errorf("got %q", text)
 		}
 	})
@@ -80,7 +82,8 @@ func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 		var last *batonv1.Event
 		var elapsed float64
 		for end(); last.GetFinish() == nil; {
-			if last = fixtures.Must(stream.Recv()); elapsed == 0 {
+			last = fixtures.Must(stream.Recv())
+			if elapsed == 0 {
 				elapsed = last.GetDelta().GetElapsedMs()
 			}
 		}
@@ -200,7 +203,8 @@ func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
 			// The worker has room for one of these answers at a time, and serves in order.
 			c, w, held := start(t, time.Hour)
 			overREST(t, c, ask{both: hello, parameters: `"max_tokens": 450, "ignore_eos": true`, key: "other"}, true).want(t, `21\+450 .*`)
-			if c.awaitIdle(w); !held() {
+			c.awaitIdle(w)
+			if !held() {
 				t.Error("the slow reader's stream never stalled")
 			}
 		})

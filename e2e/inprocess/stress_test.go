@@ -100,7 +100,8 @@ func stress(t *testing.T, r *rand.Rand) {
 	for i := range 60 {
 		base := pick(r, prompts...)
 		prompt := slices.Concat(base[:pick(r, 0, len(base), len(base), r.IntN(len(base)))], text(pick(r, 0, 1, 2, 63, 64, 65, 200)))
-		if prompt = prompt[:min(len(prompt), 900)]; len(prompt) == 0 {
+		prompt = prompt[:min(len(prompt), 900)]
+		if len(prompt) == 0 {
 			prompt = text(1)
 		}
 		request := inClass(pick(r, "realtime", "interactive", "batch"), greedy(prompt, pick(r, 1, 2, 5, 30, 70, 70, 70, 70, 560)))

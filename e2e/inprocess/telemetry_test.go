@@ -123,7 +123,8 @@ func TestAnEndpointThatQuotesAPromptDoesSoOnlyToTheClient(t *testing.T) {
 		})
 		fixtures.WantText(t, c.post("/v1/completions", `{"model": "m", "prompt": "confidential"}`).body, want)
 		seen := fmt.Sprint(c.get("/baton/v1/activity").body, tracetest.SpanStubsFromReadOnlySpans(spans.Ended()))
-		if c.stop(); strings.Contains(seen+log.String(), "confidential") || strings.Contains(log.String(), `"completion_tokens":1`) != (last.URL == answering.URL) {
+		c.stop()
+		if strings.Contains(seen+log.String(), "confidential") || strings.Contains(log.String(), `"completion_tokens":1`) != (last.URL == answering.URL) {
 			t.Errorf("the log is\n%s\nand the rest\n%s", &log, seen)
 		}
 		fixtures.WantText(t, log.String(), "status 400")

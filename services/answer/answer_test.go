@@ -112,7 +112,8 @@ func TestTheGrammarHoldsToTheChoice(t *testing.T) {
 		{format: object, allowed: []string{call, "{}", "<think>a</think>{}"}, refused: []string{"hi", "[]"}},
 	} {
 		calls := proto.CloneOf(forms[1])
-		if calls.Required = c.required; c.single {
+		calls.Required = c.required
+		if c.single {
 			calls.Between = ""
 		}
 		g := fixtures.Must(Grammar(&batonv1.AnswerForm{Reasoning: thinking, Calls: calls}, c.format))

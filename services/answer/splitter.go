@@ -196,7 +196,8 @@ func (s *Splitter) arguments() bool {
 		}
 	}
 	s.emit(Arguments, s.held[:length])
-	if s.held = s.held[length:]; ended {
+	s.held = s.held[length:]
+	if ended {
 		s.read = s.rest
 		if between := s.form.GetCalls().GetBetween(); between != "" {
 			s.read = s.skip(between, s.name)

@@ -27,7 +27,8 @@ func StartBroker(address string, members *trust.Cluster) (*Broker, error) {
 		return nil, fmt.Errorf("start NATS: %w; choose another --nats-listen", err)
 	}
 	resolved, err := net.ResolveTCPAddr("tcp", address)
-	if err = errors.Join(err, probe.Close()); err != nil {
+	err = errors.Join(err, probe.Close())
+	if err != nil {
 		return nil, fmt.Errorf("start NATS: %w", err)
 	}
 	options := &server.Options{Port: resolved.Port, NoSigs: true, NoLog: true}

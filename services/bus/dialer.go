@@ -25,7 +25,8 @@ func (u upgrader) Dial(network, address string) (_ net.Conn, err error) {
 		return nil, err
 	}
 	defer func() {
-		if _ = raw.SetDeadline(time.Time{}); err != nil {
+		_ = raw.SetDeadline(time.Time{})
+		if err != nil {
 			_ = raw.Close()
 		}
 	}()

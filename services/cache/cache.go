@@ -62,10 +62,12 @@ func Write(path string, fill func(io.Writer) error) error {
 	}
 	defer func() { _ = os.Remove(file.Name()) }()
 	buffered := bufio.NewWriterSize(file, 1<<20)
-	if err = fill(buffered); err == nil {
+	err = fill(buffered)
+	if err == nil {
 		err = errors.Join(buffered.Flush(), file.Chmod(0o644), file.Sync())
 	}
-	if err = errors.Join(err, file.Close()); err != nil {
+	err = errors.Join(err, file.Close())
+	if err != nil {
 		return err
 	}
 	return os.Rename(file.Name(), path)

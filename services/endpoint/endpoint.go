@@ -95,7 +95,8 @@ func (c *Client) Send(ctx context.Context, method, route string, body []byte) (i
 	}
 	// The nil header is not sent. It lets Go try again on a kept connection that the server had just closed.
 	request.Header["Idempotency-Key"] = nil
-	if request.Header.Set("Content-Type", "application/json"); c.key != "" {
+	request.Header.Set("Content-Type", "application/json")
+	if c.key != "" {
 		request.Header.Set("Authorization", "Bearer "+c.key)
 	}
 	telemetry.LinkTo(ctx).Write(request.Header.Set)

@@ -27,10 +27,12 @@ func (e *Events) All() iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
 		for e.lines.Scan() {
 			data, isData := bytes.CutPrefix(e.lines.Bytes(), []byte("data:"))
-			if data = bytes.TrimSpace(data); !isData || len(data) == 0 {
+			data = bytes.TrimSpace(data)
+			if !isData || len(data) == 0 {
 				continue
 			}
-			if e.Done = string(data) == "[DONE]"; e.Done || !yield(data) {
+			e.Done = string(data) == "[DONE]"
+			if e.Done || !yield(data) {
 				return
 			}
 		}

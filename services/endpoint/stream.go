@@ -175,7 +175,8 @@ func (r *reader) take(now time.Time, data []byte) error {
 	r.finished = r.finished || choice.FinishReason != ""
 	output := choice.Text+d.Content+d.Reasoning+d.ReasoningContent+d.Refusal != "" || len(d.ToolCalls) > 0
 	// Baton's record shows that an answer with no text had its end token.
-	if output = output || r.Record != nil && len(r.Chunks) == 0; output {
+	output = output || r.Record != nil && len(r.Chunks) == 0
+	if output {
 		r.Chunks = append(r.Chunks, now)
 	}
 	if output || !r.finished {

@@ -90,7 +90,8 @@ func (f *File) tensorDigest(ctx context.Context) ([]byte, error) {
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i, e := range extents {
 		group.Go(func() (err error) {
-			if err = ctx.Err(); err == nil {
+			err = ctx.Err()
+			if err == nil {
 				digests[i], err = e.digest()
 			}
 			return err

@@ -53,11 +53,13 @@ func open(path string) (file *File, err error) {
 		}
 	}()
 	// The parser would expand a leading "~".
-	if path, err = filepath.Abs(path); err != nil {
+	path, err = filepath.Abs(path)
+	if err != nil {
 		return nil, err
 	}
 	file = &File{Shards: Shards(path)}
-	if file.GGUFFile, err = parser.ParseGGUFFile(file.Shards[0], parser.UseMMap()); err != nil {
+	file.GGUFFile, err = parser.ParseGGUFFile(file.Shards[0], parser.UseMMap())
+	if err != nil {
 		return nil, err
 	}
 	if len(file.TensorInfos) == 0 {

@@ -159,7 +159,8 @@ type counter struct{ last *float64 }
 
 func (c *counter) rise(now *float64) (by float64, known bool) {
 	before := c.last
-	if c.last = now; before == nil || now == nil || *now < *before {
+	c.last = now
+	if before == nil || now == nil || *now < *before {
 		return 0, false
 	}
 	return *now - *before, true

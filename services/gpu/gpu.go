@@ -107,7 +107,8 @@ func (m *Monitor) sample(now time.Time) {
 	readings, lost := m.driver.read(now)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.readings = readings; lost != "" && m.fault == "" {
+	m.readings = readings
+	if lost != "" && m.fault == "" {
 		m.fault = lost + " has fallen off the bus"
 	}
 	m.showXIDs()
@@ -127,7 +128,8 @@ func (m *Monitor) noteXID(uuid string, xid uint32) {
 		if counts[xid] > 0 || len(counts) < maxXIDKinds {
 			counts[xid]++
 		}
-		if m.xids[g.GetUuid()] = counts; m.fault == "" && !slices.Contains(applicationXIDs, xid) {
+		m.xids[g.GetUuid()] = counts
+		if m.fault == "" && !slices.Contains(applicationXIDs, xid) {
 			m.fault = fmt.Sprintf("%s had the fatal error XID %d", g.GetUuid(), xid)
 		}
 	}

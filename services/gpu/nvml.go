@@ -37,7 +37,8 @@ func openLibrary(api nvml.Interface, ids []string) (driver, error) {
 	}
 	l := &library{Interface: api}
 	if slices.Equal(ids, []string{"all"}) {
-		if ids = l.visible(); len(ids) == 0 {
+		ids = l.visible()
+		if len(ids) == 0 {
 			l.close()
 			return nil, errors.New("NVML shows no GPU; check nvidia-smi")
 		}
@@ -109,7 +110,8 @@ func (l *library) listenTo(handle nvml.Device) {
 
 func (l *library) read(now time.Time) (readings []*batonv1.GPU, lost string) {
 	for _, d := range l.devices {
-		if readings = append(readings, d.read(now)); d.lost {
+		readings = append(readings, d.read(now))
+		if d.lost {
 			lost = d.fixed.GetUuid()
 		}
 	}

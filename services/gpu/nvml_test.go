@@ -24,7 +24,8 @@ import (
 func wantReading(t *testing.T, got *batonv1.GPU, text string) {
 	t.Helper()
 	want := new(batonv1.GPU)
-	if fixtures.Check(t, prototext.Unmarshal([]byte(text), want)); !proto.Equal(got, want) {
+	fixtures.Check(t, prototext.Unmarshal([]byte(text), want))
+	if !proto.Equal(got, want) {
 		t.Errorf("the reading is\n%v\nwant\n%v", got, want)
 	}
 }

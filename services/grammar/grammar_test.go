@@ -115,7 +115,8 @@ func TestForksShareTheirWork(t *testing.T) {
 	first, second := m.Fork(), m.Fork()
 	fixtures.Check(t, first.Accept([]byte("aaa")))
 	before := m.Work()
-	if fixtures.Check(t, second.Accept([]byte("aaa"))); before == 0 || m.Work() != before || !m.Fits(strings.Repeat("a", 100)) {
+	fixtures.Check(t, second.Accept([]byte("aaa")))
+	if before == 0 || m.Work() != before || !m.Fits(strings.Repeat("a", 100)) {
 		t.Errorf("the work went from %d to %d", before, m.Work())
 	}
 }

@@ -122,7 +122,8 @@ func (m *Matcher) after(piece []byte) *state {
 				s.next[alike] = next
 			}
 		}
-		if s = s.next[b]; s == m.dead {
+		s = s.next[b]
+		if s == m.dead {
 			break
 		}
 	}
@@ -132,7 +133,8 @@ func (m *Matcher) after(piece []byte) *state {
 // advance returns the state after b, and the bytes around b that lead to the same.
 func (m *memory) advance(from *state, b int) (next *state, first, last int) {
 	first, last = 0, math.MaxUint8
-	if m.work += len(from.waiting); m.Err() != nil {
+	m.work += len(from.waiting)
+	if m.Err() != nil {
 		return m.dead, first, last
 	}
 	var moved []*frame
@@ -164,7 +166,8 @@ func (m *memory) advance(from *state, b int) (next *state, first, last int) {
 	if len(moved) == 0 {
 		return m.dead, first, last
 	}
-	if next = m.states[string(key)]; next == nil {
+	next = m.states[string(key)]
+	if next == nil {
 		next = m.expand(moved)
 		m.states[string(key)] = next
 	}
@@ -259,7 +262,8 @@ func (m *memory) withoutCovered(waiting []*frame) []*frame {
 
 func (m *memory) covers(a, b *frame) (fewer bool) {
 	for ; a != b; a, b = a.below, b.below {
-		if m.work++; a.at > b.at {
+		m.work++
+		if a.at > b.at {
 			return false
 		}
 		fewer = fewer || a.at < b.at

@@ -143,12 +143,14 @@ func New(root *Rule) (*Grammar, error) {
 		rule := pop(&proved)
 		g.live[rule] = true
 		for _, user := range users[rule] {
-			if missing[user]--; missing[user] == 0 {
+			missing[user]--
+			if missing[user] == 0 {
 				proved = append(proved, user)
 			}
 		}
 	}
-	if g.size = len(missing); !g.live[root] {
+	g.size = len(missing)
+	if !g.live[root] {
 		return nil, ErrEmpty
 	}
 	return g, nil

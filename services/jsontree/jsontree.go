@@ -111,7 +111,8 @@ func readMembers(decoder *json.Decoder, object bool, depthLeft int) (*Value, err
 			*earlier = *item
 			continue
 		}
-		if v.Items = append(v.Items, item); object {
+		v.Items = append(v.Items, item)
+		if object {
 			v.Keys, v.byKey[key] = append(v.Keys, key), item
 		}
 	}
@@ -137,7 +138,8 @@ func (v *Value) String() string {
 	case Array, Object:
 		members := make([]string, len(v.Items))
 		for i, item := range v.Items {
-			if members[i] = item.String(); v.Kind == Object {
+			members[i] = item.String()
+			if v.Kind == Object {
 				members[i] = Quote(v.Keys[i]) + ": " + members[i]
 			}
 		}

@@ -296,7 +296,8 @@ func TestTheSourceIsBuiltOnceWithTheBestBackendFound(t *testing.T) {
 	wantBuilds := func(count int, parts ...string) {
 		t.Helper()
 		calls := string(fixtures.Must(os.ReadFile(log)))
-		if fixtures.WantText(t, calls, parts...); strings.Count(calls, "--build") != count {
+		fixtures.WantText(t, calls, parts...)
+		if strings.Count(calls, "--build") != count {
 			t.Errorf("want %d builds, got:\n%s", count, calls)
 		}
 	}

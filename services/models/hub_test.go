@@ -122,7 +122,8 @@ func tinyGGUF(t *testing.T, seed uint64) []byte {
 func wantModel(t *testing.T, spec string, content []byte) models.Model {
 	t.Helper()
 	model, err := resolve(t, spec)
-	if fixtures.Check(t, err); !bytes.Equal(fixtures.Must(os.ReadFile(model.Path)), content) {
+	fixtures.Check(t, err)
+	if !bytes.Equal(fixtures.Must(os.ReadFile(model.Path)), content) {
 		t.Errorf("%s gave another file: %s", spec, model.Path)
 	}
 	return model

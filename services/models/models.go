@@ -95,12 +95,14 @@ func locate(ctx context.Context, spec, cacheDir string, display progress.Display
 func openSource(ctx context.Context, spec string, display progress.Display) (from source, quant string, err error) {
 	place, quant := cutQuant(spec)
 	if isDir(place) {
-		if from.dir, err = filepath.Abs(place); err != nil {
+		from.dir, err = filepath.Abs(place)
+		if err != nil {
 			return source{}, "", err
 		}
 		from.name = Name(spec)
 		from.fetch = func(context.Context, []string) error { return nil }
-		if from.files, err = hub.ListFolder(from.dir); err != nil {
+		from.files, err = hub.ListFolder(from.dir)
+		if err != nil {
 			return source{}, "", fmt.Errorf("list %s: %w", place, err)
 		}
 		return from, quant, nil

@@ -119,13 +119,15 @@ func shapeOfConfig(path string) (Shape, error) {
 	if err != nil {
 		return Shape{}, fmt.Errorf("read %s: %w", path, err)
 	}
-	if c = cmp.Or(c.Text, c); c.Latent > 0 {
+	c = cmp.Or(c.Text, c)
+	if c.Latent > 0 {
 		return Shape{}, errLatent
 	}
 	s := Shape{WeightBits: 16, Layers: c.Layers, Width: c.Width, Heads: c.Heads, KVHeads: cmp.Or(c.KVHeads, c.Heads), HeadSize: cmp.Or(c.HeadSize, c.Width/c.Heads), Context: c.Context}
 	attention, expert := 2*s.Width*s.HeadSize*(s.Heads+s.KVHeads), 3*s.Width*cmp.Or(c.ExpertInner, c.Inner)
 	s.Active = s.Layers * (attention + cmp.Or(c.UsedExperts, 1)*expert)
-	if s.Parameters = s.Layers*(attention+cmp.Or(c.Experts, c.LocalExperts, 1)*expert) + c.Vocabulary*s.Width; !c.Tied {
+	s.Parameters = s.Layers*(attention+cmp.Or(c.Experts, c.LocalExperts, 1)*expert) + c.Vocabulary*s.Width
+	if !c.Tied {
 		s.Parameters += c.Vocabulary * s.Width
 	}
 	if expert <= 0 || s.Check() != nil {

@@ -33,7 +33,8 @@ func (l *lineEnds) Transform(to, from []byte, _ bool) (written, read int, err er
 		}
 		b := from[read]
 		counted := b == '\n' && l.afterReturn
-		if l.afterReturn = b == '\r'; l.afterReturn {
+		l.afterReturn = b == '\r'
+		if l.afterReturn {
 			b = '\n'
 		}
 		if !counted {

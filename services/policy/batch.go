@@ -36,7 +36,8 @@ func Seats(slots, space int, wants []Want) []bool {
 	seated, blocked := make([]bool, len(wants)), false
 	for i, want := range wants {
 		fits := slots > 0 && want.Tokens <= space
-		if blocked = blocked || !fits; fits && (want.Seated || !blocked) {
+		blocked = blocked || !fits
+		if fits && (want.Seated || !blocked) {
 			seated[i], slots, space = true, slots-1, space-want.Tokens
 		}
 	}
@@ -46,7 +47,8 @@ func Seats(slots, space int, wants []Want) []bool {
 // fit returns how many of the first wants have room together.
 func fit(space int, wants []int) int {
 	for i, want := range wants {
-		if space -= want; space < 0 {
+		space -= want
+		if space < 0 {
 			return i
 		}
 	}

@@ -17,7 +17,8 @@ type Odds struct{ right, all float64 }
 // Observe takes in one guess.
 func (o *Odds) Observe(right bool) {
 	const kept = 1 - 1.0/oddsMemory
-	if o.right, o.all = o.right*kept, o.all*kept+1; right {
+	o.right, o.all = o.right*kept, o.all*kept+1
+	if right {
 		o.right++
 	}
 }

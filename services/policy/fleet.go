@@ -20,7 +20,8 @@ func (f Fleet) MarshalText() ([]byte, error) { return []byte(f.String()), nil }
 // UnmarshalText reads "2:1".
 func (f *Fleet) UnmarshalText(text []byte) (err error) {
 	prefill, decode, _ := strings.Cut(strings.ReplaceAll(string(text), " ", ""), ":")
-	if f.Prefill, err = strconv.Atoi(prefill); err == nil {
+	f.Prefill, err = strconv.Atoi(prefill)
+	if err == nil {
 		f.Decode, err = strconv.Atoi(decode)
 	}
 	if err != nil || f.Prefill < 0 || f.Decode < 1 || max(f.Prefill, f.Decode) > MaxFleet {

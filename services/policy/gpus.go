@@ -18,7 +18,8 @@ func Slowdown(w *batonv1.Worker) float64 {
 		if !g.GetThrottled() {
 			continue
 		}
-		if slowdown = max(slowdown, leastSlowdown); g.GetSmClockHertz() > 0 {
+		slowdown = max(slowdown, leastSlowdown)
+		if g.GetSmClockHertz() > 0 {
 			slowdown = max(slowdown, g.GetMaxSmClockHertz()/g.GetSmClockHertz())
 		}
 	}

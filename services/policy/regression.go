@@ -62,7 +62,8 @@ func (r *regression) observe(s shape, x vector, seconds float64) {
 		a.x[i] += (x[i] - a.x[i]) / float64(a.count)
 	}
 	a.seconds += (seconds - a.seconds) / float64(a.count)
-	if r.unfit++; a.count < trusted || r.unfit >= refitAfter {
+	r.unfit++
+	if a.count < trusted || r.unfit >= refitAfter {
 		// The second fit weighs by the first.
 		r.fit()
 		r.fit()
@@ -123,7 +124,8 @@ func solve(gram [terms]vector, moment vector, subset int) (weights vector, ok bo
 	}
 	for i := range terms {
 		if subset&(1<<i) != 0 {
-			if weights[i] = moment[i] / gram[i][i]; weights[i] < 0 {
+			weights[i] = moment[i] / gram[i][i]
+			if weights[i] < 0 {
 				return weights, false
 			}
 		}

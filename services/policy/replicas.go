@@ -122,7 +122,8 @@ func (d Demand) prefillers(ttft float64) int {
 	service, blocked, most := load/d.Prompts, 1.0, max(count, int(min(maxReplicas, math.Ceil(d.Prompts*demandMemory.Seconds()))))
 	for servers := 1; servers < most; servers++ {
 		n := float64(servers)
-		if blocked = load * blocked / (n + load*blocked); servers < count {
+		blocked = load * blocked / (n + load*blocked)
+		if servers < count {
 			continue
 		}
 		waits := n * blocked / (n - load*(1-blocked))

@@ -117,7 +117,8 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 		plan.Obstacle = s.obstacle()
 	case len(splits) == 0:
 		local := cheapest(locals, view, r)
-		if plan = local.plan(r, "local: "+whyNoSplit(mode, r.Tokens)); wanted {
+		plan = local.plan(r, "local: "+whyNoSplit(mode, r.Tokens))
+		if wanted {
 			plan.Obstacle = s.obstacle()
 		}
 	case router == RoundRobin:

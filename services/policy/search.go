@@ -99,7 +99,8 @@ func (s *search) splits() (splits []*route) {
 	}
 	promising := slices.SortedFunc(slices.Values(s.locals), func(a, b *route) int { return cmp.Compare(a.cost, b.cost) })
 	for some := range slices.Chunk(promising, max(1, maxPairs/2/len(s.prefills))) {
-		if splits = s.pair(some, s.prefills); len(splits) > 0 {
+		splits = s.pair(some, s.prefills)
+		if len(splits) > 0 {
 			return s.pair(s.locals, []*prefill{cheapest(splits, s.view, s.request).computer})
 		}
 	}

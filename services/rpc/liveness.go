@@ -56,7 +56,8 @@ func (c *watchedConn) watch(ctx context.Context, l *link) {
 			return
 		case <-ticks.C:
 		}
-		if quiet++; c.heard.Swap(false) || l.users.Load() == 0 {
+		quiet++
+		if c.heard.Swap(false) || l.users.Load() == 0 {
 			quiet = 0
 		}
 		if quiet >= ticksToAsk {

@@ -116,7 +116,8 @@ func (p *Pool) Get(peer Peer) (conn *grpc.ClientConn, release func(), err error)
 	if l == nil {
 		p.closeUnused(peer.Address)
 		l = new(link)
-		if l.conn, err = grpc.NewClient("passthrough:///"+peer.Address, append(slices.Clip(p.options), grpc.WithContextDialer(l.dial))...); err != nil {
+		l.conn, err = grpc.NewClient("passthrough:///"+peer.Address, append(slices.Clip(p.options), grpc.WithContextDialer(l.dial))...)
+		if err != nil {
 			return nil, nil, fmt.Errorf("connect to %s: %w", peer.Address, err)
 		}
 		p.peers[peer] = l

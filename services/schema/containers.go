@@ -32,7 +32,8 @@ func (c *compilation) object(all conjunction) *g.Rule {
 			return
 		}
 		was, known := required[name]
-		if required[name] = was || needed; !known {
+		required[name] = was || needed
+		if !known {
 			names = append(names, name)
 		}
 	}
@@ -52,7 +53,8 @@ func (c *compilation) object(all conjunction) *g.Rule {
 		}
 		schemas := make([]*node, len(all))
 		for i, s := range all {
-			if schemas[i] = s.Get("properties").Get(name); schemas[i] == nil {
+			schemas[i] = s.Get("properties").Get(name)
+			if schemas[i] == nil {
 				schemas[i] = s.Get("additionalProperties")
 			}
 		}
@@ -77,7 +79,8 @@ func (c *compilation) object(all conjunction) *g.Rule {
 		} else {
 			first = g.Alt(g.Seq(member, later), first)
 		}
-		if later = g.Seq(comma, first); mayEnd {
+		later = g.Seq(comma, first)
+		if mayEnd {
 			later = g.Optional(later)
 		}
 	}
@@ -122,7 +125,8 @@ func (c *compilation) array(all conjunction) *g.Rule {
 		fixed = most
 	}
 	for index := fixed - 1; index >= 0; index-- {
-		if rest = g.Seq(itemAt(index), rest); index >= max(1, least) {
+		rest = g.Seq(itemAt(index), rest)
+		if index >= max(1, least) {
 			rest = g.Optional(rest)
 		}
 	}

@@ -83,7 +83,8 @@ func (c *compilation) fragment(e *syntax.Regexp, openStart, openEnd bool) (f fra
 	case e.Op == syntax.OpEndText && openEnd:
 		f, openEnd = nothing, false
 	default:
-		if f, err = c.atom(e); err != nil {
+		f, err = c.atom(e)
+		if err != nil {
 			return f, err
 		}
 	}

@@ -137,7 +137,8 @@ func (c *compilation) refuse(keyword, detail string) {
 
 // spend reports whether compiling may go on.
 func (c *compilation) spend(work int) bool {
-	if c.work += work; c.work > maxWork {
+	c.work += work
+	if c.work > maxWork {
 		c.fail(errors.New("it expands into too many rules; simplify it, or send fewer schemas"))
 	}
 	return c.err == nil
@@ -227,7 +228,8 @@ func (c *compilation) value(schemas []*node, decided ...*node) *g.Rule {
 	if c.rules[key] == nil {
 		rule := new(g.Rule)
 		c.rules[key] = rule
-		if c.depth++; c.depth > maxReferences {
+		c.depth++
+		if c.depth > maxReferences {
 			c.fail(fmt.Errorf("its references lead deeper than %d schemas", maxReferences))
 		}
 		if c.err == nil {

@@ -91,7 +91,8 @@ func TestExamples(t *testing.T) {
 		fixtures.Check(t, err)
 		allowed := true
 		for _, text := range example[1:] {
-			if allowed = allowed && text != "|"; g.Matcher().Fits(text) != allowed {
+			allowed = allowed && text != "|"
+			if g.Matcher().Fits(text) != allowed {
 				t.Errorf("%s: whether %s fits should be %t", example[0], text, allowed)
 			}
 		}
@@ -158,7 +159,8 @@ func TestWhateverAGrammarAllowsIsValid(t *testing.T) {
 			t.Fatalf("%s: %v", text, err)
 		}
 		wholes, err := scribble(g, fixtures.Must(validator(text)), rapid.Uint64().Draw(t, "seed"), 5)
-		if checked += wholes; err != nil {
+		checked += wholes
+		if err != nil {
 			t.Fatalf("%s: %v", text, err)
 		}
 	})

@@ -120,7 +120,8 @@ func (c *compilation) constants(all conjunction) (values []*node, listed bool) {
 		allowed := map[string]bool{}
 		for _, value := range list.Items {
 			name := identity(value)
-			if allowed[name] = true; !c.read(name + value.Text) {
+			allowed[name] = true
+			if !c.read(name + value.Text) {
 				return nil, true
 			}
 		}

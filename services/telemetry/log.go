@@ -37,12 +37,14 @@ func NewLogQueue(out io.Writer, tell func(dropped int)) *LogQueue {
 			}
 			var dropped int
 			last = ctx.Err() != nil
-			if lines, dropped = q.take(lines); dropped > 0 {
+			lines, dropped = q.take(lines)
+			if dropped > 0 {
 				tell(dropped)
 				last = false
 			}
 			// There is nowhere to report that the log has failed.
-			if _, _ = out.Write(lines); ctx.Err() == nil {
+			_, _ = out.Write(lines)
+			if ctx.Err() == nil {
 				time.Sleep(logPause)
 			}
 		}

@@ -41,18 +41,22 @@ func Open(config Config) (c *Cluster, err error) {
 			return nil, err
 		}
 	}
-	if c.issued = config.Cert+config.Key+config.CA != ""; c.issued {
+	c.issued = config.Cert+config.Key+config.CA != ""
+	if c.issued {
 		if config.Cert == "" || config.Key == "" || config.CA == "" {
 			return nil, errors.New("--cluster-cert, --cluster-key and --cluster-ca go together")
 		}
-		if c.own, err = Certificate(config.Cert, config.Key); err != nil {
+		c.own, err = Certificate(config.Cert, config.Key)
+		if err != nil {
 			return nil, fmt.Errorf("--cluster-cert and --cluster-key: %w", err)
 		}
-		if c.members, err = Roots(config.CA); err != nil {
+		c.members, err = Roots(config.CA)
+		if err != nil {
 			return nil, fmt.Errorf("--cluster-ca: %w", err)
 		}
 	}
-	if c.brokers, err = Roots(config.NATSCA); err != nil {
+	c.brokers, err = Roots(config.NATSCA)
+	if err != nil {
 		return nil, fmt.Errorf("--nats-ca: %w", err)
 	}
 	return c, nil

@@ -31,7 +31,8 @@ type answer struct {
 
 // run has the others wait for the leader's first token, so that they find the prompt in the server's cache.
 func (a *answer) run(ctx context.Context, leads bool) error {
-	if a.leads = leads; leads {
+	a.leads = leads
+	if leads {
 		if err := a.awaitSeat(ctx); err != nil {
 			return err
 		}
@@ -80,7 +81,8 @@ func (a *answer) generate(ctx context.Context, ticket *batonv1.Ticket, atFirst f
 		return nil
 	})
 	// The next turn of a chat begins with this one.
-	if w.suspect(err); len(a.tokens) > 1 {
+	w.suspect(err)
+	if len(a.tokens) > 1 {
 		w.remember(w.chain(asked.Salt, slices.Concat(asked.Prompt, a.tokens)))
 	}
 	return err
@@ -102,7 +104,8 @@ func (a *answer) account(chunk remote.Chunk, ticket *batonv1.Ticket, took time.D
 		a.worker.notePrefill(a.entry, chunk.Cache, took)
 	}
 	if chunk.Cache != nil {
-		if report.Cache = chunk.Cache; ticket == nil {
+		report.Cache = chunk.Cache
+		if ticket == nil {
 			report.PromptTokensComputed = int32(a.prompt) - chunk.Cache.GetMemoryTokens()
 		}
 	}

@@ -30,7 +30,8 @@ func (w *Worker) notePrefill(e *entry, hits *batonv1.CacheHits, took time.Durati
 		e.cached = int(hits.GetMemoryTokens())
 	}
 	tokens := max(1, e.prompt-e.cached)
-	if w.computed += int64(tokens); e.alone && e.computes {
+	w.computed += int64(tokens)
+	if e.alone && e.computes {
 		w.learner.Chunk(tokens, pairs(e.cached, tokens), took)
 	}
 }
@@ -87,7 +88,8 @@ func (w *Worker) Seed(ctx context.Context, budget time.Duration) error {
 			continue
 		}
 		w.learner.Chunk(length, pairs(0, length), took)
-		if length *= growth; length > growth*growth*shortest && time.Until(end) < growth*took {
+		length *= growth
+		if length > growth*growth*shortest && time.Until(end) < growth*took {
 			break
 		}
 	}

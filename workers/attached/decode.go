@@ -63,7 +63,8 @@ func (w *Worker) Decode(stream decode.Stream) error {
 		return status.Error(codes.ResourceExhausted, err.Error())
 	}
 	defer w.leave(r.entry)
-	if err = r.run(stream.Context()); err == nil {
+	err = r.run(stream.Context())
+	if err == nil {
 		// The gateway closes the stream once it has the last token. Until then a drain must wait.
 		<-stream.Context().Done()
 	}
@@ -98,7 +99,8 @@ func (w *Worker) newRequest(start *batonv1.DecodeStart, stream decode.Stream) (*
 		own.N, own.Stop, own.ResponseFormat = nil, nil, nil
 		own.MaxTokens, own.MinTokens = new(most-done), max(0, min(most, parameters.GetMinTokens())-done)
 		// A seed takes a server off its fastest sampler.
-		if own.Seed = new(parameters.GetSeed() + int64(b.GetIndex())); start.GetSeedDrawn() {
+		own.Seed = new(parameters.GetSeed() + int64(b.GetIndex()))
+		if start.GetSeedDrawn() {
 			own.Seed = nil
 		}
 		r.answers = append(r.answers, &answer{

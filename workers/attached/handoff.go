@@ -63,7 +63,8 @@ func (a *answer) lead(ctx context.Context) error {
 			return status.Error(codes.Unavailable, failure.Error())
 		}
 		released := new(batonv1.Released)
-		if again = try < maxHandOffs && !errors.Is(failure, errNoTicket); again {
+		again = try < maxHandOffs && !errors.Is(failure, errNoTicket)
+		if again {
 			released.Failure = failure.Error()
 		} else {
 			a.report.Fallback = failure.Error()
@@ -114,7 +115,8 @@ func (a *answer) handOff(ctx context.Context, lease *batonv1.Lease) error {
 		response, err = pull.Recv()
 	}
 	if len(response.GetTicket().GetData()) == 0 {
-		if release(); err != nil {
+		release()
+		if err != nil {
 			return ofPrefill(err)
 		}
 		return errNoTicket

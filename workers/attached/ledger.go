@@ -93,7 +93,8 @@ func (w *Worker) seatNext() {
 	policy.Promote(time.Now(), places)
 	slices.SortStableFunc(waiting, func(a, b *entry) int { return policy.Ahead(a.place, b.place) })
 	for _, e := range waiting {
-		if free -= e.slots; free < 0 {
+		free -= e.slots
+		if free < 0 {
 			return
 		}
 		e.alone = !slices.ContainsFunc(w.entries, (*entry).prefilling)

@@ -54,7 +54,8 @@ func (w *Worker) claim(id *batonv1.JobID) *job {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	j := w.jobs[kvtransfer.KeyOf(id)]
-	if delete(w.jobs, kvtransfer.KeyOf(id)); j != nil {
+	delete(w.jobs, kvtransfer.KeyOf(id))
+	if j != nil {
 		j.expiry.Stop()
 	}
 	return j
@@ -88,7 +89,8 @@ func (w *Worker) Pull(request *batonv1.PullRequest, stream grpc.ServerStreamingS
 	hits, err := w.server.Prefill(stream.Context(), remote.Request{Prompt: request.GetTokens(), Sampling: request.GetSampling(), Salt: j.salt}, func(ticket *batonv1.Ticket) error {
 		return stream.Send(&batonv1.PullResponse{Kind: &batonv1.PullResponse_Ticket{Ticket: ticket}})
 	})
-	if w.suspect(err); err == nil {
+	w.suspect(err)
+	if err == nil {
 		w.notePrefill(j.entry, hits, time.Since(started))
 		w.remember(w.chain(j.salt, request.GetTokens()))
 	}

@@ -42,7 +42,8 @@ func (s *sequence) endHandOff(preempted bool) {
 	if s.Cached < s.Needs() {
 		close(h.dropped)
 	}
-	switch s.handOff, s.awaiting = nil, again || preempted && s.tries < maxHandOffs; {
+	s.handOff, s.awaiting = nil, again || preempted && s.tries < maxHandOffs
+	switch {
 	case again:
 		s.beginHandOff()
 	case preempted && !s.awaiting:

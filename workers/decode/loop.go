@@ -80,7 +80,8 @@ func (w *Worker) Run() {
 			}
 		}
 		for _, s := range turn.Admitted {
-			if s.begun.Store(true); s.awaiting {
+			s.begun.Store(true)
+			if s.awaiting {
 				s.beginHandOff()
 			}
 		}

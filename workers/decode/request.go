@@ -49,7 +49,8 @@ func (w *Worker) newRequest(ctx context.Context, start *batonv1.DecodeStart) (*r
 	}
 	for _, s := range r.answers {
 		s.Urgency, s.Sources, s.Hold = start.GetUrgency(), start.GetCache().GetSources(), w.config.Store.NewHold(start.GetCache())
-		if s.ctx, s.leave = context.WithCancel(ctx); table != nil {
+		s.ctx, s.leave = context.WithCancel(ctx)
+		if table != nil {
 			s.lookup = draft.NewLookup(table)
 		}
 	}

@@ -103,7 +103,8 @@ func (s *sequence) exportable() int { return min(s.Cached, s.Needs()) }
 func (s *sequence) emit(token *batonv1.Token) {
 	s.tokens = append(s.tokens, token.GetId())
 	s.chain = s.chain.Grown(s.tokens[:s.Needs()])
-	if s.worker.generated.Add(1); s.lookup != nil {
+	s.worker.generated.Add(1)
+	if s.lookup != nil {
 		s.lookup.See(s.tokens)
 	}
 	if s.generated() == s.maxTokens {
@@ -124,7 +125,8 @@ func (s *sequence) end() { s.ended, s.copy = true, nil }
 // fail ends the whole request, unless nobody waits for this answer any more.
 func (s *sequence) fail(err error) {
 	s.Broken = true
-	if s.end(); s.ctx.Err() == nil {
+	s.end()
+	if s.ctx.Err() == nil {
 		s.out.post(nil, err)
 	}
 }

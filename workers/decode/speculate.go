@@ -143,7 +143,8 @@ func (sp *speculator) catchUp(ctx context.Context, seated []*sequence) (did bool
 				continue
 			}
 			started := time.Now()
-			if sp.failed(ctx, s, sp.model.CatchUp(ctx, s.Slot, s.tokens, step, itl)); hopeful {
+			sp.failed(ctx, s, sp.model.CatchUp(ctx, s.Slot, s.tokens, step, itl))
+			if hopeful {
 				sp.credit -= time.Since(started).Seconds()
 			}
 			return true

@@ -145,7 +145,8 @@ func (w *Worker) offer(j *job) (did bool) {
 				break
 			}
 			var err error
-			if data, err = w.Engine.Export(j.Slot, next.Start, next.End); err != nil {
+			data, err = w.Engine.Export(j.Slot, next.Start, next.End)
+			if err != nil {
 				j.lease.Fail(fmt.Errorf("export failed: %w", err))
 				return true
 			}

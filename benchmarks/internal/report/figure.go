@@ -101,10 +101,12 @@ func (f Figure) addLines(p *plot.Plot, legend *plot.Legend) error {
 			return err
 		}
 		line.Color, line.Width, marks.Color, marks.Shape = colours[i%len(colours)], 1.5, colours[i%len(colours)], plotutil.Shape(i)
-		if p.Add(line); s.Len() <= mostMarks {
+		p.Add(line)
+		if s.Len() <= mostMarks {
 			p.Add(marks)
 		}
-		if legend.Add(label(s.Name), line, marks); s.Margin != nil {
+		legend.Add(label(s.Name), line, marks)
+		if s.Margin != nil {
 			bars, err := plotter.NewYErrorBars(s)
 			if err != nil {
 				return err
@@ -117,7 +119,8 @@ func (f Figure) addLines(p *plot.Plot, legend *plot.Legend) error {
 		p.NominalX(f.Ticks...)
 		p.X.Min, p.X.Max = -0.5, float64(len(f.Ticks))-0.5
 	}
-	if p.Y.Min = 0; f.Level > 0 {
+	p.Y.Min = 0
+	if f.Level > 0 {
 		level := plotter.NewFunction(func(float64) float64 { return f.Level })
 		level.Dashes, p.Y.Max = []vg.Length{4, 3}, max(p.Y.Max, f.Level)
 		p.Add(level)
@@ -132,7 +135,8 @@ func (f Figure) addBars(p *plot.Plot, legend *plot.Legend) error {
 		if err != nil {
 			return err
 		}
-		if bars.Horizontal, bars.Color, bars.LineStyle.Width = true, colours[i%len(colours)], 0; below != nil {
+		bars.Horizontal, bars.Color, bars.LineStyle.Width = true, colours[i%len(colours)], 0
+		if below != nil {
 			bars.StackOn(below)
 		}
 		below = bars

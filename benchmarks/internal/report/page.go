@@ -44,7 +44,8 @@ func (p Page) Text() string {
 		if len(s.Lines)+len(s.Table) == 0 {
 			continue
 		}
-		if text.WriteString("\n"); s.Heading != "" {
+		text.WriteString("\n")
+		if s.Heading != "" {
 			text.WriteString(s.Heading + "\n")
 		}
 		table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)

@@ -44,7 +44,8 @@ type Request struct {
 // Start listens on loopback.
 func Start(script Script) *Server {
 	s, mux := &Server{script: script}, http.NewServeMux()
-	if mux.HandleFunc("POST /v1/chat/completions", s.answer); !script.ChatOnly {
+	mux.HandleFunc("POST /v1/chat/completions", s.answer)
+	if !script.ChatOnly {
 		mux.HandleFunc("POST /v1/completions", s.answer)
 	}
 	s.Server = httptest.NewServer(mux)

@@ -29,10 +29,12 @@ type Baton struct {
 
 // Build compiles it into a new temporary folder.
 func Build(ctx context.Context) (b Baton, err error) {
-	if b.Dir, err = os.MkdirTemp("", "baton-benchmark"); err != nil {
+	b.Dir, err = os.MkdirTemp("", "baton-benchmark")
+	if err != nil {
 		return b, err
 	}
-	if _, err = output(ctx, "go", "build", "-o", b.path(), "github.com/baton/baton/cmd/baton"); err != nil {
+	_, err = output(ctx, "go", "build", "-o", b.path(), "github.com/baton/baton/cmd/baton")
+	if err != nil {
 		b.Remove()
 	}
 	return b, err

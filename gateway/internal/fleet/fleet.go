@@ -110,7 +110,8 @@ func (f *Fleet) hear(m *member, presence *batonv1.Presence) (askSnapshot bool) {
 		f.log.Warn("worker is draining", "id", m.GetId(), "reason", reason)
 		defer f.stir()
 	}
-	if m.Worker, m.heard = presence.GetWorker(), time.Now(); m.loading {
+	m.Worker, m.heard = presence.GetWorker(), time.Now()
+	if m.loading {
 		return false
 	}
 	f.noteDemand(m, presence.GetWork().GetTotals())

@@ -35,7 +35,8 @@ func (f *Fleet) Beat() (doubtful []*batonv1.Worker) {
 	}
 	f.remove("it fell silent", func(m *member) bool { return m.unreached > missedBeats })
 	for rival := range f.rivals {
-		if f.rivals[rival]++; f.rivals[rival] > missedBeats {
+		f.rivals[rival]++
+		if f.rivals[rival] > missedBeats {
 			delete(f.rivals, rival)
 		}
 	}
@@ -54,7 +55,8 @@ func (f *Fleet) change(incarnation string, apply func(*member)) {
 	if i := slices.IndexFunc(f.members, func(m *member) bool { return m.GetIncarnation() == incarnation }); i >= 0 {
 		m := f.members[i]
 		was := m.suspect
-		if apply(m); m.suspect != was {
+		apply(m)
+		if m.suspect != was {
 			f.stir()
 		}
 	}
@@ -63,7 +65,8 @@ func (f *Fleet) change(incarnation string, apply func(*member)) {
 // Reached takes in the answer to a ping. Its presence, which may be nil, stands in for those that NATS does not bring.
 func (f *Fleet) Reached(incarnation string, presence *batonv1.Presence) {
 	f.change(incarnation, func(m *member) {
-		if m.suspect, m.proven, m.unreached = false, true, 0; presence != nil && m.offBus() {
+		m.suspect, m.proven, m.unreached = false, true, 0
+		if presence != nil && m.offBus() {
 			f.hear(m, presence)
 		}
 	})

@@ -66,7 +66,8 @@ func (f *Fleet) Models() (models []*batonv1.Model) {
 func (f *Fleet) Expect(model string, coming bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.expected = slices.DeleteFunc(f.expected, func(name string) bool { return name == model }); coming {
+	f.expected = slices.DeleteFunc(f.expected, func(name string) bool { return name == model })
+	if coming {
 		f.expected = append(f.expected, model)
 	}
 	f.stir()

@@ -54,7 +54,8 @@ func TestAWindowHasItsOwnRequests(t *testing.T) {
 		if sum != 102 || a.GetSlowest()[0].GetRequestId() != "9000" || a.GetSlowest()[1].GetRequestId() != "500" {
 			t.Errorf("five minutes of all are %v", a)
 		}
-		if a = o.Activity("", policy.Batch, UsualWindow); a.GetTtft().GetCount() != 0 || a.GetDiagnosis() != nil || a.GetItl().ObjectiveMs != nil || len(a.GetRecent())+len(a.GetSlowest()) > 0 {
+		a = o.Activity("", policy.Batch, UsualWindow)
+		if a.GetTtft().GetCount() != 0 || a.GetDiagnosis() != nil || a.GetItl().ObjectiveMs != nil || len(a.GetRecent())+len(a.GetSlowest()) > 0 {
 			t.Errorf("another class has %v", a)
 		}
 	})

@@ -41,7 +41,8 @@ func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *m
 	bounds := with.NewGaugeVec(prometheus.GaugeOpts{Name: "baton_objective_seconds", Help: "What 95% of a class's requests should meet."}, []string{"class", "latency"})
 	for _, class := range policy.Classes() {
 		objective := objectives.Of(class)
-		if bounds.WithLabelValues(string(class), "ttft").Set(objective.TTFT.Seconds()); objective.ITL > 0 {
+		bounds.WithLabelValues(string(class), "ttft").Set(objective.TTFT.Seconds())
+		if objective.ITL > 0 {
 			bounds.WithLabelValues(string(class), "itl").Set(objective.ITL.Seconds())
 		}
 	}
@@ -120,7 +121,8 @@ func (m *metrics) ofEnding(e ending) *endingMetrics {
 }
 
 func (m *endingMetrics) count(now time.Time, r *Request, usage *batonv1.Usage) {
-	if m.requests.Inc(); m.attainment != nil {
+	m.requests.Inc()
+	if m.attainment != nil {
 		m.attainment.Inc()
 	}
 	if m.duration != nil {

@@ -112,7 +112,8 @@ type toolCall struct {
 }
 
 func newToolCall(id, name, arguments string) (call toolCall) {
-	if call.ID, call.Function.Name, call.Function.Arguments = id, name, arguments; id != "" || name != "" {
+	call.ID, call.Function.Name, call.Function.Arguments = id, name, arguments
+	if id != "" || name != "" {
 		call.Type = function
 	}
 	return call

@@ -106,7 +106,8 @@ func (e *Endpoint) stream(ctx context.Context, request relay.Request, emit func(
 	}
 	post.Header.Set("Content-Type", "application/json")
 	telemetry.LinkTo(ctx).Write(post.Header.Set)
-	if post.Header.Set("X-Request-Id", relay.CallerOf(ctx).RequestID); e.key != "" {
+	post.Header.Set("X-Request-Id", relay.CallerOf(ctx).RequestID)
+	if e.key != "" {
 		post.Header.Set("Authorization", "Bearer "+e.key)
 	}
 	response, err := e.client.Do(post)
@@ -172,7 +173,8 @@ func (r *reader) take(chunk remoteChunk) error {
 	if chunk.Error != nil {
 		return quotedError{"it sent an error", strconv.Quote(chunk.Error.Message)}
 	}
-	if r.model = cmp.Or(r.model, chunk.Model); chunk.Usage != nil {
+	r.model = cmp.Or(r.model, chunk.Model)
+	if chunk.Usage != nil {
 		r.usage = &batonv1.Usage{PromptTokens: chunk.Usage.PromptTokens, CompletionTokens: chunk.Usage.CompletionTokens, CachedTokens: chunk.Usage.Details.CachedTokens}
 	}
 	for _, c := range chunk.Choices {

@@ -68,12 +68,14 @@ func (x *exchange) whole(completion *batonv1.Completion) {
 	r := x.reply(completion.GetModel(), "chat.completion")
 	for _, answer := range completion.GetChoices() {
 		c := choice{Index: answer.GetIndex(), FinishReason: new(finishReasons[answer.GetFinishReason()]), Logprobs: x.logprobsOf(answer.GetLogprobs(), new(0))}
-		if c.Text = new(answer.GetText()); x.chat {
+		c.Text = new(answer.GetText())
+		if x.chat {
 			c.Message = &wholeTurn{Content: c.Text, turn: turn{Role: "assistant", thought: thought{ReasoningContent: answer.GetReasoning()}}}
 			for _, call := range answer.GetToolCalls() {
 				c.Message.ToolCalls = append(c.Message.ToolCalls, newToolCall(call.GetId(), call.GetName(), call.GetArguments()))
 			}
-			if c.Text = nil; answer.GetText() == "" && c.Message.ToolCalls != nil {
+			c.Text = nil
+			if answer.GetText() == "" && c.Message.ToolCalls != nil {
 				c.Message.Content = nil
 			}
 		}
@@ -231,7 +233,8 @@ func (x *exchange) addEvent(data ...[]byte) {
 
 func (x *exchange) flush() error {
 	_, err := x.w.Write(x.unsent)
-	if x.unsent = x.unsent[:0]; err != nil {
+	x.unsent = x.unsent[:0]
+	if err != nil {
 		return err
 	}
 	return http.NewResponseController(x.w).Flush()

@@ -35,23 +35,27 @@ func bodyOf(r relay.Request) (body, error) {
 		PromptCacheKey: r.CacheHints.GetPromptCacheKey(), PromptCacheRetention: r.CacheHints.GetPromptCacheRetention(),
 		CacheControl: cacheControlOf(r.CacheHints.GetCacheControl()),
 	}
-	if b.StreamOptions.IncludeUsage = true; len(p.GetStop()) > 0 {
+	b.StreamOptions.IncludeUsage = true
+	if len(p.GetStop()) > 0 {
 		b.Stop = raw(p.GetStop())
 	}
 	if format := p.GetResponseFormat(); answer.IsJSON(format) {
-		if b.ResponseFormat.Type = format.GetType(); format.GetSchema() != "" {
+		b.ResponseFormat.Type = format.GetType()
+		if format.GetSchema() != "" {
 			s := &b.ResponseFormat.JSONSchema
 			s.Name, s.Description, s.Schema, s.Strict = cmp.Or(format.GetName(), "response"), format.GetDescription(), json.RawMessage(format.GetSchema()), format.GetStrict()
 		}
 	}
 	if r.Chat != nil {
-		if b.MaxCompletionTokens = p.MaxTokens; p.GetLogprobs() {
+		b.MaxCompletionTokens = p.MaxTokens
+		if p.GetLogprobs() {
 			b.Logprobs, b.TopLogprobs = raw(true), p.GetTopLogprobs()
 		}
 		err := b.writeChat(r.Chat)
 		return b, err
 	}
-	if b.MaxTokens = p.MaxTokens; p.GetLogprobs() {
+	b.MaxTokens = p.MaxTokens
+	if p.GetLogprobs() {
 		b.Logprobs = raw(p.GetTopLogprobs())
 	}
 	err := b.writePrompts(r.Prompts)
@@ -84,7 +88,8 @@ func (b *body) writePrompts(prompts []*batonv1.Prompt) error {
 func (b *body) writeChat(chat *batonv1.ChatRequest) (err error) {
 	for _, m := range chat.GetMessages() {
 		converted := message{Role: m.GetRole(), Content: raw(m.GetContent()), Name: m.GetName(), ToolCallID: m.GetToolCallId()}
-		if converted.ReasoningContent = m.GetReasoning(); m.GetCacheControl() != nil {
+		converted.ReasoningContent = m.GetReasoning()
+		if m.GetCacheControl() != nil {
 			converted.Content = raw([]part{{Type: "text", Text: m.GetContent(), CacheControl: cacheControlOf(m.GetCacheControl())}})
 		}
 		for _, call := range m.GetToolCalls() {
@@ -99,13 +104,15 @@ func (b *body) writeChat(chat *batonv1.ChatRequest) (err error) {
 		}
 		converted := tool{Type: function, CacheControl: cacheControlOf(t.GetCacheControl())}
 		f := &converted.Function
-		if f.Name, f.Description, f.Strict = t.GetName(), t.GetDescription(), t.GetStrict(); t.GetParameters() != "" {
+		f.Name, f.Description, f.Strict = t.GetName(), t.GetDescription(), t.GetStrict()
+		if t.GetParameters() != "" {
 			f.Parameters = json.RawMessage(t.GetParameters())
 		}
 		b.Tools, b.ParallelToolCalls = append(b.Tools, converted), chat.ParallelToolCalls
 		b.ToolChoice = raw(cmp.Or(chat.GetToolChoice(), answer.Auto))
 	}
-	if b.ReasoningEffort = chat.GetReasoningEffort(); len(chat.GetChatTemplateKwargs().GetFields()) > 0 {
+	b.ReasoningEffort = chat.GetReasoningEffort()
+	if len(chat.GetChatTemplateKwargs().GetFields()) > 0 {
 		b.ChatTemplateKwargs, err = protojson.Marshal(chat.GetChatTemplateKwargs())
 	}
 	return err

@@ -43,7 +43,8 @@ func parse(data []byte) (b body, err error) {
 // checkLength counts a list before memory is spent on its items.
 func checkLength(fields map[string]json.RawMessage, name string, limit int) error {
 	var items []struct{}
-	if _ = json.Unmarshal(fields[name], &items); len(items) > limit {
+	_ = json.Unmarshal(fields[name], &items)
+	if len(items) > limit {
 		return relay.TooMany(name, limit)
 	}
 	return nil
@@ -134,7 +135,8 @@ func readPrompts(value json.RawMessage) (prompts []*batonv1.Prompt, err error) {
 	if !isText {
 		var isTokens bool
 		// encoding/json would read a null among the ids as 0.
-		if lists, isTokens = oneOrList[[]int32](value); !isTokens || bytes.Contains(value, []byte("null")) {
+		lists, isTokens = oneOrList[[]int32](value)
+		if !isTokens || bytes.Contains(value, []byte("null")) {
 			return nil, relay.Invalid("prompt", "must be a string, a list of token ids, or a list of either")
 		}
 		texts = nil
@@ -162,7 +164,8 @@ func (b body) readVariables(request *batonv1.ChatRequest) error {
 	if absent(b.ChatTemplateKwargs) {
 		return nil
 	}
-	if request.ChatTemplateKwargs = new(structpb.Struct); protojson.Unmarshal(b.ChatTemplateKwargs, request.ChatTemplateKwargs) != nil {
+	request.ChatTemplateKwargs = new(structpb.Struct)
+	if protojson.Unmarshal(b.ChatTemplateKwargs, request.ChatTemplateKwargs) != nil {
 		return relay.Invalid("chat_template_kwargs", "must be a JSON object")
 	}
 	return nil

@@ -148,7 +148,8 @@ func (t *attempts) note(ctx context.Context, used *batonv1.Worker, s setback) er
 		return s.error
 	}
 	if t.tooCostly() {
-		if t.inquest(ctx); t.tooCostly() {
+		t.inquest(ctx)
+		if t.tooCostly() {
 			return &Error{Code: codes.Internal, Reason: tooManyFailures, Message: fmt.Sprintf(
 				"%d decode workers failed under this request, so it goes to no other; the last: %s", len(t.losses), AsError(s.error).withoutText())}
 		}
@@ -188,7 +189,8 @@ func (t *attempts) inquest(ctx context.Context) {
 
 // awaitAnother reports whether an attempt is worth making, though the last found no worker.
 func (t *attempts) awaitAnother(ctx context.Context) bool {
-	if t.count++; t.count >= maxAttempts || !t.mayWait() {
+	t.count++
+	if t.count >= maxAttempts || !t.mayWait() {
 		return false
 	}
 	fleet, cut := t.relay.Fleet, t.cut

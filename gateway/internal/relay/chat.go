@@ -21,7 +21,8 @@ func checkChat(chat *batonv1.ChatRequest) error {
 	}
 	calls := 0
 	for i, message := range chat.GetMessages() {
-		if calls += len(message.GetToolCalls()); calls > MaxMessages {
+		calls += len(message.GetToolCalls())
+		if calls > MaxMessages {
 			return Invalid("messages", fmt.Sprintf("may hold %d tool calls at most", MaxMessages))
 		}
 		if !slices.Contains([]string{"system", "developer", "user", "assistant", "tool"}, message.GetRole()) {

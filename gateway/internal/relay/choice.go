@@ -66,7 +66,8 @@ func (c *choice) add(token *batonv1.Token) (*batonv1.Event, batonv1.FinishReason
 	c.textEnd = append(c.textEnd, token.GetPiece()...)
 	c.textEnd = slices.Delete(c.textEnd, 0, max(0, len(c.textEnd)-endBytes))
 	start := c.bytes
-	if c.bytes += len(token.GetPiece()); token.GetLogprob() != nil {
+	c.bytes += len(token.GetPiece())
+	if token.GetLogprob() != nil {
 		c.waiting = append(c.waiting, placedLogprob{token.GetLogprob(), start, c.bytes})
 	}
 	released := c.bytes - c.stage.Withheld()

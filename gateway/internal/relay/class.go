@@ -36,7 +36,8 @@ func classOf(tier string) (class policy.Class, known bool) {
 func (a *admitted) settleClass() {
 	most := a.caller.account.Class
 	asked, known := classOf(a.ServiceTier)
-	switch a.history.class = cmp.Or(asked, most, a.relay.DefaultClass, policy.Interactive); {
+	a.history.class = cmp.Or(asked, most, a.relay.DefaultClass, policy.Interactive)
+	switch {
 	case !known:
 		a.history.warn("service_tier %.40q is not realtime, interactive or batch, so the class is %s", a.ServiceTier, a.history.class)
 	case a.history.class.Proto() < most.Proto():

@@ -43,7 +43,8 @@ func (g *generation) decodeOn(ctx context.Context, booking fleet.Booking) error 
 	// Leaving this function frees the sequence.
 	streamCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if d.stream, err = batonv1.NewDecodeServiceClient(conn).Decode(streamCtx); err != nil {
+	d.stream, err = batonv1.NewDecodeServiceClient(conn).Decode(streamCtx)
+	if err != nil {
 		return blame(ctx, "decode", d.decoder, err, unreachable)
 	}
 	d.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: &batonv1.DecodeStart{
@@ -90,17 +91,20 @@ func (d *decoding) take(ctx context.Context, response *batonv1.DecodeResponse) (
 			d.reserved = true
 		}
 	case *batonv1.DecodeResponse_Released:
-		if d.endPrefill(); kind.Released.GetFailure() != "" {
+		d.endPrefill()
+		if kind.Released.GetFailure() != "" {
 			d.failedPrefillers = append(d.failedPrefillers, d.prefiller.GetIncarnation())
 			d.timeline.giveUpHandOff(kind.Released.GetFailure())
 		}
 	case *batonv1.DecodeResponse_Leaving:
-		if d.ifCut = left; d.leave(ctx, d.decoder) {
+		d.ifCut = left
+		if d.leave(ctx, d.decoder) {
 			return false, blame(ctx, "decode", d.decoder, errLeaving, left)
 		}
 	case *batonv1.DecodeResponse_Token:
 		// A server's chunk has its text on its last token, so a stream must not move in the middle of one.
-		if d.chunk = append(d.chunk, kind.Token); kind.Token.GetMore() && besideServer(d.decoder) && len(d.chunk) < int(d.decoder.GetCapacity().GetContextTokens()) {
+		d.chunk = append(d.chunk, kind.Token)
+		if kind.Token.GetMore() && besideServer(d.decoder) && len(d.chunk) < int(d.decoder.GetCapacity().GetContextTokens()) {
 			return false, nil
 		}
 		for i := 0; i < len(d.chunk) && !finished && err == nil; i++ {
@@ -137,7 +141,8 @@ func (d *decoding) deliver(token *batonv1.Token) (bool, error) {
 	delta := event.GetDelta()
 	// A first token never waits for others.
 	more := len(c.tokens) > 1 && (token.GetMore() || c.finished)
-	if delta.Index = d.firstIndex + index; token.GetBare() {
+	delta.Index = d.firstIndex + index
+	if token.GetBare() {
 		delta.ElapsedMs = stats.Milliseconds(time.Since(d.timeline.arrived))
 	} else {
 		delta.ElapsedMs = d.timeline.addToken(index)

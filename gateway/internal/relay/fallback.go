@@ -101,7 +101,8 @@ func (a *admitted) tryRound(ctx context.Context, targets []Fallback, begun func(
 		first = cmp.Or(first, AsError(err))
 		said = append(said, fmt.Sprintf("%s did not answer: %v", target.name(), err))
 		reason := target.name() + " did not answer: " + AsError(err).withoutText()
-		if a.history.fallbacks = append(a.history.fallbacks, reason); i+1 < len(targets) {
+		a.history.fallbacks = append(a.history.fallbacks, reason)
+		if i+1 < len(targets) {
 			a.history.watch.FellBack(observe.OfModel, reason)
 		}
 	}

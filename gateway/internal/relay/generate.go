@@ -90,7 +90,8 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	var prompt *batonv1.TokenizedPrompt
 	if len(g.tokens) == 0 {
 		started := time.Now()
-		if prompt, g.tokenizer, err = g.tokenize(ctx, g.model, g.toTokenize(index)); err != nil {
+		prompt, g.tokenizer, err = g.tokenize(ctx, g.model, g.toTokenize(index))
+		if err != nil {
 			return err
 		}
 		g.tokens, g.form, g.timeline.tokenizing = prompt.GetTokenIds(), prompt.GetForm(), time.Since(started)
@@ -103,7 +104,8 @@ func (g *generation) prepare(ctx context.Context, index int) (err error) {
 	if err != nil {
 		return err
 	}
-	if g.settleCaching(prompt.GetMarks()); len(g.retentions) > 0 && besideServer(decoders[0]) {
+	g.settleCaching(prompt.GetMarks())
+	if len(g.retentions) > 0 && besideServer(decoders[0]) {
 		g.timeline.warn("cache_control and prompt_cache_retention have no effect on %s, which evicts by its own rules", decoders[0].GetEngine())
 	}
 	size := decoders[0].GetVocabularySize()

@@ -53,7 +53,8 @@ func (r *Relay) Complete(ctx context.Context, request Request) (*batonv1.Complet
 		}
 		if delta := event.GetDelta(); delta != nil {
 			answers[delta.GetIndex()].add(delta)
-			if kept += 1 + len(delta.GetLogprobs())*int(1+request.Parameters.GetTopLogprobs()); kept > maxJoined {
+			kept += 1 + len(delta.GetLogprobs())*int(1+request.Parameters.GetTopLogprobs())
+			if kept > maxJoined {
 				return &Error{Code: codes.InvalidArgument, Message: "the answers are too long for one reply; ask for a stream"}
 			}
 		}

@@ -64,7 +64,8 @@ func (o *output) begun() bool {
 func (o *output) send(event *batonv1.Event, more bool) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.sent = true; !more {
+	o.sent = true
+	if !more {
 		o.request.stall.restart(0)
 	}
 	if delta := event.GetDelta(); delta != nil {
@@ -73,7 +74,8 @@ func (o *output) send(event *batonv1.Event, more bool) error {
 	}
 	if finish := event.GetFinish(); finish != nil {
 		o.unfinished--
-		if finish.Last = o.unfinished == 0; o.promptTokens > 0 {
+		finish.Last = o.unfinished == 0
+		if o.promptTokens > 0 {
 			finish.Usage = o.counted()
 		}
 		o.reported = finish.GetUsage()
@@ -111,7 +113,8 @@ func (o *output) write(event *batonv1.Event, more bool) error {
 func (o *output) close() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.unfinished = 0; o.silence != nil {
+	o.unfinished = 0
+	if o.silence != nil {
 		o.silence.stop()
 	}
 }

@@ -99,7 +99,8 @@ func (r *Relay) admit(ctx context.Context, request Request, watch *observe.Reque
 	if err := request.check(); err != nil {
 		return err
 	}
-	if a.Model, err = r.resolve(request.Model); err != nil {
+	a.Model, err = r.resolve(request.Model)
+	if err != nil {
 		return err
 	}
 	a.history = history{arrived: a.caller.Arrived, admitted: time.Now(), watch: watch}

@@ -108,7 +108,8 @@ func (g *generation) bookAttempt(choose chooser) (booking fleet.Booking, err err
 		booking, g.next = *g.next, nil
 	} else {
 		g.takeStock()
-		if booking, err = g.book(choose, func(*policy.Candidate) bool { return true }); err != nil {
+		booking, err = g.book(choose, func(*policy.Candidate) bool { return true })
+		if err != nil {
 			return booking, err
 		}
 	}
@@ -134,7 +135,8 @@ func (g *generation) bookAnother(decoder *batonv1.Worker, tried []string) (fleet
 func (d *decoding) dispatch(ctx context.Context) *batonv1.Lease {
 	booking, err := d.booking, ctx.Err()
 	if d.reserved && err == nil {
-		if booking, err = d.bookAnother(d.decoder, nil); err != nil {
+		booking, err = d.bookAnother(d.decoder, nil)
+		if err != nil {
 			d.timeline.fallBack(observe.OfPrefill, err.Error())
 		}
 	}
@@ -148,7 +150,8 @@ func (d *decoding) dispatch(ctx context.Context) *batonv1.Lease {
 			d.relay.Fleet.Unheard(d.prefiller.GetIncarnation())
 		}
 		d.timeline.fallBack(observe.OfPrefill, fmt.Sprintf("%s did not take the job: %v", d.prefiller.GetId(), refusal))
-		if tried = append(tried, d.prefiller.GetIncarnation()); ctx.Err() != nil || len(tried) == maxOffers {
+		tried = append(tried, d.prefiller.GetIncarnation())
+		if ctx.Err() != nil || len(tried) == maxOffers {
 			break
 		}
 	}

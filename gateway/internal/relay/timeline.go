@@ -75,7 +75,8 @@ func (t *timeline) begun() bool { return !t.firstToken.IsZero() }
 func (t *timeline) tokens() int { return len(t.lastTokens) + len(t.gaps) }
 
 func (t *timeline) addPlan(plan policy.Plan) {
-	if t.decoder, t.prefiller = plan.Decode.Worker, ""; !t.begun() {
+	t.decoder, t.prefiller = plan.Decode.Worker, ""
+	if !t.begun() {
 		t.reason, t.predicted = plan.Reason, new(stats.Milliseconds(time.Since(t.arrived)+policy.Duration(plan.TTFT)))
 	}
 	if plan.Obstacle != nil {
@@ -153,7 +154,8 @@ func (t *timeline) closeReport() {
 // leaveDecoder takes in why an attempt ended.
 func (t *timeline) leaveDecoder(err error) {
 	kind := observe.OfDecode
-	if t.closeReport(); t.tokens() > t.tokensBefore {
+	t.closeReport()
+	if t.tokens() > t.tokensBefore {
 		kind, t.tokensBefore = observe.OfStream, t.tokens()
 	}
 	t.fallBack(kind, AsError(err).withoutText())
@@ -211,7 +213,8 @@ func (t *timeline) record() *batonv1.Record {
 	if importing := t.firstReport.GetImporting(); importing != nil {
 		record.ImportMs = new(min(stats.Milliseconds(importing.AsDuration()), record.GetStagesMs().GetTransfer()))
 	}
-	if t.finished = record; t.remote {
+	t.finished = record
+	if t.remote {
 		record.Route, record.StagesMs = "remote", nil
 	}
 	if report != nil && report.EnergyJoules != nil {
@@ -223,7 +226,8 @@ func (t *timeline) record() *batonv1.Record {
 	if t.coldStart > 0 {
 		record.ColdStartMs = new(stats.Milliseconds(t.coldStart))
 	}
-	if record.PrefillWorker = t.splitBy; handedOver(latest) {
+	record.PrefillWorker = t.splitBy
+	if handedOver(latest) {
 		record.PrefillWorker = cmp.Or(t.prefiller, t.splitBy)
 	}
 	if handedOver(report) {

@@ -52,7 +52,8 @@ func (a *admitted) tokenize(ctx context.Context, model string, request *batonv1.
 		}
 		defer release()
 		var reached peer.Peer
-		if prompt, err = batonv1.NewTokenizerServiceClient(conn).Tokenize(ctx, request, grpc.Peer(&reached)); err != nil && reached.Addr == nil {
+		prompt, err = batonv1.NewTokenizerServiceClient(conn).Tokenize(ctx, request, grpc.Peer(&reached))
+		if err != nil && reached.Addr == nil {
 			return decoder, blame(ctx, "tokenizing", decoder, err, unreachable)
 		} else if err != nil {
 			return decoder, blame(ctx, "tokenizing", decoder, err, broken)

@@ -44,7 +44,8 @@ func TestAnyCutIntoPiecesGivesTheSameText(t *testing.T) {
 			var parts []answer.Part
 			parts, stopped = stage.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
 			for _, part := range parts {
-				if got += part.Text; !utf8.ValidString(part.Text) {
+				got += part.Text
+				if !utf8.ValidString(part.Text) {
 					t.Fatalf("the delta %q is not UTF-8", part.Text)
 				}
 			}

@@ -141,7 +141,8 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		e.lengths[span.Slot] += len(span.Tokens)
 		if span.Logits {
 			var err error
-			if logits[i], err = e.logits(rows[i], span.Drafts+1); err != nil {
+			logits[i], err = e.logits(rows[i], span.Drafts+1)
+			if err != nil {
 				return nil, err
 			}
 		}

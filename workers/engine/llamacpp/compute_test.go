@@ -105,7 +105,8 @@ func BenchmarkShortChunk(b *testing.B) {
 			b.Run(fmt.Sprintf("cached=%d/unpadded=%d", cached, length), func(b *testing.B) {
 				e.padShortChunks = false
 				for b.Loop() {
-					if e.Clear(0); cached > 0 {
+					e.Clear(0)
+					if cached > 0 {
 						check(b, e.Import(0, 0, cached, state))
 					}
 					fill(b, e, 0, fixtures.Prompt(2, length))

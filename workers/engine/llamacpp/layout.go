@@ -35,7 +35,8 @@ type savedCache struct {
 func parseCache(state []byte, cellBytes int) (c savedCache, rest []byte, ok bool) {
 	whole := state
 	take := func(count, size uint64) (taken []byte) {
-		if ok = ok && size > 0 && count <= uint64(len(state))/size; ok {
+		ok = ok && size > 0 && count <= uint64(len(state))/size
+		if ok {
 			taken, state = state[:count*size], state[count*size:]
 		}
 		return taken

@@ -92,7 +92,8 @@ func BenchmarkQuality(b *testing.B) {
 		{name: "f16-in-short-chunks", decode: f16, chunk: leastPadded - 1},
 	} {
 		b.Run(c.name, func(b *testing.B) {
-			if c.decode.Clear(0); c.chunk == 0 {
+			c.decode.Clear(0)
+			if c.chunk == 0 {
 				handOverAs(b, prefill, c.decode, c.path...)
 			} else {
 				for chunk := range slices.Chunk(text[:prompt], c.chunk) {

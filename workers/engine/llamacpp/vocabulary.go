@@ -124,15 +124,18 @@ func (v *vocabulary) tokenize(text string) []int32 {
 func (v *vocabulary) safeLength(text string) int {
 	var letters, digits, spaces, symbols, breaks, specials, specialEnd int
 	count := func(run *int, continues bool) int {
-		if *run++; !continues {
+		*run++
+		if !continues {
 			*run = 0
 		}
 		return *run
 	}
 	for i, r := range text {
 		if i >= specialEnd {
-			if specialEnd = i + v.spellings.At(text[i:]); specialEnd > i {
-				if specials++; specials > mostSpecials {
+			specialEnd = i + v.spellings.At(text[i:])
+			if specialEnd > i {
+				specials++
+				if specials > mostSpecials {
 					return i
 				}
 			}

@@ -112,7 +112,8 @@ func Open(ctx context.Context, c Config) (*Server, error) {
 	s := &Server{Info: Info{Engine: c.Engine}, config: c, client: endpoint.New(c.URL, c.Key, transport)}
 	// Prompts go to that server, and through no other.
 	transport.Proxy = nil
-	if s.protocol = (&vllm{Server: s}); c.Engine == SGLang {
+	s.protocol = (&vllm{Server: s})
+	if c.Engine == SGLang {
 		s.protocol = sglang{s}
 	}
 	if err := s.learn(ctx); err != nil {
@@ -177,7 +178,8 @@ func call[Reply any](ctx context.Context, s *Server, route string, body []byte) 
 		return reply, err
 	}
 	defer endpoint.Finish(stream)
-	if err = json.NewDecoder(io.LimitReader(stream, 2*rpc.MaxReplyBytes)).Decode(&reply); errors.Is(err, io.EOF) {
+	err = json.NewDecoder(io.LimitReader(stream, 2*rpc.MaxReplyBytes)).Decode(&reply)
+	if errors.Is(err, io.EOF) {
 		// Health and aborts answer with nothing.
 		err = nil
 	}
@@ -206,7 +208,8 @@ func stream[Event any](ctx context.Context, s *Server, route string, body []byte
 		if err := json.Unmarshal(data, event); err != nil {
 			return false, s.failure(ctx, route, err)
 		}
-		if whole, err = take(event); whole || err != nil {
+		whole, err = take(event)
+		if whole || err != nil {
 			return whole, err
 		}
 	}

@@ -53,7 +53,8 @@ func (s sglang) describe(ctx context.Context) error {
 	s.Version, s.NeedsPeer, s.bootstrapPort = info.Version, info.Mode == "prefill" || info.Mode == "decode", info.BootstrapPort
 	s.ContextTokens, s.KVTokens, s.Slots, s.BatchTokens = cmp.Or(info.LongestPrompt, s.ContextTokens), info.KVTokens, info.Slots, max(0, info.Chunk)
 	s.Caches = !info.NoCache && (info.Mode != "decode" || info.DecodeCaches)
-	if s.Fingerprint.KvType, s.Fingerprint.StateFormat = info.KVType, "sglang "+info.Version; s.NeedsPeer {
+	s.Fingerprint.KvType, s.Fingerprint.StateFormat = info.KVType, "sglang "+info.Version
+	if s.NeedsPeer {
 		s.Fingerprint.StateFormat += fmt.Sprintf(" with %s and pages of %d", info.Backend, info.PageSize)
 	}
 	// No route tells the size. Gateways need it, since a token beyond it can end the server.

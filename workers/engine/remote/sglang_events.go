@@ -66,7 +66,8 @@ func (a *sglangAnswer) next(ctx context.Context, event *sglangEvent) (chunk Chun
 	if grown < 0 || grown > len(event.Tokens) {
 		return chunk, a.broke("its tokens do not match their count")
 	}
-	if chunk.Tokens, chunk.Text = event.Tokens[len(event.Tokens)-grown:], event.Text; len(event.Tokens) > grown {
+	chunk.Tokens, chunk.Text = event.Tokens[len(event.Tokens)-grown:], event.Text
+	if len(event.Tokens) > grown {
 		chunk.Text = event.Text[min(a.bytes, len(event.Text)):]
 	}
 	if a.tokens == 0 && grown > 0 {

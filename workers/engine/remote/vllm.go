@@ -244,7 +244,8 @@ func (v *vllm) chunkOf(ctx context.Context, event *vllmReply, p *batonv1.Paramet
 		own.Top = own.GetTop()[:min(len(own.GetTop()), int(p.GetTopLogprobs()))]
 		for _, each := range append([]*batonv1.TokenLogprob{own}, own.GetTop()...) {
 			var err error
-			if each.Piece, err = v.piece(ctx, each.GetTokenId()); err != nil {
+			each.Piece, err = v.piece(ctx, each.GetTokenId())
+			if err != nil {
 				return chunk, err
 			}
 		}

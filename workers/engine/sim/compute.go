@@ -49,11 +49,13 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	for i, span := range spans {
 		s, first := &e.slots[span.Slot], len(e.logits)
 		for j, token := range span.Tokens {
-			if s.add(token); span.Logits && j >= len(span.Tokens)-1-span.Drafts {
+			s.add(token)
+			if span.Logits && j >= len(span.Tokens)-1-span.Drafts {
 				e.logits = e.predictor.appendLogits(e.logits, s.last)
 			}
 		}
-		if e.held += len(span.Tokens); span.Logits {
+		e.held += len(span.Tokens)
+		if span.Logits {
 			logits[i] = e.logits[first:len(e.logits):len(e.logits)]
 		}
 	}

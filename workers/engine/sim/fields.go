@@ -78,7 +78,8 @@ func text(to *string) func(string, *yaml.Node) error {
 
 func number(to *float64, least, most float64) func(string, *yaml.Node) error {
 	return func(key string, value *yaml.Node) (err error) {
-		if *to, err = strconv.ParseFloat(value.Value, 64); err != nil || !(*to >= least && *to <= most) {
+		*to, err = strconv.ParseFloat(value.Value, 64)
+		if err != nil || !(*to >= least && *to <= most) {
 			return atLine(value, "%s must be a number from %g to %g, not %q", key, least, most, value.Value)
 		}
 		return nil

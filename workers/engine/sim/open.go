@@ -37,11 +37,13 @@ type Config struct {
 // complete fills in the defaults and checks the rest.
 func (c *Config) complete() (r role, err error) {
 	if c.Profile.context == 0 {
-		if c.Profile, err = LoadProfile(cmp.Or(c.Profile.Name, DefaultProfile)); err != nil {
+		c.Profile, err = LoadProfile(cmp.Or(c.Profile.Name, DefaultProfile))
+		if err != nil {
 			return r, err
 		}
 	}
-	if r = c.Profile.decode; c.Prefill {
+	r = c.Profile.decode
+	if c.Prefill {
 		r = c.Profile.prefill
 	}
 	c.Context, c.Slots, c.Batch = cmp.Or(c.Context, r.kvTokens), cmp.Or(c.Slots, r.slots), cmp.Or(c.Batch, r.batch)

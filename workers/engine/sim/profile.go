@@ -156,7 +156,8 @@ func (p *Profile) readReplay(key string, value *yaml.Node, dir string) error {
 	if !filepath.IsAbs(path) {
 		path = filepath.Join(dir, path)
 	}
-	if p.replay, err = loadReplay(path, p.vocabulary); err != nil {
+	p.replay, err = loadReplay(path, p.vocabulary)
+	if err != nil {
 		return atLine(value, "replay: %w", err)
 	}
 	return nil

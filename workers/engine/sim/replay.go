@@ -24,7 +24,8 @@ func loadReplay(path string, vocabulary int) (replay, error) {
 	r := replay{next: map[history]int32{}}
 	digest, number := sha256.New(), 0
 	for line := range bytes.Lines(bytes.TrimPrefix(content, []byte("\ufeff"))) {
-		if number++; len(bytes.TrimSpace(line)) == 0 {
+		number++
+		if len(bytes.TrimSpace(line)) == 0 {
 			continue
 		}
 		var tokens []int32

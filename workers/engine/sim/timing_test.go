@@ -14,7 +14,8 @@ import (
 func wantTime(t *testing.T, what string, want time.Duration, do func()) {
 	t.Helper()
 	began := time.Now()
-	if do(); (time.Since(began) - want).Abs() > time.Microsecond {
+	do()
+	if (time.Since(began) - want).Abs() > time.Microsecond {
 		t.Errorf("%s took %v, not %v", what, time.Since(began), want)
 	}
 }

@@ -42,7 +42,8 @@ func TestLogitsDependOnlyOnTheTokensHeld(t *testing.T) {
 			if err := e.Truncate(slot, end); err != nil {
 				t.Fatal(err)
 			}
-			if held = end; rapid.Bool().Draw(t, "moves") {
+			held = end
+			if rapid.Bool().Draw(t, "moves") {
 				next, nextSlot := worker()
 				move(t, e, slot, next, nextSlot)
 				e, slot = next, nextSlot
@@ -69,7 +70,8 @@ func TestEveryTokenOfThePromptCounts(t *testing.T) {
 	want := greedy(open(Config{}), 0, prompt, 12)
 	for i := range prompt {
 		changed := slices.Clone(prompt)
-		if changed[i]++; slices.Equal(greedy(open(Config{}), 0, changed, 12), want) {
+		changed[i]++
+		if slices.Equal(greedy(open(Config{}), 0, changed, 12), want) {
 			t.Errorf("token %d changes nothing", i)
 		}
 	}
@@ -90,14 +92,16 @@ func TestAnswersArePeakedTextOfAboutAHundredTokens(t *testing.T) {
 				t.Fatalf("token %d is likely, and is no text", id)
 			}
 		}
-		if token, top = likeliest(logits), top+1/sum; e.vocabulary.IsEnd(token) {
+		token, top = likeliest(logits), top+1/sum
+		if e.vocabulary.IsEnd(token) {
 			ends++
 		}
 	}
 	if length := positions / ends; length < 85 || length > 115 {
 		t.Errorf("the mean length is %d", length)
 	}
-	if top /= positions; top < 0.7 || top > 0.9 {
+	top /= positions
+	if top < 0.7 || top > 0.9 {
 		t.Errorf("the likeliest token has a mean probability of %.2f", top)
 	}
 }

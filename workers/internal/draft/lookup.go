@@ -38,7 +38,8 @@ func (t Table) slot(tokens []int32, end int) *int32 {
 
 func (t Table) find(tokens []int32) (position int) {
 	end := len(tokens)
-	if position = int(*t.slot(tokens, end)); position < gram || [gram]int32(tokens[position-gram:]) != [gram]int32(tokens[end-gram:]) {
+	position = int(*t.slot(tokens, end))
+	if position < gram || [gram]int32(tokens[position-gram:]) != [gram]int32(tokens[end-gram:]) {
 		return 0
 	}
 	return position
@@ -70,19 +71,22 @@ func (l *Lookup) See(tokens []int32) {
 		if l.held {
 			odds = &l.next
 		}
-		if odds.Observe(right); right {
+		odds.Observe(right)
+		if right {
 			l.at, l.held = l.at+1, true
 			return
 		}
 	}
-	if l.at, l.held = l.output.find(tokens), false; l.at == 0 {
+	l.at, l.held = l.output.find(tokens), false
+	if l.at == 0 {
 		l.at = l.prompt.find(tokens)
 	}
 }
 
 // Chances returns that of its first draft, which is 0 without a match, and that of each later one.
 func (l *Lookup) Chances() (first, next float64) {
-	switch next = l.next.Chance(nextPrior); {
+	next = l.next.Chance(nextPrior)
+	switch {
 	case l.at == 0:
 		return 0, next
 	case l.held:

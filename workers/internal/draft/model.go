@@ -100,7 +100,8 @@ func (m *Model) Draft(ctx context.Context, orders []*Order) error {
 		spans := make([]engine.Span, len(orders))
 		for i, o := range orders {
 			spans[i] = engine.Span{Slot: o.Slot, Start: m.lengths[o.Slot], Logits: true}
-			if spans[i].Tokens = o.Drafts[max(0, len(o.Drafts)-1):]; len(o.Drafts) == 0 {
+			spans[i].Tokens = o.Drafts[max(0, len(o.Drafts)-1):]
+			if len(o.Drafts) == 0 {
 				spans[i].Tokens = o.Tokens[spans[i].Start:]
 			}
 		}

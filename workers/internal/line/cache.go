@@ -29,7 +29,8 @@ func (l *Line[M]) restore(m M, end int, budget *int) {
 		if err == nil {
 			err = l.importBlock(s, block, data)
 		}
-		if *budget -= len(data); err != nil {
+		*budget -= len(data)
+		if err != nil {
 			s.distrusts = true
 			s.Tally.fail(err)
 			l.Store.Forget(block.Key)
@@ -56,7 +57,8 @@ func (l *Line[M]) borrow(m M) bool {
 		return false
 	}
 	saved, err := s.Saved, l.importBlock(s, block, data)
-	if s.Saved = min(saved, block.Start); err != nil {
+	s.Saved = min(saved, block.Start)
+	if err != nil {
 		s.Tally.fail(err)
 		l.Store.Forget(block.Key)
 	} else if err := l.rewind(s, parting); err != nil {
@@ -103,7 +105,8 @@ func (l *Line[M]) Save(m M, end int, secondsLeft *float64) (done bool) {
 			}
 			*secondsLeft -= cost
 			var err error
-			if data, err = l.Engine.Export(s.Slot, block.Start, block.End); err != nil {
+			data, err = l.Engine.Export(s.Slot, block.Start, block.End)
+			if err != nil {
 				s.Tally.fail(fmt.Errorf("export KV: %w", err))
 				break
 			}

@@ -47,7 +47,8 @@ func (l *Line[M]) Prefill(ctx context.Context, seated []M, limit func(start int)
 		if slices.Contains(keys, key) {
 			continue
 		}
-		if l.restore(m, start, &budget); m.seat().Cached < start || l.borrow(m) {
+		l.restore(m, start, &budget)
+		if m.seat().Cached < start || l.borrow(m) {
 			return true, nil, nil
 		}
 		batch, keys = append(batch, m), append(keys, key)
@@ -68,7 +69,8 @@ func (l *Line[M]) compute(ctx context.Context, batch []M, spans []engine.Span) e
 	_, err := l.Engine.Compute(ctx, spans)
 	for i, m := range batch {
 		s, t := m.seat(), &m.seat().Tally
-		if s.Broken = err != nil; s.Broken {
+		s.Broken = err != nil
+		if s.Broken {
 			continue
 		}
 		s.Cached += len(spans[i].Tokens)

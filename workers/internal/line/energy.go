@@ -14,7 +14,8 @@ type Energy struct {
 
 // Add takes in a part, which is nil if it is not known.
 func (e *Energy) Add(joules *float64) {
-	if e.unknown = e.unknown || joules == nil; joules != nil {
+	e.unknown = e.unknown || joules == nil
+	if joules != nil {
 		e.joules += *joules
 	}
 }

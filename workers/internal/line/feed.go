@@ -89,7 +89,8 @@ func (l *Line[M]) importNext(s *Seat, needs int) (size int, progressed bool) {
 		t.Importing = 0
 	}
 	if err := l.importBlock(s, block.Extent, block.Data); err != nil {
-		if l.finishFeed(s); f.handoff {
+		l.finishFeed(s)
+		if f.handoff {
 			t.Abandoned = err
 		} else {
 			t.fail(err)

@@ -75,7 +75,8 @@ func (g *gathering) run(ctx context.Context, sources []*batonv1.CacheSource) {
 			return count, err
 		})
 	}
-	if g.load(ctx, g.reach(chain, g.at, limit)); g.at < limit {
+	g.load(ctx, g.reach(chain, g.at, limit))
+	if g.at < limit {
 		g.into.LoadNearest(chain, chain.Boundary(g.at))
 	}
 }

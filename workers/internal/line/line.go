@@ -92,7 +92,8 @@ func (l *Line[M]) Join(members ...M) error {
 	if err := l.makeRoom(seat.class(), first.Begun()); err != nil {
 		return err
 	}
-	if seat.expected = cached; first.Computes() {
+	seat.expected = cached
+	if first.Computes() {
 		for _, other := range l.members {
 			seat.expected = max(seat.expected, chain.Marked(other.seat().marks))
 		}
@@ -124,7 +125,8 @@ func (l *Line[M]) makeRoom(newcomer batonv1.Class, begun bool) error {
 		if m.seat().shown.seated || m.Context().Err() != nil {
 			continue
 		}
-		if waiting++; !m.Begun() {
+		waiting++
+		if !m.Begun() {
 			sheddable, classes = append(sheddable, m), append(classes, m.seat().class())
 		}
 	}

@@ -15,7 +15,8 @@ const maxMarked = 32
 func show(m Member, seated bool) shown {
 	s := m.seat()
 	now := shown{seated: seated, streaming: m.Streaming(), wants: m.Wants(), end: m.Needs()}
-	if now.from = now.end; m.Computes() {
+	now.from = now.end
+	if m.Computes() {
 		now.backlog, now.from = now.end-s.Cached, max(s.Cached, s.expected)
 	}
 	return now
@@ -63,7 +64,8 @@ func Order(pending []*batonv1.Pending) {
 
 func (l *Line[M]) count(s *Seat, load *batonv1.Load, work *batonv1.Work) {
 	shown := s.shown
-	if load.BacklogTokens += int32(shown.backlog); shown.seated {
+	load.BacklogTokens += int32(shown.backlog)
+	if shown.seated {
 		load.Running++
 		load.ReservedKvTokens += int32(shown.wants)
 	} else {

@@ -132,7 +132,8 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	}
 	e.tokenTime = took.Seconds() / float64(tokens)
 	e.learn(func(l *policy.Learner) {
-		if e.counters.EngineSeconds += took.Seconds(); spans[0].Logits {
+		e.counters.EngineSeconds += took.Seconds()
+		if spans[0].Logits {
 			l.Step(step, took)
 			e.counters.Steps++
 			e.counters.StepSequences += int64(len(spans))

@@ -57,14 +57,16 @@ func (e *Engine) Seed(ctx context.Context, budget time.Duration, decode bool) er
 		s.exportWholeState()
 	}
 	e.counters = noCounts()
-	if e.Clear(0); s.err != nil {
+	e.Clear(0)
+	if s.err != nil {
 		return fmt.Errorf("measure the engine's speed: %w", s.err)
 	}
 	return nil
 }
 
 func (s *seeding) leap(filler engine.Filler) {
-	if s.chunk(2 * block); s.err != nil {
+	s.chunk(2 * block)
+	if s.err != nil {
 		return
 	}
 	if err := filler.Fill(farContext); !errors.Is(err, errors.ErrUnsupported) {
@@ -84,7 +86,8 @@ func (s *seeding) tokens(count int) []int32 {
 }
 
 func (s *seeding) run(span engine.Span) {
-	if span.Start = s.length; s.err == nil && s.length+len(span.Tokens) <= int(s.info.Capacity.GetContextTokens()) {
+	span.Start = s.length
+	if s.err == nil && s.length+len(span.Tokens) <= int(s.info.Capacity.GetContextTokens()) {
 		_, s.err = s.Compute(s.ctx, []engine.Span{span})
 		s.length += len(span.Tokens)
 	}

@@ -47,7 +47,8 @@ func (c *chat) prompt(request *batonv1.ChatRequest) ([]string, *batonv1.AnswerFo
 		input.tools = request.GetTools()
 	}
 	var err error
-	if input.variables, err = variablesOf(request); err != nil {
+	input.variables, err = variablesOf(request)
+	if err != nil {
 		return nil, nil, err
 	}
 	calls, json := c.calls, answer.IsJSON(request.GetParameters().GetResponseFormat())

@@ -110,7 +110,8 @@ func (t *template) learnCalls(reasoning *batonv1.ReasoningForm, ends []string) *
 func cutCall(text, name string) (before, middle, after string, ok bool) {
 	before, rest, _ := strings.Cut(text, name)
 	for _, arguments := range []string{probeArguments, strings.ReplaceAll(probeArguments, " ", "")} {
-		if middle, after, ok = strings.Cut(rest, arguments); ok {
+		middle, after, ok = strings.Cut(rest, arguments)
+		if ok {
 			break
 		}
 	}

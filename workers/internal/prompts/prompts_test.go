@@ -62,7 +62,8 @@ func TestTheFormOfCallsIsLearnedFromTheTemplate(t *testing.T) {
 		"": genericCalls,
 	} {
 		_, form := render(t, withCalls(calls), `{"tools": [{"name": "add"}], "messages": [{"role": "user", "content": "Q"}]}`)
-		if form.Calls.Tools = nil; !proto.Equal(form.GetCalls(), want) {
+		form.Calls.Tools = nil
+		if !proto.Equal(form.GetCalls(), want) {
 			t.Errorf("%s: got %v", calls, form)
 		}
 	}
@@ -120,7 +121,8 @@ func TestNoClientTextBecomesAControlToken(t *testing.T) {
 				found = append(found, slices.Repeat([]string{special.Text}, strings.Count(part, special.Text))...)
 			}
 		}
-		if slices.Sort(found); err != nil || !slices.Equal(found, []string{"<|im_end|>", "<|im_start|>"}) || strings.ContainsRune(strings.Join(parts, ""), mark) {
+		slices.Sort(found)
+		if err != nil || !slices.Equal(found, []string{"<|im_end|>", "<|im_start|>"}) || strings.ContainsRune(strings.Join(parts, ""), mark) {
 			t.Fatalf("got %q, %v", parts, err)
 		}
 	})

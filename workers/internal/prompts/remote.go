@@ -99,13 +99,15 @@ func (r *Remote) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest)
 		input.tools, prompt.Form.Calls = chat.GetTools(), narrow(genericCalls, chat)
 		prompt.Form.Calls.AfterText = !isJSON
 	}
-	if input.spellOutTools(); !r.chat.hasSystem {
+	input.spellOutTools()
+	if !r.chat.hasSystem {
 		input.foldSystem()
 	}
 	for _, m := range input.messages {
 		m.Content, m.Name, m.Reasoning = r.fence(m.GetContent()), r.fence(m.GetName()), r.fence(m.GetReasoning())
 	}
-	if prompt.TokenIds, err = r.server.TokenizeChat(ctx, input.messages, json.RawMessage(r.fence(variables.String()))); err != nil {
+	prompt.TokenIds, err = r.server.TokenizeChat(ctx, input.messages, json.RawMessage(r.fence(variables.String())))
+	if err != nil {
 		return nil, err
 	}
 	r.settleReasoning(prompt, isJSON || prompt.GetForm().GetCalls().GetRequired())

@@ -85,7 +85,8 @@ func (s *Sampler) Replay(tokens []int32) error {
 
 func (s *Sampler) take(id int32) error {
 	s.sampled++
-	if s.uses[id]++; s.matcher == nil || s.stopsAt(id) {
+	s.uses[id]++
+	if s.matcher == nil || s.stopsAt(id) {
 		return nil
 	}
 	return s.matcher.Accept(s.piece(id))
@@ -123,7 +124,8 @@ func (s *Sampler) Next(logits []float32) (*batonv1.Token, error) {
 		token.FinishReason = batonv1.FinishReason_FINISH_REASON_STOP
 		return token, nil
 	}
-	if token.Piece = s.piece(id); s.parameters.GetLogprobs() {
+	token.Piece = s.piece(id)
+	if s.parameters.GetLogprobs() {
 		token.Logprob = s.logprob(logits, id)
 	}
 	if s.matcher != nil && s.matcher.Finished() {
@@ -168,7 +170,8 @@ func (s *Sampler) choose(logits []float32) (int32, error) {
 	if s.matcher != nil && s.matcher.Err() != nil {
 		return 0, s.matcher.Err()
 	}
-	if token, ok = pick(logits, s.parameters, random); !ok {
+	token, ok = pick(logits, s.parameters, random)
+	if !ok {
 		return 0, errNoToken
 	}
 	return token, nil

@@ -128,7 +128,8 @@ func TestAGrammarKeepsTheOddsOfWhatItAllows(t *testing.T) {
 	rules, counts := fixtures.Must(NewRules(letters{end: 3}, &batonv1.DecodeStart{Parameters: p})), map[int32]int{}
 	for index := range int32(draws) {
 		token := fixtures.Must(rules.Sampler(index).Next(logits))
-		if counts[token.GetId()]++; token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_STOP {
+		counts[token.GetId()]++
+		if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_STOP {
 			t.Fatalf("%v did not end the answer", token)
 		}
 	}

@@ -134,11 +134,13 @@ func (w *worker) arrange() {
 	w.seated = w.seated[:0]
 	for i, seated := range policy.Seats(int(w.Capacity.GetSlots()), int(w.Capacity.GetKvTokens()), wants) {
 		m := w.members[i]
-		if m.seated = seated; !seated {
+		m.seated = seated
+		if !seated {
 			m.arrived, m.cached = max(m.arrived, m.cached), 0
 			continue
 		}
-		if w.seated = append(w.seated, m); m.awaiting && !m.dispatched {
+		w.seated = append(w.seated, m)
+		if m.awaiting && !m.dispatched {
 			m.dispatched = true
 			w.dispatch(m)
 		}

@@ -141,7 +141,8 @@ func (s *simulation) dispatch(sequence *member) {
 	r := sequence.request
 	prefiller := s.workers[r.plan.Prefill.Worker]
 	prefiller.booked = slices.DeleteFunc(prefiller.booked, func(other *request) bool { return other == r })
-	if sequence.awaiting = !prefiller.full(); sequence.awaiting {
+	sequence.awaiting = !prefiller.full()
+	if sequence.awaiting {
 		r.sample.Route = "split"
 		// The last block always comes from the job.
 		sequence.arrived = r.outline.Boundary(min(sequence.arrived, sequence.needs()-1))
@@ -158,13 +159,15 @@ func (s *simulation) carry(from, to *worker, tokens int) float64 {
 
 func (s *simulation) token(r *request, at float64) {
 	sample := r.sample
-	if sample.Output++; sample.Output == 1 {
+	sample.Output++
+	if sample.Output == 1 {
 		r.first, sample.TTFT = at, 1000*(at+s.Overhead-r.At.Seconds())
 		s.judge(r)
 	} else {
 		sample.WorstGap = max(sample.WorstGap, 1000*(at-r.last))
 	}
-	if r.last = at; sample.Output == r.Output {
+	r.last = at
+	if sample.Output == r.Output {
 		sample.Chunks, sample.Total, sample.TPOT = r.Output, sample.TTFT+1000*(at-r.first), 1000*(at-r.first)/float64(max(1, r.Output-1))
 		s.judge(r)
 	}

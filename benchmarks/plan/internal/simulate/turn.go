@@ -15,7 +15,8 @@ func (w *worker) turn() {
 	clock := w.now
 	imported := w.importBlocks(&clock)
 	stepped := !w.promptsGoFirst() && w.step(&clock)
-	if w.busy = w.prefill(&clock) || stepped || imported; w.busy {
+	w.busy = w.prefill(&clock) || stepped || imported
+	if w.busy {
 		w.events.add(clock, w.next)
 	}
 }
@@ -111,7 +112,8 @@ func (w *worker) prefill(clock *float64) bool {
 // advance puts so many more tokens into a member's slot by a time. A job then sends them on.
 func (w *worker) advance(m *member, tokens int, at float64) {
 	from := m.cached
-	if m.cached += tokens; m.cached == m.needs() {
+	m.cached += tokens
+	if m.cached == m.needs() {
 		from, m.awaiting = 0, false
 	}
 	w.store.keep(m.outline, from, m.cached, m.Spare)

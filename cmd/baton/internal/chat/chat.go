@@ -61,7 +61,8 @@ func Open(ctx context.Context, c Config) (*Session, error) {
 func (s *Session) Close() { s.client.Close() }
 
 func (s *Session) forget() {
-	if s.history = nil; s.config.System != "" {
+	s.history = nil
+	if s.config.System != "" {
 		s.history = []*batonv1.ChatMessage{{Role: "system", Content: strings.ToValidUTF8(s.config.System, "\ufffd")}}
 	}
 }
@@ -77,7 +78,8 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 	stream, err := s.client.ChatStream(ctx, &batonv1.ChatRequest{Model: s.config.Model, Messages: messages, Parameters: s.config.Parameters})
 	for err == nil {
 		var event *batonv1.Event
-		if event, err = stream.Recv(); event.GetFinish() != nil {
+		event, err = stream.Recv()
+		if event.GetFinish() != nil {
 			s.history = slices.Concat(messages, []*batonv1.ChatMessage{{Role: "assistant", Content: answer.String()}})
 			return errors.Join(write(os.Stdout, "\n"), write(os.Stderr, summary(event, first.Sub(sent), last.Sub(first))))
 		}
@@ -85,11 +87,13 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 		if delta == nil {
 			continue
 		}
-		if last = time.Now(); first.IsZero() {
+		last = time.Now()
+		if first.IsZero() {
 			first = last
 		}
 		thought := delta.GetReasoning()
-		if thinking = thinking || thought != ""; thinking && delta.GetText() != "" {
+		thinking = thinking || thought != ""
+		if thinking && delta.GetText() != "" {
 			thought, thinking = thought+"\n\n", false
 		}
 		answer.WriteString(delta.GetText())

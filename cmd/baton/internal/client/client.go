@@ -57,10 +57,12 @@ func Open(ctx context.Context, t Target, first func(context.Context, *Client) er
 	c := &Client{InferenceServiceClient: batonv1.NewInferenceServiceClient(conn), OperatorServiceClient: batonv1.NewOperatorServiceClient(conn), conn: conn, key: key}
 	ctx, cancel := context.WithTimeout(c.WithKey(ctx), connectLimit)
 	defer cancel()
-	if err = first(ctx, c); err == nil {
+	err = first(ctx, c)
+	if err == nil {
 		return c, nil
 	}
-	if c.Close(); status.Code(err) == codes.Unauthenticated {
+	c.Close()
+	if status.Code(err) == codes.Unauthenticated {
 		return nil, errors.New("the gateway wants another key; set --api-key or BATON_API_KEY")
 	}
 	return nil, fmt.Errorf("no gateway answers at %s (%s); start `baton up`, or check --grpc and --tls", address, status.Convert(err).Message())

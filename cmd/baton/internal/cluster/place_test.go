@@ -44,7 +44,8 @@ func TestPlacements(t *testing.T) {
 		placements, notes := Place(c.machine, c.prefill, c.decode)
 		var got []string
 		for _, p := range placements {
-			if got = append(got, fmt.Sprintf("%d on %s %d", p.Threads, p.Cores, p.GPUs)); (p.GPUShare == 0.5) != (c.note == "share a GPU") {
+			got = append(got, fmt.Sprintf("%d on %s %d", p.Threads, p.Cores, p.GPUs))
+			if (p.GPUShare == 0.5) != (c.note == "share a GPU") {
 				t.Errorf("%s: a worker counts on %g of its GPUs", name, p.GPUShare)
 			}
 		}
@@ -61,7 +62,8 @@ func TestNothingIsSharedWithoutANote(t *testing.T) {
 		placements, notes := Place(machine(physical, gpus), Role{Count: prefills}, Role{Count: decodes})
 		var used []int
 		for _, p := range placements {
-			if used = slices.Concat(used, p.Cores, p.GPUs); p.Threads < 1 || len(p.Cores)+len(p.GPUs) == 0 {
+			used = slices.Concat(used, p.Cores, p.GPUs)
+			if p.Threads < 1 || len(p.Cores)+len(p.GPUs) == 0 {
 				t.Fatalf("a worker got %+v", p)
 			}
 		}

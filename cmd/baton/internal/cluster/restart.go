@@ -90,15 +90,18 @@ func (k keeper) keep(w Worker, child supervisor.Child) error {
 			return nil
 		default:
 		}
-		if failedStarts++; k.arrivals.swap(w.ID, unseen) == restarts {
-			if failedStarts = 0; time.Since(started) > steadyTime {
+		failedStarts++
+		if k.arrivals.swap(w.ID, unseen) == restarts {
+			failedStarts = 0
+			if time.Since(started) > steadyTime {
 				pause = firstPause
 			}
 		}
 		if w.Role == bus.Decode {
 			k.gateway.Expect(w.Model, failedStarts < maxFailedStarts)
 		}
-		if k.gateway.Forget(w.ID); failedStarts == maxFailedStarts {
+		k.gateway.Forget(w.ID)
+		if failedStarts == maxFailedStarts {
 			return fmt.Errorf("%w; it failed to start %d times in a row", err, failedStarts)
 		}
 		k.log.Error("restarting a worker", "after", pause, "error", err)
@@ -126,7 +129,8 @@ func (k keeper) run(w Worker, child supervisor.Child) error {
 			case <-ctx.Done():
 				return
 			}
-			if lost++; !k.arrivals.lost(w.ID) {
+			lost++
+			if !k.arrivals.lost(w.ID) {
 				lost = 0
 			}
 		}

@@ -50,7 +50,8 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 	}
 	for err == nil {
 		var event *batonv1.Event
-		if event, err = stream.Recv(); err != nil {
+		event, err = stream.Recv()
+		if err != nil {
 			break
 		}
 		if finish := event.GetFinish(); finish != nil {

@@ -64,7 +64,8 @@ func (p *Prober) Export(ctx context.Context, listener net.Listener, interval tim
 		result, success := "failed", 0.0
 		if s, err := p.measure(ctx); err == nil {
 			m.observe(s)
-			if result = "missed"; len(p.judge([]sample{s}).Missed) == 0 {
+			result = "missed"
+			if len(p.judge([]sample{s}).Missed) == 0 {
 				result, success = "met", 1
 			}
 		} else if ctx.Err() == nil {

@@ -63,7 +63,8 @@ func (p *Prober) ask(ctx context.Context) (s sample, err error) {
 		if err != nil {
 			return s, err
 		}
-		if p.config.Model, err = endpoint.Only(names); err != nil {
+		p.config.Model, err = endpoint.Only(names)
+		if err != nil {
 			return s, err
 		}
 	}

@@ -47,10 +47,12 @@ func TestAProbeTellsThePhasesApartAndJudges(t *testing.T) {
 	})
 	var r result
 	text, err := probe(t, httptest.NewTLSServer(hosted), Config{TTFT: time.Hour})
-	if fixtures.Check(t, errors.Join(err, json.Unmarshal([]byte(text), &r))); r.DNS == nil || r.Connect == nil || r.TLS == nil || r.ITL == nil || r.Outside != nil || r.Model != "only" {
+	fixtures.Check(t, errors.Join(err, json.Unmarshal([]byte(text), &r)))
+	if r.DNS == nil || r.Connect == nil || r.TLS == nil || r.ITL == nil || r.Outside != nil || r.Model != "only" {
 		t.Errorf("it printed %s", text)
 	}
-	if text, err = probe(t, httptest.NewServer(hosted), Config{TTFT: time.Nanosecond}); !errors.Is(err, ErrMissed) || strings.Contains(text, "tls_ms") {
+	text, err = probe(t, httptest.NewServer(hosted), Config{TTFT: time.Nanosecond})
+	if !errors.Is(err, ErrMissed) || strings.Contains(text, "tls_ms") {
 		t.Errorf("it printed %s, and ended with %v", text, err)
 	}
 }
@@ -64,7 +66,8 @@ func TestAFailedProbeIsNoMeasurement(t *testing.T) {
 		"data: <html>\n\n": "not OpenAI's",
 	} {
 		text, err := probe(t, httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, reply) })), Config{Model: "m", Key: "sesame"})
-		if fixtures.WantError(t, err, want); text != "" || errors.Is(err, ErrMissed) {
+		fixtures.WantError(t, err, want)
+		if text != "" || errors.Is(err, ErrMissed) {
 			t.Errorf("%q printed %q", reply, text)
 		}
 	}

@@ -81,7 +81,8 @@ func (p *Prober) judge(samples []sample) result {
 func (p *Prober) Report(ctx context.Context, count int, asJSON bool, out io.Writer) (err error) {
 	samples := make([]sample, count)
 	for i := range samples {
-		if samples[i], err = p.measure(ctx); err != nil {
+		samples[i], err = p.measure(ctx)
+		if err != nil {
 			return err
 		}
 	}

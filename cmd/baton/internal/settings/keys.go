@@ -66,7 +66,8 @@ func (l *keyList) add(line int, key gateway.Key) error {
 func (l *keyList) readLines(text string) error {
 	for i, line := range strings.Split(text, "\n") {
 		secret, _, _ := strings.Cut(" "+strings.ReplaceAll(line, "\t", " "), " #")
-		if secret = strings.TrimSpace(secret); secret == "" {
+		secret = strings.TrimSpace(secret)
+		if secret == "" {
 			continue
 		}
 		if err := l.add(i+1, gateway.Key{Secret: secret, Limits: l.usual}); err != nil {
@@ -121,11 +122,13 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 			key.Secret = secretOf(pair[1])
 		case name == "name" || pair[1].Tag == "!!null":
 		case name == "tenant":
-			if key.Tenant = secretOf(pair[1]); key.Tenant == "" {
+			key.Tenant = secretOf(pair[1])
+			if key.Tenant == "" {
 				return fmt.Errorf("line %d: tenant must be a name", line)
 			}
 		case name == "class":
-			if key.Class = policy.Class(strings.ToLower(value)); !slices.Contains(policy.Classes(), key.Class) {
+			key.Class = policy.Class(strings.ToLower(value))
+			if !slices.Contains(policy.Classes(), key.Class) {
 				return fmt.Errorf("line %d: class must be realtime, interactive or batch", line)
 			}
 		case name == "operator":

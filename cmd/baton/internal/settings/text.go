@@ -35,7 +35,8 @@ func ReadTemplate(path string) (string, error) {
 // ReadSecret reads a file of one line.
 func ReadSecret(path string) (string, error) {
 	text, err := plaintext.Read(path)
-	if text = strings.TrimSpace(text); err == nil && (text == "" || strings.Contains(text, "\n")) {
+	text = strings.TrimSpace(text)
+	if err == nil && (text == "" || strings.Contains(text, "\n")) {
 		err = errors.New("it must hold the secret on one line, and nothing else")
 	}
 	return text, err

@@ -13,7 +13,8 @@ import (
 func JSON(fleet *batonv1.FleetStatus, activity *batonv1.Activity) (string, error) {
 	options, fields := protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}, map[string]json.RawMessage{}
 	data, err := options.Marshal(fleet)
-	if err = cmp.Or(err, json.Unmarshal(data, &fields)); err == nil && activity != nil {
+	err = cmp.Or(err, json.Unmarshal(data, &fields))
+	if err == nil && activity != nil {
 		fields["activity"], err = options.Marshal(activity)
 	}
 	if err != nil {

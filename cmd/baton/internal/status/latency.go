@@ -39,7 +39,8 @@ func (t table) distribution(name string, d *batonv1.Distribution) {
 		return
 	}
 	if d.ObjectiveMs != nil {
-		if objective = milliseconds(d.GetObjectiveMs() / 1000); !d.GetMet() {
+		objective = milliseconds(d.GetObjectiveMs() / 1000)
+		if !d.GetMet() {
 			objective += ", MISSED"
 		}
 	}

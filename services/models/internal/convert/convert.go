@@ -65,7 +65,8 @@ func Prepare(dir, quant string) (*Conversion, error) {
 	}
 	c := &Conversion{matrix: format.matrix}
 	var err error
-	if c.config, err = readConfig(dir); err != nil {
+	c.config, err = readConfig(dir)
+	if err != nil {
 		return nil, err
 	}
 	if err := c.config.describe(&c.out); err != nil {

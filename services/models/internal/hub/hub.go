@@ -187,7 +187,8 @@ func getJSON[T any](ctx context.Context, r *Repo, url string) (value T, next str
 
 func (r *Repo) listCache() bool {
 	commit, _ := os.ReadFile(r.local("refs", "main"))
-	if r.commit = strings.TrimSpace(string(commit)); !hashPattern.MatchString(r.commit) {
+	r.commit = strings.TrimSpace(string(commit))
+	if !hashPattern.MatchString(r.commit) {
 		return false
 	}
 	var err error
