@@ -144,7 +144,9 @@ const freePort = "127.0.0.1:0"
 func up(t *testing.T, args ...string) (*baton, server) {
 	fixtures.Library(t)
 	b := start(t, append([]string{"up", "--http", freePort, "--grpc", freePort}, args...)...)
-	return b, server{t: t, url: b.await(`Ready: OpenAI at (\S+)/v1`)}
+	// Standard output and standard error arrive in no fixed order, so this waits for the last line of each.
+	b.await(`(The console is at)`)
+	return b, server{t: t, url: b.await(`Ready: OpenAI at (\S+)/v1, .*\n`)}
 }
 
 func unusedAddress(t *testing.T) string {
