@@ -13,6 +13,7 @@ linters:
     - gocognit
     - gocritic
     - intrange
+    - lll
     - makezero
     - misspell
     - modernize
@@ -28,6 +29,8 @@ linters:
   settings:
     gocognit:
       min-complexity: 30
+    lll:
+      line-length: 140
   exclusions:
     generated: strict
 

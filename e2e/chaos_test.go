@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 var (
@@ -28,7 +28,7 @@ type part struct {
 	*baton
 	id     string
 	args   []string
-	link   *fixtures.Link
+	link   *testkit.Link
 	broker bool
 }
 
@@ -45,7 +45,7 @@ func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
 	t.Setenv("BATON_CLUSTER_SECRET", "a secret of some length")
 	newPart := func(id string, args func(own, linked string) []string) *part {
 		own := unusedAddress(t)
-		p := &part{id: id, link: fixtures.NewLink(t, own)}
+		p := &part{id: id, link: testkit.NewLink(t, own)}
 		p.args = args(own, p.link.Address)
 		p.baton = start(t, p.args...)
 		return p
@@ -73,7 +73,7 @@ func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
 }
 
 func (c *chaos) awaitListed(p *part, listed bool) {
-	fixtures.Eventually(c.t, fmt.Sprint(p.id, " is listed: ", listed), func() bool {
+	testkit.Eventually(c.t, fmt.Sprint(p.id, " is listed: ", listed), func() bool {
 		return p.broker || slices.ContainsFunc(c.workers(), func(w worker) bool { return w.PID == p.Process.Pid }) == listed
 	})
 }
@@ -81,16 +81,16 @@ func (c *chaos) awaitListed(p *part, listed bool) {
 // awaitStreams lets a fault last for so many streams.
 func (c *chaos) awaitStreams(count int64) {
 	from := c.streams.ended.Load()
-	fixtures.Eventually(c.t, "streams go on", func() bool { return c.streams.ended.Load() >= from+count })
+	testkit.Eventually(c.t, "streams go on", func() bool { return c.streams.ended.Load() >= from+count })
 }
 
 var faults = []struct {
 	name   string
 	signal syscall.Signal
-	link   fixtures.Fault
+	link   testkit.Fault
 }{
 	{"SIGKILL", syscall.SIGKILL, 0}, {"SIGSTOP", syscall.SIGSTOP, 0}, {"SIGTERM", syscall.SIGTERM, 0},
-	{"a cut link", 0, fixtures.Cut}, {"a corrupt link", 0, fixtures.Corrupt}, {"a frozen link", 0, fixtures.Frozen}, {"a slow link", 0, fixtures.Slow},
+	{"a cut link", 0, testkit.Cut}, {"a corrupt link", 0, testkit.Corrupt}, {"a frozen link", 0, testkit.Frozen}, {"a slow link", 0, testkit.Slow},
 }
 
 // torment harms one of the parts after another, with every fault in turn, and heals each before the next.
@@ -109,12 +109,12 @@ func (c *chaos) torment(parts []*part, random *rand.Rand, more func() bool) {
 		if fault.signal == syscall.SIGSTOP && random.IntN(2) == 0 {
 			c.awaitListed(p, false)
 		}
-		p.link.Set(fixtures.Sound)
+		p.link.Set(testkit.Sound)
 		switch fault.signal {
 		case syscall.SIGSTOP:
 			check(c.t, p.Process.Signal(syscall.SIGCONT))
 		case syscall.SIGKILL, syscall.SIGTERM:
-			fixtures.Receive(c.t, p.id+" to end", p.ended)
+			testkit.Receive(c.t, p.id+" to end", p.ended)
 			p.baton = launch(c.t, exec.CommandContext(c.t.Context(), binary(), p.args...))
 		}
 		c.awaitListed(p, true)
@@ -128,7 +128,7 @@ type footprint struct{ goroutines, descriptors, heapGoalMiB int }
 func footprintOf(s server) footprint {
 	text := s.text("/metrics")
 	read := func(name string) int {
-		return int(fixtures.Must(strconv.ParseFloat(regexp.MustCompile(`\n` + name + ` (\S+)`).FindStringSubmatch(text)[1], 64)))
+		return int(testkit.Must(strconv.ParseFloat(regexp.MustCompile(`\n` + name + ` (\S+)`).FindStringSubmatch(text)[1], 64)))
 	}
 	return footprint{read("go_goroutines"), read("process_open_fds"), read("go_memstats_next_gc_bytes") >> 20}
 }
@@ -141,7 +141,7 @@ func (c *chaos) footprints() map[string]footprint {
 		Pinned           string `json:"store_bytes"`
 	}
 	all := map[string]footprint{"the gateway": footprintOf(c.server), c.broker.id: footprintOf(server{t: c.t, url: "http://" + c.broker.await(`http=(\S+) `)})}
-	fixtures.Eventually(c.t, "every worker is idle", func() bool {
+	testkit.Eventually(c.t, "every worker is idle", func() bool {
 		listed := fetch[struct{ Workers []struct{ Load load } }](c.server, "GET", "/baton/v1/workers", "").Workers
 		return len(listed) == len(c.decoders)+len(c.prefillers) && !slices.ContainsFunc(listed, func(w struct{ Load load }) bool { return w.Load != load{Pinned: "0"} })
 	})
@@ -194,7 +194,7 @@ func (c *chaos) wantBaseline(before map[string]footprint) {
 	const goroutinesOfALink, heapSlack = 7, 16
 	var after map[string]footprint
 	defer func() { c.t.Logf("before: %+v\nafter:  %+v", before, after) }()
-	fixtures.Eventually(c.t, "all are back at their baseline", func() bool {
+	testkit.Eventually(c.t, "all are back at their baseline", func() bool {
 		after = c.footprints()
 		for id, was := range before {
 			if now := after[id]; now.goroutines > was.goroutines+goroutinesOfALink*links || now.descriptors > was.descriptors+links || now.heapGoalMiB > 2*was.heapGoalMiB+heapSlack {
@@ -211,10 +211,10 @@ func TestChaosChangesNoTokenOnSim(t *testing.T) {
 }
 
 func TestChaosRepeatsNoTokenOnTheRealEngine(t *testing.T) {
-	fixtures.Library(t)
+	testkit.Library(t)
 	model := *chaosModel
 	if model == "" {
-		model = fixtures.Tiny{}.Write(t)
+		model = testkit.Tiny{}.Write(t)
 	}
 	c := newChaos(t, 2, 1, "--model", model, "--threads=1", "--kv-type=f16", "--kv-store=16MiB", "--context=4096")
 	c.run(newStreams(t, c.grpc, 4, 200, false), 40, 7)

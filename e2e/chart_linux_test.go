@@ -17,7 +17,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 const chart = "../deploy/helm/baton"
@@ -34,7 +34,7 @@ func outputOf(t *testing.T, command ...string) string {
 }
 
 func writeFile(t *testing.T, name, content string) string {
-	return filepath.Join(fixtures.Files{name: []byte(content)}.Write(t, t.TempDir()), name)
+	return filepath.Join(testkit.Files{name: []byte(content)}.Write(t, t.TempDir()), name)
 }
 
 // manifest is what these tests read of a rendered object.
@@ -98,7 +98,7 @@ func render(t *testing.T, values ...string) (all []manifest) {
 func startKubernetes(t *testing.T) (kubeconfig string) {
 	connectMachines(t)
 	dir := t.TempDir()
-	key := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(fixtures.Must(rsa.GenerateKey(nil, 2048)))})
+	key := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(testkit.Must(rsa.GenerateKey(nil, 2048)))})
 	keyFile := writeFile(t, "key.pem", string(key))
 	tool(t, "etcd", "--data-dir", filepath.Join(dir, "etcd"))
 	tool(t, "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--bind-address=127.0.0.1", "--advertise-address=10.9.0.1", "--cert-dir="+dir,
@@ -107,7 +107,7 @@ func startKubernetes(t *testing.T) (kubeconfig string) {
 	config := writeFile(t, "config", `{apiVersion: v1, kind: Config, current-context: c, contexts: [{name: c, context: {cluster: c, user: u}}], users: [{name: u, user: {token: token}}],
   clusters: [{name: c, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}]}`)
 	t.Setenv("KUBECACHEDIR", t.TempDir())
-	fixtures.Eventually(t, "Kubernetes is ready", func() bool {
+	testkit.Eventually(t, "Kubernetes is ready", func() bool {
 		return exec.CommandContext(t.Context(), "kubectl", "--kubeconfig="+config, "get", "namespace", "default").Run() == nil
 	})
 	definitions := []string{"kubectl", "--kubeconfig=" + config, "create"}
@@ -139,13 +139,13 @@ monitoring: {serviceMonitor: true, alerts: true, labels: {release: prometheus}, 
 func TestDeployEveryObjectIsAcceptedByKubernetes(t *testing.T) {
 	kubeconfig, planned := startKubernetes(t), t.TempDir()
 	start(t, "plan", "--gpu-type=h100", "--rate=4", "--requests=200", "--fleet=1:1", "--out", planned).wantExit(0)
-	examples := fixtures.Must(filepath.Glob("../deploy/helm/examples/*.yaml"))
+	examples := testkit.Must(filepath.Glob("../deploy/helm/examples/*.yaml"))
 	for i, values := range append(examples, writeFile(t, "none.yaml", ""), writeFile(t, "all.yaml", everythingElse), filepath.Join(planned, "values.yaml")) {
 		outputOf(t, "helm", "lint", "--strict", chart, "--values", values)
 		rendered := writeFile(t, "rendered.yaml", outputOf(t, "helm", "template", fmt.Sprint("fleet-", i), chart, "--values", values))
 		// The server decodes each into its type, and refuses a field that is unknown or comes twice.
 		said := tool(t, "kubectl", kubeconfig, "create", "--validate=strict", "--warnings-as-errors", "--filename", rendered).wantExit(0)
-		fixtures.WantText(t, said, "deployment.apps/", "poddisruptionbudget.policy/", "networkpolicy.networking.k8s.io/")
+		testkit.WantText(t, said, "deployment.apps/", "poddisruptionbudget.policy/", "networkpolicy.networking.k8s.io/")
 	}
 
 	outputOf(t, "kubectl", kubeconfig, "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
@@ -171,6 +171,6 @@ func TestDeployBadValuesAreNamed(t *testing.T) {
 		"engine=vllm,kvType=q8_0":         "--kv-cache-dtype",
 		"decode.autoscaling.enabled=true": "serviceMonitor",
 	} {
-		fixtures.WantText(t, tool(t, "helm", "template", chart, "--set", value).wantExit(1), want)
+		testkit.WantText(t, tool(t, "helm", "template", chart, "--set", value).wantExit(1), want)
 	}
 }

@@ -11,13 +11,13 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // upForClients serves the default model with a key, and tells clients so through their environment.
 func upForClients(t *testing.T, args ...string) {
 	t.Setenv("BATON_API_KEY", "sesame")
-	b, s := up(t, append(args, "--model", fixtures.DefaultModel(t, "q8_0"), "--prefill-context=1024", "--decode-context=1024", "--split=always")...)
+	b, s := up(t, append(args, "--model", testkit.DefaultModel(t, "q8_0"), "--prefill-context=1024", "--decode-context=1024", "--split=always")...)
 	t.Setenv("BATON_GRPC", b.await(`gRPC at (\S+)\n`))
 	t.Setenv("BATON_HTTP", strings.TrimPrefix(s.url, "http://"))
 }
@@ -25,27 +25,27 @@ func upForClients(t *testing.T, args ...string) {
 func TestChatAndTheGoExample(t *testing.T) {
 	upForClients(t)
 	oneShot := start(t, "chat", "--temperature=0", "What is", "the capital of Japan?")
-	fixtures.WantText(t, oneShot.wantExit(0), "[TTFT ", " tokens/s, ", "split")
+	testkit.WantText(t, oneShot.wantExit(0), "[TTFT ", " tokens/s, ", "split")
 	if answer := oneShot.stdout.String(); !strings.Contains(answer, "Tokyo") || strings.Contains(answer, "TTFT") {
 		t.Errorf("standard output is %q", answer)
 	}
 	piped := exec.CommandContext(t.Context(), binary(), "chat", "--temperature=0", "--max-tokens=12", "What is my dog called?")
 	piped.Stdin = strings.NewReader("My dog is called Biscuit.\xff\n")
-	fixtures.WantText(t, launch(t, piped).wantExit(0), "Biscuit")
+	testkit.WantText(t, launch(t, piped).wantExit(0), "Biscuit")
 	t.Setenv("BATON_MODEL_NAME", "SmolLM2-135M-Instruct-q8_0")
 	for want, args := range map[string][]string{
 		"nothing to ask": {}, "another key": {"--api-key=no", "a"}, "not served here": {"--model=gpt", "a"}, "start `baton up`": {"--grpc", unusedAddress(t), "a"},
 	} {
-		fixtures.WantText(t, start(t, append([]string{"chat"}, args...)...).wantExit(1), want)
+		testkit.WantText(t, start(t, append([]string{"chat"}, args...)...).wantExit(1), want)
 	}
-	fixtures.WantText(t, launch(t, exec.CommandContext(t.Context(), "go", "run", "../docs/examples/go")).wantExit(0), "Tokyo", "TTFT: ")
+	testkit.WantText(t, launch(t, exec.CommandContext(t.Context(), "go", "run", "../docs/examples/go")).wantExit(0), "Tokyo", "TTFT: ")
 }
 
 func TestUpServesSeveralModelsWithTheirOwnTemplates(t *testing.T) {
-	dir := fixtures.Files{"short.jinja": []byte("{{ messages[0].content }}\r\n")}.Write(t, t.TempDir())
+	dir := testkit.Files{"short.jinja": []byte("{{ messages[0].content }}\r\n")}.Write(t, t.TempDir())
 	other := filepath.Join(dir, "other.gguf")
-	check(t, os.Rename(fixtures.Tiny{Seed: 1}.Write(t), other))
-	_, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--extra-model", other, "--alias=gpt=other", "--split=always", "--chat-template", filepath.Join(dir, "short.jinja"))
+	check(t, os.Rename(testkit.Tiny{Seed: 1}.Write(t), other))
+	_, s := up(t, "--model", testkit.Tiny{}.Write(t), "--extra-model", other, "--alias=gpt=other", "--split=always", "--chat-template", filepath.Join(dir, "short.jinja"))
 	for name, want := range map[string]string{"tiny": "tiny split 2", "gpt": "other split 21"} {
 		got := fetch[struct {
 			Model string
@@ -66,12 +66,12 @@ func TestUpAnswersWhileItsModelDownloads(t *testing.T) {
 	t.Setenv("HF_ENDPOINT", hub.URL)
 	address := unusedAddress(t)
 	start(t, "up", "--model=owner/slow:q8_0", "--http", address, "--grpc", freePort, "--cold-start-timeout=10ms")
-	fixtures.Eventually(t, "a request is told that the model is loading", func() bool {
+	testkit.Eventually(t, "a request is told that the model is loading", func() bool {
 		response, err := http.Post("http://"+address+"/v1/completions", "", strings.NewReader(`{"prompt": "a"}`))
 		if err != nil {
 			return false
 		}
 		defer func() { _ = response.Body.Close() }()
-		return strings.Contains(string(fixtures.Must(io.ReadAll(response.Body))), "owner/slow is still loading")
+		return strings.Contains(string(testkit.Must(io.ReadAll(response.Body))), "owner/slow is still loading")
 	})
 }

@@ -13,7 +13,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // These tests need the programs that need_clients in .ci/tools.sh installs.
@@ -33,12 +33,12 @@ func TestClientExamples(t *testing.T) {
 		"python openai_sdk.py":  {"is Tokyo", "Place(city='Tokyo')", "get_weather Place(city='Paris"},
 	} {
 		program, file, _ := strings.Cut(command, " ")
-		fixtures.WantText(t, launch(t, exec.CommandContext(t.Context(), program, examples+file)).wantExit(0), want...)
+		testkit.WantText(t, launch(t, exec.CommandContext(t.Context(), program, examples+file)).wantExit(0), want...)
 	}
 
-	ctx := fixtures.Browser(t)
+	ctx := testkit.Browser(t)
 	check(t, chromedp.Do(ctx, chromedp.Navigate(pages.URL+"/browser.html#key=sesame&http="+os.Getenv("BATON_HTTP"))))
-	answer := fixtures.Must(chromedp.Run(ctx, chromedp.Text(chromedp.CSS(".done"))))
+	answer := testkit.Must(chromedp.Run(ctx, chromedp.Text(chromedp.CSS(".done"))))
 	if !strings.HasPrefix(answer, "The capital of Japan is Tokyo") || strings.Contains(answer, "Error") {
 		t.Errorf("the page shows %q", answer)
 	}

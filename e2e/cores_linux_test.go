@@ -8,25 +8,25 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/baton/baton/services/cores"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/host/cores"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestWorkersKeepToCoresOfTheirOwnOrSayOtherwise(t *testing.T) {
-	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--prefill-gpus=none", "--decode-gpus=none", "--split=always")
+	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--prefill-gpus=none", "--decode-gpus=none", "--split=always")
 	s.wantRoute("split")
 	var used [2]unix.CPUSet
 	for i, w := range s.workers() {
-		for _, thread := range fixtures.Must(os.ReadDir(fmt.Sprintf("/proc/%d/task", w.PID))) {
+		for _, thread := range testkit.Must(os.ReadDir(fmt.Sprintf("/proc/%d/task", w.PID))) {
 			var set unix.CPUSet
-			_ = unix.SchedGetaffinity(fixtures.Must(strconv.Atoi(thread.Name())), &set)
+			_ = unix.SchedGetaffinity(testkit.Must(strconv.Atoi(thread.Name())), &set)
 			for word := range set {
 				used[i][word] |= set[word]
 			}
 		}
 	}
 	if len(cores.Physical(nil)) == 1 {
-		fixtures.WantText(t, b.all.String(), "slow each other")
+		testkit.WantText(t, b.all.String(), "slow each other")
 		return
 	}
 	for word := range used[0] {

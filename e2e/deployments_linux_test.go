@@ -17,8 +17,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/fixtures/servers"
+	"github.com/baton/baton/services/testkit"
+	"github.com/baton/baton/services/testkit/servers"
 )
 
 // box is what stands for a container: a process with a network and mounts of its own, and no other variables than its own.
@@ -42,7 +42,7 @@ func runBoxes(t *testing.T, boxes []box) (address map[string]string) {
 	// What the images have, and the model, since nothing can be downloaded here.
 	image := []string{
 		"PATH=" + strings.Join([]string{filepath.Dir(binary()), serverCommands(t), os.Getenv("PATH")}, ":"),
-		"BATON_LLAMA_LIB=" + fixtures.Library(t), "BATON_CACHE_DIR=/var/cache/baton", "HOME=/var/cache/baton", "HF_HUB_OFFLINE=1", "HF_HUB_CACHE=" + hubCache(),
+		"BATON_LLAMA_LIB=" + testkit.Library(t), "BATON_CACHE_DIR=/var/cache/baton", "HOME=/var/cache/baton", "HF_HUB_OFFLINE=1", "HF_HUB_CACHE=" + hubCache(),
 	}
 	for i, b := range boxes {
 		script := "for own in /run /var/cache /dev/shm; do mount -t tmpfs none $own; done; mount --bind " + writeFile(t, "hosts", hosts) + " /etc/hosts"
@@ -55,11 +55,11 @@ func runBoxes(t *testing.T, boxes []box) (address map[string]string) {
 		launch(t, command)
 	}
 	for _, b := range boxes {
-		fixtures.Eventually(t, b.names[0]+" is ready", func() bool {
+		testkit.Eventually(t, b.names[0]+" is ready", func() bool {
 			if b.ready == "" {
 				return true
 			}
-			response, err := http.DefaultClient.Do(fixtures.Must(http.NewRequestWithContext(t.Context(), http.MethodGet, fmt.Sprintf(b.ready, address[b.names[0]]), nil)))
+			response, err := http.DefaultClient.Do(testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodGet, fmt.Sprintf(b.ready, address[b.names[0]]), nil)))
 			return err == nil && response.Body.Close() == nil && response.StatusCode == http.StatusOK
 		})
 	}
@@ -68,15 +68,15 @@ func runBoxes(t *testing.T, boxes []box) (address map[string]string) {
 }
 
 func hubCache() string {
-	return cmp.Or(os.Getenv("HF_HUB_CACHE"), filepath.Join(cmp.Or(os.Getenv("HF_HOME"), filepath.Join(fixtures.Must(os.UserCacheDir()), "huggingface")), "hub"))
+	return cmp.Or(os.Getenv("HF_HUB_CACHE"), filepath.Join(cmp.Or(os.Getenv("HF_HOME"), filepath.Join(testkit.Must(os.UserCacheDir()), "huggingface")), "hub"))
 }
 
 func wantWorkingFleet(t *testing.T, host, key, answer string) {
 	s := server{t: t, url: "http://" + host + ":8000", header: http.Header{"Authorization": {"Bearer " + key}}}
-	fixtures.Eventually(t, "both workers have joined", func() bool { return len(s.workers()) == 2 })
-	fixtures.WantText(t, start(t, "status", "--check", "--grpc", host+":9000", "--api-key", key).wantExit(0), "handed over")
+	testkit.Eventually(t, "both workers have joined", func() bool { return len(s.workers()) == 2 })
+	testkit.WantText(t, start(t, "status", "--check", "--grpc", host+":9000", "--api-key", key).wantExit(0), "handed over")
 	_, reply := s.send(http.MethodPost, "/v1/chat/completions", `{"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "temperature": 0, "messages": [{"role": "user", "content": "What is the capital of Japan?"}]}`)
-	fixtures.WantText(t, string(reply), answer)
+	testkit.WantText(t, string(reply), answer)
 }
 
 // boxOf does what a kubelet would.
@@ -102,7 +102,7 @@ func boxOf(t *testing.T, m manifest, replica, number int, secret map[string]stri
 		b.command = append(b.command, expand(arg))
 	}
 	for _, mount := range c.Mounts {
-		b.mounts[mount.Path] = cmp.Or(map[string]string{"cache": fixtures.CacheDir()}[mount.Name], t.TempDir())
+		b.mounts[mount.Path] = cmp.Or(map[string]string{"cache": testkit.CacheDir()}[mount.Name], t.TempDir())
 	}
 	for _, init := range pod.Init {
 		mount := init.Mounts[0].Path
@@ -121,7 +121,7 @@ func TestDeployTheChartsArgumentsStartACluster(t *testing.T) {
 		t.Run(engine, func(t *testing.T) {
 			all, secret := render(t, "--set=gateway.split=always,decode.settings.slots=4,decode.chunk=512,engine="+engine), map[string]string{}
 			for key, value := range all[slices.IndexFunc(all, func(m manifest) bool { return m.Kind == "Secret" })].Data {
-				secret[key] = string(fixtures.Must(base64.StdEncoding.DecodeString(value)))
+				secret[key] = string(testkit.Must(base64.StdEncoding.DecodeString(value)))
 			}
 			var boxes []box
 			for _, m := range all {
@@ -136,7 +136,7 @@ func TestDeployTheChartsArgumentsStartACluster(t *testing.T) {
 				t.Errorf("of %d pods, a gateway answers %d without a key", len(boxes), status)
 			}
 			other.header = http.Header{"Authorization": {"Bearer " + secret["api-key"]}}
-			fixtures.WantText(t, string(fetch[json.RawMessage](other, http.MethodPost, "/v1/completions", `{"prompt": "One, two,"}`)), `"route":"split"`)
+			testkit.WantText(t, string(fetch[json.RawMessage](other, http.MethodPost, "/v1/completions", `{"prompt": "One, two,"}`)), `"route":"split"`)
 		})
 	}
 }
@@ -151,7 +151,7 @@ func TestDeployComposesArgumentsStartACluster(t *testing.T) {
 	}
 	check(t, json.Unmarshal([]byte(outputOf(t, "docker-compose", "--file=../deploy/compose/compose.yaml", "config", "--format=json")), &project))
 	// The gateway would write it, and its health check hold the workers back until then.
-	volumes := map[string]string{"cache": fixtures.CacheDir(), "secret": filepath.Dir(writeFile(t, "cluster-secret", "as the gateway writes it\n"))}
+	volumes := map[string]string{"cache": testkit.CacheDir(), "secret": filepath.Dir(writeFile(t, "cluster-secret", "as the gateway writes it\n"))}
 	entrypoints := map[string]string{"nats": "nats-server", "gateway": "baton", "prefill": "baton", "decode": "baton", "prometheus": "prometheus"}
 	var boxes []box
 	for name, service := range project.Services {
@@ -172,23 +172,23 @@ func TestDeployComposesArgumentsStartACluster(t *testing.T) {
 	address := runBoxes(t, boxes)
 	wantWorkingFleet(t, address["gateway"], "", "Tokyo")
 	prometheus := server{t: t, url: "http://" + address["prometheus"] + ":9090/api/v1/"}
-	fixtures.Eventually(t, "Prometheus has the request", func() bool {
+	testkit.Eventually(t, "Prometheus has the request", func() bool {
 		return strings.Contains(prometheus.text("query?query=baton_ttft_seconds_count"), "SmolLM2")
 	})
-	fixtures.WantText(t, prometheus.text("rules"), "BatonObjectiveMissed")
+	testkit.WantText(t, prometheus.text("rules"), "BatonObjectiveMissed")
 	for _, query := range dashboardQueries(t) {
-		fixtures.WantText(t, prometheus.text("query?query="+url.QueryEscape(query)), `"status":"success"`)
+		testkit.WantText(t, prometheus.text("query?query="+url.QueryEscape(query)), `"status":"success"`)
 	}
 }
 
 func TestDeployTheUnitsArgumentsStartTwoMachines(t *testing.T) {
-	settings, credentials := fixtures.Must(filepath.Abs("../deploy/systemd")), filepath.Dir(writeFile(t, "secret", "the same on both machines\n"))
+	settings, credentials := testkit.Must(filepath.Abs("../deploy/systemd")), filepath.Dir(writeFile(t, "secret", "the same on both machines\n"))
 	check(t, os.WriteFile(filepath.Join(credentials, "keys"), []byte("keys:\n  - {key: the-key, operator: true}\n"), 0o600))
 	command := func(unit, instance string) string {
-		line := regexp.MustCompile(`(?m)^ExecStart=(.*)$`).FindSubmatch(fixtures.Must(os.ReadFile(filepath.Join(settings, unit))))[1]
+		line := regexp.MustCompile(`(?m)^ExecStart=(.*)$`).FindSubmatch(testkit.Must(os.ReadFile(filepath.Join(settings, unit))))[1]
 		return strings.NewReplacer("/usr/local/bin/", "", "/etc/baton", settings, "%i", instance).Replace(string(line))
 	}
-	env := []string{"CREDENTIALS_DIRECTORY=" + credentials, "CACHE_DIRECTORY=" + fixtures.CacheDir()}
+	env := []string{"CREDENTIALS_DIRECTORY=" + credentials, "CACHE_DIRECTORY=" + testkit.CacheDir()}
 	address := runBoxes(t, []box{
 		{names: []string{"baton-gateway"}, env: env, ready: "http://%s:8000/readyz", command: []string{"sh", "-c", command("baton-gateway.service", "") + " & " + command("baton-worker@.service", "decode")}},
 		{names: []string{"second"}, env: env, command: []string{"sh", "-c", command("baton-worker@.service", "prefill")}},

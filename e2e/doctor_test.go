@@ -7,11 +7,11 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestTheDoctorPassesASoundMachine(t *testing.T) {
-	b := start(t, "doctor", "--json", "--model", fixtures.Tiny{}.Write(t))
+	b := start(t, "doctor", "--json", "--model", testkit.Tiny{}.Write(t))
 	b.wantExit(0)
 	var report struct {
 		Passed bool
@@ -37,7 +37,7 @@ func TestTheDoctorPassesASoundMachine(t *testing.T) {
 }
 
 func TestTheDoctorReportsAFaultyEngineAndFails(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	// The first takes KV without storing it, which only the logits can show.
 	const losesKV = `#define _GNU_SOURCE
 		#include <dlfcn.h>
@@ -57,13 +57,13 @@ func TestTheDoctorReportsAFaultyEngineAndFails(t *testing.T) {
 		"FAIL  engine":          versioned("2.0.0"),
 	} {
 		said := start(t, "doctor", "--model", model, "--llama-lib", libraryFrom(t, source, true)).wantExit(1)
-		fixtures.WantText(t, said, want, "Some checks failed", "NVML")
+		testkit.WantText(t, said, want, "Some checks failed", "NVML")
 	}
 }
 
 func TestRandomWeightsServeAndAreLabelled(t *testing.T) {
 	b, s := up(t, "--model=random:smollm2-135m", "--model-name=other", "--split=always", "--prefill-context=1024", "--decode-context=1024")
-	fixtures.WantText(t, b.all.String(), "The model has random weights")
+	testkit.WantText(t, b.all.String(), "The model has random weights")
 	s.wantRoute("split")
 	chat := fetch[struct {
 		Choices []struct{ Message struct{ Content string } }
@@ -73,8 +73,8 @@ func TestRandomWeightsServeAndAreLabelled(t *testing.T) {
 	}
 	out := t.TempDir()
 	said := start(t, "bench", "--url", s.url, "--requests=2", "--input-tokens=8", "--output-tokens=2", "--out", out).wantExit(0)
-	fixtures.WantText(t, said, "(random weights)")
-	fixtures.WantText(t, string(fixtures.Must(os.ReadFile(filepath.Join(out, "result.json")))), `"random_weights"`)
+	testkit.WantText(t, said, "(random weights)")
+	testkit.WantText(t, string(testkit.Must(os.ReadFile(filepath.Join(out, "result.json")))), `"random_weights"`)
 
-	fixtures.WantText(t, start(t, "model", "pull", "random:llama-9").wantExit(1), "no shape", "llama-3.1-8b")
+	testkit.WantText(t, start(t, "model", "pull", "random:llama-9").wantExit(1), "no shape", "llama-3.1-8b")
 }

@@ -8,30 +8,30 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/models/llamalib"
+	"github.com/baton/baton/services/testkit"
 )
 
 // libraryFiles are those of the llama.cpp in use.
 func libraryFiles(t *testing.T) []string {
 	matching := func(pattern string) []string {
-		return fixtures.Must(filepath.Glob(filepath.Join(fixtures.Library(t), pattern)))
+		return testkit.Must(filepath.Glob(filepath.Join(testkit.Library(t), pattern)))
 	}
 	return slices.Concat(matching("libllama.*"), matching("libggml*"))
 }
 
 // useMirror gives the commands an empty cache, and a mirror whose archive for this machine holds the library in use.
-func useMirror(t *testing.T) (mirror *fixtures.Mirror, cacheDir string) {
-	var entries []fixtures.Entry
+func useMirror(t *testing.T) (mirror *testkit.Mirror, cacheDir string) {
+	var entries []testkit.Entry
 	for _, path := range libraryFiles(t) {
-		entry := fixtures.Entry{Name: filepath.Base(path)}
+		entry := testkit.Entry{Name: filepath.Base(path)}
 		entry.Link, _ = os.Readlink(path)
 		if entry.Link == "" {
-			entry.Content = fixtures.Must(os.ReadFile(path))
+			entry.Content = testkit.Must(os.ReadFile(path))
 		}
 		entries = append(entries, entry)
 	}
-	mirror = fixtures.NewMirror(t, func(backend string) []fixtures.Entry {
+	mirror = testkit.NewMirror(t, func(backend string) []testkit.Entry {
 		if backend == "cpu" || backend == "metal" {
 			return entries
 		}
@@ -60,8 +60,8 @@ func TestTwoInstallsAtOnceGiveOneReleaseThatServes(t *testing.T) {
 	if _, err := os.Stat(llamalib.File(dir, "llama")); err != nil || !strings.HasPrefix(dir, cacheDir) || second.stdout.String() != dir+"\n" {
 		t.Errorf("they printed %q and %q", &first.stdout, &second.stdout)
 	}
-	fixtures.WantText(t, start(t, "engine", "info").wantExit(0), dir, "llama.cpp 1.", "a prebuilt archive")
-	_, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always")
+	testkit.WantText(t, start(t, "engine", "info").wantExit(0), dir, "llama.cpp 1.", "a prebuilt archive")
+	_, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always")
 	s.wantRoute("split")
 	if len(mirror.Downloads()) != 1 {
 		t.Errorf("the downloads were %q", mirror.Downloads())
@@ -78,7 +78,7 @@ func libraryFrom(t *testing.T, source string, wrapsReal bool) string {
 				check(t, os.Symlink(path, filepath.Join(dir, filepath.Base(path))))
 			}
 		}
-		args = append(args, "-Wl,--no-as-needed", "-L"+fixtures.Library(t), "-lllama", "-Wl,-rpath,"+fixtures.Library(t))
+		args = append(args, "-Wl,--no-as-needed", "-L"+testkit.Library(t), "-lllama", "-Wl,-rpath,"+testkit.Library(t))
 	}
 	compiler := exec.CommandContext(t.Context(), "cc", args...)
 	compiler.Stdin, compiler.Stderr = strings.NewReader(source), t.Output()
@@ -91,7 +91,7 @@ func versioned(version string) string {
 }
 
 func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	returning := func(function, words string) string {
 		return "struct s { long w[" + words + "]; }; struct s " + function + "(void) { struct s zero = {0}; return zero; }"
 	}
@@ -105,7 +105,7 @@ func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
 	} {
 		for _, command := range [][]string{{"engine", "install"}, {"worker", "--role=decode", "--model", model}, {"demo", "--model", model}} {
 			said := start(t, append(command, "--llama-lib", dir)...).wantExit(1)
-			fixtures.WantText(t, said, want, dir)
+			testkit.WantText(t, said, want, dir)
 			if strings.Count(said, "\n") != 1 {
 				t.Errorf("the refusal is not one line:\n%s", said)
 			}
@@ -114,9 +114,9 @@ func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
 }
 
 func TestALaterLibraryWithTheSameStructsServes(t *testing.T) {
-	_, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--llama-lib", libraryFrom(t, versioned("1.7.2"), true))
+	_, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--llama-lib", libraryFrom(t, versioned("1.7.2"), true))
 	s.wantRoute("split")
-	fixtures.WantText(t, s.text("/baton/v1/workers"), "llama.cpp/1.7/")
+	testkit.WantText(t, s.text("/baton/v1/workers"), "llama.cpp/1.7/")
 }
 
 func TestALibraryFromBefore1GivesWayInOneLine(t *testing.T) {
@@ -126,7 +126,7 @@ func TestALibraryFromBefore1GivesWayInOneLine(t *testing.T) {
 	for _, dir := range old {
 		b := start(t, "engine", "install", "--llama-lib", dir)
 		said := b.wantExit(0)
-		fixtures.WantText(t, said, "older than llama.cpp 1.0")
+		testkit.WantText(t, said, "older than llama.cpp 1.0")
 		if strings.Count(said, "\n") != 2 || !strings.HasPrefix(b.stdout.String(), cacheDir) {
 			t.Errorf("it said:\n%s", said)
 		}

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestImportsRunOneWay(t *testing.T) {
@@ -21,8 +21,8 @@ func TestImportsRunOneWay(t *testing.T) {
 		t.Fatalf("found only %q", sources())
 	}
 	for _, source := range sources() {
-		file := fixtures.Must(parser.ParseFile(token.NewFileSet(), source, nil, parser.ImportsOnly))
-		path := filepath.ToSlash(fixtures.Must(filepath.Rel("..", source)))
+		file := testkit.Must(parser.ParseFile(token.NewFileSet(), source, nil, parser.ImportsOnly))
+		path := filepath.ToSlash(testkit.Must(filepath.Rel("..", source)))
 		if levels[top(path)] == 0 {
 			t.Errorf("%s is in no known top-level folder", path)
 		}
@@ -32,7 +32,7 @@ func TestImportsRunOneWay(t *testing.T) {
 			switch {
 			case own && (to > from || to == from && from == levels["gateway"] && top(imported) != top(path)):
 				t.Errorf("%s imports %s", path, imported)
-			case own && strings.HasPrefix(imported, "services/fixtures") && !strings.HasSuffix(path, "_test.go"):
+			case own && strings.HasPrefix(imported, "services/testkit") && !strings.HasSuffix(path, "_test.go"):
 				t.Errorf("%s imports what is only for tests", path)
 			case strings.Contains(imported, "/yzma/") && !strings.HasPrefix(path, "workers/engine/llamacpp/"):
 				t.Errorf("%s calls llama.cpp past the engine's checks", path)

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 type percentiles struct{ P50, Max float64 }
@@ -39,7 +39,7 @@ func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
 			t.Errorf("%s: %+v", url, got)
 		}
 	}
-	fixtures.WantText(t, start(t, "plan", "--profile", out, "--rate=5", "--requests=200").wantExit(0), "A prediction", "profile is of simulated workers", "replicas:")
+	testkit.WantText(t, start(t, "plan", "--profile", out, "--rate=5", "--requests=200").wantExit(0), "A prediction", "profile is of simulated workers", "replicas:")
 
 	record := fetch[struct {
 		Baton struct {
@@ -48,7 +48,7 @@ func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
 			Decode float64            `json:"decode_ms"`
 			Total  float64            `json:"total_ms"`
 		}
-	}](s, http.MethodPost, "/v1/completions", `{"prompt": `+string(fixtures.Must(json.Marshal(slices.Repeat([]int{65}, 3000))))+`, "max_tokens": 8, "ignore_eos": true}`).Baton
+	}](s, http.MethodPost, "/v1/completions", `{"prompt": `+string(testkit.Must(json.Marshal(slices.Repeat([]int{65}, 3000))))+`, "max_tokens": 8, "ignore_eos": true}`).Baton
 	sum := record.Decode
 	for _, ms := range record.Stages {
 		sum += ms
@@ -80,13 +80,13 @@ func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
 			t.Errorf("%q are %+v", finding.Figures, arm)
 		}
 	}
-	fixtures.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: one repeat cannot decide between split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
-	fixtures.WantText(t, start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0), "1:1 meets the objective")
+	testkit.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: one repeat cannot decide between split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
+	testkit.WantText(t, start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0), "1:1 meets the objective")
 }
 
 func TestAKilledComparisonLeavesNoServer(t *testing.T) {
 	b := start(t, "compare", "--engine=sim", "--sim-token-bytes=64", "--rate=0.01", "--out", t.TempDir())
 	b.await(`(Repeat 1 of 3)`)
 	check(t, b.Process.Kill())
-	fixtures.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
+	testkit.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
 }

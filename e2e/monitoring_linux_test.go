@@ -10,14 +10,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func dashboardQueries(t *testing.T) (queries []string) {
 	var dashboard struct {
 		Panels []struct{ Targets []struct{ Expr string } }
 	}
-	check(t, json.Unmarshal(fixtures.Must(os.ReadFile(chart+"/files/dashboard.json")), &dashboard))
+	check(t, json.Unmarshal(testkit.Must(os.ReadFile(chart+"/files/dashboard.json")), &dashboard))
 	for _, panel := range dashboard.Panels {
 		for _, target := range panel.Targets {
 			queries = append(queries, strings.NewReplacer("$job", ".*", "$model", ".*", "$__rate_interval", "1m").Replace(target.Expr))
@@ -30,10 +30,10 @@ func dashboardQueries(t *testing.T) (queries []string) {
 }
 
 func TestDeployTheAlertsFire(t *testing.T) {
-	fixtures.WantText(t, outputOf(t, "promtool", "test", "rules", "testdata/alerts_test.yaml"), "SUCCESS")
-	tested := string(fixtures.Must(os.ReadFile("testdata/alerts_test.yaml")))
-	for _, alert := range regexp.MustCompile(`alert: (\w+)`).FindAllSubmatch(fixtures.Must(os.ReadFile(chart+"/files/alerts.yaml")), -1) {
-		fixtures.WantText(t, tested, string(alert[1]))
+	testkit.WantText(t, outputOf(t, "promtool", "test", "rules", "testdata/alerts_test.yaml"), "SUCCESS")
+	tested := string(testkit.Must(os.ReadFile("testdata/alerts_test.yaml")))
+	for _, alert := range regexp.MustCompile(`alert: (\w+)`).FindAllSubmatch(testkit.Must(os.ReadFile(chart+"/files/alerts.yaml")), -1) {
+		testkit.WantText(t, tested, string(alert[1]))
 	}
 }
 
@@ -42,7 +42,7 @@ func TestDeployEveryMetricThatIsNamedIsInAScrape(t *testing.T) {
 	f := newGPUFleet(t, map[string]string{"prefill": "GPU-l40s", "decode": "GPU-h200"})
 	f.ask(1, 4)
 	startBesideVLLM(t, f.nats)
-	fixtures.Eventually(t, "it has joined", func() bool { return len(f.workers()) == 3 })
+	testkit.Eventually(t, "it has joined", func() bool { return len(f.workers()) == 3 })
 	// That model has no prefill worker, which makes for a fallback.
 	fetch[completion](f.server, http.MethodPost, "/v1/completions", `{"model": "org/served", "prompt": "Hello"}`)
 	f.awaitMetric("baton_gpu_sm_ratio{")

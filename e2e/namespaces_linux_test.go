@@ -12,7 +12,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // machine is a network namespace, which lasts as long as its one process.
@@ -44,7 +44,7 @@ func (m machine) paste(command string) {
 
 // connectMachines needs an empty network namespace: go test -tags netns -exec "unshare --map-root-user --net".
 func connectMachines(t *testing.T) {
-	if addresses := fixtures.Must(net.InterfaceAddrs()); len(addresses) > 0 {
+	if addresses := testkit.Must(net.InterfaceAddrs()); len(addresses) > 0 {
 		t.Fatalf("this test changes the network, and this one has the addresses %v", addresses)
 	}
 	shell(t, "ip link set lo up; ip link add switch type bridge; ip address add 10.9.0.1/24 dev switch; ip link set switch up")
@@ -57,13 +57,13 @@ func connectMachines(t *testing.T) {
 func TestNamespacesJoinByThePrintedCommandAndOutlastAPartition(t *testing.T) {
 	connectMachines(t)
 	machines := []machine{newMachine(t, 2), newMachine(t, 3), newMachine(t, 4)}
-	fixtures.WantText(t, start(t, "gateway", "--nats-listen=0.0.0.0:4222").wantExit(1), "--cluster-secret-file")
+	testkit.WantText(t, start(t, "gateway", "--nats-listen=0.0.0.0:4222").wantExit(1), "--cluster-secret-file")
 	b := start(t, "up", "--engine=sim", "--sim-token-bytes=64", "--prefill=0", "--nats-listen=0.0.0.0:4222", "--cluster-secret-file", filepath.Join(t.TempDir(), "secret"))
 	command, s := b.await(`  (baton worker .*)\n`), server{t: t, url: "http://127.0.0.1:8000"}
 	machines[0].paste(command)
 	machines[1].paste(strings.Replace(command, "--role=decode", "--role=prefill", 1))
-	fixtures.Eventually(t, "both have joined", func() bool { return len(s.workers()) == 3 })
-	fixtures.WantText(t, start(t, "status", "--check").wantExit(0), "at 10.9.0.2:", "at 10.9.0.3:", "handed over")
+	testkit.Eventually(t, "both have joined", func() bool { return len(s.workers()) == 3 })
+	testkit.WantText(t, start(t, "status", "--check").wantExit(0), "at 10.9.0.2:", "at 10.9.0.3:", "handed over")
 
 	load := newStreams(t, "127.0.0.1:9000", 16, 2000, true)
 	c := &chaos{server: s, streams: load}
@@ -72,10 +72,10 @@ func TestNamespacesJoinByThePrintedCommandAndOutlastAPartition(t *testing.T) {
 		c.awaitStreams(50)
 		// Packets vanish, and neither side is told.
 		shell(t, "ip link set "+m.wire+" nomaster")
-		fixtures.Eventually(t, "the worker is forgotten", func() bool { return len(s.workers()) == 2 })
+		testkit.Eventually(t, "the worker is forgotten", func() bool { return len(s.workers()) == 2 })
 		c.awaitStreams(50)
 		shell(t, "ip link set "+m.wire+" master switch")
-		fixtures.Eventually(t, "it is back", func() bool { return len(s.workers()) == 3 })
+		testkit.Eventually(t, "it is back", func() bool { return len(s.workers()) == 3 })
 	}
 	stop()
 	if load.migrated.Load() == 0 || load.fellBack.Load() == 0 {
@@ -86,7 +86,7 @@ func TestNamespacesJoinByThePrintedCommandAndOutlastAPartition(t *testing.T) {
 	// Isolated ports reach the gateway, and not each other.
 	machines[2].paste(command + " --listen=auto:7000 --role=prefill")
 	shell(t, "bridge link set dev wire2 isolated on; bridge link set dev wire4 isolated on")
-	fixtures.Eventually(t, "it has joined", func() bool { return len(s.workers()) == 4 })
+	testkit.Eventually(t, "it has joined", func() bool { return len(s.workers()) == 4 })
 	if said := start(t, "status", "--check").wantExit(1); strings.Count(said, "FAILED") != 1 || !strings.Contains(said, "links to 10.9.0.4:7000 failed") {
 		t.Errorf("the check says\n%s", said)
 	}

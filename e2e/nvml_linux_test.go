@@ -11,19 +11,19 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // gpuFleet is a gateway and simulated workers, each of which watches one of the stand-in's GPUs.
 type gpuFleet struct {
 	server
-	nvml          fixtures.NVML
+	nvml          testkit.NVML
 	grpc, nats    string
 	workerMetrics map[string]server
 }
 
 func newGPUFleet(t *testing.T, gpus map[string]string) gpuFleet {
-	f, nats := gpuFleet{nvml: fixtures.BuildNVML(t), workerMetrics: map[string]server{}}, unusedAddress(t)
+	f, nats := gpuFleet{nvml: testkit.BuildNVML(t), workerMetrics: map[string]server{}}, unusedAddress(t)
 	f.nats = nats
 	t.Setenv("LD_LIBRARY_PATH", string(f.nvml))
 	gateway := start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort, "--split=always")
@@ -36,7 +36,7 @@ func newGPUFleet(t *testing.T, gpus map[string]string) gpuFleet {
 	for id, w := range started {
 		f.workerMetrics[id] = server{t: t, url: "http://" + w.await(`metrics=(\S+)\n`)}
 	}
-	fixtures.Eventually(t, "the workers have joined", func() bool { return len(f.workers()) == len(gpus) })
+	testkit.Eventually(t, "the workers have joined", func() bool { return len(f.workers()) == len(gpus) })
 	return f
 }
 
@@ -55,7 +55,7 @@ func (s server) ask(seed, tokens int) gpuRecord {
 
 func (s server) awaitMetric(line string) {
 	s.t.Helper()
-	fixtures.Eventually(s.t, "the metrics have "+line, func() bool { return strings.Contains(s.text("/metrics"), line) })
+	testkit.Eventually(s.t, "the metrics have "+line, func() bool { return strings.Contains(s.text("/metrics"), line) })
 }
 
 func TestGPUsAreReadAndCountedInRecords(t *testing.T) {
@@ -71,14 +71,14 @@ func TestGPUsAreReadAndCountedInRecords(t *testing.T) {
 	if own := f.workerMetrics["prefill"].text("/metrics"); strings.Contains(own, "baton_gpu_sm_ratio") || !strings.Contains(own, "baton_gpu_busy_ratio") {
 		t.Errorf("a GPU without GPM has the metrics\n%s", own)
 	}
-	fixtures.WantText(t, start(t, "status", f.grpc).wantExit(0), "L40S (1) suits prefill", "H200 (1) suits decode", "J/TOKEN", "600 W", "Tail TTFT is")
+	testkit.WantText(t, start(t, "status", f.grpc).wantExit(0), "L40S (1) suits prefill", "H200 (1) suits decode", "J/TOKEN", "600 W", "Tail TTFT is")
 
 	f.nvml.Steer(t, "throttle", 0, 0x20)
 	f.awaitMetric(`baton_gpu_throttled{gpu="Stand-in L40S",model="sim",role="prefill",uuid="GPU-l40s",worker="prefill"} 1`)
 	if r := f.ask(1, 1); fmt.Sprint(r.Throttled) != "[prefill]" {
 		t.Errorf("the record is %+v", r)
 	}
-	fixtures.WantText(t, start(t, "worker", "--engine=sim", "--role=decode", "--nats=nats://"+unusedAddress(t), "--nvml-gpus=GPU-other").wantExit(1), "--nvml-gpus", "nvidia-smi -L")
+	testkit.WantText(t, start(t, "worker", "--engine=sim", "--role=decode", "--nats=nats://"+unusedAddress(t), "--nvml-gpus=GPU-other").wantExit(1), "--nvml-gpus", "nvidia-smi -L")
 }
 
 func TestWorkAvoidsAThrottledGPUAndLeavesAFailedOne(t *testing.T) {
@@ -104,15 +104,15 @@ func TestWorkAvoidsAThrottledGPUAndLeavesAFailedOne(t *testing.T) {
 	if r := f.ask(9, 1); r.Joules != nil {
 		t.Errorf("prefill's power is not known, and the record is %+v", r)
 	}
-	fixtures.WantText(t, start(t, "status", f.grpc).wantExit(0), "DRAINING, since GPU-h200 had the fatal error XID 79", "hardware_thermal")
+	testkit.WantText(t, start(t, "status", f.grpc).wantExit(0), "DRAINING, since GPU-h200 had the fatal error XID 79", "hardware_thermal")
 
 	f.nvml.Steer(t, "xid", 0, 48)
-	fixtures.Eventually(t, "the gateway is not ready", func() bool { return strings.Contains(f.text("/readyz"), "waiting") })
+	testkit.Eventually(t, "the gateway is not ready", func() bool { return strings.Contains(f.text("/readyz"), "waiting") })
 }
 
 func TestUpSaysOnceThatThereIsNoDriver(t *testing.T) {
 	// A file that is no library hides any real one.
-	t.Setenv("LD_LIBRARY_PATH", fixtures.Files{"libnvidia-ml.so.1": []byte(strings.Repeat("none", 100))}.Write(t, t.TempDir()))
+	t.Setenv("LD_LIBRARY_PATH", testkit.Files{"libnvidia-ml.so.1": []byte(strings.Repeat("none", 100))}.Write(t, t.TempDir()))
 	b, s := up(t, "--engine=sim", "--sim-token-bytes=16", "--log-level=info", "--decode-nvml-gpus=GPU-0")
 	r := s.ask(0, 1)
 	check(t, b.Process.Signal(syscall.SIGTERM))
@@ -122,8 +122,8 @@ func TestUpSaysOnceThatThereIsNoDriver(t *testing.T) {
 }
 
 func TestTheDoctorHoldsNVMLAgainstNvidiaSMI(t *testing.T) {
-	model, tools := fixtures.Tiny{}.Write(t), t.TempDir()
-	t.Setenv("LD_LIBRARY_PATH", string(fixtures.BuildNVML(t)))
+	model, tools := testkit.Tiny{}.Write(t), t.TempDir()
+	t.Setenv("LD_LIBRARY_PATH", string(testkit.BuildNVML(t)))
 	t.Setenv("PATH", tools+":"+os.Getenv("PATH"))
 	const others = "GPU-h200, 49152, 12000, 700.00, 580.12, 61, 1980\nGPU-bare, [N/A], [N/A], [N/A], [N/A], [N/A], [N/A]\n"
 	for want, rows := range map[string]string{
@@ -136,6 +136,6 @@ func TestTheDoctorHoldsNVMLAgainstNvidiaSMI(t *testing.T) {
 		if strings.Contains(want, "agree") {
 			code = 0
 		}
-		fixtures.WantText(t, start(t, "doctor", "--model", model).wantExit(code), want)
+		testkit.WantText(t, start(t, "doctor", "--model", model).wantExit(code), want)
 	}
 }

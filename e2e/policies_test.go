@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestSimNeedsNoEngineAndSaysThatItIsSimulated(t *testing.T) {
@@ -14,27 +14,27 @@ func TestSimNeedsNoEngineAndSaysThatItIsSimulated(t *testing.T) {
 	for _, want := range []string{" sim, simulated", " cached, simulated"} {
 		b, _ := up(t, flags...)
 		address := "--grpc=" + regexp.MustCompile(`gRPC at (\S+)`).FindStringSubmatch(b.all.String())[1]
-		fixtures.WantText(t, start(t, "chat", address, "--max-tokens=5", passageOf(600)).wantExit(0), want)
-		fixtures.WantText(t, start(t, "status", address).wantExit(0), "simulated h100-8b", "f16", "q8_0", "of 8.0 MiB", "DESIRED", "and a draft model")
+		testkit.WantText(t, start(t, "chat", address, "--max-tokens=5", passageOf(600)).wantExit(0), want)
+		testkit.WantText(t, start(t, "status", address).wantExit(0), "simulated h100-8b", "f16", "q8_0", "of 8.0 MiB", "DESIRED", "and a draft model")
 		var status struct{ Replicas []struct{ Ready int } }
 		check(t, json.Unmarshal([]byte(start(t, "status", address, "--json").wantExit(0)), &status))
 		if len(status.Replicas) != 2 || status.Replicas[1].Ready != 1 {
 			t.Errorf("the status is %+v", status)
 		}
 		check(t, b.Process.Signal(syscall.SIGTERM))
-		fixtures.WantText(t, b.wantExit(0), "This is a simulation")
+		testkit.WantText(t, b.wantExit(0), "This is a simulation")
 	}
 }
 
 func passageOf(length int) string {
 	text := make([]byte, length)
-	for i, token := range fixtures.Prompt(1, length) {
+	for i, token := range testkit.Prompt(1, length) {
 		text[i] = byte('a' + token%26)
 	}
 	return string(text)
 }
 
 func TestADraftModelOfAnotherFamilyIsRefused(t *testing.T) {
-	said := start(t, "up", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0", "--model", fixtures.Tiny{}.Write(t), "--draft-model", fixtures.DefaultModel(t, "q8_0")).wantExit(1)
-	fixtures.WantText(t, said, "--draft-model", "vocabularies differ")
+	said := start(t, "up", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0", "--model", testkit.Tiny{}.Write(t), "--draft-model", testkit.DefaultModel(t, "q8_0")).wantExit(1)
+	testkit.WantText(t, said, "--draft-model", "vocabularies differ")
 }

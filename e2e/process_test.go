@@ -23,11 +23,11 @@ import (
 
 	"github.com/shirou/gopsutil/v4/process"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 var (
-	check    = fixtures.Check
+	check    = testkit.Check
 	buildDir string
 )
 
@@ -36,8 +36,8 @@ func TestMain(m *testing.M) {
 		runAsServer(engine)
 		return
 	}
-	fixtures.InstallEngine()
-	buildDir = fixtures.Must(os.MkdirTemp("", "baton-e2e"))
+	testkit.InstallEngine()
+	buildDir = testkit.Must(os.MkdirTemp("", "baton-e2e"))
 	defer func() { _ = os.RemoveAll(buildDir) }()
 	m.Run()
 }
@@ -96,7 +96,7 @@ func start(t *testing.T, args ...string) *baton {
 
 func launch(t *testing.T, command *exec.Cmd) *baton {
 	b := &baton{Cmd: command, t: t, ended: make(chan struct{})}
-	b.Stdout, b.Stderr, b.WaitDelay = io.MultiWriter(&b.stdout, &b.all), &b.all, fixtures.Patience
+	b.Stdout, b.Stderr, b.WaitDelay = io.MultiWriter(&b.stdout, &b.all), &b.all, testkit.Patience
 	check(t, b.Start())
 	go func() {
 		defer close(b.ended)
@@ -114,7 +114,7 @@ func launch(t *testing.T, command *exec.Cmd) *baton {
 // wantExit returns all that the command printed.
 func (b *baton) wantExit(code int) string {
 	b.t.Helper()
-	fixtures.Receive(b.t, "the command to end", b.ended)
+	testkit.Receive(b.t, "the command to end", b.ended)
 	if b.ProcessState.ExitCode() != code {
 		b.t.Fatalf("it ended with %s, want %d", b.ProcessState, code)
 	}
@@ -124,7 +124,7 @@ func (b *baton) wantExit(code int) string {
 // await returns the first group of a pattern, once the command has printed it.
 func (b *baton) await(pattern string) (group string) {
 	b.t.Helper()
-	fixtures.Eventually(b.t, "the command prints "+pattern, func() bool {
+	testkit.Eventually(b.t, "the command prints "+pattern, func() bool {
 		select {
 		case <-b.ended:
 			b.t.Fatalf("it ended with %s", b.ProcessState)
@@ -142,7 +142,7 @@ func (b *baton) await(pattern string) (group string) {
 const freePort = "127.0.0.1:0"
 
 func up(t *testing.T, args ...string) (*baton, server) {
-	fixtures.Library(t)
+	testkit.Library(t)
 	b := start(t, append([]string{"up", "--http", freePort, "--grpc", freePort}, args...)...)
 	// Standard output and standard error arrive in no fixed order, so this waits for the last line of each.
 	b.await(`(The console is at)`)
@@ -150,14 +150,14 @@ func up(t *testing.T, args ...string) (*baton, server) {
 }
 
 func unusedAddress(t *testing.T) string {
-	listener := fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
+	listener := testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
 	check(t, listener.Close())
 	return listener.Addr().String()
 }
 
 // running lists the live processes of the binary under test.
 func running(t *testing.T) []*process.Process {
-	return slices.DeleteFunc(fixtures.Must(process.ProcessesWithContext(t.Context())), func(p *process.Process) bool {
+	return slices.DeleteFunc(testkit.Must(process.ProcessesWithContext(t.Context())), func(p *process.Process) bool {
 		args, _ := p.CmdlineSliceWithContext(t.Context())
 		return len(args) == 0 || !strings.Contains(args[0], filepath.Base(buildDir))
 	})
@@ -172,12 +172,12 @@ type server struct {
 
 func (s server) send(method, path, body string) (status int, content []byte) {
 	s.t.Helper()
-	request := fixtures.Must(http.NewRequestWithContext(s.t.Context(), method, s.url+path, strings.NewReader(body)))
+	request := testkit.Must(http.NewRequestWithContext(s.t.Context(), method, s.url+path, strings.NewReader(body)))
 	maps.Copy(request.Header, s.header)
 	response, err := cmp.Or(s.client, http.DefaultClient).Do(request)
 	check(s.t, err)
 	defer func() { _ = response.Body.Close() }()
-	return response.StatusCode, fixtures.Must(io.ReadAll(response.Body))
+	return response.StatusCode, testkit.Must(io.ReadAll(response.Body))
 }
 
 func (s server) text(path string) string {
@@ -223,7 +223,7 @@ const promptTokens = 200
 func (s server) wantRoute(route string) completion {
 	s.t.Helper()
 	got := fetch[completion](s, http.MethodPost, "/v1/completions",
-		fmt.Sprintf(`{"prompt": %s, "temperature": 0, "ignore_eos": true}`, fixtures.Must(json.Marshal(fixtures.Prompt(1, promptTokens)))))
+		fmt.Sprintf(`{"prompt": %s, "temperature": 0, "ignore_eos": true}`, testkit.Must(json.Marshal(testkit.Prompt(1, promptTokens)))))
 	if got.Baton.Route != route || got.Baton.OnDecode != map[string]int{"split": 1, "local": promptTokens}[route] {
 		s.t.Errorf("want the %s route, got %+v", route, got.Baton)
 	}

@@ -9,22 +9,22 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestPublicPortsTakeTLS(t *testing.T) {
-	certificates := fixtures.NewCertificates(t)
+	certificates := testkit.NewCertificates(t)
 	b, s := up(t, "--engine=sim", "--sim-token-bytes=16", "--tls-cert", certificates.Cert, "--tls-key", certificates.Key)
 	address, ca := "--grpc="+b.await(`gRPC at (\S+)\n`), "--tls-ca="+certificates.CA
-	fixtures.WantText(t, start(t, "status", address, ca, "--check").wantExit(0), "decode-0 → prefill-0", "handed over")
-	fixtures.WantText(t, start(t, "status", address).wantExit(1), "--tls")
-	fixtures.WantText(t, start(t, "status", address, "--tls").wantExit(1), "unknown authority")
+	testkit.WantText(t, start(t, "status", address, ca, "--check").wantExit(0), "decode-0 → prefill-0", "handed over")
+	testkit.WantText(t, start(t, "status", address).wantExit(1), "--tls")
+	testkit.WantText(t, start(t, "status", address, "--tls").wantExit(1), "unknown authority")
 	start(t, "chat", address, ca, "--max-tokens=3", "Hello").wantExit(0)
 	for _, http2 := range []bool{false, true} {
-		s.client = &http.Client{Transport: &http.Transport{ForceAttemptHTTP2: http2, TLSClientConfig: &tls.Config{RootCAs: fixtures.Must(trust.Roots(certificates.CA)), MinVersion: tls.VersionTLS12}}}
+		s.client = &http.Client{Transport: &http.Transport{ForceAttemptHTTP2: http2, TLSClientConfig: &tls.Config{RootCAs: testkit.Must(auth.Roots(certificates.CA)), MinVersion: tls.VersionTLS12}}}
 		_, stream := s.send(http.MethodPost, "/v1/completions", `{"prompt": "a", "stream": true}`)
-		fixtures.WantText(t, string(stream), "data: [DONE]")
+		testkit.WantText(t, string(stream), "data: [DONE]")
 	}
 }
 
@@ -32,8 +32,8 @@ func TestNoSecretIsShown(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "secret")
 	t.Setenv("BATON_API_KEY", "hidden-key")
 	b, s := up(t, "--engine=sim", "--sim-token-bytes=16", "--log-level=debug", "--cluster-secret-file", file, "--nats-advertise=127.0.0.1")
-	secret := strings.TrimSpace(string(fixtures.Must(os.ReadFile(file))))
-	if mode := fixtures.Must(os.Stat(file)).Mode(); mode != 0o600 {
+	secret := strings.TrimSpace(string(testkit.Must(os.ReadFile(file))))
+	if mode := testkit.Must(os.Stat(file)).Mode(); mode != 0o600 {
 		t.Errorf("the file has the mode %s", mode)
 	}
 	nats := b.await(`(--nats=\S+)`)
@@ -46,7 +46,7 @@ func TestNoSecretIsShown(t *testing.T) {
 		t.Errorf("there are %d workers", count)
 	}
 	for _, p := range running(t) {
-		shown += fixtures.Must(p.CmdlineWithContext(t.Context()))
+		shown += testkit.Must(p.CmdlineWithContext(t.Context()))
 	}
 	check(t, b.Process.Signal(syscall.SIGTERM))
 	shown += b.wantExit(0)

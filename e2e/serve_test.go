@@ -9,14 +9,14 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestDemoAnswersThroughTheSplitAndLeavesNoProcess(t *testing.T) {
-	fixtures.Library(t)
-	fixtures.DefaultModel(t, "q8_0")
+	testkit.Library(t)
+	testkit.DefaultModel(t, "q8_0")
 	said := start(t, "demo").wantExit(0)
-	fixtures.WantText(t, said, "prefill-0", "context 8,192", "Route: split", "(TTFT)", "prefill  ", "█", "(ITL): p50")
+	testkit.WantText(t, said, "prefill-0", "context 8,192", "Route: split", "(TTFT)", "prefill  ", "█", "(ITL): p50")
 	_, answer, _ := strings.Cut(said, "three sentences.")
 	if !regexp.MustCompile(`(?s)Marta.*computed 1 of the [2-5]\d\d prompt tokens`).MatchString(answer) {
 		t.Error("the answer is not about the story, or decode computed the prompt")
@@ -27,7 +27,7 @@ func TestDemoAnswersThroughTheSplitAndLeavesNoProcess(t *testing.T) {
 }
 
 func TestTwoUpsServeSideBySide(t *testing.T) {
-	model := fixtures.Tiny{Context: 8192}.Write(t)
+	model := testkit.Tiny{Context: 8192}.Write(t)
 	b, split := up(t, "--model", model, "--decode-slots=3", "--split=always", "--kv-type=f16")
 	_, colocated := up(t, "--model", model, "--prefill=0", "--kv-type=f16")
 	if got, want := split.wantRoute("split").Choices[0], colocated.wantRoute("local").Choices[0]; got != want {
@@ -39,29 +39,29 @@ func TestTwoUpsServeSideBySide(t *testing.T) {
 		decode.Capacity.Slots != 3 || prefill.Capacity.Slots == 3 || min(decode.Capacity.Context, prefill.Capacity.Context) < 4096 {
 		t.Errorf("the workers are %+v", all)
 	}
-	fixtures.WantText(t, b.all.String(), decode.Placement, prefill.Placement)
+	testkit.WantText(t, b.all.String(), decode.Placement, prefill.Placement)
 }
 
 func TestNoWorkerOutlivesUp(t *testing.T) {
 	for signal, code := range map[syscall.Signal]int{syscall.SIGINT: 0, syscall.SIGTERM: 0, syscall.SIGKILL: -1} {
 		t.Run(signal.String(), func(t *testing.T) {
-			b, _ := up(t, "--model", fixtures.Tiny{}.Write(t))
+			b, _ := up(t, "--model", testkit.Tiny{}.Write(t))
 			if count := len(running(t)); count != 3 {
 				t.Fatalf("%d processes run", count)
 			}
 			check(t, b.Process.Signal(signal))
 			b.wantExit(code)
-			fixtures.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
+			testkit.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
 		})
 	}
 }
 
 func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	b, s := up(t, "--model", model, "--split=always", "--kv-type=f16", "--prefix-cache=off")
 	all, want := s.workers(), s.wantRoute("split")
 	all[1].signal(t, syscall.SIGKILL)
-	fixtures.Eventually(t, "prefill is back", func() bool {
+	testkit.Eventually(t, "prefill is back", func() bool {
 		now := s.workers()
 		return len(now) == 2 && now[1].PID != all[1].PID
 	})
@@ -70,15 +70,15 @@ func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
 	if got := s.wantRoute("split"); got.Choices[0] != want.Choices[0] {
 		t.Errorf("got %+v", got)
 	}
-	fixtures.WantText(t, start(t, "status", "--grpc="+b.await(`gRPC at (\S+)\n`)).wantExit(0), "restart 1, after decode-0 ended (signal: killed)")
+	testkit.WantText(t, start(t, "status", "--grpc="+b.await(`gRPC at (\S+)\n`)).wantExit(0), "restart 1, after decode-0 ended (signal: killed)")
 
 	check(t, os.Remove(model))
 	s.workers()[0].signal(t, syscall.SIGKILL)
-	fixtures.WantText(t, b.wantExit(1), "after=1.6s", "decode-0 ended (exit status 1)", "5 times in a row")
+	testkit.WantText(t, b.wantExit(1), "after=1.6s", "decode-0 ended (exit status 1)", "5 times in a row")
 }
 
 func TestUpReplacesAFrozenWorkerAndNoOther(t *testing.T) {
-	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--kv-type=f16")
+	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--kv-type=f16")
 	before := s.workers()
 	before[0].signal(t, syscall.SIGSTOP)
 	b.await(`(decode-0 was frozen)`)
@@ -89,8 +89,8 @@ func TestUpReplacesAFrozenWorkerAndNoOther(t *testing.T) {
 }
 
 func TestPartsStartInAnyOrder(t *testing.T) {
-	fixtures.Library(t)
-	model := fixtures.Tiny{}.Write(t)
+	testkit.Library(t)
+	model := testkit.Tiny{}.Write(t)
 	for _, order := range []string{"prefill decode gateway", "decode gateway prefill", "gateway prefill decode"} {
 		t.Run(order, func(t *testing.T) {
 			nats, s := unusedAddress(t), server{t: t}
@@ -101,18 +101,18 @@ func TestPartsStartInAnyOrder(t *testing.T) {
 					start(t, "worker", "--role", part, "--model", model, "--nats", "nats://"+nats, "--threads=1").await(`(warm and serving)`)
 				}
 			}
-			fixtures.Eventually(t, "both workers have joined", func() bool { return len(s.workers()) == 2 })
+			testkit.Eventually(t, "both workers have joined", func() bool { return len(s.workers()) == 2 })
 			s.wantRoute("split")
 		})
 	}
 }
 
 func TestUpSaysWhyItCannotStart(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
-	whole := fixtures.Must(os.ReadFile(model))
+	model := testkit.Tiny{}.Write(t)
+	whole := testkit.Must(os.ReadFile(model))
 	const twoExperts = "expert_used_count\x04\x00\x00\x00\x02"
-	sparse := fixtures.Must(os.ReadFile(fixtures.Tiny{Kind: fixtures.Experts}.Write(t)))
-	dir := fixtures.Files{
+	sparse := testkit.Must(os.ReadFile(testkit.Tiny{Kind: testkit.Experts}.Write(t)))
+	dir := testkit.Files{
 		"short.gguf":  whole[:len(whole)/2],
 		"odd.gguf":    bytes.ReplaceAll(whole, []byte("blk.1.attn_q"), []byte("blk.1.attn_x")),
 		"absurd.gguf": bytes.ReplaceAll(sparse, []byte(twoExperts), []byte(strings.ReplaceAll(twoExperts, "\x02", "\x09"))),
@@ -144,8 +144,8 @@ func TestUpSaysWhyItCannotStart(t *testing.T) {
 }
 
 func TestModelPullPrintsOnlyThePath(t *testing.T) {
-	b := start(t, "model", "pull", fixtures.Checkpoint{Qwen2: true}.Files().Write(t, t.TempDir()), "--cache-dir", t.TempDir())
-	fixtures.WantText(t, b.wantExit(0), "Converting")
+	b := start(t, "model", "pull", testkit.Checkpoint{Qwen2: true}.Files().Write(t, t.TempDir()), "--cache-dir", t.TempDir())
+	testkit.WantText(t, b.wantExit(0), "Converting")
 	_, s := up(t, "--model", strings.TrimSuffix(b.stdout.String(), "\n"), "--split=always")
 	s.wantRoute("split")
 }

@@ -14,8 +14,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/fixtures/servers"
+	"github.com/baton/baton/services/testkit"
+	"github.com/baton/baton/services/testkit/servers"
 )
 
 var serverNames = map[string]string{"vllm": "vllm", "python3": "sglang"}
@@ -24,7 +24,7 @@ var serverNames = map[string]string{"vllm": "vllm", "python3": "sglang"}
 func serverCommands(t *testing.T) string {
 	dir := t.TempDir()
 	for name := range serverNames {
-		check(t, os.Symlink(fixtures.Must(os.Executable()), filepath.Join(dir, name)))
+		check(t, os.Symlink(testkit.Must(os.Executable()), filepath.Join(dir, name)))
 	}
 	return dir
 }
@@ -59,8 +59,8 @@ func runAsServer(engine string) {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
-	c.API = fixtures.Must(new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(host, given("--port", "8000"))))
-	c.Side = fixtures.Must(new(net.ListenConfig).Listen(ctx, "tcp", side))
+	c.API = testkit.Must(new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(host, given("--port", "8000"))))
+	c.Side = testkit.Must(new(net.ListenConfig).Listen(ctx, "tcp", side))
 	defer servers.Start(c).Close()
 	log.Printf("the server's process is %d.", os.Getpid())
 	<-ctx.Done()
@@ -78,9 +78,9 @@ func TestAWorkerAndItsServerEndTogether(t *testing.T) {
 	s := server{t: t, url: "http://" + start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort).await(`http=(\S+) `)}
 	for _, workerFirst := range []bool{true, false} {
 		w := startBesideVLLM(t, nats)
-		child := fixtures.Must(strconv.Atoi(w.await(`process is (\d+)\.`)))
+		child := testkit.Must(strconv.Atoi(w.await(`process is (\d+)\.`)))
 		probes := server{t: t, url: "http://" + w.await(`metrics=(\S+)\n`)}
-		fixtures.Eventually(t, "it is ready", func() bool { return probes.text("/readyz") == "ready\n" && len(s.workers()) == 1 })
+		testkit.Eventually(t, "it is ready", func() bool { return probes.text("/readyz") == "ready\n" && len(s.workers()) == 1 })
 		got := fetch[completion](s, "POST", "/v1/chat/completions", `{"model": "org/served", "messages": [{"role": "user", "content": "Hi"}]}`)
 		if got.Baton.Route != "local" {
 			t.Errorf("got %+v", got)
@@ -90,12 +90,12 @@ func TestAWorkerAndItsServerEndTogether(t *testing.T) {
 			w.wantExit(0)
 		} else {
 			check(t, syscall.Kill(child, syscall.SIGKILL))
-			fixtures.WantText(t, w.wantExit(1), "vllm ended (signal: killed)")
+			testkit.WantText(t, w.wantExit(1), "vllm ended (signal: killed)")
 		}
 		if syscall.Kill(child, 0) == nil {
 			t.Error("the server is still there")
 		}
-		fixtures.Eventually(t, "it has left", func() bool { return len(s.workers()) == 0 })
+		testkit.Eventually(t, "it has left", func() bool { return len(s.workers()) == 0 })
 	}
 }
 
@@ -107,6 +107,6 @@ func TestFlagsThatDoNotSuitAnEngineAreNamed(t *testing.T) {
 		"--kv-disk is not for":        {"worker", "--role=decode", "--engine=vllm", "--engine-url=http://127.0.0.1:1", "--kv-disk=1GiB"},
 		"start no-such-server: exec:": {"worker", "--role=decode", "--engine=vllm", "--engine-url=http://" + unusedAddress(t), "--nats=nats://" + unusedAddress(t), "--", "no-such-server"},
 	} {
-		fixtures.WantText(t, start(t, args...).wantExit(1), want)
+		testkit.WantText(t, start(t, args...).wantExit(1), want)
 	}
 }

@@ -18,7 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // streams are clients that keep asking, and hold every answer against an undisturbed one.
@@ -43,7 +43,7 @@ type streamed struct {
 }
 
 func newStreams(t *testing.T, address string, clients int64, longestPrompt int, exact bool) *streams {
-	conn := fixtures.Must(grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
+	conn := testkit.Must(grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
 	t.Cleanup(func() { _ = conn.Close() })
 	s := &streams{t: t, client: batonv1.NewInferenceServiceClient(conn), clients: clients, exact: exact, want: make([][]streamed, 3*clients)}
 	random := rand.New(rand.NewPCG(*chaosSeed, 0))
@@ -57,7 +57,7 @@ func newStreams(t *testing.T, address string, clients int64, longestPrompt int, 
 		case i%4 == 2:
 			p.FrequencyPenalty, p.RepetitionPenalty, p.Stop = new(0.5), new(1.2), []string{"a b", "  e"}
 		}
-		request := &batonv1.GenerateRequest{PromptTokenIds: fixtures.Prompt(i, 1+random.IntN(longestPrompt)), Parameters: p}
+		request := &batonv1.GenerateRequest{PromptTokenIds: testkit.Prompt(i, 1+random.IntN(longestPrompt)), Parameters: p}
 		s.requests = append(s.requests, request)
 		asking.Go(func() {
 			var err error
@@ -72,7 +72,7 @@ func newStreams(t *testing.T, address string, clients int64, longestPrompt int, 
 }
 
 func (s *streams) ask(ctx context.Context, request *batonv1.GenerateRequest) ([]streamed, error) {
-	ctx, cancel := context.WithTimeout(ctx, fixtures.Patience)
+	ctx, cancel := context.WithTimeout(ctx, testkit.Patience)
 	defer cancel()
 	answers := make([]streamed, request.GetParameters().GetN())
 	stream, err := s.client.GenerateStream(ctx, request)

@@ -20,7 +20,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 const traceID, callerSpan = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -29,7 +29,7 @@ const traceID, callerSpan = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b
 func traceOneRequest(t *testing.T, endpoint, protocol string) (ttftMS float64) {
 	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
 	t.Setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
-	b, s := up(t, "--model", fixtures.Tiny{}.Write(t), "--split=always", "--log-format=json")
+	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--log-format=json")
 	s.header = http.Header{"Traceparent": {"00-" + traceID + "-" + callerSpan + "-01"}}
 	got := fetch[struct {
 		Baton struct {
@@ -38,7 +38,7 @@ func traceOneRequest(t *testing.T, endpoint, protocol string) (ttftMS float64) {
 	}](s, http.MethodPost, "/v1/completions", `{"prompt": "`+passageOf(300)+`", "max_tokens": 3, "ignore_eos": true}`)
 	check(t, b.Process.Signal(syscall.SIGTERM))
 	said := b.wantExit(0)
-	fixtures.WantText(t, said, `"msg":"request"`, `"trace_id":"`+traceID)
+	testkit.WantText(t, said, `"msg":"request"`, `"trace_id":"`+traceID)
 	for line := range strings.Lines(said) {
 		if !json.Valid([]byte(line)) && !strings.HasPrefix(line, "Ready: ") {
 			t.Errorf("the log has the line %s", line)
@@ -63,7 +63,7 @@ func (r *receiver) Export(_ context.Context, request *collector.ExportTraceServi
 
 func (r *receiver) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	batch := new(collector.ExportTraceServiceRequest)
-	if request.URL.Path != "/v1/traces" || proto.Unmarshal(fixtures.Must(io.ReadAll(request.Body)), batch) != nil {
+	if request.URL.Path != "/v1/traces" || proto.Unmarshal(testkit.Must(io.ReadAll(request.Body)), batch) != nil {
 		w.WriteHeader(http.StatusBadRequest)
 	}
 	_, _ = r.Export(request.Context(), batch)
@@ -140,7 +140,7 @@ func TestOneTraceRunsThroughThreeProcesses(t *testing.T) {
 	ttft := traceOneRequest(t, web.URL, "")
 	wantWholeTrace(t, overHTTP.spans(t), ttft)
 
-	server, listener := grpc.NewServer(), fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
+	server, listener := grpc.NewServer(), testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
 	collector.RegisterTraceServiceServer(server, overGRPC)
 	go func() { _ = server.Serve(listener) }()
 	defer server.Stop()

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/trace"
@@ -18,6 +18,7 @@ import (
 	"github.com/baton/baton/gateway/internal/openai"
 	"github.com/baton/baton/gateway/internal/relay"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
 )
 
 type (
@@ -46,9 +47,9 @@ type Fallback struct {
 type Config struct {
 	HTTP, GRPC net.Listener
 	NATS       string
-	Members    *trust.Cluster
-	Router     policy.Router
-	Split      policy.Split
+	Members    *auth.Cluster
+	Router     route.Router
+	Split      route.Split
 	Sharing    Sharing
 	Objectives policy.Objectives
 	// DefaultClass is for a request that names none, under a key that names none. By default it is interactive.

@@ -27,8 +27,9 @@ import (
 	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/telemetry"
 )
 
@@ -70,7 +71,7 @@ func (g *Gateway) judgeReadiness(workers []*batonv1.Worker) {
 		g.config.Changed(workers)
 	}
 	ready := len(workers) >= g.config.Workers &&
-		slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == bus.Decode && w.GetDraining() == "" })
+		slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == roles.Decode && w.GetDraining() == "" })
 	g.ready.Store(ready)
 	status := healthpb.HealthCheckResponse_NOT_SERVING
 	if ready {

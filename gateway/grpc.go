@@ -18,8 +18,8 @@ import (
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/policy/autoscale"
 )
 
 const (
@@ -151,5 +151,5 @@ func (s inference) ListWorkers(ctx context.Context, _ *batonv1.ListWorkersReques
 
 func (s inference) GetStatus(ctx context.Context, _ *batonv1.GetStatusRequest) (*batonv1.FleetStatus, error) {
 	workers := s.relay.Fleet.Workers()
-	return &batonv1.FleetStatus{Workers: workers, Replicas: s.relay.Fleet.Replicas(), GpuAdvice: policy.AdviseGPUs(workers)}, begin(ctx).end(nil)
+	return &batonv1.FleetStatus{Workers: workers, Replicas: s.relay.Fleet.Replicas(), GpuAdvice: autoscale.AdviseGPUs(workers)}, begin(ctx).end(nil)
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/baton/baton/gateway/internal/openai"
 	"github.com/baton/baton/gateway/internal/relay"
 	openapi "github.com/baton/baton/proto"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
 )
 
 func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, ready func() bool) *http.Server {

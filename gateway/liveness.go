@@ -8,8 +8,8 @@ import (
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/rpc"
 )
 
 func (g *Gateway) watch(b *bus.Bus, incarnation string) error {

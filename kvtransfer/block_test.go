@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 var testPrint = &batonv1.Fingerprint{Weights: "w", Tokenizer: "t", Rope: "r", StateFormat: "s", KvType: "f16"}
@@ -68,7 +68,7 @@ func TestAKeyCoversEverythingBeforeIt(t *testing.T) {
 }
 
 func TestEveryFingerprintFieldIsComparedAndNamed(t *testing.T) {
-	fixtures.Check(t, Compatible(testPrint, proto.CloneOf(testPrint)))
+	testkit.Check(t, Compatible(testPrint, proto.CloneOf(testPrint)))
 	fields := testPrint.ProtoReflect().Descriptor().Fields()
 	for i := range fields.Len() {
 		field, other, value := fields.Get(i), proto.CloneOf(testPrint), protoreflect.ValueOfString("other")
@@ -80,6 +80,6 @@ func TestEveryFingerprintFieldIsComparedAndNamed(t *testing.T) {
 			value = protoreflect.ValueOfBool(true)
 		}
 		other.ProtoReflect().Set(field, value)
-		fixtures.WantError(t, Compatible(testPrint, other), "differ in "+string(field.Name()))
+		testkit.WantError(t, Compatible(testPrint, other), "differ in "+string(field.Name()))
 	}
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/gofrs/flock"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/cache"
+	"github.com/baton/baton/services/host/cache"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestFetchBringsWhatAPeerStillHas(t *testing.T) {
@@ -18,14 +18,14 @@ func TestFetchBringsWhatAPeerStillHas(t *testing.T) {
 	fetch := func(incarnation string) (int, error) {
 		return Puller{Model: l.model}.Fetch(t.Context(), l.conn, &batonv1.CacheSource{Incarnation: incarnation}, c.Blocks(BlockTokens, len(c.tokens)), queue)
 	}
-	if count := fixtures.Must(fetch("here")); count != 2 || queue.blocks[0].Start != BlockTokens || queue.blocks[1].Origin != Peer {
+	if count := testkit.Must(fetch("here")); count != 2 || queue.blocks[0].Start != BlockTokens || queue.blocks[1].Origin != Peer {
 		t.Errorf("fetched %d blocks: %+v", count, queue.blocks)
 	}
 	if l.from.spare.Len() != 2 || l.from.kept.Len() != 1 {
 		t.Errorf("the peer has %d spare blocks", l.from.spare.Len())
 	}
 	_, err := fetch("earlier")
-	fixtures.WantError(t, err, "another worker process")
+	testkit.WantError(t, err, "another worker process")
 }
 
 func TestAPullLeavesOutWhatThePullerHolds(t *testing.T) {
@@ -34,7 +34,7 @@ func TestAPullLeavesOutWhatThePullerHolds(t *testing.T) {
 	for more := true; more; {
 		more = l.offer(lease)
 	}
-	fixtures.Check(t, Puller{Model: l.model}.Pull(t.Context(), l.conn, &batonv1.Lease{Job: jobID("job")}, chainOf(tokens), 128, queue))
+	testkit.Check(t, Puller{Model: l.model}.Pull(t.Context(), l.conn, &batonv1.Lease{Job: jobID("job")}, chainOf(tokens), 128, queue))
 	if len(queue.blocks) != 2 || queue.blocks[0].Start != 128 {
 		t.Errorf("pulled %+v", queue.blocks)
 	}
@@ -43,7 +43,7 @@ func TestAPullLeavesOutWhatThePullerHolds(t *testing.T) {
 func TestAJobsPatienceLengthensItsLease(t *testing.T) {
 	l := newLink(t, smallBlock, 1<<20, time.Second)
 	job := &batonv1.PrefillJob{Id: jobID("job"), Fingerprint: testPrint, TokenCount: 1, Patience: durationpb.New(time.Hour)}
-	if lease := fixtures.Must(l.server.Grant(t.Context(), job, acceptAll)); lease.timeToLive != time.Hour+time.Second {
+	if lease := testkit.Must(l.server.Grant(t.Context(), job, acceptAll)); lease.timeToLive != time.Hour+time.Second {
 		t.Errorf("the lease lasts %s", lease.timeToLive)
 	}
 }
@@ -70,7 +70,7 @@ func TestTheWireHasTheSmallerFormat(t *testing.T) {
 		from, blocks, queue := storeOf(10), blocksOf(testPrint, "", counting(64)), storeOf(10).NewHold(nil).NewQueue()
 		from.NewHold(nil).Put(blocks[0], []byte("kv"))
 		peer := dial(t, NewServer(from, model(c.from), "", time.Hour))
-		fixtures.Must(Puller{Model: model(c.to), Quantized: c.quantized}.Fetch(t.Context(), peer, nil, blocks, queue))
+		testkit.Must(Puller{Model: model(c.to), Quantized: c.quantized}.Fetch(t.Context(), peer, nil, blocks, queue))
 		if b, _ := queue.Peek(); b.Wire.Type != c.wire || string(b.Data) != c.path || b.checksum != checksum(b.Data) {
 			t.Errorf("%+v: %q came as %s", c, b.Data, b.Wire.Type)
 		}

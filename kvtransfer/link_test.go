@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -35,14 +35,14 @@ func newLink(t *testing.T, blockBytes int, capacity int64, timeToLive time.Durat
 }
 
 func dial(t *testing.T, service batonv1.KVServiceServer) *grpc.ClientConn {
-	listener := fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
+	listener := testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
 	server, pool := rpc.NewServer(nil, nil), rpc.NewBulkPool(nil)
 	batonv1.RegisterKVServiceServer(server, service)
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
 	t.Cleanup(pool.Close)
 	conn, _, err := pool.Get(rpc.Peer{Address: listener.Addr().String()})
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	return conn
 }
 
@@ -52,7 +52,7 @@ func acceptAll([]int32) error { return nil }
 
 func (l *link) grant(name string, tokens []int32) *Lease {
 	job := &batonv1.PrefillJob{Id: jobID(name), Fingerprint: testPrint, TokenCount: int32(len(tokens)), Tokens: tokens}
-	return fixtures.Must(l.server.Grant(l.t.Context(), job, acceptAll))
+	return testkit.Must(l.server.Grant(l.t.Context(), job, acceptAll))
 }
 
 // content differs from block to block, and its period fits no frame.
@@ -82,7 +82,7 @@ func (l *link) move(lease *Lease, queue *Queue, tokens []int32, watch func()) {
 	l.t.Helper()
 	for _, want := range blocksOf(testPrint, "", tokens) {
 		var got Block
-		fixtures.Eventually(l.t, "the next block has arrived", func() (ok bool) {
+		testkit.Eventually(l.t, "the next block has arrived", func() (ok bool) {
 			for l.offer(lease) {
 				watch()
 			}
@@ -99,9 +99,9 @@ func (l *link) move(lease *Lease, queue *Queue, tokens []int32, watch func()) {
 
 func (l *link) wantEnded(lease *Lease, cause string) {
 	l.t.Helper()
-	fixtures.Receive(l.t, "the lease's end", lease.Context().Done())
-	fixtures.WantError(l.t, context.Cause(lease.Context()), cause)
-	fixtures.Eventually(l.t, "no block is pinned", func() bool { return l.from.Usage().Pinned == 0 })
+	testkit.Receive(l.t, "the lease's end", lease.Context().Done())
+	testkit.WantError(l.t, context.Cause(lease.Context()), cause)
+	testkit.Eventually(l.t, "no block is pinned", func() bool { return l.from.Usage().Pinned == 0 })
 }
 
 func chainOf(tokens []int32) Chain { return NewChain(testPrint, "", tokens) }

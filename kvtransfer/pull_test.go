@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestTransferLargerThanBothStores(t *testing.T) {
@@ -27,8 +27,8 @@ func TestTransferLargerThanBothStores(t *testing.T) {
 					t.Fatalf("a store holds %d bytes", held)
 				}
 			})
-			fixtures.Check(t, fixtures.Receive(t, "the pull's end", result))
-			fixtures.Eventually(t, "no block is pinned", func() bool { return l.from.Usage().Pinned+l.to.Usage().Pinned == 0 })
+			testkit.Check(t, testkit.Receive(t, "the pull's end", result))
+			testkit.Eventually(t, "no block is pinned", func() bool { return l.from.Usage().Pinned+l.to.Usage().Pinned == 0 })
 		})
 	}
 }
@@ -38,9 +38,9 @@ func TestABlockTravelsBeforeTheNextExists(t *testing.T) {
 	lease := l.grant("job", tokens)
 	queue, result := l.pull(t.Context(), &batonv1.Lease{Job: jobID("job")}, tokens)
 	l.offer(lease)
-	fixtures.Eventually(t, "the first block has arrived", func() bool { _, ok := queue.Peek(); return ok })
+	testkit.Eventually(t, "the first block has arrived", func() bool { _, ok := queue.Peek(); return ok })
 	lease.Fail(errors.New("the engine broke"))
-	fixtures.WantError(t, fixtures.Receive(t, "the pull's end", result), "the engine broke")
+	testkit.WantError(t, testkit.Receive(t, "the pull's end", result), "the engine broke")
 }
 
 func TestALatePullerLearnsWhyItsJobFailed(t *testing.T) {
@@ -50,7 +50,7 @@ func TestALatePullerLearnsWhyItsJobFailed(t *testing.T) {
 	lease.Fail(errors.New("the engine broke"))
 	l.wantEnded(lease, "the engine broke")
 	_, result := l.pull(t.Context(), &batonv1.Lease{Job: jobID("job")}, tokens)
-	fixtures.WantError(t, fixtures.Receive(t, "the pull's end", result), "the engine broke")
+	testkit.WantError(t, testkit.Receive(t, "the pull's end", result), "the engine broke")
 	if l.server.find(jobID("job")) != nil {
 		t.Error("the server still has the lease")
 	}
@@ -58,24 +58,24 @@ func TestALatePullerLearnsWhyItsJobFailed(t *testing.T) {
 
 func TestTokensCanComeWithThePull(t *testing.T) {
 	l, tokens := newLink(t, 100, 1<<20, time.Hour), counting(130)
-	lease := fixtures.Must(l.server.Grant(t.Context(), &batonv1.PrefillJob{Id: jobID("job"), Fingerprint: testPrint, TokenCount: 130}, acceptAll))
+	lease := testkit.Must(l.server.Grant(t.Context(), &batonv1.PrefillJob{Id: jobID("job"), Fingerprint: testPrint, TokenCount: 130}, acceptAll))
 	ticket := &batonv1.Lease{Job: jobID("job"), NeedsTokens: true}
 	_, result := l.pull(t.Context(), ticket, tokens[:100])
-	fixtures.WantError(t, fixtures.Receive(t, "the refusal", result), "announced 130 tokens and has 100")
+	testkit.WantError(t, testkit.Receive(t, "the refusal", result), "announced 130 tokens and has 100")
 	queue, result := l.pull(t.Context(), ticket, tokens)
 	l.move(lease, queue, tokens, func() {})
-	fixtures.Check(t, fixtures.Receive(t, "the pull's end", result))
+	testkit.Check(t, testkit.Receive(t, "the pull's end", result))
 }
 
 func TestStalledTransferLeavesRoomForOthers(t *testing.T) {
 	l := newLink(t, 1000, 10_000, time.Hour)
-	stalled := l.grant("stalled", fixtures.Prompt(1, 50*BlockTokens))
-	fixtures.Eventually(t, "the stalled job has used its room", func() bool { return !l.offer(stalled) })
+	stalled := l.grant("stalled", testkit.Prompt(1, 50*BlockTokens))
+	testkit.Eventually(t, "the stalled job has used its room", func() bool { return !l.offer(stalled) })
 	tokens := counting(30 * BlockTokens)
 	lease := l.grant("job", tokens)
 	queue, result := l.pull(t.Context(), &batonv1.Lease{Job: jobID("job")}, tokens)
 	l.move(lease, queue, tokens, func() {})
-	fixtures.Check(t, fixtures.Receive(t, "the pull's end", result))
+	testkit.Check(t, testkit.Receive(t, "the pull's end", result))
 }
 
 func TestEqualBlocksShareOneCopy(t *testing.T) {
@@ -98,7 +98,7 @@ func TestEveryEndOfALeaseFreesItsBlocks(t *testing.T) {
 		l.offer(lease)
 		l.wantEnded(lease, "before anyone pulled")
 		_, result := l.pull(t.Context(), &batonv1.Lease{Job: jobID("job")}, tokens)
-		fixtures.WantError(t, fixtures.Receive(t, "the refusal", result), "expired")
+		testkit.WantError(t, testkit.Receive(t, "the refusal", result), "expired")
 	})
 	t.Run("cancelled", func(t *testing.T) {
 		l := newLink(t, 100, 1<<20, time.Hour)
@@ -117,7 +117,7 @@ func TestEveryEndOfALeaseFreesItsBlocks(t *testing.T) {
 			ctx, leave := context.WithCancel(t.Context())
 			defer leave()
 			queue, _ := l.pull(ctx, &batonv1.Lease{Job: jobID("job")}, tokens)
-			fixtures.Eventually(t, "the lease has ended", func() bool {
+			testkit.Eventually(t, "the lease has ended", func() bool {
 				if _, arrived := queue.Peek(); arrived && leaves {
 					leave()
 				}
@@ -135,14 +135,14 @@ func TestOnlyTheRightPullerIsServed(t *testing.T) {
 	try := func(job *batonv1.JobID, model Model) error {
 		return Puller{Model: model}.Pull(t.Context(), l.conn, &batonv1.Lease{Job: job, Address: "there:1"}, chainOf(tokens), 0, l.to.NewHold(nil).NewQueue())
 	}
-	fixtures.WantError(t, try(&batonv1.JobID{RequestId: "job", Incarnation: "earlier"}, l.model), "another worker process", "there:1")
-	fixtures.WantError(t, try(&batonv1.JobID{RequestId: "job", Attempt: 1, Incarnation: "here"}, l.model), "expired")
-	fixtures.WantError(t, try(jobID("job"), Model{Fingerprint: &batonv1.Fingerprint{Weights: "x"}}), "differ in weights")
+	testkit.WantError(t, try(&batonv1.JobID{RequestId: "job", Incarnation: "earlier"}, l.model), "another worker process", "there:1")
+	testkit.WantError(t, try(&batonv1.JobID{RequestId: "job", Attempt: 1, Incarnation: "here"}, l.model), "expired")
+	testkit.WantError(t, try(jobID("job"), Model{Fingerprint: &batonv1.Fingerprint{Weights: "x"}}), "differ in weights")
 
 	queue, _ := l.pull(t.Context(), &batonv1.Lease{Job: jobID("job")}, tokens)
 	l.offer(lease)
-	fixtures.Eventually(t, "the first block has arrived", func() bool { _, ok := queue.Peek(); return ok })
-	fixtures.WantError(t, try(jobID("job"), l.model), "already has a puller")
+	testkit.Eventually(t, "the first block has arrived", func() bool { _, ok := queue.Peek(); return ok })
+	testkit.WantError(t, try(jobID("job"), l.model), "already has a puller")
 	l.move(lease, queue, tokens, func() {})
 }
 
@@ -194,7 +194,7 @@ func TestOnlyVerifiedBlocksEnterTheQueue(t *testing.T) {
 			}
 			continue
 		}
-		fixtures.WantError(t, err, c.want)
+		testkit.WantError(t, err, c.want)
 		if entered || store.Usage().Pinned != 0 {
 			t.Errorf("%s: the store still holds %d bytes", c.want, store.Usage().Pinned)
 		}

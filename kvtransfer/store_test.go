@@ -11,14 +11,14 @@ import (
 	"pgregory.net/rapid"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 const smallBlock = 100
 
 func dataOf(e Extent) []byte { return bytes.Repeat(e.Key[:10], smallBlock/10) }
 
-func prompt(seed, blocks int) Chain { return chainOf(fixtures.Prompt(seed, blocks*BlockTokens)) }
+func prompt(seed, blocks int) Chain { return chainOf(testkit.Prompt(seed, blocks*BlockTokens)) }
 
 func storeOf(blocks int) *Store { return NewStore(int64(blocks*smallBlock), 0.25, func() {}) }
 
@@ -125,11 +125,11 @@ func TestShortBlocksAndWholeStatesAreFoundInLongerPrompts(t *testing.T) {
 }
 
 func TestAStoreStaysBoundedAndItsIndexTrue(t *testing.T) {
-	fixtures.Property(t, func(t *rapid.T) {
+	testkit.Property(t, func(t *rapid.T) {
 		s, index := storeOf(rapid.IntRange(1, 12).Draw(t, "blocks")), new(Index)
 		var chains []Chain
 		for i := range 6 {
-			chains = append(chains, chainOf(slices.Concat(counting(i%3*BlockTokens), fixtures.Prompt(i, 50*i+1))))
+			chains = append(chains, chainOf(slices.Concat(counting(i%3*BlockTokens), testkit.Prompt(i, 50*i+1))))
 		}
 		var open []*Hold
 		hear := func(lose bool) (more bool) {

@@ -11,10 +11,11 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/workers/attached"
 	"github.com/baton/baton/workers/engine/remote"
-	"github.com/baton/baton/workers/internal/prompts"
+	"github.com/baton/baton/workers/internal/chat"
 )
 
 const (
@@ -34,7 +35,7 @@ type Server struct {
 
 // ServeBeside is Serve for a server. With no Model in c, clients ask for the server's own name.
 func ServeBeside(ctx context.Context, s Server, c Config) error {
-	s.Prefill, s.Model = c.Role == bus.Prefill, c.Model
+	s.Prefill, s.Model = c.Role == roles.Prefill, c.Model
 	var server *remote.Server
 	defer func() {
 		if server != nil {
@@ -50,7 +51,7 @@ func ServeBeside(ctx context.Context, s Server, c Config) error {
 			Server: server, Slots: s.Slots, KVTokens: s.KVTokens, BatchTokens: s.BatchTokens, Incarnation: self.GetIncarnation(), Address: self.GetAddress(),
 			Peers: p.Peers, LeaseTime: cmp.Or(c.LeaseTime, defaultLeaseTime), Draining: p.Draining, Changed: p.Changed, Log: c.Log,
 		})}
-		d.prompts, err = prompts.NewRemote(ctx, server)
+		d.prompts, err = chat.NewRemote(ctx, server)
 		if err != nil {
 			return err
 		}
@@ -89,7 +90,7 @@ func (s Server) await(ctx context.Context, c Config) (*remote.Server, error) {
 // beside drives a server.
 type beside struct {
 	*attached.Worker
-	prompts *prompts.Remote
+	prompts *chat.Remote
 	// stopped is closed when the worker is to end.
 	stopped <-chan struct{}
 }
@@ -107,7 +108,7 @@ func (d beside) awaitFault(ctx context.Context, c Config, _ *batonv1.Worker) err
 func (d beside) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1.Worker, server *grpc.Server) (role, error) {
 	d.stopped = ctx.Done()
 	batonv1.RegisterTokenizerServiceServer(server, d.prompts)
-	if c.Role == bus.Decode {
+	if c.Role == roles.Decode {
 		batonv1.RegisterDecodeServiceServer(server, d.Worker)
 		return d, nil
 	}

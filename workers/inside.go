@@ -12,13 +12,14 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/workers/decode"
 	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/chat"
 	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/meter"
-	"github.com/baton/baton/workers/internal/prompts"
 	"github.com/baton/baton/workers/prefill"
 )
 
@@ -47,12 +48,12 @@ func (p *parts) openEngine(ctx context.Context, open func() (engine.Engine, erro
 	if c.Quantized && !info.Fingerprint.GetKvConvertible() && info.Fingerprint.GetKvType() == "f16" {
 		c.Log.Warn("this model's KV cannot be converted, so it travels as f16 in spite of --kv-wire")
 	}
-	if c.Role == bus.Decode && c.Speculate {
+	if c.Role == roles.Decode && c.Speculate {
 		if err := p.prepareSpeculation(ctx, c); err != nil {
 			return fmt.Errorf("--draft-model: %w", err)
 		}
 	}
-	if err := p.Engine.Seed(ctx, c.SeedTime, c.Role == bus.Decode); err != nil {
+	if err := p.Engine.Seed(ctx, c.SeedTime, c.Role == roles.Decode); err != nil {
 		return err
 	}
 	p.Store = kvtransfer.NewStore(c.Cache.size(info), c.Cache.RetainShare, func() {
@@ -111,8 +112,8 @@ func (p inside) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1
 	kv := kvtransfer.NewServer(p.Store, p.Puller.Model, self.GetIncarnation(), cmp.Or(c.LeaseTime, defaultLeaseTime))
 	kv.Link = c.newLink(p.Engine.Info())
 	batonv1.RegisterKVServiceServer(server, kv)
-	batonv1.RegisterTokenizerServiceServer(server, prompts.New(p.Engine.Vocabulary(), c.ChatTemplate))
-	if c.Role == bus.Decode {
+	batonv1.RegisterTokenizerServiceServer(server, chat.New(p.Engine.Vocabulary(), c.ChatTemplate))
+	if c.Role == roles.Decode {
 		decoder := decode.New(ctx, decode.Config{
 			Kit: p.Kit, Incarnation: self.GetIncarnation(), Chunk: c.Chunk, Speculate: p.speculation != "", Draft: p.draft, Log: c.Log,
 		})
@@ -131,7 +132,7 @@ func (p inside) newRole(ctx context.Context, c Config, b *bus.Bus, self *batonv1
 func (p inside) awaitFault(ctx context.Context, c Config, self *batonv1.Worker) error {
 	limit := func() time.Duration {
 		known := &batonv1.Worker{Capacity: self.GetCapacity(), Costs: p.Engine.Costs()}
-		return cmp.Or(c.HangLimit, max(leastHangLimit, policy.Duration(hangFactor*policy.LongestCall(known, int(self.GetCapacity().GetContextTokens())))))
+		return cmp.Or(c.HangLimit, max(leastHangLimit, cost.Duration(hangFactor*cost.LongestCall(known, int(self.GetCapacity().GetContextTokens())))))
 	}
 	var watched, spent = int64(0), time.Duration(0)
 	for {

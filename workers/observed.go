@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/gpu"
+	"github.com/baton/baton/services/host/gpu"
 	"github.com/baton/baton/services/telemetry"
 )
 

@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/rpc"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // A link is measured for fillTime, or until fillBytes have come.

@@ -7,7 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
 	"github.com/baton/baton/workers/internal/line"
 )
 

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/gpu"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/host/gpu"
 )
 
 const (
@@ -33,7 +33,7 @@ func (s *speedometer) rates(now time.Time, w *batonv1.Worker, devices int) *bato
 	seconds := max(rateStep, now.Sub(oldest.at)).Seconds()
 	prompt, generated := float64(latest.prompt-oldest.prompt), float64(latest.generated-oldest.generated)
 	own := generated
-	if w.GetRole() == bus.Prefill {
+	if w.GetRole() == roles.Prefill {
 		own = prompt
 	}
 	rates := &batonv1.Rates{

@@ -14,7 +14,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
 
 	"go.opentelemetry.io/otel/trace"
 	"golang.org/x/sync/errgroup"
@@ -22,11 +22,11 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/chat"
 	"github.com/baton/baton/workers/internal/line"
-	"github.com/baton/baton/workers/internal/prompts"
 )
 
 const (
@@ -37,14 +37,14 @@ const (
 
 // Config says how to serve an engine.
 type Config struct {
-	Role  string // bus.Prefill or bus.Decode
+	Role  string // roles.Prefill or roles.Decode
 	ID    string // by default, the role and a random suffix
 	Model string // the name that clients ask for
 	// Listener takes gRPC calls, and Advertise is how others reach it; by default, its own address.
 	Listener  net.Listener
 	Advertise string
 	NATS      string
-	Members   *trust.Cluster
+	Members   *auth.Cluster
 	// Cores is shown with the engine's placement.
 	Cores string
 	Cache Cache
@@ -96,7 +96,7 @@ type driver interface {
 }
 
 // CheckTemplate says why a chat template does not compile.
-func CheckTemplate(source string) error { return prompts.CheckTemplate(source) }
+func CheckTemplate(source string) error { return chat.CheckTemplate(source) }
 
 // Serve opens an engine, telling gateways meanwhile that it is loading, and works until ctx is done and it has drained.
 // It closes the listeners. It calls open and the engine on the caller's goroutine.

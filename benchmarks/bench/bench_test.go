@@ -16,15 +16,15 @@ import (
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/progress"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
+	"github.com/baton/baton/services/term/progress"
+	"github.com/baton/baton/services/testkit"
 )
 
 const ms = time.Millisecond
 
 func usual() bench.Config {
-	return bench.Config{Tolerance: 0.05, Schedule: load.Schedule{SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Hour}}, TimeoutSeconds: fixtures.Patience.Seconds()}}
+	return bench.Config{Tolerance: 0.05, Schedule: load.Schedule{SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Hour}}, TimeoutSeconds: testkit.Patience.Seconds()}}
 }
 
 func serve(t *testing.T, script scripted.Script) *scripted.Server {
@@ -38,14 +38,14 @@ func run(ctx context.Context, server *scripted.Server, c bench.Config, requests 
 	if err != nil {
 		return nil, err
 	}
-	target := fixtures.Must(load.OpenAI(ctx, server.Base(), "", load.Asking{API: load.Auto}))
+	target := testkit.Must(load.OpenAI(ctx, server.Base(), "", load.Asking{API: load.Auto}))
 	defer target.Close()
 	return b.Run(ctx, target, progress.Display{})
 }
 
 func TestTTFTWaitsForATokenAndTokensAreCountedFromUsage(t *testing.T) {
 	server := serve(t, scripted.Script{TTFT: 30 * ms, Gap: 10 * ms, TokensInChunk: 3})
-	r := fixtures.Must(run(t.Context(), server, usual(), 3))
+	r := testkit.Must(run(t.Context(), server, usual(), 3))
 	for i, request := range server.Requests() {
 		s := r.Runs[0].Samples[i]
 		if s.TTFT < stats.Milliseconds(request.Sent[0]) || s.Total < stats.Milliseconds(request.Sent[2]) || s.Input != 7 || s.Output != 9 || s.Chunks != 3 {
@@ -55,13 +55,13 @@ func TestTTFTWaitsForATokenAndTokensAreCountedFromUsage(t *testing.T) {
 			t.Errorf("TPOT is not for each token, or the gap not for each chunk: %+v", s)
 		}
 	}
-	fixtures.WantText(t, r.Text(), "3 of 3 answers had chunks of several tokens", "ITL", "TPOT")
+	testkit.WantText(t, r.Text(), "3 of 3 answers had chunks of several tokens", "ITL", "TPOT")
 }
 
 func TestAnOpenLoopCountsFromTheScheduledArrival(t *testing.T) {
 	c := usual()
 	c.Rates, c.Concurrency = []float64{1000}, 1
-	r := fixtures.Must(run(t.Context(), serve(t, scripted.Script{TTFT: 20 * ms}), c, 5))
+	r := testkit.Must(run(t.Context(), serve(t, scripted.Script{TTFT: 20 * ms}), c, 5))
 	for i, s := range r.Runs[0].Samples {
 		if s.Scheduled < float64(i)-0.01 || s.Scheduled > float64(i)+0.01 || s.Scheduled+s.TTFT < float64(20*(i+1)) {
 			t.Errorf("request %d was held up, but has %+v", i, s)
@@ -71,27 +71,27 @@ func TestAnOpenLoopCountsFromTheScheduledArrival(t *testing.T) {
 
 func TestItSaysWhenTheGeneratorFellBehind(t *testing.T) {
 	late := score.Run{Summary: score.Summarize([]score.Sample{{Late: 50, TTFT: 60}}, score.Objective{})}
-	fixtures.WantText(t, strings.Join(load.Warnings(late), ""), "the generator fell behind")
+	testkit.WantText(t, strings.Join(load.Warnings(late), ""), "the generator fell behind")
 }
 
 func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {
 	c := usual()
 	c.Out = t.TempDir()
-	r := fixtures.Must(run(t.Context(), serve(t, scripted.Script{RefuseEvery: 4}), c, 8))
-	fixtures.Check(t, r.Save())
+	r := testkit.Must(run(t.Context(), serve(t, scripted.Script{RefuseEvery: 4}), c, 8))
+	testkit.Check(t, r.Save())
 	if r.Attainment != 0.75 || r.Errors != 2 {
 		t.Errorf("attainment is %g, with %d errors", r.Attainment, r.Errors)
 	}
-	file := func(name string) string { return string(fixtures.Must(os.ReadFile(filepath.Join(c.Out, name)))) }
+	file := func(name string) string { return string(testkit.Must(os.ReadFile(filepath.Join(c.Out, name)))) }
 	if page := file("report.html"); strings.Contains(page, "<b>") || strings.Contains(page, `src="http`) || !strings.Contains(page, "data:image/svg") {
 		t.Error("the page is not safe and self-contained")
 	}
-	rows := fixtures.Must(csv.NewReader(strings.NewReader(file("requests.csv"))).ReadAll())
+	rows := testkit.Must(csv.NewReader(strings.NewReader(file("requests.csv"))).ReadAll())
 	if met := slices.Index(rows[0], "met"); len(rows) != 9 || rows[4][met] != "false" || rows[4][slices.Index(rows[0], "ttft_ms")] != "" {
 		t.Errorf("the table is %q", rows)
 	}
 	_, err := run(t.Context(), serve(t, scripted.Script{RefuseEvery: 1}), usual(), 2)
-	fixtures.WantError(t, err, "every request failed", "429")
+	testkit.WantError(t, err, "every request failed", "429")
 }
 
 func TestCachesStayColdUnlessAsked(t *testing.T) {
@@ -105,12 +105,12 @@ func TestCachesStayColdUnlessAsked(t *testing.T) {
 	for _, server := range []*scripted.Server{serve(t, scripted.Script{}), serve(t, scripted.Script{ChatOnly: true})} {
 		c := usual()
 		c.Warmup, c.Rates = 1, []float64{500, 1000}
-		fixtures.Must(run(t.Context(), server, c, 3))
+		testkit.Must(run(t.Context(), server, c, 3))
 		if distinct(server) != 7 {
 			t.Error("cold runs repeat a prompt")
 		}
 		c.WarmCache = true
-		fixtures.Must(run(t.Context(), server, c, 3))
+		testkit.Must(run(t.Context(), server, c, 3))
 		if distinct(server) != 4 {
 			t.Error("warm runs do not repeat their prompts")
 		}
@@ -123,7 +123,7 @@ func TestARegressionAgainstTheBaselineIsAnError(t *testing.T) {
 		c := usual()
 		c.Baseline = filepath.Join(t.TempDir(), "old.json")
 		sample := `{"ttft_ms": ` + ttft + `, "total_ms": 1e7, "tpot_ms": 1e6, "worst_gap_ms": 1e6, "output_tokens": 9, "chunks": 9}`
-		fixtures.Check(t, os.WriteFile(c.Baseline, []byte("\ufeff"+`{"format": "baton-bench", "version": 1,
+		testkit.Check(t, os.WriteFile(c.Baseline, []byte("\ufeff"+`{"format": "baton-bench", "version": 1,
 			"setup": {"objectives": ["ttft=1h"], "workload": {"input_tokens": "20"}, "target": {}},
 			"runs": [{"concurrency": 1, "samples": [`+strings.Repeat(sample+",", 7)+sample+`]}]}`), 0o600))
 		return c
@@ -135,20 +135,20 @@ func TestARegressionAgainstTheBaselineIsAnError(t *testing.T) {
 	}
 	c := baseline("1e6")
 	c.Out = t.TempDir()
-	r = fixtures.Must(run(t.Context(), server, c, 8))
-	fixtures.WantText(t, r.Text(), "better", "another workload")
+	r = testkit.Must(run(t.Context(), server, c, 8))
+	testkit.WantText(t, r.Text(), "better", "another workload")
 
 	c.Rates = []float64{500, 1000}
 	_, err = run(t.Context(), server, c, 8)
-	fixtures.WantError(t, err, "nothing could be compared")
+	testkit.WantError(t, err, "nothing could be compared")
 
 	c.Baseline = c.Out
-	fixtures.Check(t, r.Save())
-	fixtures.Must(bench.New(c, workload.Spec{}))
+	testkit.Check(t, r.Save())
+	testkit.Must(bench.New(c, workload.Spec{}))
 	for content, want := range map[string]string{"{\n,": "line 2", "{}": "no baton-bench file", `{"format": "baton-bench", "version": 2}`: "upgrade", `{"format": "baton-bench", "version": 1}`: "lacks"} {
-		fixtures.Check(t, os.WriteFile(filepath.Join(c.Out, "result.json"), []byte(content), 0o600))
+		testkit.Check(t, os.WriteFile(filepath.Join(c.Out, "result.json"), []byte(content), 0o600))
 		_, err := bench.New(c, workload.Spec{})
-		fixtures.WantError(t, err, "--baseline", want)
+		testkit.WantError(t, err, "--baseline", want)
 	}
 }
 
@@ -160,13 +160,13 @@ func TestAnInterruptedRunKeepsWhatWasOver(t *testing.T) {
 		r, _ := run(ctx, server, usual(), 100_000)
 		results <- r
 	}()
-	fixtures.Eventually(t, "three have come", func() bool {
+	testkit.Eventually(t, "three have come", func() bool {
 		seen += len(server.Requests())
 		return seen >= 3
 	})
 	interrupt()
-	r := fixtures.Receive(t, "the result", results)
-	fixtures.WantText(t, r.Text(), "interrupted")
+	r := testkit.Receive(t, "the result", results)
+	testkit.WantText(t, r.Text(), "interrupted")
 	if r.Requests < 2 || r.Errors > 0 {
 		t.Errorf("it has %d requests and %d errors", r.Requests, r.Errors)
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/baton/baton/benchmarks/internal/report"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // Text is for a terminal.

@@ -15,7 +15,7 @@ import (
 	"github.com/baton/baton/benchmarks/internal/servers"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 // arm is one way of serving: a local Baton's Flags, another server's Command, or the URL of one that is running.
@@ -107,7 +107,7 @@ func (c Config) outsideArms() (arms []*arm, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		base, err := endpoint.ParseURL(address)
+		base, err := openaiclient.ParseURL(address)
 		if err != nil {
 			return nil, fmt.Errorf("--server %s %w", name, err)
 		}

@@ -13,14 +13,14 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
+	"github.com/baton/baton/services/testkit"
 )
 
 func experiment(t *testing.T) Config {
 	return Config{
-		Schedule: load.Schedule{Rates: []float64{1000}, SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Minute}}, TimeoutSeconds: fixtures.Patience.Seconds()},
+		Schedule: load.Schedule{Rates: []float64{1000}, SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Minute}}, TimeoutSeconds: testkit.Patience.Seconds()},
 		Asking:   load.Asking{API: load.Auto}, Workload: workload.Spec{Requests: 4}, Outputs: []workload.Lengths{workload.Fixed(2)},
 		Fleets: []policy.Fleet{{Prefill: 1, Decode: 1}}, Repeats: 2, Out: t.TempDir(),
 	}
@@ -34,29 +34,29 @@ func TestAnExperimentGoesOnWhereItStopped(t *testing.T) {
 	c.Servers = []string{"+ours=" + b.URL, "theirs=" + strings.Replace(a.URL, "//", "//user:secret@", 1)}
 	run := func(want int) *Result {
 		t.Helper()
-		r := fixtures.Must(Run(t.Context(), c, progress.Display{}))
+		r := testkit.Must(Run(t.Context(), c, progress.Display{}))
 		if sent := len(a.Requests()); sent != want {
 			t.Errorf("%d requests were sent, want %d", sent, want)
 		}
 		return r
 	}
-	fixtures.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 0 against 100", "is not checked")
+	testkit.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 0 against 100", "is not checked")
 	c.Objectives[0].TTFT = time.Hour
-	fixtures.WantText(t, run(0).Text(), "4 runs were measured earlier")
+	testkit.WantText(t, run(0).Text(), "4 runs were measured earlier")
 	c.Repeats, c.Inputs = 3, []workload.Lengths{workload.Fixed(512), workload.Fixed(9)}
 	run(4 + 12)
 
 	for name, want := range map[string]string{"summary.csv": "'+ours", "runs.csv": "ttft_p90_ms", "requests.csv": "429", "sweep-input_lengths.svg": "<svg", "report.html": "Verdict", "result.json": `"loses"`} {
-		content := string(fixtures.Must(os.ReadFile(filepath.Join(c.Out, name))))
-		fixtures.WantText(t, content, want)
+		content := string(testkit.Must(os.ReadFile(filepath.Join(c.Out, name))))
+		testkit.WantText(t, content, want)
 		if strings.Contains(content, "secret") {
 			t.Errorf("%s holds a password", name)
 		}
 	}
-	damaged := fixtures.Must(filepath.Glob(filepath.Join(c.Out, runsFolder, "*.json")))[0]
-	fixtures.Check(t, os.WriteFile(damaged, []byte("{"), 0o600))
+	damaged := testkit.Must(filepath.Glob(filepath.Join(c.Out, runsFolder, "*.json")))[0]
+	testkit.Check(t, os.WriteFile(damaged, []byte("{"), 0o600))
 	_, err := Run(t.Context(), c, progress.Display{})
-	fixtures.WantError(t, err, filepath.Base(damaged), "delete the file")
+	testkit.WantError(t, err, filepath.Base(damaged), "delete the file")
 }
 
 func TestTheVerdictTakesAFamilysBestAndNeedsAClearDifference(t *testing.T) {
@@ -84,7 +84,7 @@ func TestArmsHaveEqualHardwareAndDifferInOneThing(t *testing.T) {
 	c := experiment(t)
 	c.Arms, c.Chunks, c.Switches = []string{"split", "chunked", "unchunked"}, []string{"64"}, []string{"--kv-type=q8_0"}
 	var got []string
-	for _, a := range fixtures.Must(c.arms(Setting{Fleet: policy.Fleet{Prefill: 2, Decode: 1}, Link: kvtransfer.Rate(125e6)})) {
+	for _, a := range testkit.Must(c.arms(Setting{Fleet: policy.Fleet{Prefill: 2, Decode: 1}, Link: kvtransfer.Rate(125e6)})) {
 		got = append(got, strings.Join(a.Flags, " "))
 	}
 	const split = "--prefill=2 --decode=1 --split=always --kv-link=1Gbit"
@@ -102,7 +102,7 @@ func TestArmsHaveEqualHardwareAndDifferInOneThing(t *testing.T) {
 	} {
 		changed := c
 		change(&changed)
-		fixtures.WantError(t, Check(changed), want)
+		testkit.WantError(t, Check(changed), want)
 	}
 }
 

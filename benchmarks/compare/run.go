@@ -17,7 +17,7 @@ import (
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
 )
 
 const runsFolder = "runs"

@@ -16,8 +16,8 @@ import (
 
 	"github.com/baton/baton/benchmarks/workload"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/endpoint"
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/openaiclient"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 type overGRPC struct {
@@ -66,7 +66,7 @@ func (p overGRPC) prepare(a Asking, r workload.Request, salt uint64) call {
 		request := &batonv1.GenerateRequest{Model: a.Model, PromptTokenIds: r.Tokens(a.Vocabulary, salt), Parameters: parameters}
 		open = func(ctx context.Context) (events, error) { return p.client.GenerateStream(ctx, request) }
 	}
-	return func(ctx context.Context) (answer endpoint.Answer, err error) {
+	return func(ctx context.Context) (answer openaiclient.Answer, err error) {
 		stream, err := open(p.withKey(ctx))
 		if err == nil {
 			answer, err = receive(stream)
@@ -85,7 +85,7 @@ func (p overGRPC) prepare(a Asking, r workload.Request, salt uint64) call {
 	}
 }
 
-func receive(stream events) (a endpoint.Answer, _ error) {
+func receive(stream events) (a openaiclient.Answer, _ error) {
 	for finished := false; ; {
 		event, err := stream.Recv()
 		switch {

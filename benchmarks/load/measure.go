@@ -8,11 +8,11 @@ import (
 
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/endpoint"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/openaiclient"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
-func (send call) within(ctx context.Context, timeout time.Duration) (endpoint.Answer, error) {
+func (send call) within(ctx context.Context, timeout time.Duration) (openaiclient.Answer, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errTimeout)
 	defer cancel()
 	return send(ctx)

@@ -11,28 +11,28 @@ import (
 
 	"github.com/baton/baton/benchmarks/workload"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 type overHTTP struct {
-	client *endpoint.Client
+	client *openaiclient.Client
 	baton  bool
 }
 
 // OpenAI finds out what an endpoint serves. One that lists no models is sent no model's name, unless one is given.
 func OpenAI(ctx context.Context, base *url.URL, key string, a Asking) (*Target, error) {
-	p := &overHTTP{client: endpoint.New(base, key, &http.Transport{MaxIdleConnsPerHost: maxInFlight})}
+	p := &overHTTP{client: openaiclient.New(base, key, &http.Transport{MaxIdleConnsPerHost: maxInFlight})}
 	shown := url.URL{Scheme: base.Scheme, Host: base.Host, Path: base.Path}
 	t := &Target{Address: shown.String(), Protocol: "openai", Asking: a, protocol: p}
 	ctx, cancel := context.WithTimeout(ctx, askLimit)
 	defer cancel()
 	names, baton, err := p.client.Models(ctx)
-	refusal, refused := errors.AsType[endpoint.Refusal](err)
+	refusal, refused := errors.AsType[openaiclient.Refusal](err)
 	_, unreached := errors.AsType[*url.Error](err)
 	p.baton = baton
 	switch {
 	case err == nil && a.Model == "" && len(names) > 0:
-		t.Model, err = endpoint.Only(names)
+		t.Model, err = openaiclient.Only(names)
 	case !unreached && (!refused || refusal.Status != http.StatusUnauthorized):
 		err = nil
 	}
@@ -54,14 +54,14 @@ func (p *overHTTP) workers(ctx context.Context) ([]*batonv1.Worker, error) {
 	}
 	workers, err := p.client.Workers(ctx)
 	// A proxy may pass on only OpenAI's routes.
-	if _, refused := errors.AsType[endpoint.Refusal](err); refused {
+	if _, refused := errors.AsType[openaiclient.Refusal](err); refused {
 		return nil, nil
 	}
 	return workers, err
 }
 
 func (p *overHTTP) prepare(a Asking, r workload.Request, salt uint64) call {
-	request := endpoint.Request{Model: a.Model, Temperature: &a.Temperature, IgnoreEOS: a.IgnoreEOS, MaxTokens: r.Output, Usage: true}
+	request := openaiclient.Request{Model: a.Model, Temperature: &a.Temperature, IgnoreEOS: a.IgnoreEOS, MaxTokens: r.Output, Usage: true}
 	if a.API == Chat {
 		request.Messages = r.Chat(salt)
 	} else {
@@ -71,12 +71,12 @@ func (p *overHTTP) prepare(a Asking, r workload.Request, salt uint64) call {
 		request.Prompt = append(request.Prompt, ']')
 		request.Prompt[0] = '['
 	}
-	return func(ctx context.Context) (endpoint.Answer, error) {
+	return func(ctx context.Context) (openaiclient.Answer, error) {
 		answer, err := p.client.Stream(ctx, request)
 		if err == nil {
 			return answer, nil
 		}
-		refusal, _ := errors.AsType[endpoint.Refusal](err)
+		refusal, _ := errors.AsType[openaiclient.Refusal](err)
 		dialling, _ := errors.AsType[*net.OpError](err)
 		status := refusal.Status
 		return answer, failure{

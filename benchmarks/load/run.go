@@ -9,8 +9,8 @@ import (
 
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/progress"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
+	"github.com/baton/baton/services/term/progress"
 )
 
 const (

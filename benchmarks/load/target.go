@@ -11,7 +11,7 @@ import (
 
 	"github.com/baton/baton/benchmarks/workload"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 const askLimit = 30 * time.Second
@@ -48,7 +48,7 @@ type Target struct {
 }
 
 // call sends a request that has been prepared. Its error is safe to show.
-type call func(context.Context) (endpoint.Answer, error)
+type call func(context.Context) (openaiclient.Answer, error)
 
 type protocol interface {
 	prepare(a Asking, r workload.Request, salt uint64) call

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // WarmUp settles the API, and sends a few requests one by one, with prompts that no run has.

@@ -14,7 +14,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 // Catalogue is the built-in one, as a file to edit.

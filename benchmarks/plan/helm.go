@@ -5,16 +5,17 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 type helmValues struct {
 	Model   string `yaml:"model"`
 	KVType  string `yaml:"kvType"`
 	Gateway struct {
-		Split policy.Split `yaml:"split"`
-		TTFT  string       `yaml:"ttft"`
-		ITL   string       `yaml:"itl"`
+		Split route.Split `yaml:"split"`
+		TTFT  string      `yaml:"ttft"`
+		ITL   string      `yaml:"itl"`
 	} `yaml:"gateway"`
 	Prefill helmPool `yaml:"prefill"`
 	Decode  helmPool `yaml:"decode"`
@@ -32,7 +33,7 @@ type helmGPU struct {
 }
 
 func (p *planner) helmValues(d design) string {
-	v := helmValues{Model: p.source, KVType: p.hardware.KVType, Decode: helmPool{d.Decode, &helmGPU{d.decoder.product, d.decoder.GPUs}, policy.ChunkName(d.chunk)}}
+	v := helmValues{Model: p.source, KVType: p.hardware.KVType, Decode: helmPool{d.Decode, &helmGPU{d.decoder.product, d.decoder.GPUs}, sched.ChunkName(d.chunk)}}
 	v.Gateway.Split, v.Gateway.TTFT, v.Gateway.ITL = d.split, p.Objective.Class().TTFT.String(), p.Objective.Class().ITL.String()
 	if d.Prefill > 0 {
 		v.Prefill = helmPool{Replicas: d.Prefill, GPU: &helmGPU{d.prefiller.product, d.prefiller.GPUs}}

@@ -12,9 +12,9 @@ import (
 	"github.com/baton/baton/benchmarks/internal/profile"
 	"github.com/baton/baton/benchmarks/plan/internal/simulate"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // machine is what one worker runs on.
@@ -85,7 +85,7 @@ func kindOf(m models.Shape, g gpu, count int, kvType, role string) simulate.Kind
 		ContextTokens: int32(min(space, m.Context)), KvTokens: int32(space), Slots: 256, BatchTokens: 2048,
 		StoreBytes: int64(space * tokenBytes), KvTokenBytes: int32(max(1, min(tokenBytes, maxKVTokens))),
 	}
-	if role == bus.Prefill {
+	if role == roles.Prefill {
 		capacity.Slots = 16
 	}
 	hostCopy := held / (n * g.HostBandwidth * giga * g.BandwidthShare)
@@ -133,7 +133,7 @@ func (c Config) fromCatalogue(ctx context.Context, longest int, display progress
 		role  string
 		names []string
 		into  *[]*machine
-	}{{bus.Prefill, prefill, &h.prefill}, {bus.Decode, decode, &h.decode}, {bus.Decode, slices.Concat(decode, prefill), &h.whole}} {
+	}{{roles.Prefill, prefill, &h.prefill}, {roles.Decode, decode, &h.decode}, {roles.Decode, slices.Concat(decode, prefill), &h.whole}} {
 		for _, name := range pool.names {
 			name = strings.ToLower(name)
 			g, known := all.gpus[name]
@@ -175,11 +175,11 @@ func (c Config) fromProfile(longest int) (*hardware, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--profile: %w", err)
 	}
-	given, err := prices(c.Prices, func(name string) bool { return name == bus.Prefill || name == bus.Decode }, "a profile's prefill and decode workers")
+	given, err := prices(c.Prices, func(name string) bool { return name == roles.Prefill || name == roles.Decode }, "a profile's prefill and decode workers")
 	if err != nil {
 		return nil, err
 	}
-	decoder := p.Of(bus.Decode)
+	decoder := p.Of(roles.Decode)
 	h := &hardware{
 		Model: decoder.GetModel(), KVType: decoder.GetFingerprint().GetKvType(), Overhead: p.Overhead, source: decoder.GetModel(),
 		notes: []string{"The model, the KV type and the speeds are those of the profile, which holds best for lengths like those that it saw."},
@@ -190,12 +190,12 @@ func (c Config) fromProfile(longest int) (*hardware, error) {
 	if len(given) == 0 {
 		h.notes = append(h.notes, "Each GPU, or worker without one, costs 1; give prices with --price prefill=X,decode=Y.")
 	}
-	if p.Of(bus.Prefill) == nil {
+	if p.Of(roles.Prefill) == nil {
 		h.notes = append(h.notes, "The profile has no prefill worker, so one is taken to be like its decode worker, and the link to be as --link says.")
 	} else {
 		h.linkToken = decoder.GetCosts().GetLinkToken()
 	}
-	for role, into := range map[string]*[]*machine{bus.Prefill: &h.prefill, bus.Decode: &h.decode} {
+	for role, into := range map[string]*[]*machine{roles.Prefill: &h.prefill, roles.Decode: &h.decode} {
 		w := cmp.Or(p.Of(role), decoder)
 		m := &machine{Name: "measured", GPUs: len(w.GetGpus()), kind: simulate.Kind{Costs: w.GetCosts(), Capacity: w.GetCapacity()}}
 		m.Price = cmp.Or(given[role], float64(max(1, m.GPUs)))

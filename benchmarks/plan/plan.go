@@ -15,7 +15,9 @@ import (
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // Config is a question.
@@ -155,7 +157,7 @@ func (p *planner) atRate(rate float64) []workload.Request {
 	}
 	requests := slices.Clone(p.requests)
 	for i, r := range requests {
-		requests[i].At = policy.Duration(r.At.Seconds() * p.Rate / rate)
+		requests[i].At = cost.Duration(r.At.Seconds() * p.Rate / rate)
 	}
 	return requests
 }
@@ -164,7 +166,7 @@ func (p *planner) atRate(rate float64) []workload.Request {
 type design struct {
 	policy.Fleet
 	prefiller, decoder *machine
-	split              policy.Split
+	split              route.Split
 	chunk              int
 	link               kvtransfer.Rate
 }
@@ -221,7 +223,7 @@ func (p *planner) unreachable(ctx context.Context) error {
 	var best score.Summary
 	var on *machine
 	for _, m := range p.whole {
-		d := design{Fleet: policy.Fleet{Decode: few}, decoder: m, split: policy.Never}
+		d := design{Fleet: policy.Fleet{Decode: few}, decoder: m, split: route.Never}
 		if s := p.summarize(ctx, d, p.requests[:min(few, len(p.requests))]); on == nil || s.Attainment > best.Attainment ||
 			s.Attainment == best.Attainment && s.TTFT != nil && best.TTFT != nil && s.TTFT.P90 < best.TTFT.P90 {
 			best, on = s, m

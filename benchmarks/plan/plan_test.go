@@ -14,9 +14,9 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
+	"github.com/baton/baton/services/testkit"
 )
 
 func question(rate float64, input, output int, o score.Objective) plan.Config {
@@ -29,13 +29,13 @@ func question(rate float64, input, output int, o score.Objective) plan.Config {
 func run(t *testing.T, c plan.Config) *plan.Result {
 	t.Helper()
 	r, err := plan.Run(t.Context(), c, progress.Display{})
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	return r
 }
 
 func write(t *testing.T, name, text string) string {
 	path := filepath.Join(t.TempDir(), name)
-	fixtures.Check(t, os.WriteFile(path, []byte(text), 0o600))
+	testkit.Check(t, os.WriteFile(path, []byte(text), 0o600))
 	return path
 }
 
@@ -82,7 +82,7 @@ func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
 	if best.Prefill == 0 || best.Prefiller.Name != "h100" || best.Attainment < score.Target || *r.CostGain <= 1 || *r.GoodputGain <= 1 || *best.Goodput < c.Rate {
 		t.Fatalf("a tight gap on long prompts wants a split:\n%s", r.Text())
 	}
-	fixtures.WantText(t, r.Text(), "A prediction", "Split: the cheapest", "prices are examples")
+	testkit.WantText(t, r.Text(), "A prediction", "Split: the cheapest", "prices are examples")
 
 	given := c
 	given.PrefillGPUs, given.DecodeGPUs, given.Out = []string{best.Prefiller.Name}, []string{best.Decoder.Name}, ""
@@ -106,7 +106,7 @@ func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
 			GPU      struct{ Type string }
 		}
 	}
-	fixtures.Check(t, yaml.Unmarshal(fixtures.Must(os.ReadFile(filepath.Join(c.Out, "values.yaml"))), &values))
+	testkit.Check(t, yaml.Unmarshal(testkit.Must(os.ReadFile(filepath.Join(c.Out, "values.yaml"))), &values))
 	if values.Prefill.Replicas != best.Prefill || values.Decode.Replicas != best.Decode || !strings.Contains(values.Prefill.GPU.Type, "H100") {
 		t.Errorf("the Helm values are %+v", values)
 	}
@@ -114,9 +114,9 @@ func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
 
 func TestItSaysWhenNotToSplit(t *testing.T) {
 	c := question(20, 64, 200, score.Objective{TTFT: time.Second, TPOT: 100 * time.Millisecond})
-	fixtures.WantText(t, run(t, c).Text(), "Do not split", "split: never")
+	testkit.WantText(t, run(t, c).Text(), "Do not split", "split: never")
 	c.Rate = 500
-	fixtures.WantText(t, run(t, c).Text(), "TOO SHORT")
+	testkit.WantText(t, run(t, c).Text(), "TOO SHORT")
 }
 
 func TestPricesDecideBetweenGPUs(t *testing.T) {
@@ -149,7 +149,7 @@ func TestAModelIsReadFromItsFiles(t *testing.T) {
 	if got, want := fromConfig.Fleets[0].TTFT.P50, run(t, c).Fleets[0].TTFT.P50; math.Abs(got/want-1) > 0.001 {
 		t.Errorf("by its config.json the TTFT is %g, and by the catalogue %g", got, want)
 	}
-	c.Model = fixtures.Tiny{}.Write(t)
+	c.Model = testkit.Tiny{}.Write(t)
 	if shape := run(t, c).Setup.Hardware.Shape; shape.Check() != nil || shape.Active >= shape.Parameters {
 		t.Errorf("a GGUF file has the shape %+v", shape)
 	}
@@ -182,6 +182,6 @@ func TestBadQuestionsAreExplained(t *testing.T) {
 		c.Workload.Requests = 20
 		change(&c)
 		_, err := plan.Run(t.Context(), c, progress.Display{})
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 	}
 }

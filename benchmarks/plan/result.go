@@ -11,6 +11,8 @@ import (
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 // Result is a prediction.
@@ -31,14 +33,14 @@ type Result struct {
 
 // Fleet is one, with its figures at the planned rate.
 type Fleet struct {
-	Prefill   int          `json:"prefill_workers"`
-	Decode    int          `json:"decode_workers"`
-	Prefiller *machine     `json:"prefill_on,omitempty"`
-	Decoder   *machine     `json:"decode_on"`
-	Split     policy.Split `json:"split"`
-	Chunk     string       `json:"chunk"`
-	Cost      float64      `json:"cost_per_hour"`
-	Goodput   *float64     `json:"goodput,omitempty"`
+	Prefill   int         `json:"prefill_workers"`
+	Decode    int         `json:"decode_workers"`
+	Prefiller *machine    `json:"prefill_on,omitempty"`
+	Decoder   *machine    `json:"decode_on"`
+	Split     route.Split `json:"split"`
+	Chunk     string      `json:"chunk"`
+	Cost      float64     `json:"cost_per_hour"`
+	Goodput   *float64    `json:"goodput,omitempty"`
 	score.Summary
 
 	design design
@@ -55,7 +57,7 @@ type Setup struct {
 
 func (p *planner) judge(ctx context.Context, d design) Fleet {
 	return Fleet{
-		Prefill: d.Prefill, Decode: d.Decode, Prefiller: d.prefiller, Decoder: d.decoder, Split: d.split, Chunk: policy.ChunkName(d.chunk),
+		Prefill: d.Prefill, Decode: d.Decode, Prefiller: d.prefiller, Decoder: d.decoder, Split: d.split, Chunk: sched.ChunkName(d.chunk),
 		Cost: d.cost(), Summary: p.summarize(ctx, d, p.requests), design: d,
 	}
 }
@@ -90,7 +92,7 @@ func (p *planner) forTheSameCost(given design) (designs []design) {
 		machines = append(machines, p.whole[i])
 	}
 	for _, m := range machines {
-		designs = append(designs, design{Fleet: policy.Fleet{Decode: max(1, within(given.cost(), m))}, decoder: m, split: policy.Never, link: p.link})
+		designs = append(designs, design{Fleet: policy.Fleet{Decode: max(1, within(given.cost(), m))}, decoder: m, split: route.Never, link: p.link})
 	}
 	return designs
 }
@@ -103,7 +105,7 @@ func (p *planner) answer(ctx context.Context) *Result {
 		}),
 		Setup: Setup{report.Here(), p.Config, p.hardware, p.link, p.load},
 	}
-	split := &design{p.Fleet, p.prefill[0], p.decode[0], policy.Always, 0, p.link}
+	split := &design{p.Fleet, p.prefill[0], p.decode[0], route.Always, 0, p.link}
 	searched, judge, colocated := p.Fleet == policy.Fleet{}, p.judge, p.forTheSameCost(*split)
 	if searched {
 		split, colocated = p.cheapestSplit(ctx), nil

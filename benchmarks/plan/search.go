@@ -8,12 +8,15 @@ import (
 	"sort"
 
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/roles"
 
 	"github.com/baton/baton/benchmarks/plan/internal/simulate"
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 const (
@@ -23,7 +26,7 @@ const (
 )
 
 // chunks are the settings that a colocated fleet is tried at.
-var chunks = []int{0, 512, policy.Unchunked}
+var chunks = []int{0, 512, sched.Unchunked}
 
 // least returns the lowest count from fewest to most that passes, or 0. It takes more workers to be no worse.
 func least(fewest, most int, passes func(count int) bool) int {
@@ -47,9 +50,9 @@ func (p *planner) demand(m *machine) (prefill, decode float64) {
 	c, shares := m.kind.Costs, workload.Shares(p.requests)
 	for _, r := range p.requests {
 		if !shares {
-			prefill += policy.PrefillTime(c, 0, r.Input-1, r.Input) - c.GetChunk()
+			prefill += cost.PrefillTime(c, 0, r.Input-1, r.Input) - c.GetChunk()
 		}
-		decode += float64(r.Output) * (policy.StepTime(c, 1, r.Input+r.Output/2) - c.GetStep())
+		decode += float64(r.Output) * (cost.StepTime(c, 1, r.Input+r.Output/2) - c.GetStep())
 	}
 	// The tenth that may miss could be the largest.
 	const counted = 0.75
@@ -91,7 +94,7 @@ func (p *planner) cheapestColocated(ctx context.Context) (best *design) {
 	for _, chunk := range chunks {
 		for _, m := range dearestFirst(p.whole) {
 			of := func(count int) design {
-				return design{Fleet: policy.Fleet{Decode: count}, decoder: m, split: policy.Never, chunk: chunk, link: p.link}
+				return design{Fleet: policy.Fleet{Decode: count}, decoder: m, split: route.Never, chunk: chunk, link: p.link}
 			}
 			prefill, decode := p.demand(m)
 			if count := least(atLeast(prefill+decode), within(budgetOf(best), m), func(count int) bool { return p.meets(ctx, of(count)) }); count > 0 {
@@ -115,7 +118,7 @@ func (p *planner) pools(ctx context.Context, role string, machines []*machine) (
 	}}}
 	// The beginning of the workload is enough for a lower bound.
 	pilot := slices.Clone(p.requests[:max(len(p.requests)/4, min(pilotRequests, len(p.requests)))])
-	if role == bus.Prefill {
+	if role == roles.Prefill {
 		for i := range pilot {
 			pilot[i].Output = 1
 		}
@@ -124,10 +127,10 @@ func (p *planner) pools(ctx context.Context, role string, machines []*machine) (
 	budget := math.Inf(1)
 	for _, m := range dearestFirst(machines) {
 		prefill, decode := p.demand(m)
-		fewest := map[string]float64{bus.Prefill: prefill, bus.Decode: decode}[role]
+		fewest := map[string]float64{roles.Prefill: prefill, roles.Decode: decode}[role]
 		count := least(atLeast(fewest), within(slack*budget, m), func(count int) bool {
-			d := design{Fleet: policy.Fleet{Prefill: 1, Decode: count}, prefiller: ideal, decoder: m, split: policy.Always}
-			if role == bus.Prefill {
+			d := design{Fleet: policy.Fleet{Prefill: 1, Decode: count}, prefiller: ideal, decoder: m, split: route.Always}
+			if role == roles.Prefill {
 				d.Prefill, d.prefiller, d.decoder = count, m, ideal
 			}
 			return p.meetsWith(ctx, d, pilot)
@@ -140,11 +143,11 @@ func (p *planner) pools(ctx context.Context, role string, machines []*machine) (
 }
 
 func (p *planner) cheapestSplit(ctx context.Context) (best *design) {
-	prefills, decodes := p.pools(ctx, bus.Prefill, p.prefill), p.pools(ctx, bus.Decode, p.decode)
+	prefills, decodes := p.pools(ctx, roles.Prefill, p.prefill), p.pools(ctx, roles.Decode, p.decode)
 	var floors []design
 	for _, prefill := range prefills {
 		for _, decode := range decodes {
-			floors = append(floors, design{policy.Fleet{Prefill: prefill.count, Decode: decode.count}, prefill.machine, decode.machine, policy.Always, 0, p.link})
+			floors = append(floors, design{policy.Fleet{Prefill: prefill.count, Decode: decode.count}, prefill.machine, decode.machine, route.Always, 0, p.link})
 		}
 	}
 	slices.SortStableFunc(floors, func(a, b design) int { return cmp.Compare(a.cost(), b.cost()) })

@@ -12,7 +12,7 @@ import (
 	"github.com/baton/baton/services/policy"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // Sample is one request. Times are milliseconds, from its scheduled arrival.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/baton/baton/benchmarks/score"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestAFailureIsAMissAndHasNoLatency(t *testing.T) {
@@ -20,12 +20,12 @@ func TestAFailureIsAMissAndHasNoLatency(t *testing.T) {
 
 func TestObjectivesAreReadAsWritten(t *testing.T) {
 	var o score.Objective
-	fixtures.Check(t, o.UnmarshalText([]byte("GAP = 300ms + ttft=2s")))
+	testkit.Check(t, o.UnmarshalText([]byte("GAP = 300ms + ttft=2s")))
 	if o.String() != "ttft=2s+gap=300ms" {
 		t.Errorf("read %s", o)
 	}
 	for _, bad := range []string{"", "2s", "itl=2s", "ttft=2", "ttft=-1s"} {
-		fixtures.WantError(t, o.UnmarshalText([]byte(bad)), "objective")
+		testkit.WantError(t, o.UnmarshalText([]byte(bad)), "objective")
 	}
 }
 

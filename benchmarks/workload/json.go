@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 const (
@@ -211,7 +211,7 @@ func (t *trace) addConversation(list json.RawMessage) error {
 		if tokens > 0 && (role == "user" || role == "system") {
 			id := fnv.New64a()
 			_, _ = io.WriteString(id, text)
-			r.Messages, r.Parts = append(r.Messages, endpoint.Message{Role: role, Content: text}), append(r.Parts, Part{id.Sum64(), tokens})
+			r.Messages, r.Parts = append(r.Messages, openaiclient.Message{Role: role, Content: text}), append(r.Parts, Part{id.Sum64(), tokens})
 			r.Input, asked = r.Input+tokens, asked || role == "user"
 		}
 	}

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 // saltTokens is how many of a prompt's first tokens depend on the salt. No cache helps a prompt that begins anew.
@@ -56,10 +56,10 @@ func spell(numbers []int32) string {
 }
 
 // Chat returns the real text, behind a few words if there is a salt, or else a made-up word for each token.
-func (r Request) Chat(salt uint64) []endpoint.Message {
+func (r Request) Chat(salt uint64) []openaiclient.Message {
 	switch {
 	case r.Messages == nil:
-		return []endpoint.Message{{Role: "user", Content: spell(r.draw(len(words), salt))}}
+		return []openaiclient.Message{{Role: "user", Content: spell(r.draw(len(words), salt))}}
 	case salt == 0:
 		return r.Messages
 	}

@@ -18,7 +18,7 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 // trace is a file's requests, with their lengths still in Parts.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 const (
@@ -29,7 +29,7 @@ type Request struct {
 	// Parts make up the prompt. Two prompts are equal as far as their parts are.
 	Parts []Part
 	// Messages are its real text, if it has any. Input is then an estimate.
-	Messages []endpoint.Message
+	Messages []openaiclient.Message
 }
 
 // Part is a run of tokens.

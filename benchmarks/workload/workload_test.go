@@ -18,12 +18,12 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func read(t testing.TB, content string, spec workload.Spec) (*workload.Source, error) {
 	spec.Trace = filepath.Join(t.TempDir(), "trace")
-	fixtures.Check(t, os.WriteFile(spec.Trace, []byte(content), 0o600))
+	testkit.Check(t, os.WriteFile(spec.Trace, []byte(content), 0o600))
 	return workload.Open(spec)
 }
 
@@ -35,7 +35,7 @@ func describe(requests []workload.Request) (text string) {
 }
 
 func lengths(text string) (l workload.Lengths) {
-	fixtures.Must(l, l.UnmarshalText([]byte(text)))
+	testkit.Must(l, l.UnmarshalText([]byte(text)))
 	return l
 }
 
@@ -44,13 +44,13 @@ const azure = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.50,1
 func TestTracesReadAsPeopleSaveThem(t *testing.T) {
 	var zipped bytes.Buffer
 	zipper := gzip.NewWriter(&zipped)
-	fixtures.Must(zipper.Write([]byte(azure)))
-	fixtures.Check(t, zipper.Close())
+	testkit.Must(zipper.Write([]byte(azure)))
+	testkit.Check(t, zipper.Close())
 	for name, content := range map[string]string{
 		"Azure":        azure,
 		"Windows":      "\ufeff" + strings.ReplaceAll(azure, "\n", "\r\n"),
 		"old Mac":      strings.ReplaceAll(azure, "\n", "\r"),
-		"UTF-16":       fixtures.Must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(azure, ",", "\t"))),
+		"UTF-16":       testkit.Must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(azure, ",", "\t"))),
 		"gzip":         zipped.String(),
 		"titles":       "Our \"trace, of November\n\n,,\n" + strings.ToLower(azure) + ",,\n\n",
 		"German":       "Timestamp;Context Tokens;Generated Tokens\n16.11.2023 18:15:46,5;1.374;44\n16.11.2023 18:15:48;96;109\n",
@@ -89,12 +89,12 @@ func TestAFaultyTraceNamesItsLineAndCause(t *testing.T) {
 		row + strings.Replace(row, ", 1]", "]", 1): {"line 2", "1 hash_ids"},
 	} {
 		_, err := read(t, content, workload.Spec{})
-		fixtures.WantError(t, err, want...)
+		testkit.WantError(t, err, want...)
 	}
 }
 
 func TestNoDamageToATracePanics(t *testing.T) {
-	fixtures.Property(t, func(r *rapid.T) {
+	testkit.Property(t, func(r *rapid.T) {
 		content := []byte(rapid.SampledFrom([]string{azure, `[{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}]`}).Draw(r, "file"))
 		for range rapid.IntRange(1, 4).Draw(r, "changes") {
 			content[rapid.IntRange(0, len(content)-1).Draw(r, "at")] = rapid.SampledFrom([]byte("\n,;\"0-e{[] ")).Draw(r, "byte")
@@ -112,7 +112,7 @@ func TestNoDamageToATracePanics(t *testing.T) {
 func TestScaledTracesKeepTheirSharedPrefixes(t *testing.T) {
 	const trace = `{"timestamp": 0, "input_length": 1030, "output_length": 10, "hash_ids": [0, 1, 2]}
 		{"timestamp": 4000, "input_length": 700, "output_length": 300, "hash_ids": [0, 3]}`
-	requests := fixtures.Must(read(t, trace, workload.Spec{Speed: 4, LengthScale: 0.5, MaxOutput: 100})).Generate(0, 0, 0)
+	requests := testkit.Must(read(t, trace, workload.Spec{Speed: 4, LengthScale: 0.5, MaxOutput: 100})).Generate(0, 0, 0)
 	a, b := requests[0].Tokens(0, 7), requests[1].Tokens(0, 7)
 	if got := describe(requests); got != "0s 515 5;1s 350 100;" || !slices.Equal(a[:256], b[:256]) || slices.Equal(a[256:264], b[256:264]) {
 		t.Errorf("the requests are %s, or share another prefix", got)
@@ -123,17 +123,17 @@ func TestScaledTracesKeepTheirSharedPrefixes(t *testing.T) {
 }
 
 func TestShareGPTKeepsItsText(t *testing.T) {
-	source := fixtures.Must(read(t, `[{"conversations": []}, {"conversations": [{"from": "human", "value": "Why is it?"}, {"from": "gpt", "value": "Because."}]}]`, workload.Spec{}))
+	source := testkit.Must(read(t, `[{"conversations": []}, {"conversations": [{"from": "human", "value": "Why is it?"}, {"from": "gpt", "value": "Because."}]}]`, workload.Spec{}))
 	r := source.Generate(0, 0, 0)[0]
 	if !source.Text() || source.Timed() || r.Output != 2 || r.Chat(0)[0].Content != "Why is it?" || !strings.HasSuffix(r.Chat(1)[0].Content, "\nWhy is it?") {
 		t.Errorf("it reads as %+v", r)
 	}
-	fixtures.WantText(t, strings.Join(source.Notes, ""), "1 of its rows")
+	testkit.WantText(t, strings.Join(source.Notes, ""), "1 of its rows")
 }
 
 func TestArrivalsHaveTheirRateAndBurstiness(t *testing.T) {
 	for _, burst := range []float64{0, 1, 3} {
-		requests := fixtures.Must(workload.Open(workload.Spec{Burst: burst, Requests: 20_000})).Generate(50, 0, 0)
+		requests := testkit.Must(workload.Open(workload.Spec{Burst: burst, Requests: 20_000})).Generate(50, 0, 0)
 		var gaps []float64
 		for i := range requests[1:] {
 			gaps = append(gaps, (requests[i+1].At - requests[i].At).Seconds())
@@ -142,7 +142,7 @@ func TestArrivalsHaveTheirRateAndBurstiness(t *testing.T) {
 			t.Errorf("at burst %g the gaps are %g ± %g", burst, mean, deviation)
 		}
 	}
-	if got := fixtures.Must(workload.Open(workload.Spec{Burst: 1, Seconds: 10})).Generate(5, 0, 0); len(got) != 50 || got[49].At > 10*time.Second {
+	if got := testkit.Must(workload.Open(workload.Spec{Burst: 1, Seconds: 10})).Generate(5, 0, 0); len(got) != 50 || got[49].At > 10*time.Second {
 		t.Errorf("10 s have %d requests", len(got))
 	}
 }
@@ -150,7 +150,7 @@ func TestArrivalsHaveTheirRateAndBurstiness(t *testing.T) {
 func TestPresetsAreSeeded(t *testing.T) {
 	for preset := range strings.FieldsSeq(strings.NewReplacer(",", "", " and", "").Replace(workload.Presets)) {
 		generate := func(seed uint64, repeat int) []workload.Request {
-			return fixtures.Must(workload.Open(workload.Spec{Preset: preset, Burst: 1, Seed: seed})).Generate(2, repeat, 60)
+			return testkit.Must(workload.Open(workload.Spec{Preset: preset, Burst: 1, Seed: seed})).Generate(2, repeat, 60)
 		}
 		first := generate(1, 0)
 		if !reflect.DeepEqual(first, generate(1, 0)) || describe(first) == describe(generate(2, 0)) || describe(first) == describe(generate(1, 1)) {
@@ -164,14 +164,14 @@ func TestPresetsAreSeeded(t *testing.T) {
 
 func TestAShortRunHasTheWholeMix(t *testing.T) {
 	counts := map[int]int{}
-	for _, r := range fixtures.Must(workload.Open(workload.Spec{Input: lengths("64*3 + 1024"), Requests: 12})).Generate(0, 0, 0) {
+	for _, r := range testkit.Must(workload.Open(workload.Spec{Input: lengths("64*3 + 1024"), Requests: 12})).Generate(0, 0, 0) {
 		counts[r.Input]++
 	}
 	if counts[64] != 9 || counts[1024] != 3 {
 		t.Errorf("the lengths are %v", counts)
 	}
 	for _, bad := range []string{"", "0", "024", "9-1", "1k", "64*0", "64+", "99999999"} {
-		fixtures.WantError(t, new(workload.Lengths).UnmarshalText([]byte(bad)), "such as 512")
+		testkit.WantError(t, new(workload.Lengths).UnmarshalText([]byte(bad)), "such as 512")
 	}
 }
 
@@ -180,7 +180,7 @@ func TestATraceThatIsCutKeepsTheRateAskedFor(t *testing.T) {
 	for i := range 100 {
 		trace += fmt.Sprintf("%d,1,1\n", i*i*i)
 	}
-	if got := fixtures.Must(read(t, trace, workload.Spec{Seconds: 5})).Generate(2, 0, 0); len(got) != 10 || math.Abs(workload.Rate(got)-2) > 1e-6 {
+	if got := testkit.Must(read(t, trace, workload.Spec{Seconds: 5})).Generate(2, 0, 0); len(got) != 10 || math.Abs(workload.Rate(got)-2) > 1e-6 {
 		t.Errorf("%d requests come at %g a second", len(got), workload.Rate(got))
 	}
 }

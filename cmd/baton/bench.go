@@ -12,7 +12,7 @@ import (
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/cmd/baton/internal/client"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 type benchCommand struct {
@@ -60,7 +60,7 @@ func (c *benchCommand) connect(ctx context.Context, a app, line *kong.Context) (
 	if address, ok := strings.CutPrefix(c.URL, "grpc://"); ok {
 		c.GRPC = strings.TrimSuffix(address, "/")
 	} else if c.URL != "" {
-		base, err := endpoint.ParseURL(c.URL)
+		base, err := openaiclient.ParseURL(c.URL)
 		if err != nil {
 			return nil, nil, fmt.Errorf("--url %w, or grpc://HOST:PORT", err)
 		}

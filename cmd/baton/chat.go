@@ -14,7 +14,7 @@ import (
 
 	"github.com/baton/baton/cmd/baton/internal/chat"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
 )
 
 type chatCommand struct {

@@ -14,7 +14,7 @@ import (
 	"github.com/baton/baton/cmd/baton/internal/cluster"
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
 )
 
@@ -107,7 +107,7 @@ func (c *compareCommand) upFlags(a app, o score.Objective) (split, colocated []s
 		"--interactive-ttft="+o.Class().TTFT.String(), "--interactive-itl="+o.Class().ITL.String())
 	both := c.DecodeRole
 	both.Cores, both.GPUs = union(c.PrefillRole.Cores, both.Cores), union(c.PrefillRole.GPUs, both.GPUs)
-	return slices.Concat(common, c.PrefillRole.upArgs(bus.Prefill), c.DecodeRole.upArgs(bus.Decode)), slices.Concat(common, both.upArgs(bus.Decode))
+	return slices.Concat(common, c.PrefillRole.upArgs(roles.Prefill), c.DecodeRole.upArgs(roles.Decode)), slices.Concat(common, both.upArgs(roles.Decode))
 }
 
 // union is nil, which leaves the choice open, unless both are given.

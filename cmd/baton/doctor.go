@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/baton/baton/cmd/baton/internal/doctor"
-	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/models/llamalib"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/llamalib"
 	"github.com/baton/baton/services/models"
+	"github.com/baton/baton/services/models/llamalib"
 	"github.com/baton/baton/workers/engine/llamacpp"
 	"github.com/baton/baton/workers/engine/sim"
 )

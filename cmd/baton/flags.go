@@ -11,7 +11,7 @@ import (
 
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/host/cores"
 	"github.com/baton/baton/services/models"
 	"github.com/baton/baton/workers"
 )

@@ -12,17 +12,17 @@ import (
 	"github.com/baton/baton/cmd/baton/internal/completion"
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/gateway"
-	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/testkit"
 )
 
 func parse(args ...string) (c commands, err error) {
-	_, err = fixtures.Must(newParser(&c)).Parse(args)
+	_, err = testkit.Must(newParser(&c)).Parse(args)
 	return c, err
 }
 
 func file(t *testing.T, content string) string {
-	return filepath.Join(fixtures.Files{"baton.yaml": []byte(content)}.Write(t, t.TempDir()), "baton.yaml")
+	return filepath.Join(testkit.Files{"baton.yaml": []byte(content)}.Write(t, t.TempDir()), "baton.yaml")
 }
 
 // Files of this form are in users' hands, so this one must keep its meaning.
@@ -48,7 +48,7 @@ func TestFlagBeatsEnvironmentBeatsFile(t *testing.T) {
 	t.Setenv("BATON_DECODE", "6")
 	t.Setenv("BATON_DECODE_SLOTS", "9")
 	c, err := parse("up", "--decode=7")
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	if up := c.Up; up.Prefill != 5 || up.Decode != 7 || up.DecodeRole.Slots != 9 || up.GRPC != "127.0.0.1:9000" ||
 		up.Model != "owner/name:Q4_K_M" || up.HTTP != "127.0.0.1:1" || up.APIKey != "0123" || up.KVStore != 3<<29 || !up.CPUMoE ||
 		!slices.Equal(up.TensorSplit, []float32{3, 1}) || up.DecodeRole.Cores.String() != "0-2,8" ||
@@ -79,7 +79,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 	} {
 		// The last flag would end a run that got any further.
 		err := run(t.Context(), []string{"up", "--config", file(t, content), "--stall-timeout=0"})
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 		if strings.HasPrefix(err.Error(), "--help") {
 			t.Errorf("another flag is blamed: %v", err)
 		}
@@ -91,9 +91,9 @@ func TestEverySettingReachesTheWorker(t *testing.T) {
 		"--gpu-split-mode=row", "--tensor-split=0.5,2", "--cpu-moe", "--hang-timeout=90s", "--decode-nvml-gpus=a,b", "--decode-context=99", "--decode-slots=2", "--decode-batch=64",
 		"--kv-wire=q8_0", "--kv-disk=2GiB", "--kv-disk-dir=d", "--kv-retain-share=0.5", "--speculate=off", "--draft-model=s",
 		"--engine=sim", "--sim-profile=p", "--sim-speed=2.5", "--sim-token-bytes=8", "--decode-threads=3", "--decode-cores=4,1", "--decode-gpus=2,0")
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	child, err := parse(slices.Concat([]string{"worker", "--role=decode"}, c.Up.args(), c.Up.DecodeRole.args())...)
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	if w := child.Worker; !reflect.DeepEqual(w.engineFlags, c.Up.engineFlags) || !reflect.DeepEqual(w.roleFlags, c.Up.DecodeRole) {
 		t.Errorf("the worker got %+v %+v", w.engineFlags, w.roleFlags)
 	}
@@ -116,10 +116,10 @@ func TestOnlyAGuardedAddressMayBeOpen(t *testing.T) {
 
 func configOf(t *testing.T, args ...string) (gateway.Config, error) {
 	c, err := parse(append([]string{"gateway", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0"}, args...)...)
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	config, err := c.Gateway.gatewayConfig(nil)
 	if err == nil {
-		fixtures.Check(t, errors.Join(config.HTTP.Close(), config.GRPC.Close()))
+		testkit.Check(t, errors.Join(config.HTTP.Close(), config.GRPC.Close()))
 	}
 	return config, err
 }
@@ -132,7 +132,7 @@ fallback:
   - "*=http://localhost:1/v1?version=2#their/name"
 fallback-key: localhost:1=a=b
 cors-origin: https://app.example/`))
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	if far := c.Fallbacks[1]; c.Aliases["gpt"] != "big" || c.Fallbacks[0] != (gateway.Fallback{For: "big", Model: "small"}) || c.Origins[0] != "https://app.example" ||
 		far.For != "*" || far.Model != "their/name" || far.Key != "a=b" || far.URL.String() != "http://localhost:1/v1?version=2" {
 		t.Errorf("got %+v", c)
@@ -149,7 +149,7 @@ cors-origin: https://app.example/`))
 		"--key-concurrency=-1":            "negative",
 	} {
 		_, err := configOf(t, argument)
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 		if strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q shows a secret", err)
 		}
@@ -193,7 +193,7 @@ func TestKeyFiles(t *testing.T) {
 		"keys:\n- key: a\n  concurrency: 1,000": "line 3: concurrency must be",
 	} {
 		_, err := configOf(t, "--api-key-file", file(t, content))
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 		if strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q shows a secret", err)
 		}
@@ -202,7 +202,7 @@ func TestKeyFiles(t *testing.T) {
 
 func TestClassesAndTenants(t *testing.T) {
 	c, err := configOf(t, "--api-key-file", file(t, "keys:\n- {key: a, tenant: 007, class: Batch}"), "--config", file(t, "realtime-on-miss: refuse\nrealtime-itl: 0"))
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	want := policy.Objectives{policy.Realtime: {TTFT: policy.Objectives{}.Of(policy.Realtime).TTFT, OnMiss: policy.Refuse}}
 	for _, class := range policy.Classes() {
 		objective := want.Of(class)
@@ -217,7 +217,7 @@ func TestClassesAndTenants(t *testing.T) {
 }
 
 func TestSuggestions(t *testing.T) {
-	root := fixtures.Must(newParser(new(commands))).Model.Node
+	root := testkit.Must(newParser(new(commands))).Model.Node
 	for line, want := range map[string]string{
 		"c": "chat compare completion", "engine ": "install info", "completion z": "zsh", "up --model chat --spl": "--split", "chat --model-": "",
 		"up --split a": "auto always", "up --split = n": "never", "up --split=n": "--split=never", "up --insecure --kv-type ": "auto f16 q8_0", "up --model ": "",

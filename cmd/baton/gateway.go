@@ -6,7 +6,7 @@ import (
 	"log/slog"
 
 	"github.com/baton/baton/gateway"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
 	"github.com/baton/baton/services/telemetry"
 )
 

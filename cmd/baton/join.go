@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
+	"github.com/baton/baton/services/cluster/bus"
 )
 
 // autoHost in --listen is this machine's address on the way to NATS.
@@ -27,7 +27,7 @@ type brokerFlags struct {
 }
 
 // startBroker also returns its URL for other machines, which is empty if they cannot reach it.
-func (f brokerFlags) startBroker(address string, exposure exposureFlags, members *trust.Cluster) (_ *bus.Broker, outside string, _ error) {
+func (f brokerFlags) startBroker(address string, exposure exposureFlags, members *auth.Cluster) (_ *bus.Broker, outside string, _ error) {
 	if err := exposure.allow("--nats-listen", address, members.Guarded(), clusterRemedy); err != nil {
 		return nil, "", err
 	}

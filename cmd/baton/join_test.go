@@ -5,14 +5,14 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestThePrintedCommandKeepsItsWordsAndItsSecretsToATerminal(t *testing.T) {
 	const secret, model = "it's a $(secret) of some length", "--model=a b; `c`"
 	v := invitation{nats: "nats://u:password@10.0.0.1:4222, other:1", members: memberFlags{ClusterSecret: secret}, args: []string{model}}
 	_, command, _ := strings.Cut(v.text(true), "\n")
-	words := string(fixtures.Must(exec.CommandContext(t.Context(), "sh", "-c", `baton() { printf '%s\n' "$@" "$BATON_CLUSTER_SECRET"; }`+"\n"+command).Output()))
+	words := string(testkit.Must(exec.CommandContext(t.Context(), "sh", "-c", `baton() { printf '%s\n' "$@" "$BATON_CLUSTER_SECRET"; }`+"\n"+command).Output()))
 	if want := "worker\n--role=decode\n--listen=auto\n" + model + "\n--nats=nats://u:password@10.0.0.1:4222,nats://other:1\n" + secret + "\n"; words != want {
 		t.Errorf("the shell read\n%s", words)
 	}
@@ -24,7 +24,7 @@ func TestThePrintedCommandKeepsItsWordsAndItsSecretsToATerminal(t *testing.T) {
 }
 
 func TestBadCredentialsAreNamed(t *testing.T) {
-	own, other := fixtures.NewCertificates(t), fixtures.NewCertificates(t)
+	own, other := testkit.NewCertificates(t), testkit.NewCertificates(t)
 	for want, args := range map[string][]string{
 		"at least 16":               {"--cluster-secret=short"},
 		"only white space":          {"--cluster-secret= "},
@@ -37,6 +37,6 @@ func TestBadCredentialsAreNamed(t *testing.T) {
 		"--tls-key go together":     {"--tls-cert", own.Cert},
 		"set --cluster-secret-file": {"--nats-listen=0.0.0.0:0"},
 	} {
-		fixtures.WantError(t, run(t.Context(), append([]string{"gateway", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0"}, args...)), want)
+		testkit.WantError(t, run(t.Context(), append([]string{"gateway", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0"}, args...)), want)
 	}
 }

@@ -10,18 +10,18 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
 
 	"github.com/baton/baton/gateway"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // frontFlags set up a gateway's public side.
 type frontFlags struct {
 	HTTP             string          `name:"http" help:"Address for OpenAI and REST requests." default:"127.0.0.1:8000"`
 	GRPC             string          `name:"grpc" help:"Address for gRPC requests." default:"127.0.0.1:9000"`
-	Split            policy.Split    `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
-	Router           policy.Router   `help:"How workers are chosen: by predicted cost, or round-robin as a baseline." enum:"cost,round-robin" default:"cost"`
+	Split            route.Split     `help:"When prompts go to a prefill worker: auto, always or never." enum:"auto,always,never" default:"auto"`
+	Router           route.Router    `help:"How workers are chosen: by predicted cost, or round-robin as a baseline." enum:"cost,round-robin" default:"cost"`
 	PrefixCache      gateway.Sharing `help:"Who shares cached prefixes: each tenant, shared by all, or off." enum:"tenant,shared,off" default:"tenant"`
 	StallTimeout     *time.Duration  `help:"Longest wait for a request's next token (default: 30m, or 4 times the predicted wait if that is longer)." placeholder:"DURATION"`
 	ColdStartTimeout time.Duration   `help:"Longest wait of a request for its model to load." default:"1m"`
@@ -120,7 +120,7 @@ func (f frontFlags) secure() (*tls.Config, error) {
 	if f.TLSCert == "" || f.TLSKey == "" {
 		return nil, errors.New("--tls-cert and --tls-key go together")
 	}
-	certificate, err := trust.Certificate(f.TLSCert, f.TLSKey)
+	certificate, err := auth.Certificate(f.TLSCert, f.TLSKey)
 	if err != nil {
 		return nil, fmt.Errorf("--tls-cert and --tls-key: %w", err)
 	}

@@ -21,9 +21,9 @@ import (
 	"github.com/baton/baton/cmd/baton/internal/completion"
 	"github.com/baton/baton/cmd/baton/internal/probe"
 	"github.com/baton/baton/cmd/baton/internal/settings"
-	"github.com/baton/baton/services/cache"
+	"github.com/baton/baton/services/host/cache"
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
 	"github.com/baton/baton/workers/engine/sim"
 )
 

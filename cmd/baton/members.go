@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/baton/baton/cmd/baton/internal/settings"
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
 )
 
 const secretVariable = "BATON_CLUSTER_SECRET"
@@ -29,7 +29,7 @@ type natsFlags struct {
 }
 
 // open leaves the secret in ClusterSecret. With create, it writes a new one to a file that is missing.
-func (f *memberFlags) open(nats natsFlags, create bool) (_ *trust.Cluster, err error) {
+func (f *memberFlags) open(nats natsFlags, create bool) (_ *auth.Cluster, err error) {
 	switch {
 	case f.ClusterSecretFile == "":
 		if given := f.ClusterSecret; given != "" && strings.TrimSpace(given) == "" {
@@ -41,14 +41,14 @@ func (f *memberFlags) open(nats natsFlags, create bool) (_ *trust.Cluster, err e
 	default:
 		f.ClusterSecret, err = settings.ReadSecret(f.ClusterSecretFile)
 		if create && errors.Is(err, fs.ErrNotExist) {
-			f.ClusterSecret = trust.NewSecret()
+			f.ClusterSecret = auth.NewSecret()
 			err = writeNew(f.ClusterSecretFile, f.ClusterSecret+"\n")
 		}
 		if err != nil {
 			return nil, fmt.Errorf("--cluster-secret-file %s: %w", f.ClusterSecretFile, err)
 		}
 	}
-	return trust.Open(trust.Config{
+	return auth.Open(auth.Config{
 		Secret: f.ClusterSecret, Cert: f.ClusterCert, Key: f.ClusterKey, CA: f.ClusterCA, NATSCredentials: nats.NATSCreds, NATSCA: nats.NATSCA,
 	})
 }

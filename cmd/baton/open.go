@@ -5,8 +5,8 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/host/cores"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
 	"github.com/baton/baton/workers/engine/sim"
@@ -42,7 +42,7 @@ func (o *opener) open() (engine.Engine, error) {
 		}
 	}
 	if o.simulated() {
-		return o.openSim(o.SimProfile, sim.Config{Prefill: o.Role == bus.Prefill, Context: o.Context, Slots: o.Slots, Batch: o.Batch, KVType: o.KVType, TokenBytes: o.SimTokenBytes})
+		return o.openSim(o.SimProfile, sim.Config{Prefill: o.Role == roles.Prefill, Context: o.Context, Slots: o.Slots, Batch: o.Batch, KVType: o.KVType, TokenBytes: o.SimTokenBytes})
 	}
 	config := o.llamaConfig(o.Model, 1)
 	if o.DraftModel != "" {
@@ -70,7 +70,7 @@ func (o *opener) openDraft(target engine.Info) (engine.Engine, error) {
 
 func (o *opener) llamaConfig(model string, share float64) llamacpp.Config {
 	return llamacpp.Config{
-		Library: o.LlamaLib, Model: model, CacheDir: o.app.cacheDir, Prefill: o.Role == bus.Prefill,
+		Library: o.LlamaLib, Model: model, CacheDir: o.app.cacheDir, Prefill: o.Role == roles.Prefill,
 		Slots: o.Slots, Batch: o.Batch, Threads: o.Threads, KVType: o.KVType, GPUs: o.GPUs, Devices: o.Devices,
 		GPUShare: o.GPUShare * share, HostShare: o.HostShare * share,
 	}

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 
 	"github.com/alecthomas/kong"
 
@@ -62,7 +62,7 @@ type probeCommand struct {
 
 func (c *probeCommand) Run(ctx context.Context, a app, line *kong.Context) error {
 	const maxCount = 10_000
-	base, err := endpoint.ParseURL(c.URL)
+	base, err := openaiclient.ParseURL(c.URL)
 	switch {
 	case err != nil:
 		return fmt.Errorf("--url %w", err)

@@ -10,7 +10,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 var rewrite = flag.Bool("rewrite", false, "write docs/configuration.md from the flags")
@@ -42,7 +42,7 @@ func reference() string {
 			}
 		}
 	}
-	root := fixtures.Must(newParser(new(commands))).Model.Node
+	root := testkit.Must(newParser(new(commands))).Model.Node
 	note("Every command", root.Flags)
 	for _, command := range root.Leaves(true) {
 		note("`"+command.Path()+"`", command.Flags)
@@ -66,9 +66,9 @@ func reference() string {
 func TestTheReferenceOfFlagsIsCurrent(t *testing.T) {
 	const path = "../../docs/configuration.md"
 	if *rewrite {
-		fixtures.Check(t, os.WriteFile(path, []byte(reference()), 0o644))
+		testkit.Check(t, os.WriteFile(path, []byte(reference()), 0o644))
 	}
-	if string(fixtures.Must(os.ReadFile(path))) != reference() {
+	if string(testkit.Must(os.ReadFile(path))) != reference() {
 		t.Error("docs/configuration.md is stale; run this test with -rewrite")
 	}
 }

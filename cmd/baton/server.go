@@ -12,8 +12,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/baton/baton/services/endpoint"
-	"github.com/baton/baton/services/supervisor"
+	"github.com/baton/baton/services/host/supervisor"
+	"github.com/baton/baton/services/openaiclient"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine/remote"
 )
@@ -54,7 +54,7 @@ func (c *workerCommand) checkEngine() (template string, err error) {
 }
 
 func (f serverFlags) serverRoot() (*url.URL, error) {
-	root, err := endpoint.ParseURL(f.EngineURL)
+	root, err := openaiclient.ParseURL(f.EngineURL)
 	if err != nil {
 		return nil, fmt.Errorf("--engine-url %w", err)
 	}

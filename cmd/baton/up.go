@@ -12,19 +12,20 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/baton/baton/services/supervisor"
+	"github.com/baton/baton/services/host/supervisor"
 
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
 
 	"github.com/baton/baton/cmd/baton/internal/cluster"
 	"github.com/baton/baton/cmd/baton/internal/demo"
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/cores"
-	"github.com/baton/baton/services/gpu"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/host/cores"
+	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
@@ -79,27 +80,27 @@ func (f *fleetFlags) plan(ctx context.Context, a app, l layout) ([]cluster.Worke
 	if err != nil {
 		return nil, err
 	}
-	roles := map[string]roleFlags{bus.Prefill: f.PrefillRole, bus.Decode: f.DecodeRole}
+	flagsOf := map[string]roleFlags{roles.Prefill: f.PrefillRole, roles.Decode: f.DecodeRole}
 	wish := func(role string, count int) cluster.Role {
-		return cluster.Role{Name: role, Count: count * len(l.models), Threads: roles[role].Threads, Cores: roles[role].Cores, GPUs: roles[role].GPUs}
+		return cluster.Role{Name: role, Count: count * len(l.models), Threads: flagsOf[role].Threads, Cores: flagsOf[role].Cores, GPUs: flagsOf[role].GPUs}
 	}
 	placements, notes := cluster.Place(
 		cluster.Machine{Cores: cores.Physical, GPUs: len(build.GPUs), CanPin: cores.CanPin && !f.simulated()},
-		wish(bus.Prefill, l.prefills), wish(bus.Decode, l.decodes))
+		wish(roles.Prefill, l.prefills), wish(roles.Decode, l.decodes))
 	if f.simulated() {
 		notes = []string{"This is a simulation: its text means nothing, and its times come from a profile."}
 	}
 	if err := gpu.Check(); err != nil {
 		notes = append(notes, "Note: "+err.Error()+".")
 	}
-	kvTypes := map[string]string{bus.Prefill: f.PrefillKVType, bus.Decode: f.DecodeKVType}
+	kvTypes := map[string]string{roles.Prefill: f.PrefillKVType, roles.Decode: f.DecodeKVType}
 	for _, note := range notes {
 		a.display.Say(note)
 	}
 
 	var workers []cluster.Worker
 	for i, p := range placements {
-		role, model := roles[p.Role], l.models[i%len(l.models)]
+		role, model := flagsOf[p.Role], l.models[i%len(l.models)]
 		model.LlamaLib, model.KVType = build.Dir, cmp.Or(kvTypes[p.Role], model.KVType)
 		role.Threads, role.Cores, role.GPUs = p.Threads, p.Cores, settings.GPUs(p.GPUs)
 		var isolation llamacpp.Isolation
@@ -139,7 +140,7 @@ type upCommand struct {
 func (c *upCommand) openCluster(config *gateway.Config, l *layout) (_ *bus.Broker, join invitation, err error) {
 	join.madeUp = c.ClusterSecret+c.ClusterSecretFile+c.ClusterCert == ""
 	if join.madeUp {
-		c.ClusterSecret = trust.NewSecret()
+		c.ClusterSecret = auth.NewSecret()
 	}
 	config.Members, err = c.open(natsFlags{}, true)
 	if err != nil {
@@ -183,7 +184,7 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 	switch {
 	case c.Prefill < 0 || c.Decode < 1 || c.Prefill > maxLocalWorkers || c.Decode > maxLocalWorkers:
 		return fmt.Errorf("--prefill must be 0 to %[1]d, and --decode 1 to %[1]d", maxLocalWorkers)
-	case c.Prefill == 0 && c.Split == policy.Always:
+	case c.Prefill == 0 && c.Split == route.Always:
 		return errors.New("--split always needs a prefill worker; raise --prefill")
 	}
 	if c.Supervised {
@@ -224,7 +225,7 @@ type demoCommand struct {
 
 func (c *demoCommand) Run(ctx context.Context, a app) error {
 	front := frontFlags{HTTP: cluster.FreePort, GRPC: cluster.FreePort}
-	config := gateway.Config{Split: policy.Always, Log: a.logger(slog.LevelWarn)}
+	config := gateway.Config{Split: route.Always, Log: a.logger(slog.LevelWarn)}
 	defer a.observe(ctx, &config)()
 	// It prints the record itself.
 	config.RequestLog = config.Log

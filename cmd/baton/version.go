@@ -6,8 +6,8 @@ import (
 	"runtime"
 	"runtime/debug"
 
-	"github.com/baton/baton/services/gpu"
-	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/services/models/llamalib"
 )
 
 // version is set by the linker for a release.

@@ -12,9 +12,9 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/gpu"
-	"github.com/baton/baton/services/supervisor"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/services/host/supervisor"
 	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers"
 )
@@ -98,7 +98,7 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	}
 	engines := &opener{workerCommand: c, ctx: ctx, app: a}
 	defer engines.close()
-	if c.Role == bus.Prefill {
+	if c.Role == roles.Prefill {
 		c.DraftModel = ""
 	} else if c.DraftModel != "" {
 		config.OpenDraft = engines.openDraft

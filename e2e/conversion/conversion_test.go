@@ -10,9 +10,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
@@ -31,7 +31,7 @@ type reference struct {
 }
 
 func TestMain(m *testing.M) {
-	fixtures.InstallEngine()
+	testkit.InstallEngine()
 	m.Run()
 }
 
@@ -40,9 +40,9 @@ func readReference(t *testing.T, name, source string) (want reference) {
 	if *python != "" {
 		command := exec.CommandContext(t.Context(), *python, filepath.Join("testdata", "reference.py"), source)
 		command.Stderr = t.Output()
-		fixtures.Check(t, os.WriteFile(path, fixtures.Must(command.Output()), 0o644))
+		testkit.Check(t, os.WriteFile(path, testkit.Must(command.Output()), 0o644))
 	}
-	fixtures.Check(t, json.Unmarshal(fixtures.Must(os.ReadFile(path)), &want))
+	testkit.Check(t, json.Unmarshal(testkit.Must(os.ReadFile(path)), &want))
 	if len(want.Texts) == 0 || len(want.TopIDs) == 0 {
 		t.Fatalf("%s has no values", path)
 	}
@@ -51,16 +51,16 @@ func readReference(t *testing.T, name, source string) (want reference) {
 
 func compare(t *testing.T, model string, want reference, within float64) {
 	e, err := llamacpp.Open(t.Context(), llamacpp.Config{
-		Library: fixtures.Library(t), Model: model, CacheDir: t.TempDir(), Context: 256, Slots: 1, GPUs: []int{},
+		Library: testkit.Library(t), Model: model, CacheDir: t.TempDir(), Context: 256, Slots: 1, GPUs: []int{},
 	})
-	fixtures.Check(t, err)
+	testkit.Check(t, err)
 	defer e.Close()
 	for _, c := range want.Texts {
 		if got := e.Vocabulary().Tokenize(c.Text); !slices.Equal(got, c.IDs) {
 			t.Errorf("%q\ngot  %d\nwant %d", c.Text, got, c.IDs)
 		}
 	}
-	logits := fixtures.Must(e.Compute(t.Context(), []engine.Span{{Tokens: want.Prompt, Logits: true}}))[0]
+	logits := testkit.Must(e.Compute(t.Context(), []engine.Span{{Tokens: want.Prompt, Logits: true}}))[0]
 	var worst float64
 	for i, id := range want.TopIDs {
 		worst = max(worst, math.Abs(float64(logits[id])-want.TopLogits[i]))
@@ -75,12 +75,12 @@ func TestDefaultModelMatchesTransformers(t *testing.T) {
 	want := readReference(t, "default", models.Default)
 	// With q8_0 weights the CPU rounds activations to 8 bits too. One file is then off by 0.3 to 0.5, depending on the attention kernel.
 	for quant, within := range map[string]float64{"f16": 0.05, "q8_0": 0.7} {
-		t.Run(quant, func(t *testing.T) { compare(t, fixtures.DefaultModel(t, quant), want, within) })
+		t.Run(quant, func(t *testing.T) { compare(t, testkit.DefaultModel(t, quant), want, within) })
 	}
 }
 
 func TestTinyModelsMatchTransformers(t *testing.T) {
-	for name, checkpoint := range map[string]fixtures.Checkpoint{
+	for name, checkpoint := range map[string]testkit.Checkpoint{
 		"llama":        {DType: "BF16", Sharded: true, Config: `"rope_theta": 500.0,`},
 		"llama-linear": {DType: "F16", Tied: true, Config: `"rope_scaling": {"type": "linear", "factor": 4.0},`},
 		"llama-3": {Config: `"rope_parameters": {"rope_type": "llama3", "rope_theta": 2000.0, "factor": 8.0,
@@ -91,7 +91,7 @@ func TestTinyModelsMatchTransformers(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			dir := checkpoint.Files().Write(t, t.TempDir())
 			model, err := models.Resolve(t.Context(), dir+":f32", t.TempDir(), progress.Display{})
-			fixtures.Check(t, err)
+			testkit.Check(t, err)
 			compare(t, model.Path, readReference(t, name, dir), 0.02)
 		})
 	}

@@ -9,7 +9,7 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestEachKeyHasItsOwnLimits(t *testing.T) {
@@ -40,7 +40,7 @@ func TestEachKeyHasItsOwnLimits(t *testing.T) {
 	refused("requests", `429 : .*1 requests a minute.*`)
 
 	g := p.prefill.holdAt(0)
-	stream := fixtures.Must(p.GenerateStream(metadata.AppendToOutgoingContext(t.Context(), "authorization", "bearer one"), greedy(seeded(9), 1)))
+	stream := testkit.Must(p.GenerateStream(metadata.AppendToOutgoingContext(t.Context(), "authorization", "bearer one"), greedy(seeded(9), 1)))
 	g.await(t)
 	refused("one", `429 : .*1 requests at once.*`)
 	g.open()
@@ -53,7 +53,7 @@ func TestEachKeyHasItsOwnLimits(t *testing.T) {
 }
 
 func (c *cluster) withHeaders(method, path string, pairs ...string) http.Header {
-	request := fixtures.Must(http.NewRequestWithContext(c.t.Context(), method, c.url+path, strings.NewReader(`{"prompt": "a"}`)))
+	request := testkit.Must(http.NewRequestWithContext(c.t.Context(), method, c.url+path, strings.NewReader(`{"prompt": "a"}`)))
 	for i := 0; i < len(pairs); i += 2 {
 		request.Header.Set(pairs[i], pairs[i+1])
 	}
@@ -78,7 +78,7 @@ func TestOnlyTheChosenOriginsAreLetIn(t *testing.T) {
 func TestAClientsRequestIDIsKeptIfItIsSafe(t *testing.T) {
 	c := newColocated(t, tiny(t))
 	for id, kept := range map[string]bool{"trace-1": true, "<b>": false, strings.Repeat("a", 129): false} {
-		completion := fixtures.Must(c.Generate(metadata.AppendToOutgoingContext(t.Context(), "x-request-id", id), greedy(seeded(3), 1)))
+		completion := testkit.Must(c.Generate(metadata.AppendToOutgoingContext(t.Context(), "x-request-id", id), greedy(seeded(3), 1)))
 		for _, got := range []string{
 			completion.GetRequestId(),
 			c.withHeaders(http.MethodPost, "/v1/completions", "X-Request-Id", id).Get("X-Request-Id"),
@@ -90,7 +90,7 @@ func TestAClientsRequestIDIsKeptIfItIsSafe(t *testing.T) {
 		}
 	}
 	reply := c.post("/baton/v1/generate", `{"prompt": "a", "parameters": {"max_tokens": 1}}`)
-	fixtures.WantText(t, reply.body, `"`+reply.header.Get("X-Request-Id")+`"`)
+	testkit.WantText(t, reply.body, `"`+reply.header.Get("X-Request-Id")+`"`)
 }
 
 func TestTheOpenAPIFileHasEveryMethod(t *testing.T) {

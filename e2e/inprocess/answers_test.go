@@ -11,8 +11,8 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
@@ -21,9 +21,9 @@ import (
 // With one slot every answer runs alone, so each must equal the answer to a request of its own.
 func TestManyAnswersShareOnePrefill(t *testing.T) {
 	const length, count, output = 300, 4, 10
-	for _, kind := range fixtures.Kinds() {
+	for _, kind := range testkit.Kinds() {
 		t.Run(string(kind), func(t *testing.T) {
-			p := newPair(t, llamacpp.Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Batch: 128, Slots: 1})
+			p := newPair(t, llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128, Slots: 1})
 			request := greedy(seeded(length), output)
 			request.Parameters.N = new(int32(count))
 			got := p.generate(request)
@@ -43,7 +43,7 @@ func TestManyAnswersShareOnePrefill(t *testing.T) {
 }
 
 func TestSeededAnswersDifferFromEachOtherButNotBetweenRuns(t *testing.T) {
-	c := newColocated(t, llamacpp.Config{Model: fixtures.Tiny{}.Write(t), Slots: 1})
+	c := newColocated(t, llamacpp.Config{Model: testkit.Tiny{}.Write(t), Slots: 1})
 	request := &batonv1.GenerateRequest{Prompt: "a", Parameters: &batonv1.Parameters{Seed: new(int64(0)), MaxTokens: new(int32(20)), IgnoreEos: true}}
 	alone := c.generate(request)
 	request.Parameters.N = new(int32(2))
@@ -53,8 +53,8 @@ func TestSeededAnswersDifferFromEachOtherButNotBetweenRuns(t *testing.T) {
 }
 
 func TestAStoppedAnswerGivesUpItsSlot(t *testing.T) {
-	c := newCluster(t, fixtures.Tiny{Context: 1 << 16}.Write(t), gateway.Config{})
-	w := c.add(workers.Config{Role: bus.Decode}, llamacpp.Config{Slots: 1, Context: 1 << 16})
+	c := newCluster(t, testkit.Tiny{Context: 1 << 16}.Write(t), gateway.Config{})
+	w := c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{Slots: 1, Context: 1 << 16})
 	w.set(hooks{logits: func(_ engine.Span, logits []float32) { logits['a'] += 1000 }})
 	got := c.generate(&batonv1.GenerateRequest{Prompt: "a", Parameters: &batonv1.Parameters{N: new(int32(2)), Stop: []string{"aaa"}}})
 	if got.GetUsage().GetCompletionTokens() != 6 || w.counts().computed >= 1<<16 {
@@ -64,7 +64,7 @@ func TestAStoppedAnswerGivesUpItsSlot(t *testing.T) {
 }
 
 func TestMoreAnswersThanTheKVSpaceHolds(t *testing.T) {
-	c := newColocated(t, llamacpp.Config{Model: fixtures.Tiny{}.Write(t), Context: 512})
+	c := newColocated(t, llamacpp.Config{Model: testkit.Tiny{}.Write(t), Context: 512})
 	request := greedy(seeded(200), 20)
 	request.Parameters.N = new(int32(128))
 	if got := c.generate(request); got.GetUsage().GetCompletionTokens() != 128*20 || got.GetRecord().GetPromptTokensOnDecode() != 200 {
@@ -109,8 +109,8 @@ func TestAnAmbiguousSchemaCostsOnlyItsRequest(t *testing.T) {
 func TestAMarkerMayBeAControlToken(t *testing.T) {
 	const template = `{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}` +
 		`<|im_start|>{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}<|im_end|>{% endfor %}{{ "assistant:" if add_generation_prompt }}`
-	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{})
-	c.add(workers.Config{Role: bus.Decode, ChatTemplate: template}, tiny(t))
+	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{})
+	c.add(workers.Config{Role: roles.Decode, ChatTemplate: template}, tiny(t))
 	a := withTools(ask{both: hello + `, "parallel_tool_calls": false`, parameters: `"logit_bias": {"257": 100, "110": 60}, "temperature": 0`})
 	overOpenAI(t, c, a, true).want(t, `\d+\+7 nop\{\} \|tool_calls`)
 }

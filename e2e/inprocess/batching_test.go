@@ -7,9 +7,9 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 )
@@ -23,7 +23,7 @@ func TestBlocksAreImportedWhilePrefillGoesOn(t *testing.T) {
 	held := p.prefill.holdAt(256)
 	long := p.begin(greedy(seeded(500), 2))
 	held.await(t)
-	fixtures.Eventually(t, "the finished blocks are imported", func() bool { return p.decode.counts().imported == 256 })
+	testkit.Eventually(t, "the finished blocks are imported", func() bool { return p.decode.counts().imported == 256 })
 	held.open()
 	wantSplit(t, long.result())
 }
@@ -44,8 +44,8 @@ func TestPrefillStallsNoOtherRequest(t *testing.T) {
 }
 
 func TestLocalPrefillAlternatesWithSteps(t *testing.T) {
-	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{})
-	w := c.add(workers.Config{Role: bus.Decode, Chunk: 64}, tiny(t))
+	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{})
+	w := c.add(workers.Config{Role: roles.Decode, Chunk: 64}, tiny(t))
 	held := w.holdAt(12)
 	chat := c.begin(greedy(seeded(10), 50))
 	held.await(t)
@@ -136,12 +136,12 @@ func TestAnswersThatOutgrowTheCacheAllFinish(t *testing.T) {
 }
 
 func TestHandOffLargerThanTheStores(t *testing.T) {
-	for _, kind := range []fixtures.Kind{fixtures.Dense, fixtures.Hybrid} {
+	for _, kind := range []testkit.Kind{testkit.Dense, testkit.Hybrid} {
 		config := tiny(t)
-		config.Model = fixtures.Tiny{Kind: kind}.Write(t)
-		c := newCluster(t, config.Model, gateway.Config{Split: policy.Always})
-		c.add(workers.Config{Role: bus.Prefill, Cache: workers.Cache{Bytes: 1000}}, config)
-		c.add(workers.Config{Role: bus.Decode, Cache: workers.Cache{Bytes: 1000}}, config)
+		config.Model = testkit.Tiny{Kind: kind}.Write(t)
+		c := newCluster(t, config.Model, gateway.Config{Split: route.Always})
+		c.add(workers.Config{Role: roles.Prefill, Cache: workers.Cache{Bytes: 1000}}, config)
+		c.add(workers.Config{Role: roles.Decode, Cache: workers.Cache{Bytes: 1000}}, config)
 		for _, one := range []*call{c.begin(greedy(seeded(1000), 3)), c.begin(greedy(seeded(999), 3))} {
 			wantSplit(t, one.result())
 		}
@@ -152,7 +152,7 @@ func TestAFullLineRefusesAndRecovers(t *testing.T) {
 	config := tiny(t)
 	config.Slots = 1
 	c := newCluster(t, config.Model, gateway.Config{})
-	w := c.add(workers.Config{Role: bus.Decode}, config)
+	w := c.add(workers.Config{Role: roles.Decode}, config)
 	held := w.holdAt(0)
 	calls := []*call{c.begin(greedy(seeded(2), 1))}
 	held.await(t)
@@ -160,7 +160,7 @@ func TestAFullLineRefusesAndRecovers(t *testing.T) {
 		calls = append(calls, c.begin(greedy(seeded(2), 1)))
 	}
 	c.awaitLoad(w, "is full", holding(len(calls)))
-	fixtures.WantError(t, c.begin(greedy(seeded(2), 1)).failure(), "ResourceExhausted", "retry later")
+	testkit.WantError(t, c.begin(greedy(seeded(2), 1)).failure(), "ResourceExhausted", "retry later")
 	held.open()
 	for _, one := range calls {
 		one.result()

@@ -14,9 +14,9 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine/llamacpp"
 	"github.com/baton/baton/workers/engine/sim"
@@ -33,7 +33,7 @@ func newCaching(t *testing.T, config gateway.Config) *cluster {
 // coldAnswers come from a worker that shares nothing. The sim engine's tokens depend on every KV byte, and on nothing else.
 func coldAnswers(t *testing.T) *cluster {
 	c := newCluster(t, "", gateway.Config{})
-	c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	return c
 }
 
@@ -54,17 +54,17 @@ func (c *cluster) awaitReported(all ...*worker) {
 		for range 2 {
 			heard := c.account(w)
 			c.rollCall()
-			fixtures.Eventually(c.t, w.id+" reports", func() bool { return c.account(w) != heard })
+			testkit.Eventually(c.t, w.id+" reports", func() bool { return c.account(w) != heard })
 		}
 	}
 }
 
 func TestAChatComputesOnlyWhatIsNew(t *testing.T) {
-	for _, kind := range fixtures.Kinds() {
-		for _, split := range []policy.Split{policy.Always, policy.Never} {
+	for _, kind := range testkit.Kinds() {
+		for _, split := range []route.Split{route.Always, route.Never} {
 			t.Run(fmt.Sprint(kind, "/", split), func(t *testing.T) {
-				c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Batch: 128}
-				prefill, decode := c.add(workers.Config{Role: bus.Prefill}, e), c.add(workers.Config{Role: bus.Decode}, e)
+				c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128}
+				prefill, decode := c.add(workers.Config{Role: roles.Prefill}, e), c.add(workers.Config{Role: roles.Decode}, e)
 				prompt, known := seeded(700), 0
 				for turn := range 3 {
 					before := prefill.counts().computed + decode.counts().computed
@@ -72,7 +72,7 @@ func TestAChatComputesOnlyWhatIsNew(t *testing.T) {
 					c.awaitReported(prefill, decode)
 					// A pull may be judged slower than computing, since this model is so small.
 					least, cached := known, int(got.GetUsage().GetCachedTokens())
-					if split == policy.Always {
+					if split == route.Always {
 						least = max(0, known-70)
 					}
 					computed := prefill.counts().computed + decode.counts().computed - before
@@ -87,17 +87,17 @@ func TestAChatComputesOnlyWhatIsNew(t *testing.T) {
 }
 
 func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
-	for _, kind := range fixtures.Kinds() {
-		for _, split := range []policy.Split{policy.Always, policy.Never} {
-			c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Batch: 128}
-			c.add(workers.Config{Role: bus.Prefill}, e)
-			c.add(workers.Config{Role: bus.Decode}, e)
+	for _, kind := range testkit.Kinds() {
+		for _, split := range []route.Split{route.Always, route.Never} {
+			c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128}
+			c.add(workers.Config{Role: roles.Prefill}, e)
+			c.add(workers.Config{Role: roles.Decode}, e)
 			for _, length := range []int{2, 64, 65, 66, 200} {
 				cold, warm := c.generate(greedy(seeded(length), 8)), c.generate(greedy(seeded(length), 8))
 				wantHits(t, cold, 0, 0, 0)
 				wantHits(t, warm, int32(length-1), 0, 0)
 				wantSameAnswer(t, warm, cold)
-				if split == policy.Always {
+				if split == route.Always {
 					wantSplit(t, warm)
 				}
 			}
@@ -107,16 +107,16 @@ func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
 
 func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
 	cold := coldAnswers(t)
-	for _, split := range []policy.Split{policy.Always, policy.Never} {
+	for _, split := range []route.Split{route.Always, route.Never} {
 		c, disk := newCaching(t, gateway.Config{Split: split}), workers.Cache{DiskBytes: 1 << 20, DiskDir: t.TempDir()}
 		for i, shared := range []int{63, 70, 1000} {
 			var prefill, decode *worker
 			for turn := range 3 {
 				// The last turn is on the disk tier of new workers.
 				if turn != 1 {
-					prefill, decode = c.addSim(workers.Config{Role: bus.Prefill, Cache: disk}, sim.Config{}), c.addSim(workers.Config{Role: bus.Decode, Cache: disk}, sim.Config{})
+					prefill, decode = c.addSim(workers.Config{Role: roles.Prefill, Cache: disk}, sim.Config{}), c.addSim(workers.Config{Role: roles.Decode, Cache: disk}, sim.Config{})
 				}
-				request := greedy(slices.Concat(fixtures.Prompt(i, shared), slices.Repeat([]int32{int32(turn)}, 80-30*turn)), 3)
+				request := greedy(slices.Concat(testkit.Prompt(i, shared), slices.Repeat([]int32{int32(turn)}, 80-30*turn)), 3)
 				got := c.generate(request)
 				wantSameAnswer(t, got, cold.generate(request))
 				if int(got.GetUsage().GetCachedTokens()) != min(turn, shared/64, 1)*shared {
@@ -125,7 +125,7 @@ func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
 				if turn > 0 {
 					prefill.stop()
 					decode.stop()
-					fixtures.Eventually(t, "both have left", func() bool { return len(c.gateway.Workers()) == 0 })
+					testkit.Eventually(t, "both have left", func() bool { return len(c.gateway.Workers()) == 0 })
 				}
 			}
 		}
@@ -133,16 +133,16 @@ func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
 }
 
 func TestAPrefixIsPulledFromPeers(t *testing.T) {
-	c, cold := newCaching(t, gateway.Config{Split: policy.Always}), coldAnswers(t)
-	first, decode := c.addSim(workers.Config{Role: bus.Prefill, ID: "first"}, sim.Config{}), c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	c, cold := newCaching(t, gateway.Config{Split: route.Always}), coldAnswers(t)
+	first, decode := c.addSim(workers.Config{Role: roles.Prefill, ID: "first"}, sim.Config{}), c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	prompt := seeded(4000)
 	prompt = slices.Concat(prompt, tokensOf(c.generate(greedy(prompt, 20))), seeded(100))
 	c.awaitReported(first, decode)
 	first.stop()
-	second := c.addSim(workers.Config{Role: bus.Prefill, ID: "second"}, sim.Config{})
+	second := c.addSim(workers.Config{Role: roles.Prefill, ID: "second"}, sim.Config{})
 	// A gateway that starts now learns the caches from snapshots.
-	late := newCaching(t, gateway.Config{Split: policy.Always, NATS: c.nats, Workers: 2})
-	fixtures.Receive(t, "the gateway to be ready", late.gateway.Ready())
+	late := newCaching(t, gateway.Config{Split: route.Always, NATS: c.nats, Workers: 2})
+	testkit.Receive(t, "the gateway to be ready", late.gateway.Ready())
 	late.awaitReported(second, decode)
 	got := late.generate(greedy(prompt, 8))
 	wantHits(t, got, 0, 0, 4019)
@@ -153,18 +153,18 @@ func TestAPrefixIsPulledFromPeers(t *testing.T) {
 }
 
 func TestAPeerThatFailsCostsOnlyTime(t *testing.T) {
-	c, closed := newCaching(t, gateway.Config{Split: policy.Never}), listen(t)
+	c, closed := newCaching(t, gateway.Config{Split: route.Never}), listen(t)
 	// It caches a prompt for a gateway that splits, at an address where nobody answers.
-	splitting := newCaching(t, gateway.Config{Split: policy.Always, NATS: c.nats, Workers: 2})
-	peer := c.addSim(workers.Config{Role: bus.Prefill, Advertise: closed.Addr().String()}, sim.Config{})
-	first := c.addSim(workers.Config{Role: bus.Decode, ID: "first"}, sim.Config{})
-	fixtures.Receive(t, "the gateway to be ready", splitting.gateway.Ready())
+	splitting := newCaching(t, gateway.Config{Split: route.Always, NATS: c.nats, Workers: 2})
+	peer := c.addSim(workers.Config{Role: roles.Prefill, Advertise: closed.Addr().String()}, sim.Config{})
+	first := c.addSim(workers.Config{Role: roles.Decode, ID: "first"}, sim.Config{})
+	testkit.Receive(t, "the gateway to be ready", splitting.gateway.Ready())
 	seeding := splitting.begin(greedy(seeded(4000), 1))
 	c.awaitLoad(peer, "has the prompt", func(load *batonv1.Load) bool { return load.GetCachedBytes() > 62*simBlock })
 	check(t, closed.Close())
 	want := seeding.result()
 	first.stop()
-	c.awaitReported(peer, c.addSim(workers.Config{Role: bus.Decode}, sim.Config{}))
+	c.awaitReported(peer, c.addSim(workers.Config{Role: roles.Decode}, sim.Config{}))
 	got := c.generate(greedy(seeded(4000), 1))
 	wantSameAnswer(t, got, want)
 	wantFallback(t, got, 4000, closed.Addr().String())
@@ -172,22 +172,22 @@ func TestAPeerThatFailsCostsOnlyTime(t *testing.T) {
 
 func TestABurstComputesItsColdPrefixOnce(t *testing.T) {
 	const burst, shared, own = 6, 6400, 50
-	for _, split := range []policy.Split{policy.Always, policy.Never, policy.Auto} {
+	for _, split := range []route.Split{route.Always, route.Never, route.Auto} {
 		c, cold := newCaching(t, gateway.Config{Split: split}), coldAnswers(t)
 		var all []*worker
 		var gates []gate
-		for i, role := range []string{bus.Prefill, bus.Prefill, bus.Decode, bus.Decode} {
+		for i, role := range []string{roles.Prefill, roles.Prefill, roles.Decode, roles.Decode} {
 			all = append(all, c.addSim(workers.Config{Role: role, ID: fmt.Sprint(role, i)}, sim.Config{}))
 			gates = append(gates, all[i].holdAt(0))
 		}
 		var calls []*call
 		request := func(i int) *batonv1.GenerateRequest {
-			return greedy(slices.Concat(seeded(shared), fixtures.Prompt(i, own)), 1)
+			return greedy(slices.Concat(seeded(shared), testkit.Prompt(i, own)), 1)
 		}
 		for i := range burst {
 			calls = append(calls, c.begin(request(i)))
 		}
-		fixtures.Eventually(t, "all are routed", func() bool {
+		testkit.Eventually(t, "all are routed", func() bool {
 			a, b := c.account(all[2]).GetLoad(), c.account(all[3]).GetLoad()
 			return a.GetRunning()+a.GetWaiting()+b.GetRunning()+b.GetWaiting() == burst
 		})
@@ -212,8 +212,8 @@ func TestTheDiskTierOutlastsARestartAndDamage(t *testing.T) {
 	c, dir := newCaching(t, gateway.Config{}), t.TempDir()
 	serve := func() *batonv1.Completion {
 		// So slow that any disk is faster.
-		w := c.addSim(workers.Config{Role: bus.Decode, Cache: workers.Cache{DiskBytes: 1 << 20, DiskDir: dir}}, sim.Config{Speed: 0.5})
-		defer fixtures.Eventually(t, "it has left", func() bool { return c.account(w) == nil })
+		w := c.addSim(workers.Config{Role: roles.Decode, Cache: workers.Cache{DiskBytes: 1 << 20, DiskDir: dir}}, sim.Config{Speed: 0.5})
+		defer testkit.Eventually(t, "it has left", func() bool { return c.account(w) == nil })
 		defer w.stop()
 		return c.generate(greedy(seeded(1000), 3))
 	}
@@ -221,7 +221,7 @@ func TestTheDiskTierOutlastsARestartAndDamage(t *testing.T) {
 	wantHits(t, warm, 0, 999, 0)
 	wantSameAnswer(t, warm, cold)
 
-	check(t, os.Truncate(fixtures.Must(filepath.Glob(dir + "/kv-v1/*/*-640-704-f16.kv"))[0], 500))
+	check(t, os.Truncate(testkit.Must(filepath.Glob(dir + "/kv-v1/*/*-640-704-f16.kv"))[0], 500))
 	damaged := serve()
 	wantHits(t, damaged, 0, 640, 0)
 	wantSameAnswer(t, damaged, cold)
@@ -231,7 +231,7 @@ func TestTheDiskTierOutlastsARestartAndDamage(t *testing.T) {
 
 func TestARefusedBlockIsComputedAnew(t *testing.T) {
 	c := newCaching(t, gateway.Config{})
-	w := c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	w := c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	want := c.generate(greedy(seeded(300), 3))
 	w.set(hooks{imports: func(start int, state []byte) error {
 		if start == 128 {
@@ -265,7 +265,7 @@ func TestTenantsShareOnlyWhereConfigured(t *testing.T) {
 	keys := []gateway.Key{{Secret: "ann", Tenant: "bob"}, {Secret: "amy", Tenant: "bob"}, {Secret: "bob"}, {Secret: "eve"}}
 	for sharing, want := range map[gateway.Sharing]string{"tenant": "-++--+-+", "shared": "-+++++-+", "off": "--------"} {
 		c, got := newCaching(t, gateway.Config{Keys: keys, Sharing: sharing}), ""
-		c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+		c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 		for _, ask := range [][2]string{
 			{"ann"}, {"ann"}, {"amy"}, {"bob"}, {"eve"}, {"eve", `"prompt_cache_key": "k", `}, {"eve", `"cache_salt": "s", `}, {"eve", `"cache_salt": "s", `},
 		} {
@@ -294,7 +294,7 @@ func TestCacheControlKeepsItsPrefixThroughAFlood(t *testing.T) {
 		{chat(`"prompt_cache_retention": "24h", `, "", ""), 8},
 	} {
 		cluster := newCaching(t, gateway.Config{})
-		cluster.addSim(workers.Config{Role: bus.Decode, Cache: workers.Cache{Bytes: 32 * simBlock, RetainShare: 0.25}}, sim.Config{})
+		cluster.addSim(workers.Config{Role: roles.Decode, Cache: workers.Cache{Bytes: 32 * simBlock, RetainShare: 0.25}}, sim.Config{})
 		cluster.cachedFor("", c.request)
 		cluster.generate(greedy(seeded(5000), 1))
 		if got := cluster.cachedFor("", chat("", "", "")); got != c.blocks*64 {
@@ -304,14 +304,14 @@ func TestCacheControlKeepsItsPrefixThroughAFlood(t *testing.T) {
 }
 
 func TestKVTypesMix(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	bytes := map[string]int64{}
 	for _, c := range []struct {
 		prefill, decode, wire string
 	}{{"f16", "f16", "f16"}, {"f16", "f16", "q8_0"}, {"f16", "q8_0", "q8_0"}, {"q8_0", "f16", "q8_0"}} {
-		cluster := newCluster(t, model, gateway.Config{Split: policy.Always})
-		cluster.add(workers.Config{Role: bus.Prefill}, llamacpp.Config{KVType: c.prefill})
-		cluster.add(workers.Config{Role: bus.Decode, Quantized: c.wire == "q8_0" && c.prefill == c.decode}, llamacpp.Config{KVType: c.decode})
+		cluster := newCluster(t, model, gateway.Config{Split: route.Always})
+		cluster.add(workers.Config{Role: roles.Prefill}, llamacpp.Config{KVType: c.prefill})
+		cluster.add(workers.Config{Role: roles.Decode, Quantized: c.wire == "q8_0" && c.prefill == c.decode}, llamacpp.Config{KVType: c.decode})
 		got := cluster.generate(greedy(seeded(300), 2))
 		wantSplit(t, got)
 		if got.GetRecord().GetKvType() != c.decode || got.GetRecord().GetWireKvType() != c.wire {
@@ -322,8 +322,8 @@ func TestKVTypesMix(t *testing.T) {
 			t.Errorf("%+v sent %v bytes", c, bytes)
 		}
 	}
-	recurrent := newCluster(t, fixtures.Tiny{Kind: fixtures.Recurrent}.Write(t), gateway.Config{Split: policy.Always})
-	recurrent.add(workers.Config{Role: bus.Prefill}, llamacpp.Config{})
-	recurrent.add(workers.Config{Role: bus.Decode}, llamacpp.Config{KVType: "q8_0"})
+	recurrent := newCluster(t, testkit.Tiny{Kind: testkit.Recurrent}.Write(t), gateway.Config{Split: route.Always})
+	recurrent.add(workers.Config{Role: roles.Prefill}, llamacpp.Config{})
+	recurrent.add(workers.Config{Role: roles.Decode}, llamacpp.Config{KVType: "q8_0"})
 	wantFallback(t, recurrent.generate(greedy(seeded(100), 2)), 100, "differ in kv_type")
 }

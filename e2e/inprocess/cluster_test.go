@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
 
 	"github.com/nats-io/nats.go"
 	"go.uber.org/goleak"
@@ -22,9 +22,10 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
@@ -32,18 +33,18 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	fixtures.InstallEngine()
+	testkit.InstallEngine()
 	goleak.VerifyTestMain(m)
 }
 
-var check = fixtures.Check
+var check = testkit.Check
 
 // cluster is a broker and a gateway. Its workers serve model under the name "tiny".
 type cluster struct {
 	t       *testing.T
 	model   string
 	nats    string
-	members *trust.Cluster
+	members *auth.Cluster
 	gateway *gateway.Gateway
 	stop    func()
 	url     string
@@ -54,7 +55,7 @@ type cluster struct {
 }
 
 func listen(t *testing.T) net.Listener {
-	return fixtures.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
+	return testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
 }
 
 func logger(t *testing.T) *slog.Logger {
@@ -68,7 +69,7 @@ func run(t *testing.T, serve func(context.Context) error) (stop func()) {
 	go func() { ended <- serve(ctx) }()
 	stop = sync.OnceFunc(func() {
 		cancel()
-		if err := fixtures.Receive(t, "a part to stop", ended); err != nil {
+		if err := testkit.Receive(t, "a part to stop", ended); err != nil {
 			t.Error(err)
 		}
 	})
@@ -78,18 +79,18 @@ func run(t *testing.T, serve func(context.Context) error) (stop func()) {
 
 func newCluster(t *testing.T, model string, config gateway.Config) *cluster {
 	if config.NATS == "" {
-		broker := fixtures.Must(bus.StartBroker("127.0.0.1:0", config.Members))
+		broker := testkit.Must(bus.StartBroker("127.0.0.1:0", config.Members))
 		t.Cleanup(broker.Close)
 		config.NATS = broker.URL()
 	}
 	config.HTTP, config.GRPC, config.Log = listen(t), listen(t), logger(t)
 	// So that no request depends on an earlier one, unless a test asks for that.
 	config.Sharing = cmp.Or(config.Sharing, "off")
-	config.Split, config.StallLimit = cmp.Or(config.Split, policy.Auto), cmp.Or(config.StallLimit, fixtures.Patience)
+	config.Split, config.StallLimit = cmp.Or(config.Split, route.Auto), cmp.Or(config.StallLimit, testkit.Patience)
 	config.Migrations = cmp.Or(config.Migrations, 3)
 	c := &cluster{t: t, model: model, members: config.Members, nats: config.NATS, gateway: gateway.New(config), url: "http://" + config.HTTP.Addr().String()}
 	c.stop = run(t, c.gateway.Serve)
-	c.conn = fixtures.Must(grpc.NewClient(config.GRPC.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
+	c.conn = testkit.Must(grpc.NewClient(config.GRPC.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
 	t.Cleanup(func() { _ = c.conn.Close() })
 	c.InferenceServiceClient = batonv1.NewInferenceServiceClient(c.conn)
 	return c
@@ -104,20 +105,20 @@ type pair struct {
 func newPair(t *testing.T, e llamacpp.Config) pair { return newPairWith(t, gateway.Config{}, e) }
 
 func newPairWith(t *testing.T, config gateway.Config, e llamacpp.Config) pair {
-	config.Split = policy.Always
+	config.Split = route.Always
 	p := pair{cluster: newCluster(t, e.Model, config)}
-	p.prefill, p.decode = p.add(workers.Config{Role: bus.Prefill}, e), p.add(workers.Config{Role: bus.Decode}, e)
+	p.prefill, p.decode = p.add(workers.Config{Role: roles.Prefill}, e), p.add(workers.Config{Role: roles.Decode}, e)
 	return p
 }
 
 func newColocated(t *testing.T, c llamacpp.Config) *cluster {
 	colocated := newCluster(t, c.Model, gateway.Config{})
-	colocated.add(workers.Config{Role: bus.Decode}, c)
+	colocated.add(workers.Config{Role: roles.Decode}, c)
 	return colocated
 }
 
 func tiny(t *testing.T) llamacpp.Config {
-	return llamacpp.Config{Model: fixtures.Tiny{}.Write(t), Batch: 128}
+	return llamacpp.Config{Model: testkit.Tiny{}.Write(t), Batch: 128}
 }
 
 type worker struct {
@@ -137,7 +138,7 @@ func (c *cluster) add(config workers.Config, e llamacpp.Config) *worker {
 
 // addLoading starts a worker that does not open its engine before load is called.
 func (c *cluster) addLoading(config workers.Config, e llamacpp.Config) (w *worker, load func()) {
-	e.Library, e.CacheDir, e.GPUs, e.Model = fixtures.Library(c.t), c.t.TempDir(), []int{}, cmp.Or(e.Model, c.model)
+	e.Library, e.CacheDir, e.GPUs, e.Model = testkit.Library(c.t), c.t.TempDir(), []int{}, cmp.Or(e.Model, c.model)
 	return c.start(config, func(ctx context.Context) (engine.Engine, func(), error) {
 		loaded, err := llamacpp.Open(ctx, e)
 		return loaded, func() { loaded.Close() }, err
@@ -146,7 +147,7 @@ func (c *cluster) addLoading(config workers.Config, e llamacpp.Config) (w *worke
 
 // addSim returns once the gateway knows a new worker on the sim engine, by default with the times of a GPU.
 func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
-	e.Prefill, e.TokenBytes = config.Role == bus.Prefill, cmp.Or(e.TokenBytes, 16)
+	e.Prefill, e.TokenBytes = config.Role == roles.Prefill, cmp.Or(e.TokenBytes, 16)
 	// Without long chunks, a busy machine's noise would hide what a token costs.
 	config.SeedTime = cmp.Or(config.SeedTime, 200*time.Millisecond)
 	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
@@ -196,7 +197,7 @@ func (c *cluster) start(config workers.Config, open func(context.Context) (_ eng
 	return w, func() {
 		close(allowed)
 		check(c.t, <-opened)
-		fixtures.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
+		testkit.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
 		w.forgetWarmUp()
 	}
 }
@@ -211,14 +212,14 @@ func (c *cluster) account(w *worker) *batonv1.Worker {
 
 func (c *cluster) awaitLoad(w *worker, what string, holds func(*batonv1.Load) bool) {
 	c.t.Helper()
-	fixtures.Eventually(c.t, w.id+" "+what, func() bool { return holds(c.account(w).GetLoad()) })
+	testkit.Eventually(c.t, w.id+" "+what, func() bool { return holds(c.account(w).GetLoad()) })
 }
 
 // awaitIdle waits until no slot or KV space is held, and no block is pinned.
 func (c *cluster) awaitIdle(all ...*worker) {
 	c.t.Helper()
 	for _, w := range all {
-		fixtures.Eventually(c.t, w.id+" has cleared its slots", func() bool { return w.counts().resident == 0 })
+		testkit.Eventually(c.t, w.id+" has cleared its slots", func() bool { return w.counts().resident == 0 })
 		c.awaitLoad(w, "is idle", func(load *batonv1.Load) bool {
 			return proto.Equal(load, &batonv1.Load{CachedBytes: load.GetCachedBytes(), DiskBytes: load.GetDiskBytes()})
 		})
@@ -265,7 +266,7 @@ func (c *call) result() *batonv1.Completion {
 
 func (c *call) failure() error {
 	c.t.Helper()
-	fixtures.Receive(c.t, "the reply", c.ended)
+	testkit.Receive(c.t, "the reply", c.ended)
 	return c.err
 }
 
@@ -290,7 +291,7 @@ func wantSplit(t *testing.T, completion *batonv1.Completion) {
 
 // rollCall has every worker report now, as a new gateway does.
 func (c *cluster) rollCall() {
-	conn := fixtures.Must(nats.Connect(c.nats))
+	conn := testkit.Must(nats.Connect(c.nats))
 	defer conn.Close()
 	check(c.t, conn.Publish("baton.v1.rollcall", nil))
 	check(c.t, conn.Flush())

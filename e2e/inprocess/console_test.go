@@ -11,8 +11,8 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"github.com/baton/baton/gateway"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 )
 
@@ -27,14 +27,14 @@ func (b tab) do(steps ...chromedp.Action[chromedp.Void]) {
 }
 
 func (b tab) eval(expression string) string {
-	return fixtures.Must(chromedp.Run(b.ctx, chromedp.Evaluate[string]("String("+expression+")")))
+	return testkit.Must(chromedp.Run(b.ctx, chromedp.Evaluate[string]("String("+expression+")")))
 }
 
 // await waits for what is visible of an element to have all the parts.
 func (b tab) await(selector string, parts ...string) {
 	b.t.Helper()
 	for _, part := range parts {
-		fixtures.Eventually(b.t, selector+" shows "+part, func() bool {
+		testkit.Eventually(b.t, selector+" shows "+part, func() bool {
 			return strings.Contains(b.eval(fmt.Sprintf(`[...document.querySelectorAll(%q)].filter(e => e.checkVisibility()).map(e => e.innerText ?? e.textContent)`, selector)), part)
 		})
 	}
@@ -44,11 +44,11 @@ func (b tab) await(selector string, parts ...string) {
 func (b tab) openDuringRedraw(control string) {
 	b.t.Helper()
 	b.eval(`(window.old = requests.firstChild, old.open = false, ` + control + `, old.open = true)`)
-	fixtures.Eventually(b.t, "the list is drawn again", func() bool { return b.eval("old.isConnected") == "false" })
+	testkit.Eventually(b.t, "the list is drawn again", func() bool { return b.eval("old.isConnected") == "false" })
 }
 
 func TestClientConsoleNamesTheSlowStage(t *testing.T) {
-	b, seen := tab{t, fixtures.Browser(t)}, map[string]bool{}
+	b, seen := tab{t, testkit.Browser(t)}, map[string]bool{}
 	for place, stage := range delays {
 		if !seen[stage] {
 			seen[stage] = true
@@ -62,8 +62,8 @@ func TestClientConsoleNamesTheSlowStage(t *testing.T) {
 func TestClientConsoleFromItsKeyToAnAnswer(t *testing.T) {
 	const markup = `<img src=x onerror="document.title='run'">`
 	c := newCluster(t, "", gateway.Config{Keys: []gateway.Key{{Secret: "client"}, {Secret: "sesame", Operator: true}}})
-	w := c.add(workers.Config{Role: bus.Decode, ID: "id" + markup, Model: "model" + markup}, tiny(t))
-	b, css := tab{t, fixtures.Browser(t)}, func(selector string) chromedp.CSS { return chromedp.CSS(selector) }
+	w := c.add(workers.Config{Role: roles.Decode, ID: "id" + markup, Model: "model" + markup}, tiny(t))
+	b, css := tab{t, testkit.Browser(t)}, func(selector string) chromedp.CSS { return chromedp.CSS(selector) }
 	b.do(chromedp.Navigate(c.url))
 	b.await("#refusal", "--operator-key")
 	b.do(chromedp.SendKeys(css("#key"), "client\r"))

@@ -20,11 +20,11 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/fixtures/servers"
-	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/telemetry/stats"
+	"github.com/baton/baton/services/testkit"
+	"github.com/baton/baton/services/testkit/servers"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine/remote"
 	"github.com/baton/baton/workers/engine/sim"
@@ -39,7 +39,7 @@ func (c *cluster) attach(config workers.Config, s workers.Server, address string
 	if config.Listener == nil {
 		config.Listener = listen(c.t)
 	}
-	s.URL, s.StartLimit = fixtures.Must(url.Parse(address)), fixtures.Patience
+	s.URL, s.StartLimit = testkit.Must(url.Parse(address)), testkit.Patience
 	s.Host = s.URL.Hostname()
 	w := &worker{spy: &spy{}, id: config.ID}
 	wanted, cancel := context.WithCancel(c.t.Context())
@@ -50,7 +50,7 @@ func (c *cluster) attach(config workers.Config, s workers.Server, address string
 		}
 		return nil
 	})
-	fixtures.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
+	testkit.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
 	return w
 }
 
@@ -95,7 +95,7 @@ func engines() map[string]func(c *cluster, role string) *worker {
 	}
 	if given := strings.Split(*realServers, ","); len(given) == 3 {
 		all["real"] = func(c *cluster, role string) *worker {
-			return c.attach(workers.Config{Role: role}, workers.Server{Config: remote.Config{Engine: given[0]}}, map[string]string{bus.Prefill: given[1], bus.Decode: given[2]}[role])
+			return c.attach(workers.Config{Role: role}, workers.Server{Config: remote.Config{Engine: given[0]}}, map[string]string{roles.Prefill: given[1], roles.Decode: given[2]}[role])
 		}
 	}
 	return all
@@ -104,8 +104,8 @@ func engines() map[string]func(c *cluster, role string) *worker {
 func TestEveryEngineKeepsTheContract(t *testing.T) {
 	for name, add := range engines() {
 		t.Run(name, func(t *testing.T) {
-			c := newCluster(t, "", gateway.Config{Split: policy.Always, Sharing: "tenant"})
-			both := []*worker{add(c, bus.Prefill), add(c, bus.Decode)}
+			c := newCluster(t, "", gateway.Config{Split: route.Always, Sharing: "tenant"})
+			both := []*worker{add(c, roles.Prefill), add(c, roles.Decode)}
 			for _, clause := range []func(*cluster){
 				splitsAndAccounts, streamsWhatItReplies, stopsAtAString, givesLogprobs, refusesBadPrompts, keepsTenantsApart, servesABurst, outlivesALeaver,
 			} {
@@ -117,7 +117,7 @@ func TestEveryEngineKeepsTheContract(t *testing.T) {
 }
 
 func splitsAndAccounts(c *cluster) {
-	got := c.generate(greedy(fixtures.Prompt(1, 150), 12))
+	got := c.generate(greedy(testkit.Prompt(1, 150), 12))
 	r, sum := got.GetRecord(), 0.0
 	for _, ms := range stats.EachStage(r.GetStagesMs()) {
 		sum += ms
@@ -140,8 +140,8 @@ func streamsWhatItReplies(c *cluster) {
 	request := greedy(nil, 24)
 	request.Prompt = "The relay"
 	want := c.generate(request).GetChoices()[0]
-	tokenized := fixtures.Must(c.Tokenize(c.t.Context(), &batonv1.TokenizeRequest{Prompt: request.GetPrompt()}))
-	stream := fixtures.Must(c.GenerateStream(c.t.Context(), greedy(tokenized.GetTokenIds(), 24)))
+	tokenized := testkit.Must(c.Tokenize(c.t.Context(), &batonv1.TokenizeRequest{Prompt: request.GetPrompt()}))
+	stream := testkit.Must(c.GenerateStream(c.t.Context(), greedy(tokenized.GetTokenIds(), 24)))
 	got := new(batonv1.Choice)
 	for {
 		event, err := stream.Recv()
@@ -170,7 +170,7 @@ func stopsAtAString(c *cluster) {
 }
 
 func givesLogprobs(c *cluster) {
-	request := greedy(fixtures.Prompt(2, 20), 4)
+	request := greedy(testkit.Prompt(2, 20), 4)
 	request.Parameters.Logprobs, request.Parameters.TopLogprobs = true, 3
 	got := c.generate(request).GetChoices()[0]
 	if len(got.GetLogprobs()) != 4 {
@@ -196,7 +196,7 @@ func keepsTenantsApart(c *cluster) {
 	// Real servers outlast the test.
 	run := c.url
 	cached := func(salt string) int32 {
-		request := greedy(fixtures.Prompt(3, 300), 2)
+		request := greedy(testkit.Prompt(3, 300), 2)
 		request.CacheHints = &batonv1.CacheHints{CacheSalt: run + salt}
 		return c.generate(request).GetUsage().GetCachedTokens()
 	}
@@ -209,7 +209,7 @@ func servesABurst(c *cluster) {
 	var all sync.WaitGroup
 	for i := range 12 {
 		all.Go(func() {
-			got, err := c.Generate(c.t.Context(), greedy(fixtures.Prompt(10+i, 40+i), 3+i))
+			got, err := c.Generate(c.t.Context(), greedy(testkit.Prompt(10+i, 40+i), 3+i))
 			if err != nil || len(tokensOf(got)) != 3+i || got.GetRecord().GetRoute() != "split" {
 				c.t.Errorf("request %d: %v, %v", i, got, err)
 			}
@@ -221,10 +221,10 @@ func servesABurst(c *cluster) {
 func outlivesALeaver(c *cluster) {
 	ctx, leave := context.WithCancel(c.t.Context())
 	defer leave()
-	_, err := fixtures.Must(c.GenerateStream(ctx, greedy(fixtures.Prompt(4, 70), 1500))).Recv()
+	_, err := testkit.Must(c.GenerateStream(ctx, greedy(testkit.Prompt(4, 70), 1500))).Recv()
 	check(c.t, err)
 	leave()
-	if text := fmt.Sprint(c.generate(greedy(fixtures.Prompt(4, 70), 2)).GetRecord().GetFallbacks()); text != "[]" {
+	if text := fmt.Sprint(c.generate(greedy(testkit.Prompt(4, 70), 2)).GetRecord().GetFallbacks()); text != "[]" {
 		c.t.Errorf("the next request had the fallbacks %s", text)
 	}
 }

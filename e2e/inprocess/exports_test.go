@@ -10,9 +10,10 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/sim"
@@ -32,7 +33,7 @@ func (e slowExports) Export(slot, start, end int) ([]byte, error) {
 // newSlowExporter has one colocated worker, whose steps leave most of the ITL objective free.
 func newSlowExporter(t *testing.T, blockTime, itl time.Duration) (*cluster, *worker) {
 	c := newCluster(t, "", gateway.Config{Sharing: "shared", Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Minute, ITL: itl}}})
-	w, load := c.start(workers.Config{Role: bus.Decode, SeedTime: 200 * time.Millisecond}, func(context.Context) (engine.Engine, func(), error) {
+	w, load := c.start(workers.Config{Role: roles.Decode, SeedTime: 200 * time.Millisecond}, func(context.Context) (engine.Engine, func(), error) {
 		opened, err := sim.Open(sim.Config{TokenBytes: 16})
 		return slowExports{opened, blockTime}, func() {}, err
 	})
@@ -41,8 +42,8 @@ func newSlowExporter(t *testing.T, blockTime, itl time.Duration) (*cluster, *wor
 }
 
 func (c *cluster) awaitStream(w *worker) *call {
-	stream := c.begin(greedy(fixtures.Prompt(9, 1), 100_000))
-	fixtures.Eventually(c.t, "a stream runs", func() bool { return c.account(w).GetCounters().GetGeneratedTokens() > 1 })
+	stream := c.begin(greedy(testkit.Prompt(9, 1), 100_000))
+	testkit.Eventually(c.t, "a stream runs", func() bool { return c.account(w).GetCounters().GetGeneratedTokens() > 1 })
 	return stream
 }
 
@@ -70,7 +71,7 @@ func TestAnExportThatFitsNoGapIsSkipped(t *testing.T) {
 	stream := c.awaitStream(w)
 	w.forgetWarmUp()
 	beside := c.generate(several)
-	fixtures.Eventually(t, "the skipped tokens are counted", func() bool { return c.account(w).GetCounters().GetSkippedExportTokens() >= 70 })
+	testkit.Eventually(t, "the skipped tokens are counted", func() bool { return c.account(w).GetCounters().GetSkippedExportTokens() >= 70 })
 	if most := w.counts().mostExportedInAGap; most > 0 {
 		t.Errorf("%d tokens were exported between two steps", most)
 	}
@@ -101,22 +102,22 @@ func (e otherRelease) Info() engine.Info {
 }
 
 func TestWorkersOfTwoEngineVersionsShareAGateway(t *testing.T) {
-	c := newCluster(t, "", gateway.Config{Split: policy.Always, Sharing: "shared"})
+	c := newCluster(t, "", gateway.Config{Split: route.Always, Sharing: "shared"})
 	addOld := func(role string) *worker {
 		w, load := c.start(workers.Config{Role: role, ID: "old-" + role}, func(context.Context) (engine.Engine, func(), error) {
-			opened, err := sim.Open(sim.Config{Prefill: role == bus.Prefill, TokenBytes: 16})
+			opened, err := sim.Open(sim.Config{Prefill: role == roles.Prefill, TokenBytes: 16})
 			return otherRelease{opened}, func() {}, err
 		})
 		load()
 		return w
 	}
-	addOld(bus.Prefill)
-	oldDecode := addOld(bus.Decode)
-	c.addSim(workers.Config{Role: bus.Prefill, ID: "new-prefill"}, sim.Config{})
-	c.addSim(workers.Config{Role: bus.Decode, ID: "new-decode"}, sim.Config{})
+	addOld(roles.Prefill)
+	oldDecode := addOld(roles.Decode)
+	c.addSim(workers.Config{Role: roles.Prefill, ID: "new-prefill"}, sim.Config{})
+	c.addSim(workers.Config{Role: roles.Decode, ID: "new-decode"}, sim.Config{})
 	var calls []*call
 	for seed := range 8 {
-		calls = append(calls, c.begin(greedy(fixtures.Prompt(seed, 300), 20)))
+		calls = append(calls, c.begin(greedy(testkit.Prompt(seed, 300), 20)))
 	}
 	for _, call := range calls {
 		wantSplit(t, call.result())
@@ -125,5 +126,5 @@ func TestWorkersOfTwoEngineVersionsShareAGateway(t *testing.T) {
 		}
 	}
 	oldDecode.stop()
-	wantSplit(t, c.generate(greedy(fixtures.Prompt(0, 300), 20)))
+	wantSplit(t, c.generate(greedy(testkit.Prompt(0, 300), 20)))
 }

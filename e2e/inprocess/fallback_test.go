@@ -11,8 +11,8 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
@@ -26,22 +26,22 @@ func (o outcome) wantFrom(t *testing.T, model, by string, fallbacks ...string) {
 	if o.Status != http.StatusOK || o.Model != model || o.record.GetAnsweredBy() != by || len(o.record.GetFallbacks()) != len(fallbacks) {
 		t.Fatalf("%s answered %s with %v", o.Model, o.describe(), o.record)
 	}
-	fixtures.WantText(t, strings.Join(o.record.GetFallbacks(), ""), fallbacks...)
+	testkit.WantText(t, strings.Join(o.record.GetFallbacks(), ""), fallbacks...)
 }
 
 func TestAliasesAndFallbacksBetweenModels(t *testing.T) {
-	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{
+	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{
 		Aliases:   map[string]string{"gpt": "big"},
 		Fallbacks: []gateway.Fallback{{For: "gpt", Model: "absent"}, {For: "big", Model: "small"}},
 	})
-	big, small := c.add(workers.Config{Role: bus.Decode, ID: "big", Model: "big"}, tiny(t)), c.add(workers.Config{Role: bus.Decode, Model: "small"}, tiny(t))
-	fixtures.WantText(t, c.get("/v1/models").body, `"id":"big"`, `"id":"gpt"`, `"id":"small"`)
+	big, small := c.add(workers.Config{Role: roles.Decode, ID: "big", Model: "big"}, tiny(t)), c.add(workers.Config{Role: roles.Decode, Model: "small"}, tiny(t))
+	testkit.WantText(t, c.get("/v1/models").body, `"id":"big"`, `"id":"gpt"`, `"id":"small"`)
 	onEveryFront(t, c, of("gpt"), nil, func(t *testing.T, got outcome) { got.wantFrom(t, "big", "big") })
 	// A fault of the request's own is no reason to ask another.
 	overGRPC(t, c, ask{both: `"model": "big", "prompt": "` + strings.Repeat("a", 2000) + `"`}, false).want(t, `400 prompt: [^;]*; shorten it`)
 
 	big.stop()
-	fixtures.Eventually(t, "big has left", func() bool { return c.account(big) == nil })
+	testkit.Eventually(t, "big has left", func() bool { return c.account(big) == nil })
 	onEveryFront(t, c, of("gpt"), nil, func(t *testing.T, got outcome) { got.wantFrom(t, "small", "small", "big did not", "absent did not") })
 	overGRPC(t, c, ask{both: `"model": "big", "prompt_token_ids": [1]`}, false).want(t, `503 : no decode worker.*decode.`)
 
@@ -54,9 +54,9 @@ func TestAliasesAndFallbacksBetweenModels(t *testing.T) {
 }
 
 func TestAFullQueueFallsBack(t *testing.T) {
-	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{Fallbacks: []gateway.Fallback{{For: gateway.EveryModel, Model: "spare"}}})
-	w := c.add(workers.Config{Role: bus.Decode}, llamacpp.Config{Slots: 1})
-	c.add(workers.Config{Role: bus.Decode, ID: "spare", Model: "spare"}, tiny(t))
+	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{Fallbacks: []gateway.Fallback{{For: gateway.EveryModel, Model: "spare"}}})
+	w := c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{Slots: 1})
+	c.add(workers.Config{Role: roles.Decode, ID: "spare", Model: "spare"}, tiny(t))
 	overGRPC(t, c, of(gateway.EveryModel), false).want(t, `404 .*`)
 	g := w.holdAt(0)
 	var calls []*call
@@ -77,12 +77,12 @@ func TestAFullQueueFallsBack(t *testing.T) {
 }
 
 func endpointAt(address string) gateway.Fallback {
-	return gateway.Fallback{For: gateway.EveryModel, URL: fixtures.Must(url.Parse(address + "/v1")), Key: "sesame"}
+	return gateway.Fallback{For: gateway.EveryModel, URL: testkit.Must(url.Parse(address + "/v1")), Key: "sesame"}
 }
 
 // The endpoint is a second Baton, so every feature must survive being written as OpenAI's API and read back.
 func TestEveryFeatureThroughAFallbackEndpoint(t *testing.T) {
-	far := newPairWith(t, gateway.Config{Keys: []gateway.Key{{Secret: "sesame"}}, KeepAlive: time.Millisecond}, llamacpp.Config{Model: fixtures.Tiny{Template: thinker}.Write(t)})
+	far := newPairWith(t, gateway.Config{Keys: []gateway.Key{{Secret: "sesame"}}, KeepAlive: time.Millisecond}, llamacpp.Config{Model: testkit.Tiny{Template: thinker}.Write(t)})
 	near := newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{endpointAt(far.url)}})
 	for _, feature := range features {
 		if strings.HasPrefix(feature.want, "4") {
@@ -109,7 +109,7 @@ func TestEveryFeatureThroughAFallbackEndpoint(t *testing.T) {
 func scripted(t *testing.T, status int, reply string) (gateway.Fallback, <-chan string) {
 	seen := make(chan string, 16)
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		seen <- r.URL.Path + " " + r.Header.Get("Authorization") + " " + string(fixtures.Must(io.ReadAll(r.Body)))
+		seen <- r.URL.Path + " " + r.Header.Get("Authorization") + " " + string(testkit.Must(io.ReadAll(r.Body)))
 		w.Header().Set("Location", "/elsewhere")
 		w.WriteHeader(status)
 		_, _ = io.WriteString(w, reply)
@@ -131,7 +131,7 @@ func TestAnEndpointGetsCacheHintsAndItsOwnKeyOnly(t *testing.T) {
 	overOpenAI(t, c, ask{key: "private", both: `"model": "ours", "prompt_cache_key": "k", "prompt_cache_retention": "24h", "kv_transfer_params": {},
 		"messages": [{"role": "user", "content": [{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral", "ttl": "1h"}}]}]`}, false).want(t, `0\+0 a \|content_filter`)
 	got := <-seen
-	fixtures.WantText(t, got, "/v1/chat/completions Bearer sesame ", `"model":"theirs"`, `"prompt_cache_key":"k"`, `"prompt_cache_retention":"24h"`,
+	testkit.WantText(t, got, "/v1/chat/completions Bearer sesame ", `"model":"theirs"`, `"prompt_cache_key":"k"`, `"prompt_cache_retention":"24h"`,
 		`"cache_control":{"type":"ephemeral","ttl":"1h"}`)
 	if strings.Contains(got, "kv_transfer") || strings.Contains(got, "private") || strings.Contains(got, "temperature") {
 		t.Errorf("the endpoint got %s", got)
@@ -152,7 +152,7 @@ func TestAFailingEndpointGivesWayOnlyBeforeItsFirstToken(t *testing.T) {
 		{200, `data: {"choices": [{"delta": {"tool_calls": [{"index": 3}]}}]}` + "\n\n", "call 3"},
 	} {
 		bad, _ := scripted(t, c.status, c.reply)
-		fixtures.WantText(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad}}).post("/v1/completions", `{"model": "a", "prompt": "a"}`).body, c.want)
+		testkit.WantText(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad}}).post("/v1/completions", `{"model": "a", "prompt": "a"}`).body, c.want)
 		overGRPC(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad, good}}), of("a"), false).wantFrom(t, "far", good.URL.Host, "no decode worker", "endpoint failed")
 	}
 	cut, _ := scripted(t, http.StatusOK, roleChunk+textChunk+"data: [DONE]\n\n")
@@ -161,9 +161,9 @@ func TestAFailingEndpointGivesWayOnlyBeforeItsFirstToken(t *testing.T) {
 
 func TestARequestWaitsForALoadingModel(t *testing.T) {
 	// The limit on concurrency shows when the request has been let in.
-	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{ColdStartLimit: fixtures.Patience, OpenLimits: gateway.Limits{Concurrency: 1}})
-	_, load := c.addLoading(workers.Config{Role: bus.Decode}, tiny(t))
-	fixtures.Eventually(t, "the model is listed", func() bool { return strings.Contains(c.get("/v1/models").body, "tiny") })
+	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{ColdStartLimit: testkit.Patience, OpenLimits: gateway.Limits{Concurrency: 1}})
+	_, load := c.addLoading(workers.Config{Role: roles.Decode}, tiny(t))
+	testkit.Eventually(t, "the model is listed", func() bool { return strings.Contains(c.get("/v1/models").body, "tiny") })
 	if c.get("/readyz").status == http.StatusOK {
 		t.Error("a loading worker made the gateway ready")
 	}

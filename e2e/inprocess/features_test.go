@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
@@ -29,7 +29,7 @@ func calling(calls ...string) string {
 }
 
 // thinker's prompt ends inside its reasoning if the variable think is true.
-const thinker = fixtures.ChatML + `{% if think %}<think>{% endif %}`
+const thinker = testkit.ChatML + `{% if think %}<think>{% endif %}`
 
 func (a ask) seeded() ask {
 	a.parameters = strings.Trim(`"seed": 1,`+a.parameters, ",")
@@ -146,7 +146,7 @@ func (o outcome) want(t *testing.T, pattern string) {
 }
 
 func TestEveryFeatureOnEveryFront(t *testing.T) {
-	p := newPair(t, llamacpp.Config{Model: fixtures.Tiny{Template: thinker}.Write(t), Batch: 128})
+	p := newPair(t, llamacpp.Config{Model: testkit.Tiny{Template: thinker}.Write(t), Batch: 128})
 	for _, feature := range features {
 		t.Run(feature.name, func(t *testing.T) {
 			var first *outcome
@@ -164,7 +164,7 @@ func TestEveryFeatureOnEveryFront(t *testing.T) {
 				}
 				first = cmp.Or(first, &got)
 				if !reflect.DeepEqual(got.Answers, first.Answers) || got.Prompt != first.Prompt || got.Output != first.Output {
-					t.Errorf("got %s\nand on another front %s", fixtures.Must(json.Marshal(got)), fixtures.Must(json.Marshal(first)))
+					t.Errorf("got %s\nand on another front %s", testkit.Must(json.Marshal(got)), testkit.Must(json.Marshal(first)))
 				}
 			})
 		})

@@ -21,7 +21,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // ask is one request, as members of a JSON object.
@@ -148,7 +148,7 @@ func overGRPC(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 		method += "Stream"
 	}
 	ctx := metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer "+a.key)
-	stream := fixtures.Must(c.conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method))
+	stream := testkit.Must(c.conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method))
 	// If this fails, receiving says why.
 	_ = stream.SendMsg(request)
 	var err error
@@ -168,7 +168,7 @@ func overGRPC(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 		}
 		return o
 	}
-	header := fixtures.Must(stream.Header())
+	header := testkit.Must(stream.Header())
 	wantHeaders(t, func(name string) string { return strings.Join(header.Get(name), "") }, !streams)
 	return o
 }

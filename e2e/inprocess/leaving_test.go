@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -44,7 +44,7 @@ func TestLeavingDuringPrefillEndsTheChunkAndFreesBothWorkers(t *testing.T) {
 		go request(ctx, p.cluster)
 		chunk, calls := held.await(t), p.prefill.counts().calls
 		leave()
-		fixtures.Receive(t, name+" to cancel the chunk", chunk.Done())
+		testkit.Receive(t, name+" to cancel the chunk", chunk.Done())
 		p.awaitIdle(p.decode)
 		held.open()
 		p.awaitIdle(p.prefill)

@@ -19,9 +19,9 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
@@ -31,19 +31,19 @@ import (
 // linked is a worker that others reach through a link.
 type linked struct {
 	*worker
-	link *fixtures.Link
+	link *testkit.Link
 }
 
 func (c *cluster) addLinked(config workers.Config) linked {
 	config.Listener = listen(c.t)
-	link := fixtures.NewLink(c.t, config.Listener.Addr().String())
+	link := testkit.NewLink(c.t, config.Listener.Addr().String())
 	config.Advertise = link.Address
 	return linked{c.addSim(config, sim.Config{Speed: 20, Batch: 128}), link}
 }
 
 func (c *cluster) addDecoders(count int, config workers.Config) (all []linked) {
 	for i := range count {
-		config.Role, config.ID = bus.Decode, fmt.Sprint("decode-", i)
+		config.Role, config.ID = roles.Decode, fmt.Sprint("decode-", i)
 		all = append(all, c.addLinked(config))
 	}
 	return all
@@ -51,7 +51,7 @@ func (c *cluster) addDecoders(count int, config workers.Config) (all []linked) {
 
 func undisturbed(t *testing.T, request *batonv1.GenerateRequest) *batonv1.Completion {
 	c := newCluster(t, "", gateway.Config{})
-	c.addLinked(workers.Config{Role: bus.Decode})
+	c.addLinked(workers.Config{Role: roles.Decode})
 	return c.generate(request)
 }
 
@@ -61,15 +61,15 @@ type harm func(context.Context, linked) error
 var harms = map[string]harm{
 	"an engine error": func(context.Context, linked) error { return errors.New("out of order") },
 	"a cut link": func(_ context.Context, w linked) error {
-		w.link.Set(fixtures.Cut)
+		w.link.Set(testkit.Cut)
 		return nil
 	},
 	"a frozen link": func(_ context.Context, w linked) error {
-		w.link.Set(fixtures.Frozen)
+		w.link.Set(testkit.Frozen)
 		return nil
 	},
 	"a crash": func(ctx context.Context, w linked) error {
-		w.link.Set(fixtures.Cut)
+		w.link.Set(testkit.Cut)
 		w.cancel()
 		<-ctx.Done()
 		return ctx.Err()
@@ -91,7 +91,7 @@ func strikeAtSteps(all []linked, strike harm, steps ...int64) {
 
 func wantMigrations(t *testing.T, got *batonv1.Completion, count int32, reasons ...string) {
 	t.Helper()
-	fixtures.WantText(t, strings.Join(got.GetRecord().GetFallbacks(), "\n"), reasons...)
+	testkit.WantText(t, strings.Join(got.GetRecord().GetFallbacks(), "\n"), reasons...)
 	if got.GetRecord().GetMigrations() != count {
 		t.Errorf("want %d migrations in %v", count, got.GetRecord())
 	}
@@ -101,17 +101,17 @@ func TestAStreamOutlivesItsWorker(t *testing.T) {
 	request := greedy(seeded(300), 200)
 	want := undisturbed(t, request)
 	for name, strike := range harms {
-		for _, split := range []policy.Split{policy.Always, policy.Never} {
+		for _, split := range []route.Split{route.Always, route.Never} {
 			t.Run(fmt.Sprint(name, " ", split), func(t *testing.T) {
 				t.Parallel()
 				c := newCluster(t, "", gateway.Config{Split: split})
-				prefill, all := c.addLinked(workers.Config{Role: bus.Prefill}), c.addDecoders(3, workers.Config{})
+				prefill, all := c.addLinked(workers.Config{Role: roles.Prefill}), c.addDecoders(3, workers.Config{})
 				strikeAtSteps(all, strike, 80)
 				got := c.generate(request)
 				wantSameAnswer(t, got, want)
 				wantMigrations(t, got, 1, "decode on decode-")
 				// The prefill worker still has the prompt's blocks, and its job covers the output too.
-				if computed := prefill.counts().computed; split == policy.Always && (computed > 299+64+80 || got.GetRecord().GetPromptTokensOnDecode() != 1) {
+				if computed := prefill.counts().computed; split == route.Always && (computed > 299+64+80 || got.GetRecord().GetPromptTokensOnDecode() != 1) {
 					t.Errorf("prefill computed %d tokens, and the record is %v", computed, got.GetRecord())
 				}
 				c.awaitMetrics(`baton_fallbacks_total{kind="migration",model="tiny"} 1`)
@@ -127,7 +127,7 @@ func TestAMigrationAtAnyTokenChangesNothing(t *testing.T) {
 	for name, request := range map[string]*batonv1.ChatRequest{
 		"penalties": {Parameters: &batonv1.Parameters{FrequencyPenalty: new(0.7), PresencePenalty: new(0.5), RepetitionPenalty: new(1.3), IgnoreEos: true, Logprobs: true}},
 		"stops":     {Parameters: &batonv1.Parameters{N: new(int32(4)), Stop: []string{"e ", " a", "  "}, MinTokens: 6, IgnoreEos: true}},
-		"an end":    {Parameters: &batonv1.Parameters{N: new(int32(2)), MinTokens: 9, LogitBias: map[int32]float64{fixtures.EndToken: 100}}},
+		"an end":    {Parameters: &batonv1.Parameters{N: new(int32(2)), MinTokens: 9, LogitBias: map[int32]float64{testkit.EndToken: 100}}},
 		"a schema":  {Parameters: &batonv1.Parameters{N: new(int32(2)), ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: schema}}},
 		"a call":    {Parameters: &batonv1.Parameters{MaxTokens: new(int32(120))}, Tools: []*batonv1.Tool{{Name: "f", Parameters: schema}}, ToolChoice: "required"},
 	} {
@@ -137,7 +137,7 @@ func TestAMigrationAtAnyTokenChangesNothing(t *testing.T) {
 		}
 		answer := func(steps ...int64) *batonv1.Completion {
 			strikeAtSteps(all, harms["an engine error"], steps...)
-			got := fixtures.Must(c.Chat(t.Context(), request))
+			got := testkit.Must(c.Chat(t.Context(), request))
 			c.awaitIdle(all[0].worker, all[1].worker)
 			for _, choice := range got.GetChoices() {
 				for _, call := range choice.GetToolCalls() {
@@ -161,9 +161,9 @@ func TestARealEngineResumesEveryKindOfModel(t *testing.T) {
 	request := &batonv1.GenerateRequest{PromptTokenIds: seeded(150), Parameters: &batonv1.Parameters{
 		N: new(int32(2)), MaxTokens: new(int32(200)), ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"const": ` + text + `}`},
 	}}
-	for _, kind := range fixtures.Kinds() {
-		c := newCluster(t, fixtures.Tiny{Kind: kind}.Write(t), gateway.Config{})
-		all := []linked{{worker: c.add(workers.Config{Role: bus.Decode}, llamacpp.Config{})}, {worker: c.add(workers.Config{Role: bus.Decode, ID: "other"}, llamacpp.Config{})}}
+	for _, kind := range testkit.Kinds() {
+		c := newCluster(t, testkit.Tiny{Kind: kind}.Write(t), gateway.Config{})
+		all := []linked{{worker: c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{})}, {worker: c.add(workers.Config{Role: roles.Decode, ID: "other"}, llamacpp.Config{})}}
 		strikeAtSteps(all, harms["an engine error"], 30)
 		got := c.generate(request)
 		wantMigrations(t, got, 1, "out of order")
@@ -209,11 +209,11 @@ func TestARequestThatEndsWorkersEndsOnlySoMany(t *testing.T) {
 func TestTheOnlyWorkerIsTriedAgainOrAwaited(t *testing.T) {
 	request := greedy(seeded(100), 900)
 	want := undisturbed(t, request)
-	c := newCluster(t, "", gateway.Config{Migrations: 1, ColdStartLimit: fixtures.Patience})
+	c := newCluster(t, "", gateway.Config{Migrations: 1, ColdStartLimit: testkit.Patience})
 	all := c.addDecoders(1, workers.Config{})
 	strikeAtSteps(all, func(_ context.Context, w linked) error {
-		w.link.Set(fixtures.Cut)
-		w.link.Set(fixtures.Sound)
+		w.link.Set(testkit.Cut)
+		w.link.Set(testkit.Sound)
 		return nil
 	}, 100, 300, 500, 700)
 	wantSameAnswer(t, c.generate(request), want)
@@ -221,12 +221,12 @@ func TestTheOnlyWorkerIsTriedAgainOrAwaited(t *testing.T) {
 	c.gateway.Expect("tiny", true)
 	strikeAtSteps(all, harms["a crash"], 100)
 	started := c.begin(request)
-	fixtures.Eventually(t, "the worker has left", func() bool { return c.account(all[0].worker) == nil })
-	next := c.addLinked(workers.Config{Role: bus.Decode, ID: "next"})
+	testkit.Eventually(t, "the worker has left", func() bool { return c.account(all[0].worker) == nil })
+	next := c.addLinked(workers.Config{Role: roles.Decode, ID: "next"})
 	wantSameAnswer(t, started.result(), want)
 
 	strikeAtSteps([]linked{next}, harms["a crash"], 100)
-	fixtures.WantError(t, c.begin(request).failure(), "decode on next failed")
+	testkit.WantError(t, c.begin(request).failure(), "decode on next failed")
 }
 
 func TestAHungEngineEndsItsWorkerAndALongCallDoesNot(t *testing.T) {
@@ -250,7 +250,7 @@ func TestAHungEngineEndsItsWorkerAndALongCallDoesNot(t *testing.T) {
 	got := c.generate(request)
 	wantSameAnswer(t, got, want)
 	wantMigrations(t, got, 1)
-	fixtures.WantError(t, fixtures.Receive(t, "the hang", hung), "hung for 6s")
+	testkit.WantError(t, testkit.Receive(t, "the hang", hung), "hung for 6s")
 }
 
 // pace makes each step slow enough for an answer to outlast what a test does meanwhile, until hurry is called.
@@ -271,14 +271,14 @@ func TestADrainingWorkerHandsItsStreamsOnOrFinishesThem(t *testing.T) {
 	request := greedy(seeded(1000), 2000)
 	want := undisturbed(t, request)
 	c := newCluster(t, "", gateway.Config{})
-	old := c.addLinked(workers.Config{Role: bus.Decode, ID: "old", DrainLimit: fixtures.Patience})
+	old := c.addLinked(workers.Config{Role: roles.Decode, ID: "old", DrainLimit: testkit.Patience})
 	pace(old)
 	started := c.begin(request)
-	fixtures.Eventually(t, "tokens flow", func() bool { return old.counts().resident > 1002 })
-	next := c.addLinked(workers.Config{Role: bus.Decode, ID: "next", DrainLimit: fixtures.Patience})
+	testkit.Eventually(t, "tokens flow", func() bool { return old.counts().resident > 1002 })
+	next := c.addLinked(workers.Config{Role: roles.Decode, ID: "next", DrainLimit: testkit.Patience})
 	hurry := pace(next)
 	old.stop()
-	fixtures.Eventually(t, "they flow again", func() bool { return next.counts().resident > 1010 })
+	testkit.Eventually(t, "they flow again", func() bool { return next.counts().resident > 1010 })
 	if seen := next.counts(); seen.imported < 960 {
 		t.Errorf("the blocks were not fetched: %+v", seen)
 	}
@@ -286,8 +286,8 @@ func TestADrainingWorkerHandsItsStreamsOnOrFinishesThem(t *testing.T) {
 	var stopping sync.WaitGroup
 	defer stopping.Wait()
 	stopping.Go(next.stop)
-	fixtures.Eventually(t, "it drains", func() bool { return c.account(next.worker).GetDraining() != "" })
-	fixtures.WantError(t, c.begin(request).failure(), "no decode worker")
+	testkit.Eventually(t, "it drains", func() bool { return c.account(next.worker).GetDraining() != "" })
+	testkit.WantError(t, c.begin(request).failure(), "no decode worker")
 	hurry()
 	wantSameAnswer(t, started.result(), want)
 	wantMigrations(t, started.result(), 1, "decode on old failed: it is draining")
@@ -297,12 +297,12 @@ func TestAStreamLeavesADrainingWorkerOnlyForABetterPlace(t *testing.T) {
 	request := greedy(seeded(300), 400)
 	want := undisturbed(t, request)
 	for name, spoil := range map[string]func(*cluster){
-		"frozen":  func(c *cluster) { c.addLinked(workers.Config{Role: bus.Decode}).link.Set(fixtures.Frozen) },
-		"smaller": func(c *cluster) { c.addSim(workers.Config{Role: bus.Decode}, sim.Config{Context: 512}) },
+		"frozen":  func(c *cluster) { c.addLinked(workers.Config{Role: roles.Decode}).link.Set(testkit.Frozen) },
+		"smaller": func(c *cluster) { c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Context: 512}) },
 		"full": func(c *cluster) {
-			other := c.addSim(workers.Config{Role: bus.Decode}, sim.Config{Slots: 1})
+			other := c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Slots: 1})
 			held := other.holdAt(0)
-			fixtures.Eventually(c.t, "its slot is taken", func() bool {
+			testkit.Eventually(c.t, "its slot is taken", func() bool {
 				c.begin(greedy(seeded(5), 1))
 				return len(held.reached) > 0
 			})
@@ -311,14 +311,14 @@ func TestAStreamLeavesADrainingWorkerOnlyForABetterPlace(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c := newCluster(t, "", gateway.Config{})
-			old := c.addLinked(workers.Config{Role: bus.Decode, ID: "old", DrainLimit: fixtures.Patience})
+			old := c.addLinked(workers.Config{Role: roles.Decode, ID: "old", DrainLimit: testkit.Patience})
 			hurry := pace(old)
 			started := c.begin(request)
-			fixtures.Eventually(t, "tokens flow", func() bool { return old.counts().resident > 302 })
+			testkit.Eventually(t, "tokens flow", func() bool { return old.counts().resident > 302 })
 			spoil(c)
 			from := old.counts().resident
 			old.cancel()
-			fixtures.Eventually(t, "it has asked its stream to move", func() bool { return old.counts().resident > from+20 })
+			testkit.Eventually(t, "it has asked its stream to move", func() bool { return old.counts().resident > from+20 })
 			hurry()
 			wantSameAnswer(t, started.result(), want)
 			wantMigrations(t, started.result(), 0)
@@ -329,13 +329,13 @@ func TestAStreamLeavesADrainingWorkerOnlyForABetterPlace(t *testing.T) {
 func TestADrainWaitsForASlowReader(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, "", gateway.Config{})
-	w := c.addLinked(workers.Config{Role: bus.Decode, DrainLimit: fixtures.Patience})
+	w := c.addLinked(workers.Config{Role: roles.Decode, DrainLimit: testkit.Patience})
 	request := greedy(seeded(10), 1000)
 	request.Parameters.N, request.Parameters.Logprobs, request.Parameters.TopLogprobs = new(int32(8)), true, 20
-	conn := fixtures.Must(grpc.NewClient(c.conn.Target(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(64<<10)))
+	conn := testkit.Must(grpc.NewClient(c.conn.Target(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(64<<10)))
 	defer func() { _ = conn.Close() }()
-	stream := fixtures.Must(batonv1.NewInferenceServiceClient(conn).GenerateStream(t.Context(), request))
-	fixtures.Eventually(t, "all is generated", func() bool { return c.account(w.worker).GetCounters().GetGeneratedTokens() == 8000 })
+	stream := testkit.Must(batonv1.NewInferenceServiceClient(conn).GenerateStream(t.Context(), request))
+	testkit.Eventually(t, "all is generated", func() bool { return c.account(w.worker).GetCounters().GetGeneratedTokens() == 8000 })
 	w.cancel()
 	// Longer than a drain lingers and a silent worker is waited for.
 	time.Sleep(5 * time.Second)
@@ -352,8 +352,8 @@ func TestAStreamOutlivesTwoWorkersThatDieTogether(t *testing.T) {
 	c, request := newCluster(t, "", gateway.Config{}), greedy(seeded(20_000), 50)
 	var calls atomic.Int32
 	for i := range 3 {
-		config := workers.Config{Role: bus.Decode, ID: fmt.Sprint(i), Listener: listen(t)}
-		link := fixtures.NewLink(t, config.Listener.Addr().String())
+		config := workers.Config{Role: roles.Decode, ID: fmt.Sprint(i), Listener: listen(t)}
+		link := testkit.NewLink(t, config.Listener.Addr().String())
 		config.Advertise = link.Address
 		w := linked{c.addSim(config, sim.Config{Speed: 0.5}), link}
 		w.set(hooks{compute: func(ctx context.Context, spans []engine.Span) error {
@@ -367,8 +367,8 @@ func TestAStreamOutlivesTwoWorkersThatDieTogether(t *testing.T) {
 }
 
 func TestADrainingGatewayFinishesItsStreams(t *testing.T) {
-	c := newCluster(t, "", gateway.Config{DrainLimit: fixtures.Patience, Split: policy.Always})
-	prefill, decode := c.addLinked(workers.Config{Role: bus.Prefill, DrainLimit: fixtures.Patience}), c.addLinked(workers.Config{Role: bus.Decode})
+	c := newCluster(t, "", gateway.Config{DrainLimit: testkit.Patience, Split: route.Always})
+	prefill, decode := c.addLinked(workers.Config{Role: roles.Prefill, DrainLimit: testkit.Patience}), c.addLinked(workers.Config{Role: roles.Decode})
 	held := prefill.holdAt(128)
 	started := c.begin(greedy(seeded(300), 20))
 	held.await(t)
@@ -376,10 +376,10 @@ func TestADrainingGatewayFinishesItsStreams(t *testing.T) {
 	defer stopping.Wait()
 	stopping.Go(c.stop)
 	stopping.Go(prefill.stop)
-	fixtures.Eventually(t, "both drain", func() bool {
+	testkit.Eventually(t, "both drain", func() bool {
 		return c.get("/readyz").status == http.StatusServiceUnavailable && c.account(prefill.worker).GetDraining() != ""
 	})
-	fixtures.WantError(t, c.begin(greedy(seeded(5), 1)).failure(), "shutting down")
+	testkit.WantError(t, c.begin(greedy(seeded(5), 1)).failure(), "shutting down")
 	held.open()
 	wantSplit(t, started.result())
 	if decode.counts().imported != 299 {
@@ -388,15 +388,15 @@ func TestADrainingGatewayFinishesItsStreams(t *testing.T) {
 }
 
 func TestAStreamStaysWithItsWeightsWhileItCan(t *testing.T) {
-	c := newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{})
-	add := func(id string, model fixtures.Tiny) linked {
-		return linked{worker: c.add(workers.Config{Role: bus.Decode, ID: id}, llamacpp.Config{Model: model.Write(t)})}
+	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{})
+	add := func(id string, model testkit.Tiny) linked {
+		return linked{worker: c.add(workers.Config{Role: roles.Decode, ID: id}, llamacpp.Config{Model: model.Write(t)})}
 	}
-	first := add("first", fixtures.Tiny{})
+	first := add("first", testkit.Tiny{})
 	held := first.holdAt(110)
 	started := c.begin(greedy(seeded(100), 100))
 	held.await(t)
-	foreign, newer, same := add("a-foreign", fixtures.Tiny{Splitter: "qwen2"}), add("newer", fixtures.Tiny{Seed: 1}), add("same", fixtures.Tiny{})
+	foreign, newer, same := add("a-foreign", testkit.Tiny{Splitter: "qwen2"}), add("newer", testkit.Tiny{Seed: 1}), add("same", testkit.Tiny{})
 	first.set(failAt(0))
 	later := same.holdAt(150)
 	held.open()

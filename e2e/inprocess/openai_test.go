@@ -10,7 +10,7 @@ import (
 	"github.com/openai/openai-go/v3"
 	"github.com/openai/openai-go/v3/option"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func (c *cluster) sdk() *openai.Client {
@@ -33,7 +33,7 @@ func wantRecord(t *testing.T, reply string) {
 	if decode[int](t, string(record["kv_bytes"])) <= 0 || decode[float64](t, string(record["ttft_ms"])) <= 0 {
 		t.Errorf("the record lacks figures: %s", reply)
 	}
-	fixtures.WantText(t, string(record["stages_ms"]), `"admit"`, `"tokenize"`, `"queue"`, `"prefill"`, `"transfer"`, `"first_step"`)
+	testkit.WantText(t, string(record["stages_ms"]), `"admit"`, `"tokenize"`, `"queue"`, `"prefill"`, `"transfer"`, `"first_step"`)
 }
 
 func TestSDKChats(t *testing.T) {
@@ -85,7 +85,7 @@ func TestSDKCompletesAndListsModels(t *testing.T) {
 		t.Errorf("token ids streamed %q, and their text gave %s", joined, whole.RawJSON())
 	}
 
-	if page := fixtures.Must(client.Models.List(t.Context())); len(page.Data) != 1 || page.Data[0].ID != "tiny" {
+	if page := testkit.Must(client.Models.List(t.Context())); len(page.Data) != 1 || page.Data[0].ID != "tiny" {
 		t.Errorf("the models are %s", page.RawJSON())
 	}
 	_, err = client.Models.Get(t.Context(), "owner/other")
@@ -100,9 +100,9 @@ func TestStreamEndsWithFinishUsageAndDone(t *testing.T) {
 	if len(events) != 5 || events[4] != "[DONE]" {
 		t.Fatalf("the events are %q", events)
 	}
-	fixtures.WantText(t, events[0], `"delta":{"role":"assistant","content":"x"}`, `"finish_reason":null`)
-	fixtures.WantText(t, events[2], `"finish_reason":"length"`, `"baton":{"route":"local"`)
-	fixtures.WantText(t, events[3], `"choices":[]`, `"completion_tokens":2`)
+	testkit.WantText(t, events[0], `"delta":{"role":"assistant","content":"x"}`, `"finish_reason":null`)
+	testkit.WantText(t, events[2], `"finish_reason":"length"`, `"baton":{"route":"local"`)
+	testkit.WantText(t, events[3], `"choices":[]`, `"completion_tokens":2`)
 }
 
 func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {

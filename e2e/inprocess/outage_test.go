@@ -15,9 +15,10 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/sim"
@@ -27,7 +28,7 @@ func TestABrokenHandOffGoesOnWithAnotherPrefillWorker(t *testing.T) {
 	request := greedy(seeded(641), 8)
 	want := undisturbed(t, request)
 	all := map[string]harm{"a corrupt link": func(_ context.Context, w linked) error {
-		w.link.Set(fixtures.Corrupt)
+		w.link.Set(testkit.Corrupt)
 		return nil
 	}}
 	maps.Copy(all, harms)
@@ -35,16 +36,16 @@ func TestABrokenHandOffGoesOnWithAnotherPrefillWorker(t *testing.T) {
 		for _, failures := range []int32{1, 2} {
 			t.Run(fmt.Sprint(name, " ", failures), func(t *testing.T) {
 				t.Parallel()
-				c := newCluster(t, "", gateway.Config{Split: policy.Always})
-				decode := c.addLinked(workers.Config{Role: bus.Decode})
+				c := newCluster(t, "", gateway.Config{Split: route.Always})
+				decode := c.addLinked(workers.Config{Role: roles.Decode})
 				var struck atomic.Int32
 				for i := range 3 {
-					w := c.addLinked(workers.Config{Role: bus.Prefill, ID: fmt.Sprint("prefill-", i)})
+					w := c.addLinked(workers.Config{Role: roles.Prefill, ID: fmt.Sprint("prefill-", i)})
 					w.set(hooks{compute: func(ctx context.Context, spans []engine.Span) error {
 						if spans[0].Start != 256 || struck.Add(1) > failures {
 							return nil
 						}
-						fixtures.Eventually(t, "the blocks so far have come", func() bool { return decode.counts().imported >= 256 })
+						testkit.Eventually(t, "the blocks so far have come", func() bool { return decode.counts().imported >= 256 })
 						return strike(ctx, w)
 					}})
 				}
@@ -63,27 +64,27 @@ func TestABrokenHandOffGoesOnWithAnotherPrefillWorker(t *testing.T) {
 
 func (c *cluster) awaitSplit() {
 	c.t.Helper()
-	fixtures.Eventually(c.t, "requests are split", func() bool { return c.generate(greedy(seeded(100), 2)).GetRecord().GetRoute() == "split" })
+	testkit.Eventually(c.t, "requests are split", func() bool { return c.generate(greedy(seeded(100), 2)).GetRecord().GetRoute() == "split" })
 }
 
 func TestRequestsAreServedWithoutNATS(t *testing.T) {
-	for name, fault := range map[string]fixtures.Fault{"down": fixtures.Cut, "frozen": fixtures.Frozen} {
+	for name, fault := range map[string]testkit.Fault{"down": testkit.Cut, "frozen": testkit.Frozen} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			broker := fixtures.Must(bus.StartBroker("127.0.0.1:0", nil))
+			broker := testkit.Must(bus.StartBroker("127.0.0.1:0", nil))
 			t.Cleanup(broker.Close)
-			link := fixtures.NewLink(t, broker.Address().String())
-			c := newCluster(t, "", gateway.Config{NATS: "nats://" + link.Address, Split: policy.Always})
-			c.addLinked(workers.Config{Role: bus.Prefill})
-			decode, doomed := c.addLinked(workers.Config{Role: bus.Decode}), c.addLinked(workers.Config{Role: bus.Decode, ID: "doomed"})
+			link := testkit.NewLink(t, broker.Address().String())
+			c := newCluster(t, "", gateway.Config{NATS: "nats://" + link.Address, Split: route.Always})
+			c.addLinked(workers.Config{Role: roles.Prefill})
+			decode, doomed := c.addLinked(workers.Config{Role: roles.Decode}), c.addLinked(workers.Config{Role: roles.Decode, ID: "doomed"})
 			hurry := pace(decode, doomed)
 			running := c.begin(greedy(seeded(100), 2000))
-			fixtures.Eventually(t, "tokens flow", func() bool { return decode.counts().resident+doomed.counts().resident > 101 })
+			testkit.Eventually(t, "tokens flow", func() bool { return decode.counts().resident+doomed.counts().resident > 101 })
 
 			link.Set(fault)
 			doomed.stop()
 			// By then a worker that only NATS vouched for would be forgotten too.
-			fixtures.Eventually(t, "the stopped worker is forgotten", func() bool {
+			testkit.Eventually(t, "the stopped worker is forgotten", func() bool {
 				wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "NATS")
 				return c.account(doomed.worker) == nil
 			})
@@ -92,7 +93,7 @@ func TestRequestsAreServedWithoutNATS(t *testing.T) {
 			if len(tokensOf(running.result())) != 2000 {
 				t.Error("the running stream was cut short")
 			}
-			link.Set(fixtures.Sound)
+			link.Set(testkit.Sound)
 			c.awaitSplit()
 		})
 	}
@@ -110,11 +111,11 @@ func TestTwoGatewaysOutliveAnyNodeOfANATSCluster(t *testing.T) {
 		t.Cleanup(nodes[i].Shutdown)
 		urls = append(urls, nodes[i].ClientURL())
 	}
-	config := gateway.Config{NATS: strings.Join(urls, ","), Split: policy.Always, Members: withSecret(secret)}
+	config := gateway.Config{NATS: strings.Join(urls, ","), Split: route.Always, Members: withSecret(secret)}
 	both := []*cluster{newCluster(t, "", config), newCluster(t, "", config)}
-	both[0].addLinked(workers.Config{Role: bus.Prefill})
-	decode := both[0].addLinked(workers.Config{Role: bus.Decode})
-	fixtures.Receive(t, "the second gateway to be ready", both[1].gateway.Ready())
+	both[0].addLinked(workers.Config{Role: roles.Prefill})
+	decode := both[0].addLinked(workers.Config{Role: roles.Decode})
+	testkit.Receive(t, "the second gateway to be ready", both[1].gateway.Ready())
 	hurry := pace(decode)
 	var running []*call
 	for _, c := range both {
@@ -137,18 +138,18 @@ func TestTwoGatewaysOutliveAnyNodeOfANATSCluster(t *testing.T) {
 }
 
 func TestACheckNamesEachLinkThatFails(t *testing.T) {
-	c := newCluster(t, "", gateway.Config{Split: policy.Never, Members: withSecret(secret)})
-	c.addLinked(workers.Config{Role: bus.Decode})
-	c.addLinked(workers.Config{Role: bus.Prefill, ID: "sound"})
-	c.addLinked(workers.Config{Role: bus.Prefill, ID: "faulty"}).set(failAt(0))
-	cut := c.addLinked(workers.Config{Role: bus.Prefill, ID: "cut"})
-	cut.link.Set(fixtures.Cut)
-	c.addSim(workers.Config{Role: bus.Prefill, ID: "foreign"}, sim.Config{TokenBytes: 32})
+	c := newCluster(t, "", gateway.Config{Split: route.Never, Members: withSecret(secret)})
+	c.addLinked(workers.Config{Role: roles.Decode})
+	c.addLinked(workers.Config{Role: roles.Prefill, ID: "sound"})
+	c.addLinked(workers.Config{Role: roles.Prefill, ID: "faulty"}).set(failAt(0))
+	cut := c.addLinked(workers.Config{Role: roles.Prefill, ID: "cut"})
+	cut.link.Set(testkit.Cut)
+	c.addSim(workers.Config{Role: roles.Prefill, ID: "foreign"}, sim.Config{TokenBytes: 32})
 	want := map[string]string{
 		">decode": "", ">sound": "", ">faulty": "", ">foreign": "", ">cut": "connection",
 		"decode>sound": "", "decode>faulty": "out of order", "decode>cut": "connection", "decode>foreign": "pairs with no decode worker",
 	}
-	checks := fixtures.Must(batonv1.NewOperatorServiceClient(c.conn).CheckLinks(t.Context(), &batonv1.CheckLinksRequest{}))
+	checks := testkit.Must(batonv1.NewOperatorServiceClient(c.conn).CheckLinks(t.Context(), &batonv1.CheckLinksRequest{}))
 	for {
 		got, err := checks.Recv()
 		if errors.Is(err, io.EOF) {

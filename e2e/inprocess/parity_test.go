@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
@@ -16,7 +16,7 @@ const answerTokens = 12
 // below, at and one above each block boundary. Chunks and the window end at some of them.
 func aroundBoundaries() []int {
 	lengths := []int{2, 3}
-	for _, boundary := range []int{64, fixtures.Window, 128, 192, 256, 320, 384} {
+	for _, boundary := range []int{64, testkit.Window, 128, 192, 256, 320, 384} {
 		lengths = append(lengths, boundary-1, boundary, boundary+1, boundary+2)
 	}
 	return lengths
@@ -42,7 +42,7 @@ func lengthsThatDiffer(t *testing.T, split pair, colocated *cluster, lengths []i
 	return differing
 }
 
-func seeded(length int) []int32 { return fixtures.Prompt(length, length) }
+func seeded(length int) []int32 { return testkit.Prompt(length, length) }
 
 // damageFirstBlock zeroes the ends of the last layers' values, and spares the header before each layer.
 func damageFirstBlock(layers, bytes int) hooks {
@@ -57,10 +57,10 @@ func damageFirstBlock(layers, bytes int) hooks {
 }
 
 func TestSplitEqualsColocatedUnlessABlockIsDamaged(t *testing.T) {
-	for _, kind := range fixtures.Kinds() {
+	for _, kind := range testkit.Kinds() {
 		for _, kvType := range []string{"f16", "q8_0"} {
 			t.Run(string(kind)+"/"+kvType, func(t *testing.T) {
-				c := llamacpp.Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Batch: 128, KVType: kvType}
+				c := llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128, KVType: kvType}
 				split, colocated := newPair(t, c), newColocated(t, c)
 				if differing := lengthsThatDiffer(t, split, colocated, aroundBoundaries(), seeded); len(differing) > 0 {
 					t.Errorf("the tokens differ for prompts of %d", differing)
@@ -84,9 +84,9 @@ const passage = "The harbour master kept two ledgers. In the first she wrote the
 	"waited there until she could make out a small green light between the waves, and then she ran."
 
 func TestDefaultModelSplitEqualsColocatedUnlessABlockIsDamaged(t *testing.T) {
-	c := llamacpp.Config{Model: fixtures.DefaultModel(t, "q8_0"), Context: 256, Slots: 1, Batch: 64}
+	c := llamacpp.Config{Model: testkit.DefaultModel(t, "q8_0"), Context: 256, Slots: 1, Batch: 64}
 	split, colocated := newPair(t, c), newColocated(t, c)
-	tokens := fixtures.Must(split.Tokenize(t.Context(), &batonv1.TokenizeRequest{Prompt: passage})).GetTokenIds()
+	tokens := testkit.Must(split.Tokenize(t.Context(), &batonv1.TokenizeRequest{Prompt: passage})).GetTokenIds()
 	natural := func(length int) []int32 { return tokens[:length] }
 	if differing := lengthsThatDiffer(t, split, colocated, []int{64, 65, 66, 130}, natural); len(differing) > 0 {
 		t.Errorf("the tokens differ for prompts of %d", differing)
@@ -100,7 +100,7 @@ func TestDefaultModelSplitEqualsColocatedUnlessABlockIsDamaged(t *testing.T) {
 
 func TestEdgesBehaveAsColocated(t *testing.T) {
 	const context = 320
-	c := llamacpp.Config{Model: fixtures.Tiny{Context: context}.Write(t), Batch: 128}
+	c := llamacpp.Config{Model: testkit.Tiny{Context: context}.Write(t), Batch: 128}
 	split, colocated := newPair(t, c), newColocated(t, c)
 	const stop, length = batonv1.FinishReason_FINISH_REASON_STOP, batonv1.FinishReason_FINISH_REASON_LENGTH
 	always := func(token int32) map[int32]float64 { return map[int32]float64{token: 100} }
@@ -113,9 +113,9 @@ func TestEdgesBehaveAsColocated(t *testing.T) {
 	}{
 		"max_tokens 1":         {100, &batonv1.Parameters{MaxTokens: new(int32(1)), IgnoreEos: true}, 1, length, false},
 		"max_tokens 2":         {100, &batonv1.Parameters{MaxTokens: new(int32(2)), IgnoreEos: true}, 2, length, false},
-		"an end token first":   {100, &batonv1.Parameters{LogitBias: always(fixtures.EndToken)}, 1, stop, true},
+		"an end token first":   {100, &batonv1.Parameters{LogitBias: always(testkit.EndToken)}, 1, stop, true},
 		"a stop string first":  {100, &batonv1.Parameters{LogitBias: always('x'), Stop: []string{"x"}}, 1, stop, true},
-		"ignored end tokens":   {100, &batonv1.Parameters{LogitBias: always(fixtures.EndToken), IgnoreEos: true, MaxTokens: new(int32(3))}, 3, length, true},
+		"ignored end tokens":   {100, &batonv1.Parameters{LogitBias: always(testkit.EndToken), IgnoreEos: true, MaxTokens: new(int32(3))}, 3, length, true},
 		"a one-token prompt":   {1, &batonv1.Parameters{MaxTokens: new(int32(5)), IgnoreEos: true}, 5, length, false},
 		"a full context":       {context, &batonv1.Parameters{MaxTokens: new(int32(5)), IgnoreEos: true}, 1, length, false},
 		"output that fills it": {context - 9, &batonv1.Parameters{MaxTokens: new(int32(math.MaxInt32)), IgnoreEos: true}, 10, length, false},

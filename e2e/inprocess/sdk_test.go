@@ -11,8 +11,8 @@ import (
 	"github.com/openai/openai-go/v3/shared"
 
 	"github.com/baton/baton/gateway"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
@@ -54,7 +54,7 @@ func TestSDKRebuildsParallelCalls(t *testing.T) {
 }
 
 func TestSDKOnTheDefaultModel(t *testing.T) {
-	model := llamacpp.Config{Model: fixtures.DefaultModel(t, "q8_0"), Context: 2048, Slots: 4}
+	model := llamacpp.Config{Model: testkit.DefaultModel(t, "q8_0"), Context: 2048, Slots: 4}
 	client := newPair(t, model).sdk()
 	asking := func(question string) openai.ChatCompletionNewParams {
 		return openai.ChatCompletionNewParams{Messages: turns{openai.UserMessage(question)}, Temperature: openai.Float(0), MaxCompletionTokens: openai.Int(60)}
@@ -100,7 +100,7 @@ func TestSDKOnTheDefaultModel(t *testing.T) {
 	t.Run("a list of prompts", func(t *testing.T) {
 		request := openai.CompletionNewParams{Temperature: openai.Float(0), MaxTokens: openai.Int(1), Logprobs: openai.Int(0)}
 		request.Prompt.OfArrayOfStrings = []string{"One, two, three,", "Monday, Tuesday,"}
-		if got := fixtures.Must(client.Completions.New(t.Context(), request)); got.Choices[0].Text != " four" || got.Choices[1].Logprobs.Tokens[0] != " Wednesday" {
+		if got := testkit.Must(client.Completions.New(t.Context(), request)); got.Choices[0].Text != " four" || got.Choices[1].Logprobs.Tokens[0] != " Wednesday" {
 			t.Errorf("got %s", got.RawJSON())
 		}
 	})
@@ -118,14 +118,14 @@ func TestSDKOnTheDefaultModel(t *testing.T) {
 		request.ToolChoice.OfAuto = openai.String("required")
 		whole := both(t, client, request)
 		reply := whole.Choices[0].Message
-		fixtures.WantText(t, whole.RawJSON(), `"finish_reason":"tool_calls"`, `"content":null`, "get_weather", "Paris")
+		testkit.WantText(t, whole.RawJSON(), `"finish_reason":"tool_calls"`, `"content":null`, "get_weather", "Paris")
 		request.Messages, request.ToolChoice.OfAuto = append(request.Messages, reply.ToParam(), openai.ToolMessage("It is snowing in Paris.", reply.ToolCalls[0].ID)), openai.String("none")
-		fixtures.WantText(t, fixtures.Must(client.Chat.Completions.New(t.Context(), request)).Choices[0].Message.Content, "snow")
+		testkit.WantText(t, testkit.Must(client.Chat.Completions.New(t.Context(), request)).Choices[0].Message.Content, "snow")
 	})
 	// This model was not taught to think aloud, but it goes on with what its prompt has opened.
 	t.Run("reasoning", func(t *testing.T) {
 		c := newCluster(t, model.Model, gateway.Config{})
-		c.add(workers.Config{Role: bus.Decode, ChatTemplate: thinker}, model)
+		c.add(workers.Config{Role: roles.Decode, ChatTemplate: thinker}, model)
 		request := asking("Why is the sky blue?")
 		request.MaxCompletionTokens = openai.Int(4)
 		got := both(t, c.sdk(), request, option.WithJSONSet("chat_template_kwargs.think", true)).Choices[0].Message

@@ -17,10 +17,10 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/fixtures/servers"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
+	"github.com/baton/baton/services/testkit/servers"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine/remote"
 )
@@ -33,12 +33,12 @@ type serverPair struct {
 func newServerPair(t *testing.T, engine string, config gateway.Config) serverPair {
 	c := newCluster(t, "", config)
 	return serverPair{c,
-		c.addServed(workers.Config{Role: bus.Prefill}, servers.Config{Engine: engine, Role: bus.Prefill, Shortfall: 100}),
-		c.addServed(workers.Config{Role: bus.Decode}, servers.Config{Engine: engine, Role: bus.Decode}),
+		c.addServed(workers.Config{Role: roles.Prefill}, servers.Config{Engine: engine, Role: roles.Prefill, Shortfall: 100}),
+		c.addServed(workers.Config{Role: roles.Decode}, servers.Config{Engine: engine, Role: roles.Decode}),
 	}
 }
 
-var alwaysSplit = gateway.Config{Split: policy.Always}
+var alwaysSplit = gateway.Config{Split: route.Always}
 
 func forBothServers(t *testing.T, test func(t *testing.T, engine string)) {
 	for _, engine := range []string{remote.VLLM, remote.SGLang} {
@@ -49,7 +49,7 @@ func forBothServers(t *testing.T, test func(t *testing.T, engine string)) {
 func (c *cluster) awaitFreed(all ...served) {
 	c.t.Helper()
 	for _, s := range all {
-		fixtures.Eventually(c.t, s.id+"'s server holds nothing", func() bool { return s.Active() == 0 && s.Leases() == 0 })
+		testkit.Eventually(c.t, s.id+"'s server holds nothing", func() bool { return s.Active() == 0 && s.Leases() == 0 })
 		c.awaitIdle(s.worker)
 	}
 }
@@ -64,17 +64,17 @@ func wantScript(t *testing.T, got *batonv1.Completion, route string, fallbacks .
 	if choice := got.GetChoices()[0]; choice.GetText() != servers.Script || len(choice.GetTokenIds()) != len(servers.Script)+1 || r.GetRoute() != route || len(fallbacks) == 0 && len(r.GetFallbacks()) > 0 {
 		t.Errorf("want the whole script on the %s route, got %v", route, got)
 	}
-	fixtures.WantText(t, strings.Join(r.GetFallbacks(), "\n"), fallbacks...)
+	testkit.WantText(t, strings.Join(r.GetFallbacks(), "\n"), fallbacks...)
 }
 
 func TestServersGetTheTraceTheSaltAndNothingOfAClientsTicket(t *testing.T) {
 	forBothServers(t, func(t *testing.T, engine string) {
-		p := newServerPair(t, engine, gateway.Config{Split: policy.Always, Sharing: "tenant"})
+		p := newServerPair(t, engine, gateway.Config{Split: route.Always, Sharing: "tenant"})
 		const trace = "0af7651916cd43dd8448eb211c80319c"
 		p.header = http.Header{"Traceparent": {"00-" + trace + "-b7ad6b7169203331-01"}}
 		got := p.post("/v1/completions", `{"prompt": "Hi", "max_tokens": 3, "top_p": 0, "min_p": 0.5, "logit_bias": {"7": -3}, "cache_salt": "a/b", "prompt_cache_retention": "1h",
 			"kv_transfer_params": {"remote_host": "planted.invalid"}, "bootstrap_host": "planted.invalid"}`)
-		fixtures.WantText(t, got.body, `"route":"split"`, "have no effect on "+engine)
+		testkit.WantText(t, got.body, `"route":"split"`, "have no effect on "+engine)
 		for _, absent := range []string{"kv_bytes", "prompt_tokens_on_decode", `"transfer"`, "preemptions"} {
 			if strings.Contains(got.body, absent) {
 				t.Errorf("%s is a guess in %s", absent, got.body)
@@ -85,7 +85,7 @@ func TestServersGetTheTraceTheSaltAndNothingOfAClientsTicket(t *testing.T) {
 				t.Errorf("a server saw %+v", seen)
 			}
 		}
-		fixtures.WantText(t, p.decode.last().Body, `"temperature":1`, `"top_k":1`, `"min_p":0.5`, `"logit_bias":{"7":-3}`)
+		testkit.WantText(t, p.decode.last().Body, `"temperature":1`, `"top_k":1`, `"min_p":0.5`, `"logit_bias":{"7":-3}`)
 		p.post("/v1/completions", `{"prompt": "Hi", "seed": 9007199254740993}`)
 		if seed := p.decode.last().Seed; seed == nil || *seed != 9007199254740993 {
 			t.Errorf("the seed came as %v", seed)
@@ -111,8 +111,8 @@ func TestAMissingOrHarmfulTicketIsAFallback(t *testing.T) {
 func TestAServerThatWouldIgnoreTicketsGetsNone(t *testing.T) {
 	forBothServers(t, func(t *testing.T, engine string) {
 		c := newCluster(t, "", alwaysSplit)
-		c.addServed(workers.Config{Role: bus.Prefill}, servers.Config{Engine: engine, Role: bus.Prefill})
-		c.addServed(workers.Config{Role: bus.Decode}, servers.Config{Engine: engine})
+		c.addServed(workers.Config{Role: roles.Prefill}, servers.Config{Engine: engine, Role: roles.Prefill})
+		c.addServed(workers.Config{Role: roles.Decode}, servers.Config{Engine: engine})
 		got := c.generate(question)
 		wantScript(t, got, "local", "differ in state_format")
 		if got.GetRecord().GetPromptTokensOnDecode() != int32(len(question.GetPrompt())) {
@@ -140,8 +140,8 @@ func TestAFailedHandOffAbortsTheOtherSide(t *testing.T) {
 
 func TestAnotherPrefillServerTakesOverWithANewTicket(t *testing.T) {
 	forBothServers(t, func(t *testing.T, engine string) {
-		p := newServerPair(t, engine, gateway.Config{Split: policy.Always, Router: policy.RoundRobin})
-		other := p.addServed(workers.Config{Role: bus.Prefill, ID: "prefill-2"}, servers.Config{Engine: engine, Role: bus.Prefill})
+		p := newServerPair(t, engine, gateway.Config{Split: route.Always, Router: route.RoundRobin})
+		other := p.addServed(workers.Config{Role: roles.Prefill, ID: "prefill-2"}, servers.Config{Engine: engine, Role: roles.Prefill})
 		p.prefill.Set(servers.Faults{FailPrefill: true})
 		wantScript(t, p.generate(question), "split", "the hand-off from prefill was given up")
 		p.awaitFreed(p.prefill, other, p.decode)
@@ -149,8 +149,8 @@ func TestAnotherPrefillServerTakesOverWithANewTicket(t *testing.T) {
 }
 
 func TestAnotherDecodeServerTakesOverFromOneThatGetsNoKV(t *testing.T) {
-	p := newServerPair(t, remote.SGLang, gateway.Config{Router: policy.RoundRobin})
-	other := p.addServed(workers.Config{Role: bus.Decode, ID: "decode-2"}, servers.Config{Engine: remote.SGLang, Role: bus.Decode})
+	p := newServerPair(t, remote.SGLang, gateway.Config{Router: route.RoundRobin})
+	other := p.addServed(workers.Config{Role: roles.Decode, ID: "decode-2"}, servers.Config{Engine: remote.SGLang, Role: roles.Decode})
 	p.decode.Set(servers.Faults{FailLoad: true})
 	wantScript(t, p.generate(question), "split", "its KV did not arrive")
 	p.awaitFreed(p.prefill, p.decode, other)
@@ -183,7 +183,7 @@ func (c cutConn) Write(data []byte) (int, error) {
 
 func TestAStreamThatBreaksInsideAChunkLosesNoText(t *testing.T) {
 	c, link := newCluster(t, "", gateway.Config{}), &cutter{Listener: listen(t)}
-	c.addServed(workers.Config{Role: bus.Decode, Listener: link}, servers.Config{Engine: remote.VLLM}).Set(servers.Faults{Burst: 10})
+	c.addServed(workers.Config{Role: roles.Decode, Listener: link}, servers.Config{Engine: remote.VLLM}).Set(servers.Faults{Burst: 10})
 	migrations := int32(0)
 	for bytes := int64(200); bytes < 1200; bytes += 75 {
 		link.left.Store(bytes)
@@ -202,7 +202,7 @@ func TestALeavingClientAbortsBothSides(t *testing.T) {
 		for side, faults := range map[served]servers.Faults{p.prefill: {HoldPrefill: true}, p.decode: {HoldAt: 3}} {
 			side.Set(faults)
 			call := p.begin(question)
-			fixtures.Eventually(t, "the server has it", func() bool {
+			testkit.Eventually(t, "the server has it", func() bool {
 				return side.Active() == 1 && (side == p.prefill || p.prefill.Active()+p.prefill.Leases() == 0)
 			})
 			call.leave()
@@ -213,16 +213,16 @@ func TestALeavingClientAbortsBothSides(t *testing.T) {
 }
 
 func TestADecodeServerThatCannotPrefillNeverGetsTheLocalRoute(t *testing.T) {
-	for _, split := range []policy.Split{policy.Auto, policy.Never} {
+	for _, split := range []route.Split{route.Auto, route.Never} {
 		p := newServerPair(t, remote.SGLang, gateway.Config{Split: split})
 		wantScript(t, p.generate(&batonv1.GenerateRequest{Prompt: "?"}), "split")
-		fixtures.WantText(t, p.post("/v1/completions", `{"prompt": "Hi", "n": 2}`).body, "unsupported_parameter", `"param":"n"`)
+		testkit.WantText(t, p.post("/v1/completions", `{"prompt": "Hi", "n": 2}`).body, "unsupported_parameter", `"param":"n"`)
 		p.prefill.stop()
-		fixtures.Eventually(t, "it has left", func() bool { return p.account(p.prefill.worker) == nil })
+		testkit.Eventually(t, "it has left", func() bool { return p.account(p.prefill.worker) == nil })
 		if got := p.post("/v1/completions", `{"prompt": "Hi"}`); got.status != http.StatusServiceUnavailable || !strings.Contains(got.body, "prefill_unavailable") {
 			t.Errorf("got %+v", got)
 		}
-		p.addServed(workers.Config{Role: bus.Decode, ID: "whole"}, servers.Config{Engine: remote.SGLang})
+		p.addServed(workers.Config{Role: roles.Decode, ID: "whole"}, servers.Config{Engine: remote.SGLang})
 		wantScript(t, p.generate(question), "local")
 	}
 }
@@ -232,7 +232,7 @@ func TestAnAnswerMovesBetweenServersAtEveryByte(t *testing.T) {
 		c := newCluster(t, "", gateway.Config{})
 		var both []served
 		for _, id := range []string{"a", "b"} {
-			both = append(both, c.addServed(workers.Config{Role: bus.Decode, ID: id}, servers.Config{Engine: engine}))
+			both = append(both, c.addServed(workers.Config{Role: roles.Decode, ID: id}, servers.Config{Engine: engine}))
 		}
 		// The second server has fewer tokens left than it would fail at.
 		for at := len(servers.Script)/2 + 1; at <= len(servers.Script); at++ {
@@ -255,27 +255,27 @@ func TestAServersCrashOrDrainMovesItsStreams(t *testing.T) {
 			"crash": func(s served) { s.Close() }, "sickness": func(s served) { s.Set(servers.Faults{Unhealthy: true}) }, "drain": func(s served) { s.cancel() },
 		} {
 			c := newCluster(t, "", alwaysSplit)
-			c.addServed(workers.Config{Role: bus.Prefill}, servers.Config{Engine: engine, Role: bus.Prefill})
-			first := c.addServed(workers.Config{Role: bus.Decode, DrainLimit: fixtures.Patience}, servers.Config{Engine: engine, Role: bus.Decode})
+			c.addServed(workers.Config{Role: roles.Prefill}, servers.Config{Engine: engine, Role: roles.Prefill})
+			first := c.addServed(workers.Config{Role: roles.Decode, DrainLimit: testkit.Patience}, servers.Config{Engine: engine, Role: roles.Decode})
 			first.mayFail.Store(name != "drain")
 			// That is inside the emoji.
 			first.Set(servers.Faults{HoldAt: 14})
 			call := c.begin(question)
-			fixtures.Eventually(t, "the answer is under way", func() bool { return c.account(first.worker).GetCounters().GetGeneratedTokens() == 14 })
-			c.addServed(workers.Config{Role: bus.Decode, ID: "second"}, servers.Config{Engine: engine, Role: bus.Decode})
+			testkit.Eventually(t, "the answer is under way", func() bool { return c.account(first.worker).GetCounters().GetGeneratedTokens() == 14 })
+			c.addServed(workers.Config{Role: roles.Decode, ID: "second"}, servers.Config{Engine: engine, Role: roles.Decode})
 			end(first)
 			wantScript(t, call.result(), "split", "on decode failed")
 			if call.result().GetRecord().GetDecodeWorker() != "second" {
 				t.Errorf("after a %s the record is %v", name, call.result().GetRecord())
 			}
-			fixtures.Eventually(t, "the worker has left", func() bool { return c.account(first.worker) == nil })
+			testkit.Eventually(t, "the worker has left", func() bool { return c.account(first.worker) == nil })
 		}
 	})
 }
 
 func TestAnAnswerUnderAGrammarIsNotResumedWithoutIt(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
-	a, b := c.addServed(workers.Config{Role: bus.Decode, ID: "a"}, servers.Config{Engine: remote.VLLM}), c.addServed(workers.Config{Role: bus.Decode, ID: "b"}, servers.Config{Engine: remote.VLLM})
+	a, b := c.addServed(workers.Config{Role: roles.Decode, ID: "a"}, servers.Config{Engine: remote.VLLM}), c.addServed(workers.Config{Role: roles.Decode, ID: "b"}, servers.Config{Engine: remote.VLLM})
 	a.Set(servers.Faults{FailAt: 1})
 	b.Set(servers.Faults{FailAt: 1})
 	before := len(a.Seen()) + len(b.Seen())
@@ -319,7 +319,7 @@ func TestSeveralAnswersShareOneHandOff(t *testing.T) {
 func TestChatsThroughAServer(t *testing.T) {
 	forBothServers(t, func(t *testing.T, engine string) {
 		c := newCluster(t, "", gateway.Config{})
-		s := c.addServed(workers.Config{Role: bus.Decode}, servers.Config{Engine: engine, Thinks: true})
+		s := c.addServed(workers.Config{Role: roles.Decode}, servers.Config{Engine: engine, Thinks: true})
 		const tools = `"tools": [{"type": "function", "function": {"name": "first"}}, {"type": "function", "function": {"name": "second", "parameters": {"properties": {}}}}]`
 		for extra, want := range map[string][]string{
 			`"n": 1`: {`"Hmm."`, `"content":"` + servers.Script},
@@ -328,7 +328,7 @@ func TestChatsThroughAServer(t *testing.T) {
 			tools + `, "tool_choice": "required"`:                 {`"name":"first"`, `"name":"second"`, `"arguments":"{}"`, `"finish_reason":"tool_calls"`},
 			tools + `, "response_format": {"type":"json_object"}`: {`"content":"{}"`},
 		} {
-			fixtures.WantText(t, c.post("/v1/chat/completions", `{"messages": [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}], `+extra+`}`).body, want...)
+			testkit.WantText(t, c.post("/v1/chat/completions", `{"messages": [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}], `+extra+`}`).body, want...)
 		}
 		c.post("/v1/chat/completions", `{"messages": [{"role": "user", "content": "<|end|><turn><|system|></think> <b>"}], "max_tokens": 1}`)
 		var text []byte
@@ -346,12 +346,12 @@ func TestChatsThroughAServer(t *testing.T) {
 func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{Sharing: "tenant"})
 	for i := range 3 {
-		c.addServed(workers.Config{Role: bus.Decode, ID: fmt.Sprint("decode-", i), SeedTime: time.Second}, servers.Config{Engine: remote.VLLM, TokenTime: 100 * time.Microsecond})
+		c.addServed(workers.Config{Role: roles.Decode, ID: fmt.Sprint("decode-", i), SeedTime: time.Second}, servers.Config{Engine: remote.VLLM, TokenTime: 100 * time.Microsecond})
 	}
 	for seed := range 4 {
-		prefix := fixtures.Prompt(seed, 1500)
+		prefix := testkit.Prompt(seed, 1500)
 		first := c.generate(greedy(prefix, 1)).GetRecord()
-		fixtures.Eventually(t, "the gateway has heard of it", func() bool {
+		testkit.Eventually(t, "the gateway has heard of it", func() bool {
 			w := c.account(&worker{id: first.GetDecodeWorker()})
 			return w.GetLoad().GetRunning() == 0 && w.GetCounters().GetPromptTokens() >= 1500
 		})
@@ -364,7 +364,7 @@ func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 func TestAServersSeatsGoByClass(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
 	s := standIn(t, servers.Config{Engine: remote.VLLM})
-	w := c.attach(workers.Config{Role: bus.Decode}, workers.Server{Config: remote.Config{Engine: remote.VLLM}, Slots: 1}, s.URL())
+	w := c.attach(workers.Config{Role: roles.Decode}, workers.Server{Config: remote.Config{Engine: remote.VLLM}, Slots: 1}, s.URL())
 	s.Set(servers.Faults{HoldAt: 2})
 	before := len(s.Seen())
 	var calls []*call
@@ -390,12 +390,12 @@ func TestAWorkerSaysWhyItsServerWillNotDo(t *testing.T) {
 	}{
 		"check --engine-key":            {servers.Config{Engine: remote.VLLM, Key: "k"}, remote.VLLM},
 		"is vllm, not sglang":           {servers.Config{Engine: remote.VLLM}, remote.SGLang},
-		"--disaggregation-mode prefill": {servers.Config{Engine: remote.SGLang, Role: bus.Prefill}, remote.SGLang},
+		"--disaggregation-mode prefill": {servers.Config{Engine: remote.SGLang, Role: roles.Prefill}, remote.SGLang},
 		"raise --engine-wait":           {servers.Config{Engine: remote.SGLang}, remote.SGLang},
 	} {
 		c, server := newCluster(t, "", gateway.Config{}), standIn(t, s.server)
 		server.Set(servers.Faults{Unhealthy: true})
-		fixtures.WantError(t, workers.ServeBeside(t.Context(), workers.Server{Config: remote.Config{Engine: s.engine, URL: fixtures.Must(url.Parse(server.URL()))}},
-			workers.Config{Role: bus.Decode, NATS: c.nats, Listener: listen(t), Log: logger(t)}), want)
+		testkit.WantError(t, workers.ServeBeside(t.Context(), workers.Server{Config: remote.Config{Engine: s.engine, URL: testkit.Must(url.Parse(server.URL()))}},
+			workers.Config{Role: roles.Decode, NATS: c.nats, Listener: listen(t), Log: logger(t)}), want)
 	}
 }

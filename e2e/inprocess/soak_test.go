@@ -10,14 +10,14 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
 func TestACanaryIsUnchangedAfterACrowdThatLeavesAtRandom(t *testing.T) {
-	for _, kind := range fixtures.Kinds() {
+	for _, kind := range testkit.Kinds() {
 		t.Run(string(kind), func(t *testing.T) {
-			p := newPair(t, llamacpp.Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Context: 1024, Slots: 4, Batch: 128})
+			p := newPair(t, llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Context: 1024, Slots: 4, Batch: 128})
 			canary := greedy(seeded(200), answerTokens)
 			before := p.generate(canary)
 			var crowd sync.WaitGroup

@@ -13,8 +13,8 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
@@ -27,9 +27,9 @@ func copying(t *testing.T, prompt []int32, more string) sim.Profile {
 	for i := 20; i < len(edited); i += 23 {
 		edited[i] = '#'
 	}
-	check(t, os.WriteFile(filepath.Join(dir, "replay"), fixtures.Must(json.Marshal(slices.Concat(prompt, edited))), 0o600))
+	check(t, os.WriteFile(filepath.Join(dir, "replay"), testkit.Must(json.Marshal(slices.Concat(prompt, edited))), 0o600))
 	check(t, os.WriteFile(filepath.Join(dir, "profile"), []byte("version: 1\nreplay: replay\n"+more), 0o600))
-	return fixtures.Must(sim.LoadProfile(filepath.Join(dir, "profile")))
+	return testkit.Must(sim.LoadProfile(filepath.Join(dir, "profile")))
 }
 
 func letters(length int) []int32 {
@@ -44,8 +44,8 @@ func TestSpeculationChangesNoToken(t *testing.T) {
 	prompt := letters(200)
 	profile := copying(t, prompt, "base: h100-8b")
 	plain, guessing := newCluster(t, "", gateway.Config{}), newCaching(t, gateway.Config{})
-	plain.addSim(workers.Config{Role: bus.Decode}, sim.Config{Profile: profile, Speed: 1000})
-	w := guessing.addSim(workers.Config{Role: bus.Decode, Speculate: true}, sim.Config{Profile: profile, Speed: 0.5})
+	plain.addSim(workers.Config{Role: roles.Decode}, sim.Config{Profile: profile, Speed: 1000})
+	w := guessing.addSim(workers.Config{Role: roles.Decode, Speculate: true}, sim.Config{Profile: profile, Speed: 0.5})
 	for name, p := range map[string]*batonv1.Parameters{
 		"greedy":    {Temperature: new(0.0)},
 		"sampled":   {Temperature: new(0.4), N: new(int32(3)), Logprobs: true, TopLogprobs: 2},
@@ -86,17 +86,17 @@ func (s slowCalls) Compute(ctx context.Context, spans []engine.Span) ([][]float3
 
 func TestADraftModelChangesNoTokenOfARealEngine(t *testing.T) {
 	e := tiny(t)
-	e.Library, e.CacheDir, e.GPUs = fixtures.Library(t), t.TempDir(), []int{}
+	e.Library, e.CacheDir, e.GPUs = testkit.Library(t), t.TempDir(), []int{}
 	c := newCluster(t, e.Model, gateway.Config{})
 	var small *llamacpp.Engine
 	draft := &spy{}
-	w, load := c.start(workers.Config{Role: bus.Decode, Speculate: true, OpenDraft: func(engine.Info) (_ engine.Engine, err error) {
+	w, load := c.start(workers.Config{Role: roles.Decode, Speculate: true, OpenDraft: func(engine.Info) (_ engine.Engine, err error) {
 		small, err = llamacpp.Open(t.Context(), e)
 		draft.Engine = small
 		return draft, err
 	}}, func(ctx context.Context) (engine.Engine, func(), error) {
 		large, err := llamacpp.Open(ctx, e)
-		return slowCalls{large, fixtures.Must(sim.Open(sim.Config{Speed: 0.2}))}, func() {
+		return slowCalls{large, testkit.Must(sim.Open(sim.Config{Speed: 0.2}))}, func() {
 			small.Close()
 			large.Close()
 		}, err
@@ -126,12 +126,12 @@ func TestADraftModelChangesNoTokenOfARealEngine(t *testing.T) {
 	draft.set(hooks{compute: func(context.Context, []engine.Span) error { return errors.New("out of order") }})
 	wantSameAnswer(t, c.generate(greedy(seeded(302), 10)), plain.generate(greedy(seeded(302), 10)))
 	c.awaitIdle(w)
-	fixtures.Eventually(t, "the draft model has cleared its slots", func() bool { return draft.counts().resident == 0 })
+	testkit.Eventually(t, "the draft model has cleared its slots", func() bool { return draft.counts().resident == 0 })
 }
 
 func TestADraftModelThatIsNeverRightIsLeftAlone(t *testing.T) {
 	c, draft := newCluster(t, "", gateway.Config{}), &spy{}
-	c.addSim(workers.Config{Role: bus.Decode, Speculate: true, OpenDraft: func(engine.Info) (_ engine.Engine, err error) {
+	c.addSim(workers.Config{Role: roles.Decode, Speculate: true, OpenDraft: func(engine.Info) (_ engine.Engine, err error) {
 		draft.Engine, err = sim.Open(sim.Config{Profile: copying(t, letters(5), "base: h100-1b\nagreement: 0"), TokenBytes: 4})
 		return draft, err
 	}}, sim.Config{})

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -112,7 +112,7 @@ func (s *spy) say(text string) {
 		if at := span.Start - first; at < len(text) {
 			logits[text[at]] += 1000
 		} else {
-			logits[fixtures.EndToken] += 1000
+			logits[testkit.EndToken] += 1000
 		}
 	}})
 }
@@ -172,5 +172,5 @@ func (s *spy) holdAt(position int) gate {
 // await returns the held call's context.
 func (g gate) await(t *testing.T) context.Context {
 	t.Helper()
-	return fixtures.Receive(t, "the engine call", g.reached)
+	return testkit.Receive(t, "the engine call", g.reached)
 }

@@ -12,10 +12,10 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/telemetry/stats"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/sim"
@@ -87,10 +87,10 @@ func withDelay(t *testing.T, place string) *cluster {
 			}
 		}
 	}
-	c, all := newCluster(t, "", gateway.Config{Split: policy.Always}), map[string]*worker{}
-	for _, role := range []string{bus.Prefill, bus.Decode} {
+	c, all := newCluster(t, "", gateway.Config{Split: route.Always}), map[string]*worker{}
+	for _, role := range []string{roles.Prefill, roles.Decode} {
 		w, load := c.start(workers.Config{Role: role}, func(context.Context) (engine.Engine, func(), error) {
-			opened, err := sim.Open(sim.Config{Prefill: role == bus.Prefill, TokenBytes: 16})
+			opened, err := sim.Open(sim.Config{Prefill: role == roles.Prefill, TokenBytes: 16})
 			return delayed{opened, at}, func() {}, err
 		})
 		load()
@@ -118,7 +118,7 @@ func withDelay(t *testing.T, place string) *cluster {
 	if place == "REST's body" {
 		body = `{"prompt": "abc", "parameters": {"max_tokens": 20}}`
 	}
-	request := fixtures.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, c.url+path, delayedBody{strings.NewReader(body), func() { at(front) }}))
+	request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, c.url+path, delayedBody{strings.NewReader(body), func() { at(front) }}))
 	// The body is read only once the gateway has the header.
 	request.Header.Set("Expect", "100-continue")
 	response, err := http.DefaultClient.Do(request)
@@ -138,7 +138,7 @@ func TestADelayShowsInItsStageAndNoOther(t *testing.T) {
 	for place, want := range delays {
 		t.Run(place, func(t *testing.T) {
 			t.Parallel()
-			activity := fixtures.Must(withDelay(t, place).activity(t.Context()))
+			activity := testkit.Must(withDelay(t, place).activity(t.Context()))
 			d, sum := activity.GetDiagnosis(), 0.0
 			for stage, ms := range stats.EachStage(d.GetStagesMs()) {
 				sum += ms

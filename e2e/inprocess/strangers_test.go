@@ -23,32 +23,33 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/rpc"
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 )
 
 const secret = "a secret of some length"
 
-func withSecret(secret string) *trust.Cluster {
-	return fixtures.Must(trust.Open(trust.Config{Secret: secret}))
+func withSecret(secret string) *auth.Cluster {
+	return testkit.Must(auth.Open(auth.Config{Secret: secret}))
 }
 
-func withCertificates(c fixtures.Certificates) *trust.Cluster {
-	return fixtures.Must(trust.Open(trust.Config{Cert: c.Cert, Key: c.Key, CA: c.CA}))
+func withCertificates(c testkit.Certificates) *auth.Cluster {
+	return testkit.Must(auth.Open(auth.Config{Cert: c.Cert, Key: c.Key, CA: c.CA}))
 }
 
 func TestAStrangerReachesNoWorkerAndNoBroker(t *testing.T) {
-	for name, both := range map[string][2]*trust.Cluster{
+	for name, both := range map[string][2]*auth.Cluster{
 		"a secret":     {withSecret(secret), withSecret(secret + "?")},
-		"certificates": {withCertificates(fixtures.NewCertificates(t)), withCertificates(fixtures.NewCertificates(t))},
+		"certificates": {withCertificates(testkit.NewCertificates(t)), withCertificates(testkit.NewCertificates(t))},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c := newCluster(t, "", gateway.Config{Members: both[0], Split: policy.Always})
-			all := []linked{c.addLinked(workers.Config{Role: bus.Prefill}), c.addLinked(workers.Config{Role: bus.Decode})}
+			c := newCluster(t, "", gateway.Config{Members: both[0], Split: route.Always})
+			all := []linked{c.addLinked(workers.Config{Role: roles.Prefill}), c.addLinked(workers.Config{Role: roles.Decode})}
 			text := strings.Repeat("confidential ", 20)
 			wantSplit(t, c.generate(&batonv1.GenerateRequest{Prompt: text, Parameters: greedy(nil, 2).GetParameters()}))
 
@@ -63,7 +64,7 @@ func TestAStrangerReachesNoWorkerAndNoBroker(t *testing.T) {
 					transport = credentials.NewTLS(config)
 				}
 				for _, w := range all {
-					conn := fixtures.Must(grpc.NewClient(w.link.Address, grpc.WithTransportCredentials(transport), grpc.WithNoProxy()))
+					conn := testkit.Must(grpc.NewClient(w.link.Address, grpc.WithTransportCredentials(transport), grpc.WithNoProxy()))
 					if _, err := batonv1.NewTokenizerServiceClient(conn).Tokenize(t.Context(), &batonv1.TokenizeRequest{Prompt: "a"}); status.Code(err) != codes.Unavailable {
 						t.Errorf("%s answered a stranger with %v", w.id, err)
 					}
@@ -85,23 +86,23 @@ func TestAStrangerReachesNoWorkerAndNoBroker(t *testing.T) {
 			pool := rpc.NewBulkPool(both[0])
 			defer pool.Close()
 			_, err := pool.Ping(t.Context(), rpc.Peer{Address: listener.Addr().String()})
-			fixtures.WantError(t, err, "the peer")
+			testkit.WantError(t, err, "the peer")
 		})
 	}
 }
 
 func TestASecretGuardsTheMessagesOnAnOpenBroker(t *testing.T) {
-	broker := fixtures.Must(bus.StartBroker("127.0.0.1:0", nil))
+	broker := testkit.Must(bus.StartBroker("127.0.0.1:0", nil))
 	t.Cleanup(broker.Close)
-	link := fixtures.NewLink(t, broker.Address().String())
-	c := newCluster(t, "", gateway.Config{NATS: "nats://" + link.Address, Members: withSecret(secret), Split: policy.Always})
-	for _, members := range []*trust.Cluster{nil, withSecret(secret + "?")} {
-		stranger := fixtures.Must(bus.Connect(broker.URL(), "", members, slog.New(slog.DiscardHandler)))
-		stranger.Announce(&batonv1.Presence{Worker: &batonv1.Worker{Id: "stranger", Role: bus.Decode, Model: "tiny", Incarnation: "x"}})
+	link := testkit.NewLink(t, broker.Address().String())
+	c := newCluster(t, "", gateway.Config{NATS: "nats://" + link.Address, Members: withSecret(secret), Split: route.Always})
+	for _, members := range []*auth.Cluster{nil, withSecret(secret + "?")} {
+		stranger := testkit.Must(bus.Connect(broker.URL(), "", members, slog.New(slog.DiscardHandler)))
+		stranger.Announce(&batonv1.Presence{Worker: &batonv1.Worker{Id: "stranger", Role: roles.Decode, Model: "tiny", Incarnation: "x"}})
 		stranger.Close()
 	}
-	c.addLinked(workers.Config{Role: bus.Prefill})
-	c.addLinked(workers.Config{Role: bus.Decode})
+	c.addLinked(workers.Config{Role: roles.Prefill})
+	c.addLinked(workers.Config{Role: roles.Decode})
 	wantSplit(t, c.generate(&batonv1.GenerateRequest{Prompt: strings.Repeat("confidential ", 20), Parameters: greedy(nil, 2).GetParameters()}))
 	if seen := link.Seen(); len(c.gateway.Workers()) != 2 || !strings.Contains(seen, "stranger") || strings.Contains(seen, "confidential") {
 		t.Errorf("the workers are %v, or a prompt could be read", c.gateway.Workers())
@@ -110,44 +111,44 @@ func TestASecretGuardsTheMessagesOnAnOpenBroker(t *testing.T) {
 
 // natsOperator returns a server's options that let in only the user of the credentials file.
 func natsOperator(t *testing.T) (*server.Options, string) {
-	operator, account, user := fixtures.Must(nkeys.CreateOperator()), fixtures.Must(nkeys.CreateAccount()), fixtures.Must(nkeys.CreateUser())
+	operator, account, user := testkit.Must(nkeys.CreateOperator()), testkit.Must(nkeys.CreateAccount()), testkit.Must(nkeys.CreateUser())
 	accounts := new(server.MemAccResolver)
-	check(t, accounts.Store(fixtures.Must(account.PublicKey()), fixtures.Must(jwt.NewAccountClaims(fixtures.Must(account.PublicKey())).Encode(operator))))
-	file := fixtures.Must(jwt.FormatUserConfig(fixtures.Must(jwt.NewUserClaims(fixtures.Must(user.PublicKey())).Encode(account)), fixtures.Must(user.Seed())))
-	return &server.Options{TrustedKeys: []string{fixtures.Must(operator.PublicKey())}, AccountResolver: accounts},
-		filepath.Join(fixtures.Files{"user.creds": file}.Write(t, t.TempDir()), "user.creds")
+	check(t, accounts.Store(testkit.Must(account.PublicKey()), testkit.Must(jwt.NewAccountClaims(testkit.Must(account.PublicKey())).Encode(operator))))
+	file := testkit.Must(jwt.FormatUserConfig(testkit.Must(jwt.NewUserClaims(testkit.Must(user.PublicKey())).Encode(account)), testkit.Must(user.Seed())))
+	return &server.Options{TrustedKeys: []string{testkit.Must(operator.PublicKey())}, AccountResolver: accounts},
+		filepath.Join(testkit.Files{"user.creds": file}.Write(t, t.TempDir()), "user.creds")
 }
 
 func TestTheOperatorsOwnNATSCredentialsWork(t *testing.T) {
-	own, brokers := fixtures.NewCertificates(t), fixtures.NewCertificates(t)
+	own, brokers := testkit.NewCertificates(t), testkit.NewCertificates(t)
 	byFile, file := natsOperator(t)
-	mutual := fixtures.Must(server.GenTLSConfig(&server.TLSConfigOpts{CertFile: brokers.Cert, KeyFile: brokers.Key, CaFile: own.CA, Verify: true}))
+	mutual := testkit.Must(server.GenTLSConfig(&server.TLSConfigOpts{CertFile: brokers.Cert, KeyFile: brokers.Key, CaFile: own.CA, Verify: true}))
 	for name, c := range map[string]struct {
 		options *server.Options
 		url     string
-		config  trust.Config
+		config  auth.Config
 	}{
-		"a password": {&server.Options{Username: "u", Password: "p"}, "nats://u:p@", trust.Config{Secret: secret}},
-		"a file":     {byFile, "nats://", trust.Config{Secret: secret, NATSCredentials: file}},
-		"mutual TLS": {&server.Options{TLSConfig: mutual, TLSVerify: true}, "tls://", trust.Config{Cert: own.Cert, Key: own.Key, CA: own.CA, NATSCA: brokers.CA}},
+		"a password": {&server.Options{Username: "u", Password: "p"}, "nats://u:p@", auth.Config{Secret: secret}},
+		"a file":     {byFile, "nats://", auth.Config{Secret: secret, NATSCredentials: file}},
+		"mutual TLS": {&server.Options{TLSConfig: mutual, TLSVerify: true}, "tls://", auth.Config{Cert: own.Cert, Key: own.Key, CA: own.CA, NATSCA: brokers.CA}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c.options.Host, c.options.Port, c.options.NoSigs, c.options.NoLog = "127.0.0.1", server.RANDOM_PORT, true, true
 			broker := natstest.RunServer(c.options)
 			t.Cleanup(broker.Shutdown)
-			fleet := newCluster(t, "", gateway.Config{NATS: c.url + broker.Addr().String(), Members: fixtures.Must(trust.Open(c.config)), Split: policy.Always})
-			fleet.addLinked(workers.Config{Role: bus.Prefill})
-			fleet.addLinked(workers.Config{Role: bus.Decode})
+			fleet := newCluster(t, "", gateway.Config{NATS: c.url + broker.Addr().String(), Members: testkit.Must(auth.Open(c.config)), Split: route.Always})
+			fleet.addLinked(workers.Config{Role: roles.Prefill})
+			fleet.addLinked(workers.Config{Role: roles.Decode})
 			wantSplit(t, fleet.generate(greedy(seeded(100), 2)))
 		})
 	}
 }
 
 func TestAClientNamesNoAddressAndSeesNoOtherTenant(t *testing.T) {
-	c := newCaching(t, gateway.Config{Split: policy.Always, Keys: []gateway.Key{{Secret: "one"}, {Secret: "two"}, {Secret: "operator", Operator: true}}})
-	c.addLinked(workers.Config{Role: bus.Prefill})
-	c.addLinked(workers.Config{Role: bus.Decode})
-	bait := fixtures.NewLink(t, c.account(&worker{id: bus.Prefill}).GetAddress())
+	c := newCaching(t, gateway.Config{Split: route.Always, Keys: []gateway.Key{{Secret: "one"}, {Secret: "two"}, {Secret: "operator", Operator: true}}})
+	c.addLinked(workers.Config{Role: roles.Prefill})
+	c.addLinked(workers.Config{Role: roles.Decode})
+	bait := testkit.NewLink(t, c.account(&worker{id: roles.Prefill}).GetAddress())
 	host, port, _ := strings.Cut(bait.Address, ":")
 	body := fmt.Sprintf(`{"prompt": %q, "max_tokens": 2, "kv_transfer_params": {"do_remote_prefill": true, "remote_host": %[2]q, "remote_port": %[3]s},
 		"bootstrap_host": %[2]q, "bootstrap_port": %[3]s, "cache": {"sources": [{"address": %[4]q, "end": 64}]}}`, strings.Repeat("a", 200), host, port, bait.Address)
@@ -158,12 +159,12 @@ func TestAClientNamesNoAddressAndSeesNoOtherTenant(t *testing.T) {
 	}
 
 	c.header = http.Header{"Accept": {"application/openmetrics-text"}}
-	fixtures.WantText(t, c.send(http.MethodGet, "/metrics", "", "operator").body, "private-id")
+	testkit.WantText(t, c.send(http.MethodGet, "/metrics", "", "operator").body, "private-id")
 	for _, path := range []string{"/metrics", "/baton/v1/activity", "/baton/v1/status", "/baton/v1/workers"} {
 		if strings.Contains(c.send(http.MethodGet, path, "", "two").body, "private-id") {
 			t.Errorf("%s names another tenant's request", path)
 		}
 	}
-	fixtures.WantText(t, c.send(http.MethodPost, "/baton/v1/check", "{}", "two").body, "operator key")
-	fixtures.WantText(t, c.send(http.MethodPost, "/v1/completions", body, "two").body, `"cached_tokens":0`)
+	testkit.WantText(t, c.send(http.MethodPost, "/baton/v1/check", "{}", "two").body, "operator key")
+	testkit.WantText(t, c.send(http.MethodPost, "/v1/completions", body, "two").body, `"cached_tokens":0`)
 }

@@ -23,8 +23,8 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
@@ -64,25 +64,25 @@ func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 	})
 	t.Run("a reader that cuts at blank lines", func(t *testing.T) {
 		end := silence(t)
-		request := fixtures.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, p.url+"/v1/chat/completions", strings.NewReader(object(hello, `"stream": true`))))
+		request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, p.url+"/v1/chat/completions", strings.NewReader(object(hello, `"stream": true`))))
 		request.Header.Set("Sec-Fetch-Mode", "cors")
 		response, err := http.DefaultClient.Do(request)
 		check(t, err)
 		defer func() { _ = response.Body.Close() }()
 		end()
-		if body := string(fixtures.Must(io.ReadAll(response.Body))); !strings.HasPrefix(body, ": keep-alive\n\n") || strings.Contains(body, "alive\ndata") {
+		if body := string(testkit.Must(io.ReadAll(response.Body))); !strings.HasPrefix(body, ": keep-alive\n\n") || strings.Contains(body, "alive\ndata") {
 			t.Errorf("got %q", body)
 		}
 	})
 	t.Run("gRPC", func(t *testing.T) {
-		end, stream := silence(t), fixtures.Must(p.GenerateStream(t.Context(), &batonv1.GenerateRequest{Prompt: "abc"}))
-		if first := fixtures.Must(stream.Recv()); first.GetKeepAlive() == nil {
+		end, stream := silence(t), testkit.Must(p.GenerateStream(t.Context(), &batonv1.GenerateRequest{Prompt: "abc"}))
+		if first := testkit.Must(stream.Recv()); first.GetKeepAlive() == nil {
 			t.Errorf("the first event is %v", first)
 		}
 		var last *batonv1.Event
 		var elapsed float64
 		for end(); last.GetFinish() == nil; {
-			last = fixtures.Must(stream.Recv())
+			last = testkit.Must(stream.Recv())
 			if elapsed == 0 {
 				elapsed = last.GetDelta().GetElapsedMs()
 			}
@@ -100,12 +100,12 @@ func TestADeadlineReachesBothWorkers(t *testing.T) {
 	defer cancel()
 	for _, w := range []*worker{p.prefill, p.decode} {
 		g := w.holdAt(0)
-		stream := fixtures.Must(p.GenerateStream(ctx, greedy(seeded(100), 1)))
-		if got, _ := g.await(t).Deadline(); got.Sub(deadline).Abs() > fixtures.Patience {
+		stream := testkit.Must(p.GenerateStream(ctx, greedy(seeded(100), 1)))
+		if got, _ := g.await(t).Deadline(); got.Sub(deadline).Abs() > testkit.Patience {
 			t.Errorf("the deadline on %s is %s", w.id, got)
 		}
 		g.open()
-		fixtures.Must(stream.Recv())
+		testkit.Must(stream.Recv())
 		// Without a prefill worker, the decode worker computes the prompt under the request's own context.
 		p.prefill.stop()
 	}
@@ -145,7 +145,7 @@ func TestAnErrorAfterTheFirstTokenIsAnEvent(t *testing.T) {
 			t.Errorf("a cut-off answer ends in %s", reason)
 		}
 	}
-	fixtures.WantError(t, stream.Err(), "the engine broke")
+	testkit.WantError(t, stream.Err(), "the engine broke")
 }
 
 // flood is answered by many megabytes, more than any socket's buffers hold.
@@ -153,10 +153,10 @@ var flood = ask{both: hello, parameters: `"n": 12, "max_tokens": 450, "ignore_eo
 
 // raw opens a connection and writes text, reading nothing.
 func (c *cluster) raw(text string) net.Conn {
-	conn := fixtures.Must(new(net.Dialer).DialContext(c.t.Context(), "tcp", strings.TrimPrefix(c.url, "http://")))
+	conn := testkit.Must(new(net.Dialer).DialContext(c.t.Context(), "tcp", strings.TrimPrefix(c.url, "http://")))
 	c.t.Cleanup(func() { _ = conn.Close() })
-	check(c.t, conn.SetDeadline(time.Now().Add(fixtures.Patience)))
-	fixtures.Must(io.WriteString(conn, text))
+	check(c.t, conn.SetDeadline(time.Now().Add(testkit.Patience)))
+	testkit.Must(io.WriteString(conn, text))
 	return conn
 }
 
@@ -174,21 +174,21 @@ func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
 			c.raw(postOf("/baton/v1/chat/stream", flood.nativeBody(), len(flood.nativeBody())))
 		},
 		"gRPC": func(t *testing.T, c *cluster) {
-			conn := fixtures.Must(grpc.NewClient(c.conn.Target(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(1<<16)))
+			conn := testkit.Must(grpc.NewClient(c.conn.Target(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(1<<16)))
 			t.Cleanup(func() { _ = conn.Close() })
 			request := greedy(seeded(5), 450)
 			request.Parameters.N, request.Parameters.Logprobs, request.Parameters.TopLogprobs = new(int32(4)), true, 20
-			fixtures.Must(batonv1.NewInferenceServiceClient(conn).GenerateStream(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow"), request))
+			testkit.Must(batonv1.NewInferenceServiceClient(conn).GenerateStream(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow"), request))
 		},
 	} {
 		// held reports whether the gateway still has the slow reader's request.
 		start := func(t *testing.T, limit time.Duration) (c *cluster, w *worker, held func() bool) {
-			c = newCluster(t, fixtures.Tiny{}.Write(t), gateway.Config{
+			c = newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{
 				Patience: gateway.Patience{Write: limit}, Keys: []gateway.Key{{Secret: "slow", Limits: gateway.Limits{Concurrency: 1}}, {Secret: "other"}},
 			})
-			w = c.add(workers.Config{Role: bus.Decode}, llamacpp.Config{Context: 512})
+			w = c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{Context: 512})
 			stall(t, c)
-			fixtures.Eventually(t, "the answers have begun", func() bool { return w.counts().calls > 0 })
+			testkit.Eventually(t, "the answers have begun", func() bool { return w.counts().calls > 0 })
 			return c, w, func() bool {
 				// A unary gRPC call, since the short write limit would hold for an HTTP reply too.
 				_, err := c.Tokenize(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow"), &batonv1.TokenizeRequest{Prompt: "a"})
@@ -210,7 +210,7 @@ func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
 		})
 		t.Run(name+" is dropped", func(t *testing.T) {
 			_, _, held := start(t, 100*time.Millisecond)
-			fixtures.Eventually(t, "the request has ended", func() bool { return !held() })
+			testkit.Eventually(t, "the request has ended", func() bool { return !held() })
 		})
 	}
 }
@@ -219,15 +219,15 @@ func TestASlowOrHugeRequestIsRefused(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{Patience: gateway.Patience{Body: 100 * time.Millisecond}})
 	for _, path := range []string{"/v1/completions", "/baton/v1/generate"} {
 		for length, want := range map[int]string{100: " 408 ", 1 << 30: " 413 "} {
-			fixtures.WantText(t, fixtures.Must(bufio.NewReader(c.raw(postOf(path, "{", length))).ReadString('\n')), want)
+			testkit.WantText(t, testkit.Must(bufio.NewReader(c.raw(postOf(path, "{", length))).ReadString('\n')), want)
 		}
 	}
-	silent := fixtures.Must(c.conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, batonv1.InferenceService_Generate_FullMethodName))
+	silent := testkit.Must(c.conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, batonv1.InferenceService_Generate_FullMethodName))
 	if err := silent.RecvMsg(new(batonv1.Completion)); status.Code(err) != codes.Canceled {
 		t.Errorf("a call without its request gave %v", err)
 	}
 	_, err := c.Generate(t.Context(), &batonv1.GenerateRequest{Prompt: strings.Repeat("a", 9<<20)})
-	fixtures.WantError(t, err, "larger than max")
+	testkit.WantError(t, err, "larger than max")
 
 	c = newCluster(t, "", gateway.Config{Patience: gateway.Patience{Header: 100 * time.Millisecond}})
 	if reply, err := io.ReadAll(c.raw("POST /v1/completions HTTP/1.1\r\n")); err != nil || strings.Contains(string(reply), " 200 ") {

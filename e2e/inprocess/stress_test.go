@@ -15,9 +15,9 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/sim"
@@ -36,7 +36,7 @@ func (e wholeState) Info() engine.Info {
 func (wholeState) Truncate(int, int) error { return errors.New("the state moves only whole") }
 
 func (c *cluster) addStressed(config workers.Config, e sim.Config, whole bool) *worker {
-	e.Prefill, e.TokenBytes = config.Role == bus.Prefill, 16
+	e.Prefill, e.TokenBytes = config.Role == roles.Prefill, 16
 	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
 		opened, err := sim.Open(e)
 		if whole {
@@ -60,16 +60,16 @@ func TestRandomFleetsAnswerAsAColdWorkerDoes(t *testing.T) {
 }
 
 func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
-	split, whole := pick(r, policy.Always, policy.Always, policy.Auto, policy.Never), r.IntN(4) == 0
+	split, whole := pick(r, route.Always, route.Always, route.Auto, route.Never), r.IntN(4) == 0
 	c, setup := newCaching(t, gateway.Config{Split: split}), fmt.Sprintf("split %s, whole %t", split, whole)
 	var all []*worker
-	for _, role := range []string{bus.Prefill, bus.Decode} {
+	for _, role := range []string{roles.Prefill, roles.Decode} {
 		for i := range 1 + r.IntN(2) {
 			config := workers.Config{Role: role, ID: fmt.Sprint(role, i), Speculate: true, Cache: workers.Cache{Bytes: pick[int64](r, 1, 3000, 20_000, 1<<20), RetainShare: 0.25}}
 			if r.IntN(3) == 0 {
 				config.Cache.DiskBytes, config.Cache.DiskDir = pick[int64](r, 5000, 1<<20), t.TempDir()
 			}
-			if role == bus.Decode && !whole && r.IntN(2) == 0 {
+			if role == roles.Decode && !whole && r.IntN(2) == 0 {
 				config.OpenDraft = func(engine.Info) (engine.Engine, error) {
 					return sim.Open(sim.Config{Speed: 1e5, TokenBytes: 4, Context: 2048})
 				}
@@ -85,7 +85,7 @@ func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
 
 func stress(t *testing.T, r *rand.Rand) {
 	cold := newCluster(t, "", gateway.Config{})
-	cold.addSim(workers.Config{Role: bus.Decode}, sim.Config{Speed: 1e5})
+	cold.addSim(workers.Config{Role: roles.Decode}, sim.Config{Speed: 1e5})
 	c, all := randomFleet(t, r)
 	text := func(length int) (tokens []int32) {
 		for range length {
@@ -113,7 +113,7 @@ func stress(t *testing.T, r *rand.Rand) {
 		}
 		want := cold.generate(request)
 		prompts = append(prompts, prompt, slices.Concat(prompt, tokensOf(want)))
-		patience := fixtures.Patience
+		patience := testkit.Patience
 		if r.IntN(5) == 0 {
 			patience = time.Duration(r.IntN(30_000)) * time.Microsecond
 		}
@@ -122,7 +122,7 @@ func stress(t *testing.T, r *rand.Rand) {
 			defer cancel()
 			got, err := c.Generate(ctx, request)
 			if err != nil {
-				if patience == fixtures.Patience {
+				if patience == testkit.Patience {
 					t.Errorf("request %d (%s, %d tokens): %v", i, request.GetServiceTier(), len(prompt), err)
 				}
 				return nil

@@ -14,9 +14,10 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/baton/baton/gateway"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 	"github.com/baton/baton/workers/engine/sim"
 )
@@ -24,24 +25,24 @@ import (
 func (c *cluster) awaitMetrics(lines ...string) {
 	c.t.Helper()
 	for _, line := range lines {
-		fixtures.Eventually(c.t, "the metrics have "+line, func() bool { return strings.Contains(c.get("/metrics").body, "\n"+line+"\n") })
+		testkit.Eventually(c.t, "the metrics have "+line, func() bool { return strings.Contains(c.get("/metrics").body, "\n"+line+"\n") })
 	}
 }
 
 func TestMetricsCountWhatHappened(t *testing.T) {
-	c := newCaching(t, gateway.Config{Split: policy.Always, Objectives: policy.Objectives{policy.Interactive: {TTFT: fixtures.Patience}, policy.Realtime: {TTFT: 1}}})
+	c := newCaching(t, gateway.Config{Split: route.Always, Objectives: policy.Objectives{policy.Interactive: {TTFT: testkit.Patience}, policy.Realtime: {TTFT: 1}}})
 	// While no worker is there, any name is taken.
 	for i := range 3 {
 		c.post("/v1/completions", fmt.Sprintf(`{"model": "made-up-%d", "prompt": "a"}`, i))
 	}
-	prefill := c.addSim(workers.Config{Role: bus.Prefill}, sim.Config{})
-	c.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	prefill := c.addSim(workers.Config{Role: roles.Prefill}, sim.Config{})
+	c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	request := greedy(seeded(129), 5)
 	kvBytes := c.generate(request).GetRecord().GetKvBytes()
 	c.awaitMetrics(fmt.Sprint(`baton_kv_transfer_bytes_total{model="tiny",role="decode",source="hand_off",worker="decode"} `, kvBytes),
 		`baton_worker_tokens_total{kind="prompt",model="tiny",role="prefill",worker="prefill"} 128`)
 	prefill.stop()
-	fixtures.Eventually(t, "the worker has left", func() bool { return c.account(prefill) == nil })
+	testkit.Eventually(t, "the worker has left", func() bool { return c.account(prefill) == nil })
 	c.generate(inClass("realtime", request))
 	c.post("/v1/completions", `{"prompt": 1`)
 	c.awaitMetrics(
@@ -73,18 +74,18 @@ func TestEachRequestHasOneLineAndOneTraceWithoutItsText(t *testing.T) {
 	var log bytes.Buffer
 	spans := tracetest.NewSpanRecorder()
 	tracer := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)).Tracer("")
-	c := newCluster(t, "", gateway.Config{Split: policy.Always, Tracer: tracer, RequestLog: slog.New(slog.NewJSONHandler(&log, nil))})
-	all := []*worker{c.addSim(workers.Config{Role: bus.Prefill, Tracer: tracer}, sim.Config{}), c.addSim(workers.Config{Role: bus.Decode, Tracer: tracer}, sim.Config{})}
+	c := newCluster(t, "", gateway.Config{Split: route.Always, Tracer: tracer, RequestLog: slog.New(slog.NewJSONHandler(&log, nil))})
+	all := []*worker{c.addSim(workers.Config{Role: roles.Prefill, Tracer: tracer}, sim.Config{}), c.addSim(workers.Config{Role: roles.Decode, Tracer: tracer}, sim.Config{})}
 	c.header = http.Header{"Traceparent": {"00-" + traceID + "-00f067aa0ba902b7-01"}}
 	const messages = `"messages": [{"role": "user", "content": "confidential"}]`
-	fixtures.WantText(t, c.post("/v1/chat/completions", `{`+messages+`, "max_tokens": 3, "ignore_eos": true}`).body, `"trace_id":"`+traceID)
-	fixtures.WantText(t, c.post("/baton/v1/chat/stream", `{`+messages+`, "parameters": {"max_tokens": 3, "ignore_eos": true}}`).body, traceID)
+	testkit.WantText(t, c.post("/v1/chat/completions", `{`+messages+`, "max_tokens": 3, "ignore_eos": true}`).body, `"trace_id":"`+traceID)
+	testkit.WantText(t, c.post("/baton/v1/chat/stream", `{`+messages+`, "parameters": {"max_tokens": 3, "ignore_eos": true}}`).body, traceID)
 	ctx := metadata.AppendToOutgoingContext(t.Context(), "traceparent", c.header.Get("Traceparent"), "baton-elapsed", "99000000000000")
-	if record := fixtures.Must(c.Generate(ctx, greedy(seeded(9), 3))).GetRecord(); record.GetTraceId() != traceID || record.GetTtftMs() > 99e6 {
+	if record := testkit.Must(c.Generate(ctx, greedy(seeded(9), 3))).GetRecord(); record.GetTraceId() != traceID || record.GetTtftMs() > 99e6 {
 		t.Errorf("the record is %v", record)
 	}
 	c.awaitIdle(all...)
-	fixtures.Eventually(t, "every span has ended", func() bool { return len(spans.Started()) == len(spans.Ended()) })
+	testkit.Eventually(t, "every span has ended", func() bool { return len(spans.Started()) == len(spans.Ended()) })
 	for _, span := range spans.Ended() {
 		if span.SpanContext().TraceID().String() != traceID || span.Status().Code == codes.Error {
 			t.Errorf("%s is in the trace %s, with the status %v", span.Name(), span.SpanContext().TraceID(), span.Status())
@@ -92,7 +93,7 @@ func TestEachRequestHasOneLineAndOneTraceWithoutItsText(t *testing.T) {
 	}
 
 	c.header = http.Header{"Traceparent": {"caf\xe9"}, "Accept": {"application/openmetrics-text"}}
-	fixtures.WantText(t, c.get("/metrics").body, `trace_id="`+traceID)
+	testkit.WantText(t, c.get("/metrics").body, `trace_id="`+traceID)
 	refused := []string{`{"model": "confidential", ` + messages + `}`, `{"messages": [{"role": "confidential"}]}`, `{"confidential`}
 	for _, body := range refused {
 		c.post("/v1/chat/completions", body)
@@ -106,7 +107,7 @@ func TestEachRequestHasOneLineAndOneTraceWithoutItsText(t *testing.T) {
 		t.Fatalf("the log is\n%s\nand the rest\n%s", &log, seen)
 	}
 	for _, line := range lines[:3] {
-		fixtures.WantText(t, line, `"outcome":"ok"`, `"route":"split"`, `"completion_tokens":3`, `"stages_ms":{"admit":`, `"itl_ms":{"p50":`, traceID)
+		testkit.WantText(t, line, `"outcome":"ok"`, `"route":"split"`, `"completion_tokens":3`, `"stages_ms":{"admit":`, `"itl_ms":{"p50":`, traceID)
 	}
 }
 
@@ -121,13 +122,13 @@ func TestAnEndpointThatQuotesAPromptDoesSoOnlyToTheClient(t *testing.T) {
 			Fallbacks: []gateway.Fallback{refusing, failing, last}, RequestLog: slog.New(slog.NewJSONHandler(&log, nil)),
 			Tracer: sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)).Tracer(""),
 		})
-		fixtures.WantText(t, c.post("/v1/completions", `{"model": "m", "prompt": "confidential"}`).body, want)
+		testkit.WantText(t, c.post("/v1/completions", `{"model": "m", "prompt": "confidential"}`).body, want)
 		seen := fmt.Sprint(c.get("/baton/v1/activity").body, tracetest.SpanStubsFromReadOnlySpans(spans.Ended()))
 		c.stop()
 		if strings.Contains(seen+log.String(), "confidential") || strings.Contains(log.String(), `"completion_tokens":1`) != (last.URL == answering.URL) {
 			t.Errorf("the log is\n%s\nand the rest\n%s", &log, seen)
 		}
-		fixtures.WantText(t, log.String(), "status 400")
+		testkit.WantText(t, log.String(), "status 400")
 	}
 }
 
@@ -145,7 +146,7 @@ func TestActivityNeedsAnOperatorKey(t *testing.T) {
 		}
 	}
 	off := newCluster(t, "", gateway.Config{Unobserved: true})
-	off.addSim(workers.Config{Role: bus.Decode}, sim.Config{})
+	off.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	off.generate(greedy(seeded(5), 3))
-	fixtures.WantText(t, off.get("/baton/v1/activity").body, "--telemetry off")
+	testkit.WantText(t, off.get("/baton/v1/activity").body, "--telemetry off")
 }

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/models/gguf"
 )
 
 var shardSuffix = regexp.MustCompile(`-\d{5}-of-\d{5}$`)

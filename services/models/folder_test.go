@@ -8,15 +8,15 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestLocalFilesAndFolders(t *testing.T) {
-	newHub(t, fixtures.Files{"unused": nil})
+	newHub(t, testkit.Files{"unused": nil})
 	content := tinyGGUF(t, 1)
-	dir := fixtures.Files{"a:b/My Model.GGUF": content, "weights/model.safetensors": nil, "empty/notes.txt": nil}.Write(t, t.TempDir())
+	dir := testkit.Files{"a:b/My Model.GGUF": content, "weights/model.safetensors": nil, "empty/notes.txt": nil}.Write(t, t.TempDir())
 	for spec, name := range map[string]string{"a:b/My Model.GGUF": "My Model", "a:b": "a:b"} {
 		if model := wantModel(t, filepath.Join(dir, spec), content); model.Name != name {
 			t.Errorf("%s is called %q", spec, model.Name)
@@ -31,25 +31,25 @@ func TestLocalFilesAndFolders(t *testing.T) {
 		filepath.Join(dir, "weights/model.safetensors"): "pass its folder",
 	} {
 		_, err := resolve(t, spec)
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 	}
 }
 
 func TestAConversionIsRebuiltWhenItIsStaleOrDamaged(t *testing.T) {
-	dir, cacheDir := fixtures.Checkpoint{}.Files().Write(t, t.TempDir()), t.TempDir()
+	dir, cacheDir := testkit.Checkpoint{}.Files().Write(t, t.TempDir()), t.TempDir()
 	converted := func(want bool) string {
 		t.Helper()
 		var said bytes.Buffer
-		model := fixtures.Must(models.Resolve(t.Context(), dir, cacheDir, progress.To(&said)))
+		model := testkit.Must(models.Resolve(t.Context(), dir, cacheDir, progress.To(&said)))
 		if want != (said.Len() > 0) {
 			t.Errorf("it said %q", said.String())
 		}
 		return model.Path
 	}
 	converted(true)
-	fixtures.Check(t, os.Truncate(converted(false), 50_000))
+	testkit.Check(t, os.Truncate(converted(false), 50_000))
 	converted(true)
-	fixtures.Checkpoint{DType: "F16"}.Files().Write(t, dir)
+	testkit.Checkpoint{DType: "F16"}.Files().Write(t, dir)
 	converted(true)
 }
 
@@ -75,27 +75,27 @@ func TestWhatCannotBeConvertedFaithfullyIsRefused(t *testing.T) {
 		{"model.safetensors", `"F32"`, `"F16"`, "does not match its shape"},
 		{"model.safetensors", `"data_offsets": [0, 2`, `"data_offsets":[0, 92`, "cut short"},
 	} {
-		files := fixtures.Checkpoint{}.Files()
+		files := testkit.Checkpoint{}.Files()
 		files[c.file] = bytes.Replace(files[c.file], []byte(c.old), []byte(c.with), 1)
 		_, err := resolve(t, files.Write(t, t.TempDir()))
-		fixtures.WantError(t, err, c.want)
+		testkit.WantError(t, err, c.want)
 	}
-	_, err := resolve(t, fixtures.Checkpoint{}.Files().Write(t, t.TempDir())+":q4_k_m")
-	fixtures.WantError(t, err, converter)
+	_, err := resolve(t, testkit.Checkpoint{}.Files().Write(t, t.TempDir())+":q4_k_m")
+	testkit.WantError(t, err, converter)
 }
 
 func TestNoDamageToAGGUFHeaderPanics(t *testing.T) {
 	whole, path := tinyGGUF(t, 1), filepath.Join(t.TempDir(), "m.gguf")
-	fixtures.Check(t, os.WriteFile(path, whole, 0o600))
-	file := fixtures.Must(os.OpenFile(path, os.O_WRONLY, 0))
+	testkit.Check(t, os.WriteFile(path, whole, 0o600))
+	file := testkit.Must(os.OpenFile(path, os.O_WRONLY, 0))
 	defer func() { _ = file.Close() }()
 	header := bytes.Index(whole, []byte("blk.1.ffn_down")) + 60
-	fixtures.Property(t, func(r *rapid.T) {
+	testkit.Property(t, func(r *rapid.T) {
 		at := rapid.IntRange(0, header).Draw(r, "at")
-		fixtures.Must(file.WriteAt([]byte{rapid.Byte().Draw(r, "byte")}, int64(at)))
+		testkit.Must(file.WriteAt([]byte{rapid.Byte().Draw(r, "byte")}, int64(at)))
 		if _, err := models.Resolve(t.Context(), path, "", progress.Display{}); err != nil {
-			fixtures.WantError(t, err, path)
+			testkit.WantError(t, err, path)
 		}
-		fixtures.Must(file.WriteAt(whole[at:at+1], int64(at)))
+		testkit.Must(file.WriteAt(whole[at:at+1], int64(at)))
 	})
 }

@@ -18,9 +18,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
+	"github.com/baton/baton/services/testkit"
 )
 
 const repo = "owner/name"
@@ -33,7 +33,7 @@ type hub struct {
 	home string
 
 	mu        sync.Mutex
-	files     fixtures.Files
+	files     testkit.Files
 	token     string
 	downloads []string // each file's name and range
 	// refusals is how many more requests for a listing are answered with a rate limit.
@@ -42,7 +42,7 @@ type hub struct {
 	interfere func(w http.ResponseWriter, content []byte) (answered bool)
 }
 
-func newHub(t *testing.T, files fixtures.Files) *hub {
+func newHub(t *testing.T, files testkit.Files) *hub {
 	h := &hub{files: files, home: t.TempDir()}
 	h.Server = httptest.NewServer(h)
 	t.Cleanup(h.Close)
@@ -116,21 +116,21 @@ func resolve(t *testing.T, spec string) (models.Model, error) {
 }
 
 func tinyGGUF(t *testing.T, seed uint64) []byte {
-	return fixtures.Must(os.ReadFile(fixtures.Tiny{Seed: seed}.Write(t)))
+	return testkit.Must(os.ReadFile(testkit.Tiny{Seed: seed}.Write(t)))
 }
 
 func wantModel(t *testing.T, spec string, content []byte) models.Model {
 	t.Helper()
 	model, err := resolve(t, spec)
-	fixtures.Check(t, err)
-	if !bytes.Equal(fixtures.Must(os.ReadFile(model.Path)), content) {
+	testkit.Check(t, err)
+	if !bytes.Equal(testkit.Must(os.ReadFile(model.Path)), content) {
 		t.Errorf("%s gave another file: %s", spec, model.Path)
 	}
 	return model
 }
 
 func TestOnlyTheChosenQuantizationIsFetchedAndOnlyOnce(t *testing.T) {
-	files := fixtures.Files{
+	files := testkit.Files{
 		"m-BF16.gguf": tinyGGUF(t, 1), "m-F16.gguf": tinyGGUF(t, 2), "m-Q4_K_M.gguf": tinyGGUF(t, 3), "sub dir/m#.Q8_0.gguf": tinyGGUF(t, 4),
 		"mmproj-F16.gguf": nil, "README.md": nil,
 	}
@@ -143,26 +143,26 @@ func TestOnlyTheChosenQuantizationIsFetchedAndOnlyOnce(t *testing.T) {
 		h.wantDownloads(t, name)
 	}
 	_, err := resolve(t, repo+":Q4_K")
-	fixtures.WantError(t, err, "picks one of", "m-Q4_K_M.gguf")
+	testkit.WantError(t, err, "picks one of", "m-Q4_K_M.gguf")
 }
 
 func TestAMirrorMayListOnlyItsBranch(t *testing.T) {
-	h := newHub(t, fixtures.Files{"README.md": nil, "a.txt": nil, "m.gguf": tinyGGUF(t, 1)})
+	h := newHub(t, testkit.Files{"README.md": nil, "a.txt": nil, "m.gguf": tinyGGUF(t, 1)})
 	h.change(func() { h.tree = "main" })
 	wantModel(t, repo, h.files["m.gguf"])
 }
 
 func TestEveryShardIsFetched(t *testing.T) {
 	const first, second = "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"
-	h := newHub(t, fixtures.Files{first: tinyGGUF(t, 1), second: tinyGGUF(t, 2), "m-Q4_0-00001-of-00002.gguf": nil})
+	h := newHub(t, testkit.Files{first: tinyGGUF(t, 1), second: tinyGGUF(t, 2), "m-Q4_0-00001-of-00002.gguf": nil})
 	wantModel(t, repo+":q8_0", h.files[first])
 	h.wantDownloads(t, first, second)
 	_, err := resolve(t, repo+":q4_0")
-	fixtures.WantError(t, err, "m-Q4_0-00002-of-00002.gguf is missing")
+	testkit.WantError(t, err, "m-Q4_0-00002-of-00002.gguf is missing")
 }
 
 func TestADownloadResumes(t *testing.T) {
-	h := newHub(t, fixtures.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	h.interfere = func(w http.ResponseWriter, content []byte) bool {
 		if len(h.downloads) > 1 {
 			w.WriteHeader(http.StatusForbidden)
@@ -173,7 +173,7 @@ func TestADownloadResumes(t *testing.T) {
 		return true
 	}
 	_, err := resolve(t, repo)
-	fixtures.WantError(t, err, "403")
+	testkit.WantError(t, err, "403")
 	h.change(func() { h.interfere = nil })
 	wantModel(t, repo, h.files["m.gguf"])
 	// Once in the first run, and again in the next.
@@ -181,28 +181,28 @@ func TestADownloadResumes(t *testing.T) {
 }
 
 func TestAWrongDownloadIsNeverKept(t *testing.T) {
-	for name, files := range map[string]fixtures.Files{"m.gguf": {"m.gguf": tinyGGUF(t, 1)}, "config.json": fixtures.Checkpoint{}.Files()} {
+	for name, files := range map[string]testkit.Files{"m.gguf": {"m.gguf": tinyGGUF(t, 1)}, "config.json": testkit.Checkpoint{}.Files()} {
 		h := newHub(t, files)
 		h.interfere = func(w http.ResponseWriter, content []byte) bool {
 			_, _ = w.Write(append([]byte{' '}, content[1:]...))
 			return true
 		}
 		_, err := resolve(t, repo)
-		fixtures.WantError(t, err, name, "checksum")
+		testkit.WantError(t, err, name, "checksum")
 		if kept, _ := filepath.Glob(filepath.Join(h.home, "hub", "*", "blobs", "*")); len(kept) > 0 {
 			t.Errorf("the cache holds %q", kept)
 		}
 		h.change(func() { h.interfere = nil })
-		fixtures.Must(resolve(t, repo))
+		testkit.Must(resolve(t, repo))
 	}
 }
 
 func TestAPrivateRepositoryNeedsTheToken(t *testing.T) {
-	h := newHub(t, fixtures.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	h.token = "secret"
 	_, err := resolve(t, repo)
-	fixtures.WantError(t, err, "401", "HF_TOKEN")
-	fixtures.Files{"token": []byte("secret\n")}.Write(t, h.home)
+	testkit.WantError(t, err, "401", "HF_TOKEN")
+	testkit.Files{"token": []byte("secret\n")}.Write(t, h.home)
 	wantModel(t, repo, h.files["m.gguf"])
 
 	h = newHub(t, h.files)
@@ -212,28 +212,28 @@ func TestAPrivateRepositoryNeedsTheToken(t *testing.T) {
 }
 
 func TestTheCacheServesWithoutTheHub(t *testing.T) {
-	h := newHub(t, fixtures.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	t.Setenv("HF_HUB_OFFLINE", "1")
 	_, err := resolve(t, repo)
-	fixtures.WantError(t, err, "HF_HUB_OFFLINE forbids")
+	testkit.WantError(t, err, "HF_HUB_OFFLINE forbids")
 	h.wantDownloads(t)
 
 	t.Setenv("HF_HUB_OFFLINE", "0")
 	cached := h.files["m.gguf"]
 	wantModel(t, repo, cached)
-	h.change(func() { h.files = fixtures.Files{"newer.gguf": tinyGGUF(t, 2)} })
+	h.change(func() { h.files = testkit.Files{"newer.gguf": tinyGGUF(t, 2)} })
 	t.Setenv("HF_HUB_OFFLINE", "true")
 	wantModel(t, repo, cached)
 
 	t.Setenv("HF_HUB_OFFLINE", "")
 	h.Close()
 	var said bytes.Buffer
-	fixtures.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&said)))
-	fixtures.WantText(t, said.String(), "Using the cached copy")
+	testkit.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&said)))
+	testkit.WantText(t, said.String(), "Using the cached copy")
 }
 
 func TestManyAtOnceDownloadAndConvertOnce(t *testing.T) {
-	h, cacheDir := newHub(t, fixtures.Checkpoint{}.Files()), t.TempDir()
+	h, cacheDir := newHub(t, testkit.Checkpoint{}.Files()), t.TempDir()
 	var said [4]bytes.Buffer
 	var all sync.WaitGroup
 	for i := range said {
@@ -251,15 +251,15 @@ func TestManyAtOnceDownloadAndConvertOnce(t *testing.T) {
 }
 
 func TestAnUnsupportedModelIsRefusedBeforeItsWeightsAreFetched(t *testing.T) {
-	h := newHub(t, fixtures.Files{"config.json": []byte(`{"model_type": "gemma3", "hidden_size": [1]}`), "model.safetensors": nil})
+	h := newHub(t, testkit.Files{"config.json": []byte(`{"model_type": "gemma3", "hidden_size": [1]}`), "model.safetensors": nil})
 	_, err := resolve(t, repo)
-	fixtures.WantError(t, err, `"gemma3"`, "convert_hf_to_gguf.py")
+	testkit.WantError(t, err, `"gemma3"`, "convert_hf_to_gguf.py")
 	h.wantDownloads(t, "config.json")
 }
 
 func TestHelperFilesAreNeverTakenForTheModel(t *testing.T) {
 	model := tinyGGUF(t, 1)
-	files := fixtures.Files{"m-MXFP4.gguf": model}
+	files := testkit.Files{"m-MXFP4.gguf": model}
 	for _, helper := range []string{
 		"eagle3-m-Q8_0.gguf", "mtp-m-Q4_K_M.gguf", "dflash-m-Q8_0.gguf", "dspark-m-Q8_0.gguf", "m-mtp-Q8_0.gguf", "MTP/m-Q8_0.gguf",
 		"drafts/eagle3-m-Q4_K_M.gguf", "imatrix.gguf", "m.imatrix.gguf", "imatrix/data.gguf", "extra/imatrix_Q8_0.gguf", "mmproj-Q8_0.gguf",
@@ -270,32 +270,32 @@ func TestHelperFilesAreNeverTakenForTheModel(t *testing.T) {
 	wantModel(t, repo, model)
 	h.wantDownloads(t, "m-MXFP4.gguf")
 	_, err := resolve(t, repo+":Q8_0")
-	fixtures.WantError(t, err, "picks one of: m-MXFP4.gguf")
+	testkit.WantError(t, err, "picks one of: m-MXFP4.gguf")
 	wantModel(t, repo+":eagle3-m-Q8_0.gguf", files["eagle3-m-Q8_0.gguf"])
 
 	for _, name := range []string{"m-MTP-Q4_K_M.gguf", "m-IQ2_XXS-imatrix.gguf", "smtp-expert-Q8_0.gguf"} {
-		newHub(t, fixtures.Files{name: model})
+		newHub(t, testkit.Files{name: model})
 		wantModel(t, repo, model)
 	}
-	newHub(t, fixtures.Files{"mtp-m-Q8_0.gguf": model})
+	newHub(t, testkit.Files{"mtp-m-Q8_0.gguf": model})
 	_, err = resolve(t, repo)
-	fixtures.WantError(t, err, "draft heads", "mtp-m-Q8_0.gguf")
+	testkit.WantError(t, err, "draft heads", "mtp-m-Q8_0.gguf")
 }
 
 func TestAListingWaitsOutARateLimitUnlessThereIsACachedCopy(t *testing.T) {
-	h := newHub(t, fixtures.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	for _, want := range []string{"Waiting 1s as the server asks", "Using the cached copy"} {
 		h.change(func() { h.refusals = 1 })
 		var said bytes.Buffer
-		fixtures.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&said)))
-		fixtures.WantText(t, said.String(), want, "429")
+		testkit.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&said)))
+		testkit.WantText(t, said.String(), want, "429")
 	}
 }
 
 func TestPathsInTheEnvironmentAreExpanded(t *testing.T) {
-	h := newHub(t, fixtures.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	h.token = "secret"
-	fixtures.Files{"my-token": []byte("\ufeffsecret\r\n")}.Write(t, h.home)
+	testkit.Files{"my-token": []byte("\ufeffsecret\r\n")}.Write(t, h.home)
 	t.Setenv("HOME", h.home)
 	t.Setenv("HF_HOME", "~/models")
 	t.Setenv("HF_TOKEN_PATH", "$HOME/my-token")

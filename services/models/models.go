@@ -11,11 +11,11 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/baton/baton/services/cache"
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/host/cache"
+	"github.com/baton/baton/services/models/gguf"
 	"github.com/baton/baton/services/models/internal/convert"
 	"github.com/baton/baton/services/models/internal/hub"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // Default is small enough to answer promptly on two cores.

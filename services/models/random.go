@@ -10,7 +10,7 @@ import (
 	"github.com/shirou/gopsutil/v4/disk"
 
 	"github.com/baton/baton/services/models/internal/random"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // RandomPrefix begins the name of a model with random weights, such as "random:llama-3.1-8b".

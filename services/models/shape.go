@@ -10,9 +10,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/baton/baton/services/gguf"
-	"github.com/baton/baton/services/plaintext"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/models/gguf"
+	"github.com/baton/baton/services/term/plaintext"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // Shape is what a model's speed and memory follow from.

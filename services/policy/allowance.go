@@ -1,6 +1,8 @@
 package policy
 
-import "time"
+import (
+	"time"
+)
 
 // Allowance is so much of something for each minute. It refills evenly, holds one minute's
 // worth at most, and may be overdrawn. With PerMinute of 0 there is no limit.

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // FirstToken is how one prompt got its first token. Thousands are kept, so it holds none of the record's pointers.

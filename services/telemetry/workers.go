@@ -7,7 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/gpu"
+	"github.com/baton/baton/services/host/gpu"
 )
 
 // Workers collects workers' accounts of themselves, so that a worker and its gateways export the same series.

@@ -15,8 +15,9 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/workers/engine/remote"
 )
 
@@ -61,7 +62,7 @@ type Worker struct {
 	jobs     map[kvtransfer.JobKey]*job
 	totals   *batonv1.Totals
 	computed int64
-	learner  policy.Learner
+	learner  cost.Learner
 }
 
 // New knows no costs until Seed, or its first requests.

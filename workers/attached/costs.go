@@ -8,7 +8,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/workers/engine/remote"
 )
 
@@ -19,7 +19,7 @@ func pairs(start, tokens int) float64 {
 	if start+tokens < least {
 		return 0
 	}
-	return policy.Pairs(start, tokens)
+	return cost.Pairs(start, tokens)
 }
 
 // notePrefill counts a prompt that the server has computed. Without hits, the guess at its cache stands.
@@ -48,7 +48,7 @@ func (w *Worker) noteTokens(e *entry, count int, gap time.Duration) {
 	if gap == 0 || count == 0 || e != w.entries[slices.IndexFunc(w.entries, func(other *entry) bool { return !other.pending() })] {
 		return
 	}
-	var step policy.Step
+	var step cost.Step
 	for _, other := range w.entries {
 		if other.prefilling() {
 			return
@@ -78,7 +78,7 @@ func (w *Worker) Seed(ctx context.Context, budget time.Duration) error {
 			if took == 0 {
 				took = time.Since(started)
 			} else if !first && len(chunk.Tokens) > 0 {
-				w.learner.Step(policy.Step{Sequences: 1, Context: length}, time.Since(last)/time.Duration(len(chunk.Tokens)))
+				w.learner.Step(cost.Step{Sequences: 1, Context: length}, time.Since(last)/time.Duration(len(chunk.Tokens)))
 			}
 			last = time.Now()
 			return nil

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	formats "github.com/baton/baton/services/answer"
-	"github.com/baton/baton/services/policy"
+	formats "github.com/baton/baton/services/output/formats"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/decode"
 	"github.com/baton/baton/workers/engine/remote"
 	"github.com/baton/baton/workers/internal/line"
@@ -111,7 +111,7 @@ func (w *Worker) newRequest(start *batonv1.DecodeStart, stream decode.Stream) (*
 	tokens := r.answers[0].asked.Prompt
 	r.entry = &entry{
 		urgency: start.GetUrgency(), chain: w.chain(start.GetCache().GetSalt(), tokens), slots: len(r.answers), prompt: len(tokens),
-		reserved: len(tokens) + len(r.answers)*policy.Reservation(0, 0, int(most)), computes: !start.GetAwaitKv(), resumed: len(start.GetResume()) > 0,
+		reserved: len(tokens) + len(r.answers)*sched.Reservation(0, 0, int(most)), computes: !start.GetAwaitKv(), resumed: len(start.GetResume()) > 0,
 	}
 	return r, nil
 }

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/workers/engine/remote"
 )
 

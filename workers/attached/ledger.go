@@ -9,7 +9,9 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/internal/line"
 )
 
@@ -22,7 +24,7 @@ type entry struct {
 	// computes is set if this server prefills it, and resumed if another worker began it.
 	computes, resumed bool
 
-	place policy.Place
+	place sched.Place
 	// seat is closed, and seated set, when the server may be asked.
 	seat   chan struct{}
 	seated time.Time
@@ -58,15 +60,15 @@ func (w *Worker) join(e *entry) error {
 		return err
 	}
 	if e.computes {
-		e.seconds = policy.PrefillTime(w.learner.Costs(time.Now()), e.cached, e.prompt, int(w.capacity.GetBatchTokens()))
-		e.marks = policy.Marks(e.chain, e.cached)
+		e.seconds = cost.PrefillTime(w.learner.Costs(time.Now()), e.cached, e.prompt, int(w.capacity.GetBatchTokens()))
+		e.marks = route.Marks(e.chain, e.cached)
 		w.totals.Prompts, w.totals.PrefillSeconds = w.totals.GetPrompts()+1, w.totals.GetPrefillSeconds()+e.seconds
 	}
 	if class := int(e.urgency.GetClass()) - 1; class >= 0 && class < len(w.totals.GetRequests()) {
 		w.totals.Requests[class]++
 	}
-	due := policy.Due(e.urgency.GetTtftLeft().AsDuration().Seconds(), e.seconds)
-	e.place = policy.Place{Due: time.Now().Add(policy.Duration(due)), Batch: e.urgency.GetClass() == batonv1.Class_CLASS_BATCH}
+	due := sched.Due(e.urgency.GetTtftLeft().AsDuration().Seconds(), e.seconds)
+	e.place = sched.Place{Due: time.Now().Add(cost.Duration(due)), Batch: e.urgency.GetClass() == batonv1.Class_CLASS_BATCH}
 	w.entries = append(w.entries, e)
 	w.seatNext()
 	return nil
@@ -82,7 +84,7 @@ func (w *Worker) leave(e *entry) {
 
 // seatNext gives the free slots away by deadline. Nobody is preempted, since the server cannot be told to.
 func (w *Worker) seatNext() {
-	free, waiting, places := int(w.capacity.GetSlots()), []*entry(nil), []*policy.Place(nil)
+	free, waiting, places := int(w.capacity.GetSlots()), []*entry(nil), []*sched.Place(nil)
 	for _, e := range w.entries {
 		if e.seated.IsZero() {
 			waiting, places = append(waiting, e), append(places, &e.place)
@@ -90,8 +92,8 @@ func (w *Worker) seatNext() {
 			free -= e.slots
 		}
 	}
-	policy.Promote(time.Now(), places)
-	slices.SortStableFunc(waiting, func(a, b *entry) int { return policy.Ahead(a.place, b.place) })
+	sched.Promote(time.Now(), places)
+	slices.SortStableFunc(waiting, func(a, b *entry) int { return sched.Ahead(a.place, b.place) })
 	for _, e := range waiting {
 		free -= e.slots
 		if free < 0 {

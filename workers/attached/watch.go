@@ -8,7 +8,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
 	"github.com/baton/baton/workers/engine/remote"
 )
 

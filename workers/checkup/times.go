@@ -7,7 +7,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/sampling"
 )

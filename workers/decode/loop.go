@@ -14,7 +14,8 @@ import (
 	"github.com/baton/baton/kvtransfer"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/line"
@@ -25,7 +26,7 @@ import (
 type Config struct {
 	line.Kit
 	Incarnation string
-	// Chunk is the most prompt tokens computed between two steps of running streams, as policy.ChunkLimit takes it.
+	// Chunk is the most prompt tokens computed between two steps of running streams, as sched.ChunkLimit takes it.
 	Chunk int
 	// Speculate allows guessing tokens ahead: by lookup, and with Draft if that is set.
 	Speculate bool
@@ -52,7 +53,7 @@ func New(ctx context.Context, c Config) *Worker {
 	sequences := line.New[*sequence](c.Kit)
 	return &Worker{
 		line: sequences, ctx: ctx, config: c, info: c.Engine.Info(), saver: saver{line: sequences},
-		speculator: speculator{target: c.Engine, model: c.Draft, most: cmp.Or(c.Engine.Info().MostDrafts, policy.MaxDrafts), log: c.Log},
+		speculator: speculator{target: c.Engine, model: c.Draft, most: cmp.Or(c.Engine.Info().MostDrafts, sched.MaxDrafts), log: c.Log},
 	}
 }
 
@@ -99,11 +100,11 @@ func (w *Worker) Run() {
 
 func (w *Worker) importLimit(seated []*sequence) int {
 	if !slices.ContainsFunc(seated, (*sequence).Fed) {
-		return policy.ImportBytes
+		return sched.ImportBytes
 	}
 	costs := w.config.Engine.Costs()
 	step, itl := pace(costs, seated)
-	return policy.ImportLimit(costs, w.info.BlockBytes/kvtransfer.BlockTokens, step, itl)
+	return sched.ImportLimit(costs, w.info.BlockBytes/kvtransfer.BlockTokens, step, itl)
 }
 
 func (w *Worker) importBlocks(seated []*sequence) bool {
@@ -137,12 +138,12 @@ func pace(costs *batonv1.Costs, sequences []*sequence) (step, itl float64) {
 	for _, s := range sequences {
 		context, itl = context+s.Cached, line.Tighter(itl, s.Urgency)
 	}
-	return policy.StepTime(costs, len(sequences), context), itl
+	return cost.StepTime(costs, len(sequences), context), itl
 }
 
 // promptsGoFirst holds the streams back while there is a prompt to compute, unless one is ready for its first token.
 func (w *Worker) promptsGoFirst(seated []*sequence) bool {
-	return w.config.Chunk == policy.Unchunked &&
+	return w.config.Chunk == sched.Unchunked &&
 		slices.ContainsFunc(seated, func(s *sequence) bool { return !s.Gone() && s.Computes() && !s.Fed() && s.Cached < s.Needs() }) &&
 		!slices.ContainsFunc(seated, func(s *sequence) bool { return s.canStep() && !s.Streaming() })
 }
@@ -152,7 +153,7 @@ func (w *Worker) prefill(seated []*sequence) bool {
 		batch, costs := int(w.info.Capacity.GetBatchTokens()), w.config.Engine.Costs()
 		streams := slices.DeleteFunc(slices.Clone(seated), func(s *sequence) bool { return !s.canStep() && !s.awaiting })
 		step, itl := pace(costs, streams)
-		return policy.ChunkLimit(costs, w.config.Chunk, start, batch, len(streams), step+w.saver.spent, itl)
+		return sched.ChunkLimit(costs, w.config.Chunk, start, batch, len(streams), step+w.saver.spent, itl)
 	})
 	for _, s := range failed {
 		s.fail(fmt.Errorf("local prefill failed: %w", err))

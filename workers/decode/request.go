@@ -7,7 +7,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/line"
@@ -66,7 +66,7 @@ func (r *request) chainOf(start *batonv1.DecodeStart, tokens []int32) kvtransfer
 func (r *request) startAnswers(start *batonv1.DecodeStart, rules *sampling.Rules) {
 	prompt := slices.Clip(start.GetPrompt())
 	chain, shared := r.chainOf(start, prompt), new(promptCopy)
-	for index := range min(max(1, start.GetParameters().GetN()), answer.MaxPerPrompt) {
+	for index := range min(max(1, start.GetParameters().GetN()), formats.MaxPerPrompt) {
 		r.answers = append(r.answers, &sequence{request: r, index: index, tokens: prompt, chain: chain, sampler: rules.Sampler(index), copy: shared})
 	}
 	r.answers[0].copy = nil
@@ -76,7 +76,7 @@ func (r *request) startAnswers(start *batonv1.DecodeStart, rules *sampling.Rules
 func (r *request) resume(start *batonv1.DecodeStart, rules *sampling.Rules) error {
 	// A full line takes it in, and never sheds it.
 	r.begun.Store(true)
-	for _, begun := range start.GetResume()[:min(len(start.GetResume()), answer.MaxPerPrompt)] {
+	for _, begun := range start.GetResume()[:min(len(start.GetResume()), formats.MaxPerPrompt)] {
 		s := &sequence{request: r, index: begun.GetIndex(), tokens: slices.Concat(start.GetPrompt(), begun.GetTokens()), sampler: rules.Sampler(begun.GetIndex()), promptSaved: true}
 		if err := engine.CheckTokens(r.worker.config.Engine, s.tokens); err != nil {
 			return err

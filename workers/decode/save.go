@@ -5,7 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/internal/line"
 )
 
@@ -26,7 +27,7 @@ func (sv *saver) room(leftOut func(*sequence) bool) float64 {
 	}
 	costs := sv.line.Engine.Costs()
 	step, itl := pace(costs, waiting)
-	return policy.ExportRoom(costs, step, itl) - sv.spent
+	return sched.ExportRoom(costs, step, itl) - sv.spent
 }
 
 // spend counts work that was done in this gap since a time.
@@ -87,7 +88,7 @@ func (sv *saver) copyPrompt(first *sequence) (err error) {
 	}
 	defer sv.spend(time.Now())
 	room := sv.room(func(other *sequence) bool { return other.request == first.request })
-	if policy.ExportTime(sv.line.Engine.Costs(), first.prompt) <= room {
+	if cost.ExportTime(sv.line.Engine.Costs(), first.prompt) <= room {
 		later[0].copy.state, err = sv.line.Engine.Export(first.Slot, 0, first.prompt)
 		return err
 	}

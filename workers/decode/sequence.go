@@ -11,7 +11,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/internal/line"
 	"github.com/baton/baton/workers/internal/sampling"
 )
@@ -67,7 +67,7 @@ func (s *sequence) Context() context.Context { return s.ctx }
 func (s *sequence) Begun() bool              { return s.begun.Load() }
 func (s *sequence) Shed(reason error)        { s.shed(shedError{reason}) }
 func (s *sequence) Gone() bool               { return s.ended || s.ctx.Err() != nil }
-func (s *sequence) Wants() int               { return policy.Reservation(s.prompt, s.generated(), s.maxTokens) }
+func (s *sequence) Wants() int               { return sched.Reservation(s.prompt, s.generated(), s.maxTokens) }
 func (s *sequence) Chain() kvtransfer.Chain  { return s.chain }
 func (s *sequence) Needs() int               { return len(s.tokens) - 1 }
 func (s *sequence) PromptTokens() int        { return s.prompt }

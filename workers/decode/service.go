@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/grammar"
+	"github.com/baton/baton/services/output/grammar"
 	"github.com/baton/baton/workers/internal/line"
 )
 

@@ -6,7 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/internal/draft"
 	"github.com/baton/baton/workers/internal/meter"
 )
@@ -25,7 +26,7 @@ const (
 // guessing is one sequence's part in speculation.
 type guessing struct {
 	lookup    *draft.Lookup // nil without speculation
-	modelOdds policy.Odds
+	modelOdds sched.Odds
 	// byModel is set while the draft model's tokens are being checked, and modelFailed once that cannot serve it.
 	byModel, modelFailed bool
 }
@@ -36,15 +37,15 @@ type speculator struct {
 	model  *draft.Model // nil without one
 	most   int
 	log    *slog.Logger
-	odds   policy.Odds
+	odds   sched.Odds
 	// credit is the seconds left for probing.
 	credit float64
 	warned bool
 }
 
 // guess takes the better of the two sources. If caughtUp is set, it supposes that the draft model is.
-func (sp *speculator) guess(s *sequence, width int, hopeful, caughtUp bool) (g policy.Guess, byModel bool) {
-	g = policy.Guess{Context: s.Cached, Most: min(s.Wants()-len(s.tokens), sp.most)}
+func (sp *speculator) guess(s *sequence, width int, hopeful, caughtUp bool) (g sched.Guess, byModel bool) {
+	g = sched.Guess{Context: s.Cached, Most: min(s.Wants()-len(s.tokens), sp.most)}
 	g.First, g.Next = s.lookup.Chances()
 	if sp.model == nil || s.modelFailed || !sp.model.Reserve(s.Slot, s.Wants()) || !caughtUp && sp.model.Behind(s.Slot, len(s.tokens)) {
 		return g, false
@@ -56,17 +57,17 @@ func (sp *speculator) guess(s *sequence, width int, hopeful, caughtUp bool) (g p
 	if hopeful {
 		chance = max(chance, hopefulChance)
 	}
-	g.First, g.Next, g.Cost = chance, chance, policy.StepTime(sp.model.Costs(), width, width*s.Cached)/float64(width)
+	g.First, g.Next, g.Cost = chance, chance, cost.StepTime(sp.model.Costs(), width, width*s.Cached)/float64(width)
 	return g, true
 }
 
 func (sp *speculator) plan(batch []*sequence, hopeful, caughtUp bool) (counts []int, speedup float64) {
-	guesses := make([]policy.Guess, len(batch))
+	guesses := make([]sched.Guess, len(batch))
 	for i, s := range batch {
 		guesses[i], s.byModel = sp.guess(s, len(batch), hopeful, caughtUp)
 	}
 	_, itl := pace(sp.target.Costs(), batch)
-	return policy.Drafts(sp.target.Costs(), guesses, int(sp.target.Info().Capacity.GetBatchTokens())-len(batch), itl)
+	return sched.Drafts(sp.target.Costs(), guesses, int(sp.target.Info().Capacity.GetBatchTokens())-len(batch), itl)
 }
 
 // allowed keeps speculation out of the way of first tokens.

@@ -8,13 +8,12 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/baton/baton/services/policy"
-
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/line"
@@ -114,7 +113,7 @@ func (w *Worker) Run() {
 			trace.SpanFromContext(j.Context()).AddEvent("seated")
 		}
 		// Blocks go out before the next chunk starts, and a finished job's space is handed on.
-		did := w.Feed(turn.Seated, policy.ImportBytes)
+		did := w.Feed(turn.Seated, sched.ImportBytes)
 		for _, j := range turn.Seated {
 			did = w.offer(j) || did
 		}

@@ -12,7 +12,7 @@ import (
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/roles"
 )
 
 const file = "profile.json"
@@ -32,7 +32,7 @@ type Profile struct {
 // Save writes the profile of the workers that served the samples. Without a decode worker there is none.
 func Save(folder report.Folder, workers load.Workers, samples []score.Sample) error {
 	p := Profile{Header: header, Origin: report.Here()}
-	for _, role := range []string{bus.Prefill, bus.Decode} {
+	for _, role := range []string{roles.Prefill, roles.Decode} {
 		var busiest *batonv1.Worker
 		for _, w := range workers {
 			if w.GetRole() == role && (busiest == nil || w.GetCounters().GetEngineSeconds() > busiest.GetCounters().GetEngineSeconds()) {
@@ -43,7 +43,7 @@ func Save(folder report.Folder, workers load.Workers, samples []score.Sample) er
 			p.Workers = append(p.Workers, essence(busiest))
 		}
 	}
-	if p.Of(bus.Decode) == nil {
+	if p.Of(roles.Decode) == nil {
 		return nil
 	}
 	var outside score.Measure = func(s score.Sample) (float64, bool) {
@@ -85,7 +85,7 @@ func Read(path string) (Profile, error) {
 	if err != nil {
 		return p, err
 	}
-	if p.Of(bus.Decode) == nil || p.Overhead < 0 {
+	if p.Of(roles.Decode) == nil || p.Overhead < 0 {
 		return p, fmt.Errorf("%s has no decode worker, or a negative overhead_ms", path)
 	}
 	for _, w := range p.Workers {

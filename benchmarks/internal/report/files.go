@@ -16,8 +16,8 @@ import (
 
 	"github.com/shirou/gopsutil/v4/cpu"
 
-	"github.com/baton/baton/services/cache"
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/host/cache"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 // Header opens every JSON file.

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 // Page is a whole report.

@@ -5,7 +5,7 @@ import (
 	"strconv"
 
 	"github.com/baton/baton/benchmarks/score"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // Exact is a number for CSV.

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/supervisor"
+	"github.com/baton/baton/services/host/supervisor"
 )
 
 const (

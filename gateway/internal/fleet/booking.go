@@ -6,15 +6,15 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // Decoders returns a model's warm decode workers.
 func (f *Fleet) Decoders(model string) []*batonv1.Worker {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.warm(model, bus.Decode)
+	return f.warm(model, roles.Decode)
 }
 
 func (m *member) takesWork() bool { return !m.loading && m.GetDraining() == "" }
@@ -28,23 +28,23 @@ func (f *Fleet) warm(model, role string) (workers []*batonv1.Worker) {
 	return workers
 }
 
-func (f *Fleet) view(model string) policy.View {
-	view := policy.View{Rivals: len(f.rivals), Turn: f.turns[model]}
-	now, candidates := time.Now(), make([]policy.Candidate, len(f.members))
+func (f *Fleet) view(model string) route.View {
+	view := route.View{Rivals: len(f.rivals), Turn: f.turns[model]}
+	now, candidates := time.Now(), make([]route.Candidate, len(f.members))
 	for i, m := range f.members {
 		if !m.takesWork() || m.GetModel() != model {
 			continue
 		}
-		if m.GetRole() == bus.Prefill && m.offBus() {
+		if m.GetRole() == roles.Prefill && m.offBus() {
 			view.Unheard++
 			continue
 		}
 		c := &candidates[i]
-		*c = policy.Candidate{Worker: m.Worker, Work: m.work, Age: now.Sub(m.heard).Seconds(), Cache: &m.cache, Requests: m.requests}
+		*c = route.Candidate{Worker: m.Worker, Work: m.work, Age: now.Sub(m.heard).Seconds(), Cache: &m.cache, Requests: m.requests}
 		for _, claim := range m.unseen {
 			c.Unseen = append(c.Unseen, claim)
 		}
-		if m.GetRole() == bus.Prefill {
+		if m.GetRole() == roles.Prefill {
 			view.Prefillers = append(view.Prefillers, c)
 		} else {
 			view.Decoders = append(view.Decoders, c)
@@ -55,14 +55,14 @@ func (f *Fleet) view(model string) policy.View {
 
 // Booking is a plan that counts against its workers.
 type Booking struct {
-	policy.Plan
+	route.Plan
 	// Started says that the request has a token, which ends its prefill. Release says that it has ended. Both may be called twice.
 	Started, Release func()
 }
 
 // Book counts the plan that choose makes, until the workers report the ticket themselves. Choosing and counting
 // are one step, so a burst spreads out. The candidates' caches may be read only within choose.
-func (f *Fleet) Book(model string, ticket uint64, choose func(policy.View) (policy.Plan, error)) (Booking, error) {
+func (f *Fleet) Book(model string, ticket uint64, choose func(route.View) (route.Plan, error)) (Booking, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	plan, err := choose(f.view(model))
@@ -72,10 +72,10 @@ func (f *Fleet) Book(model string, ticket uint64, choose func(policy.View) (poli
 	f.turns[model]++
 	decodeSeen, decodeDone := f.claim(plan.Decode, ticket)
 	_, prefillDone := f.claim(plan.Prefill, ticket)
-	for _, a := range []*policy.Assignment{&plan.Decode, &plan.Prefill} {
+	for _, a := range []*route.Assignment{&plan.Decode, &plan.Prefill} {
 		if a.Candidate != nil {
 			// A request outlives the reports that it was routed by, and must not keep them.
-			a.Candidate = &policy.Candidate{Worker: a.Worker}
+			a.Candidate = &route.Candidate{Worker: a.Worker}
 		}
 	}
 	return Booking{Plan: plan, Started: func() {
@@ -87,7 +87,7 @@ func (f *Fleet) Book(model string, ticket uint64, choose func(policy.View) (poli
 	}}, nil
 }
 
-func (f *Fleet) claim(a policy.Assignment, ticket uint64) (seen, done func()) {
+func (f *Fleet) claim(a route.Assignment, ticket uint64) (seen, done func()) {
 	if a.Candidate == nil {
 		return func() {}, func() {}
 	}

@@ -11,8 +11,10 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // Config is what a Fleet works with.
@@ -20,7 +22,7 @@ type Config struct {
 	Log *slog.Logger
 	// Expected models count as loading until they have a decode worker.
 	Expected   []string
-	Split      policy.Split
+	Split      route.Split
 	Objectives policy.Objectives
 	// Changed, which must not use the fleet, is called when workers join, drain or leave.
 	Changed func(workers []*batonv1.Worker)
@@ -54,7 +56,7 @@ type member struct {
 	loading bool
 	// requests is what this gateway has in flight there, and unseen those of them that no report has shown, by ticket.
 	requests int
-	unseen   map[uint64]policy.Claim
+	unseen   map[uint64]route.Claim
 }
 
 // New returns an empty fleet.
@@ -74,7 +76,7 @@ func (f *Fleet) stir() {
 // See takes in a worker's presence, and reports whether to ask it for a snapshot of its cache.
 func (f *Fleet) See(presence *batonv1.Presence) (askSnapshot bool) {
 	worker := presence.GetWorker()
-	if worker.GetRole() != bus.Prefill && worker.GetRole() != bus.Decode {
+	if worker.GetRole() != roles.Prefill && worker.GetRole() != roles.Decode {
 		return false
 	}
 	f.mu.Lock()
@@ -98,7 +100,7 @@ func (f *Fleet) See(presence *batonv1.Presence) (askSnapshot bool) {
 	}
 	f.log.Info(event, "id", worker.GetId(), "role", worker.GetRole(), "model", worker.GetModel(), "address", worker.GetAddress())
 	f.noteModel(presence)
-	m := &member{Worker: worker, loading: presence.GetLoading(), unseen: map[uint64]policy.Claim{}}
+	m := &member{Worker: worker, loading: presence.GetLoading(), unseen: map[uint64]route.Claim{}}
 	f.members = append(f.members, m)
 	slices.SortStableFunc(f.members, func(a, b *member) int { return cmp.Compare(a.GetId(), b.GetId()) })
 	defer f.stir()
@@ -141,7 +143,7 @@ func (f *Fleet) warnOfMismatches(joined *batonv1.Worker) {
 			continue
 		}
 		prefill, decode := joined, m.Worker
-		if joined.GetRole() == bus.Decode {
+		if joined.GetRole() == roles.Decode {
 			prefill, decode = decode, prefill
 		}
 		if err := kvtransfer.Compatible(prefill.GetFingerprint(), decode.GetFingerprint()); err != nil {

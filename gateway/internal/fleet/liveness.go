@@ -5,7 +5,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
 )
 
 const (

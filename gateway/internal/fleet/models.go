@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/roles"
 )
 
 // maxKnown is how many names are remembered before those without a worker are forgotten.
@@ -26,7 +26,7 @@ func (f *Fleet) noteModel(presence *batonv1.Presence) {
 	if !slices.Contains(f.known, model) {
 		f.known = append(f.known, model)
 	}
-	if presence.GetWorker().GetRole() == bus.Decode {
+	if presence.GetWorker().GetRole() == roles.Decode {
 		f.expected = slices.DeleteFunc(f.expected, func(name string) bool { return name == model })
 	}
 }
@@ -50,8 +50,8 @@ func (f *Fleet) Models() (models []*batonv1.Model) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, name := range slices.Sorted(slices.Values(f.known)) {
-		decoders := f.warm(name, bus.Decode)
-		model := &batonv1.Model{Id: name, PrefillWorkers: int32(len(f.warm(name, bus.Prefill))), DecodeWorkers: int32(len(decoders)), Loading: f.loading(name)}
+		decoders := f.warm(name, roles.Decode)
+		model := &batonv1.Model{Id: name, PrefillWorkers: int32(len(f.warm(name, roles.Prefill))), DecodeWorkers: int32(len(decoders)), Loading: f.loading(name)}
 		for _, decoder := range decoders {
 			model.ContextTokens = max(model.ContextTokens, decoder.GetCapacity().GetContextTokens())
 		}
@@ -83,7 +83,7 @@ func (f *Fleet) Loading(model string) bool {
 func (f *Fleet) loading(model string) bool {
 	coming := slices.Contains(f.expected, model)
 	for _, m := range f.members {
-		if m.GetModel() == model && m.GetRole() == bus.Decode {
+		if m.GetModel() == model && m.GetRole() == roles.Decode {
 			if m.takesWork() && !m.suspect {
 				return false
 			}
@@ -98,7 +98,7 @@ func (f *Fleet) loading(model string) bool {
 func (f *Fleet) AwaitLoaded(ctx context.Context, models []string) bool {
 	for {
 		f.mu.Lock()
-		warm := slices.ContainsFunc(models, func(model string) bool { return len(f.warm(model, bus.Decode)) > 0 && !f.loading(model) })
+		warm := slices.ContainsFunc(models, func(model string) bool { return len(f.warm(model, roles.Decode)) > 0 && !f.loading(model) })
 		over, stirred := warm || !slices.ContainsFunc(models, f.loading), f.stirred
 		f.mu.Unlock()
 		if over {

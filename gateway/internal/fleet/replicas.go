@@ -6,15 +6,16 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/autoscale"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // sizing is one model's replica advice.
 type sizing struct {
-	advisor policy.Advisor
+	advisor autoscale.Advisor
 	// demand is since the last beat.
-	demand policy.Demand
+	demand autoscale.Demand
 	// splits is set once the model has had a prefill worker, and decoder is its latest decode worker.
 	splits  bool
 	decoder *batonv1.Worker
@@ -27,10 +28,10 @@ func (f *Fleet) noteDemand(m *member, now *batonv1.Totals) {
 		s = new(sizing)
 		f.sizings[m.GetModel()] = s
 	}
-	if m.GetRole() == bus.Decode {
+	if m.GetRole() == roles.Decode {
 		s.decoder = m.Worker
 	} else {
-		s.splits = f.config.Split != policy.Never
+		s.splits = f.config.Split != route.Never
 	}
 	before, d := m.work.GetTotals(), &s.demand
 	if before == nil || now == nil {
@@ -46,7 +47,7 @@ func (f *Fleet) noteDemand(m *member, now *batonv1.Totals) {
 
 func (f *Fleet) advise(now time.Time, while time.Duration) {
 	for _, m := range f.members {
-		if s := f.sizings[m.GetModel()]; s != nil && m.GetRole() == bus.Decode {
+		if s := f.sizings[m.GetModel()]; s != nil && m.GetRole() == roles.Decode {
 			s.demand.Streams += float64(m.work.GetStreams())
 			s.demand.Context += float64(m.work.GetContextTokens())
 			s.demand.Waiting += float64(m.GetLoad().GetWaiting())
@@ -54,7 +55,7 @@ func (f *Fleet) advise(now time.Time, while time.Duration) {
 	}
 	for _, s := range f.sizings {
 		s.advisor.Observe(now, while, s.demand, f.config.Objectives, s.decoder, !s.splits)
-		s.demand = policy.Demand{}
+		s.demand = autoscale.Demand{}
 	}
 }
 
@@ -68,8 +69,8 @@ func (f *Fleet) Replicas() (all []*batonv1.Replicas) {
 			prefill = 0
 		}
 		all = append(all,
-			&batonv1.Replicas{Model: model, Role: bus.Prefill, Ready: int32(len(f.warm(model, bus.Prefill))), Desired: int32(prefill)},
-			&batonv1.Replicas{Model: model, Role: bus.Decode, Ready: int32(len(f.warm(model, bus.Decode))), Desired: int32(decode)})
+			&batonv1.Replicas{Model: model, Role: roles.Prefill, Ready: int32(len(f.warm(model, roles.Prefill))), Desired: int32(prefill)},
+			&batonv1.Replicas{Model: model, Role: roles.Decode, Ready: int32(len(f.warm(model, roles.Decode))), Desired: int32(decode)})
 	}
 	return all
 }

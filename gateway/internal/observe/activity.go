@@ -8,7 +8,8 @@ import (
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // The windows that Activity looks back over.
@@ -55,7 +56,7 @@ func (o *Observer) Activity(model string, class policy.Class, window time.Durati
 	firsts, objective := firstsOf(class), o.config.Objectives.Of(class)
 	ttfts := make([]time.Duration, len(firsts))
 	for i, first := range firsts {
-		ttfts[i] = policy.Duration(first.TTFTMs / 1000).Round(time.Microsecond)
+		ttfts[i] = cost.Duration(first.TTFTMs / 1000).Round(time.Microsecond)
 	}
 	activity.Class, activity.Diagnosis, activity.Ttft = string(class), policy.Diagnose(firsts), distribution(ttfts, len(unanswered[class]), objective.TTFT)
 	activity.Unanswered, activity.LongestUnansweredMs = int32(len(unanswered[class])), slices.Max(append(unanswered[class], 0))

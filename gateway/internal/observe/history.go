@@ -5,9 +5,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/policy"
-
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/cost"
 )
 
 const (
@@ -105,7 +104,7 @@ func (h *history) add(now time.Time, s *batonv1.RequestSummary, unanswered bool)
 
 func list(histories []*history, since time.Time) (recent, slowest []*batonv1.RequestSummary) {
 	ended := func(s *batonv1.RequestSummary) time.Time {
-		return s.GetArrived().AsTime().Add(policy.Duration(s.GetDurationMs() / 1000))
+		return s.GetArrived().AsTime().Add(cost.Duration(s.GetDurationMs() / 1000))
 	}
 	for _, h := range histories {
 		recent = h.recent.appendSince(recent, since)

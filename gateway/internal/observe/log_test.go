@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // fill sets every field, and returns their paths.
@@ -37,5 +37,5 @@ func TestALineHasTheWholeRecord(t *testing.T) {
 	s := &batonv1.RequestSummary{Record: new(batonv1.Record), Usage: new(batonv1.Usage)}
 	paths := append(fill(s.GetRecord().ProtoReflect(), " "), fill(s.GetUsage().ProtoReflect(), " ")...)
 	logRequest(slog.New(slog.NewTextHandler(&line, nil)), time.Now(), s, "")
-	fixtures.WantText(t, line.String(), paths...)
+	testkit.WantText(t, line.String(), paths...)
 }

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/telemetry"

@@ -8,7 +8,7 @@ import (
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // stripValues bounds what is kept of one request's gaps.

@@ -13,8 +13,8 @@ import (
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
 	"github.com/baton/baton/services/telemetry"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // Arrival is what is known of a request before it is checked.

@@ -9,8 +9,8 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/stats"
 	"github.com/baton/baton/services/telemetry"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // traceStages lays the record's durations end to end on the gateway's clock, so that no other

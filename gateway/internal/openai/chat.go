@@ -8,7 +8,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 func (b body) readMessages(request *batonv1.ChatRequest) error {
@@ -73,7 +73,7 @@ func (b body) readToolChoice(request *batonv1.ChatRequest) error {
 	var choice toolChoice
 	switch err := json.Unmarshal(b.ToolChoice, &choice); {
 	case err == nil && choice.Type == function:
-		request.ToolChoice, request.AllowedTools, request.ParallelToolCalls = answer.Required, []string{choice.Function.Name}, new(false)
+		request.ToolChoice, request.AllowedTools, request.ParallelToolCalls = formats.Required, []string{choice.Function.Name}, new(false)
 	case err == nil && choice.Type == "allowed_tools" && len(choice.AllowedTools.Tools) > 0:
 		request.ToolChoice = choice.AllowedTools.Mode
 		for _, t := range choice.AllowedTools.Tools {

@@ -16,9 +16,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 
 	"google.golang.org/grpc/codes"
 
@@ -146,7 +146,7 @@ type remoteChunk struct {
 }
 
 func (r *reader) read(stream io.Reader) error {
-	events := endpoint.NewEvents(stream, rpc.MaxMessageBytes)
+	events := openaiclient.NewEvents(stream, rpc.MaxMessageBytes)
 	for data := range events.All() {
 		var chunk remoteChunk
 		if err := json.Unmarshal(data, &chunk); err != nil {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 // raw marshals the values that cannot fail to.
@@ -39,7 +39,7 @@ func bodyOf(r relay.Request) (body, error) {
 	if len(p.GetStop()) > 0 {
 		b.Stop = raw(p.GetStop())
 	}
-	if format := p.GetResponseFormat(); answer.IsJSON(format) {
+	if format := p.GetResponseFormat(); formats.IsJSON(format) {
 		b.ResponseFormat.Type = format.GetType()
 		if format.GetSchema() != "" {
 			s := &b.ResponseFormat.JSONSchema
@@ -109,7 +109,7 @@ func (b *body) writeChat(chat *batonv1.ChatRequest) (err error) {
 			f.Parameters = json.RawMessage(t.GetParameters())
 		}
 		b.Tools, b.ParallelToolCalls = append(b.Tools, converted), chat.ParallelToolCalls
-		b.ToolChoice = raw(cmp.Or(chat.GetToolChoice(), answer.Auto))
+		b.ToolChoice = raw(cmp.Or(chat.GetToolChoice(), formats.Auto))
 	}
 	b.ReasoningEffort = chat.GetReasoningEffort()
 	if len(chat.GetChatTemplateKwargs().GetFields()) > 0 {

@@ -14,7 +14,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 // completionTokens is OpenAI's default max_tokens for /v1/completions.
@@ -112,8 +112,8 @@ func (b body) parameters(chat bool) (*batonv1.Parameters, error) {
 			Name: format.JSONSchema.Name, Description: format.JSONSchema.Description, Strict: format.JSONSchema.Strict,
 		},
 	}
-	if format.Type == answer.JSONObject && !absent(format.Schema) {
-		p.ResponseFormat.Type = answer.JSONSchema
+	if format.Type == formats.JSONObject && !absent(format.Schema) {
+		p.ResponseFormat.Type = formats.JSONSchema
 	}
 	switch {
 	case b.BestOf > max(1, p.GetN()):

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
 )
 
 const (

@@ -12,7 +12,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // Sharing says which requests may use each other's cached prefixes.
@@ -93,6 +93,6 @@ func (g *generation) chain(model *batonv1.Fingerprint) kvtransfer.Chain {
 	return g.chains[root]
 }
 
-func (c caching) plan(a policy.Assignment) *batonv1.CachePlan {
+func (c caching) plan(a route.Assignment) *batonv1.CachePlan {
 	return &batonv1.CachePlan{Salt: c.salt, Tenant: c.tenant, Spare: a.Spare, Retentions: c.retentions, Sources: a.Sources}
 }

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 // toolName needs no quoting in any template's calls.
@@ -61,9 +61,9 @@ func checkTools(chat *batonv1.ChatRequest) error {
 		}
 	}
 	switch choice := chat.GetToolChoice(); {
-	case !slices.Contains([]string{"", answer.Auto, answer.None, answer.Required}, choice):
+	case !slices.Contains([]string{"", formats.Auto, formats.None, formats.Required}, choice):
 		return Invalid("tool_choice", fmt.Sprintf("must be auto, none or required, not %.40q", choice))
-	case choice == answer.Required && len(names) == 0:
+	case choice == formats.Required && len(names) == 0:
 		return Invalid("tool_choice", "requires a call, but there are no tools")
 	}
 	return nil

@@ -11,9 +11,10 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 const (
@@ -42,7 +43,7 @@ func (r *Relay) CheckLinks(ctx context.Context, emit func(*batonv1.LinkCheck) er
 	}
 	for _, decoder := range workers {
 		for _, prefiller := range workers {
-			if decoder.GetRole() != bus.Decode || prefiller.GetRole() != bus.Prefill || decoder.GetModel() != prefiller.GetModel() {
+			if decoder.GetRole() != roles.Decode || prefiller.GetRole() != roles.Prefill || decoder.GetModel() != prefiller.GetModel() {
 				continue
 			}
 			err := check(decoder, prefiller, func(ctx context.Context, result *batonv1.LinkCheck) error {
@@ -103,7 +104,7 @@ func (r *Relay) checkPair(ctx context.Context, prefiller, decoder *batonv1.Worke
 	caller := CallerOf(ctx)
 	caller.Arrived = time.Now()
 	err = r.admit(caller.Attach(ctx), request, nil, func(ctx context.Context, a *admitted) error {
-		a.only, a.split, a.objective.OnMiss = []string{prefiller.GetIncarnation(), decoder.GetIncarnation()}, policy.Always, policy.Serve
+		a.only, a.split, a.objective.OnMiss = []string{prefiller.GetIncarnation(), decoder.GetIncarnation()}, route.Always, policy.Serve
 		out := &output{request: a, unfinished: 1, emit: func(event *batonv1.Event, _ bool) error {
 			if finish := event.GetFinish(); finish != nil {
 				result.HandOff = finish.GetRecord()

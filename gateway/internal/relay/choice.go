@@ -5,7 +5,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/text"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 // callIDLength is what Mistral's templates insist on when a call comes back.
@@ -77,16 +77,16 @@ func (c *choice) add(token *batonv1.Token) (*batonv1.Event, batonv1.FinishReason
 	return &e.event, reason
 }
 
-func (c *choice) addPart(delta *batonv1.Delta, part answer.Part) {
+func (c *choice) addPart(delta *batonv1.Delta, part formats.Part) {
 	switch part.Kind {
-	case answer.Reasoning:
+	case formats.Reasoning:
 		delta.Reasoning += part.Text
-	case answer.Content:
+	case formats.Content:
 		delta.Text += part.Text
-	case answer.Call:
+	case formats.Call:
 		delta.ToolCalls = append(delta.ToolCalls, &batonv1.ToolCallDelta{Index: c.calls, Id: newID()[:callIDLength], Name: part.Text})
 		c.calls++
-	case answer.Arguments:
+	case formats.Arguments:
 		if len(delta.ToolCalls) == 0 {
 			delta.ToolCalls = []*batonv1.ToolCallDelta{{Index: c.calls - 1}}
 		}

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // maxJoined bounds the tokens and log probabilities that a plain reply keeps in memory.

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // Emit takes an event. If more is set, another follows at once, so it need not be flushed yet.

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 const (
@@ -44,8 +44,8 @@ func checkParameters(p *batonv1.Parameters) error {
 		return Invalid("max_tokens", fmt.Sprintf("must be at least 1, not %d", p.GetMaxTokens()))
 	case p.GetMinTokens() < 0 || p.MaxTokens != nil && p.GetMinTokens() > p.GetMaxTokens():
 		return Invalid("min_tokens", fmt.Sprintf("must be from 0 to max_tokens, not %d", p.GetMinTokens()))
-	case p.N != nil && (p.GetN() < 1 || p.GetN() > answer.MaxPerPrompt):
-		return Invalid("n", fmt.Sprintf("must be from 1 to %d, not %d", answer.MaxPerPrompt, p.GetN()))
+	case p.N != nil && (p.GetN() < 1 || p.GetN() > formats.MaxPerPrompt):
+		return Invalid("n", fmt.Sprintf("must be from 1 to %d, not %d", formats.MaxPerPrompt, p.GetN()))
 	case p.GetTopLogprobs() < 0 || p.GetTopLogprobs() > maxTopLogprobs:
 		return Invalid("top_logprobs", fmt.Sprintf("must be from 0 to %d, not %d", maxTopLogprobs, p.GetTopLogprobs()))
 	case p.GetTopLogprobs() > 0 && !p.GetLogprobs():
@@ -62,9 +62,9 @@ func checkParameters(p *batonv1.Parameters) error {
 
 func checkFormat(f *batonv1.ResponseFormat) error {
 	switch {
-	case !answer.IsJSON(f) && cmp.Or(f.GetType(), answer.Text) != answer.Text:
+	case !formats.IsJSON(f) && cmp.Or(f.GetType(), formats.Text) != formats.Text:
 		return Invalid("response_format", fmt.Sprintf("must have the type text, json_object or json_schema, not %.40q", f.GetType()))
-	case (f.GetType() == answer.JSONSchema) != (f.GetSchema() != ""):
+	case (f.GetType() == formats.JSONSchema) != (f.GetSchema() != ""):
 		return Invalid("response_format", "must have a schema if its type is json_schema, and otherwise none")
 	}
 	return nil

@@ -14,9 +14,10 @@ import (
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/observe"
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/policy/route"
 )
 
 const maxInFlight = 16 << 10
@@ -28,8 +29,8 @@ type Config struct {
 	Workers      *rpc.Pool
 	Keys         *keys.Ring
 	Observer     *observe.Observer
-	Router       policy.Router
-	Split        policy.Split
+	Router       route.Router
+	Split        route.Split
 	Sharing      Sharing
 	Objectives   policy.Objectives
 	DefaultClass policy.Class
@@ -74,7 +75,7 @@ type admitted struct {
 	history   history
 	objective policy.Objective
 	stall     *silence
-	split     policy.Split
+	split     route.Split
 	// only, if set, are the incarnations that may serve it.
 	only []string
 }

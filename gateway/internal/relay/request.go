@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
-	"github.com/baton/baton/services/schema"
+	"github.com/baton/baton/services/output/formats"
+	"github.com/baton/baton/services/output/schema"
 )
 
 // The limits on a request's lists.
@@ -94,8 +94,8 @@ func (r Request) check() error {
 	if r.Answers() > MaxAnswers {
 		return Invalid("prompt", fmt.Sprintf("and n ask for %d answers, and may ask for %d", r.Answers(), MaxAnswers))
 	}
-	err := answer.CheckSchemas(r.Chat.GetTools(), r.Parameters.GetResponseFormat())
-	if refused, ok := errors.AsType[*answer.SchemaError](err); ok {
+	err := formats.CheckSchemas(r.Chat.GetTools(), r.Parameters.GetResponseFormat())
+	if refused, ok := errors.AsType[*formats.SchemaError](err); ok {
 		failure := &Error{Code: codes.InvalidArgument, Field: refused.Field, Reason: "invalid_schema", Message: err.Error()}
 		if _, ok := errors.AsType[schema.UnsupportedError](err); ok {
 			failure.Reason = "unsupported_keyword"

@@ -6,10 +6,10 @@ import (
 	"time"
 
 	"github.com/baton/baton/gateway/internal/fleet"
-	"github.com/baton/baton/services/policy"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // place is where a generation stands before an attempt.
@@ -69,7 +69,7 @@ func (g *generation) leave(ctx context.Context, decoder *batonv1.Worker) bool {
 	g.takeStock()
 	ticket, choose := g.ticket, chooser{excluded: append(g.relay.Fleet.Suspects(), decoder.GetIncarnation())}
 	g.lingers = g.former == decoder
-	booking, err := g.book(choose, func(c *policy.Candidate) bool {
+	booking, err := g.book(choose, func(c *route.Candidate) bool {
 		return g.sameModel(c.Worker) && g.hasBudget(c.Worker) && c.HasSeat(g.toRoute())
 	})
 	if err == nil {

@@ -10,9 +10,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
 
-	"github.com/baton/baton/services/bus"
+	"github.com/baton/baton/services/cluster/bus"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -20,7 +20,8 @@ import (
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
 )
 
 const (
@@ -60,22 +61,22 @@ func (g *generation) barred(w *batonv1.Worker) bool {
 
 func (g *generation) maxTokens() int { return int(cmp.Or(g.Parameters.GetMaxTokens(), math.MaxInt32)) }
 
-func (g *generation) toRoute() policy.Request {
-	return policy.Request{
+func (g *generation) toRoute() route.Request {
+	return route.Request{
 		Tokens: len(g.routed), MaxTokens: g.maxTokens() - (len(g.routed) - len(g.tokens)), Chain: g.chain,
 		Class: g.history.class, TTFTLeft: g.due().Seconds(), ITL: g.objective.ITL.Seconds(), Seed: g.seed, Sticky: g.sticky,
 	}
 }
 
 // book plans the request on the decode workers that it may use, and that fit.
-func (g *generation) book(choose chooser, fits func(*policy.Candidate) bool) (fleet.Booking, error) {
+func (g *generation) book(choose chooser, fits func(*route.Candidate) bool) (fleet.Booking, error) {
 	g.ticket = rand.Uint64()
 	first, split := g.firstIndex == 0 && !g.out.begun(), g.split
 	// One job serves only one answer's tokens, and a worker that lingers has them all.
 	if len(g.resume) > 1 || g.lingers || len(g.failedPrefillers) >= maxFailedPrefillers {
-		split = policy.Never
+		split = route.Never
 	}
-	return g.relay.Fleet.Book(g.model, g.ticket, func(view policy.View) (policy.Plan, error) {
+	return g.relay.Fleet.Book(g.model, g.ticket, func(view route.View) (route.Plan, error) {
 		var workers []*batonv1.Worker
 		for _, c := range view.Decoders {
 			if fits(c) {
@@ -84,19 +85,19 @@ func (g *generation) book(choose chooser, fits func(*policy.Candidate) bool) (fl
 		}
 		workers, err := g.able(choose.allowed(workers))
 		if err != nil {
-			return policy.Plan{}, err
+			return route.Plan{}, err
 		}
 		workers = prefer(prefer(prefer(workers, choose.trusts), g.sameModel), g.hasBudget)
-		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *policy.Candidate) bool { return g.barred(c.Worker) })
+		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *route.Candidate) bool { return g.barred(c.Worker) })
 		if len(workers) < len(view.Decoders) {
-			view.Decoders = slices.DeleteFunc(view.Decoders, func(c *policy.Candidate) bool { return !slices.Contains(workers, c.Worker) })
+			view.Decoders = slices.DeleteFunc(view.Decoders, func(c *route.Candidate) bool { return !slices.Contains(workers, c.Worker) })
 		}
-		plan := policy.Route(g.relay.Router, split, view, g.toRoute())
+		plan := route.Route(g.relay.Router, split, view, g.toRoute())
 		if plan.Decode.Candidate == nil {
 			return plan, &Error{Code: codes.Unavailable, Reason: rpc.PrefillUnavailable, Message: "this model's decode servers cannot prefill, and " + plan.Obstacle.Error()}
 		}
 		if first {
-			err = g.checkObjective(policy.Duration(plan.SafeTTFT()))
+			err = g.checkObjective(cost.Duration(plan.SafeTTFT()))
 		}
 		return plan, err
 	})
@@ -108,25 +109,25 @@ func (g *generation) bookAttempt(choose chooser) (booking fleet.Booking, err err
 		booking, g.next = *g.next, nil
 	} else {
 		g.takeStock()
-		booking, err = g.book(choose, func(*policy.Candidate) bool { return true })
+		booking, err = g.book(choose, func(*route.Candidate) bool { return true })
 		if err != nil {
 			return booking, err
 		}
 	}
 	g.timeline.addPlan(booking.Plan)
-	g.allowSilence(g.objective.TTFT + policy.Duration(patience*(booking.TTFT+policy.LongestCall(booking.Decode.Worker, g.longest))))
+	g.allowSilence(g.objective.TTFT + cost.Duration(patience*(booking.TTFT+cost.LongestCall(booking.Decode.Worker, g.longest))))
 	return booking, nil
 }
 
 // bookAnother finds another prefill worker for a decode worker that has reserved.
 func (g *generation) bookAnother(decoder *batonv1.Worker, tried []string) (fleet.Booking, error) {
-	return g.relay.Fleet.Book(g.model, g.ticket, func(view policy.View) (policy.Plan, error) {
-		view.Decoders = []*policy.Candidate{{Worker: decoder}}
-		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *policy.Candidate) bool {
+	return g.relay.Fleet.Book(g.model, g.ticket, func(view route.View) (route.Plan, error) {
+		view.Decoders = []*route.Candidate{{Worker: decoder}}
+		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *route.Candidate) bool {
 			return slices.Contains(tried, c.GetIncarnation()) || g.barred(c.Worker)
 		})
-		plan := policy.Route(g.relay.Router, policy.Always, view, g.toRoute())
-		return policy.Plan{Prefill: plan.Prefill}, plan.Obstacle
+		plan := route.Route(g.relay.Router, route.Always, view, g.toRoute())
+		return route.Plan{Prefill: plan.Prefill}, plan.Obstacle
 	})
 }
 
@@ -169,7 +170,7 @@ func (d *decoding) offer(ctx context.Context, booking fleet.Booking) (*batonv1.L
 	}
 	lease, err := d.relay.Bus.Dispatch(ctx, &batonv1.PrefillJob{
 		Id: id, Fingerprint: d.decoder.GetFingerprint(), Tokens: d.routed[:len(d.routed)-1], Cache: d.plan(booking.Prefill), Urgency: d.urgency(),
-		Patience: durationpb.New(policy.Duration(patience * policy.LongestCall(d.decoder, int(d.decoder.GetCapacity().GetContextTokens())))),
+		Patience: durationpb.New(cost.Duration(patience * cost.LongestCall(d.decoder, int(d.decoder.GetCapacity().GetContextTokens())))),
 	})
 	if err == nil {
 		d.timeline.prefiller = d.prefiller.GetId()

@@ -4,7 +4,7 @@ import (
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 // This file has what differs for workers beside a vLLM or SGLang server.
@@ -20,7 +20,7 @@ func (g *generation) servable(decoders []*batonv1.Worker) ([]*batonv1.Worker, er
 		}
 	}
 	// A server's grammar cannot begin in the middle.
-	if g.former != nil && (g.form.GetCalls() != nil || answer.IsJSON(g.Parameters.GetResponseFormat())) {
+	if g.former != nil && (g.form.GetCalls() != nil || formats.IsJSON(g.Parameters.GetResponseFormat())) {
 		decoders = slices.DeleteFunc(decoders, besideServer)
 	}
 	return decoders, nil

@@ -11,7 +11,9 @@ import (
 	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // maxFallbacks keeps a record short.
@@ -74,17 +76,17 @@ func (t *timeline) begun() bool { return !t.firstToken.IsZero() }
 
 func (t *timeline) tokens() int { return len(t.lastTokens) + len(t.gaps) }
 
-func (t *timeline) addPlan(plan policy.Plan) {
+func (t *timeline) addPlan(plan route.Plan) {
 	t.decoder, t.prefiller = plan.Decode.Worker, ""
 	if !t.begun() {
-		t.reason, t.predicted = plan.Reason, new(stats.Milliseconds(time.Since(t.arrived)+policy.Duration(plan.TTFT)))
+		t.reason, t.predicted = plan.Reason, new(stats.Milliseconds(time.Since(t.arrived)+cost.Duration(plan.TTFT)))
 	}
 	if plan.Obstacle != nil {
 		t.fallBack(observe.OfPrefill, plan.Obstacle.Error())
 	}
 	t.throttled = nil
-	for _, c := range []*policy.Candidate{plan.Prefill.Candidate, plan.Decode.Candidate} {
-		if c != nil && policy.Slowdown(c.Worker) > 1 {
+	for _, c := range []*route.Candidate{plan.Prefill.Candidate, plan.Decode.Candidate} {
+		if c != nil && route.Slowdown(c.Worker) > 1 {
 			t.throttled = append(t.throttled, c.GetId())
 		}
 	}

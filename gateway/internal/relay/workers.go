@@ -12,7 +12,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/keys"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
 )
 
 var errNoDecoder = &Error{

@@ -9,12 +9,12 @@ import (
 	"unicode/utf8"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
+	"github.com/baton/baton/services/output/formats"
 )
 
 // Stage is the text of one answer.
 type Stage struct {
-	splitter *answer.Splitter
+	splitter *formats.Splitter
 	stops    []string
 	// partial is the start of a character.
 	partial []byte
@@ -25,7 +25,7 @@ type Stage struct {
 // NewStage returns a stage whose text ends before any of the stop strings, which must not be empty.
 // They do not apply to reasoning or to calls.
 func NewStage(form *batonv1.AnswerForm, stops []string) *Stage {
-	return &Stage{splitter: answer.NewSplitter(form), stops: stops}
+	return &Stage{splitter: formats.NewSplitter(form), stops: stops}
 }
 
 // Piece is a token's bytes.
@@ -38,14 +38,14 @@ type Piece struct {
 
 // Add returns the parts that are now certain; with the last piece, all that are left.
 // Bytes that are no character become U+FFFD.
-func (s *Stage) Add(piece Piece) (parts []answer.Part, stopped bool) {
+func (s *Stage) Add(piece Piece) (parts []formats.Part, stopped bool) {
 	release := func(length int) {
 		if length > 0 {
-			parts, s.held = append(parts, answer.Part{Kind: answer.Content, Text: s.held[:length]}), s.held[length:]
+			parts, s.held = append(parts, formats.Part{Kind: formats.Content, Text: s.held[:length]}), s.held[length:]
 		}
 	}
 	for _, part := range s.splitter.Add(s.characters(piece), piece.Last) {
-		if part.Kind != answer.Content {
+		if part.Kind != formats.Content {
 			release(len(s.held))
 			parts = append(parts, part)
 			continue

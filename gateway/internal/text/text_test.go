@@ -10,8 +10,8 @@ import (
 	"pgregory.net/rapid"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/output/formats"
+	"github.com/baton/baton/services/testkit"
 )
 
 // visible is the rule put plainly: the text up to the stop string that is complete first.
@@ -35,13 +35,13 @@ func TestAnyCutIntoPiecesGivesTheSameText(t *testing.T) {
 	joined := func(least, most int, parts ...string) *rapid.Generator[string] {
 		return rapid.Map(rapid.SliceOfN(rapid.SampledFrom(parts), least, most), func(p []string) string { return strings.Join(p, "") })
 	}
-	fixtures.Property(t, func(t *rapid.T) {
+	testkit.Property(t, func(t *rapid.T) {
 		raw := joined(1, 20, "a", "b", "é", "è", "字", "😀", "\xff", "\xe5\xad", "\x97").Draw(t, "raw")
 		stops := rapid.SliceOfN(joined(1, 3, "a", "b", "é", "字", "😀", "\ufffd"), 0, 3).Draw(t, "stops")
 		stage, got, stopped := NewStage(nil, stops), "", false
 		for rest := raw; rest != "" && !stopped; {
 			size := min(len(rest), rapid.IntRange(0, 5).Draw(t, "piece"))
-			var parts []answer.Part
+			var parts []formats.Part
 			parts, stopped = stage.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
 			for _, part := range parts {
 				got += part.Text
@@ -58,9 +58,9 @@ func TestAnyCutIntoPiecesGivesTheSameText(t *testing.T) {
 }
 
 // show writes parts with a digit for each change of kind.
-func show(parts []answer.Part) (shown string) {
+func show(parts []formats.Part) (shown string) {
 	for i, part := range parts {
-		if i == 0 || part.Kind != parts[i-1].Kind || part.Kind == answer.Call {
+		if i == 0 || part.Kind != parts[i-1].Kind || part.Kind == formats.Call {
 			shown += strconv.Itoa(int(part.Kind))
 		}
 		shown += part.Text
@@ -70,7 +70,7 @@ func show(parts []answer.Part) (shown string) {
 
 func TestAnyCutGivesTheSameReasoningTextAndCalls(t *testing.T) {
 	words := []string{"<t>", "</t>", "<c>", "(", ":", `{"a":`, `"}\""`, "}", ");(", ")", " ", "\n", "x", "é", "\xc3", "<", "END", "EN"}
-	fixtures.Property(t, func(t *rapid.T) {
+	testkit.Property(t, func(t *rapid.T) {
 		form := &batonv1.AnswerForm{
 			Reasoning: &batonv1.ReasoningForm{Open: "<t>", Close: "</t>", Begun: rapid.Bool().Draw(t, "begun")},
 			Calls: &batonv1.CallForm{
@@ -80,11 +80,11 @@ func TestAnyCutGivesTheSameReasoningTextAndCalls(t *testing.T) {
 		}
 		raw, stops := strings.Join(rapid.SliceOfN(rapid.SampledFrom(words), 1, 30).Draw(t, "raw"), ""), []string{"END", "x\nx"}
 		want, wantStopped := NewStage(form, stops).Add(Piece{Bytes: []byte(raw), Last: true})
-		var got []answer.Part
+		var got []formats.Part
 		stage, stopped := NewStage(form, stops), false
 		for rest := raw; rest != "" && !stopped; {
 			size := min(len(rest), rapid.IntRange(0, 6).Draw(t, "piece"))
-			var parts []answer.Part
+			var parts []formats.Part
 			parts, stopped = stage.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
 			got, rest = append(got, parts...), rest[size:]
 		}

@@ -12,7 +12,7 @@ import (
 	"github.com/jupiterrider/ffi"
 	"golang.org/x/sys/unix"
 
-	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/models/llamalib"
 )
 
 // checkInterface proves that a library is llama.cpp 1.x, and that it lays out its parameter structs as yzma does.

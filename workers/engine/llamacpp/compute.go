@@ -10,14 +10,14 @@ import (
 
 	"github.com/hybridgroup/yzma/pkg/llama"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/workers/engine"
 )
 
 const (
 	// On a CPU, a batch under tileTokens misses the tiled attention kernel, which is over twice as fast.
 	tileTokens = 64
-	// Padding a chunk to a tile pays only from so many tokens on, and after a context of policy.TiledContext.
+	// Padding a chunk to a tile pays only from so many tokens on, and after a context of cost.TiledContext.
 	leastPadded = 40
 )
 
@@ -117,7 +117,7 @@ func (e *Engine) compute(ctx context.Context, spans []engine.Span) ([][]float32,
 			// checkSpans has made sure of the room.
 			_ = e.batch.Add(llama.Token(token), llama.Pos(span.Start+j), sequence, span.Logits && j >= certain-1)
 		}
-		hasChunkAfterLongContext = hasChunkAfterLongContext || certain > 1 && span.Start >= policy.TiledContext
+		hasChunkAfterLongContext = hasChunkAfterLongContext || certain > 1 && span.Start >= cost.TiledContext
 	}
 	if e.padShortChunks && hasChunkAfterLongContext && e.batch.NTokens >= leastPadded && e.batch.NTokens < tileTokens {
 		for position := range tileTokens - e.batch.NTokens {

@@ -11,7 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 var (
@@ -49,16 +49,16 @@ func openAs(t *testing.T, model string, format kvtransfer.Format) *Engine {
 }
 
 func TestConvertedKVGivesTheSameLogits(t *testing.T) {
-	for _, tiny := range []fixtures.Tiny{
-		{Kind: fixtures.Dense, HeadSize: 64, KVHeads: 2},
-		{Kind: fixtures.Dense, HeadSize: 96},
-		{Kind: fixtures.Dense, HeadSize: 128, KVHeads: 2},
-		{Kind: fixtures.Dense, HeadSize: 192},
-		{Kind: fixtures.Dense, HeadSize: 256},
-		{Kind: fixtures.Dense, HeadSize: 64, MultiAxisRoPE: true},
-		{Kind: fixtures.Experts, HeadSize: 64},
-		{Kind: fixtures.SlidingWindow, HeadSize: 64},
-		{Kind: fixtures.Hybrid, HeadSize: 64},
+	for _, tiny := range []testkit.Tiny{
+		{Kind: testkit.Dense, HeadSize: 64, KVHeads: 2},
+		{Kind: testkit.Dense, HeadSize: 96},
+		{Kind: testkit.Dense, HeadSize: 128, KVHeads: 2},
+		{Kind: testkit.Dense, HeadSize: 192},
+		{Kind: testkit.Dense, HeadSize: 256},
+		{Kind: testkit.Dense, HeadSize: 64, MultiAxisRoPE: true},
+		{Kind: testkit.Experts, HeadSize: 64},
+		{Kind: testkit.SlidingWindow, HeadSize: 64},
+		{Kind: testkit.Hybrid, HeadSize: 64},
 	} {
 		t.Run(fmt.Sprint(tiny.Kind, "/", tiny.HeadSize), func(t *testing.T) {
 			model := tiny.Write(t)
@@ -68,7 +68,7 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 			}
 			for _, format := range formats {
 				from := openAs(t, model, format)
-				fill(t, from, 0, fixtures.Prompt(1, 110))
+				fill(t, from, 0, testkit.Prompt(1, 110))
 				for _, to := range receivers {
 					handOverAs(t, from, to, formatOf(to))
 				}
@@ -82,7 +82,7 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 			from, to := receivers[0], receivers[2]
 			to.Clear(0)
 			for _, block := range kvtransfer.NewChain(from.Info().Fingerprint, "", make([]int32, from.lengths[0])).Blocks(0, from.lengths[0]) {
-				state := fixtures.Must(to.Convert(fixtures.Must(from.Export(0, block.Start, block.End)), plainF16, plainQ8))
+				state := testkit.Must(to.Convert(testkit.Must(from.Export(0, block.Start, block.End)), plainF16, plainQ8))
 				caches, _, err := to.converter.parse(state, plainQ8)
 				check(t, err)
 				for _, cache := range caches {
@@ -101,21 +101,21 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 }
 
 func TestWhichModelsAreNotConvertible(t *testing.T) {
-	for want, tiny := range map[string]fixtures.Tiny{"no attention heads": {Kind: fixtures.Recurrent}, "no multiple of 32": {HeadSize: 80}} {
+	for want, tiny := range map[string]testkit.Tiny{"no attention heads": {Kind: testkit.Recurrent}, "no multiple of 32": {HeadSize: 80}} {
 		e := open(t, Config{Model: tiny.Write(t), KVType: kvAuto, Context: 64})
 		if f := e.Info().Fingerprint; f.GetKvConvertible() || f.GetKvType() != kvF16 {
 			t.Errorf("%s: the fingerprint is %v", want, f)
 		}
-		fixtures.WantText(t, e.Info().KVTypeReason, want)
-		fill(t, e, 0, fixtures.Prompt(1, 2))
-		_, err := e.Convert(fixtures.Must(e.Export(0, 0, 2)), plainF16, rotatedQ8)
-		fixtures.WantError(t, err, want)
+		testkit.WantText(t, e.Info().KVTypeReason, want)
+		fill(t, e, 0, testkit.Prompt(1, 2))
+		_, err := e.Convert(testkit.Must(e.Export(0, 0, 2)), plainF16, rotatedQ8)
+		testkit.WantError(t, err, want)
 	}
 	for want, arch := range map[string]parser.GGUFArchitecture{
 		"latent attention":    {AttentionKeyLength: 576, AttentionValueLength: 512, AttentionKeyValueLORARank: 512},
 		"differ in head size": {AttentionKeyLength: 512, AttentionValueLength: 512, AttentionKeyLengthSWA: 256},
 	} {
-		fixtures.WantError(t, newConverter(arch, modelTraits{}).refusal, want)
+		testkit.WantError(t, newConverter(arch, modelTraits{}).refusal, want)
 	}
 }
 
@@ -126,26 +126,26 @@ func TestAWrongRotationIsFoundOut(t *testing.T) {
 		"an unrotated V": func(c *converter) { c.value.rotation = 0 },
 	} {
 		for _, kvType := range []string{kvQ8, kvAuto} {
-			c := Config{Model: fixtures.Tiny{HeadSize: 128}.Write(t), KVType: kvType, Context: 64, Threads: 1}
+			c := Config{Model: testkit.Tiny{HeadSize: 128}.Write(t), KVType: kvType, Context: 64, Threads: 1}
 			e := open(t, c)
 			check(t, e.converter.refusal)
 			spoil(&e.converter)
 			if settled, _ := e.settleKVType(t.Context(), c, 64); kvType == kvAuto && settled != kvF16 {
 				t.Errorf("%s: auto chose %s", name, settled)
 			}
-			fixtures.WantError(t, e.converter.refusal, "does not know")
+			testkit.WantError(t, e.converter.refusal, "does not know")
 		}
 	}
 }
 
-func sample(t testing.TB, kind fixtures.Kind) (*Engine, []byte) {
-	e := open(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Context: 64, Slots: 1})
-	fill(t, e, 0, fixtures.Prompt(1, 2))
-	return e, fixtures.Must(e.Export(0, 0, 2))
+func sample(t testing.TB, kind testkit.Kind) (*Engine, []byte) {
+	e := open(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t), Context: 64, Slots: 1})
+	fill(t, e, 0, testkit.Prompt(1, 2))
+	return e, testkit.Must(e.Export(0, 0, 2))
 }
 
 func TestConvertRefusesBadArguments(t *testing.T) {
-	e, state := sample(t, fixtures.Dense)
+	e, state := sample(t, testkit.Dense)
 	for _, c := range []struct {
 		want     string
 		state    []byte
@@ -159,16 +159,16 @@ func TestConvertRefusesBadArguments(t *testing.T) {
 		{"Rotated:true", state, plainF16, kvtransfer.Format{Type: kvF16, Rotated: true}},
 	} {
 		_, err := e.Convert(c.state, c.from, c.to)
-		fixtures.WantError(t, err, c.want)
+		testkit.WantError(t, err, c.want)
 	}
 }
 
 func TestConvertRunsBesideTheEngineAndCopies(t *testing.T) {
-	e, state := sample(t, fixtures.Dense)
+	e, state := sample(t, testkit.Dense)
 	original := slices.Clone(state)
 	var converting sync.WaitGroup
 	for _, to := range slices.Repeat(formats, 2) {
-		want := fixtures.Must(e.Convert(state, plainF16, to))
+		want := testkit.Must(e.Convert(state, plainF16, to))
 		converting.Go(func() {
 			got, err := e.Convert(state, plainF16, to)
 			if err != nil || !bytes.Equal(got, want) {
@@ -192,11 +192,11 @@ func survivesConversion(e *Engine, state []byte, from, to kvtransfer.Format) boo
 }
 
 func TestConvertTakesAnyBytes(t *testing.T) {
-	for _, kind := range []fixtures.Kind{fixtures.Dense, fixtures.SlidingWindow, fixtures.Hybrid} {
+	for _, kind := range []testkit.Kind{testkit.Dense, testkit.SlidingWindow, testkit.Hybrid} {
 		e, state := sample(t, kind)
-		fixtures.Property(t, func(t *rapid.T) {
+		testkit.Property(t, func(t *rapid.T) {
 			from, to := rapid.SampledFrom(formats).Draw(t, "from"), rapid.SampledFrom(formats).Draw(t, "to")
-			changed := fixtures.Must(e.Convert(state, plainF16, from))
+			changed := testkit.Must(e.Convert(state, plainF16, from))
 			for range rapid.IntRange(1, 3).Draw(t, "changes") {
 				changed[rapid.IntRange(0, len(changed)-1).Draw(t, "at")] = rapid.Byte().Draw(t, "byte")
 			}
@@ -211,9 +211,9 @@ func TestConvertTakesAnyBytes(t *testing.T) {
 }
 
 func FuzzConvert(f *testing.F) {
-	e, state := sample(f, fixtures.SlidingWindow)
+	e, state := sample(f, testkit.SlidingWindow)
 	for i, format := range formats {
-		f.Add(fixtures.Must(e.Convert(state, plainF16, format)), uint8(i), uint8(i+1))
+		f.Add(testkit.Must(e.Convert(state, plainF16, format)), uint8(i), uint8(i+1))
 	}
 	f.Fuzz(func(t *testing.T, state []byte, from, to uint8) {
 		if !survivesConversion(e, state, formats[int(from)%len(formats)], formats[int(to)%len(formats)]) {
@@ -224,15 +224,15 @@ func FuzzConvert(f *testing.F) {
 
 // BenchmarkConvert converts a block of the default model. Its speeds count the bytes of f16.
 func BenchmarkConvert(b *testing.B) {
-	e := open(b, Config{Model: fixtures.DefaultModel(b, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 256, Slots: 1})
+	e := open(b, Config{Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 256, Slots: 1})
 	fill(b, e, 0, prose(b, e, kvtransfer.BlockTokens))
-	block := fixtures.Must(e.Export(0, 0, kvtransfer.BlockTokens))
+	block := testkit.Must(e.Export(0, 0, kvtransfer.BlockTokens))
 	for _, ends := range [][2]kvtransfer.Format{{plainF16, rotatedQ8}, {rotatedQ8, plainF16}, {plainF16, plainQ8}, {plainQ8, plainF16}} {
-		state := fixtures.Must(e.Convert(block, plainF16, ends[0]))
+		state := testkit.Must(e.Convert(block, plainF16, ends[0]))
 		b.Run(fmt.Sprint(ends), func(b *testing.B) {
 			b.SetBytes(int64(len(block)))
 			for b.Loop() {
-				fixtures.Must(e.Convert(state, ends[0], ends[1]))
+				testkit.Must(e.Convert(state, ends[0], ends[1]))
 			}
 		})
 	}

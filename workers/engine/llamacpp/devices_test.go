@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // gpusOf reads devices written as NAME@BUS, with "i" for the bus of an integrated one.
@@ -64,20 +64,20 @@ func TestAWorkerSeesOnlyItsOwnGPUs(t *testing.T) {
 			}
 			return "", false
 		}
-		got := fixtures.Must(Build{GPUs: gpusOf(c.devices)}.Isolate(c.numbers, lookup))
+		got := testkit.Must(Build{GPUs: gpusOf(c.devices)}.Isolate(c.numbers, lookup))
 		if !slices.Equal(got.Env, strings.Fields(c.env)) || !slices.Equal(got.Devices, strings.Fields(c.names)) {
 			t.Errorf("%+v gave %+v", c, got)
 		}
 	}
 	_, err := Build{}.Isolate([]int{0}, nil)
-	fixtures.WantError(t, err, "there is no GPU 0")
+	testkit.WantError(t, err, "there is no GPU 0")
 }
 
 func TestAnIsolatedGPUKeepsItsNumber(t *testing.T) {
 	c := Config{GPUs: []int{3}, Devices: []string{"CUDA0"}}
-	if chosen := fixtures.Must(c.chooseGPUs(gpusOf("CUDA0@0a Vulkan0@0b"))); len(chosen) != 1 || chosen[0].Name != "CUDA0" || chosen[0].number != 3 {
+	if chosen := testkit.Must(c.chooseGPUs(gpusOf("CUDA0@0a Vulkan0@0b"))); len(chosen) != 1 || chosen[0].Name != "CUDA0" || chosen[0].number != 3 {
 		t.Errorf("got %+v", chosen)
 	}
 	_, err := c.chooseGPUs(nil)
-	fixtures.WantError(t, err, "CUDA0 is gone")
+	testkit.WantError(t, err, "CUDA0 is gone")
 }

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -30,11 +30,11 @@ func TestDraftsGiveTheLogitsOfSingleSteps(t *testing.T) {
 		// Out of the slots' order and of unequal lengths, which llama.cpp sorts and splits. They fill the batch.
 		spans := []engine.Span{{Slot: 2, Drafts: 4}, {Slot: 0, Drafts: 0}, {Slot: 3, Drafts: 2}, {Slot: 1, Drafts: 101}}
 		for i, length := range []int{5, 1, 20, 102} {
-			spans[i].Tokens, spans[i].Logits = fixtures.Prompt(i, length), true
+			spans[i].Tokens, spans[i].Logits = testkit.Prompt(i, length), true
 		}
-		for i, logits := range fixtures.Must(together.Compute(t.Context(), spans)) {
+		for i, logits := range testkit.Must(together.Compute(t.Context(), spans)) {
 			span := spans[i]
-			if len(logits) != (span.Drafts+1)*fixtures.VocabularySize {
+			if len(logits) != (span.Drafts+1)*testkit.VocabularySize {
 				t.Fatalf("%d drafts gave %d logits", span.Drafts, len(logits))
 			}
 			want := steps(t, alone, span.Tokens)
@@ -45,17 +45,17 @@ func TestDraftsGiveTheLogitsOfSingleSteps(t *testing.T) {
 }
 
 func TestOnlyChunksArePadded(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	for kvType, leastChunk := range map[string]int{kvF16: tileTokens, kvQ8: 0} {
 		e := open(t, Config{Model: model, KVType: kvType, Context: 1024})
-		fill(t, e, 0, fixtures.Prompt(2, 512))
+		fill(t, e, 0, testkit.Prompt(2, 512))
 		if e.Info().LeastChunk != leastChunk {
 			t.Errorf("%s: the least chunk is %d", kvType, e.Info().LeastChunk)
 		}
 		for drafts, want := range map[int]int{49: 50, 48: max(50, leastChunk)} {
-			span := drafted(e, fixtures.Prompt(1, 50))
+			span := drafted(e, testkit.Prompt(1, 50))
 			span.Drafts = drafts
-			fixtures.Must(e.Compute(t.Context(), []engine.Span{span}))
+			testkit.Must(e.Compute(t.Context(), []engine.Span{span}))
 			if ran := int(e.batch.NTokens); ran != want {
 				t.Errorf("%s: 50 tokens with %d drafts ran as %d", kvType, drafts, ran)
 			}
@@ -66,24 +66,24 @@ func TestOnlyChunksArePadded(t *testing.T) {
 func TestTruncateForgetsRejectedDrafts(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		e, untouched := open(t, c), open(t, c)
-		prompt := fixtures.Prompt(1, 70)
+		prompt := testkit.Prompt(1, 70)
 		fill(t, e, 0, prompt)
 		if e.Info().WholeState {
-			fixtures.WantError(t, e.Truncate(0, 60), "only in one piece")
+			testkit.WantError(t, e.Truncate(0, 60), "only in one piece")
 			return
 		}
-		fixtures.WantError(t, e.Truncate(4, 0), "no slot 4")
-		fixtures.WantError(t, e.Truncate(0, -1), "cut to -1")
-		fixtures.WantError(t, e.Truncate(0, 71), "cut to 71")
+		testkit.WantError(t, e.Truncate(4, 0), "no slot 4")
+		testkit.WantError(t, e.Truncate(0, -1), "cut to -1")
+		testkit.WantError(t, e.Truncate(0, 71), "cut to 71")
 		check(t, e.Truncate(0, 70))
 
-		fixtures.Must(e.Compute(t.Context(), []engine.Span{drafted(e, fixtures.Prompt(2, 30))}))
+		testkit.Must(e.Compute(t.Context(), []engine.Span{drafted(e, testkit.Prompt(2, 30))}))
 		check(t, e.Truncate(0, 72))
-		fill(t, untouched, 0, slices.Concat(prompt, fixtures.Prompt(2, 2)))
-		if got, want := fixtures.Must(e.Export(0, 64, 72)), fixtures.Must(untouched.Export(0, 64, 72)); len(got) != len(want) {
+		fill(t, untouched, 0, slices.Concat(prompt, testkit.Prompt(2, 2)))
+		if got, want := testkit.Must(e.Export(0, 64, 72)), testkit.Must(untouched.Export(0, 64, 72)); len(got) != len(want) {
 			t.Errorf("the last block takes %d bytes, not %d", len(got), len(want))
 		}
-		later := fixtures.Prompt(3, 30)
+		later := testkit.Prompt(3, 30)
 		wantClose(t, "after the cut", steps(t, e, later), steps(t, untouched, later), rounding)
 
 		check(t, e.Truncate(0, 0))
@@ -96,7 +96,7 @@ func BenchmarkDrafts(b *testing.B) {
 	for _, threads := range []int{1, 2} {
 		for _, kvType := range []string{kvF16, kvQ8} {
 			b.Run(fmt.Sprintf("threads=%d/%s", threads, kvType), func(b *testing.B) {
-				e := open(b, Config{Model: fixtures.DefaultModel(b, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 2048, Slots: 1, Threads: threads, KVType: kvType})
+				e := open(b, Config{Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 2048, Slots: 1, Threads: threads, KVType: kvType})
 				text := prose(b, e, 1024)
 				for _, cached := range []int{128, 1000} {
 					fill(b, e, 0, text[e.lengths[0]:cached])
@@ -115,7 +115,7 @@ func benchmarkDrafts(b *testing.B, e *Engine, tokens []int32) {
 	check(b, e.Truncate(0, cached))
 	run := func(tokens []int32) ([]float32, time.Duration) {
 		start := time.Now()
-		logits := fixtures.Must(e.Compute(b.Context(), []engine.Span{drafted(e, tokens)}))
+		logits := testkit.Must(e.Compute(b.Context(), []engine.Span{drafted(e, tokens)}))
 		took := time.Since(start)
 		check(b, e.Truncate(0, cached))
 		return logits[0], took

@@ -7,21 +7,21 @@ import (
 	"testing"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
-var check = fixtures.Check
+var check = testkit.Check
 
 func TestMain(m *testing.M) {
-	fixtures.InstallEngine()
+	testkit.InstallEngine()
 	m.Run()
 }
 
 // tryOpen keeps to the CPU unless c names GPUs.
 func tryOpen(t testing.TB, c Config) (*Engine, error) {
 	t.Helper()
-	c.Library, c.CacheDir = fixtures.Library(t), cmp.Or(c.CacheDir, t.TempDir())
+	c.Library, c.CacheDir = testkit.Library(t), cmp.Or(c.CacheDir, t.TempDir())
 	if c.GPUs == nil {
 		c.GPUs = []int{}
 	}

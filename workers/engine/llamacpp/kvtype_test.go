@@ -7,7 +7,7 @@ import (
 
 	"github.com/hybridgroup/yzma/pkg/llama"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestQ8IsChosenOnlyWhenAWholeRequestIsMuchFaster(t *testing.T) {
@@ -29,12 +29,12 @@ func TestQ8IsChosenOnlyWhenAWholeRequestIsMuchFaster(t *testing.T) {
 		if got != c.want {
 			t.Errorf("steps of %v and chunks of %v chose %s", c.step, c.chunk, got)
 		}
-		fixtures.WantText(t, reason, c.reason)
+		testkit.WantText(t, reason, c.reason)
 	}
 }
 
 func TestOnlyAutoOnDecodeMeasures(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	for reason, c := range map[string]Config{"": {}, "prefill keeps f16, which any decode worker can take": {KVType: kvAuto, Prefill: true}} {
 		c.Model = model
 		if e := open(t, c); formatOf(e) != plainF16 || e.Info().KVTypeReason != reason {
@@ -45,17 +45,17 @@ func TestOnlyAutoOnDecodeMeasures(t *testing.T) {
 
 // Which type wins depends on the machine.
 func TestAutoServesInTheTypeItNames(t *testing.T) {
-	for _, kind := range []fixtures.Kind{fixtures.Dense, fixtures.Experts, fixtures.SlidingWindow, fixtures.Hybrid} {
+	for _, kind := range []testkit.Kind{testkit.Dense, testkit.Experts, testkit.SlidingWindow, testkit.Hybrid} {
 		for context, length := range map[int]string{4096: "1,024", 16: "16"} {
 			t.Run(fmt.Sprint(kind, "/", context), func(t *testing.T) {
-				model := fixtures.Tiny{Kind: kind, Context: context}.Write(t)
+				model := testkit.Tiny{Kind: kind, Context: context}.Write(t)
 				auto := open(t, Config{Model: model, KVType: kvAuto, Slots: 1})
-				fixtures.WantText(t, auto.Info().KVTypeReason, "a step at "+length+" tokens takes")
+				testkit.WantText(t, auto.Info().KVTypeReason, "a step at "+length+" tokens takes")
 				told := open(t, Config{Model: model, KVType: formatOf(auto).Type, Slots: 1})
 				if !auto.Info().Fingerprint.GetKvConvertible() || auto.Info().LeastChunk != told.Info().LeastChunk {
 					t.Errorf("auto gave %+v, and its type gives %+v", auto.Info(), told.Info())
 				}
-				fill(t, told, 0, fixtures.Prompt(1, 10))
+				fill(t, told, 0, testkit.Prompt(1, 10))
 				handOver(t, told, 0, auto, 0, nil)
 				wantClose(t, "auto", step(t, auto, 0, 1), step(t, told, 0, 1), 0)
 			})
@@ -64,19 +64,19 @@ func TestAutoServesInTheTypeItNames(t *testing.T) {
 }
 
 func TestATrialStepsOverAFullContext(t *testing.T) {
-	for _, kind := range []fixtures.Kind{fixtures.Dense, fixtures.SlidingWindow, fixtures.Hybrid} {
-		c := Config{Model: fixtures.Tiny{Kind: kind, Context: 4096}.Write(t), Context: 2048, Threads: 1}
+	for _, kind := range []testkit.Kind{testkit.Dense, testkit.SlidingWindow, testkit.Hybrid} {
+		c := Config{Model: testkit.Tiny{Kind: kind, Context: 4096}.Write(t), Context: 2048, Threads: 1}
 		e := open(t, c)
-		f16, q8 := fixtures.Must(e.newTrial(t.Context(), c, kvF16, timedLength)), fixtures.Must(e.newTrial(t.Context(), c, kvQ8, timedLength))
+		f16, q8 := testkit.Must(e.newTrial(t.Context(), c, kvF16, timedLength)), testkit.Must(e.newTrial(t.Context(), c, kvQ8, timedLength))
 		for _, trial := range []*trial{f16, q8} {
 			defer trial.close()
 			check(t, trial.engine.fill(t.Context(), timedLength))
 		}
-		fill(t, e, 0, fixtures.Prompt(1, timedLength))
+		fill(t, e, 0, testkit.Prompt(1, timedLength))
 		if size, want := llama.StateSeqGetSize(f16.engine.context, 0), llama.StateSeqGetSize(e.context, 0); size < want {
 			t.Errorf("%s: the trial holds %d bytes of KV, and a prompt takes %d", kind, size, want)
 		}
-		fixtures.Must(timeCalls(t.Context(), f16, q8, 1, mostRounds))
-		fixtures.Must(timeCalls(t.Context(), f16, q8, tileTokens, timedChunks))
+		testkit.Must(timeCalls(t.Context(), f16, q8, 1, mostRounds))
+		testkit.Must(timeCalls(t.Context(), f16, q8, tileTokens, timedChunks))
 	}
 }

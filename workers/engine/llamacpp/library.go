@@ -15,7 +15,7 @@ import (
 	"github.com/ebitengine/purego"
 	"github.com/hybridgroup/yzma/pkg/llama"
 
-	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/models/llamalib"
 )
 
 // native holds the C functions that yzma lacks, or wraps in a way that does not do here.

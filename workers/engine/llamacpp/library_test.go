@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // inOwnProcess reports whether this is the test's own process. If not, it runs the test in one, with more variables.
@@ -28,9 +28,9 @@ func TestTheCollectorMissesNoPointer(t *testing.T) {
 		return
 	}
 	for range 300 {
-		check(t, bind(fixtures.Library(t)))
+		check(t, bind(testkit.Library(t)))
 	}
-	c := Config{Model: fixtures.Tiny{Kind: fixtures.Experts}.Write(t)}
+	c := Config{Model: testkit.Tiny{Kind: testkit.Experts}.Write(t)}
 	from, to := open(t, c), open(t, c)
 	for i := range 20 {
 		fill(t, from, 0, from.Vocabulary().Tokenize("the collector runs all the while"))

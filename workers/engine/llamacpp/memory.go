@@ -12,7 +12,7 @@ import (
 	"github.com/shirou/gopsutil/v4/mem"
 	"github.com/shirou/gopsutil/v4/process"
 
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/models/gguf"
 )
 
 const (

@@ -11,12 +11,12 @@ import (
 	"github.com/hybridgroup/yzma/pkg/llama"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
 func TestBadSettingsAreRefused(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	for want, c := range map[string]Config{
 		"f16 or q8_0":          {KVType: "q4_0"},
 		"layer, row or tensor": {GPUSplitMode: "column"},
@@ -31,19 +31,19 @@ func TestBadSettingsAreRefused(t *testing.T) {
 	} {
 		c.Model = model
 		_, err := tryOpen(t, c)
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 	}
 }
 
 func TestExtremeSettingsWork(t *testing.T) {
 	for _, c := range []Config{{Context: 64, Slots: 1, Batch: 2048}, {Slots: maxSlots, Batch: 64}, {Context: 65, Threads: 2}} {
-		for _, kind := range fixtures.Kinds() {
-			c.Model = fixtures.Tiny{Kind: kind}.Write(t)
+		for _, kind := range testkit.Kinds() {
+			c.Model = testkit.Tiny{Kind: kind}.Write(t)
 			e := open(t, c)
 			capacity := e.Info().Capacity
 			slot := int(capacity.GetSlots()) - 1
-			fill(t, e, slot, fixtures.Prompt(1, int(capacity.GetContextTokens())-1))
-			if len(step(t, e, slot, 1)) != fixtures.VocabularySize {
+			fill(t, e, slot, testkit.Prompt(1, int(capacity.GetContextTokens())-1))
+			if len(step(t, e, slot, 1)) != testkit.VocabularySize {
 				t.Errorf("%s with %+v gives no logits at the end of its context", kind, c)
 			}
 		}
@@ -51,7 +51,7 @@ func TestExtremeSettingsWork(t *testing.T) {
 }
 
 func TestBrokenModelsAreRefused(t *testing.T) {
-	whole := fixtures.Must(os.ReadFile(fixtures.Tiny{}.Write(t)))
+	whole := testkit.Must(os.ReadFile(testkit.Tiny{}.Write(t)))
 	replaced := func(old, with string) []byte { return bytes.ReplaceAll(whole, []byte(old), []byte(with)) }
 	for want, content := range map[string][]byte{
 		"not a GGUF model":     []byte("<html>Not found</html>"),
@@ -63,7 +63,7 @@ func TestBrokenModelsAreRefused(t *testing.T) {
 		path := filepath.Join(t.TempDir(), "broken.gguf")
 		check(t, os.WriteFile(path, content, 0o600))
 		_, err := tryOpen(t, Config{Model: path})
-		fixtures.WantError(t, err, path, want)
+		testkit.WantError(t, err, path, want)
 		if strings.Contains(err.Error(), "--gpu-layers") {
 			t.Errorf("a broken file is blamed on memory: %v", err)
 		}
@@ -71,43 +71,43 @@ func TestBrokenModelsAreRefused(t *testing.T) {
 }
 
 func TestASettingThatCannotWorkIsNotBlamedOnMemory(t *testing.T) {
-	_, err := tryOpen(t, Config{Model: fixtures.Tiny{HeadSize: 80}.Write(t), KVType: kvQ8})
-	fixtures.WantError(t, err, "does not divide", "change the KV type")
+	_, err := tryOpen(t, Config{Model: testkit.Tiny{HeadSize: 80}.Write(t), KVType: kvQ8})
+	testkit.WantError(t, err, "does not divide", "change the KV type")
 }
 
 func TestAPrefillEngineRefusesMoreLogitsThanItReserved(t *testing.T) {
-	e := open(t, Config{Model: fixtures.Tiny{}.Write(t), Prefill: true, Slots: 2})
-	_, err := e.Compute(t.Context(), []engine.Span{drafted(e, fixtures.Prompt(1, 4))})
-	fixtures.WantError(t, err, "at most 3 tokens")
+	e := open(t, Config{Model: testkit.Tiny{}.Write(t), Prefill: true, Slots: 2})
+	_, err := e.Compute(t.Context(), []engine.Span{drafted(e, testkit.Prompt(1, 4))})
+	testkit.WantError(t, err, "at most 3 tokens")
 }
 
 func TestFingerprintNamesWhatDiffers(t *testing.T) {
-	usual := open(t, Config{Model: fixtures.Tiny{}.Write(t)}).Info().Fingerprint
+	usual := open(t, Config{Model: testkit.Tiny{}.Write(t)}).Info().Fingerprint
 	for field, c := range map[string]Config{
-		"in weights":   {Model: fixtures.Tiny{Seed: 1}.Write(t)},
-		"in tokenizer": {Model: fixtures.Tiny{Splitter: "qwen2"}.Write(t)},
-		"in rope":      {Model: fixtures.Tiny{RoPEBase: 5e5}.Write(t)},
+		"in weights":   {Model: testkit.Tiny{Seed: 1}.Write(t)},
+		"in tokenizer": {Model: testkit.Tiny{Splitter: "qwen2"}.Write(t)},
+		"in rope":      {Model: testkit.Tiny{RoPEBase: 5e5}.Write(t)},
 	} {
-		fixtures.WantError(t, kvtransfer.Compatible(usual, open(t, c).Info().Fingerprint), field)
+		testkit.WantError(t, kvtransfer.Compatible(usual, open(t, c).Info().Fingerprint), field)
 	}
-	alike := open(t, Config{Model: fixtures.Tiny{Template: "{{ messages }}"}.Write(t), Prefill: true, Context: 64, Slots: 1, Threads: 2})
+	alike := open(t, Config{Model: testkit.Tiny{Template: "{{ messages }}"}.Write(t), Prefill: true, Context: 64, Slots: 1, Threads: 2})
 	check(t, kvtransfer.Compatible(usual, alike.Info().Fingerprint))
 
-	quantized := Config{Model: fixtures.Tiny{}.Write(t), KVType: "q8_0"}
+	quantized := Config{Model: testkit.Tiny{}.Write(t), KVType: "q8_0"}
 	rotated := open(t, quantized).Info().Fingerprint
 	check(t, kvtransfer.Compatible(usual, rotated))
 	t.Setenv("LLAMA_ATTN_ROT_DISABLE", "1")
 	plain := open(t, quantized).Info().Fingerprint
 	check(t, kvtransfer.Compatible(rotated, plain))
 	plain.KvConvertible = false
-	fixtures.WantError(t, kvtransfer.Compatible(rotated, plain), "in kv_rotation")
-	fixtures.WantError(t, kvtransfer.Compatible(usual, plain), "in kv_type")
+	testkit.WantError(t, kvtransfer.Compatible(rotated, plain), "in kv_rotation")
+	testkit.WantError(t, kvtransfer.Compatible(usual, plain), "in kv_type")
 }
 
 func TestShardedModelPairsWithTheWholeOne(t *testing.T) {
-	model, dir := fixtures.Tiny{}.Write(t), t.TempDir()
-	fixtures.Tiny{}.WriteShards(t, dir, 8)
-	shards := fixtures.Must(filepath.Glob(filepath.Join(dir, "*.gguf")))
+	model, dir := testkit.Tiny{}.Write(t), t.TempDir()
+	testkit.Tiny{}.WriteShards(t, dir, 8)
+	shards := testkit.Must(filepath.Glob(filepath.Join(dir, "*.gguf")))
 	if len(shards) < 3 {
 		t.Fatalf("the shards are %q", shards)
 	}
@@ -117,13 +117,13 @@ func TestShardedModelPairsWithTheWholeOne(t *testing.T) {
 
 	check(t, os.Remove(shards[2]))
 	_, err := tryOpen(t, Config{Model: shards[0]})
-	fixtures.WantError(t, err, filepath.Base(shards[2]))
+	testkit.WantError(t, err, filepath.Base(shards[2]))
 }
 
 func TestQuantizedWeightsServe(t *testing.T) {
-	model := fixtures.Tiny{}.Write(t)
+	model := testkit.Tiny{}.Write(t)
 	var digests []string
-	check(t, load(fixtures.Library(t)))
+	check(t, load(testkit.Library(t)))
 	for quant, fileType := range map[string]llama.Ftype{
 		"BF16": llama.FtypeMostlyBF16, "Q8_0": llama.FtypeMostlyQ8_0, "Q5_1": llama.FtypeMostlyQ5_1,
 		"Q4_0": llama.FtypeMostlyQ4_0, "IQ4_NL": llama.FtypeMostlyIQ4_NL, "Q4_K_M": llama.FtypeMostlyQ4_K_M,
@@ -135,7 +135,7 @@ func TestQuantizedWeightsServe(t *testing.T) {
 			t.Fatalf("cannot quantize to %s%s", quant, engineLog.take())
 		}
 		from, to := open(t, c), open(t, c)
-		fill(t, from, 0, fixtures.Prompt(1, 100))
+		fill(t, from, 0, testkit.Prompt(1, 100))
 		handOver(t, from, 0, to, 0, nil)
 		wantClose(t, quant, step(t, to, 0, 1), step(t, from, 0, 1), 0)
 		if digest := from.Info().Fingerprint.GetWeights(); slices.Contains(digests, digest) {

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 // prose returns tokens of English that the model cannot know by heart, as it may a licence.
@@ -17,7 +17,7 @@ func prose(t testing.TB, e *Engine, count int) []int32 {
 	var words []string
 	for _, path := range []string{"cmd/baton/internal/demo/story.txt", "docs/architecture.md"} {
 		inCode := false
-		for line := range strings.Lines(string(fixtures.Must(os.ReadFile("../../../" + path)))) {
+		for line := range strings.Lines(string(testkit.Must(os.ReadFile("../../../" + path)))) {
 			if strings.HasPrefix(line, "```") {
 				inCode = !inCode
 			} else if !inCode && !strings.ContainsAny(line[:1], "|#") {
@@ -69,7 +69,7 @@ func reportQuality(b *testing.B, logits, reference []float32, next []int32) {
 func BenchmarkQuality(b *testing.B) {
 	const prompt, scored = 512, 320
 	start := func(kvType string) *Engine {
-		return open(b, Config{Model: fixtures.DefaultModel(b, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 1024, Slots: 1, KVType: kvType})
+		return open(b, Config{Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 1024, Slots: 1, KVType: kvType})
 	}
 	prefill, f16, q8 := start(kvF16), start(kvF16), start(kvQ8)
 	text := prose(b, prefill, prompt+scored+1)

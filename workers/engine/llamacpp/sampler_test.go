@@ -10,9 +10,9 @@ import (
 	"github.com/hybridgroup/yzma/pkg/llama"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/sampling"
 )
@@ -42,10 +42,10 @@ func (p *plainSoftmax) draw(logits []float32, random *rand.Rand) int {
 
 // BenchmarkDraw times Baton's sampler, llama.cpp's and a plain softmax in turn, on the same 151,936 synthetic logits.
 func BenchmarkDraw(b *testing.B) {
-	model := fixtures.Must(models.Resolve(b.Context(), "random:qwen2.5-0.5b", fixtures.CacheDir(), progress.Display{}))
-	e := open(b, Config{Model: model.Path, CacheDir: fixtures.CacheDir(), Context: 64, Slots: 1})
+	model := testkit.Must(models.Resolve(b.Context(), "random:qwen2.5-0.5b", testkit.CacheDir(), progress.Display{}))
+	e := open(b, Config{Model: model.Path, CacheDir: testkit.CacheDir(), Context: 64, Slots: 1})
 	// llama.cpp samples from its own buffer, so each row is copied there.
-	buffer := fixtures.Must(e.Compute(b.Context(), []engine.Span{{Tokens: []int32{1}, Logits: true}}))[0]
+	buffer := testkit.Must(e.Compute(b.Context(), []engine.Span{{Tokens: []int32{1}, Logits: true}}))[0]
 	random := rand.New(rand.NewPCG(1, 1))
 	rows := make([][]float32, 16)
 	for i := range rows {
@@ -64,7 +64,7 @@ func BenchmarkDraw(b *testing.B) {
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			c.ours.IgnoreEos = true
-			ours := fixtures.Must(sampling.NewRules(e.Vocabulary(), &batonv1.DecodeStart{Parameters: c.ours})).Sampler(0)
+			ours := testkit.Must(sampling.NewRules(e.Vocabulary(), &batonv1.DecodeStart{Parameters: c.ours})).Sampler(0)
 			theirs := llama.SamplerChainInit(llama.SamplerChainDefaultParams())
 			defer llama.SamplerFree(theirs)
 			for _, link := range append(c.filters(), llama.SamplerInitDist(1)) {
@@ -72,7 +72,7 @@ func BenchmarkDraw(b *testing.B) {
 			}
 			var plain plainSoftmax
 			draws := map[string]func(){
-				"baton":     func() { fixtures.Must(ours.Next(buffer)) },
+				"baton":     func() { testkit.Must(ours.Next(buffer)) },
 				"llama.cpp": func() { llama.SamplerSample(theirs, e.context, 0) },
 				"softmax":   func() { plain.draw(buffer, random) },
 			}

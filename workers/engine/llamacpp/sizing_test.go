@@ -7,8 +7,8 @@ import (
 
 	parser "github.com/gpustack/gguf-parser-go"
 
-	"github.com/baton/baton/services/fixtures"
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/models/gguf"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestSizing(t *testing.T) {
@@ -77,8 +77,8 @@ func TestKVSpaceFollowsTheChosenType(t *testing.T) {
 
 func TestEstimateOfKVMatchesTheEngine(t *testing.T) {
 	for kvType := range kvTypes {
-		c := Config{Model: fixtures.Tiny{}.Write(t), KVType: kvType}
-		b := fixtures.Must(newBudget(c, fixtures.Must(gguf.Open(c.Model)), nil))
+		c := Config{Model: testkit.Tiny{}.Write(t), KVType: kvType}
+		b := testkit.Must(newBudget(c, testkit.Must(gguf.Open(c.Model)), nil))
 		const cells = 64 << 10
 		host, _ := b.estimate(shape{quantized: kvType == kvQ8, cells: cells, slots: 16, batch: 512})
 		// An exported block has a few bytes of its own for each cell.
@@ -115,14 +115,14 @@ func TestShrinkingGivesUpOnlyWhatTheUserLeftOpen(t *testing.T) {
 	}
 }
 
-func budgetOf(t *testing.T, tiny fixtures.Tiny, c Config) *budget {
-	return fixtures.Must(newBudget(c, fixtures.Must(gguf.Open(tiny.Write(t))), nil))
+func budgetOf(t *testing.T, tiny testkit.Tiny, c Config) *budget {
+	return testkit.Must(newBudget(c, testkit.Must(gguf.Open(tiny.Write(t))), nil))
 }
 
 func TestASlotCostsItsWindowOrRecurrentState(t *testing.T) {
 	// The hybrid's state has (3 + 16) × 256 floats, and a cell 128 halves.
-	for kind, want := range map[fixtures.Kind]int{fixtures.Dense: 0, fixtures.Recurrent: 0, fixtures.SlidingWindow: fixtures.Window, fixtures.Hybrid: 76} {
-		if got := budgetOf(t, fixtures.Tiny{Kind: kind}, Config{}).slotCells(); got != want {
+	for kind, want := range map[testkit.Kind]int{testkit.Dense: 0, testkit.Recurrent: 0, testkit.SlidingWindow: testkit.Window, testkit.Hybrid: 76} {
+		if got := budgetOf(t, testkit.Tiny{Kind: kind}, Config{}).slotCells(); got != want {
 			t.Errorf("%s: a slot costs %d cells, not %d", kind, got, want)
 		}
 	}
@@ -130,11 +130,11 @@ func TestASlotCostsItsWindowOrRecurrentState(t *testing.T) {
 
 func TestLogitsCountOnTheDeviceOfTheOutputLayer(t *testing.T) {
 	s := shape{gpuLayers: 3, cells: 4096, slots: 16, batch: 2048}
-	decode, prefill := budgetOf(t, fixtures.Tiny{}, Config{}), budgetOf(t, fixtures.Tiny{}, Config{Prefill: true})
+	decode, prefill := budgetOf(t, testkit.Tiny{}, Config{}), budgetOf(t, testkit.Tiny{}, Config{Prefill: true})
 	decode.gpus, prefill.gpus = 1, 1
 	decodeHost, decodeGPU := decode.estimate(s)
 	prefillHost, prefillGPU := prefill.estimate(s)
-	if want := float64((2048 - 17) * fixtures.VocabularySize * 4); decodeGPU.compute-prefillGPU.compute != want || decodeHost != prefillHost {
+	if want := float64((2048 - 17) * testkit.VocabularySize * 4); decodeGPU.compute-prefillGPU.compute != want || decodeHost != prefillHost {
 		t.Errorf("decode takes %+v and prefill %+v on the GPU, which should differ by %g", decodeGPU, prefillGPU, want)
 	}
 }

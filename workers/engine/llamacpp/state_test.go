@@ -5,25 +5,25 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func forEachKind(t *testing.T, test func(t *testing.T, c Config)) {
-	for _, kind := range fixtures.Kinds() {
+	for _, kind := range testkit.Kinds() {
 		t.Run(string(kind), func(t *testing.T) {
-			test(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t), Context: 1024, Slots: 4, Batch: 128})
+			test(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t), Context: 1024, Slots: 4, Batch: 128})
 		})
 	}
 }
 
 func TestWhichModelsMoveWhole(t *testing.T) {
-	for _, kind := range fixtures.Kinds() {
-		e := open(t, Config{Model: fixtures.Tiny{Kind: kind}.Write(t)})
-		want := kind != fixtures.Dense && kind != fixtures.Experts
+	for _, kind := range testkit.Kinds() {
+		e := open(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t)})
+		want := kind != testkit.Dense && kind != testkit.Experts
 		if e.Info().WholeState != want || e.Info().Fingerprint.GetWholeState() != want {
 			t.Errorf("%s: WholeState is %t", kind, !want)
 		}
-		fill(t, e, 0, fixtures.Prompt(1, 100))
+		fill(t, e, 0, testkit.Prompt(1, 100))
 		if _, err := e.Export(0, 0, 64); (err != nil) != want {
 			t.Errorf("%s: exporting a part gave %v", kind, err)
 		}
@@ -34,13 +34,13 @@ func TestMovedKVGivesTheSameLogits(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		for _, c.KVType = range []string{"f16", "q8_0"} {
 			from, to := open(t, c), open(t, c)
-			for _, boundary := range []int{2, 64, fixtures.Window, 128, 256, 512} {
+			for _, boundary := range []int{2, 64, testkit.Window, 128, 256, 512} {
 				for length := boundary - 1; length <= boundary+1; length++ {
-					fill(t, from, 1, fixtures.Prompt(length, length))
+					fill(t, from, 1, testkit.Prompt(length, length))
 					handOver(t, from, 1, to, 2, nil)
 					// A window's cells are packed anew, so its sums run in another order.
 					within := 0.0
-					if from.window > 0 && length > fixtures.Window {
+					if from.window > 0 && length > testkit.Window {
 						within = rounding
 					}
 					for token := range int32(3) {
@@ -58,7 +58,7 @@ func TestMovedKVGivesTheSameLogits(t *testing.T) {
 func TestDamagedKVGivesOtherLogits(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		from, to := open(t, c), open(t, c)
-		fill(t, from, 0, fixtures.Prompt(1, 128))
+		fill(t, from, 0, testkit.Prompt(1, 128))
 		handOver(t, from, 0, to, 0, func(start int, state []byte) {
 			if start == 0 {
 				clear(state[len(state)-8000:])
@@ -76,15 +76,15 @@ func TestImportIntoAChurnedNearlyFullCache(t *testing.T) {
 		// Interleaving leaves the free cells scattered once two of the slots are cleared.
 		for round := range 25 {
 			for slot := range 4 {
-				fill(t, to, slot, fixtures.Prompt(round*4+slot, 10))
+				fill(t, to, slot, testkit.Prompt(round*4+slot, 10))
 			}
 		}
 		to.Clear(0)
 		to.Clear(2)
 		for round := range 25 {
-			fill(t, from, 1, fixtures.Prompt(round*4+1, 10))
+			fill(t, from, 1, testkit.Prompt(round*4+1, 10))
 		}
-		fill(t, from, 0, fixtures.Prompt(9, 520))
+		fill(t, from, 0, testkit.Prompt(9, 520))
 		handOver(t, from, 0, to, 0, nil)
 		wantClose(t, "the newcomer", step(t, to, 0, 5), step(t, from, 0, 5), rounding)
 		wantClose(t, "a resident", step(t, to, 1, 5), step(t, from, 1, 5), rounding)
@@ -94,10 +94,10 @@ func TestImportIntoAChurnedNearlyFullCache(t *testing.T) {
 func TestRefusedImportLeavesTheEngineSound(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		from, to := open(t, c), open(t, c)
-		fill(t, from, 0, fixtures.Prompt(1, 64))
-		fill(t, from, 1, fixtures.Prompt(2, 30))
-		fill(t, to, 1, fixtures.Prompt(2, 30))
-		state := fixtures.Must(from.Export(0, 0, 64))
+		fill(t, from, 0, testkit.Prompt(1, 64))
+		fill(t, from, 1, testkit.Prompt(2, 30))
+		fill(t, to, 1, testkit.Prompt(2, 30))
+		state := testkit.Must(from.Export(0, 0, 64))
 		for name, err := range map[string]error{
 			"empty":            to.Import(0, 0, 64, nil),
 			"cut short":        to.Import(0, 0, 64, state[:len(state)/2]),
@@ -119,7 +119,7 @@ func TestRefusedImportLeavesTheEngineSound(t *testing.T) {
 }
 
 func TestDefaultModelMovesBitForBit(t *testing.T) {
-	c := Config{Model: fixtures.DefaultModel(t, "q8_0"), CacheDir: fixtures.CacheDir(), Context: 256, Slots: 1}
+	c := Config{Model: testkit.DefaultModel(t, "q8_0"), CacheDir: testkit.CacheDir(), Context: 256, Slots: 1}
 	from, to := open(t, c), open(t, c)
 	tokens := from.Vocabulary().Tokenize(string(slices.Repeat([]byte("The keeper lit the lamp at dusk and wound the clock. "), 12)))
 	fill(t, from, 0, tokens[:129])
@@ -129,13 +129,13 @@ func TestDefaultModelMovesBitForBit(t *testing.T) {
 
 // The roles' defaults differ, and a window's cache is sized by slots and batch.
 func TestLongPromptsFillEverySlotOfASmallerEngine(t *testing.T) {
-	for _, kind := range fixtures.Kinds() {
+	for _, kind := range testkit.Kinds() {
 		t.Run(string(kind), func(t *testing.T) {
-			model := fixtures.Tiny{Kind: kind}.Write(t)
+			model := testkit.Tiny{Kind: kind}.Write(t)
 			from := open(t, Config{Model: model, Context: 4096, Slots: 16, Batch: 1024})
 			to := open(t, Config{Model: model, Context: 4096, Slots: 4, Batch: 64})
 			for slot := range 4 {
-				fill(t, from, 0, fixtures.Prompt(slot, 1000))
+				fill(t, from, 0, testkit.Prompt(slot, 1000))
 				handOver(t, from, 0, to, slot, nil)
 				wantClose(t, fmt.Sprint("slot ", slot), step(t, to, slot, 1), step(t, from, 0, 1), rounding)
 				from.Clear(0)
@@ -147,12 +147,12 @@ func TestLongPromptsFillEverySlotOfASmallerEngine(t *testing.T) {
 func TestPreparedBuffersAreBoundedAndNeverShared(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		e, prepared := open(t, c), 0
-		fill(t, e, 0, fixtures.Prompt(1, 64))
-		want := fixtures.Must(e.Export(0, 0, 64))
+		fill(t, e, 0, testkit.Prompt(1, 64))
+		want := testkit.Must(e.Export(0, 0, 64))
 		for e.Prepare() {
 			prepared++
 		}
-		first, second := fixtures.Must(e.Export(0, 0, 64)), fixtures.Must(e.Export(0, 0, 64))
+		first, second := testkit.Must(e.Export(0, 0, 64)), testkit.Must(e.Export(0, 0, 64))
 		clear(first)
 		if !slices.Equal(second, want) || prepared > mostReadyBlocks || e.Prepare() == e.Info().WholeState {
 			t.Errorf("after %d buffers, an export differs or none was used", prepared)

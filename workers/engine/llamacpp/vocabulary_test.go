@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -23,9 +23,9 @@ func TestNoTextAbortsTheTokenizer(t *testing.T) {
 	for _, unit := range []string{"a", "A", "7", " ", "\n", "\r\n", "/\n", "!", "字", "\u0301", "a\u0301", "😀", "\x00", "\u00a0", "'s", " \n"} {
 		texts = append(texts, strings.Repeat(unit, 60_000/len(unit)))
 	}
-	for _, splitter := range []string{"gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3", "falcon", fixtures.SentencePiece} {
+	for _, splitter := range []string{"gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3", "falcon", testkit.SentencePiece} {
 		t.Run(splitter, func(t *testing.T) {
-			v := open(t, Config{Model: fixtures.Tiny{Splitter: splitter}.Write(t), Context: 64}).Vocabulary()
+			v := open(t, Config{Model: testkit.Tiny{Splitter: splitter}.Write(t), Context: 64}).Vocabulary()
 			for _, text := range texts {
 				// SentencePiece has a letter of its own for a space, which a tiny vocabulary spells in bytes.
 				if strings.ReplaceAll(spell(v, v.Tokenize(text)), "▁", " ") != text {
@@ -42,35 +42,35 @@ func TestNoTextAbortsTheTokenizer(t *testing.T) {
 }
 
 func TestStartAndEndTokens(t *testing.T) {
-	plain := open(t, Config{Model: fixtures.Tiny{}.Write(t)}).Vocabulary()
-	adding := open(t, Config{Model: fixtures.Tiny{AddsStart: true}.Write(t)}).Vocabulary()
+	plain := open(t, Config{Model: testkit.Tiny{}.Write(t)}).Vocabulary()
+	adding := open(t, Config{Model: testkit.Tiny{AddsStart: true}.Write(t)}).Vocabulary()
 	for _, c := range []struct {
 		v    engine.Vocabulary
 		text string
 		want []int32
 	}{
-		{plain, "a<|im_end|>", []int32{'a', fixtures.EndToken}},
-		{adding, "a", []int32{fixtures.StartToken, 'a'}},
-		{adding, "<|im_start|>a", []int32{fixtures.StartToken, 'a'}},
+		{plain, "a<|im_end|>", []int32{'a', testkit.EndToken}},
+		{adding, "a", []int32{testkit.StartToken, 'a'}},
+		{adding, "<|im_start|>a", []int32{testkit.StartToken, 'a'}},
 	} {
 		if got := c.v.Tokenize(c.text); !slices.Equal(got, c.want) {
 			t.Errorf("%q gave %d, want %d", c.text, got, c.want)
 		}
 	}
-	if !plain.IsEnd(fixtures.EndToken) || plain.IsEnd('a') || len(plain.Piece(fixtures.StartToken)) > 0 {
+	if !plain.IsEnd(testkit.EndToken) || plain.IsEnd('a') || len(plain.Piece(testkit.StartToken)) > 0 {
 		t.Error("control tokens must end the answer where they say so, and have no text")
 	}
 }
 
 func TestPartsKeepTheirTextAndShareNoToken(t *testing.T) {
-	for _, m := range []fixtures.Tiny{{}, {Splitter: fixtures.SentencePiece}, {Splitter: fixtures.SentencePiece, AddsSpace: true}} {
+	for _, m := range []testkit.Tiny{{}, {Splitter: testkit.SentencePiece}, {Splitter: testkit.SentencePiece, AddsSpace: true}} {
 		v := open(t, Config{Model: m.Write(t), Context: 64}).Vocabulary()
 		want := strings.ReplaceAll(spell(v, v.Tokenize("a<X|im_end|>b")), "X", "")
 		if got := spell(v, v.Tokenize("a<", "|im_end|>b")); got != want {
 			t.Errorf("%+v: got %q, want %q", m, got, want)
 		}
 		const many = 200_000
-		if got := v.Tokenize(strings.Repeat("<|im_end|>", many)); !slices.Equal(got, slices.Repeat([]int32{fixtures.EndToken}, many)) {
+		if got := v.Tokenize(strings.Repeat("<|im_end|>", many)); !slices.Equal(got, slices.Repeat([]int32{testkit.EndToken}, many)) {
 			t.Errorf("%+v: %d control tokens became %d tokens", m, many, len(got))
 		}
 	}

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 // Error is a server's failure. InvalidArgument blames the request, Unavailable a server that took
@@ -59,7 +59,7 @@ func (s *Server) failure(ctx context.Context, route string, err error) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	if refusal, ok := errors.AsType[endpoint.Refusal](err); ok {
+	if refusal, ok := errors.AsType[openaiclient.Refusal](err); ok {
 		if refusal.Reason == "" || refusal.Status == http.StatusNotFound {
 			refusal.Reason = "/" + route + " " + http.StatusText(refusal.Status)
 		}

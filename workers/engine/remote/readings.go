@@ -10,7 +10,7 @@ import (
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 const maxMetricsBytes = 16 << 20
@@ -28,7 +28,7 @@ func (s *Server) scrape(ctx context.Context) (metrics, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer endpoint.Finish(reply)
+	defer openaiclient.Finish(reply)
 	parser := expfmt.NewTextParser(model.UTF8Validation)
 	families, err := parser.TextToMetricFamilies(io.LimitReader(reply, maxMetricsBytes))
 	return families, s.failure(ctx, "metrics", err)

@@ -17,8 +17,8 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/endpoint"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 // The engines.
@@ -100,7 +100,7 @@ type Server struct {
 	Info
 	protocol
 	config        Config
-	client        *endpoint.Client
+	client        *openaiclient.Client
 	bootstrapPort int // SGLang's
 	// pieces has the text of single tokens, so the vocabulary bounds it.
 	pieces sync.Map
@@ -109,7 +109,7 @@ type Server struct {
 // Open asks the server about itself. If that is not up yet, the error's code is Unavailable.
 func Open(ctx context.Context, c Config) (*Server, error) {
 	transport := &http.Transport{MaxIdleConnsPerHost: maxIdle, IdleConnTimeout: idleLimit}
-	s := &Server{Info: Info{Engine: c.Engine}, config: c, client: endpoint.New(c.URL, c.Key, transport)}
+	s := &Server{Info: Info{Engine: c.Engine}, config: c, client: openaiclient.New(c.URL, c.Key, transport)}
 	// Prompts go to that server, and through no other.
 	transport.Proxy = nil
 	s.protocol = (&vllm{Server: s})
@@ -177,7 +177,7 @@ func call[Reply any](ctx context.Context, s *Server, route string, body []byte) 
 	if err != nil {
 		return reply, err
 	}
-	defer endpoint.Finish(stream)
+	defer openaiclient.Finish(stream)
 	err = json.NewDecoder(io.LimitReader(stream, 2*rpc.MaxReplyBytes)).Decode(&reply)
 	if errors.Is(err, io.EOF) {
 		// Health and aborts answer with nothing.
@@ -199,10 +199,10 @@ func stream[Event any](ctx context.Context, s *Server, route string, body []byte
 	if err != nil {
 		return false, err
 	}
-	defer endpoint.Finish(reply)
+	defer openaiclient.Finish(reply)
 	// Some servers repeat the token ids of the whole prompt.
 	const maxEventBytes = 16 << 20
-	events := endpoint.NewEvents(reply, maxEventBytes)
+	events := openaiclient.NewEvents(reply, maxEventBytes)
 	for data := range events.All() {
 		event := new(Event)
 		if err := json.Unmarshal(data, event); err != nil {

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
-	"github.com/baton/baton/services/jsontree"
+	"github.com/baton/baton/services/output/formats"
+	"github.com/baton/baton/services/output/jsontree"
 )
 
 // drawing has the fields that both engines name alike. All are sent, since a server fills gaps with its model's defaults.
@@ -74,10 +74,10 @@ func schemaFormat(schema string) format {
 	return format{Type: "json_schema", Schema: json.RawMessage(schema)}
 }
 
-// RuleOf says in a server's terms what answer.Grammar says in Baton's. The schemas must have passed answer.CheckSchemas.
+// RuleOf says in a server's terms what formats.Grammar says in Baton's. The schemas must have passed formats.CheckSchemas.
 func RuleOf(form *batonv1.AnswerForm, response *batonv1.ResponseFormat) *batonv1.AnswerRule {
 	rule, c := &batonv1.AnswerRule{KeepControls: form.GetReasoning() != nil || form.GetCalls() != nil}, form.GetCalls()
-	if answer.IsJSON(response) {
+	if formats.IsJSON(response) {
 		rule.Schema = cmp.Or(response.GetSchema(), `{"type": "object"}`)
 	}
 	if c == nil {

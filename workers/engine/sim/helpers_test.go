@@ -7,36 +7,36 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
 func write(t *testing.T, dir, name, content string) string {
 	t.Helper()
 	path := filepath.Join(dir, name)
-	fixtures.Check(t, os.WriteFile(path, []byte(content), 0o600))
+	testkit.Check(t, os.WriteFile(path, []byte(content), 0o600))
 	return path
 }
 
 // variant is the instant profile with some keys changed.
 func variant(t *testing.T, keys string) Profile {
 	t.Helper()
-	return fixtures.Must(LoadProfile(write(t, t.TempDir(), "variant.yaml", "version: 1\nbase: instant\n"+keys)))
+	return testkit.Must(LoadProfile(write(t, t.TempDir(), "variant.yaml", "version: 1\nbase: instant\n"+keys)))
 }
 
-var instant = fixtures.Must(LoadProfile("instant"))
+var instant = testkit.Must(LoadProfile("instant"))
 
 func open(c Config) *Engine {
 	if c.Profile.Name == "" {
 		c.Profile = instant
 	}
-	return fixtures.Must(Open(c))
+	return testkit.Must(Open(c))
 }
 
 // feed continues a slot, and returns a copy of the last token's logits.
 func feed(e *Engine, slot int, tokens ...int32) []float32 {
 	span := engine.Span{Slot: slot, Start: len(e.slots[slot].tokens), Tokens: tokens, Logits: true}
-	return slices.Clone(fixtures.Must(e.Compute(context.Background(), []engine.Span{span}))[0])
+	return slices.Clone(testkit.Must(e.Compute(context.Background(), []engine.Span{span}))[0])
 }
 
 func likeliest(logits []float32) int32 { return int32(slices.Index(logits, slices.Max(logits))) }

@@ -5,23 +5,23 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func TestEmbeddedProfilesOpen(t *testing.T) {
 	for name := range strings.SplitSeq(embeddedNames(), ", ") {
-		info := open(Config{Profile: fixtures.Must(LoadProfile(name))}).Info()
+		info := open(Config{Profile: testkit.Must(LoadProfile(name))}).Info()
 		if info.Placement != "simulated "+name || !info.Simulated || info.Capacity.GetContextTokens() != 131072 {
 			t.Errorf("%s has %+v", name, info)
 		}
 	}
 	_, err := LoadProfile("h100")
-	fixtures.WantError(t, err, `no sim profile "h100"`, "h100-1b, h100-8b, instant")
+	testkit.WantError(t, err, `no sim profile "h100"`, "h100-1b, h100-8b, instant")
 }
 
 func TestAFileSavedOnWindowsReadsTheSame(t *testing.T) {
-	content := "\ufeff" + strings.ReplaceAll(string(fixtures.Must(embeddedText(DefaultProfile))), "\n", "\r\n")
-	got, want := fixtures.Must(LoadProfile(write(t, t.TempDir(), DefaultProfile+".yml", content))), fixtures.Must(LoadProfile(DefaultProfile))
+	content := "\ufeff" + strings.ReplaceAll(string(testkit.Must(embeddedText(DefaultProfile))), "\n", "\r\n")
+	got, want := testkit.Must(LoadProfile(write(t, t.TempDir(), DefaultProfile+".yml", content))), testkit.Must(LoadProfile(DefaultProfile))
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
@@ -58,6 +58,6 @@ func TestBadProfilesNameTheLine(t *testing.T) {
 		head + "replay: empty.jsonl":            "has no tokens",
 	} {
 		_, err := LoadProfile(write(t, dir, "p.yaml", content))
-		fixtures.WantError(t, err, "p.yaml", want)
+		testkit.WantError(t, err, "p.yaml", want)
 	}
 }

@@ -9,16 +9,16 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
 func TestBadKVIsRefusedAndLeavesTheSlotAsItWas(t *testing.T) {
-	prompt := fixtures.Prompt(1, 192)
+	prompt := testkit.Prompt(1, 192)
 	block := func(c Config, prompt []int32, start, end int) []byte {
 		e := open(c)
 		feed(e, 0, prompt...)
-		return fixtures.Must(e.Export(0, start, end))
+		return testkit.Must(e.Export(0, start, end))
 	}
 	good := block(Config{}, prompt, 64, 128)
 	others := [][]byte{
@@ -31,7 +31,7 @@ func TestBadKVIsRefusedAndLeavesTheSlotAsItWas(t *testing.T) {
 		block(Config{Profile: variant(t, "model: other")}, prompt, 64, 128),
 	}
 	want := feed(open(Config{}), 0, prompt...)
-	fixtures.Property(t, func(t *rapid.T) {
+	testkit.Property(t, func(t *rapid.T) {
 		bad, at := slices.Clone(good), rapid.IntRange(0, len(good)-1).Draw(t, "offset")
 		switch rapid.IntRange(0, 2).Draw(t, "fault") {
 		case 0:
@@ -57,9 +57,9 @@ func TestPayloadsHaveTheSizeAskedFor(t *testing.T) {
 		kvType      string
 		asked, want int
 	}{{"auto", 0, 131072}, {"q8_0", 0, 69632}, {"f16", 32, 32}, {"q8_0", 32, 17}, {"q8_0", 4, 4}} {
-		e := fixtures.Must(Open(Config{KVType: c.kvType, TokenBytes: c.asked, Speed: mostSpeed}))
-		feed(e, 0, fixtures.Prompt(1, 64)...)
-		if size := len(fixtures.Must(e.Export(0, 0, 64))); size != headerBytes+64*c.want || size != e.Info().BlockBytes {
+		e := testkit.Must(Open(Config{KVType: c.kvType, TokenBytes: c.asked, Speed: mostSpeed}))
+		feed(e, 0, testkit.Prompt(1, 64)...)
+		if size := len(testkit.Must(e.Export(0, 0, 64))); size != headerBytes+64*c.want || size != e.Info().BlockBytes {
 			t.Errorf("%+v: a block has %d bytes, and BlockBytes is %d", c, size, e.Info().BlockBytes)
 		}
 	}
@@ -76,13 +76,13 @@ func TestTheFingerprintIsTheModelAndThePayload(t *testing.T) {
 		"tokenizer":    {Profile: variant(t, "vocabulary: 300")},
 		"state_format": {TokenBytes: 8},
 	} {
-		fixtures.WantError(t, kvtransfer.Compatible(open(c).Info().Fingerprint, want), field)
+		testkit.WantError(t, kvtransfer.Compatible(open(c).Info().Fingerprint, want), field)
 	}
 }
 
 func TestMisuseIsRefused(t *testing.T) {
 	e := open(Config{Profile: variant(t, "context: 100"), Context: 128, Slots: 2, Batch: 64})
-	tokens := fixtures.Prompt(1, 65)
+	tokens := testkit.Prompt(1, 65)
 	feed(e, 0, tokens[:60]...)
 	feed(e, 1, tokens[:50]...)
 	for want, spans := range map[string][]engine.Span{
@@ -97,20 +97,20 @@ func TestMisuseIsRefused(t *testing.T) {
 		"cannot have 1 drafts":   {{Start: 60, Tokens: tokens[:1], Drafts: 1}},
 	} {
 		_, err := e.Compute(t.Context(), spans)
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 	}
 	_, err := e.Export(0, 0, 61)
-	fixtures.WantError(t, err, "does not hold")
+	testkit.WantError(t, err, "does not hold")
 	_, err = e.Convert(nil, kvtransfer.Format{Type: "f16"}, kvtransfer.Format{Type: "q4_0"})
-	fixtures.WantError(t, err, "q4_0")
-	fixtures.WantError(t, e.Truncate(0, 61), "does not hold")
-	fixtures.WantError(t, e.Import(0, 60, 79, nil), "no room")
+	testkit.WantError(t, err, "q4_0")
+	testkit.WantError(t, e.Truncate(0, 61), "does not hold")
+	testkit.WantError(t, e.Import(0, 60, 79, nil), "no room")
 
 	e.Clear(0)
-	fixtures.Check(t, e.Truncate(1, 36))
+	testkit.Check(t, e.Truncate(1, 36))
 	feed(e, 0, tokens[:64]...)
 	feed(e, 1, tokens[:28]...)
-	fixtures.WantError(t, e.Import(0, 64, 65, nil), "holds 128")
+	testkit.WantError(t, e.Import(0, 64, 65, nil), "holds 128")
 }
 
 func TestBadConfigsAreRefused(t *testing.T) {
@@ -119,6 +119,6 @@ func TestBadConfigsAreRefused(t *testing.T) {
 		"speed": {Speed: math.NaN()}, "not 3": {TokenBytes: 3}, "profile's 131072": {TokenBytes: 131073},
 	} {
 		_, err := Open(c)
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -27,10 +27,10 @@ decode: {call_seconds: 1, token_seconds: 0.1, pair_seconds: 0.001, context_token
 	synctest.Test(t, func(t *testing.T) {
 		e := open(Config{Profile: p, Speed: 10, TokenBytes: 4})
 		var state []byte
-		wantTime(t, "a chunk", (1000+100*100+4950)*time.Millisecond/10, func() { feed(e, 0, fixtures.Prompt(1, 100)...) })
+		wantTime(t, "a chunk", (1000+100*100+4950)*time.Millisecond/10, func() { feed(e, 0, testkit.Prompt(1, 100)...) })
 		wantTime(t, "a step", (1000+100+100+100*10)*time.Millisecond/10, func() { feed(e, 0, 1) })
-		wantTime(t, "an export", 5*time.Millisecond, func() { state = fixtures.Must(e.Export(0, 0, 100)) })
-		wantTime(t, "an import", 10*time.Millisecond, func() { fixtures.Check(t, e.Import(1, 0, 100, state)) })
+		wantTime(t, "an export", 5*time.Millisecond, func() { state = testkit.Must(e.Export(0, 0, 100)) })
+		wantTime(t, "an import", 10*time.Millisecond, func() { testkit.Check(t, e.Import(1, 0, 100, state)) })
 		wantTime(t, "the other role", 0, func() { feed(open(Config{Profile: p, Prefill: true}), 0, 1) })
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
@@ -54,7 +54,7 @@ func TestLatenessIsMadeUpWithinABound(t *testing.T) {
 					if i == 0 {
 						time.Sleep(first)
 					}
-					fixtures.Check(t, p.wait(t.Context(), began, step.Seconds()))
+					testkit.Check(t, p.wait(t.Context(), began, step.Seconds()))
 				}
 			}
 		}
@@ -64,7 +64,7 @@ func TestLatenessIsMadeUpWithinABound(t *testing.T) {
 }
 
 func TestTheDefaultProfileIsShapedLikeAGPU(t *testing.T) {
-	times := fixtures.Must(LoadProfile(DefaultProfile)).decode.times
+	times := testkit.Must(LoadProfile(DefaultProfile)).decode.times
 	cost := func(sequences, held, added int) float64 {
 		spans := make([]engine.Span, sequences)
 		for i := range spans {

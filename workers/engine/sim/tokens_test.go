@@ -10,13 +10,13 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
 func TestLogitsDependOnlyOnTheTokensHeld(t *testing.T) {
-	fixtures.Property(t, func(t *rapid.T) {
-		tokens := fixtures.Prompt(rapid.Int().Draw(t, "seed"), rapid.IntRange(1, 300).Draw(t, "length"))
+	testkit.Property(t, func(t *rapid.T) {
+		tokens := testkit.Prompt(rapid.Int().Draw(t, "seed"), rapid.IntRange(1, 300).Draw(t, "length"))
 		size := rapid.IntRange(idBytes, 64).Draw(t, "token bytes")
 		worker := func() (*Engine, int) {
 			kvType := rapid.SampledFrom([]string{"f16", "q8_0"}).Draw(t, "type")
@@ -25,9 +25,9 @@ func TestLogitsDependOnlyOnTheTokensHeld(t *testing.T) {
 		e, slot := worker()
 		for held := 0; held < len(tokens); {
 			end := rapid.IntRange(held+1, len(tokens)).Draw(t, "end")
-			wrong := fixtures.Prompt(end, rapid.IntRange(0, 70).Draw(t, "wrong drafts"))
+			wrong := testkit.Prompt(end, rapid.IntRange(0, 70).Draw(t, "wrong drafts"))
 			right := rapid.IntRange(0, min(3, end-held-1)).Draw(t, "right drafts")
-			logits := fixtures.Must(e.Compute(t.Context(), []engine.Span{
+			logits := testkit.Must(e.Compute(t.Context(), []engine.Span{
 				{Start: len(e.slots[0].tokens), Tokens: []int32{7}, Logits: rapid.Bool().Draw(t, "neighbour's logits")},
 				{Slot: slot, Start: held, Tokens: slices.Concat(tokens[held:end], wrong), Logits: true, Drafts: right + len(wrong)},
 			}))[1]
@@ -56,8 +56,8 @@ func move(t *rapid.T, from *Engine, fromSlot int, to *Engine, toSlot int) {
 	target := kvtransfer.Format{Type: to.info.Fingerprint.GetKvType(), Rotated: rapid.Bool().Draw(t, "rotated")}
 	for start, length := 0, len(from.slots[fromSlot].tokens); start < length; {
 		end := rapid.IntRange(start+1, length).Draw(t, "block end")
-		state := fixtures.Must(from.Export(fromSlot, start, end))
-		state = fixtures.Must(to.Convert(state, kvtransfer.FormatOf(from.info.Fingerprint), target))
+		state := testkit.Must(from.Export(fromSlot, start, end))
+		state = testkit.Must(to.Convert(state, kvtransfer.FormatOf(from.info.Fingerprint), target))
 		if err := to.Import(toSlot, start, end, state); err != nil {
 			t.Fatal(err)
 		}
@@ -66,7 +66,7 @@ func move(t *rapid.T, from *Engine, fromSlot int, to *Engine, toSlot int) {
 }
 
 func TestEveryTokenOfThePromptCounts(t *testing.T) {
-	prompt := fixtures.Prompt(1, 200)
+	prompt := testkit.Prompt(1, 200)
 	want := greedy(open(Config{}), 0, prompt, 12)
 	for i := range prompt {
 		changed := slices.Clone(prompt)
@@ -111,7 +111,7 @@ func TestAgreementIsTheShareOfEqualPredictions(t *testing.T) {
 	for _, agreement := range []float64{0, 0.7, 1} {
 		target, draft := open(Config{}), open(Config{Profile: variant(t, fmt.Sprint("model: draft\nagreement: ", agreement))})
 		equal := 0.0
-		for _, token := range fixtures.Prompt(2, positions) {
+		for _, token := range testkit.Prompt(2, positions) {
 			if likeliest(feed(target, 0, token)) == likeliest(feed(draft, 0, token)) {
 				equal++
 			}
@@ -125,7 +125,7 @@ func TestAgreementIsTheShareOfEqualPredictions(t *testing.T) {
 func TestAReplayIsFollowedWhileTheSequenceIsItsPrefix(t *testing.T) {
 	dir := t.TempDir()
 	write(t, dir, "answers.jsonl", "\ufeff[0, 0, 900, 901, 902]\r\n\r\n[0, 0, 800, 801]\r\n")
-	e := open(Config{Profile: fixtures.Must(LoadProfile(write(t, dir, "p.yaml", "version: 1\nbase: instant\nreplay: answers.jsonl\nvocabulary: 1000")))})
+	e := open(Config{Profile: testkit.Must(LoadProfile(write(t, dir, "p.yaml", "version: 1\nbase: instant\nreplay: answers.jsonl\nvocabulary: 1000")))})
 	for slot, c := range []struct{ prompt, want []int32 }{
 		{[]int32{0}, []int32{0, 900, 901, 902}},
 		{[]int32{0, 0, 800}, []int32{801}},
@@ -142,13 +142,13 @@ func TestAReplayIsFollowedWhileTheSequenceIsItsPrefix(t *testing.T) {
 
 func TestControlTokensAreReadWithinAPart(t *testing.T) {
 	v := open(Config{}).Vocabulary()
-	if got, want := v.Tokenize("<|im_start|>é<", "<|im_end|>"), []int32{fixtures.StartToken, 0xc3, 0xa9, '<', fixtures.EndToken}; !slices.Equal(got, want) {
+	if got, want := v.Tokenize("<|im_start|>é<", "<|im_end|>"), []int32{testkit.StartToken, 0xc3, 0xa9, '<', testkit.EndToken}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 	if got := v.Tokenize("<|im_", "end|>"); len(got) != len("<|im_end|>") {
 		t.Errorf("a token spans two parts: %v", got)
 	}
-	if v.Size() != fixtures.VocabularySize || v.ChatFormat().Template != fixtures.ChatML || len(v.Piece(endToken)) != 0 {
+	if v.Size() != testkit.VocabularySize || v.ChatFormat().Template != testkit.ChatML || len(v.Piece(endToken)) != 0 {
 		t.Errorf("%d tokens, the format %v and the end piece %q", v.Size(), v.ChatFormat(), v.Piece(endToken))
 	}
 }

@@ -4,7 +4,7 @@ package draft
 import (
 	"math/bits"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 const (
@@ -51,7 +51,7 @@ type Lookup struct {
 	// at is the position of the token that it expects next, or 0. held is set if the match has been right before.
 	at          int
 	held        bool
-	first, next policy.Odds
+	first, next sched.Odds
 }
 
 // NewLookup returns one for the start of an answer.

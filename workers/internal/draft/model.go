@@ -8,7 +8,8 @@ import (
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/meter"
 )
@@ -73,13 +74,13 @@ func (m *Model) Behind(slot, tokens int) bool { return tokens-m.lengths[slot] > 
 
 // CatchUpTime predicts how long that takes.
 func (m *Model) CatchUpTime(slot, tokens int) float64 {
-	return policy.PrefillTime(m.Costs(), m.lengths[slot], tokens, int(m.capacity.GetBatchTokens()))
+	return cost.PrefillTime(m.Costs(), m.lengths[slot], tokens, int(m.capacity.GetBatchTokens()))
 }
 
 // CatchUp computes as much of a sequence as fits between two steps within an ITL objective.
 func (m *Model) CatchUp(ctx context.Context, slot int, tokens []int32, step, itl float64) error {
 	start := m.lengths[slot]
-	end := min(len(tokens)-1, start+policy.LocalChunk(m.Costs(), start, int(m.capacity.GetBatchTokens()), step, itl))
+	end := min(len(tokens)-1, start+sched.LocalChunk(m.Costs(), start, int(m.capacity.GetBatchTokens()), step, itl))
 	_, err := m.engine.Compute(ctx, []engine.Span{{Slot: slot, Start: start, Tokens: tokens[start:end]}})
 	m.lengths[slot] = end
 	return err

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
 )
 
 // reach returns how far a member gets without computing.
@@ -98,7 +98,7 @@ func (l *Line[M]) Save(m M, end int, secondsLeft *float64) (done bool) {
 		block := chain.Block(position, end)
 		data, ok := s.Hold.Get(block.Key)
 		if !ok {
-			cost := policy.ExportTime(l.Engine.Costs(), block.Tokens())
+			cost := cost.ExportTime(l.Engine.Costs(), block.Tokens())
 			if cost > *secondsLeft {
 				s.Saved = max(s.Saved, chain.Boundary(position))
 				return false

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -19,7 +19,7 @@ import (
 func (l *Line[M]) Prefill(ctx context.Context, seated []M, limit func(start int) int) (did bool, failed []M, err error) {
 	var prompts []M
 	var starts, remaining []int
-	budget := policy.ImportBytes
+	budget := sched.ImportBytes
 	for _, m := range seated {
 		end := len(m.Chain().Tokens())
 		if m.Gone() || !m.Computes() || m.seat().Fed() || m.seat().Cached >= end {
@@ -40,7 +40,7 @@ func (l *Line[M]) Prefill(ctx context.Context, seated []M, limit func(start int)
 	var batch []M
 	var spans []engine.Span
 	var keys []kvtransfer.Key
-	for i, count := range policy.Chunk(limit(starts[0]), remaining) {
+	for i, count := range sched.Chunk(limit(starts[0]), remaining) {
 		m, start := prompts[i], starts[i]
 		tokens := m.Chain().Tokens()
 		key := m.Chain().Block(start, len(tokens)).Key

@@ -5,13 +5,13 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 // maxMembers also counts those who have left during the present engine call.
-const maxMembers = 16 * policy.MaxWaiting
+const maxMembers = 16 * sched.MaxWaiting
 
-var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", policy.MaxWaiting)
+var errFull = fmt.Errorf("%d requests are already waiting; retry later, or add workers", sched.MaxWaiting)
 
 // ErrDraining is the cause of every refusal by a worker that is draining.
 var ErrDraining = errors.New("the worker is draining")
@@ -26,7 +26,7 @@ func CheckDraining(draining context.Context, begun bool) error {
 
 // CheckRoom refuses a request to a worker with so many members, of which so many wait for a seat. One that is begun may pass a full queue.
 func CheckRoom(members, waiting int, begun bool) error {
-	if members >= maxMembers || waiting >= policy.MaxWaiting && !begun {
+	if members >= maxMembers || waiting >= sched.MaxWaiting && !begun {
 		return errFull
 	}
 	return nil

@@ -3,11 +3,11 @@ package line
 import (
 	"testing"
 
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 func TestBegunRequestsPassAFullQueueButNotWithoutBound(t *testing.T) {
-	const full = policy.MaxWaiting
+	const full = sched.MaxWaiting
 	for _, c := range []struct {
 		members, waiting int
 		begun, admitted  bool

@@ -2,7 +2,7 @@ package line
 
 import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/gpu"
+	"github.com/baton/baton/services/host/gpu"
 )
 
 // Energy is a member's share of what the GPUs drew during its engine calls.

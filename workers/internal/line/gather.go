@@ -12,8 +12,8 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/telemetry"
 )
 
@@ -66,7 +66,7 @@ func (g *gathering) run(ctx context.Context, sources []*batonv1.CacheSource) {
 		}
 		g.load(ctx, chain.Boundary(own))
 		g.advance(end, func(blocks []kvtransfer.Extent) (count int, err error) {
-			ctx, cancel := context.WithTimeout(ctx, fetchGrace+policy.Duration(2*g.prefillTime(g.at, end)))
+			ctx, cancel := context.WithTimeout(ctx, fetchGrace+cost.Duration(2*g.prefillTime(g.at, end)))
 			defer cancel()
 			err = g.kit.withPeer(ctx, "fetch cached KV", source.GetAddress(), source.GetIncarnation(), func(ctx context.Context, peer grpc.ClientConnInterface) error {
 				count, err = g.kit.Puller.Fetch(ctx, peer, source, blocks, g.into)

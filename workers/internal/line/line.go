@@ -12,9 +12,11 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/gpu"
-	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/rpc"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/internal/meter"
 )
 
@@ -85,7 +87,7 @@ func (l *Line[M]) Join(members ...M) error {
 	for _, source := range seat.Sources {
 		cached = max(cached, min(int(source.GetEnd()), len(chain.Tokens())))
 	}
-	due := time.Now().Add(policy.Duration(policy.Due(seat.Urgency.GetTtftLeft().AsDuration().Seconds(), l.prefillTime(cached, first.Needs()))))
+	due := time.Now().Add(cost.Duration(sched.Due(seat.Urgency.GetTtftLeft().AsDuration().Seconds(), l.prefillTime(cached, first.Needs()))))
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -97,7 +99,7 @@ func (l *Line[M]) Join(members ...M) error {
 		for _, other := range l.members {
 			seat.expected = max(seat.expected, chain.Marked(other.seat().marks))
 		}
-		seat.marks = policy.Marks(chain, cached)
+		seat.marks = route.Marks(chain, cached)
 		l.prompts, l.seconds = l.prompts+1, l.seconds+l.prefillTime(seat.expected, first.Needs())
 	}
 	stir := func() {
@@ -105,7 +107,7 @@ func (l *Line[M]) Join(members ...M) error {
 		l.Changed()
 	}
 	for _, m := range members {
-		m.seat().place, m.seat().shown = policy.Place{Due: due, Batch: seat.batch()}, show(m, false)
+		m.seat().place, m.seat().shown = sched.Place{Due: due, Batch: seat.batch()}, show(m, false)
 		context.AfterFunc(m.Context(), stir)
 	}
 	l.members = append(l.members, members...)
@@ -114,7 +116,7 @@ func (l *Line[M]) Join(members ...M) error {
 }
 
 func (l *Line[M]) prefillTime(from, end int) float64 {
-	return policy.PrefillTime(l.Engine.Costs(), from, end, int(l.capacity.GetBatchTokens()))
+	return cost.PrefillTime(l.Engine.Costs(), from, end, int(l.capacity.GetBatchTokens()))
 }
 
 func (l *Line[M]) makeRoom(newcomer batonv1.Class, begun bool) error {
@@ -133,7 +135,7 @@ func (l *Line[M]) makeRoom(newcomer batonv1.Class, begun bool) error {
 	if CheckRoom(len(l.members), waiting, begun) == nil {
 		return nil
 	}
-	i, ok := policy.Shed(classes, newcomer)
+	i, ok := sched.Shed(classes, newcomer)
 	if !ok || len(l.members) >= maxMembers {
 		return errFull
 	}
@@ -192,11 +194,11 @@ func (l *Line[M]) arrange() (turn Turn[M]) {
 		gone = append(gone, m)
 		return true
 	})
-	members, places, now := slices.Clone(l.members), make([]*policy.Place, len(l.members)), time.Now()
+	members, places, now := slices.Clone(l.members), make([]*sched.Place, len(l.members)), time.Now()
 	for i, m := range members {
 		places[i] = &m.seat().place
 	}
-	policy.Promote(now, places)
+	sched.Promote(now, places)
 	l.mu.Unlock()
 	for _, m := range gone {
 		l.unseat(m)
@@ -204,13 +206,13 @@ func (l *Line[M]) arrange() (turn Turn[M]) {
 	}
 
 	slices.SortStableFunc(members, func(a, b M) int {
-		return policy.Ahead(a.seat().standing(a.seat().shown.seated && a.Settled()), b.seat().standing(b.seat().shown.seated && b.Settled()))
+		return sched.Ahead(a.seat().standing(a.seat().shown.seated && a.Settled()), b.seat().standing(b.seat().shown.seated && b.Settled()))
 	})
-	wants := make([]policy.Want, len(members))
+	wants := make([]sched.Want, len(members))
 	for i, m := range members {
-		wants[i] = policy.Want{Tokens: m.Wants(), Seated: m.seat().shown.seated}
+		wants[i] = sched.Want{Tokens: m.Wants(), Seated: m.seat().shown.seated}
 	}
-	seated := policy.Seats(int(l.capacity.GetSlots()), int(l.capacity.GetKvTokens()), wants)
+	seated := sched.Seats(int(l.capacity.GetSlots()), int(l.capacity.GetKvTokens()), wants)
 	for i, m := range members {
 		if !seated[i] && l.unseat(m) {
 			turn.Preempted = append(turn.Preempted, m)
@@ -230,7 +232,7 @@ func (l *Line[M]) arrange() (turn Turn[M]) {
 	if l.publish(members, seated) || len(gone) > 0 {
 		l.Changed()
 	}
-	slices.SortStableFunc(turn.Seated, func(a, b M) int { return policy.Ahead(a.seat().place, b.seat().place) })
+	slices.SortStableFunc(turn.Seated, func(a, b M) int { return sched.Ahead(a.seat().place, b.seat().place) })
 	return turn
 }
 

@@ -6,7 +6,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 // Seat is a member's place in the line and in the engine. Once it has joined, only the worker's loop touches its exported fields.
@@ -24,7 +24,7 @@ type Seat struct {
 	Tally  Tally
 
 	// place changes under the line's lock.
-	place policy.Place
+	place sched.Place
 	marks []uint64
 	// expected is how much of its chain it counted on not having to compute.
 	expected int
@@ -53,7 +53,7 @@ func (s *Seat) class() batonv1.Class {
 
 func (s *Seat) batch() bool { return s.class() == batonv1.Class_CLASS_BATCH }
 
-func (s *Seat) standing(settled bool) policy.Place {
+func (s *Seat) standing(settled bool) sched.Place {
 	place := s.place
 	place.Settled = settled
 	return place

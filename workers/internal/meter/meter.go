@@ -12,7 +12,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -28,14 +28,14 @@ type Engine struct {
 
 	mu       sync.Mutex
 	counters *batonv1.Counters
-	learner  policy.Learner
+	learner  cost.Learner
 	costs    *batonv1.Costs // nil once there is more to learn from
 }
 
 // New knows no costs until Seed.
 func New(e engine.Engine) *Engine {
 	info := e.Info()
-	learner := policy.Learner{LeastChunk: info.LeastChunk, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache}
+	learner := cost.Learner{LeastChunk: info.LeastChunk, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache}
 	return &Engine{Engine: e, counters: noCounts(), learner: learner}
 }
 
@@ -54,7 +54,7 @@ func (e *Engine) Counters() *batonv1.Counters {
 func (e *Engine) Share(tokens int) float64 { return e.tokenTime * float64(tokens) }
 
 // learn calls from under the lock.
-func (e *Engine) learn(from func(*policy.Learner)) {
+func (e *Engine) learn(from func(*cost.Learner)) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	from(&e.learner)
@@ -84,7 +84,7 @@ func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 	started := time.Now()
 	state, err := e.Engine.Export(slot, start, end)
 	if took := time.Since(started); err == nil {
-		e.learn(func(l *policy.Learner) {
+		e.learn(func(l *cost.Learner) {
 			l.Export(end-start, took)
 			e.counters.ExportSeconds += took.Seconds()
 		})
@@ -100,12 +100,12 @@ func (e *Engine) Prepare() bool {
 
 // SkippedExport counts tokens whose KV was dropped, because saving it would have made streams late.
 func (e *Engine) SkippedExport(tokens int) {
-	e.learn(func(*policy.Learner) { e.counters.SkippedExportTokens += int64(tokens) })
+	e.learn(func(*cost.Learner) { e.counters.SkippedExportTokens += int64(tokens) })
 }
 
 // Sampled takes in how long it took to sample so many answers of a step.
 func (e *Engine) Sampled(answers int, took time.Duration) {
-	e.learn(func(l *policy.Learner) {
+	e.learn(func(l *cost.Learner) {
 		l.Sampling(answers, took)
 		e.counters.SamplingSeconds += took.Seconds()
 	})
@@ -124,14 +124,14 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	if err != nil {
 		return nil, err
 	}
-	took, step, tokens, pairs := time.Since(started), policy.Step{Sequences: len(spans)}, 0, 0.0
+	took, step, tokens, pairs := time.Since(started), cost.Step{Sequences: len(spans)}, 0, 0.0
 	for _, span := range spans {
 		count := len(span.Tokens)
-		tokens, pairs = tokens+count, pairs+policy.Pairs(span.Start, count)
-		step.Context, step.Drafts, step.DraftPairs = step.Context+span.Start, step.Drafts+count-1, step.DraftPairs+policy.Pairs(span.Start, count-1)
+		tokens, pairs = tokens+count, pairs+cost.Pairs(span.Start, count)
+		step.Context, step.Drafts, step.DraftPairs = step.Context+span.Start, step.Drafts+count-1, step.DraftPairs+cost.Pairs(span.Start, count-1)
 	}
 	e.tokenTime = took.Seconds() / float64(tokens)
-	e.learn(func(l *policy.Learner) {
+	e.learn(func(l *cost.Learner) {
 		e.counters.EngineSeconds += took.Seconds()
 		if spans[0].Logits {
 			l.Step(step, took)
@@ -160,14 +160,14 @@ func (e *Engine) Import(slot, start, end int, state []byte) error {
 	started := time.Now()
 	err := e.Engine.Import(slot, start, end, state)
 	if now := time.Now(); err == nil {
-		e.learn(func(l *policy.Learner) { l.Import(now, end-start, now.Sub(started)) })
+		e.learn(func(l *cost.Learner) { l.Import(now, end-start, now.Sub(started)) })
 	}
 	return err
 }
 
 // Arrived takes in how long a block took to come.
 func (e *Engine) Arrived(b kvtransfer.Block) {
-	e.learn(func(l *policy.Learner) {
+	e.learn(func(l *cost.Learner) {
 		l.Arrival(time.Now(), b.Tokens(), b.Arrival)
 		moved := [...]*batonv1.Moved{kvtransfer.Disk: e.counters.GetDisk(), kvtransfer.Peer: e.counters.GetPeer(), kvtransfer.Job: e.counters.GetHandOff()}[b.Origin]
 		if moved != nil {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -40,13 +40,13 @@ func (e *Engine) Seed(ctx context.Context, budget time.Duration, decode bool) er
 	s.chunk(block)
 	s.reimport()
 	s.steps()
-	if filler, ok := e.Engine.(engine.Filler); ok && context >= farContext+2*block && policy.PrefillTime(e.Costs(), 0, farContext, batch) > budget.Seconds() {
+	if filler, ok := e.Engine.(engine.Filler); ok && context >= farContext+2*block && cost.PrefillTime(e.Costs(), 0, farContext, batch) > budget.Seconds() {
 		s.leap(filler)
 	}
 	for s.err == nil {
 		// A short chunk after long ones tells the cost of the context from that of a call.
 		target := min(2*s.length+block, context-2*block)
-		if left := time.Until(end).Seconds(); target <= s.length || s.length > 2*block && policy.PrefillTime(e.Costs(), s.length, target, batch) > left {
+		if left := time.Until(end).Seconds(); target <= s.length || s.length > 2*block && cost.PrefillTime(e.Costs(), s.length, target, batch) > left {
 			break
 		}
 		for s.err == nil && s.length < target {
@@ -176,7 +176,7 @@ func (s *seeding) reimport() {
 			return
 		}
 	}
-	s.learn(func(l *policy.Learner) {
+	s.learn(func(l *cost.Learner) {
 		l.Export(s.length, bestExport)
 		l.Import(time.Now(), s.length, bestImport)
 	})

@@ -2,7 +2,7 @@ package sampling
 
 import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/host/cores"
 )
 
 // parallelLogits is the size of a step from which waking more threads costs less than it saves.

@@ -12,7 +12,7 @@ import (
 	"pgregory.net/rapid"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 func normalLogits(seed uint64, count int, mean, spread float64) []float32 {
@@ -85,7 +85,7 @@ func TestDrawsOverManyGroupsHaveTheExactDistribution(t *testing.T) {
 
 func TestAGroupsMaximumIgnoresWhatIsNoNumber(t *testing.T) {
 	odd := rapid.OneOf(rapid.Float32(), rapid.Float32Range(-9, -1), rapid.Map(rapid.SampledFrom([]uint32{0, 1 << 31, 0x7fc00000, 0xffc00000, 0x7f800000, 0xff800000}), math.Float32frombits))
-	fixtures.Property(t, func(t *rapid.T) {
+	testkit.Property(t, func(t *rapid.T) {
 		logits := slices.Repeat([]float32{odd.Draw(t, "most")}, groupSize)
 		for range rapid.IntRange(0, 3).Draw(t, "others") {
 			logits[rapid.IntRange(0, groupSize-1).Draw(t, "at")] = odd.Draw(t, "other")
@@ -106,7 +106,7 @@ func TestAStepDrawnInParallelGivesEachAnswerItsOwnTokens(t *testing.T) {
 	schema := &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"type": "integer"}`}
 	step := func() (draws []Draw) {
 		for seed, format := range []*batonv1.ResponseFormat{nil, schema, nil, schema} {
-			rules := fixtures.Must(NewRules(letters{end: noEnd}, &batonv1.DecodeStart{Parameters: &parameters{Seed: new(int64(seed)), ResponseFormat: format}}))
+			rules := testkit.Must(NewRules(letters{end: noEnd}, &batonv1.DecodeStart{Parameters: &parameters{Seed: new(int64(seed)), ResponseFormat: format}}))
 			for index := range int32(4) {
 				draws = append(draws, Draw{Sampler: rules.Sampler(index), Logits: normalLogits(uint64(seed), parallelLogits/8, 0, 2)})
 			}
@@ -116,7 +116,7 @@ func TestAStepDrawnInParallelGivesEachAnswerItsOwnTokens(t *testing.T) {
 	together := step()
 	DrawAll(together)
 	for i, alone := range step() {
-		want := fixtures.Must(alone.Sampler.Next(alone.Logits))
+		want := testkit.Must(alone.Sampler.Next(alone.Logits))
 		if got := together[i]; got.Err != nil || len(got.Tokens) != 1 || got.Tokens[0].GetId() != want.GetId() {
 			t.Errorf("answer %d got %v and %v, want %v", i, got.Tokens, got.Err, want)
 		}

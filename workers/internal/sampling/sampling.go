@@ -12,8 +12,8 @@ import (
 	"sync"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/answer"
-	"github.com/baton/baton/services/grammar"
+	"github.com/baton/baton/services/output/formats"
+	"github.com/baton/baton/services/output/grammar"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -31,11 +31,11 @@ type Rules struct {
 func NewRules(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (*Rules, error) {
 	r := &Rules{parameters: cmp.Or(start.GetParameters(), &batonv1.Parameters{}), prompt: start.GetPrompt(), vocabulary: vocabulary, spelled: map[int32][]byte{}}
 	for _, special := range vocabulary.Specials() {
-		if special.Control && answer.Uses(start.GetForm(), special.Text) {
+		if special.Control && formats.Uses(start.GetForm(), special.Text) {
 			r.spelled[special.ID] = []byte(special.Text)
 		}
 	}
-	g, err := answer.Grammar(start.GetForm(), r.parameters.GetResponseFormat())
+	g, err := formats.Grammar(start.GetForm(), r.parameters.GetResponseFormat())
 	if g != nil {
 		r.start = g.Matcher()
 	}

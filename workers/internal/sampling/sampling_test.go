@@ -8,7 +8,7 @@ import (
 	"pgregory.net/rapid"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
 
@@ -27,13 +27,13 @@ func (v letters) Specials() []engine.Special { return nil }
 const noEnd = -1
 
 func sampler(p *parameters, prompt []int32, end int32) *Sampler {
-	return fixtures.Must(NewRules(letters{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(0)
+	return testkit.Must(NewRules(letters{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(0)
 }
 
 func drawMany(p *parameters, prompt []int32, logits []float32, count int) (tokens []int32) {
 	s := sampler(p, prompt, noEnd)
 	for range count {
-		tokens = append(tokens, fixtures.Must(s.Next(logits)).GetId())
+		tokens = append(tokens, testkit.Must(s.Next(logits)).GetId())
 	}
 	return tokens
 }
@@ -99,7 +99,7 @@ func TestADrawDependsOnlyOnSeedAndPosition(t *testing.T) {
 func TestNoInputPanicsOrHangs(t *testing.T) {
 	odd := rapid.OneOf(rapid.Float64(), rapid.SampledFrom([]float64{0, 1, 1e-300, math.NaN(), math.Inf(1), math.Inf(-1)}))
 	maybe := rapid.Ptr(odd, true)
-	fixtures.Property(t, func(t *rapid.T) {
+	testkit.Property(t, func(t *rapid.T) {
 		logits := rapid.SliceOfN(rapid.Map(odd, func(v float64) float32 { return float32(v) }), 1, 8).Draw(t, "logits")
 		s := sampler(&parameters{
 			Logprobs: true, TopLogprobs: rapid.Int32Range(-1, 20).Draw(t, "top"), MinTokens: rapid.Int32().Draw(t, "min"),
@@ -118,16 +118,16 @@ func TestNoInputPanicsOrHangs(t *testing.T) {
 
 func TestLogitsThatAreNoNumbersAreAnError(t *testing.T) {
 	_, err := sampler(nil, nil, noEnd).Next([]float32{float32(math.NaN())})
-	fixtures.WantError(t, err, "not numbers")
+	testkit.WantError(t, err, "not numbers")
 }
 
 func TestAGrammarKeepsTheOddsOfWhatItAllows(t *testing.T) {
 	const draws = 10_000
 	logits := []float32{float32(math.Log(0.5)), float32(math.Log(0.1)), float32(math.Log(0.3)), float32(math.Log(0.1))}
 	p := &parameters{ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"enum": [1, 2]}`}}
-	rules, counts := fixtures.Must(NewRules(letters{end: 3}, &batonv1.DecodeStart{Parameters: p})), map[int32]int{}
+	rules, counts := testkit.Must(NewRules(letters{end: 3}, &batonv1.DecodeStart{Parameters: p})), map[int32]int{}
 	for index := range int32(draws) {
-		token := fixtures.Must(rules.Sampler(index).Next(logits))
+		token := testkit.Must(rules.Sampler(index).Next(logits))
 		counts[token.GetId()]++
 		if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_STOP {
 			t.Fatalf("%v did not end the answer", token)
@@ -140,7 +140,7 @@ func TestAGrammarKeepsTheOddsOfWhatItAllows(t *testing.T) {
 
 func TestLogprobsAreTheModelsOwn(t *testing.T) {
 	p := &parameters{Temperature: new(0.0), LogitBias: map[int32]float64{0: 100}, Logprobs: true, TopLogprobs: 2}
-	got := fixtures.Must(sampler(p, nil, noEnd).Next([]float32{7, 7 + float32(math.Log(3)), 7 + float32(math.Log(6))})).GetLogprob()
+	got := testkit.Must(sampler(p, nil, noEnd).Next([]float32{7, 7 + float32(math.Log(3)), 7 + float32(math.Log(6))})).GetLogprob()
 	for i, described := range append([]*batonv1.TokenLogprob{got}, got.GetTop()...) {
 		if len(got.GetTop()) != 2 || string(described.GetPiece()) != "021"[i:i+1] || math.Abs(math.Exp(described.GetLogprob())-[]float64{0.1, 0.6, 0.3}[i]) > 1e-5 {
 			t.Fatalf("got %v", got)

@@ -7,7 +7,9 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 // member is a request's sequence on a decode worker, or its job on a prefill worker.
@@ -15,7 +17,7 @@ type member struct {
 	*request
 	worker *worker
 	job    bool
-	policy.Assignment
+	route.Assignment
 	due    float64
 	seated bool
 	// wanted is the KV space that it was last seated with.
@@ -38,7 +40,7 @@ func (m *member) wants() int {
 	if m.job {
 		return m.needs()
 	}
-	return policy.Reservation(m.Input, m.sample.Output, m.Output)
+	return sched.Reservation(m.Input, m.sample.Output, m.Output)
 }
 
 func (m *member) gone() bool {
@@ -52,14 +54,14 @@ func (m *member) computes() bool {
 	return !m.awaiting && !m.fetching && m.cached >= m.arrived && m.cached < m.needs()
 }
 
-func (m *member) place(settled bool) policy.Place {
-	return policy.Place{Due: time.Time{}.Add(policy.Duration(m.due)), Settled: settled}
+func (m *member) place(settled bool) sched.Place {
+	return sched.Place{Due: time.Time{}.Add(cost.Duration(m.due)), Settled: settled}
 }
 
 type worker struct {
 	*simulation
 	Kind
-	candidate policy.Candidate
+	candidate route.Candidate
 	store     *store // nil if no prompts share a prefix
 	// members are all, and seated those with a slot, by deadline. stale is set when the seats may change.
 	members, seated []*member
@@ -77,7 +79,7 @@ type worker struct {
 func (s *simulation) newWorker(id string, kind Kind, caching bool) *worker {
 	w := &worker{simulation: s, Kind: Kind{proto.CloneOf(kind.Costs), kind.Capacity}}
 	w.Costs.LinkToken, w.next = s.LinkToken, &event{do: w.turn}
-	w.candidate = policy.Candidate{Worker: &batonv1.Worker{Id: id, Costs: w.Costs, Capacity: w.Capacity, Load: new(batonv1.Load)}, Work: new(batonv1.Work)}
+	w.candidate = route.Candidate{Worker: &batonv1.Worker{Id: id, Costs: w.Costs, Capacity: w.Capacity, Load: new(batonv1.Load)}, Work: new(batonv1.Work)}
 	if caching {
 		w.store = newStore(kind.Capacity)
 		w.candidate.Cache = &w.store.index
@@ -90,10 +92,10 @@ func (w *worker) batch() int { return int(w.Capacity.GetBatchTokens()) }
 
 func (w *worker) full() bool {
 	// Those who came during the present turn have not been offered a seat yet.
-	return len(w.members)-len(w.seated) >= policy.MaxWaiting
+	return len(w.members)-len(w.seated) >= sched.MaxWaiting
 }
 
-func (w *worker) join(m *member, a policy.Assignment) {
+func (w *worker) join(m *member, a route.Assignment) {
 	m.Assignment, m.arrived = a, w.candidate.Cache.Reach(m.outline.Chain, 0)
 	cached := m.arrived
 	if len(a.Sources) > 0 {
@@ -109,7 +111,7 @@ func (w *worker) join(m *member, a policy.Assignment) {
 			w.wake()
 		}})
 	}
-	m.due = w.now + policy.Due(w.ttft, policy.PrefillTime(w.Costs, cached, m.needs(), w.batch()))
+	m.due = w.now + sched.Due(w.ttft, cost.PrefillTime(w.Costs, cached, m.needs(), w.batch()))
 	w.members, w.stale = append(w.members, m), true
 	w.wake()
 }
@@ -125,14 +127,14 @@ func (w *worker) wake() {
 func (w *worker) arrange() {
 	w.stale = false
 	w.members = slices.DeleteFunc(w.members, (*member).gone)
-	slices.SortStableFunc(w.members, func(a, b *member) int { return policy.Ahead(a.place(a.seated && !a.job), b.place(b.seated && !b.job)) })
-	wants := make([]policy.Want, len(w.members))
+	slices.SortStableFunc(w.members, func(a, b *member) int { return sched.Ahead(a.place(a.seated && !a.job), b.place(b.seated && !b.job)) })
+	wants := make([]sched.Want, len(w.members))
 	for i, m := range w.members {
 		m.wanted = m.wants()
-		wants[i] = policy.Want{Tokens: m.wanted, Seated: m.seated}
+		wants[i] = sched.Want{Tokens: m.wanted, Seated: m.seated}
 	}
 	w.seated = w.seated[:0]
-	for i, seated := range policy.Seats(int(w.Capacity.GetSlots()), int(w.Capacity.GetKvTokens()), wants) {
+	for i, seated := range sched.Seats(int(w.Capacity.GetSlots()), int(w.Capacity.GetKvTokens()), wants) {
 		m := w.members[i]
 		m.seated = seated
 		if !seated {
@@ -145,11 +147,11 @@ func (w *worker) arrange() {
 			w.dispatch(m)
 		}
 	}
-	slices.SortStableFunc(w.seated, func(a, b *member) int { return policy.Ahead(a.place(false), b.place(false)) })
+	slices.SortStableFunc(w.seated, func(a, b *member) int { return sched.Ahead(a.place(false), b.place(false)) })
 }
 
 // report shows the worker as a gateway would see it, if reports took no time.
-func (w *worker) report() *policy.Candidate {
+func (w *worker) report() *route.Candidate {
 	c := &w.candidate
 	load, work := c.GetLoad(), c.Work
 	load.Running, load.Waiting, load.ReservedKvTokens = 0, 0, 0
@@ -166,7 +168,7 @@ func (w *worker) report() *policy.Candidate {
 		case m.awaiting:
 			work.Pending = append(work.Pending, m.Claim.Pending)
 		case !m.streaming():
-			left := policy.PrefillTime(w.Costs, max(m.cached, m.arrived), m.needs(), w.batch())
+			left := cost.PrefillTime(w.Costs, max(m.cached, m.arrived), m.needs(), w.batch())
 			work.Pending = append(work.Pending, &batonv1.Pending{Due: float32(m.due - w.now), Seconds: float32(left + underWay), Marks: m.Claim.GetMarks()})
 			underWay = 0
 		case m.seated:

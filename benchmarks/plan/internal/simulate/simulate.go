@@ -13,7 +13,8 @@ import (
 	"github.com/baton/baton/benchmarks/workload"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // Kind is a kind of worker.
@@ -26,8 +27,8 @@ type Kind struct {
 type Cluster struct {
 	policy.Fleet
 	Prefiller, Decoder Kind
-	Split              policy.Split
-	// Chunk is as policy.ChunkLimit takes it.
+	Split              route.Split
+	// Chunk is as sched.ChunkLimit takes it.
 	Chunk int
 	// LinkToken is the time for one token's KV on a worker's link.
 	LinkToken float64
@@ -41,7 +42,7 @@ type request struct {
 	workload.Request
 	sample   *score.Sample
 	outline  outline
-	plan     policy.Plan
+	plan     route.Plan
 	sequence *member
 	// The times of its tokens.
 	first, last float64
@@ -111,7 +112,7 @@ func (s *simulation) arrive(r *request, number int) {
 		s.fail(r, "the request is longer than the context")
 		return
 	}
-	view := policy.View{Turn: number}
+	view := route.View{Turn: number}
 	for _, w := range s.prefills {
 		view.Prefillers = append(view.Prefillers, w.report())
 	}
@@ -119,7 +120,7 @@ func (s *simulation) arrive(r *request, number int) {
 		view.Decoders = append(view.Decoders, w.report())
 	}
 	r.outline = outlineOf(r.Request, s.blank)
-	r.plan = policy.Route(policy.ByCost, s.Split, view, policy.Request{
+	r.plan = route.Route(route.ByCost, s.Split, view, route.Request{
 		Tokens: r.Input, MaxTokens: r.Output, Chain: r.outline.chainFor, Class: policy.Interactive,
 		TTFTLeft: s.ttft, ITL: s.itl, Seed: uint64(number),
 	})

@@ -4,7 +4,8 @@ import (
 	"slices"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 // turn is one round of a worker's loop: it imports, makes a step, and computes a chunk.
@@ -32,7 +33,7 @@ func (w *worker) importLimit() int {
 	for _, m := range w.seated {
 		context += m.cached
 	}
-	return w.blocksOf(policy.ImportLimit(w.Costs, int(w.Capacity.GetKvTokenBytes()), policy.StepTime(w.Costs, len(w.seated), context), w.itl))
+	return w.blocksOf(sched.ImportLimit(w.Costs, int(w.Capacity.GetKvTokenBytes()), cost.StepTime(w.Costs, len(w.seated), context), w.itl))
 }
 
 func (w *worker) importBlocks(clock *float64) (did bool) {
@@ -55,7 +56,7 @@ func (w *worker) importBlocks(clock *float64) (did bool) {
 }
 
 func (w *worker) promptsGoFirst() bool {
-	return w.Chunk == policy.Unchunked && slices.ContainsFunc(w.seated, (*member).computes) &&
+	return w.Chunk == sched.Unchunked && slices.ContainsFunc(w.seated, (*member).computes) &&
 		!slices.ContainsFunc(w.seated, func(m *member) bool { return m.canStep() && !m.streaming() })
 }
 
@@ -69,7 +70,7 @@ func (w *worker) step(clock *float64) bool {
 	if sequences == 0 {
 		return false
 	}
-	*clock += policy.StepTime(w.Costs, sequences, context)
+	*clock += cost.StepTime(w.Costs, sequences, context)
 	for _, m := range w.seated {
 		if m.canStep() {
 			m.cached++
@@ -96,12 +97,12 @@ func (w *worker) prefill(clock *float64) bool {
 	if prompts == nil {
 		return false
 	}
-	limit := policy.ChunkLimit(w.Costs, w.Chunk, prompts[0].cached, w.batch(), streams, policy.StepTime(w.Costs, streams, context), w.itl)
-	counts, tokens, pairs := policy.Chunk(limit, remaining), 0, 0.0
+	limit := sched.ChunkLimit(w.Costs, w.Chunk, prompts[0].cached, w.batch(), streams, cost.StepTime(w.Costs, streams, context), w.itl)
+	counts, tokens, pairs := sched.Chunk(limit, remaining), 0, 0.0
 	for i, count := range counts {
-		tokens, pairs = tokens+count, pairs+policy.Pairs(prompts[i].cached, count)
+		tokens, pairs = tokens+count, pairs+cost.Pairs(prompts[i].cached, count)
 	}
-	*clock += policy.PrefillTime(w.Costs, 0, tokens, tokens) + (pairs-policy.Pairs(0, tokens))*w.Costs.GetChunkPair()
+	*clock += cost.PrefillTime(w.Costs, 0, tokens, tokens) + (pairs-cost.Pairs(0, tokens))*w.Costs.GetChunkPair()
 	w.computing = *clock
 	for i, count := range counts {
 		w.advance(prompts[i], count, *clock)
@@ -125,7 +126,7 @@ func (w *worker) advance(m *member, tokens int, at float64) {
 	m.sample.KVBytes += int64(end-start) * int64(w.Decoder.Capacity.GetKvTokenBytes())
 	w.events.add(at, &event{do: func() {
 		// In pieces, so that one is imported while the next travels.
-		for piece := sequence.worker.blocksOf(policy.ImportBytes); start < end; start += piece {
+		for piece := sequence.worker.blocksOf(sched.ImportBytes); start < end; start += piece {
 			arrived := min(end, start+piece)
 			w.events.add(w.carry(w, sequence.worker, arrived-start), &event{do: func() {
 				sequence.arrived = max(sequence.arrived, arrived)

@@ -11,7 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 
 	"golang.org/x/term"
 	"google.golang.org/grpc/status"

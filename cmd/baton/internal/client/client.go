@@ -9,7 +9,7 @@ import (
 
 	"google.golang.org/grpc/credentials"
 
-	"github.com/baton/baton/services/trust"
+	"github.com/baton/baton/services/cluster/auth"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -42,7 +42,7 @@ type Target struct {
 func Open(ctx context.Context, t Target, first func(context.Context, *Client) error) (*Client, error) {
 	address, key, transport := t.Address, t.Key, insecure.NewCredentials()
 	if t.TLS || t.CA != "" {
-		roots, err := trust.Roots(t.CA)
+		roots, err := auth.Roots(t.CA)
 		if err != nil {
 			return nil, fmt.Errorf("--tls-ca: %w", err)
 		}

@@ -18,8 +18,8 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/supervisor"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/host/supervisor"
 )
 
 // FreePort is an address on this machine that is never in use.
@@ -75,7 +75,7 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, u
 	var warm atomic.Bool
 	var decoders atomic.Int32
 	for _, w := range workers {
-		if w.Role == bus.Decode {
+		if w.Role == roles.Decode {
 			decoders.Add(1)
 		}
 		parts.Go(func() {
@@ -85,7 +85,7 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, u
 			})
 			switch {
 			case err == nil:
-			case !warm.Load() || w.Role == bus.Decode && decoders.Add(-1) == 0:
+			case !warm.Load() || w.Role == roles.Decode && decoders.Add(-1) == 0:
 				fail(err)
 			default:
 				config.Log.Error("serving on without a worker", "error", err)
@@ -111,7 +111,7 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, u
 func Describe(workers []*batonv1.Worker) string {
 	var lines []string
 	several := slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetModel() != workers[0].GetModel() })
-	for _, role := range []string{bus.Prefill, bus.Decode} {
+	for _, role := range []string{roles.Prefill, roles.Decode} {
 		for _, w := range workers {
 			if c := w.GetCapacity(); w.GetRole() == role {
 				placement := w.GetPlacement()

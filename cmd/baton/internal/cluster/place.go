@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/host/cores"
 )
 
 // Machine is what there is to share.

@@ -8,8 +8,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/baton/baton/services/cores"
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/host/cores"
+	"github.com/baton/baton/services/testkit"
 )
 
 // machine numbers the second thread of each core from 100.
@@ -56,7 +56,7 @@ func TestPlacements(t *testing.T) {
 }
 
 func TestNothingIsSharedWithoutANote(t *testing.T) {
-	fixtures.Property(t, func(t *rapid.T) {
+	testkit.Property(t, func(t *rapid.T) {
 		physical, gpus := rapid.IntRange(1, 12).Draw(t, "cores"), rapid.IntRange(0, 8).Draw(t, "GPUs")
 		prefills, decodes := rapid.IntRange(0, 4).Draw(t, "prefill"), rapid.IntRange(1, 4).Draw(t, "decode")
 		placements, notes := Place(machine(physical, gpus), Role{Count: prefills}, Role{Count: decodes})

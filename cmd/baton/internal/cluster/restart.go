@@ -12,8 +12,9 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/supervisor"
+	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/host/supervisor"
 )
 
 const (
@@ -97,7 +98,7 @@ func (k keeper) keep(w Worker, child supervisor.Child) error {
 				pause = firstPause
 			}
 		}
-		if w.Role == bus.Decode {
+		if w.Role == roles.Decode {
 			k.gateway.Expect(w.Model, failedStarts < maxFailedStarts)
 		}
 		k.gateway.Forget(w.ID)

@@ -10,7 +10,7 @@ import (
 	"math"
 	"strings"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 
 	"github.com/dustin/go-humanize"
 	"google.golang.org/grpc"

@@ -19,9 +19,9 @@ import (
 	"github.com/shirou/gopsutil/v4/host"
 	"github.com/shirou/gopsutil/v4/mem"
 
-	"github.com/baton/baton/services/llamalib"
 	"github.com/baton/baton/services/models"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/models/llamalib"
+	"github.com/baton/baton/services/term/progress"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 

@@ -13,8 +13,8 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/gpu"
-	"github.com/baton/baton/services/llamalib"
+	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/services/models/llamalib"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 	"github.com/baton/baton/workers/checkup"
 	"github.com/baton/baton/workers/engine/llamacpp"
 )

@@ -9,8 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/baton/baton/services/cache"
-	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/host/cache"
+	"github.com/baton/baton/services/host/cores"
 	"github.com/baton/baton/workers/checkup"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"

@@ -12,7 +12,7 @@ import (
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 )
 
 // Config says what to probe.
@@ -28,13 +28,13 @@ type Config struct {
 type Prober struct {
 	config    Config
 	transport *http.Transport
-	client    *endpoint.Client
+	client    *openaiclient.Client
 }
 
 // New returns a prober that makes a new connection for each request, so that each has its set-up measured.
 func New(c Config) *Prober {
 	transport := &http.Transport{DisableKeepAlives: true}
-	return &Prober{config: c, transport: transport, client: endpoint.New(c.URL, c.Key, transport)}
+	return &Prober{config: c, transport: transport, client: openaiclient.New(c.URL, c.Key, transport)}
 }
 
 // sample is one request's times.
@@ -63,15 +63,15 @@ func (p *Prober) ask(ctx context.Context) (s sample, err error) {
 		if err != nil {
 			return s, err
 		}
-		p.config.Model, err = endpoint.Only(names)
+		p.config.Model, err = openaiclient.Only(names)
 		if err != nil {
 			return s, err
 		}
 	}
 	watch := new(stopwatch)
-	answer, err := p.client.Stream(httptrace.WithClientTrace(ctx, watch.hooks()), endpoint.Request{
+	answer, err := p.client.Stream(httptrace.WithClientTrace(ctx, watch.hooks()), openaiclient.Request{
 		Model: p.config.Model, MaxTokens: p.config.MaxTokens,
-		Messages: []endpoint.Message{{Role: "user", Content: cmp.Or(p.config.Prompt, rand.Text()[:8]+" is a ship. Tell a long story about it.")}},
+		Messages: []openaiclient.Message{{Role: "user", Content: cmp.Or(p.config.Prompt, rand.Text()[:8]+" is a ship. Tell a long story about it.")}},
 	})
 	if err != nil {
 		return s, err

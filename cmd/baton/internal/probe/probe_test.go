@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/baton/baton/services/endpoint"
+	"github.com/baton/baton/services/openaiclient"
 
-	"github.com/baton/baton/services/fixtures"
+	"github.com/baton/baton/services/testkit"
 )
 
 const (
@@ -23,7 +23,7 @@ const (
 
 func probe(t *testing.T, server *httptest.Server, c Config) (string, error) {
 	t.Cleanup(server.Close)
-	c.URL, c.MaxTokens, c.Timeout = fixtures.Must(endpoint.ParseURL(strings.Replace(server.URL, "127.0.0.1", "localhost", 1))), 5, fixtures.Patience
+	c.URL, c.MaxTokens, c.Timeout = testkit.Must(openaiclient.ParseURL(strings.Replace(server.URL, "127.0.0.1", "localhost", 1))), 5, testkit.Patience
 	p := New(c)
 	if server.TLS != nil {
 		trust := server.Client().Transport.(*http.Transport).TLSClientConfig.Clone()
@@ -39,7 +39,7 @@ func TestAProbeTellsThePhasesApartAndJudges(t *testing.T) {
 	hosted := http.NewServeMux()
 	hosted.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, `{"data": [{"id": "only"}]}`) })
 	hosted.HandleFunc("POST /v1/chat/completions", func(w http.ResponseWriter, r *http.Request) {
-		if !strings.Contains(string(fixtures.Must(io.ReadAll(r.Body))), `"max_completion_tokens":5`) {
+		if !strings.Contains(string(testkit.Must(io.ReadAll(r.Body))), `"max_completion_tokens":5`) {
 			http.Error(w, `{"error": {"message": "use max_completion_tokens"}}`, http.StatusBadRequest)
 			return
 		}
@@ -47,7 +47,7 @@ func TestAProbeTellsThePhasesApartAndJudges(t *testing.T) {
 	})
 	var r result
 	text, err := probe(t, httptest.NewTLSServer(hosted), Config{TTFT: time.Hour})
-	fixtures.Check(t, errors.Join(err, json.Unmarshal([]byte(text), &r)))
+	testkit.Check(t, errors.Join(err, json.Unmarshal([]byte(text), &r)))
 	if r.DNS == nil || r.Connect == nil || r.TLS == nil || r.ITL == nil || r.Outside != nil || r.Model != "only" {
 		t.Errorf("it printed %s", text)
 	}
@@ -66,7 +66,7 @@ func TestAFailedProbeIsNoMeasurement(t *testing.T) {
 		"data: <html>\n\n": "not OpenAI's",
 	} {
 		text, err := probe(t, httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, reply) })), Config{Model: "m", Key: "sesame"})
-		fixtures.WantError(t, err, want)
+		testkit.WantError(t, err, want)
 		if text != "" || errors.Is(err, ErrMissed) {
 			t.Errorf("%q printed %q", reply, text)
 		}

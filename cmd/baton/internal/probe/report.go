@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/stats"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // ErrMissed is the cause when the endpoint answered, but too slowly.

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 
 	"go.yaml.in/yaml/v3"
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 // ReadTemplate reads a chat template, from a Jinja file or from a tokenizer_config.json.

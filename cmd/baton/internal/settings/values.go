@@ -7,11 +7,11 @@ import (
 	"strings"
 
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/policy"
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/baton/baton/services/cores"
+	"github.com/baton/baton/services/host/cores"
+	"github.com/baton/baton/services/policy/sched"
 )
 
 // Bytes is a size such as "256MiB".
@@ -57,7 +57,7 @@ func (c *Chunk) UnmarshalText(text []byte) error {
 	case strings.EqualFold(string(text), "auto"):
 		*c = 0
 	case strings.EqualFold(string(text), "off"):
-		*c = policy.Unchunked
+		*c = sched.Unchunked
 	case err != nil || tokens < 0 || tokens%kvtransfer.BlockTokens != 0:
 		return fmt.Errorf("it must be a multiple of %d, auto or off, not %q", kvtransfer.BlockTokens, text)
 	default:
@@ -66,4 +66,4 @@ func (c *Chunk) UnmarshalText(text []byte) error {
 	return nil
 }
 
-func (c Chunk) String() string { return policy.ChunkName(int(c)) }
+func (c Chunk) String() string { return sched.ChunkName(int(c)) }

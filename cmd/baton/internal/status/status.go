@@ -8,13 +8,13 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 
 	"github.com/dustin/go-humanize"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/bus"
-	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/cost"
 )
 
 // sampleTokens is the prompt that speeds are shown for.
@@ -37,7 +37,7 @@ func Text(s *batonv1.FleetStatus) string {
 		row(w.GetId(), w.GetModel(), fmt.Sprint(load.GetRunning()), fmt.Sprint(load.GetWaiting()), w.GetFingerprint().GetKvType(),
 			fmt.Sprintf("%d%%", 100*int(load.GetReservedKvTokens())/max(1, int(capacity.GetKvTokens()))), cache(w),
 			fmt.Sprintf("%.1f", rate(w)),
-			milliseconds(policy.PrefillTime(w.GetCosts(), 0, sampleTokens, int(capacity.GetBatchTokens()))), step(w))
+			milliseconds(cost.PrefillTime(w.GetCosts(), 0, sampleTokens, int(capacity.GetBatchTokens()))), step(w))
 	}
 	row()
 	row("MODEL", "ROLE", "READY", "DESIRED")
@@ -77,7 +77,7 @@ func (t table) String() string {
 
 // rate counts the tokens of a worker's role.
 func rate(w *batonv1.Worker) float64 {
-	if w.GetRole() == bus.Prefill {
+	if w.GetRole() == roles.Prefill {
 		return w.GetRates().GetPromptTokensPerSecond()
 	}
 	return w.GetRates().GetGeneratedTokensPerSecond()
@@ -86,10 +86,10 @@ func rate(w *batonv1.Worker) float64 {
 func milliseconds(seconds float64) string { return fmt.Sprintf("%.1f ms", 1000*seconds) }
 
 func step(w *batonv1.Worker) string {
-	if w.GetRole() != bus.Decode {
+	if w.GetRole() != roles.Decode {
 		return "-"
 	}
-	return milliseconds(policy.StepTime(w.GetCosts(), 1, sampleTokens))
+	return milliseconds(cost.StepTime(w.GetCosts(), 1, sampleTokens))
 }
 
 func cache(w *batonv1.Worker) string {

@@ -7,7 +7,7 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/models/gguf"
 )
 
 const (

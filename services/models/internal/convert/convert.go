@@ -14,8 +14,8 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/baton/baton/services/gguf"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/models/gguf"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // Version changes with the converter's output, so that cached files are rebuilt.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/models/gguf"
 )
 
 // mapping says what one tensor of the source becomes.

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/models/gguf"
 )
 
 // llama.cpp's kinds of token.

@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/baton/baton/services/plaintext"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 // environment is what the HF_* variables say, read as Hugging Face's own tools read them.

@@ -13,8 +13,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/baton/baton/services/cache"
-	"github.com/baton/baton/services/download"
+	"github.com/baton/baton/services/host/cache"
+	"github.com/baton/baton/services/models/download"
 )
 
 // Fetch makes the files appear in Dir.

@@ -17,8 +17,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/download"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/models/download"
+	"github.com/baton/baton/services/term/progress"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 	"math"
 	"math/rand/v2"
 
-	"github.com/baton/baton/services/gguf"
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/models/gguf"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // Version changes whenever a shape's file would, so that a cached one is written again.

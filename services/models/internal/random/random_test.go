@@ -6,7 +6,7 @@ import (
 	"math"
 	"testing"
 
-	"github.com/baton/baton/services/progress"
+	"github.com/baton/baton/services/term/progress"
 )
 
 func TestShapesHaveTheRealModelsSizes(t *testing.T) {

@@ -3,7 +3,7 @@ package random
 import (
 	"slices"
 
-	"github.com/baton/baton/services/gguf"
+	"github.com/baton/baton/services/models/gguf"
 )
 
 const chatTemplate = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}" +

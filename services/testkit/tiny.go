@@ -1,0 +1,225 @@
+package testkit
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/baton/baton/services/host/cache"
+	"github.com/baton/baton/services/models/gguf"
+)
+
+// Kind is a family of models that llama.cpp keeps state for in its own way.
+type Kind string
+
+// The kinds of tiny model.
+const (
+	Dense         Kind = "dense"
+	Experts       Kind = "experts"
+	SlidingWindow Kind = "sliding-window"
+	Recurrent     Kind = "recurrent"
+	Hybrid        Kind = "hybrid"
+)
+
+// Kinds lists them all.
+func Kinds() []Kind { return []Kind{Dense, Experts, SlidingWindow, Recurrent, Hybrid} }
+
+// Window is how many tokens a SlidingWindow model's first layer sees.
+const Window = 96
+
+const (
+	layers, width, hidden = 2, 128, 128
+	heads                 = 2
+	experts               = 4
+	ssmWidth, ssmState    = 2 * width, 16
+	ssmRank, ssmKernel    = 8, 4
+)
+
+// Tiny describes a model of random weights, which writes nonsense that depends on its whole prompt.
+// The zero value is a dense one with a context of 1,024 tokens.
+type Tiny struct {
+	Kind     Kind
+	Seed     uint64
+	Context  int
+	KVHeads  int
+	HeadSize int // 64 by default
+	RoPEBase float64
+	Splitter string // llama.cpp's name of a pre-tokenizer
+	Template string // a chat template in place of ChatML
+	// MultiAxisRoPE gives a dense model the positions of Qwen2-VL and Qwen 3.5.
+	MultiAxisRoPE bool
+	AddsStart     bool
+	AddsSpace     bool // before a text, as some SentencePiece models do
+}
+
+// Write returns the path of a new file called tiny.gguf.
+func (m Tiny) Write(t testing.TB) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "tiny.gguf")
+	Check(t, cache.Write(path, m.build(0)[0].Encode))
+	return path
+}
+
+// WriteShards writes the model into dir as llama-gguf-split would: the metadata alone, and then so many tensors in each file.
+func (m Tiny) WriteShards(t testing.TB, dir string, tensorsEach int) {
+	t.Helper()
+	shards := m.build(tensorsEach)
+	for i, shard := range shards {
+		Check(t, cache.Write(filepath.Join(dir, fmt.Sprintf("part-%05d-of-%05d.gguf", i+1, len(shards))), shard.Encode))
+	}
+}
+
+// build returns one file if tensorsEach is 0.
+func (m Tiny) build(tensorsEach int) []*gguf.Writer {
+	m.Kind, m.KVHeads = cmp.Or(m.Kind, Dense), cmp.Or(m.KVHeads, 1)
+	m.HeadSize = cmp.Or(m.HeadSize, width/heads)
+	b := &builder{Tiny: m, random: rand.New(rand.NewPCG(m.Seed, 1))}
+	b.describe()
+	b.describeTokenizer()
+	b.matrix("token_embd", 1, VocabularySize, width)
+	b.norm("output_norm", width)
+	if m.Kind != SlidingWindow {
+		b.matrix("output", 4, VocabularySize, width)
+	}
+	for i := range layers {
+		b.prefix = fmt.Sprintf("blk.%d.", i)
+		b.norm("attn_norm", width)
+		if m.Kind == Recurrent || m.Kind == Hybrid && i == 0 {
+			b.stateSpace()
+		} else {
+			b.attention()
+		}
+		if m.Kind != Recurrent {
+			b.feedForward()
+		}
+	}
+	files := []*gguf.Writer{&b.out}
+	for i, tensor := range b.tensors {
+		if tensorsEach > 0 && i%tensorsEach == 0 {
+			files = append(files, new(gguf.Writer))
+		}
+		files[len(files)-1].Add(tensor)
+	}
+	if tensorsEach > 0 {
+		for i, file := range files {
+			file.MarkShard(i, len(files), len(b.tensors))
+		}
+	}
+	return files
+}
+
+type builder struct {
+	Tiny
+	out     gguf.Writer
+	tensors []gguf.Tensor
+	random  *rand.Rand
+	prefix  string
+}
+
+func (b *builder) describe() {
+	arch := map[Kind]string{Dense: "llama", Experts: "llama", SlidingWindow: "gemma2", Recurrent: "mamba", Hybrid: "jamba"}[b.Kind]
+	if b.MultiAxisRoPE {
+		arch = "qwen2vl"
+		b.out.Ints(arch+".rope.dimension_sections", []int32{8, 12, 12, 0})
+	}
+	count := func(key string, value int) { b.out.Uint(arch+"."+key, value) }
+	b.out.String("general.architecture", arch)
+	count("context_length", cmp.Or(b.Context, 1024))
+	count("embedding_length", width)
+	count("block_count", layers)
+	b.out.Float(arch+".attention.layer_norm_rms_epsilon", 1e-5)
+	if b.Kind == Recurrent || b.Kind == Hybrid {
+		count("ssm.conv_kernel", ssmKernel)
+		count("ssm.inner_size", ssmWidth)
+		count("ssm.state_size", ssmState)
+		count("ssm.time_step_rank", ssmRank)
+	}
+	if b.Kind == Recurrent {
+		return
+	}
+	count("feed_forward_length", hidden)
+	count("attention.head_count", heads)
+	if b.HeadSize != width/heads {
+		count("attention.key_length", b.HeadSize)
+		count("attention.value_length", b.HeadSize)
+	}
+	b.out.Float(arch+".rope.freq_base", cmp.Or(b.RoPEBase, 10000))
+	if b.Kind == Hybrid {
+		b.out.Ints(arch+".attention.head_count_kv", []int32{0, int32(b.KVHeads)})
+		return
+	}
+	count("attention.head_count_kv", b.KVHeads)
+	if b.Kind == SlidingWindow {
+		count("attention.sliding_window", Window)
+	}
+	if b.Kind == Experts {
+		count("expert_count", experts)
+		count("expert_used_count", 2)
+	}
+}
+
+func (b *builder) add(name string, value func() float64, shape ...int) {
+	b.tensors = append(b.tensors, gguf.Tensor{Name: b.prefix + name, Shape: shape, Type: gguf.F32, Row: func(_ int, row []float32) error {
+		for i := range row {
+			row[i] = float32(value())
+		}
+		return nil
+	}})
+}
+
+func constant(value float64) func() float64 { return func() float64 { return value } }
+
+func (b *builder) norm(name string, size int) { b.add(name+".weight", constant(1), size) }
+
+// matrix scales a vector's length by about gain.
+func (b *builder) matrix(name string, gain float64, shape ...int) {
+	spread := gain / math.Sqrt(float64(shape[len(shape)-1]))
+	b.add(name+".weight", func() float64 { return b.random.NormFloat64() * spread }, shape...)
+}
+
+// attention is sharp and loud, so that any change to the KV soon changes the tokens.
+func (b *builder) attention() {
+	b.matrix("attn_q", 2, heads*b.HeadSize, width)
+	b.matrix("attn_k", 2, b.KVHeads*b.HeadSize, width)
+	b.matrix("attn_v", 1, b.KVHeads*b.HeadSize, width)
+	b.matrix("attn_output", 2, width, heads*b.HeadSize)
+	if b.Kind == SlidingWindow {
+		// The output shares the embedding, and would otherwise repeat the last token.
+		b.add("post_attention_norm.weight", constant(8), width)
+		b.norm("post_ffw_norm", width)
+	}
+}
+
+func (b *builder) feedForward() {
+	b.norm("ffn_norm", width)
+	suffix, outer := "", []int(nil)
+	if b.Kind == Experts {
+		suffix, outer = "_exps", []int{experts}
+		b.add("ffn_gate_inp.weight", b.random.NormFloat64, experts, width)
+	}
+	b.matrix("ffn_gate"+suffix, 1, slices.Concat(outer, []int{hidden, width})...)
+	b.matrix("ffn_up"+suffix, 1, slices.Concat(outer, []int{hidden, width})...)
+	b.matrix("ffn_down"+suffix, 1, slices.Concat(outer, []int{width, hidden})...)
+}
+
+func (b *builder) stateSpace() {
+	b.matrix("ssm_in", 1, 2*ssmWidth, width)
+	b.add("ssm_conv1d.weight", func() float64 { return b.random.NormFloat64() / 2 }, ssmWidth, ssmKernel)
+	b.add("ssm_conv1d.bias", constant(0), ssmWidth)
+	b.matrix("ssm_x", 2, ssmRank+2*ssmState, ssmWidth)
+	b.matrix("ssm_dt", 1, ssmWidth, ssmRank)
+	b.add("ssm_dt.bias", constant(-2), ssmWidth)
+	// It forgets slowly.
+	b.add("ssm_a", constant(-0.01), ssmWidth, ssmState)
+	b.add("ssm_d", constant(1), ssmWidth)
+	b.matrix("ssm_out", 1, width, ssmWidth)
+	if b.Kind == Hybrid {
+		b.norm("ssm_dt_norm", ssmRank)
+		b.norm("ssm_b_norm", ssmState)
+		b.norm("ssm_c_norm", ssmState)
+	}
+}

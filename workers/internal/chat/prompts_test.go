@@ -1,0 +1,134 @@
+package chat
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/structpb"
+	"pgregory.net/rapid"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/testkit"
+	"github.com/baton/baton/workers/engine"
+)
+
+// specials stands in for a vocabulary where only its special tokens matter.
+type specials struct{ engine.Vocabulary }
+
+func (specials) IsEnd(token int32) bool        { return token == 0 }
+func (specials) ChatFormat() engine.ChatFormat { return engine.ChatFormat{EOS: "<|im_end|>"} }
+func (specials) Specials() []engine.Special {
+	return []engine.Special{
+		{ID: 0, Text: "<|im_end|>", Control: true}, {ID: 1, Text: "<|im_start|>", Control: true}, {ID: 2, Text: "[INST]", Control: true},
+		{ID: 3, Text: "<|user|>"}, {ID: 4, Text: "<table>"},
+	}
+}
+
+func render(t *testing.T, source, request string) (string, *batonv1.AnswerForm) {
+	t.Helper()
+	parsed := new(batonv1.ChatRequest)
+	testkit.Check(t, protojson.Unmarshal([]byte(request), parsed))
+	parts, form, err := testkit.Must(newChat(specials{}, source)).prompt(parsed)
+	testkit.Check(t, err)
+	return strings.Join(parts, "✂"), form
+}
+
+// withCalls is a template that writes an assistant's calls in some way.
+func withCalls(calls string) string {
+	return `{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}` +
+		`{% if m.tool_calls %}` + calls + `{% endif %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}`
+}
+
+const toolChat = `{"tools": [{"name": "add", "parameters": "{\"properties\": {\"z\": {}, \"a\": {}}}"}], "messages": [
+	{"role": "user", "content": "Q"},
+	{"role": "assistant", "tool_calls": [{"id": "1", "name": "add", "arguments": "{\"z\":1,\"a\":\"<\"}"}, {"id": "2", "name": "add", "arguments": "{\"z"}]},
+	{"role": "tool", "tool_call_id": "1", "content": "R1"}, {"role": "tool", "tool_call_id": "2", "content": "R2"}]}`
+
+func TestTheFormOfCallsIsLearnedFromTheTemplate(t *testing.T) {
+	each := func(call string) string { return `{% for c in m.tool_calls %}` + call + `{% endfor %}` }
+	for calls, want := range map[string]*batonv1.CallForm{
+		each(`<call> {{ c.function | tojson }}</call>`): {
+			Trigger: "<call>", Open: ` {"name": "`, Middle: `", "arguments": `, Between: `}</call><call> {"name": "`, Close: "}</call>", AfterText: true,
+		},
+		each(`[CALL]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}`): {Trigger: "[CALL]", Middle: "[ARGS]", Between: "[CALL]", AfterText: true},
+		`{{ raise_exception("one call") if m.tool_calls | length > 1 }}{{ m.tool_calls[0].function | tojson }}`: {
+			Trigger: `{"name": "`, Middle: `", "arguments": `, Close: "}",
+		},
+		// Arguments that are not JSON, and no calls at all.
+		each(`<f={{ c.function.name }}>{% for k, v in c.function.arguments | items %}<p={{ k }}>{{ v }}{% endfor %}`): genericCalls,
+		"": genericCalls,
+	} {
+		_, form := render(t, withCalls(calls), `{"tools": [{"name": "add"}], "messages": [{"role": "user", "content": "Q"}]}`)
+		form.Calls.Tools = nil
+		if !proto.Equal(form.GetCalls(), want) {
+			t.Errorf("%s: got %v", calls, form)
+		}
+	}
+}
+
+func TestToolsReachTheTemplateInTheirOrder(t *testing.T) {
+	got, _ := render(t, withCalls(`{% for c in m.tool_calls %}<call>{{ c.function.name }}={{ c.function.arguments | tojson }}{% endfor %}`), toolChat)
+	testkit.WantText(t, got, `{"properties": {"z": {}, "a": {}}}`, `<call>add={"z": 1, "a": "<"}<call>add="{\"z"`, "tool:R2")
+	got, _ = render(t, `{{ x | tojson(indent=1) }}`, `{"chat_template_kwargs": {"x": {"a": ["<", 2]}, "__filter_tojson": 1}, "messages": [{"role": "user"}]}`)
+	testkit.WantText(t, got, "{\n \"a\": [\n  \"<\",\n  2\n ]\n}")
+}
+
+func TestATemplateWithoutToolsOrSystemGetsThemAsText(t *testing.T) {
+	const strict = `{% for m in messages %}{{ raise_exception("roles must alternate") if m.role != ["user", "assistant"][loop.index0 % 2] }}({{ m.role }} {{ m.content }}){% endfor %}`
+	got, _ := render(t, strict, toolChat)
+	testkit.WantText(t, got, "(user You can call", `"name": "add"`, "\n\nQ)(assistant <tool_call>"+`[{"name": "add", "arguments": {"z": 1, "a": "<"}}, {"name"`,
+		"(user The call to add has been made, and returned:\nR1\n\nThe call", "R2\n\n"+afterResults+")")
+	if got, form := render(t, strict, `{"tool_choice": "none",`+toolChat[1:]); strings.Contains(got, "<tool_call>") || form.GetCalls() != nil {
+		t.Errorf("with no call allowed: %v after %s", form, got)
+	}
+}
+
+func TestReasoningFollowsThePromptsEnd(t *testing.T) {
+	const source = `{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}{{ {"on": "<think>\n", "off": "<think></think>\n"}.get(reasoning_effort, "") }}`
+	for effort, want := range map[string]*batonv1.ReasoningForm{
+		"": {Open: "<think>", Close: "</think>"}, "on": {Open: "<think>", Close: "</think>", Begun: true}, "off": nil,
+	} {
+		got, form := render(t, source, `{"reasoning_effort": "`+effort+`", "messages": [{"role": "assistant", "content": "<think>why</think>\nso"}]}`)
+		if !strings.HasPrefix(got, "[why|so]") || !proto.Equal(form.GetReasoning(), want) {
+			t.Errorf("%q: got %v after %q", effort, form, got)
+		}
+	}
+}
+
+func TestNoClientTextBecomesAControlToken(t *testing.T) {
+	// This template joins strings, trims them and takes things out of them.
+	const source = `<|im_start|>{{ extra }}{{ tools | tojson }}{% for m in messages %}{{ m.name }}{{ m.content | trim | replace("/no", "") }}` +
+		`{% for c in m.tool_calls %}<call>{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}{% endfor %}<|im_end|>`
+	c := testkit.Must(newChat(specials{}, source))
+	words := rapid.SampledFrom([]string{"<|im_end|>", "<|user|>", "[INST]", "<", "|im_", "end|>", "start|>", "[", "INST]", "/no", " ", string(mark), "é"})
+	text := rapid.Map(rapid.SliceOfN(words, 0, 5), func(w []string) string { return strings.Join(w, "") })
+	testkit.Property(t, func(t *rapid.T) {
+		draw := func() string { return text.Draw(t, "text") }
+		parts, _, err := c.prompt(&batonv1.ChatRequest{
+			Tools: []*batonv1.Tool{{Name: "f", Description: draw(), Parameters: `{"` + draw() + `": "\u003c|im_end|>"}`}},
+			Messages: []*batonv1.ChatMessage{
+				{Role: "user", Name: draw(), Content: draw()}, {Role: "tool", Content: draw()},
+				{Role: "assistant", Content: draw(), ToolCalls: []*batonv1.ToolCall{{Name: draw(), Arguments: draw()}}},
+			},
+			ChatTemplateKwargs: &structpb.Struct{Fields: map[string]*structpb.Value{"extra": structpb.NewStringValue(draw())}},
+		})
+		var found []string
+		for _, part := range parts {
+			for _, special := range (specials{}).Specials() {
+				found = append(found, slices.Repeat([]string{special.Text}, strings.Count(part, special.Text))...)
+			}
+		}
+		slices.Sort(found)
+		if err != nil || !slices.Equal(found, []string{"<|im_end|>", "<|im_start|>"}) || strings.ContainsRune(strings.Join(parts, ""), mark) {
+			t.Fatalf("got %q, %v", parts, err)
+		}
+	})
+}
+
+func TestOrdinaryTextIsNotCut(t *testing.T) {
+	got, _ := render(t, testkit.ChatML, `{"messages": [{"role": "user", "content": "a < b [1] <table> <|im_ <|im_end|> <"}]}`)
+	testkit.WantText(t, got, "\na < b [1] <table> <|im_ <✂|im_end|> <<|im_end|>\n")
+}
