@@ -26,13 +26,13 @@ type FinishReason int32
 
 const (
 	FinishReason_FINISH_REASON_UNSPECIFIED FinishReason = 0
-	// An end token, a stop string, or the end of a response format.
+	// An EOS token, a stop string, or the end of the structured output.
 	FinishReason_FINISH_REASON_STOP FinishReason = 1
 	// max_tokens, or the end of the context.
 	FinishReason_FINISH_REASON_LENGTH FinishReason = 2
-	// The answer ends with whole tool calls.
+	// The output ends with complete tool calls.
 	FinishReason_FINISH_REASON_TOOL_CALLS FinishReason = 3
-	// A fallback endpoint withheld the rest.
+	// A fallback endpoint withheld the rest of the output.
 	FinishReason_FINISH_REASON_CONTENT_FILTER FinishReason = 4
 )
 
@@ -83,14 +83,15 @@ func (FinishReason) EnumDescriptor() ([]byte, []int) {
 
 type GenerateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A name or an alias. May be empty while the gateway serves one model.
+	// A model's name or alias. May be empty while the gateway serves only one model.
 	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	// Give one of prompt, prompt_token_ids and prompts. Control tokens in a prompt are read as such.
+	// Give exactly one of prompt, prompt_token_ids and prompts. Special tokens that a prompt spells out are read as
+	// special tokens.
 	Prompt string `protobuf:"bytes,2,opt,name=prompt,proto3" json:"prompt,omitempty"`
-	// Used as they are: no start token is added.
+	// Used as they are: no BOS token is added.
 	PromptTokenIds []int32     `protobuf:"varint,3,rep,packed,name=prompt_token_ids,json=promptTokenIds,proto3" json:"prompt_token_ids,omitempty"`
 	Parameters     *Parameters `protobuf:"bytes,4,opt,name=parameters,proto3" json:"parameters,omitempty"`
-	// The answers to prompt i have the indexes from i * n on.
+	// Several prompts in one request. The choices for prompt i have the indexes from i * n to i * n + n - 1.
 	Prompts    []*Prompt   `protobuf:"bytes,5,rep,name=prompts,proto3" json:"prompts,omitempty"`
 	CacheHints *CacheHints `protobuf:"bytes,6,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
 	// As in ChatRequest.
@@ -233,7 +234,7 @@ func (x *Prompt) GetTokenIds() []int32 {
 
 type ChatRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A name or an alias. May be empty while the gateway serves one model.
+	// A model's name or alias. May be empty while the gateway serves only one model.
 	Model      string         `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
 	Messages   []*ChatMessage `protobuf:"bytes,2,rep,name=messages,proto3" json:"messages,omitempty"`
 	Parameters *Parameters    `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
@@ -242,14 +243,15 @@ type ChatRequest struct {
 	ToolChoice string `protobuf:"bytes,5,opt,name=tool_choice,json=toolChoice,proto3" json:"tool_choice,omitempty"`
 	// If not empty, only the tools of these names may be called.
 	AllowedTools []string `protobuf:"bytes,6,rep,name=allowed_tools,json=allowedTools,proto3" json:"allowed_tools,omitempty"`
-	// Whether an answer may hold several calls; default true.
+	// Whether one reply may hold several tool calls; default true.
 	ParallelToolCalls *bool `protobuf:"varint,7,opt,name=parallel_tool_calls,json=parallelToolCalls,proto3,oneof" json:"parallel_tool_calls,omitempty"`
 	// Variables for the chat template, such as enable_thinking.
 	ChatTemplateKwargs *structpb.Struct `protobuf:"bytes,8,opt,name=chat_template_kwargs,json=chatTemplateKwargs,proto3" json:"chat_template_kwargs,omitempty"`
 	CacheHints         *CacheHints      `protobuf:"bytes,9,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
-	// Given to the chat template under this name.
+	// Passed to the chat template as the variable reasoning_effort.
 	ReasoningEffort string `protobuf:"bytes,10,opt,name=reasoning_effort,json=reasoningEffort,proto3" json:"reasoning_effort,omitempty"`
-	// "realtime" (or "priority"), "interactive" or "batch" (or "flex"). Empty, "auto" and "default" take the key's class.
+	// The priority class: "realtime" (or "priority"), "interactive" or "batch" (or "flex"). Empty, "auto" and
+	// "default" take the API key's class, or else the gateway's default.
 	ServiceTier   string `protobuf:"bytes,11,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -362,20 +364,21 @@ func (x *ChatRequest) GetServiceTier() string {
 	return ""
 }
 
-// ChatMessage is one turn. Text in it that spells a control token stays text.
+// ChatMessage is one turn of a conversation. Special tokens that it spells out are escaped, and stay ordinary text.
 type ChatMessage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "system", "developer", "user", "assistant" or "tool".
 	Role    string `protobuf:"bytes,1,opt,name=role,proto3" json:"role,omitempty"`
 	Content string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`
-	// Who speaks, or which tool answers.
+	// The name of the speaker or, in a tool message, of the tool.
 	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
-	// An assistant's.
+	// In an assistant message, the calls that the assistant made.
 	ToolCalls []*ToolCall `protobuf:"bytes,4,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
-	// The call that a tool message answers.
+	// In a tool message, the id of the call whose result this is.
 	ToolCallId string `protobuf:"bytes,5,opt,name=tool_call_id,json=toolCallId,proto3" json:"tool_call_id,omitempty"`
-	// An assistant's.
-	Reasoning     string        `protobuf:"bytes,6,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	// In an assistant message, the reasoning that came before the content.
+	Reasoning string `protobuf:"bytes,6,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	// Makes the end of this message a cache breakpoint.
 	CacheControl  *CacheControl `protobuf:"bytes,7,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -465,10 +468,12 @@ type Tool struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Description string                 `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
-	// A JSON Schema for an object, as text so that its keys keep their order. Empty for no arguments.
+	// A JSON Schema for the arguments object, as text so that its keys keep their order. Empty for no arguments.
 	Parameters string `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
-	// Refuse a keyword that cannot be enforced, instead of leaving it to the model.
-	Strict        bool          `protobuf:"varint,4,opt,name=strict,proto3" json:"strict,omitempty"`
+	// Refuse the request if the schema has a keyword that the grammar cannot enforce, instead of leaving that keyword
+	// to the model.
+	Strict bool `protobuf:"varint,4,opt,name=strict,proto3" json:"strict,omitempty"`
+	// Makes the end of the tool definitions a cache breakpoint.
 	CacheControl  *CacheControl `protobuf:"bytes,5,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -543,7 +548,7 @@ type ToolCall struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// A JSON object, unless the answer was cut short by its length.
+	// A JSON object as text. It is incomplete if the output reached its length limit.
 	Arguments     string `protobuf:"bytes,3,opt,name=arguments,proto3" json:"arguments,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -600,16 +605,16 @@ func (x *ToolCall) GetArguments() string {
 	return ""
 }
 
-// CacheHints steer the prefix cache. A fallback endpoint gets them too, but for cache_salt.
+// CacheHints steer the prefix cache. All but cache_salt are passed on to a fallback endpoint too.
 type CacheHints struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Requests with one key go to the same workers while those are not much busier than others.
+	// Requests with the same key go to the same workers, as long as those are not much busier than the others.
 	PromptCacheKey string `protobuf:"bytes,1,opt,name=prompt_cache_key,json=promptCacheKey,proto3" json:"prompt_cache_key,omitempty"`
 	// "in_memory" (the default), or how long to keep the whole prompt, such as "24h".
 	PromptCacheRetention string `protobuf:"bytes,2,opt,name=prompt_cache_retention,json=promptCacheRetention,proto3" json:"prompt_cache_retention,omitempty"`
-	// For the whole prompt.
+	// Makes the end of the whole prompt a cache breakpoint.
 	CacheControl *CacheControl `protobuf:"bytes,3,opt,name=cache_control,json=cacheControl,proto3" json:"cache_control,omitempty"`
-	// Requests share cached prefixes only if this is equal, also within a tenant.
+	// Requests share cached prefixes only if their salts are equal, even within one tenant.
 	CacheSalt     string `protobuf:"bytes,4,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -673,10 +678,10 @@ func (x *CacheHints) GetCacheSalt() string {
 	return ""
 }
 
-// CacheControl marks the end of a prefix that is evicted last, within the tenant's quota.
+// CacheControl is a cache breakpoint: the prefix that ends here is evicted last, within the tenant's quota.
 type CacheControl struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Such as "5m" (the default) or "1h"; 24 hours at most.
+	// For how long, such as "5m" (the default) or "1h"; 24 hours at most.
 	Ttl           string `protobuf:"bytes,1,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -719,10 +724,10 @@ func (x *CacheControl) GetTtl() string {
 	return ""
 }
 
-// Parameters steer generation. An absent field takes its default; zero means zero.
+// Parameters are the sampling parameters. An absent field takes its default; an explicit zero means zero.
 type Parameters struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At least 1. By default, and at most, what the context has room for.
+	// At least 1. The default and the upper limit are what the context has room for.
 	MaxTokens *int32 `protobuf:"varint,1,opt,name=max_tokens,json=maxTokens,proto3,oneof" json:"max_tokens,omitempty"`
 	// 0 (greedy) to 2; default 1.
 	Temperature *float64 `protobuf:"fixed64,2,opt,name=temperature,proto3,oneof" json:"temperature,omitempty"`
@@ -732,27 +737,27 @@ type Parameters struct {
 	TopK *int32 `protobuf:"varint,4,opt,name=top_k,json=topK,proto3,oneof" json:"top_k,omitempty"`
 	// 0 to 1; default 0.
 	MinP *float64 `protobuf:"fixed64,5,opt,name=min_p,json=minP,proto3,oneof" json:"min_p,omitempty"`
-	// A draw depends only on the seed and the token's position. Random by default.
+	// Random by default. The random number for each token depends only on the seed and the token's position.
 	Seed *int64 `protobuf:"varint,6,opt,name=seed,proto3,oneof" json:"seed,omitempty"`
-	// The answer ends before the first of these strings.
+	// The output ends before the first occurrence of any of these strings.
 	Stop []string `protobuf:"bytes,7,rep,name=stop,proto3" json:"stop,omitempty"`
-	// Go on past the model's end tokens.
+	// Keep generating after an EOS token.
 	IgnoreEos bool `protobuf:"varint,8,opt,name=ignore_eos,json=ignoreEos,proto3" json:"ignore_eos,omitempty"`
 	// Added to a token's logit, by token id; -100 to 100.
 	LogitBias map[int32]float64 `protobuf:"bytes,9,rep,name=logit_bias,json=logitBias,proto3" json:"logit_bias,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
-	// Taken from the logit of each token already generated; -2 to 2.
+	// Subtracted from the logit of each token that has been generated; -2 to 2.
 	PresencePenalty *float64 `protobuf:"fixed64,10,opt,name=presence_penalty,json=presencePenalty,proto3,oneof" json:"presence_penalty,omitempty"`
-	// Taken from a token's logit for each time it was generated; -2 to 2.
+	// Subtracted from a token's logit once for each time that it has been generated; -2 to 2.
 	FrequencyPenalty *float64 `protobuf:"fixed64,11,opt,name=frequency_penalty,json=frequencyPenalty,proto3,oneof" json:"frequency_penalty,omitempty"`
-	// Weakens tokens of the prompt and the answer; 0.01 to 2; default 1.
+	// Above 1, makes tokens that are in the prompt or the output less likely; 0.01 to 2; default 1.
 	RepetitionPenalty *float64 `protobuf:"fixed64,12,opt,name=repetition_penalty,json=repetitionPenalty,proto3,oneof" json:"repetition_penalty,omitempty"`
-	// So many tokens come before an end token or a stop string can end the answer.
+	// Generate at least this many tokens before an EOS token or a stop string can end the output.
 	MinTokens int32 `protobuf:"varint,13,opt,name=min_tokens,json=minTokens,proto3" json:"min_tokens,omitempty"`
-	// Answers to each prompt, which is prefilled once; 1 (the default) to 128.
+	// The number of choices for each prompt, which is prefilled only once; 1 (the default) to 128.
 	N *int32 `protobuf:"varint,14,opt,name=n,proto3,oneof" json:"n,omitempty"`
 	// Report each token's log probability.
 	Logprobs bool `protobuf:"varint,15,opt,name=logprobs,proto3" json:"logprobs,omitempty"`
-	// With logprobs, also report so many of the likeliest tokens; 0 to 20.
+	// With logprobs, also report this many of the likeliest tokens at each position; 0 to 20.
 	TopLogprobs    int32           `protobuf:"varint,16,opt,name=top_logprobs,json=topLogprobs,proto3" json:"top_logprobs,omitempty"`
 	ResponseFormat *ResponseFormat `protobuf:"bytes,17,opt,name=response_format,json=responseFormat,proto3" json:"response_format,omitempty"`
 	unknownFields  protoimpl.UnknownFields
@@ -908,14 +913,14 @@ func (x *Parameters) GetResponseFormat() *ResponseFormat {
 	return nil
 }
 
-// ResponseFormat is enforced by a grammar.
+// ResponseFormat asks for structured output, which a grammar enforces.
 type ResponseFormat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "text" (the default), "json_object" or "json_schema".
 	Type string `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
-	// For "json_schema", as text so that its keys keep their order.
+	// The JSON Schema for "json_schema", as text so that its keys keep their order.
 	Schema string `protobuf:"bytes,2,opt,name=schema,proto3" json:"schema,omitempty"`
-	// These are only passed on to a fallback endpoint.
+	// Baton does not use name, description and strict, and only passes them on to a fallback endpoint.
 	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
 	Description   string `protobuf:"bytes,4,opt,name=description,proto3" json:"description,omitempty"`
 	Strict        bool   `protobuf:"varint,5,opt,name=strict,proto3" json:"strict,omitempty"`
@@ -988,13 +993,12 @@ func (x *ResponseFormat) GetStrict() bool {
 	return false
 }
 
-// Event is one message of a stream: for each answer, deltas and then a finish.
-// A stream that ends before the last finish was cut off, and carries an error status.
-// Skip an event of a kind that you do not know.
+// Event is one message of a stream. Each choice has deltas and then one finish. A stream that ends before the last
+// finish was cut off, and carries an error status. Clients must skip events of a kind that they do not know.
 type Event struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	RequestId string                 `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// The model that answers, which after a fallback is not the one asked for.
+	// The model that generates the output. After a fallback it is not the model that was asked for.
 	Model string `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
 	// Types that are valid to be assigned to Kind:
 	//
@@ -1106,7 +1110,7 @@ func (*Event_Finish) isEvent_Kind() {}
 
 func (*Event_KeepAlive) isEvent_Kind() {}
 
-// KeepAlive breaks a long silence, so that proxies leave the stream open.
+// KeepAlive is sent during a long silence, so that proxies leave the stream open.
 type KeepAlive struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1143,21 +1147,22 @@ func (*KeepAlive) Descriptor() ([]byte, []int) {
 	return file_baton_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
-// Delta is the next piece of an answer. Its strings are valid UTF-8, and are empty
-// while a character, a possible stop string or a marker is incomplete.
+// Delta is the next piece of one choice. Its strings are valid UTF-8. They can be empty, because text is held back
+// while it may be the start of a character, of a stop string, or of a marker of reasoning or tool calls.
 type Delta struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Which answer this belongs to, from 0.
+	// The index of the choice, from 0.
 	Index int32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	// Empty in an answer from a fallback endpoint.
+	// Empty if a fallback endpoint generates the output.
 	TokenIds []int32 `protobuf:"varint,2,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	Text     string  `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
-	// From the request's arrival until these tokens reached the gateway.
+	// The time from the request's arrival until these tokens reached the gateway.
 	ElapsedMs float64 `protobuf:"fixed64,4,opt,name=elapsed_ms,json=elapsedMs,proto3" json:"elapsed_ms,omitempty"`
-	// What the model thinks aloud before it answers.
+	// The model's reasoning, which comes before its text.
 	Reasoning string           `protobuf:"bytes,5,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
 	ToolCalls []*ToolCallDelta `protobuf:"bytes,6,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
-	// These travel with their tokens' text, so the token that ends an answer, and a stop string's, have none.
+	// A token's log probability is sent with the token's text. An EOS token and the tokens of a stop string therefore
+	// have none.
 	Logprobs      []*TokenLogprob `protobuf:"bytes,7,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1242,7 +1247,7 @@ func (x *Delta) GetLogprobs() []*TokenLogprob {
 	return nil
 }
 
-// ToolCallDelta is the next piece of a call. The first of each index has the id and the name.
+// ToolCallDelta is the next piece of a tool call. The first piece with each index has the id and the name.
 type ToolCallDelta struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Index         int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
@@ -1311,14 +1316,15 @@ func (x *ToolCallDelta) GetArguments() string {
 	return ""
 }
 
-// TokenLogprob is by the model's own distribution, before any parameter or grammar changed it.
+// TokenLogprob is a token's log probability in the model's raw distribution, before sampling parameters and
+// grammars apply.
 type TokenLogprob struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	TokenId int32                  `protobuf:"varint,1,opt,name=token_id,json=tokenId,proto3" json:"token_id,omitempty"`
-	// Not always whole characters.
+	// The token's text, which may begin or end inside a UTF-8 character.
 	Piece   []byte  `protobuf:"bytes,2,opt,name=piece,proto3" json:"piece,omitempty"`
 	Logprob float64 `protobuf:"fixed64,3,opt,name=logprob,proto3" json:"logprob,omitempty"`
-	// The likeliest tokens at this position, in that order.
+	// The likeliest tokens at this position, likeliest first.
 	Top           []*TokenLogprob `protobuf:"bytes,4,rep,name=top,proto3" json:"top,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1382,16 +1388,16 @@ func (x *TokenLogprob) GetTop() []*TokenLogprob {
 	return nil
 }
 
-// Finish ends an answer.
+// Finish ends one choice.
 type Finish struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Index  int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
 	Reason FinishReason           `protobuf:"varint,2,opt,name=reason,proto3,enum=baton.v1.FinishReason" json:"reason,omitempty"`
-	// Of the whole request so far. Absent if a fallback endpoint reports none.
+	// The usage of the whole request so far. Absent if a fallback endpoint reports none.
 	Usage *Usage `protobuf:"bytes,3,opt,name=usage,proto3" json:"usage,omitempty"`
-	// Of this answer's prompt.
+	// How this choice's prompt was served.
 	Record *Record `protobuf:"bytes,4,opt,name=record,proto3" json:"record,omitempty"`
-	// No answer is left, so usage is final.
+	// This is the request's last choice to finish, so usage is final.
 	Last          bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1462,14 +1468,14 @@ func (x *Finish) GetLast() bool {
 	return false
 }
 
-// Completion is a stream's events joined.
+// Completion is the whole response: what a stream's events add up to.
 type Completion struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	RequestId string                 `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	Model     string                 `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
 	Choices   []*Choice              `protobuf:"bytes,3,rep,name=choices,proto3" json:"choices,omitempty"`
 	Usage     *Usage                 `protobuf:"bytes,4,opt,name=usage,proto3" json:"usage,omitempty"`
-	// Of the first prompt.
+	// How the request's first prompt was served.
 	Record        *Record `protobuf:"bytes,5,opt,name=record,proto3" json:"record,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1540,6 +1546,7 @@ func (x *Completion) GetRecord() *Record {
 	return nil
 }
 
+// Choice is one of the n outputs for a prompt.
 type Choice struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Index         int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
@@ -1634,11 +1641,11 @@ func (x *Choice) GetLogprobs() []*TokenLogprob {
 
 type Usage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Each prompt counts once, however many answers it has.
+	// Each prompt counts once, however many choices it has.
 	PromptTokens int32 `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
-	// Every sampled token, an end token included.
+	// Every sampled token, including an EOS token.
 	CompletionTokens int32 `protobuf:"varint,2,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
-	// Prompt tokens that no worker computed for this request.
+	// The prompt tokens that came from the prefix cache, so that no worker computed them for this request.
 	CachedTokens  int32 `protobuf:"varint,3,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1695,63 +1702,69 @@ func (x *Usage) GetCachedTokens() int32 {
 	return 0
 }
 
-// Record says how a request was served and where its time went.
+// Record says how one prompt of a request was served and where its time went.
 type Record struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "split" if KV came from a prefill worker, "remote" if a fallback endpoint answered, else "local".
+	// "split" if KV came from a prefill worker, "remote" if a fallback endpoint generated the output, and otherwise
+	// "local".
 	Route string `protobuf:"bytes,1,opt,name=route,proto3" json:"route,omitempty"`
 	// Empty on the local route.
 	PrefillWorker string `protobuf:"bytes,2,opt,name=prefill_worker,json=prefillWorker,proto3" json:"prefill_worker,omitempty"`
 	DecodeWorker  string `protobuf:"bytes,3,opt,name=decode_worker,json=decodeWorker,proto3" json:"decode_worker,omitempty"`
 	// KV bytes that the prefill worker sent.
 	KvBytes int64 `protobuf:"varint,4,opt,name=kv_bytes,json=kvBytes,proto3" json:"kv_bytes,omitempty"`
-	// Prompt tokens that the decode engine computed: 1 after a whole hand-off.
+	// The prompt tokens that the decode engine computed itself: 1 after a complete hand-off.
 	PromptTokensOnDecode int32 `protobuf:"varint,5,opt,name=prompt_tokens_on_decode,json=promptTokensOnDecode,proto3" json:"prompt_tokens_on_decode,omitempty"`
-	// Times that it was resumed after the first token. Its counts then cover all its workers, and decode_worker is the last.
+	// How often the request moved to another decode worker after its first token. The record's counts then cover all
+	// of those workers, and decode_worker is the last one.
 	Migrations int32 `protobuf:"varint,6,opt,name=migrations,proto3" json:"migrations,omitempty"`
-	// From arrival at the gateway to the first generated token.
+	// The time from arrival at the gateway to the first generated token.
 	TtftMs   float64 `protobuf:"fixed64,7,opt,name=ttft_ms,json=ttftMs,proto3" json:"ttft_ms,omitempty"`
 	StagesMs *Stages `protobuf:"bytes,8,opt,name=stages_ms,json=stagesMs,proto3" json:"stages_ms,omitempty"`
-	// Each reason why the request left its intended route.
+	// Each reason why the request left its planned route, such as a refused job, a failed hand-off or a lost worker.
 	Fallbacks []string `protobuf:"bytes,9,rep,name=fallbacks,proto3" json:"fallbacks,omitempty"`
-	// Times that the sequence gave up its KV space.
+	// How often one of the prompt's sequences was preempted, and so lost its slot and KV space.
 	Preemptions int32 `protobuf:"varint,10,opt,name=preemptions,proto3" json:"preemptions,omitempty"`
 	// Gaps between tokens at the gateway; absent with fewer than two tokens.
 	ItlMs *Percentiles `protobuf:"bytes,11,opt,name=itl_ms,json=itlMs,proto3" json:"itl_ms,omitempty"`
-	// The model's name, or a fallback endpoint's host.
+	// The name of the model that generated the output, or the host of the fallback endpoint that did.
 	AnsweredBy string `protobuf:"bytes,12,opt,name=answered_by,json=answeredBy,proto3" json:"answered_by,omitempty"`
-	// The part of the queue stage that went on waiting for the model to load; absent if none did.
+	// The part of the queue stage that was spent waiting for the model to load; absent if there was no such wait.
 	ColdStartMs *float64 `protobuf:"fixed64,13,opt,name=cold_start_ms,json=coldStartMs,proto3,oneof" json:"cold_start_ms,omitempty"`
 	// "realtime", "interactive" or "batch".
 	Class string `protobuf:"bytes,14,opt,name=class,proto3" json:"class,omitempty"`
 	// Why the router chose these workers, for people to read.
 	Reason string `protobuf:"bytes,15,opt,name=reason,proto3" json:"reason,omitempty"`
-	// What the router expected ttft_ms to be.
+	// The router's prediction of ttft_ms.
 	PredictedTtftMs *float64   `protobuf:"fixed64,16,opt,name=predicted_ttft_ms,json=predictedTtftMs,proto3,oneof" json:"predicted_ttft_ms,omitempty"`
 	Cache           *CacheHits `protobuf:"bytes,17,opt,name=cache,proto3" json:"cache,omitempty"`
-	// The KV types of the decode worker, and of the hand-off on the wire.
-	KvType     string `protobuf:"bytes,18,opt,name=kv_type,json=kvType,proto3" json:"kv_type,omitempty"`
+	// The decode worker's KV type.
+	KvType string `protobuf:"bytes,18,opt,name=kv_type,json=kvType,proto3" json:"kv_type,omitempty"`
+	// The KV type in which the hand-off was sent; empty without a hand-off.
 	WireKvType string `protobuf:"bytes,19,opt,name=wire_kv_type,json=wireKvType,proto3" json:"wire_kv_type,omitempty"`
-	// Tokens that were guessed ahead, and those of them that the model then sampled.
+	// Speculative decoding: the draft tokens that were checked, and how many of them were accepted.
 	DraftedTokens  int32 `protobuf:"varint,20,opt,name=drafted_tokens,json=draftedTokens,proto3" json:"drafted_tokens,omitempty"`
 	AcceptedTokens int32 `protobuf:"varint,21,opt,name=accepted_tokens,json=acceptedTokens,proto3" json:"accepted_tokens,omitempty"`
-	// A timing model answered, so the text and the times are not a real model's.
+	// The sim engine generated the output, so neither the text nor the times are a real model's.
 	Simulated bool `protobuf:"varint,22,opt,name=simulated,proto3" json:"simulated,omitempty"`
-	// Each hint of the request that was not taken as given.
+	// Each way in which the request was not served as asked, such as a cache hint or a service_tier that was changed.
 	Warnings []string `protobuf:"bytes,23,rep,name=warnings,proto3" json:"warnings,omitempty"`
-	// Of the OpenTelemetry trace; empty if the request has none.
+	// The id of the request's OpenTelemetry trace; empty if it has none.
 	TraceId string `protobuf:"bytes,24,opt,name=trace_id,json=traceId,proto3" json:"trace_id,omitempty"`
-	// Its share of the GPUs' energy during engine calls, and that for each generated token. Absent unless NVML tells the power.
-	EnergyJoules   *float64 `protobuf:"fixed64,25,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	// The request's share of the GPUs' energy during engine calls. Absent unless NVML reports the GPUs' power.
+	EnergyJoules *float64 `protobuf:"fixed64,25,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	// energy_joules divided by the number of generated tokens.
 	JoulesPerToken *float64 `protobuf:"fixed64,26,opt,name=joules_per_token,json=joulesPerToken,proto3,oneof" json:"joules_per_token,omitempty"`
-	// Those of its workers that had a throttled GPU when it was routed.
+	// The ids of the request's workers that had a throttled GPU when it was routed.
 	ThrottledWorkers []string `protobuf:"bytes,27,rep,name=throttled_workers,json=throttledWorkers,proto3" json:"throttled_workers,omitempty"`
 	// The part of the transfer stage in which the decode worker copied KV into its engine.
 	ImportMs *float64 `protobuf:"fixed64,28,opt,name=import_ms,json=importMs,proto3,oneof" json:"import_ms,omitempty"`
-	// From the first token to the last. With ttft_ms it adds up to total_ms.
+	// The time from the first token to the last.
 	DecodeMs *float64 `protobuf:"fixed64,29,opt,name=decode_ms,json=decodeMs,proto3,oneof" json:"decode_ms,omitempty"`
-	TotalMs  *float64 `protobuf:"fixed64,30,opt,name=total_ms,json=totalMs,proto3,oneof" json:"total_ms,omitempty"`
-	// The fields that the engine does not reveal, which are 0 here and absent from OpenAI's replies.
+	// The sum of ttft_ms and decode_ms.
+	TotalMs *float64 `protobuf:"fixed64,30,opt,name=total_ms,json=totalMs,proto3,oneof" json:"total_ms,omitempty"`
+	// The names of the fields that an external engine does not reveal. They are 0 here, and absent on the OpenAI
+	// routes.
 	Unknown       []string `protobuf:"bytes,31,rep,name=unknown,proto3" json:"unknown,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2004,7 +2017,8 @@ func (x *Record) GetUnknown() []string {
 	return nil
 }
 
-// CacheHits say where a prompt's cached tokens were, seen from the worker that computed the rest.
+// CacheHits counts a prompt's cached tokens by where the worker that prefilled it found them: in its own memory, on
+// its own disk, or on another worker.
 type CacheHits struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	MemoryTokens  int32                  `protobuf:"varint,1,opt,name=memory_tokens,json=memoryTokens,proto3" json:"memory_tokens,omitempty"`
@@ -2065,21 +2079,21 @@ func (x *CacheHits) GetPeerTokens() int32 {
 	return 0
 }
 
-// Stages lie on the critical path and add up to ttft_ms.
-// A stage that an engine does not reveal is absent.
+// Stages divides ttft_ms into the steps on the critical path, in milliseconds. A stage that an external engine does
+// not reveal is absent.
 type Stages struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Reading and checking the request.
 	Admit *float64 `protobuf:"fixed64,1,opt,name=admit,proto3,oneof" json:"admit,omitempty"`
 	// Rendering the chat template and tokenizing.
 	Tokenize *float64 `protobuf:"fixed64,2,opt,name=tokenize,proto3,oneof" json:"tokenize,omitempty"`
-	// Waiting for workers, and the messages between the parts.
+	// Waiting for workers, and messages between processes: all the time that no other stage accounts for.
 	Queue *float64 `protobuf:"fixed64,3,opt,name=queue,proto3,oneof" json:"queue,omitempty"`
 	// From the start of the prompt's first chunk to the end of its last.
 	Prefill *float64 `protobuf:"fixed64,4,opt,name=prefill,proto3,oneof" json:"prefill,omitempty"`
-	// Loading cached KV, and the part of export, transfer and import that prefill did not hide.
+	// Loading cached KV, and the part of export, transfer and import that did not overlap with prefill.
 	Transfer *float64 `protobuf:"fixed64,5,opt,name=transfer,proto3,oneof" json:"transfer,omitempty"`
-	// Running the last prompt token and sampling.
+	// Computing the last prompt token on the decode worker, and sampling the first output token.
 	FirstStep     *float64 `protobuf:"fixed64,6,opt,name=first_step,json=firstStep,proto3,oneof" json:"first_step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2157,7 +2171,7 @@ func (x *Stages) GetFirstStep() float64 {
 	return 0
 }
 
-// Percentiles are by nearest rank.
+// Percentiles are computed by the nearest-rank method.
 type Percentiles struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	P50           float64                `protobuf:"fixed64,1,opt,name=p50,proto3" json:"p50,omitempty"`
@@ -2237,10 +2251,10 @@ func (x *Percentiles) GetMax() float64 {
 type TokenizeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Model string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	// Give one of prompt, messages and chat.
+	// Give exactly one of prompt, messages and chat.
 	Prompt   string         `protobuf:"bytes,2,opt,name=prompt,proto3" json:"prompt,omitempty"`
 	Messages []*ChatMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
-	// A whole request, for its tools and template variables.
+	// A whole chat request, so that its tools and template variables are rendered too.
 	Chat          *ChatRequest `protobuf:"bytes,4,opt,name=chat,proto3" json:"chat,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2436,7 +2450,7 @@ type Model struct {
 	PrefillWorkers int32    `protobuf:"varint,3,opt,name=prefill_workers,json=prefillWorkers,proto3" json:"prefill_workers,omitempty"`
 	DecodeWorkers  int32    `protobuf:"varint,4,opt,name=decode_workers,json=decodeWorkers,proto3" json:"decode_workers,omitempty"`
 	Aliases        []string `protobuf:"bytes,5,rep,name=aliases,proto3" json:"aliases,omitempty"`
-	// It has no decode worker yet, and requests wait for one.
+	// The model has no ready decode worker yet, so its requests wait for one.
 	Loading       bool `protobuf:"varint,6,opt,name=loading,proto3" json:"loading,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2690,14 +2704,14 @@ func (x *FleetStatus) GetGpuAdvice() []*GPUAdvice {
 	return nil
 }
 
-// GPUAdvice says which role one kind of GPU suits, beside the fleet's other kinds.
+// GPUAdvice says which role one GPU model suits, compared with the other GPU models in the fleet.
 type GPUAdvice struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Count int32                  `protobuf:"varint,2,opt,name=count,proto3" json:"count,omitempty"`
-	// Peak compute for each byte of peak memory bandwidth.
+	// Peak FLOPS divided by peak memory bandwidth in bytes per second. A higher ratio suits prefill.
 	FlopsPerByte float64 `protobuf:"fixed64,3,opt,name=flops_per_byte,json=flopsPerByte,proto3" json:"flops_per_byte,omitempty"`
-	// "prefill", "decode", or "either" if the fleet's GPUs are alike in that.
+	// "prefill", "decode", or "either" if the fleet's GPUs have about the same ratio.
 	Suits         string `protobuf:"bytes,4,opt,name=suits,proto3" json:"suits,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2767,7 +2781,7 @@ type Replicas struct {
 	Model string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
 	Role  string                 `protobuf:"bytes,2,opt,name=role,proto3" json:"role,omitempty"`
 	Ready int32                  `protobuf:"varint,3,opt,name=ready,proto3" json:"ready,omitempty"`
-	// How many would meet the objectives at the recent load. It rises within seconds and falls after minutes.
+	// How many workers would meet the objectives at the recent load. It rises within seconds and falls after minutes.
 	Desired       int32 `protobuf:"varint,4,opt,name=desired,proto3" json:"desired,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2831,48 +2845,51 @@ func (x *Replicas) GetDesired() int32 {
 	return 0
 }
 
-// Worker is a worker's own account of itself.
+// Worker is what a worker reports about itself.
 type Worker struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// "prefill" or "decode".
 	Role string `protobuf:"bytes,2,opt,name=role,proto3" json:"role,omitempty"`
 	Pid  int32  `protobuf:"varint,3,opt,name=pid,proto3" json:"pid,omitempty"`
-	// New with every start of the process.
+	// An id that is new with every start of the process. It tells a restarted worker from its predecessor at the same
+	// address.
 	Incarnation string `protobuf:"bytes,4,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
-	// Where its gRPC services are reached.
+	// The address of the worker's gRPC services.
 	Address string `protobuf:"bytes,5,opt,name=address,proto3" json:"address,omitempty"`
 	Model   string `protobuf:"bytes,6,opt,name=model,proto3" json:"model,omitempty"`
 	Engine  string `protobuf:"bytes,7,opt,name=engine,proto3" json:"engine,omitempty"`
-	// Devices, cores and any spill to the CPU, for people to read.
+	// The devices and cores that the worker uses, and any layers left on the CPU, for people to read.
 	Placement      string       `protobuf:"bytes,8,opt,name=placement,proto3" json:"placement,omitempty"`
 	Fingerprint    *Fingerprint `protobuf:"bytes,9,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
 	Capacity       *Capacity    `protobuf:"bytes,10,opt,name=capacity,proto3" json:"capacity,omitempty"`
 	Load           *Load        `protobuf:"bytes,11,opt,name=load,proto3" json:"load,omitempty"`
 	VocabularySize int32        `protobuf:"varint,12,opt,name=vocabulary_size,json=vocabularySize,proto3" json:"vocabulary_size,omitempty"`
 	Costs          *Costs       `protobuf:"bytes,13,opt,name=costs,proto3" json:"costs,omitempty"`
-	Simulated      bool         `protobuf:"varint,14,opt,name=simulated,proto3" json:"simulated,omitempty"`
-	// Why the worker chose its KV type, if it was left to choose.
+	// The worker runs the sim engine, a timing model without weights.
+	Simulated bool `protobuf:"varint,14,opt,name=simulated,proto3" json:"simulated,omitempty"`
+	// Why the worker chose its KV type, if the setting was auto.
 	KvTypeReason string `protobuf:"bytes,15,opt,name=kv_type_reason,json=kvTypeReason,proto3" json:"kv_type_reason,omitempty"`
-	// How it guesses tokens ahead; empty if it does not.
+	// The worker's method of speculative decoding; empty if it uses none.
 	Speculation string `protobuf:"bytes,16,opt,name=speculation,proto3" json:"speculation,omitempty"`
 	Gpus        []*GPU `protobuf:"bytes,17,rep,name=gpus,proto3" json:"gpus,omitempty"`
-	// Why it takes no new work; empty if it does.
+	// Why the worker is draining, and so takes no new requests; empty if it is not.
 	Draining string    `protobuf:"bytes,18,opt,name=draining,proto3" json:"draining,omitempty"`
 	Counters *Counters `protobuf:"bytes,19,opt,name=counters,proto3" json:"counters,omitempty"`
 	Rates    *Rates    `protobuf:"bytes,20,opt,name=rates,proto3" json:"rates,omitempty"`
-	// From its start until it was warm.
+	// The time from the worker's start until it had loaded its model and warmed up.
 	ReadySeconds float64 `protobuf:"fixed64,21,opt,name=ready_seconds,json=readySeconds,proto3" json:"ready_seconds,omitempty"`
-	// Where it serves /metrics.
+	// The address at which the worker serves /metrics.
 	MetricsAddress string `protobuf:"bytes,22,opt,name=metrics_address,json=metricsAddress,proto3" json:"metrics_address,omitempty"`
-	// It can go on with answers that another worker began. Earlier releases cannot.
+	// The worker accepts migrated requests (DecodeStart.resume). Workers of earlier releases do not.
 	Resumes bool `protobuf:"varint,23,opt,name=resumes,proto3" json:"resumes,omitempty"`
-	// How often `baton up` has restarted it, and how it ended the last time.
-	Restarts  int32  `protobuf:"varint,24,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	// How often `baton up` has restarted the worker.
+	Restarts int32 `protobuf:"varint,24,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	// How the worker's process ended before its latest restart.
 	LastError string `protobuf:"bytes,25,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
-	// Absent if the engine runs inside the worker.
+	// The external engine; absent if the engine runs in the worker's process.
 	Server *EngineServer `protobuf:"bytes,26,opt,name=server,proto3" json:"server,omitempty"`
-	// The model's weights are random, so its times are real and its text means nothing.
+	// The model's weights are random, so its times are real but its text means nothing.
 	RandomWeights bool `protobuf:"varint,27,opt,name=random_weights,json=randomWeights,proto3" json:"random_weights,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3097,15 +3114,17 @@ func (x *Worker) GetRandomWeights() bool {
 	return false
 }
 
-// EngineServer is the vLLM or SGLang server beside a worker. A reading that it does not give is absent.
+// EngineServer describes a worker's external engine, a vLLM or SGLang server. A metric that the server does not
+// export is absent.
 type EngineServer struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Version string                 `protobuf:"bytes,1,opt,name=version,proto3" json:"version,omitempty"`
-	// It cannot compute a prompt itself.
+	// The server cannot prefill a prompt itself, so every request to it must be split.
 	NeedsPrefill bool `protobuf:"varint,2,opt,name=needs_prefill,json=needsPrefill,proto3" json:"needs_prefill,omitempty"`
-	// Its own count of requests, whoever sent them.
-	Waiting       *float64 `protobuf:"fixed64,3,opt,name=waiting,proto3,oneof" json:"waiting,omitempty"`
-	Running       *float64 `protobuf:"fixed64,4,opt,name=running,proto3,oneof" json:"running,omitempty"`
+	// The server's own counts of waiting and running requests, including those that did not come from Baton.
+	Waiting *float64 `protobuf:"fixed64,3,opt,name=waiting,proto3,oneof" json:"waiting,omitempty"`
+	Running *float64 `protobuf:"fixed64,4,opt,name=running,proto3,oneof" json:"running,omitempty"`
+	// The share of the server's KV cache that is in use, from 0 to 1.
 	KvUsageRatio  *float64 `protobuf:"fixed64,5,opt,name=kv_usage_ratio,json=kvUsageRatio,proto3,oneof" json:"kv_usage_ratio,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3176,21 +3195,23 @@ func (x *EngineServer) GetKvUsageRatio() float64 {
 	return 0
 }
 
-// Counters count from when the worker was warm.
+// Counters are totals since the worker finished warming up.
 type Counters struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Computed in prefill chunks.
+	// The tokens computed in prefill chunks.
 	PromptTokens    int64 `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
 	GeneratedTokens int64 `protobuf:"varint,2,opt,name=generated_tokens,json=generatedTokens,proto3" json:"generated_tokens,omitempty"`
-	// Decode steps, and their sequences.
-	Steps         int64   `protobuf:"varint,3,opt,name=steps,proto3" json:"steps,omitempty"`
-	StepSequences int64   `protobuf:"varint,4,opt,name=step_sequences,json=stepSequences,proto3" json:"step_sequences,omitempty"`
+	// The number of decode steps.
+	Steps int64 `protobuf:"varint,3,opt,name=steps,proto3" json:"steps,omitempty"`
+	// The sum of those steps' batch sizes.
+	StepSequences int64 `protobuf:"varint,4,opt,name=step_sequences,json=stepSequences,proto3" json:"step_sequences,omitempty"`
+	// The time spent in prefill chunks and decode steps.
 	EngineSeconds float64 `protobuf:"fixed64,5,opt,name=engine_seconds,json=engineSeconds,proto3" json:"engine_seconds,omitempty"`
-	// KV that came from a prefill worker's job, a peer's cache, and the disk.
+	// The KV that this worker received from prefill jobs, from other workers' caches, and from its own disk.
 	HandOff *Moved `protobuf:"bytes,6,opt,name=hand_off,json=handOff,proto3" json:"hand_off,omitempty"`
 	Peer    *Moved `protobuf:"bytes,7,opt,name=peer,proto3" json:"peer,omitempty"`
 	Disk    *Moved `protobuf:"bytes,8,opt,name=disk,proto3" json:"disk,omitempty"`
-	// Spent on copying KV out of the engine, and on sampling. Neither is part of engine_seconds.
+	// The time spent copying KV out of the engine, and sampling. Neither is part of engine_seconds.
 	ExportSeconds   float64 `protobuf:"fixed64,9,opt,name=export_seconds,json=exportSeconds,proto3" json:"export_seconds,omitempty"`
 	SamplingSeconds float64 `protobuf:"fixed64,10,opt,name=sampling_seconds,json=samplingSeconds,proto3" json:"sampling_seconds,omitempty"`
 	// Tokens whose KV was not cached, because exporting it would have broken an ITL objective.
@@ -3306,6 +3327,7 @@ func (x *Counters) GetSkippedExportTokens() int64 {
 	return 0
 }
 
+// Moved is an amount of KV and the time that transferring it took.
 type Moved struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Bytes         int64                  `protobuf:"varint,1,opt,name=bytes,proto3" json:"bytes,omitempty"`
@@ -3358,14 +3380,15 @@ func (x *Moved) GetSeconds() float64 {
 	return 0
 }
 
-// Rates are over the last minute.
+// Rates are averages over the last minute.
 type Rates struct {
 	state                    protoimpl.MessageState `protogen:"open.v1"`
 	PromptTokensPerSecond    float64                `protobuf:"fixed64,1,opt,name=prompt_tokens_per_second,json=promptTokensPerSecond,proto3" json:"prompt_tokens_per_second,omitempty"`
 	GeneratedTokensPerSecond float64                `protobuf:"fixed64,2,opt,name=generated_tokens_per_second,json=generatedTokensPerSecond,proto3" json:"generated_tokens_per_second,omitempty"`
-	// Prompt tokens on a prefill worker, generated ones on a decode worker. A worker without a GPU is one device.
+	// Counts prompt tokens on a prefill worker and generated tokens on a decode worker. A worker without a GPU is one
+	// device.
 	TokensPerMinutePerDevice float64 `protobuf:"fixed64,3,opt,name=tokens_per_minute_per_device,json=tokensPerMinutePerDevice,proto3" json:"tokens_per_minute_per_device,omitempty"`
-	// All energy of its GPUs, idle time included, for each of those tokens.
+	// All energy that the worker's GPUs drew, idle time included, divided by the same count of tokens.
 	JoulesPerToken *float64 `protobuf:"fixed64,4,opt,name=joules_per_token,json=joulesPerToken,proto3,oneof" json:"joules_per_token,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -3429,7 +3452,8 @@ func (x *Rates) GetJoulesPerToken() float64 {
 	return 0
 }
 
-// GPU is NVML's latest reading of one device. What the device or its driver cannot tell is absent. Ratios run from 0 to 1.
+// GPU is NVML's latest reading of one device. A value that the device or its driver does not report is absent.
+// Ratios run from 0 to 1.
 type GPU struct {
 	state            protoimpl.MessageState `protogen:"open.v1"`
 	Uuid             string                 `protobuf:"bytes,1,opt,name=uuid,proto3" json:"uuid,omitempty"`
@@ -3444,7 +3468,7 @@ type GPU struct {
 	BandwidthRatio  *float64 `protobuf:"fixed64,8,opt,name=bandwidth_ratio,json=bandwidthRatio,proto3,oneof" json:"bandwidth_ratio,omitempty"`
 	PowerWatts      *float64 `protobuf:"fixed64,9,opt,name=power_watts,json=powerWatts,proto3,oneof" json:"power_watts,omitempty"`
 	PowerLimitWatts *float64 `protobuf:"fixed64,10,opt,name=power_limit_watts,json=powerLimitWatts,proto3,oneof" json:"power_limit_watts,omitempty"`
-	// Since the worker started.
+	// The energy drawn since the worker started.
 	EnergyJoules                 *float64 `protobuf:"fixed64,11,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
 	TemperatureCelsius           *float64 `protobuf:"fixed64,12,opt,name=temperature_celsius,json=temperatureCelsius,proto3,oneof" json:"temperature_celsius,omitempty"`
 	SmClockHertz                 *float64 `protobuf:"fixed64,13,opt,name=sm_clock_hertz,json=smClockHertz,proto3,oneof" json:"sm_clock_hertz,omitempty"`
@@ -3454,14 +3478,14 @@ type GPU struct {
 	PcieReceiveBytesPerSecond    *float64 `protobuf:"fixed64,17,opt,name=pcie_receive_bytes_per_second,json=pcieReceiveBytesPerSecond,proto3,oneof" json:"pcie_receive_bytes_per_second,omitempty"`
 	NvlinkTransmitBytesPerSecond *float64 `protobuf:"fixed64,18,opt,name=nvlink_transmit_bytes_per_second,json=nvlinkTransmitBytesPerSecond,proto3,oneof" json:"nvlink_transmit_bytes_per_second,omitempty"`
 	NvlinkReceiveBytesPerSecond  *float64 `protobuf:"fixed64,19,opt,name=nvlink_receive_bytes_per_second,json=nvlinkReceiveBytesPerSecond,proto3,oneof" json:"nvlink_receive_bytes_per_second,omitempty"`
-	// Estimates from its cores, bus and clocks. FLOPS are dense, in 16 bits.
+	// The peaks are estimated from the device's cores, memory bus and clocks. FLOPS are for dense 16-bit arithmetic.
 	PeakFlops                   *float64 `protobuf:"fixed64,20,opt,name=peak_flops,json=peakFlops,proto3,oneof" json:"peak_flops,omitempty"`
 	PeakBandwidthBytesPerSecond *float64 `protobuf:"fixed64,21,opt,name=peak_bandwidth_bytes_per_second,json=peakBandwidthBytesPerSecond,proto3,oneof" json:"peak_bandwidth_bytes_per_second,omitempty"`
-	// It is held back by heat, a power brake, or a power cap that takes over 30% of its clock.
+	// The device is slowed by heat, by a power brake, or by a power cap that takes over 30% of its clock.
 	Throttled *bool `protobuf:"varint,22,opt,name=throttled,proto3,oneof" json:"throttled,omitempty"`
-	// Every reason why its clocks are lowered, but idleness.
+	// Every reason that NVML gives for lowered clocks, except idleness.
 	ThrottleReasons []string `protobuf:"bytes,23,rep,name=throttle_reasons,json=throttleReasons,proto3" json:"throttle_reasons,omitempty"`
-	// How often each XID error has come.
+	// How often each XID error has occurred, by its number.
 	Xids          map[uint32]int64 `protobuf:"bytes,24,rep,name=xids,proto3" json:"xids,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3665,37 +3689,52 @@ func (x *GPU) GetXids() map[uint32]int64 {
 	return nil
 }
 
-// Costs are what a worker has learned of its own speed, in seconds.
+// Costs are the coefficients of a worker's cost model, which it fits to its own timings. All times are in seconds.
+//
+// A prefill chunk of T tokens after a context of C tokens takes chunk + T * chunk_token + T * (C + T / 2) *
+// chunk_pair.
+//
+// A decode step of S sequences whose contexts sum to C tokens takes step + S * (step_sequence + sample_sequence) +
+// C * step_context_token + (S - 1) * C * step_foreign_pair, without draft tokens.
 type Costs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A prefill chunk takes so long for the call, for each token, and for each pair of a token and an earlier one.
-	Chunk      float64 `protobuf:"fixed64,1,opt,name=chunk,proto3" json:"chunk,omitempty"`
+	// The fixed cost of one prefill call.
+	Chunk float64 `protobuf:"fixed64,1,opt,name=chunk,proto3" json:"chunk,omitempty"`
+	// The cost of each token in a chunk.
 	ChunkToken float64 `protobuf:"fixed64,2,opt,name=chunk_token,json=chunkToken,proto3" json:"chunk_token,omitempty"`
-	ChunkPair  float64 `protobuf:"fixed64,3,opt,name=chunk_pair,json=chunkPair,proto3" json:"chunk_pair,omitempty"`
-	// After a context of 512 tokens, a chunk costs as much as the next multiple of this many tokens.
+	// The cost of attention in a chunk, for each pair of a token and an earlier token of its sequence.
+	ChunkPair float64 `protobuf:"fixed64,3,opt,name=chunk_pair,json=chunkPair,proto3" json:"chunk_pair,omitempty"`
+	// The tile size of the attention kernel; 0 if it has none. After a context of 512 tokens, a chunk costs as much
+	// as if its length were rounded up to a multiple of this.
 	LeastChunkTokens int32 `protobuf:"varint,4,opt,name=least_chunk_tokens,json=leastChunkTokens,proto3" json:"least_chunk_tokens,omitempty"`
-	// A decode step takes so long for the call, for each sequence, for each token of their contexts,
-	// for each drafted token, and for each pair of a drafted token and an earlier one.
-	Step             float64 `protobuf:"fixed64,5,opt,name=step,proto3" json:"step,omitempty"`
-	StepSequence     float64 `protobuf:"fixed64,6,opt,name=step_sequence,json=stepSequence,proto3" json:"step_sequence,omitempty"`
+	// The fixed cost of one decode step.
+	Step float64 `protobuf:"fixed64,5,opt,name=step,proto3" json:"step,omitempty"`
+	// The cost of each sequence in a step.
+	StepSequence float64 `protobuf:"fixed64,6,opt,name=step_sequence,json=stepSequence,proto3" json:"step_sequence,omitempty"`
+	// The cost of each token in the contexts of a step's sequences.
 	StepContextToken float64 `protobuf:"fixed64,7,opt,name=step_context_token,json=stepContextToken,proto3" json:"step_context_token,omitempty"`
-	StepDraft        float64 `protobuf:"fixed64,8,opt,name=step_draft,json=stepDraft,proto3" json:"step_draft,omitempty"`
-	StepDraftPair    float64 `protobuf:"fixed64,9,opt,name=step_draft_pair,json=stepDraftPair,proto3" json:"step_draft_pair,omitempty"`
-	// Moving one token's KV from the block store into the engine, and from the disk into the store.
+	// The cost of each draft token that a step checks.
+	StepDraft float64 `protobuf:"fixed64,8,opt,name=step_draft,json=stepDraft,proto3" json:"step_draft,omitempty"`
+	// The cost of attention for each pair of a draft token and an earlier token of its sequence.
+	StepDraftPair float64 `protobuf:"fixed64,9,opt,name=step_draft_pair,json=stepDraftPair,proto3" json:"step_draft_pair,omitempty"`
+	// Copying one token's KV from the block store into the engine.
 	ImportToken float64 `protobuf:"fixed64,10,opt,name=import_token,json=importToken,proto3" json:"import_token,omitempty"`
-	DiskToken   float64 `protobuf:"fixed64,11,opt,name=disk_token,json=diskToken,proto3" json:"disk_token,omitempty"`
-	// Pulling one token's KV from a worker that links does not name.
+	// Reading one token's KV from the disk into the block store.
+	DiskToken float64 `protobuf:"fixed64,11,opt,name=disk_token,json=diskToken,proto3" json:"disk_token,omitempty"`
+	// Pulling one token's KV from a worker that has no entry in links.
 	LinkToken float64 `protobuf:"fixed64,12,opt,name=link_token,json=linkToken,proto3" json:"link_token,omitempty"`
-	// The same from recent peers, by their address.
+	// Pulling one token's KV from each recently used worker, by that worker's address.
 	Links map[string]float64 `protobuf:"bytes,13,rep,name=links,proto3" json:"links,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
-	// Copying KV from the engine into the block store takes so long for each token,
-	// and for the part of a state that does not grow: a sliding window or a recurrent state.
+	// Copying one token's KV from the engine into the block store.
 	ExportToken float64 `protobuf:"fixed64,14,opt,name=export_token,json=exportToken,proto3" json:"export_token,omitempty"`
+	// The fixed cost of each export, for the part of a state that does not grow: a sliding window or a recurrent
+	// state.
 	ExportFixed float64 `protobuf:"fixed64,17,opt,name=export_fixed,json=exportFixed,proto3" json:"export_fixed,omitempty"`
-	// Sampling, for each sequence of a step.
+	// Sampling one sequence's token in a step.
 	SampleSequence float64 `protobuf:"fixed64,15,opt,name=sample_sequence,json=sampleSequence,proto3" json:"sample_sequence,omitempty"`
-	// A step takes so much longer for each pair of a sequence and a token of another's context.
-	// It is 0 where the engine attends only over a sequence's own KV.
+	// The cost of each pair of a sequence and a context token of another sequence in the same step. With a unified KV
+	// cache, an engine may compute attention over the whole cache and mask out the other sequences. It is 0 if the
+	// engine attends only over each sequence's own KV.
 	StepForeignPair float64 `protobuf:"fixed64,16,opt,name=step_foreign_pair,json=stepForeignPair,proto3" json:"step_foreign_pair,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -3850,7 +3889,9 @@ func (x *Costs) GetStepForeignPair() float64 {
 	return 0
 }
 
-// Fingerprint is what two workers must share for KV to pass between them.
+// Fingerprint identifies a model and its KV layout. KV can pass between two workers if their weights, tokenizer,
+// rope and state_format are equal, and either kv_type and kv_rotation are equal too or both workers have
+// kv_convertible.
 type Fingerprint struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Digest of the tensors and the architecture's settings.
@@ -3859,14 +3900,16 @@ type Fingerprint struct {
 	Tokenizer string `protobuf:"bytes,2,opt,name=tokenizer,proto3" json:"tokenizer,omitempty"`
 	// Digest of the RoPE settings.
 	Rope string `protobuf:"bytes,3,opt,name=rope,proto3" json:"rope,omitempty"`
-	// The engine's way of writing KV down.
+	// The name and version of the format in which the engine serializes KV.
 	StateFormat string `protobuf:"bytes,4,opt,name=state_format,json=stateFormat,proto3" json:"state_format,omitempty"`
-	KvType      string `protobuf:"bytes,5,opt,name=kv_type,json=kvType,proto3" json:"kv_type,omitempty"`
-	// Whether K and V are rotated before they are quantized.
+	// The KV cache's data type, such as "f16" or "q8_0".
+	KvType string `protobuf:"bytes,5,opt,name=kv_type,json=kvType,proto3" json:"kv_type,omitempty"`
+	// Whether K and V are multiplied by a Hadamard matrix before they are quantized.
 	KvRotation bool `protobuf:"varint,6,opt,name=kv_rotation,json=kvRotation,proto3" json:"kv_rotation,omitempty"`
-	// The worker can rewrite KV of another type or rotation.
+	// The worker can convert KV from and to another kv_type or kv_rotation.
 	KvConvertible bool `protobuf:"varint,7,opt,name=kv_convertible,json=kvConvertible,proto3" json:"kv_convertible,omitempty"`
-	// A sequence's state moves, and is cached, only in one piece.
+	// A sequence's state cannot be cut into blocks, as in sliding-window, recurrent and hybrid models, so it is
+	// transferred and cached in one piece.
 	WholeState    bool `protobuf:"varint,8,opt,name=whole_state,json=wholeState,proto3" json:"whole_state,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3958,23 +4001,29 @@ func (x *Fingerprint) GetWholeState() bool {
 	return false
 }
 
+// Capacity is a worker's fixed limits.
 type Capacity struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The longest sequence.
+	// The length of the longest sequence.
 	ContextTokens int32 `protobuf:"varint,1,opt,name=context_tokens,json=contextTokens,proto3" json:"context_tokens,omitempty"`
-	// KV space, shared by all sequences.
+	// The size of the engine's KV cache in tokens, which all sequences share.
 	KvTokens int32 `protobuf:"varint,2,opt,name=kv_tokens,json=kvTokens,proto3" json:"kv_tokens,omitempty"`
-	// Sequences in the engine at once.
+	// The most sequences that run at once.
 	Slots int32 `protobuf:"varint,3,opt,name=slots,proto3" json:"slots,omitempty"`
-	// Tokens in one engine call.
+	// The most tokens in one engine call.
 	BatchTokens int32 `protobuf:"varint,4,opt,name=batch_tokens,json=batchTokens,proto3" json:"batch_tokens,omitempty"`
-	// Of the block store's memory, and of its disk tier.
+	// The size of the block store's memory tier.
 	StoreBytes int64 `protobuf:"varint,5,opt,name=store_bytes,json=storeBytes,proto3" json:"store_bytes,omitempty"`
-	DiskBytes  int64 `protobuf:"varint,6,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
-	// The size of one token's KV.
-	KvTokenBytes  int32 `protobuf:"varint,7,opt,name=kv_token_bytes,json=kvTokenBytes,proto3" json:"kv_token_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// The size of the block store's disk tier.
+	DiskBytes int64 `protobuf:"varint,6,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// The size of one token's KV in bytes.
+	KvTokenBytes int32 `protobuf:"varint,7,opt,name=kv_token_bytes,json=kvTokenBytes,proto3" json:"kv_token_bytes,omitempty"`
+	// The decode worker's --chunk setting: the most prompt tokens that it prefills between two decode steps. It is 0
+	// if the worker sizes chunks by the ITL objective, and from workers of older releases. It is -1 if prompts are
+	// not chunked.
+	LocalChunkTokens int32 `protobuf:"zigzag32,8,opt,name=local_chunk_tokens,json=localChunkTokens,proto3" json:"local_chunk_tokens,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Capacity) Reset() {
@@ -4056,17 +4105,29 @@ func (x *Capacity) GetKvTokenBytes() int32 {
 	return 0
 }
 
+func (x *Capacity) GetLocalChunkTokens() int32 {
+	if x != nil {
+		return x.LocalChunkTokens
+	}
+	return 0
+}
+
+// Load is how much of a worker's capacity is in use.
 type Load struct {
-	state            protoimpl.MessageState `protogen:"open.v1"`
-	Waiting          int32                  `protobuf:"varint,1,opt,name=waiting,proto3" json:"waiting,omitempty"`
-	Running          int32                  `protobuf:"varint,2,opt,name=running,proto3" json:"running,omitempty"`
-	ReservedKvTokens int32                  `protobuf:"varint,3,opt,name=reserved_kv_tokens,json=reservedKvTokens,proto3" json:"reserved_kv_tokens,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sequences that wait for a slot or KV space.
+	Waiting int32 `protobuf:"varint,1,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	// The sequences that have a slot.
+	Running int32 `protobuf:"varint,2,opt,name=running,proto3" json:"running,omitempty"`
+	// The KV tokens that the running sequences have reserved.
+	ReservedKvTokens int32 `protobuf:"varint,3,opt,name=reserved_kv_tokens,json=reservedKvTokens,proto3" json:"reserved_kv_tokens,omitempty"`
 	// Prompt tokens that this worker has yet to compute.
 	BacklogTokens int32 `protobuf:"varint,4,opt,name=backlog_tokens,json=backlogTokens,proto3" json:"backlog_tokens,omitempty"`
-	// Bytes of the block store that are in transfer.
+	// The bytes of the block store that transfers have pinned.
 	StoreBytes int64 `protobuf:"varint,5,opt,name=store_bytes,json=storeBytes,proto3" json:"store_bytes,omitempty"`
-	// Bytes of its memory in use, those included, and of its disk tier.
-	CachedBytes   int64 `protobuf:"varint,6,opt,name=cached_bytes,json=cachedBytes,proto3" json:"cached_bytes,omitempty"`
+	// The bytes in use in the block store's memory tier, including store_bytes.
+	CachedBytes int64 `protobuf:"varint,6,opt,name=cached_bytes,json=cachedBytes,proto3" json:"cached_bytes,omitempty"`
+	// The bytes in use in the block store's disk tier.
 	DiskBytes     int64 `protobuf:"varint,7,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -4583,7 +4644,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"kvRotation\x12%\n" +
 	"\x0ekv_convertible\x18\a \x01(\bR\rkvConvertible\x12\x1f\n" +
 	"\vwhole_state\x18\b \x01(\bR\n" +
-	"wholeState\"\xed\x01\n" +
+	"wholeState\"\x9b\x02\n" +
 	"\bCapacity\x12%\n" +
 	"\x0econtext_tokens\x18\x01 \x01(\x05R\rcontextTokens\x12\x1b\n" +
 	"\tkv_tokens\x18\x02 \x01(\x05R\bkvTokens\x12\x14\n" +
@@ -4593,7 +4654,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"storeBytes\x12\x1d\n" +
 	"\n" +
 	"disk_bytes\x18\x06 \x01(\x03R\tdiskBytes\x12$\n" +
-	"\x0ekv_token_bytes\x18\a \x01(\x05R\fkvTokenBytes\"\xf2\x01\n" +
+	"\x0ekv_token_bytes\x18\a \x01(\x05R\fkvTokenBytes\x12,\n" +
+	"\x12local_chunk_tokens\x18\b \x01(\x11R\x10localChunkTokens\"\xf2\x01\n" +
 	"\x04Load\x12\x18\n" +
 	"\awaiting\x18\x01 \x01(\x05R\awaiting\x12\x18\n" +
 	"\arunning\x18\x02 \x01(\x05R\arunning\x12,\n" +

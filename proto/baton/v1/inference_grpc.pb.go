@@ -35,13 +35,13 @@ const (
 //
 // InferenceService is Baton's public API.
 type InferenceServiceClient interface {
-	// Generate continues a prompt and returns the whole answer.
+	// Generate continues a prompt and returns the whole output.
 	Generate(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (*Completion, error)
-	// GenerateStream continues a prompt token by token.
+	// GenerateStream continues a prompt and streams the output.
 	GenerateStream(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Event], error)
-	// Chat answers a conversation through the model's chat template.
+	// Chat renders a conversation with the model's chat template and returns the whole reply.
 	Chat(ctx context.Context, in *ChatRequest, opts ...grpc.CallOption) (*Completion, error)
-	// ChatStream answers a conversation token by token.
+	// ChatStream is Chat with the reply streamed.
 	ChatStream(ctx context.Context, in *ChatRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Event], error)
 	// Tokenize returns the tokens that Generate or Chat would give the model.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
@@ -49,7 +49,7 @@ type InferenceServiceClient interface {
 	ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
 	ListWorkers(ctx context.Context, in *ListWorkersRequest, opts ...grpc.CallOption) (*ListWorkersResponse, error)
-	// GetStatus adds how many workers the recent load needs.
+	// GetStatus lists the workers, and says how many of each role the recent load needs.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*FleetStatus, error)
 }
 
@@ -165,13 +165,13 @@ func (c *inferenceServiceClient) GetStatus(ctx context.Context, in *GetStatusReq
 //
 // InferenceService is Baton's public API.
 type InferenceServiceServer interface {
-	// Generate continues a prompt and returns the whole answer.
+	// Generate continues a prompt and returns the whole output.
 	Generate(context.Context, *GenerateRequest) (*Completion, error)
-	// GenerateStream continues a prompt token by token.
+	// GenerateStream continues a prompt and streams the output.
 	GenerateStream(*GenerateRequest, grpc.ServerStreamingServer[Event]) error
-	// Chat answers a conversation through the model's chat template.
+	// Chat renders a conversation with the model's chat template and returns the whole reply.
 	Chat(context.Context, *ChatRequest) (*Completion, error)
-	// ChatStream answers a conversation token by token.
+	// ChatStream is Chat with the reply streamed.
 	ChatStream(*ChatRequest, grpc.ServerStreamingServer[Event]) error
 	// Tokenize returns the tokens that Generate or Chat would give the model.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
@@ -179,7 +179,7 @@ type InferenceServiceServer interface {
 	ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
 	ListWorkers(context.Context, *ListWorkersRequest) (*ListWorkersResponse, error)
-	// GetStatus adds how many workers the recent load needs.
+	// GetStatus lists the workers, and says how many of each role the recent load needs.
 	GetStatus(context.Context, *GetStatusRequest) (*FleetStatus, error)
 	mustEmbedUnimplementedInferenceServiceServer()
 }

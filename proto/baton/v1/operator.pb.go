@@ -24,11 +24,11 @@ const (
 
 type GetActivityRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty is every model.
+	// Empty selects every model.
 	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	// Empty is the class with the most first tokens.
+	// "realtime", "interactive" or "batch". Empty selects the class with the most requests in the window.
 	Class string `protobuf:"bytes,2,opt,name=class,proto3" json:"class,omitempty"`
-	// Up to 900; 0 is 300.
+	// How far to look back: up to 900; 0 means 300.
 	WindowSeconds int32 `protobuf:"varint,3,opt,name=window_seconds,json=windowSeconds,proto3" json:"window_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -85,22 +85,26 @@ func (x *GetActivityRequest) GetWindowSeconds() int32 {
 	return 0
 }
 
+// Activity describes the recent requests of one class.
 type Activity struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Class         string                 `protobuf:"bytes,1,opt,name=class,proto3" json:"class,omitempty"`
 	WindowSeconds int32                  `protobuf:"varint,2,opt,name=window_seconds,json=windowSeconds,proto3" json:"window_seconds,omitempty"`
 	Ttft          *Distribution          `protobuf:"bytes,3,opt,name=ttft,proto3" json:"ttft,omitempty"`
 	Itl           *Distribution          `protobuf:"bytes,4,opt,name=itl,proto3" json:"itl,omitempty"`
-	// Absent without a first token in the window.
+	// Absent if no request got its first token in the window.
 	Diagnosis *Diagnosis `protobuf:"bytes,5,opt,name=diagnosis,proto3" json:"diagnosis,omitempty"`
-	// Requests that have no token yet, and the longest of their waits.
-	Waiting       int32   `protobuf:"varint,6,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	// The requests that are waiting for their first token now. Batch requests count only if that class was asked for.
+	Waiting int32 `protobuf:"varint,6,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	// The longest wait so far among those requests.
 	LongestWaitMs float64 `protobuf:"fixed64,7,opt,name=longest_wait_ms,json=longestWaitMs,proto3" json:"longest_wait_ms,omitempty"`
-	// Finished requests, of every class unless one was asked for: the latest, and those with the longest wait for a token.
-	Recent  []*RequestSummary `protobuf:"bytes,8,rep,name=recent,proto3" json:"recent,omitempty"`
+	// The latest finished requests, of every class unless one was asked for.
+	Recent []*RequestSummary `protobuf:"bytes,8,rep,name=recent,proto3" json:"recent,omitempty"`
+	// The finished requests that waited longest for a first token, of every class unless one was asked for.
 	Slowest []*RequestSummary `protobuf:"bytes,9,rep,name=slowest,proto3" json:"slowest,omitempty"`
-	// Requests that failed before a token, or whose client left when one was overdue, and the longest of their waits.
-	Unanswered          int32   `protobuf:"varint,10,opt,name=unanswered,proto3" json:"unanswered,omitempty"`
+	// The requests that failed before their first token, or whose client left while the first token was overdue.
+	Unanswered int32 `protobuf:"varint,10,opt,name=unanswered,proto3" json:"unanswered,omitempty"`
+	// The longest wait among those requests.
 	LongestUnansweredMs float64 `protobuf:"fixed64,11,opt,name=longest_unanswered_ms,json=longestUnansweredMs,proto3" json:"longest_unanswered_ms,omitempty"`
 	unknownFields       protoimpl.UnknownFields
 	sizeCache           protoimpl.SizeCache
@@ -213,17 +217,18 @@ func (x *Activity) GetLongestUnansweredMs() float64 {
 	return 0
 }
 
-// Distribution is of one latency. Under heavy load it covers only the window's latest samples.
+// Distribution summarizes the samples of one latency. Under heavy load it covers only the window's latest samples.
 type Distribution struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Count         int32                  `protobuf:"varint,1,opt,name=count,proto3" json:"count,omitempty"`
 	PercentilesMs *Percentiles           `protobuf:"bytes,2,opt,name=percentiles_ms,json=percentilesMs,proto3" json:"percentiles_ms,omitempty"`
-	// For the 95th percentile; absent if the class has none.
+	// The class's objective for the 95th percentile; absent if it has none.
 	ObjectiveMs *float64 `protobuf:"fixed64,3,opt,name=objective_ms,json=objectiveMs,proto3,oneof" json:"objective_ms,omitempty"`
-	// Bin i counts the samples from bounds_ms[i] to bounds_ms[i + 1].
+	// The histogram: bins[i] counts the samples from bounds_ms[i] to bounds_ms[i + 1].
 	BoundsMs []float64 `protobuf:"fixed64,4,rep,packed,name=bounds_ms,json=boundsMs,proto3" json:"bounds_ms,omitempty"`
 	Bins     []int32   `protobuf:"varint,5,rep,packed,name=bins,proto3" json:"bins,omitempty"`
-	// At most 5% missed the objective, unanswered requests included. Absent without an objective or a request.
+	// Whether at most 5% missed the objective. For TTFT, unanswered requests count as misses. Absent if there is no
+	// objective or no request.
 	Met           *bool `protobuf:"varint,6,opt,name=met,proto3,oneof" json:"met,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -301,17 +306,21 @@ func (x *Distribution) GetMet() bool {
 	return false
 }
 
-// Diagnosis explains the slowest 5% of first tokens.
+// Diagnosis explains the TTFT of the slowest 5% of requests.
 type Diagnosis struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The field of Stages that has most of their time, or "remote" for a fallback endpoint.
-	Stage string  `protobuf:"bytes,1,opt,name=stage,proto3" json:"stage,omitempty"`
+	// The field of Stages in which those requests spent the most time, or "remote" for a fallback endpoint.
+	Stage string `protobuf:"bytes,1,opt,name=stage,proto3" json:"stage,omitempty"`
+	// That stage's share of their TTFT, from 0 to 1.
 	Share float64 `protobuf:"fixed64,2,opt,name=share,proto3" json:"share,omitempty"`
-	// The stage again, or what lies behind it: "cache_miss", "throttled_gpu" or "cold_start".
-	Cause  string `protobuf:"bytes,3,opt,name=cause,proto3" json:"cause,omitempty"`
+	// "cache_miss", "throttled_gpu" or "cold_start" if one of those explains the stage's time; otherwise the same as
+	// stage.
+	Cause string `protobuf:"bytes,3,opt,name=cause,proto3" json:"cause,omitempty"`
+	// What the operator can do about it, for people to read.
 	Advice string `protobuf:"bytes,4,opt,name=advice,proto3" json:"advice,omitempty"`
-	// Their count and their mean stages.
-	Requests      int32   `protobuf:"varint,5,opt,name=requests,proto3" json:"requests,omitempty"`
+	// How many requests the slowest 5% are.
+	Requests int32 `protobuf:"varint,5,opt,name=requests,proto3" json:"requests,omitempty"`
+	// Their mean time in each stage.
 	StagesMs      *Stages `protobuf:"bytes,6,opt,name=stages_ms,json=stagesMs,proto3" json:"stages_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -389,7 +398,7 @@ func (x *Diagnosis) GetStagesMs() *Stages {
 	return nil
 }
 
-// RequestSummary holds nothing of a prompt or an answer.
+// RequestSummary describes a finished request. It holds no text or tokens of the prompt or the output.
 type RequestSummary struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	RequestId string                 `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
@@ -401,9 +410,9 @@ type RequestSummary struct {
 	Error      string  `protobuf:"bytes,6,opt,name=error,proto3" json:"error,omitempty"`
 	DurationMs float64 `protobuf:"fixed64,7,opt,name=duration_ms,json=durationMs,proto3" json:"duration_ms,omitempty"`
 	Usage      *Usage  `protobuf:"bytes,8,opt,name=usage,proto3" json:"usage,omitempty"`
-	// Of the prompt that waited longest for its first token; absent if none did.
+	// The record of the request's prompt that waited longest for its first token; absent if no prompt got a token.
 	Record *Record `protobuf:"bytes,9,opt,name=record,proto3" json:"record,omitempty"`
-	// Its gaps in order. Each value is the longest of gaps_per_value gaps.
+	// That prompt's gaps between tokens, in order. Each value is the longest of gaps_per_value consecutive gaps.
 	GapsMs        []float32 `protobuf:"fixed32,10,rep,packed,name=gaps_ms,json=gapsMs,proto3" json:"gaps_ms,omitempty"`
 	GapsPerValue  int32     `protobuf:"varint,11,opt,name=gaps_per_value,json=gapsPerValue,proto3" json:"gaps_per_value,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -553,20 +562,21 @@ func (*CheckLinksRequest) Descriptor() ([]byte, []int) {
 	return file_baton_v1_operator_proto_rawDescGZIP(), []int{5}
 }
 
-// LinkCheck is the test of one link. What was not reached is absent.
+// LinkCheck is the result of testing one link. A measurement is absent if the test ended before taking it.
 type LinkCheck struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The worker that dials, or empty for the gateway.
-	From           string   `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	// The id of the worker that dials, or empty for the gateway.
+	From string `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	// The id and the address of the worker that is dialed.
 	To             string   `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
 	Address        string   `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
 	RoundTripMs    *float64 `protobuf:"fixed64,4,opt,name=round_trip_ms,json=roundTripMs,proto3,oneof" json:"round_trip_ms,omitempty"`
 	BytesPerSecond *float64 `protobuf:"fixed64,5,opt,name=bytes_per_second,json=bytesPerSecond,proto3,oneof" json:"bytes_per_second,omitempty"`
-	// Of a real request through the pair.
+	// The record of a real split request through the two workers.
 	HandOff *Record `protobuf:"bytes,6,opt,name=hand_off,json=handOff,proto3" json:"hand_off,omitempty"`
 	// Empty if the link works.
 	Error string `protobuf:"bytes,7,opt,name=error,proto3" json:"error,omitempty"`
-	// Why it was not tried: the two belong to different groups, or another check has failed.
+	// Why the link was not tested: the two workers' fingerprints are incompatible, or an earlier check failed.
 	Skipped       string `protobuf:"bytes,8,opt,name=skipped,proto3" json:"skipped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

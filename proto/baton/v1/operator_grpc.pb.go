@@ -27,11 +27,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// OperatorService shows all tenants' requests, so it needs an operator key wherever keys are in use.
+// OperatorService shows the requests of all tenants, so it needs an operator key if the gateway has keys.
 type OperatorServiceClient interface {
-	// GetActivity returns what the console shows of this gateway's latest requests.
+	// GetActivity returns the latencies of this gateway's recent requests, as the console shows them.
 	GetActivity(ctx context.Context, in *GetActivityRequest, opts ...grpc.CallOption) (*Activity, error)
-	// CheckLinks tries the gateway's link to each worker, and then every prefill-to-decode pair, one at a time.
+	// CheckLinks tests the gateway's link to each worker, and then each pair of a prefill and a decode worker, one at
+	// a time.
 	CheckLinks(ctx context.Context, in *CheckLinksRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[LinkCheck], error)
 }
 
@@ -76,11 +77,12 @@ type OperatorService_CheckLinksClient = grpc.ServerStreamingClient[LinkCheck]
 // All implementations must embed UnimplementedOperatorServiceServer
 // for forward compatibility.
 //
-// OperatorService shows all tenants' requests, so it needs an operator key wherever keys are in use.
+// OperatorService shows the requests of all tenants, so it needs an operator key if the gateway has keys.
 type OperatorServiceServer interface {
-	// GetActivity returns what the console shows of this gateway's latest requests.
+	// GetActivity returns the latencies of this gateway's recent requests, as the console shows them.
 	GetActivity(context.Context, *GetActivityRequest) (*Activity, error)
-	// CheckLinks tries the gateway's link to each worker, and then every prefill-to-decode pair, one at a time.
+	// CheckLinks tests the gateway's link to each worker, and then each pair of a prefill and a decode worker, one at
+	// a time.
 	CheckLinks(*CheckLinksRequest, grpc.ServerStreamingServer[LinkCheck]) error
 	mustEmbedUnimplementedOperatorServiceServer()
 }

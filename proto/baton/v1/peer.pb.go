@@ -22,9 +22,11 @@ const (
 )
 
 type PingRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Incarnation   string                 `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
-	WantPresence  bool                   `protobuf:"varint,2,opt,name=want_presence,json=wantPresence,proto3" json:"want_presence,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The Worker.incarnation that the caller expects.
+	Incarnation string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// Check the incarnation, and return the worker's presence.
+	WantPresence  bool `protobuf:"varint,2,opt,name=want_presence,json=wantPresence,proto3" json:"want_presence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -75,7 +77,7 @@ func (x *PingRequest) GetWantPresence() bool {
 
 type Pong struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The latest, without its cache report.
+	// The worker's latest presence, without its cache report. Set only for want_presence.
 	Presence      *Presence `protobuf:"bytes,1,opt,name=presence,proto3" json:"presence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -118,6 +120,7 @@ func (x *Pong) GetPresence() *Presence {
 	return nil
 }
 
+// MeasureLinkRequest names the worker at the other end of the link.
 type MeasureLinkRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Address       string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
@@ -258,6 +261,7 @@ func (*FillRequest) Descriptor() ([]byte, []int) {
 	return file_baton_v1_peer_proto_rawDescGZIP(), []int{4}
 }
 
+// Filler is one frame of Fill.
 type Filler struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`

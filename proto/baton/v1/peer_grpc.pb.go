@@ -28,13 +28,14 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// PeerService shows that a worker can be reached. It answers also during an engine call.
+// PeerService lets gateways and other workers probe a worker. It answers even during an engine call.
 type PeerServiceClient interface {
-	// Ping fails if another process has taken the address.
+	// Ping shows that the worker is reachable. With want_presence, it fails if another process has taken the address.
 	Ping(ctx context.Context, in *PingRequest, opts ...grpc.CallOption) (*Pong, error)
-	// MeasureLink has the worker read from another's Fill for a moment.
+	// MeasureLink makes this worker measure its link to another worker, by reading that worker's Fill for half a
+	// second.
 	MeasureLink(ctx context.Context, in *MeasureLinkRequest, opts ...grpc.CallOption) (*LinkSpeed, error)
-	// Fill streams zeros, up to a bound.
+	// Fill streams zeros, 256 MiB at most, for MeasureLink.
 	Fill(ctx context.Context, in *FillRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Filler], error)
 }
 
@@ -89,13 +90,14 @@ type PeerService_FillClient = grpc.ServerStreamingClient[Filler]
 // All implementations must embed UnimplementedPeerServiceServer
 // for forward compatibility.
 //
-// PeerService shows that a worker can be reached. It answers also during an engine call.
+// PeerService lets gateways and other workers probe a worker. It answers even during an engine call.
 type PeerServiceServer interface {
-	// Ping fails if another process has taken the address.
+	// Ping shows that the worker is reachable. With want_presence, it fails if another process has taken the address.
 	Ping(context.Context, *PingRequest) (*Pong, error)
-	// MeasureLink has the worker read from another's Fill for a moment.
+	// MeasureLink makes this worker measure its link to another worker, by reading that worker's Fill for half a
+	// second.
 	MeasureLink(context.Context, *MeasureLinkRequest) (*LinkSpeed, error)
-	// Fill streams zeros, up to a bound.
+	// Fill streams zeros, 256 MiB at most, for MeasureLink.
 	Fill(*FillRequest, grpc.ServerStreamingServer[Filler]) error
 	mustEmbedUnimplementedPeerServiceServer()
 }
