@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -27,13 +26,12 @@ func OpenAI(ctx context.Context, base *url.URL, key string, a Asking) (*Target, 
 	ctx, cancel := context.WithTimeout(ctx, askLimit)
 	defer cancel()
 	names, baton, err := p.client.Models(ctx)
-	refusal, refused := errors.AsType[openaiclient.Refusal](err)
 	_, unreached := errors.AsType[*url.Error](err)
 	p.baton = baton
 	switch {
 	case err == nil && a.Model == "" && len(names) > 0:
 		t.Model, err = openaiclient.Only(names)
-	case !unreached && (!refused || refusal.Status != http.StatusUnauthorized):
+	case !unreached && openaiclient.StatusOf(err) != http.StatusUnauthorized:
 		err = nil
 	}
 	if err == nil {
@@ -54,7 +52,7 @@ func (p *overHTTP) workers(ctx context.Context) ([]*batonv1.Worker, error) {
 	}
 	workers, err := p.client.Workers(ctx)
 	// A proxy may pass on only OpenAI's routes.
-	if _, refused := errors.AsType[openaiclient.Refusal](err); refused {
+	if openaiclient.StatusOf(err) != 0 {
 		return nil, nil
 	}
 	return workers, err
@@ -76,12 +74,10 @@ func (p *overHTTP) prepare(a Asking, r workload.Request, salt uint64) call {
 		if err == nil {
 			return answer, nil
 		}
-		refusal, _ := errors.AsType[openaiclient.Refusal](err)
-		dialling, _ := errors.AsType[*net.OpError](err)
-		status := refusal.Status
+		status := openaiclient.StatusOf(err)
 		return answer, failure{
 			message: p.client.Explain(ctx, err),
-			lasting: dialling != nil && dialling.Op == "dial" || status > 0 && status < http.StatusTooManyRequests && status != http.StatusRequestTimeout,
+			lasting: openaiclient.IsUnreachable(err) || status > 0 && status < http.StatusTooManyRequests && status != http.StatusRequestTimeout,
 			noRoute: status == http.StatusNotFound || status == http.StatusMethodNotAllowed || status == http.StatusNotImplemented,
 		}
 	}

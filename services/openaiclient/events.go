@@ -3,26 +3,47 @@ package openaiclient
 import (
 	"bufio"
 	"bytes"
+	"fmt"
 	"io"
 	"iter"
 	"time"
 )
 
-// Events reads a stream of server-sent events in OpenAI's manner.
+// Events is a stream of server-sent events as OpenAI's API uses them: each event is one "data:" line, and the last is "[DONE]".
 type Events struct {
+	body  io.Reader
 	lines *bufio.Scanner
-	// Done is set once the stream has said that it is whole.
-	Done bool
+	done  bool
 }
 
-// NewEvents fails at a line of more than maxBytes. It does not close the stream.
-func NewEvents(stream io.Reader, maxBytes int) *Events {
-	lines := bufio.NewScanner(stream)
+// NewEvents reads events from body. A line of more than maxBytes fails the stream.
+func NewEvents(body io.Reader, maxBytes int) *Events {
+	lines := bufio.NewScanner(body)
 	lines.Buffer(nil, maxBytes)
-	return &Events{lines: lines}
+	return &Events{body: body, lines: lines}
 }
 
-// All yields each event's data, which lasts until the next.
+// Chunks yields each event decoded from JSON into a new Chunk, until "[DONE]" or the end of the body. An error is the last thing
+// that it yields: an [*InlineError] if the server reported one, or else a malformed event or a failure to read.
+func Chunks[Chunk any](events *Events) iter.Seq2[*Chunk, error] {
+	return func(yield func(*Chunk, error) bool) {
+		for data := range events.All() {
+			chunk := new(Chunk)
+			if err := decode(data, chunk); err != nil {
+				yield(nil, err)
+				return
+			}
+			if !yield(chunk, nil) {
+				return
+			}
+		}
+		if err := events.Err(); err != nil {
+			yield(nil, fmt.Errorf("read the stream: %w", err))
+		}
+	}
+}
+
+// All yields each event's data, which is valid until the next is read.
 func (e *Events) All() iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
 		for e.lines.Scan() {
@@ -31,8 +52,8 @@ func (e *Events) All() iter.Seq[[]byte] {
 			if !isData || len(data) == 0 {
 				continue
 			}
-			e.Done = string(data) == "[DONE]"
-			if e.Done || !yield(data) {
+			e.done = string(data) == "[DONE]"
+			if e.done || !yield(data) {
 				return
 			}
 		}
@@ -42,10 +63,18 @@ func (e *Events) All() iter.Seq[[]byte] {
 // Err says why reading failed.
 func (e *Events) Err() error { return e.lines.Err() }
 
-// Finish closes a reply. Its end comes just after the last event, and frees the connection for the next request.
-func Finish(reply io.ReadCloser) {
-	const patience = 5 * time.Millisecond
-	defer time.AfterFunc(patience, func() { _ = reply.Close() }).Stop()
-	_, _ = io.CopyN(io.Discard, reply, maxReplyBytes)
-	_ = reply.Close()
+// Close ends the stream, which also makes a server that is still generating abort the request.
+//
+// A connection can be reused only if its reply was read to the end, and that end comes just after the last event.
+// So Close first waits a few milliseconds for the end.
+func (e *Events) Close() {
+	const drainTimeout = 5 * time.Millisecond
+	body, ok := e.body.(io.Closer)
+	if !ok {
+		return
+	}
+	timer := time.AfterFunc(drainTimeout, func() { _ = body.Close() })
+	defer timer.Stop()
+	_, _ = io.CopyN(io.Discard, e.body, defaultMaxBytes)
+	_ = body.Close()
 }

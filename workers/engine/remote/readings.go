@@ -1,8 +1,8 @@
 package remote
 
 import (
+	"bytes"
 	"context"
-	"io"
 	"net/http"
 	"strings"
 
@@ -19,19 +19,19 @@ const maxMetricsBytes = 16 << 20
 type metrics map[string]*dto.MetricFamily
 
 func (s *Server) scrape(ctx context.Context) (metrics, error) {
-	ctx, cancel := context.WithTimeout(ctx, askLimit)
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
-	reply, err := s.post(ctx, "metrics", nil)
-	if hasStatus(err, http.StatusNotFound) {
+	const route = "metrics"
+	reply, err := s.client.Fetch(ctx, openaiclient.Call{Route: route, MaxBytes: maxMetricsBytes})
+	if openaiclient.StatusOf(err) == http.StatusNotFound {
 		return nil, nil
 	}
 	if err != nil {
-		return nil, err
+		return nil, s.classify(ctx, route, err)
 	}
-	defer openaiclient.Finish(reply)
 	parser := expfmt.NewTextParser(model.UTF8Validation)
-	families, err := parser.TextToMetricFamilies(io.LimitReader(reply, maxMetricsBytes))
-	return families, s.failure(ctx, "metrics", err)
+	families, err := parser.TextToMetricFamilies(bytes.NewReader(reply))
+	return families, s.classify(ctx, route, err)
 }
 
 // gauge joins the series of some gauges, of which a server has one for each rank. It is nil without any.

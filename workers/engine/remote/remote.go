@@ -4,10 +4,7 @@ package remote
 import (
 	"context"
 	"crypto/sha256"
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"slices"
@@ -17,7 +14,6 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/openaiclient"
 )
 
@@ -28,8 +24,8 @@ const (
 )
 
 const (
-	// askLimit is for a call that generates nothing.
-	askLimit = 30 * time.Second
+	// queryTimeout is for a call that generates nothing.
+	queryTimeout = 30 * time.Second
 	// idleLimit is under the 5 s after which both servers close a connection.
 	idleLimit = 4 * time.Second
 	maxIdle   = 256
@@ -108,10 +104,9 @@ type Server struct {
 
 // Open asks the server about itself. If that is not up yet, the error's code is Unavailable.
 func Open(ctx context.Context, c Config) (*Server, error) {
-	transport := &http.Transport{MaxIdleConnsPerHost: maxIdle, IdleConnTimeout: idleLimit}
+	// No proxy is used, so that prompts go to the server and through no other.
+	transport := &http.Transport{Proxy: http.ProxyURL(nil), MaxIdleConnsPerHost: maxIdle, IdleConnTimeout: idleLimit}
 	s := &Server{Info: Info{Engine: c.Engine}, config: c, client: openaiclient.New(c.URL, c.Key, transport)}
-	// Prompts go to that server, and through no other.
-	transport.Proxy = nil
 	s.protocol = (&vllm{Server: s})
 	if c.Engine == SGLang {
 		s.protocol = sglang{s}
@@ -135,7 +130,7 @@ func (s *Server) learn(ctx context.Context) error {
 		OwnedBy string `json:"owned_by"`
 		Length  int    `json:"max_model_len"`
 	}
-	models, err := ask[struct{ Data []card }](ctx, s, "v1/models", nil)
+	models, err := query[struct{ Data []card }](ctx, s, "v1/models", nil)
 	if err != nil {
 		return err
 	}
@@ -160,64 +155,4 @@ func (s *Server) learn(ctx context.Context) error {
 	}
 	s.Fingerprint.Tokenizer = fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, tokens)))
 	return s.Check(ctx)
-}
-
-func (s *Server) post(ctx context.Context, route string, body []byte) (io.ReadCloser, error) {
-	method := http.MethodPost
-	if body == nil {
-		method = http.MethodGet
-	}
-	reply, err := s.client.Send(ctx, method, route, body)
-	return reply, s.failure(ctx, route, err)
-}
-
-// call posts a body, or gets without one, and reads the whole reply.
-func call[Reply any](ctx context.Context, s *Server, route string, body []byte) (reply Reply, err error) {
-	stream, err := s.post(ctx, route, body)
-	if err != nil {
-		return reply, err
-	}
-	defer openaiclient.Finish(stream)
-	err = json.NewDecoder(io.LimitReader(stream, 2*rpc.MaxReplyBytes)).Decode(&reply)
-	if errors.Is(err, io.EOF) {
-		// Health and aborts answer with nothing.
-		err = nil
-	}
-	return reply, s.failure(ctx, route, err)
-}
-
-// ask is call for what needs no computing.
-func ask[Reply any](ctx context.Context, s *Server, route string, body []byte) (Reply, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, askLimit, &Error{Code: codes.Unavailable, Message: fmt.Sprintf("%s did not answer /%s within %s", s.Engine, route, askLimit)})
-	defer cancel()
-	return call[Reply](ctx, s, route, body)
-}
-
-// stream passes on each event of a reply until take says that the answer is whole.
-func stream[Event any](ctx context.Context, s *Server, route string, body []byte, take func(*Event) (whole bool, err error)) (whole bool, err error) {
-	reply, err := s.post(ctx, route, body)
-	if err != nil {
-		return false, err
-	}
-	defer openaiclient.Finish(reply)
-	// Some servers repeat the token ids of the whole prompt.
-	const maxEventBytes = 16 << 20
-	events := openaiclient.NewEvents(reply, maxEventBytes)
-	for data := range events.All() {
-		event := new(Event)
-		if err := json.Unmarshal(data, event); err != nil {
-			return false, s.failure(ctx, route, err)
-		}
-		whole, err = take(event)
-		if whole || err != nil {
-			return whole, err
-		}
-	}
-	return false, s.failure(ctx, route, events.Err())
-}
-
-// encode is for this package's own bodies, whose raw parts have been parsed before.
-func encode[Body any](body Body) []byte {
-	data, _ := json.Marshal(body)
-	return data
 }

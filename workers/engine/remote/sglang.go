@@ -43,7 +43,7 @@ type sglangInfo struct {
 }
 
 func (s sglang) describe(ctx context.Context) error {
-	info, err := ask[sglangInfo](ctx, s.Server, "server_info", nil)
+	info, err := query[sglangInfo](ctx, s.Server, "server_info", nil)
 	if err != nil {
 		return err
 	}
@@ -69,8 +69,7 @@ func (s sglang) describe(ctx context.Context) error {
 }
 
 func (s sglang) Check(ctx context.Context) error {
-	_, err := call[json.RawMessage](ctx, s.Server, "health", nil)
-	return err
+	return s.send(ctx, "health", nil)
 }
 
 func (s sglang) Read(ctx context.Context) (*batonv1.EngineServer, error) {
@@ -82,7 +81,7 @@ func (s sglang) Read(ctx context.Context) (*batonv1.EngineServer, error) {
 }
 
 func (s sglang) Detokenize(ctx context.Context, tokens []int32) (string, error) {
-	reply, err := ask[struct{ Text string }](ctx, s.Server, "detokenize", encode(struct {
+	reply, err := query[struct{ Text string }](ctx, s.Server, "detokenize", encode(struct {
 		Model        string  `json:"model"`
 		Tokens       []int32 `json:"tokens"`
 		SkipControls bool    `json:"skip_special_tokens"`
@@ -154,29 +153,43 @@ func (s sglang) Generate(ctx context.Context, r Request, emit func(Chunk) error)
 	var in *room
 	if r.Ticket != nil {
 		if err := json.Unmarshal(r.Ticket, &in); err != nil {
-			return s.broke("the ticket is not one of its own")
+			return s.protocolError("the ticket is not one of its own")
 		}
 	}
 	return s.generate(ctx, bodyOf(r, in), emit)
 }
 
+// generate streams one request, and aborts it on the server unless it reached its finish.
 func (s sglang) generate(ctx context.Context, body sglangBody, emit func(Chunk) error) error {
-	answer := sglangAnswer{Server: s.Server, logprobs: body.Logprobs}
-	whole, err := stream(ctx, s.Server, "generate", encode(body), func(event *sglangEvent) (bool, error) {
-		chunk, err := answer.next(ctx, event)
-		if err != nil {
-			return false, err
+	finished := false
+	defer func() {
+		if !finished {
+			s.abort(ctx, body.ID)
 		}
-		return chunk.Finish != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED, emit(chunk)
-	})
-	if whole {
-		return err
+	}()
+	answer := sglangAnswer{Server: s.Server, logprobs: body.Logprobs}
+	for event, err := range stream[sglangEvent](ctx, s.Server, "generate", encode(body)) {
+		if err != nil {
+			return err
+		}
+		chunk, err := answer.next(event)
+		if err != nil {
+			return err
+		}
+		finished = chunk.Finish != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED
+		if err := emit(chunk); err != nil || finished {
+			return err
+		}
 	}
-	// A closed connection is noticed only after seconds, and so is this if it fails.
-	aborting, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortLimit)
+	return s.endedEarly()
+}
+
+// abort frees a request's place at once. SGLang also notices the closed connection, but only after seconds,
+// so a failure of this call is not worth reporting.
+func (s sglang) abort(ctx context.Context, id string) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortLimit)
 	defer cancel()
-	_, _ = call[json.RawMessage](aborting, s.Server, "abort_request", encode(struct {
+	_ = s.send(ctx, "abort_request", encode(struct {
 		ID string `json:"rid"`
-	}{body.ID}))
-	return cmp.Or(err, s.broke(endedEarly))
+	}{id}))
 }

@@ -2,7 +2,6 @@ package remote
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"net/http"
@@ -23,7 +22,6 @@ type sglangEvent struct {
 		Own []triple   `json:"output_token_logprobs"`
 		Top [][]triple `json:"output_top_logprobs"`
 	} `json:"meta_info"`
-	Error *complaint
 }
 
 // triple is a list of a log probability, a token and its text.
@@ -48,10 +46,7 @@ type sglangAnswer struct {
 	tokens, bytes int
 }
 
-func (a *sglangAnswer) next(ctx context.Context, event *sglangEvent) (chunk Chunk, err error) {
-	if event.Error != nil {
-		return chunk, a.said(ctx, event.Error.Code, event.Error.Message)
-	}
+func (a *sglangAnswer) next(event *sglangEvent) (chunk Chunk, err error) {
 	meta := &event.Meta
 	switch finish := meta.Finish; finish.Type {
 	case "":
@@ -60,11 +55,11 @@ func (a *sglangAnswer) next(ctx context.Context, event *sglangEvent) (chunk Chun
 	case "length":
 		chunk.Finish = batonv1.FinishReason_FINISH_REASON_LENGTH
 	default:
-		return chunk, a.said(ctx, cmp.Or(finish.Status, http.StatusInternalServerError), cmp.Or(finish.Message, finish.Type))
+		return chunk, a.statusError(cmp.Or(finish.Status, http.StatusInternalServerError), cmp.Or(finish.Message, finish.Type))
 	}
 	grown := meta.Count - a.tokens
 	if grown < 0 || grown > len(event.Tokens) {
-		return chunk, a.broke("its tokens do not match their count")
+		return chunk, a.protocolError("its tokens do not match their count")
 	}
 	chunk.Tokens, chunk.Text = event.Tokens[len(event.Tokens)-grown:], event.Text
 	if len(event.Tokens) > grown {
@@ -78,7 +73,7 @@ func (a *sglangAnswer) next(ctx context.Context, event *sglangEvent) (chunk Chun
 		return chunk, nil
 	}
 	if len(meta.Own) < grown {
-		return chunk, a.broke("it did not give each token its log probability")
+		return chunk, a.protocolError("it did not give each token its log probability")
 	}
 	for i, own := range meta.Own[len(meta.Own)-grown:] {
 		if len(meta.Top) >= grown {

@@ -25,7 +25,7 @@ type message struct {
 
 func (s *Server) tokenize(ctx context.Context, body tokenizing) ([]int32, error) {
 	body.Model = s.Model
-	reply, err := ask[struct{ Tokens []int32 }](ctx, s, "tokenize", encode(body))
+	reply, err := query[struct{ Tokens []int32 }](ctx, s, "tokenize", encode(body))
 	return reply.Tokens, err
 }
 

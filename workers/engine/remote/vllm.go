@@ -28,7 +28,7 @@ type vllm struct {
 const completions = "v1/completions"
 
 func (v *vllm) describe(ctx context.Context) error {
-	version, err := ask[struct{ Version string }](ctx, v.Server, "version", nil)
+	version, err := query[struct{ Version string }](ctx, v.Server, "version", nil)
 	if err != nil {
 		return err
 	}
@@ -51,14 +51,13 @@ func (v *vllm) describe(ctx context.Context) error {
 
 func (v *vllm) Check(ctx context.Context) error {
 	if !v.plainHealth.Load() {
-		_, err := call[json.RawMessage](ctx, v.Server, "health_generate", nil)
+		err := v.send(ctx, "health_generate", nil)
 		if !hasStatus(err, http.StatusNotFound) {
 			return err
 		}
 		v.plainHealth.Store(true)
 	}
-	_, err := call[json.RawMessage](ctx, v.Server, "health", nil)
-	return err
+	return v.send(ctx, "health", nil)
 }
 
 func (v *vllm) Read(ctx context.Context) (*batonv1.EngineServer, error) {
@@ -70,7 +69,7 @@ func (v *vllm) Read(ctx context.Context) (*batonv1.EngineServer, error) {
 }
 
 func (v *vllm) Detokenize(ctx context.Context, tokens []int32) (string, error) {
-	reply, err := ask[struct{ Prompt string }](ctx, v.Server, "detokenize", encode(struct {
+	reply, err := query[struct{ Prompt string }](ctx, v.Server, "detokenize", encode(struct {
 		Model  string  `json:"model"`
 		Tokens []int32 `json:"tokens"`
 	}{v.Model, tokens}))
@@ -116,7 +115,6 @@ type vllmReply struct {
 		} `json:"prompt_tokens_details"`
 	}
 	Transfer json.RawMessage `json:"kv_transfer_params"`
-	Error    *complaint
 }
 
 func (r *vllmReply) hits() *batonv1.CacheHits {
@@ -135,9 +133,6 @@ func (v *vllm) Prefill(ctx context.Context, r Request, give func(*batonv1.Ticket
 	}))
 	if err != nil {
 		return nil, err
-	}
-	if reply.Error != nil {
-		return nil, v.said(ctx, reply.Error.Code, reply.Error.Message)
 	}
 	ticket := &batonv1.Ticket{Prefill: durationpb.New(time.Since(started)), Cache: reply.hits()}
 	if usable(reply.Transfer) {
@@ -176,39 +171,42 @@ func (v *vllm) body(r Request) []byte {
 	return encode(b)
 }
 
-// Generate holds the last chunk back for the usage, which follows at once. Closing the connection aborts.
+// Generate holds the last chunk back until the usage, which is the next event, has given the cache hits.
+// vLLM aborts a request whose connection closes, so an early return needs no further call.
 func (v *vllm) Generate(ctx context.Context, r Request, emit func(Chunk) error) error {
 	var last *Chunk
-	_, err := stream(ctx, v.Server, completions, v.body(r), func(event *vllmReply) (bool, error) {
-		switch {
-		case event.Error != nil:
-			return false, v.said(ctx, event.Error.Code, event.Error.Message)
-		case last != nil:
-			// After a hand-off, versions differ in whose cache this counts.
-			if r.Ticket == nil {
+	for event, err := range stream[vllmReply](ctx, v.Server, completions, v.body(r)) {
+		if last != nil {
+			// The answer is complete, so an error here costs only the cache hits. After a hand-off they are left out,
+			// because versions differ in which server's cache they count.
+			if err == nil && r.Ticket == nil {
 				last.Cache = event.hits()
 			}
-			return true, nil
-		case len(event.Choices) == 0:
-			return false, nil
+			break
+		}
+		if err != nil {
+			return err
+		}
+		if len(event.Choices) == 0 {
+			continue
 		}
 		chunk, err := v.chunkOf(ctx, event, r.Sampling.GetParameters())
 		if err != nil {
-			return false, err
+			return err
 		}
 		if chunk.Finish != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
 			last = &chunk
-			return false, nil
+			continue
 		}
-		return false, emit(chunk)
-	})
-	if last != nil {
-		return emit(*last)
+		if err := emit(chunk); err != nil {
+			return err
+		}
 	}
-	return cmp.Or(err, v.broke(endedEarly))
+	if last == nil {
+		return v.endedEarly()
+	}
+	return emit(*last)
 }
-
-const endedEarly = "its stream ended before the answer did"
 
 func (v *vllm) chunkOf(ctx context.Context, event *vllmReply, p *batonv1.Parameters) (Chunk, error) {
 	choice := event.Choices[0]
@@ -220,20 +218,20 @@ func (v *vllm) chunkOf(ctx context.Context, event *vllmReply, p *batonv1.Paramet
 	case "length":
 		chunk.Finish = batonv1.FinishReason_FINISH_REASON_LENGTH
 	default:
-		return chunk, v.said(ctx, http.StatusInternalServerError, "the answer ended with "+choice.Finish)
+		return chunk, v.statusError(http.StatusInternalServerError, "the answer ended with "+choice.Finish)
 	}
 	if !p.GetLogprobs() {
 		return chunk, nil
 	}
 	if len(choice.Logprobs.Own) != len(chunk.Tokens) || len(choice.Logprobs.Top) != len(chunk.Tokens) {
-		return chunk, v.broke("it did not give each token its log probability")
+		return chunk, v.protocolError("it did not give each token its log probability")
 	}
 	for i, token := range chunk.Tokens {
 		own := &batonv1.TokenLogprob{TokenId: token, Logprob: choice.Logprobs.Own[i]}
 		for name, logprob := range choice.Logprobs.Top[i] {
 			id, err := strconv.ParseInt(strings.TrimPrefix(name, "token_id:"), 10, 32)
 			if err != nil {
-				return chunk, v.broke("it does not name tokens by their ids")
+				return chunk, v.protocolError("it does not name tokens by their ids")
 			}
 			own.Top = append(own.Top, &batonv1.TokenLogprob{TokenId: int32(id), Logprob: logprob})
 		}

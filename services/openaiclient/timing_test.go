@@ -42,7 +42,7 @@ func TestOnlyTokensAreTimed(t *testing.T) {
 			}()
 			began := time.Now()
 			var got []time.Duration
-			for _, at := range testkit.Must(read(from)).Chunks {
+			for _, at := range testkit.Must(timeChunks(NewEvents(from, defaultMaxBytes))).Chunks {
 				got = append(got, at.Sub(began))
 			}
 			if fmt.Sprint(got) != want {
@@ -50,14 +50,4 @@ func TestOnlyTokensAreTimed(t *testing.T) {
 			}
 		})
 	}
-}
-
-func TestABaseURLMayBeTheRootOrARoute(t *testing.T) {
-	for _, path := range []string{"", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions"} {
-		if got := testkit.Must(ParseURL("http://localhost:1" + path)).String(); got != "http://localhost:1/v1" {
-			t.Errorf("%q became %s", path, got)
-		}
-	}
-	_, err := ParseURL("localhost:1")
-	testkit.WantError(t, err, "http or https")
 }
