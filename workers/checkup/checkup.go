@@ -1,5 +1,5 @@
-// Package checkup exercises an engine as a worker would, for `baton doctor`: it hands KV from
-// one engine to another, and times the calls of a decode worker.
+// Package checkup exercises engines as workers would, for `baton doctor`. It checks that KV which one engine exports gives
+// the right logits in another, and it times the engine calls of a decode worker.
 package checkup
 
 import (
@@ -15,21 +15,28 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// promptTokens makes two full blocks and a short one.
+// promptTokens is the length of the test prompt: two full blocks and a partial one.
 const promptTokens = 2*kvtransfer.BlockTokens + 7
 
-// Prefilled is the KV of the checkup's prompt, as one engine exported it.
+// The seeds of the token that continues a prompt, of the prompt that is handed off, and of a prompt to compare it with.
+const (
+	stepSeed = iota
+	promptSeed
+	unrelatedSeed
+)
+
+// Prefilled is the KV of the test prompt, as one engine exported it.
 type Prefilled struct {
 	Blocks []Block
 }
 
-// Block is the KV of positions Start to End, without End.
+// Block is the KV of the positions from Start up to, but not including, End.
 type Block struct {
 	Start, End int
 	State      []byte
 }
 
-// prompt returns seeded tokens, which are the same on every engine of a model.
+// prompt returns pseudo-random tokens, which are the same on every engine of a model.
 func prompt(e engine.Engine, seed uint64) []int32 {
 	random := rand.New(rand.NewPCG(seed, 0))
 	tokens := make([]int32, promptTokens)
@@ -39,8 +46,8 @@ func prompt(e engine.Engine, seed uint64) []int32 {
 	return tokens
 }
 
-// compute replaces the first slot with the KV of tokens.
-func compute(ctx context.Context, e engine.Engine, tokens []int32) error {
+// prefillSlot replaces the contents of slot 0 with the KV of tokens.
+func prefillSlot(ctx context.Context, e engine.Engine, tokens []int32) error {
 	e.Clear(0)
 	start := 0
 	for chunk := range slices.Chunk(tokens, int(e.Info().Capacity.GetBatchTokens())) {
@@ -52,17 +59,17 @@ func compute(ctx context.Context, e engine.Engine, tokens []int32) error {
 	return nil
 }
 
-// extents cuts a slot's first so many tokens as a hand-off does.
-func extents(model *batonv1.Fingerprint, tokens int) []kvtransfer.Extent {
+// blocksOf divides a sequence of that many tokens into the blocks that a hand-off would send.
+func blocksOf(model *batonv1.Fingerprint, tokens int) []kvtransfer.Extent {
 	return kvtransfer.NewChain(model, "", make([]int32, tokens)).Blocks(0, tokens)
 }
 
-// Prefill computes the prompt and exports it.
+// Prefill computes the test prompt and exports its KV.
 func Prefill(ctx context.Context, e engine.Engine) (p Prefilled, err error) {
-	if err := compute(ctx, e, prompt(e, 1)); err != nil {
+	if err := prefillSlot(ctx, e, prompt(e, promptSeed)); err != nil {
 		return p, err
 	}
-	for _, extent := range extents(e.Info().Fingerprint, promptTokens) {
+	for _, extent := range blocksOf(e.Info().Fingerprint, promptTokens) {
 		state, err := e.Export(0, extent.Start, extent.End)
 		if err != nil {
 			return p, fmt.Errorf("export: %w", err)
@@ -82,60 +89,67 @@ func (p Prefilled) importInto(e engine.Engine, slot int) error {
 	return nil
 }
 
-// Receiver judges hand-offs to one engine.
+// Receiver checks hand-offs to one engine.
 type Receiver struct {
 	engine engine.Engine
-	// own is the logits after the engine's own prefill, and unrelated how far another prompt's lie from them.
-	own       []float32
-	unrelated float64
+	// reference is the logits of a step after the engine has prefilled the prompt itself.
+	reference []float32
+	// unrelatedDistance is how far the logits after an unrelated prompt lie from reference.
+	unrelatedDistance float64
 }
 
-// NewReceiver computes what a hand-off should give, and what a useless one would.
+// NewReceiver computes the logits that a correct hand-off to e should give, and those that the wrong KV would give.
 func NewReceiver(ctx context.Context, e engine.Engine) (*Receiver, error) {
-	r := &Receiver{engine: e}
-	var logits [2][]float32
-	for i := range logits {
-		err := compute(ctx, e, prompt(e, uint64(i+1)))
-		if err == nil {
-			logits[i], err = r.step(ctx)
-		}
-		if err != nil {
-			return nil, err
-		}
+	reference, err := logitsAfter(ctx, e, promptSeed)
+	if err != nil {
+		return nil, err
 	}
-	r.own, r.unrelated = logits[0], distance(logits[0], logits[1])
-	if !(r.unrelated > 0) || math.IsInf(r.unrelated, 0) {
-		return nil, fmt.Errorf("the logits after two unrelated prompts differ by %g, so the device computes wrongly", r.unrelated)
+	unrelated, err := logitsAfter(ctx, e, unrelatedSeed)
+	if err != nil {
+		return nil, err
 	}
-	return r, nil
+	d := distance(reference, unrelated)
+	if d == 0 || !isFinite(d) {
+		return nil, fmt.Errorf("the logits after two unrelated prompts differ by %g, so the device computes wrongly", d)
+	}
+	return &Receiver{engine: e, reference: reference, unrelatedDistance: d}, nil
 }
 
-func (r *Receiver) step(ctx context.Context) ([]float32, error) {
-	logits, err := r.engine.Compute(ctx, []engine.Span{{Start: promptTokens, Tokens: prompt(r.engine, 0)[:1], Logits: true}})
+// logitsAfter prefills the prompt of a seed, and returns the logits of one step after it.
+func logitsAfter(ctx context.Context, e engine.Engine, seed uint64) ([]float32, error) {
+	if err := prefillSlot(ctx, e, prompt(e, seed)); err != nil {
+		return nil, err
+	}
+	return step(ctx, e)
+}
+
+// step continues slot 0, which must hold a prompt, with a fixed token and returns a copy of the logits.
+func step(ctx context.Context, e engine.Engine) ([]float32, error) {
+	logits, err := e.Compute(ctx, []engine.Span{{Start: promptTokens, Tokens: prompt(e, stepSeed)[:1], Logits: true}})
 	if err != nil {
 		return nil, fmt.Errorf("step: %w", err)
 	}
 	return slices.Clone(logits[0]), nil
 }
 
-// Deviation imports the KV and makes a step. It returns how far the logits lie from those after the engine's own prefill,
-// on a scale where 1 is as far as after an unrelated prompt. That scale does not depend on the model.
+// Deviation imports the KV, runs one step, and returns how far the logits lie from those after the engine's own prefill.
+// The scale does not depend on the model: 0 is identical, and 1 is as far off as after an unrelated prompt.
 func (r *Receiver) Deviation(ctx context.Context, p Prefilled) (float64, error) {
 	if err := p.importInto(r.engine, 0); err != nil {
 		return 0, err
 	}
-	logits, err := r.step(ctx)
+	logits, err := step(ctx, r.engine)
 	if err != nil {
 		return 0, err
 	}
-	deviation := distance(logits, r.own) / r.unrelated
-	if math.IsNaN(deviation) || math.IsInf(deviation, 0) {
+	deviation := distance(logits, r.reference) / r.unrelatedDistance
+	if !isFinite(deviation) {
 		return 0, errors.New("the logits are not numbers")
 	}
 	return deviation, nil
 }
 
-// distance is the root of the mean squared difference.
+// distance returns the root mean square of the differences.
 func distance(a, b []float32) float64 {
 	sum := 0.0
 	for i := range a {
@@ -144,3 +158,5 @@ func distance(a, b []float32) float64 {
 	}
 	return math.Sqrt(sum / float64(len(a)))
 }
+
+func isFinite(x float64) bool { return !math.IsNaN(x) && !math.IsInf(x, 0) }

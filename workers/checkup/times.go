@@ -13,30 +13,34 @@ import (
 )
 
 const (
-	// Streams make a block's worth of steps, or on a slow device leastSteps and as many more as stepBudget allows.
-	mostSteps    = kvtransfer.BlockTokens
-	leastSteps   = 4
-	stepBudget   = 5 * time.Second
-	leastExports = 5
+	// Time runs at least minSteps decode steps, and then more until it has maxSteps or has used up stepBudget.
+	minSteps   = 4
+	maxSteps   = kvtransfer.BlockTokens
+	stepBudget = 5 * time.Second
+	// minExports gives the median enough samples when there are few streams.
+	minExports = 5
 
 	// StreamTokens is the KV space that Time needs for each stream.
-	StreamTokens = promptTokens + mostSteps
+	StreamTokens = promptTokens + maxSteps
 )
 
-// Times are medians in milliseconds, with so many streams in the engine.
+// Times are the median times of a decode worker's calls, in milliseconds.
 type Times struct {
+	// Streams is how many sequences were in the engine.
 	Streams int `json:"streams"`
-	// Step and Sampling are for all streams together, at temperature 1.
+	// Step is one decode step of all streams, and Sampling is sampling their tokens at temperature 1.
 	Step     float64 `json:"step_ms"`
 	Sampling float64 `json:"sampling_ms"`
-	// Export is for one stream's answer of AnswerTokens tokens, whose cells lie between the other streams'.
+	// Export is exporting one stream's output of AnswerTokens tokens. Its KV is interleaved with the other streams' in the
+	// cache, as it is under real load.
 	Export       float64 `json:"export_ms"`
 	AnswerTokens int     `json:"answer_tokens"`
-	// Import is for one block of a prompt.
+	// Import is importing one block of a prompt.
 	Import float64 `json:"import_ms"`
 }
 
-// Time decodes so many streams that all continue the prefilled prompt.
+// Time imports the prefilled prompt into that many slots, decodes them as one batch, exports their outputs, and times
+// each.
 func Time(ctx context.Context, e engine.Engine, p Prefilled, streams int) (Times, error) {
 	var imports, exports []time.Duration
 	defer func() {
@@ -51,39 +55,47 @@ func Time(ctx context.Context, e engine.Engine, p Prefilled, streams int) (Times
 		}
 		imports = append(imports, time.Since(started)*kvtransfer.BlockTokens/promptTokens)
 	}
-	steps, samplings, err := decode(ctx, e, streams)
+	steps, samplings, err := timeSteps(ctx, e, streams)
 	if err != nil {
 		return Times{}, err
 	}
-	first := promptTokens
+	exportStart := promptTokens
 	if e.Info().WholeState {
-		first = 0
+		exportStart = 0
 	}
-	for i := range max(streams, leastExports) {
+	for i := range max(streams, minExports) {
 		started := time.Now()
-		if _, err := e.Export(i%streams, first, promptTokens+len(steps)); err != nil {
+		if _, err := e.Export(i%streams, exportStart, promptTokens+len(steps)); err != nil {
 			return Times{}, fmt.Errorf("export: %w", err)
 		}
 		exports = append(exports, time.Since(started))
 	}
 	median := func(times []time.Duration) float64 { return stats.Percentiles(times).GetP50() }
-	return Times{Streams: streams, Step: median(steps), Sampling: median(samplings), Export: median(exports), AnswerTokens: len(steps), Import: median(imports)}, nil
+	return Times{
+		Streams:      streams,
+		Step:         median(steps),
+		Sampling:     median(samplings),
+		Export:       median(exports),
+		AnswerTokens: len(steps),
+		Import:       median(imports),
+	}, nil
 }
 
-// decode returns the time of each step, and of its sampling.
-func decode(ctx context.Context, e engine.Engine, streams int) (steps, samplings []time.Duration, err error) {
-	tokens := prompt(e, 1)
+// timeSteps decodes the streams, and returns how long each step and each step's sampling took.
+func timeSteps(ctx context.Context, e engine.Engine, streams int) (steps, samplings []time.Duration, err error) {
+	tokens := prompt(e, promptSeed)
 	rules, err := sampling.NewRules(e.Vocabulary(), &batonv1.DecodeStart{Prompt: tokens, Parameters: &batonv1.Parameters{IgnoreEos: true}})
 	if err != nil {
 		return nil, nil, err
 	}
-	spans, draws := make([]engine.Span, streams), make([]sampling.Draw, streams)
+	spans := make([]engine.Span, streams)
+	draws := make([]sampling.Draw, streams)
 	for slot := range streams {
 		spans[slot] = engine.Span{Slot: slot, Start: promptTokens, Tokens: []int32{tokens[0]}, Logits: true}
 		draws[slot].Sampler = rules.Sampler(int32(slot))
 	}
 	began := time.Now()
-	for len(steps) < leastSteps || len(steps) < mostSteps && time.Since(began) < stepBudget {
+	for len(steps) < minSteps || (len(steps) < maxSteps && time.Since(began) < stepBudget) {
 		started := time.Now()
 		logits, err := e.Compute(ctx, spans)
 		if err != nil {
@@ -92,7 +104,8 @@ func decode(ctx context.Context, e engine.Engine, streams int) (steps, samplings
 		steps = append(steps, time.Since(started))
 
 		for slot := range draws {
-			draws[slot].Logits, draws[slot].Tokens = logits[slot], nil
+			draws[slot].Logits = logits[slot]
+			draws[slot].Tokens = nil
 		}
 		started = time.Now()
 		sampling.DrawAll(draws)

@@ -5,36 +5,39 @@ import (
 	"github.com/baton/baton/services/host/cores"
 )
 
-// parallelLogits is the size of a step from which waking more threads costs less than it saves.
-const parallelLogits = 1 << 19
+// minParallelLogits is the number of logits in a step from which sampling in parallel saves more than waking threads
+// costs.
+const minParallelLogits = 1 << 19
 
-// Draw is one answer's part of a step.
+// Draw is the input and the result of sampling one sequence in one step.
 type Draw struct {
 	Sampler *Sampler
-	// Logits has a row for the step's own token, and one after each draft.
+	// Logits has one row for the sequence's last accepted token, followed by one row for each of Drafts.
 	Logits []float32
 	Drafts []int32
 
-	// Tokens and Err are the outcome. Tokens were drawn before any error.
+	// Tokens is the result: the accepted drafts, and then one more token unless the output ended. If Err is set, Tokens has
+	// the tokens that were sampled before the error.
 	Tokens []*batonv1.Token
 	Err    error
 }
 
-// DrawAll samples a step's answers on all the cores that the process may use.
+// DrawAll samples all sequences of a step, on all the cores that the process may use.
 func DrawAll(draws []Draw) {
-	// A job is one goroutine's work: one draw, or all that share a grammar.
+	// A job is one goroutine's work. Choices of one prompt that are under a grammar share its matcher's state, so they form
+	// one job. Every other draw is a job of its own.
 	var jobs [][]*Draw
-	jobOf := map[*Rules]int{}
+	jobOfPrompt := map[*Rules]int{}
 	logits := 0
 	for i := range draws {
 		d := &draws[i]
 		logits += len(d.Logits)
-		if job, shared := jobOf[d.Sampler.Rules]; shared {
+		if job, shared := jobOfPrompt[d.Sampler.Rules]; shared {
 			jobs[job] = append(jobs[job], d)
 			continue
 		}
 		if d.Sampler.matcher != nil {
-			jobOf[d.Sampler.Rules] = len(jobs)
+			jobOfPrompt[d.Sampler.Rules] = len(jobs)
 		}
 		jobs = append(jobs, []*Draw{d})
 	}
@@ -43,7 +46,7 @@ func DrawAll(draws []Draw) {
 			d.run()
 		}
 	}
-	if logits >= parallelLogits {
+	if logits >= minParallelLogits {
 		cores.Parallel(len(jobs), run)
 		return
 	}
@@ -52,12 +55,12 @@ func DrawAll(draws []Draw) {
 	}
 }
 
-// run samples as a plain step would, and goes on for as long as that gives the drafted token.
-// So drafts change no token, whatever the parameters.
+// run samples one row after another, for as long as the sampled token equals the next draft. Each row is sampled exactly
+// as in a step without drafts, so speculative decoding changes no token, whatever the sampling parameters.
 func (d *Draw) run() {
-	size := len(d.Logits) / (len(d.Drafts) + 1)
+	rowLen := len(d.Logits) / (len(d.Drafts) + 1)
 	for row := 0; ; row++ {
-		token, err := d.Sampler.Next(d.Logits[row*size:][:size])
+		token, err := d.Sampler.Next(d.Logits[row*rowLen:][:rowLen])
 		if err != nil {
 			d.Err = err
 			return

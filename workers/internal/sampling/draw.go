@@ -10,28 +10,33 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// negligible is how far, in nats, a token may lie below the likeliest and still count: 2 in a billion.
-const negligible = 20
+// negligibleNats is how far a token's log probability may lie below the likeliest token's before the token is ignored.
+// Such a token is less than 2 billionths as likely.
+const negligibleNats = 20
 
-// groupSize is how many neighbouring logits share one maximum. A draw works on these maxima as far as it can,
-// because an exponential for each of 150,000 logits takes longer than a GPU's share of a step.
+// groupSize is how many neighboring logits form a group. A draw works on the groups' maxima as far as it can, because
+// computing an exponential for each of 150,000 logits takes longer than a GPU spends on one sequence of a step.
 const groupSize = 64
 
 var minusInfinity = float32(math.Inf(-1))
 
+// candidate is a token that may still pass the filters.
 type candidate struct {
-	token  int32
-	weight float32 // the likeliest has 1
+	token int32
+	// weight is the token's probability divided by that of the likeliest token.
+	weight float32
 }
 
-// drawer has the buffers of one draw.
+// drawer holds the state of one draw. Drawers are pooled, so that a draw allocates no buffers.
 type drawer struct {
 	logits []float32
-	// maxima has each group's largest logit, and best the largest of all. Logits that are no numbers never count.
-	maxima      []float32
+	// maxima has the largest logit of each group. NaN logits are ignored here and are never drawn.
+	maxima []float32
+	// best is the largest logit of all.
 	best        float32
 	temperature float64
 
+	// These are scratch space for drawByRejection, kthGroupMax and candidatesAtLeast.
 	cumulative []float64
 	sorted     []float32
 	candidates []candidate
@@ -39,7 +44,7 @@ type drawer struct {
 
 var drawers = sync.Pool{New: func() any { return new(drawer) }}
 
-// pick finds no token if no logit is above minus infinity.
+// pick draws a token according to temperature, top_k, top_p and min_p. It fails if every logit is minus infinity or NaN.
 func pick(logits []float32, parameters *batonv1.Parameters, random *rand.ChaCha8) (token int32, ok bool) {
 	d, _ := drawers.Get().(*drawer)
 	defer drawers.Put(d)
@@ -48,12 +53,15 @@ func pick(logits []float32, parameters *batonv1.Parameters, random *rand.ChaCha8
 		return 0, false
 	}
 	d.temperature = min(orOne(parameters.Temperature), math.MaxFloat32)
+	// The comparisons here and below are written so that a NaN parameter takes a harmless branch.
 	if !(d.temperature > 0) || math.IsInf(float64(d.best), 1) {
 		return greedy, true
 	}
-	topK, topP := int(parameters.GetTopK()), orOne(parameters.TopP)
+	topK := int(parameters.GetTopK())
+	topP := orOne(parameters.TopP)
 	minP := min(1, parameters.GetMinP())
-	if !(topK > 0 && topK < len(logits) || topP < 1 || minP > 0) {
+	hasFilter := (topK > 0 && topK < len(logits)) || topP < 1 || minP > 0
+	if !hasFilter {
 		if token, ok := d.drawByRejection(random); ok {
 			return token, true
 		}
@@ -61,14 +69,17 @@ func pick(logits []float32, parameters *batonv1.Parameters, random *rand.ChaCha8
 	return d.drawFiltered(topK, topP, minP, random), true
 }
 
-// scan finds the maxima, and returns the first token with the largest logit.
+// scan starts a draw by finding the maxima. It returns the greedy choice: the first token with the largest logit.
 func (d *drawer) scan(logits []float32) int32 {
-	d.logits, d.maxima, d.best = logits, d.maxima[:0], minusInfinity
+	d.logits = logits
+	d.maxima = d.maxima[:0]
+	d.best = minusInfinity
 	bestGroup := 0
 	for start := 0; start < len(logits); start += groupSize {
-		largest := largestOf(logits[start:min(start+groupSize, len(logits))])
+		largest := maxOf(logits[start:min(start+groupSize, len(logits))])
 		if largest > d.best {
-			d.best, bestGroup = largest, len(d.maxima)
+			d.best = largest
+			bestGroup = len(d.maxima)
 		}
 		d.maxima = append(d.maxima, largest)
 	}
@@ -79,9 +90,11 @@ func (d *drawer) group(i int) []float32 {
 	return d.logits[i*groupSize : min((i+1)*groupSize, len(d.logits))]
 }
 
-// largestOf compares floats as integers, which needs no branch. Among positive floats the largest has the
-// largest bits, read as signed. Among negative ones it has the smallest.
-func largestOf(logits []float32) float32 {
+// maxOf returns a group's largest logit, ignoring NaN.
+//
+// It compares the floats' bits as signed integers, which needs no branches. If any float is positive, the largest float
+// has the largest bits. If all are negative, the largest float has the smallest bits.
+func maxOf(logits []float32) float32 {
 	if len(logits) == groupSize {
 		group := (*[groupSize]float32)(logits)
 		high, low := int32(math.MinInt32), int32(math.MaxInt32)
@@ -98,6 +111,7 @@ func largestOf(logits []float32) float32 {
 			return largest
 		}
 	}
+	// The last group may be short, and a NaN can win the comparison of bits.
 	largest := minusInfinity
 	for _, logit := range logits {
 		if logit > largest {
@@ -107,72 +121,78 @@ func largestOf(logits []float32) float32 {
 	return largest
 }
 
-// weight is a logit's probability, relative to that of a larger one.
+// weight returns the ratio of the probabilities of two logits at the draw's temperature.
 func (d *drawer) weight(logit, larger float32) float64 {
 	return math.Exp((float64(logit) - float64(larger)) / d.temperature)
 }
 
-// floorAt returns the logit that lies so many nats below the best. It is above minus infinity, which is never drawn.
-func (d *drawer) floorAt(nats float64) float32 {
+// cutoffAt returns the logit whose log probability lies nats below the likeliest token's. The result is always finite, so
+// a token that is masked with minus infinity never passes it.
+func (d *drawer) cutoffAt(nats float64) float32 {
 	return max(-math.MaxFloat32, min(d.best, d.best-float32(nats*d.temperature)))
 }
 
+// uniform returns a random number in [0, 1).
 func uniform(random *rand.ChaCha8) float64 {
 	const mantissa = 53
 	return float64(random.Uint64()>>(64-mantissa)) / (1 << mantissa)
 }
 
-// drawByRejection samples the softmax exactly. It proposes a group in proportion to its maximum's weight and one of
-// its tokens evenly, and accepts that token with its weight relative to the maximum. At least one proposal in groupSize is accepted.
+// drawByRejection samples the softmax exactly, by rejection sampling. It proposes a group in proportion to the weight of
+// the group's maximum, and one of the group's tokens uniformly. It accepts that token with the probability of its weight
+// relative to the maximum's. On average, at least one proposal in groupSize is accepted.
 func (d *drawer) drawByRejection(random *rand.ChaCha8) (token int32, ok bool) {
-	floor, sum := d.floorAt(negligible), 0.0
+	cutoff := d.cutoffAt(negligibleNats)
+	sum := 0.0
 	d.cumulative = d.cumulative[:0]
 	for _, largest := range d.maxima {
-		if largest >= floor {
+		if largest >= cutoff {
 			sum += d.weight(largest, d.best)
 		}
 		d.cumulative = append(d.cumulative, sum)
 	}
-	// All these fail once in 10^28 draws.
-	const mostProposals = 64 * groupSize
-	for range mostProposals {
-		// The point is above 0, so the search ends on a group that has weight.
+	// The chance that all proposals are rejected is about 1 in 10^28. The caller then falls back to drawFiltered.
+	const maxProposals = 64 * groupSize
+	for range maxProposals {
+		// The number searched for is above 0, so the search never ends on a group without weight.
 		group, _ := slices.BinarySearch(d.cumulative, (1-uniform(random))*sum)
 		token := group*groupSize + int(random.Uint64()%groupSize)
 		threshold := uniform(random)
-		if token < len(d.logits) && d.logits[token] >= floor && threshold < d.weight(d.logits[token], d.maxima[group]) {
+		if token < len(d.logits) && d.logits[token] >= cutoff && threshold < d.weight(d.logits[token], d.maxima[group]) {
 			return int32(token), true
 		}
 	}
 	return 0, false
 }
 
-// drawFiltered applies top_k, top_p and min_p in that order. It weighs only the tokens that can pass them.
+// drawFiltered applies top_k, top_p and min_p in that order, and draws from the remaining tokens. It first finds a cutoff
+// below which no logit can pass the filters, and computes exponentials only for the logits above it.
 func (d *drawer) drawFiltered(topK int, topP, minP float64, random *rand.ChaCha8) int32 {
-	floor := d.floorAt(negligible)
+	cutoff := d.cutoffAt(negligibleNats)
 	if topK > 0 && topK < len(d.maxima) {
-		// So many groups have a logit this large.
-		floor = max(floor, d.rankedMaximum(topK))
+		// topK groups have a logit at least this large, so no smaller logit is among the top k.
+		cutoff = max(cutoff, d.kthGroupMax(topK))
 	}
 	if minP > 0 && !(topP < 1) {
-		// top_p would count the tokens below min_p too. The margin leaves borderline ones to the exact test.
+		// min_p can raise the cutoff only without top_p, whose sum includes the tokens below min_p. The margin leaves borderline
+		// tokens to the exact test below.
 		const margin = 0.01
-		floor = max(floor, d.floorAt(margin-math.Log(minP)))
+		cutoff = max(cutoff, d.cutoffAt(margin-math.Log(minP)))
 	}
-	candidates := d.candidatesFrom(floor)
+	candidates := d.candidatesAtLeast(cutoff)
 
 	if topK > 0 && topK < len(candidates) {
 		candidates = likeliest(candidates, func(count int, _ float64) bool { return count >= topK })
 	}
 	if topP < 1 {
-		wanted := topP * total(candidates)
+		wanted := topP * totalWeight(candidates)
 		candidates = likeliest(candidates, func(_ int, weight float64) bool { return weight >= wanted })
 	}
 	if minP > 0 {
 		candidates = slices.DeleteFunc(candidates, func(c candidate) bool { return c.weight < float32(minP) })
 	}
 
-	rest := uniform(random) * total(candidates)
+	rest := uniform(random) * totalWeight(candidates)
 	for _, c := range candidates {
 		rest -= float64(c.weight)
 		if rest < 0 {
@@ -182,12 +202,12 @@ func (d *drawer) drawFiltered(topK int, topP, minP float64, random *rand.ChaCha8
 	return candidates[len(candidates)-1].token
 }
 
-// rankedMaximum returns the groups' maximum of that rank, counted from 1.
-func (d *drawer) rankedMaximum(rank int) float32 {
-	// sorted holds the largest so far, ascending. Few maxima get in after the first ones.
-	d.sorted = append(d.sorted[:0], d.maxima[:rank]...)
+// kthGroupMax returns the k-th largest of the groups' maxima, where k starts at 1.
+func (d *drawer) kthGroupMax(k int) float32 {
+	// sorted holds the k largest maxima so far, in ascending order. Insertions soon become rare, so this is close to one pass.
+	d.sorted = append(d.sorted[:0], d.maxima[:k]...)
 	slices.Sort(d.sorted)
-	for _, largest := range d.maxima[rank:] {
+	for _, largest := range d.maxima[k:] {
 		if largest > d.sorted[0] {
 			at, _ := slices.BinarySearch(d.sorted, largest)
 			copy(d.sorted, d.sorted[1:at])
@@ -197,14 +217,15 @@ func (d *drawer) rankedMaximum(rank int) float32 {
 	return d.sorted[0]
 }
 
-func (d *drawer) candidatesFrom(floor float32) []candidate {
+// candidatesAtLeast returns the tokens whose logits are at least cutoff.
+func (d *drawer) candidatesAtLeast(cutoff float32) []candidate {
 	d.candidates = d.candidates[:0]
 	for group, largest := range d.maxima {
-		if largest < floor {
+		if largest < cutoff {
 			continue
 		}
 		for i, logit := range d.group(group) {
-			if logit >= floor {
+			if logit >= cutoff {
 				d.candidates = append(d.candidates, candidate{int32(group*groupSize + i), float32(d.weight(logit, d.best))})
 			}
 		}
@@ -212,19 +233,20 @@ func (d *drawer) candidatesFrom(floor float32) []candidate {
 	return d.candidates
 }
 
-func total(candidates []candidate) (sum float64) {
+func totalWeight(candidates []candidate) (sum float64) {
 	for _, c := range candidates {
 		sum += float64(c.weight)
 	}
 	return sum
 }
 
-// likeliest returns the fewest top candidates, and at least one, that are enough. They are in no particular order.
+// likeliest returns the smallest set of likeliest candidates whose count and total weight are enough. The set has at least
+// one candidate, and is in no particular order.
 //
-// Sorting a whole vocabulary takes longer than a GPU's step. So it adds the candidates up in narrow
-// bands of weight, and sorts only the band in which enough is reached.
+// Sorting a whole vocabulary takes longer than a GPU's step. So this sums the candidates in a histogram of narrow bands of
+// weight, and sorts only the band in which enough is reached.
 func likeliest(candidates []candidate, enough func(count int, weight float64) bool) []candidate {
-	// A weight's leading bits give 32 bands to each power of two, from 1 downwards.
+	// A weight's exponent and first five mantissa bits give 32 bands for each power of two. Band 0 has the weight 1.
 	const bands, droppedBits = 1024, 18
 	bandOf := func(c candidate) int {
 		return min(bands-1, int((math.Float32bits(1)-math.Float32bits(c.weight))>>droppedBits))
@@ -236,6 +258,7 @@ func likeliest(candidates []candidate, enough func(count int, weight float64) bo
 		counts[band]++
 		weights[band] += float64(c.weight)
 	}
+	// count and weight add up the bands before last, which is the band that makes them enough.
 	last, count, weight := 0, 0, 0.0
 	for last < bands-1 && !enough(count+int(counts[last]), weight+weights[last]) {
 		count += int(counts[last])
@@ -243,7 +266,7 @@ func likeliest(candidates []candidate, enough func(count int, weight float64) bo
 		last++
 	}
 
-	// Candidates of the heavier bands go first, and those of the last band after them.
+	// Drop the lighter bands, and move the candidates of the heavier bands in front of those of the last band.
 	candidates = slices.DeleteFunc(candidates, func(c candidate) bool { return bandOf(c) > last })
 	heavier := 0
 	for i, c := range candidates {

@@ -1,7 +1,7 @@
-// Package sampling picks each next token from the logits, within what the request allows.
+// Package sampling picks each next token from the logits, according to the request's sampling parameters and grammar.
 //
-// A draw depends only on the seed, the answer's index and the position, so a sequence
-// that is recomputed or moved draws the same numbers.
+// The random numbers for a token depend only on the seed, the choice's index and the token's position. A sequence that is
+// preempted and recomputed, or migrated to another worker, therefore draws the same numbers.
 package sampling
 
 import (
@@ -17,75 +17,88 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// Rules are what the answers to one prompt share. They take any numbers without panicking; gateways judge their ranges.
+// Rules are the sampling parameters and the compiled grammar that all choices of one prompt share. Gateways validate the
+// parameters' ranges; this package only promises not to panic or hang on any value.
 type Rules struct {
 	parameters *batonv1.Parameters
 	prompt     []int32
 	vocabulary engine.Vocabulary
-	start      *grammar.Matcher // nil if the answer is free
-	// spelled has the pieces of the control tokens that mark parts of the answer.
-	spelled map[int32][]byte
+	// initial is the grammar's matcher before any output. It is nil if the output is unconstrained.
+	initial *grammar.Matcher
+	// markerPieces has the texts of the control tokens that the output format uses as markers, such as <tool_call>. Control
+	// tokens normally have no text, but the grammar and the gateway must see these.
+	markerPieces map[int32][]byte
 }
 
-// NewRules compiles a request's grammar, if it has one.
+// NewRules returns the rules for a request, and compiles its grammar if it has one.
 func NewRules(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (*Rules, error) {
-	r := &Rules{parameters: cmp.Or(start.GetParameters(), &batonv1.Parameters{}), prompt: start.GetPrompt(), vocabulary: vocabulary, spelled: map[int32][]byte{}}
+	r := &Rules{
+		parameters:   cmp.Or(start.GetParameters(), &batonv1.Parameters{}),
+		prompt:       start.GetPrompt(),
+		vocabulary:   vocabulary,
+		markerPieces: map[int32][]byte{},
+	}
 	for _, special := range vocabulary.Specials() {
 		if special.Control && formats.Uses(start.GetForm(), special.Text) {
-			r.spelled[special.ID] = []byte(special.Text)
+			r.markerPieces[special.ID] = []byte(special.Text)
 		}
 	}
 	g, err := formats.Grammar(start.GetForm(), r.parameters.GetResponseFormat())
 	if g != nil {
-		r.start = g.Matcher()
+		r.initial = g.Matcher()
 	}
 	return r, err
 }
 
+// piece returns the text that a token adds to the output.
 func (r *Rules) piece(token int32) []byte {
 	if piece := r.vocabulary.Piece(token); len(piece) > 0 {
 		return piece
 	}
-	return r.spelled[token]
+	return r.markerPieces[token]
 }
 
-// Sampler serves one answer.
+// Sampler samples the tokens of one choice.
 type Sampler struct {
 	*Rules
 	index   int32
 	sampled int
-	// uses counts each token in the output. Prompt tokens are in it, with 0, if they are penalized.
-	uses    map[int32]int
+	// counts has how often each token occurs in the output. With a repetition penalty it also has the prompt's tokens, with a
+	// count of 0, because that penalty applies to them and the other penalties do not.
+	counts map[int32]int
+	// matcher is the grammar's state after the output so far. It is nil if the output is unconstrained.
 	matcher *grammar.Matcher
 }
 
-// Sampler returns one for the start of an answer. Under a grammar, the samplers of one prompt share state, and are for one goroutine.
+// Sampler returns a sampler for the choice with that index, at the start of its output. Under a grammar, the samplers of
+// one prompt share state, so only one goroutine at a time may use them.
 func (r *Rules) Sampler(index int32) *Sampler {
-	s := &Sampler{Rules: r, index: index, uses: map[int32]int{}}
+	s := &Sampler{Rules: r, index: index, counts: map[int32]int{}}
 	if r.parameters.RepetitionPenalty != nil {
 		for _, token := range r.prompt {
-			s.uses[token] = 0
+			s.counts[token] = 0
 		}
 	}
-	if r.start != nil {
-		s.matcher = r.start.Fork()
+	if r.initial != nil {
+		s.matcher = r.initial.Fork()
 	}
 	return s
 }
 
-// Replay brings it to where it would be after picking these tokens.
+// Replay advances the sampler over tokens that another worker generated, as if it had sampled them itself.
 func (s *Sampler) Replay(tokens []int32) error {
 	for _, id := range tokens {
-		if err := s.take(id); err != nil {
+		if err := s.accept(id); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (s *Sampler) take(id int32) error {
+// accept records a token as the next one of the output.
+func (s *Sampler) accept(id int32) error {
 	s.sampled++
-	s.uses[id]++
+	s.counts[id]++
 	if s.matcher == nil || s.stopsAt(id) {
 		return nil
 	}
@@ -96,7 +109,7 @@ func (s *Sampler) stopsAt(id int32) bool {
 	return s.vocabulary.IsEnd(id) && !s.parameters.GetIgnoreEos()
 }
 
-// orOne reads a factor that changes nothing when it is absent.
+// orOne returns the value of an optional parameter whose default is 1.
 func orOne(value *float64) float64 {
 	if value == nil {
 		return 1
@@ -105,19 +118,19 @@ func orOne(value *float64) float64 {
 }
 
 var (
-	errNoNumbers = errors.New("the model's logits are not numbers; its weights or KV are damaged")
-	errNoToken   = errors.New("the vocabulary has no token that the answer's grammar allows")
+	errInvalidLogits = errors.New("the model's logits are not numbers; its weights or KV are damaged")
+	errNoToken       = errors.New("the vocabulary has no token that the answer's grammar allows")
 )
 
 var logitBuffers = sync.Pool{New: func() any { return new([]float32) }}
 
-// Next picks a token, and says whether the answer stops with it. It leaves logits as they are.
+// Next samples the next token, and sets its finish reason if the output ends with it. It does not modify logits.
 func (s *Sampler) Next(logits []float32) (*batonv1.Token, error) {
 	id, err := s.choose(logits)
 	if err != nil {
 		return nil, err
 	}
-	err = s.take(id)
+	err = s.accept(id)
 
 	token := &batonv1.Token{Id: id, Index: s.index}
 	if s.stopsAt(id) {
@@ -126,7 +139,7 @@ func (s *Sampler) Next(logits []float32) (*batonv1.Token, error) {
 	}
 	token.Piece = s.piece(id)
 	if s.parameters.GetLogprobs() {
-		token.Logprob = s.logprob(logits, id)
+		token.Logprob = logprobOf(s.vocabulary, logits, id, max(0, int(s.parameters.GetTopLogprobs())))
 	}
 	if s.matcher != nil && s.matcher.Finished() {
 		token.FinishReason = batonv1.FinishReason_FINISH_REASON_STOP
@@ -134,8 +147,10 @@ func (s *Sampler) Next(logits []float32) (*batonv1.Token, error) {
 	return token, err
 }
 
-// choose tests one draw before it tests the whole vocabulary, since most draws are allowed.
-// The second draw takes another number, which keeps the allowed tokens' odds as they were.
+// choose draws a token that the grammar and min_tokens allow.
+//
+// Masking the vocabulary is slow and most draws are allowed, so it first draws without a mask, and masks only if that
+// token is forbidden. The second draw uses fresh random numbers, which keeps the allowed tokens' relative probabilities.
 func (s *Sampler) choose(logits []float32) (int32, error) {
 	var seed [32]byte
 	binary.LittleEndian.PutUint64(seed[:], uint64(s.parameters.GetSeed()))
@@ -145,23 +160,23 @@ func (s *Sampler) choose(logits []float32) (int32, error) {
 
 	buffer, _ := logitBuffers.Get().(*[]float32)
 	defer logitBuffers.Put(buffer)
-	// Most draws change no logit, and need no copy.
-	writable := sync.OnceFunc(func() {
+	// The logits belong to the engine, so they are copied before the first change. Most draws change none.
+	copyLogits := sync.OnceFunc(func() {
 		*buffer = append((*buffer)[:0], logits...)
 		logits = *buffer
 	})
-	if s.penalizes() || len(s.parameters.GetLogitBias()) > 0 {
-		writable()
-		s.adjust(logits)
+	if s.hasPenalties() || len(s.parameters.GetLogitBias()) > 0 {
+		copyLogits()
+		s.applyPenaltiesAndBias(logits)
 	}
 	token, ok := pick(logits, s.parameters, random)
 	if !ok {
-		return 0, errNoNumbers
+		return 0, errInvalidLogits
 	}
 	if s.allows(token) {
 		return token, nil
 	}
-	writable()
+	copyLogits()
 	for id := range logits {
 		if !s.allows(int32(id)) {
 			logits[id] = minusInfinity
@@ -177,10 +192,15 @@ func (s *Sampler) choose(logits []float32) (int32, error) {
 	return token, nil
 }
 
+// allows reports whether a token may come next.
 func (s *Sampler) allows(token int32) bool {
 	if !s.vocabulary.IsEnd(token) {
-		// A token without text would make no progress.
-		return s.matcher == nil || len(s.piece(token)) > 0 && s.matcher.Allows(s.piece(token))
+		if s.matcher == nil {
+			return true
+		}
+		// A token without text would never advance the grammar.
+		piece := s.piece(token)
+		return len(piece) > 0 && s.matcher.Allows(piece)
 	}
 	if s.parameters.GetIgnoreEos() {
 		return s.matcher == nil
@@ -188,22 +208,22 @@ func (s *Sampler) allows(token int32) bool {
 	return s.sampled >= int(s.parameters.GetMinTokens()) && (s.matcher == nil || s.matcher.Complete())
 }
 
-func (s *Sampler) penalizes() bool {
+func (s *Sampler) hasPenalties() bool {
 	p := s.parameters
 	return orOne(p.RepetitionPenalty) != 1 || p.GetFrequencyPenalty() != 0 || p.GetPresencePenalty() != 0
 }
 
-func (s *Sampler) adjust(logits []float32) {
+func (s *Sampler) applyPenaltiesAndBias(logits []float32) {
 	p := s.parameters
 	repetition := float32(orOne(p.RepetitionPenalty))
-	if s.penalizes() {
-		for token, uses := range s.uses {
+	if s.hasPenalties() {
+		for token, count := range s.counts {
 			if logits[token] > 0 {
 				logits[token] /= repetition
 			} else {
 				logits[token] *= repetition
 			}
-			logits[token] -= float32(float64(uses)*p.GetFrequencyPenalty() + float64(min(uses, 1))*p.GetPresencePenalty())
+			logits[token] -= float32(float64(count)*p.GetFrequencyPenalty() + float64(min(count, 1))*p.GetPresencePenalty())
 		}
 	}
 	for token, bias := range p.GetLogitBias() {

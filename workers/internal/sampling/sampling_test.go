@@ -14,23 +14,23 @@ import (
 
 type parameters = batonv1.Parameters
 
-// letters is a vocabulary whose token 0 is "0", and so on, followed by an end token.
-type letters struct {
+// digits is a vocabulary in which token 0 is "0", token 1 is "1", and so on. The token end is EOS.
+type digits struct {
 	engine.Vocabulary
 	end int32
 }
 
-func (v letters) Piece(token int32) []byte   { return []byte{byte('0' + token)} }
-func (v letters) IsEnd(token int32) bool     { return token == v.end }
-func (v letters) Specials() []engine.Special { return nil }
+func (v digits) Piece(token int32) []byte   { return []byte{byte('0' + token)} }
+func (v digits) IsEnd(token int32) bool     { return token == v.end }
+func (v digits) Specials() []engine.Special { return nil }
 
 const noEnd = -1
 
 func sampler(p *parameters, prompt []int32, end int32) *Sampler {
-	return testkit.Must(NewRules(letters{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(0)
+	return testkit.Must(NewRules(digits{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(0)
 }
 
-func drawMany(p *parameters, prompt []int32, logits []float32, count int) (tokens []int32) {
+func sampleMany(p *parameters, prompt []int32, logits []float32, count int) (tokens []int32) {
 	s := sampler(p, prompt, noEnd)
 	for range count {
 		tokens = append(tokens, testkit.Must(s.Next(logits)).GetId())
@@ -58,7 +58,7 @@ func TestDrawsFollowTheDistribution(t *testing.T) {
 	} {
 		const draws = 20_000
 		shares := make([]float64, len(logits))
-		for _, token := range drawMany(c.p, nil, logits, draws) {
+		for _, token := range sampleMany(c.p, nil, logits, draws) {
 			shares[token] += 1.0 / draws
 		}
 		for token, want := range c.want {
@@ -79,19 +79,20 @@ func TestPenalties(t *testing.T) {
 		"repetition counts the prompt": {&parameters{RepetitionPenalty: new(2.0)}, []int32{1, 0, 0, 0, 0}},
 	} {
 		c.p.Temperature = new(0.0)
-		if got := drawMany(c.p, []int32{0}, []float32{4, 3, 1}, 5); !slices.Equal(got, c.want) {
+		if got := sampleMany(c.p, []int32{0}, []float32{4, 3, 1}, 5); !slices.Equal(got, c.want) {
 			t.Errorf("%s: got %d, want %d", name, got, c.want)
 		}
 	}
 }
 
 func TestADrawDependsOnlyOnSeedAndPosition(t *testing.T) {
-	flat, seeded := make([]float32, 1000), &parameters{Seed: new(int64(7))}
-	whole := drawMany(seeded, []int32{1}, flat, 20)
-	if resumed := drawMany(seeded, append([]int32{1}, whole[:8]...), flat, 12); !slices.Equal(resumed, whole[8:]) {
+	flat := make([]float32, 1000)
+	seeded := &parameters{Seed: new(int64(7))}
+	whole := sampleMany(seeded, []int32{1}, flat, 20)
+	if resumed := sampleMany(seeded, append([]int32{1}, whole[:8]...), flat, 12); !slices.Equal(resumed, whole[8:]) {
 		t.Errorf("resumed as %d, want %d", resumed, whole[8:])
 	}
-	if slices.Equal(drawMany(&parameters{Seed: new(int64(8))}, []int32{1}, flat, 20), whole) {
+	if slices.Equal(sampleMany(&parameters{Seed: new(int64(8))}, []int32{1}, flat, 20), whole) {
 		t.Error("another seed draws the same")
 	}
 }
@@ -109,28 +110,32 @@ func TestNoInputPanicsOrHangs(t *testing.T) {
 		}, []int32{0}, 1)
 		for range 2 {
 			token, err := s.Next(logits)
-			if logprob := token.GetLogprob().GetLogprob(); err == nil && (token.GetId() < 0 || int(token.GetId()) >= len(logits) || !(logprob <= 0 && logprob >= impossible)) {
+			logprob := token.GetLogprob().GetLogprob()
+			validID := token.GetId() >= 0 && int(token.GetId()) < len(logits)
+			validLogprob := logprob <= 0 && logprob >= minLogprob
+			if err == nil && (!validID || !validLogprob) {
 				t.Fatalf("drew %v", token)
 			}
 		}
 	})
 }
 
-func TestLogitsThatAreNoNumbersAreAnError(t *testing.T) {
+func TestNaNLogitsAreAnError(t *testing.T) {
 	_, err := sampler(nil, nil, noEnd).Next([]float32{float32(math.NaN())})
 	testkit.WantError(t, err, "not numbers")
 }
 
-func TestAGrammarKeepsTheOddsOfWhatItAllows(t *testing.T) {
+func TestAGrammarKeepsTheRelativeProbabilitiesOfAllowedTokens(t *testing.T) {
 	const draws = 10_000
 	logits := []float32{float32(math.Log(0.5)), float32(math.Log(0.1)), float32(math.Log(0.3)), float32(math.Log(0.1))}
 	p := &parameters{ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"enum": [1, 2]}`}}
-	rules, counts := testkit.Must(NewRules(letters{end: 3}, &batonv1.DecodeStart{Parameters: p})), map[int32]int{}
+	rules := testkit.Must(NewRules(digits{end: 3}, &batonv1.DecodeStart{Parameters: p}))
+	counts := map[int32]int{}
 	for index := range int32(draws) {
 		token := testkit.Must(rules.Sampler(index).Next(logits))
 		counts[token.GetId()]++
 		if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_STOP {
-			t.Fatalf("%v did not end the answer", token)
+			t.Fatalf("%v did not end the output", token)
 		}
 	}
 	if share := float64(counts[2]) / draws; len(counts) != 2 || math.Abs(share-0.75) > 0.015 {
@@ -138,11 +143,12 @@ func TestAGrammarKeepsTheOddsOfWhatItAllows(t *testing.T) {
 	}
 }
 
-func TestLogprobsAreTheModelsOwn(t *testing.T) {
+func TestLogprobsIgnoreSamplingParameters(t *testing.T) {
 	p := &parameters{Temperature: new(0.0), LogitBias: map[int32]float64{0: 100}, Logprobs: true, TopLogprobs: 2}
 	got := testkit.Must(sampler(p, nil, noEnd).Next([]float32{7, 7 + float32(math.Log(3)), 7 + float32(math.Log(6))})).GetLogprob()
 	for i, described := range append([]*batonv1.TokenLogprob{got}, got.GetTop()...) {
-		if len(got.GetTop()) != 2 || string(described.GetPiece()) != "021"[i:i+1] || math.Abs(math.Exp(described.GetLogprob())-[]float64{0.1, 0.6, 0.3}[i]) > 1e-5 {
+		probabilityError := math.Abs(math.Exp(described.GetLogprob()) - []float64{0.1, 0.6, 0.3}[i])
+		if len(got.GetTop()) != 2 || string(described.GetPiece()) != "021"[i:i+1] || probabilityError > 1e-5 {
 			t.Fatalf("got %v", got)
 		}
 	}
