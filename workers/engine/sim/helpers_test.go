@@ -18,7 +18,7 @@ func write(t *testing.T, dir, name, content string) string {
 	return path
 }
 
-// variant is the instant profile with some keys changed.
+// variant returns the instant profile with the given YAML keys overridden.
 func variant(t *testing.T, keys string) Profile {
 	t.Helper()
 	return testkit.Must(LoadProfile(write(t, t.TempDir(), "variant.yaml", "version: 1\nbase: instant\n"+keys)))
@@ -33,18 +33,18 @@ func open(c Config) *Engine {
 	return testkit.Must(Open(c))
 }
 
-// feed continues a slot, and returns a copy of the last token's logits.
-func feed(e *Engine, slot int, tokens ...int32) []float32 {
+// compute appends tokens to a slot, and returns a copy of the last token's logits.
+func compute(e *Engine, slot int, tokens ...int32) []float32 {
 	span := engine.Span{Slot: slot, Start: len(e.slots[slot].tokens), Tokens: tokens, Logits: true}
 	return slices.Clone(testkit.Must(e.Compute(context.Background(), []engine.Span{span}))[0])
 }
 
 func likeliest(logits []float32) int32 { return int32(slices.Index(logits, slices.Max(logits))) }
 
-// greedy continues a slot with the prompt and then count tokens, which it returns.
+// greedy appends the prompt to a slot, and returns the count tokens that greedy decoding then generates.
 func greedy(e *Engine, slot int, prompt []int32, count int) (output []int32) {
 	for next := prompt; len(output) < count; next = output[len(output)-1:] {
-		output = append(output, likeliest(feed(e, slot, next...)))
+		output = append(output, likeliest(compute(e, slot, next...)))
 	}
 	return output
 }

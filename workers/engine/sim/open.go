@@ -1,7 +1,7 @@
-// Package sim is an engine with no weights: a timing model for load tests and what-if runs.
+// Package sim is an engine without weights: a timing model for load tests and what-if runs.
 //
-// A [Profile] says how long each call takes and how large KV is. The tokens are a function of
-// the tokens that a slot holds, and those travel in its KV, so a fault in a transfer shows in the output.
+// A [Profile] says how long each call takes and how large the KV is. The logits are a pseudo-random function of all tokens
+// that a slot holds, and exported KV carries those tokens, so a fault in a KV transfer changes the output.
 package sim
 
 import (
@@ -16,65 +16,87 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-const leastSpeed, mostSpeed = 1e-3, 1e6
+const minSpeed, maxSpeed = 1e-3, 1e6
 
 // Config says what to simulate. A zero value takes a default from the profile.
 type Config struct {
 	Profile Profile
-	Prefill bool // the role
+	// Prefill selects the profile's prefill role instead of its decode role.
+	Prefill bool
 
-	Context int // KV space in tokens, for all sequences together
-	Slots   int
-	Batch   int
-	KVType  string // "f16", "q8_0", or "auto", which is f16
+	// Context is the size of the KV cache in tokens, which all sequences share.
+	Context int
+	// Slots is the most sequences at once.
+	Slots int
+	// Batch is the most tokens in one call.
+	Batch int
+	// KVType is "f16" or "q8_0". Both "auto" and "" mean f16.
+	KVType string
 
-	// Speed divides the profile's times.
+	// Speed divides the profile's times: at 2, every call takes half as long.
 	Speed float64
-	// TokenBytes is how many bytes are really exported for a token in f16. Times still follow the profile's size.
+	// TokenBytes, if set, shrinks the exported size of one token in f16, to save memory and bandwidth. The times of exports
+	// and imports still follow the profile's size.
 	TokenBytes int
 }
 
-// complete fills in the defaults and checks the rest.
-func (c *Config) complete() (r role, err error) {
+// role returns the part of the profile that applies.
+func (c *Config) role() role {
+	if c.Prefill {
+		return c.Profile.prefill
+	}
+	return c.Profile.decode
+}
+
+// setDefaults loads the profile if c only names it, and takes from it each setting that is zero.
+func (c *Config) setDefaults() (err error) {
 	if c.Profile.context == 0 {
 		c.Profile, err = LoadProfile(cmp.Or(c.Profile.Name, DefaultProfile))
 		if err != nil {
-			return r, err
+			return err
 		}
 	}
-	r = c.Profile.decode
-	if c.Prefill {
-		r = c.Profile.prefill
-	}
-	c.Context, c.Slots, c.Batch = cmp.Or(c.Context, r.kvTokens), cmp.Or(c.Slots, r.slots), cmp.Or(c.Batch, r.batch)
-	c.Speed, c.TokenBytes = cmp.Or(c.Speed, 1), cmp.Or(c.TokenBytes, c.Profile.tokenBytes)
+	r := c.role()
+	c.Context = cmp.Or(c.Context, r.kvTokens)
+	c.Slots = cmp.Or(c.Slots, r.slots)
+	c.Batch = cmp.Or(c.Batch, r.batch)
+	c.Speed = cmp.Or(c.Speed, 1)
+	c.TokenBytes = cmp.Or(c.TokenBytes, c.Profile.tokenBytes)
 	if c.KVType == "" || c.KVType == "auto" {
 		c.KVType = "f16"
 	}
-	switch _, knownType := kvTypes[c.KVType]; {
-	case !knownType:
-		err = fmt.Errorf("the KV type must be auto, f16 or q8_0, not %q", c.KVType)
-	case c.Slots < 0 || c.Slots > maxSlots:
-		err = fmt.Errorf("slots must be 1 to %d, not %d", maxSlots, c.Slots)
-	case c.Context < kvtransfer.BlockTokens || c.Context > maxContext:
-		err = fmt.Errorf("the context must be %d to %d tokens, not %d", kvtransfer.BlockTokens, maxContext, c.Context)
-	case c.Batch < 0 || c.Batch%kvtransfer.BlockTokens != 0 || c.Batch > maxBatch:
-		err = fmt.Errorf("the batch must be a multiple of %d up to %d, not %d", kvtransfer.BlockTokens, maxBatch, c.Batch)
-	case !(c.Speed >= leastSpeed && c.Speed <= mostSpeed):
-		err = fmt.Errorf("the sim speed must be %g to %.0f, not %g", leastSpeed, mostSpeed, c.Speed)
-	case c.TokenBytes < idBytes || c.TokenBytes > c.Profile.tokenBytes:
-		err = fmt.Errorf("the sim's bytes for a token must be %d to the profile's %d, not %d", idBytes, c.Profile.tokenBytes, c.TokenBytes)
-	}
-	return r, err
+	return nil
 }
 
-// Open returns an engine, which holds nothing that needs closing.
+func (c *Config) validate() error {
+	_, knownType := kvTypes[c.KVType]
+	switch {
+	case !knownType:
+		return fmt.Errorf("the KV type must be auto, f16 or q8_0, not %q", c.KVType)
+	case c.Slots < 0 || c.Slots > maxSlots:
+		return fmt.Errorf("slots must be 1 to %d, not %d", maxSlots, c.Slots)
+	case c.Context < kvtransfer.BlockTokens || c.Context > maxContext:
+		return fmt.Errorf("the context must be %d to %d tokens, not %d", kvtransfer.BlockTokens, maxContext, c.Context)
+	case c.Batch < 0 || c.Batch%kvtransfer.BlockTokens != 0 || c.Batch > maxBatch:
+		return fmt.Errorf("the batch must be a multiple of %d up to %d, not %d", kvtransfer.BlockTokens, maxBatch, c.Batch)
+	case !(c.Speed >= minSpeed && c.Speed <= maxSpeed):
+		return fmt.Errorf("the sim speed must be %g to %.0f, not %g", minSpeed, maxSpeed, c.Speed)
+	case c.TokenBytes < idBytes || c.TokenBytes > c.Profile.tokenBytes:
+		return fmt.Errorf("the sim's bytes for a token must be %d to the profile's %d, not %d", idBytes, c.Profile.tokenBytes, c.TokenBytes)
+	}
+	return nil
+}
+
+// Open returns an engine. It holds no resources, so it needs no closing.
 func Open(c Config) (*Engine, error) {
-	r, err := c.complete()
-	if err != nil {
+	if err := c.setDefaults(); err != nil {
 		return nil, err
 	}
-	p, kind := c.Profile, kvTypes[c.KVType]
+	if err := c.validate(); err != nil {
+		return nil, err
+	}
+	p := c.Profile
+	kind := kvTypes[c.KVType]
 	fingerprint := &batonv1.Fingerprint{
 		Weights:       digest(p.Model, p.tokenBytes, p.agreement, p.replay.digest),
 		Tokenizer:     digest("bytes", p.vocabulary),
@@ -84,18 +106,18 @@ func Open(c Config) (*Engine, error) {
 		KvConvertible: true,
 	}
 	e := &Engine{
-		vocabulary: newVocabulary(p.vocabulary),
-		predictor:  predictor{p.replay, p.agreement, slices.Repeat([]float32{unlikely}, p.vocabulary)},
-		codec:      codec{checksum(0, []byte(fingerprint.GetWeights())), c.TokenBytes},
-		kvType:     kind,
-		times:      r.times,
-		trueBytes:  float64(p.tokenBytes) * kind.share(),
-		pacer:      pacer{speed: c.Speed},
-		slots:      make([]sequence, c.Slots),
-		inBatch:    make([]bool, c.Slots),
-		batchRoom:  max(c.Batch, c.Slots+1),
+		vocabulary:      newVocabulary(p.vocabulary),
+		predictor:       predictor{replay: p.replay, agreement: p.agreement, unlikelyRow: slices.Repeat([]float32{unlikelyLogit}, p.vocabulary)},
+		codec:           codec{model: checksum(0, []byte(fingerprint.GetWeights())), tokenBytes: c.TokenBytes},
+		kvType:          kind,
+		times:           c.role().times,
+		modelTokenBytes: float64(p.tokenBytes) * kind.relativeSize(),
+		pacer:           pacer{speed: c.Speed},
+		slots:           make([]sequence, c.Slots),
+		inBatch:         make([]bool, c.Slots),
+		maxBatchTokens:  max(c.Batch, c.Slots+1),
 	}
-	e.times.contextToken *= kind.share()
+	e.times.contextToken *= kind.relativeSize()
 	e.info = engine.Info{
 		Name:        "sim",
 		Placement:   "simulated " + p.Name,
@@ -108,7 +130,7 @@ func Open(c Config) (*Engine, error) {
 			KvTokens:      int32(c.Context),
 			Slots:         int32(c.Slots),
 			BatchTokens:   int32(c.Batch),
-			KvTokenBytes:  int32(e.trueBytes),
+			KvTokenBytes:  int32(e.modelTokenBytes),
 		},
 	}
 	if c.Speed != 1 {

@@ -3,56 +3,63 @@ package sim
 import "math/rand/v2"
 
 const (
-	// Every token is one byte of text, so an answer that is fed back has the tokens that were generated.
-	alphabet   = "abcdefghijklmnopqrstuvwxyz     "
-	meanLength = 100
-	// unlikely is out of a sampler's reach at any temperature, but within a logit bias's.
-	unlikely = -50
+	// alphabet has the tokens that are generated. Each is one byte of text, so an output that a chat's next turn sends back is
+	// tokenized into the same tokens, and hits the prefix cache.
+	alphabet = "abcdefghijklmnopqrstuvwxyz     "
+	// meanOutputTokens is the mean distance between EOS tokens.
+	meanOutputTokens = 100
+	// unlikelyLogit is too low to be sampled at any allowed temperature, but a logit_bias can still lift a token from it.
+	unlikelyLogit = -50
 )
 
-// runnersUp leave the likeliest token, at 0, about 80% at temperature 1.
-var runnersUp = [...]float32{-2, -2.5, -3.5, -4.5}
+// runnerUpLogits go to four more tokens. The likeliest token has the logit 0, and so a probability of about 80% at temperature 1.
+var runnerUpLogits = [...]float32{-2, -2.5, -3.5, -4.5}
 
-// predictor turns a history into logits.
+// predictor computes pseudo-random logits from a prefix's hash.
 type predictor struct {
-	replay    replay
+	replay replay
+	// agreement is the share of positions at which the likeliest token is the usual one for the prefix. A draft model's
+	// profile sets it below 1, which gives speculative decoding that acceptance rate.
 	agreement float64
-	// flat is a whole vocabulary of unlikely tokens.
-	flat []float32
+	// unlikelyRow is a row of logits in which every token has unlikelyLogit.
+	unlikelyRow []float32
 }
 
-func (p *predictor) appendLogits(to []float32, h history) []float32 {
-	to = append(to, p.flat...)
-	logits := to[len(to)-len(p.flat):]
+// appendLogits appends the row of logits for the token that follows a prefix.
+func (p *predictor) appendLogits(to []float32, h prefixHash) []float32 {
+	to = append(to, p.unlikelyRow...)
+	logits := to[len(to)-len(p.unlikelyRow):]
 
 	var random rand.PCG
 	random.Seed(uint64(h), uint64(h))
-	best := draw(&random)
+	best := randomToken(&random)
 	if recorded, ok := p.replay.next[h]; ok {
 		best = recorded
 	}
-	for _, logit := range runnersUp {
-		token := draw(&random)
+	for _, logit := range runnerUpLogits {
+		token := randomToken(&random)
 		logits[token] = max(logits[token], logit)
 	}
 	const mantissa = 53
-	if float64(random.Uint64()>>(64-mantissa))/(1<<mantissa) >= p.agreement {
-		logits[best] = runnersUp[0]
-		best = otherThan(best)
+	uniform := float64(random.Uint64()>>(64-mantissa)) / (1 << mantissa)
+	if uniform >= p.agreement {
+		logits[best] = runnerUpLogits[0]
+		best = nextLetter(best)
 	}
 	logits[best] = 0
 	return to
 }
 
-func draw(random *rand.PCG) int32 {
+func randomToken(random *rand.PCG) int32 {
 	n := random.Uint64()
-	if n%meanLength == 0 {
+	if n%meanOutputTokens == 0 {
 		return endToken
 	}
-	return int32(alphabet[n/meanLength%uint64(len(alphabet))])
+	return int32(alphabet[n/meanOutputTokens%uint64(len(alphabet))])
 }
 
-func otherThan(token int32) int32 {
+// nextLetter returns a lowercase letter that differs from token. For a letter, it is the following one.
+func nextLetter(token int32) int32 {
 	const letters = 26
 	return 'a' + (token%letters+letters-'a'%letters+1)%letters
 }

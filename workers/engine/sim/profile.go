@@ -16,7 +16,7 @@ import (
 	"github.com/baton/baton/kvtransfer"
 )
 
-// DefaultProfile names the profile that a zero [Config] takes.
+// DefaultProfile is the profile that is used if a [Config] names none.
 const DefaultProfile = "h100-8b"
 
 const (
@@ -33,20 +33,27 @@ const (
 //go:embed profiles/*.yaml
 var embedded embed.FS
 
-// Profile is a model on a device. [LoadProfile] makes one.
+// Profile describes a model on a device: its sizes and its speed. [LoadProfile] returns one.
 type Profile struct {
-	// Name is the embedded profile's, or the file's without its extension.
+	// Name is the embedded profile's name, or the file's name without its extension.
 	Name string
-	// Model is the name of the model that it stands for.
+	// Model is the name of the model that is simulated.
 	Model string
 
-	context, vocabulary, tokenBytes int
-	agreement                       float64
-	replay                          replay
-	prefill, decode                 role
+	// context is the length of the longest sequence.
+	context int
+	// vocabulary is the number of tokens.
+	vocabulary int
+	// tokenBytes is the size of one token's KV in f16.
+	tokenBytes int
+	// agreement and replay configure the predictor.
+	agreement float64
+	replay    replay
+
+	prefill, decode role
 }
 
-// role is what a worker of one role holds, and how fast it is.
+// role is the capacity and the speed of a worker in one role.
 type role struct {
 	kvTokens, slots, batch int
 	times
@@ -63,7 +70,7 @@ func LoadProfile(nameOrPath string) (Profile, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return Profile{}, fmt.Errorf("there is no sim profile %q; give a YAML file or one of %s", nameOrPath, embeddedNames())
 	}
-	p := Profile{vocabulary: leastVocabulary, agreement: 1}
+	p := Profile{vocabulary: minVocabulary, agreement: 1}
 	if err == nil {
 		err = p.parse(content, filepath.Dir(nameOrPath))
 	}
@@ -100,56 +107,71 @@ func readAtMost(path string, limit int) ([]byte, error) {
 	return content, err
 }
 
-// parse finds a replay file from dir.
+// parse reads a profile's YAML into p. A relative path to a replay file is resolved against dir.
 func (p *Profile) parse(content []byte, dir string) error {
-	var document, next yaml.Node
-	decoder := yaml.NewDecoder(bytes.NewReader(content))
-	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
-		return fmt.Errorf("it is empty; begin with version: %s", profileVersion)
-	} else if err != nil {
+	root, err := parseDocument(content)
+	if err != nil {
 		return err
 	}
-	if err := decoder.Decode(&next); err == nil && next.Content[0].Tag != "!!null" {
-		return atLine(&next, "a second document begins; keep one profile in a file")
-	} else if err != nil && !errors.Is(err, io.EOF) {
-		return err
+	// The version is checked before the other keys, because another version may have other keys.
+	versionNode := lookup(root, "version")
+	if versionNode == nil {
+		return errorAt(root, "there is no version; begin with version: %s", profileVersion)
 	}
-	// The version comes first, because another one may have other keys.
-	root := document.Content[0]
+	if versionNode.Value != profileVersion {
+		return errorAt(versionNode, "this Baton reads version %s, not %q", profileVersion, versionNode.Value)
+	}
 	var version string
-	switch node := lookUp(root, "version"); {
-	case node == nil:
-		return atLine(root, "there is no version; begin with version: %s", profileVersion)
-	case node.Value != profileVersion:
-		return atLine(node, "this Baton reads version %s, not %q", profileVersion, node.Value)
-	}
-	hasBase := lookUp(root, "base") != nil
+	hasBase := lookup(root, "base") != nil
 	return readMapping("a profile", root, hasBase, []field{
-		{"version", true, text(&version)},
+		{"version", true, readName(&version)},
 		{"base", false, p.readBase},
-		{"model", true, text(&p.Model)},
-		{"context", true, whole(&p.context, kvtransfer.BlockTokens, maxContext)},
-		{"vocabulary", false, whole(&p.vocabulary, leastVocabulary, maxVocabulary)},
-		{"kv_bytes_per_token", true, whole(&p.tokenBytes, idBytes, maxTokenBytes)},
-		{"agreement", false, number(&p.agreement, 0, 1)},
+		{"model", true, readName(&p.Model)},
+		{"context", true, readInt(&p.context, kvtransfer.BlockTokens, maxContext)},
+		{"vocabulary", false, readInt(&p.vocabulary, minVocabulary, maxVocabulary)},
+		{"kv_bytes_per_token", true, readInt(&p.tokenBytes, idBytes, maxTokenBytes)},
+		{"agreement", false, readFloat(&p.agreement, 0, 1)},
 		{"replay", false, func(key string, value *yaml.Node) error { return p.readReplay(key, value, dir) }},
 		{"prefill", true, p.prefill.reader(hasBase)},
 		{"decode", true, p.decode.reader(hasBase)},
 	})
 }
 
-// readBase takes only embedded profiles, so that bases cannot form a ring.
+// parseDocument returns the root node of a file that must hold exactly one YAML document.
+func parseDocument(content []byte) (*yaml.Node, error) {
+	decoder := yaml.NewDecoder(bytes.NewReader(content))
+	var first, second yaml.Node
+	err := decoder.Decode(&first)
+	if errors.Is(err, io.EOF) {
+		return nil, fmt.Errorf("it is empty; begin with version: %s", profileVersion)
+	}
+	if err != nil {
+		return nil, err
+	}
+	err = decoder.Decode(&second)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	// A trailing "---" begins an empty document, which does no harm.
+	if err == nil && second.Content[0].Tag != "!!null" {
+		return nil, errorAt(&second, "a second document begins; keep one profile in a file")
+	}
+	return first.Content[0], nil
+}
+
+// readBase loads the profile that this one overrides. Only an embedded profile can be a base, so bases cannot form a
+// cycle.
 func (p *Profile) readBase(key string, value *yaml.Node) error {
 	content, err := embeddedText(value.Value)
 	if err != nil {
-		return atLine(value, "%s must be one of %s, not %q", key, embeddedNames(), value.Value)
+		return errorAt(value, "%s must be one of %s, not %q", key, embeddedNames(), value.Value)
 	}
 	return p.parse(content, "")
 }
 
 func (p *Profile) readReplay(key string, value *yaml.Node, dir string) error {
 	var path string
-	err := text(&path)(key, value)
+	err := readName(&path)(key, value)
 	if err != nil {
 		return err
 	}
@@ -158,31 +180,32 @@ func (p *Profile) readReplay(key string, value *yaml.Node, dir string) error {
 	}
 	p.replay, err = loadReplay(path, p.vocabulary)
 	if err != nil {
-		return atLine(value, "replay: %w", err)
+		return errorAt(value, "replay: %w", err)
 	}
 	return nil
 }
 
-func (r *role) reader(hasBase bool) func(string, *yaml.Node) error {
-	const leastBandwidth, mostBandwidth = 1e6, 1e15
+// reader returns the reader of the mapping under prefill or decode.
+func (r *role) reader(hasBase bool) valueReader {
+	const minBandwidth, maxBandwidth = 1e6, 1e15
 	batch := func(key string, value *yaml.Node) error {
-		err := whole(&r.batch, kvtransfer.BlockTokens, maxBatch)(key, value)
+		err := readInt(&r.batch, kvtransfer.BlockTokens, maxBatch)(key, value)
 		if err == nil && r.batch%kvtransfer.BlockTokens != 0 {
-			return atLine(value, "%s must be a multiple of %d, not %d", key, kvtransfer.BlockTokens, r.batch)
+			return errorAt(value, "%s must be a multiple of %d, not %d", key, kvtransfer.BlockTokens, r.batch)
 		}
 		return err
 	}
 	return func(key string, value *yaml.Node) error {
 		return readMapping(key, value, hasBase, []field{
-			{"kv_tokens", true, whole(&r.kvTokens, kvtransfer.BlockTokens, maxContext)},
-			{"slots", true, whole(&r.slots, 1, maxSlots)},
+			{"kv_tokens", true, readInt(&r.kvTokens, kvtransfer.BlockTokens, maxContext)},
+			{"slots", true, readInt(&r.slots, 1, maxSlots)},
 			{"batch", true, batch},
-			{"call_seconds", true, number(&r.call, 0, 60)},
-			{"token_seconds", true, number(&r.token, 0, 1)},
-			{"pair_seconds", true, number(&r.pair, 0, 1e-3)},
-			{"context_token_seconds", true, number(&r.contextToken, 0, 1e-2)},
-			{"import_bytes_per_second", false, number(&r.importRate, leastBandwidth, mostBandwidth)},
-			{"export_bytes_per_second", false, number(&r.exportRate, leastBandwidth, mostBandwidth)},
+			{"call_seconds", true, readFloat(&r.call, 0, 60)},
+			{"token_seconds", true, readFloat(&r.token, 0, 1)},
+			{"pair_seconds", true, readFloat(&r.pair, 0, 1e-3)},
+			{"context_token_seconds", true, readFloat(&r.contextToken, 0, 1e-2)},
+			{"import_bytes_per_second", false, readFloat(&r.importRate, minBandwidth, maxBandwidth)},
+			{"export_bytes_per_second", false, readFloat(&r.exportRate, minBandwidth, maxBandwidth)},
 		})
 	}
 }

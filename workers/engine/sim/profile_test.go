@@ -21,7 +21,8 @@ func TestEmbeddedProfilesOpen(t *testing.T) {
 
 func TestAFileSavedOnWindowsReadsTheSame(t *testing.T) {
 	content := "\ufeff" + strings.ReplaceAll(string(testkit.Must(embeddedText(DefaultProfile))), "\n", "\r\n")
-	got, want := testkit.Must(LoadProfile(write(t, t.TempDir(), DefaultProfile+".yml", content))), testkit.Must(LoadProfile(DefaultProfile))
+	got := testkit.Must(LoadProfile(write(t, t.TempDir(), DefaultProfile+".yml", content)))
+	want := testkit.Must(LoadProfile(DefaultProfile))
 	if !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, want %+v", got, want)
 	}

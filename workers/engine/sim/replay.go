@@ -9,38 +9,42 @@ import (
 
 const maxReplayBytes = 16 << 20
 
-// replay is recorded sequences. Where two part ways, the earlier one is followed.
+// replay holds recorded token sequences for the engine to reproduce. Where two recordings diverge after a common prefix,
+// the earlier one is followed.
 type replay struct {
-	next   map[history]int32
+	// next has the recorded token that follows each recorded prefix.
+	next   map[prefixHash]int32
 	digest [sha256.Size]byte
 }
 
-// loadReplay reads one JSON array of token ids from each line.
+// loadReplay reads a file with one JSON array of token ids on each line.
 func loadReplay(path string, vocabulary int) (replay, error) {
 	content, err := readAtMost(path, maxReplayBytes)
 	if err != nil {
 		return replay{}, err
 	}
-	r := replay{next: map[history]int32{}}
-	digest, number := sha256.New(), 0
+	r := replay{next: map[prefixHash]int32{}}
+	digest := sha256.New()
+	lineNumber := 0
 	for line := range bytes.Lines(bytes.TrimPrefix(content, []byte("\ufeff"))) {
-		number++
+		lineNumber++
 		if len(bytes.TrimSpace(line)) == 0 {
 			continue
 		}
 		var tokens []int32
 		if err := json.Unmarshal(line, &tokens); err != nil {
-			return replay{}, fmt.Errorf("line %d of %s must be token ids such as [1, 2, 3]: %w", number, path, err)
+			return replay{}, fmt.Errorf("line %d of %s must be token ids such as [1, 2, 3]: %w", lineNumber, path, err)
 		}
-		var h history
+		var h prefixHash
 		for _, token := range tokens {
 			if token < 0 || int(token) >= vocabulary {
-				return replay{}, fmt.Errorf("line %d of %s has token id %d, outside the profile's vocabulary of %d", number, path, token, vocabulary)
+				return replay{}, fmt.Errorf("line %d of %s has token id %d, outside the profile's vocabulary of %d",
+					lineNumber, path, token, vocabulary)
 			}
-			if _, taken := r.next[h]; !taken {
+			if _, recorded := r.next[h]; !recorded {
 				r.next[h] = token
 			}
-			h = h.then(token)
+			h = h.extend(token)
 		}
 		_, _ = fmt.Fprint(digest, tokens)
 	}

@@ -1,42 +1,48 @@
 package sim
 
-// history is a hash of a sequence's tokens, and all that the next token depends on.
-type history uint64
+// prefixHash is a rolling hash of a sequence's tokens. The next token's logits depend on nothing else.
+type prefixHash uint64
 
-func (h history) then(token int32) history {
-	h = (h + history(token) + 1) * 0x9e3779b97f4a7c15
+// extend returns the hash of the prefix with one more token.
+func (h prefixHash) extend(token int32) prefixHash {
+	h = (h + prefixHash(token) + 1) * 0x9e3779b97f4a7c15
 	return h ^ h>>29
 }
 
-const markTokens = 64
+// hashInterval is the number of tokens between saved hashes. Saving one for every token would triple a sequence's memory.
+const hashInterval = 64
 
 // sequence is what a slot holds in place of KV.
 type sequence struct {
 	tokens []int32
-	// marks has the history after every markTokens tokens: one for each token would triple the memory.
-	marks []history
-	last  history
+	// savedHashes[i] is the hash of the first (i+1)*hashInterval tokens.
+	savedHashes []prefixHash
+	// hash is the hash of all tokens.
+	hash prefixHash
 }
 
 func (s *sequence) add(token int32) {
-	s.tokens, s.last = append(s.tokens, token), s.last.then(token)
-	if len(s.tokens)%markTokens == 0 {
-		s.marks = append(s.marks, s.last)
+	s.tokens = append(s.tokens, token)
+	s.hash = s.hash.extend(token)
+	if len(s.tokens)%hashInterval == 0 {
+		s.savedHashes = append(s.savedHashes, s.hash)
 	}
 }
 
-// at returns the history of the first length tokens.
-func (s *sequence) at(length int) (h history) {
-	marks := length / markTokens
-	if marks > 0 {
-		h = s.marks[marks-1]
+// hashAt returns the hash of the first length tokens.
+func (s *sequence) hashAt(length int) (h prefixHash) {
+	intervals := length / hashInterval
+	if intervals > 0 {
+		h = s.savedHashes[intervals-1]
 	}
-	for _, token := range s.tokens[marks*markTokens : length] {
-		h = h.then(token)
+	for _, token := range s.tokens[intervals*hashInterval : length] {
+		h = h.extend(token)
 	}
 	return h
 }
 
 func (s *sequence) truncate(length int) {
-	s.tokens, s.marks, s.last = s.tokens[:length], s.marks[:length/markTokens], s.at(length)
+	s.hash = s.hashAt(length)
+	s.tokens = s.tokens[:length]
+	s.savedHashes = s.savedHashes[:length/hashInterval]
 }

@@ -7,24 +7,32 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// times are in seconds, and rates in bytes a second. A rate of 0 takes no time.
+// times is a profile's timing model for one role. Durations are in seconds.
 type times struct {
-	call, token, pair, contextToken float64
-	importRate, exportRate          float64
+	// call is the fixed cost of a batch, which is the time to read the weights.
+	call float64
+	// token is the cost of each token in a batch.
+	token float64
+	// pair is the cost of attention for each pair of a new token and an earlier token of its sequence.
+	pair float64
+	// contextToken is the cost of reading one cached token's KV.
+	contextToken float64
+	// importRate and exportRate are in bytes per second. At a rate of 0, copying takes no time.
+	importRate, exportRate float64
 }
 
-// compute has the weights read once for a batch and a context once for its span,
-// so a few drafted tokens add little to a step.
+// compute returns the seconds that a batch takes. The weights are read once for the batch and each context once for its
+// span, so a few draft tokens add little to a step, as on a GPU.
 func (t times) compute(spans []engine.Span) float64 {
 	seconds := t.call
 	for _, span := range spans {
-		held, added := float64(span.Start), float64(len(span.Tokens))
-		seconds += t.token*added + t.pair*added*(held+(added-1)/2) + t.contextToken*held
+		cached, added := float64(span.Start), float64(len(span.Tokens))
+		seconds += t.token*added + t.pair*added*(cached+(added-1)/2) + t.contextToken*cached
 	}
 	return seconds
 }
 
-func moving(bytes, rate float64) float64 {
+func transferSeconds(bytes, rate float64) float64 {
 	if rate == 0 {
 		return 0
 	}
@@ -32,22 +40,24 @@ func moving(bytes, rate float64) float64 {
 }
 
 const (
-	// mostLate bounds what later calls make up for, so that a stall is not followed by a burst.
-	mostLate = 5 * time.Millisecond
-	// longestWait keeps an absurd product of a profile's numbers from overflowing.
-	longestWait = 24 * time.Hour
+	// maxCatchUp bounds the lateness that later calls make up for, so that a stall is not followed by a burst of tokens.
+	maxCatchUp = 5 * time.Millisecond
+	// maxWait keeps a time.Duration from overflowing if a profile's numbers multiply to something absurd.
+	maxWait = 24 * time.Hour
 )
 
-// pacer waits out modelled times. A timer may fire a millisecond late, which
-// is longer than many a step, so the next waits are shorter by as much.
+// pacer makes calls take their modeled time. A timer can fire a millisecond late, which is longer than many steps take, so
+// the pacer shortens the following waits by that much.
 type pacer struct {
 	speed float64
-	late  time.Duration
+	// late is how long after its modeled end the previous call returned.
+	late time.Duration
 }
 
-// wait returns when a call that began then has taken so many of the profile's seconds.
+// wait blocks until the profile's seconds, divided by the speed, have passed since began.
 func (p *pacer) wait(ctx context.Context, began time.Time, seconds float64) error {
-	due := began.Add(time.Duration(min(seconds/p.speed, longestWait.Seconds())*float64(time.Second)) - p.late)
+	duration := time.Duration(min(seconds/p.speed, maxWait.Seconds()) * float64(time.Second))
+	due := began.Add(duration - p.late)
 	if rest := time.Until(due); rest > 0 {
 		timer := time.NewTimer(rest)
 		defer timer.Stop()
@@ -57,6 +67,6 @@ func (p *pacer) wait(ctx context.Context, began time.Time, seconds float64) erro
 			return ctx.Err()
 		}
 	}
-	p.late = min(time.Since(due), mostLate)
+	p.late = min(time.Since(due), maxCatchUp)
 	return nil
 }

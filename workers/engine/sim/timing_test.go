@@ -27,11 +27,11 @@ decode: {call_seconds: 1, token_seconds: 0.1, pair_seconds: 0.001, context_token
 	synctest.Test(t, func(t *testing.T) {
 		e := open(Config{Profile: p, Speed: 10, TokenBytes: 4})
 		var state []byte
-		wantTime(t, "a chunk", (1000+100*100+4950)*time.Millisecond/10, func() { feed(e, 0, testkit.Prompt(1, 100)...) })
-		wantTime(t, "a step", (1000+100+100+100*10)*time.Millisecond/10, func() { feed(e, 0, 1) })
+		wantTime(t, "a chunk", (1000+100*100+4950)*time.Millisecond/10, func() { compute(e, 0, testkit.Prompt(1, 100)...) })
+		wantTime(t, "a step", (1000+100+100+100*10)*time.Millisecond/10, func() { compute(e, 0, 1) })
 		wantTime(t, "an export", 5*time.Millisecond, func() { state = testkit.Must(e.Export(0, 0, 100)) })
 		wantTime(t, "an import", 10*time.Millisecond, func() { testkit.Check(t, e.Import(1, 0, 100, state)) })
-		wantTime(t, "the other role", 0, func() { feed(open(Config{Profile: p, Prefill: true}), 0, 1) })
+		wantTime(t, "the other role", 0, func() { compute(open(Config{Profile: p, Prefill: true}), 0, 1) })
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 		defer cancel()
@@ -43,7 +43,7 @@ decode: {call_seconds: 1, token_seconds: 0.1, pair_seconds: 0.001, context_token
 	})
 }
 
-func TestLatenessIsMadeUpWithinABound(t *testing.T) {
+func TestThePacerCatchesUpWithinABound(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const step = 300 * time.Microsecond
 		p := pacer{speed: 1}
@@ -59,29 +59,29 @@ func TestLatenessIsMadeUpWithinABound(t *testing.T) {
 			}
 		}
 		wantTime(t, "steps after a late one", 100*step, steps(2*time.Millisecond))
-		wantTime(t, "steps after a stall", time.Second+99*step-mostLate, steps(time.Second))
+		wantTime(t, "steps after a stall", time.Second+99*step-maxCatchUp, steps(time.Second))
 	})
 }
 
 func TestTheDefaultProfileIsShapedLikeAGPU(t *testing.T) {
 	times := testkit.Must(LoadProfile(DefaultProfile)).decode.times
-	cost := func(sequences, held, added int) float64 {
+	cost := func(sequences, cached, added int) float64 {
 		spans := make([]engine.Span, sequences)
 		for i := range spans {
-			spans[i] = engine.Span{Start: held, Tokens: make([]int32, added)}
+			spans[i] = engine.Span{Start: cached, Tokens: make([]int32, added)}
 		}
 		return times.compute(spans)
 	}
 	for _, c := range []struct {
-		what               string
-		ratio, least, most float64
+		what                   string
+		ratio, lowest, highest float64
 	}{
 		{"four drafts", cost(1, 1000, 5) / cost(1, 1000, 1), 1, 1.05},
 		{"a batch of 64", cost(64, 1000, 1) / cost(1, 1000, 1), 1.5, 2.5},
 		{"a full context", cost(1, 131000, 1) / cost(1, 1000, 1), 1.5, 2.5},
 		{"twice a long prompt", cost(1, 0, 128000) / cost(1, 0, 64000), 3, 4},
 	} {
-		if c.ratio <= c.least || c.ratio > c.most {
+		if c.ratio <= c.lowest || c.ratio > c.highest {
 			t.Errorf("%s takes %.2f times as long", c.what, c.ratio)
 		}
 	}

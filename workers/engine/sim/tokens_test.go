@@ -14,35 +14,37 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-func TestLogitsDependOnlyOnTheTokensHeld(t *testing.T) {
+func TestLogitsDependOnlyOnTheSlotsTokens(t *testing.T) {
 	testkit.Property(t, func(t *rapid.T) {
 		tokens := testkit.Prompt(rapid.Int().Draw(t, "seed"), rapid.IntRange(1, 300).Draw(t, "length"))
 		size := rapid.IntRange(idBytes, 64).Draw(t, "token bytes")
 		worker := func() (*Engine, int) {
 			kvType := rapid.SampledFrom([]string{"f16", "q8_0"}).Draw(t, "type")
-			return open(Config{KVType: kvType, TokenBytes: size, Slots: 4, Prefill: rapid.Bool().Draw(t, "role")}), rapid.IntRange(1, 3).Draw(t, "slot")
+			e := open(Config{KVType: kvType, TokenBytes: size, Slots: 4, Prefill: rapid.Bool().Draw(t, "role")})
+			return e, rapid.IntRange(1, 3).Draw(t, "slot")
 		}
 		e, slot := worker()
-		for held := 0; held < len(tokens); {
-			end := rapid.IntRange(held+1, len(tokens)).Draw(t, "end")
+		for cached := 0; cached < len(tokens); {
+			end := rapid.IntRange(cached+1, len(tokens)).Draw(t, "end")
 			wrong := testkit.Prompt(end, rapid.IntRange(0, 70).Draw(t, "wrong drafts"))
-			right := rapid.IntRange(0, min(3, end-held-1)).Draw(t, "right drafts")
+			right := rapid.IntRange(0, min(3, end-cached-1)).Draw(t, "right drafts")
 			logits := testkit.Must(e.Compute(t.Context(), []engine.Span{
 				{Start: len(e.slots[0].tokens), Tokens: []int32{7}, Logits: rapid.Bool().Draw(t, "neighbour's logits")},
-				{Slot: slot, Start: held, Tokens: slices.Concat(tokens[held:end], wrong), Logits: true, Drafts: right + len(wrong)},
+				{Slot: slot, Start: cached, Tokens: slices.Concat(tokens[cached:end], wrong), Logits: true, Drafts: right + len(wrong)},
 			}))[1]
-			if len(logits) != (right+len(wrong)+1)*leastVocabulary {
+			if len(logits) != (right+len(wrong)+1)*minVocabulary {
 				t.Fatalf("%d logits for %d drafts", len(logits), right+len(wrong))
 			}
 			for i := range right + 1 {
-				if want := feed(open(Config{Slots: 1}), 0, tokens[:end-right+i]...); !slices.Equal(logits[i*leastVocabulary:][:leastVocabulary], want) {
+				want := compute(open(Config{Slots: 1}), 0, tokens[:end-right+i]...)
+				if !slices.Equal(logits[i*minVocabulary:][:minVocabulary], want) {
 					t.Fatalf("the logits after %d tokens differ from those of one plain call", end-right+i)
 				}
 			}
 			if err := e.Truncate(slot, end); err != nil {
 				t.Fatal(err)
 			}
-			held = end
+			cached = end
 			if rapid.Bool().Draw(t, "moves") {
 				next, nextSlot := worker()
 				move(t, e, slot, next, nextSlot)
@@ -77,14 +79,17 @@ func TestEveryTokenOfThePromptCounts(t *testing.T) {
 	}
 }
 
-func TestAnswersArePeakedTextOfAboutAHundredTokens(t *testing.T) {
+func TestOutputsArePeakedTextOfAboutAHundredTokens(t *testing.T) {
 	const positions = 50_000
 	e := open(Config{})
-	ends, top, token := 0, 0.0, int32(0)
+	ends := 0
+	top := 0.0
+	token := int32(0)
 	for range positions {
-		logits, sum := feed(e, 0, token), 0.0
+		logits := compute(e, 0, token)
+		sum := 0.0
 		for id, logit := range logits {
-			if logit == unlikely {
+			if logit == unlikelyLogit {
 				continue
 			}
 			sum += math.Exp(float64(logit))
@@ -92,7 +97,8 @@ func TestAnswersArePeakedTextOfAboutAHundredTokens(t *testing.T) {
 				t.Fatalf("token %d is likely, and is no text", id)
 			}
 		}
-		token, top = likeliest(logits), top+1/sum
+		token = likeliest(logits)
+		top += 1 / sum
 		if e.vocabulary.IsEnd(token) {
 			ends++
 		}
@@ -109,10 +115,11 @@ func TestAnswersArePeakedTextOfAboutAHundredTokens(t *testing.T) {
 func TestAgreementIsTheShareOfEqualPredictions(t *testing.T) {
 	const positions = 5000
 	for _, agreement := range []float64{0, 0.7, 1} {
-		target, draft := open(Config{}), open(Config{Profile: variant(t, fmt.Sprint("model: draft\nagreement: ", agreement))})
+		target := open(Config{})
+		draft := open(Config{Profile: variant(t, fmt.Sprint("model: draft\nagreement: ", agreement))})
 		equal := 0.0
 		for _, token := range testkit.Prompt(2, positions) {
-			if likeliest(feed(target, 0, token)) == likeliest(feed(draft, 0, token)) {
+			if likeliest(compute(target, 0, token)) == likeliest(compute(draft, 0, token)) {
 				equal++
 			}
 		}
@@ -125,7 +132,8 @@ func TestAgreementIsTheShareOfEqualPredictions(t *testing.T) {
 func TestAReplayIsFollowedWhileTheSequenceIsItsPrefix(t *testing.T) {
 	dir := t.TempDir()
 	write(t, dir, "answers.jsonl", "\ufeff[0, 0, 900, 901, 902]\r\n\r\n[0, 0, 800, 801]\r\n")
-	e := open(Config{Profile: testkit.Must(LoadProfile(write(t, dir, "p.yaml", "version: 1\nbase: instant\nreplay: answers.jsonl\nvocabulary: 1000")))})
+	path := write(t, dir, "p.yaml", "version: 1\nbase: instant\nreplay: answers.jsonl\nvocabulary: 1000")
+	e := open(Config{Profile: testkit.Must(LoadProfile(path))})
 	for slot, c := range []struct{ prompt, want []int32 }{
 		{[]int32{0}, []int32{0, 900, 901, 902}},
 		{[]int32{0, 0, 800}, []int32{801}},
@@ -142,7 +150,8 @@ func TestAReplayIsFollowedWhileTheSequenceIsItsPrefix(t *testing.T) {
 
 func TestControlTokensAreReadWithinAPart(t *testing.T) {
 	v := open(Config{}).Vocabulary()
-	if got, want := v.Tokenize("<|im_start|>é<", "<|im_end|>"), []int32{testkit.StartToken, 0xc3, 0xa9, '<', testkit.EndToken}; !slices.Equal(got, want) {
+	want := []int32{testkit.StartToken, 0xc3, 0xa9, '<', testkit.EndToken}
+	if got := v.Tokenize("<|im_start|>é<", "<|im_end|>"); !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 	if got := v.Tokenize("<|im_", "end|>"); len(got) != len("<|im_end|>") {

@@ -8,12 +8,13 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// The ids are the 256 bytes and three control tokens. Any after those are made-up words that no text is cut into.
+// The vocabulary has the 256 bytes and then three control tokens. If a profile asks for more tokens, they are made-up words
+// that Tokenize never produces.
 const (
 	endOfText = 256 + iota
 	startToken
 	endToken
-	leastVocabulary
+	minVocabulary
 )
 
 const chatML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}" +
@@ -25,6 +26,7 @@ var specials = []engine.Special{
 	{ID: endToken, Text: "<|im_end|>", Control: true},
 }
 
+// vocabulary is a byte-level tokenizer with the ChatML template. It implements engine.Vocabulary.
 type vocabulary struct{ pieces [][]byte }
 
 func newVocabulary(size int) *vocabulary {
@@ -32,7 +34,7 @@ func newVocabulary(size int) *vocabulary {
 	for token := range v.pieces {
 		if token < endOfText {
 			v.pieces[token] = []byte{byte(token)}
-		} else if token >= leastVocabulary {
+		} else if token >= minVocabulary {
 			v.pieces[token] = []byte(" " + strconv.FormatInt(int64(token), 36))
 		}
 	}
@@ -52,13 +54,16 @@ func (v *vocabulary) Tokenize(parts ...string) (tokens []int32) {
 	for _, rest := range parts {
 		tokens = slices.Grow(tokens, len(rest))
 		for rest != "" {
-			token, length := int32(rest[0]), 1
+			token := int32(rest[0])
+			length := 1
 			for _, special := range specials {
 				if rest[0] == special.Text[0] && strings.HasPrefix(rest, special.Text) {
-					token, length = special.ID, len(special.Text)
+					token = special.ID
+					length = len(special.Text)
 				}
 			}
-			tokens, rest = append(tokens, token), rest[length:]
+			tokens = append(tokens, token)
+			rest = rest[length:]
 		}
 	}
 	return tokens

@@ -9,7 +9,7 @@ context: 131072
 kv_bytes_per_token: 32768 # K and V × 16 layers × 8 × 64 × 2 bytes
 agreement: 0.7
 prefill:
-  kv_tokens: 425984 # as much as the model that it drafts for
+  kv_tokens: 425984 # the same as the target model
   slots: 16
   batch: 4096
   call_seconds: &call 0.92e-3 # the weights are read once

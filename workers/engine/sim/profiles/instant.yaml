@@ -1,4 +1,4 @@
-# Takes no time at all, so what is left is Baton's own.
+# Every engine call takes no time, so a benchmark on this profile measures only Baton's own overhead.
 version: 1
 model: instant
 context: 131072

@@ -17,7 +17,7 @@ func TestBadKVIsRefusedAndLeavesTheSlotAsItWas(t *testing.T) {
 	prompt := testkit.Prompt(1, 192)
 	block := func(c Config, prompt []int32, start, end int) []byte {
 		e := open(c)
-		feed(e, 0, prompt...)
+		compute(e, 0, prompt...)
 		return testkit.Must(e.Export(0, start, end))
 	}
 	good := block(Config{}, prompt, 64, 128)
@@ -30,9 +30,10 @@ func TestBadKVIsRefusedAndLeavesTheSlotAsItWas(t *testing.T) {
 		block(Config{TokenBytes: 8}, prompt, 64, 128),
 		block(Config{Profile: variant(t, "model: other")}, prompt, 64, 128),
 	}
-	want := feed(open(Config{}), 0, prompt...)
+	want := compute(open(Config{}), 0, prompt...)
 	testkit.Property(t, func(t *rapid.T) {
-		bad, at := slices.Clone(good), rapid.IntRange(0, len(good)-1).Draw(t, "offset")
+		bad := slices.Clone(good)
+		at := rapid.IntRange(0, len(good)-1).Draw(t, "offset")
 		switch rapid.IntRange(0, 2).Draw(t, "fault") {
 		case 0:
 			bad[at] ^= rapid.ByteMin(1).Draw(t, "bits")
@@ -42,11 +43,11 @@ func TestBadKVIsRefusedAndLeavesTheSlotAsItWas(t *testing.T) {
 			bad = rapid.SampledFrom(others).Draw(t, "other")
 		}
 		e := open(Config{})
-		feed(e, 0, prompt[:64]...)
+		compute(e, 0, prompt[:64]...)
 		if e.Import(0, 64, 128, bad) == nil {
 			t.Fatal("bad KV was taken")
 		}
-		if err := e.Import(0, 64, 128, good); err != nil || !slices.Equal(feed(e, 0, prompt[128:]...), want) {
+		if err := e.Import(0, 64, 128, good); err != nil || !slices.Equal(compute(e, 0, prompt[128:]...), want) {
 			t.Fatalf("the slot changed: %v", err)
 		}
 	})
@@ -57,15 +58,15 @@ func TestPayloadsHaveTheSizeAskedFor(t *testing.T) {
 		kvType      string
 		asked, want int
 	}{{"auto", 0, 131072}, {"q8_0", 0, 69632}, {"f16", 32, 32}, {"q8_0", 32, 17}, {"q8_0", 4, 4}} {
-		e := testkit.Must(Open(Config{KVType: c.kvType, TokenBytes: c.asked, Speed: mostSpeed}))
-		feed(e, 0, testkit.Prompt(1, 64)...)
+		e := testkit.Must(Open(Config{KVType: c.kvType, TokenBytes: c.asked, Speed: maxSpeed}))
+		compute(e, 0, testkit.Prompt(1, 64)...)
 		if size := len(testkit.Must(e.Export(0, 0, 64))); size != headerBytes+64*c.want || size != e.Info().BlockBytes {
 			t.Errorf("%+v: a block has %d bytes, and BlockBytes is %d", c, size, e.Info().BlockBytes)
 		}
 	}
 }
 
-func TestTheFingerprintIsTheModelAndThePayload(t *testing.T) {
+func TestTheFingerprintDependsOnTheModelAndThePayloadSize(t *testing.T) {
 	want := open(Config{}).Info().Fingerprint
 	device := variant(t, "prefill: {call_seconds: 1, slots: 2}")
 	if got := open(Config{Profile: device, Prefill: true, Speed: 3, Context: 128}).Info().Fingerprint; !proto.Equal(got, want) {
@@ -83,8 +84,8 @@ func TestTheFingerprintIsTheModelAndThePayload(t *testing.T) {
 func TestMisuseIsRefused(t *testing.T) {
 	e := open(Config{Profile: variant(t, "context: 100"), Context: 128, Slots: 2, Batch: 64})
 	tokens := testkit.Prompt(1, 65)
-	feed(e, 0, tokens[:60]...)
-	feed(e, 1, tokens[:50]...)
+	compute(e, 0, tokens[:60]...)
+	compute(e, 1, tokens[:50]...)
 	for want, spans := range map[string][]engine.Span{
 		"no slot 2":              {{Slot: 2, Tokens: tokens[:1]}},
 		"do not continue":        {{Start: 61, Tokens: tokens[:1]}},
@@ -108,8 +109,8 @@ func TestMisuseIsRefused(t *testing.T) {
 
 	e.Clear(0)
 	testkit.Check(t, e.Truncate(1, 36))
-	feed(e, 0, tokens[:64]...)
-	feed(e, 1, tokens[:28]...)
+	compute(e, 0, tokens[:64]...)
+	compute(e, 1, tokens[:28]...)
 	testkit.WantError(t, e.Import(0, 64, 65, nil), "holds 128")
 }
 
