@@ -1,4 +1,7 @@
-// Package engine says what Baton needs of an inference engine that it batches for.
+// Package engine defines the interface of an in-process inference engine, which package llamacpp and package sim
+// implement. An engine only runs batches and copies KV in and out. The worker schedules, samples and caches.
+//
+// External engines (vLLM and SGLang) schedule for themselves, so they do not implement it; package remote is their client.
 package engine
 
 import (
@@ -10,78 +13,88 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// Engine holds sequences in numbered slots. Its methods other than Info,
-// Vocabulary and Convert are for one goroutine at a time.
+// Engine is a loaded model with a KV cache. Each sequence lives in a numbered slot, which the caller assigns.
+//
+// Info, Vocabulary and Convert are safe for concurrent use. The other methods are for one goroutine at a time.
 type Engine interface {
 	Info() Info
 	Vocabulary() Vocabulary
-	// Compute runs the spans as one batch and returns, for each, the logits it asked
-	// for. They last until the next call to Compute. After an error, the
-	// spans' slots must be cleared. Cancelling ctx may end the call early.
+	// Compute runs the spans as one batch, and returns for each span the logits that it asked for. The logits are valid
+	// until the next call to Compute. After an error, the caller must clear the spans' slots. Cancelling ctx may end the
+	// call early.
 	Compute(ctx context.Context, spans []Span) ([][]float32, error)
-	// Export returns the KV of positions start to end, without end.
+	// Export serializes a slot's KV for the positions from start up to, but not including, end.
 	Export(slot, start, end int) ([]byte, error)
-	// Import appends exported KV to a slot that holds start tokens.
-	// After an error, the slot is as it was.
+	// Import appends exported KV to a slot that holds exactly start tokens. After an error, the slot is unchanged.
 	Import(slot, start, end int, state []byte) error
-	// Truncate drops the positions from length on. It fails for a state that moves only whole.
+	// Truncate drops a slot's positions from length on. It fails if Info.WholeState is set.
 	Truncate(slot, length int) error
+	// Clear empties a slot.
 	Clear(slot int)
-	// Convert returns a copy of exported KV in another format. It fails unless the fingerprint is convertible.
+	// Convert returns a copy of exported KV in another KV type or rotation. It fails unless the fingerprint has KvConvertible.
 	Convert(state []byte, from, to kvtransfer.Format) ([]byte, error)
 }
 
-// Filler is an engine that can be timed at a long context without computing one.
+// Filler is an engine that can fake a long context, so that calibration can time it there without computing a long prompt.
 type Filler interface {
-	// Fill replaces slot 0 with meaningless KV of a length. It may fail with errors.ErrUnsupported.
+	// Fill replaces slot 0 with meaningless KV for length tokens. It may fail with errors.ErrUnsupported.
 	Fill(length int) error
 }
 
 // Preparer is an engine that can use idle time to make later calls faster.
 type Preparer interface {
-	// Prepare does a few milliseconds of such work at most. It returns false if there was none.
+	// Prepare does at most a few milliseconds of such work. It returns false if there was none left to do.
 	Prepare() bool
 }
 
-// Span is a run of tokens that continues one slot.
+// Span is one sequence's part of a batch: a prefill chunk, or a decode step's token and its drafts.
 type Span struct {
-	Slot   int
+	Slot int
+	// Start is the position of the first token. It must equal the number of tokens that the slot holds.
 	Start  int
 	Tokens []int32
-	Logits bool // of the last token
-	// Drafts counts the last tokens that are guesses. The logits are then those of the
-	// last Drafts+1 tokens, one vocabulary after the other.
+	// Logits asks for the logits of the last token.
+	Logits bool
+	// Drafts is how many of the last tokens are drafts of speculative decoding. The span's logits then have a row for each
+	// of its last Drafts+1 tokens, and each row is as long as the vocabulary.
 	Drafts int
 }
 
 // Info describes a loaded, warm engine.
 type Info struct {
-	Name      string
+	// Name is "llamacpp" or "sim".
+	Name string
+	// Placement says which devices hold the model, for people to read.
 	Placement string
 	OnGPU     bool
-	// GPUs are the PCI bus ids of the devices in use. One is empty if the engine cannot tell.
+	// GPUs are the PCI bus ids of the devices in use. An id is empty if the engine does not know it.
 	GPUs        []string
 	Fingerprint *batonv1.Fingerprint
 	Capacity    *batonv1.Capacity
-	// WholeState is set if a sequence's KV moves only in one piece.
+	// WholeState is set if a sequence's state can be exported and imported only in one piece, as in sliding-window,
+	// recurrent and hybrid models.
 	WholeState bool
-	// BlockBytes bounds the exported size of each block's worth of tokens.
+	// BlockBytes is an upper bound on the exported size of each kvtransfer.BlockTokens tokens.
 	BlockBytes int
-	// LeastChunk, unless 0, makes a prefill chunk after a long context cost as much as its next multiple.
+	// LeastChunk is the tile size of the attention kernel, or 0 if it has none. After a long context, a prefill chunk costs
+	// as much as if its length were rounded up to a multiple of this.
 	LeastChunk int
-	// MostDrafts, unless 0, is how many tokens a step can check with the same logits as plain steps would give.
+	// MostDrafts is the most draft tokens that a step can check while giving the same logits as single steps. 0 means no limit.
 	MostDrafts int
-	// KVTypeReason says what was measured, if the engine chose its KV type.
+	// KVTypeReason says why the engine chose its KV type. It is empty if the configuration named the type.
 	KVTypeReason string
-	// AttendsWholeCache is set if each stream of a step pays for the other streams' contexts too.
+	// AttendsWholeCache is set if attention runs over the whole KV cache and masks out the other sequences, so that each
+	// sequence of a step pays for the others' contexts too.
 	AttendsWholeCache bool
-	// Warnings say where the engine runs otherwise than it was asked to, or more slowly than it could.
+	// Warnings say where the engine runs differently than it was asked to, or more slowly than it could.
 	Warnings []string
-	// Simulated is set if times come from a profile, and RandomWeights if they are real but the text means nothing.
-	Simulated, RandomWeights bool
+	// Simulated is set if the engine's times come from a profile instead of a model.
+	Simulated bool
+	// RandomWeights is set if the model was never trained: its times are real, but its text means nothing.
+	RandomWeights bool
 }
 
-// CheckLength refuses a sequence that e cannot hold.
+// CheckLength returns an error if a sequence of that many tokens is empty or does not fit in e's context.
 func CheckLength(e Engine, tokens int) error {
 	if tokens <= 0 {
 		return errors.New("the prompt has no tokens")
@@ -92,7 +105,7 @@ func CheckLength(e Engine, tokens int) error {
 	return nil
 }
 
-// CheckTokens refuses a sequence that e cannot hold or cannot read.
+// CheckTokens is CheckLength, and also returns an error if a token id is outside e's vocabulary.
 func CheckTokens(e Engine, tokens []int32) error {
 	if err := CheckLength(e, len(tokens)); err != nil {
 		return err

@@ -2,17 +2,19 @@ package llamacpp
 
 import "os"
 
-// A worker keeps at most so much memory ready for exports, beside its block store.
-const mostReadyBytes, mostReadyBlocks = 64 << 20, 32
+// These limit the memory that a worker keeps ready for exports, in addition to its block store.
+const maxReadyBytes, maxReadyBlocks = 64 << 20, 32
 
-// exportBuffers holds memory for blocks that the system has already mapped. Until the block store is full, every
-// export writes to new pages, and in a virtual machine their faults take ten times as long as the copy.
+// exportBuffers holds block-sized buffers whose pages have already been touched. Until the block store is full, every
+// export would otherwise write to fresh pages, and in a virtual machine the page faults take ten times as long as the
+// copy.
 type exportBuffers struct {
-	// blockBytes is 0 if states have no usual size.
+	// blockBytes is the size of a full block. It is 0 if the model's state is not cut into blocks.
 	blockBytes int
 	ready      [][]byte
 }
 
+// take returns a ready buffer if there is one of that size, and otherwise allocates one. The caller keeps it.
 func (b *exportBuffers) take(size int) []byte {
 	if size != b.blockBytes || len(b.ready) == 0 {
 		return make([]byte, size)
@@ -24,9 +26,9 @@ func (b *exportBuffers) take(size int) []byte {
 	return buffer
 }
 
-// prepare maps the memory of one more block, and reports whether it did.
+// prepare adds one ready buffer, and reports whether there was room for it.
 func (b *exportBuffers) prepare() bool {
-	if b.blockBytes == 0 || len(b.ready) >= min(mostReadyBlocks, mostReadyBytes/b.blockBytes) {
+	if b.blockBytes == 0 || len(b.ready) >= min(maxReadyBlocks, maxReadyBytes/b.blockBytes) {
 		return false
 	}
 	buffer := make([]byte, b.blockBytes)

@@ -9,32 +9,51 @@ import (
 	"github.com/hybridgroup/yzma/pkg/llama"
 )
 
-// Config says what to load and where. A zero number or empty name takes a default.
+// Config says which model to load, and where. A zero number or an empty name takes a default.
 type Config struct {
-	Library  string
-	Model    string
+	// Library is the directory of llama.cpp's shared libraries.
+	Library string
+	// Model is the path of a GGUF file, or of any shard of one.
+	Model string
+	// CacheDir is where the model's digests are cached.
 	CacheDir string
-	Prefill  bool // the role, which the defaults follow
+	// Prefill selects the defaults for a prefill worker instead of those for a decode worker.
+	Prefill bool
 
-	Context int // KV space in tokens, for all sequences together
-	Slots   int
+	// Context is the size of the KV cache in tokens, which all sequences share.
+	Context int
+	// Slots is the most sequences at once.
+	Slots int
+	// Batch is the most tokens in a prefill chunk.
 	Batch   int
 	Threads int
-	KVType  string // f16, q8_0, or auto to have Open choose
+	// KVType is "f16", "q8_0", or "auto" to have Open time both and choose.
+	KVType string
 
-	// GPUs are places in Build.GPUs. Nil is all of them; empty is none.
+	// GPUs are indexes into Build.GPUs. Nil selects all GPUs, and an empty slice selects none.
 	GPUs []int
-	// Devices are their names, in a process that an Isolation has set up.
-	Devices      []string
-	GPULayers    int
+	// Devices is Isolation.Devices if this process was started with an Isolation's environment: the name that each of GPUs
+	// has here.
+	Devices []string
+	// GPULayers is how many layers go on the GPUs. The default is as many as fit.
+	GPULayers int
+	// GPUSplitMode is "layer", "row" or "tensor".
 	GPUSplitMode string
-	TensorSplit  []float32
-	CPUMoE       bool
-	// The parts of GPU and host memory that defaults may count on.
+	// TensorSplit has each GPU's share of the model.
+	TensorSplit []float32
+	// CPUMoE keeps the experts of a mixture-of-experts model on the CPU.
+	CPUMoE bool
+	// GPUShare and HostShare are the fractions of memory that the default sizes may use. They are below 1 if several workers
+	// share a device.
 	GPUShare, HostShare float64
 }
 
-const kvF16, kvQ8, kvAuto = "f16", "q8_0", "auto"
+// The values of Config.KVType.
+const (
+	kvF16  = "f16"
+	kvQ8   = "q8_0"
+	kvAuto = "auto"
+)
 
 var (
 	kvTypes    = map[string]llama.GGMLType{kvF16: llama.GGMLTypeF16, kvQ8: llama.GGMLTypeQ8_0}
@@ -42,17 +61,23 @@ var (
 )
 
 const (
-	// llama.cpp holds 256 sequences, and one is the scratch sequence.
+	// A llama.cpp context holds at most 256 sequences, and one of them is the engine's scratch sequence.
 	maxSlots   = 255
 	maxContext = 1 << 26
 	maxBatch   = 1 << 15
 	maxThreads = 512
 )
 
-// complete fills in the defaults that need no model, and checks the rest.
-func (c *Config) complete() error {
-	c.KVType, c.GPUSplitMode = cmp.Or(c.KVType, kvF16), cmp.Or(c.GPUSplitMode, "layer")
-	c.Threads, c.GPUShare, c.HostShare = cmp.Or(c.Threads, 1), cmp.Or(c.GPUShare, 1), cmp.Or(c.HostShare, 1)
+// setDefaults fills in the defaults that do not depend on the model or on free memory. The sizer chooses the others.
+func (c *Config) setDefaults() {
+	c.KVType = cmp.Or(c.KVType, kvF16)
+	c.GPUSplitMode = cmp.Or(c.GPUSplitMode, "layer")
+	c.Threads = cmp.Or(c.Threads, 1)
+	c.GPUShare = cmp.Or(c.GPUShare, 1)
+	c.HostShare = cmp.Or(c.HostShare, 1)
+}
+
+func (c *Config) validate() error {
 	_, knownType := kvTypes[c.KVType]
 	_, knownMode := splitModes[c.GPUSplitMode]
 	switch {
@@ -78,7 +103,8 @@ func (c *Config) complete() error {
 	return nil
 }
 
-// chooseGPUs returns the devices that c names, from those of all backends.
+// chooseGPUs returns the GPUs that c selects out of all backends' devices. It resets c's split settings if they do not
+// apply.
 func (c *Config) chooseGPUs(all []GPU) (chosen []GPU, err error) {
 	switch {
 	case len(c.Devices) > 0:
@@ -91,9 +117,10 @@ func (c *Config) chooseGPUs(all []GPU) (chosen []GPU, err error) {
 	if err != nil {
 		return nil, err
 	}
-	// One setting serves both roles, and a role on a single device has nothing to split.
+	// Prefill and decode workers get the same split settings, so a worker with at most one GPU ignores them.
 	if len(chosen) <= 1 {
-		c.TensorSplit, c.GPUSplitMode = nil, "layer"
+		c.TensorSplit = nil
+		c.GPUSplitMode = "layer"
 	}
 	if len(c.TensorSplit) > 0 && len(c.TensorSplit) != len(chosen) {
 		return nil, fmt.Errorf("the tensor split has %d shares for %d GPUs", len(c.TensorSplit), len(chosen))
@@ -101,7 +128,7 @@ func (c *Config) chooseGPUs(all []GPU) (chosen []GPU, err error) {
 	return chosen, nil
 }
 
-// isolatedGPUs finds c.Devices, and gives them the numbers that they have outside this process.
+// isolatedGPUs finds the GPUs named in c.Devices, and gives them the numbers that they have outside this process.
 func (c *Config) isolatedGPUs(all []GPU) (chosen []GPU, err error) {
 	for i, name := range c.Devices {
 		at := slices.IndexFunc(all, func(g GPU) bool { return g.Name == name })

@@ -11,34 +11,24 @@ import (
 	"github.com/baton/baton/kvtransfer"
 )
 
-// converter rewrites one model's states in another format. It does not change after Open.
+// converter rewrites one model's exported KV in another KV type or rotation. It does not change after Open, so it is safe
+// for concurrent use.
 type converter struct {
-	refusal    error // why this model's KV cannot be converted
-	key, value head
-	modelTraits
+	// unsupported says why this model's KV cannot be converted. It is nil if it can be.
+	unsupported error
+	key, value  head
+	traits      modelTraits
 }
 
-// modelTraits are what changes the layout of a model's state.
-type modelTraits struct {
-	window        bool // a second cache may follow the first
-	recurrent     bool // a state that no KV type changes follows the caches
-	multiAxisRoPE bool // cells have more coordinates
-}
-
-func (t modelTraits) cellBytes() int {
-	if t.multiAxisRoPE {
-		return multiAxisCellBytes
-	}
-	return plainCellBytes
-}
-
-// head is an attention head's part of a row of K or V.
+// head describes one attention head's part of a row of K or V.
 type head struct {
-	size     int
-	rotation int // how many values llama.cpp rotates together; 0 if it rotates none
+	// size is the number of values.
+	size int
+	// rotation is the width of the Hadamard transform that llama.cpp applies before it quantizes, or 0 if it applies none.
+	rotation int
 }
 
-// rotationIn is the width that a state in a format records.
+// rotationIn returns the rotation width that a state in that format records.
 func (h head) rotationIn(format kvtransfer.Format) int {
 	if format.Rotated {
 		return h.rotation
@@ -48,31 +38,29 @@ func (h head) rotationIn(format kvtransfer.Format) int {
 
 func newConverter(arch parser.GGUFArchitecture, traits modelTraits) converter {
 	k, v := arch.AttentionKeyLength, arch.AttentionValueLength
-	c := converter{key: head{size: int(k)}, value: head{size: int(v)}, modelTraits: traits}
+	c := converter{key: head{size: int(k)}, value: head{size: int(v)}, traits: traits}
 	switch {
 	case k == 0 || v == 0:
-		c.refusal = errors.New("it has no attention heads")
+		c.unsupported = errors.New("it has no attention heads")
 	case arch.AttentionKeyValueLORARank > 0 || arch.AttentionKeyLengthMLA > 0:
-		c.refusal = errors.New("it uses latent attention")
+		c.unsupported = errors.New("it uses latent attention")
 	case cmp.Or(arch.AttentionKeyLengthSWA, k) != k || cmp.Or(arch.AttentionValueLengthSWA, v) != v:
-		c.refusal = errors.New("its layers differ in head size")
+		c.unsupported = errors.New("its layers differ in head size")
 	case k%q8Values != 0 || v%q8Values != 0:
-		c.refusal = fmt.Errorf("its head size is no multiple of %d", q8Values)
+		c.unsupported = fmt.Errorf("its head size is no multiple of %d", q8Values)
 	}
-	if k%leastRotation == 0 {
+	if k%minRotation == 0 {
+		// K is rotated by the largest power of two that divides its head size.
 		c.key.rotation = int(k & -k)
 	}
-	if v%leastRotation == 0 {
-		c.value.rotation = leastRotation
+	if v%minRotation == 0 {
+		c.value.rotation = minRotation
 	}
 	return c
 }
 
-// Convert implements engine.Engine.
-func (e *Engine) Convert(state []byte, from, to kvtransfer.Format) ([]byte, error) {
-	return e.converter.convert(state, from, to)
-}
-
+// convert returns a copy of a state in another format. It decodes each tensor to float32, rotates it if the formats differ
+// in that, and encodes it again.
 func (c *converter) convert(state []byte, from, to kvtransfer.Format) ([]byte, error) {
 	target, err := encodingOf(to)
 	if err != nil {
@@ -85,28 +73,31 @@ func (c *converter) convert(state []byte, from, to kvtransfer.Format) ([]byte, e
 	if from == to {
 		return slices.Clone(state), nil
 	}
-	source, size := encodings[from.Type], len(state)
+	source := encodings[from.Type]
+	size := len(state)
 	for _, cache := range caches {
 		for _, tensor := range cache.tensors {
-			rows := len(tensor) - layerHeaderBytes
-			size += target.bytes(source.values(rows)) - rows
+			dataBytes := len(tensor) - tensorHeaderBytes
+			size += target.bytes(source.values(dataBytes)) - dataBytes
 		}
 	}
-	// Few enough values to stay in the first-level cache, and whole rotations.
+	// The buffer is small enough to stay in the L1 cache, and holds a whole number of rotations.
 	values := make([]float32, max(2048, c.key.rotation))
 	out := append(make([]byte, 0, size), state[:stateHeaderBytes]...)
 	for _, cache := range caches {
 		out = append(out, cache.prefix...)
 		if len(cache.tensors) > 0 {
-			cache.keyRotation, cache.valueRotation = c.key.rotationIn(to), c.value.rotationIn(to)
+			cache.keyRotation = c.key.rotationIn(to)
+			cache.valueRotation = c.value.rotationIn(to)
 		}
 		out = le.AppendUint32(out, uint32(cache.keyRotation))
 		out = le.AppendUint32(out, uint32(cache.valueRotation))
 		for i, tensor := range cache.tensors {
 			out = le.AppendUint32(out, uint32(kvTypes[to.Type]))
-			out = le.AppendUint64(out, uint64(target.bytes(source.values(int(le.Uint64(tensor[4:]))))))
+			rowValues := source.values(int(rowBytes(tensor)))
+			out = le.AppendUint64(out, uint64(target.bytes(rowValues)))
 			rotation := c.headOf(cache, i).rotation
-			for piece := range slices.Chunk(tensor[layerHeaderBytes:], source.bytes(len(values))) {
+			for piece := range slices.Chunk(tensor[tensorHeaderBytes:], source.bytes(len(values))) {
 				values := values[:source.values(len(piece))]
 				source.decode(values, piece)
 				if from.Rotated != to.Rotated && rotation > 0 {
@@ -121,6 +112,7 @@ func (c *converter) convert(state []byte, from, to kvtransfer.Format) ([]byte, e
 	return append(out, rest...), nil
 }
 
+// headOf returns the head of a cache's tensor: the first half of the tensors are K, and the second half V.
 func (c *converter) headOf(cache savedCache, tensor int) head {
 	if tensor < len(cache.tensors)/2 {
 		return c.key
@@ -130,21 +122,28 @@ func (c *converter) headOf(cache savedCache, tensor int) head {
 
 var errLayout = errors.New("the KV is not laid out as expected")
 
-// parse returns a state's caches, whose rows are whole heads in the format, and what follows them.
+// parse splits a state into its caches and the recurrent state that follows them. It fails unless the state is laid out as
+// this model's should be in that format.
 func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []savedCache, rest []byte, err error) {
-	if c.refusal != nil {
-		return nil, nil, fmt.Errorf("this model's KV cannot be converted: %w; give all workers one KV type", c.refusal)
+	if c.unsupported != nil {
+		return nil, nil, fmt.Errorf("this model's KV cannot be converted: %w; give all workers one KV type", c.unsupported)
 	}
 	source, err := encodingOf(format)
 	if err != nil {
 		return nil, nil, err
 	}
-	first, rest, ok := parseCache(state[min(stateHeaderBytes, len(state)):], c.cellBytes())
-	caches = []savedCache{first}
-	if second, after, found := parseCache(rest, c.cellBytes()); found && c.window {
-		caches, rest = append(caches, second), after
+	cellBytes := plainCellBytes
+	if c.traits.multiAxisRoPE {
+		cellBytes = multiAxisCellBytes
 	}
-	if !ok || (len(rest) > 0) != c.recurrent {
+	first, rest, ok := parseCache(state[min(stateHeaderBytes, len(state)):], cellBytes)
+	caches = []savedCache{first}
+	if second, after, found := parseCache(rest, cellBytes); found && c.traits.window {
+		caches = append(caches, second)
+		rest = after
+	}
+	hasRecurrentState := len(rest) > 0
+	if !ok || hasRecurrentState != c.traits.recurrent {
 		return nil, nil, errLayout
 	}
 	for _, cache := range caches {
@@ -152,20 +151,23 @@ func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []save
 			if le.Uint32(tensor) != uint32(kvTypes[format.Type]) {
 				return nil, nil, fmt.Errorf("the KV is not in %s", format.Type)
 			}
-			if cache.cellCount == 0 || le.Uint64(tensor[4:])%uint64(source.bytes(c.headOf(cache, i).size)) != 0 {
+			headBytes := uint64(source.bytes(c.headOf(cache, i).size))
+			if cache.cellCount == 0 || rowBytes(tensor)%headBytes != 0 {
 				return nil, nil, errLayout
 			}
 		}
-		// A cache without layers, such as that of a model whose every layer has a window, records no rotation.
-		if len(cache.tensors) > 0 && (cache.keyRotation != c.key.rotationIn(format) || cache.valueRotation != c.value.rotationIn(format)) {
+		// A cache without layers records no rotation. That is the first cache if every layer has a sliding window.
+		rotationsMatch := cache.keyRotation == c.key.rotationIn(format) && cache.valueRotation == c.value.rotationIn(format)
+		if len(cache.tensors) > 0 && !rotationsMatch {
 			return nil, nil, errors.New("llama.cpp rotates the KV in a way that Baton does not know")
 		}
 	}
 	return caches, rest, nil
 }
 
-// agree fails unless two states of the same tokens hold about the same numbers once converted.
-func (c *converter) agree(f16, q8 []byte) error {
+// verify takes the states that llama.cpp computed for the same tokens in f16 and in q8_0. It returns an error unless
+// converting the second gives about the same numbers as the first.
+func (c *converter) verify(f16, q8 []byte) error {
 	plain := kvtransfer.Format{Type: kvF16}
 	converted, err := c.convert(q8, nativeFormat(kvQ8), plain)
 	if err != nil {
@@ -179,23 +181,25 @@ func (c *converter) agree(f16, q8 []byte) error {
 	if err != nil {
 		return err
 	}
-	if !slices.EqualFunc(got, want, func(a, b savedCache) bool { return slices.EqualFunc(a.tensors, b.tensors, alike) }) {
+	if !slices.EqualFunc(got, want, func(a, b savedCache) bool { return slices.EqualFunc(a.tensors, b.tensors, tensorsClose) }) {
 		return errors.New("llama.cpp quantizes it in a way that Baton does not know")
 	}
 	return nil
 }
 
-// alike compares f16 tensors. Quantizing moves one by under a tenth of its length, and a wrong rotation by 1.4.
-func alike(got, want []byte) bool {
+// tensorsClose compares two f16 tensors by their relative error. Quantization causes an error below 0.1, and a wrong
+// rotation one of about 1.4.
+func tensorsClose(got, want []byte) bool {
 	const tolerance = 0.5
 	if len(got) != len(want) {
 		return false
 	}
-	var off, length float64
-	halves := halfTable()
-	for i := layerHeaderBytes; i < len(want); i += 2 {
+	var squaredError, squaredNorm float64
+	halves := f16Table()
+	for i := tensorHeaderBytes; i < len(want); i += 2 {
 		g, w := float64(halves[le.Uint16(got[i:])]), float64(halves[le.Uint16(want[i:])])
-		off, length = off+(g-w)*(g-w), length+w*w
+		squaredError += (g - w) * (g - w)
+		squaredNorm += w * w
 	}
-	return off <= tolerance*tolerance*length
+	return squaredError <= tolerance*tolerance*squaredNorm
 }

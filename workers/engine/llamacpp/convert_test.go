@@ -21,16 +21,16 @@ var (
 	formats   = []kvtransfer.Format{plainF16, plainQ8, rotatedQ8}
 )
 
-// quantizing allows for q8_0 in a tiny model's sharp attention.
-const quantizing = 1.0
+// quantizationTolerance allows for q8_0's error, which a tiny model's sharply peaked attention amplifies.
+const quantizationTolerance = 1.0
 
 func formatOf(e *Engine) kvtransfer.Format { return kvtransfer.FormatOf(e.Info().Fingerprint) }
 
-// handOverAs replaces to's first slot with from's, converted to each format in turn.
-func handOverAs(t testing.TB, from, to *Engine, path ...kvtransfer.Format) {
+// handOffAs replaces to's slot 0 with from's, converting each block to each format of path in turn.
+func handOffAs(t testing.TB, from, to *Engine, path ...kvtransfer.Format) {
 	t.Helper()
 	to.Clear(0)
-	for _, block := range kvtransfer.NewChain(from.Info().Fingerprint, "", make([]int32, from.lengths[0])).Blocks(0, from.lengths[0]) {
+	for _, block := range blocksOf(from, 0) {
 		state, err := from.Export(0, block.Start, block.End)
 		check(t, err)
 		format := formatOf(from)
@@ -68,32 +68,33 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 			}
 			for _, format := range formats {
 				from := openAs(t, model, format)
-				fill(t, from, 0, testkit.Prompt(1, 110))
+				prefill(t, from, 0, testkit.Prompt(1, 110))
 				for _, to := range receivers {
-					handOverAs(t, from, to, formatOf(to))
+					handOffAs(t, from, to, formatOf(to))
 				}
 				want := step(t, from, 0, 7)
 				for _, to := range receivers {
-					wantClose(t, fmt.Sprint(format, " to ", formatOf(to)), step(t, to, 0, 7), want, quantizing)
+					wantClose(t, fmt.Sprint(format, " to ", formatOf(to)), step(t, to, 0, 7), want, quantizationTolerance)
 				}
 			}
 
-			// The control: llama.cpp takes unrotated KV that claims to be rotated without complaint.
+			// As a control, skip the rotation but claim it. llama.cpp imports such KV without an error, and the logits must then
+			// differ.
 			from, to := receivers[0], receivers[2]
 			to.Clear(0)
-			for _, block := range kvtransfer.NewChain(from.Info().Fingerprint, "", make([]int32, from.lengths[0])).Blocks(0, from.lengths[0]) {
+			for _, block := range blocksOf(from, 0) {
 				state := testkit.Must(to.Convert(testkit.Must(from.Export(0, block.Start, block.End)), plainF16, plainQ8))
-				caches, _, err := to.converter.parse(state, plainQ8)
+				caches, _, err := to.model.converter.parse(state, plainQ8)
 				check(t, err)
 				for _, cache := range caches {
 					rotations := cache.prefix[len(cache.prefix):][:8]
-					le.PutUint32(rotations, uint32(to.converter.key.rotation))
-					le.PutUint32(rotations[4:], uint32(to.converter.value.rotation))
+					le.PutUint32(rotations, uint32(to.model.converter.key.rotation))
+					le.PutUint32(rotations[4:], uint32(to.model.converter.value.rotation))
 				}
 				check(t, to.Import(0, block.Start, block.End, state))
 			}
 			off := distance(step(t, to, 0, 7), step(t, from, 0, 7))
-			if rotates := tiny.HeadSize%leastRotation == 0; rotates != (off > 2*quantizing) {
+			if rotates := tiny.HeadSize%minRotation == 0; rotates != (off > 2*quantizationTolerance) {
 				t.Errorf("leaving out the rotation moved the logits by %g", off)
 			}
 		})
@@ -101,13 +102,16 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 }
 
 func TestWhichModelsAreNotConvertible(t *testing.T) {
-	for want, tiny := range map[string]testkit.Tiny{"no attention heads": {Kind: testkit.Recurrent}, "no multiple of 32": {HeadSize: 80}} {
+	for want, tiny := range map[string]testkit.Tiny{
+		"no attention heads": {Kind: testkit.Recurrent},
+		"no multiple of 32":  {HeadSize: 80},
+	} {
 		e := open(t, Config{Model: tiny.Write(t), KVType: kvAuto, Context: 64})
 		if f := e.Info().Fingerprint; f.GetKvConvertible() || f.GetKvType() != kvF16 {
 			t.Errorf("%s: the fingerprint is %v", want, f)
 		}
 		testkit.WantText(t, e.Info().KVTypeReason, want)
-		fill(t, e, 0, testkit.Prompt(1, 2))
+		prefill(t, e, 0, testkit.Prompt(1, 2))
 		_, err := e.Convert(testkit.Must(e.Export(0, 0, 2)), plainF16, rotatedQ8)
 		testkit.WantError(t, err, want)
 	}
@@ -115,12 +119,12 @@ func TestWhichModelsAreNotConvertible(t *testing.T) {
 		"latent attention":    {AttentionKeyLength: 576, AttentionValueLength: 512, AttentionKeyValueLORARank: 512},
 		"differ in head size": {AttentionKeyLength: 512, AttentionValueLength: 512, AttentionKeyLengthSWA: 256},
 	} {
-		testkit.WantError(t, newConverter(arch, modelTraits{}).refusal, want)
+		testkit.WantError(t, newConverter(arch, modelTraits{}).unsupported, want)
 	}
 }
 
-func TestAWrongRotationIsFoundOut(t *testing.T) {
-	for name, spoil := range map[string]func(*converter){
+func TestAWrongRotationIsDetected(t *testing.T) {
+	for name, corrupt := range map[string]func(*converter){
 		"a narrower K":   func(c *converter) { c.key.rotation = 64 },
 		"a wider V":      func(c *converter) { c.value.rotation = 128 },
 		"an unrotated V": func(c *converter) { c.value.rotation = 0 },
@@ -128,19 +132,20 @@ func TestAWrongRotationIsFoundOut(t *testing.T) {
 		for _, kvType := range []string{kvQ8, kvAuto} {
 			c := Config{Model: testkit.Tiny{HeadSize: 128}.Write(t), KVType: kvType, Context: 64, Threads: 1}
 			e := open(t, c)
-			check(t, e.converter.refusal)
-			spoil(&e.converter)
-			if settled, _ := e.settleKVType(t.Context(), c, 64); kvType == kvAuto && settled != kvF16 {
-				t.Errorf("%s: auto chose %s", name, settled)
+			check(t, e.model.converter.unsupported)
+			corrupt(&e.model.converter)
+			chosen, _ := chooseKVType(t.Context(), e.model, c, 64)
+			if kvType == kvAuto && chosen != kvF16 {
+				t.Errorf("%s: auto chose %s", name, chosen)
 			}
-			testkit.WantError(t, e.converter.refusal, "does not know")
+			testkit.WantError(t, e.model.converter.unsupported, "does not know")
 		}
 	}
 }
 
 func sample(t testing.TB, kind testkit.Kind) (*Engine, []byte) {
 	e := open(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t), Context: 64, Slots: 1})
-	fill(t, e, 0, testkit.Prompt(1, 2))
+	prefill(t, e, 0, testkit.Prompt(1, 2))
 	return e, testkit.Must(e.Export(0, 0, 2))
 }
 
@@ -163,7 +168,7 @@ func TestConvertRefusesBadArguments(t *testing.T) {
 	}
 }
 
-func TestConvertRunsBesideTheEngineAndCopies(t *testing.T) {
+func TestConvertIsConcurrentAndLeavesItsInputAlone(t *testing.T) {
 	e, state := sample(t, testkit.Dense)
 	original := slices.Clone(state)
 	var converting sync.WaitGroup
@@ -184,7 +189,7 @@ func TestConvertRunsBesideTheEngineAndCopies(t *testing.T) {
 	}
 }
 
-// survivesConversion holds that whatever converts at all converts back to its own size.
+// survivesConversion reports whether a state is either refused, or converts there and back to its original size.
 func survivesConversion(e *Engine, state []byte, from, to kvtransfer.Format) bool {
 	there, refused := e.Convert(state, from, to)
 	back, err := e.Convert(there, to, from)
@@ -222,10 +227,10 @@ func FuzzConvert(f *testing.F) {
 	})
 }
 
-// BenchmarkConvert converts a block of the default model. Its speeds count the bytes of f16.
+// BenchmarkConvert converts a block of the default model. Its throughput counts the block's size in f16.
 func BenchmarkConvert(b *testing.B) {
 	e := open(b, Config{Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 256, Slots: 1})
-	fill(b, e, 0, prose(b, e, kvtransfer.BlockTokens))
+	prefill(b, e, 0, prose(b, e, kvtransfer.BlockTokens))
 	block := testkit.Must(e.Export(0, 0, kvtransfer.BlockTokens))
 	for _, ends := range [][2]kvtransfer.Format{{plainF16, rotatedQ8}, {rotatedQ8, plainF16}, {plainF16, plainQ8}, {plainQ8, plainF16}} {
 		state := testkit.Must(e.Convert(block, plainF16, ends[0]))

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// GPU is a device. Its place in Build.GPUs is the number that settings use.
+// GPU is a device that llama.cpp can use. Settings refer to a GPU by its index in Build.GPUs.
 type GPU struct {
 	// Name is the backend and the device's index within it, such as CUDA1.
 	Name        string `json:"name"`
@@ -20,12 +20,18 @@ type GPU struct {
 	BusID       string `json:"pci_bus_id"`
 	MemoryBytes uint64 `json:"memory_bytes"`
 
+	// number is the GPU's index in Build.GPUs.
 	number     int
 	integrated bool
 	device     llama.GGMLBackendDevice
 }
 
-// deviceProperties is ggml_backend_dev_props, with room to spare for its capabilities.
+// canSplitRows reports whether the GPU's backend supports the row split mode. CUDA and Vulkan do not in llama.cpp 1.x.
+func (g GPU) canSplitRows() bool {
+	return native.backendFunction(llama.GGMLBackendDeviceBackendReg(g.device), "ggml_backend_split_buffer_type") != 0
+}
+
+// deviceProperties mirrors ggml_backend_dev_props, with spare room at the end for the capabilities.
 type deviceProperties struct {
 	_, _       uintptr // name, description
 	_          uint64  // free memory
@@ -58,16 +64,17 @@ func allGPUs() (gpus []GPU) {
 	return gpus
 }
 
-// distinctGPUs numbers the cards, each under the first backend that lists it. Devices of one backend
-// may share a bus id, as MIG instances do. Integrated GPUs count only where there is no other.
+// distinctGPUs lists and numbers each card once, under the first backend that has it. Devices of the same backend are
+// distinct even if they share a bus id, as MIG instances do. Integrated GPUs are listed only if there is no discrete one.
 func distinctGPUs(all []GPU) (gpus []GPU) {
 	hasDiscrete := slices.ContainsFunc(all, func(g GPU) bool { return !g.integrated })
 	for _, gpu := range all {
 		listed := slices.ContainsFunc(gpus, func(earlier GPU) bool {
-			sameCard := gpu.BusID != "" && strings.EqualFold(gpu.BusID, earlier.BusID) || gpu.integrated
+			sameBus := gpu.BusID != "" && strings.EqualFold(gpu.BusID, earlier.BusID)
+			sameCard := sameBus || gpu.integrated
 			return sameCard && gpu.Backend != earlier.Backend
 		})
-		if listed || gpu.integrated && hasDiscrete {
+		if listed || (gpu.integrated && hasDiscrete) {
 			continue
 		}
 		gpu.number = len(gpus)
@@ -87,20 +94,37 @@ func pick(gpus []GPU, numbers []int) (chosen []GPU, err error) {
 	return chosen, nil
 }
 
-// canSplitRows reports whether the GPU's backend has the row split, which CUDA and Vulkan lack in 1.x.
-func (g GPU) canSplitRows() bool {
-	return native.backendFunction(llama.GGMLBackendDeviceBackendReg(g.device), "ggml_backend_split_buffer_type") != 0
-}
-
-// Isolation is what makes a process see only some GPUs. Otherwise it would take memory on every card.
+// Isolation makes a worker process see only some of the machine's GPUs. Without it, the process would take memory on every GPU.
 type Isolation struct {
-	// Env must be set before the library is loaded.
+	// Env has the environment variables to start the process with. They must be set before the library is loaded.
 	Env []string
-	// Devices are the names that the GPUs then have, for Config.Devices.
+	// Devices has the name that each chosen GPU has in that process, for Config.Devices.
 	Devices []string
 }
 
-// Isolate hides all GPUs but those with these numbers. lookupEnv reads the environment that the build was inspected in.
+// backend is a ggml backend whose devices can be hidden with an environment variable.
+type backend struct {
+	// name is the prefix of its devices' names, as in CUDA1.
+	name string
+	// variable lists the devices that stay visible.
+	variable string
+	// none is the value of the variable that hides every device.
+	none string
+}
+
+// HIP reads an empty list as no restriction, but both HIP and CUDA stop at an invalid index.
+var (
+	cuda   = backend{name: "CUDA", variable: "CUDA_VISIBLE_DEVICES", none: "-1"}
+	rocm   = backend{name: "ROCm", variable: "HIP_VISIBLE_DEVICES", none: "-1"}
+	vulkan = backend{name: "Vulkan", variable: "GGML_VK_VISIBLE_DEVICES", none: ""}
+)
+
+func (b backend) hasAnyOf(gpus []GPU) bool {
+	return slices.ContainsFunc(gpus, func(g GPU) bool { return g.Backend == b.name })
+}
+
+// Isolate returns the Isolation that hides all GPUs except those with these numbers. lookupEnv reads the environment in which
+// the build was inspected, which may already hide some.
 func (b Build) Isolate(numbers []int, lookupEnv func(string) (string, bool)) (Isolation, error) {
 	chosen, err := pick(b.GPUs, numbers)
 	if err != nil {
@@ -110,40 +134,53 @@ func (b Build) Isolate(numbers []int, lookupEnv func(string) (string, bool)) (Is
 	for _, gpu := range chosen {
 		isolation.Devices = append(isolation.Devices, gpu.Name)
 	}
-	for _, backend := range []struct{ name, variable string }{
-		{"CUDA", "CUDA_VISIBLE_DEVICES"}, {"ROCm", "HIP_VISIBLE_DEVICES"}, {"Vulkan", "GGML_VK_VISIBLE_DEVICES"},
-	} {
-		// Vulkan may see a card that is listed under another backend.
-		listed := slices.ContainsFunc(b.GPUs, func(g GPU) bool { return g.Backend == backend.name || backend.name == "Vulkan" })
-		used := slices.ContainsFunc(chosen, func(g GPU) bool { return g.Backend == backend.name })
-		inherited, restricted := lookupEnv(backend.variable)
-		if backend.name == "ROCm" && !restricted {
-			// HIP obeys CUDA's variable where its own is not set.
-			inherited, restricted = lookupEnv("CUDA_VISIBLE_DEVICES")
+
+	if cuda.hasAnyOf(b.GPUs) {
+		inherited, _ := lookupEnv(cuda.variable)
+		isolation.restrict(cuda, inherited, chosen)
+	}
+
+	if rocm.hasAnyOf(b.GPUs) {
+		inherited, isSet := lookupEnv(rocm.variable)
+		if !isSet {
+			// HIP obeys CUDA's variable if its own is not set.
+			inherited, _ = lookupEnv(cuda.variable)
 		}
-		// Vulkan's variable counts devices that ggml does not list, so the right index is known only where the user has set it.
-		// Vulkan takes no memory on a device that is not used.
-		if !listed || backend.name == "Vulkan" && used && !restricted {
-			continue
-		}
-		entries := strings.FieldsFunc(inherited, func(r rune) bool { return r == ',' || r == ' ' })
-		var visible []string
-		for i, gpu := range chosen {
-			if gpu.Backend != backend.name {
-				continue
-			}
-			entry := strings.TrimPrefix(gpu.Name, backend.name)
-			if index, err := strconv.Atoi(entry); err == nil && index < len(entries) {
-				entry = entries[index]
-			}
-			isolation.Devices[i] = backend.name + strconv.Itoa(len(visible))
-			visible = append(visible, entry)
-		}
-		if len(visible) == 0 && backend.name != "Vulkan" {
-			// HIP takes an empty list for no restriction. Both it and CUDA stop at an invalid index.
-			visible = []string{"-1"}
-		}
-		isolation.Env = append(isolation.Env, backend.variable+"="+strings.Join(visible, ","))
+		isolation.restrict(rocm, inherited, chosen)
+	}
+
+	// Vulkan is restricted if there is any GPU at all, because it can also see a card that is listed under another backend.
+	//
+	// Its variable counts devices that ggml does not list, so the index of a chosen Vulkan device is known only if the user has
+	// set the variable. Otherwise all stay visible, which is harmless: Vulkan takes no memory on a device that it does not use.
+	inherited, isSet := lookupEnv(vulkan.variable)
+	indexesKnown := isSet || !vulkan.hasAnyOf(chosen)
+	if len(b.GPUs) > 0 && indexesKnown {
+		isolation.restrict(vulkan, inherited, chosen)
 	}
 	return isolation, nil
+}
+
+// restrict sets a backend's variable so that only its chosen GPUs are visible. The backend then numbers those from 0, so they
+// are renamed in Devices. inherited is the variable's value when the GPUs were listed.
+func (iso *Isolation) restrict(b backend, inherited string, chosen []GPU) {
+	inheritedIDs := strings.FieldsFunc(inherited, func(r rune) bool { return r == ',' || r == ' ' })
+	var visible []string
+	for i, gpu := range chosen {
+		if gpu.Backend != b.name {
+			continue
+		}
+		// The number in a GPU's name is its place in the inherited list, if there is one.
+		id := strings.TrimPrefix(gpu.Name, b.name)
+		if index, err := strconv.Atoi(id); err == nil && index < len(inheritedIDs) {
+			id = inheritedIDs[index]
+		}
+		iso.Devices[i] = b.name + strconv.Itoa(len(visible))
+		visible = append(visible, id)
+	}
+	value := b.none
+	if len(visible) > 0 {
+		value = strings.Join(visible, ",")
+	}
+	iso.Env = append(iso.Env, b.variable+"="+value)
 }

@@ -8,7 +8,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// gpusOf reads devices written as NAME@BUS, with "i" for the bus of an integrated one.
+// gpusOf parses devices written as NAME@BUS, where the bus "i" marks an integrated GPU.
 func gpusOf(devices string) (gpus []GPU) {
 	for device := range strings.FieldsSeq(devices) {
 		name, bus, _ := strings.Cut(device, "@")
@@ -75,7 +75,8 @@ func TestAWorkerSeesOnlyItsOwnGPUs(t *testing.T) {
 
 func TestAnIsolatedGPUKeepsItsNumber(t *testing.T) {
 	c := Config{GPUs: []int{3}, Devices: []string{"CUDA0"}}
-	if chosen := testkit.Must(c.chooseGPUs(gpusOf("CUDA0@0a Vulkan0@0b"))); len(chosen) != 1 || chosen[0].Name != "CUDA0" || chosen[0].number != 3 {
+	chosen := testkit.Must(c.chooseGPUs(gpusOf("CUDA0@0a Vulkan0@0b")))
+	if len(chosen) != 1 || chosen[0].Name != "CUDA0" || chosen[0].number != 3 {
 		t.Errorf("got %+v", chosen)
 	}
 	_, err := c.chooseGPUs(nil)

@@ -10,12 +10,12 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// drafted continues the first slot with one certain token and the rest as drafts.
-func drafted(e *Engine, tokens []int32) engine.Span {
+// draftSpan returns a span that continues slot 0, in which all tokens but the first are drafts.
+func draftSpan(e *Engine, tokens []int32) engine.Span {
 	return engine.Span{Start: e.lengths[0], Tokens: tokens, Logits: true, Drafts: len(tokens) - 1}
 }
 
-// steps runs tokens one at a time in the first slot.
+// steps appends tokens to slot 0 one at a time, and returns all their logits.
 func steps(t testing.TB, e *Engine, tokens []int32) (logits []float32) {
 	t.Helper()
 	for _, token := range tokens {
@@ -27,10 +27,12 @@ func steps(t testing.TB, e *Engine, tokens []int32) (logits []float32) {
 func TestDraftsGiveTheLogitsOfSingleSteps(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		together, alone := open(t, c), open(t, c)
-		// Out of the slots' order and of unequal lengths, which llama.cpp sorts and splits. They fill the batch.
+		// The spans are out of slot order and of unequal lengths, so llama.cpp sorts and splits them. Together they fill the
+		// batch.
 		spans := []engine.Span{{Slot: 2, Drafts: 4}, {Slot: 0, Drafts: 0}, {Slot: 3, Drafts: 2}, {Slot: 1, Drafts: 101}}
 		for i, length := range []int{5, 1, 20, 102} {
-			spans[i].Tokens, spans[i].Logits = testkit.Prompt(i, length), true
+			spans[i].Tokens = testkit.Prompt(i, length)
+			spans[i].Logits = true
 		}
 		for i, logits := range testkit.Must(together.Compute(t.Context(), spans)) {
 			span := spans[i]
@@ -38,7 +40,7 @@ func TestDraftsGiveTheLogitsOfSingleSteps(t *testing.T) {
 				t.Fatalf("%d drafts gave %d logits", span.Drafts, len(logits))
 			}
 			want := steps(t, alone, span.Tokens)
-			wantClose(t, fmt.Sprint("slot ", span.Slot), logits, want[len(want)-len(logits):], rounding)
+			wantClose(t, fmt.Sprint("slot ", span.Slot), logits, want[len(want)-len(logits):], roundingTolerance)
 			alone.Clear(0)
 		}
 	})
@@ -46,14 +48,14 @@ func TestDraftsGiveTheLogitsOfSingleSteps(t *testing.T) {
 
 func TestOnlyChunksArePadded(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
-	for kvType, leastChunk := range map[string]int{kvF16: tileTokens, kvQ8: 0} {
+	for kvType, tile := range map[string]int{kvF16: tileTokens, kvQ8: 0} {
 		e := open(t, Config{Model: model, KVType: kvType, Context: 1024})
-		fill(t, e, 0, testkit.Prompt(2, 512))
-		if e.Info().LeastChunk != leastChunk {
-			t.Errorf("%s: the least chunk is %d", kvType, e.Info().LeastChunk)
+		prefill(t, e, 0, testkit.Prompt(2, 512))
+		if e.Info().LeastChunk != tile {
+			t.Errorf("%s: the tile size is %d", kvType, e.Info().LeastChunk)
 		}
-		for drafts, want := range map[int]int{49: 50, 48: max(50, leastChunk)} {
-			span := drafted(e, testkit.Prompt(1, 50))
+		for drafts, want := range map[int]int{49: 50, 48: max(50, tile)} {
+			span := draftSpan(e, testkit.Prompt(1, 50))
 			span.Drafts = drafts
 			testkit.Must(e.Compute(t.Context(), []engine.Span{span}))
 			if ran := int(e.batch.NTokens); ran != want {
@@ -67,7 +69,7 @@ func TestTruncateForgetsRejectedDrafts(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		e, untouched := open(t, c), open(t, c)
 		prompt := testkit.Prompt(1, 70)
-		fill(t, e, 0, prompt)
+		prefill(t, e, 0, prompt)
 		if e.Info().WholeState {
 			testkit.WantError(t, e.Truncate(0, 60), "only in one piece")
 			return
@@ -77,17 +79,17 @@ func TestTruncateForgetsRejectedDrafts(t *testing.T) {
 		testkit.WantError(t, e.Truncate(0, 71), "cut to 71")
 		check(t, e.Truncate(0, 70))
 
-		testkit.Must(e.Compute(t.Context(), []engine.Span{drafted(e, testkit.Prompt(2, 30))}))
+		testkit.Must(e.Compute(t.Context(), []engine.Span{draftSpan(e, testkit.Prompt(2, 30))}))
 		check(t, e.Truncate(0, 72))
-		fill(t, untouched, 0, slices.Concat(prompt, testkit.Prompt(2, 2)))
+		prefill(t, untouched, 0, slices.Concat(prompt, testkit.Prompt(2, 2)))
 		if got, want := testkit.Must(e.Export(0, 64, 72)), testkit.Must(untouched.Export(0, 64, 72)); len(got) != len(want) {
 			t.Errorf("the last block takes %d bytes, not %d", len(got), len(want))
 		}
 		later := testkit.Prompt(3, 30)
-		wantClose(t, "after the cut", steps(t, e, later), steps(t, untouched, later), rounding)
+		wantClose(t, "after the cut", steps(t, e, later), steps(t, untouched, later), roundingTolerance)
 
 		check(t, e.Truncate(0, 0))
-		wantClose(t, "after cutting all", step(t, e, 0, 1), step(t, untouched, 1, 1), rounding)
+		wantClose(t, "after cutting all", step(t, e, 0, 1), step(t, untouched, 1, 1), roundingTolerance)
 	})
 }
 
@@ -96,10 +98,12 @@ func BenchmarkDrafts(b *testing.B) {
 	for _, threads := range []int{1, 2} {
 		for _, kvType := range []string{kvF16, kvQ8} {
 			b.Run(fmt.Sprintf("threads=%d/%s", threads, kvType), func(b *testing.B) {
-				e := open(b, Config{Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 2048, Slots: 1, Threads: threads, KVType: kvType})
+				e := open(b, Config{
+					Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 2048, Slots: 1, Threads: threads, KVType: kvType,
+				})
 				text := prose(b, e, 1024)
 				for _, cached := range []int{128, 1000} {
-					fill(b, e, 0, text[e.lengths[0]:cached])
+					prefill(b, e, 0, text[e.lengths[0]:cached])
 					for length := 2; length <= 9; length++ {
 						b.Run(fmt.Sprintf("cached=%d/tokens=%d", cached, length), func(b *testing.B) { benchmarkDrafts(b, e, text[cached:][:length]) })
 					}
@@ -115,7 +119,7 @@ func benchmarkDrafts(b *testing.B, e *Engine, tokens []int32) {
 	check(b, e.Truncate(0, cached))
 	run := func(tokens []int32) ([]float32, time.Duration) {
 		start := time.Now()
-		logits := testkit.Must(e.Compute(b.Context(), []engine.Span{drafted(e, tokens)}))
+		logits := testkit.Must(e.Compute(b.Context(), []engine.Span{draftSpan(e, tokens)}))
 		took := time.Since(start)
 		check(b, e.Truncate(0, cached))
 		return logits[0], took
@@ -125,7 +129,9 @@ func benchmarkDrafts(b *testing.B, e *Engine, tokens []int32) {
 	for b.Loop() {
 		_, one := run(tokens[:1])
 		got, all := run(tokens)
-		single, batch, off = append(single, one), append(batch, all), distance(got, want)
+		single = append(single, one)
+		batch = append(batch, all)
+		off = distance(got, want)
 	}
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(slices.Min(single).Seconds()*1000, "ms/step")

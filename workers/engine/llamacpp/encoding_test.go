@@ -24,14 +24,14 @@ func TestF16RoundsAsTheLibraryDoes(t *testing.T) {
 	for high := range uint32(1 << 19) {
 		for _, low := range []uint32{0, 0xfff, 0x1000, 0x1001, 0x1fff} {
 			value := math.Float32frombits(high<<13 | low)
-			if got, want := toHalf(value), float16.Fromfloat32(value); got != uint64(want.Bits()) && !want.IsNaN() {
+			if got, want := toF16(value), float16.Fromfloat32(value); got != uint64(want.Bits()) && !want.IsNaN() {
 				t.Fatalf("%g became %#x, not %#x", value, got, want.Bits())
 			}
 		}
 	}
 }
 
-func TestQ8IsWithinHalfAStep(t *testing.T) {
+func TestQ8IsWithinHalfAQuantizationStep(t *testing.T) {
 	values := append(normals(64*q8Values), make([]float32, q8Values)...)
 	encoded, got := make([]byte, encodings[kvQ8].bytes(len(values))), make([]float32, len(values))
 	encodeQ8(encoded, values)

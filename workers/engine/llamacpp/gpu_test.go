@@ -12,8 +12,8 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// acrossBackends allows for a GPU's f16 sums.
-const acrossBackends = 1.0
+// backendTolerance allows for a GPU accumulating sums in f16.
+const backendTolerance = 1.0
 
 func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 	first, both := []int{0}, []int{0, 1}
@@ -35,7 +35,10 @@ func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 		"a hybrid":           {testkit.Hybrid, Config{GPUs: first}, "3 of 3 layers"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c.config.Model, c.config.Context, c.config.Slots, c.config.Batch = testkit.Tiny{Kind: c.kind, KVHeads: 2}.Write(t), 256, 2, 64
+			c.config.Model = testkit.Tiny{Kind: c.kind, KVHeads: 2}.Write(t)
+			c.config.Context = 256
+			c.config.Slots = 2
+			c.config.Batch = 64
 			gpu := open(t, c.config)
 			cpu := open(t, Config{Model: c.config.Model, KVType: c.config.KVType, Context: 256, Slots: 2})
 			testkit.WantText(t, gpu.Info().Placement, c.placement)
@@ -44,9 +47,9 @@ func TestGPUPlacementsExchangeKVWithTheCPU(t *testing.T) {
 			}
 			for _, ends := range [][2]*Engine{{gpu, cpu}, {cpu, gpu}} {
 				from, to := ends[0], ends[1]
-				fill(t, from, 0, testkit.Prompt(1, 70))
-				handOver(t, from, 0, to, 1, nil)
-				wantClose(t, fmt.Sprint("from ", from.Info().Placement), step(t, to, 1, 5), step(t, from, 0, 5), acrossBackends)
+				prefill(t, from, 0, testkit.Prompt(1, 70))
+				handOff(t, from, 0, to, 1, nil)
+				wantClose(t, fmt.Sprint("from ", from.Info().Placement), step(t, to, 1, 5), step(t, from, 0, 5), backendTolerance)
 				from.Clear(0)
 				to.Clear(1)
 			}
@@ -61,7 +64,7 @@ func TestGPUChoosesAKVTypeThatTakesTheCPUsKV(t *testing.T) {
 		config Config
 		reason string
 	}{
-		"told":             {testkit.Dense, Config{GPUs: first, KVType: kvQ8}, ""},
+		"configured":       {testkit.Dense, Config{GPUs: first, KVType: kvQ8}, ""},
 		"one GPU":          {testkit.Dense, Config{GPUs: first, KVType: kvAuto}, "a step at 256 tokens"},
 		"layers spill":     {testkit.Dense, Config{GPUs: first, KVType: kvAuto, GPULayers: 2}, "a step at 256 tokens"},
 		"a sliding window": {testkit.SlidingWindow, Config{GPUs: both, KVType: kvAuto}, "a step at 256 tokens"},
@@ -69,12 +72,15 @@ func TestGPUChoosesAKVTypeThatTakesTheCPUsKV(t *testing.T) {
 		"split by tensor":  {testkit.Dense, Config{GPUs: both, KVType: kvAuto, GPUSplitMode: "tensor"}, "a step at 256 tokens"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c.config.Model, c.config.Context, c.config.Slots, c.config.Batch = testkit.Tiny{Kind: c.kind, KVHeads: 2}.Write(t), 256, 2, 64
+			c.config.Model = testkit.Tiny{Kind: c.kind, KVHeads: 2}.Write(t)
+			c.config.Context = 256
+			c.config.Slots = 2
+			c.config.Batch = 64
 			gpu, cpu := open(t, c.config), open(t, Config{Model: c.config.Model, Context: 256, Slots: 2})
 			testkit.WantText(t, gpu.Info().KVTypeReason, c.reason)
-			fill(t, cpu, 0, testkit.Prompt(1, 70))
-			handOverAs(t, cpu, gpu, formatOf(gpu))
-			wantClose(t, gpu.Info().KVTypeReason, step(t, gpu, 0, 5), step(t, cpu, 0, 5), acrossBackends)
+			prefill(t, cpu, 0, testkit.Prompt(1, 70))
+			handOffAs(t, cpu, gpu, formatOf(gpu))
+			wantClose(t, gpu.Info().KVTypeReason, step(t, gpu, 0, 5), step(t, cpu, 0, 5), backendTolerance)
 		})
 	}
 }
@@ -84,16 +90,17 @@ func TestGPUSettingsThatCannotWorkAreRefused(t *testing.T) {
 		"has one KV head":     {GPUSplitMode: "tensor"},
 		"3 shares for 2 GPUs": {TensorSplit: []float32{1, 1, 1}},
 	} {
-		c.Model, c.GPUs = testkit.Tiny{}.Write(t), []int{0, 1}
+		c.Model = testkit.Tiny{}.Write(t)
+		c.GPUs = []int{0, 1}
 		_, err := tryOpen(t, c)
 		testkit.WantError(t, err, want)
 	}
 }
 
 func TestGPUSaysHowItsAttentionWorks(t *testing.T) {
-	vulkan := testkit.Must(Inspect(testkit.Library(t))).GPUs[0].Backend == "Vulkan"
+	onVulkan := testkit.Must(Inspect(testkit.Library(t))).GPUs[0].Backend == "Vulkan"
 	usual := open(t, Config{Model: testkit.Tiny{}.Write(t), GPUs: []int{0}, Context: 256})
-	if info := usual.Info(); len(info.Warnings) > 0 || vulkan && !info.AttendsWholeCache {
+	if info := usual.Info(); len(info.Warnings) > 0 || (onVulkan && !info.AttendsWholeCache) {
 		t.Errorf("got %+v", info)
 	}
 
@@ -101,7 +108,7 @@ func TestGPUSaysHowItsAttentionWorks(t *testing.T) {
 	model := testkit.Tiny{HeadSize: 36}.Write(t)
 	gpu, cpu := open(t, Config{Model: model, GPUs: []int{0}, Context: 256, KVType: kvAuto}), open(t, Config{Model: model, Context: 256})
 	testkit.WantText(t, fmt.Sprint(gpu.Info().Warnings), "no flash attention")
-	fill(t, cpu, 0, testkit.Prompt(1, 70))
-	handOver(t, cpu, 0, gpu, 0, nil)
-	wantClose(t, "without flash attention", step(t, gpu, 0, 5), step(t, cpu, 0, 5), acrossBackends)
+	prefill(t, cpu, 0, testkit.Prompt(1, 70))
+	handOff(t, cpu, 0, gpu, 0, nil)
+	wantClose(t, "without flash attention", step(t, gpu, 0, 5), step(t, cpu, 0, 5), backendTolerance)
 }

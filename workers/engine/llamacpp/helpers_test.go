@@ -18,10 +18,11 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// tryOpen keeps to the CPU unless c names GPUs.
+// tryOpen opens an engine that lasts until the test ends. It uses only the CPU unless c names GPUs.
 func tryOpen(t testing.TB, c Config) (*Engine, error) {
 	t.Helper()
-	c.Library, c.CacheDir = testkit.Library(t), cmp.Or(c.CacheDir, t.TempDir())
+	c.Library = testkit.Library(t)
+	c.CacheDir = cmp.Or(c.CacheDir, t.TempDir())
 	if c.GPUs == nil {
 		c.GPUs = []int{}
 	}
@@ -39,8 +40,8 @@ func open(t testing.TB, c Config) *Engine {
 	return e
 }
 
-// fill prefills tokens into an empty slot, a batch at a time.
-func fill(t testing.TB, e *Engine, slot int, tokens []int32) {
+// prefill appends tokens to a slot, one batch at a time.
+func prefill(t testing.TB, e *Engine, slot int, tokens []int32) {
 	t.Helper()
 	for chunk := range slices.Chunk(tokens, int(e.Info().Capacity.GetBatchTokens())) {
 		_, err := e.Compute(t.Context(), []engine.Span{{Slot: slot, Start: e.lengths[slot], Tokens: chunk}})
@@ -48,6 +49,7 @@ func fill(t testing.TB, e *Engine, slot int, tokens []int32) {
 	}
 }
 
+// step appends one token to a slot, and returns a copy of its logits.
 func step(t testing.TB, e *Engine, slot int, token int32) []float32 {
 	t.Helper()
 	logits, err := e.Compute(t.Context(), []engine.Span{{Slot: slot, Start: e.lengths[slot], Tokens: []int32{token}, Logits: true}})
@@ -55,10 +57,17 @@ func step(t testing.TB, e *Engine, slot int, token int32) []float32 {
 	return slices.Clone(logits[0])
 }
 
-// handOver moves a slot's KV as the workers do. change may alter each block on the way.
-func handOver(t testing.TB, from *Engine, fromSlot int, to *Engine, toSlot int, change func(start int, state []byte)) {
+// blocksOf divides a slot's tokens into the blocks that a hand-off sends.
+func blocksOf(e *Engine, slot int) []kvtransfer.Extent {
+	length := e.lengths[slot]
+	return kvtransfer.NewChain(e.Info().Fingerprint, "", make([]int32, length)).Blocks(0, length)
+}
+
+// handOff copies a slot's KV to another engine, block by block as workers do. change, if set, alters each block on the
+// way.
+func handOff(t testing.TB, from *Engine, fromSlot int, to *Engine, toSlot int, change func(start int, state []byte)) {
 	t.Helper()
-	for _, block := range kvtransfer.NewChain(from.Info().Fingerprint, "", make([]int32, from.lengths[fromSlot])).Blocks(0, from.lengths[fromSlot]) {
+	for _, block := range blocksOf(from, fromSlot) {
 		state, err := from.Export(fromSlot, block.Start, block.End)
 		check(t, err)
 		blocks := (block.End - block.Start + kvtransfer.BlockTokens - 1) / kvtransfer.BlockTokens
@@ -87,5 +96,5 @@ func wantClose(t testing.TB, what string, got, want []float32, within float64) {
 	}
 }
 
-// rounding allows for another batch shape or cell order. A tiny model's logits spread over about 25.
-const rounding = 0.5
+// roundingTolerance allows for the rounding of a different batch size or cell order. A tiny model's logits span about 25.
+const roundingTolerance = 0.5

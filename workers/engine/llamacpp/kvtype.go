@@ -3,78 +3,129 @@ package llamacpp
 import (
 	"context"
 	"fmt"
+	"os"
+	"strconv"
 	"time"
 
 	"github.com/dustin/go-humanize"
+
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/workers/engine"
 )
 
 const (
-	// The types are compared on a request with a prompt of timedLength tokens and an answer of timedOutput.
-	timedLength = 1024
-	timedOutput = 128
-	// q8_0 loses a little quality, so it has to be this many times as fast.
-	leastSpeedUp = 1.5
+	// The KV types are compared by the predicted time of a request with a prompt and an output of these lengths.
+	timedPromptTokens = 1024
+	timedOutputTokens = 128
+	// minQ8Speedup is how many times as fast q8_0 must be to be chosen, since it loses a little quality.
+	minQ8Speedup = 1.5
 
-	// Rounds of steps go on past leastRounds only while timingBudget lasts.
-	leastRounds  = 3
-	mostRounds   = 16
+	// Decode steps are timed for at least minRounds rounds, and then until maxRounds or the end of timingBudget.
+	minRounds    = 3
+	maxRounds    = 16
 	timingBudget = 300 * time.Millisecond
-	timedChunks  = 2
+	// timedChunks is the number of rounds for prefill chunks.
+	timedChunks = 2
+
+	// sampleTokens is how many tokens' KV the converter is checked on.
+	sampleTokens = 2
 )
 
-// settleKVType returns the type to run with, and the reason if c leaves the choice open.
-// Where that type may be q8_0, it also holds the converter to llama.cpp's own quantization,
-// since KV that is rotated wrongly imports without an error.
-func (e *Engine) settleKVType(ctx context.Context, c Config, contextTokens int) (kvType, reason string) {
+// nativeFormat returns the format in which a new context of a KV type keeps its KV. llama.cpp rotates quantized KV unless
+// an environment variable turns that off.
+func nativeFormat(kvType string) kvtransfer.Format {
+	disabled, _ := strconv.Atoi(os.Getenv("LLAMA_ATTN_ROT_DISABLE"))
+	return kvtransfer.Format{Type: kvType, Rotated: kvType != kvF16 && disabled == 0}
+}
+
+// chooseKVType returns the KV type to run with and, if the setting is auto, the reason for the choice.
+//
+// Whenever the type may be q8_0, it also checks the model's converter against llama.cpp's own quantization, and turns the
+// converter off if they differ. Wrongly rotated KV would otherwise be imported without any error.
+func chooseKVType(ctx context.Context, m *model, c Config, contextTokens int) (kvType, reason string) {
 	switch {
 	case c.KVType == kvF16:
 		return kvF16, ""
 	case c.KVType == kvQ8:
-		if e.converter.refusal == nil {
-			_, e.converter.refusal = e.compareTypes(ctx, c, sampleTokens, false)
+		if m.converter.unsupported == nil {
+			m.converter.unsupported = checkConverter(ctx, m, c)
 		}
 		return kvQ8, ""
 	case c.Prefill:
 		return kvF16, "prefill keeps f16, which any decode worker can take"
-	case e.converter.refusal != nil:
-		return kvF16, fmt.Sprintf("this model's KV cannot be converted: %v", e.converter.refusal)
-	case !e.attention.flash:
+	case m.converter.unsupported != nil:
+		return kvF16, fmt.Sprintf("this model's KV cannot be converted: %v", m.converter.unsupported)
+	case !m.attention.flash:
 		return kvF16, "q8_0 needs flash attention, which this backend lacks for this model"
 	}
-	times, err := e.compareTypes(ctx, c, max(sampleTokens, min(timedLength, contextTokens)), true)
+	times, err := timeKVTypes(ctx, m, c, max(sampleTokens, min(timedPromptTokens, contextTokens)))
 	if err != nil {
 		return kvF16, fmt.Sprintf("q8_0 failed its trial: %v", err)
 	}
 	return times.choose()
 }
 
-// callTimes has each type's fastest call of one size, since other work on the machine only ever adds time.
+// checkConverter returns an error unless the converter reproduces llama.cpp's quantization.
+func checkConverter(ctx context.Context, m *model, c Config) error {
+	t, err := newTrial(ctx, m, c, sampleTokens)
+	if err != nil {
+		return err
+	}
+	defer t.close()
+	return m.converter.verify(t.f16.sample, t.q8.sample)
+}
+
+// timeKVTypes times both KV types after a context of length tokens. It checks the converter first, and turns that off if
+// the check fails.
+func timeKVTypes(ctx context.Context, m *model, c Config, length int) (typeTimes, error) {
+	times := typeTimes{length: length}
+	t, err := newTrial(ctx, m, c, length)
+	if err != nil {
+		return times, err
+	}
+	defer t.close()
+	if err := m.converter.verify(t.f16.sample, t.q8.sample); err != nil {
+		m.converter.unsupported = err
+		return times, err
+	}
+	if err := t.fill(ctx, length); err != nil {
+		return times, err
+	}
+	times.step, err = t.timeCalls(ctx, 1, maxRounds)
+	if err == nil && times.step.favorsQ8() {
+		times.chunk, err = t.timeCalls(ctx, tileTokens, timedChunks)
+	}
+	return times, err
+}
+
+// callTimes is the time of the same work in each KV type.
 type callTimes struct{ f16, q8 time.Duration }
 
-func (t callTimes) favourQ8() bool { return float64(t.f16) >= leastSpeedUp*float64(t.q8) }
+func (t callTimes) favorsQ8() bool { return float64(t.f16) >= minQ8Speedup*float64(t.q8) }
 
 func (t callTimes) String() string {
 	return fmt.Sprintf("%s in q8_0 and %s in f16", milliseconds(t.q8), milliseconds(t.f16))
 }
 
-// typeTimes are measured after a context of one length.
+// typeTimes are the times of a decode step and of a prefill chunk after a context of length tokens.
 type typeTimes struct {
 	length int
 	step   callTimes
-	// chunk is of tileTokens tokens. It is measured only if the steps favour q8_0.
+	// chunk is for tileTokens tokens. It is measured only if the steps favor q8_0.
 	chunk callTimes
 }
 
-// choose weighs prefill too, since every decode worker computes the prompts that are not split.
+// choose picks the KV type. It counts prefill as well as decode, because a decode worker prefills the prompts that are not
+// split.
 func (t typeTimes) choose() (kvType, reason string) {
 	reason = fmt.Sprintf("a step at %s tokens takes %s", humanize.Comma(int64(t.length)), t.step)
-	if !t.step.favourQ8() {
+	if !t.step.favorsQ8() {
 		return kvF16, reason
 	}
-	const chunks = timedLength / tileTokens
-	request := callTimes{f16: chunks*t.chunk.f16 + timedOutput*t.step.f16, q8: chunks*t.chunk.q8 + timedOutput*t.step.q8}
+	const chunks = timedPromptTokens / tileTokens
+	request := callTimes{f16: chunks*t.chunk.f16 + timedOutputTokens*t.step.f16, q8: chunks*t.chunk.q8 + timedOutputTokens*t.step.q8}
 	reason += fmt.Sprintf(", and a whole request with its prefill %s", request)
-	if !request.favourQ8() {
+	if !request.favorsQ8() {
 		return kvF16, reason
 	}
 	return kvQ8, reason
@@ -87,51 +138,92 @@ func milliseconds(d time.Duration) string {
 	return fmt.Sprintf("%.0f ms", d.Seconds()*1000)
 }
 
-// compareTypes computes the same tokens in both types. If the converter cannot turn one
-// result into the other, it refuses from then on.
-func (e *Engine) compareTypes(ctx context.Context, c Config, length int, timed bool) (typeTimes, error) {
-	q8, err := e.newTrial(ctx, c, kvQ8, length)
-	if err != nil {
-		return typeTimes{}, err
-	}
-	defer q8.close()
-	f16, err := e.newTrial(ctx, c, kvF16, length)
-	if err != nil {
-		return typeTimes{}, err
-	}
-	defer f16.close()
-	e.converter.refusal = e.converter.agree(f16.sample, q8.sample)
-	if e.converter.refusal != nil || !timed {
-		return typeTimes{}, e.converter.refusal
-	}
+// trial is a pair of small, short-lived contexts on one model, one in each KV type.
+type trial struct{ f16, q8 *trialContext }
 
-	times := typeTimes{length: length}
-	for _, t := range []*trial{f16, q8} {
-		if err := t.engine.fill(ctx, length); err != nil {
-			return times, err
-		}
+// newTrial makes room for a context of length tokens, and for the calls that are timed after it.
+func newTrial(ctx context.Context, m *model, c Config, length int) (trial, error) {
+	q8, err := newTrialContext(ctx, m, c, kvQ8, length)
+	if err != nil {
+		return trial{}, err
 	}
-	times.step, err = timeCalls(ctx, f16, q8, 1, mostRounds)
-	if err == nil && times.step.favourQ8() {
-		times.chunk, err = timeCalls(ctx, f16, q8, tileTokens, timedChunks)
+	f16, err := newTrialContext(ctx, m, c, kvF16, length)
+	if err != nil {
+		q8.engine.freeContext()
+		return trial{}, err
 	}
-	return times, err
+	return trial{f16: f16, q8: q8}, nil
 }
 
-// timeCalls lets the types take turns, so that a busy spell slows both.
-func timeCalls(ctx context.Context, f16, q8 *trial, tokens, rounds int) (callTimes, error) {
+// close frees the contexts, and leaves the model loaded.
+func (t trial) close() {
+	t.f16.engine.freeContext()
+	t.q8.engine.freeContext()
+}
+
+// fill gives both contexts a sequence of length tokens.
+func (t trial) fill(ctx context.Context, length int) error {
+	if err := t.f16.engine.fill(ctx, length); err != nil {
+		return err
+	}
+	return t.q8.engine.fill(ctx, length)
+}
+
+// timeCalls times calls of that many tokens, and returns each type's fastest, because other work on the machine only ever
+// adds time. The types alternate, so that a busy period slows both.
+func (t trial) timeCalls(ctx context.Context, tokens, rounds int) (callTimes, error) {
 	fastest := callTimes{f16: time.Hour, q8: time.Hour}
 	start := time.Now()
-	for round := 0; round < rounds && (round < leastRounds || time.Since(start) < timingBudget); round++ {
-		inF16, err := f16.time(ctx, tokens)
+	for round := range rounds {
+		if round >= minRounds && time.Since(start) >= timingBudget {
+			break
+		}
+		inF16, err := t.f16.timeCall(ctx, tokens)
 		if err != nil {
 			return fastest, err
 		}
-		inQ8, err := q8.time(ctx, tokens)
+		inQ8, err := t.q8.timeCall(ctx, tokens)
 		if err != nil {
 			return fastest, err
 		}
 		fastest = callTimes{f16: min(fastest.f16, inF16), q8: min(fastest.q8, inQ8)}
 	}
 	return fastest, nil
+}
+
+// trialContext is one half of a trial.
+type trialContext struct {
+	engine *Engine
+	// sample is the exported KV of sampleTokens tokens, which are the same in both halves.
+	sample []byte
+}
+
+func newTrialContext(ctx context.Context, m *model, c Config, kvType string, length int) (*trialContext, error) {
+	a := allocation{quantized: kvType == kvQ8, cells: length + maxRounds + timedChunks*tileTokens, slots: 1, batch: tileTokens}
+	params := contextParams(c, a)
+	// All the cells that Engine.fill adds lie within the sliding window, so the window's cache needs the full size.
+	params.SwaFull = 1
+	e, err := newEngine(m, params, a)
+	if err != nil {
+		return nil, err
+	}
+	t := &trialContext{engine: e}
+	_, err = e.Compute(ctx, []engine.Span{{Tokens: m.vocabulary.sampleText(sampleTokens)}})
+	if err == nil {
+		t.sample, err = e.Export(0, 0, sampleTokens)
+	}
+	if err != nil {
+		e.freeContext()
+		return nil, err
+	}
+	return t, nil
+}
+
+// timeCall times one call that continues the sequence: a decode step if tokens is 1, and otherwise a prefill chunk.
+func (t *trialContext) timeCall(ctx context.Context, tokens int) (time.Duration, error) {
+	e := t.engine
+	span := engine.Span{Start: e.lengths[0], Tokens: e.model.vocabulary.sampleText(tokens), Logits: tokens == 1}
+	start := time.Now()
+	_, err := e.Compute(ctx, []engine.Span{span})
+	return time.Since(start), err
 }

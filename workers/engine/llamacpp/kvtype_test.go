@@ -18,14 +18,15 @@ func TestQ8IsChosenOnlyWhenAWholeRequestIsMuchFaster(t *testing.T) {
 		step, chunk  callTimes
 		want, reason string
 	}{
-		{ms(110, 33), ms(200, 200), kvQ8, "a step at 1,024 tokens takes 33 ms in q8_0 and 110 ms in f16, and a whole request with its prefill 7424 ms in q8_0"},
+		{ms(110, 33), ms(200, 200), kvQ8,
+			"a step at 1,024 tokens takes 33 ms in q8_0 and 110 ms in f16, and a whole request with its prefill 7424 ms in q8_0"},
 		{ms(30, 20), ms(30, 20), kvQ8, "20 ms in q8_0 and 30 ms in f16"},
 		{ms(29, 20), ms(30, 1), kvF16, "20 ms in q8_0 and 29 ms in f16"},
 		{ms(0.25, 4.5), callTimes{}, kvF16, "4.5 ms in q8_0 and 0.25 ms in f16"},
 		// Steps three times as fast do not make up for a prefill that takes twice as long.
 		{ms(110, 33), ms(470, 940), kvF16, "19264 ms in q8_0 and 21600 ms in f16"},
 	} {
-		got, reason := typeTimes{timedLength, c.step, c.chunk}.choose()
+		got, reason := typeTimes{timedPromptTokens, c.step, c.chunk}.choose()
 		if got != c.want {
 			t.Errorf("steps of %v and chunks of %v chose %s", c.step, c.chunk, got)
 		}
@@ -33,9 +34,12 @@ func TestQ8IsChosenOnlyWhenAWholeRequestIsMuchFaster(t *testing.T) {
 	}
 }
 
-func TestOnlyAutoOnDecodeMeasures(t *testing.T) {
+func TestOnlyAutoOnADecodeWorkerTimesKVTypes(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
-	for reason, c := range map[string]Config{"": {}, "prefill keeps f16, which any decode worker can take": {KVType: kvAuto, Prefill: true}} {
+	for reason, c := range map[string]Config{
+		"": {},
+		"prefill keeps f16, which any decode worker can take": {KVType: kvAuto, Prefill: true},
+	} {
 		c.Model = model
 		if e := open(t, c); formatOf(e) != plainF16 || e.Info().KVTypeReason != reason {
 			t.Errorf("%+v gave %v, because %q", c, formatOf(e), e.Info().KVTypeReason)
@@ -43,21 +47,21 @@ func TestOnlyAutoOnDecodeMeasures(t *testing.T) {
 	}
 }
 
-// Which type wins depends on the machine.
-func TestAutoServesInTheTypeItNames(t *testing.T) {
+// Which type auto chooses depends on the machine, so the test compares it with an engine that is given that type.
+func TestAutoUsesTheKVTypeThatItReports(t *testing.T) {
 	for _, kind := range []testkit.Kind{testkit.Dense, testkit.Experts, testkit.SlidingWindow, testkit.Hybrid} {
 		for context, length := range map[int]string{4096: "1,024", 16: "16"} {
 			t.Run(fmt.Sprint(kind, "/", context), func(t *testing.T) {
 				model := testkit.Tiny{Kind: kind, Context: context}.Write(t)
 				auto := open(t, Config{Model: model, KVType: kvAuto, Slots: 1})
 				testkit.WantText(t, auto.Info().KVTypeReason, "a step at "+length+" tokens takes")
-				told := open(t, Config{Model: model, KVType: formatOf(auto).Type, Slots: 1})
-				if !auto.Info().Fingerprint.GetKvConvertible() || auto.Info().LeastChunk != told.Info().LeastChunk {
-					t.Errorf("auto gave %+v, and its type gives %+v", auto.Info(), told.Info())
+				explicit := open(t, Config{Model: model, KVType: formatOf(auto).Type, Slots: 1})
+				if !auto.Info().Fingerprint.GetKvConvertible() || auto.Info().LeastChunk != explicit.Info().LeastChunk {
+					t.Errorf("auto gave %+v, and its type gives %+v", auto.Info(), explicit.Info())
 				}
-				fill(t, told, 0, testkit.Prompt(1, 10))
-				handOver(t, told, 0, auto, 0, nil)
-				wantClose(t, "auto", step(t, auto, 0, 1), step(t, told, 0, 1), 0)
+				prefill(t, explicit, 0, testkit.Prompt(1, 10))
+				handOff(t, explicit, 0, auto, 0, nil)
+				wantClose(t, "auto", step(t, auto, 0, 1), step(t, explicit, 0, 1), 0)
 			})
 		}
 	}
@@ -67,16 +71,14 @@ func TestATrialStepsOverAFullContext(t *testing.T) {
 	for _, kind := range []testkit.Kind{testkit.Dense, testkit.SlidingWindow, testkit.Hybrid} {
 		c := Config{Model: testkit.Tiny{Kind: kind, Context: 4096}.Write(t), Context: 2048, Threads: 1}
 		e := open(t, c)
-		f16, q8 := testkit.Must(e.newTrial(t.Context(), c, kvF16, timedLength)), testkit.Must(e.newTrial(t.Context(), c, kvQ8, timedLength))
-		for _, trial := range []*trial{f16, q8} {
-			defer trial.close()
-			check(t, trial.engine.fill(t.Context(), timedLength))
-		}
-		fill(t, e, 0, testkit.Prompt(1, timedLength))
-		if size, want := llama.StateSeqGetSize(f16.engine.context, 0), llama.StateSeqGetSize(e.context, 0); size < want {
+		pair := testkit.Must(newTrial(t.Context(), e.model, c, timedPromptTokens))
+		defer pair.close()
+		check(t, pair.fill(t.Context(), timedPromptTokens))
+		prefill(t, e, 0, testkit.Prompt(1, timedPromptTokens))
+		if size, want := llama.StateSeqGetSize(pair.f16.engine.context, 0), llama.StateSeqGetSize(e.context, 0); size < want {
 			t.Errorf("%s: the trial holds %d bytes of KV, and a prompt takes %d", kind, size, want)
 		}
-		testkit.Must(timeCalls(t.Context(), f16, q8, 1, mostRounds))
-		testkit.Must(timeCalls(t.Context(), f16, q8, tileTokens, timedChunks))
+		testkit.Must(pair.timeCalls(t.Context(), 1, maxRounds))
+		testkit.Must(pair.timeCalls(t.Context(), tileTokens, timedChunks))
 	}
 }

@@ -1,6 +1,3 @@
-// Package llamacpp runs GGUF models in this process through llama.cpp.
-//
-// llama.cpp ends the process on many bad arguments, so each is checked here first.
 package llamacpp
 
 import (
@@ -18,25 +15,26 @@ import (
 	"github.com/baton/baton/services/models/llamalib"
 )
 
-// native holds the C functions that yzma lacks, or wraps in a way that does not do here.
+// native holds the C functions that the yzma bindings lack, or wrap in a way that is unsuitable here.
 var native struct {
 	ggmlVersion      func() string
 	deviceProperties func(llama.GGMLBackendDevice, *deviceProperties)
 	backendFunction  func(backend llama.GGMLBackendReg, name string) uintptr
-	// yzma's form tokenizes twice.
+	// yzma's wrapper tokenizes every text twice.
 	tokenize    func(vocab llama.Vocab, text *byte, length int32, tokens *int32, room int32, addSpecial, parseSpecial bool) int32
 	onAssertion func(callback uintptr) uintptr
-	// yzma's form takes only a callback in Go.
+	// yzma's wrapper accepts only a callback in Go; see abortFlag.
 	setAbortCallback func(context llama.Context, callback uintptr, data unsafe.Pointer)
 	strlen           uintptr
 }
 
+// library records the directory that llama.cpp was loaded from. A process can load only one build.
 var library struct {
 	sync.Mutex
 	dir string
 }
 
-// load opens the library, once for the process.
+// load loads llama.cpp from dir, unless this process already has.
 func load(dir string) error {
 	library.Lock()
 	defer library.Unlock()
@@ -46,7 +44,7 @@ func load(dir string) error {
 	if library.dir != "" {
 		return fmt.Errorf("this process already uses the llama.cpp in %s", library.dir)
 	}
-	// Otherwise ggml attaches a debugger before it dies.
+	// Without this, ggml attaches a debugger to print a backtrace before it aborts.
 	if err := os.Setenv("GGML_NO_BACKTRACE", "1"); err != nil {
 		return err
 	}
@@ -66,8 +64,9 @@ func load(dir string) error {
 	return nil
 }
 
+// bind checks the library's ABI and looks up its functions.
 func bind(dir string) error {
-	if err := checkInterface(llamalib.File(dir, "llama")); err != nil {
+	if err := checkABI(llamalib.File(dir, "llama")); err != nil {
 		return err
 	}
 	if err := llama.Load(dir); err != nil {
@@ -89,7 +88,7 @@ func bind(dir string) error {
 	)
 }
 
-// bindFunction returns an error where purego's own lookup would panic.
+// bindFunction points a Go function at a C function. It returns an error where purego.RegisterLibFunc would panic.
 func bindFunction[Function any](function *Function, handle uintptr, name string) error {
 	address, err := purego.Dlsym(handle, name)
 	if err == nil {
@@ -98,7 +97,7 @@ func bindFunction[Function any](function *Function, handle uintptr, name string)
 	return err
 }
 
-// backendErrors says why backends in dir do not load, which ggml itself keeps quiet about.
+// backendErrors says why the backends in dir do not load, which ggml itself does not log.
 func backendErrors(dir string) (reasons []string) {
 	for _, err := range llama.GGMLBackendLoadErrors(dir) {
 		reasons = append(reasons, err.Error())
@@ -106,13 +105,13 @@ func backendErrors(dir string) (reasons []string) {
 	return reasons
 }
 
-// Build is what a library can do on this machine.
+// Build describes a build of llama.cpp, and the devices that it finds on this machine.
 type Build struct {
 	Version     string   `json:"version"`
 	GGMLVersion string   `json:"ggml_version"`
 	CPUFeatures []string `json:"cpu_features"`
 	GPUs        []GPU    `json:"gpus"`
-	// BackendErrors are looked for only if there is no GPU.
+	// BackendErrors say why backends did not load. They are collected only if no GPU was found.
 	BackendErrors []string `json:"backend_errors,omitempty"`
 }
 
@@ -133,7 +132,8 @@ func Inspect(dir string) (Build, error) {
 	return build, nil
 }
 
-// stateFormat names the layout of exported KV. No API tells that layout's version, and a minor release may change it.
+// stateFormat names the layout of exported KV for the fingerprint. llama.cpp has no API for that layout's version, and a
+// minor release may change it, so the name has the major and minor version.
 func stateFormat() string {
 	numbers := strings.SplitN(llama.Version(), ".", 3)
 	return "llama.cpp/" + strings.Join(numbers[:min(2, len(numbers))], ".") + "/unified"

@@ -9,7 +9,8 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// inOwnProcess reports whether this is the test's own process. If not, it runs the test in one, with more variables.
+// inOwnProcess reports whether this process was started for this test alone. If not, it runs the test in such a process,
+// with env added to its environment, and the caller should return.
 func inOwnProcess(t *testing.T, env ...string) bool {
 	if os.Getenv("OWN_PROCESS_OF") == t.Name() {
 		return true
@@ -23,7 +24,7 @@ func inOwnProcess(t *testing.T, env ...string) bool {
 }
 
 // With gccheckmark, the runtime ends the process if a collection misses a pointer that C has stored.
-func TestTheCollectorMissesNoPointer(t *testing.T) {
+func TestTheGarbageCollectorMissesNoPointer(t *testing.T) {
 	if !inOwnProcess(t, "GODEBUG=gccheckmark=1", "GOGC=1") {
 		return
 	}
@@ -33,8 +34,8 @@ func TestTheCollectorMissesNoPointer(t *testing.T) {
 	c := Config{Model: testkit.Tiny{Kind: testkit.Experts}.Write(t)}
 	from, to := open(t, c), open(t, c)
 	for i := range 20 {
-		fill(t, from, 0, from.Vocabulary().Tokenize("the collector runs all the while"))
-		handOver(t, from, 0, to, 0, nil)
+		prefill(t, from, 0, from.Vocabulary().Tokenize("the collector runs all the while"))
+		handOff(t, from, 0, to, 0, nil)
 		wantClose(t, "under collection", step(t, to, 0, int32(i)), step(t, from, 0, int32(i)), 0)
 		from.Clear(0)
 		to.Clear(0)

@@ -11,15 +11,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// exitOnAssertion makes ggml's reason the process's last words, in place of a dump of every goroutine.
+// exitOnAssertion is called by ggml when an assertion fails. It prints the reason as the last line of stderr and exits.
+// Otherwise ggml would abort, and Go's dump of every goroutine would bury the reason.
 func exitOnAssertion(message *byte) {
+	// This is the exit status that a shell reports for SIGABRT.
 	const aborted = 134
 	reason := strings.Join(strings.Fields(unix.BytePtrToString(message)), " ")
 	fmt.Fprintf(os.Stderr, "llama.cpp aborted: %s%s; it may not support this model with these settings\n", reason, engineLog.take())
 	os.Exit(aborted)
 }
 
-// recentLog keeps llama.cpp's latest errors, which say why a call failed, and its latest warnings.
+// recentLog keeps llama.cpp's latest errors, which are the only account of why a call failed, and its latest warnings.
 type recentLog struct {
 	mu               sync.Mutex
 	errors, warnings []string
@@ -27,10 +29,11 @@ type recentLog struct {
 
 var engineLog recentLog
 
+// record is llama.cpp's log callback.
 func (l *recentLog) record(level int32, text *byte, _ unsafe.Pointer) {
 	const keptErrors, keptWarnings = 3, 32
-	keep := func(lines []string, most int) []string {
-		return append(lines[max(0, len(lines)-most+1):], strings.TrimSpace(unix.BytePtrToString(text)))
+	keep := func(lines []string, limit int) []string {
+		return append(lines[max(0, len(lines)-limit+1):], strings.TrimSpace(unix.BytePtrToString(text)))
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -42,7 +45,8 @@ func (l *recentLog) record(level int32, text *byte, _ unsafe.Pointer) {
 	}
 }
 
-// take returns the errors since the last take, as a suffix for a message.
+// take removes the logged errors, and returns them in parentheses for the end of an error message. It returns "" if there
+// are none.
 func (l *recentLog) take() string {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -54,7 +58,7 @@ func (l *recentLog) take() string {
 	return " (" + strings.Join(lines, "; ") + ")"
 }
 
-// takeWarnings returns the warnings since the last takeWarnings.
+// takeWarnings removes the logged warnings, and returns them one to a line.
 func (l *recentLog) takeWarnings() string {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -1,7 +1,6 @@
 package llamacpp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,19 +8,21 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
-
-	"github.com/hybridgroup/yzma/pkg/llama"
+	"unicode"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/models/gguf"
+	"github.com/baton/baton/workers/engine"
 )
 
-// Open loads a model and warms it up. It locks the calling goroutine to its thread until
-// Close, and that goroutine should make the engine's calls: OpenMP keeps a pool for each
-// thread that calls it.
+// Open loads a model and warms it up.
+//
+// It locks the calling goroutine to its OS thread until Close. That goroutine should make all of the engine's calls, because
+// OpenMP keeps a separate thread pool for each thread that calls it.
 func Open(ctx context.Context, c Config) (*Engine, error) {
-	if err := c.complete(); err != nil {
+	c.setDefaults()
+	if err := c.validate(); err != nil {
 		return nil, err
 	}
 	file, err := gguf.Open(c.Model)
@@ -37,200 +38,258 @@ func Open(ctx context.Context, c Config) (*Engine, error) {
 	}
 	c.Model = file.Shards[0]
 	runtime.LockOSThread()
-	e := new(Engine)
-	e.info.RandomWeights = file.HasRandomWeights()
-	if err := e.open(ctx, c, file, identity); err != nil {
-		e.Close()
+	l := &loader{config: c, file: file, identity: identity}
+	e, err := l.open(ctx)
+	if err != nil {
+		l.unloadModel()
+		runtime.UnlockOSThread()
 		return nil, err
 	}
 	return e, nil
 }
 
-// configureOpenMP must run before the library is loaded.
+// configureOpenMP sets OpenMP's environment variables. It must run before the library is loaded.
 func configureOpenMP(c Config) error {
-	// After a prompt, the threads would spin for 200 ms on cores that a decode worker may share.
-	if _, chosen := os.LookupEnv("KMP_BLOCKTIME"); c.Prefill && !chosen {
+	// By default, a prefill worker's threads would spin for 200 ms after each prompt, on cores that a decode worker may share.
+	_, userSet := os.LookupEnv("KMP_BLOCKTIME")
+	if c.Prefill && !userSet {
 		if err := os.Setenv("KMP_BLOCKTIME", "1"); err != nil {
 			return err
 		}
 	}
-	// For a BLAS library, which has threads of its own.
+	// A BLAS library has threads of its own, which llama.cpp's thread count does not limit.
 	return os.Setenv("OMP_NUM_THREADS", strconv.Itoa(c.Threads))
 }
 
-// nativeFormat is how a context of a KV type, made now, keeps its KV.
-func nativeFormat(kvType string) kvtransfer.Format {
-	unrotated, _ := strconv.Atoi(os.Getenv("LLAMA_ATTN_ROT_DISABLE"))
-	return kvtransfer.Format{Type: kvType, Rotated: kvType != kvF16 && unrotated == 0}
+// loader holds what Open needs only until the engine is ready.
+type loader struct {
+	config   Config
+	file     *gguf.File
+	identity gguf.Identity
+
+	gpus   []GPU
+	budget *memoryBudget
+	sizer  sizer
+	// allocation is the one being tried and, once allocate has succeeded, the one in use.
+	allocation allocation
+	// model is nil while no weights are loaded.
+	model *model
+
+	kvTypeReason string
+	warnings     []string
 }
 
-func (e *Engine) fingerprint(identity gguf.Identity, format kvtransfer.Format) *batonv1.Fingerprint {
-	return &batonv1.Fingerprint{
-		Weights:       identity.Weights,
-		Tokenizer:     identity.Tokenizer,
-		Rope:          identity.RoPE,
+// open runs the steps of Open that call llama.cpp. After an error, the model may still be loaded.
+func (l *loader) open(ctx context.Context) (*Engine, error) {
+	if err := load(l.config.Library); err != nil {
+		return nil, err
+	}
+	if err := l.chooseGPUs(); err != nil {
+		return nil, err
+	}
+	if err := l.setUpSizing(); err != nil {
+		return nil, err
+	}
+	usedBefore := bytesInUse(l.gpus)
+	e, err := l.allocate(ctx)
+	if err != nil {
+		return nil, err
+	}
+	e.footprint = footprint{gpus: l.gpus, predicted: l.budget.predictedBytes(l.allocation), usedBefore: usedBefore}
+	l.configure(e)
+
+	block, err := warmUp(ctx, e)
+	if err != nil {
+		e.freeContext()
+		return nil, fmt.Errorf("warm up: %w", err)
+	}
+	e.info.BlockBytes = len(block)
+	if !e.info.WholeState {
+		e.buffers.blockBytes = len(block)
+	}
+	// A model's metadata does not reveal every way in which its state can be laid out, so the converter must parse a real one.
+	format := nativeFormat(l.allocation.kvType())
+	if converter := &l.model.converter; converter.unsupported == nil {
+		_, _, converter.unsupported = converter.parse(block, format)
+	}
+	e.info.Fingerprint = &batonv1.Fingerprint{
+		Weights:       l.identity.Weights,
+		Tokenizer:     l.identity.Tokenizer,
+		Rope:          l.identity.RoPE,
 		StateFormat:   stateFormat(),
 		KvType:        format.Type,
 		KvRotation:    format.Rotated,
-		KvConvertible: e.converter.refusal == nil,
+		KvConvertible: l.model.converter.unsupported == nil,
 		WholeState:    e.info.WholeState,
 	}
+	e.info.Warnings = l.warnings
+	return e, nil
 }
 
-func (e *Engine) open(ctx context.Context, c Config, file *gguf.File, identity gguf.Identity) error {
-	if err := load(c.Library); err != nil {
-		return err
-	}
-	gpus, err := c.chooseGPUs(allGPUs())
-	if err != nil {
-		return err
-	}
-	if c.GPUSplitMode == "row" && !gpus[0].canSplitRows() {
-		c.GPUSplitMode = "layer"
-		e.warn("%s has no row split in this llama.cpp, so the model is split by layer; --gpu-split-mode tensor is the nearest", gpus[0].Backend)
-	}
-	memory, err := newBudget(c, file, gpus)
-	if err != nil {
-		return err
-	}
-	if memory.arch.MaximumContextLength == 0 || memory.arch.BlockCount == 0 {
-		return unknownArchitecture(c, fmt.Errorf("%s states no context length or no layers; convert it again", c.Model))
-	}
-	if c.GPUSplitMode == "tensor" && memory.arch.AttentionHeadCountKV == 1 {
-		return fmt.Errorf("%s has one KV head, which llama.cpp cannot split by tensor; use --gpu-split-mode layer", c.Model)
-	}
-	e.footprint = footprint{gpus: gpus, usedBefore: bytesInUse(gpus)}
-	sizes := sizer{config: c, model: memory.facts(), onGPU: len(gpus) > 0, gpusHold: memory.gpusHold, hostHolds: memory.hostHolds}
-	s, err := e.allocate(ctx, sizes, memory, gpus)
-	if err != nil {
-		return err
-	}
+func (l *loader) warn(format string, values ...any) {
+	l.warnings = append(l.warnings, fmt.Sprintf(format, values...))
+}
 
-	e.describe(c, gpus, s, sizes.model)
-	host, gpu := memory.estimate(s)
-	e.footprint.predicted = gpu.total()
-	if len(gpus) == 0 {
-		e.footprint.predicted = host.total()
-	}
-	format := nativeFormat(s.kvType())
-	if err := e.warmUp(ctx, format); err != nil {
+// chooseGPUs finds the configured GPUs, and falls back to a split mode that they support.
+func (l *loader) chooseGPUs() (err error) {
+	l.gpus, err = l.config.chooseGPUs(allGPUs())
+	if err != nil {
 		return err
 	}
-	e.info.Fingerprint = e.fingerprint(identity, format)
+	if l.config.GPUSplitMode == "row" && !l.gpus[0].canSplitRows() {
+		l.config.GPUSplitMode = "layer"
+		l.warn("%s has no row split in this llama.cpp, so the model is split by layer; --gpu-split-mode tensor is the nearest",
+			l.gpus[0].Backend)
+	}
 	return nil
 }
 
-// allocate loads the model and makes its context. The estimate can be wrong, and another process
-// can take memory meanwhile, so it goes on to ever smaller shapes while memory runs out.
-func (e *Engine) allocate(ctx context.Context, sizes sizer, memory *budget, gpus []GPU) (shape, error) {
-	c, s := sizes.config, sizes.place()
+// setUpSizing reads the free memory and the model's metadata, and refuses a model that cannot be sized or split as asked.
+func (l *loader) setUpSizing() (err error) {
+	c := l.config
+	l.budget, err = newMemoryBudget(c, l.file, l.gpus)
+	if err != nil {
+		return err
+	}
+	arch := l.budget.arch
+	if arch.MaximumContextLength == 0 || arch.BlockCount == 0 {
+		// An unknown architecture may keep its metadata under other keys, and is then the more useful error.
+		if err := dryRun(c, nil, smallestAllocation); errors.Is(err, errUnknownArchitecture) {
+			return err
+		}
+		return fmt.Errorf("%s states no context length or no layers; convert it again", c.Model)
+	}
+	if c.GPUSplitMode == "tensor" && arch.AttentionHeadCountKV == 1 {
+		return fmt.Errorf("%s has one KV head, which llama.cpp cannot split by tensor; use --gpu-split-mode layer", c.Model)
+	}
+	l.sizer = sizer{config: c, model: l.budget.modelSize(), onGPU: len(l.gpus) > 0, fitsGPUs: l.budget.fitsGPUs, fitsHost: l.budget.fitsHost}
+	return nil
+}
+
+// allocate loads the model and creates its context, as large as the estimate allows. The estimate can be wrong, and another
+// process can take memory in the meantime, so it retries with ever smaller allocations for as long as memory runs out.
+func (l *loader) allocate(ctx context.Context) (*Engine, error) {
+	l.allocation = l.sizer.minimal()
 	var firstFailure error
 	for {
-		var err error
-		if e.model == 0 {
-			s, err = e.prepareModel(ctx, c, memory, gpus, s)
-			// After a failure, growing would only repeat it.
-			if err == nil && firstFailure == nil {
-				s = sizes.grow(s)
-			}
-		}
+		// After a failure, growing again would only repeat it.
+		e, err := l.tryAllocation(ctx, firstFailure == nil)
+		a := l.allocation
 		if err == nil {
-			err = e.createContext(contextParams(c, s), s)
-		}
-		if _, mayShrink := errors.AsType[*allocationError](err); !mayShrink {
-			if err == nil && firstFailure != nil {
-				e.warn("%v; the worker runs with %d tokens of KV space, %d slots, a batch of %d and %d layers on GPUs", firstFailure, s.cells, s.slots, s.batch, s.gpuLayers)
+			if firstFailure != nil {
+				l.warn("%v; the worker runs with %d tokens of KV space, %d slots, a batch of %d and %d layers on GPUs",
+					firstFailure, a.cells, a.slots, a.batch, a.gpuLayers)
 			}
-			return s, err
+			return e, nil
 		}
-		weightsFailed := e.model == 0
+		if _, mayBeMemory := errors.AsType[*allocationError](err); !mayBeMemory {
+			return nil, err
+		}
+		weightsFailed := l.model == nil
 		if firstFailure == nil {
 			firstFailure = err
-			// The dry run needs a little device memory too.
-			e.freeModel()
-			if err := dryRun(c, gpus, s); err != nil {
-				return s, err
+			// Even a dry run needs a little device memory.
+			l.unloadModel()
+			if err := dryRun(l.config, l.gpus, a); err != nil {
+				return nil, err
 			}
 		}
-		// Weights that did not load need fewer layers, whatever the context.
-		smaller, ok := sizes.shrink(s, weightsFailed)
-		if !ok || ctx.Err() != nil {
-			return s, cmp.Or(ctx.Err(), fmt.Errorf("%w; free some memory, or lower --gpu-layers, the context, slots or batch", err))
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
 		}
-		if smaller.gpuLayers != s.gpuLayers || smaller.expertsOnCPU != s.expertsOnCPU {
-			e.freeModel()
+		smaller, ok := l.sizer.shrink(a, weightsFailed)
+		if !ok {
+			return nil, fmt.Errorf("%w; free some memory, or lower --gpu-layers, the context, slots or batch", err)
 		}
-		s = smaller
+		weightsMove := smaller.gpuLayers != a.gpuLayers || smaller.expertsOnCPU != a.expertsOnCPU
+		if weightsMove {
+			l.unloadModel()
+		}
+		l.allocation = smaller
 	}
 }
 
-// prepareModel loads the weights and learns what the backend can do with them. It returns s with the KV type to use.
-func (e *Engine) prepareModel(ctx context.Context, c Config, memory *budget, gpus []GPU, s shape) (shape, error) {
-	if err := e.loadModel(c, gpus, s, false); err != nil {
-		return s, err
+// tryAllocation creates a context for l.allocation, after loading the model if necessary. With grow set, it first enlarges
+// the allocation to fill the free memory. That has to wait for the model, because the KV type is chosen by running it.
+func (l *loader) tryAllocation(ctx context.Context, grow bool) (*Engine, error) {
+	if l.model == nil {
+		if err := l.prepareModel(ctx); err != nil {
+			return nil, err
+		}
 	}
-	e.vocabulary = newVocabulary(e.model)
-	e.window = int(llama.ModelNSWA(e.model))
-	e.info.WholeState = e.recurrent() || e.window > 0
-	e.converter = newConverter(memory.arch, modelTraits{window: e.window > 0, recurrent: e.recurrent(), multiAxisRoPE: e.multiAxisRoPE()})
+	if grow {
+		l.allocation = l.sizer.grow(l.allocation)
+	}
+	return newEngine(l.model, contextParams(l.config, l.allocation), l.allocation)
+}
 
-	var err error
-	e.attention, err = e.probeAttention(c)
+// prepareModel loads the weights, and sets the KV type in l.allocation.
+func (l *loader) prepareModel(ctx context.Context) (err error) {
+	l.model, err = loadModel(l.config, l.gpus, l.allocation, false)
 	if err != nil {
-		e.freeModel()
-		return s, err
+		return err
 	}
-	memory.withoutFlash = !e.attention.flash
-	var kvType string
-	kvType, e.info.KVTypeReason = e.settleKVType(ctx, c, min(s.cells, int(memory.arch.MaximumContextLength)))
-	s.quantized = kvType == kvQ8
-	return s, ctx.Err()
+	if err := l.model.inspect(l.config, l.budget.arch); err != nil {
+		// If even the smallest context does not fit, the weights must give way.
+		l.unloadModel()
+		return err
+	}
+	l.budget.withoutFlash = !l.model.attention.flash
+	contextTokens := min(l.allocation.cells, int(l.budget.arch.MaximumContextLength))
+	kvType, reason := chooseKVType(ctx, l.model, l.config, contextTokens)
+	l.allocation.quantized = kvType == kvQ8
+	l.kvTypeReason = reason
+	return ctx.Err()
 }
 
-// describe completes the engine's Info for the shape that it runs with.
-func (e *Engine) describe(c Config, gpus []GPU, s shape, model modelFacts) {
-	e.info.Name, e.info.OnGPU = "llamacpp", s.gpuLayers > 0
+func (l *loader) unloadModel() {
+	if l.model != nil {
+		l.model.free()
+		l.model = nil
+	}
+}
+
+// configure sets the engine's options and the parts of its Info that follow from the allocation and the backend.
+func (l *loader) configure(e *Engine) {
+	a := l.allocation
+	size := l.sizer.model
+	attention := l.model.attention
+
+	e.info.Name = "llamacpp"
+	e.info.OnGPU = a.gpuLayers > 0
 	if e.info.OnGPU {
-		for _, gpu := range gpus {
+		for _, gpu := range l.gpus {
 			e.info.GPUs = append(e.info.GPUs, gpu.BusID)
 		}
 	}
-	e.info.Placement = describePlacement(c, gpus, s, model)
-	e.info.Capacity.ContextTokens = int32(min(s.cells, model.context))
-	e.info.AttendsWholeCache = !e.attention.perSequence
+	e.info.Placement = describePlacement(l.config, l.gpus, a, size)
+	e.info.Capacity.ContextTokens = int32(min(a.cells, size.context))
+	e.info.AttendsWholeCache = !attention.perSequence
+	e.info.KVTypeReason = l.kvTypeReason
+	e.info.RandomWeights = l.file.HasRandomWeights()
 
-	// Only the CPU's f16 kernel has tiles, and recurrent layers would run padding as a batch of its own.
-	e.padShortChunks = s.gpuLayers < model.layers && !s.quantized && e.attention.flash && !e.recurrent()
-	if e.padShortChunks {
+	// Only the CPU's flash attention kernel for f16 is tiled. Recurrent layers would run the padding as a separate batch.
+	usesTiledKernel := a.gpuLayers < size.layers && !a.quantized && attention.flash
+	if usesTiledKernel && !l.model.traits.recurrent {
+		e.padShortChunks = true
 		e.info.LeastChunk = tileTokens
 	}
-	// From four tokens on, the CPU rotates KV with another kernel, and a seed would no longer fix a lone answer.
-	if s.gpuLayers == 0 && nativeFormat(s.kvType()).Rotated {
+	// For four or more tokens, the CPU rotates KV with another kernel, which rounds differently. Drafts would then change
+	// the output of a seeded request even when it runs alone.
+	if a.gpuLayers == 0 && nativeFormat(a.kvType()).Rotated {
 		e.info.MostDrafts = 2
 	}
 	switch {
-	case e.attention.flash:
-	case s.quantized:
-		e.warn("this backend has no flash attention for this model, and q8_0 KV needs it, so attention runs on the CPU; use --kv-type f16")
+	case attention.flash:
+	case a.quantized:
+		l.warn("this backend has no flash attention for this model, and q8_0 KV needs it, so attention runs on the CPU; use --kv-type f16")
 	default:
-		e.warn("this backend has no flash attention for this model, so long contexts are slower and take more memory")
+		l.warn("this backend has no flash attention for this model, so long contexts are slower and take more memory")
 	}
 }
 
-func (e *Engine) warn(format string, values ...any) {
-	e.info.Warnings = append(e.info.Warnings, fmt.Sprintf(format, values...))
-}
-
-func (e *Engine) multiAxisRoPE() bool {
-	kind := llama.ModelRopeType(e.model)
-	return kind == llama.RoPETypeMROPE || kind == llama.RoPETypeIMROPE
-}
-
-func (e *Engine) recurrent() bool {
-	return llama.ModelIsRecurrent(e.model) || llama.ModelIsHybrid(e.model)
-}
-
-func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
+// describePlacement returns the text of Info.Placement.
+func describePlacement(c Config, gpus []GPU, a allocation, model modelSize) string {
 	threads := fmt.Sprintf("%d threads", c.Threads)
 	if c.Threads == 1 {
 		threads = "1 thread"
@@ -242,21 +301,43 @@ func describePlacement(c Config, gpus []GPU, s shape, model modelFacts) string {
 	for i, gpu := range gpus {
 		names[i] = fmt.Sprintf("GPU %d (%s, %s)", gpu.number, gpu.Description, gpu.Backend)
 	}
-	parts := []string{fmt.Sprintf("%d of %d layers on %s", s.gpuLayers, model.layers, strings.Join(names, " + "))}
+	parts := []string{fmt.Sprintf("%d of %d layers on %s", a.gpuLayers, model.layers, strings.Join(names, " + "))}
 	if len(gpus) > 1 {
 		parts = append(parts, "split by "+c.GPUSplitMode)
 	}
-	if spilled := model.layers - s.gpuLayers; spilled > 0 {
+	if spilled := model.layers - a.gpuLayers; spilled > 0 {
 		parts = append(parts, fmt.Sprintf("%d spilled to the CPU", spilled))
 	}
-	if s.expertsOnCPU {
+	if a.expertsOnCPU {
 		parts = append(parts, "experts spilled to the CPU")
 	}
 	return strings.Join(append(parts, threads), ", ")
 }
 
-// Close frees the model. No other call may be under way.
-func (e *Engine) Close() {
-	e.free()
-	runtime.UnlockOSThread()
+// warmUp takes a request's whole path: prefill, export, import and a decode step. That pages the weights in, builds the
+// kernels, and makes a setup that cannot move KV fail at startup. It returns the block that it exported.
+func warmUp(ctx context.Context, e *Engine) (block []byte, err error) {
+	// llama.cpp aborts on a byte that a SentencePiece vocabulary lacks. These characters cover the bytes that UTF-8 uses, so
+	// such a model fails at startup instead of in a request.
+	var characters []rune
+	for r := rune(0); r <= unicode.MaxRune; r += max(1, r/64) {
+		characters = append(characters, r)
+	}
+	count := min(kvtransfer.BlockTokens, int(e.info.Capacity.GetContextTokens())-1)
+	tokens := e.model.vocabulary.repeatText(string(characters), count)
+
+	defer e.Clear(0)
+	if _, err := e.Compute(ctx, []engine.Span{{Tokens: tokens}}); err != nil {
+		return nil, err
+	}
+	block, err = e.Export(0, 0, count)
+	if err != nil {
+		return nil, err
+	}
+	e.Clear(0)
+	if err := e.Import(0, 0, count, block); err != nil {
+		return nil, err
+	}
+	_, err = e.Compute(ctx, []engine.Span{{Start: count, Tokens: tokens[:1], Logits: true}})
+	return block, err
 }

@@ -42,7 +42,7 @@ func TestExtremeSettingsWork(t *testing.T) {
 			e := open(t, c)
 			capacity := e.Info().Capacity
 			slot := int(capacity.GetSlots()) - 1
-			fill(t, e, slot, testkit.Prompt(1, int(capacity.GetContextTokens())-1))
+			prefill(t, e, slot, testkit.Prompt(1, int(capacity.GetContextTokens())-1))
 			if len(step(t, e, slot, 1)) != testkit.VocabularySize {
 				t.Errorf("%s with %+v gives no logits at the end of its context", kind, c)
 			}
@@ -77,7 +77,7 @@ func TestASettingThatCannotWorkIsNotBlamedOnMemory(t *testing.T) {
 
 func TestAPrefillEngineRefusesMoreLogitsThanItReserved(t *testing.T) {
 	e := open(t, Config{Model: testkit.Tiny{}.Write(t), Prefill: true, Slots: 2})
-	_, err := e.Compute(t.Context(), []engine.Span{drafted(e, testkit.Prompt(1, 4))})
+	_, err := e.Compute(t.Context(), []engine.Span{draftSpan(e, testkit.Prompt(1, 4))})
 	testkit.WantError(t, err, "at most 3 tokens")
 }
 
@@ -105,7 +105,8 @@ func TestFingerprintNamesWhatDiffers(t *testing.T) {
 }
 
 func TestShardedModelPairsWithTheWholeOne(t *testing.T) {
-	model, dir := testkit.Tiny{}.Write(t), t.TempDir()
+	model := testkit.Tiny{}.Write(t)
+	dir := t.TempDir()
 	testkit.Tiny{}.WriteShards(t, dir, 8)
 	shards := testkit.Must(filepath.Glob(filepath.Join(dir, "*.gguf")))
 	if len(shards) < 3 {
@@ -130,13 +131,14 @@ func TestQuantizedWeightsServe(t *testing.T) {
 	} {
 		c := Config{Model: filepath.Join(t.TempDir(), quant+".gguf")}
 		params := llama.ModelQuantizeDefaultParams()
-		params.Ftype, params.NThread = fileType, 1
+		params.Ftype = fileType
+		params.NThread = 1
 		if llama.ModelQuantize(model, c.Model, &params) != 0 {
 			t.Fatalf("cannot quantize to %s%s", quant, engineLog.take())
 		}
 		from, to := open(t, c), open(t, c)
-		fill(t, from, 0, testkit.Prompt(1, 100))
-		handOver(t, from, 0, to, 0, nil)
+		prefill(t, from, 0, testkit.Prompt(1, 100))
+		handOff(t, from, 0, to, 0, nil)
 		wantClose(t, quant, step(t, to, 0, 1), step(t, from, 0, 1), 0)
 		if digest := from.Info().Fingerprint.GetWeights(); slices.Contains(digests, digest) {
 			t.Errorf("%s has the digest of another quantization", quant)

@@ -11,7 +11,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// prose returns tokens of English that the model cannot know by heart, as it may a licence.
+// prose returns tokens of English text that the model cannot have memorized, as it might have a software license.
 func prose(t testing.TB, e *Engine, count int) []int32 {
 	t.Helper()
 	var words []string
@@ -33,11 +33,13 @@ func prose(t testing.TB, e *Engine, count int) []int32 {
 }
 
 func logSoftmax(logits []float32) []float64 {
-	top, sum := float64(slices.Max(logits)), 0.0
+	top := float64(slices.Max(logits))
+	sum := 0.0
 	for _, logit := range logits {
 		sum += math.Exp(float64(logit) - top)
 	}
-	logs, offset := make([]float64, len(logits)), top+math.Log(sum)
+	logs := make([]float64, len(logits))
+	offset := top + math.Log(sum)
 	for i, logit := range logits {
 		logs[i] = float64(logit) - offset
 	}
@@ -46,8 +48,9 @@ func logSoftmax(logits []float32) []float64 {
 
 // reportQuality compares the logits that predict each of the next tokens with a reference's.
 func reportQuality(b *testing.B, logits, reference []float32, next []int32) {
-	size, count := len(logits)/len(next), float64(len(next))
-	var divergence, agreed, surprise float64
+	size := len(logits) / len(next)
+	count := float64(len(next))
+	var divergence, agreed, negativeLogLikelihood float64
 	for i, token := range next {
 		got, want := logSoftmax(logits[i*size:][:size]), logSoftmax(reference[i*size:][:size])
 		for j := range want {
@@ -56,48 +59,48 @@ func reportQuality(b *testing.B, logits, reference []float32, next []int32) {
 		if got[slices.Index(want, slices.Max(want))] == slices.Max(got) {
 			agreed++
 		}
-		surprise -= got[token]
+		negativeLogLikelihood -= got[token]
 	}
 	b.ReportMetric(0, "ns/op")
 	b.ReportMetric(divergence/count, "nats-KL")
 	b.ReportMetric(100*agreed/count, "%-top-1")
-	b.ReportMetric(math.Exp(surprise/count), "perplexity")
+	b.ReportMetric(math.Exp(negativeLogLikelihood/count), "perplexity")
 }
 
-// BenchmarkQuality shows what each use of q8_0 KV costs the default model, against f16
-// throughout. A text's own tokens are fed in one at a time after its start. Run it with -benchtime 1x.
+// BenchmarkQuality measures how much quality each use of q8_0 KV costs the default model, compared with f16 throughout.
+// After the prompt, the text's own tokens are fed in one at a time (teacher forcing). Run it with -benchtime 1x.
 func BenchmarkQuality(b *testing.B) {
 	const prompt, scored = 512, 320
 	start := func(kvType string) *Engine {
 		return open(b, Config{Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 1024, Slots: 1, KVType: kvType})
 	}
-	prefill, f16, q8 := start(kvF16), start(kvF16), start(kvQ8)
-	text := prose(b, prefill, prompt+scored+1)
+	prefiller, f16, q8 := start(kvF16), start(kvF16), start(kvQ8)
+	text := prose(b, prefiller, prompt+scored+1)
 	fed, next := text[prompt:prompt+scored], text[prompt+1:]
-	fill(b, prefill, 0, text[:prompt])
-	handOverAs(b, prefill, f16)
+	prefill(b, prefiller, 0, text[:prompt])
+	handOffAs(b, prefiller, f16)
 	reference := steps(b, f16, fed)
 
 	b.Run("f16", func(b *testing.B) { reportQuality(b, reference, reference, next) })
 	for _, c := range []struct {
 		name   string
 		decode *Engine
-		path   []kvtransfer.Format // of the prompt's KV from prefill
-		chunk  int                 // if decode computes the prompt itself
+		path   []kvtransfer.Format // the formats that the prompt's KV passes through in a hand-off
+		chunk  int                 // if set, the decode engine prefills the prompt itself in chunks of this size
 	}{
 		{name: "q8_0", decode: q8, chunk: prompt},
 		{name: "f16-prefill-q8_0-decode", decode: q8, path: []kvtransfer.Format{rotatedQ8}},
 		{name: "q8_0-on-the-wire", decode: f16, path: []kvtransfer.Format{rotatedQ8, plainF16}},
-		// The noise floor. On a CPU, chunks of a tile or more all give the same bits.
-		{name: "f16-in-short-chunks", decode: f16, chunk: leastPadded - 1},
+		// This is the noise floor. The chunks must be short, because on a CPU all chunks of tileTokens or more give the same bits.
+		{name: "f16-in-short-chunks", decode: f16, chunk: minPaddedTokens - 1},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			c.decode.Clear(0)
 			if c.chunk == 0 {
-				handOverAs(b, prefill, c.decode, c.path...)
+				handOffAs(b, prefiller, c.decode, c.path...)
 			} else {
 				for chunk := range slices.Chunk(text[:prompt], c.chunk) {
-					fill(b, c.decode, 0, chunk)
+					prefill(b, c.decode, 0, chunk)
 				}
 			}
 			reportQuality(b, steps(b, c.decode, fed), reference, next)

@@ -2,20 +2,21 @@ package llamacpp
 
 import "math"
 
-// llama.cpp rotates quantized K and V only where the head size is a multiple of leastRotation.
-const leastRotation = 64
+// minRotation is the smallest rotation width. llama.cpp rotates quantized K and V only if the head size is a multiple of
+// it. Rotating spreads outliers over all of a head's values, which makes quantization more accurate.
+const minRotation = 64
 
 // rotate applies the orthonormal Walsh-Hadamard transform, which is its own inverse, to each
-// run of width values. The width is a power of two, and at least leastRotation.
+// run of width values. The width is a power of two, and at least minRotation.
 func rotate(values []float32, width int) {
 	scale := float32(1 / math.Sqrt(float64(width)))
-	for rest := values; len(rest) >= leastRotation; rest = rest[leastRotation:] {
-		var turned [leastRotation]float32
-		run := (*[leastRotation]float32)(rest)
+	for rest := values; len(rest) >= minRotation; rest = rest[minRotation:] {
+		var turned [minRotation]float32
+		run := (*[minRotation]float32)(rest)
 		rotateRows(&turned, run, scale)
 		rotateRows(run, &turned, 1)
 	}
-	for half := leastRotation; half < width; half *= 2 {
+	for half := minRotation; half < width; half *= 2 {
 		for rest := values; len(rest) > 0; rest = rest[2*half:] {
 			low, high := rest[:half], rest[half:][:half]
 			for i, a := range low {
@@ -25,9 +26,9 @@ func rotate(values []float32, width int) {
 	}
 }
 
-// rotateRows transforms each row of an 8 by 8 matrix, in registers, and writes it as a column.
-// Done twice, that is the transform of all 64 values.
-func rotateRows(to, from *[leastRotation]float32, scale float32) {
+// rotateRows treats 64 values as an 8 by 8 matrix. It transforms each row in registers, and writes it out as a column.
+// Doing that twice gives the transform of all 64 values.
+func rotateRows(to, from *[minRotation]float32, scale float32) {
 	for i := range 8 {
 		row := (*[8]float32)(from[8*i&56:])
 		a, b, c, d := row[0]+row[1], row[0]-row[1], row[2]+row[3], row[2]-row[3]

@@ -21,7 +21,8 @@ import (
 type plainSoftmax struct{ logits, weights []float32 }
 
 func (p *plainSoftmax) draw(logits []float32, random *rand.Rand) int {
-	p.logits, p.weights = append(p.logits[:0], logits...), p.weights[:0]
+	p.logits = append(p.logits[:0], logits...)
+	p.weights = p.weights[:0]
 	best := float32(math.Inf(-1))
 	for _, logit := range p.logits {
 		if logit > best {
@@ -31,7 +32,8 @@ func (p *plainSoftmax) draw(logits []float32, random *rand.Rand) int {
 	total := 0.0
 	for _, logit := range p.logits {
 		weight := math.Exp(float64(logit - best))
-		p.weights, total = append(p.weights, float32(weight)), total+weight
+		p.weights = append(p.weights, float32(weight))
+		total += weight
 	}
 	rest := random.Float64() * total
 	return slices.IndexFunc(p.weights, func(weight float32) bool {

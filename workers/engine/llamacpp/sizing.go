@@ -6,154 +6,171 @@ import (
 )
 
 const (
-	// leastCells is the KV space that weights give way for.
-	leastCells   = 4096
-	leastSlots   = 4
+	// minCells is the smallest default KV cache. Layers are left on the CPU if necessary to make room for it.
+	minCells = 4096
+	// minSlots is the smallest default number of slots. Above it, there is one slot for every cellsPerSlot cells.
+	minSlots     = 4
 	cellsPerSlot = 512
-	cellStep     = 256
+	// cellStep is the granularity of the default KV cache's size.
+	cellStep = 256
 )
 
-// shape is how a model is laid out in memory.
-type shape struct {
-	gpuLayers    int // the output counts as a layer
+// allocation is one choice of the sizes that decide how much memory an engine takes, and on which devices.
+type allocation struct {
+	// gpuLayers is how many layers are on the GPUs. The output layer counts as one.
+	gpuLayers    int
 	expertsOnCPU bool
-	quantized    bool // the KV
-	cells        int
-	slots        int
-	batch        int
+	// quantized is set if the KV type is q8_0 instead of f16.
+	quantized bool
+	// cells is the size of the KV cache in tokens.
+	cells int
+	slots int
+	batch int
 }
 
-func (s shape) kvType() string {
-	if s.quantized {
+// smallestAllocation is for contexts that are created only to see how llama.cpp reacts.
+var smallestAllocation = allocation{cells: tileTokens, slots: 1, batch: tileTokens}
+
+func (a allocation) kvType() string {
+	if a.quantized {
 		return kvQ8
 	}
 	return kvF16
 }
 
-// batchRoom is the most tokens in one call. A step of every slot must fit, also with a small batch.
-func (s shape) batchRoom() int { return max(s.batch, s.slots+1) }
+// maxBatchTokens returns the most tokens in one call. A step of all slots must fit even if the batch setting is smaller.
+func (a allocation) maxBatchTokens() int { return max(a.batch, a.slots+1) }
 
-// outputs is the most rows of logits in one call. llama.cpp reserves device memory for them all,
-// so a prefill worker, which checks no drafts, gets one for each sequence.
-func (s shape) outputs(prefill bool) int {
+// maxLogitRows returns the most rows of logits in one call. llama.cpp reserves device memory for all of them, so a prefill
+// worker, which checks no drafts, gets only one row for each sequence.
+func (a allocation) maxLogitRows(prefill bool) int {
 	if prefill {
-		return s.slots + 1
+		return a.slots + 1
 	}
-	return s.batchRoom()
+	return a.maxBatchTokens()
 }
 
-// modelFacts is what sizing needs to know of a model.
-type modelFacts struct {
-	layers     int // the output included
+// modelSize is what sizing needs to know about a model.
+type modelSize struct {
+	// layers includes the output layer.
+	layers int
+	// context is the length of the longest sequence that the model supports.
 	context    int
 	hasExperts bool
-	// slotCells is what a slot's own sliding window or recurrent state costs, in cells of KV space.
+	// slotCells is the memory of one slot's own sliding window or recurrent state, as an equivalent number of cells.
 	slotCells int
 }
 
-// sizer chooses the sizes that a Config leaves open.
+// sizer chooses the sizes that a Config leaves at their defaults. It starts from minimal, then calls grow once, and then
+// shrink after each failure to allocate. It is pure: it learns about memory only through fitsGPUs and fitsHost.
 type sizer struct {
-	config              Config
-	model               modelFacts
-	onGPU               bool
-	gpusHold, hostHolds func(shape) bool
+	config             Config
+	model              modelSize
+	onGPU              bool
+	fitsGPUs, fitsHost func(allocation) bool
 }
 
-// ceiling has the defaults where memory is plentiful.
-func (z sizer) ceiling() shape {
+// ceiling returns the default sizes where memory is plentiful.
+func (z sizer) ceiling() allocation {
 	switch {
 	case z.config.Prefill && z.onGPU:
-		return shape{cells: 32 << 10, slots: 16, batch: 2048}
+		return allocation{cells: 32 << 10, slots: 16, batch: 2048}
 	case z.config.Prefill:
-		return shape{cells: 8 << 10, slots: 8, batch: 512}
+		return allocation{cells: 8 << 10, slots: 8, batch: 512}
 	case z.onGPU:
-		return shape{cells: 1 << 20, slots: 128, batch: 512}
+		return allocation{cells: 1 << 20, slots: 128, batch: 512}
 	default:
-		return shape{cells: 32 << 10, slots: 16, batch: 512}
+		return allocation{cells: 32 << 10, slots: 16, batch: 512}
 	}
 }
 
-// slotsFor gives a slot to every so many cells.
+// slotsFor returns the configured number of slots, or else one slot for every cellsEach cells.
 func (z sizer) slotsFor(cells, cellsEach int) int {
-	return cmp.Or(z.config.Slots, min(z.ceiling().slots, max(leastSlots, cells/cellsEach)))
+	return cmp.Or(z.config.Slots, min(z.ceiling().slots, max(minSlots, cells/cellsEach)))
 }
 
-// withCells sets the slots too, so that their own state takes no more memory than the KV space.
-func (z sizer) withCells(s shape, cells int) shape {
-	s.cells = cells
-	s.slots = z.slotsFor(cells, max(cellsPerSlot, z.model.slotCells))
-	return s
+// withCells sets the size of the KV cache, and a number of slots whose sliding windows or recurrent states take no more
+// memory than that cache.
+func (z sizer) withCells(a allocation, cells int) allocation {
+	a.cells = cells
+	a.slots = z.slotsFor(cells, max(cellsPerSlot, z.model.slotCells))
+	return a
 }
 
-// longestUse is the KV space that every slot would take with a full context.
-func (z sizer) longestUse() int { return cmp.Or(z.config.Slots, z.ceiling().slots) * z.model.context }
+// maxUsefulCells returns the size of a KV cache in which every slot has the model's full context.
+func (z sizer) maxUsefulCells() int {
+	return cmp.Or(z.config.Slots, z.ceiling().slots) * z.model.context
+}
 
-// place returns the smallest shape that the config allows. It keeps as much of the model on the
-// GPUs as leaves room for leastCells, spilling experts before layers.
-func (z sizer) place() shape {
+// minimal returns the allocation with the smallest KV cache that the config allows, and with as much of the model on the
+// GPUs as leaves room for that cache. Experts move to the CPU before whole layers do.
+func (z sizer) minimal() allocation {
 	c := z.config
-	s := shape{
+	a := allocation{
 		expertsOnCPU: c.CPUMoE && z.model.hasExperts && z.onGPU,
 		quantized:    c.KVType == kvQ8,
 		batch:        cmp.Or(c.Batch, z.ceiling().batch),
 	}
-	s = z.withCells(s, cmp.Or(c.Context, min(leastCells, z.longestUse())))
+	a = z.withCells(a, cmp.Or(c.Context, min(minCells, z.maxUsefulCells())))
 
 	switch {
 	case !z.onGPU:
 	case c.GPULayers > 0:
-		s.gpuLayers = min(c.GPULayers, z.model.layers)
+		a.gpuLayers = min(c.GPULayers, z.model.layers)
 	default:
-		s.gpuLayers = z.model.layers
-		if z.model.hasExperts && !z.gpusHold(s) {
-			s.expertsOnCPU = true
+		a.gpuLayers = z.model.layers
+		if z.model.hasExperts && !z.fitsGPUs(a) {
+			a.expertsOnCPU = true
 		}
-		s.gpuLayers = sort.Search(z.model.layers, func(layers int) bool {
-			more := s
+		a.gpuLayers = sort.Search(z.model.layers, func(layers int) bool {
+			more := a
 			more.gpuLayers = layers + 1
-			return !z.gpusHold(more)
+			return !z.fitsGPUs(more)
 		})
 	}
-	return s
+	return a
 }
 
-func (z sizer) holds(s shape) bool { return (s.gpuLayers == 0 || z.gpusHold(s)) && z.hostHolds(s) }
+func (z sizer) fits(a allocation) bool {
+	return (a.gpuLayers == 0 || z.fitsGPUs(a)) && z.fitsHost(a)
+}
 
-// grow gives the memory that a placed shape leaves to KV space, and what that leaves to more slots.
-func (z sizer) grow(s shape) shape {
+// grow enlarges the KV cache to fill the free memory, and gives any memory that is then left to more slots.
+func (z sizer) grow(a allocation) allocation {
 	if z.config.Context == 0 {
-		least := s.cells
-		most := min(max(z.ceiling().cells, z.model.context), z.longestUse())
-		cellsAt := func(step int) int { return min(most, least+step*cellStep) }
-		steps := sort.Search((most-least+cellStep-1)/cellStep, func(step int) bool { return !z.holds(z.withCells(s, cellsAt(step+1))) })
-		s = z.withCells(s, cellsAt(steps))
+		startCells := a.cells
+		maxCells := min(max(z.ceiling().cells, z.model.context), z.maxUsefulCells())
+		maxSteps := (maxCells - startCells + cellStep - 1) / cellStep
+		cellsAt := func(step int) int { return min(maxCells, startCells+step*cellStep) }
+		steps := sort.Search(maxSteps, func(step int) bool { return !z.fits(z.withCells(a, cellsAt(step+1))) })
+		a = z.withCells(a, cellsAt(steps))
 	}
-	s.slots += sort.Search(z.slotsFor(s.cells, cellsPerSlot)-s.slots, func(added int) bool {
-		more := s
+	a.slots += sort.Search(z.slotsFor(a.cells, cellsPerSlot)-a.slots, func(added int) bool {
+		more := a
 		more.slots += added + 1
-		return !z.holds(more)
+		return !z.fits(more)
 	})
-	return s
+	return a
 }
 
-// shrink returns the shape to try after one that did not fit, or false if the config allows no smaller.
-// It gives up KV space and its slots first, then the batch, then more slots, and only then layers on the GPU.
-// With onlyWeights set, it goes straight to those.
-func (z sizer) shrink(s shape, onlyWeights bool) (shape, bool) {
+// shrink returns the allocation to try after one that did not fit, or false if the config allows no smaller one. It gives
+// up KV cache and the slots that go with it first, then batch size, then more slots, and only then weights on the GPUs. If
+// the weights themselves did not load, the context's size is irrelevant, so it goes straight to the weights.
+func (z sizer) shrink(a allocation, weightsFailed bool) (allocation, bool) {
 	c := z.config
 	switch {
-	case !onlyWeights && c.Context == 0 && s.cells > leastCells:
-		s = z.withCells(s, max(leastCells, s.cells*3/4))
-	case !onlyWeights && c.Batch == 0 && s.batch > tileTokens:
-		s.batch /= 2
-	case !onlyWeights && c.Slots == 0 && s.slots > leastSlots:
-		s.slots = max(leastSlots, s.slots/2)
-	case c.GPULayers == 0 && s.gpuLayers > 0 && z.model.hasExperts && !s.expertsOnCPU:
-		s.expertsOnCPU = true
-	case c.GPULayers == 0 && s.gpuLayers > 0:
-		s.gpuLayers = s.gpuLayers * 3 / 4
+	case !weightsFailed && c.Context == 0 && a.cells > minCells:
+		a = z.withCells(a, max(minCells, a.cells*3/4))
+	case !weightsFailed && c.Batch == 0 && a.batch > tileTokens:
+		a.batch /= 2
+	case !weightsFailed && c.Slots == 0 && a.slots > minSlots:
+		a.slots = max(minSlots, a.slots/2)
+	case c.GPULayers == 0 && a.gpuLayers > 0 && z.model.hasExperts && !a.expertsOnCPU:
+		a.expertsOnCPU = true
+	case c.GPULayers == 0 && a.gpuLayers > 0:
+		a.gpuLayers = a.gpuLayers * 3 / 4
 	default:
-		return s, false
+		return a, false
 	}
-	return s, true
+	return a, true
 }

@@ -16,32 +16,33 @@ func forEachKind(t *testing.T, test func(t *testing.T, c Config)) {
 	}
 }
 
-func TestWhichModelsMoveWhole(t *testing.T) {
+func TestWhichModelsHaveWholeState(t *testing.T) {
 	for _, kind := range testkit.Kinds() {
 		e := open(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t)})
 		want := kind != testkit.Dense && kind != testkit.Experts
 		if e.Info().WholeState != want || e.Info().Fingerprint.GetWholeState() != want {
 			t.Errorf("%s: WholeState is %t", kind, !want)
 		}
-		fill(t, e, 0, testkit.Prompt(1, 100))
+		prefill(t, e, 0, testkit.Prompt(1, 100))
 		if _, err := e.Export(0, 0, 64); (err != nil) != want {
 			t.Errorf("%s: exporting a part gave %v", kind, err)
 		}
 	}
 }
 
-func TestMovedKVGivesTheSameLogits(t *testing.T) {
+func TestImportedKVGivesTheSameLogits(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
-		for _, c.KVType = range []string{"f16", "q8_0"} {
+		for _, kvType := range []string{"f16", "q8_0"} {
+			c.KVType = kvType
 			from, to := open(t, c), open(t, c)
 			for _, boundary := range []int{2, 64, testkit.Window, 128, 256, 512} {
 				for length := boundary - 1; length <= boundary+1; length++ {
-					fill(t, from, 1, testkit.Prompt(length, length))
-					handOver(t, from, 1, to, 2, nil)
-					// A window's cells are packed anew, so its sums run in another order.
+					prefill(t, from, 1, testkit.Prompt(length, length))
+					handOff(t, from, 1, to, 2, nil)
+					// Importing reorders a sliding window's cells, so attention sums them in another order.
 					within := 0.0
-					if from.window > 0 && length > testkit.Window {
-						within = rounding
+					if from.model.traits.window && length > testkit.Window {
+						within = roundingTolerance
 					}
 					for token := range int32(3) {
 						wantClose(t, fmt.Sprintf("%s, %d tokens", c.KVType, length), step(t, to, 2, token), step(t, from, 1, token), within)
@@ -58,45 +59,45 @@ func TestMovedKVGivesTheSameLogits(t *testing.T) {
 func TestDamagedKVGivesOtherLogits(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		from, to := open(t, c), open(t, c)
-		fill(t, from, 0, testkit.Prompt(1, 128))
-		handOver(t, from, 0, to, 0, func(start int, state []byte) {
+		prefill(t, from, 0, testkit.Prompt(1, 128))
+		handOff(t, from, 0, to, 0, func(start int, state []byte) {
 			if start == 0 {
 				clear(state[len(state)-8000:])
 			}
 		})
-		if d := distance(step(t, to, 0, 7), step(t, from, 0, 7)); d <= rounding {
+		if d := distance(step(t, to, 0, 7), step(t, from, 0, 7)); d <= roundingTolerance {
 			t.Errorf("damage moved the logits by only %g", d)
 		}
 	})
 }
 
-func TestImportIntoAChurnedNearlyFullCache(t *testing.T) {
+func TestImportIntoAFragmentedNearlyFullCache(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		from, to := open(t, c), open(t, c)
 		// Interleaving leaves the free cells scattered once two of the slots are cleared.
 		for round := range 25 {
 			for slot := range 4 {
-				fill(t, to, slot, testkit.Prompt(round*4+slot, 10))
+				prefill(t, to, slot, testkit.Prompt(round*4+slot, 10))
 			}
 		}
 		to.Clear(0)
 		to.Clear(2)
 		for round := range 25 {
-			fill(t, from, 1, testkit.Prompt(round*4+1, 10))
+			prefill(t, from, 1, testkit.Prompt(round*4+1, 10))
 		}
-		fill(t, from, 0, testkit.Prompt(9, 520))
-		handOver(t, from, 0, to, 0, nil)
-		wantClose(t, "the newcomer", step(t, to, 0, 5), step(t, from, 0, 5), rounding)
-		wantClose(t, "a resident", step(t, to, 1, 5), step(t, from, 1, 5), rounding)
+		prefill(t, from, 0, testkit.Prompt(9, 520))
+		handOff(t, from, 0, to, 0, nil)
+		wantClose(t, "the imported sequence", step(t, to, 0, 5), step(t, from, 0, 5), roundingTolerance)
+		wantClose(t, "a sequence that was already there", step(t, to, 1, 5), step(t, from, 1, 5), roundingTolerance)
 	})
 }
 
-func TestRefusedImportLeavesTheEngineSound(t *testing.T) {
+func TestARefusedImportLeavesTheEngineUsable(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		from, to := open(t, c), open(t, c)
-		fill(t, from, 0, testkit.Prompt(1, 64))
-		fill(t, from, 1, testkit.Prompt(2, 30))
-		fill(t, to, 1, testkit.Prompt(2, 30))
+		prefill(t, from, 0, testkit.Prompt(1, 64))
+		prefill(t, from, 1, testkit.Prompt(2, 30))
+		prefill(t, to, 1, testkit.Prompt(2, 30))
 		state := testkit.Must(from.Export(0, 0, 64))
 		for name, err := range map[string]error{
 			"empty":            to.Import(0, 0, 64, nil),
@@ -113,21 +114,21 @@ func TestRefusedImportLeavesTheEngineSound(t *testing.T) {
 			}
 		}
 		check(t, to.Import(0, 0, 64, state))
-		wantClose(t, "the next import", step(t, to, 0, 3), step(t, from, 0, 3), rounding)
-		wantClose(t, "a resident", step(t, to, 1, 3), step(t, from, 1, 3), rounding)
+		wantClose(t, "the next import", step(t, to, 0, 3), step(t, from, 0, 3), roundingTolerance)
+		wantClose(t, "a sequence that was already there", step(t, to, 1, 3), step(t, from, 1, 3), roundingTolerance)
 	})
 }
 
-func TestDefaultModelMovesBitForBit(t *testing.T) {
+func TestDefaultModelHandOffIsBitExact(t *testing.T) {
 	c := Config{Model: testkit.DefaultModel(t, "q8_0"), CacheDir: testkit.CacheDir(), Context: 256, Slots: 1}
 	from, to := open(t, c), open(t, c)
 	tokens := from.Vocabulary().Tokenize(string(slices.Repeat([]byte("The keeper lit the lamp at dusk and wound the clock. "), 12)))
-	fill(t, from, 0, tokens[:129])
-	handOver(t, from, 0, to, 0, nil)
+	prefill(t, from, 0, tokens[:129])
+	handOff(t, from, 0, to, 0, nil)
 	wantClose(t, "the default model", step(t, to, 0, tokens[129]), step(t, from, 0, tokens[129]), 0)
 }
 
-// The roles' defaults differ, and a window's cache is sized by slots and batch.
+// Prefill and decode workers have different numbers of slots and batch sizes, which set the size of a sliding window's cache.
 func TestLongPromptsFillEverySlotOfASmallerEngine(t *testing.T) {
 	for _, kind := range testkit.Kinds() {
 		t.Run(string(kind), func(t *testing.T) {
@@ -135,9 +136,9 @@ func TestLongPromptsFillEverySlotOfASmallerEngine(t *testing.T) {
 			from := open(t, Config{Model: model, Context: 4096, Slots: 16, Batch: 1024})
 			to := open(t, Config{Model: model, Context: 4096, Slots: 4, Batch: 64})
 			for slot := range 4 {
-				fill(t, from, 0, testkit.Prompt(slot, 1000))
-				handOver(t, from, 0, to, slot, nil)
-				wantClose(t, fmt.Sprint("slot ", slot), step(t, to, slot, 1), step(t, from, 0, 1), rounding)
+				prefill(t, from, 0, testkit.Prompt(slot, 1000))
+				handOff(t, from, 0, to, slot, nil)
+				wantClose(t, fmt.Sprint("slot ", slot), step(t, to, slot, 1), step(t, from, 0, 1), roundingTolerance)
 				from.Clear(0)
 			}
 		})
@@ -146,15 +147,16 @@ func TestLongPromptsFillEverySlotOfASmallerEngine(t *testing.T) {
 
 func TestPreparedBuffersAreBoundedAndNeverShared(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
-		e, prepared := open(t, c), 0
-		fill(t, e, 0, testkit.Prompt(1, 64))
+		e := open(t, c)
+		prepared := 0
+		prefill(t, e, 0, testkit.Prompt(1, 64))
 		want := testkit.Must(e.Export(0, 0, 64))
 		for e.Prepare() {
 			prepared++
 		}
 		first, second := testkit.Must(e.Export(0, 0, 64)), testkit.Must(e.Export(0, 0, 64))
 		clear(first)
-		if !slices.Equal(second, want) || prepared > mostReadyBlocks || e.Prepare() == e.Info().WholeState {
+		if !slices.Equal(second, want) || prepared > maxReadyBlocks || e.Prepare() == e.Info().WholeState {
 			t.Errorf("after %d buffers, an export differs or none was used", prepared)
 		}
 	})

@@ -11,35 +11,40 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// longestRun is the most characters of one kind in a row that llama.cpp sees at once.
-// Its BPE splitters use std::regex, which recurses for each character and overflows the stack.
-const longestRun = 2048
+// maxRunLength is the most consecutive characters of one class that llama.cpp is given in one call. Its BPE pre-tokenizers
+// use std::regex, which recurses for each character and overflows the stack on longer runs.
+const maxRunLength = 2048
 
-// mostSpecials is the most special tokens that it sees at once. Its time grows with their square.
-const mostSpecials = 1024
+// maxSpecials is the most special tokens that llama.cpp is given in one call, because its time grows with their square.
+const maxSpecials = 1024
 
+// vocabulary is a model's tokenizer. It implements engine.Vocabulary. Everything that sampling needs is copied out of
+// llama.cpp once, so that no generated token costs a call into C.
 type vocabulary struct {
-	handle  llama.Vocab
-	pieces  [][]byte
-	ends    []bool
-	start   []int32 // the start token, if prompts take one
-	cutRuns bool
-	format  engine.ChatFormat
+	handle llama.Vocab
+	// pieces and ends are indexed by token id.
+	pieces [][]byte
+	ends   []bool
+	format engine.ChatFormat
+	// bos has the BOS token if prompts start with one, and is otherwise empty.
+	bos []int32
 
-	specials  []engine.Special
-	spellings engine.Spellings
-	// lineStart is the tokens of a line break, if the tokenizer puts a space before a text.
-	lineStart []int32
+	specials     []engine.Special
+	specialIndex engine.SpecialIndex
+	// limitRuns is set if the tokenizer needs runs to be cut at maxRunLength.
+	limitRuns bool
+	// newlineTokens is what "\n" tokenizes to if the tokenizer adds a space before every text, and is otherwise nil.
+	newlineTokens []int32
 }
 
 func newVocabulary(model llama.Model) *vocabulary {
 	handle := llama.ModelGetVocab(model)
 	size := llama.VocabNTokens(handle)
 	v := &vocabulary{
-		handle:  handle,
-		pieces:  make([][]byte, size),
-		ends:    make([]bool, size),
-		cutRuns: llama.GetVocabType(handle) == llama.VocabTypeBPE,
+		handle:    handle,
+		pieces:    make([][]byte, size),
+		ends:      make([]bool, size),
+		limitRuns: llama.GetVocabType(handle) == llama.VocabTypeBPE,
 	}
 	buffer := make([]byte, 256)
 	for token := range llama.Token(size) {
@@ -51,13 +56,14 @@ func newVocabulary(model llama.Model) *vocabulary {
 		v.pieces[token] = slices.Clone(buffer[:length])
 		v.ends[token] = llama.VocabIsEOG(handle, token)
 		attributes := llama.VocabGetAttr(handle, token)
-		if control := attributes&(llama.TokenAttrControl|llama.TokenAttrUnknown) != 0; control || attributes&llama.TokenAttrUserDef != 0 {
+		control := attributes&(llama.TokenAttrControl|llama.TokenAttrUnknown) != 0
+		if control || attributes&llama.TokenAttrUserDef != 0 {
 			v.specials = append(v.specials, engine.Special{ID: int32(token), Text: llama.VocabGetText(handle, token), Control: control})
 		}
 	}
-	v.spellings = engine.SpellingsOf(v.specials)
+	v.specialIndex = engine.NewSpecialIndex(v.specials)
 	if tokens := v.tokenize("\n"); len(tokens) > 1 {
-		v.lineStart = tokens
+		v.newlineTokens = tokens
 	}
 	text := func(token llama.Token) string {
 		if token < 0 || int32(token) >= size {
@@ -68,7 +74,7 @@ func newVocabulary(model llama.Model) *vocabulary {
 	bos := llama.VocabBOS(handle)
 	v.format = engine.ChatFormat{Template: llama.ModelChatTemplate(model, ""), BOS: text(bos), EOS: text(llama.VocabEOS(handle))}
 	if llama.VocabGetAddBOS(handle) && v.format.BOS != "" {
-		v.start = []int32{int32(bos)}
+		v.bos = []int32{int32(bos)}
 	}
 	return v
 }
@@ -85,8 +91,10 @@ func (v *vocabulary) Tokenize(parts ...string) []int32 {
 	for i, text := range parts {
 		// llama.cpp aborts on some bytes that are not UTF-8.
 		text = strings.ToValidUTF8(text, string(unicode.ReplacementChar))
-		continues := i > 0 && v.lineStart != nil
-		if continues {
+		// Some tokenizers add a space before a text, which is wrong for a part that continues another. A newline takes that
+		// space, and is then removed together with it.
+		hidesSpace := i > 0 && v.newlineTokens != nil
+		if hidesSpace {
 			text = "\n" + text
 		}
 		start := len(tokens)
@@ -95,23 +103,26 @@ func (v *vocabulary) Tokenize(parts ...string) []int32 {
 			tokens = append(tokens, v.tokenize(text[:end])...)
 			text = text[end:]
 		}
-		if end := min(start+len(v.lineStart), len(tokens)); continues && slices.Equal(tokens[start:end], v.lineStart) {
+		end := min(start+len(v.newlineTokens), len(tokens))
+		if hidesSpace && slices.Equal(tokens[start:end], v.newlineTokens) {
 			tokens = slices.Delete(tokens, start, end)
 		}
 	}
-	// A chat template may have written the start token itself.
-	if len(v.start) > 0 && (len(tokens) == 0 || tokens[0] != v.start[0]) {
-		return slices.Concat(v.start, tokens)
+	// A chat template may have written BOS itself.
+	if len(v.bos) > 0 && (len(tokens) == 0 || tokens[0] != v.bos[0]) {
+		return slices.Concat(v.bos, tokens)
 	}
 	return tokens
 }
 
+// tokenize calls llama.cpp, which reads special tokens but adds no BOS.
 func (v *vocabulary) tokenize(text string) []int32 {
 	into := func(tokens []int32) int32 {
 		return native.tokenize(v.handle, unsafe.StringData(text), int32(len(text)), &tokens[0], int32(len(tokens)), false, true)
 	}
 	tokens := make([]int32, len(text)+1)
 	count := into(tokens)
+	// A negative count is the room that the tokens need.
 	if count < 0 {
 		tokens = make([]int32, -count)
 		count = into(tokens)
@@ -119,37 +130,56 @@ func (v *vocabulary) tokenize(text string) []int32 {
 	return tokens[:count]
 }
 
-// safeLength returns where text must first be cut: before one special token too many, or within
-// a run of more than longestRun characters. Each class below is one that some splitter repeats without a limit.
+// safeLength returns the length of the longest prefix of text that llama.cpp can safely tokenize in one call: one with at
+// most maxSpecials special tokens, and no run longer than maxRunLength.
 func (v *vocabulary) safeLength(text string) int {
-	var letters, digits, spaces, symbols, breaks, specials, specialEnd int
-	count := func(run *int, continues bool) int {
-		*run++
-		if !continues {
-			*run = 0
-		}
-		return *run
-	}
+	var runs runLengths
+	specials, specialEnd := 0, 0
 	for i, r := range text {
 		if i >= specialEnd {
-			specialEnd = i + v.spellings.At(text[i:])
+			specialEnd = i + v.specialIndex.PrefixLen(text[i:])
 			if specialEnd > i {
 				specials++
-				if specials > mostSpecials {
-					return i
-				}
 			}
 		}
-		letter, digit, space := unicode.IsLetter(r), unicode.IsNumber(r), unicode.IsSpace(r)
-		if v.cutRuns && longestRun < max(
-			count(&letters, letter || unicode.IsMark(r)),
-			count(&digits, digit),
-			count(&spaces, space),
-			count(&symbols, !letter && !digit && !space),
-			count(&breaks, r == '\r' || r == '\n' || r == '/'),
-		) {
+		if v.limitRuns {
+			runs.add(r)
+		}
+		if specials > maxSpecials || runs.longest() > maxRunLength {
 			return i
 		}
 	}
 	return len(text)
 }
+
+// sampleText returns count tokens of ordinary text. Arbitrary ids would not do for checking KV, because the embedding of an
+// unused token can be all zeros.
+func (v *vocabulary) sampleText(count int) []int32 { return v.repeatText("Once upon a time", count) }
+
+// repeatText repeats or cuts a text's tokens to make exactly count.
+func (v *vocabulary) repeatText(text string, count int) []int32 {
+	// Token 0 keeps the list from being empty.
+	tokens := append(v.Tokenize(text), 0)
+	return slices.Repeat(tokens, count/len(tokens)+1)[:count]
+}
+
+// runLengths has the length of the current run of each class of characters that some pre-tokenizer's regular expression
+// matches without a limit.
+type runLengths struct{ letters, digits, spaces, symbols, breaks int }
+
+func (l *runLengths) add(r rune) {
+	next := func(length int, inClass bool) int {
+		if inClass {
+			return length + 1
+		}
+		return 0
+	}
+	isLetter, isDigit, isSpace := unicode.IsLetter(r), unicode.IsNumber(r), unicode.IsSpace(r)
+	l.letters = next(l.letters, isLetter || unicode.IsMark(r))
+	l.digits = next(l.digits, isDigit)
+	l.spaces = next(l.spaces, isSpace)
+	l.symbols = next(l.symbols, !isLetter && !isDigit && !isSpace)
+	l.breaks = next(l.breaks, r == '\r' || r == '\n' || r == '/')
+}
+
+func (l *runLengths) longest() int { return max(l.letters, l.digits, l.spaces, l.symbols, l.breaks) }

@@ -9,7 +9,7 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-func spell(v engine.Vocabulary, tokens []int32) string {
+func detokenize(v engine.Vocabulary, tokens []int32) string {
 	var text strings.Builder
 	for _, token := range tokens {
 		text.Write(v.Piece(token))
@@ -17,23 +17,24 @@ func spell(v engine.Vocabulary, tokens []int32) string {
 	return text.String()
 }
 
-// Each of these has ended, or could end, a process that gives it to llama.cpp unchecked.
+// Each of these texts can abort a process that passes it to llama.cpp unchecked.
 func TestNoTextAbortsTheTokenizer(t *testing.T) {
 	texts := []string{"a\x00b\x00", "\U0010ffff\ufffd\ufeff", "e\u0301 👩‍👩‍👧 \u202eright"}
 	for _, unit := range []string{"a", "A", "7", " ", "\n", "\r\n", "/\n", "!", "字", "\u0301", "a\u0301", "😀", "\x00", "\u00a0", "'s", " \n"} {
 		texts = append(texts, strings.Repeat(unit, 60_000/len(unit)))
 	}
-	for _, splitter := range []string{"gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3", "falcon", testkit.SentencePiece} {
+	splitters := []string{"gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3", "falcon", testkit.SentencePiece}
+	for _, splitter := range splitters {
 		t.Run(splitter, func(t *testing.T) {
 			v := open(t, Config{Model: testkit.Tiny{Splitter: splitter}.Write(t), Context: 64}).Vocabulary()
 			for _, text := range texts {
-				// SentencePiece has a letter of its own for a space, which a tiny vocabulary spells in bytes.
-				if strings.ReplaceAll(spell(v, v.Tokenize(text)), "▁", " ") != text {
+				// SentencePiece writes a space as ▁, which a tiny vocabulary has only as separate bytes.
+				if strings.ReplaceAll(detokenize(v, v.Tokenize(text)), "▁", " ") != text {
 					t.Errorf("%.20q does not come back from its tokens", text)
 				}
 			}
 			for _, text := range []string{"\xff\xfe", "\xe2\x82", "\xf8\x88\x80\x80\x80", "\xf7\xbf\xbf\xbf"} {
-				if got := spell(v, v.Tokenize(text)); got != "\ufffd" {
+				if got := detokenize(v, v.Tokenize(text)); got != "\ufffd" {
 					t.Errorf("%q became %q", text, got)
 				}
 			}
@@ -41,7 +42,7 @@ func TestNoTextAbortsTheTokenizer(t *testing.T) {
 	}
 }
 
-func TestStartAndEndTokens(t *testing.T) {
+func TestBOSAndEOS(t *testing.T) {
 	plain := open(t, Config{Model: testkit.Tiny{}.Write(t)}).Vocabulary()
 	adding := open(t, Config{Model: testkit.Tiny{AddsStart: true}.Write(t)}).Vocabulary()
 	for _, c := range []struct {
@@ -58,15 +59,15 @@ func TestStartAndEndTokens(t *testing.T) {
 		}
 	}
 	if !plain.IsEnd(testkit.EndToken) || plain.IsEnd('a') || len(plain.Piece(testkit.StartToken)) > 0 {
-		t.Error("control tokens must end the answer where they say so, and have no text")
+		t.Error("only EOS may end the output, and control tokens must have no text")
 	}
 }
 
 func TestPartsKeepTheirTextAndShareNoToken(t *testing.T) {
 	for _, m := range []testkit.Tiny{{}, {Splitter: testkit.SentencePiece}, {Splitter: testkit.SentencePiece, AddsSpace: true}} {
 		v := open(t, Config{Model: m.Write(t), Context: 64}).Vocabulary()
-		want := strings.ReplaceAll(spell(v, v.Tokenize("a<X|im_end|>b")), "X", "")
-		if got := spell(v, v.Tokenize("a<", "|im_end|>b")); got != want {
+		want := strings.ReplaceAll(detokenize(v, v.Tokenize("a<X|im_end|>b")), "X", "")
+		if got := detokenize(v, v.Tokenize("a<", "|im_end|>b")); got != want {
 			t.Errorf("%+v: got %q, want %q", m, got, want)
 		}
 		const many = 200_000

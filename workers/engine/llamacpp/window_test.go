@@ -8,12 +8,12 @@ import (
 
 func exported(t testing.TB, kind testkit.Kind, length int) []byte {
 	e := open(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t), Slots: 4, Batch: 64})
-	fill(t, e, 0, testkit.Prompt(1, length))
+	prefill(t, e, 0, testkit.Prompt(1, length))
 	return testkit.Must(e.Export(0, 0, length))
 }
 
-func TestOnlyTheWindowIsHandedOver(t *testing.T) {
-	// The longest has gone round the window's cache.
+func TestOnlyTheSlidingWindowIsExported(t *testing.T) {
+	// At 1,000 tokens, the window's cache has wrapped around.
 	for _, length := range []int{1, testkit.Window, testkit.Window + 1, 1000} {
 		full, after, _ := parseCache(exported(t, testkit.SlidingWindow, length)[stateHeaderBytes:], plainCellBytes)
 		window, rest, ok := parseCache(after, plainCellBytes)

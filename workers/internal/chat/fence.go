@@ -22,7 +22,7 @@ const (
 // On its way into the template, each character that could begin such a token gets a mark. Marking only
 // whole tokens would not do: a template may join two strings, or take something out of one.
 type fence struct {
-	spellings engine.Spellings
+	spellings engine.SpecialIndex
 	openers   map[rune]bool
 }
 
@@ -32,7 +32,7 @@ func newFence(specials []engine.Special, template string) *fence {
 		tag := strings.HasPrefix(s.Text, "<") || strings.HasPrefix(s.Text, "[")
 		return !s.Control && (!tag || !strings.Contains(template, s.Text) && !strings.ContainsAny(s.Text, "|｜"))
 	})
-	f := &fence{spellings: engine.SpellingsOf(framing), openers: map[rune]bool{}}
+	f := &fence{spellings: engine.NewSpecialIndex(framing), openers: map[rune]bool{}}
 	for _, special := range framing {
 		// Marking every letter would spoil the words that a template compares.
 		if r, _ := utf8.DecodeRuneInString(special.Text); unicode.IsPunct(r) || unicode.IsSymbol(r) {
@@ -46,7 +46,7 @@ func (f *fence) mark(text string) string {
 	var marked strings.Builder
 	for i, r := range text {
 		// A token of one character could not be cut.
-		spelled := f.spellings.At(text[i:])
+		spelled := f.spellings.PrefixLen(text[i:])
 		if r == mark || spelled == utf8.RuneLen(r) {
 			r = unicode.ReplacementChar
 		}
@@ -64,7 +64,7 @@ func (f *fence) cut(rendered string) (parts []string, err error) {
 	start, at := 0, 0
 	for run := range strings.SplitSeq(rendered, string(mark)) {
 		at += len(run)
-		if _, size := utf8.DecodeLastRuneInString(run); at < len(text) && f.spellings.At(text[at-size:]) > size && size > 0 {
+		if _, size := utf8.DecodeLastRuneInString(run); at < len(text) && f.spellings.PrefixLen(text[at-size:]) > size && size > 0 {
 			parts, start = append(parts, text[start:at]), at
 		}
 		if len(parts) > mostCuts {

@@ -12,7 +12,7 @@ import (
 
 func TestBadSpansAreRefused(t *testing.T) {
 	e := open(t, Config{Model: testkit.Tiny{Context: 256}.Write(t), Slots: 2, Batch: 64})
-	fill(t, e, 0, testkit.Prompt(1, 250))
+	prefill(t, e, 0, testkit.Prompt(1, 250))
 	one := []int32{1}
 	for want, spans := range map[string][]engine.Span{
 		"not 0":                        nil,
@@ -38,7 +38,7 @@ func TestBadSpansAreRefused(t *testing.T) {
 	}
 }
 
-func TestBatchedSequencesStayApart(t *testing.T) {
+func TestBatchedSequencesDoNotAffectEachOther(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		alone, together := open(t, c), open(t, c)
 		var prompts, steps []engine.Span
@@ -49,8 +49,8 @@ func TestBatchedSequencesStayApart(t *testing.T) {
 		}
 		testkit.Must(together.Compute(t.Context(), prompts))
 		for slot, logits := range testkit.Must(together.Compute(t.Context(), steps)) {
-			fill(t, alone, 0, prompts[slot].Tokens)
-			wantClose(t, fmt.Sprint("slot ", slot), logits, step(t, alone, 0, 9), rounding)
+			prefill(t, alone, 0, prompts[slot].Tokens)
+			wantClose(t, fmt.Sprint("slot ", slot), logits, step(t, alone, 0, 9), roundingTolerance)
 			alone.Clear(0)
 		}
 	})
@@ -61,35 +61,35 @@ func TestPaddingChangesNothing(t *testing.T) {
 		c := Config{Model: testkit.Tiny{Kind: kind}.Write(t), Context: 1024, Slots: 1}
 		padded, plain := open(t, c), open(t, c)
 		plain.padShortChunks = false
-		// The last chunk ends one short of a full cache.
+		// The last chunk ends one token short of a full cache.
 		for i, length := range []int{63, 449, 63, 40, 39, 306, 63} {
 			chunk := testkit.Prompt(i, length)
-			fill(t, padded, 0, chunk)
-			fill(t, plain, 0, chunk)
-			// The first is too shallow to pay, and the fifth too short.
+			prefill(t, padded, 0, chunk)
+			prefill(t, plain, 0, chunk)
+			// The first chunk has too little context for padding to pay, and the fifth is too short.
 			if ran := int(padded.batch.NTokens); ran != []int{63, 449, 64, 64, 39, 306, 64}[i] {
 				t.Errorf("%s: a chunk of %d ran as %d tokens", kind, length, ran)
 			}
 		}
-		wantClose(t, string(kind), step(t, padded, 0, 1), step(t, plain, 0, 1), rounding)
+		wantClose(t, string(kind), step(t, padded, 0, 1), step(t, plain, 0, 1), roundingTolerance)
 	}
 }
 
-func TestCancelledChunkLeavesTheEngineSound(t *testing.T) {
+func TestACancelledChunkLeavesTheEngineUsable(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		e, untouched := open(t, c), open(t, c)
-		fill(t, e, 1, testkit.Prompt(2, 70))
-		fill(t, untouched, 1, testkit.Prompt(2, 70))
+		prefill(t, e, 1, testkit.Prompt(2, 70))
+		prefill(t, untouched, 1, testkit.Prompt(2, 70))
 		ctx, cancel := context.WithCancel(t.Context())
 		cancel()
 		if _, err := e.Compute(ctx, []engine.Span{{Tokens: testkit.Prompt(1, 128)}}); !errors.Is(err, context.Canceled) {
 			t.Fatalf("a cancelled chunk gave %v", err)
 		}
 		e.Clear(0)
-		fill(t, e, 0, testkit.Prompt(3, 100))
-		fill(t, untouched, 0, testkit.Prompt(3, 100))
+		prefill(t, e, 0, testkit.Prompt(3, 100))
+		prefill(t, untouched, 0, testkit.Prompt(3, 100))
 		for slot := range 2 {
-			wantClose(t, fmt.Sprint("slot ", slot), step(t, e, slot, 1), step(t, untouched, slot, 1), rounding)
+			wantClose(t, fmt.Sprint("slot ", slot), step(t, e, slot, 1), step(t, untouched, slot, 1), roundingTolerance)
 		}
 	})
 }
@@ -99,7 +99,7 @@ func BenchmarkShortChunk(b *testing.B) {
 	e := open(b, Config{Model: testkit.DefaultModel(b, "q8_0"), CacheDir: testkit.CacheDir(), Context: 2048, Slots: 1})
 	for _, cached := range []int{0, 512, 1024} {
 		e.Clear(0)
-		fill(b, e, 0, testkit.Prompt(1, cached))
+		prefill(b, e, 0, testkit.Prompt(1, cached))
 		state, _ := e.Export(0, 0, cached)
 		for _, length := range []int{8, 16, 32, 40, 48, 63, tileTokens} {
 			b.Run(fmt.Sprintf("cached=%d/unpadded=%d", cached, length), func(b *testing.B) {
@@ -109,7 +109,7 @@ func BenchmarkShortChunk(b *testing.B) {
 					if cached > 0 {
 						check(b, e.Import(0, 0, cached, state))
 					}
-					fill(b, e, 0, testkit.Prompt(2, length))
+					prefill(b, e, 0, testkit.Prompt(2, length))
 				}
 			})
 		}
