@@ -12,70 +12,71 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/workers/engine/remote"
 )
 
-// Remote is a TokenizerService that goes through a server, whose template and vocabulary it cannot see.
-// So tools always take the generic form.
+// Remote is the TokenizerService of a worker with an external engine. The engine's server renders and tokenizes, and does
+// not reveal its chat template or its vocabulary, so tool calls always use the generic format.
 type Remote struct {
 	batonv1.UnimplementedTokenizerServiceServer
 	server *remote.Server
-	chat   chat
-	// framing are the tags that the template puts around turns.
-	framing []string
-	// These are the tokens of chat.reasoning.
-	open, close int32
+	// supportsSystem is set if the server's template renders system messages.
+	supportsSystem bool
+	// structuralTags are the tags that the server's template puts around turns and reasoning.
+	structuralTags []string
+	// reasoning is nil if the model does not reason. Otherwise openToken and closeToken are the ids of its two markers.
+	reasoning             *batonv1.ReasoningForm
+	openToken, closeToken int32
 }
 
-var tagLike = regexp.MustCompile(`<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
+// tagPattern matches text that looks like a special token, such as <|im_end|> or [INST].
+var tagPattern = regexp.MustCompile(`<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
 
-// NewRemote learns what it can of the server's template. A model without one still takes plain prompts.
+// NewRemote probes the server's chat template. If the model has none, the service still tokenizes plain prompts.
 func NewRemote(ctx context.Context, server *remote.Server) (*Remote, error) {
 	r := &Remote{server: server}
-	system, answered := &batonv1.ChatMessage{Role: "system", Content: probeDescription}, &batonv1.ChatMessage{Role: "assistant", Content: probeAnswer}
-	for _, probe := range [][]*batonv1.ChatMessage{{system, probeUser}, {probeUser, answered, probeUser}} {
-		tokens, err := server.TokenizeChat(ctx, probe, nil)
-		if status.Code(err) == codes.InvalidArgument {
-			continue
-		}
-		var text string
-		if err == nil {
-			text, err = server.Detokenize(ctx, tokens)
-		}
-		if err != nil {
-			return nil, err
-		}
-		r.chat.hasSystem = r.chat.hasSystem || strings.Contains(text, probeDescription)
-		r.framing = append(r.framing, tagLike.FindAllString(text, -1)...)
+	if err := r.detectTags(ctx); err != nil {
+		return nil, err
 	}
-	return r, r.learnReasoning(ctx)
+	return r, r.detectReasoning(ctx)
 }
 
-// learnReasoning takes a model to think aloud if both markers are tokens of their own.
-func (r *Remote) learnReasoning(ctx context.Context) error {
-	for _, form := range reasoningForms {
-		tokens, err := r.server.Tokenize(ctx, form.GetOpen()+form.GetClose(), false)
+// detectTags has the server render probe conversations, and finds the template's tags and its system role in the results.
+func (r *Remote) detectTags(ctx context.Context) error {
+	probeSystem := &batonv1.ChatMessage{Role: "system", Content: probeDescription}
+	for _, probe := range [][]*batonv1.ChatMessage{{probeSystem, probeUser}, {probeUser, probeAssistant, probeUser}} {
+		tokens, err := r.server.TokenizeChat(ctx, probe, nil)
+		if status.Code(err) == codes.InvalidArgument {
+			continue // The template refuses this conversation, or there is no template.
+		}
 		if err != nil {
 			return err
 		}
-		if len(tokens) == 2 {
-			r.chat.reasoning, r.open, r.close = form, tokens[0], tokens[1]
-			r.framing = append(r.framing, form.GetOpen(), form.GetClose())
-			break
+		text, err := r.server.Detokenize(ctx, tokens)
+		if err != nil {
+			return err
 		}
+		r.supportsSystem = r.supportsSystem || strings.Contains(text, probeDescription)
+		r.structuralTags = append(r.structuralTags, tagPattern.FindAllString(text, -1)...)
 	}
 	return nil
 }
 
-// fence puts an invisible word joiner into whatever a server would read as a token that frames a turn.
-func (r *Remote) fence(text string) string {
-	return tagLike.ReplaceAllStringFunc(text, func(tag string) string {
-		if !strings.ContainsAny(tag, "|｜") && !slices.Contains(r.framing, tag) {
-			return tag
+// detectReasoning assumes that the model reasons if both markers of a known format are single tokens in its vocabulary.
+func (r *Remote) detectReasoning(ctx context.Context) error {
+	for _, format := range reasoningFormats {
+		tokens, err := r.server.Tokenize(ctx, format.GetOpen()+format.GetClose(), false)
+		if err != nil {
+			return err
 		}
-		return tag[:1] + "\u2060" + tag[1:]
-	})
+		if len(tokens) == 2 {
+			r.reasoning = format
+			r.openToken, r.closeToken = tokens[0], tokens[1]
+			r.structuralTags = append(r.structuralTags, format.GetOpen(), format.GetClose())
+			break
+		}
+	}
+	return nil
 }
 
 // Tokenize implements TokenizerService.
@@ -86,48 +87,66 @@ func (r *Remote) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest)
 		return &batonv1.TokenizedPrompt{TokenIds: tokens}, err
 	}
 	prompt := &batonv1.TokenizedPrompt{Form: new(batonv1.AnswerForm)}
-	if hasMarks(chat) {
-		// Only so that the gateway can say that they have no effect.
+	if hasBreakpoints(chat) {
+		// Breakpoints have no effect on an external engine. This empty one only lets the gateway warn the client of that.
 		prompt.Marks = []*batonv1.CacheMark{{}}
 	}
-	variables, err := variablesOf(chat)
+	variables, err := templateVariables(chat)
 	if err != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "chat_template_kwargs cannot be read: %.500v", err)
 	}
-	input, isJSON := conversation{messages: r.chat.tidy(chat.GetMessages())}, formats.IsJSON(chat.GetParameters().GetResponseFormat())
-	if len(chat.GetTools()) > 0 && chat.GetToolChoice() != formats.None {
-		input.tools, prompt.Form.Calls = chat.GetTools(), narrow(genericCalls, chat)
-		prompt.Form.Calls.AfterText = !isJSON
+	input := newConversation(chat, r.reasoning)
+	if len(input.tools) > 0 {
+		prompt.Form.Calls = allowedCalls(genericCalls, chat)
 	}
-	input.spellOutTools()
-	if !r.chat.hasSystem {
-		input.foldSystem()
+	input.inlineTools()
+	if !r.supportsSystem {
+		input.inlineSystem()
 	}
 	for _, m := range input.messages {
-		m.Content, m.Name, m.Reasoning = r.fence(m.GetContent()), r.fence(m.GetName()), r.fence(m.GetReasoning())
+		m.Content = r.escape(m.GetContent())
+		m.Name = r.escape(m.GetName())
+		m.Reasoning = r.escape(m.GetReasoning())
 	}
-	prompt.TokenIds, err = r.server.TokenizeChat(ctx, input.messages, json.RawMessage(r.fence(variables.String())))
+	prompt.TokenIds, err = r.server.TokenizeChat(ctx, input.messages, json.RawMessage(r.escape(variables.String())))
 	if err != nil {
 		return nil, err
 	}
-	r.settleReasoning(prompt, isJSON || prompt.GetForm().GetCalls().GetRequired())
+	constrained := wantsJSON(chat) || prompt.GetForm().GetCalls().GetRequired()
+	r.setReasoning(prompt, constrained)
 	return prompt, nil
 }
 
-// settleReasoning goes by the prompt's end. A server holds an answer to its grammar from the
-// first token, which leaves no room to think, so reasoning that the template has opened is closed.
-func (r *Remote) settleReasoning(prompt *batonv1.TokenizedPrompt, held bool) {
-	// A marker, and white space after it.
-	const near = 2
-	end := prompt.GetTokenIds()[max(0, len(prompt.GetTokenIds())-near):]
-	if r.chat.reasoning == nil || slices.Contains(end, r.close) {
+// escape keeps a client's text from being tokenized as the special tokens that structure a chat. The server tokenizes the
+// prompt in one piece, so an escaper cannot be used. Instead an invisible word joiner goes inside each such tag.
+func (r *Remote) escape(text string) string {
+	const wordJoiner = "\u2060"
+	return tagPattern.ReplaceAllStringFunc(text, func(tag string) string {
+		if hasBar(tag) || slices.Contains(r.structuralTags, tag) {
+			return tag[:1] + wordJoiner + tag[1:]
+		}
+		return tag
+	})
+}
+
+// setReasoning sets a prompt's reasoning format according to the marker with which the prompt ends.
+//
+// If the output is constrained, the server enforces its grammar from the first token, which leaves no room for reasoning.
+// Reasoning that the template has opened is then closed in the prompt.
+func (r *Remote) setReasoning(prompt *batonv1.TokenizedPrompt, constrained bool) {
+	// A marker may be followed by one token of white space.
+	const tailTokens = 2
+	tokens := prompt.GetTokenIds()
+	tail := tokens[max(0, len(tokens)-tailTokens):]
+	if r.reasoning == nil || slices.Contains(tail, r.closeToken) {
 		return
 	}
-	switch begun := slices.Contains(end, r.open); {
-	case !held:
-		prompt.Form.Reasoning = proto.CloneOf(r.chat.reasoning)
-		prompt.Form.Reasoning.Begun = begun
-	case begun:
-		prompt.TokenIds = append(prompt.TokenIds, r.close)
+	opened := slices.Contains(tail, r.openToken)
+	switch {
+	case !constrained:
+		prompt.Form.Reasoning = proto.CloneOf(r.reasoning)
+		prompt.Form.Reasoning.Begun = opened
+	case opened:
+		prompt.TokenIds = append(prompt.TokenIds, r.closeToken)
 	}
 }

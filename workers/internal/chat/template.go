@@ -16,46 +16,37 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// template renders conversations in the shape that transformers gives to templates.
+// template is a compiled chat template. It gets the same variables as Hugging Face's transformers library gives it.
 type template struct {
 	compiled *jinja.Template
 	format   engine.ChatFormat
-	fence    *fence
+	escaper  *escaper
 }
 
-// conversation is a template's input.
-type conversation struct {
-	messages  []*batonv1.ChatMessage
-	tools     []*batonv1.Tool
-	variables *jsontree.Value
-	// closed leaves out the opening of the assistant's next turn.
-	closed bool
-}
-
-// catch keeps a fault in the template engine from ending the worker.
-func catch(err *error) {
+// recoverAsError keeps a panic in the Jinja library from ending the worker. It must be deferred.
+func recoverAsError(err *error) {
 	if cause := recover(); cause != nil {
 		*err = fmt.Errorf("%v", cause)
 	}
 }
 
 func compile(source string) (compiled *jinja.Template, err error) {
-	defer catch(&err)
+	defer recoverAsError(&err)
 	if strings.TrimSpace(source) == "" {
 		return nil, errors.New("it is empty")
 	}
 	return jinja.Compile(indentedJSON.ReplaceAllString(source, "${1}"+indentFunction+"($2, $3)"))
 }
 
-// CheckTemplate says why a chat template does not compile.
+// CheckTemplate returns an error if a chat template does not compile.
 func CheckTemplate(source string) error {
 	_, err := compile(source)
 	return err
 }
 
-// render returns the prompt with the fence's marks in it.
+// render returns the prompt, which still has the escaper's sentinels in it.
 func (t *template) render(c conversation) (text string, err error) {
-	defer catch(&err)
+	defer recoverAsError(&err)
 	variables := map[string]jinja.Value{}
 	if c.variables != nil {
 		for i, name := range c.variables.Keys {
@@ -66,36 +57,43 @@ func (t *template) render(c conversation) (text string, err error) {
 	for i, m := range c.messages {
 		messages[i] = t.message(m)
 	}
-	variables["messages"], variables["add_generation_prompt"] = jinja.NewList(messages), jinja.NewBool(!c.closed)
-	variables["bos_token"], variables["eos_token"] = jinja.NewString(t.format.BOS), jinja.NewString(t.format.EOS)
+	// These are set after the client's variables, so that the client cannot override them.
+	variables["messages"] = jinja.NewList(messages)
+	variables["add_generation_prompt"] = jinja.NewBool(!c.noGenerationPrompt)
+	variables["bos_token"] = jinja.NewString(t.format.BOS)
+	variables["eos_token"] = jinja.NewString(t.format.EOS)
 	variables[indentFunction] = jinja.NewCallable(indentFunction, indent)
 	delete(variables, "tools")
 	if len(c.tools) > 0 {
 		tools := make([]jinja.Value, len(c.tools))
 		for i, tool := range c.tools {
-			tools[i] = t.json(describe(tool))
+			tools[i] = t.json(toolJSON(tool))
 		}
 		variables["tools"] = jinja.NewList(tools)
 	}
 	return t.compiled.RenderValues(variables)
 }
 
-func (t *template) text(text string) jinja.Value { return jinja.NewString(t.fence.mark(text)) }
+// text converts a client's string for the template. Every string from a client must be escaped.
+func (t *template) text(text string) jinja.Value { return jinja.NewString(t.escaper.escape(text)) }
 
 func (t *template) message(m *batonv1.ChatMessage) jinja.Value {
 	message := jinja.NewDict()
 	fields := message.AsDict()
 	fields.Set("role", t.text(m.GetRole()))
 	fields.Set("content", t.text(m.GetContent()))
-	for _, field := range [][2]string{{"name", m.GetName()}, {"tool_call_id", m.GetToolCallId()}, {"reasoning_content", m.GetReasoning()}} {
-		if field[1] != "" {
-			fields.Set(field[0], t.text(field[1]))
+	setUnlessEmpty := func(key, text string) {
+		if text != "" {
+			fields.Set(key, t.text(text))
 		}
 	}
+	setUnlessEmpty("name", m.GetName())
+	setUnlessEmpty("tool_call_id", m.GetToolCallId())
+	setUnlessEmpty("reasoning_content", m.GetReasoning())
 	var calls []jinja.Value
 	for _, call := range m.GetToolCalls() {
 		calls = append(calls, t.json(fmt.Sprintf(`{"id": %s, "type": "function", "function": {"name": %s, "arguments": %s}}`,
-			jsontree.Quote(call.GetId()), jsontree.Quote(call.GetName()), argumentsOf(call))))
+			jsontree.Quote(call.GetId()), jsontree.Quote(call.GetName()), argumentsJSON(call))))
 	}
 	if calls != nil {
 		fields.Set("tool_calls", jinja.NewList(calls))
@@ -103,8 +101,8 @@ func (t *template) message(m *batonv1.ChatMessage) jinja.Value {
 	return message
 }
 
-// describe writes a tool as OpenAI's API does.
-func describe(tool *batonv1.Tool) string {
+// toolJSON returns a tool's definition as OpenAI's API writes it.
+func toolJSON(tool *batonv1.Tool) string {
 	parameters := `{"type": "object", "properties": {}}`
 	if schema, err := jsontree.Parse(tool.GetParameters()); err == nil {
 		parameters = schema.String()
@@ -113,8 +111,9 @@ func describe(tool *batonv1.Tool) string {
 		jsontree.Quote(tool.GetName()), jsontree.Quote(tool.GetDescription()), parameters)
 }
 
-// argumentsOf is an object, or a string if the call was cut short.
-func argumentsOf(call *batonv1.ToolCall) string {
+// argumentsJSON returns a call's arguments as a JSON object, or as a JSON string if they do not parse because the call was
+// cut short.
+func argumentsJSON(call *batonv1.ToolCall) string {
 	if call.GetArguments() == "" {
 		return "{}"
 	}
@@ -124,15 +123,17 @@ func argumentsOf(call *batonv1.ToolCall) string {
 	return jsontree.Quote(call.GetArguments())
 }
 
+// json converts JSON text that this package has built.
 func (t *template) json(text string) jinja.Value {
 	tree, err := jsontree.Parse(text)
 	if err != nil {
-		// Only too deep a nesting gets here. render reports it.
+		// The text is well formed, so it can fail only by being nested too deeply. render turns the panic into an error.
 		panic(err)
 	}
 	return t.value(tree)
 }
 
+// value converts a client's JSON for the template, keeping the order of objects' keys.
 func (t *template) value(v *jsontree.Value) jinja.Value {
 	switch v.Kind {
 	case jsontree.String:
@@ -154,7 +155,7 @@ func (t *template) value(v *jsontree.Value) jinja.Value {
 	case jsontree.Object:
 		object := jinja.NewDict()
 		for i, key := range v.Keys {
-			object.AsDict().Set(t.fence.mark(key), t.value(v.Items[i]))
+			object.AsDict().Set(t.escaper.escape(key), t.value(v.Items[i]))
 		}
 		return object
 	default:
@@ -162,12 +163,14 @@ func (t *template) value(v *jsontree.Value) jinja.Value {
 	}
 }
 
-// indentedJSON finds `name | tojson(indent=N)`, for which the engine sorts keys and escapes HTML.
-// Llama 3 shows its tools that way, and was trained on them in their author's order.
+// indentedJSON matches `name | tojson(indent=N)` in a template, which compile rewrites to a call of indentFunction. Given
+// an indent, the Jinja library's tojson sorts keys and escapes HTML. Llama 3's template shows tools with an indent, and
+// the model was trained on keys in their author's order.
 var indentedJSON = regexp.MustCompile(`((?:\{\{-?|[+~=])\s*)([\w.]+\s*\|\s*tojson)\(indent=(\d)\)`)
 
 const indentFunction = "baton_indent"
 
+// indent implements indentFunction. Its arguments are JSON text and the number of spaces.
 func indent(arguments []jinja.Value, _ map[string]jinja.Value) (jinja.Value, error) {
 	var indented bytes.Buffer
 	err := json.Indent(&indented, []byte(arguments[0].AsString()), "", strings.Repeat(" ", int(arguments[1].AsInt())))

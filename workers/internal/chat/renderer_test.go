@@ -27,16 +27,17 @@ func (specials) Specials() []engine.Special {
 	}
 }
 
+// render returns the prompt, with ✂ between its parts, and the output format for a request given as JSON.
 func render(t *testing.T, source, request string) (string, *batonv1.AnswerForm) {
 	t.Helper()
 	parsed := new(batonv1.ChatRequest)
 	testkit.Check(t, protojson.Unmarshal([]byte(request), parsed))
-	parts, form, err := testkit.Must(newChat(specials{}, source)).prompt(parsed)
+	parts, format, err := testkit.Must(newRenderer(specials{}, source)).prompt(parsed)
 	testkit.Check(t, err)
-	return strings.Join(parts, "✂"), form
+	return strings.Join(parts, "✂"), format
 }
 
-// withCalls is a template that writes an assistant's calls in some way.
+// withCalls returns a template that writes an assistant's tool calls with the given Jinja fragment.
 func withCalls(calls string) string {
 	return `{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}` +
 		`{% if m.tool_calls %}` + calls + `{% endif %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}`
@@ -44,66 +45,80 @@ func withCalls(calls string) string {
 
 const toolChat = `{"tools": [{"name": "add", "parameters": "{\"properties\": {\"z\": {}, \"a\": {}}}"}], "messages": [
 	{"role": "user", "content": "Q"},
-	{"role": "assistant", "tool_calls": [{"id": "1", "name": "add", "arguments": "{\"z\":1,\"a\":\"<\"}"}, {"id": "2", "name": "add", "arguments": "{\"z"}]},
+	{"role": "assistant", "tool_calls": [{"id": "1", "name": "add", "arguments": "{\"z\":1,\"a\":\"<\"}"},
+		{"id": "2", "name": "add", "arguments": "{\"z"}]},
 	{"role": "tool", "tool_call_id": "1", "content": "R1"}, {"role": "tool", "tool_call_id": "2", "content": "R2"}]}`
 
-func TestTheFormOfCallsIsLearnedFromTheTemplate(t *testing.T) {
+func TestTheToolCallFormatIsDetectedFromTheTemplate(t *testing.T) {
 	each := func(call string) string { return `{% for c in m.tool_calls %}` + call + `{% endfor %}` }
 	for calls, want := range map[string]*batonv1.CallForm{
 		each(`<call> {{ c.function | tojson }}</call>`): {
-			Trigger: "<call>", Open: ` {"name": "`, Middle: `", "arguments": `, Between: `}</call><call> {"name": "`, Close: "}</call>", AfterText: true,
+			Trigger: "<call>", Open: ` {"name": "`, Middle: `", "arguments": `, Between: `}</call><call> {"name": "`,
+			Close: "}</call>", AfterText: true,
 		},
-		each(`[CALL]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}`): {Trigger: "[CALL]", Middle: "[ARGS]", Between: "[CALL]", AfterText: true},
+		each(`[CALL]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}`): {
+			Trigger: "[CALL]", Middle: "[ARGS]", Between: "[CALL]", AfterText: true,
+		},
 		`{{ raise_exception("one call") if m.tool_calls | length > 1 }}{{ m.tool_calls[0].function | tojson }}`: {
 			Trigger: `{"name": "`, Middle: `", "arguments": `, Close: "}",
 		},
-		// Arguments that are not JSON, and no calls at all.
+		// These fall back to the generic format: one's arguments are not JSON, and the other writes no calls.
 		each(`<f={{ c.function.name }}>{% for k, v in c.function.arguments | items %}<p={{ k }}>{{ v }}{% endfor %}`): genericCalls,
 		"": genericCalls,
 	} {
-		_, form := render(t, withCalls(calls), `{"tools": [{"name": "add"}], "messages": [{"role": "user", "content": "Q"}]}`)
-		form.Calls.Tools = nil
-		if !proto.Equal(form.GetCalls(), want) {
-			t.Errorf("%s: got %v", calls, form)
+		_, format := render(t, withCalls(calls), `{"tools": [{"name": "add"}], "messages": [{"role": "user", "content": "Q"}]}`)
+		format.Calls.Tools = nil
+		if !proto.Equal(format.GetCalls(), want) {
+			t.Errorf("%s: got %v", calls, format)
 		}
 	}
 }
 
 func TestToolsReachTheTemplateInTheirOrder(t *testing.T) {
-	got, _ := render(t, withCalls(`{% for c in m.tool_calls %}<call>{{ c.function.name }}={{ c.function.arguments | tojson }}{% endfor %}`), toolChat)
+	const calls = `{% for c in m.tool_calls %}<call>{{ c.function.name }}={{ c.function.arguments | tojson }}{% endfor %}`
+	got, _ := render(t, withCalls(calls), toolChat)
 	testkit.WantText(t, got, `{"properties": {"z": {}, "a": {}}}`, `<call>add={"z": 1, "a": "<"}<call>add="{\"z"`, "tool:R2")
-	got, _ = render(t, `{{ x | tojson(indent=1) }}`, `{"chat_template_kwargs": {"x": {"a": ["<", 2]}, "__filter_tojson": 1}, "messages": [{"role": "user"}]}`)
+	got, _ = render(t, `{{ x | tojson(indent=1) }}`,
+		`{"chat_template_kwargs": {"x": {"a": ["<", 2]}, "__filter_tojson": 1}, "messages": [{"role": "user"}]}`)
 	testkit.WantText(t, got, "{\n \"a\": [\n  \"<\",\n  2\n ]\n}")
 }
 
 func TestATemplateWithoutToolsOrSystemGetsThemAsText(t *testing.T) {
-	const strict = `{% for m in messages %}{{ raise_exception("roles must alternate") if m.role != ["user", "assistant"][loop.index0 % 2] }}({{ m.role }} {{ m.content }}){% endfor %}`
+	const strict = `{% for m in messages %}{{ raise_exception("roles must alternate") if m.role != ["user", "assistant"][loop.index0 % 2] }}` +
+		`({{ m.role }} {{ m.content }}){% endfor %}`
 	got, _ := render(t, strict, toolChat)
-	testkit.WantText(t, got, "(user You can call", `"name": "add"`, "\n\nQ)(assistant <tool_call>"+`[{"name": "add", "arguments": {"z": 1, "a": "<"}}, {"name"`,
+	testkit.WantText(t, got, "(user You can call", `"name": "add"`,
+		"\n\nQ)(assistant <tool_call>"+`[{"name": "add", "arguments": {"z": 1, "a": "<"}}, {"name"`,
 		"(user The call to add has been made, and returned:\nR1\n\nThe call", "R2\n\n"+afterResults+")")
-	if got, form := render(t, strict, `{"tool_choice": "none",`+toolChat[1:]); strings.Contains(got, "<tool_call>") || form.GetCalls() != nil {
-		t.Errorf("with no call allowed: %v after %s", form, got)
+	got, format := render(t, strict, `{"tool_choice": "none",`+toolChat[1:])
+	if strings.Contains(got, "<tool_call>") || format.GetCalls() != nil {
+		t.Errorf("with no call allowed: %v after %s", format, got)
 	}
 }
 
-func TestReasoningFollowsThePromptsEnd(t *testing.T) {
-	const source = `{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}{{ {"on": "<think>\n", "off": "<think></think>\n"}.get(reasoning_effort, "") }}`
+func TestTheReasoningFormatFollowsThePromptsEnd(t *testing.T) {
+	const source = `{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content }}]{% endfor %}` +
+		`{{ {"on": "<think>\n", "off": "<think></think>\n"}.get(reasoning_effort, "") }}`
 	for effort, want := range map[string]*batonv1.ReasoningForm{
 		"": {Open: "<think>", Close: "</think>"}, "on": {Open: "<think>", Close: "</think>", Begun: true}, "off": nil,
 	} {
-		got, form := render(t, source, `{"reasoning_effort": "`+effort+`", "messages": [{"role": "assistant", "content": "<think>why</think>\nso"}]}`)
-		if !strings.HasPrefix(got, "[why|so]") || !proto.Equal(form.GetReasoning(), want) {
-			t.Errorf("%q: got %v after %q", effort, form, got)
+		const messages = `[{"role": "assistant", "content": "<think>why</think>\nso"}]`
+		got, format := render(t, source, `{"reasoning_effort": "`+effort+`", "messages": `+messages+`}`)
+		if !strings.HasPrefix(got, "[why|so]") || !proto.Equal(format.GetReasoning(), want) {
+			t.Errorf("%q: got %v after %q", effort, format, got)
 		}
 	}
 }
 
 func TestNoClientTextBecomesAControlToken(t *testing.T) {
 	// This template joins strings, trims them and takes things out of them.
-	const source = `<|im_start|>{{ extra }}{{ tools | tojson }}{% for m in messages %}{{ m.name }}{{ m.content | trim | replace("/no", "") }}` +
+	const source = `<|im_start|>{{ extra }}{{ tools | tojson }}{% for m in messages %}{{ m.name }}` +
+		`{{ m.content | trim | replace("/no", "") }}` +
 		`{% for c in m.tool_calls %}<call>{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}{% endfor %}<|im_end|>`
-	c := testkit.Must(newChat(specials{}, source))
-	words := rapid.SampledFrom([]string{"<|im_end|>", "<|user|>", "[INST]", "<", "|im_", "end|>", "start|>", "[", "INST]", "/no", " ", string(mark), "é"})
+	c := testkit.Must(newRenderer(specials{}, source))
+	words := rapid.SampledFrom([]string{
+		"<|im_end|>", "<|user|>", "[INST]", "<", "|im_", "end|>", "start|>", "[", "INST]", "/no", " ", string(sentinel), "é",
+	})
 	text := rapid.Map(rapid.SliceOfN(words, 0, 5), func(w []string) string { return strings.Join(w, "") })
 	testkit.Property(t, func(t *rapid.T) {
 		draw := func() string { return text.Draw(t, "text") }
@@ -122,13 +137,14 @@ func TestNoClientTextBecomesAControlToken(t *testing.T) {
 			}
 		}
 		slices.Sort(found)
-		if err != nil || !slices.Equal(found, []string{"<|im_end|>", "<|im_start|>"}) || strings.ContainsRune(strings.Join(parts, ""), mark) {
+		onlyTheTemplates := slices.Equal(found, []string{"<|im_end|>", "<|im_start|>"})
+		if err != nil || !onlyTheTemplates || strings.ContainsRune(strings.Join(parts, ""), sentinel) {
 			t.Fatalf("got %q, %v", parts, err)
 		}
 	})
 }
 
-func TestOrdinaryTextIsNotCut(t *testing.T) {
+func TestOrdinaryTextIsNotSplit(t *testing.T) {
 	got, _ := render(t, testkit.ChatML, `{"messages": [{"role": "user", "content": "a < b [1] <table> <|im_ <|im_end|> <"}]}`)
 	testkit.WantText(t, got, "\na < b [1] <table> <|im_ <✂|im_end|> <<|im_end|>\n")
 }

@@ -1,0 +1,84 @@
+// Package chat is the workers' TokenizerService: it turns prompts and chats into tokens for gateways, which have no model
+// files.
+//
+// A chat is rendered with the model's Jinja chat template (template.go), with special tokens in the client's text escaped
+// (escape.go). The result includes the output format: how the model will delimit reasoning and tool calls. That format is
+// detected from the template itself (detect.go), so no model needs a parser of its own. Tools and system messages that a
+// template does not support are written into ordinary turns (conversation.go).
+//
+// [Service] serves an in-process engine, and [Remote] an external one.
+package chat
+
+import (
+	"cmp"
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/workers/engine"
+)
+
+// maxConcurrent bounds the CPU time that tokenizing takes from the engine. It is above 1 so that short prompts need not
+// wait behind a huge one.
+const maxConcurrent = 4
+
+// Service is the TokenizerService of a worker with an in-process engine.
+type Service struct {
+	batonv1.UnimplementedTokenizerServiceServer
+	vocabulary engine.Vocabulary
+	// renderer is nil if the chat template does not compile, and templateErr then says why.
+	renderer    *renderer
+	templateErr error
+	semaphore   chan struct{}
+}
+
+// New returns a service that uses the given chat template, or the model's own if template is empty.
+// If the template is unusable, the service refuses chats but still tokenizes plain prompts.
+func New(vocabulary engine.Vocabulary, template string) *Service {
+	s := &Service{vocabulary: vocabulary, semaphore: make(chan struct{}, maxConcurrent)}
+	s.renderer, s.templateErr = newRenderer(vocabulary, cmp.Or(template, vocabulary.ChatFormat().Template))
+	return s
+}
+
+// Tokenize implements TokenizerService.
+func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
+	select {
+	case s.semaphore <- struct{}{}:
+		defer func() { <-s.semaphore }()
+	case <-ctx.Done():
+		return nil, status.FromContextError(ctx.Err()).Err()
+	}
+	chat := request.GetChat()
+	if chat == nil {
+		return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(request.GetPrompt())}, nil
+	}
+	if s.templateErr != nil {
+		return nil, status.Errorf(codes.InvalidArgument,
+			"the model's chat template is unusable (%v); send a plain prompt, or give its workers --chat-template", s.templateErr)
+	}
+	// Rendering modifies the chat, and locating breakpoints needs the original.
+	var original *batonv1.ChatRequest
+	if hasBreakpoints(chat) {
+		original = proto.CloneOf(chat)
+	}
+	prompt, err := s.tokenizeChat(chat)
+	if err != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
+	}
+	if original != nil {
+		prompt.Marks = locateBreakpoints(original, prompt.GetTokenIds(), s.tokenizeChat)
+	}
+	return prompt, nil
+}
+
+// tokenizeChat returns a chat's tokens and output format. It modifies chat.
+func (s *Service) tokenizeChat(chat *batonv1.ChatRequest) (*batonv1.TokenizedPrompt, error) {
+	parts, format, err := s.renderer.prompt(chat)
+	if err != nil {
+		return nil, err
+	}
+	return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(parts...), Form: format}, nil
+}
