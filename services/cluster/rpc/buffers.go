@@ -2,10 +2,11 @@ package rpc
 
 import "sync"
 
-// frameBytes is the most that gRPC puts in an HTTP/2 frame.
+// frameBytes is the largest payload of the HTTP/2 frames that gRPC sends.
 const frameBytes = 16 << 10
 
-// framePool is gRPC's buffer pool without the zeroing, which is a pass over all KV that it overwrites at once.
+// framePool replaces gRPC's default buffer pool, which zeroes each buffer before use. For a KV transfer that
+// zeroing is a wasted pass over all of the data, because the buffer is overwritten at once.
 type framePool struct{ frames sync.Pool }
 
 func (p *framePool) Get(length int) *[]byte {

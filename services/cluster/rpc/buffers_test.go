@@ -9,7 +9,7 @@ func TestPooledBuffersHaveTheLengthAskedFor(t *testing.T) {
 		if len(*buffer) != length {
 			t.Fatalf("got %d bytes, want %d", len(*buffer), length)
 		}
-		// A buffer may come back cut.
+		// gRPC may return a buffer that it has resliced.
 		if length%2 == 1 {
 			*buffer = (*buffer)[1:]
 		}

@@ -4,39 +4,47 @@ import (
 	"context"
 	"strings"
 
-	batonv1 "github.com/baton/baton/proto/baton/v1"
-
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/telemetry"
 )
 
-// Stock instrumentation would mark every trace as failed, since Baton ends finished streams by cancelling them.
+// These interceptors stand in for otelgrpc. Baton ends a finished stream by cancelling it,
+// which otelgrpc would record as a failure in every trace.
 
-func passTrace() []grpc.DialOption {
-	linked := func(ctx context.Context) context.Context {
+// clientTracing sends the caller's trace context with each call.
+func clientTracing() []grpc.DialOption {
+	withTraceContext := func(ctx context.Context) context.Context {
 		telemetry.LinkTo(ctx).Write(func(name, value string) { ctx = metadata.AppendToOutgoingContext(ctx, name, value) })
 		return ctx
 	}
 	return []grpc.DialOption{
-		grpc.WithUnaryInterceptor(func(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-			return invoke(linked(ctx), method, request, reply, conn, options...)
+		grpc.WithUnaryInterceptor(func(
+			ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption,
+		) error {
+			return invoke(withTraceContext(ctx), method, request, reply, conn, options...)
 		}),
-		grpc.WithStreamInterceptor(func(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
-			return open(linked(ctx), desc, conn, method, options...)
+		grpc.WithStreamInterceptor(func(
+			ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption,
+		) (grpc.ClientStream, error) {
+			return open(withTraceContext(ctx), desc, conn, method, options...)
 		}),
 	}
 }
 
-func traceCalls(tracer trace.Tracer) []grpc.ServerOption {
+// serverTracing continues the caller's trace with a span for each call. Liveness pings get no span.
+func serverTracing(tracer trace.Tracer) []grpc.ServerOption {
 	start := func(ctx context.Context, method string) (context.Context, trace.Span) {
 		link := telemetry.LinkFrom(func(name string) string { return strings.Join(metadata.ValueFromIncomingContext(ctx, name), ",") })
 		return link.Continue(ctx, tracer, strings.TrimPrefix(method, "/"), trace.WithSpanKind(trace.SpanKindServer))
 	}
 	return []grpc.ServerOption{
-		grpc.UnaryInterceptor(func(ctx context.Context, request any, call *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (reply any, err error) {
+		grpc.UnaryInterceptor(func(
+			ctx context.Context, request any, call *grpc.UnaryServerInfo, handle grpc.UnaryHandler,
+		) (reply any, err error) {
 			if call.FullMethod == batonv1.PeerService_Ping_FullMethodName {
 				return handle(ctx, request)
 			}
