@@ -1,8 +1,13 @@
-// Package auth tells a cluster's members from strangers: by one shared secret, or by the operator's certificates.
+// Package auth authenticates the processes of a cluster to each other, and encrypts what they exchange.
+//
+// A process proves that it is a member in one of two ways. With a shared secret, every member derives the same
+// self-signed certificate for mutual TLS, and the same key to encrypt NATS messages. With the operator's PKI,
+// any certificate that the cluster's CA issued makes a member.
 package auth
 
 import (
 	"crypto/cipher"
+	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -10,77 +15,87 @@ import (
 	"strings"
 )
 
-// Config may be empty, for a cluster that lets everyone in.
+// Config says where a process's credentials come from. With an empty Config, the cluster has no authentication.
 type Config struct {
+	// Secret is shared by all members.
 	Secret string
-	// These are PEM files. Whoever has a certificate from the CA is a member.
+	// Cert, Key and CA are paths of PEM files. Any holder of a certificate from the CA is a member.
 	Cert, Key, CA string
-	// These are files for the operator's own NATS.
+	// NATSCredentials and NATSCA are paths of the files needed to connect to a NATS server that the operator runs.
 	NATSCredentials, NATSCA string
 }
 
-// Cluster is one member's credentials. A nil Cluster has none.
+// Cluster holds one member's credentials. A nil Cluster is valid and has none.
 type Cluster struct {
-	// own and members are nil if links are open.
-	own     func() (*tls.Certificate, error)
-	members *x509.CertPool
-	// issued is set if own is the operator's.
-	issued bool
-	// seal is nil without a secret.
-	seal cipher.AEAD
+	// certificate and memberCAs are nil if the cluster has no authentication.
+	certificate func() (*tls.Certificate, error)
+	memberCAs   *x509.CertPool
+	// operatorPKI is set if the certificate comes from the operator's files and not from the secret.
+	operatorPKI bool
+	// messageCipher encrypts NATS messages. It is nil without a secret.
+	messageCipher cipher.AEAD
 
 	natsCredentials string
-	brokers         *x509.CertPool
+	natsCAs         *x509.CertPool
 }
 
-// Open reads the files. With both a secret and certificates, links use the certificates.
+// Open loads the credentials that config names. Given both a secret and certificates, TLS uses the certificates,
+// and the secret still encrypts NATS messages.
 func Open(config Config) (c *Cluster, err error) {
 	c = &Cluster{natsCredentials: config.NATSCredentials}
 	if config.Secret != "" {
-		if err := c.derive(config.Secret); err != nil {
+		certificate, messageCipher, err := deriveKeys(config.Secret)
+		if err != nil {
 			return nil, err
 		}
+		c.certificate = func() (*tls.Certificate, error) { return certificate, nil }
+		c.memberCAs = x509.NewCertPool()
+		c.memberCAs.AddCert(certificate.Leaf)
+		c.messageCipher = messageCipher
 	}
-	c.issued = config.Cert+config.Key+config.CA != ""
-	if c.issued {
+	c.operatorPKI = config.Cert+config.Key+config.CA != ""
+	if c.operatorPKI {
 		if config.Cert == "" || config.Key == "" || config.CA == "" {
 			return nil, errors.New("--cluster-cert, --cluster-key and --cluster-ca go together")
 		}
-		c.own, err = Certificate(config.Cert, config.Key)
+		c.certificate, err = Certificate(config.Cert, config.Key)
 		if err != nil {
 			return nil, fmt.Errorf("--cluster-cert and --cluster-key: %w", err)
 		}
-		c.members, err = Roots(config.CA)
+		c.memberCAs, err = Roots(config.CA)
 		if err != nil {
 			return nil, fmt.Errorf("--cluster-ca: %w", err)
 		}
 	}
-	c.brokers, err = Roots(config.NATSCA)
+	c.natsCAs, err = Roots(config.NATSCA)
 	if err != nil {
 		return nil, fmt.Errorf("--nats-ca: %w", err)
 	}
 	return c, nil
 }
 
-// Guarded reports whether strangers are kept out.
-func (c *Cluster) Guarded() bool { return c != nil && c.own != nil }
+// Guarded reports whether the cluster authenticates its members.
+func (c *Cluster) Guarded() bool { return c != nil && c.certificate != nil }
 
-// TLS is for both ends of a link between members. It is nil if links are open.
+// TLS returns the mutual TLS configuration for either end of a connection between members, or nil without authentication.
 func (c *Cluster) TLS() *tls.Config {
 	if !c.Guarded() {
 		return nil
 	}
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, SessionTicketsDisabled: true,
-		GetCertificate:       func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return c.own() },
-		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.own() },
-		// Members are equals and change their addresses, so verify checks the issuer and no host name.
-		ClientAuth: tls.RequireAnyClientCert, InsecureSkipVerify: true, VerifyConnection: c.verify, //nolint:gosec // See above.
+		GetCertificate:       func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return c.certificate() },
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.certificate() },
+		// Members change their addresses and all have the same rights, so a host name would prove nothing.
+		// The default verification is replaced by verify, which checks only the issuer.
+		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the chain.
+		VerifyConnection:   c.verify,
+		ClientAuth:         tls.RequireAnyClientCert,
 	}
 }
 
 func (c *Cluster) verify(state tls.ConnectionState) error {
-	options := x509.VerifyOptions{Roots: c.members, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
+	options := x509.VerifyOptions{Roots: c.memberCAs, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
 	for _, issuer := range state.PeerCertificates[1:] {
 		options.Intermediates.AddCert(issuer)
 	}
@@ -88,34 +103,61 @@ func (c *Cluster) verify(state tls.ConnectionState) error {
 	switch {
 	case err == nil:
 		return nil
-	case c.issued:
+	case c.operatorPKI:
 		return fmt.Errorf("the peer's certificate does not pass --cluster-ca: %w", err)
 	default:
 		return errors.New("the peer has another cluster secret")
 	}
 }
 
-// Broker is how to connect to NATS.
+// Broker says how to connect to NATS.
 type Broker struct {
-	// TLS is for a broker that asks for it. Unless Plain is set, one that does not is refused.
-	TLS   *tls.Config
-	Plain bool
-	// Credentials is a file, if set.
+	// TLS is used if the broker requires TLS.
+	TLS *tls.Config
+	// AllowPlaintext accepts a broker that does not offer TLS.
+	AllowPlaintext bool
+	// Credentials is the path of a NATS credentials file, or empty.
 	Credentials string
 }
 
-// Broker takes the operator's word for a tls:// URL or a NATS CA, and else expects a member.
-// With a secret any broker will do, since the messages are sealed.
+// Broker returns the settings for the NATS server at url.
+//
+// A tls:// URL or a NATS CA means that the operator runs the broker, which is then verified like any TLS server.
+// Otherwise a broker that speaks TLS must be a member of the cluster. With a secret a plaintext broker is
+// accepted too, because Seal encrypts each message.
 func (c *Cluster) Broker(url string) Broker {
 	if c == nil {
-		return Broker{Plain: true}
+		return Broker{AllowPlaintext: true}
 	}
-	if c.brokers == nil && !strings.Contains(url, "tls://") {
-		return Broker{TLS: c.TLS(), Plain: !c.issued || c.seal != nil, Credentials: c.natsCredentials}
+	if c.natsCAs == nil && !strings.Contains(url, "tls://") {
+		return Broker{TLS: c.TLS(), AllowPlaintext: !c.operatorPKI || c.messageCipher != nil, Credentials: c.natsCredentials}
 	}
-	config := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: c.brokers}
-	if c.issued {
+	config := &tls.Config{MinVersion: tls.VersionTLS12, RootCAs: c.natsCAs}
+	if c.operatorPKI {
 		config.GetClientCertificate = c.TLS().GetClientCertificate
 	}
 	return Broker{TLS: config, Credentials: c.natsCredentials}
+}
+
+// Seal encrypts a NATS message and binds it to its subject. Without a secret, it returns the message unchanged.
+func (c *Cluster) Seal(subject string, message []byte) []byte {
+	if c == nil || c.messageCipher == nil {
+		return message
+	}
+	nonce := make([]byte, c.messageCipher.NonceSize(), len(message)+SealBytes)
+	_, _ = rand.Read(nonce)
+	return c.messageCipher.Seal(nonce, nonce, message, []byte(subject))
+}
+
+// Unseal decrypts a message that Seal encrypted for the same subject.
+func (c *Cluster) Unseal(subject string, sealed []byte) ([]byte, error) {
+	if c == nil || c.messageCipher == nil {
+		return sealed, nil
+	}
+	if size := c.messageCipher.NonceSize(); len(sealed) >= size {
+		if message, err := c.messageCipher.Open(nil, sealed[:size], sealed[size:], []byte(subject)); err == nil {
+			return message, nil
+		}
+	}
+	return nil, errors.New("its sender does not have this cluster secret")
 }

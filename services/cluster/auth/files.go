@@ -9,21 +9,23 @@ import (
 	"time"
 )
 
-// rereadAfter is how soon a renewed certificate is used.
-const rereadAfter = 10 * time.Second
+// reloadInterval is the longest that a renewed certificate goes unused.
+const reloadInterval = 10 * time.Second
 
-// Certificate reads a pair of PEM files now, and again as they are renewed. While they cannot be read, the last pair stays.
+// Certificate loads a certificate and its key from PEM files, and returns a function that gives the current pair.
+// The function reloads the files, so that a renewal needs no restart. If a reload fails, the last good pair stays in use.
 func Certificate(certFile, keyFile string) (func() (*tls.Certificate, error), error) {
 	first, err := tls.LoadX509KeyPair(certFile, keyFile)
 	if err != nil {
 		return nil, err
 	}
 	var mu sync.Mutex
-	latest, readAt := &first, time.Now()
+	latest := &first
+	readAt := time.Now()
 	return func() (*tls.Certificate, error) {
 		mu.Lock()
 		defer mu.Unlock()
-		if time.Since(readAt) >= rereadAfter {
+		if time.Since(readAt) >= reloadInterval {
 			readAt = time.Now()
 			if renewed, err := tls.LoadX509KeyPair(certFile, keyFile); err == nil {
 				latest = &renewed
@@ -33,7 +35,7 @@ func Certificate(certFile, keyFile string) (func() (*tls.Certificate, error), er
 	}, nil
 }
 
-// Roots reads a PEM file of authorities. For no file it returns nil, which TLS takes for the system's.
+// Roots loads CA certificates from a PEM file. For an empty path it returns nil, which crypto/tls takes as the system's roots.
 func Roots(file string) (*x509.CertPool, error) {
 	if file == "" {
 		return nil, nil

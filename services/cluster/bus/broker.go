@@ -6,22 +6,23 @@ import (
 	"net"
 	"time"
 
-	"github.com/baton/baton/services/cluster/auth"
-
 	"github.com/nats-io/nats-server/v2/server"
+
+	"github.com/baton/baton/services/cluster/auth"
 )
 
-const brokerStartLimit = 10 * time.Second
+const brokerStartTimeout = 10 * time.Second
 
-// Broker is a NATS server in this process.
+// Broker is a NATS server embedded in this process, so that a cluster needs no separate one.
 type Broker struct {
 	server  *server.Server
 	address *net.TCPAddr
 }
 
-// StartBroker listens on address. Port 0 picks a free one. If members are guarded, only they can connect.
+// StartBroker starts a NATS server on address, where port 0 picks a free port.
+// If the cluster authenticates its members, only they can connect.
 func StartBroker(address string, members *auth.Cluster) (*Broker, error) {
-	// The server would report a port in use only by never becoming ready.
+	// The NATS server reports a port in use only by never becoming ready, so try the port first to fail fast.
 	probe, err := net.Listen("tcp", address)
 	if err != nil {
 		return nil, fmt.Errorf("start NATS: %w; choose another --nats-listen", err)
@@ -33,7 +34,9 @@ func StartBroker(address string, members *auth.Cluster) (*Broker, error) {
 	}
 	options := &server.Options{Port: resolved.Port, NoSigs: true, NoLog: true}
 	if members.Guarded() {
-		options.TLSConfig, options.TLSVerify, options.TLSTimeout = members.TLS(), true, brokerStartLimit.Seconds()
+		options.TLSConfig = members.TLS()
+		options.TLSVerify = true
+		options.TLSTimeout = brokerStartTimeout.Seconds()
 	}
 	if resolved.IP != nil {
 		options.Host = resolved.IP.String()
@@ -46,7 +49,7 @@ func StartBroker(address string, members *auth.Cluster) (*Broker, error) {
 		return nil, fmt.Errorf("start NATS: %w", err)
 	}
 	s.Start()
-	if !s.ReadyForConnections(brokerStartLimit) {
+	if !s.ReadyForConnections(brokerStartTimeout) {
 		s.Shutdown()
 		return nil, fmt.Errorf("NATS did not start on %s; choose another --nats-listen", address)
 	}
@@ -54,10 +57,10 @@ func StartBroker(address string, members *auth.Cluster) (*Broker, error) {
 	return &Broker{s, listening}, nil
 }
 
-// Address is where it listens.
+// Address returns the address that the broker listens on.
 func (b *Broker) Address() *net.TCPAddr { return b.address }
 
-// URL is where clients on this machine connect.
+// URL returns the URL by which clients on this machine reach the broker.
 func (b *Broker) URL() string {
 	local := *b.address
 	if local.IP.IsUnspecified() {
@@ -66,7 +69,7 @@ func (b *Broker) URL() string {
 	return "nats://" + local.String()
 }
 
-// Close stops the server and waits for it.
+// Close stops the server and waits until it has shut down.
 func (b *Broker) Close() {
 	b.server.Shutdown()
 	b.server.WaitForShutdown()

@@ -1,5 +1,18 @@
-// Package bus carries Baton's control messages over core NATS: presence and
-// prefill jobs, never KV or output. Nothing is stored in the broker.
+// Package bus carries Baton's control messages over core NATS. KV blocks and generated tokens never pass through
+// it (they use gRPC, see package rpc), and the broker stores nothing.
+//
+// There are two conversations:
+//
+//   - Prefill jobs. For a request that is split, the gateway calls Dispatch to offer the prompt to the prefill worker
+//     that it chose. That worker listens with ServeJobs, and replies with a lease or a refusal. The gateway passes
+//     the lease to the decode worker, which uses it to pull the KV blocks from the prefill worker.
+//   - Discovery. Each worker publishes its presence (identity, capacity, load and cache changes) with Announce,
+//     and gateways build their view of the fleet with WatchPresence. Gateways announce themselves too.
+//
+// A worker is addressed by its incarnation: an id that is new each time that its process starts, so that a restarted
+// worker never receives what was meant for its predecessor.
+//
+// Delivery is at most once. Every lost message is made up for by a later heartbeat or by a timeout.
 package bus
 
 import (
@@ -7,106 +20,137 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"sync"
 	"time"
-
-	"github.com/baton/baton/services/cluster/auth"
 
 	"github.com/nats-io/nats.go"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/trace"
+	"golang.org/x/time/rate"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/telemetry"
 )
 
-// Heartbeat is the longest that a live worker goes without announcing itself.
+// Heartbeat is the longest that a live worker goes without announcing its presence.
 const Heartbeat = time.Second
 
+// The NATS subjects. A prefix is followed by the incarnation of the worker that the message is for.
 const (
-	presenceSubject = "baton.v1.presence"
-	// A message here asks every worker for its presence.
-	rollCallSubject = "baton.v1.rollcall"
-	gatewaySubject  = "baton.v1.gateways"
-	// The worker's incarnation follows these.
-	prefillSubjects  = "baton.v1.prefill."
-	snapshotSubjects = "baton.v1.snapshot."
-
-	replyLimit = 2 * time.Second
+	prefillSubjectPrefix  = "baton.v1.prefill."  // gateway to prefill worker: a job, or its cancellation
+	presenceSubject       = "baton.v1.presence"  // worker to all gateways: the worker's presence
+	rollCallSubject       = "baton.v1.rollcall"  // gateway to all workers: announce your presence now
+	snapshotSubjectPrefix = "baton.v1.snapshot." // gateway to worker: report your whole prefix cache
+	gatewaySubject        = "baton.v1.gateways"  // gateway to all gateways: a heartbeat
 )
 
-// Announce publishes a worker's presence.
-func (b *Bus) Announce(presence *batonv1.Presence) { b.publish(presenceSubject, presence) }
+const (
+	// replyTimeout is how long Dispatch waits for a prefill worker to accept or refuse a job.
+	replyTimeout = 2 * time.Second
+	// defaultMaxPayload is NATS's default message limit, which is assumed until a broker has stated its own.
+	defaultMaxPayload = 1 << 20
+)
 
-// MaxBytes returns the size of the largest message that the broker takes.
-func (b *Bus) MaxBytes() int { return int(cmp.Or(b.conn.MaxPayload(), 1<<20)) - auth.SealBytes }
-
-// OnRollCall calls announce whenever a gateway may not know this worker, and snapshot before
-// that if a gateway has missed reports of its cache. Neither may block.
-func (b *Bus) OnRollCall(incarnation string, announce, snapshot func()) error {
-	_, err := b.conn.Subscribe(rollCallSubject, func(*nats.Msg) { announce() })
-	if err == nil {
-		_, err = b.conn.Subscribe(snapshotSubjects+incarnation, func(*nats.Msg) {
-			snapshot()
-			announce()
-		})
-	}
-	b.whenConnected(announce)
-	return err
-}
-
-// AskSnapshot has a worker report its whole cache. If the message is lost, the gateway asks again.
-func (b *Bus) AskSnapshot(incarnation string) { _ = b.conn.Publish(snapshotSubjects+incarnation, nil) }
-
-// AnnounceGateway tells the other gateways of this one.
-func (b *Bus) AnnounceGateway(incarnation string) {
-	b.publish(gatewaySubject, &batonv1.GatewayPresence{Incarnation: incarnation})
-}
-
-// WatchGateways passes on every gateway's announcements, this one's too.
-func (b *Bus) WatchGateways(seen func(incarnation string)) error {
-	_, err := b.conn.Subscribe(gatewaySubject, func(m *nats.Msg) {
-		if presence := new(batonv1.GatewayPresence); b.decode(m, presence) {
-			seen(presence.GetIncarnation())
-		}
-	})
-	return err
-}
-
-// WatchPresence passes on every worker's presence, and asks for it after each connection.
-func (b *Bus) WatchPresence(seen func(*batonv1.Presence)) error {
-	_, err := b.conn.Subscribe(presenceSubject, func(m *nats.Msg) {
-		if presence := new(batonv1.Presence); b.decode(m, presence) {
-			seen(presence)
-		}
-	})
-	// If this is lost, the next heartbeat tells the same.
-	b.whenConnected(func() { _ = b.conn.Publish(rollCallSubject, nil) })
-	return err
-}
-
-// ErrNoAnswer is the cause when a job was neither taken nor refused.
+// ErrNoAnswer is wrapped by Dispatch's error when the worker neither accepted nor refused the job.
 var ErrNoAnswer = errors.New("no answer over NATS")
 
-// JobTaker is a prefill worker.
+// Bus is one process's connection to NATS, made by Connect. It reconnects for as long as it is open,
+// and is safe for concurrent use.
+type Bus struct {
+	conn    *nats.Conn
+	members *auth.Cluster
+	log     *slog.Logger
+	// unreadableWarnings limits how often a message that cannot be decrypted or parsed is logged.
+	unreadableWarnings rate.Sometimes
+
+	mu        sync.Mutex
+	onConnect []func()
+}
+
+// Dispatch offers a job to the prefill worker that the job's id names, and returns that worker's lease.
+// The reply means that the job is queued, not that it is computed. If the worker refuses, the error gives its reason.
+//
+// Dispatch fills in the job's token count, trace context and time left. If the job exceeds the broker's message limit,
+// Dispatch removes its tokens; the lease then asks the decode worker to send them with its pull.
+func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (_ *batonv1.Lease, err error) {
+	if !b.Connected() {
+		return nil, fmt.Errorf("%w, which is not connected", ErrNoAnswer)
+	}
+	ctx, span := telemetry.Start(ctx, "send prefill job",
+		trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(attribute.String("messaging.system", "nats")))
+	defer func() { telemetry.End(span, err) }()
+
+	traceContext := telemetry.LinkTo(ctx)
+	job.Traceparent = traceContext.Parent
+	job.Tracestate = traceContext.State
+	job.TokenCount = int32(len(job.GetTokens()))
+	if deadline, ok := ctx.Deadline(); ok {
+		job.TimeLeft = durationpb.New(time.Until(deadline))
+	}
+	command := &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Job{Job: job}}
+	if proto.Size(command) > b.MaxBytes() {
+		job.Tokens = nil
+	}
+
+	reply, err := b.request(ctx, prefillSubjectPrefix+job.GetId().GetIncarnation(), command)
+	if err != nil {
+		return nil, err
+	}
+	if reply.GetLease() == nil {
+		return nil, errors.New(reply.GetRefusal())
+	}
+	return reply.GetLease(), nil
+}
+
+// request sends a command to a prefill worker and waits for the reply.
+func (b *Bus) request(ctx context.Context, subject string, command *batonv1.PrefillCommand) (*batonv1.PrefillReply, error) {
+	data, err := proto.Marshal(command)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, replyTimeout)
+	defer cancel()
+	message, err := b.conn.RequestWithContext(ctx, subject, b.members.Seal(subject, data))
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
+	}
+	reply := new(batonv1.PrefillReply)
+	if err := b.unmarshal(message, reply); err != nil {
+		return nil, fmt.Errorf("malformed answer: %w", err)
+	}
+	return reply, nil
+}
+
+// Cancel withdraws a dispatched job. If the message is lost, the job's lease expires instead.
+func (b *Bus) Cancel(id *batonv1.JobID) {
+	b.publish(prefillSubjectPrefix+id.GetIncarnation(), &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Cancel{Cancel: id}})
+}
+
+// JobTaker is the prefill worker's side of Dispatch and Cancel.
 type JobTaker interface {
+	// Take queues a job and returns its lease. An error refuses the job, and its text is sent to the gateway.
 	Take(*batonv1.PrefillJob) (*batonv1.Lease, error)
+	// Cancel drops a job whose KV is no longer wanted.
 	Cancel(*batonv1.JobID)
 }
 
-// ServeJobs passes the commands for one incarnation to taker, in order.
-func (b *Bus) ServeJobs(incarnation string, taker JobTaker) error {
-	_, err := b.conn.Subscribe(prefillSubjects+incarnation, func(m *nats.Msg) {
+// ServeJobs subscribes a prefill worker to its jobs and cancellations, and returns at once.
+// The worker's methods are called one at a time, in the order in which the messages arrive.
+func (b *Bus) ServeJobs(incarnation string, worker JobTaker) error {
+	_, err := b.conn.Subscribe(prefillSubjectPrefix+incarnation, func(m *nats.Msg) {
 		command := new(batonv1.PrefillCommand)
-		if !b.decode(m, command) {
+		if !b.unmarshalOrWarn(m, command) {
 			return
 		}
 		if command.GetJob() == nil {
-			taker.Cancel(command.GetCancel())
+			worker.Cancel(command.GetCancel())
 			return
 		}
-		lease, err := taker.Take(command.GetJob())
+		lease, err := worker.Take(command.GetJob())
 		reply := &batonv1.PrefillReply{Kind: &batonv1.PrefillReply_Lease{Lease: lease}}
 		if err != nil {
 			reply.Kind = &batonv1.PrefillReply_Refusal{Refusal: err.Error()}
@@ -116,45 +160,119 @@ func (b *Bus) ServeJobs(incarnation string, taker JobTaker) error {
 	return err
 }
 
-// Dispatch completes a job and offers it to a prefill worker. Tokens beyond the broker's limit
-// stay behind, and the lease then asks the puller for them.
-func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (_ *batonv1.Lease, err error) {
-	if !b.Connected() {
-		return nil, fmt.Errorf("%w, which is not connected", ErrNoAnswer)
-	}
-	ctx, span := telemetry.Start(ctx, "send prefill job", trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(attribute.String("messaging.system", "nats")))
-	defer func() { telemetry.End(span, err) }()
-	link := telemetry.LinkTo(ctx)
-	job.TokenCount, job.Traceparent, job.Tracestate = int32(len(job.GetTokens())), link.Parent, link.State
-	if deadline, ok := ctx.Deadline(); ok {
-		job.TimeLeft = durationpb.New(time.Until(deadline))
-	}
-	command := &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Job{Job: job}}
-	if proto.Size(command) > b.MaxBytes() {
-		job.Tokens = nil
-	}
-	data, err := proto.Marshal(command)
-	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, replyLimit)
-	defer cancel()
-	subject := prefillSubjects + job.GetId().GetIncarnation()
-	answer, err := b.conn.RequestWithContext(ctx, subject, b.members.Seal(subject, data))
-	if err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
-	}
-	reply := new(batonv1.PrefillReply)
-	if err := b.read(answer, reply); err != nil {
-		return nil, fmt.Errorf("malformed answer: %w", err)
-	}
-	if reply.GetLease() == nil {
-		return nil, errors.New(reply.GetRefusal())
-	}
-	return reply.GetLease(), nil
+// Announce publishes a worker's presence to all gateways.
+func (b *Bus) Announce(presence *batonv1.Presence) { b.publish(presenceSubject, presence) }
+
+// WatchPresence calls onPresence with every presence that a worker announces. After each connection to the broker it
+// sends a roll call, so that the gateway learns of the workers without waiting for their heartbeats.
+func (b *Bus) WatchPresence(onPresence func(*batonv1.Presence)) error {
+	_, err := b.conn.Subscribe(presenceSubject, func(m *nats.Msg) {
+		presence := new(batonv1.Presence)
+		if b.unmarshalOrWarn(m, presence) {
+			onPresence(presence)
+		}
+	})
+	// If the roll call is lost, the next heartbeats bring the same information.
+	b.whenConnected(func() { _ = b.conn.Publish(rollCallSubject, nil) })
+	return err
 }
 
-// Cancel withdraws a job. If the message is lost, the lease expires instead.
-func (b *Bus) Cancel(id *batonv1.JobID) {
-	b.publish(prefillSubjects+id.GetIncarnation(), &batonv1.PrefillCommand{Kind: &batonv1.PrefillCommand_Cancel{Cancel: id}})
+// AskSnapshot asks a worker to report its whole prefix cache. A presence normally carries only the cache's changes,
+// so a gateway needs a snapshot after it has missed one. If this message is lost, the gateway asks again.
+func (b *Bus) AskSnapshot(incarnation string) {
+	_ = b.conn.Publish(snapshotSubjectPrefix+incarnation, nil)
+}
+
+// OnRollCall is the worker's side of WatchPresence and AskSnapshot. It calls announce whenever a gateway may not know
+// this worker: on a roll call, and after each connection to the broker. When a gateway asks for a snapshot,
+// it calls snapshot and then announce. Neither function may block.
+func (b *Bus) OnRollCall(incarnation string, announce, snapshot func()) error {
+	_, err := b.conn.Subscribe(rollCallSubject, func(*nats.Msg) { announce() })
+	if err == nil {
+		_, err = b.conn.Subscribe(snapshotSubjectPrefix+incarnation, func(*nats.Msg) {
+			snapshot()
+			announce()
+		})
+	}
+	b.whenConnected(announce)
+	return err
+}
+
+// AnnounceGateway publishes a gateway's heartbeat, by which gateways count each other.
+func (b *Bus) AnnounceGateway(incarnation string) {
+	b.publish(gatewaySubject, &batonv1.GatewayPresence{Incarnation: incarnation})
+}
+
+// WatchGateways calls onHeartbeat for every gateway's heartbeat, including this gateway's own.
+func (b *Bus) WatchGateways(onHeartbeat func(incarnation string)) error {
+	_, err := b.conn.Subscribe(gatewaySubject, func(m *nats.Msg) {
+		presence := new(batonv1.GatewayPresence)
+		if b.unmarshalOrWarn(m, presence) {
+			onHeartbeat(presence.GetIncarnation())
+		}
+	})
+	return err
+}
+
+// MaxBytes returns the size of the largest protobuf message that the broker accepts, allowing for encryption.
+func (b *Bus) MaxBytes() int {
+	return int(cmp.Or(b.conn.MaxPayload(), defaultMaxPayload)) - auth.SealBytes
+}
+
+// Connected reports whether the broker is reachable.
+func (b *Bus) Connected() bool { return b.conn.IsConnected() }
+
+// Close flushes pending messages and disconnects.
+func (b *Bus) Close() { b.conn.Close() }
+
+// whenConnected runs callback now, and again after every connection to the broker.
+func (b *Bus) whenConnected(callback func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.onConnect = append(b.onConnect, callback)
+	callback()
+}
+
+// handleConnect is called by nats.go after the first connection and after each reconnection.
+func (b *Bus) handleConnect(*nats.Conn) {
+	b.log.Info("connected to NATS")
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, callback := range b.onConnect {
+		callback()
+	}
+}
+
+// publish sends a message without waiting for a reply. It returns no error, because a later message or a timeout
+// makes up for a lost one. While the broker is unreachable it logs nothing, since the disconnection was logged.
+func (b *Bus) publish(subject string, message proto.Message) {
+	data, err := proto.Marshal(message)
+	if err == nil {
+		err = b.conn.Publish(subject, b.members.Seal(subject, data))
+	}
+	if err != nil && b.Connected() {
+		b.log.Warn("cannot publish", "subject", subject, "error", err)
+	}
+}
+
+// unmarshal decrypts and parses a message.
+func (b *Bus) unmarshal(m *nats.Msg, into proto.Message) error {
+	data, err := b.members.Unseal(m.Subject, m.Data)
+	if err != nil {
+		return err
+	}
+	if err := proto.Unmarshal(data, into); err != nil {
+		return fmt.Errorf("it is malformed, or sealed with a cluster secret: %w", err)
+	}
+	return nil
+}
+
+// unmarshalOrWarn reports whether a message could be read. An unreadable message usually comes from a process
+// with another cluster secret on the same broker, and is ignored.
+func (b *Bus) unmarshalOrWarn(m *nats.Msg, into proto.Message) bool {
+	err := b.unmarshal(m, into)
+	if err != nil {
+		b.unreadableWarnings.Do(func() { b.log.Warn("ignoring a message", "subject", m.Subject, "error", err) })
+	}
+	return err == nil
 }

@@ -7,11 +7,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/baton/baton/services/cluster/auth"
-
 	"go.uber.org/goleak"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/testkit"
 )
 
@@ -29,9 +28,10 @@ func connect(t *testing.T, url string) *Bus {
 	return b
 }
 
-type taker chan *batonv1.PrefillJob
+// fakePrefillWorker passes on the jobs that it accepts. A cancellation appears as a job that has only an id.
+type fakePrefillWorker chan *batonv1.PrefillJob
 
-func (jobs taker) Take(job *batonv1.PrefillJob) (*batonv1.Lease, error) {
+func (jobs fakePrefillWorker) Take(job *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	if job.GetTokenCount() == 1 {
 		return nil, errors.New("too short for me")
 	}
@@ -39,18 +39,22 @@ func (jobs taker) Take(job *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	return &batonv1.Lease{Job: job.GetId()}, nil
 }
 
-func (jobs taker) Cancel(id *batonv1.JobID) { jobs <- &batonv1.PrefillJob{Id: id} }
+func (jobs fakePrefillWorker) Cancel(id *batonv1.JobID) { jobs <- &batonv1.PrefillJob{Id: id} }
 
 func TestJobsOfAnySizePassADefaultBroker(t *testing.T) {
-	b, jobs := connect(t, startBroker(t, "127.0.0.1:0").URL()), make(taker, 1)
+	b := connect(t, startBroker(t, "127.0.0.1:0").URL())
+	jobs := make(fakePrefillWorker, 1)
 	testkit.Check(t, b.ServeJobs("here", jobs))
 	id := &batonv1.JobID{RequestId: "r", Incarnation: "here"}
-	// A large id takes three bytes, so the limit of 1 MiB lies among these lengths.
+	// A large token id takes three bytes, so the broker's limit of 1 MiB is crossed somewhere among these lengths.
 	const limit = (1<<20 - auth.SealBytes) / 3
 	for length := limit - 16; length <= limit+1; length++ {
 		testkit.Must(b.Dispatch(t.Context(), &batonv1.PrefillJob{Id: id, Tokens: slices.Repeat([]int32{150_000}, length)}))
 		job := testkit.Receive(t, "the job", jobs)
-		if carried := len(job.GetTokens()); int(job.GetTokenCount()) != length || length == limit-16 && carried != length || length > limit && carried > 0 {
+		carried := len(job.GetTokens())
+		mustFit := length == limit-16
+		cannotFit := length > limit
+		if int(job.GetTokenCount()) != length || mustFit && carried != length || cannotFit && carried > 0 {
 			t.Errorf("a job of %d tokens announced %d and carried %d", length, job.GetTokenCount(), carried)
 		}
 	}
@@ -72,7 +76,8 @@ func TestPresenceFindsABrokerThatComesLateOrRestarts(t *testing.T) {
 	testkit.WantError(t, err, "--nats-listen")
 	first.Close()
 
-	worker, gateway, seen := connect(t, url), connect(t, url), make(chan *batonv1.Presence, 16)
+	worker, gateway := connect(t, url), connect(t, url)
+	seen := make(chan *batonv1.Presence, 16)
 	testkit.Check(t, worker.OnRollCall("here", func() { worker.Announce(&batonv1.Presence{}) }, func() {}))
 	testkit.Check(t, gateway.WatchPresence(func(p *batonv1.Presence) { seen <- p }))
 	for range 2 {

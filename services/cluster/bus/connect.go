@@ -6,54 +6,59 @@ import (
 	"log/slog"
 	"net/url"
 	"os"
-	"sync"
+	"slices"
 	"time"
 
 	"github.com/nats-io/nats.go"
 	"golang.org/x/time/rate"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/services/cluster/auth"
 )
 
 const (
 	reconnectWait = 200 * time.Millisecond
-	// A broker that is frozen or cut off is left after missedPings.
-	pingInterval = time.Second
-	missedPings  = 3
-	// complaintPause is the least time between two warnings of one kind.
-	complaintPause = 10 * time.Second
+	// A broker that is frozen or cut off is given up after this many pings go unanswered.
+	maxMissedPings = 3
+	pingInterval   = time.Second
+	// warningInterval is the least time between two warnings of the same kind.
+	warningInterval = 10 * time.Second
 )
 
-// Bus is a connection that is made, and made again, whenever a broker is there.
-type Bus struct {
-	conn      *nats.Conn
-	members   *auth.Cluster
-	log       *slog.Logger
-	strangers rate.Sometimes
-
-	mu        sync.Mutex
-	onConnect []func()
+// Connect returns a Bus at once, even if no broker answers yet, so that processes can start in any order.
+// urls is a comma-separated list of the servers of one NATS cluster, and name identifies this client to them.
+func Connect(urls, name string, members *auth.Cluster, log *slog.Logger) (*Bus, error) {
+	b := &Bus{members: members, log: log, unreadableWarnings: rate.Sometimes{Interval: warningInterval}}
+	security, err := securityOptions(members.Broker(urls))
+	if err != nil {
+		return nil, err
+	}
+	options := []nats.Option{nats.Name(name), nats.ConnectHandler(b.handleConnect), nats.ReconnectHandler(b.handleConnect)}
+	conn, err := nats.Connect(urls, slices.Concat(options, reconnectOptions(log), security)...)
+	// A url.Error is not passed on, because its text would put the URL's password in the log.
+	if _, ok := errors.AsType[*url.Error](err); ok {
+		return nil, errors.New("--nats must be URLs such as nats://host:4222, with any password percent-encoded")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("connect to NATS: %w; check --nats", err)
+	}
+	b.conn = conn
+	return b, nil
 }
 
-// Connect returns at once, even if no broker answers yet. urls has commas between those of a cluster.
-func Connect(urls, name string, members *auth.Cluster, log *slog.Logger) (*Bus, error) {
-	b, broker := &Bus{members: members, log: log, strangers: rate.Sometimes{Interval: complaintPause}}, members.Broker(urls)
-	waiting := rate.Sometimes{Interval: complaintPause}
-	options := []nats.Option{
-		nats.Name(name),
+// reconnectOptions make the client notice a dead broker quickly, retry for ever, and log what it is waiting for.
+func reconnectOptions(log *slog.Logger) []nats.Option {
+	waiting := rate.Sometimes{Interval: warningInterval}
+	return []nats.Option{
 		nats.RetryOnFailedConnect(true),
 		nats.MaxReconnects(-1),
 		nats.IgnoreAuthErrorAbort(),
 		nats.ReconnectWait(reconnectWait),
 		nats.ReconnectJitter(reconnectWait/2, reconnectWait/2),
 		nats.PingInterval(pingInterval),
-		nats.MaxPingsOutstanding(missedPings),
-		nats.FlusherTimeout(missedPings * pingInterval),
-		// A job or a report that arrives late is worse than one that is lost.
+		nats.MaxPingsOutstanding(maxMissedPings),
+		nats.FlusherTimeout(maxMissedPings * pingInterval),
+		// Buffer nothing while disconnected: a job or a load report that arrives late is worse than one that is lost.
 		nats.ReconnectBufSize(-1),
-		nats.ConnectHandler(b.connected),
-		nats.ReconnectHandler(b.connected),
 		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) {
 			waiting.Do(func() {
 				log.Warn("waiting for NATS; start the gateway, or check --nats and the cluster secret", "error", err)
@@ -66,10 +71,13 @@ func Connect(urls, name string, members *auth.Cluster, log *slog.Logger) (*Bus, 
 		}),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { log.Warn("NATS error", "error", err) }),
 	}
-	if !broker.Plain {
+}
+
+func securityOptions(broker auth.Broker) (options []nats.Option, err error) {
+	if !broker.AllowPlaintext {
 		options = append(options, nats.Secure(broker.TLS))
 	} else if broker.TLS != nil {
-		options = append(options, nats.SetCustomDialer(upgrader{broker.TLS}))
+		options = append(options, nats.SetCustomDialer(optionalTLSDialer{broker.TLS}))
 	}
 	if broker.Credentials != "" {
 		if _, err := os.Stat(broker.Credentials); err != nil {
@@ -77,67 +85,5 @@ func Connect(urls, name string, members *auth.Cluster, log *slog.Logger) (*Bus, 
 		}
 		options = append(options, nats.UserCredentials(broker.Credentials))
 	}
-	conn, err := nats.Connect(urls, options...)
-	// That error would repeat the URL, or a piece of its password.
-	if _, ok := errors.AsType[*url.Error](err); ok {
-		return nil, errors.New("--nats must be URLs such as nats://host:4222, with any password percent-encoded")
-	}
-	if err != nil {
-		return nil, fmt.Errorf("connect to NATS: %w; check --nats", err)
-	}
-	b.conn = conn
-	return b, nil
-}
-
-func (b *Bus) connected(*nats.Conn) {
-	b.log.Info("connected to NATS")
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for _, call := range b.onConnect {
-		call()
-	}
-}
-
-// whenConnected calls call now and after every connection.
-func (b *Bus) whenConnected(call func()) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.onConnect = append(b.onConnect, call)
-	call()
-}
-
-// Connected reports whether the broker is reachable.
-func (b *Bus) Connected() bool { return b.conn.IsConnected() }
-
-// Close sends what is pending and disconnects.
-func (b *Bus) Close() { b.conn.Close() }
-
-// publish is for messages whose loss a later message or a time-out makes up for.
-func (b *Bus) publish(subject string, message proto.Message) {
-	data, err := proto.Marshal(message)
-	if err == nil {
-		err = b.conn.Publish(subject, b.members.Seal(subject, data))
-	}
-	if err != nil && b.Connected() {
-		b.log.Warn("cannot publish", "subject", subject, "error", err)
-	}
-}
-
-func (b *Bus) read(m *nats.Msg, into proto.Message) error {
-	data, err := b.members.Unseal(m.Subject, m.Data)
-	if err != nil {
-		return err
-	}
-	if err := proto.Unmarshal(data, into); err != nil {
-		return fmt.Errorf("it is malformed, or sealed with a cluster secret: %w", err)
-	}
-	return nil
-}
-
-func (b *Bus) decode(m *nats.Msg, into proto.Message) bool {
-	err := b.read(m, into)
-	if err != nil {
-		b.strangers.Do(func() { b.log.Warn("ignoring a message", "subject", m.Subject, "error", err) })
-	}
-	return err == nil
+	return options, nil
 }

@@ -11,16 +11,21 @@ import (
 	"time"
 )
 
-const greetingBytes = 64 << 10
+const (
+	// dialTimeout bounds the TCP connection, and then the greeting and the TLS handshake together.
+	dialTimeout      = 2 * time.Second
+	maxGreetingBytes = 64 << 10
+)
 
-// upgrader uses TLS if the broker asks for it, and does without otherwise. nats.go can only always or never use given credentials.
-type upgrader struct{ config *tls.Config }
+// optionalTLSDialer uses TLS if the broker's greeting requires it, and plaintext otherwise.
+// nats.go cannot do this itself: once it is given a TLS configuration, it refuses a plaintext broker.
+type optionalTLSDialer struct{ config *tls.Config }
 
-// SkipTLSHandshake tells nats.go that Dial has seen to it.
-func (upgrader) SkipTLSHandshake() bool { return true }
+// SkipTLSHandshake tells nats.go that Dial has already done the handshake.
+func (optionalTLSDialer) SkipTLSHandshake() bool { return true }
 
-func (u upgrader) Dial(network, address string) (_ net.Conn, err error) {
-	raw, err := net.DialTimeout(network, address, replyLimit)
+func (d optionalTLSDialer) Dial(network, address string) (_ net.Conn, err error) {
+	raw, err := net.DialTimeout(network, address, dialTimeout)
 	if err != nil {
 		return nil, err
 	}
@@ -30,9 +35,9 @@ func (u upgrader) Dial(network, address string) (_ net.Conn, err error) {
 			_ = raw.Close()
 		}
 	}()
-	_ = raw.SetDeadline(time.Now().Add(replyLimit))
-	// A broker says nothing more until it is spoken to.
-	greeting, err := bufio.NewReader(io.LimitReader(raw, greetingBytes)).ReadBytes('\n')
+	_ = raw.SetDeadline(time.Now().Add(dialTimeout))
+	// The broker sends nothing after its INFO line until the client speaks, so the buffered reader cannot read too far.
+	greeting, err := bufio.NewReader(io.LimitReader(raw, maxGreetingBytes)).ReadBytes('\n')
 	if err != nil {
 		return nil, fmt.Errorf("read the broker's greeting: %w", err)
 	}
@@ -44,19 +49,19 @@ func (u upgrader) Dial(network, address string) (_ net.Conn, err error) {
 	}
 	conn := raw
 	if info.TLSRequired {
-		secure := tls.Client(raw, u.config)
+		secure := tls.Client(raw, d.config)
 		if err := secure.Handshake(); err != nil {
 			return nil, fmt.Errorf("%w; for a broker with a certificate of its own, use a tls:// URL", err)
 		}
 		conn = secure
 	}
-	return greeted{conn, io.MultiReader(bytes.NewReader(greeting), conn)}, nil
+	return replayConn{conn, io.MultiReader(bytes.NewReader(greeting), conn)}, nil
 }
 
-// greeted gives nats.go the greeting that Dial has read.
-type greeted struct {
+// replayConn replays the greeting that Dial consumed, since nats.go expects to read it too.
+type replayConn struct {
 	net.Conn
-	all io.Reader
+	reader io.Reader
 }
 
-func (g greeted) Read(p []byte) (int, error) { return g.all.Read(p) }
+func (g replayConn) Read(p []byte) (int, error) { return g.reader.Read(p) }
