@@ -10,7 +10,8 @@ import (
 func TestALogThatNobodyReadsHoldsUpNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const lines = 10_000
-		line, dropped := append(bytes.Repeat([]byte("x"), 999), '\n'), 0
+		line := append(bytes.Repeat([]byte("x"), 999), '\n')
+		dropped := 0
 		reader, writer := io.Pipe()
 		q := NewLogQueue(writer, func(count int) { dropped += count })
 		for range lines {

@@ -15,16 +15,16 @@ import (
 )
 
 const (
-	scrapesAtOnce = 8
-	scrapeLimit   = 30 * time.Second
+	maxConcurrentScrapes = 8
+	scrapeTimeout        = 30 * time.Second
 )
 
-// LatencyBuckets are in seconds, and include the default objectives.
+// LatencyBuckets returns histogram bounds in seconds. The default TTFT and ITL objectives are among the bounds.
 func LatencyBuckets() []float64 {
 	return []float64{.001, .002, .005, .01, .02, .035, .05, .075, .1, .15, .2, .35, .5, .75, 1, 2, 5, 10, 30, 120, 600}
 }
 
-// NewRegistry returns one that already has the process's and Go's metrics.
+// NewRegistry returns a Prometheus registry that already has the process and Go runtime collectors.
 func NewRegistry() *prometheus.Registry {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
@@ -33,10 +33,10 @@ func NewRegistry() *prometheus.Registry {
 
 // Handler serves a registry, with exemplars for a scraper that asks for OpenMetrics.
 func Handler(registry *prometheus.Registry) http.Handler {
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true, MaxRequestsInFlight: scrapesAtOnce})
+	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true, MaxRequestsInFlight: maxConcurrentScrapes})
 }
 
-// HandleProbes adds the routes that an orchestrator asks.
+// HandleProbes adds the liveness and readiness routes that an orchestrator such as Kubernetes probes.
 func HandleProbes(mux *http.ServeMux, ready func() bool) {
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	readiness := func(w http.ResponseWriter, _ *http.Request) {
@@ -47,7 +47,7 @@ func HandleProbes(mux *http.ServeMux, ready func() bool) {
 		_, _ = io.WriteString(w, "ready\n")
 	}
 	mux.HandleFunc("GET /readyz", readiness)
-	// Where routers and load tools made for other servers look.
+	// Routers and load generators that were made for other LLM servers probe this path.
 	mux.HandleFunc("GET /health", readiness)
 }
 
@@ -56,7 +56,7 @@ func Serve(ctx context.Context, listener net.Listener, registry *prometheus.Regi
 	mux := http.NewServeMux()
 	HandleProbes(mux, ready)
 	mux.Handle("GET /metrics", Handler(registry))
-	server := &http.Server{Handler: mux, ReadTimeout: scrapeLimit, WriteTimeout: scrapeLimit, IdleTimeout: 4 * scrapeLimit}
+	server := &http.Server{Handler: mux, ReadTimeout: scrapeTimeout, WriteTimeout: scrapeTimeout, IdleTimeout: 4 * scrapeTimeout}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return fmt.Errorf("serve metrics on %s: %w", listener.Addr(), err)

@@ -12,21 +12,22 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// The names of W3C's trace context, in HTTP and gRPC alike.
+// The names of the W3C trace context headers, which are the same in HTTP and in gRPC metadata.
 const (
 	ParentHeader = "traceparent"
 	StateHeader  = "tracestate"
 )
 
-// Link is a span as another process is told of it. The zero Link is none.
+// Link is a W3C trace context: the header values that tell another process which span to continue.
+// The zero Link means no trace. It is unrelated to OpenTelemetry's span links.
 type Link struct{ Parent, State string }
 
-// LinkFrom reads a request's headers.
+// LinkFrom reads the trace context from a request, whose headers header looks up.
 func LinkFrom(header func(name string) string) Link {
 	return Link{Parent: header(ParentHeader), State: header(StateHeader)}
 }
 
-// LinkTo returns the link to the span of ctx.
+// LinkTo returns the trace context of the current span of ctx.
 func LinkTo(ctx context.Context) Link {
 	if !trace.SpanContextFromContext(ctx).IsValid() {
 		return Link{}
@@ -36,7 +37,7 @@ func LinkTo(ctx context.Context) Link {
 	return LinkFrom(carrier.Get)
 }
 
-// Write sets the headers that it has.
+// Write calls set for each header that has a value.
 func (l Link) Write(set func(name, value string)) {
 	if l.Parent != "" {
 		set(ParentHeader, l.Parent)
@@ -46,7 +47,7 @@ func (l Link) Write(set func(name, value string)) {
 	}
 }
 
-// Attach makes it the parent of the next span. A malformed link is ignored, as W3C asks.
+// Attach returns a context in which the linked span is the parent of the next span. A malformed link is ignored, as W3C requires.
 func (l Link) Attach(ctx context.Context) context.Context {
 	if l.Parent == "" {
 		return ctx
@@ -54,8 +55,11 @@ func (l Link) Attach(ctx context.Context) context.Context {
 	return propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier{ParentHeader: l.Parent, StateHeader: l.State})
 }
 
-// Continue starts a process's first span of a trace. With a nil tracer it only passes the link on.
-func (l Link) Continue(ctx context.Context, tracer trace.Tracer, name string, options ...trace.SpanStartOption) (context.Context, trace.Span) {
+// Continue starts this process's first span of the linked trace. With a nil tracer it records nothing,
+// but the returned context still carries the trace on to other processes.
+func (l Link) Continue(
+	ctx context.Context, tracer trace.Tracer, name string, options ...trace.SpanStartOption,
+) (context.Context, trace.Span) {
 	if tracer == nil {
 		tracer = noop.Tracer{}
 	}
@@ -67,7 +71,8 @@ func Start(ctx context.Context, name string, options ...trace.SpanStartOption) (
 	return trace.SpanFromContext(ctx).TracerProvider().Tracer(scope).Start(ctx, name, options...)
 }
 
-// End marks a span as failed, unless its client left. The message of an invalid request may quote it, and is left out.
+// End ends a span, and marks it as failed if err is neither nil nor a cancellation. The message of an invalid
+// request's error is left out, because it may quote the client's prompt.
 func End(span trace.Span, err error) {
 	switch code := status.Code(err); {
 	case err == nil || code == codes.Canceled || errors.Is(err, context.Canceled):

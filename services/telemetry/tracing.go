@@ -1,4 +1,5 @@
-// Package telemetry is what every process needs to be observed: traces over OTLP, and Prometheus metrics.
+// Package telemetry makes a Baton process observable: it exports traces over OTLP, serves Prometheus metrics
+// and health probes, and provides a log writer that never blocks.
 package telemetry
 
 import (
@@ -12,7 +13,6 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-
 	"go.opentelemetry.io/otel"
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracegrpc"
@@ -25,38 +25,39 @@ import (
 
 const (
 	scope = "baton"
-	// flushLimit keeps a collector that is down from holding up a shutdown.
-	flushLimit = 2 * time.Second
+	// flushTimeout keeps a trace collector that is down, or a log that nobody reads, from holding up a shutdown.
+	flushTimeout = 2 * time.Second
 )
 
-// OpenTracer exports as the standard OTEL_* variables say. The tracer is nil unless they ask for traces in a form that it has.
-// flush sends what is left, and ends the export.
+// OpenTracer sets up trace export as the standard OTEL_* environment variables say. The tracer is nil if they ask
+// for no traces, or for an exporter that Baton lacks. Call flush at shutdown to send the remaining spans.
 func OpenTracer(ctx context.Context, service, instance string, log *slog.Logger) (_ trace.Tracer, flush func()) {
 	otel.SetLogger(logr.FromSlogHandler(log.Handler()))
 	exporter, err := newExporter(ctx)
 	if err != nil {
-		// The variables are often set for a whole host, and meant for other programs.
+		// This is not fatal, because the variables are often set for a whole host and meant for other programs.
 		log.Warn("serving without traces", "error", err)
 	}
 	if exporter == nil || err != nil {
 		return nil, func() {}
 	}
-	seldom := rate.Sometimes{Interval: time.Minute}
+	warnings := rate.Sometimes{Interval: time.Minute}
 	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) {
-		seldom.Do(func() { log.Warn("cannot export traces; check the OTEL_* variables and the collector", "error", err) })
+		warnings.Do(func() { log.Warn("cannot export traces; check the OTEL_* variables and the collector", "error", err) })
 	}))
-	own := []attribute.KeyValue{attribute.String("service.name", service)}
+	attributes := []attribute.KeyValue{attribute.String("service.name", service)}
 	if instance != "" {
-		own = append(own, attribute.String("service.instance.id", instance))
+		attributes = append(attributes, attribute.String("service.instance.id", instance))
 	}
-	// The environment comes last, and so wins.
-	self, err := resource.New(ctx, resource.WithAttributes(own...), resource.WithHost(), resource.WithProcessPID(), resource.WithFromEnv())
+	// Later options take precedence, so the environment overrides the defaults.
+	self, err := resource.New(ctx,
+		resource.WithAttributes(attributes...), resource.WithHost(), resource.WithProcessPID(), resource.WithFromEnv())
 	if err != nil {
 		log.Warn("traces will lack some attributes; check OTEL_RESOURCE_ATTRIBUTES", "error", err)
 	}
 	provider := sdktrace.NewTracerProvider(sdktrace.WithBatcher(exporter), sdktrace.WithResource(self))
 	return provider.Tracer(scope), func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushLimit)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushTimeout)
 		defer cancel()
 		if err := provider.Shutdown(ctx); err != nil {
 			otel.Handle(err)
@@ -64,13 +65,17 @@ func OpenTracer(ctx context.Context, service, instance string, log *slog.Logger)
 	}
 }
 
+// newExporter returns nil if tracing is off.
 func newExporter(ctx context.Context) (sdktrace.SpanExporter, error) {
 	setting := func(name string) string { return strings.ToLower(strings.TrimSpace(os.Getenv(name))) }
 	otlp := func(name string) string {
 		return cmp.Or(setting("OTEL_EXPORTER_OTLP_TRACES_"+name), setting("OTEL_EXPORTER_OTLP_"+name))
 	}
-	switch kind := setting("OTEL_TRACES_EXPORTER"); {
-	case setting("OTEL_SDK_DISABLED") == "true" || kind == "none" || kind == "" && otlp("ENDPOINT") == "":
+	kind := setting("OTEL_TRACES_EXPORTER")
+	disabled := setting("OTEL_SDK_DISABLED") == "true" || kind == "none"
+	unconfigured := kind == "" && otlp("ENDPOINT") == ""
+	switch {
+	case disabled || unconfigured:
 		return nil, nil
 	case kind != "" && !slices.Contains(strings.Split(strings.ReplaceAll(kind, " ", ""), ","), "otlp"):
 		return nil, fmt.Errorf("OTEL_TRACES_EXPORTER must be otlp or none, not %q", kind)
@@ -78,7 +83,7 @@ func newExporter(ctx context.Context) (sdktrace.SpanExporter, error) {
 		if otlp("PROTOCOL") == "grpc" {
 			return otlptracegrpc.New(ctx, otlptracegrpc.WithEndpoint(otlp("ENDPOINT")))
 		}
-		// The SDK would send to its default address instead.
+		// Given an endpoint that is no URL, the SDK would silently send to its default address.
 		return nil, fmt.Errorf("the OTLP endpoint must be a URL, such as http://127.0.0.1:4318, not %q", otlp("ENDPOINT"))
 	}
 	switch protocol := otlp("PROTOCOL"); protocol {

@@ -1,5 +1,5 @@
-// Package cache holds what Baton's per-user caches share: their place, and the
-// means to fill them safely from several processes at once.
+// Package cache locates the per-user cache folder that holds models and the engine, and has the tools to fill
+// that folder safely from several processes at once: file locks and atomic writes. It has nothing to do with the KV cache.
 package cache
 
 import (
@@ -17,10 +17,10 @@ import (
 	"github.com/gofrs/flock"
 )
 
-// lockWait allows for another process downloading a large model on a slow line.
-const lockWait = 6 * time.Hour
+// lockTimeout is long because the lock's holder may be downloading a large model over a slow network.
+const lockTimeout = 6 * time.Hour
 
-// Dir returns the absolute form of chosen, or the default folder if that is empty.
+// Dir returns the cache folder: chosen as an absolute path, or the user's default if chosen is empty.
 func Dir(chosen string) (string, error) {
 	if chosen != "" {
 		return filepath.Abs(chosen)
@@ -32,7 +32,7 @@ func Dir(chosen string) (string, error) {
 	return filepath.Join(base, "baton"), nil
 }
 
-// Lock takes the file lock at path, and calls waiting first if it is held.
+// Lock takes the file lock at path. If another process holds the lock, Lock calls waiting once and then blocks.
 func Lock(ctx context.Context, path string, waiting func()) (unlock func(), err error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return nil, fmt.Errorf("create the cache folder: %w", err)
@@ -41,7 +41,7 @@ func Lock(ctx context.Context, path string, waiting func()) (unlock func(), err 
 	locked, err := lock.TryLock()
 	if err == nil && !locked {
 		waiting()
-		ctx, cancel := context.WithTimeout(ctx, lockWait)
+		ctx, cancel := context.WithTimeout(ctx, lockTimeout)
 		defer cancel()
 		_, err = lock.TryLockContext(ctx, 50*time.Millisecond)
 	}
@@ -51,7 +51,7 @@ func Lock(ctx context.Context, path string, waiting func()) (unlock func(), err 
 	return func() { _ = lock.Unlock() }, nil
 }
 
-// Write creates the file at path whole or not at all.
+// Write creates the file at path atomically: fill writes a temporary file beside it, which is renamed on success.
 func Write(path string, fill func(io.Writer) error) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err
@@ -81,8 +81,8 @@ func WriteBytes(path string, content []byte) error {
 	})
 }
 
-// Stamp names the present state of files by their real paths, sizes and times,
-// to key what is derived from them.
+// Stamp returns a digest of the files' real paths, sizes and modification times.
+// It serves as the cache key of anything derived from the files, without reading them.
 func Stamp(paths []string) (string, error) {
 	digest := sha256.New()
 	for _, path := range paths {

@@ -1,4 +1,5 @@
-// Package cores finds the CPU cores that this process may use, and keeps it to some of them.
+// Package cores finds the CPU cores that this process may use, pins the process to some of them,
+// and keeps Go's scheduler from disturbing the engine's compute threads.
 package cores
 
 import (
@@ -9,13 +10,13 @@ import (
 	"strings"
 )
 
-// maxIndex is the size of the kernel's usual CPU mask.
+// maxIndex is the highest CPU number that the kernel's usual affinity mask holds.
 const maxIndex = 1023
 
-// List is the numbers of CPUs or GPUs, written as in "0-3,8".
+// List is a list of CPU or GPU numbers. Its text form is like "0-3,8".
 type List []int
 
-// UnmarshalText keeps the order given, and refuses a number that comes twice.
+// UnmarshalText parses the text form. It keeps the given order, and refuses a number that appears twice.
 func (l *List) UnmarshalText(text []byte) error {
 	*l = nil
 	for part := range strings.SplitSeq(string(text), ",") {
@@ -49,17 +50,19 @@ func (l List) String() string {
 		if end-start > 1 {
 			part += "-" + strconv.Itoa(l[end-1])
 		}
-		parts, start = append(parts, part), end
+		parts = append(parts, part)
+		start = end
 	}
 	return strings.Join(parts, ",")
 }
 
-// Physical groups CPUs into cores. Two threads of one core are no faster than one at matrix products.
-// Without a list, it takes all that this process may use, up to its container's quota.
+// Physical groups logical CPUs by physical core, because two hyperthreads of one core multiply matrices no faster than one.
+// Given nil, it groups all CPUs that this process may use, and returns no more cores than the container's CPU quota.
 func Physical(cpus List) []List {
 	limit := len(cpus)
 	if cpus == nil {
-		cpus, limit = allowed(), runtime.GOMAXPROCS(0)
+		cpus = allowed()
+		limit = runtime.GOMAXPROCS(0)
 	}
 	var cores []List
 	for _, cpu := range cpus {
@@ -73,7 +76,8 @@ func Physical(cpus List) []List {
 	return cores[:min(len(cores), limit)]
 }
 
-func numbered(count int) List {
+// firstN returns the numbers from 0 to count-1.
+func firstN(count int) List {
 	list := make(List, count)
 	for i := range list {
 		list[i] = i

@@ -16,14 +16,16 @@ import (
 // CanPin reports whether this system lets a process choose its cores.
 const CanPin = true
 
+// allowed returns the CPUs in this process's affinity mask.
 func allowed() List {
 	var set unix.CPUSet
 	if unix.SchedGetaffinity(0, &set) != nil {
-		return numbered(runtime.NumCPU())
+		return firstN(runtime.NumCPU())
 	}
-	return slices.DeleteFunc(numbered(maxIndex+1), func(cpu int) bool { return !set.IsSet(cpu) })
+	return slices.DeleteFunc(firstN(maxIndex+1), func(cpu int) bool { return !set.IsSet(cpu) })
 }
 
+// siblingsOf returns the hyperthreads of a CPU's physical core, or nil if the kernel does not say.
 func siblingsOf(cpu int) (siblings List) {
 	text, err := os.ReadFile(fmt.Sprintf("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu))
 	if err != nil || siblings.UnmarshalText(text) != nil {
@@ -32,7 +34,7 @@ func siblingsOf(cpu int) (siblings List) {
 	return siblings
 }
 
-// Pin keeps every thread of this process, present and future, on cpus.
+// Pin restricts every present and future thread of this process to cpus.
 func Pin(cpus List) error {
 	var set unix.CPUSet
 	usable := allowed()
@@ -42,7 +44,7 @@ func Pin(cpus List) error {
 		}
 		set.Set(cpu)
 	}
-	// A thread that is not pinned yet may start another meanwhile, so go round again.
+	// Affinity is set per thread, and a thread that is not pinned yet may start another meanwhile. So make several passes.
 	for range 3 {
 		threads, err := os.ReadDir("/proc/self/task")
 		if err != nil {

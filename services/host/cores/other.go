@@ -10,11 +10,11 @@ import (
 // CanPin reports whether this system lets a process choose its cores.
 const CanPin = false
 
-func allowed() List { return numbered(runtime.NumCPU()) }
+func allowed() List { return firstN(runtime.NumCPU()) }
 
 func siblingsOf(int) List { return nil }
 
-// Pin always fails here.
+// Pin always fails on this system.
 func Pin(List) error {
 	return errors.New("only Linux pins a process to cores; set the number of threads instead")
 }

@@ -6,21 +6,22 @@ import (
 	"sync/atomic"
 )
 
-// yielded is the number of processors that the Go runtime had before YieldTo took them, or 0.
+// yielded is the number of processors that YieldTo took from the Go runtime and Parallel may use, or 0 if it took none.
 var yielded atomic.Int64
 
-// YieldTo keeps Go's scheduler out of the way of so many compute threads, if they leave it no CPU.
+// YieldTo sets GOMAXPROCS to 1 if the engine's compute threads occupy all of this process's CPUs.
 //
-// While a second processor is idle, the runtime polls a long C call dozens of times, and
-// each poll stops a compute thread. With one, it takes the processor back at once and sleeps.
+// While the Go runtime has a second, idle processor, its monitor polls a long C call dozens of times, and each poll
+// preempts a compute thread. With a single processor, the monitor retakes it from the C call at once and goes to sleep.
 func YieldTo(threads int) {
 	if cpus := len(allowed()); threads >= cpus {
-		yielded.Store(int64(min(cpus, runtime.GOMAXPROCS(1))))
+		previous := runtime.GOMAXPROCS(1)
+		yielded.Store(int64(min(cpus, previous)))
 	}
 }
 
-// Parallel calls work for each number below count, on all the CPUs of this process, and returns when all calls have.
-// It is for the time between two engine calls, when the compute threads that YieldTo made room for are idle.
+// Parallel calls work for each i from 0 to count-1, on all CPUs of this process, and waits for the calls to return.
+// Use it between two engine calls, when the compute threads are idle: it undoes YieldTo while it runs.
 func Parallel(count int, work func(i int)) {
 	processors := max(runtime.GOMAXPROCS(0), int(yielded.Load()))
 	helpers := min(count, processors) - 1

@@ -10,7 +10,8 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// gpm is the performance monitor of Hopper and later, which works from pairs of samples. A nil gpm reads nothing.
+// gpm reads GPU Performance Monitoring, which Hopper and later GPUs have. Its metrics are computed from two samples.
+// A nil gpm is valid and reads nothing.
 type gpm struct {
 	library      *library
 	device       nvml.Device
@@ -18,6 +19,7 @@ type gpm struct {
 	hasOlder     bool
 }
 
+// newGPM returns nil if the driver or the GPU lacks GPM.
 func newGPM(l *library, device nvml.Device) *gpm {
 	if !l.has("GpmSampleAlloc", "GpmSampleGet", "GpmMetricsGet", "GpmSampleFree") {
 		return nil
@@ -32,7 +34,7 @@ func newGPM(l *library, device nvml.Device) *gpm {
 		return nil
 	}
 	m := &gpm{library: l, device: device, older: older, newer: newer}
-	// This go-nvml sends a wrong version when it asks for support, so a sample is tried instead.
+	// go-nvml passes a wrong struct version when it queries GPM support, so support is tested by taking a sample.
 	if newer.Get(device) != nvml.SUCCESS {
 		m.free()
 		return nil
@@ -45,7 +47,10 @@ func (m *gpm) read(into *batonv1.GPU) {
 		return
 	}
 	sampled := m.newer.Get(m.device) == nvml.SUCCESS
-	defer func() { m.older, m.newer, m.hasOlder = m.newer, m.older, sampled }()
+	defer func() {
+		m.older, m.newer = m.newer, m.older
+		m.hasOlder = sampled
+	}()
 	wanted := []struct {
 		id    nvml.GpmMetricId
 		unit  float64
@@ -74,6 +79,7 @@ func (m *gpm) read(into *batonv1.GPU) {
 
 func (m *gpm) free() {
 	if m != nil {
-		_, _ = m.older.Free(), m.newer.Free()
+		_ = m.older.Free()
+		_ = m.newer.Free()
 	}
 }

@@ -16,41 +16,42 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// ErrUnavailable is the cause when NVML cannot be used at all.
+// ErrUnavailable is wrapped by the errors that mean that NVML cannot be used at all.
 var ErrUnavailable = errors.New("there is no GPU telemetry")
 
 const (
-	// interval is above the 100 ms that GPM needs between two samples.
-	interval = time.Second
-	// eventWait is how long stopping can take.
+	// sampleInterval must exceed the 100 ms that GPM needs between two samples.
+	sampleInterval = time.Second
+	// eventWait bounds each wait for an XID (the driver's error event), and so how long Run takes to stop.
 	eventWait = 200 * time.Millisecond
-	// maxXIDKinds bounds a metric's labels.
+	// maxXIDKinds bounds the distinct XIDs counted for one GPU, since each becomes a metric label.
 	maxXIDKinds = 32
 )
 
-// applicationXIDs are a program's fault, and leave the GPU usable. NVIDIA's Kubernetes plugin makes the same choice.
+// applicationXIDs are caused by a program, and leave the GPU usable. Any other XID is fatal.
+// NVIDIA's Kubernetes device plugin draws the same line.
 var applicationXIDs = []uint32{13, 31, 43, 45, 68, 109}
 
 // driver is NVML, opened on some devices.
 type driver interface {
-	// read returns a new reading of each device, and the UUID of one that is lost.
+	// read returns a new reading of each device. If a device has fallen off the bus, lost is its UUID.
 	read(now time.Time) (readings []*batonv1.GPU, lost string)
-	// awaitXID can be called beside read. Its uuid is empty if the driver does not say which device it was.
+	// awaitXID waits for an error event, and may run concurrently with read. uuid is empty if the driver names no device.
 	awaitXID(limit time.Duration) (uuid string, xid uint32, ok bool)
 	close()
 }
 
-// Monitor is safe for concurrent use. A nil Monitor has no GPUs.
+// Monitor keeps the latest readings of some GPUs. It is safe for concurrent use. A nil Monitor is valid and has no GPUs.
 type Monitor struct {
 	driver driver
 
 	mu       sync.Mutex
 	readings []*batonv1.GPU
-	xids     map[string]map[uint32]int64
+	xids     map[string]map[uint32]int64 // counts by UUID and XID
 	fault    string
 }
 
-// Check says why NVML cannot be used here.
+// Check returns the reason why NVML cannot be used on this machine, or nil if it can.
 func Check() error {
 	d, err := openDriver(nil)
 	if err == nil {
@@ -59,7 +60,8 @@ func Check() error {
 	return err
 }
 
-// Open takes devices by UUID or PCI bus id, or "all" alone, and reads them once. The monitor must be run.
+// Open starts NVML and takes a first reading. Each device is a UUID or a PCI bus id; "all" alone means every visible GPU.
+// The caller must call Run, which also closes NVML.
 func Open(devices []string) (*Monitor, error) {
 	d, err := openDriver(devices)
 	if err != nil {
@@ -74,7 +76,7 @@ func newMonitor(d driver) *Monitor {
 	return m
 }
 
-// Run reads the devices until ctx is done, and then closes NVML. It calls changed after every reading and error.
+// Run samples the devices until ctx is done, and then closes NVML. It calls changed after each sample and each XID.
 func (m *Monitor) Run(ctx context.Context, changed func()) {
 	if m == nil {
 		return
@@ -85,12 +87,12 @@ func (m *Monitor) Run(ctx context.Context, changed func()) {
 	events.Go(func() {
 		for ctx.Err() == nil {
 			if uuid, xid, ok := m.driver.awaitXID(eventWait); ok {
-				m.noteXID(uuid, xid)
+				m.recordXID(uuid, xid)
 				changed()
 			}
 		}
 	})
-	ticks := time.NewTicker(interval)
+	ticks := time.NewTicker(sampleInterval)
 	defer ticks.Stop()
 	for {
 		select {
@@ -111,10 +113,10 @@ func (m *Monitor) sample(now time.Time) {
 	if lost != "" && m.fault == "" {
 		m.fault = lost + " has fallen off the bus"
 	}
-	m.showXIDs()
+	m.attachXIDs()
 }
 
-func (m *Monitor) noteXID(uuid string, xid uint32) {
+func (m *Monitor) recordXID(uuid string, xid uint32) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, g := range m.readings {
@@ -133,11 +135,11 @@ func (m *Monitor) noteXID(uuid string, xid uint32) {
 			m.fault = fmt.Sprintf("%s had the fatal error XID %d", g.GetUuid(), xid)
 		}
 	}
-	m.showXIDs()
+	m.attachXIDs()
 }
 
-// showXIDs copies the readings, which others may hold.
-func (m *Monitor) showXIDs() {
+// attachXIDs puts the XID counts in the readings. It works on copies, because callers of State may still hold the old readings.
+func (m *Monitor) attachXIDs() {
 	m.readings = slices.Clone(m.readings)
 	for i, g := range m.readings {
 		m.readings[i] = proto.CloneOf(g)
@@ -145,7 +147,7 @@ func (m *Monitor) showXIDs() {
 	}
 }
 
-// State returns the latest readings, which must not be changed, and the first fatal fault, which lasts.
+// State returns the latest readings, which the caller must not change, and the first fatal fault, which is never cleared.
 func (m *Monitor) State() (readings []*batonv1.GPU, fault string) {
 	if m == nil {
 		return nil, ""
@@ -155,7 +157,7 @@ func (m *Monitor) State() (readings []*batonv1.GPU, fault string) {
 	return m.readings, m.fault
 }
 
-// Sum adds up one reading of all devices. It is nil if there are none, or if any lacks it.
+// Sum adds up one field over the readings of all devices. It returns nil if there are no readings, or if any lacks the field.
 func Sum(readings []*batonv1.GPU, of func(*batonv1.GPU) *float64) *float64 {
 	if len(readings) == 0 {
 		return nil

@@ -18,7 +18,7 @@ import (
 type library struct {
 	nvml.Interface
 	devices []*device
-	// events is nil if no device reports them.
+	// events is nil if no device can report XIDs.
 	events nvml.EventSet
 }
 
@@ -52,7 +52,7 @@ func openLibrary(api nvml.Interface, ids []string) (driver, error) {
 	return l, nil
 }
 
-// visible returns the UUIDs of the devices that this process may see, which in a container are its own.
+// visible returns the UUIDs of the GPUs that this process can see. In a container, those are the GPUs assigned to it.
 func (l *library) visible() (uuids []string) {
 	count, _ := l.DeviceGetCount()
 	for index := range count {
@@ -65,7 +65,8 @@ func (l *library) visible() (uuids []string) {
 	return uuids
 }
 
-// has guards every call that an old driver may lack, since calling one would end the process.
+// has reports whether the driver exports all of the functions, named without their "nvml" prefix.
+// Check before any call that an old driver may lack, because calling a missing function ends the process.
 func (l *library) has(functions ...string) bool {
 	return !slices.ContainsFunc(functions, func(name string) bool { return l.Extensions().LookupSymbol("nvml"+name) != nil })
 }
@@ -83,14 +84,15 @@ func (l *library) add(id string) error {
 	if result != nvml.SUCCESS {
 		return fmt.Errorf("NVML has no GPU %q (%w); `nvidia-smi -L` lists the UUIDs", id, result)
 	}
-	if !slices.ContainsFunc(l.devices, func(d *device) bool { return d.fixed.GetUuid() == uuid }) {
+	if !slices.ContainsFunc(l.devices, func(d *device) bool { return d.static.GetUuid() == uuid }) {
 		l.devices = append(l.devices, newDevice(l, handle, uuid))
-		l.listenTo(handle)
+		l.subscribeToXIDs(handle)
 	}
 	return nil
 }
 
-func (l *library) listenTo(handle nvml.Device) {
+// subscribeToXIDs does nothing if the driver or the device cannot report XIDs.
+func (l *library) subscribeToXIDs(handle nvml.Device) {
 	if !l.has("DeviceGetSupportedEventTypes", "EventSetCreate", "DeviceRegisterEvents", "EventSetFree") {
 		return
 	}
@@ -104,7 +106,7 @@ func (l *library) listenTo(handle nvml.Device) {
 		}
 		l.events = events
 	}
-	// A device that refuses has no XID readings, like one that does not support them.
+	// A device that refuses the subscription is treated like a device that does not support XIDs.
 	_ = handle.RegisterEvents(nvml.EventTypeXidCriticalError, l.events)
 }
 
@@ -112,27 +114,28 @@ func (l *library) read(now time.Time) (readings []*batonv1.GPU, lost string) {
 	for _, d := range l.devices {
 		readings = append(readings, d.read(now))
 		if d.lost {
-			lost = d.fixed.GetUuid()
+			lost = d.static.GetUuid()
 		}
 	}
 	return readings, lost
 }
 
 func (l *library) awaitXID(limit time.Duration) (uuid string, xid uint32, ok bool) {
-	event, result := nvml.EventData{}, nvml.ERROR_NOT_SUPPORTED
+	var event nvml.EventData
+	result := nvml.ERROR_NOT_SUPPORTED
 	if l.events != nil {
 		event, result = l.events.Wait(uint32(limit.Milliseconds()))
 	}
 	if result != nvml.SUCCESS && result != nvml.ERROR_TIMEOUT {
-		// It failed at once, and would again.
+		// The wait failed at once and would fail again, so sleep to keep the caller's loop from spinning.
 		time.Sleep(limit)
 	}
 	if result != nvml.SUCCESS || event.EventType != nvml.EventTypeXidCriticalError {
 		return "", 0, false
 	}
-	// By handle, since a failed device may no longer tell its UUID.
+	// The device is found by its handle, since a failed GPU may no longer report its UUID.
 	if i := slices.IndexFunc(l.devices, func(d *device) bool { return d.Device == event.Device }); i >= 0 {
-		uuid = l.devices[i].fixed.GetUuid()
+		uuid = l.devices[i].static.GetUuid()
 	}
 	return uuid, uint32(event.EventData), true
 }

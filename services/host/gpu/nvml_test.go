@@ -30,7 +30,7 @@ func wantReading(t *testing.T, got *batonv1.GPU, text string) {
 	}
 }
 
-// One test, since a process binds NVML's symbols only once.
+// This is one long test because a process can bind NVML's symbols only once.
 func TestTheRealBindingReadsAStandIn(t *testing.T) {
 	standIn := testkit.BuildNVML(t)
 	if _, err := openLibrary(nvml.New(nvml.WithLibraryPath(standIn.Library()+".absent")), nil); !errors.Is(err, ErrUnavailable) {
@@ -62,7 +62,8 @@ func TestTheRealBindingReadsAStandIn(t *testing.T) {
 		})
 	}
 	await("GPM has two samples", func() bool { return len(all) == 3 && all[1].SmRatio != nil })
-	l40s, h200 := proto.CloneOf(all[0]), all[1]
+	l40s := proto.CloneOf(all[0])
+	h200 := all[1]
 	if joules := l40s.GetEnergyJoules(); joules <= 0 || h200.GetEnergyJoules() <= joules {
 		t.Errorf("they have used %v J and %v J", joules, h200.GetEnergyJoules())
 	}
@@ -70,7 +71,8 @@ func TestTheRealBindingReadsAStandIn(t *testing.T) {
 	wantReading(t, l40s, `uuid: "GPU-l40s" name: "Stand-in L40S" memory_total_bytes: 51539607552 memory_used_bytes: 12884901888
 		busy_ratio: 0.75 memory_busy_ratio: 0.5 power_watts: 300 power_limit_watts: 700 temperature_celsius: 60
 		sm_clock_hertz: 2.52e9 max_sm_clock_hertz: 2.52e9 memory_clock_hertz: 9.001e9 throttled: false
-		pcie_transmit_bytes_per_second: 1024 pcie_receive_bytes_per_second: 2048 peak_flops: 366.42816e12 peak_bandwidth_bytes_per_second: 864.096e9`)
+		pcie_transmit_bytes_per_second: 1024 pcie_receive_bytes_per_second: 2048
+		peak_flops: 366.42816e12 peak_bandwidth_bytes_per_second: 864.096e9`)
 	if h200.GetSmRatio() != 0.02 || h200.GetBandwidthRatio() != 0.1 || h200.GetPcieReceiveBytesPerSecond() != 21*mebi ||
 		h200.GetNvlinkReceiveBytesPerSecond() != 60*mebi || h200.NvlinkTransmitBytesPerSecond != nil {
 		t.Errorf("the H200 reads %v", h200)
@@ -88,8 +90,8 @@ func TestTheRealBindingReadsAStandIn(t *testing.T) {
 	testkit.WantText(t, fault, "GPU-h200", "XID 79")
 }
 
-// mocked has a driver with only the named functions. A call to any other panics.
-func mocked(device *mock.Device, functions ...string) *Monitor {
+// mockMonitor returns a monitor whose driver has only the named functions. Calling any other function panics.
+func mockMonitor(device *mock.Device, functions ...string) *Monitor {
 	device.GetUUIDFunc = func() (string, nvml.Return) { return "GPU-0", nvml.SUCCESS }
 	device.GetNameFunc = func() (string, nvml.Return) { return "", nvml.ERROR_NOT_SUPPORTED }
 	return newMonitor(testkit.Must(openLibrary(&mock.Interface{
@@ -107,11 +109,13 @@ func mocked(device *mock.Device, functions ...string) *Monitor {
 }
 
 func TestCountersOutlastAResetAndALostGPUIsAFault(t *testing.T) {
-	count, result := uint64(5000), nvml.SUCCESS
-	m := mocked(&mock.Device{
+	count := uint64(5000)
+	result := nvml.SUCCESS
+	m := mockMonitor(&mock.Device{
 		GetTotalEnergyConsumptionFunc: func() (uint64, nvml.Return) { return count, result },
 		GetFieldValuesFunc: func(fields []nvml.FieldValue) nvml.Return {
-			fields[0].ValueType, fields[1].NvmlReturn = uint32(nvml.VALUE_TYPE_UNSIGNED_LONG_LONG), uint32(nvml.ERROR_NOT_SUPPORTED)
+			fields[0].ValueType = uint32(nvml.VALUE_TYPE_UNSIGNED_LONG_LONG)
+			fields[1].NvmlReturn = uint32(nvml.ERROR_NOT_SUPPORTED)
 			binary.NativeEndian.PutUint64(fields[0].Value[:], count)
 			return result
 		},
@@ -120,7 +124,8 @@ func TestCountersOutlastAResetAndALostGPUIsAFault(t *testing.T) {
 	m.sample(now)
 	step := func(to uint64, want string) (fault string) {
 		t.Helper()
-		count, now = to, now.Add(2*time.Second)
+		count = to
+		now = now.Add(2 * time.Second)
 		m.sample(now)
 		readings, fault := m.State()
 		wantReading(t, readings[0], `uuid: "GPU-0" `+want)
@@ -138,8 +143,11 @@ func TestAPowerCapThrottlesOnlyIfItTakesMuchOfTheClock(t *testing.T) {
 		mask      uint64
 		megahertz uint32
 		want      bool
-	}{{0x1, 200, false}, {0x2, 1000, false}, {0x4, 1700, false}, {0x4, 1000, true}, {0x8, 2000, true}, {0x20, 2000, true}, {0x80, 2000, true}} {
-		readings, _ := mocked(&mock.Device{
+	}{
+		{0x1, 200, false}, {0x2, 1000, false}, {0x4, 1700, false},
+		{0x4, 1000, true}, {0x8, 2000, true}, {0x20, 2000, true}, {0x80, 2000, true},
+	} {
+		readings, _ := mockMonitor(&mock.Device{
 			GetCurrentClocksEventReasonsFunc: func() (uint64, nvml.Return) { return c.mask, nvml.SUCCESS },
 			GetClockInfoFunc:                 func(nvml.ClockType) (uint32, nvml.Return) { return c.megahertz, nvml.SUCCESS },
 			GetMaxClockInfoFunc:              func(nvml.ClockType) (uint32, nvml.Return) { return 2000, nvml.SUCCESS },

@@ -2,7 +2,7 @@ package gpu
 
 import batonv1 "github.com/baton/baton/proto/baton/v1"
 
-// throttleBits are NVML's, without idleness. The harmful ones mean that something is wrong.
+// throttleBits are NVML's reasons for lowered clocks, except for an idle GPU. A harmful reason means that something is wrong.
 var throttleBits = []struct {
 	bit     uint64
 	name    string
@@ -20,11 +20,11 @@ var throttleBits = []struct {
 
 const (
 	powerCap = 0x4
-	// A busy GPU runs at its power cap, so that counts only below this part of the highest clock.
-	cappedClock = 0.7
+	// A busy GPU normally runs at its power cap. The cap counts as throttling only when the SM clock falls below this share of its maximum.
+	cappedClockRatio = 0.7
 )
 
-// ThrottleReasons lists every name that a reading can have.
+// ThrottleReasons lists every name that can appear among a reading's throttle reasons.
 func ThrottleReasons() (names []string) {
 	for _, reason := range throttleBits {
 		names = append(names, reason.name)
@@ -32,12 +32,13 @@ func ThrottleReasons() (names []string) {
 	return names
 }
 
-// setThrottle needs the reading's clocks.
+// setThrottle fills in a reading's throttle fields from NVML's bit mask. The reading's clocks must be set already.
 func setThrottle(g *batonv1.GPU, mask uint64) {
-	throttled := mask&powerCap != 0 && g.SmClockHertz != nil && g.GetSmClockHertz() < cappedClock*g.GetMaxSmClockHertz()
+	throttled := mask&powerCap != 0 && g.SmClockHertz != nil && g.GetSmClockHertz() < cappedClockRatio*g.GetMaxSmClockHertz()
 	for _, reason := range throttleBits {
 		if mask&reason.bit != 0 {
-			g.ThrottleReasons, throttled = append(g.ThrottleReasons, reason.name), throttled || reason.harmful
+			g.ThrottleReasons = append(g.ThrottleReasons, reason.name)
+			throttled = throttled || reason.harmful
 		}
 	}
 	g.Throttled = &throttled

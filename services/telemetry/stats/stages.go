@@ -6,7 +6,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// StageNames are the fields of Stages, in the order of a request.
+// StageNames names the fields of batonv1.Stages, in the order in which a request passes through them.
 var StageNames = [...]string{"admit", "tokenize", "queue", "prefill", "transfer", "first_step"}
 
 func stageFields(s *batonv1.Stages) [len(StageNames)]**float64 {
@@ -27,7 +27,7 @@ func EachStage(stages *batonv1.Stages) iter.Seq2[string, float64] {
 	}
 }
 
-// StagesOf is the reverse of EachStage. It ignores other names.
+// StagesOf builds Stages from milliseconds by stage name. It ignores names that are not in StageNames.
 func StagesOf(milliseconds map[string]float64) *batonv1.Stages {
 	stages := new(batonv1.Stages)
 	for i, field := range stageFields(stages) {
@@ -38,7 +38,7 @@ func StagesOf(milliseconds map[string]float64) *batonv1.Stages {
 	return stages
 }
 
-// Cached counts the tokens from all places.
+// Cached returns the prompt tokens that hit the prefix cache in any tier: memory, disk or a peer.
 func Cached(hits *batonv1.CacheHits) int32 {
 	return hits.GetMemoryTokens() + hits.GetDiskTokens() + hits.GetPeerTokens()
 }

@@ -1,4 +1,5 @@
-// Package stats summarizes latencies, the same way everywhere.
+// Package stats computes latency percentiles and reads a request's stage timings, so that the gateway,
+// the command line and the benchmarks all report them in the same way.
 package stats
 
 import (
@@ -9,13 +10,13 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// Milliseconds keeps microseconds.
+// Milliseconds converts a duration, with microsecond precision.
 func Milliseconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
 
-// Rank returns a percentile of sorted values, by nearest rank.
+// Rank returns a percentile of sorted values by the nearest-rank method. There must be at least one value.
 func Rank[T cmp.Ordered](sorted []T, percent int) T { return sorted[(len(sorted)*percent+99)/100-1] }
 
-// Percentiles are by nearest rank, in milliseconds. They are nil for no samples.
+// Percentiles summarizes samples in milliseconds, by the nearest-rank method. It returns nil for no samples.
 func Percentiles(samples []time.Duration) *batonv1.Percentiles {
 	if len(samples) == 0 {
 		return nil
