@@ -19,7 +19,7 @@ import (
 
 var python = flag.String("python", "", "a Python with torch and transformers, to compute the reference values anew")
 
-// reference is what testdata/reference.py prints.
+// reference holds the token ids and logits that transformers gives, as testdata/reference.py prints them.
 type reference struct {
 	Texts []struct {
 		Text string
@@ -49,7 +49,7 @@ func readReference(t *testing.T, name, source string) (want reference) {
 	return want
 }
 
-func compare(t *testing.T, model string, want reference, within float64) {
+func compare(t *testing.T, model string, want reference, tolerance float64) {
 	e, err := llamacpp.Open(t.Context(), llamacpp.Config{
 		Library: testkit.Library(t), Model: model, CacheDir: t.TempDir(), Context: 256, Slots: 1, GPUs: []int{},
 	})
@@ -66,16 +66,18 @@ func compare(t *testing.T, model string, want reference, within float64) {
 		worst = max(worst, math.Abs(float64(logits[id])-want.TopLogits[i]))
 	}
 	t.Logf("the top logits are off by %.4f", worst)
-	if best := slices.Index(logits, slices.Max(logits)); math.IsNaN(worst) || worst > within || best != want.TopIDs[0] {
-		t.Errorf("that is more than %g, or the likeliest token %d is not %d", within, best, want.TopIDs[0])
+	best := slices.Index(logits, slices.Max(logits))
+	if math.IsNaN(worst) || worst > tolerance || best != want.TopIDs[0] {
+		t.Errorf("that is more than %g, or the likeliest token %d is not %d", tolerance, best, want.TopIDs[0])
 	}
 }
 
 func TestDefaultModelMatchesTransformers(t *testing.T) {
 	want := readReference(t, "default", models.Default)
-	// With q8_0 weights the CPU rounds activations to 8 bits too. One file is then off by 0.3 to 0.5, depending on the attention kernel.
-	for quant, within := range map[string]float64{"f16": 0.05, "q8_0": 0.7} {
-		t.Run(quant, func(t *testing.T) { compare(t, testkit.DefaultModel(t, quant), want, within) })
+	// With q8_0 weights, llama.cpp's CPU kernels round the activations to 8 bits too.
+	// The logits are then off by 0.3 to 0.5, depending on the attention kernel.
+	for quant, tolerance := range map[string]float64{"f16": 0.05, "q8_0": 0.7} {
+		t.Run(quant, func(t *testing.T) { compare(t, testkit.DefaultModel(t, quant), want, tolerance) })
 	}
 }
 

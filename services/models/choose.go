@@ -15,7 +15,7 @@ var shardSuffix = regexp.MustCompile(`-\d{5}-of-\d{5}$`)
 
 func isGGUF(path string) bool { return strings.EqualFold(filepath.Ext(path), ".gguf") }
 
-// stem is a GGUF file's name without its shard number and extension.
+// stem returns a GGUF file's name without its shard number and extension.
 func stem(path string) string {
 	name := filepath.Base(path)
 	if isGGUF(name) {
@@ -25,36 +25,40 @@ func stem(path string) string {
 }
 
 var (
-	// draftFile matches a draft head, which is named by a prefix or kept in a folder of that name.
-	// Inside a name only lower case counts, since "Model-MTP-Q4_K_M.gguf" is a whole model that has such a head.
+	// draftFile matches the file of a speculative-decoding draft head, marked by a prefix, a folder or a word in its name.
+	// Inside a name only lower case matches, because "Model-MTP-Q4_K_M.gguf" is a whole model that includes such a head.
 	draftFile    = regexp.MustCompile(`(?i:(^|/)(mtp|eagle3|dflash|dspark)[-_./])|[-_.](mtp|eagle3|dflash|dspark)[-.]`)
 	quantization = regexp.MustCompile(`(?i)[-_./](i?q\d|b?f16|f32|mxfp4)`)
 )
 
-// isHelper reports whether a GGUF file only accompanies a model: a draft head, a projector or an importance matrix.
-func isHelper(path string) bool {
+// isAuxiliary reports whether a GGUF file only accompanies a model: a draft head, a multimodal projector,
+// an importance matrix or a hidden file.
+func isAuxiliary(path string) bool {
 	name := strings.ToLower(filepath.Base(path))
 	// "Model-Q4_K_M-imatrix.gguf" is a model that was quantized with an importance matrix.
-	isMatrix := strings.HasPrefix(name, "imatrix") || strings.Contains(strings.ToLower(path), "imatrix") && !quantization.MatchString(path)
+	mentionsMatrix := strings.Contains(strings.ToLower(path), "imatrix")
+	isMatrix := strings.HasPrefix(name, "imatrix") || mentionsMatrix && !quantization.MatchString(path)
 	return isMatrix || draftFile.MatchString(path) || strings.Contains(name, "mmproj") || strings.HasPrefix(name, ".")
 }
 
-// chooseGGUF returns the shards of the one model that quant, or a whole file name, picks.
+// chooseGGUF picks one model among a repository's files, and returns its shards. quant is a quantization
+// or a whole file name. If quant is empty, Q4_K_M is preferred, then Q8_0, then the only model there is.
 func chooseGGUF(files []string, quant string) ([]string, error) {
-	var models, helpers []string
+	var models, auxiliary []string
 	for _, file := range files {
 		first := gguf.Shards(file)[0]
 		named := quant == first || quant == filepath.Base(first)
 		switch {
 		case !isGGUF(file) || slices.Contains(models, first):
-		case isHelper(file) && !named:
-			helpers = append(helpers, file)
+		case isAuxiliary(file) && !named:
+			auxiliary = append(auxiliary, file)
 		default:
 			models = append(models, first)
 		}
 	}
-	if len(models) == 0 && len(helpers) > 0 {
-		return nil, fmt.Errorf("its GGUF files look like draft heads or other helpers, not models; add \":\" and a file name to take one anyway: %s", strings.Join(helpers, ", "))
+	if len(models) == 0 && len(auxiliary) > 0 {
+		return nil, fmt.Errorf("its GGUF files look like draft heads or other helpers, not models; "+
+			"add \":\" and a file name to take one anyway: %s", strings.Join(auxiliary, ", "))
 	}
 	if len(models) == 0 {
 		return nil, errors.New("it holds neither GGUF nor safetensors files")
@@ -82,7 +86,7 @@ func chooseGGUF(files []string, quant string) ([]string, error) {
 	return shards, nil
 }
 
-// matching takes quant as a whole word: F16 is not BF16, and Q4_K is not Q4_K_M.
+// matching returns the models that quant names. It matches whole words: F16 is not BF16, and Q4_K is not Q4_K_M.
 func matching(models []string, quant string) []string {
 	word := regexp.MustCompile(`(?i)(^|[-._])` + regexp.QuoteMeta(quant) + `($|[-.])`)
 	return slices.DeleteFunc(slices.Clone(models), func(model string) bool {

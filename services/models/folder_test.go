@@ -14,7 +14,7 @@ import (
 )
 
 func TestLocalFilesAndFolders(t *testing.T) {
-	newHub(t, testkit.Files{"unused": nil})
+	newFakeHub(t, testkit.Files{"unused": nil})
 	content := tinyGGUF(t, 1)
 	dir := testkit.Files{"a:b/My Model.GGUF": content, "weights/model.safetensors": nil, "empty/notes.txt": nil}.Write(t, t.TempDir())
 	for spec, name := range map[string]string{"a:b/My Model.GGUF": "My Model", "a:b": "a:b"} {
@@ -36,13 +36,14 @@ func TestLocalFilesAndFolders(t *testing.T) {
 }
 
 func TestAConversionIsRebuiltWhenItIsStaleOrDamaged(t *testing.T) {
-	dir, cacheDir := testkit.Checkpoint{}.Files().Write(t, t.TempDir()), t.TempDir()
+	dir := testkit.Checkpoint{}.Files().Write(t, t.TempDir())
+	cacheDir := t.TempDir()
 	converted := func(want bool) string {
 		t.Helper()
-		var said bytes.Buffer
-		model := testkit.Must(models.Resolve(t.Context(), dir, cacheDir, progress.To(&said)))
-		if want != (said.Len() > 0) {
-			t.Errorf("it said %q", said.String())
+		var output bytes.Buffer
+		model := testkit.Must(models.Resolve(t.Context(), dir, cacheDir, progress.To(&output)))
+		if want != (output.Len() > 0) {
+			t.Errorf("it said %q", output.String())
 		}
 		return model.Path
 	}
@@ -85,7 +86,8 @@ func TestWhatCannotBeConvertedFaithfullyIsRefused(t *testing.T) {
 }
 
 func TestNoDamageToAGGUFHeaderPanics(t *testing.T) {
-	whole, path := tinyGGUF(t, 1), filepath.Join(t.TempDir(), "m.gguf")
+	whole := tinyGGUF(t, 1)
+	path := filepath.Join(t.TempDir(), "m.gguf")
 	testkit.Check(t, os.WriteFile(path, whole, 0o600))
 	file := testkit.Must(os.OpenFile(path, os.O_WRONLY, 0))
 	defer func() { _ = file.Close() }()

@@ -25,8 +25,8 @@ import (
 
 const repo = "owner/name"
 
-// hub serves one repository as Hugging Face does, two entries to a page.
-type hub struct {
+// fakeHub serves one repository as Hugging Face does, with two entries on each page of a listing.
+type fakeHub struct {
 	// tree, if set, is the only revision whose files are listed.
 	tree string
 	*httptest.Server
@@ -36,29 +36,31 @@ type hub struct {
 	files     testkit.Files
 	token     string
 	downloads []string // each file's name and range
-	// refusals is how many more requests for a listing are answered with a rate limit.
-	refusals int
-	// interfere may answer a download itself.
+	// rateLimits is how many more API requests are answered with 429.
+	rateLimits int
+	// interfere, if set, sees each download first, and may answer it in place of the hub.
 	interfere func(w http.ResponseWriter, content []byte) (answered bool)
 }
 
-func newHub(t *testing.T, files testkit.Files) *hub {
-	h := &hub{files: files, home: t.TempDir()}
+func newFakeHub(t *testing.T, files testkit.Files) *fakeHub {
+	h := &fakeHub{files: files, home: t.TempDir()}
 	h.Server = httptest.NewServer(h)
 	t.Cleanup(h.Close)
-	for name, value := range map[string]string{"HF_ENDPOINT": h.URL + "/", "HF_HOME": h.home, "HF_HUB_CACHE": "", "HF_TOKEN": "", "HF_TOKEN_PATH": "", "HF_HUB_OFFLINE": ""} {
+	for name, value := range map[string]string{
+		"HF_ENDPOINT": h.URL + "/", "HF_HOME": h.home, "HF_HUB_CACHE": "", "HF_TOKEN": "", "HF_TOKEN_PATH": "", "HF_HUB_OFFLINE": "",
+	} {
 		t.Setenv(name, value)
 	}
 	return h
 }
 
-func (h *hub) change(apply func()) {
+func (h *fakeHub) change(apply func()) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	apply()
 }
 
-func (h *hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+func (h *fakeHub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	names := slices.Sorted(maps.Keys(h.files))
@@ -67,8 +69,8 @@ func (h *hub) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case h.token != "" && r.Header.Get("Authorization") != "Bearer "+h.token:
 		w.WriteHeader(http.StatusUnauthorized)
-	case h.refusals > 0 && !isFile:
-		h.refusals--
+	case h.rateLimits > 0 && !isFile:
+		h.rateLimits--
 		w.Header().Set("RateLimit", `"api";r=0;t=1`)
 		w.WriteHeader(http.StatusTooManyRequests)
 	case r.URL.Path == "/api/models/"+repo+"/revision/main":
@@ -101,7 +103,7 @@ func entry(name string, content []byte) string {
 	return fmt.Sprintf(`{"type": "file", "path": %q, "size": %d, %s}`, name, len(content), hash)
 }
 
-func (h *hub) wantDownloads(t *testing.T, want ...string) {
+func (h *fakeHub) wantDownloads(t *testing.T, want ...string) {
 	t.Helper()
 	h.change(func() {
 		if !slices.Equal(h.downloads, want) {
@@ -134,8 +136,10 @@ func TestOnlyTheChosenQuantizationIsFetchedAndOnlyOnce(t *testing.T) {
 		"m-BF16.gguf": tinyGGUF(t, 1), "m-F16.gguf": tinyGGUF(t, 2), "m-Q4_K_M.gguf": tinyGGUF(t, 3), "sub dir/m#.Q8_0.gguf": tinyGGUF(t, 4),
 		"mmproj-F16.gguf": nil, "README.md": nil,
 	}
-	h := newHub(t, files)
-	for quant, name := range map[string]string{"": "m-Q4_K_M.gguf", ":f16": "m-F16.gguf", ":Q8_0": "sub dir/m#.Q8_0.gguf", ":m-BF16.gguf": "m-BF16.gguf"} {
+	h := newFakeHub(t, files)
+	for quant, name := range map[string]string{
+		"": "m-Q4_K_M.gguf", ":f16": "m-F16.gguf", ":Q8_0": "sub dir/m#.Q8_0.gguf", ":m-BF16.gguf": "m-BF16.gguf",
+	} {
 		wantModel(t, repo+quant, files[name])
 		if model := wantModel(t, repo+quant, files[name]); model.Name != repo || !strings.HasPrefix(model.Path, filepath.Join(h.home, "hub")) {
 			t.Errorf("got %+v", model)
@@ -147,14 +151,14 @@ func TestOnlyTheChosenQuantizationIsFetchedAndOnlyOnce(t *testing.T) {
 }
 
 func TestAMirrorMayListOnlyItsBranch(t *testing.T) {
-	h := newHub(t, testkit.Files{"README.md": nil, "a.txt": nil, "m.gguf": tinyGGUF(t, 1)})
+	h := newFakeHub(t, testkit.Files{"README.md": nil, "a.txt": nil, "m.gguf": tinyGGUF(t, 1)})
 	h.change(func() { h.tree = "main" })
 	wantModel(t, repo, h.files["m.gguf"])
 }
 
 func TestEveryShardIsFetched(t *testing.T) {
 	const first, second = "Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"
-	h := newHub(t, testkit.Files{first: tinyGGUF(t, 1), second: tinyGGUF(t, 2), "m-Q4_0-00001-of-00002.gguf": nil})
+	h := newFakeHub(t, testkit.Files{first: tinyGGUF(t, 1), second: tinyGGUF(t, 2), "m-Q4_0-00001-of-00002.gguf": nil})
 	wantModel(t, repo+":q8_0", h.files[first])
 	h.wantDownloads(t, first, second)
 	_, err := resolve(t, repo+":q4_0")
@@ -162,7 +166,7 @@ func TestEveryShardIsFetched(t *testing.T) {
 }
 
 func TestADownloadResumes(t *testing.T) {
-	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newFakeHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	h.interfere = func(w http.ResponseWriter, content []byte) bool {
 		if len(h.downloads) > 1 {
 			w.WriteHeader(http.StatusForbidden)
@@ -176,13 +180,13 @@ func TestADownloadResumes(t *testing.T) {
 	testkit.WantError(t, err, "403")
 	h.change(func() { h.interfere = nil })
 	wantModel(t, repo, h.files["m.gguf"])
-	// Once in the first run, and again in the next.
+	// The download is resumed once in the first run, and again in the second.
 	h.wantDownloads(t, "m.gguf", "m.gguf bytes=5000-", "m.gguf bytes=5000-")
 }
 
 func TestAWrongDownloadIsNeverKept(t *testing.T) {
 	for name, files := range map[string]testkit.Files{"m.gguf": {"m.gguf": tinyGGUF(t, 1)}, "config.json": testkit.Checkpoint{}.Files()} {
-		h := newHub(t, files)
+		h := newFakeHub(t, files)
 		h.interfere = func(w http.ResponseWriter, content []byte) bool {
 			_, _ = w.Write(append([]byte{' '}, content[1:]...))
 			return true
@@ -198,21 +202,21 @@ func TestAWrongDownloadIsNeverKept(t *testing.T) {
 }
 
 func TestAPrivateRepositoryNeedsTheToken(t *testing.T) {
-	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newFakeHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	h.token = "secret"
 	_, err := resolve(t, repo)
 	testkit.WantError(t, err, "401", "HF_TOKEN")
 	testkit.Files{"token": []byte("secret\n")}.Write(t, h.home)
 	wantModel(t, repo, h.files["m.gguf"])
 
-	h = newHub(t, h.files)
+	h = newFakeHub(t, h.files)
 	h.token = "other"
 	t.Setenv("HF_TOKEN", "other")
 	wantModel(t, repo, h.files["m.gguf"])
 }
 
 func TestTheCacheServesWithoutTheHub(t *testing.T) {
-	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newFakeHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	t.Setenv("HF_HUB_OFFLINE", "1")
 	_, err := resolve(t, repo)
 	testkit.WantError(t, err, "HF_HUB_OFFLINE forbids")
@@ -227,37 +231,39 @@ func TestTheCacheServesWithoutTheHub(t *testing.T) {
 
 	t.Setenv("HF_HUB_OFFLINE", "")
 	h.Close()
-	var said bytes.Buffer
-	testkit.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&said)))
-	testkit.WantText(t, said.String(), "Using the cached copy")
+	var output bytes.Buffer
+	testkit.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&output)))
+	testkit.WantText(t, output.String(), "Using the cached copy")
 }
 
-func TestManyAtOnceDownloadAndConvertOnce(t *testing.T) {
-	h, cacheDir := newHub(t, testkit.Checkpoint{}.Files()), t.TempDir()
-	var said [4]bytes.Buffer
+func TestConcurrentCallersDownloadAndConvertOnce(t *testing.T) {
+	h := newFakeHub(t, testkit.Checkpoint{}.Files())
+	cacheDir := t.TempDir()
+	var output [4]bytes.Buffer
 	var all sync.WaitGroup
-	for i := range said {
+	for i := range output {
 		all.Go(func() {
-			if _, err := models.Resolve(t.Context(), repo, cacheDir, progress.To(&said[i])); err != nil {
+			if _, err := models.Resolve(t.Context(), repo, cacheDir, progress.To(&output[i])); err != nil {
 				t.Error(err)
 			}
 		})
 	}
 	all.Wait()
 	h.wantDownloads(t, "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
-	if text := said[0].String() + said[1].String() + said[2].String() + said[3].String(); strings.Count(text, "Converting to GGUF") != 1 {
+	text := output[0].String() + output[1].String() + output[2].String() + output[3].String()
+	if strings.Count(text, "Converting to GGUF") != 1 {
 		t.Errorf("they said:\n%s", text)
 	}
 }
 
 func TestAnUnsupportedModelIsRefusedBeforeItsWeightsAreFetched(t *testing.T) {
-	h := newHub(t, testkit.Files{"config.json": []byte(`{"model_type": "gemma3", "hidden_size": [1]}`), "model.safetensors": nil})
+	h := newFakeHub(t, testkit.Files{"config.json": []byte(`{"model_type": "gemma3", "hidden_size": [1]}`), "model.safetensors": nil})
 	_, err := resolve(t, repo)
 	testkit.WantError(t, err, `"gemma3"`, "convert_hf_to_gguf.py")
 	h.wantDownloads(t, "config.json")
 }
 
-func TestHelperFilesAreNeverTakenForTheModel(t *testing.T) {
+func TestAuxiliaryFilesAreNeverTakenForTheModel(t *testing.T) {
 	model := tinyGGUF(t, 1)
 	files := testkit.Files{"m-MXFP4.gguf": model}
 	for _, helper := range []string{
@@ -266,7 +272,7 @@ func TestHelperFilesAreNeverTakenForTheModel(t *testing.T) {
 	} {
 		files[helper] = tinyGGUF(t, 2)
 	}
-	h := newHub(t, files)
+	h := newFakeHub(t, files)
 	wantModel(t, repo, model)
 	h.wantDownloads(t, "m-MXFP4.gguf")
 	_, err := resolve(t, repo+":Q8_0")
@@ -274,26 +280,26 @@ func TestHelperFilesAreNeverTakenForTheModel(t *testing.T) {
 	wantModel(t, repo+":eagle3-m-Q8_0.gguf", files["eagle3-m-Q8_0.gguf"])
 
 	for _, name := range []string{"m-MTP-Q4_K_M.gguf", "m-IQ2_XXS-imatrix.gguf", "smtp-expert-Q8_0.gguf"} {
-		newHub(t, testkit.Files{name: model})
+		newFakeHub(t, testkit.Files{name: model})
 		wantModel(t, repo, model)
 	}
-	newHub(t, testkit.Files{"mtp-m-Q8_0.gguf": model})
+	newFakeHub(t, testkit.Files{"mtp-m-Q8_0.gguf": model})
 	_, err = resolve(t, repo)
 	testkit.WantError(t, err, "draft heads", "mtp-m-Q8_0.gguf")
 }
 
 func TestAListingWaitsOutARateLimitUnlessThereIsACachedCopy(t *testing.T) {
-	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newFakeHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	for _, want := range []string{"Waiting 1s as the server asks", "Using the cached copy"} {
-		h.change(func() { h.refusals = 1 })
-		var said bytes.Buffer
-		testkit.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&said)))
-		testkit.WantText(t, said.String(), want, "429")
+		h.change(func() { h.rateLimits = 1 })
+		var output bytes.Buffer
+		testkit.Must(models.Resolve(t.Context(), repo, t.TempDir(), progress.To(&output)))
+		testkit.WantText(t, output.String(), want, "429")
 	}
 }
 
 func TestPathsInTheEnvironmentAreExpanded(t *testing.T) {
-	h := newHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
+	h := newFakeHub(t, testkit.Files{"m.gguf": tinyGGUF(t, 1)})
 	h.token = "secret"
 	testkit.Files{"my-token": []byte("\ufeffsecret\r\n")}.Write(t, h.home)
 	t.Setenv("HOME", h.home)

@@ -1,5 +1,5 @@
-// Package models turns what a user calls a model into a GGUF file on this
-// machine, downloading and converting as needed.
+// Package models resolves a model spec, the value of --model, to a GGUF file on this machine.
+// It downloads, converts or generates the file as needed.
 package models
 
 import (
@@ -18,16 +18,16 @@ import (
 	"github.com/baton/baton/services/term/progress"
 )
 
-// Default is small enough to answer promptly on two cores.
+// Default is the model served when none is named. It is small enough to answer promptly on two cores.
 const Default = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-// Model is a checked GGUF file.
+// Model is a validated GGUF file.
 type Model struct {
-	Name string // what clients call it
+	Name string // the name by which clients ask for the model
 	Path string // the first shard, if there are several
 }
 
-// Name returns what clients call a model, without fetching it.
+// Name returns the name by which clients ask for a model, without fetching the model.
 func Name(spec string) string {
 	if isFile(spec) {
 		return stem(spec)
@@ -35,28 +35,32 @@ func Name(spec string) string {
 	if strings.HasPrefix(spec, RandomPrefix) {
 		return strings.ToLower(spec)
 	}
-	place, _ := cutQuant(spec)
-	if dir, err := filepath.Abs(place); err == nil && isDir(dir) {
+	location, _ := cutQuant(spec)
+	if dir, err := filepath.Abs(location); err == nil && isDir(dir) {
 		return filepath.Base(dir)
 	}
-	return place
+	return location
 }
 
-func cutQuant(spec string) (place, quant string) {
+// cutQuant splits "location:quant". A folder whose own name has a colon is not split.
+func cutQuant(spec string) (location, quant string) {
 	if colon := strings.LastIndex(spec, ":"); colon >= 0 && !isDir(spec) {
 		return spec[:colon], spec[colon+1:]
 	}
 	return spec, ""
 }
 
-// source is a folder or a repository.
+// source is a local folder or a Hugging Face repository. fetch makes some of its files appear in dir.
 type source struct {
 	name, dir string
 	files     []string
 	fetch     func(ctx context.Context, files []string) error
 }
 
-// Resolve takes a GGUF file, a folder or Hugging Face repository with an optional ":quant", or RandomPrefix and a shape.
+// Resolve returns the GGUF file for a spec, which is one of:
+//   - the path of a GGUF file;
+//   - a folder or a Hugging Face repository, optionally followed by ":" and a quantization or file name;
+//   - RandomPrefix and the name of a shape.
 func Resolve(ctx context.Context, spec, cacheDir string, display progress.Display) (Model, error) {
 	path, err := locate(ctx, spec, cacheDir, display)
 	if err != nil {
@@ -93,9 +97,9 @@ func locate(ctx context.Context, spec, cacheDir string, display progress.Display
 }
 
 func openSource(ctx context.Context, spec string, display progress.Display) (from source, quant string, err error) {
-	place, quant := cutQuant(spec)
-	if isDir(place) {
-		from.dir, err = filepath.Abs(place)
+	location, quant := cutQuant(spec)
+	if isDir(location) {
+		from.dir, err = filepath.Abs(location)
 		if err != nil {
 			return source{}, "", err
 		}
@@ -103,18 +107,18 @@ func openSource(ctx context.Context, spec string, display progress.Display) (fro
 		from.fetch = func(context.Context, []string) error { return nil }
 		from.files, err = hub.ListFolder(from.dir)
 		if err != nil {
-			return source{}, "", fmt.Errorf("list %s: %w", place, err)
+			return source{}, "", fmt.Errorf("list %s: %w", location, err)
 		}
 		return from, quant, nil
 	}
-	if !hub.IsRepo(place) || isGGUF(place) {
+	if !hub.IsRepo(location) || isGGUF(location) {
 		return source{}, "", fmt.Errorf("model %q is no file or folder here, and no Hugging Face repository of the form owner/name[:quant]", spec)
 	}
-	repo, err := hub.Open(ctx, place, display)
+	repo, err := hub.Open(ctx, location, display)
 	if err != nil {
 		return source{}, "", err
 	}
-	return source{name: place, dir: repo.Dir(), files: repo.Files(), fetch: repo.Fetch}, quant, nil
+	return source{name: location, dir: repo.Dir(), files: repo.Files(), fetch: repo.Fetch}, quant, nil
 }
 
 func isFile(path string) bool {
@@ -127,6 +131,7 @@ func isDir(path string) bool {
 	return err == nil && info.IsDir()
 }
 
+// materialize returns the path of the source's own GGUF file if it has one, and otherwise converts its safetensors.
 func (s source) materialize(ctx context.Context, quant, cacheDir string, display progress.Display) (string, error) {
 	shards, err := chooseGGUF(s.files, quant)
 	if err == nil {

@@ -16,7 +16,7 @@ import (
 // RandomPrefix begins the name of a model with random weights, such as "random:llama-3.1-8b".
 const RandomPrefix = "random:"
 
-// writeRandom returns the path of a shape's file, and writes it first unless the cache has it.
+// writeRandom returns the path of the random-weight model with a shape's name, which it generates unless the cache has it.
 func writeRandom(ctx context.Context, name, cacheDir string, display progress.Display) (string, error) {
 	shape, err := random.Find(name)
 	if err != nil {

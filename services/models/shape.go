@@ -15,12 +15,12 @@ import (
 	"github.com/baton/baton/services/term/progress"
 )
 
-// Shape is what a model's speed and memory follow from.
+// Shape holds the dimensions of a model that determine its speed and memory use.
 type Shape struct {
 	Parameters float64 `json:"parameters"`
-	// Active are those that each token is multiplied with: no embeddings, and only the experts that it uses.
+	// Active counts the parameters that each token is multiplied with: no embeddings, and only the experts that the token is routed to.
 	Active float64 `json:"active_parameters"`
-	// WeightBits is their mean size.
+	// WeightBits is the mean size of a parameter.
 	WeightBits float64 `json:"weight_bits"`
 	Layers     float64 `json:"layers"`
 	Width      float64 `json:"width"`
@@ -30,7 +30,7 @@ type Shape struct {
 	Context    float64 `json:"context"`
 }
 
-// Check finds a part that is missing.
+// Check returns an error unless every dimension is positive.
 func (s Shape) Check() error {
 	if !(min(s.Parameters, s.Active, s.WeightBits, s.Layers, s.Width, s.Heads, s.KVHeads, s.HeadSize, s.Context) > 0) {
 		return errors.New("it needs parameters, layers, width, heads and context, all above 0")
@@ -42,7 +42,8 @@ const configFile = "config.json"
 
 var errLatent = errors.New("its attention is latent, so the size of its KV does not follow from its heads")
 
-// ShapeOf takes what Resolve does, or a config.json. It downloads weights only if there is no config.json, or a quant is named.
+// ShapeOf returns the shape of a model, given a spec as for Resolve or the path of a config.json.
+// It downloads weights only if the model has no config.json, or if the spec names a quantization.
 func ShapeOf(ctx context.Context, spec, cacheDir string, display progress.Display) (Shape, error) {
 	if strings.HasSuffix(spec, ".json") {
 		return shapeOfConfig(spec)
@@ -90,6 +91,7 @@ func shapeOfGGUF(path string) (Shape, error) {
 	return s, s.Check()
 }
 
+// shapeConfig holds the fields of config.json that give a shape. A multimodal model has them under text_config.
 type shapeConfig struct {
 	Text       *shapeConfig `json:"text_config"`
 	Layers     float64      `json:"num_hidden_layers"`
@@ -109,7 +111,7 @@ type shapeConfig struct {
 	ExpertInner  float64 `json:"moe_intermediate_size"`
 }
 
-// shapeOfConfig counts the weights of a transformer with gated feed-forward layers, in 16 bits.
+// shapeOfConfig estimates a shape, assuming a transformer with gated feed-forward layers and 16-bit weights.
 func shapeOfConfig(path string) (Shape, error) {
 	text, err := plaintext.Read(path)
 	c := new(shapeConfig)
@@ -123,15 +125,21 @@ func shapeOfConfig(path string) (Shape, error) {
 	if c.Latent > 0 {
 		return Shape{}, errLatent
 	}
-	s := Shape{WeightBits: 16, Layers: c.Layers, Width: c.Width, Heads: c.Heads, KVHeads: cmp.Or(c.KVHeads, c.Heads), HeadSize: cmp.Or(c.HeadSize, c.Width/c.Heads), Context: c.Context}
-	attention, expert := 2*s.Width*s.HeadSize*(s.Heads+s.KVHeads), 3*s.Width*cmp.Or(c.ExpertInner, c.Inner)
+	s := Shape{
+		WeightBits: 16, Layers: c.Layers, Width: c.Width, Context: c.Context,
+		Heads: c.Heads, KVHeads: cmp.Or(c.KVHeads, c.Heads), HeadSize: cmp.Or(c.HeadSize, c.Width/c.Heads),
+	}
+	// These are the parameters of one layer's attention, and of one feed-forward network. A dense model has one expert.
+	attention := 2 * s.Width * s.HeadSize * (s.Heads + s.KVHeads)
+	expert := 3 * s.Width * cmp.Or(c.ExpertInner, c.Inner)
 	s.Active = s.Layers * (attention + cmp.Or(c.UsedExperts, 1)*expert)
 	s.Parameters = s.Layers*(attention+cmp.Or(c.Experts, c.LocalExperts, 1)*expert) + c.Vocabulary*s.Width
 	if !c.Tied {
 		s.Parameters += c.Vocabulary * s.Width
 	}
 	if expert <= 0 || s.Check() != nil {
-		return s, fmt.Errorf("%s lacks one of num_hidden_layers, hidden_size, intermediate_size, num_attention_heads and max_position_embeddings", path)
+		return s, fmt.Errorf("%s lacks one of num_hidden_layers, hidden_size, intermediate_size, "+
+			"num_attention_heads and max_position_embeddings", path)
 	}
 	return s, nil
 }

@@ -1,5 +1,5 @@
-// Package download fetches files over HTTP. It resumes where an earlier try stopped, and retries
-// with the pauses that the server asks for.
+// Package download fetches files over HTTP. It resumes interrupted downloads, verifies them before they get
+// their final name, and retries with back-off, honouring the server's rate limits.
 package download
 
 import (
@@ -19,9 +19,9 @@ import (
 )
 
 const (
-	// A mirror may fetch a whole file before it sends the first byte.
-	stallLimit = 5 * time.Minute
-	// maxRangeBytes bounds one request. Hugging Face answers 400 to one for tens of gigabytes.
+	// stallTimeout is the longest wait for data. It is long because a mirror may fetch a whole file before it sends a byte.
+	stallTimeout = 5 * time.Minute
+	// maxRangeBytes bounds the range of one request, because Hugging Face answers 400 to a request for tens of gigabytes.
 	maxRangeBytes = 1 << 30
 )
 
@@ -29,15 +29,15 @@ const (
 type File struct {
 	URL   string
 	Token string // sent as a bearer token, but not to other hosts on a redirect
-	Label string
+	Label string // names the file in progress lines and errors
 	Path  string
 	// Size is 0 if it is not known. A large file of known size is fetched in ranges.
 	Size int64
-	// Verify judges the finished download before it takes its final name.
+	// Verify checks the finished download before it is renamed to Path.
 	Verify func(path string) error
 }
 
-// Fetch downloads f. The caller keeps other processes away from f.Path.
+// Fetch downloads f. The caller must hold a lock that keeps other processes from writing f.Path.
 func Fetch(ctx context.Context, f File, display progress.Display) error {
 	t := transfer{File: f, partial: f.Path + ".incomplete", rangeBytes: maxRangeBytes, display: display}
 	if err := t.run(ctx); err != nil {
@@ -63,7 +63,7 @@ func CheckSHA256(path, want string) error {
 	return nil
 }
 
-// transfer is one file on its way.
+// transfer is the state of one download, which collects its bytes in the file at partial.
 type transfer struct {
 	File
 	partial    string
@@ -81,7 +81,7 @@ func (t *transfer) run(ctx context.Context) error {
 		return err
 	}
 	err := t.verify()
-	// Only bytes kept from an earlier try are worth fetching again.
+	// A resumed download may be wrong only in the bytes kept from before, so it gets one more try from the start.
 	if err != nil && t.resumed {
 		if err := t.complete(ctx); err != nil {
 			return err
@@ -94,7 +94,7 @@ func (t *transfer) run(ctx context.Context) error {
 	return os.Rename(t.partial, t.Path)
 }
 
-// verify removes a download that is wrong.
+// verify checks the partial file, and removes it if it is wrong.
 func (t *transfer) verify() error {
 	if err := t.Verify(t.partial); err != nil {
 		return errors.Join(err, os.Remove(t.partial))
@@ -110,7 +110,7 @@ func (t *transfer) bytesOnDisk() int64 {
 	return info.Size()
 }
 
-// complete tries until the partial file has all its bytes.
+// complete retries until the partial file has all its bytes, or the retrier gives up.
 func (t *transfer) complete(ctx context.Context) error {
 	r := retrier{display: t.display}
 	furthest := t.bytesOnDisk()
@@ -119,7 +119,7 @@ func (t *transfer) complete(ctx context.Context) error {
 		if failure == nil {
 			return nil
 		}
-		// A server that ignores ranges starts again each time, so only a new maximum is progress.
+		// A server that ignores ranges starts from zero each time, so only a new maximum size counts as progress.
 		if have := t.bytesOnDisk(); have > furthest {
 			furthest = have
 			r.progressed()
@@ -141,12 +141,12 @@ func (t *transfer) try(ctx context.Context) (err error) {
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	stall := time.AfterFunc(stallLimit, func() { cancel(fmt.Errorf("no data for %s", stallLimit)) })
+	stall := time.AfterFunc(stallTimeout, func() { cancel(fmt.Errorf("no data for %s", stallTimeout)) })
 	defer stall.Stop()
 
 	response, err := t.request(ctx, out)
-	if refusal, ok := errors.AsType[*StatusError](err); ok && refusal.Code == http.StatusRequestedRangeNotSatisfiable {
-		// The file is already whole, or too long, which Verify will find.
+	if statusErr, ok := errors.AsType[*StatusError](err); ok && statusErr.Code == http.StatusRequestedRangeNotSatisfiable {
+		// The partial file is already complete, or else too long, which Verify will find.
 		return nil
 	}
 	if err != nil {
@@ -172,7 +172,7 @@ func (t *transfer) try(ctx context.Context) (err error) {
 	}
 }
 
-// request asks for the next bytes. If the server sends others, it empties the partial file for them.
+// request asks for the next range of the file. If the server sends anything else, the partial file is emptied to start over.
 func (t *transfer) request(ctx context.Context, out *os.File) (*http.Response, error) {
 	have := t.bytesOnDisk()
 	var byteRange string
@@ -201,7 +201,7 @@ func (t *transfer) request(ctx context.Context, out *os.File) (*http.Response, e
 	return response, nil
 }
 
-// totalBytes is -1 if the file's size is not known.
+// totalBytes returns the file's size, or -1 if that is not known.
 func (t *transfer) totalBytes(response *http.Response) int64 {
 	switch {
 	case t.Size > 0:
@@ -213,10 +213,10 @@ func (t *transfer) totalBytes(response *http.Response) int64 {
 	}
 }
 
-// watchdog puts off its timer with every write.
+// watchdog is a writer that restarts the stall timer whenever data arrives.
 type watchdog struct{ timer *time.Timer }
 
 func (w watchdog) Write(p []byte) (int, error) {
-	w.timer.Reset(stallLimit)
+	w.timer.Reset(stallTimeout)
 	return len(p), nil
 }

@@ -66,7 +66,7 @@ func TestProgressResetsTheTries(t *testing.T) {
 	requests, err := fetchFrom(t, func(w http.ResponseWriter, r *http.Request) {
 		var first int
 		_, _ = fmt.Sscanf(r.Header.Get("Range"), "bytes=%d-", &first)
-		// Every answer breaks off before the length that it promises.
+		// Every response breaks off before its Content-Length.
 		w.Header().Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", first, len(content)-1, len(content)))
 		w.Header().Set("Content-Length", fmt.Sprint(len(content)-first))
 		w.WriteHeader(http.StatusPartialContent)
@@ -92,17 +92,18 @@ func TestHowOftenAndHowLongRetryTries(t *testing.T) {
 		"a ban for an hour":   {&StatusError{Code: 429, RetryAfter: time.Hour}, 1, 0},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			var said strings.Builder
-			tries, started := 0, time.Now()
-			err := Retry(t.Context(), progress.To(&said), func() error {
+			var output strings.Builder
+			tries := 0
+			started := time.Now()
+			err := Retry(t.Context(), progress.To(&output), func() error {
 				tries++
 				return c.failure
 			})
 			if !errors.Is(err, c.failure) || tries != c.tries || time.Since(started) != c.waited {
 				t.Errorf("%s: %d tries in %s gave %v", name, tries, time.Since(started), err)
 			}
-			if strings.Contains(said.String(), "Waiting 1m0s") != (name == "a rate limit") {
-				t.Errorf("%s: it said %q", name, &said)
+			if strings.Contains(output.String(), "Waiting 1m0s") != (name == "a rate limit") {
+				t.Errorf("%s: it said %q", name, &output)
 			}
 		})
 	}

@@ -11,18 +11,18 @@ import (
 	"time"
 )
 
-// connectLimit is short, so that a host behind a firewall that drops packets costs only seconds.
-const connectLimit = 5 * time.Second
+// connectTimeout is short, so that a host behind a firewall that drops packets costs only seconds.
+const connectTimeout = 5 * time.Second
 
 var client = &http.Client{Transport: &http.Transport{
 	Proxy:               http.ProxyFromEnvironment,
-	DialContext:         (&net.Dialer{Timeout: connectLimit}).DialContext,
-	TLSHandshakeTimeout: 2 * connectLimit,
-	// Requests are few and long, and a kept connection would leave goroutines behind.
+	DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
+	TLSHandshakeTimeout: 2 * connectTimeout,
+	// Requests are few and long, so reuse would gain little, and an idle connection would leave goroutines behind.
 	DisableKeepAlives: true,
 }}
 
-// StatusError is a server's refusal.
+// StatusError is a response with a status other than 200 or 206.
 type StatusError struct {
 	URL  string
 	Code int
@@ -34,7 +34,7 @@ func (e *StatusError) Error() string {
 	return fmt.Sprintf("%s answered %d %s", e.URL, e.Code, http.StatusText(e.Code))
 }
 
-// Document is a small file, such as a page of a listing.
+// Document describes a small file that is read into memory, such as one page of a listing.
 type Document struct {
 	URL      string
 	Token    string // sent as a bearer token, but not to other hosts on a redirect
@@ -42,7 +42,7 @@ type Document struct {
 	Timeout  time.Duration
 }
 
-// Read requests the document once. A refusal is a *StatusError.
+// Read requests the document, without retrying. An error status is returned as a *StatusError.
 func (d Document) Read(ctx context.Context) (content []byte, header http.Header, err error) {
 	ctx, cancel := context.WithTimeout(ctx, d.Timeout)
 	defer cancel()
@@ -84,9 +84,10 @@ func get(ctx context.Context, url, token, byteRange string) (*http.Response, err
 }
 
 // exhaustedQuota matches a RateLimit header with no requests remaining, such as `"api";r=0;t=55`.
-// Hugging Face sends that header with every answer, so one with requests remaining asks for no pause.
+// Hugging Face sends that header with every response, so the header asks for a pause only when r is 0.
 var exhaustedQuota = regexp.MustCompile(`;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)`)
 
+// retryAfter returns the pause that a response's headers ask for, or 0.
 func retryAfter(header http.Header, now time.Time) time.Duration {
 	value := header.Get("Retry-After")
 	if quota := exhaustedQuota.FindStringSubmatch(header.Get("RateLimit")); quota != nil {

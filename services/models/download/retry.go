@@ -16,13 +16,13 @@ const (
 	// maxFailures is how many tries in a row may fail without progress. The pause after each doubles from firstPause.
 	maxFailures = 6
 	firstPause  = 250 * time.Millisecond
-	// A host that has never answered gets fewer tries, since each can take a whole connectLimit.
+	// A host that has never answered gets fewer tries, since each can take a whole connectTimeout.
 	maxUnreachable = 2
-	// longestPause covers Hugging Face's rate-limit window of five minutes.
+	// longestPause is the longest Retry-After that is waited out. It covers Hugging Face's rate-limit window of five minutes.
 	longestPause = 6 * time.Minute
 )
 
-// Retry calls try until it succeeds, fails in a way that another try cannot mend, or fails too often.
+// Retry calls try until it succeeds, fails permanently, or has failed too often.
 func Retry(ctx context.Context, display progress.Display, try func() error) error {
 	r := retrier{display: display}
 	for {
@@ -40,28 +40,29 @@ func Retry(ctx context.Context, display progress.Display, try func() error) erro
 type retrier struct {
 	display  progress.Display
 	failures int
-	reached  bool
+	// reached is set once the host has sent data.
+	reached bool
 }
 
-// progressed forgives the failures so far, so that a long download survives any number of broken connections.
+// progressed resets the count of failures, so that a long download survives any number of broken connections.
 func (r *retrier) progressed() {
 	r.failures = 0
 	r.reached = true
 }
 
-// pause waits until the next try is due. It returns an error if there should be none.
+// pause records a failure and waits until the next try is due. It returns an error if the caller should give up.
 func (r *retrier) pause(ctx context.Context, failure error) error {
 	r.failures++
 	limit := maxFailures
 	if !r.reached && unreachable(failure) {
 		limit = maxUnreachable
 	}
-	if r.failures >= limit || final(failure) {
+	if r.failures >= limit || permanent(failure) {
 		return failure
 	}
 	pause := firstPause << (r.failures - 1)
-	if refusal, ok := errors.AsType[*StatusError](failure); ok && refusal.RetryAfter > pause {
-		pause = refusal.RetryAfter
+	if statusErr, ok := errors.AsType[*StatusError](failure); ok && statusErr.RetryAfter > pause {
+		pause = statusErr.RetryAfter
 		if pause > longestPause {
 			return fmt.Errorf("%w, and asks for a pause of %s; try again then", failure, pause.Round(time.Second))
 		}
@@ -84,10 +85,10 @@ func unreachable(err error) bool {
 	return ok && network.Timeout()
 }
 
-// final reports whether another try would fail in the same way.
-func final(err error) bool {
-	if refusal, ok := errors.AsType[*StatusError](err); ok {
-		return refusal.Code < http.StatusInternalServerError && refusal.Code != http.StatusTooManyRequests
+// permanent reports whether another try would fail in the same way.
+func permanent(err error) bool {
+	if statusErr, ok := errors.AsType[*StatusError](err); ok {
+		return statusErr.Code < http.StatusInternalServerError && statusErr.Code != http.StatusTooManyRequests
 	}
 	_, onDisk := errors.AsType[*fs.PathError](err)
 	_, tooLarge := errors.AsType[*http.MaxBytesError](err)

@@ -8,7 +8,7 @@ import (
 	"github.com/x448/float16"
 )
 
-// Type is how a written tensor's numbers are stored.
+// Type is the element type of a tensor that a Writer stores.
 type Type parser.GGMLType
 
 // The types that a Writer produces.
@@ -66,6 +66,7 @@ func appendQ8(to []byte, block []float32) []byte {
 	return to
 }
 
+// appendQuantized stores values that are already signed bytes as Q8_0 blocks, all with the same scale.
 func appendQuantized(to, values []byte, scale float32) []byte {
 	bits := float16.Fromfloat32(scale).Bits()
 	for block := range slices.Chunk(values, q8Block) {

@@ -21,7 +21,8 @@ func TestQ8WeightsAreWithinHalfAStep(t *testing.T) {
 			t.Fatalf("%d weights took %d bytes", len(row), len(stored))
 		}
 		for first := 0; first < len(row); first += q8Block {
-			weights, block := row[first:first+q8Block], stored[Q8.rowBytes(first):]
+			weights := row[first : first+q8Block]
+			block := stored[Q8.rowBytes(first):]
 			scale := float64(float16.Frombits(le.Uint16(block)).Float32())
 			var largest float64
 			for _, weight := range weights {

@@ -27,8 +27,9 @@ type Tensor struct {
 	Name  string
 	Shape []int // outermost first, as in PyTorch
 	Type  Type
-	Row   func(index int, values []float32) error
-	// Quantized takes Row's place for a Q8 tensor. It gives the next row as signed bytes, and returns their scale.
+	// Row fills values with the row of that index.
+	Row func(index int, values []float32) error
+	// Quantized, if set, is used instead of Row for a Q8 tensor. It fills values with the next row as signed bytes, and returns their scale.
 	Quantized func(values []byte) (scale float32)
 }
 
@@ -50,6 +51,7 @@ func appendString(to []byte, s string) []byte {
 	return append(le.AppendUint64(to, uint64(len(s))), s...)
 }
 
+// key counts a new metadata entry, and returns the metadata with the entry's name and type appended. The caller appends the value.
 func (w *Writer) key(name string, kind parser.GGUFMetadataValueType) []byte {
 	w.keys++
 	return le.AppendUint32(appendString(w.metadata, name), uint32(kind))
@@ -98,23 +100,25 @@ func (w *Writer) Ints(name string, values []int32) {
 	}
 }
 
-// randomWeightsKey marks a model whose weights were never trained, under whatever name it is served.
+// randomWeightsKey marks a model whose weights were never trained. As metadata, the mark survives a renaming of the file.
 const randomWeightsKey = "baton.random_weights"
 
 // MarkRandomWeights makes File.HasRandomWeights true.
 func (w *Writer) MarkRandomWeights() { w.Bool(randomWeightsKey, true) }
 
-// MarkShard makes the file one of several, counted from 0, that hold so many tensors together.
+// MarkShard marks the file as shard number index, counted from 0, of a model with the given totals of shards and tensors.
 func (w *Writer) MarkShard(index, shards, tensors int) {
 	w.metadata = le.AppendUint16(w.key("split.no", parser.GGUFMetadataValueTypeUint16), uint16(index))
 	w.metadata = le.AppendUint16(w.key("split.count", parser.GGUFMetadataValueTypeUint16), uint16(shards))
 	w.metadata = le.AppendUint32(w.key("split.tensors.count", parser.GGUFMetadataValueTypeInt32), uint32(tensors))
 }
 
-// ByteAlphabet is how byte-level BPE spells each byte: printable ones as themselves, the others from U+0100 on.
+// ByteAlphabet returns the character by which byte-level BPE spells each byte. A printable byte stands for itself,
+// and the other bytes get the characters from U+0100 on.
 func ByteAlphabet() []string {
 	const bytes = 256
-	letters, spare := make([]string, bytes), rune(bytes)
+	letters := make([]string, bytes)
+	spare := rune(bytes)
 	for b := range rune(bytes) {
 		letters[b] = string(b)
 		if b <= ' ' || b >= 0x7f && b <= 0xa0 || b == 0xad {
@@ -125,7 +129,7 @@ func ByteAlphabet() []string {
 	return letters
 }
 
-// Add appends a tensor. Rows that do not divide into Q8_0's blocks are kept as F16.
+// Add appends a tensor. A Q8 tensor whose rows are not a whole number of Q8_0 blocks is stored as F16.
 func (w *Writer) Add(t Tensor) {
 	if t.Type == Q8 && t.columns()%q8Block != 0 {
 		t.Type = F16
@@ -167,14 +171,16 @@ func (w *Writer) Encode(out io.Writer) error {
 	}
 	var encoded []byte
 	for _, t := range w.tensors {
-		values, quantized := make([]float32, t.columns()), make([]byte, t.columns())
+		values := make([]float32, t.columns())
+		quantized := make([]byte, t.columns())
 		for row := range t.rows() {
 			if t.Quantized != nil {
 				scale := t.Quantized(quantized)
 				encoded = appendQuantized(encoded[:0], quantized, scale)
-			} else if err := t.Row(row, values); err != nil {
-				return fmt.Errorf("tensor %s: %w", t.Name, err)
 			} else {
+				if err := t.Row(row, values); err != nil {
+					return fmt.Errorf("tensor %s: %w", t.Name, err)
+				}
 				encoded = t.Type.appendRow(encoded[:0], values)
 			}
 			if _, err := out.Write(encoded); err != nil {

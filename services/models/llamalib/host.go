@@ -18,16 +18,16 @@ import (
 
 const nvidia, amd, intel = "NVIDIA", "AMD", "Intel"
 
-// Host is the hardware that a build ought to use.
+// Host describes the machine that a build must suit.
 type Host struct {
 	OS, Arch    string
 	CPUFeatures []string // in llama.cpp's spelling
-	// CPUKind differs between CPUs that cannot run each other's native builds.
+	// CPUKind is a digest of the CPU's instruction set extensions. CPUs that cannot run each other's native builds differ in it.
 	CPUKind   string
 	GPUVendor string // empty without a GPU
 }
 
-// ThisHost looks at this machine.
+// ThisHost inspects the machine that the process runs on.
 func ThisHost() Host {
 	host := Host{OS: runtime.GOOS, Arch: runtime.GOARCH, GPUVendor: gpuVendor(os.DirFS("/"))}
 	if cpu.X86.HasAVX2 {
@@ -46,9 +46,10 @@ func ThisHost() Host {
 	return host
 }
 
-// gpuVendor prefers a maker of discrete cards, since an integrated GPU often sits beside one.
+// gpuVendor returns the maker of the machine's GPU, or "". With several, it prefers a maker of discrete cards,
+// since an integrated GPU often sits beside a discrete one.
 func gpuVendor(root fs.FS) string {
-	// The second is where WSL has NVIDIA's driver.
+	// The second pattern is where WSL keeps NVIDIA's driver.
 	for _, pattern := range []string{"dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*"} {
 		if found, _ := fs.Glob(root, pattern); len(found) > 0 {
 			return nvidia
@@ -68,7 +69,7 @@ func gpuVendor(root fs.FS) string {
 	return ""
 }
 
-// backends lists those that this host may be able to use, best first.
+// backends lists the backends that the host may be able to use, best first.
 func (h Host) backends() []Backend {
 	switch {
 	case h.OS == "darwin" && h.Arch == "arm64":
@@ -82,6 +83,32 @@ func (h Host) backends() []Backend {
 	default:
 		return []Backend{CPU}
 	}
+}
+
+// Advice says in one line what hardware of the host a build leaves unused, and how to get a better build.
+// It never suggests the source that the build came from, and is empty if there is nothing to gain.
+// buildFeatures and buildGPUs are the CPU features and the number of GPUs that the loaded build reports.
+func (h Host) Advice(library Library, buildFeatures []string, buildGPUs int) string {
+	backend := library.backend()
+	switch {
+	case buildGPUs > 0 && h.GPUVendor == nvidia && backend == Vulkan:
+		return "This llama.cpp build uses the NVIDIA GPU through Vulkan, and CUDA is usually faster: " + library.alternative(CUDA)
+	case buildGPUs > 0:
+		return ""
+	case h.GPUVendor != "" && backend != CPU:
+		return fmt.Sprintf("This llama.cpp build is for %s but cannot use the %s GPU here: check the driver, and see `baton doctor`.",
+			backend.name(), h.GPUVendor)
+	case h.GPUVendor != "":
+		return fmt.Sprintf("This llama.cpp build cannot use the %s GPU here: %s", h.GPUVendor, library.alternative(h.backends()[0]))
+	}
+	missing := slices.DeleteFunc(slices.Clone(h.CPUFeatures), func(feature string) bool {
+		return slices.Contains(buildFeatures, feature)
+	})
+	if len(missing) == 0 {
+		return ""
+	}
+	return fmt.Sprintf("This llama.cpp build lacks this CPU's %s, which slows it down: %s",
+		strings.Join(missing, " and "), library.alternative(CPU))
 }
 
 // majorMinor is a version of CUDA, or a GPU's compute capability.
@@ -98,9 +125,9 @@ func parseMajorMinor(text string) (d majorMinor, ok bool) {
 	return d, err == nil
 }
 
-// nvidiaDriver is what nvidia-smi says. The zero value is an unknown driver.
+// nvidiaDriver holds what nvidia-smi reports. The zero value is an unknown driver.
 type nvidiaDriver struct {
-	// cuda is the newest CUDA that it supports.
+	// cuda is the newest CUDA version that the driver supports.
 	cuda majorMinor
 	// gpus has each GPU's compute capability.
 	gpus []majorMinor
@@ -124,17 +151,17 @@ func readNVIDIADriver(ctx context.Context) (driver nvidiaDriver) {
 	return driver
 }
 
-// canRun says why this driver cannot run upstream's build with a CUDA toolkit.
+// canRun returns the reason why the driver cannot run upstream's build for a CUDA toolkit version, or nil if it can.
 //
-// An older driver of the same major version runs that build's machine code, but cannot compile its PTX,
-// which is all that it has for data-centre GPUs. Such a GPU would be listed, and fail at its first kernel.
+// A driver that is older than the toolkit, but of the same major version, runs the build's machine code but cannot
+// compile its PTX. The build has only PTX for data-centre GPUs, so such a GPU would be detected and then fail at its first kernel.
 func (d nvidiaDriver) canRun(toolkit majorMinor) error {
 	withMachineCode := []majorMinor{{8, 6}, {8, 9}, {12, 0}}
 	needsPTX := len(d.gpus) == 0 || slices.ContainsFunc(d.gpus, func(gpu majorMinor) bool { return !slices.Contains(withMachineCode, gpu) })
 	beforeTuring := slices.ContainsFunc(d.gpus, func(gpu majorMinor) bool { return gpu.before(majorMinor{7, 5}) })
 	switch {
 	case d.cuda == majorMinor{} && toolkit.major == 12:
-		// The older toolkit is the best guess.
+		// With an unknown driver, the older toolkit is the best guess.
 		return nil
 	case d.cuda == majorMinor{}:
 		return fmt.Errorf("nvidia-smi does not say whether the driver supports CUDA %d", toolkit.major)

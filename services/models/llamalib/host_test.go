@@ -5,7 +5,7 @@ import (
 	"testing/fstest"
 )
 
-func TestWhoseGPUAMachineHas(t *testing.T) {
+func TestTheGPUVendorIsDetected(t *testing.T) {
 	vendor := func(id string) *fstest.MapFile { return &fstest.MapFile{Data: []byte(id + "\n")} }
 	for want, root := range map[string]fstest.MapFS{
 		"":     {"dev/dri/renderD128": {}, "sys/class/drm/renderD128/device/vendor": vendor("0x1af4")},
@@ -22,7 +22,9 @@ func TestWhoseGPUAMachineHas(t *testing.T) {
 }
 
 func TestABuildsProgressIsRead(t *testing.T) {
-	for line, want := range map[string]int{"[40/80] Building CXX": 50, "[  7%] Building C": 7, "[2/2] Linking vulkan-shaders-gen": 0, "warning: [1/2]": 0} {
+	for line, want := range map[string]int{
+		"[40/80] Building CXX": 50, "[  7%] Building C": 7, "[2/2] Linking vulkan-shaders-gen": 0, "warning: [1/2]": 0,
+	} {
 		if got := percentBuilt(line); got != want {
 			t.Errorf("%q gave %d", line, got)
 		}

@@ -12,24 +12,24 @@ import (
 
 // candidate is one build that a source offers.
 type candidate struct {
-	// installation is what the index will say of it, but for the folder.
+	// installation is the candidate's future entry in the index, except for its Folder.
 	installation
-	label string
-	// needsGPU is set for a build that is of no use unless it sees a GPU.
+	label string // names the candidate in messages
+	// needsGPU is set for a build that is of no use unless it detects a GPU.
 	needsGPU bool
-	// unusable says why it cannot be installed here.
+	// unusable, if set, is the reason why the candidate cannot be installed on this machine.
 	unusable error
-	// fill puts the libraries somewhere in an empty folder.
+	// fill downloads or builds the libraries into librariesFolder below an empty folder.
 	fill func(ctx context.Context, folder string) error
 }
 
-// installer fills the cache.
+// installer finds and makes the installations under root.
 type installer struct {
 	Options
 	root string
 }
 
-// backends lists those to try, best first.
+// backends lists the backends to try, best first.
 func (in *installer) backends() []Backend {
 	if in.Backend != "" {
 		return []Backend{in.Backend}
@@ -37,9 +37,9 @@ func (in *installer) backends() []Backend {
 	return in.Host.backends()
 }
 
-// finished returns the latest installation from a source that has what the options ask for.
-// It takes no lock, so that a read-only cache serves too.
-func (in *installer) finished(ctx context.Context, from Source) (Library, bool) {
+// findInstalled returns the latest installation from a source that suits the options and passes the check.
+// It takes no lock, so that it also works on a read-only cache.
+func (in *installer) findInstalled(ctx context.Context, from Source) (Library, bool) {
 	for _, i := range readIndex(in.root).Installations {
 		library := i.library(in.root)
 		if from != Auto && from != i.From || !in.suits(i) {
@@ -56,6 +56,7 @@ func (in *installer) finished(ctx context.Context, from Source) (Library, bool) 
 	return Library{}, false
 }
 
+// suits reports whether an installation runs on this host and has what the options ask for.
 func (in *installer) suits(i installation) bool {
 	library := i.library(in.root)
 	_, hasServer := library.Server()
@@ -90,7 +91,7 @@ func (in *installer) installFrom(ctx context.Context, source Source) (Library, e
 	return Library{}, fmt.Errorf("there is none for %s on %s/%s", in.backends()[0].name(), in.Host.OS, in.Host.Arch)
 }
 
-// install makes a candidate the installation in use. Another process may have installed it already.
+// install makes a candidate the installation in use. It reuses the files if another process has installed it meanwhile.
 func (in *installer) install(ctx context.Context, c candidate) (Library, error) {
 	if c.unusable != nil {
 		return Library{}, c.unusable
@@ -108,7 +109,8 @@ func (in *installer) install(ctx context.Context, c candidate) (Library, error) 
 		}
 	}
 
-	// A conda environment cannot be moved, so what makes this atomic is that only the index points to the folder.
+	// A conda environment cannot be moved, so the files go straight into their final folder. The installation is
+	// still atomic, because the folder has a new name and is unknown until the index points to it.
 	replaced, _ := filepath.Glob(filepath.Join(in.root, c.Name+"@*"))
 	folder, err := os.MkdirTemp(in.root, c.Name+"@")
 	if err != nil {
@@ -125,7 +127,7 @@ func (in *installer) install(ctx context.Context, c candidate) (Library, error) 
 	return library, nil
 }
 
-// fill records a new installation once it has passed its check.
+// fill installs a candidate into folder, checks it, and records it in the index.
 func (in *installer) fill(ctx context.Context, c candidate, folder string) (Library, error) {
 	if err := os.Chmod(folder, 0o755); err != nil {
 		return Library{}, err
@@ -148,7 +150,7 @@ func (in *installer) fill(ctx context.Context, c candidate, folder string) (Libr
 	return library, record(in.root, c.installation)
 }
 
-// librariesFolder is where, inside its folder, a candidate leaves its libraries or a tree that Locate knows.
+// librariesFolder is the subfolder in which a candidate leaves its libraries, or a tree in which Locate finds them.
 const librariesFolder = "files"
 
 func (in *installer) check(ctx context.Context, c candidate, library Library) error {

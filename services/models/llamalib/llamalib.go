@@ -1,4 +1,5 @@
-// Package llamalib finds or installs the llama.cpp shared libraries. It never loads them.
+// Package llamalib finds or installs llama.cpp's shared libraries: from a release archive, from conda-forge,
+// or by building the source. It never loads them. Start reading at Ensure.
 package llamalib
 
 import (
@@ -17,7 +18,7 @@ import (
 // Version is the llama.cpp release that Baton installs. Any 1.x library can be used.
 const Version = "1.0.0"
 
-// ErrOutdated is the cause of refusing a library from before 1.0.
+// ErrOutdated is wrapped by the error of Options.Check for a library from before llama.cpp 1.0.
 var ErrOutdated = errors.New("it is older than llama.cpp 1.0")
 
 // Source is where a build comes from.
@@ -48,15 +49,17 @@ const (
 
 // Options say which library is wanted.
 type Options struct {
-	Dir     string // the user's own library
+	Dir     string // the folder of the user's own build, if any
 	From    Source
 	Backend Backend // empty for the best that Host can use
-	// ReleaseURL is a mirror: one folder with the manifest and the archives. ManifestSHA256 replaces the pinned digest.
-	ReleaseURL, ManifestSHA256 string
-	SourceDir                  string // a checkout of llama.cpp to build
+	// ReleaseURL names a mirror, which has the manifest and the archives in one folder.
+	ReleaseURL string
+	// ManifestSHA256 replaces the pinned digest of the manifest.
+	ManifestSHA256 string
+	SourceDir      string // a checkout of llama.cpp to build
 	// Server asks for an installation that has llama-server too.
 	Server bool
-	// Upgrade looks for a better build from a named source, although one from there is installed.
+	// Upgrade looks for a better build from the source in From, even if a build from there is installed.
 	Upgrade  bool
 	CacheDir string
 	Host     Host
@@ -72,7 +75,7 @@ type Library struct {
 }
 
 // Ensure returns a library that has passed o.Check, installing it if need be.
-// Each source that fails says why before the next is tried.
+// When a source fails, the reason is shown before the next source is tried.
 func Ensure(ctx context.Context, o Options) (Library, error) {
 	if o.Dir != "" {
 		dir, err := Locate(o.Dir)
@@ -90,7 +93,7 @@ func Ensure(ctx context.Context, o Options) (Library, error) {
 	in := &installer{Options: o, root: rootOf(o.CacheDir)}
 
 	if o.From == Auto || !o.Upgrade {
-		if library, ok := in.finished(ctx, o.From); ok {
+		if library, ok := in.findInstalled(ctx, o.From); ok {
 			return library, nil
 		}
 	}
@@ -106,9 +109,9 @@ func Ensure(ctx context.Context, o Options) (Library, error) {
 		if i < len(sources)-1 {
 			o.Progress.Say("Not using " + failure)
 		}
-		// A script that names a source which has nothing to offer should still start.
+		// If the requested source has nothing to offer, any installed build will do, so that a script that names the source still starts.
 		if source == o.From && source != SourceBuild {
-			if library, ok := in.finished(ctx, Auto); ok {
+			if library, ok := in.findInstalled(ctx, Auto); ok {
 				return library, nil
 			}
 		}
@@ -117,7 +120,7 @@ func Ensure(ctx context.Context, o Options) (Library, error) {
 		Version, strings.Join(failures, "\n- "))
 }
 
-// order lists the sources to try, beginning with a named one.
+// order lists the sources to try when s was requested.
 func (s Source) order() []Source {
 	switch s {
 	case SourceBuild:
@@ -142,12 +145,26 @@ func (s Source) describe() string {
 	}
 }
 
-// Describe says what kind of build it is.
+// Describe says where the build came from and which backend it has.
 func (l Library) Describe() string {
 	return fmt.Sprintf("%s, for %s", l.From.describe(), l.backend().name())
 }
 
-// backend goes by the files, so it also knows a backend that fails to load.
+// alternative tells the user how to get a build for a backend from a source other than this library's.
+func (l Library) alternative(backend Backend) string {
+	switch {
+	case l.From == Release && backend == CPU:
+		return "build one with `baton engine install --from source`."
+	case l.From == Release:
+		return fmt.Sprintf("install the %s toolkit, and build one with `baton engine install --from source`.", backend.name())
+	case l.From == "":
+		return "leave out --llama-lib, and Baton installs a build for this machine."
+	default:
+		return "get another with `baton engine install --from release`."
+	}
+}
+
+// backend infers the backend from the file names, so it also recognises a backend that fails to load.
 func (l Library) backend() Backend {
 	backends := []Backend{CUDA, ROCm, Vulkan, Metal}
 	i := slices.IndexFunc(backends, func(b Backend) bool {
@@ -191,7 +208,8 @@ func File(dir, name string) string {
 	return filepath.Join(dir, "lib"+name+".so")
 }
 
-// Locate returns the libraries' folder, given that or an installation, build tree or unpacked archive above it.
+// Locate returns the folder that holds the libraries. dir is that folder, or an installation prefix, a build tree
+// or an unpacked archive that contains it.
 func Locate(dir string) (string, error) {
 	places := []string{dir}
 	for _, below := range []string{"lib", "lib64", "bin", "build/bin"} {

@@ -24,13 +24,14 @@ var (
 	linux = llamalib.Host{OS: "linux", Arch: "amd64", CPUKind: "a"}
 )
 
-// machine has no tools but those that a test gives it. Its libraries are placeholders; the binary's tests install real ones.
+// machine is a fake host whose PATH has only the tools that a test gives it. Its libraries are placeholders.
+// The end-to-end tests install real ones.
 type machine struct {
 	*testing.T
 	llamalib.Options
 	mirror *testkit.Mirror
 	tools  string
-	said   lockedText
+	output lockedText
 }
 
 type lockedText struct {
@@ -60,7 +61,8 @@ func newMachine(t *testing.T, host llamalib.Host) *machine {
 	}
 	t.Setenv("CUDA_HOME", m.tools)
 	m.Options = llamalib.Options{
-		From: llamalib.Auto, Host: host, CacheDir: t.TempDir(), ReleaseURL: m.mirror.URL, ManifestSHA256: m.mirror.ManifestSHA256(), Progress: progress.To(&m.said),
+		From: llamalib.Auto, Host: host, CacheDir: t.TempDir(), Progress: progress.To(&m.output),
+		ReleaseURL: m.mirror.URL, ManifestSHA256: m.mirror.ManifestSHA256(),
 		Check: func(context.Context, string) (int, error) { return 1, nil },
 	}
 	return m
@@ -70,7 +72,8 @@ func (m *machine) tool(name, script string) {
 	check(m.T, os.WriteFile(filepath.Join(m.tools, name), []byte("#!/bin/sh\nPATH=/usr/bin:/bin\n"+script+"\n"), 0o700))
 }
 
-// toolchain has a cmake that logs its arguments and makes a placeholder. It returns a checkout and the log.
+// toolchain installs fake build tools, whose cmake logs its arguments and builds a placeholder.
+// It returns the paths of a fake checkout and of the log.
 func (m *machine) toolchain() (checkout, log string) {
 	log = filepath.Join(m.TempDir(), "log")
 	m.tool("make", "")
@@ -83,14 +86,14 @@ func (m *machine) toolchain() (checkout, log string) {
 
 func (m *machine) ensure() (llamalib.Library, error) { return llamalib.Ensure(m.Context(), m.Options) }
 
-func (m *machine) wantFrom(source llamalib.Source, said ...string) llamalib.Library {
+func (m *machine) wantFrom(source llamalib.Source, output ...string) llamalib.Library {
 	m.Helper()
-	m.said.Reset()
+	m.output.Reset()
 	library, err := m.ensure()
 	if err != nil || library.From != source {
-		m.Fatalf("got %+v and %v, want one from %q; it said:\n%s", library, err, source, &m.said)
+		m.Fatalf("got %+v and %v, want one from %q; it said:\n%s", library, err, source, &m.output)
 	}
-	testkit.WantText(m.T, m.said.String(), said...)
+	testkit.WantText(m.T, m.output.String(), output...)
 	return library
 }
 
@@ -111,14 +114,15 @@ func TestEachMachineGetsItsArchive(t *testing.T) {
 	cuda := func(variant string) []string {
 		return []string{"llama-b12359-bin-ubuntu-cuda-" + variant + ".tar.gz", "cudart-llama-b12359-bin-ubuntu-cuda-" + variant + ".tar.gz"}
 	}
+	arm := llamalib.Host{OS: "linux", Arch: "arm64"}
 	vulkan := []string{"llama-b12359-bin-ubuntu-vulkan-x64.tar.gz"}
 	for name, c := range map[string]struct {
-		host               llamalib.Host
-		driver, gpus, said string
-		want               []string
+		host                 llamalib.Host
+		driver, gpus, output string
+		want                 []string
 	}{
 		"a CPU":                      {linux, "", "", "", []string{"llama-b12359-bin-ubuntu-x64.tar.gz"}},
-		"an Arm CPU":                 {llamalib.Host{OS: "linux", Arch: "arm64"}, "", "", "", []string{"llama-v1.0.0-bin-ubuntu-cpu-arm64.tar.gz"}},
+		"an Arm CPU":                 {arm, "", "", "", []string{"llama-v1.0.0-bin-ubuntu-cpu-arm64.tar.gz"}},
 		"a Mac":                      {llamalib.Host{OS: "darwin", Arch: "arm64"}, "", "", "", []string{"llama-b12359-bin-macos-arm64.tar.gz"}},
 		"an Intel GPU":               {with("Intel"), "", "", "", vulkan},
 		"AMD without ROCm":           {with("AMD"), "", "", "rocminfo is missing", vulkan},
@@ -130,16 +134,19 @@ func TestEachMachineGetsItsArchive(t *testing.T) {
 		"an L40S on CUDA 12":         {with("NVIDIA"), "12.4", "8.9", "supports only CUDA 12.4", cuda("12.8-x64")},
 		"an A100 on CUDA 12.4":       {with("NVIDIA"), "12.4", "8.0", "cuda-12.8-x64: the driver supports only", vulkan},
 		"no nvidia-smi":              {with("NVIDIA"), "", "", "does not say", cuda("12.8-x64")},
-		"a GH200":                    {llamalib.Host{OS: "linux", Arch: "arm64", GPUVendor: "NVIDIA"}, "13.5", "9.0", "", cuda("13.5-arm64")},
+		"a GH200": {
+			llamalib.Host{OS: "linux", Arch: "arm64", GPUVendor: "NVIDIA"}, "13.5", "9.0", "", cuda("13.5-arm64"),
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m := newMachine(t, c.host)
 			if c.driver == "rocm" {
 				m.tool("rocminfo", "")
 			} else if c.driver != "" {
-				m.tool("nvidia-smi", fmt.Sprintf(`[ $# = 0 ] && echo '| Driver Version: 1.2   CUDA Version: %s |' || printf '%%s\n' %s`, c.driver, c.gpus))
+				const script = `[ $# = 0 ] && echo '| Driver Version: 1.2   CUDA Version: %s |' || printf '%%s\n' %s`
+				m.tool("nvidia-smi", fmt.Sprintf(script, c.driver, c.gpus))
 			}
-			library := m.wantFrom(llamalib.Release, c.said)
+			library := m.wantFrom(llamalib.Release, c.output)
 			if !slices.Equal(m.mirror.Downloads(), c.want) {
 				t.Errorf("it downloaded %q", m.mirror.Downloads())
 			}
@@ -150,7 +157,7 @@ func TestEachMachineGetsItsArchive(t *testing.T) {
 	}
 }
 
-func TestAnArchiveThatSeesNoGPUGivesWay(t *testing.T) {
+func TestAnArchiveThatSeesNoGPUIsSkipped(t *testing.T) {
 	m := newMachine(t, llamalib.Host{OS: "linux", Arch: "amd64", GPUVendor: "NVIDIA"})
 	m.Check = func(context.Context, string) (int, error) { return 0, nil }
 	library := m.wantFrom(llamalib.Release, "cuda-12.8-x64: it sees no GPU", "vulkan-x64: it sees no GPU")
@@ -160,7 +167,7 @@ func TestAnArchiveThatSeesNoGPUGivesWay(t *testing.T) {
 	testkit.WantText(t, m.wantFrom(llamalib.Release).Describe(), "for CUDA")
 }
 
-func TestManyAtOnceInstallOnce(t *testing.T) {
+func TestConcurrentCallersInstallOnce(t *testing.T) {
 	m := newMachine(t, linux)
 	var libraries [6]llamalib.Library
 	var errs [6]error
@@ -233,7 +240,7 @@ func TestAnUnusableCacheIsRebuilt(t *testing.T) {
 	}
 }
 
-func TestEachSourceSaysWhyItGivesWay(t *testing.T) {
+func TestEachSourceSaysWhyItFailed(t *testing.T) {
 	m := newMachine(t, linux)
 	closed := testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))
 	check(t, closed.Close())
@@ -254,26 +261,27 @@ func TestEachSourceSaysWhyItGivesWay(t *testing.T) {
 
 	m.tool("mamba", fmt.Sprintf(`case "$*" in *--dry-run) exit;; esac; mkdir -p "$5/lib"; touch "%s"`, llamalib.File("$5/lib", "llama")))
 	conda := m.wantFrom(llamalib.Conda, "Not using a prebuilt archive")
-	if m.wantFrom(llamalib.Conda) != conda || m.said.Len() > 0 {
-		t.Errorf("a finished installation must come first, without a word; it said %q", &m.said)
+	if m.wantFrom(llamalib.Conda) != conda || m.output.Len() > 0 {
+		t.Errorf("a finished installation must come first, without a word; it said %q", &m.output)
 	}
 }
 
-func TestOldScriptsGoOnWorking(t *testing.T) {
+func TestAnEmptySourceOrAnOutdatedLibraryFallsBack(t *testing.T) {
 	m := newMachine(t, linux)
 	m.tool("micromamba", "exit 1")
 	m.From = llamalib.Conda
 	released := m.wantFrom(llamalib.Release, "Not using conda-forge's build: micromamba finds no llama.cpp 1.x")
 	wantOneLine := func() {
 		t.Helper()
-		if strings.Count(m.said.String(), "\n") != 1 || len(m.mirror.Downloads()) != 1 {
-			t.Errorf("it downloaded %q, and said:\n%s", m.mirror.Downloads(), &m.said)
+		if strings.Count(m.output.String(), "\n") != 1 || len(m.mirror.Downloads()) != 1 {
+			t.Errorf("it downloaded %q, and said:\n%s", m.mirror.Downloads(), &m.output)
 		}
 	}
 	m.wantFrom(llamalib.Release)
 	wantOneLine()
 
-	m.From, m.Dir = llamalib.Auto, testkit.Files{llamalib.File("llama-b9222", "llama"): nil}.Write(t, t.TempDir())
+	m.From = llamalib.Auto
+	m.Dir = testkit.Files{llamalib.File("llama-b9222", "llama"): nil}.Write(t, t.TempDir())
 	m.Check = func(_ context.Context, dir string) (int, error) {
 		if dir != released.Dir {
 			return 0, llamalib.ErrOutdated
@@ -318,7 +326,8 @@ func TestTheSourceIsBuiltOnceWithTheBestBackendFound(t *testing.T) {
 	wantBuilds(3, "--target llama-server")
 
 	// Another kind of CPU shares the cache.
-	m.Upgrade, m.Host.CPUKind = false, "b"
+	m.Upgrade = false
+	m.Host.CPUKind = "b"
 	m.wantFrom(llamalib.SourceBuild)
 	m.Host.CPUKind = "a"
 	m.wantFrom(llamalib.SourceBuild)

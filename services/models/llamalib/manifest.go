@@ -12,14 +12,14 @@ import (
 	"github.com/baton/baton/services/models/download"
 )
 
-// A version of llama.cpp has no archives of its own: upstream publishes them under a nightly tag.
-// yzma's builder publishes a manifest with that tag and each archive's digest, and some archives of its own.
+// llama.cpp publishes the archives of a version under a nightly tag, and not under the version's own tag.
+// yzma's builder repository publishes a manifest with that nightly tag and each archive's digest, and some archives of its own.
 const (
 	versionTag   = "v" + Version
 	upstreamRepo = "ggml-org/llama.cpp"
 	builderRepo  = "hybridgroup/llama-cpp-builder"
 	manifestName = versionTag + ".json"
-	// manifestSHA256 is the one that yzma pins. It vouches for every archive.
+	// manifestSHA256 is the digest that yzma pins. The manifest holds each archive's digest, so this authenticates them all.
 	manifestSHA256 = "7a0e37e1955c33346ada1885beda2cebe419f7e34ebc37aa5861c789b4e36b6b"
 
 	maxManifestBytes = 8 << 20
@@ -27,7 +27,7 @@ const (
 )
 
 type manifest struct {
-	// Sources are by repository, since one name can stand for different bytes in each.
+	// Sources are keyed by repository, because two repositories can publish different archives under the same name.
 	Sources map[string]release `json:"sources"`
 }
 
@@ -38,7 +38,7 @@ type release struct {
 	} `json:"assets"`
 }
 
-// assetURL is the file's place on GitHub, or on a mirror that has all files in one folder.
+// assetURL returns a file's address on GitHub, or on a mirror that has all files in one folder.
 func assetURL(mirror, repo, tag, name string) string {
 	if mirror != "" {
 		return strings.TrimRight(mirror, "/") + "/" + name
@@ -46,9 +46,11 @@ func assetURL(mirror, repo, tag, name string) string {
 	return fmt.Sprintf("https://github.com/%s/releases/download/%s/%s", repo, tag, name)
 }
 
-// readManifest asks only GitHub, or the mirror. The manifest has a second home, but the archives have none.
+// readManifest downloads and verifies the manifest, from GitHub or the mirror. The manifest is published elsewhere too,
+// but the archives are not, so another copy would be of no use.
 func readManifest(ctx context.Context, o Options) (m manifest, err error) {
-	document := download.Document{URL: assetURL(o.ReleaseURL, builderRepo, versionTag, manifestName), MaxBytes: maxManifestBytes, Timeout: manifestTimeout}
+	url := assetURL(o.ReleaseURL, builderRepo, versionTag, manifestName)
+	document := download.Document{URL: url, MaxBytes: maxManifestBytes, Timeout: manifestTimeout}
 	var content []byte
 	err = download.Retry(ctx, o.Progress, func() (err error) {
 		content, _, err = document.Read(ctx)

@@ -16,12 +16,12 @@ type archive struct {
 	backend  Backend
 	repo     string
 	variant  string
-	// cuda is the toolkit that it was built with, whose runtime is in a second archive.
+	// cuda is the version of the CUDA toolkit that the archive was built with. That toolkit's runtime is in a second archive.
 	cuda majorMinor
 }
 
-// archives has each platform's and backend's, best first. On arm64 the builder's come first, as in yzma,
-// since upstream's need a newer C library.
+// archives lists the archives for each platform and backend, best first. On arm64 the builder repository's
+// archives come first, as in yzma, because upstream's need a newer C library.
 var archives = []archive{
 	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-13.5-x64", cuda: majorMinor{13, 5}},
 	{platform: "linux/amd64", backend: CUDA, repo: upstreamRepo, variant: "ubuntu-cuda-12.8-x64", cuda: majorMinor{12, 8}},
@@ -36,7 +36,8 @@ var archives = []archive{
 	{platform: "darwin/amd64", backend: CPU, repo: upstreamRepo, variant: "macos-x64"},
 }
 
-// archiveCandidates keeps downloads in root until they are unpacked, so that a later run can resume one.
+// archiveCandidates returns the release archives for this host. Downloads stay in root until they are unpacked,
+// so that a later run can resume an interrupted one.
 func archiveCandidates(ctx context.Context, o Options, backends []Backend, root string) ([]candidate, error) {
 	m, err := readManifest(ctx, o)
 	if err != nil {

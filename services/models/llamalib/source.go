@@ -20,10 +20,11 @@ import (
 )
 
 const (
-	configureLimit = 10 * time.Minute
-	// compileLimit allows for CUDA's kernels on a small machine.
-	compileLimit = 4 * time.Hour
-	bytesPerJob  = 2 << 30
+	configureTimeout = 10 * time.Minute
+	// compileTimeout allows for compiling CUDA's kernels on a small machine.
+	compileTimeout = 4 * time.Hour
+	// bytesPerJob is the memory to allow for each compiler process.
+	bytesPerJob = 2 << 30
 )
 
 // sourceBuild compiles llama.cpp for this machine's CPU and one backend.
@@ -41,7 +42,7 @@ func sourceCandidates(o Options, backends []Backend) ([]candidate, error) {
 	origin := ""
 	if o.SourceDir != "" {
 		o.SourceDir = realPath(o.SourceDir)
-		// The stamp changes when the checkout moves to a version with another interface.
+		// The stamp is part of the candidate's name, so that a checkout which moves to a version with another API is built again.
 		stamp, err := cache.Stamp([]string{filepath.Join(o.SourceDir, "CMakeLists.txt"), filepath.Join(o.SourceDir, "include", "llama.h")})
 		if err != nil {
 			return nil, fmt.Errorf("--llama-source must be a checkout of llama.cpp: %w", err)
@@ -54,7 +55,8 @@ func sourceCandidates(o Options, backends []Backend) ([]candidate, error) {
 		flags, missing := b.backendFlags()
 		candidates = append(candidates, candidate{
 			installation: installation{
-				Name: fmt.Sprintf("%s-%s-%s%s", SourceBuild, backend, o.Host.CPUKind, origin), From: SourceBuild, CPU: o.Host.CPUKind, SourceDir: o.SourceDir,
+				Name: fmt.Sprintf("%s-%s-%s%s", SourceBuild, backend, o.Host.CPUKind, origin),
+				From: SourceBuild, CPU: o.Host.CPUKind, SourceDir: o.SourceDir,
 			},
 			label:    "a build for " + backend.name(),
 			needsGPU: backend != CPU && backend != Metal,
@@ -65,7 +67,7 @@ func sourceCandidates(o Options, backends []Backend) ([]candidate, error) {
 	return candidates, nil
 }
 
-// realPath resolves links, since llama.cpp's CMake files loop for ever on a linked submodule.
+// realPath resolves symbolic links, because llama.cpp's CMake files loop for ever in a submodule that is reached through a link.
 func realPath(path string) string {
 	if resolved, err := filepath.EvalSymlinks(path); err == nil {
 		path = resolved
@@ -74,7 +76,7 @@ func realPath(path string) string {
 	return cmp.Or(absolute, path)
 }
 
-// missingTools names all that every build needs, so that the user can install them in one go.
+// missingTools lists all missing tools that any build needs, so that the user can install them in one go.
 func missingTools(lacksPip bool) (missing []string) {
 	for _, tool := range []struct {
 		description string
@@ -100,7 +102,7 @@ func firstWord(text string) string {
 	return word
 }
 
-// backendFlags returns CMake's flags for the backend, or the tool that it lacks.
+// backendFlags returns CMake's flags for the backend, or an error that names a tool which the backend needs and the machine lacks.
 func (b sourceBuild) backendFlags() ([]string, error) {
 	enable := "-DGGML_" + strings.ToUpper(b.backend.ggmlName()) + "=ON"
 	switch b.backend {
@@ -148,7 +150,10 @@ func (b sourceBuild) run(ctx context.Context, folder string, backendFlags []stri
 }
 
 func (b sourceBuild) configure(ctx context.Context, source, tree string, backendFlags []string) error {
-	withServer := map[bool]string{true: "ON", false: "OFF"}[b.Server]
+	withServer := "OFF"
+	if b.Server {
+		withServer = "ON"
+	}
 	args := []string{
 		"cmake", "-S", source, "-B", tree, "-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON",
 		// The libraries must find each other after they have left the build tree.
@@ -162,22 +167,24 @@ func (b sourceBuild) configure(ctx context.Context, source, tree string, backend
 	if findTool("ninja") != "" {
 		args = append(args, "-G", "Ninja")
 	}
-	return command{args: append(args, backendFlags...), limit: configureLimit}.run(ctx)
+	return command{args: append(args, backendFlags...), timeout: configureTimeout}.run(ctx)
 }
 
 func (b sourceBuild) compile(ctx context.Context, tree string) error {
-	target, what := "llama", "llama.cpp"
+	target := "llama"
+	what := "llama.cpp"
 	if b.Server {
-		target, what = "llama-server", "llama.cpp and llama-server"
+		target = "llama-server"
+		what = "llama.cpp and llama-server"
 	}
 	task := b.Progress.Percent(fmt.Sprintf("Building %s for %s, once", what, b.backend.name()))
 	defer task.End()
 	shown := 0
 	return command{
-		args:  []string{"cmake", "--build", tree, "--target", target, "--parallel", strconv.Itoa(compileJobs())},
-		limit: compileLimit,
+		args:    []string{"cmake", "--build", tree, "--target", target, "--parallel", strconv.Itoa(compileJobs())},
+		timeout: compileTimeout,
 		onLine: func(line string) {
-			// A nested build counts its own steps, so only a rise is shown.
+			// A nested build counts its own steps from zero, so only an increase is shown.
 			if percent := percentBuilt(line); percent > shown {
 				task.Add(percent - shown)
 				shown = percent
@@ -186,7 +193,7 @@ func (b sourceBuild) compile(ctx context.Context, tree string) error {
 	}.run(ctx)
 }
 
-// compileJobs is one for each CPU, as far as memory allows.
+// compileJobs returns one job for each CPU, or fewer if memory is short.
 func compileJobs() int {
 	jobs := runtime.GOMAXPROCS(0)
 	if memory, err := mem.VirtualMemory(); err == nil {
@@ -200,14 +207,14 @@ var (
 	makeStep  = regexp.MustCompile(`^\[\s*(\d+)%\]`)
 )
 
-// percentBuilt reads a line of ninja's or make's output. It is 0 for a line that tells no progress.
+// percentBuilt parses the progress in a line of ninja's or make's output. It returns 0 for a line without progress.
 func percentBuilt(line string) int {
-	// The Vulkan backend first builds its shader generator, in a handful of steps.
-	const leastSteps = 10
+	// The Vulkan backend first builds its shader generator in a handful of steps, which must not be shown as 100%.
+	const minSteps = 10
 	if step := ninjaStep.FindStringSubmatch(line); step != nil {
 		done, _ := strconv.Atoi(step[1])
 		total, _ := strconv.Atoi(step[2])
-		if total >= leastSteps {
+		if total >= minSteps {
 			return 100 * done / total
 		}
 	}

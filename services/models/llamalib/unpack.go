@@ -14,11 +14,11 @@ import (
 
 const maxUnpackedBytes = 8 << 30
 
-// placer gives an archive entry's path in the target folder, or false to leave the entry out.
-type placer func(entry string) (target string, wanted bool)
+// pathMapper returns an archive entry's path in the target folder, or false to leave the entry out.
+type pathMapper func(entry string) (target string, wanted bool)
 
-// flatten drops the one folder that a release archive may wrap its files in. Libraries find each other,
-// and the CUDA runtime of a second archive, only in their own folder.
+// flatten drops the top folder that a release archive may wrap its files in. The libraries find each other,
+// and the CUDA runtime from the second archive, only if all are in the same folder.
 func flatten(entry string) (string, bool) {
 	first, rest, _ := strings.Cut(path.Clean(entry), "/")
 	if strings.Contains(first, "llama-") && rest != "" {
@@ -28,7 +28,7 @@ func flatten(entry string) (string, bool) {
 }
 
 // unpack adds a .tar.gz file's content to dir, and writes nothing outside it.
-func unpack(archive, dir string, place placer) error {
+func unpack(archive, dir string, mapPath pathMapper) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
@@ -42,13 +42,13 @@ func unpack(archive, dir string, place placer) error {
 		return err
 	}
 	defer func() { _ = file.Close() }()
-	if err := unpackAll(root, file, place); err != nil {
+	if err := unpackAll(root, file, mapPath); err != nil {
 		return fmt.Errorf("unpack %s: %w", filepath.Base(archive), err)
 	}
 	return nil
 }
 
-func unpackAll(root *os.Root, archive io.Reader, place placer) error {
+func unpackAll(root *os.Root, archive io.Reader, mapPath pathMapper) error {
 	unzipped, err := gzip.NewReader(archive)
 	if err != nil {
 		return err
@@ -62,14 +62,14 @@ func unpackAll(root *os.Root, archive io.Reader, place placer) error {
 		if err != nil {
 			return err
 		}
-		if err := unpackEntry(root, header, entries, place); err != nil {
+		if err := unpackEntry(root, header, entries, mapPath); err != nil {
 			return err
 		}
 	}
 }
 
-func unpackEntry(root *os.Root, header *tar.Header, content io.Reader, place placer) error {
-	name, wanted := place(header.Name)
+func unpackEntry(root *os.Root, header *tar.Header, content io.Reader, mapPath pathMapper) error {
+	name, wanted := mapPath(header.Name)
 	if !wanted || header.Typeflag == tar.TypeDir {
 		return nil
 	}
@@ -84,7 +84,7 @@ func unpackEntry(root *os.Root, header *tar.Header, content io.Reader, place pla
 		}
 		return root.Symlink(header.Linkname, name)
 	case tar.TypeLink:
-		original, _ := place(header.Linkname)
+		original, _ := mapPath(header.Linkname)
 		return root.Link(original, name)
 	case tar.TypeReg:
 		file, err := root.OpenFile(name, os.O_CREATE|os.O_WRONLY|os.O_TRUNC, header.FileInfo().Mode().Perm()&0o755)

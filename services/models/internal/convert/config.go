@@ -16,32 +16,33 @@ const (
 	maxHeadSize   = 1 << 12
 )
 
-// config is config.json.
+// config holds the fields of a Hugging Face config.json that the conversion reads.
 type config struct {
-	ModelType        string    `json:"model_type"`
-	Activation       string    `json:"hidden_act"`
-	Hidden           int       `json:"hidden_size"`
-	Intermediate     int       `json:"intermediate_size"`
-	Layers           int       `json:"num_hidden_layers"`
-	Heads            int       `json:"num_attention_heads"`
-	KVHeads          int       `json:"num_key_value_heads"`
-	HeadSize         int       `json:"head_dim"`
-	Context          int       `json:"max_position_embeddings"`
-	Vocabulary       int       `json:"vocab_size"`
-	NormEpsilon      float64   `json:"rms_norm_eps"`
-	TiedEmbeddings   bool      `json:"tie_word_embeddings"`
-	SlidingWindow    bool      `json:"use_sliding_window"`
-	Quantization     *struct{} `json:"quantization_config"`
-	BOS              tokenIDs  `json:"bos_token_id"`
-	EOS              tokenIDs  `json:"eos_token_id"`
-	RoPE             rope      `json:"rope_parameters"`
-	EarlierRoPE      *rope     `json:"rope_scaling"` // before transformers 5
-	EarlierRoPETheta float64   `json:"rope_theta"`
+	ModelType       string    `json:"model_type"`
+	Activation      string    `json:"hidden_act"`
+	Hidden          int       `json:"hidden_size"`
+	Intermediate    int       `json:"intermediate_size"`
+	Layers          int       `json:"num_hidden_layers"`
+	Heads           int       `json:"num_attention_heads"`
+	KVHeads         int       `json:"num_key_value_heads"`
+	HeadSize        int       `json:"head_dim"`
+	Context         int       `json:"max_position_embeddings"`
+	Vocabulary      int       `json:"vocab_size"`
+	NormEpsilon     float64   `json:"rms_norm_eps"`
+	TiedEmbeddings  bool      `json:"tie_word_embeddings"`
+	SlidingWindow   bool      `json:"use_sliding_window"`
+	Quantization    *struct{} `json:"quantization_config"`
+	BOS             tokenIDs  `json:"bos_token_id"`
+	EOS             tokenIDs  `json:"eos_token_id"`
+	RoPE            rope      `json:"rope_parameters"`
+	LegacyRoPE      *rope     `json:"rope_scaling"` // before transformers 5
+	LegacyRoPETheta float64   `json:"rope_theta"`
 }
 
+// rope holds the settings of rotary position embeddings.
 type rope struct {
 	Type            string   `json:"rope_type"`
-	EarlierType     string   `json:"type"`
+	LegacyType      string   `json:"type"`
 	Theta           float64  `json:"rope_theta"`
 	Factor          float64  `json:"factor"`
 	OriginalContext int      `json:"original_max_position_embeddings"`
@@ -52,19 +53,20 @@ type rope struct {
 	BetaSlow        *float64 `json:"beta_slow"`
 }
 
-// tokenIDs is one id, a list or null.
+// tokenIDs decodes from a single id, a list of ids, or null.
 type tokenIDs []int
 
 func (ids *tokenIDs) UnmarshalJSON(data []byte) error {
-	if json.Unmarshal(data, (*[]int)(ids)) == nil {
+	if err := json.Unmarshal(data, (*[]int)(ids)); err == nil {
 		return nil
 	}
 	*ids = tokenIDs{0}
 	return json.Unmarshal(data, &(*ids)[0])
 }
 
+// readConfig reads and validates config.json, and fills in the defaults that transformers would.
 func readConfig(dir string) (config, error) {
-	// The type alone first: other architectures give the same keys other shapes.
+	// Read only the type first, because other architectures use the same keys with other JSON types, which would fail to decode.
 	kind, err := readJSON[struct {
 		ModelType string `json:"model_type"`
 	}](dir, "config.json")
@@ -75,6 +77,7 @@ func readConfig(dir string) (config, error) {
 		return config{}, unsupported(fmt.Sprintf("the architecture %q", kind.ModelType))
 	}
 	c, err := readJSON[config](dir, "config.json")
+	smallestSize := min(c.Hidden, c.Intermediate, c.Layers, c.Heads, c.Context, c.Vocabulary)
 	switch {
 	case err != nil:
 		return c, err
@@ -84,7 +87,7 @@ func readConfig(dir string) (config, error) {
 		return c, unsupported("sliding-window attention")
 	case cmp.Or(c.Activation, "silu") != "silu":
 		return c, unsupported(fmt.Sprintf("the activation %q", c.Activation))
-	case min(c.Hidden, c.Intermediate, c.Layers, c.Heads, c.Context, c.Vocabulary) <= 0 || c.Layers > maxLayers || c.Vocabulary > maxVocabulary:
+	case smallestSize <= 0 || c.Layers > maxLayers || c.Vocabulary > maxVocabulary:
 		return c, errors.New("config.json needs sensible values for hidden_size, intermediate_size, num_hidden_layers, " +
 			"num_attention_heads, max_position_embeddings and vocab_size")
 	}
@@ -95,16 +98,17 @@ func readConfig(dir string) (config, error) {
 	}
 	c.NormEpsilon = cmp.Or(c.NormEpsilon, 1e-6)
 	theta := c.RoPE.Theta
-	if c.EarlierRoPE != nil {
-		c.RoPE = *c.EarlierRoPE
+	if c.LegacyRoPE != nil {
+		c.RoPE = *c.LegacyRoPE
 	}
-	c.RoPE.Theta = cmp.Or(c.RoPE.Theta, theta, c.EarlierRoPETheta, 10000)
-	c.RoPE.Type = cmp.Or(c.RoPE.Type, c.RoPE.EarlierType, "default")
+	c.RoPE.Theta = cmp.Or(c.RoPE.Theta, theta, c.LegacyRoPETheta, 10000)
+	c.RoPE.Type = cmp.Or(c.RoPE.Type, c.RoPE.LegacyType, "default")
 	c.RoPE.OriginalContext = cmp.Or(c.RoPE.OriginalContext, c.Context)
 	return c, nil
 }
 
-func (c config) describe(out *gguf.Writer) error {
+// writeMetadata adds the architecture's hyperparameters to a GGUF file.
+func (c config) writeMetadata(out *gguf.Writer) error {
 	arch := c.ModelType
 	out.String("general.architecture", arch)
 	out.Uint(arch+".context_length", c.Context)
@@ -136,7 +140,8 @@ func (c config) describe(out *gguf.Writer) error {
 	return nil
 }
 
-// llama3Divisors slows long wavelengths by Factor, keeps short ones and blends between.
+// llama3Divisors computes Llama 3's RoPE scaling as a divisor for each frequency: Factor for long wavelengths,
+// 1 for short ones, and a blend in between.
 func (r rope) llama3Divisors(_ int, divisors []float32) error {
 	for i := range divisors {
 		wavelength := 2 * math.Pi * math.Pow(r.Theta, float64(i)/float64(len(divisors)))

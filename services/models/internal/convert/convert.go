@@ -1,4 +1,4 @@
-// Package convert writes a Llama or Qwen2 model in safetensors as a GGUF file.
+// Package convert converts a Llama or Qwen2 model from Hugging Face's safetensors format to GGUF.
 package convert
 
 import (
@@ -9,21 +9,23 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/baton/baton/services/models/gguf"
 	"github.com/baton/baton/services/term/progress"
 )
 
-// Version changes with the converter's output, so that cached files are rebuilt.
+// Version is part of the path of cached conversions. Raise it when the converter's output changes, so that they are rebuilt.
 const Version = 1
 
 var weightsPattern = regexp.MustCompile(`^model(-\d+-of-\d+)?\.safetensors$`)
 
-// Inputs picks the files that a conversion reads.
+// Inputs picks the files that a conversion reads from a repository's files: the small settings files, and the weights.
 func Inputs(files []string) (settings, weights []string) {
 	for _, file := range files {
 		switch file {
@@ -46,38 +48,38 @@ func unsupported(what string) error {
 		"use a GGUF repository, or llama.cpp's convert_hf_to_gguf.py", what)
 }
 
-// Conversion is a model whose settings have been accepted.
+// Conversion is a model whose settings Prepare has accepted, and whose weights are yet to be converted.
 type Conversion struct {
-	config config
-	matrix gguf.Type
-	out    gguf.Writer
+	config     config
+	matrixType gguf.Type
+	out        gguf.Writer
 }
 
-// Prepare reads the settings in dir, and refuses what it cannot convert faithfully.
+// Prepare reads the settings files in dir, and refuses a model that cannot be converted faithfully. It needs no weights.
 func Prepare(dir, quant string) (*Conversion, error) {
 	formats := map[string]struct {
-		matrix   gguf.Type
-		fileType int
+		matrixType gguf.Type
+		fileType   int
 	}{"f32": {gguf.F32, 0}, "f16": {gguf.F16, 1}, "q8_0": {gguf.Q8, 7}}
 	format, ok := formats[quant]
 	if !ok {
 		return nil, unsupported(fmt.Sprintf("to %q", quant))
 	}
-	c := &Conversion{matrix: format.matrix}
+	c := &Conversion{matrixType: format.matrixType}
 	var err error
 	c.config, err = readConfig(dir)
 	if err != nil {
 		return nil, err
 	}
-	if err := c.config.describe(&c.out); err != nil {
+	if err := c.config.writeMetadata(&c.out); err != nil {
 		return nil, err
 	}
 	c.out.Uint("general.file_type", format.fileType)
 	c.out.Uint("general.quantization_version", 2)
-	return c, describeTokenizer(dir, c.config, &c.out)
+	return c, writeTokenizer(dir, c.config, &c.out)
 }
 
-// Run converts the weights files into out.
+// Run reads the safetensors files at the paths in weights, and writes the GGUF file to out.
 func (c *Conversion) Run(ctx context.Context, weights []string, out io.Writer, display progress.Display) error {
 	stored := map[string]storedTensor{}
 	for _, path := range weights {
@@ -98,6 +100,34 @@ func (c *Conversion) Run(ctx context.Context, weights []string, out io.Writer, d
 	return c.out.Encode(io.MultiWriter(out, task))
 }
 
+// addTensors adds every tensor that the architecture needs, and fails if any is missing, misshapen or left over.
+func (c *Conversion) addTensors(ctx context.Context, stored map[string]storedTensor) error {
+	for _, m := range tensorMappings(c.config) {
+		source, ok := stored[m.from]
+		delete(stored, m.from)
+		switch {
+		case !ok && m.optional:
+			continue
+		case !ok:
+			return fmt.Errorf("the weights lack %s; is a shard missing?", m.from)
+		case elementBytes[source.DType] == 0:
+			return unsupported("weights of type " + source.DType)
+		case !slices.Equal(source.Shape, m.shape):
+			return fmt.Errorf("%s has the shape %d, but config.json implies %d", m.from, source.Shape, m.shape)
+		case !source.fitsShape():
+			return fmt.Errorf("the data of %s does not match its shape and type; download it again", m.from)
+		}
+		c.out.Add(convertTensor(ctx, c.config, c.matrixType, m, source))
+	}
+	// A tied model may still store its output layer, and old checkpoints store RoPE frequencies that llama.cpp computes itself.
+	for _, name := range slices.Sorted(maps.Keys(stored)) {
+		if name != "lm_head.weight" && !strings.HasSuffix(name, ".rotary_emb.inv_freq") {
+			return unsupported("the tensor " + name)
+		}
+	}
+	return nil
+}
+
 var byteOrderMark = []byte("\xef\xbb\xbf")
 
 func readJSON[T any](dir, name string) (value T, err error) {
@@ -111,6 +141,7 @@ func readJSON[T any](dir, name string) (value T, err error) {
 	return value, nil
 }
 
+// readOptionalJSON returns the zero value if the file does not exist.
 func readOptionalJSON[T any](dir, name string) (T, error) {
 	value, err := readJSON[T](dir, name)
 	if errors.Is(err, fs.ErrNotExist) {

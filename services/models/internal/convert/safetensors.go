@@ -32,7 +32,8 @@ func readSafetensors(file *os.File, found map[string]storedTensor) error {
 		return err
 	}
 	var length int64
-	if err := binary.Read(file, binary.LittleEndian, &length); err != nil || length <= 0 || length > min(maxHeaderBytes, info.Size()-8) {
+	err = binary.Read(file, binary.LittleEndian, &length)
+	if err != nil || length <= 0 || length > min(maxHeaderBytes, info.Size()-8) {
 		return errors.New("it has no valid header; if it is a Git LFS pointer, run `git lfs pull`")
 	}
 	var header map[string]json.RawMessage
@@ -57,7 +58,7 @@ func readSafetensors(file *os.File, found map[string]storedTensor) error {
 }
 
 func (t storedTensor) fitsShape() bool {
-	// A float, because a damaged shape could overflow an integer.
+	// The size is a float because a damaged shape could overflow an integer.
 	size := float64(elementBytes[t.DType])
 	for _, n := range t.Shape {
 		size *= float64(n)
@@ -65,7 +66,7 @@ func (t storedTensor) fitsShape() bool {
 	return size > 0 && size == float64(t.data.Size())
 }
 
-// readRow fills values from the element at row*len(values) on.
+// readRow decodes one row into values, whose length is the length of a row.
 func (t storedTensor) readRow(row int, values []float32) error {
 	raw := make([]byte, len(values)*elementBytes[t.DType])
 	if _, err := t.data.ReadAt(raw, int64(row)*int64(len(raw))); err != nil {

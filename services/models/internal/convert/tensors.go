@@ -3,14 +3,11 @@ package convert
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
-	"strings"
 
 	"github.com/baton/baton/services/models/gguf"
 )
 
-// mapping says what one tensor of the source becomes.
+// mapping relates a tensor's name in transformers to its name in GGUF, and gives the shape that it must have.
 type mapping struct {
 	from, to string
 	shape    []int
@@ -18,7 +15,7 @@ type mapping struct {
 	rotary   bool // a query or key projection
 }
 
-func (c config) mappings() []mapping {
+func tensorMappings(c config) []mapping {
 	embedding := []int{c.Vocabulary, c.Hidden}
 	all := []mapping{
 		{from: "model.embed_tokens.weight", to: "token_embd.weight", shape: embedding},
@@ -27,7 +24,8 @@ func (c config) mappings() []mapping {
 	if !c.TiedEmbeddings {
 		all = append(all, mapping{from: "lm_head.weight", to: "output.weight", shape: embedding})
 	}
-	queries, keys := c.Heads*c.HeadSize, c.KVHeads*c.HeadSize
+	queries := c.Heads * c.HeadSize
+	keys := c.KVHeads * c.HeadSize
 	layer := []mapping{
 		{from: "input_layernorm", to: "attn_norm", shape: []int{c.Hidden}},
 		{from: "self_attn.q_proj", to: "attn_q", shape: []int{queries, c.Hidden}, rotary: true},
@@ -41,7 +39,8 @@ func (c config) mappings() []mapping {
 	}
 	for i := range c.Layers {
 		for _, m := range layer {
-			from, to := fmt.Sprintf("model.layers.%d.%s", i, m.from), fmt.Sprintf("blk.%d.%s", i, m.to)
+			from := fmt.Sprintf("model.layers.%d.%s", i, m.from)
+			to := fmt.Sprintf("blk.%d.%s", i, m.to)
 			all = append(all, mapping{from: from + ".weight", to: to + ".weight", shape: m.shape, rotary: m.rotary})
 			if len(m.shape) == 2 {
 				all = append(all, mapping{from: from + ".bias", to: to + ".bias", shape: m.shape[:1], rotary: m.rotary, optional: true})
@@ -51,40 +50,17 @@ func (c config) mappings() []mapping {
 	return all
 }
 
-func (c *Conversion) addTensors(ctx context.Context, stored map[string]storedTensor) error {
-	for _, m := range c.config.mappings() {
-		source, ok := stored[m.from]
-		delete(stored, m.from)
-		switch {
-		case !ok && m.optional:
-			continue
-		case !ok:
-			return fmt.Errorf("the weights lack %s; is a shard missing?", m.from)
-		case elementBytes[source.DType] == 0:
-			return unsupported("weights of type " + source.DType)
-		case !slices.Equal(source.Shape, m.shape):
-			return fmt.Errorf("%s has the shape %d, but config.json implies %d", m.from, source.Shape, m.shape)
-		case !source.fitsShape():
-			return fmt.Errorf("the data of %s does not match its shape and type; download it again", m.from)
-		}
-		c.out.Add(c.tensor(ctx, m, source))
-	}
-	for _, name := range slices.Sorted(maps.Keys(stored)) {
-		if name != "lm_head.weight" && !strings.HasSuffix(name, ".rotary_emb.inv_freq") {
-			return unsupported("the tensor " + name)
-		}
-	}
-	return nil
-}
-
-func (c *Conversion) tensor(ctx context.Context, m mapping, source storedTensor) gguf.Tensor {
-	// transformers rotates feature i of a head with feature i+half; llama.cpp's Llama rotates neighbours.
+// convertTensor returns a tensor that reads its rows from source on demand. Matrices get matrixType, and vectors stay in F32.
+func convertTensor(ctx context.Context, c config, matrixType gguf.Type, m mapping, source storedTensor) gguf.Tensor {
+	// RoPE in transformers pairs feature i of a head with feature i+size/2, while llama.cpp's Llama pairs neighbouring
+	// features. So the query and key projections are permuted within each head.
 	sourceIndex := func(i int) int { return i }
-	if size := c.config.HeadSize; m.rotary && c.config.ModelType == "llama" {
+	if m.rotary && c.ModelType == "llama" {
+		size := c.HeadSize
 		sourceIndex = func(i int) int { return i - i%size + i%size/2 + i%2*size/2 }
 	}
 	if len(m.shape) == 2 {
-		return gguf.Tensor{Name: m.to, Shape: m.shape, Type: c.matrix, Row: func(row int, values []float32) error {
+		return gguf.Tensor{Name: m.to, Shape: m.shape, Type: matrixType, Row: func(row int, values []float32) error {
 			if err := ctx.Err(); err != nil {
 				return err
 			}

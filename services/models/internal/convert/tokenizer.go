@@ -14,7 +14,7 @@ import (
 	"github.com/baton/baton/services/models/gguf"
 )
 
-// llama.cpp's kinds of token.
+// llama.cpp's token types.
 const (
 	normalToken      = 1
 	controlToken     = 3
@@ -22,7 +22,7 @@ const (
 	unusedToken      = 5
 )
 
-// tokenizerFile is tokenizer.json.
+// tokenizerFile holds the fields of tokenizer.json that the conversion reads.
 type tokenizerFile struct {
 	Model struct {
 		Type         string          `json:"type"`
@@ -40,7 +40,7 @@ type tokenizerFile struct {
 	PostProcessor stage `json:"post_processor"`
 }
 
-// merge is "a b" or ["a", "b"].
+// merge is a BPE merge rule. It decodes from "a b" or from ["a", "b"].
 type merge string
 
 func (m *merge) UnmarshalJSON(data []byte) error {
@@ -53,14 +53,14 @@ func (m *merge) UnmarshalJSON(data []byte) error {
 	return err
 }
 
-// tokenizerConfig is tokenizer_config.json.
+// tokenizerConfig holds the fields of tokenizer_config.json that the conversion reads.
 type tokenizerConfig struct {
 	BOS      tokenName    `json:"bos_token"`
 	EOS      tokenName    `json:"eos_token"`
 	Template chatTemplate `json:"chat_template"`
 }
 
-// tokenName is a string, or an object with that string as its content.
+// tokenName decodes from a string, or from an object that has the string as its content.
 type tokenName struct{ Content string }
 
 func (n *tokenName) UnmarshalJSON(data []byte) error {
@@ -70,7 +70,7 @@ func (n *tokenName) UnmarshalJSON(data []byte) error {
 	return json.Unmarshal(data, &n.Content)
 }
 
-// chatTemplate is a string, or the default one of a list of named templates.
+// chatTemplate decodes from a string, or from a list of named templates, of which it takes the one named "default".
 type chatTemplate string
 
 func (t *chatTemplate) UnmarshalJSON(data []byte) error {
@@ -87,7 +87,8 @@ func (t *chatTemplate) UnmarshalJSON(data []byte) error {
 	return err
 }
 
-func describeTokenizer(dir string, c config, out *gguf.Writer) error {
+// writeTokenizer adds the vocabulary, the merges, the special tokens and the chat template to a GGUF file.
+func writeTokenizer(dir string, c config, out *gguf.Writer) error {
 	file, err := readJSON[tokenizerFile](dir, "tokenizer.json")
 	if errors.Is(err, fs.ErrNotExist) {
 		return unsupported("a model without tokenizer.json")
@@ -95,7 +96,7 @@ func describeTokenizer(dir string, c config, out *gguf.Writer) error {
 	if err != nil {
 		return err
 	}
-	splitter, err := file.splitter()
+	preTokenizer, err := preTokenizerName(file)
 	if err != nil {
 		return err
 	}
@@ -108,7 +109,7 @@ func describeTokenizer(dir string, c config, out *gguf.Writer) error {
 		merges[i] = string(m)
 	}
 	out.String("tokenizer.ggml.model", "gpt2")
-	out.String("tokenizer.ggml.pre", splitter)
+	out.String("tokenizer.ggml.pre", preTokenizer)
 	out.Strings("tokenizer.ggml.tokens", tokens)
 	out.Ints("tokenizer.ggml.token_type", kinds)
 	out.Strings("tokenizer.ggml.merges", merges)
@@ -119,16 +120,16 @@ func describeTokenizer(dir string, c config, out *gguf.Writer) error {
 		return err
 	}
 	if template, err := os.ReadFile(filepath.Join(dir, "chat_template.jinja")); err == nil {
-		// As Python reads a text file.
+		// Line ends are normalized as Python does when it reads a text file.
 		settings.Template = chatTemplate(strings.ReplaceAll(string(bytes.TrimPrefix(template, byteOrderMark)), "\r\n", "\n"))
 	}
 	if settings.Template != "" {
 		out.String("tokenizer.chat_template", string(settings.Template))
 	}
-	return describeSpecialTokens(dir, c, settings, tokens, out)
+	return writeSpecialTokens(dir, c, settings, tokens, out)
 }
 
-func describeSpecialTokens(dir string, c config, settings tokenizerConfig, tokens []string, out *gguf.Writer) error {
+func writeSpecialTokens(dir string, c config, settings tokenizerConfig, tokens []string, out *gguf.Writer) error {
 	generation, err := readOptionalJSON[struct {
 		EOS tokenIDs `json:"eos_token_id"`
 	}](dir, "generation_config.json")
@@ -147,30 +148,35 @@ func describeSpecialTokens(dir string, c config, settings tokenizerConfig, token
 	if len(ends) == 0 {
 		return errors.New("the model names no end token; set eos_token_id in config.json")
 	}
-	// GGUF has three places for end tokens. llama.cpp finds the usual further ones by their text.
+	// GGUF has three keys for end tokens. llama.cpp recognises the other common end tokens by their text.
 	for i, key := range []string{"eos", "eot", "eom"}[:min(3, len(ends))] {
 		out.Uint("tokenizer.ggml."+key+"_token_id", ends[i])
 	}
-	out.Uint("tokenizer.ggml.bos_token_id", append(valid(settings.BOS, c.BOS...), ends[0])[0])
+	// A model that names no start token gets its end token in that role.
+	starts := append(valid(settings.BOS, c.BOS...), ends[0])
+	out.Uint("tokenizer.ggml.bos_token_id", starts[0])
 	return nil
 }
 
-// tokens lists the vocabulary, filled up to the embedding's size.
+// tokens lists each token's text and type by id, padded with unused tokens to the size of the embedding matrix.
 func (f tokenizerFile) tokens(size int) (tokens []string, kinds []int32, err error) {
 	var vocabulary map[string]int
 	if err := json.Unmarshal(f.Model.Vocabulary, &vocabulary); err != nil {
 		return nil, nil, fmt.Errorf("read the vocabulary in tokenizer.json: %w", err)
 	}
-	tokens, kinds = make([]string, size), make([]int32, size)
+	tokens = make([]string, size)
+	kinds = make([]int32, size)
 	for id := range tokens {
-		tokens[id], kinds[id] = fmt.Sprintf("[PAD%d]", id), unusedToken
+		tokens[id] = fmt.Sprintf("[PAD%d]", id)
+		kinds[id] = unusedToken
 	}
 	set := func(id int, text string, kind int32) {
 		if id < 0 || id >= size {
 			err = fmt.Errorf("tokenizer.json has the token id %d, but vocab_size in config.json is %d", id, size)
 			return
 		}
-		tokens[id], kinds[id] = text, kind
+		tokens[id] = text
+		kinds[id] = kind
 	}
 	for text, id := range vocabulary {
 		if id >= 0 && id < size && kinds[id] == normalToken {

@@ -13,7 +13,7 @@ import (
 	"github.com/baton/baton/services/term/plaintext"
 )
 
-// environment is what the HF_* variables say, read as Hugging Face's own tools read them.
+// environment holds the settings from the HF_* variables, interpreted as Hugging Face's own tools interpret them.
 type environment struct {
 	endpoint, token string
 	cacheDir        string
@@ -52,7 +52,7 @@ func readToken(home string) (string, error) {
 	return token, nil
 }
 
-// expand replaces variables and a leading "~", which service files and container settings leave as they are.
+// expand replaces environment variables and a leading "~" in a path, because service files and container settings do not.
 func expand(path string) (string, error) {
 	path = os.ExpandEnv(path)
 	if path == "~" || strings.HasPrefix(path, "~/") {

@@ -5,11 +5,16 @@ package hub
 import (
 	"cmp"
 	"context"
+	"crypto/sha1"
+	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/http"
+	"net/url"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -17,6 +22,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/baton/baton/services/host/cache"
 	"github.com/baton/baton/services/models/download"
 	"github.com/baton/baton/services/term/progress"
 )
@@ -36,18 +42,20 @@ var (
 // IsRepo reports whether id has the form owner/name.
 func IsRepo(id string) bool { return repoPattern.MatchString(id) }
 
-// Repo is one commit of a repository.
+// Repo is one commit of a repository, and its place in the cache. As in Hugging Face's tools, the cache keeps content
+// in blobs/HASH, links to it from snapshots/COMMIT/PATH, and names the commit in refs/main.
 type Repo struct {
 	environment
 	id      string
 	commit  string
 	entries map[string]entry // nil when only the cache is consulted
-	cached  []string
-	// retries is set if a failed request for the listing is tried again.
+	cached  []string         // the files in the cache, when only the cache is consulted
+	// retries is set if failed API requests are retried.
 	retries bool
 	display progress.Display
 }
 
+// entry is one item of the hub's listing of a repository.
 type entry struct {
 	Type string `json:"type"`
 	Path string `json:"path"`
@@ -58,10 +66,32 @@ type entry struct {
 	} `json:"lfs"`
 }
 
-// hash is a SHA-256 for a large file, and otherwise git's SHA-1.
+// hash returns the file's checksum: a SHA-256 for a file in Git LFS, and otherwise git's SHA-1 of the blob.
 func (e entry) hash() string { return cmp.Or(e.LFS.OID, e.OID) }
 
-// Open lists the main branch of a repository, by the HF_* settings in the environment.
+// verify checks a downloaded file against the entry's checksum.
+func (e entry) verify(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Close() }()
+	digest := sha256.New()
+	if e.LFS.OID == "" {
+		digest = sha1.New()
+		_, _ = fmt.Fprintf(digest, "blob %d\x00", e.Size)
+	}
+	if _, err := io.Copy(digest, file); err != nil {
+		return err
+	}
+	if got := hex.EncodeToString(digest.Sum(nil)); got != e.hash() {
+		return fmt.Errorf("its checksum is %s, not %s; try again, or check HF_ENDPOINT", got, e.hash())
+	}
+	return nil
+}
+
+// Open lists the main branch of a repository, using the HF_* environment variables.
+// If the hub cannot be reached, Open falls back to the cached copy.
 func Open(ctx context.Context, id string, display progress.Display) (*Repo, error) {
 	env, err := readEnvironment()
 	if err != nil {
@@ -69,7 +99,8 @@ func Open(ctx context.Context, id string, display progress.Display) (*Repo, erro
 	}
 	r := &Repo{id: id, environment: env, display: display}
 	if env.offline {
-		if !r.listCache() {
+		isCached := r.listCache()
+		if !isCached {
 			return nil, fmt.Errorf("%s is not in %s, and HF_HUB_OFFLINE forbids downloading it", id, r.cacheDir)
 		}
 		return r, nil
@@ -86,14 +117,14 @@ func Open(ctx context.Context, id string, display progress.Display) (*Repo, erro
 		display.Say(fmt.Sprintf("Using the cached copy of %s: %v", id, err))
 		return &cachedCopy, nil
 	default:
-		return nil, fmt.Errorf("look up %s: %w", id, explain(err))
+		return nil, fmt.Errorf("look up %s: %w", id, withAdvice(err))
 	}
 }
 
-// explain adds what to do. The hub gives one answer for missing and private repositories.
-func explain(err error) error {
-	refusal, ok := errors.AsType[*download.StatusError](err)
-	if ok && slices.Contains([]int{http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound}, refusal.Code) {
+// withAdvice adds what the user can do about an error. The hub gives the same status for missing and for private repositories.
+func withAdvice(err error) error {
+	statusErr, ok := errors.AsType[*download.StatusError](err)
+	if ok && slices.Contains([]int{http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound}, statusErr.Code) {
 		return fmt.Errorf("%w; check the name, and for a private or gated model accept its terms and set HF_TOKEN", err)
 	}
 	return err
@@ -118,6 +149,66 @@ func (r *Repo) Files() []string {
 	return files
 }
 
+// Fetch makes the named files appear in Dir, and downloads those that the cache lacks.
+func (r *Repo) Fetch(ctx context.Context, files []string) error {
+	for _, name := range files {
+		e, listed := r.entries[name]
+		link := filepath.Join(r.Dir(), name)
+		if info, err := os.Stat(link); err == nil && (!listed || info.Size() == e.Size) {
+			continue
+		}
+		if !listed {
+			return fmt.Errorf("%s of %s is neither in the cache nor on offer", name, r.id)
+		}
+		if err := r.fetchFile(ctx, e, link); err != nil {
+			return withAdvice(err)
+		}
+	}
+	// The ref is written last, so that an interrupted update leaves the older snapshot usable offline.
+	if commit, _ := os.ReadFile(r.local("refs", "main")); string(commit) == r.commit {
+		return nil
+	}
+	return cache.WriteBytes(r.local("refs", "main"), []byte(r.commit))
+}
+
+// fetchFile downloads a file's blob unless the cache has it, and links to the blob from the snapshot.
+func (r *Repo) fetchFile(ctx context.Context, e entry, link string) error {
+	if !hashPattern.MatchString(e.hash()) {
+		return fmt.Errorf("the hub withholds the checksum of %s; if %s is gated, accept its terms and set HF_TOKEN", e.Path, r.id)
+	}
+	unlock, err := cache.Lock(ctx, filepath.Join(r.cacheDir, ".locks", r.folder(), e.hash()+".lock"), func() {
+		r.display.Say("Waiting for another process that is downloading " + e.Path)
+	})
+	if err != nil {
+		return err
+	}
+	defer unlock()
+
+	blob := r.local("blobs", e.hash())
+	if info, err := os.Stat(blob); err != nil || info.Size() != e.Size {
+		path := url.URL{Path: "/" + r.id + "/resolve/" + r.commit + "/" + e.Path}
+		file := download.File{URL: r.endpoint + path.EscapedPath(), Token: r.token, Label: e.Path, Path: blob, Size: e.Size, Verify: e.verify}
+		if err := download.Fetch(ctx, file, r.display); err != nil {
+			return err
+		}
+	}
+	target, err := filepath.Rel(filepath.Dir(link), blob)
+	if err != nil {
+		return err
+	}
+	if current, _ := os.Readlink(link); current == target {
+		return nil
+	}
+	if err := os.Remove(link); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(link), 0o755); err != nil {
+		return err
+	}
+	return os.Symlink(target, link)
+}
+
+// list asks the hub for the main branch's commit and its files.
 func (r *Repo) list(ctx context.Context) error {
 	api := r.endpoint + "/api/models/" + r.id
 	revision, _, err := getJSON[struct{ SHA string }](ctx, r, api+"/revision/main")
@@ -129,8 +220,8 @@ func (r *Repo) list(ctx context.Context) error {
 	}
 	r.commit = revision.SHA
 	err = r.listTree(ctx, api+"/tree/"+revision.SHA)
-	// Some mirrors list files only by branch. Should that have moved on, the checksums tell.
-	if refusal, ok := errors.AsType[*download.StatusError](err); ok && refusal.Code == http.StatusNotFound {
+	// Some mirrors list files only by branch. If the branch has moved on since, the checksums will not match.
+	if statusErr, ok := errors.AsType[*download.StatusError](err); ok && statusErr.Code == http.StatusNotFound {
 		return r.listTree(ctx, api+"/tree/main")
 	}
 	return err
@@ -153,7 +244,7 @@ func (r *Repo) listTree(ctx context.Context, tree string) error {
 			r.entries = entries
 			return nil
 		}
-		// Only the query is followed: a mirror may name the hub it copies, and the token must stay here.
+		// Only the link's query is used. A mirror's link may point to the hub that it copies, which must not get the token.
 		_, query, _ := strings.Cut(next, "?")
 		url = tree + "?" + query
 	}
@@ -185,6 +276,7 @@ func getJSON[T any](ctx context.Context, r *Repo, url string) (value T, next str
 	return value, next, nil
 }
 
+// listCache lists the cached snapshot of the main branch, and reports whether there is one.
 func (r *Repo) listCache() bool {
 	commit, _ := os.ReadFile(r.local("refs", "main"))
 	r.commit = strings.TrimSpace(string(commit))

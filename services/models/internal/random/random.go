@@ -1,5 +1,5 @@
-// Package random writes models with seeded random weights in the shapes of real ones.
-// They take the time and memory of the real model in Q8_0, and their text means nothing.
+// Package random writes models that have the architecture and size of published models, but seeded random weights.
+// They take the same time and memory as the real model in Q8_0, need no download, and generate nonsense.
 package random
 
 import (
@@ -13,7 +13,7 @@ import (
 	"github.com/baton/baton/services/term/progress"
 )
 
-// Version changes whenever a shape's file would, so that a cached one is written again.
+// Version is part of the path of cached files. Raise it when the bytes of any shape change, so that they are written again.
 const Version = 1
 
 // These gains keep activations in the range of a trained model's, and make the logits depend on the whole prompt.
@@ -25,18 +25,18 @@ const (
 	logitSpread     = 2
 )
 
-// Model is a shape's file, ready to be written.
+// Model is the GGUF file of a shape, ready to be written.
 type Model struct {
 	Shape
 	out    gguf.Writer
 	random *rand.ChaCha8
 }
 
-// New describes the file. The same shape always gives the same bytes, so workers on different machines pair.
+// New lays out a shape's file. The same shape always gives the same bytes, so that workers on different machines can exchange KV.
 func New(shape Shape) *Model {
 	m := &Model{Shape: shape, random: rand.NewChaCha8([32]byte{Version})}
-	m.describe()
-	m.describeTokenizer()
+	m.writeMetadata()
+	writeTokenizer(&m.out, m.vocabulary)
 
 	m.matrix("token_embd", embeddingSpread, m.vocabulary, m.width)
 	m.vector("output_norm.weight", logitSpread/(embeddingSpread*math.Sqrt(float64(m.width))), m.width)
@@ -52,19 +52,19 @@ func New(shape Shape) *Model {
 // Size returns the length of the file.
 func (m *Model) Size() int64 { return m.out.Size() }
 
-// Write may be called once.
+// Write generates the weights and writes the file. It may be called only once, because it consumes the random source.
 func (m *Model) Write(ctx context.Context, to io.Writer, display progress.Display) error {
 	task := display.Start("Writing random weights in the shape of "+m.name, 0, m.Size())
 	defer task.End()
-	return m.out.Encode(io.MultiWriter(whileLasts{ctx}, to, task))
+	return m.out.Encode(io.MultiWriter(cancellableWriter{ctx}, to, task))
 }
 
-// whileLasts fails writes once its context is done.
-type whileLasts struct{ ctx context.Context }
+// cancellableWriter discards its input, and fails once its context is done.
+type cancellableWriter struct{ ctx context.Context }
 
-func (w whileLasts) Write(p []byte) (int, error) { return len(p), w.ctx.Err() }
+func (w cancellableWriter) Write(p []byte) (int, error) { return len(p), w.ctx.Err() }
 
-func (m *Model) describe() {
+func (m *Model) writeMetadata() {
 	count := func(key string, value int) { m.out.Uint(m.architecture+"."+key, value) }
 	m.out.String("general.architecture", m.architecture)
 	m.out.String("general.name", "Random weights in the shape of "+m.name)
@@ -80,7 +80,7 @@ func (m *Model) describe() {
 }
 
 func (m *Model) layer(prefix string) {
-	// A matrix with this spread scales a vector's length by about gain.
+	// scaling adds a matrix that multiplies the length of a vector by about gain.
 	scaling := func(name string, gain float64, rows, columns int) {
 		m.matrix(prefix+name, gain/math.Sqrt(float64(columns)), rows, columns)
 	}
@@ -110,13 +110,13 @@ func (m *Model) vector(name string, value float64, length int) {
 	}})
 }
 
-// matrix has values with that standard deviation. Random bytes serve as its quantized values, which is
-// several times as fast as drawing numbers and quantizing them.
+// matrix adds a matrix whose values have the standard deviation spread. Random bytes serve directly as the
+// quantized values, which is several times as fast as drawing floats and quantizing them.
 func (m *Model) matrix(name string, spread float64, rows, columns int) {
 	byteSpread := 256 / math.Sqrt(12)
 	m.out.Add(gguf.Tensor{Name: name + ".weight", Shape: []int{rows, columns}, Type: gguf.Q8, Quantized: func(values []byte) float32 {
 		_, _ = m.random.Read(values)
-		// Without -128 the values have no bias, and llama.cpp's kernels can negate each.
+		// -128 is replaced so that the values have a mean of zero, and so that llama.cpp's kernels can negate any of them.
 		for i, value := range values {
 			if value == 0x80 {
 				values[i] = 0

@@ -22,7 +22,7 @@ func TestShapesHaveTheRealModelsSizes(t *testing.T) {
 	}
 }
 
-// Workers on two machines pair only if each writes the same bytes. If this changes, so must Version.
+// Workers on two machines can exchange KV only if both write the same bytes. If this digest changes, so must Version.
 func TestTheBytesOfVersion1(t *testing.T) {
 	digest := sha256.New()
 	small := Shape{"small", "qwen2", 2, 64, 96, 2, 1, 2000, 128, 1e4, false}

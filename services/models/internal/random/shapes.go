@@ -15,7 +15,7 @@ type Shape struct {
 	tiedEmbedding         bool
 }
 
-// shapes are in the order of their sizes.
+// shapes are ordered by size.
 var shapes = []Shape{
 	{"smollm2-135m", "llama", 30, 576, 1536, 9, 3, 49152, 8192, 1e5, true},
 	{"qwen2.5-0.5b", "qwen2", 24, 896, 4864, 14, 2, 151936, 32768, 1e6, true},
@@ -27,7 +27,7 @@ var shapes = []Shape{
 	{"llama-3.1-70b", "llama", 80, 8192, 28672, 64, 8, 128256, 131072, 5e5, false},
 }
 
-// Find returns the shape of a name, in any case.
+// Find returns the shape with a name, ignoring case.
 func Find(name string) (Shape, error) {
 	var names []string
 	for _, shape := range shapes {

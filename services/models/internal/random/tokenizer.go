@@ -9,12 +9,13 @@ import (
 const chatTemplate = "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}" +
 	"{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
-// describeTokenizer writes a byte-level BPE of the shape's size: the bytes, then ever longer runs of letters
+// writeTokenizer adds a byte-level BPE tokenizer with size tokens: the 256 bytes, then ever longer runs of letters
 // with and without a leading space, then two control tokens.
-func (m *Model) describeTokenizer() {
-	const letters, normal, control = "etaoinshrdlcumwfgypbvkjxqz", 1, 3
+func writeTokenizer(out *gguf.Writer, size int) {
+	const letters = "etaoinshrdlcumwfgypbvkjxqz"
+	const normal, control = 1, 3 // llama.cpp's token types
 	controls := []string{"<|im_start|>", "<|im_end|>"}
-	plain := m.vocabulary - len(controls)
+	plain := size - len(controls)
 
 	tokens := gguf.ByteAlphabet()
 	prefixes := []string{tokens[' ']}
@@ -31,13 +32,13 @@ func (m *Model) describeTokenizer() {
 		}
 	}
 
-	m.out.String("tokenizer.ggml.model", "gpt2")
-	m.out.String("tokenizer.ggml.pre", "gpt-2")
-	m.out.Strings("tokenizer.ggml.tokens", append(tokens, controls...))
-	m.out.Strings("tokenizer.ggml.merges", merges)
-	m.out.Ints("tokenizer.ggml.token_type", append(slices.Repeat([]int32{normal}, plain), control, control))
-	m.out.Uint("tokenizer.ggml.bos_token_id", plain)
-	m.out.Uint("tokenizer.ggml.eos_token_id", plain+1)
-	m.out.Bool("tokenizer.ggml.add_bos_token", false)
-	m.out.String("tokenizer.chat_template", chatTemplate)
+	out.String("tokenizer.ggml.model", "gpt2")
+	out.String("tokenizer.ggml.pre", "gpt-2")
+	out.Strings("tokenizer.ggml.tokens", append(tokens, controls...))
+	out.Strings("tokenizer.ggml.merges", merges)
+	out.Ints("tokenizer.ggml.token_type", append(slices.Repeat([]int32{normal}, plain), control, control))
+	out.Uint("tokenizer.ggml.bos_token_id", plain)
+	out.Uint("tokenizer.ggml.eos_token_id", plain+1)
+	out.Bool("tokenizer.ggml.add_bos_token", false)
+	out.String("tokenizer.chat_template", chatTemplate)
 }

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// stage is a normalizer, pre-tokenizer or post-processor of tokenizer.json.
+// stage is one step of the pipeline in tokenizer.json: a normalizer, a pre-tokenizer or a post-processor.
 type stage struct {
 	Type             string                             `json:"type"`
 	Pattern          struct{ Regex string }             `json:"pattern"`
@@ -23,7 +23,7 @@ func (s stage) addsStartToken() bool {
 	return len(s.Single) > 0 && s.Single[0].SpecialToken != nil || slices.ContainsFunc(s.Processors, stage.addsStartToken)
 }
 
-// summary spells out what a stage does, to compare it with the known ones.
+// summary describes what a stage does as a string, which can be compared with those of the known tokenizers.
 func (s stage) summary() string {
 	switch {
 	case s.Type == "Sequence":
@@ -45,12 +45,12 @@ func (s stage) summary() string {
 	}
 }
 
-// splitter returns llama.cpp's name for the tokenizer's way of cutting text into words.
-func (f tokenizerFile) splitter() (string, error) {
+// preTokenizerName returns llama.cpp's name for the way in which the tokenizer cuts text into words.
+func preTokenizerName(f tokenizerFile) (string, error) {
 	if f.Model.Type != "BPE" || f.Model.ByteFallback {
 		return "", unsupported("a tokenizer that is not byte-level BPE")
 	}
-	// llama.cpp has no normalizer; NFC alone changes too little text to refuse it.
+	// llama.cpp has no normalizer. NFC is accepted all the same, because it changes very little text.
 	if normalizer := f.Normalizer.summary(); normalizer != "" && normalizer != "NFC" {
 		return "", unsupported(fmt.Sprintf("the normalizer %q", normalizer))
 	}
