@@ -16,13 +16,13 @@ import (
 	"testing"
 )
 
-// Entry is a file of an archive, or with Link set a symbolic link.
+// Entry is a file in an archive, or a symbolic link if Link is set.
 type Entry struct {
 	Name, Link string
 	Content    []byte
 }
 
-// Archive packs entries as a .tar.gz file, inside one folder unless that is empty.
+// Archive packs entries as a .tar.gz file. Unless folder is empty, the entries are placed inside it.
 func Archive(t testing.TB, folder string, entries []Entry) []byte {
 	var packed bytes.Buffer
 	zipped := Must(gzip.NewWriterLevel(&packed, gzip.NoCompression))
@@ -34,7 +34,8 @@ func Archive(t testing.TB, folder string, entries []Entry) []byte {
 	for _, entry := range entries {
 		header := &tar.Header{Name: folder + entry.Name, Mode: 0o755, Size: int64(len(entry.Content))}
 		if entry.Link != "" {
-			header.Typeflag, header.Linkname = tar.TypeSymlink, entry.Link
+			header.Typeflag = tar.TypeSymlink
+			header.Linkname = entry.Link
 		}
 		Check(t, out.WriteHeader(header))
 		Must(out.Write(entry.Content))
@@ -43,7 +44,7 @@ func Archive(t testing.TB, folder string, entries []Entry) []byte {
 	return packed.Bytes()
 }
 
-// Mirror serves llama.cpp 1.0.0's manifest and archives under their real names, and in their real layout.
+// Mirror is a fake release server. It serves a manifest and archives with the real names and layout of llama.cpp 1.0.0's.
 type Mirror struct {
 	URL string
 
@@ -55,12 +56,13 @@ type Mirror struct {
 
 const nightlyTag, versionTag = "b12359", "v1.0.0"
 
-// NewMirror fills each archive with what libraries returns for its backend, which is named as in ggml's files.
-// An archive for which that is nothing is left out.
+// NewMirror starts a mirror. Each archive holds what libraries returns for the archive's backend, which is named
+// as in ggml's file names. If libraries returns nothing, the archive is left out.
 func NewMirror(t testing.TB, libraries func(backend string) []Entry) *Mirror {
 	m := &Mirror{files: map[string][]byte{}, digests: map[string]string{}}
 	for variant, backend := range map[string]string{
-		"ubuntu-x64": "cpu", "ubuntu-arm64": "cpu", "macos-x64": "cpu", "macos-arm64": "metal", "ubuntu-vulkan-x64": "vulkan", "ubuntu-rocm-10.0-x64": "hip",
+		"ubuntu-x64": "cpu", "ubuntu-arm64": "cpu", "macos-x64": "cpu", "macos-arm64": "metal",
+		"ubuntu-vulkan-x64": "vulkan", "ubuntu-rocm-10.0-x64": "hip",
 		"ubuntu-cuda-12.8-x64": "cuda", "ubuntu-cuda-13.5-x64": "cuda", "ubuntu-cuda-13.5-arm64": "cuda",
 	} {
 		entries := libraries(backend)
@@ -80,12 +82,12 @@ func NewMirror(t testing.TB, libraries func(backend string) []Entry) *Mirror {
 	return m
 }
 
-// Replace changes an archive. Unless it is listed, the manifest keeps the old one's digest.
-func (m *Mirror) Replace(name string, content []byte, listed bool) {
+// Replace sets an archive's content. Unless updateManifest is set, the manifest keeps the old digest.
+func (m *Mirror) Replace(name string, content []byte, updateManifest bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.files[name] = content
-	if listed {
+	if updateManifest {
 		m.digests[name] = fmt.Sprintf("%x", sha256.Sum256(content))
 	}
 }
@@ -107,14 +109,14 @@ func (m *Mirror) manifest() []byte {
 		versionTag, nightlyTag, Must(json.Marshal(upstream)), Must(json.Marshal(builder)))
 }
 
-// ManifestSHA256 takes the place of the pinned digest.
+// ManifestSHA256 returns the digest of the mirror's manifest, for use in place of the pinned one.
 func (m *Mirror) ManifestSHA256() string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return fmt.Sprintf("%x", sha256.Sum256(m.manifest()))
 }
 
-// Downloads lists the archives that were asked for.
+// Downloads lists the archives that have been requested, in order.
 func (m *Mirror) Downloads() []string {
 	m.mu.Lock()
 	defer m.mu.Unlock()

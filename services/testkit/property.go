@@ -7,7 +7,7 @@ import (
 	"pgregory.net/rapid"
 )
 
-// Property checks a property on cases from a fixed seed, unless -rapid.seed names another.
+// Property runs a property test on 1,000 cases from a fixed seed, so that runs repeat. The flag -rapid.seed chooses another seed.
 func Property(t *testing.T, holds func(*rapid.T)) {
 	t.Helper()
 	if flag.Lookup("rapid.seed").Value.String() == "0" {

@@ -18,7 +18,7 @@ import (
 	"github.com/baton/baton/services/models/gguf"
 )
 
-// Files are a model's files by name.
+// Files maps relative paths to file contents.
 type Files map[string][]byte
 
 // Write puts the files in dir, and returns dir.
@@ -38,7 +38,7 @@ type Checkpoint struct {
 	DType   string // F32, F16 or BF16
 	Tied    bool
 	Sharded bool
-	// Config is further members of config.json, each followed by a comma.
+	// Config holds extra members for config.json, each followed by a comma.
 	Config string
 }
 
@@ -63,29 +63,29 @@ func (c Checkpoint) Files() Files {
 		files["model.safetensors"] = c.encode(tensors, random)
 		return files
 	}
-	places := map[string]string{}
-	for i, part := range [][]named{tensors[:5], tensors[5:]} {
+	weightMap := map[string]string{}
+	for i, part := range [][]tensorSpec{tensors[:5], tensors[5:]} {
 		name := fmt.Sprintf("model-%05d-of-00002.safetensors", i+1)
 		files[name] = c.encode(part, random)
 		for _, tensor := range part {
-			places[tensor.name] = name
+			weightMap[tensor.name] = name
 		}
 	}
-	files["model.safetensors.index.json"] = fmt.Appendf(nil, `{"metadata": {}, "weight_map": %s}`, Must(json.Marshal(places)))
+	files["model.safetensors.index.json"] = fmt.Appendf(nil, `{"metadata": {}, "weight_map": %s}`, Must(json.Marshal(weightMap)))
 	return files
 }
 
-// named is a tensor whose values lie around mean.
-type named struct {
+// tensorSpec describes a tensor of normally distributed values, with spread as their standard deviation.
+type tensorSpec struct {
 	name         string
 	mean, spread float64
 	shape        []int
 }
 
-func (c Checkpoint) tensors(vocabulary int) (all []named) {
-	norm := func(name string) { all = append(all, named{name + ".weight", 1, 0.2, []int{width}}) }
+func (c Checkpoint) tensors(vocabulary int) (all []tensorSpec) {
+	norm := func(name string) { all = append(all, tensorSpec{name + ".weight", 1, 0.2, []int{width}}) }
 	matrix := func(name string, rows int) {
-		all = append(all, named{name + ".weight", 0, 1.5 / math.Sqrt(width), []int{rows, width}})
+		all = append(all, tensorSpec{name + ".weight", 0, 1.5 / math.Sqrt(width), []int{rows, width}})
 	}
 	matrix("model.embed_tokens", vocabulary)
 	norm("model.norm")
@@ -100,7 +100,7 @@ func (c Checkpoint) tensors(vocabulary int) (all []named) {
 			name := fmt.Sprintf("%sself_attn.%c_proj", layer, "qkv"[j])
 			matrix(name, rows)
 			if c.Qwen2 {
-				all = append(all, named{name + ".bias", 0, 0.5, []int{rows}})
+				all = append(all, tensorSpec{name + ".bias", 0, 0.5, []int{rows}})
 			}
 		}
 		matrix(layer+"self_attn.o_proj", width)
@@ -111,16 +111,20 @@ func (c Checkpoint) tensors(vocabulary int) (all []named) {
 	return all
 }
 
-func (c Checkpoint) encode(tensors []named, random *rand.Rand) []byte {
-	le, dtype := binary.LittleEndian, cmp.Or(c.DType, "F32")
-	entries, data := []string{`"__metadata__": {"format": "pt"}`}, []byte(nil)
+func (c Checkpoint) encode(tensors []tensorSpec, random *rand.Rand) []byte {
+	le := binary.LittleEndian
+	dtype := cmp.Or(c.DType, "F32")
+	entries := []string{`"__metadata__": {"format": "pt"}`}
+	var data []byte
 	for _, t := range tensors {
-		start, count := len(data), 1
+		start := len(data)
+		count := 1
 		for _, n := range t.shape {
 			count *= n
 		}
 		for range count {
-			switch value := float32(t.mean + t.spread*random.NormFloat64()); dtype {
+			value := float32(t.mean + t.spread*random.NormFloat64())
+			switch dtype {
 			case "BF16":
 				data = le.AppendUint16(data, uint16(math.Float32bits(value)>>16))
 			case "F16":
@@ -136,9 +140,11 @@ func (c Checkpoint) encode(tensors []named, random *rand.Rand) []byte {
 	return slices.Concat(le.AppendUint64(nil, uint64(len(header))), []byte(header), data)
 }
 
-// tokenizer merges every pair of a few characters, so that each place where text is cut shows in the ids.
+// tokenizer returns a tokenizer.json and the model's vocabulary size. The tokenizer merges every pair of a few
+// characters, so that the token ids reveal each place where the pre-tokenizer cuts a text.
 func (c Checkpoint) tokenizer() (file []byte, size int) {
-	alphabet, ids := gguf.ByteAlphabet(), map[string]int{}
+	alphabet := gguf.ByteAlphabet()
+	ids := map[string]int{}
 	for id, letter := range alphabet {
 		ids[letter] = id
 	}
@@ -150,9 +156,13 @@ func (c Checkpoint) tokenizer() (file []byte, size int) {
 			ids[alphabet[first]+alphabet[second]] = len(ids)
 		}
 	}
-	digits, normalizer, start := `\p{N}{1,3}`, "null", `{"SpecialToken": {"id": "<|im_start|>", "type_id": 0}},`
+	digits := `\p{N}{1,3}`
+	normalizer := "null"
+	start := `{"SpecialToken": {"id": "<|im_start|>", "type_id": 0}},`
 	if c.Qwen2 {
-		digits, normalizer, start = `\p{N}`, `{"type": "NFC"}`, ""
+		digits = `\p{N}`
+		normalizer = `{"type": "NFC"}`
+		start = ""
 	}
 	words := `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|` + digits + `| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+`
 	const (

@@ -1,5 +1,10 @@
-// Package testkit gives tests the real llama.cpp, the default model, and tiny
-// seeded models. What cannot be had fails the test.
+// Package testkit holds what the tests of several packages share:
+//   - assertions and waits (Check, Must, WantError, Eventually, Receive, Property);
+//   - the real llama.cpp and the default model (Library, DefaultModel);
+//   - tiny seeded models in GGUF and in safetensors (Tiny, Checkpoint);
+//   - fakes of the outside world (Link, Mirror, NVML, Certificates).
+//
+// If a test needs something that cannot be fetched or built, the test fails and is never skipped.
 package testkit
 
 import (
@@ -19,10 +24,10 @@ import (
 	"github.com/baton/baton/services/term/progress"
 )
 
-// Patience is how long a test waits for what should happen at once. It is no speed target.
+// Patience is how long a test waits for something that should happen at once. It only ends a hang, and is not a speed target.
 const Patience = 3 * time.Minute
 
-// Must returns value, and panics on a failure of a test's set-up.
+// Must returns value, or panics if err is set. It is for a test's set-up.
 func Must[T any](value T, err error) T {
 	if err != nil {
 		panic(err)
@@ -30,10 +35,10 @@ func Must[T any](value T, err error) T {
 	return value
 }
 
-// CacheDir is the user's own cache, so that the engine and the model are fetched once.
+// CacheDir returns the user's real cache folder, so that the engine and the model are fetched only once.
 func CacheDir() string { return Must(cache.Dir(os.Getenv("BATON_CACHE_DIR"))) }
 
-// library installs through `baton engine install`, which checks each candidate in a process of its own.
+// library installs llama.cpp through `baton engine install`, which loads each candidate in a separate process to check it.
 var library = sync.OnceValues(func() (string, error) {
 	if own := os.Getenv("BATON_LLAMA_LIB"); own != "" {
 		return llamalib.Locate(own)
@@ -47,8 +52,8 @@ var library = sync.OnceValues(func() (string, error) {
 	return strings.TrimSpace(string(dir)), err
 })
 
-// InstallEngine is for TestMain. A build from source takes minutes, which must not count against any test's patience.
-// A failure is left to the tests that need the engine.
+// InstallEngine installs llama.cpp from TestMain, because a build from source takes minutes that must not count against
+// any test's Patience. If it fails, only the tests that call Library report the error.
 func InstallEngine() { _, _ = library() }
 
 // Library returns the folder of llama.cpp, installing it if need be.
@@ -71,7 +76,7 @@ func DefaultModel(t testing.TB, quant string) string {
 	return model.Path
 }
 
-// Prompt returns seeded tokens that every tiny model reads.
+// Prompt returns seeded random token ids that are valid in every tiny model.
 func Prompt(seed, length int) []int32 {
 	random := rand.New(rand.NewPCG(uint64(seed), 0))
 	tokens := make([]int32, length)
@@ -81,7 +86,7 @@ func Prompt(seed, length int) []int32 {
 	return tokens
 }
 
-// Eventually waits until holds is true.
+// Eventually polls until holds returns true, and fails the test after Patience.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
 	poll := time.NewTicker(2 * time.Millisecond)
@@ -93,7 +98,7 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 	}
 }
 
-// Receive waits for a value, or for the channel to close.
+// Receive waits for a value or for the channel to close, and fails the test after Patience.
 func Receive[T any](t testing.TB, what string, from <-chan T) (value T) {
 	t.Helper()
 	select {

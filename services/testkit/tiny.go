@@ -13,7 +13,7 @@ import (
 	"github.com/baton/baton/services/models/gguf"
 )
 
-// Kind is a family of models that llama.cpp keeps state for in its own way.
+// Kind is a family of architectures. llama.cpp keeps a sequence's state differently for each.
 type Kind string
 
 // The kinds of tiny model.
@@ -25,11 +25,26 @@ const (
 	Hybrid        Kind = "hybrid"
 )
 
-// Kinds lists them all.
+// Kinds lists every Kind.
 func Kinds() []Kind { return []Kind{Dense, Experts, SlidingWindow, Recurrent, Hybrid} }
 
-// Window is how many tokens a SlidingWindow model's first layer sees.
+// Window is the attention window, in tokens, of the first layer of a SlidingWindow model.
 const Window = 96
+
+// A tiny model's token ids are the 256 bytes, the one merged token "th", and two control tokens.
+const (
+	byteTokens     = 256
+	StartToken     = 257
+	EndToken       = 258
+	VocabularySize = 259
+)
+
+// SentencePiece is the value of Tiny.Splitter that selects a SentencePiece vocabulary in place of byte-level BPE.
+const SentencePiece = "sentencepiece"
+
+// ChatML is a tiny model's default chat template.
+const ChatML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}" +
+	"{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 
 const (
 	layers, width, hidden = 2, 128, 128
@@ -39,8 +54,8 @@ const (
 	ssmRank, ssmKernel    = 8, 4
 )
 
-// Tiny describes a model of random weights, which writes nonsense that depends on its whole prompt.
-// The zero value is a dense one with a context of 1,024 tokens.
+// Tiny describes a tiny GGUF model with random weights, which generates nonsense that depends on its whole prompt.
+// The zero value is a dense model with a context of 1,024 tokens.
 type Tiny struct {
 	Kind     Kind
 	Seed     uint64
@@ -50,10 +65,10 @@ type Tiny struct {
 	RoPEBase float64
 	Splitter string // llama.cpp's name of a pre-tokenizer
 	Template string // a chat template in place of ChatML
-	// MultiAxisRoPE gives a dense model the positions of Qwen2-VL and Qwen 3.5.
+	// MultiAxisRoPE gives a dense model multi-axis positions (M-RoPE), as in Qwen2-VL and Qwen 3.5.
 	MultiAxisRoPE bool
-	AddsStart     bool
-	AddsSpace     bool // before a text, as some SentencePiece models do
+	AddsStart     bool // the tokenizer puts the start token before a text
+	AddsSpace     bool // the tokenizer puts a space before a text, as some SentencePiece models do
 }
 
 // Write returns the path of a new file called tiny.gguf.
@@ -64,7 +79,7 @@ func (m Tiny) Write(t testing.TB) string {
 	return path
 }
 
-// WriteShards writes the model into dir as llama-gguf-split would: the metadata alone, and then so many tensors in each file.
+// WriteShards writes the model into dir as llama-gguf-split would: a first shard with only metadata, then tensorsEach tensors in each.
 func (m Tiny) WriteShards(t testing.TB, dir string, tensorsEach int) {
 	t.Helper()
 	shards := m.build(tensorsEach)
@@ -73,13 +88,14 @@ func (m Tiny) WriteShards(t testing.TB, dir string, tensorsEach int) {
 	}
 }
 
-// build returns one file if tensorsEach is 0.
+// build returns the model's shards, or a single file if tensorsEach is 0.
 func (m Tiny) build(tensorsEach int) []*gguf.Writer {
-	m.Kind, m.KVHeads = cmp.Or(m.Kind, Dense), cmp.Or(m.KVHeads, 1)
+	m.Kind = cmp.Or(m.Kind, Dense)
+	m.KVHeads = cmp.Or(m.KVHeads, 1)
 	m.HeadSize = cmp.Or(m.HeadSize, width/heads)
 	b := &builder{Tiny: m, random: rand.New(rand.NewPCG(m.Seed, 1))}
-	b.describe()
-	b.describeTokenizer()
+	b.writeMetadata()
+	b.writeTokenizer()
 	b.matrix("token_embd", 1, VocabularySize, width)
 	b.norm("output_norm", width)
 	if m.Kind != SlidingWindow {
@@ -112,6 +128,7 @@ func (m Tiny) build(tensorsEach int) []*gguf.Writer {
 	return files
 }
 
+// builder collects the metadata and tensors of a Tiny. prefix is put before the name of each tensor.
 type builder struct {
 	Tiny
 	out     gguf.Writer
@@ -120,7 +137,7 @@ type builder struct {
 	prefix  string
 }
 
-func (b *builder) describe() {
+func (b *builder) writeMetadata() {
 	arch := map[Kind]string{Dense: "llama", Experts: "llama", SlidingWindow: "gemma2", Recurrent: "mamba", Hybrid: "jamba"}[b.Kind]
 	if b.MultiAxisRoPE {
 		arch = "qwen2vl"
@@ -175,20 +192,20 @@ func constant(value float64) func() float64 { return func() float64 { return val
 
 func (b *builder) norm(name string, size int) { b.add(name+".weight", constant(1), size) }
 
-// matrix scales a vector's length by about gain.
+// matrix adds a matrix that multiplies the length of a vector by about gain.
 func (b *builder) matrix(name string, gain float64, shape ...int) {
 	spread := gain / math.Sqrt(float64(shape[len(shape)-1]))
 	b.add(name+".weight", func() float64 { return b.random.NormFloat64() * spread }, shape...)
 }
 
-// attention is sharp and loud, so that any change to the KV soon changes the tokens.
+// attention adds weights with high gains, so that any change to the KV cache soon changes the generated tokens.
 func (b *builder) attention() {
 	b.matrix("attn_q", 2, heads*b.HeadSize, width)
 	b.matrix("attn_k", 2, b.KVHeads*b.HeadSize, width)
 	b.matrix("attn_v", 1, b.KVHeads*b.HeadSize, width)
 	b.matrix("attn_output", 2, width, heads*b.HeadSize)
 	if b.Kind == SlidingWindow {
-		// The output shares the embedding, and would otherwise repeat the last token.
+		// This model's output layer is tied to its embedding, so without a large gain it would repeat the last token.
 		b.add("post_attention_norm.weight", constant(8), width)
 		b.norm("post_ffw_norm", width)
 	}
@@ -196,9 +213,11 @@ func (b *builder) attention() {
 
 func (b *builder) feedForward() {
 	b.norm("ffn_norm", width)
-	suffix, outer := "", []int(nil)
+	var suffix string
+	var outer []int
 	if b.Kind == Experts {
-		suffix, outer = "_exps", []int{experts}
+		suffix = "_exps"
+		outer = []int{experts}
 		b.add("ffn_gate_inp.weight", b.random.NormFloat64, experts, width)
 	}
 	b.matrix("ffn_gate"+suffix, 1, slices.Concat(outer, []int{hidden, width})...)
@@ -213,7 +232,7 @@ func (b *builder) stateSpace() {
 	b.matrix("ssm_x", 2, ssmRank+2*ssmState, ssmWidth)
 	b.matrix("ssm_dt", 1, ssmWidth, ssmRank)
 	b.add("ssm_dt.bias", constant(-2), ssmWidth)
-	// It forgets slowly.
+	// The state decays slowly, so that early tokens still affect the output.
 	b.add("ssm_a", constant(-0.01), ssmWidth, ssmState)
 	b.add("ssm_d", constant(1), ssmWidth)
 	b.matrix("ssm_out", 1, width, ssmWidth)
@@ -222,4 +241,28 @@ func (b *builder) stateSpace() {
 		b.norm("ssm_b_norm", ssmState)
 		b.norm("ssm_c_norm", ssmState)
 	}
+}
+
+func (b *builder) writeTokenizer() {
+	const normal, control, rawByte = 1, 3, 6
+	letters := gguf.ByteAlphabet()
+	kind := int32(normal)
+	if b.Splitter == SentencePiece {
+		kind = rawByte
+		for i := range letters {
+			letters[i] = fmt.Sprintf("<0x%02X>", i)
+		}
+		b.out.String("tokenizer.ggml.model", "llama")
+		b.out.Bool("tokenizer.ggml.add_space_prefix", b.AddsSpace)
+	} else {
+		b.out.String("tokenizer.ggml.model", "gpt2")
+		b.out.String("tokenizer.ggml.pre", cmp.Or(b.Splitter, "gpt-2"))
+		b.out.Strings("tokenizer.ggml.merges", []string{"t h"})
+	}
+	b.out.Strings("tokenizer.ggml.tokens", append(letters, "th", "<|im_start|>", "<|im_end|>"))
+	b.out.Ints("tokenizer.ggml.token_type", append(slices.Repeat([]int32{kind}, byteTokens), normal, control, control))
+	b.out.Uint("tokenizer.ggml.bos_token_id", StartToken)
+	b.out.Uint("tokenizer.ggml.eos_token_id", EndToken)
+	b.out.Bool("tokenizer.ggml.add_bos_token", b.AddsStart)
+	b.out.String("tokenizer.chat_template", cmp.Or(b.Template, ChatML))
 }

@@ -1,5 +1,8 @@
-// Package formats is the form of an answer, from both sides: the grammar that a worker
-// holds it to, and the splitter by which a gateway tells reasoning, text and calls apart.
+// Package formats handles a model's output format: the markers by which its generated text sets off reasoning and
+// tool calls from ordinary content, as in "<think>…</think>" and "<tool_call>…</tool_call>".
+//
+// A batonv1.AnswerForm describes the format for one prompt, and both ends of a request use it. The decode worker
+// calls Grammar to constrain sampling to the format. The gateway uses a Splitter to parse the streamed text by it.
 package formats
 
 import (
@@ -26,15 +29,16 @@ const (
 	Required = "required"
 )
 
-// MaxPerPrompt is the largest n.
+// MaxPerPrompt is the most choices that a request can ask for with n.
 const MaxPerPrompt = 128
 
-// maxCalls ends an answer that would go on calling for ever.
+// maxCalls bounds the tool calls in one choice, for a model that would go on calling for ever.
 const maxCalls = 128
 
+// gap is the white space allowed before and after reasoning.
 var gap = g.Repeat(g.Alt(g.Text(" "), g.Text("\n")), 0, 4)
 
-// SchemaError is about the schema in one field of a request.
+// SchemaError reports a JSON Schema that cannot be compiled, and the field of the request that holds it.
 type SchemaError struct {
 	Field string
 	Err   error
@@ -43,16 +47,17 @@ type SchemaError struct {
 func (e *SchemaError) Error() string { return e.Field + " is refused: " + e.Err.Error() }
 func (e *SchemaError) Unwrap() error { return e.Err }
 
-// IsJSON reports whether a format constrains the text.
+// IsJSON reports whether a response format requires the content to be JSON.
 func IsJSON(format *batonv1.ResponseFormat) bool {
 	return format.GetType() == JSONObject || format.GetType() == JSONSchema
 }
 
-// compile returns the rule of each tool's arguments, and of the text if that is JSON.
-func compile(tools []*batonv1.Tool, format *batonv1.ResponseFormat) (arguments []*g.Rule, text *g.Rule, err error) {
+// compileSchemas returns the rule for each tool's arguments, and the rule for the content, which is nil unless it must be JSON.
+func compileSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) (arguments []*g.Rule, text *g.Rule, err error) {
 	var compiler schema.Compiler
 	for i, tool := range tools {
-		rule, err := compiler.Compile(cmp.Or(tool.GetParameters(), `{"properties": {}}`), schema.Options{Object: true, Lenient: !tool.GetStrict()})
+		options := schema.Options{Object: true, Lenient: !tool.GetStrict()}
+		rule, err := compiler.Compile(cmp.Or(tool.GetParameters(), `{"properties": {}}`), options)
 		if err != nil {
 			return nil, nil, &SchemaError{fmt.Sprintf("tools[%d].parameters", i), err}
 		}
@@ -72,19 +77,22 @@ func compile(tools []*batonv1.Tool, format *batonv1.ResponseFormat) (arguments [
 
 // CheckSchemas returns a *SchemaError for the first schema that Grammar would refuse.
 func CheckSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) error {
-	_, _, err := compile(tools, format)
+	_, _, err := compileSchemas(tools, format)
 	return err
 }
 
-// Grammar returns nil if the answer may be any text.
-func Grammar(form *batonv1.AnswerForm, format *batonv1.ResponseFormat) (*g.Grammar, error) {
-	c := form.GetCalls()
-	arguments, body, err := compile(c.GetTools(), format)
+// Grammar returns the grammar that generated text must follow, given the model's output format and the
+// client's response_format. It returns nil if any text is allowed.
+func Grammar(output *batonv1.AnswerForm, response *batonv1.ResponseFormat) (*g.Grammar, error) {
+	c := output.GetCalls()
+	// body is the rule for everything after the reasoning.
+	arguments, body, err := compileSchemas(c.GetTools(), response)
 	if err != nil || c == nil && body == nil {
 		return nil, err
 	}
 	if c != nil {
-		switch calls := callsRule(c, arguments); {
+		calls := callsRule(c, arguments)
+		switch {
 		case c.GetRequired():
 			body = g.Seq(g.Text(c.GetTrigger()), calls)
 		case body != nil:
@@ -95,7 +103,7 @@ func Grammar(form *batonv1.AnswerForm, format *batonv1.ResponseFormat) (*g.Gramm
 			body = g.IfLeading(c.GetTrigger(), calls)
 		}
 	}
-	if r := form.GetReasoning(); r != nil {
+	if r := output.GetReasoning(); r != nil {
 		rest := g.Until(r.GetClose(), g.Seq(gap, body), false)
 		if r.GetBegun() {
 			return g.New(rest)
@@ -105,22 +113,25 @@ func Grammar(form *batonv1.AnswerForm, format *batonv1.ResponseFormat) (*g.Gramm
 	return g.New(body)
 }
 
-// callsRule is what follows the trigger.
+// callsRule matches the tool calls that follow the trigger. arguments has the rule for each of the format's tools.
 func callsRule(c *batonv1.CallForm, arguments []*g.Rule) *g.Rule {
 	options := make([]*g.Rule, len(arguments))
 	for i, tool := range c.GetTools() {
 		options[i] = g.Seq(g.Text(tool.GetName()+c.GetMiddle()), arguments[i])
 	}
-	call, more := g.Alt(options...), maxCalls-1
+	call := g.Alt(options...)
+	more := maxCalls - 1
 	if c.GetBetween() == "" {
 		more = 0
 	}
 	return g.Seq(g.Text(c.GetOpen()), call, g.Repeat(g.Seq(g.Text(c.GetBetween()), call), 0, more), g.Text(c.GetClose()))
 }
 
-// Uses reports whether a control token is part of a form's markers, and so must be spelled out.
-func Uses(form *batonv1.AnswerForm, spelling string) bool {
-	r, c := form.GetReasoning(), form.GetCalls()
+// Uses reports whether a special token, given by its text, is part of one of the format's markers.
+// The worker must then include that text in its output, so that the grammar and the Splitter see the marker.
+func Uses(output *batonv1.AnswerForm, spelling string) bool {
+	r := output.GetReasoning()
+	c := output.GetCalls()
 	for _, marker := range []string{r.GetOpen(), r.GetClose(), c.GetTrigger() + c.GetOpen(), c.GetMiddle(), c.GetBetween(), c.GetClose()} {
 		if strings.Contains(marker, spelling) {
 			return true

@@ -9,70 +9,80 @@ import (
 // Kind says what a Part is.
 type Kind int
 
-// The kinds of Part, in the order in which they come.
+// The kinds of Part, in the order in which they appear in the output.
 const (
 	Reasoning Kind = iota
 	Content
-	// Call begins a call, and is the tool's name.
+	// Call begins a tool call. Its text is the tool's name.
 	Call
-	// Arguments continues the latest call.
+	// Arguments is a piece of the JSON arguments of the latest call.
 	Arguments
 )
 
-// Part is a piece of an answer, without its markers.
+// Part is a piece of generated text, without the format's markers.
 type Part struct {
 	Kind Kind
 	Text string
 }
 
-const blanks = " \t\r\n"
+const whitespace = " \t\r\n"
 
-// Splitter takes one answer apart as it comes. Where the text is cut makes no difference.
-// White space beside a marker belongs to the marker.
+// Splitter parses the streamed text of one choice into reasoning, content and tool calls. The result does not depend
+// on how the text is cut into chunks. White space next to a marker is dropped with the marker.
 type Splitter struct {
-	form *batonv1.AnswerForm
-	// read takes what it can from held, and reports whether it has passed on to another.
-	read  func() bool
-	held  string
-	last  bool
+	format *batonv1.AnswerForm
+	state  state
+	// pending is text that is not emitted yet, because it may turn out to belong to a marker.
+	pending string
+	// last is set once no more text will come.
+	last bool
+	// parts collects the result of the current call of Add.
 	parts []Part
-	// afterMarker is set until something other than white space has come.
+	// afterMarker is set from a marker until the first character that is not white space.
 	afterMarker bool
-	// Of the arguments' JSON.
+
+	// These track the JSON of a call's arguments, to find where it ends.
 	depth            int
 	inString, escape bool
 }
 
-// NewSplitter returns a splitter at the start of an answer. With no form, all is Content.
-func NewSplitter(form *batonv1.AnswerForm) *Splitter {
-	s := &Splitter{form: form}
-	switch r := form.GetReasoning(); {
+// A state consumes what it can of the pending text. It returns true if it has switched to another state,
+// which should run next, and false if it needs more text.
+type state func() (switched bool)
+
+// NewSplitter returns a Splitter at the start of a choice. With a nil format, all text is Content.
+func NewSplitter(format *batonv1.AnswerForm) *Splitter {
+	s := &Splitter{format: format}
+	switch r := format.GetReasoning(); {
 	case r == nil:
-		s.read = s.start
+		s.state = s.beforeBody
 	case r.GetBegun():
-		s.read, s.afterMarker = s.reasoning, true
+		s.state = s.inReasoning
+		s.afterMarker = true
 	default:
-		s.read = s.beforeReasoning
+		s.state = s.beforeReasoning
 	}
 	return s
 }
 
-// Add takes more text, in whole characters, and returns the parts that are now certain;
-// with last, all that are left.
+// Add takes the next chunk of text, which must consist of whole characters, and returns the parts whose kind
+// has become certain. With last set, it returns everything that is left.
 func (s *Splitter) Add(text string, last bool) []Part {
-	s.held, s.last, s.parts = s.held+text, last, nil
-	for passedOn := true; passedOn; {
+	s.pending += text
+	s.last = last
+	s.parts = nil
+	for switched := true; switched; {
 		if s.afterMarker {
-			s.held = strings.TrimLeft(s.held, blanks)
-			s.afterMarker = s.held == ""
+			s.pending = strings.TrimLeft(s.pending, whitespace)
+			s.afterMarker = s.pending == ""
 		}
-		passedOn = s.held != "" && s.read()
+		switched = s.pending != "" && s.state()
 	}
 	return s.parts
 }
 
-// Held returns how many bytes are not yet certain.
-func (s *Splitter) Held() int { return len(s.held) }
+// Held returns how many bytes of text the Splitter is holding back.
+func (s *Splitter) Held() int { return len(s.pending) }
 
 func (s *Splitter) emit(kind Kind, text string) {
 	if text != "" {
@@ -80,108 +90,120 @@ func (s *Splitter) emit(kind Kind, text string) {
 	}
 }
 
-// ifLeading passes on to then if text, the end of held, begins with marker, and to otherwise if it cannot.
-func (s *Splitter) ifLeading(text, marker string, then, otherwise func() bool) bool {
+// switchTo moves to the next state, with rest as the pending text. It returns true, for a state to return in turn.
+func (s *Splitter) switchTo(next state, rest string) bool {
+	s.state = next
+	s.pending = rest
+	return true
+}
+
+// ifLeading switches to then if text, a suffix of the pending text, begins with marker. It switches to otherwise
+// if text cannot begin with marker, and waits if it is too early to tell.
+func (s *Splitter) ifLeading(text, marker string, then, otherwise state) bool {
 	rest, found := strings.CutPrefix(text, marker)
 	switch {
 	case found:
-		s.held, s.read = rest, then
+		return s.switchTo(then, rest)
 	case !s.last && strings.HasPrefix(marker, text):
 		return false
 	default:
-		s.read = otherwise
+		return s.switchTo(otherwise, s.pending)
 	}
-	return true
 }
 
-// until emits the text before marker, and then passes on.
-func (s *Splitter) until(marker string, kind Kind, then func() bool) bool {
-	if before, after, found := strings.Cut(s.held, marker); found {
-		s.emit(kind, strings.TrimRight(before, blanks))
-		s.held, s.read = after, then
-		return true
+// emitUntil emits the text before marker, and switches to then once the marker has come.
+func (s *Splitter) emitUntil(marker string, kind Kind, then state) bool {
+	if before, after, found := strings.Cut(s.pending, marker); found {
+		s.emit(kind, strings.TrimRight(before, whitespace))
+		return s.switchTo(then, after)
 	}
-	certain := s.held
+	certain := s.pending
 	if !s.last {
-		end := max(0, len(s.held)-len(marker))
-		for !strings.HasPrefix(marker, s.held[end:]) {
+		// Hold back the longest suffix that could be the start of the marker, and the white space before it.
+		end := max(0, len(s.pending)-len(marker))
+		for !strings.HasPrefix(marker, s.pending[end:]) {
 			end++
 		}
-		certain = strings.TrimRight(s.held[:end], blanks)
+		certain = strings.TrimRight(s.pending[:end], whitespace)
 	}
 	s.emit(kind, certain)
-	s.held = s.held[len(certain):]
+	s.pending = s.pending[len(certain):]
 	return false
 }
 
-// skip returns a reader that drops everything up to and with marker.
-func (s *Splitter) skip(marker string, then func() bool) func() bool {
+// skipPast returns a state that drops everything up to and including marker, and then switches to then.
+func (s *Splitter) skipPast(marker string, then state) state {
 	return func() bool {
-		_, after, found := strings.Cut(s.held, marker)
-		if found {
-			s.held, s.read = after, then
-		} else {
-			s.held = s.held[max(0, len(s.held)-len(marker)):]
+		if _, after, found := strings.Cut(s.pending, marker); found {
+			return s.switchTo(then, after)
 		}
-		return found
+		s.pending = s.pending[max(0, len(s.pending)-len(marker)):]
+		return false
 	}
 }
 
-// trimmed returns a reader that drops white space first.
-func (s *Splitter) trimmed(then func() bool) func() bool {
+// skipWhitespace returns a state that switches to then, and has Add drop leading white space first.
+func (s *Splitter) skipWhitespace(then state) state {
 	return func() bool {
-		s.afterMarker, s.read = true, then
-		return true
+		s.afterMarker = true
+		return s.switchTo(then, s.pending)
 	}
 }
+
+// The states follow, in the order in which a choice passes through them.
 
 func (s *Splitter) beforeReasoning() bool {
-	return s.ifLeading(strings.TrimLeft(s.held, blanks), s.form.GetReasoning().GetOpen(), s.trimmed(s.reasoning), s.start)
+	text := strings.TrimLeft(s.pending, whitespace)
+	return s.ifLeading(text, s.format.GetReasoning().GetOpen(), s.skipWhitespace(s.inReasoning), s.beforeBody)
 }
 
-func (s *Splitter) reasoning() bool {
-	return s.until(s.form.GetReasoning().GetClose(), Reasoning, s.trimmed(s.start))
+func (s *Splitter) inReasoning() bool {
+	return s.emitUntil(s.format.GetReasoning().GetClose(), Reasoning, s.skipWhitespace(s.beforeBody))
 }
 
-func (s *Splitter) start() bool {
-	c := s.form.GetCalls()
-	calls := s.skip(c.GetOpen(), s.name)
+// beforeBody decides how to read what follows the reasoning: as content, as tool calls, or as content and then calls.
+func (s *Splitter) beforeBody() bool {
+	c := s.format.GetCalls()
+	calls := s.skipPast(c.GetOpen(), s.inToolName)
 	switch {
 	case c == nil:
-		s.read = s.content
+		s.state = s.inContent
 	case c.GetRequired():
-		s.read = s.skip(c.GetTrigger(), calls)
+		s.state = s.skipPast(c.GetTrigger(), calls)
 	case c.GetAfterText():
-		s.read = func() bool { return s.until(c.GetTrigger(), Content, calls) }
+		s.state = func() bool { return s.emitUntil(c.GetTrigger(), Content, calls) }
 	default:
-		return s.ifLeading(s.held, c.GetTrigger(), calls, s.content)
+		return s.ifLeading(s.pending, c.GetTrigger(), calls, s.inContent)
 	}
 	return true
 }
 
-func (s *Splitter) content() bool {
-	s.emit(Content, s.held)
-	s.held = ""
+func (s *Splitter) inContent() bool {
+	s.emit(Content, s.pending)
+	s.pending = ""
 	return false
 }
 
-func (s *Splitter) name() bool {
-	name, after, found := strings.Cut(s.held, s.form.GetCalls().GetMiddle())
-	if found {
-		s.parts = append(s.parts, Part{Call, name})
-		s.held, s.read = after, s.arguments
+func (s *Splitter) inToolName() bool {
+	name, after, found := strings.Cut(s.pending, s.format.GetCalls().GetMiddle())
+	if !found {
+		return false
 	}
-	return found
+	s.parts = append(s.parts, Part{Call, name})
+	return s.switchTo(s.inArguments, after)
 }
 
-func (s *Splitter) arguments() bool {
-	length, ended := len(s.held), false
-	for i, r := range s.held {
+// inArguments emits text up to the brace that closes the arguments' JSON object.
+func (s *Splitter) inArguments() bool {
+	length := len(s.pending)
+	ended := false
+	for i, r := range s.pending {
 		switch {
 		case s.escape:
 			s.escape = false
 		case s.inString:
-			s.inString, s.escape = r != '"', r == '\\'
+			s.inString = r != '"'
+			s.escape = r == '\\'
 		case r == '"':
 			s.inString = true
 		case r == '{':
@@ -195,18 +217,19 @@ func (s *Splitter) arguments() bool {
 			break
 		}
 	}
-	s.emit(Arguments, s.held[:length])
-	s.held = s.held[length:]
+	s.emit(Arguments, s.pending[:length])
+	s.pending = s.pending[length:]
 	if ended {
-		s.read = s.rest
-		if between := s.form.GetCalls().GetBetween(); between != "" {
-			s.read = s.skip(between, s.name)
+		s.state = s.afterCalls
+		if between := s.format.GetCalls().GetBetween(); between != "" {
+			s.state = s.skipPast(between, s.inToolName)
 		}
 	}
 	return ended
 }
 
-func (s *Splitter) rest() bool {
-	s.held = ""
+// afterCalls drops the closing marker and anything after it.
+func (s *Splitter) afterCalls() bool {
+	s.pending = ""
 	return false
 }

@@ -17,7 +17,8 @@ import (
 
 func TestRunesAreExactlyTheirRange(t *testing.T) {
 	near := rapid.Custom(func(t *rapid.T) rune {
-		edge := rapid.OneOf(rapid.SampledFrom([]rune{0x80, 0x800, 0x1000, 0xd800, 0xe000, 0x10000, 0x40000, unicode.MaxRune}), rapid.Int32Range(0, unicode.MaxRune))
+		boundaries := rapid.SampledFrom([]rune{0x80, 0x800, 0x1000, 0xd800, 0xe000, 0x10000, 0x40000, unicode.MaxRune})
+		edge := rapid.OneOf(boundaries, rapid.Int32Range(0, unicode.MaxRune))
 		return min(unicode.MaxRune, max(0, edge.Draw(t, "edge")+rapid.Int32Range(-70, 70).Draw(t, "offset")))
 	})
 	testkit.Property(t, func(t *rapid.T) {
@@ -41,12 +42,15 @@ func TestMarkers(t *testing.T) {
 		return rapid.StringOfN(rapid.RuneFrom([]rune("ab!")), least, most, -1)
 	}
 	testkit.Property(t, func(t *rapid.T) {
-		marker, text, optional := word(1, 4).Draw(t, "marker"), word(0, 8).Draw(t, "text"), rapid.Bool().Draw(t, "optional")
+		marker := word(1, 4).Draw(t, "marker")
+		text := word(0, 8).Draw(t, "text")
+		optional := rapid.Bool().Draw(t, "optional")
 		_, after, found := strings.Cut(text, marker)
 		if testkit.Must(g.New(g.Until(marker, g.Text("!"), optional))).Matcher().Fits(text) != (after == "!" || optional && !found) {
 			t.Fatal("Until is wrong")
 		}
-		if testkit.Must(g.New(g.IfLeading(marker, g.Text("!")))).Matcher().Fits(text) != (text == marker+"!" || !strings.HasPrefix(text, marker)) {
+		fits := testkit.Must(g.New(g.IfLeading(marker, g.Text("!")))).Matcher().Fits(text)
+		if fits != (text == marker+"!" || !strings.HasPrefix(text, marker)) {
 			t.Fatal("IfLeading is wrong")
 		}
 	})
@@ -66,7 +70,8 @@ func TestWhatCannotEndCannotBegin(t *testing.T) {
 func TestAmbiguityIsCutOffButLengthIsNot(t *testing.T) {
 	nested := new(g.Rule)
 	nested.Define(g.Alt(g.Text("x"), g.Seq(g.Text("["), nested, g.Text("a")), g.Seq(g.Text("["), nested, g.Text("b"))))
-	m, err := testkit.Must(g.New(nested)).Matcher(), error(nil)
+	m := testkit.Must(g.New(nested)).Matcher()
+	var err error
 	for i := 0; i < 64 && err == nil; i++ {
 		err = m.Accept([]byte("["))
 	}
@@ -84,7 +89,7 @@ func TestAmbiguityIsCutOffButLengthIsNot(t *testing.T) {
 	}
 }
 
-// Dropping covered readings and sharing beginnings must lose no text.
+// Neither the pruning of dominated parses nor the shared prefixes of Texts may change which texts match.
 func TestCountsAndListsAgreeWithRegexp(t *testing.T) {
 	word := rapid.StringOfN(rapid.RuneFrom([]rune("ab")), 0, 3, -1)
 	var draw func(t *rapid.T, depth int) (*g.Rule, string)
@@ -101,9 +106,11 @@ func TestCountsAndListsAgreeWithRegexp(t *testing.T) {
 	}
 	testkit.Property(t, func(t *rapid.T) {
 		rule, source := draw(t, rapid.IntRange(0, 2).Draw(t, "depth"))
-		m, want := testkit.Must(g.New(rule)).Matcher(), regexp.MustCompile("^"+source+"$")
+		m := testkit.Must(g.New(rule)).Matcher()
+		want := regexp.MustCompile("^" + source + "$")
 		for range 10 {
-			if text := rapid.StringOfN(rapid.RuneFrom([]rune("aab")), 0, 14, -1).Draw(t, "text"); m.Fits(text) != want.MatchString(text) {
+			text := rapid.StringOfN(rapid.RuneFrom([]rune("aab")), 0, 14, -1).Draw(t, "text")
+			if m.Fits(text) != want.MatchString(text) {
 				t.Fatalf("%s is wrong about %q", source, text)
 			}
 		}

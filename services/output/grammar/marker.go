@@ -6,10 +6,10 @@ import (
 	"strings"
 )
 
-// Until is any text up to the first marker, the marker, and then.
-// If optional, it is also any text without the marker.
+// Until matches any text up to the first occurrence of marker, then the marker, and then the rule then.
+// If optional is set, it also matches any text that does not contain the marker.
 func Until(marker string, then *Rule, optional bool) *Rule {
-	// after[i] follows a text that ends in i bytes of the marker.
+	// The rules form a string-search automaton: after[i] matches the rest of a text that so far ends in the marker's first i bytes.
 	after := make([]*Rule, len(marker), len(marker)+1)
 	for i := range after {
 		after[i] = new(Rule)
@@ -33,7 +33,7 @@ func Until(marker string, then *Rule, optional bool) *Rule {
 	return after[0]
 }
 
-// IfLeading is the marker and then, or any text that does not begin with the marker.
+// IfLeading matches the marker followed by the rule then, or any text that does not begin with the marker.
 func IfLeading(marker string, then *Rule) *Rule {
 	anything := Repeat(Bytes(0, math.MaxUint8), 0, Unbounded)
 	for _, letter := range slices.Backward([]byte(marker)) {
@@ -42,6 +42,7 @@ func IfLeading(marker string, then *Rule) *Rule {
 	return then
 }
 
+// bytesExcept matches any one byte but the given ones, which must be sorted.
 func bytesExcept(sorted ...byte) *Rule {
 	var ranges []*Rule
 	first := 0

@@ -7,96 +7,88 @@ import (
 	"slices"
 )
 
+// Clients write the grammars, so matching is metered in abstract units of work. One unit is a look at one frame.
+// The meter is a token bucket, which bounds how far one request can delay a worker's steps.
 const (
-	// A request may spend mostWork at once, which takes some tens of milliseconds, and
-	// earns workPerToken back with each token. That bounds what it takes from a worker's steps.
-	mostWork, workPerToken = 1 << 21, 1 << 16
-	// What making a frame and a state counts as, beside looking at a frame.
-	frameWork, stateWork = 16, 512
-	// Past this much work, what has been learned is dropped, to bound memory.
-	workRemembered = 1 << 20
+	// maxBurstWork is the size of the bucket, and takes some tens of milliseconds.
+	maxBurstWork = 1 << 21
+	// workPerToken is what each accepted token puts back in the bucket.
+	workPerToken = 1 << 16
+	// frameWork and stateWork are the costs of making a frame and a state.
+	frameWork = 16
+	stateWork = 512
+	// maxCachedWork bounds memory: after this much work, the cached frames and states are dropped.
+	maxCachedWork = 1 << 20
 )
 
 var (
-	// ErrTooAmbiguous is returned when an answer so far can be read in too many ways.
+	// ErrTooAmbiguous is returned when the text so far has so many possible parses that the work budget has run out.
 	ErrTooAmbiguous = errors.New("too many alternatives fit the answer at once")
 	errForbidden    = errors.New("the grammar forbids this text")
 )
 
-// frame is a place in a rule, and where to go on once that rule ends. Nil is the end of the text.
+// frame is the top of a parse stack: a position in a rule, and the frames to return to when that rule ends.
+// Frames are interned, so equal stacks are the same pointer. The nil frame is the empty stack, at the end of the text.
 type frame struct {
-	place
-	id   uint64
-	seen uint64 // the last expansion that came by
-	// shape is the same frame without the repetitions that were optional.
-	shape *frame
+	position
+	id uint64
+	// lastVisit is the serial number of the last call of expand that visited the frame.
+	lastVisit uint64
+	// canonical is the same stack with each repetition count lowered to at most its rule's minimum.
+	// Two frames with the same canonical frame differ only in how many optional repetitions they have used.
+	canonical *frame
 }
 
-type place struct {
-	rule  *Rule
-	at    int
-	below *frame
+type position struct {
+	rule *Rule
+	// index counts the bytes of a literal, the items of a sequence, or the repetitions that are already matched.
+	index  int
+	parent *frame
 }
 
-// state is every way to read a text. States are made on demand and remember their
-// successors, so testing a whole vocabulary is mostly table look-ups.
+// state is a state of the automaton: the set of all possible parses of a text.
 type state struct {
-	waiting  []*frame // each for a byte
+	// waiting has the top frame of each parse that can take another byte.
+	waiting []*frame
+	// complete is set if some parse has reached the end of the grammar.
 	complete bool
-	next     [256]*state
+	// next caches the state that each byte leads to. An entry is nil until it is needed.
+	next [256]*state
 }
 
-// Matcher follows one answer.
+// Matcher tracks the text of one choice through a grammar, and says which tokens may come next.
+// It is not safe for concurrent use.
 type Matcher struct {
-	*memory
+	*automaton
 	current *state
 }
 
-// memory is shared by a matcher and its forks.
-type memory struct {
-	grammar *Grammar
-	dead    *state
-	frames  map[place]*frame
-	states  map[string]*state
-	serial  uint64
-	// work has been done in all, and may reach limit. The maps were last cleared at forgotten.
-	work, limit, forgotten int
-}
-
-// Matcher returns one at the start of a text.
+// Matcher returns a Matcher at the start of a text.
 func (g *Grammar) Matcher() *Matcher {
-	m := &memory{grammar: g, dead: new(state), frames: map[place]*frame{}, states: map[string]*state{}, limit: mostWork}
+	m := &automaton{grammar: g, dead: new(state), frames: map[position]*frame{}, states: map[string]*state{}, workLimit: maxBurstWork}
 	return &Matcher{m, m.expand([]*frame{m.frame(g.root, 0, nil)})}
 }
 
-// Fork returns a matcher at the same place. The two share what they learn and the work that
-// they may do, and so must be used by one goroutine.
+// Fork returns an independent Matcher at the same point of the text. The two share their cached states and
+// their work budget, so they must be used from the same goroutine.
 func (m *Matcher) Fork() *Matcher { return new(*m) }
 
-// Work returns a measure of the time taken so far.
+// Work returns the units of work done so far, a measure of the time taken.
 func (m *Matcher) Work() int { return m.work }
 
-// Fits reports whether rest would make the text complete.
+// Fits reports whether the text so far, followed by rest, matches the whole grammar.
 func (m *Matcher) Fits(rest string) bool { return m.after([]byte(rest)).complete }
 
-// Complete reports whether the text so far fits.
+// Complete reports whether the text so far matches the whole grammar.
 func (m *Matcher) Complete() bool { return m.current.complete }
 
-// Finished reports whether nothing can follow.
+// Finished reports whether no more text can follow.
 func (m *Matcher) Finished() bool { return len(m.current.waiting) == 0 }
 
-// Allows reports whether piece can come next. Its answer counts only while Err is nil.
+// Allows reports whether piece, a token's bytes, can come next. The result is valid only while Err is nil.
 func (m *Matcher) Allows(piece []byte) bool { return m.after(piece) != m.dead }
 
-// Err reports whether the work allowed has run out.
-func (m *memory) Err() error {
-	if m.work > m.limit {
-		return ErrTooAmbiguous
-	}
-	return nil
-}
-
-// Accept moves past piece.
+// Accept appends piece to the text.
 func (m *Matcher) Accept(piece []byte) error {
 	next := m.after(piece)
 	if err := m.Err(); err != nil {
@@ -105,21 +97,26 @@ func (m *Matcher) Accept(piece []byte) error {
 	if next == m.dead {
 		return errForbidden
 	}
-	m.current, m.limit = next, min(m.limit+workPerToken, m.work+mostWork)
-	if m.work-m.forgotten > workRemembered {
-		m.current, m.forgotten = &state{waiting: next.waiting, complete: next.complete}, m.work
-		m.frames, m.states = map[place]*frame{}, map[string]*state{}
+	m.current = next
+	m.workLimit = min(m.workLimit+workPerToken, m.work+maxBurstWork)
+	if m.work-m.workAtReset > maxCachedWork {
+		// The current state is copied without its transitions, which would keep the old states alive.
+		m.current = &state{waiting: next.waiting, complete: next.complete}
+		m.frames = map[position]*frame{}
+		m.states = map[string]*state{}
+		m.workAtReset = m.work
 	}
 	return nil
 }
 
+// after returns the state that piece leads to, without moving the matcher.
 func (m *Matcher) after(piece []byte) *state {
 	s := m.current
 	for _, b := range piece {
 		if s.next[b] == nil {
 			next, first, last := m.advance(s, int(b))
-			for alike := first; alike <= last; alike++ {
-				s.next[alike] = next
+			for same := first; same <= last; same++ {
+				s.next[same] = next
 			}
 		}
 		s = s.next[b]
@@ -130,8 +127,33 @@ func (m *Matcher) after(piece []byte) *state {
 	return s
 }
 
-// advance returns the state after b, and the bytes around b that lead to the same.
-func (m *memory) advance(from *state, b int) (next *state, first, last int) {
+// automaton is a lazily built DFA over bytes, shared by a matcher and its forks. States are made on demand and
+// cache their transitions, so testing a whole vocabulary takes mostly table look-ups.
+type automaton struct {
+	grammar *Grammar
+	// dead is the state of a text that the grammar forbids.
+	dead   *state
+	frames map[position]*frame
+	// states is keyed by the ids of the frames that a state was expanded from.
+	states map[string]*state
+	// serial numbers frames and the calls of expand.
+	serial uint64
+
+	work        int // done in all
+	workLimit   int // the value of work at which the budget runs out
+	workAtReset int // the value of work when frames and states were last dropped
+}
+
+// Err returns ErrTooAmbiguous if the work budget has run out.
+func (m *automaton) Err() error {
+	if m.work > m.workLimit {
+		return ErrTooAmbiguous
+	}
+	return nil
+}
+
+// advance returns the state that byte b leads to, and the range of bytes around b that lead to the same state.
+func (m *automaton) advance(from *state, b int) (next *state, first, last int) {
 	first, last = 0, math.MaxUint8
 	m.work += len(from.waiting)
 	if m.Err() != nil {
@@ -142,7 +164,7 @@ func (m *memory) advance(from *state, b int) (next *state, first, last int) {
 	for _, f := range from.waiting {
 		low, high := f.rule.min, f.rule.max
 		if f.rule.kind == literal {
-			low, high = int(f.rule.text[f.at]), int(f.rule.text[f.at])
+			low, high = int(f.rule.text[f.index]), int(f.rule.text[f.index])
 		}
 		switch {
 		case high < b:
@@ -152,16 +174,18 @@ func (m *memory) advance(from *state, b int) (next *state, first, last int) {
 			last = min(last, low-1)
 			continue
 		case f.rule.kind == literal:
-			f = m.frame(f.rule, f.at+1, f.below)
+			f = m.frame(f.rule, f.index+1, f.parent)
 		default:
-			f = f.below
+			f = f.parent
 		}
-		first, last = max(first, low), min(last, high)
+		first = max(first, low)
+		last = min(last, high)
 		var id uint64
 		if f != nil {
 			id = f.id
 		}
-		moved, key = append(moved, f), binary.AppendUvarint(key, id)
+		moved = append(moved, f)
+		key = binary.AppendUvarint(key, id)
 	}
 	if len(moved) == 0 {
 		return m.dead, first, last
@@ -174,99 +198,103 @@ func (m *memory) advance(from *state, b int) (next *state, first, last int) {
 	return next, first, last
 }
 
-// frame gives equal places one identity. A rule at its end takes no frame, so a rule
-// that ends in itself does not grow the stack.
-func (m *memory) frame(rule *Rule, at int, below *frame) *frame {
+// frame returns the interned frame for a position. A rule that is at its end is popped at once,
+// so a right-recursive rule does not grow the stack.
+func (m *automaton) frame(rule *Rule, index int, parent *frame) *frame {
 	switch {
-	case rule.kind == literal && at == len(rule.text),
-		rule.kind == sequence && at == len(rule.items),
-		rule.kind == repetition && at == rule.max:
-		return below
+	case rule.kind == literal && index == len(rule.text),
+		rule.kind == sequence && index == len(rule.items),
+		rule.kind == repetition && index == rule.max:
+		return parent
 	case rule.kind == repetition && rule.max == Unbounded:
-		at = min(at, rule.min)
+		index = min(index, rule.min)
 	}
 	m.work += frameWork
-	p := place{rule, at, below}
+	p := position{rule, index, parent}
 	f := m.frames[p]
 	if f == nil {
 		m.serial++
-		f = &frame{place: p, id: m.serial}
-		m.frames[p], f.shape = f, f
+		f = &frame{position: p, id: m.serial}
+		f.canonical = f
+		m.frames[p] = f
 		if rule.kind == repetition {
-			at = min(at, rule.min)
+			index = min(index, rule.min)
 		}
-		if below != nil {
-			below = below.shape
+		if parent != nil {
+			parent = parent.canonical
 		}
-		if (place{rule, at, below}) != p {
-			f.shape = m.frame(rule, at, below)
+		if (position{rule, index, parent}) != p {
+			f.canonical = m.frame(rule, index, parent)
 		}
 	}
 	return f
 }
 
-// expand enters rules until each way of reading waits for a byte.
-func (m *memory) expand(open []*frame) *state {
+// expand builds a state from the given stacks. It descends into rules until every parse waits for a byte or is complete.
+func (m *automaton) expand(open []*frame) *state {
 	m.work += stateWork
 	m.serial++
-	s, visit := new(state), m.serial
+	s := new(state)
+	visit := m.serial
 	for len(open) > 0 && m.Err() == nil {
 		f := pop(&open)
 		if f == nil {
 			s.complete = true
 			continue
 		}
-		if f.seen == visit {
+		if f.lastVisit == visit {
 			continue
 		}
-		f.seen = visit
+		f.lastVisit = visit
 		switch r := f.rule; r.kind {
 		case literal, byteRange:
 			s.waiting = append(s.waiting, f)
 		case sequence:
-			open = append(open, m.frame(r.items[f.at], 0, m.frame(r, f.at+1, f.below)))
+			open = append(open, m.frame(r.items[f.index], 0, m.frame(r, f.index+1, f.parent)))
 		case choice:
 			for _, item := range slices.Backward(r.items) {
-				if m.grammar.live[item] {
-					open = append(open, m.frame(item, 0, f.below))
+				if m.grammar.productive[item] {
+					open = append(open, m.frame(item, 0, f.parent))
 				}
 			}
 		case repetition:
-			if f.at >= r.min {
-				open = append(open, f.below)
+			if f.index >= r.min {
+				open = append(open, f.parent)
 			}
-			if m.grammar.live[r.items[0]] {
-				open = append(open, m.frame(r.items[0], 0, m.frame(r, f.at+1, f.below)))
+			if m.grammar.productive[r.items[0]] {
+				open = append(open, m.frame(r.items[0], 0, m.frame(r, f.index+1, f.parent)))
 			}
 		}
 	}
-	s.waiting = m.withoutCovered(s.waiting)
+	s.waiting = m.withoutDominated(s.waiting)
 	return s
 }
 
-// withoutCovered drops each way of reading that differs from another only in having used up more
-// repetitions. A pattern such as (\S+\s*){1,30} would otherwise be read in 30 ways at once.
-func (m *memory) withoutCovered(waiting []*frame) []*frame {
-	if !slices.ContainsFunc(waiting, func(f *frame) bool { return f.shape != f }) {
+// withoutDominated drops each parse that differs from another only in having used up more repetitions, since the other
+// parse accepts all that it would. Without this, a pattern such as (\S+\s*){1,30} would be parsed in 30 ways at once.
+func (m *automaton) withoutDominated(waiting []*frame) []*frame {
+	if !slices.ContainsFunc(waiting, func(f *frame) bool { return f.canonical != f }) {
 		return waiting
 	}
-	byShape := map[*frame][]*frame{}
+	byCanonical := map[*frame][]*frame{}
 	for _, f := range waiting {
-		byShape[f.shape] = append(byShape[f.shape], f)
+		byCanonical[f.canonical] = append(byCanonical[f.canonical], f)
 	}
 	m.work += frameWork * len(waiting)
 	return slices.DeleteFunc(waiting, func(f *frame) bool {
-		return m.Err() == nil && slices.ContainsFunc(byShape[f.shape], func(other *frame) bool { return m.covers(other, f) })
+		return m.Err() == nil && slices.ContainsFunc(byCanonical[f.canonical], func(other *frame) bool { return m.dominates(other, f) })
 	})
 }
 
-func (m *memory) covers(a, b *frame) (fewer bool) {
-	for ; a != b; a, b = a.below, b.below {
+// dominates reports whether stack a has used no more repetitions than b at every level, and fewer at some level.
+// The two must have the same canonical frame.
+func (m *automaton) dominates(a, b *frame) (fewer bool) {
+	for ; a != b; a, b = a.parent, b.parent {
 		m.work++
-		if a.at > b.at {
+		if a.index > b.index {
 			return false
 		}
-		fewer = fewer || a.at < b.at
+		fewer = fewer || a.index < b.index
 	}
 	return fewer
 }

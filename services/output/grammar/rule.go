@@ -1,8 +1,8 @@
-// Package grammar describes the texts that an answer may be, and follows an answer
-// through such a description byte by byte.
+// Package grammar implements constrained decoding. A Rule describes a set of byte strings as a context-free grammar,
+// and a Matcher follows generated text through it byte by byte, to tell the sampler which tokens are allowed.
 //
-// llama.cpp has a grammar sampler too, but it puts no bound on its work, and ends the
-// process on a token that it did not expect. Clients write these grammars.
+// llama.cpp has a grammar sampler too, but it puts no bound on its work, and it ends the process on a token that it
+// did not expect. Neither is acceptable for grammars that clients supply.
 package grammar
 
 import (
@@ -11,7 +11,7 @@ import (
 	"unicode/utf8"
 )
 
-// Unbounded is the most repetitions, where there is no most.
+// Unbounded is the maximum of a Repeat that has no upper limit.
 const Unbounded = -1
 
 type kind uint8
@@ -24,28 +24,33 @@ const (
 	byteRange
 )
 
-// Rule is a set of texts. The zero Rule is the empty set, until Define.
+// Rule matches a set of texts. The zero Rule matches nothing until Define is called.
 // Rules may be shared, and may refer to themselves.
 type Rule struct {
 	kind     kind
 	text     string
 	items    []*Rule
-	min, max int // repetitions, or bytes
+	min, max int // the bounds of a repetition's count, or of a byteRange
 }
 
-// Text is exactly one text.
+// Text matches exactly one text.
 func Text(text string) *Rule { return &Rule{kind: literal, text: text} }
 
-// Texts is any one of some texts. Those that begin alike share a rule, so a long list costs little to follow.
+// Texts matches any one of the texts. It builds a prefix tree, so that a long list is cheap to match.
 func Texts(texts ...string) *Rule {
 	var options []*Rule
 	for texts = slices.Compact(slices.Sorted(slices.Values(texts))); len(texts) > 0; {
-		first, count := texts[0], 1
+		// Take the group of texts that have the same first byte.
+		first := texts[0]
+		count := 1
 		for first != "" && count < len(texts) && texts[count][0] == first[0] {
 			count++
 		}
-		shared, rests := 0, texts[:count]
-		for last := rests[count-1]; shared < len(first) && first[shared] == last[shared]; {
+		rests := texts[:count]
+		// The group is sorted, so its common prefix is that of its first and last texts.
+		last := rests[count-1]
+		shared := 0
+		for shared < len(first) && first[shared] == last[shared] {
 			shared++
 		}
 		option := Text(first[:shared])
@@ -55,21 +60,22 @@ func Texts(texts ...string) *Rule {
 			}
 			option = Seq(option, Texts(rests...))
 		}
-		options, texts = append(options, option), texts[count:]
+		options = append(options, option)
+		texts = texts[count:]
 	}
 	return Alt(options...)
 }
 
-// Bytes is one byte from first to last.
+// Bytes matches one byte from first to last, inclusive.
 func Bytes(first, last byte) *Rule { return &Rule{kind: byteRange, min: int(first), max: int(last)} }
 
-// Seq is its items one after another.
+// Seq matches its items one after another. With no items, it matches the empty text.
 func Seq(items ...*Rule) *Rule { return &Rule{kind: sequence, items: items} }
 
-// Alt is any one of its items.
+// Alt matches any one of its items. With no items, it matches nothing.
 func Alt(items ...*Rule) *Rule { return &Rule{kind: choice, items: items} }
 
-// Repeat is item from least to most times.
+// Repeat matches item from least to most times.
 func Repeat(item *Rule, least, most int) *Rule {
 	if most != Unbounded && most < least {
 		return Alt()
@@ -77,19 +83,19 @@ func Repeat(item *Rule, least, most int) *Rule {
 	return &Rule{kind: repetition, items: []*Rule{item}, min: least, max: most}
 }
 
-// Optional is item or the empty text.
+// Optional matches item or the empty text.
 func Optional(item *Rule) *Rule { return Repeat(item, 0, 1) }
 
-// Define gives a zero Rule its meaning, after other rules have come to refer to it.
+// Define gives a zero Rule its meaning. Other rules may refer to the zero Rule before that, which allows recursion.
 func (r *Rule) Define(as *Rule) { r.items = []*Rule{as} }
 
-// Runes is one character from first to last, in UTF-8.
+// Runes matches the UTF-8 encoding of one character from first to last, inclusive.
 func Runes(first, last rune) *Rule {
 	const firstSurrogate, lastSurrogate = 0xd800, 0xdfff
 	if first > last || first >= firstSurrogate && last <= lastSurrogate {
 		return Alt()
 	}
-	// Cut the range until each byte of its characters varies apart from the others.
+	// Split the range until its encodings have one length, and each of their bytes ranges independently of the others.
 	cuts := []rune{utf8.RuneSelf, 0x800, firstSurrogate, lastSurrogate + 1, 0x10000}
 	for bits := 6; bits < 6*utf8.RuneLen(last); bits += 6 {
 		if first>>bits != last>>bits {
@@ -110,38 +116,41 @@ func Runes(first, last rune) *Rule {
 	return Seq(bytes...)
 }
 
-// Grammar is a rule with its dead ends found, so that whatever it lets begin can be finished.
-// It is safe for concurrent use.
+// Grammar is a rule that is ready for matching. It knows which of its rules can never be completed, and a Matcher
+// avoids those, so that any prefix which a Matcher allows can be finished. A Grammar is safe for concurrent use.
 type Grammar struct {
 	root *Rule
-	live map[*Rule]bool
-	size int
+	// productive holds the rules that match at least one text.
+	productive map[*Rule]bool
+	size       int
 }
 
-// ErrEmpty is returned for a rule that no text fits.
+// ErrEmpty is returned for a rule that matches no text.
 var ErrEmpty = errors.New("no text fits")
 
-// New fixes root's meaning; its rules must not change afterwards.
+// New makes a Grammar of root. The rules must not change afterwards.
 func New(root *Rule) (*Grammar, error) {
-	g := &Grammar{root: root, live: map[*Rule]bool{}}
-	// missing counts the items that must yet prove live for a rule to be.
-	missing, users := map[*Rule]int{root: root.needs()}, map[*Rule][]*Rule{}
+	g := &Grammar{root: root, productive: map[*Rule]bool{}}
+	// missing counts, for each rule, the items that must still be proved productive before the rule is.
+	missing := map[*Rule]int{root: root.requiredItems()}
+	users := map[*Rule][]*Rule{}
 	var proved []*Rule
 	for unseen := []*Rule{root}; len(unseen) > 0; {
 		rule := pop(&unseen)
-		if rule.needs() == 0 {
+		if rule.requiredItems() == 0 {
 			proved = append(proved, rule)
 		}
 		for _, item := range rule.items {
 			if _, seen := missing[item]; !seen {
-				missing[item], unseen = item.needs(), append(unseen, item)
+				missing[item] = item.requiredItems()
+				unseen = append(unseen, item)
 			}
 			users[item] = append(users[item], rule)
 		}
 	}
 	for len(proved) > 0 {
 		rule := pop(&proved)
-		g.live[rule] = true
+		g.productive[rule] = true
 		for _, user := range users[rule] {
 			missing[user]--
 			if missing[user] == 0 {
@@ -150,13 +159,14 @@ func New(root *Rule) (*Grammar, error) {
 		}
 	}
 	g.size = len(missing)
-	if !g.live[root] {
+	if !g.productive[root] {
 		return nil, ErrEmpty
 	}
 	return g, nil
 }
 
-func (r *Rule) needs() int {
+// requiredItems returns how many of a rule's items must be productive for the rule to be productive.
+func (r *Rule) requiredItems() int {
 	switch r.kind {
 	case choice:
 		return 1
@@ -174,5 +184,5 @@ func pop[T any](stack *[]T) T {
 	return top
 }
 
-// Size returns how many rules New had to look at.
+// Size returns the number of rules in the grammar.
 func (g *Grammar) Size() int { return g.size }

@@ -1,5 +1,5 @@
-// Package jsontree reads JSON whose key order and number spelling matter: a model
-// sees schemas and arguments as their author wrote them.
+// Package jsontree parses JSON into a tree that keeps the order of keys and the spelling of numbers, which
+// encoding/json's maps and floats lose. A model must see schemas and tool arguments as their author wrote them.
 package jsontree
 
 import (
@@ -30,9 +30,9 @@ const (
 // Value is one JSON value.
 type Value struct {
 	Kind Kind
-	// Text is a string's content, or the spelling of another scalar.
+	// Text is a string's content, or the source text of a number, boolean or null.
 	Text string
-	// Keys are an object's; Items has its values, or an array's.
+	// Keys holds an object's keys in order. Items holds the values of those keys, or an array's elements.
 	Keys  []string
 	Items []*Value
 
@@ -50,7 +50,7 @@ func (v *Value) Get(key string) *Value {
 // Is reports whether v, which may be nil, is of a kind.
 func (v *Value) Is(kind Kind) bool { return v != nil && v.Kind == kind }
 
-// Parse reads one value. Of a repeated key, the last value counts.
+// Parse parses one JSON value. If an object repeats a key, the key keeps its first position and gets its last value.
 func Parse(text string) (*Value, error) {
 	decoder := json.NewDecoder(strings.NewReader(text))
 	decoder.UseNumber()
@@ -92,7 +92,8 @@ func read(decoder *json.Decoder, depthLeft int) (*Value, error) {
 func readMembers(decoder *json.Decoder, object bool, depthLeft int) (*Value, error) {
 	v := &Value{Kind: Array}
 	if object {
-		v.Kind, v.byKey = Object, map[string]*Value{}
+		v.Kind = Object
+		v.byKey = map[string]*Value{}
 	}
 	for decoder.More() {
 		var key string
@@ -113,14 +114,15 @@ func readMembers(decoder *json.Decoder, object bool, depthLeft int) (*Value, err
 		}
 		v.Items = append(v.Items, item)
 		if object {
-			v.Keys, v.byKey[key] = append(v.Keys, key), item
+			v.Keys = append(v.Keys, key)
+			v.byKey[key] = item
 		}
 	}
 	_, err := decoder.Token()
 	return v, err
 }
 
-// Quote writes a JSON string, leaving HTML's characters as they are.
+// Quote returns text as a JSON string. Unlike json.Marshal, it does not escape <, > and &.
 func Quote(text string) string {
 	var quoted strings.Builder
 	encoder := json.NewEncoder(&quoted)
@@ -130,7 +132,7 @@ func Quote(text string) string {
 	return strings.TrimSuffix(quoted.String(), "\n")
 }
 
-// String writes v on one line, spaced as chat templates space JSON.
+// String returns v as JSON on one line, with a space after each comma and colon, as chat templates write JSON.
 func (v *Value) String() string {
 	switch v.Kind {
 	case String:

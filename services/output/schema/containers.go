@@ -7,7 +7,7 @@ import (
 	"github.com/baton/baton/services/output/jsontree"
 )
 
-// longestIndent is finite so that a model cannot write white space for ever.
+// longestIndent bounds indentation, so that a model cannot generate white space for ever.
 const longestIndent = 32
 
 var (
@@ -16,6 +16,7 @@ var (
 	colon = g.Seq(g.Text(":"), g.Optional(g.Text(" ")))
 )
 
+// enclose puts brackets around the members of an object or array.
 func enclose(open string, members *g.Rule, mayBeEmpty bool, end string) *g.Rule {
 	inside := g.Seq(space, members, space)
 	if mayBeEmpty {
@@ -24,11 +25,13 @@ func enclose(open string, members *g.Rule, mayBeEmpty bool, end string) *g.Rule 
 	return g.Seq(g.Text(open), inside, g.Text(end))
 }
 
-func (c *compilation) object(all conjunction) *g.Rule {
+// objectRule matches an object whose properties come in the schema's order.
+func objectRule(c *compilation, all conjunction) *g.Rule {
 	var names []string
 	required := map[string]bool{}
 	add := func(name string, needed bool) {
-		if !c.read(name) {
+		c.chargeText(name)
+		if c.failed() {
 			return
 		}
 		was, known := required[name]
@@ -48,7 +51,8 @@ func (c *compilation) object(all conjunction) *g.Rule {
 		}
 	}
 	valueOf := func(name string) *g.Rule {
-		if !c.spend(len(all) * len(name) / 256) {
+		c.charge(len(all) * len(name) / 256)
+		if c.failed() {
 			return g.Alt()
 		}
 		schemas := make([]*node, len(all))
@@ -60,14 +64,16 @@ func (c *compilation) object(all conjunction) *g.Rule {
 		}
 		return c.value(schemas)
 	}
-	// Only a schema that names no property gets keys of the model's own.
+	// The model may invent keys only if the schema names no property.
 	if len(names) == 0 && (!all.has("properties") || all.has("additionalProperties")) {
 		member := g.Seq(quoted(anyText), colon, valueOf(""))
 		return enclose("{", g.Seq(member, g.Repeat(g.Seq(comma, member), 0, g.Unbounded)), true, "}")
 	}
 
-	// From each property on: first is one member or more, and later is what may follow a member.
-	first, later := g.Alt(), g.Seq()
+	// The rule is built from the last property to the first. For the properties from i on, first matches one member
+	// or more, and later matches what may follow an earlier member: a comma and first, or nothing if none is required.
+	first := g.Alt()
+	later := g.Seq()
 	members := make([]*g.Rule, len(names))
 	for i, name := range names {
 		members[i] = g.Seq(g.Text(jsontree.Quote(name)), colon, valueOf(name))
@@ -75,7 +81,8 @@ func (c *compilation) object(all conjunction) *g.Rule {
 	mayEnd := true
 	for i, member := range slices.Backward(members) {
 		if required[names[i]] {
-			first, mayEnd = g.Seq(member, later), false
+			first = g.Seq(member, later)
+			mayEnd = false
 		} else {
 			first = g.Alt(g.Seq(member, later), first)
 		}
@@ -87,20 +94,24 @@ func (c *compilation) object(all conjunction) *g.Rule {
 	return enclose("{", first, mayEnd, "}")
 }
 
-func (c *compilation) array(all conjunction) *g.Rule {
+// arrayRule matches an array. The first items, which may have schemas of their own, get a rule each, and the rest share one.
+func arrayRule(c *compilation, all conjunction) *g.Rule {
 	fixed := 0
 	for _, prefix := range c.find(all, "prefixItems", jsontree.Array) {
 		fixed = max(fixed, len(prefix.Items))
 	}
 	itemAt := func(index int) *g.Rule {
-		if c.err != nil {
+		if c.failed() {
 			return g.Alt()
 		}
 		schemas := make([]*node, len(all))
 		for i, s := range all {
 			if prefix := s.Get("prefixItems"); prefix != nil && index < len(prefix.Items) {
 				schemas[i] = prefix.Items[index]
-			} else if schemas[i] = s.Get("items"); schemas[i].Is(jsontree.Array) {
+				continue
+			}
+			schemas[i] = s.Get("items")
+			if schemas[i].Is(jsontree.Array) {
 				c.refuse("items", ` as a list; use "prefixItems"`)
 			}
 		}
@@ -109,7 +120,7 @@ func (c *compilation) array(all conjunction) *g.Rule {
 		}
 		return g.Seq(comma, c.value(schemas))
 	}
-	least, most := c.lengths(all, "minItems", "maxItems")
+	least, most := lengthBounds(c, all, "minItems", "maxItems")
 	fixed = max(1, fixed)
 	rest := g.Seq()
 	switch {

@@ -9,12 +9,12 @@ import (
 	"github.com/baton/baton/services/output/jsontree"
 )
 
-// Numbers are plain decimals. Their whole part fits an int64.
+// Generated numbers are plain decimals without an exponent, and their whole part fits in an int64.
 const wholeDigits, fractionDigits = 18, 12
 
 var digit = g.Bytes('0', '9')
 
-// rational refuses the spellings that would take long to work out.
+// rational parses a number exactly. It refuses a very long number or a huge exponent, which would take long to compute.
 func rational(value *node) (*big.Rat, bool) {
 	const longest, longestExponent = 400, len("-308")
 	_, exponent, _ := strings.Cut(strings.ToLower(value.Text), "e")
@@ -24,22 +24,24 @@ func rational(value *node) (*big.Rat, bool) {
 	return new(big.Rat).SetString(value.Text)
 }
 
-func power(digits int) *big.Int {
+func powerOfTen(digits int) *big.Int {
 	return new(big.Int).Exp(big.NewInt(10), big.NewInt(int64(digits)), nil)
 }
 
 func plus(n *big.Int, more int64) *big.Int { return new(big.Int).Add(n, big.NewInt(more)) }
 
-// number counts in units of the last fraction digit.
-func (c *compilation) number(all conjunction, fraction int) *g.Rule {
-	high := c.ceiling(all, "maximum", "exclusiveMaximum", power(fraction), fraction)
-	depth := c.ceiling(all, "minimum", "exclusiveMinimum", new(big.Int).Neg(power(fraction)), fraction)
-	low := new(big.Int).Neg(depth)
-	// Rules multiply with the bounds' significant digits.
+// numberRule matches the numbers within the schemas' bounds that have up to fraction digits after the point.
+// It works with integers, scaled by 10^fraction.
+func numberRule(c *compilation, all conjunction, fraction int) *g.Rule {
+	high := upperBound(c, all, "maximum", "exclusiveMaximum", powerOfTen(fraction), fraction)
+	// The lower bound is found as the upper bound of the negated number.
+	negatedLow := upperBound(c, all, "minimum", "exclusiveMinimum", new(big.Int).Neg(powerOfTen(fraction)), fraction)
+	low := new(big.Int).Neg(negatedLow)
+	// The number of rules grows with the significant digits of the bounds.
 	work := 100 + 40*(len(strings.TrimRight(high.String(), "09"))+len(strings.TrimRight(low.String(), "09")))
-	c.spend(8)
-	return c.share(fmt.Sprint("number ", low, high, fraction), work, func() *g.Rule {
-		negative := magnitudes(larger(big.NewInt(1), new(big.Int).Neg(high)), depth, fraction)
+	c.charge(8)
+	return c.cachedRule(fmt.Sprint("number ", low, high, fraction), work, func() *g.Rule {
+		negative := magnitudes(larger(big.NewInt(1), new(big.Int).Neg(high)), negatedLow, fraction)
 		return g.Alt(magnitudes(low, high, fraction), g.Seq(g.Text("-"), negative))
 	})
 }
@@ -58,9 +60,9 @@ func smaller(a, b *big.Int) *big.Int {
 	return b
 }
 
-// ceiling returns the largest whole number within the keywords' bounds times scale.
-func (c *compilation) ceiling(all conjunction, inclusive, exclusive string, scale *big.Int, fraction int) *big.Int {
-	result := plus(power(wholeDigits+fraction), -1)
+// upperBound multiplies the bounds under two keywords by scale, and returns the largest integer that satisfies them all.
+func upperBound(c *compilation, all conjunction, inclusive, exclusive string, scale *big.Int, fraction int) *big.Int {
+	result := plus(powerOfTen(wholeDigits+fraction), -1)
 	for _, keyword := range []string{inclusive, exclusive} {
 		for _, value := range c.find(all, keyword, jsontree.Number) {
 			bound, ok := rational(value)
@@ -79,13 +81,15 @@ func (c *compilation) ceiling(all conjunction, inclusive, exclusive string, scal
 	return result
 }
 
-// magnitudes is the unsigned numbers from low to high.
+// magnitudes matches the unsigned numbers from low to high, which are scaled by 10^fraction.
 func magnitudes(low, high *big.Int, fraction int) *g.Rule {
 	var options []*g.Rule
 	least := new(big.Int)
 	for whole := 1; whole <= wholeDigits; whole++ {
-		limit := power(whole + fraction)
-		if from, to := larger(low, least), smaller(high, plus(limit, -1)); from.Cmp(to) <= 0 {
+		limit := powerOfTen(whole + fraction)
+		from := larger(low, least)
+		to := smaller(high, plus(limit, -1))
+		if from.Cmp(to) <= 0 {
 			width := whole + fraction
 			options = append(options, digitsBetween(fmt.Sprintf("%0*d", width, from), fmt.Sprintf("%0*d", width, to), whole))
 		}
@@ -94,8 +98,8 @@ func magnitudes(low, high *big.Int, fraction int) *g.Rule {
 	return g.Alt(options...)
 }
 
-// digitsBetween is the digits from low to high, which are of one length, with a point after
-// whole of them. Zeros at the end of the fraction may be left out.
+// digitsBetween matches the digit strings from low to high, which have the same length, with a decimal point after
+// the first whole digits. Trailing zeros of the fraction may be left out.
 func digitsBetween(low, high string, whole int) *g.Rule {
 	zeros, nines := strings.Repeat("0", len(low)), strings.Repeat("9", len(low))
 	var rule *g.Rule

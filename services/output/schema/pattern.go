@@ -10,35 +10,40 @@ import (
 	g "github.com/baton/baton/services/output/grammar"
 )
 
-// endless stands for any length that no schema states.
-const endless = 1<<31 - 1
+// infiniteLength stands for an unbounded length in a fragment.
+const infiniteLength = 1<<31 - 1
 
-// fragment is part of a regular expression, as the inside of a JSON string.
+// fragment is a compiled part of a regular expression. Its rule matches text as it is escaped inside a JSON string.
 type fragment struct {
 	rule        *g.Rule
-	least, most int // characters
-	// unit is set if the fragment is one class of character, repeated.
+	least, most int // the bounds of its length in characters
+	// unit is set if the fragment repeats a single character class. Its length can then be narrowed by minLength and maxLength.
 	unit *g.Rule
 }
 
 var (
-	nothing  = fragment{rule: g.Seq()}
-	anything = fragment{rule: anyText, most: endless, unit: anyCharacter}
+	emptyFragment = fragment{rule: g.Seq()}
+	anyFragment   = fragment{rule: anyText, most: infiniteLength, unit: anyCharacter}
 )
 
+// then concatenates two fragments.
 func (f fragment) then(next fragment) fragment {
 	switch {
-	case f == nothing:
+	case f == emptyFragment:
 		return next
-	case next == nothing:
+	case next == emptyFragment:
 		return f
 	}
-	return fragment{rule: g.Seq(f.rule, next.rule), least: min(endless, f.least+next.least), most: min(endless, f.most+next.most)}
+	return fragment{
+		rule:  g.Seq(f.rule, next.rule),
+		least: min(infiniteLength, f.least+next.least),
+		most:  min(infiniteLength, f.most+next.most),
+	}
 }
 
 var escapes = regexp.MustCompile(`\\u[0-9a-fA-F]{4}|\\.`)
 
-// fromECMAScript respells the one common escape that Go's syntax lacks.
+// fromECMAScript rewrites \uXXXX, the one common escape of JSON Schema's regular expressions that Go's syntax lacks.
 func fromECMAScript(source string) string {
 	return escapes.ReplaceAllStringFunc(source, func(escape string) string {
 		if len(escape) == len(`\u0000`) {
@@ -48,18 +53,19 @@ func fromECMAScript(source string) string {
 	})
 }
 
-// fragment compiles an expression. A pattern is searched for, so any text may stand
-// at an open start or end, unless an anchor closes it.
-func (c *compilation) fragment(e *syntax.Regexp, openStart, openEnd bool) (f fragment, err error) {
+// compileRegexp compiles a regular expression. JSON Schema's patterns are not anchored, so any text may come
+// before the expression if openStart is set, and after it if openEnd is set, unless it has an anchor there.
+func compileRegexp(c *compilation, e *syntax.Regexp, openStart, openEnd bool) (f fragment, err error) {
+	c.charge(1 + len(e.Rune)/8)
 	switch {
-	case !c.spend(1 + len(e.Rune)/8):
+	case c.failed():
 		return f, c.err
 	case e.Op == syntax.OpCapture:
-		return c.fragment(e.Sub[0], openStart, openEnd)
+		return compileRegexp(c, e.Sub[0], openStart, openEnd)
 	case e.Op == syntax.OpConcat:
-		f = nothing
+		f = emptyFragment
 		for i, sub := range e.Sub {
-			next, err := c.fragment(sub, openStart && i == 0, openEnd && i == len(e.Sub)-1)
+			next, err := compileRegexp(c, sub, openStart && i == 0, openEnd && i == len(e.Sub)-1)
 			if err != nil {
 				return f, err
 			}
@@ -68,79 +74,88 @@ func (c *compilation) fragment(e *syntax.Regexp, openStart, openEnd bool) (f fra
 		return f, nil
 	case e.Op == syntax.OpAlternate:
 		var options []*g.Rule
-		f.least = endless
+		f.least = infiniteLength
 		for _, sub := range e.Sub {
-			option, err := c.fragment(sub, openStart, openEnd)
+			option, err := compileRegexp(c, sub, openStart, openEnd)
 			if err != nil {
 				return f, err
 			}
-			options, f.least, f.most = append(options, option.rule), min(f.least, option.least), max(f.most, option.most)
+			options = append(options, option.rule)
+			f.least = min(f.least, option.least)
+			f.most = max(f.most, option.most)
 		}
 		f.rule = g.Alt(options...)
 		return f, nil
 	case e.Op == syntax.OpBeginText && openStart:
-		f, openStart = nothing, false
+		f = emptyFragment
+		openStart = false
 	case e.Op == syntax.OpEndText && openEnd:
-		f, openEnd = nothing, false
+		f = emptyFragment
+		openEnd = false
 	default:
-		f, err = c.atom(e)
+		f, err = compileAtom(c, e)
 		if err != nil {
 			return f, err
 		}
 	}
 	if openStart {
-		f = anything.then(f)
+		f = anyFragment.then(f)
 	}
 	if openEnd {
-		f = f.then(anything)
+		f = f.then(anyFragment)
 	}
 	return f, nil
 }
 
-func (c *compilation) atom(e *syntax.Regexp) (fragment, error) {
+func compileAtom(c *compilation, e *syntax.Regexp) (fragment, error) {
 	switch e.Op {
 	case syntax.OpEmptyMatch:
-		return nothing, nil
+		return emptyFragment, nil
 	case syntax.OpLiteral:
-		f := nothing
+		f := emptyFragment
+		ignoreCase := e.Flags&syntax.FoldCase != 0
 		for _, r := range e.Rune {
 			ranges := []rune{r, r}
-			for other := unicode.SimpleFold(r); e.Flags&syntax.FoldCase != 0 && other != r && other <= unicode.MaxASCII; other = unicode.SimpleFold(other) {
+			for other := unicode.SimpleFold(r); ignoreCase && other != r && other <= unicode.MaxASCII; other = unicode.SimpleFold(other) {
 				ranges = append(ranges, other, other)
 			}
-			f = f.then(c.class(ranges))
+			f = f.then(compileClass(c, ranges))
 		}
 		return f, nil
 	case syntax.OpCharClass:
-		return c.class(e.Rune), nil
+		return compileClass(c, e.Rune), nil
 	case syntax.OpAnyChar:
-		return c.class([]rune{0, unicode.MaxRune}), nil
+		return compileClass(c, []rune{0, unicode.MaxRune}), nil
 	case syntax.OpAnyCharNotNL:
-		// ECMAScript's dot leaves out more line ends than Go's.
-		return c.class([]rune{0, '\n' - 1, '\n' + 1, '\r' - 1, '\r' + 1, '\u2027', '\u202a', unicode.MaxRune}), nil
+		// ECMAScript's dot excludes more line terminators than Go's.
+		return compileClass(c, []rune{0, '\n' - 1, '\n' + 1, '\r' - 1, '\r' + 1, '\u2027', '\u202a', unicode.MaxRune}), nil
 	case syntax.OpStar:
-		return c.repeat(e.Sub[0], 0, g.Unbounded)
+		return compileRepeat(c, e.Sub[0], 0, g.Unbounded)
 	case syntax.OpPlus:
-		return c.repeat(e.Sub[0], 1, g.Unbounded)
+		return compileRepeat(c, e.Sub[0], 1, g.Unbounded)
 	case syntax.OpQuest:
-		return c.repeat(e.Sub[0], 0, 1)
+		return compileRepeat(c, e.Sub[0], 0, 1)
 	case syntax.OpRepeat:
-		return c.repeat(e.Sub[0], e.Min, e.Max)
+		return compileRepeat(c, e.Sub[0], e.Min, e.Max)
 	default:
 		return fragment{}, errors.New(`it has \b, or an anchor that is not at its start or end`)
 	}
 }
 
-func (c *compilation) class(ranges []rune) fragment {
-	rule := c.share(fmt.Sprint("class ", ranges), 2*len(ranges), func() *g.Rule { return characters(ranges) })
+func compileClass(c *compilation, ranges []rune) fragment {
+	rule := c.cachedRule(fmt.Sprint("class ", ranges), 2*len(ranges), func() *g.Rule { return characters(ranges) })
 	return fragment{rule: rule, least: 1, most: 1}
 }
 
-func (c *compilation) repeat(e *syntax.Regexp, least, most int) (fragment, error) {
-	item, err := c.fragment(e, false, false)
-	f := fragment{rule: g.Repeat(item.rule, least, most), least: min(endless, item.least*least), most: min(endless, item.most*most)}
+func compileRepeat(c *compilation, e *syntax.Regexp, least, most int) (fragment, error) {
+	item, err := compileRegexp(c, e, false, false)
+	f := fragment{
+		rule:  g.Repeat(item.rule, least, most),
+		least: min(infiniteLength, item.least*least),
+		most:  min(infiniteLength, item.most*most),
+	}
 	if most == g.Unbounded {
-		f.most = endless
+		f.most = infiniteLength
 	}
 	if item.least == 1 && item.most == 1 {
 		f.unit = item.rule

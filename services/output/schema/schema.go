@@ -1,7 +1,11 @@
-// Package schema turns a JSON Schema into a grammar, all of whose texts are valid under it.
+// Package schema compiles a JSON Schema into a grammar for constrained decoding.
 //
-// The grammar need not allow every valid text: keys come in the schema's order, and
-// numbers and white space have bounded lengths.
+// Every text that the grammar matches is valid under the schema. The reverse need not hold: keys must come in the
+// schema's order, and numbers and white space have bounded lengths.
+//
+// Clients supply the schemas, and a small schema can expand into a huge grammar. So each step charges its cost to a
+// budget for the whole request. This file has that budget and resolves $ref, allOf, anyOf and oneOf. values.go then
+// chooses a rule by type, from containers.go, text.go or number.go.
 package schema
 
 import (
@@ -19,13 +23,20 @@ import (
 const (
 	// MaxBytes is the size limit of one schema.
 	MaxBytes = 256 << 10
-	// maxWork bounds the rules made for one request. allOf and anyOf can multiply them.
-	maxWork       = 400_000
+	// maxWork is the budget of one request. A unit is roughly the cost of making one rule.
+	maxWork = 400_000
+	// maxReferences bounds the depth of recursion through nested schemas and references.
 	maxReferences = 2048
 )
 
-// unsupported keywords constrain a value in a way that no grammar here enforces. Keywords that
-// are neither these nor compiled are annotations, as the specification has it.
+var (
+	errTooManyRules = errors.New("it expands into too many rules; simplify it, or send fewer schemas")
+	errNoValueFits  = errors.New("no JSON value fits it")
+	errNoObjectFits = errors.New("no JSON object fits it")
+)
+
+// unsupported lists the keywords that constrain a value in a way that this package cannot enforce. A keyword that is
+// neither compiled nor listed here is an annotation and is ignored, as the specification requires.
 var unsupported = []string{
 	"not", "if", "dependencies", "dependentRequired", "dependentSchemas", "patternProperties", "propertyNames",
 	"minProperties", "maxProperties", "unevaluatedProperties", "unevaluatedItems", "additionalItems",
@@ -41,81 +52,89 @@ func (e UnsupportedError) Error() string {
 
 type node = jsontree.Value
 
-// Compiler compiles the schemas of one request within one budget. Its zero value is ready.
+// Compiler compiles the schemas of one request within one budget. Its zero value is ready to use.
 type Compiler struct {
 	work int
-	// shared holds costly rules by what they were made from.
-	shared   map[string]*g.Rule
-	patterns map[string]fragment
+	// rulesByKey and patterns cache costly results across the request's schemas.
+	rulesByKey map[string]*g.Rule
+	patterns   map[string]fragment
 }
 
 // Options say how a schema is read.
 type Options struct {
-	// Lenient leaves out the keywords that cannot be enforced, instead of refusing them.
+	// Lenient ignores keywords that are malformed or cannot be enforced, instead of refusing the schema.
 	Lenient bool
 	// Object allows only an object at the top.
 	Object bool
 }
 
-// compilation is one schema's. After a failure, rules are made no further.
+// compilation is the state of compiling one schema. It keeps the first error, after which no more rules are made.
 type compilation struct {
 	*Compiler
 	Options
-	root   *node
-	refers bool // somewhere in the schema
-	ids    map[*node]int
-	// rules holds each conjunction's rule from when it is begun, which ends recursion.
+	root *node
+	// hasReferences is set if "$ref" appears anywhere in the schema.
+	hasReferences bool
+	// ids numbers the nodes, for the keys of rules.
+	ids map[*node]int
+	// rules has the rule of each conjunction. An entry is made before its rule is defined, so that a recursive schema finds it.
 	rules map[string]*g.Rule
 	depth int
 	err   error
 }
 
-// Compile returns the rule for a schema's values.
+// Compile returns a rule that matches the JSON texts of a schema's values.
 func (c *Compiler) Compile(text string, options Options) (*g.Rule, error) {
 	if len(text) > MaxBytes {
 		return nil, fmt.Errorf("it has %d bytes, and may have %d", len(text), MaxBytes)
 	}
-	if c.shared == nil {
-		c.shared, c.patterns = map[string]*g.Rule{}, map[string]fragment{}
+	if c.rulesByKey == nil {
+		c.rulesByKey = map[string]*g.Rule{}
+		c.patterns = map[string]fragment{}
 	}
 	root, err := jsontree.Parse(text)
 	if err != nil {
 		return nil, err
 	}
-	run := &compilation{Compiler: c, Options: options, root: root, refers: strings.Contains(text, "$ref"), ids: map[*node]int{}, rules: map[string]*g.Rule{}}
+	run := &compilation{
+		Compiler: c, Options: options, root: root, hasReferences: strings.Contains(text, "$ref"),
+		ids: map[*node]int{}, rules: map[string]*g.Rule{},
+	}
 	schemas := []*node{root}
 	if options.Object {
 		object, _ := jsontree.Parse(`{"type": "object"}`)
 		schemas = append(schemas, object)
 	}
 	rule := run.value(schemas)
-	fixed := run.fix(rule)
+	compiled := run.grammarOf(rule)
 	switch {
 	case run.err != nil:
 		return nil, run.err
-	case fixed != nil:
+	case compiled != nil:
 		return rule, nil
 	case options.Object:
-		return nil, errors.New("no JSON object fits it")
+		return nil, errNoObjectFits
 	default:
-		return nil, errors.New("no JSON value fits it")
+		return nil, errNoValueFits
 	}
 }
 
-// fix returns nil if no text fits.
-func (c *compilation) fix(rule *g.Rule) *g.Grammar {
-	if c.err != nil {
+// grammarOf makes a grammar of a rule, and charges for that. It returns nil if the rule matches no text.
+func (c *compilation) grammarOf(rule *g.Rule) *g.Grammar {
+	if c.failed() {
 		return nil
 	}
-	fixed, err := g.New(rule)
+	compiled, err := g.New(rule)
 	if err == nil {
-		c.spend(fixed.Size() / 4)
+		c.charge(compiled.Size() / 4)
 	} else {
-		// Its size is not known, but is bounded by the work so far.
-		c.spend(c.work / 4)
+		// The grammar's size is not known, but the work so far bounds it.
+		c.charge(c.work / 4)
 	}
-	return fixed
+	return compiled
 }
+
+func (c *compilation) failed() bool { return c.err != nil }
 
 func (c *compilation) fail(err error) {
 	if c.err == nil {
@@ -123,46 +142,68 @@ func (c *compilation) fail(err error) {
 	}
 }
 
+// malformed fails for a keyword with an invalid value, unless the compilation is lenient.
 func (c *compilation) malformed(keyword, must string) {
 	if !c.Lenient {
 		c.fail(fmt.Errorf("the keyword %q must be %s", keyword, must))
 	}
 }
 
+// refuse fails for a keyword that cannot be enforced, unless the compilation is lenient.
 func (c *compilation) refuse(keyword, detail string) {
 	if !c.Lenient {
 		c.fail(UnsupportedError{keyword, detail})
 	}
 }
 
-// spend reports whether compiling may go on.
-func (c *compilation) spend(work int) bool {
+// charge takes work from the request's budget, and fails the compilation if the budget runs out.
+func (c *compilation) charge(work int) {
 	c.work += work
 	if c.work > maxWork {
-		c.fail(errors.New("it expands into too many rules; simplify it, or send fewer schemas"))
+		c.fail(errTooManyRules)
 	}
-	return c.err == nil
 }
 
-// read is spend for a text that is about to be hashed, parsed or copied.
-func (c *compilation) read(text string) bool { return c.spend(1 + len(text)/16) }
+// chargeText charges for a text that is about to be hashed, parsed or copied.
+func (c *compilation) chargeText(text string) { c.charge(1 + len(text)/16) }
 
-func (c *compilation) share(key string, work int, build func() *g.Rule) *g.Rule {
-	if c.shared[key] == nil {
-		if !c.spend(work) {
+// cachedRule returns the rule with a key. Only the first call builds the rule and is charged for it.
+func (c *compilation) cachedRule(key string, work int, build func() *g.Rule) *g.Rule {
+	if c.rulesByKey[key] == nil {
+		c.charge(work)
+		if c.failed() {
 			return g.Alt()
 		}
-		c.shared[key] = build()
+		c.rulesByKey[key] = build()
 	}
-	return c.shared[key]
+	return c.rulesByKey[key]
 }
 
-// conjunction is the schemas that one value must all fit, with $ref and allOf unfolded.
+// conjunction is a list of schemas that one value must all satisfy, with $ref and allOf already flattened.
 type conjunction []*node
 
-func (c *compilation) unfold(schemas []*node) (all conjunction) {
+func (all conjunction) has(keyword string) bool {
+	return slices.ContainsFunc(all, func(s *node) bool { return s.Get(keyword) != nil })
+}
+
+// keywordFor returns one of the conjunction's keywords that constrain values of a type, or "" if it has none.
+func (all conjunction) keywordFor(kind jsontree.Kind) string {
+	for _, keyword := range typeKeywords[kind] {
+		if all.has(keyword) {
+			return keyword
+		}
+	}
+	return ""
+}
+
+// flatten returns the schemas together with all schemas that they include through $ref and allOf. It skips nil schemas.
+func (c *compilation) flatten(schemas []*node) (all conjunction) {
 	seen := map[*node]bool{}
-	for open := slices.Clone(schemas); len(open) > 0 && c.spend(1); open = open[1:] {
+	for open := slices.Clone(schemas); len(open) > 0; open = open[1:] {
+		c.charge(1)
+		if c.failed() {
+			break
+		}
 		s := open[0]
 		if s == nil || seen[s] {
 			continue
@@ -173,8 +214,10 @@ func (c *compilation) unfold(schemas []*node) (all conjunction) {
 			}
 			continue
 		}
-		seen[s], all = true, append(all, s)
-		if id := s.Get("$id"); id != nil && s != c.root && c.refers && !strings.HasPrefix(id.Text, "#") {
+		seen[s] = true
+		all = append(all, s)
+		// A nested $id would change the base that references are resolved against.
+		if id := s.Get("$id"); id != nil && s != c.root && c.hasReferences && !strings.HasPrefix(id.Text, "#") {
 			c.refuse("$id", " below the top of a schema with references")
 		}
 		for _, parts := range c.find(conjunction{s}, "allOf", jsontree.Array) {
@@ -187,6 +230,7 @@ func (c *compilation) unfold(schemas []*node) (all conjunction) {
 	return all
 }
 
+// resolve returns the target of a $ref, which must be a JSON Pointer into the same schema.
 func (c *compilation) resolve(reference string) *node {
 	fragment, local := strings.CutPrefix(reference, "#")
 	pointer, err := url.PathUnescape(fragment)
@@ -206,11 +250,16 @@ func (c *compilation) resolve(reference string) *node {
 	return target
 }
 
-// find returns a keyword's values, which must be of a kind.
+// find returns a keyword's values in all schemas of a conjunction. A value of another kind is malformed.
 func (c *compilation) find(all conjunction, keyword string, kind jsontree.Kind) (values []*node) {
 	for _, s := range all {
-		switch value := s.Get(keyword); {
-		case value == nil || !c.read(value.Text):
+		value := s.Get(keyword)
+		if value == nil {
+			continue
+		}
+		c.chargeText(value.Text)
+		switch {
+		case c.failed():
 		case value.Is(kind):
 			values = append(values, value)
 		default:
@@ -220,10 +269,10 @@ func (c *compilation) find(all conjunction, keyword string, kind jsontree.Kind) 
 	return values
 }
 
-// value returns the rule for the values that fit all of the schemas. decided holds the
-// anyOf and oneOf lists of which an option is already among them.
+// value returns the rule for the values that satisfy all of the schemas.
+// decided holds the anyOf and oneOf lists from which an option has already been chosen and added to the schemas.
 func (c *compilation) value(schemas []*node, decided ...*node) *g.Rule {
-	all := c.unfold(schemas)
+	all := c.flatten(schemas)
 	key := c.keyOf(slices.Concat(all, decided))
 	if c.rules[key] == nil {
 		rule := new(g.Rule)
@@ -232,7 +281,7 @@ func (c *compilation) value(schemas []*node, decided ...*node) *g.Rule {
 		if c.depth > maxReferences {
 			c.fail(fmt.Errorf("its references lead deeper than %d schemas", maxReferences))
 		}
-		if c.err == nil {
+		if !c.failed() {
 			rule.Define(c.alternatives(all, decided))
 		}
 		c.depth--
@@ -240,6 +289,7 @@ func (c *compilation) value(schemas []*node, decided ...*node) *g.Rule {
 	return c.rules[key]
 }
 
+// keyOf returns a key for a set of nodes that does not depend on their order.
 func (c *compilation) keyOf(nodes []*node) string {
 	ids := make([]int, len(nodes))
 	for i, n := range nodes {
@@ -252,13 +302,15 @@ func (c *compilation) keyOf(nodes []*node) string {
 	return fmt.Sprint(ids)
 }
 
+// alternatives branches on the first anyOf or oneOf that is not decided yet. Each branch goes on to the remaining ones.
 func (c *compilation) alternatives(all conjunction, decided []*node) *g.Rule {
 	for _, keyword := range []string{"anyOf", "oneOf"} {
 		for _, list := range c.find(all, keyword, jsontree.Array) {
 			if slices.Contains(decided, list) {
 				continue
 			}
-			if keyword == "oneOf" && !c.Lenient && !c.exclusive(all, list.Items) {
+			mayOverlap := keyword == "oneOf" && !c.Lenient && !mutuallyExclusive(c, all, list.Items)
+			if mayOverlap {
 				c.refuse(keyword, ` where a value could fit two options; use "anyOf"`)
 			}
 			var options []*g.Rule
@@ -268,5 +320,5 @@ func (c *compilation) alternatives(all conjunction, decided []*node) *g.Rule {
 			return g.Alt(options...)
 		}
 	}
-	return c.plain(all)
+	return plainRule(c, all)
 }

@@ -26,7 +26,7 @@ func compile(text string, options Options) (*grammar.Grammar, error) {
 	return grammar.New(rule)
 }
 
-// validator is another's reading of the schema, with formats asserted.
+// validator compiles the schema with an independent JSON Schema library, with formats asserted.
 func validator(text string) (*jsonschema.Schema, error) {
 	document, err := jsonschema.UnmarshalJSON(strings.NewReader(text))
 	if err != nil {
@@ -42,30 +42,31 @@ func validator(text string) (*jsonschema.Schema, error) {
 	return c.Compile("memory:schema")
 }
 
-// scribble returns how many whole texts it wrote, and the first that is not valid.
-func scribble(g *grammar.Grammar, valid *jsonschema.Schema, seed uint64, tries int) (wholes int, err error) {
+// validateRandomTexts generates texts of a grammar. It returns how many were complete, and an error for the first invalid one.
+func validateRandomTexts(g *grammar.Grammar, valid *jsonschema.Schema, seed uint64, tries int) (completed int, err error) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	for range tries {
-		text, whole := testkit.Scribble(g, random, `ab09.-,\`, 400)
+		text, whole := testkit.RandomText(g, random, `ab09.-,\`, 400)
 		if !whole {
 			continue
 		}
-		wholes++
+		completed++
 		value, err := jsonschema.UnmarshalJSON(strings.NewReader(text))
 		if err == nil && valid != nil {
 			err = valid.Validate(value)
 		}
 		if err != nil || !utf8.ValidString(text) {
-			return wholes, fmt.Errorf("%q: %w", text, err)
+			return completed, fmt.Errorf("%q: %w", text, err)
 		}
 	}
-	return wholes, nil
+	return completed, nil
 }
 
-// examples have a schema, texts that it must allow, "|", and texts that it must not.
+// Each example is a schema, then texts that it must allow, then "|", and then texts that it must forbid.
 var examples = [][]string{
 	{`true`, `{"a": [1, -2.5, "\u00e9\n", null, {}]}`, "{\n  \"a\": 1\n}", "|", `01`, `[1,]`, `"\ud800"`, "\"\n\"", `-`},
-	{`{"type": "object", "properties": {"b": {"type": "integer"}, "a": {"type": ["string", "null"]}, "c": {"type": "boolean"}}, "required": ["a"]}`,
+	{`{"type": "object", "required": ["a"],
+		"properties": {"b": {"type": "integer"}, "a": {"type": ["string", "null"]}, "c": {"type": "boolean"}}}`,
 		`{"a":null}`, `{"b": 1, "a": "", "c": true}`, "|", `{}`, `{"b": 1}`, `{"b": 1.5, "a": ""}`, `{,"a": ""}`},
 	{`{"properties": {"a": {}, "b": false}}`, `{}`, `{"a": 1}`, "|", `{"b": 1}`},
 	{`{"additionalProperties": {"type": "number"}}`, `{"x": 1, "y": 0.25}`, "|", `{"x": "1"}`},
@@ -77,12 +78,15 @@ var examples = [][]string{
 	{`{"type": "number", "exclusiveMinimum": -0.5, "maximum": 1e2}`, `-0.49`, `0`, `100.0`, `99.999`, "|", `-0.5`, `100.01`},
 	{`{"type": "string", "enum": ["a", "bcd", 1], "minLength": 2}`, `"bcd"`, "|", `"a"`, `1`},
 	{`{"$defs": {"a/b": {"type": "integer", "minimum": 3}}, "allOf": [{"$ref": "#/$defs/a~1b"}, {"maximum": 5}]}`, `3`, `5`, "|", `2`, `6`},
-	{`{"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}`, `{"next": {"next": null}}`, "|", `{"next": {}}`},
-	{`{"type": "object", "required": ["is"], "oneOf": [{"properties": {"is": {"const": "cat"}}}, {"properties": {"is": {"const": "dog"}, "age": {}}}]}`,
+	{`{"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}, "required": ["next"]}`,
+		`{"next": {"next": null}}`, "|", `{"next": {}}`},
+	{`{"type": "object", "required": ["is"],
+		"oneOf": [{"properties": {"is": {"const": "cat"}}}, {"properties": {"is": {"const": "dog"}, "age": {}}}]}`,
 		`{"is": "dog", "age": 2}`, "|", `{"is": "cow"}`},
 	{`{"format": "uri", "minLength": 1, "maxLength": 2083}`, `"https://a.io/b?c"`, "|", `"a"`},
 	{`{"format": "email", "maxLength": 254}`, `"a.b@c.org"`, "|", `"a"`},
-	{`{"format": "date-time", "title": "x", "x-own": {"not": 1}, "uniqueItems": false}`, `"2024-02-29T23:59:59.5+01:00"`, "|", `"2023-02-29T00:00:00Z"`},
+	{`{"format": "date-time", "title": "x", "x-own": {"not": 1}, "uniqueItems": false}`,
+		`"2024-02-29T23:59:59.5+01:00"`, "|", `"2023-02-29T00:00:00Z"`},
 }
 
 func TestExamples(t *testing.T) {
@@ -96,8 +100,8 @@ func TestExamples(t *testing.T) {
 				t.Errorf("%s: whether %s fits should be %t", example[0], text, allowed)
 			}
 		}
-		if wholes, err := scribble(g, testkit.Must(validator(example[0])), 1, 50); err != nil || wholes == 0 {
-			t.Errorf("%s: after %d texts: %v", example[0], wholes, err)
+		if completed, err := validateRandomTexts(g, testkit.Must(validator(example[0])), 1, 50); err != nil || completed == 0 {
+			t.Errorf("%s: after %d texts: %v", example[0], completed, err)
 		}
 	}
 }
@@ -105,20 +109,22 @@ func TestExamples(t *testing.T) {
 func TestEveryFormatIsValid(t *testing.T) {
 	for format := range formats {
 		text := fmt.Sprintf(`{"type": "string", "format": %q}`, format)
-		if wholes, err := scribble(testkit.Must(compile(text, Options{})), testkit.Must(validator(text)), 1, 200); err != nil || wholes == 0 {
-			t.Errorf("%s: after %d texts: %v", format, wholes, err)
+		g := testkit.Must(compile(text, Options{}))
+		if completed, err := validateRandomTexts(g, testkit.Must(validator(text)), 1, 200); err != nil || completed == 0 {
+			t.Errorf("%s: after %d texts: %v", format, completed, err)
 		}
 	}
 }
 
-// randomSchema mixes keywords freely, so that it meets what no example thought of.
+// randomSchema mixes keywords freely, to reach combinations that the examples miss.
 func randomSchema(t *rapid.T, depth int) string {
 	of := func(options ...string) func() string {
 		return func() string { return rapid.SampledFrom(options).Draw(t, "value") }
 	}
 	child := func() string { return randomSchema(t, depth-1) }
 	children := func() string { return "[" + child() + ", " + child() + "]" }
-	count, number := of("0", "1", "2", "3"), of("-10", "-1.5", "0", "0.001", "1", "2.50", "99", "1e3")
+	count := of("0", "1", "2", "3")
+	number := of("-10", "-1.5", "0", "0.001", "1", "2.50", "99", "1e3")
 	type keyword struct {
 		name  string
 		value func() string
@@ -140,8 +146,9 @@ func randomSchema(t *rapid.T, depth int) string {
 	for _, k := range rapid.Permutation(keywords).Draw(t, "keywords")[:rapid.IntRange(0, 4).Draw(t, "count")] {
 		members = append(members, fmt.Sprintf("%q: %s", k.name, k.value()))
 	}
-	// rapid favours the first of a list, which here are the plain keywords.
-	if k := keywords[len(keywords)-1-rapid.IntRange(0, 6).Draw(t, "last")]; depth > 0 && !strings.Contains(strings.Join(members, ""), k.name) {
+	// rapid favours the start of a list, where the plain keywords are, so add one of the nesting keywords from its end.
+	k := keywords[len(keywords)-1-rapid.IntRange(0, 6).Draw(t, "last")]
+	if depth > 0 && !strings.Contains(strings.Join(members, ""), k.name) {
 		members = append(members, fmt.Sprintf("%q: %s", k.name, k.value()))
 	}
 	return "{" + strings.Join(members, ", ") + "}"
@@ -152,14 +159,14 @@ func TestWhateverAGrammarAllowsIsValid(t *testing.T) {
 	testkit.Property(t, func(t *rapid.T) {
 		text := randomSchema(t, rapid.IntRange(0, 2).Draw(t, "depth"))
 		g, err := compile(text, Options{})
-		if _, refused := errors.AsType[UnsupportedError](err); refused || err != nil && strings.Contains(err.Error(), "fits it") {
+		if _, refused := errors.AsType[UnsupportedError](err); refused || errors.Is(err, errNoValueFits) {
 			return
 		}
 		if err != nil {
 			t.Fatalf("%s: %v", text, err)
 		}
-		wholes, err := scribble(g, testkit.Must(validator(text)), rapid.Uint64().Draw(t, "seed"), 5)
-		checked += wholes
+		completed, err := validateRandomTexts(g, testkit.Must(validator(text)), rapid.Uint64().Draw(t, "seed"), 5)
+		checked += completed
 		if err != nil {
 			t.Fatalf("%s: %v", text, err)
 		}
@@ -179,13 +186,15 @@ func TestEveryNumberInRangeIsAllowed(t *testing.T) {
 		low, high := number.Draw(t, "low"), number.Draw(t, "high")
 		g, err := compile(fmt.Sprintf(`{"type": "number", "minimum": %s, "exclusiveMaximum": %s}`, low, high), Options{})
 		for _, value := range []string{low, high, number.Draw(t, "value")} {
-			if within := exact(low).Cmp(exact(value)) <= 0 && exact(value).Cmp(exact(high)) < 0; within != (err == nil && g.Matcher().Fits(value)) {
+			within := exact(low).Cmp(exact(value)) <= 0 && exact(value).Cmp(exact(high)) < 0
+			if within != (err == nil && g.Matcher().Fits(value)) {
 				t.Fatalf("wrong about %s", value)
 			}
 		}
 	})
 }
 
+// doubling returns a schema whose branches double with each level.
 func doubling(levels int) string {
 	options := `{"anyOf": [{"minimum": 1}, {"maximum": 9}]}`
 	return `{"allOf": [` + strings.Repeat(options+",", levels) + "{}]}"
@@ -228,9 +237,10 @@ func TestRefusalsSayWhy(t *testing.T) {
 	}
 }
 
-// Each of these is small, and costs much if one of its parts is not counted for each use.
+// Each of these schemas is small, but would take long to compile if one of its parts were not charged for at each use.
 func TestCostlySchemasRunOutOfBudget(t *testing.T) {
-	long, options := strings.Repeat("/", 100_000), `"anyOf": [`+strings.Repeat("{},", 5000)+"{}]"
+	long := strings.Repeat("/", 100_000)
+	options := `"anyOf": [` + strings.Repeat("{},", 5000) + "{}]"
 	var numbers []string
 	for i := range 200 {
 		numbers = append(numbers, fmt.Sprintf(`{"maximum": 12345678.%d1}`, i))
@@ -247,11 +257,11 @@ func TestCostlySchemasRunOutOfBudget(t *testing.T) {
 	} {
 		var c Compiler
 		var err error
-		// One request may have several.
+		// One request may have several schemas.
 		for i := 0; i < 50 && err == nil; i++ {
 			_, err = c.Compile(text, Options{Lenient: true})
 		}
-		if err == nil || !strings.Contains(err.Error(), "too many rules") {
+		if !errors.Is(err, errTooManyRules) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
@@ -271,7 +281,7 @@ func TestLargeOrdinarySchemasStayWithinTheirWork(t *testing.T) {
 	} {
 		m := testkit.Must(compile(schema, Options{})).Matcher()
 		for _, b := range []byte(text) {
-			// As if a vocabulary were masked at every step.
+			// This is as much work as masking a vocabulary at every step.
 			for first := range 256 {
 				m.Allows([]byte{byte(first), 0xa0, 0xa0})
 				m.Allows(append([]byte{byte(first)}, " words and words"...))
@@ -281,8 +291,10 @@ func TestLargeOrdinarySchemasStayWithinTheirWork(t *testing.T) {
 			}
 		}
 	}
-	const tool = `{"type": "object", "properties": {"path": {"type": "string", "format": "uri"}, "mode": {"enum": ["read", "write"]}, "any": {},
-		"count": {"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991}, "tags": {"type": "array", "items": {"type": "string"}}}}`
+	const tool = `{"type": "object", "properties": {
+		"path": {"type": "string", "format": "uri"}, "mode": {"enum": ["read", "write"]}, "any": {},
+		"count": {"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991},
+		"tags": {"type": "array", "items": {"type": "string"}}}}`
 	var c Compiler
 	for range 512 {
 		testkit.Must(c.Compile(tool, Options{Object: true}))
@@ -303,12 +315,13 @@ func FuzzSchema(f *testing.F) {
 		if !json.Valid([]byte(text)) {
 			t.Fatal("it is no JSON")
 		}
-		// These can select another draft, or a reading that the specification leaves open.
+		// The "$" keywords and "format" can select another draft, or behaviour that the specification leaves open,
+		// so the validator may rightly disagree about them.
 		var valid *jsonschema.Schema
 		if !lenient && !strings.Contains(text, "$") && !strings.Contains(text, "format") {
 			valid, _ = validator(text)
 		}
-		if _, err := scribble(g, valid, 1, 3); err != nil {
+		if _, err := validateRandomTexts(g, valid, 1, 3); err != nil {
 			t.Fatal(err)
 		}
 	})

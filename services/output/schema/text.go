@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// The 29th of February is left to years divisible by 4 and not by 100, and to 2000.
+	// The 29th of February is allowed only in years that are divisible by 4 and not by 100, and in 2000.
 	date = `(?:[1-9]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)` +
 		`|(?:[1-9]\d(?:0[48]|[2468][048]|[13579][26])|2000)-02-29)`
 	clock    = `(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d{1,6})?(?:Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)`
@@ -25,7 +25,7 @@ const (
 	period   = `T(?:\d{1,6}H(?:\d{1,6}M(?:\d{1,6}S)?)?|\d{1,6}M(?:\d{1,6}S)?|\d{1,6}S)`
 )
 
-// formats allow the usual values of each format, and no invalid one.
+// formats has a pattern for each supported value of "format". A pattern allows the format's usual values, and no invalid one.
 var formats = map[string]string{
 	"date":      date,
 	"time":      clock,
@@ -41,7 +41,7 @@ var formats = map[string]string{
 
 var (
 	hex = g.Alt(digit, g.Bytes('a', 'f'), g.Bytes('A', 'F'))
-	// A surrogate, which is half a character, is not among the \u escapes.
+	// anyCharacter matches one character of a JSON string. It forbids the \u escape of a surrogate, which is half a character.
 	anyCharacter = g.Alt(characters([]rune{0, unicode.MaxRune}), g.Text(`\/`), g.Seq(g.Text(`\u`),
 		g.Alt(g.Seq(g.Alt(digit, g.Bytes('a', 'c'), g.Bytes('A', 'C'), g.Bytes('e', 'f'), g.Bytes('E', 'F')), hex),
 			g.Seq(g.Alt(g.Text("d"), g.Text("D")), g.Bytes('0', '7'))), hex, hex))
@@ -50,7 +50,7 @@ var (
 
 func quoted(content *g.Rule) *g.Rule { return g.Seq(g.Text(`"`), content, g.Text(`"`)) }
 
-// characters is one character of a JSON string, from pairs of first and last.
+// characters matches one character from some ranges, escaped as a JSON string requires. ranges holds pairs of first and last.
 func characters(ranges []rune) *g.Rule {
 	var options []*g.Rule
 	var escapes []string
@@ -58,7 +58,8 @@ func characters(ranges []rune) *g.Rule {
 		first := pair[0]
 		for r := first; r <= min(pair[1], '\\'); r++ {
 			if r < ' ' || r == '"' || r == '\\' {
-				options, escapes = append(options, g.Runes(first, r-1)), append(escapes, escaped(string(r)))
+				options = append(options, g.Runes(first, r-1))
+				escapes = append(escapes, escaped(string(r)))
 				first = r + 1
 			}
 		}
@@ -72,13 +73,15 @@ func escaped(text string) string {
 	return withQuotes[1 : len(withQuotes)-1]
 }
 
-func (c *compilation) text(all conjunction) *g.Rule {
-	least, most := c.lengths(all, "minLength", "maxLength")
+func stringRule(c *compilation, all conjunction) *g.Rule {
+	least, most := lengthBounds(c, all, "minLength", "maxLength")
 	free := quoted(g.Repeat(anyCharacter, least, most))
-	// A pattern takes the place of a format, which the specification does not require to hold.
-	keyword, values := "pattern", c.find(all, "pattern", jsontree.String)
+	// A pattern takes precedence over a format, since the specification does not require a format to be enforced.
+	keyword := "pattern"
+	values := c.find(all, keyword, jsontree.String)
 	if len(values) == 0 {
-		keyword, values = "format", c.find(all, "format", jsontree.String)
+		keyword = "format"
+		values = c.find(all, keyword, jsontree.String)
 	}
 	if len(values) == 0 {
 		return free
@@ -94,15 +97,16 @@ func (c *compilation) text(all conjunction) *g.Rule {
 		}
 		source = "^(?:" + formats[source] + ")$"
 	}
-	p, err := c.pattern(source)
+	p, err := compilePattern(c, source)
 	if most == g.Unbounded {
-		most = endless
+		most = infiniteLength
 	}
 	switch {
 	case err != nil:
 		c.refuse(keyword, ": "+err.Error())
 		return free
 	case p.least >= least && p.most <= most:
+		// The pattern keeps within the lengths by itself.
 	case p.unit != nil:
 		p.rule = g.Repeat(p.unit, max(least, p.least), min(most, p.most))
 	default:
@@ -111,9 +115,12 @@ func (c *compilation) text(all conjunction) *g.Rule {
 	return quoted(p.rule)
 }
 
-var foldsCase, beyondASCII = regexp.MustCompile(`\(\?[a-zA-Z]*i`), regexp.MustCompile(`[^\x00-\x7f]|\\x\{`)
+var (
+	foldsCase   = regexp.MustCompile(`\(\?[a-zA-Z]*i`)
+	beyondASCII = regexp.MustCompile(`[^\x00-\x7f]|\\x\{`)
+)
 
-func (c *compilation) pattern(source string) (fragment, error) {
+func compilePattern(c *compilation, source string) (fragment, error) {
 	const longest = 4096
 	if len(source) > longest {
 		return fragment{}, fmt.Errorf("it has more than %d bytes", longest)
@@ -126,14 +133,15 @@ func (c *compilation) pattern(source string) (fragment, error) {
 		return fragment{}, errors.New("it ignores case beyond ASCII, which takes too long to work out")
 	}
 	const unicodeClassWork = 500
-	if !c.spend(len(source) + unicodeClassWork*strings.Count(strings.ToLower(source), `\p`)) {
+	c.charge(len(source) + unicodeClassWork*strings.Count(strings.ToLower(source), `\p`))
+	if c.failed() {
 		return fragment{}, c.err
 	}
 	expression, err := syntax.Parse(respelled, syntax.Perl)
 	if err != nil {
 		return fragment{}, err
 	}
-	f, err := c.fragment(expression, true, true)
+	f, err := compileRegexp(c, expression, true, true)
 	if err == nil {
 		c.patterns[source] = f
 	}

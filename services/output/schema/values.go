@@ -12,7 +12,7 @@ const integer jsontree.Kind = "integer"
 
 var allTypes = []jsontree.Kind{jsontree.Object, jsontree.Array, jsontree.String, jsontree.Number, integer, jsontree.Boolean, jsontree.Null}
 
-// typeKeywords constrain only values of one type.
+// typeKeywords lists, for each type, the keywords that constrain only values of that type.
 var typeKeywords = map[jsontree.Kind][]string{
 	jsontree.Object: {"properties", "required", "additionalProperties"},
 	jsontree.Array:  {"items", "prefixItems", "minItems", "maxItems"},
@@ -20,21 +20,8 @@ var typeKeywords = map[jsontree.Kind][]string{
 	jsontree.Number: {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"},
 }
 
-func (all conjunction) has(keyword string) bool {
-	return slices.ContainsFunc(all, func(s *node) bool { return s.Get(keyword) != nil })
-}
-
-func (all conjunction) keywordFor(kind jsontree.Kind) string {
-	for _, keyword := range typeKeywords[kind] {
-		if all.has(keyword) {
-			return keyword
-		}
-	}
-	return ""
-}
-
-// plain compiles schemas that leave no choice of option.
-func (c *compilation) plain(all conjunction) *g.Rule {
+// plainRule compiles a conjunction in which every anyOf and oneOf is decided.
+func plainRule(c *compilation, all conjunction) *g.Rule {
 	for _, s := range all {
 		for _, keyword := range unsupported {
 			if value := s.Get(keyword); value != nil && (keyword != "uniqueItems" || value.Text != "false") {
@@ -42,32 +29,34 @@ func (c *compilation) plain(all conjunction) *g.Rule {
 			}
 		}
 	}
-	types := c.types(all)
-	if values, listed := c.constants(all); listed {
-		return c.enumerate(all, types, values)
+	types := allowedTypes(c, all)
+	values, listed := listedValues(c, all)
+	if listed {
+		return enumRule(c, all, types, values)
 	}
-	// Without "type", the keywords say what the author had in mind.
-	if meant := slices.DeleteFunc(slices.Clone(types), func(t jsontree.Kind) bool { return all.keywordFor(t) == "" }); len(types) == len(allTypes) && len(meant) > 0 {
+	// Without "type" any type is valid, but keywords such as "properties" show which types the author meant.
+	meant := slices.DeleteFunc(slices.Clone(types), func(t jsontree.Kind) bool { return all.keywordFor(t) == "" })
+	if len(types) == len(allTypes) && len(meant) > 0 {
 		types = meant
 	}
-	return c.ofTypes(all, types)
+	return typesRule(c, all, types)
 }
 
-func (c *compilation) ofTypes(all conjunction, types []jsontree.Kind) *g.Rule {
+func typesRule(c *compilation, all conjunction, types []jsontree.Kind) *g.Rule {
 	var options []*g.Rule
 	for _, t := range types {
 		switch t {
 		case jsontree.Object:
-			options = append(options, c.object(all))
+			options = append(options, objectRule(c, all))
 		case jsontree.Array:
-			options = append(options, c.array(all))
+			options = append(options, arrayRule(c, all))
 		case jsontree.String:
-			options = append(options, c.text(all))
+			options = append(options, stringRule(c, all))
 		case jsontree.Number:
-			options = append(options, c.number(all, fractionDigits))
+			options = append(options, numberRule(c, all, fractionDigits))
 		case integer:
 			if !slices.Contains(types, jsontree.Number) {
-				options = append(options, c.number(all, 0))
+				options = append(options, numberRule(c, all, 0))
 			}
 		case jsontree.Boolean:
 			options = append(options, g.Text("true"), g.Text("false"))
@@ -78,8 +67,8 @@ func (c *compilation) ofTypes(all conjunction, types []jsontree.Kind) *g.Rule {
 	return g.Alt(options...)
 }
 
-// types returns those that every schema allows.
-func (c *compilation) types(all conjunction) []jsontree.Kind {
+// allowedTypes returns the types that every schema of the conjunction allows.
+func allowedTypes(c *compilation, all conjunction) []jsontree.Kind {
 	types := slices.Clone(allTypes)
 	for _, s := range all {
 		if s.Text == "false" {
@@ -95,11 +84,13 @@ func (c *compilation) types(all conjunction) []jsontree.Kind {
 		}
 		allowed := map[jsontree.Kind]bool{}
 		for _, name := range names {
-			if c.read(name.Text) {
+			c.chargeText(name.Text)
+			if !c.failed() {
 				allowed[jsontree.Kind(name.Text)] = true
 			}
 		}
-		if c.err != nil || slices.ContainsFunc(names, func(name *node) bool { return !slices.Contains(allTypes, jsontree.Kind(name.Text)) }) {
+		unknown := func(name *node) bool { return !slices.Contains(allTypes, jsontree.Kind(name.Text)) }
+		if c.failed() || slices.ContainsFunc(names, unknown) {
 			c.malformed("type", "object, array, string, number, integer, boolean or null, or a list of those")
 			continue
 		}
@@ -108,8 +99,8 @@ func (c *compilation) types(all conjunction) []jsontree.Kind {
 	return types
 }
 
-// constants returns the values that every const and enum allows, if there is such a keyword.
-func (c *compilation) constants(all conjunction) (values []*node, listed bool) {
+// listedValues returns the values that every const and enum allows. listed is false if there is no such keyword.
+func listedValues(c *compilation, all conjunction) (values []*node, listed bool) {
 	lists := c.find(all, "enum", jsontree.Array)
 	for _, s := range all {
 		if constant := s.Get("const"); constant != nil {
@@ -119,34 +110,37 @@ func (c *compilation) constants(all conjunction) (values []*node, listed bool) {
 	for i, list := range lists {
 		allowed := map[string]bool{}
 		for _, value := range list.Items {
-			name := identity(value)
+			name := canonicalText(value)
 			allowed[name] = true
-			if !c.read(name + value.Text) {
+			c.chargeText(name + value.Text)
+			if c.failed() {
 				return nil, true
 			}
 		}
 		if i == 0 {
 			values = slices.Clone(list.Items)
 		}
-		values = slices.DeleteFunc(values, func(value *node) bool { return !allowed[identity(value)] })
+		values = slices.DeleteFunc(values, func(value *node) bool { return !allowed[canonicalText(value)] })
 	}
 	return values, len(lists) > 0
 }
 
-// identity is the same for 1 and 1.0.
-func identity(value *node) string {
+// canonicalText returns a text by which equal values can be compared: it is the same for 1 and 1.0.
+func canonicalText(value *node) string {
 	if number, err := strconv.ParseFloat(value.Text, 64); err == nil && value.Is(jsontree.Number) {
 		return strconv.FormatFloat(number+0, 'f', -1, 64)
 	}
 	return value.String()
 }
 
-// enumerate keeps the values that fit the other keywords too.
-func (c *compilation) enumerate(all conjunction, types []jsontree.Kind, values []*node) *g.Rule {
+// enumRule matches those of the listed values that also satisfy the conjunction's other keywords.
+// A scalar is tested by matching it against the rule for its type.
+func enumRule(c *compilation, all conjunction, types []jsontree.Kind, values []*node) *g.Rule {
 	checks := map[jsontree.Kind]*g.Matcher{}
 	var texts []string
 	for _, value := range values {
-		keyword, composite := all.keywordFor(value.Kind), value.Is(jsontree.Object) || value.Is(jsontree.Array)
+		keyword := all.keywordFor(value.Kind)
+		composite := value.Is(jsontree.Object) || value.Is(jsontree.Array)
 		fits := slices.Contains(types, value.Kind)
 		if value.Is(jsontree.Number) && slices.Contains(types, integer) {
 			exact, ok := rational(value)
@@ -159,14 +153,16 @@ func (c *compilation) enumerate(all conjunction, types []jsontree.Kind, values [
 		default:
 			m, made := checks[value.Kind]
 			if !made {
-				if fixed := c.fix(c.ofTypes(all, []jsontree.Kind{value.Kind})); fixed != nil {
-					m = fixed.Matcher()
+				compiled := c.grammarOf(typesRule(c, all, []jsontree.Kind{value.Kind}))
+				if compiled != nil {
+					m = compiled.Matcher()
 				}
 				checks[value.Kind] = m
 			}
-			fits = m != nil && m.Fits(identity(value))
+			fits = m != nil && m.Fits(canonicalText(value))
 		}
-		if !c.spend(len(all) / 4) {
+		c.charge(len(all) / 4)
+		if c.failed() {
 			break
 		}
 		if fits {
@@ -174,15 +170,19 @@ func (c *compilation) enumerate(all conjunction, types []jsontree.Kind, values [
 		}
 	}
 	for _, m := range checks {
-		if m != nil && (!c.spend(m.Work()/16) || m.Err() != nil) {
-			c.spend(maxWork)
+		if m == nil {
+			continue
+		}
+		c.charge(m.Work() / 16)
+		if m.Err() != nil {
+			c.charge(maxWork)
 		}
 	}
 	return g.Texts(texts...)
 }
 
-// count returns the tightest of a keyword's values: pick is min or max.
-func (c *compilation) count(all conjunction, keyword string, absent int, pick func(a, b int) int) int {
+// tightestCount combines a keyword's values with pick, which is min or max. It returns absent if there are none.
+func tightestCount(c *compilation, all conjunction, keyword string, absent int, pick func(a, b int) int) int {
 	const largest = 1 << 30
 	result := absent
 	for i, value := range c.find(all, keyword, jsontree.Number) {
@@ -198,7 +198,9 @@ func (c *compilation) count(all conjunction, keyword string, absent int, pick fu
 	return result
 }
 
-// lengths returns the bounds that a pair of keywords set.
-func (c *compilation) lengths(all conjunction, least, most string) (int, int) {
-	return c.count(all, least, 0, func(a, b int) int { return max(a, b) }), c.count(all, most, g.Unbounded, func(a, b int) int { return min(a, b) })
+// lengthBounds returns the bounds that a pair of keywords, such as minItems and maxItems, set.
+func lengthBounds(c *compilation, all conjunction, minKeyword, maxKeyword string) (least, most int) {
+	least = tightestCount(c, all, minKeyword, 0, func(a, b int) int { return max(a, b) })
+	most = tightestCount(c, all, maxKeyword, g.Unbounded, func(a, b int) int { return min(a, b) })
+	return least, most
 }
