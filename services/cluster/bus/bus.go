@@ -143,7 +143,8 @@ type JobTaker interface {
 func (b *Bus) ServeJobs(incarnation string, worker JobTaker) error {
 	_, err := b.conn.Subscribe(prefillSubjectPrefix+incarnation, func(m *nats.Msg) {
 		command := new(batonv1.PrefillCommand)
-		if !b.unmarshalOrWarn(m, command) {
+		if err := b.unmarshal(m, command); err != nil {
+			b.warnUnreadable(m, err)
 			return
 		}
 		if command.GetJob() == nil {
@@ -168,9 +169,11 @@ func (b *Bus) Announce(presence *batonv1.Presence) { b.publish(presenceSubject, 
 func (b *Bus) WatchPresence(onPresence func(*batonv1.Presence)) error {
 	_, err := b.conn.Subscribe(presenceSubject, func(m *nats.Msg) {
 		presence := new(batonv1.Presence)
-		if b.unmarshalOrWarn(m, presence) {
-			onPresence(presence)
+		if err := b.unmarshal(m, presence); err != nil {
+			b.warnUnreadable(m, err)
+			return
 		}
+		onPresence(presence)
 	})
 	// If the roll call is lost, the next heartbeats bring the same information.
 	b.whenConnected(func() { _ = b.conn.Publish(rollCallSubject, nil) })
@@ -207,9 +210,11 @@ func (b *Bus) AnnounceGateway(incarnation string) {
 func (b *Bus) WatchGateways(onHeartbeat func(incarnation string)) error {
 	_, err := b.conn.Subscribe(gatewaySubject, func(m *nats.Msg) {
 		presence := new(batonv1.GatewayPresence)
-		if b.unmarshalOrWarn(m, presence) {
-			onHeartbeat(presence.GetIncarnation())
+		if err := b.unmarshal(m, presence); err != nil {
+			b.warnUnreadable(m, err)
+			return
 		}
+		onHeartbeat(presence.GetIncarnation())
 	})
 	return err
 }
@@ -267,12 +272,8 @@ func (b *Bus) unmarshal(m *nats.Msg, into proto.Message) error {
 	return nil
 }
 
-// unmarshalOrWarn reports whether a message could be read. An unreadable message usually comes from a process
-// with another cluster secret on the same broker, and is ignored.
-func (b *Bus) unmarshalOrWarn(m *nats.Msg, into proto.Message) bool {
-	err := b.unmarshal(m, into)
-	if err != nil {
-		b.unreadableWarnings.Do(func() { b.log.Warn("ignoring a message", "subject", m.Subject, "error", err) })
-	}
-	return err == nil
+// warnUnreadable logs a message that is ignored because unmarshal failed.
+// Such a message usually comes from a process with another cluster secret on the same broker.
+func (b *Bus) warnUnreadable(m *nats.Msg, err error) {
+	b.unreadableWarnings.Do(func() { b.log.Warn("ignoring a message", "subject", m.Subject, "error", err) })
 }

@@ -19,7 +19,7 @@ const CanPin = true
 // allowed returns the CPUs in this process's affinity mask.
 func allowed() List {
 	var set unix.CPUSet
-	if unix.SchedGetaffinity(0, &set) != nil {
+	if err := unix.SchedGetaffinity(0, &set); err != nil {
 		return firstN(runtime.NumCPU())
 	}
 	return slices.DeleteFunc(firstN(maxIndex+1), func(cpu int) bool { return !set.IsSet(cpu) })
@@ -28,7 +28,10 @@ func allowed() List {
 // siblingsOf returns the hyperthreads of a CPU's physical core, or nil if the kernel does not say.
 func siblingsOf(cpu int) (siblings List) {
 	text, err := os.ReadFile(fmt.Sprintf("/sys/devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu))
-	if err != nil || siblings.UnmarshalText(text) != nil {
+	if err == nil {
+		err = siblings.UnmarshalText(text)
+	}
+	if err != nil {
 		return nil
 	}
 	return siblings

@@ -35,7 +35,7 @@ func newGPM(l *library, device nvml.Device) *gpm {
 	}
 	m := &gpm{library: l, device: device, older: older, newer: newer}
 	// go-nvml passes a wrong struct version when it queries GPM support, so support is tested by taking a sample.
-	if newer.Get(device) != nvml.SUCCESS {
+	if result := newer.Get(device); result != nvml.SUCCESS {
 		m.free()
 		return nil
 	}
@@ -67,7 +67,10 @@ func (m *gpm) read(into *batonv1.GPU) {
 	for i, metric := range wanted {
 		query.Metrics[i].MetricId = uint32(metric.id)
 	}
-	if !sampled || !m.hasOlder || m.library.GpmMetricsGet(query) != nvml.SUCCESS {
+	if !sampled || !m.hasOlder {
+		return
+	}
+	if result := m.library.GpmMetricsGet(query); result != nvml.SUCCESS {
 		return
 	}
 	for i, metric := range wanted {

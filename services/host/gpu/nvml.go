@@ -28,7 +28,8 @@ const BuiltIn = true
 func openDriver(ids []string) (driver, error) { return openLibrary(nvml.New(), ids) }
 
 func openLibrary(api nvml.Interface, ids []string) (driver, error) {
-	switch result := api.Init(); result {
+	result := api.Init()
+	switch result {
 	case nvml.SUCCESS:
 	case nvml.ERROR_LIBRARY_NOT_FOUND:
 		return nil, fmt.Errorf("%w: NVIDIA's driver (libnvidia-ml.so.1) is not installed", ErrUnavailable)
