@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"io"
 	"io/fs"
@@ -56,7 +57,12 @@ var sources = sync.OnceValue(func() (paths []string) {
 	return paths
 })
 
+var givenBinary = flag.String("binary", "", "test this binary in place of a build of the source")
+
 var binary = sync.OnceValue(func() string {
+	if *givenBinary != "" {
+		return *givenBinary
+	}
 	sources()
 	path := filepath.Join(buildDir, "baton")
 	if output, err := exec.CommandContext(context.Background(), "go", "build", "-o", path, "../cmd/baton").CombinedOutput(); err != nil {

@@ -1,0 +1,19 @@
+version: 1
+base: instant
+model: tiny
+context: 4096
+kv_bytes_per_token: 256
+vocabulary: 300
+agreement: 0.5
+replay: answers.jsonl
+prefill: &device
+  kv_tokens: 8192
+  slots: 5
+  batch: 128
+  call_seconds: 1.0e-4
+  token_seconds: 1.0e-7
+  pair_seconds: 1.0e-12
+  context_token_seconds: 1.0e-10
+  import_bytes_per_second: 51.2e9
+  export_bytes_per_second: 25.6e9
+decode: *device
