@@ -169,6 +169,12 @@ func running(t *testing.T) []*process.Process {
 	})
 }
 
+// alive counts a zombie as dead, since in a container nothing may reap an orphan.
+func alive(t *testing.T, pid int) bool {
+	status, err := (&process.Process{Pid: int32(pid)}).StatusWithContext(t.Context())
+	return err == nil && !slices.Contains(status, process.Zombie)
+}
+
 type server struct {
 	t      *testing.T
 	url    string

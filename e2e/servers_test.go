@@ -76,7 +76,7 @@ func TestAWorkerAndItsServerEndTogether(t *testing.T) {
 	nats := unusedAddress(t)
 	t.Setenv("BATON_CLUSTER_SECRET", "no server may see this")
 	s := server{t: t, url: "http://" + start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort).await(`http=(\S+) `)}
-	for _, workerFirst := range []bool{true, false} {
+	for _, ending := range []string{"the worker stops", "the server is killed", "the worker is killed"} {
 		w := startBesideVLLM(t, nats)
 		child := testkit.Must(strconv.Atoi(w.await(`process is (\d+)\.`)))
 		probes := server{t: t, url: "http://" + w.await(`metrics=(\S+)\n`)}
@@ -85,15 +85,19 @@ func TestAWorkerAndItsServerEndTogether(t *testing.T) {
 		if got.Baton.Route != "local" {
 			t.Errorf("got %+v", got)
 		}
-		if workerFirst {
+		switch ending {
+		case "the worker stops":
 			check(t, w.Process.Signal(syscall.SIGTERM))
 			w.wantExit(0)
-		} else {
+		case "the server is killed":
 			check(t, syscall.Kill(child, syscall.SIGKILL))
 			testkit.WantText(t, w.wantExit(1), "vllm ended (signal: killed)")
+		case "the worker is killed":
+			check(t, w.Process.Kill())
+			testkit.Eventually(t, "the server has ended", func() bool { return !alive(t, child) })
 		}
-		if syscall.Kill(child, 0) == nil {
-			t.Error("the server is still there")
+		if alive(t, child) {
+			t.Errorf("%s, and the server is still there", ending)
 		}
 		testkit.Eventually(t, "it has left", func() bool { return len(s.workers()) == 0 })
 	}

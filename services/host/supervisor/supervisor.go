@@ -1,12 +1,18 @@
-// Package supervisor runs child processes that do not outlive their parent.
+// Package supervisor runs child processes that do not outlive their parent, even if the parent is killed with SIGKILL.
+//
+// The parent holds the only write end of a pipe, and never writes to it. The kernel closes that end however the parent dies,
+// so a process that reads the pipe learns of the death. A child that is Baton reads the pipe itself, in [WhileParentLives].
+// Any other program gets a watchdog process that reads the pipe on its behalf.
 package supervisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -14,57 +20,86 @@ import (
 )
 
 const (
+	// stopGrace is the time between SIGTERM and SIGKILL.
 	stopGrace = 5 * time.Second
 	tailBytes = 1024
 )
 
 // Child is a process to run.
 type Child struct {
+	// Name is what errors call the child.
 	Name string
 	Path string
 	Args []string
 	Env  []string
-	// Output gets its standard output and error.
+	// Output gets the child's standard output and standard error.
 	Output io.Writer
+	// WatchesParent is set if the child calls WhileParentLives, and so needs no watchdog.
+	WatchesParent bool
 }
 
-// Run returns when the child has ended. Once ctx is done it asks the child to stop, and
-// later kills it. An end before that is an error, which holds the child's last line.
-//
-// The child's standard input closes when this process ends in any way; see [WhileParentLives].
+// Run returns when the child has ended, and kills any process that the child has left in its process group.
+// Once ctx is done, Run sends the child SIGTERM, and a few seconds later SIGKILL.
+// If the child ends before ctx is done, the error holds the last line of the child's output.
 func Run(ctx context.Context, child Child) error {
-	lifeline, held, err := os.Pipe()
+	readEnd, writeEnd, err := os.Pipe()
 	if err != nil {
 		return fmt.Errorf("start %s: %w", child.Name, err)
 	}
-	defer func() { _, _ = lifeline.Close(), held.Close() }()
+	defer func() { _ = errors.Join(readEnd.Close(), writeEnd.Close()) }()
 
 	var last tail
 	command := exec.CommandContext(ctx, child.Path, child.Args...)
-	command.Env, command.Stdin = child.Env, lifeline
+	command.Env = child.Env
+	command.Stdin = readEnd
 	command.Stdout = io.MultiWriter(&last, child.Output)
 	command.Stderr = command.Stdout
-	// A group of its own, so that Ctrl-C reaches only the parent, which stops the parts in order.
+	// In a process group of its own the child misses the terminal's Ctrl-C, so the parent can stop its parts in order.
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
 	command.WaitDelay = stopGrace
-
-	err = command.Run()
-	switch {
-	case ctx.Err() != nil:
-		return nil
-	case command.ProcessState == nil:
+	if err := command.Start(); err != nil {
+		if ctx.Err() != nil {
+			return nil
+		}
 		return fmt.Errorf("start %s: %w", child.Name, err)
-	default:
-		return fmt.Errorf("%s ended (%s)%s", child.Name, command.ProcessState, last.suffix())
 	}
+
+	if group := command.Process.Pid; !child.WatchesParent {
+		if err := startWatchdog(group, readEnd); err != nil {
+			_, _ = fmt.Fprintf(child.Output, "%s will keep running if this process is killed, since its watchdog failed: %v\n", child.Name, err)
+		}
+		// This ends the watchdog too. Until then the watchdog keeps the group's id from being given to another process.
+		defer func() { _ = syscall.Kill(-group, syscall.SIGKILL) }()
+	}
+	// ProcessState says all that Wait's error would.
+	_ = command.Wait()
+	if ctx.Err() != nil {
+		return nil
+	}
+	return fmt.Errorf("%s ended (%s)%s", child.Name, command.ProcessState, last.suffix())
 }
 
-// WhileParentLives returns a context that ends when the process that called [Run] for this one does.
-// If this process is still there some seconds later, it exits.
+// watchdogScript leaves a subshell behind, which waits until descriptor 3 is closed, and then stops its own process group.
+// The subshell must survive its own SIGTERM, and the SIGHUP that the kernel may send to a group whose parent has died.
+const watchdogScript = `trap '' TERM HUP
+(read -r line <&3; kill -TERM 0; command -p sleep "$1"; kill -KILL 0) &`
+
+// startWatchdog adds a process to a group, which ends the whole group once the write end of a pipe is closed.
+// Linux's parent-death signal would not do: it reaches only the child, whereas vLLM and SGLang hold their GPUs in grandchildren.
+func startWatchdog(group int, readEnd *os.File) error {
+	shell := exec.Command("/bin/sh", "-c", watchdogScript, "baton-watchdog", strconv.Itoa(int(stopGrace.Seconds())))
+	shell.Env = []string{}
+	shell.ExtraFiles = []*os.File{readEnd}
+	shell.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pgid: group}
+	return shell.Run()
+}
+
+// WhileParentLives returns a context that ends when this process's parent does, provided that the parent started it with [Run].
+// If this process is still running a few seconds after that, WhileParentLives makes it exit.
 func WhileParentLives(ctx context.Context) context.Context {
 	ctx, cancel := context.WithCancel(ctx)
-	// Lasts as long as the process.
+	// Nothing interrupts a read of standard input, so this goroutine lasts as long as the process.
 	go func() {
 		_, _ = io.Copy(io.Discard, os.Stdin)
 		cancel()
@@ -73,7 +108,7 @@ func WhileParentLives(ctx context.Context) context.Context {
 	return ctx
 }
 
-// tail keeps the end of what is written to it.
+// tail is a writer that keeps only the last tailBytes.
 type tail struct {
 	mu   sync.Mutex
 	text []byte
@@ -87,6 +122,7 @@ func (t *tail) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// suffix returns the last line after a colon, for the end of an error, or nothing if there was no output.
 func (t *tail) suffix() string {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -80,7 +80,7 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, u
 		}
 		parts.Go(func() {
 			err := keeper{g, arrived, config.Log, needed, running}.keep(w, supervisor.Child{
-				Name: w.ID, Path: self, Env: append(ChildEnvironment(), w.Env...), Output: log,
+				Name: w.ID, Path: self, Env: append(ChildEnvironment(), w.Env...), Output: log, WatchesParent: true,
 				Args: append([]string{"worker", "--supervised", "--role=" + w.Role, "--id=" + w.ID}, w.Args...),
 			})
 			switch {
