@@ -17,13 +17,14 @@ import (
 	"github.com/baton/baton/services/term/plaintext"
 )
 
-// Catalogue is the built-in one, as a file to edit.
+// Catalogue is the built-in catalogue of GPUs and models, as YAML that a user can edit and pass back.
 //
 //go:embed catalogue.yaml
 var Catalogue string
 
 const catalogueVersion = "1"
 
+// gpu is a GPU type's data sheet. The comments in catalogue.yaml give the fields' meanings and units.
 type gpu struct {
 	Price          float64 `json:"price"`
 	TFLOPs         float64 `json:"tflops"`
@@ -46,7 +47,7 @@ type catalogue struct {
 	models map[string]model
 }
 
-// readCatalogue lays a file, if one is named, over the built-in one.
+// readCatalogue returns the built-in catalogue. If path is not empty, that file's entries add to it and override its values.
 func readCatalogue(path string) (catalogue, error) {
 	c := catalogue{map[string]gpu{}, map[string]model{}}
 	if err := c.parse(Catalogue); err != nil || path == "" {
@@ -65,13 +66,20 @@ func readCatalogue(path string) (catalogue, error) {
 func (c catalogue) parse(text string) error {
 	var document, second yaml.Node
 	decoder := yaml.NewDecoder(strings.NewReader(text))
-	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+	err := decoder.Decode(&document)
+	if errors.Is(err, io.EOF) {
 		return errors.New("it is empty; begin with the output of --print-catalogue")
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
-	if err := decoder.Decode(&second); !errors.Is(err, io.EOF) && (err != nil || second.Content[0].Tag != "!!null") {
-		return cmp.Or(err, fmt.Errorf("line %d: a second document begins", second.Line))
+	// A closing "---" makes a second document that is empty, which does no harm.
+	err = decoder.Decode(&second)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	if err == nil && second.Content[0].Tag != "!!null" {
+		return fmt.Errorf("line %d: a second document begins", second.Line)
 	}
 	return eachKey(document.Content[0], func(key string, value *yaml.Node) error {
 		switch {
@@ -88,7 +96,7 @@ func (c catalogue) parse(text string) error {
 	})
 }
 
-// eachKey gives keys in lower case.
+// eachKey calls read for each key of a YAML mapping, in lower case, and refuses a key that is set twice.
 func eachKey(mapping *yaml.Node, read func(key string, value *yaml.Node) error) error {
 	mapping = cmp.Or(mapping.Alias, mapping)
 	if mapping.Kind != yaml.MappingNode && mapping.Tag != "!!null" {
@@ -101,6 +109,7 @@ func eachKey(mapping *yaml.Node, read func(key string, value *yaml.Node) error) 
 			return fmt.Errorf("line %d: %.40q is set twice", pair[0].Line, key)
 		}
 		seen[key] = true
+		// Inside braces, a decimal comma starts a new key without a value: {price: 2,50} has the key "50".
 		if pair[1].Tag == "!!null" && mapping.Style == yaml.FlowStyle {
 			return fmt.Errorf("line %d: %.40q has no value; write decimals with a point", pair[0].Line, key)
 		}
@@ -111,22 +120,22 @@ func eachKey(mapping *yaml.Node, read func(key string, value *yaml.Node) error) 
 	return nil
 }
 
-func positive(text string) (float64, bool) {
+func parsePositive(text string) (float64, bool) {
 	const most = 1e15
 	number, err := strconv.ParseFloat(strings.TrimSpace(text), 64)
 	return number, err == nil && number > 0 && number < most
 }
 
-// readEntry takes numbers above 0, and one text.
+// readEntry reads the fields of a GPU or a model. All are positive numbers, except for the one called textKey.
 func readEntry(entry *yaml.Node, numbers map[string]*float64, textKey string, text *string) error {
 	return eachKey(entry, func(key string, value *yaml.Node) error {
 		key = strings.ReplaceAll(key, "-", "_")
-		number, ok := positive(value.Value)
+		number, ok := parsePositive(value.Value)
 		switch {
 		case key == textKey:
 			*text = value.Value
 		case numbers[key] == nil:
-			return fmt.Errorf("line %d: %.40q is none of %s, %s", value.Line, key, names(numbers), textKey)
+			return fmt.Errorf("line %d: %.40q is none of %s, %s", value.Line, key, listKeys(numbers), textKey)
 		case !ok:
 			return fmt.Errorf("line %d: %s is %.40q, and not a plain number above 0, such as 2.5", value.Line, key, value.Value)
 		default:
@@ -136,13 +145,13 @@ func readEntry(entry *yaml.Node, numbers map[string]*float64, textKey string, te
 	})
 }
 
-func names[T any](entries map[string]T) string {
+func listKeys[T any](entries map[string]T) string {
 	return strings.Join(slices.Sorted(maps.Keys(entries)), ", ")
 }
 
 func (c catalogue) readGPU(name string, entry *yaml.Node) error {
-	const pcie = 32
-	g := cmp.Or(c.gpus[name], gpu{PeerBandwidth: pcie, HostBandwidth: pcie, ComputeShare: 0.6, BandwidthShare: 0.8})
+	const pcieBandwidth = 32
+	g := cmp.Or(c.gpus[name], gpu{PeerBandwidth: pcieBandwidth, HostBandwidth: pcieBandwidth, ComputeShare: 0.6, BandwidthShare: 0.8})
 	err := readEntry(entry, map[string]*float64{
 		"price": &g.Price, "tflops": &g.TFLOPs, "memory": &g.Memory, "bandwidth": &g.Bandwidth, "peer_bandwidth": &g.PeerBandwidth,
 		"host_bandwidth": &g.HostBandwidth, "compute_share": &g.ComputeShare, "bandwidth_share": &g.BandwidthShare,
@@ -162,20 +171,22 @@ func (c catalogue) readModel(name string, entry *yaml.Node) error {
 	}, "source", &m.Source); err != nil {
 		return err
 	}
-	m.Active, m.KVHeads, m.HeadSize = cmp.Or(m.Active, m.Parameters), cmp.Or(m.KVHeads, m.Heads), cmp.Or(m.HeadSize, m.Width/m.Heads)
+	m.Active = cmp.Or(m.Active, m.Parameters)
+	m.KVHeads = cmp.Or(m.KVHeads, m.Heads)
+	m.HeadSize = cmp.Or(m.HeadSize, m.Width/m.Heads)
 	c.models[name] = m
-	if m.Check() != nil {
-		return fmt.Errorf("line %d: %.40q: %w", entry.Line, name, m.Check())
+	if err := m.Check(); err != nil {
+		return fmt.Errorf("line %d: %.40q: %w", entry.Line, name, err)
 	}
 	return nil
 }
 
-// prices reads NAME=PRICE. The names must be known.
-func prices(pairs []string, known func(name string) bool, choices string) (map[string]float64, error) {
+// parsePrices reads the NAME=PRICE values of --price. For the error message, choices lists the names that known accepts.
+func parsePrices(pairs []string, known func(name string) bool, choices string) (map[string]float64, error) {
 	all := map[string]float64{}
 	for _, pair := range pairs {
 		name, text, _ := strings.Cut(strings.ToLower(pair), "=")
-		price, ok := positive(text)
+		price, ok := parsePositive(text)
 		name = strings.TrimSpace(name)
 		if !ok || !known(name) {
 			return nil, fmt.Errorf("--price takes NAME=PRICE with a decimal point, for %s; not %q", choices, pair)

@@ -5,10 +5,14 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/services/policy/sched"
 )
 
+const helmComment = "# A prediction by baton plan.\n"
+
+// helmValues has the values of the Helm chart that a plan decides.
 type helmValues struct {
 	Model   string `yaml:"model"`
 	KVType  string `yaml:"kvType"`
@@ -32,16 +36,22 @@ type helmGPU struct {
 	Count int    `yaml:"count"`
 }
 
-func (p *planner) helmValues(d design) string {
-	v := helmValues{Model: p.source, KVType: p.hardware.KVType, Decode: helmPool{d.Decode, &helmGPU{d.decoder.product, d.decoder.GPUs}, sched.ChunkName(d.chunk)}}
-	v.Gateway.Split, v.Gateway.TTFT, v.Gateway.ITL = d.split, p.Objective.Class().TTFT.String(), p.Objective.Class().ITL.String()
+func helmValuesOf(d design, h *hardware, objective score.Objective) string {
+	v := helmValues{
+		Model:  h.modelSource,
+		KVType: h.KVType,
+		Decode: helmPool{Replicas: d.Decode, GPU: &helmGPU{d.decodeOn.product, d.decodeOn.GPUs}, Chunk: sched.ChunkName(d.chunk)},
+	}
+	v.Gateway.Split = d.split
+	v.Gateway.TTFT = objective.Class().TTFT.String()
+	v.Gateway.ITL = objective.Class().ITL.String()
 	if d.Prefill > 0 {
-		v.Prefill = helmPool{Replicas: d.Prefill, GPU: &helmGPU{d.prefiller.product, d.prefiller.GPUs}}
+		v.Prefill = helmPool{Replicas: d.Prefill, GPU: &helmGPU{d.prefillOn.product, d.prefillOn.GPUs}}
 	}
 	var text strings.Builder
 	encoder := yaml.NewEncoder(&text)
 	encoder.SetIndent(2)
-	// Neither these types nor a Builder can fail.
+	// Encoding these plain types into a Builder cannot fail.
 	_ = encoder.Encode(v)
-	return "# A prediction by baton plan.\n" + text.String()
+	return helmComment + text.String()
 }

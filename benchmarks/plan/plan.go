@@ -1,4 +1,7 @@
-// Package plan predicts the cheapest fleet for a workload, and whether splitting it pays.
+// Package plan predicts the cheapest fleet that serves a workload within an objective, and whether splitting prefill from decode pays.
+//
+// It estimates each worker's speed (hardware.go), searches for the cheapest split fleet and the cheapest colocated one (search.go)
+// by simulating candidates (evaluate.go), and reports the two side by side (result.go).
 package plan
 
 import (
@@ -6,26 +9,29 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/baton/baton/benchmarks/internal/report"
-	"github.com/baton/baton/benchmarks/plan/internal/simulate"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/services/term/progress"
 )
 
-// Config is a question.
+const (
+	defaultLink       kvtransfer.Rate = 100 * giga / 8
+	maxTensorParallel                 = 64
+)
+
+// Config says what to plan for.
 type Config struct {
 	Model      string  `json:"-"`
 	WeightBits float64 `json:"-"`
 	KVType     string  `json:"-"`
-	// GPUs are the types for both roles, unless a role has its own. None is all of the catalogue.
+	// GPUs are the GPU types to choose from, for each role that has no list of its own. Without any, the whole catalogue is searched.
 	GPUs           []string `json:"gpu_types,omitempty"`
 	PrefillGPUs    []string `json:"prefill_gpu_types,omitempty"`
 	DecodeGPUs     []string `json:"decode_gpu_types,omitempty"`
@@ -33,39 +39,19 @@ type Config struct {
 	Catalogue      string   `json:"catalogue,omitempty"`
 	Prices         []string `json:"prices,omitempty"`
 	Profile        string   `json:"profile,omitempty"`
-	// Link is each worker's. If nil, it is the profile's or the usual one.
+	// Link is the speed of each worker's KV link. If it is nil, the profile's measured speed or defaultLink is used.
 	Link *kvtransfer.Rate `json:"-"`
 
 	Workload workload.Spec `json:"-"`
-	// Rate may be 0 for a trace with times of its own.
+	// Rate is in requests a second. It may be 0 for a trace with timestamps.
 	Rate      float64         `json:"rate"`
 	Objective score.Objective `json:"objective"`
-	// Fleet, if it has workers, is judged in place of a search; with Goodput also at other rates and links.
-	Fleet   policy.Fleet `json:"fleet,omitzero"`
-	Goodput bool         `json:"-"`
+	// Fleet, if it has workers, is evaluated instead of searching for one.
+	Fleet policy.Fleet `json:"fleet,omitzero"`
+	// Goodput asks for the given Fleet's goodput and break-even link too. A search always finds them.
+	Goodput bool `json:"-"`
 
 	CacheDir, Out string `json:"-"`
-}
-
-const (
-	usualLink kvtransfer.Rate = 100 * giga / 8
-	// A made-up workload lasts for usualSeconds, within these many requests.
-	usualSeconds, fewestRequests, mostRequests = 120, 2000, 50_000
-	// Arrivals for less than so many TTFT objectives can hide a backlog that is still growing.
-	steadyObjectives  = 20
-	maxTensorParallel = 64
-)
-
-type planner struct {
-	Config
-	*hardware
-	load     *workload.Source
-	requests []workload.Request
-	link     kvtransfer.Rate
-	task     *progress.Task
-	// verdicts are those at the planned rate, and err is the first interruption.
-	verdicts map[design]bool
-	err      error
 }
 
 func (c Config) check() error {
@@ -76,7 +62,7 @@ func (c Config) check() error {
 		return fmt.Errorf("--tensor-parallel must be 1 to %d", maxTensorParallel)
 	case c.WeightBits != 0 && !(c.WeightBits >= 1 && c.WeightBits <= 32):
 		return errors.New("--weight-bits must be 1 to 32")
-	case c.Fleet.Decode > 0 && c.Profile == "" && !c.oneMachineEach():
+	case c.Fleet.Decode > 0 && c.Profile == "" && !c.hasOneMachinePerRole():
 		return errors.New("--fleet needs one GPU type for each role, as in --gpu-type h100, and at most one --tensor-parallel")
 	case c.Rate != 0:
 		return cmp.Or(workload.CheckRate(c.Rate), c.Objective.Check())
@@ -84,60 +70,63 @@ func (c Config) check() error {
 	return c.Objective.Check()
 }
 
-func (c Config) oneMachineEach() bool {
-	one := func(own []string) bool { return len(own) == 1 || len(own) == 0 && len(c.GPUs) == 1 }
-	return one(c.DecodeGPUs) && (one(c.PrefillGPUs) || c.Fleet.Prefill == 0) && len(c.TensorParallel) <= 1
+func (c Config) hasOneMachinePerRole() bool {
+	hasOneType := func(ofRole []string) bool { return len(ofRole) == 1 || len(ofRole) == 0 && len(c.GPUs) == 1 }
+	return hasOneType(c.DecodeGPUs) && (hasOneType(c.PrefillGPUs) || c.Fleet.Prefill == 0) && len(c.TensorParallel) <= 1
 }
 
-// Run writes the result's files too, if a folder is given.
+// searches reports whether a fleet is to be searched for, rather than given.
+func (c Config) searches() bool { return c.Fleet == policy.Fleet{} }
+
+// Run makes the prediction, and writes its files to c.Out if that is set.
 func Run(ctx context.Context, c Config, display progress.Display) (*Result, error) {
 	p, err := newPlanner(ctx, c, display)
 	if err != nil {
 		return nil, err
 	}
-	p.task = display.Count("Simulating", -1, "runs")
-	result := p.answer(ctx)
-	p.task.End()
+	p.eval.progress = display.Count("Simulating", -1, "runs")
+	result := p.plan(ctx)
+	p.eval.progress.End()
 	switch {
-	case p.err != nil:
-		return nil, p.err
+	case p.eval.err != nil:
+		return nil, p.eval.err
 	case len(result.Fleets) == 0:
-		return nil, p.unreachable(ctx)
+		return nil, p.noFleetError(ctx)
 	}
 	return result, result.save(report.Folder(c.Out))
 }
 
-func newPlanner(ctx context.Context, c Config, display progress.Display) (p *planner, err error) {
+// planner chooses the fleets that a Result shows, and compares them.
+type planner struct {
+	config   Config
+	hardware *hardware
+	link     kvtransfer.Rate
+	eval     *evaluator
+}
+
+func newPlanner(ctx context.Context, c Config, display progress.Display) (*planner, error) {
 	if err := c.check(); err != nil {
 		return nil, err
 	}
-	p = &planner{Config: c, verdicts: map[design]bool{}, link: usualLink}
-	p.load, err = workload.Open(c.Workload)
+	eval, err := newEvaluator(c)
 	if err != nil {
 		return nil, err
 	}
-	p.Rate = cmp.Or(c.Rate, p.load.OwnRate())
-	if p.Rate == 0 {
-		return nil, errors.New("give --rate, the requests a second to plan for, or a --trace with timestamps")
-	}
-	p.requests = p.generate(c.Rate)
-	p.Rate = cmp.Or(c.Rate, workload.Rate(p.requests), p.Rate)
-	longest := 0
-	for _, r := range p.requests {
-		longest = max(longest, r.Input+r.Output-1)
-	}
+	var h *hardware
 	if c.Profile != "" {
-		p.hardware, err = c.fromProfile(longest)
+		h, err = hardwareFromProfile(c, eval.longestSequence())
 	} else {
-		p.hardware, err = c.fromCatalogue(ctx, longest, display)
+		h, err = hardwareFromCatalogue(ctx, c, eval.longestSequence(), display)
 	}
 	if err != nil {
 		return nil, err
 	}
+	eval.overheadMS = h.Overhead
+	c.Rate = eval.rate
+
+	p := &planner{config: c, hardware: h, link: cmp.Or(h.measuredLink, defaultLink), eval: eval}
 	if c.Link != nil {
 		p.link = *c.Link
-	} else if p.linkToken > 0 {
-		p.link = roughly(kvtransfer.Rate(float64(p.decode[0].kind.Capacity.GetKvTokenBytes()) / p.linkToken))
 	}
 	if c.Out != "" {
 		err = report.Folder(c.Out).Prepare()
@@ -145,90 +134,137 @@ func newPlanner(ctx context.Context, c Config, display progress.Display) (p *pla
 	return p, err
 }
 
-func (p *planner) generate(rate float64) []workload.Request {
-	seconds := max(usualSeconds, steadyObjectives*p.Objective.TTFT.Seconds())
-	return p.load.Generate(rate, 0, int(min(mostRequests, max(fewestRequests, math.Ceil(rate*seconds)))))
-}
-
-// atRate returns the same requests, arriving faster or slower; or more of them, where those would be over too soon.
-func (p *planner) atRate(rate float64) []workload.Request {
-	if p.load.Trace == "" && p.load.Seconds == 0 && float64(len(p.requests))/rate < usualSeconds/3 {
-		return p.generate(rate)
+func (p *planner) plan(ctx context.Context) *Result {
+	r := &Result{
+		Header:     report.Header{Format: "baton-plan", Version: 1},
+		Prediction: true,
+		Notes: slices.Concat(p.hardware.notes, p.eval.source.Notes, []string{
+			"Colocated workers are Baton's own, which compute a chunk and a step in separate calls; an engine that mixes them does better. " +
+				"Speculation is left out.",
+		}),
+		Setup: Setup{report.Here(), p.config, p.hardware, p.link, p.eval.source},
 	}
-	requests := slices.Clone(p.requests)
-	for i, r := range requests {
-		requests[i].At = cost.Duration(r.At.Seconds() * p.Rate / rate)
+	split, colocated := p.candidates(ctx)
+	if split != nil {
+		r.Fleets = append(r.Fleets, p.evaluate(ctx, *split))
 	}
-	return requests
-}
-
-// design is a fleet and its settings.
-type design struct {
-	policy.Fleet
-	prefiller, decoder *machine
-	split              route.Split
-	chunk              int
-	link               kvtransfer.Rate
-}
-
-func (d design) cost() float64 {
-	cost := float64(d.Decode) * d.decoder.Price
-	if d.Prefill > 0 {
-		cost += float64(d.Prefill) * d.prefiller.Price
+	if colocated != nil {
+		r.Fleets = append(r.Fleets, p.bestColocated(ctx, colocated))
 	}
-	return cost
-}
-
-func (p *planner) cluster(d design) simulate.Cluster {
-	c := simulate.Cluster{Fleet: d.Fleet, Decoder: d.decoder.kind, Split: d.split, Chunk: d.chunk, Overhead: p.Overhead / 1000, Objective: p.Objective}
-	if d.Prefill > 0 {
-		c.Prefiller = d.prefiller.kind
+	if len(r.Fleets) == 0 {
+		return r
 	}
-	if d.link > 0 {
-		c.LinkToken = float64(c.Decoder.Capacity.GetKvTokenBytes()) / float64(d.link)
+	if len(r.Fleets) == 2 {
+		p.compare(ctx, r)
 	}
-	return c
-}
+	r.Helm = helmValuesOf(r.Fleets[0].design, p.hardware, p.config.Objective)
 
-// meetsWith is false after an interruption, which ends every search quickly.
-func (p *planner) meetsWith(ctx context.Context, d design, requests []workload.Request) bool {
-	if p.err != nil {
-		return false
+	requests := p.eval.requestsAt(max(p.eval.rate, r.Fleets[0].goodputOrZero()))
+	if span := requests[len(requests)-1].At; span < steadyStateTTFTs*p.config.Objective.Class().TTFT {
+		r.Notes = append(r.Notes, fmt.Sprintf(
+			"TOO SHORT: the requests arrive within %.3g s, so a fleet may pass on a backlog that is still growing. Give more of them.",
+			span.Seconds()))
 	}
-	met, err := p.cluster(d).Meets(ctx, requests)
-	p.task.Add(1)
-	p.err = cmp.Or(p.err, err)
-	return met && p.err == nil
+	return r
 }
 
-func (p *planner) meets(ctx context.Context, d design) bool {
-	if _, known := p.verdicts[d]; !known {
-		p.verdicts[d] = p.meetsWith(ctx, d, p.requests)
+// candidates returns the split fleet to show, and the colocated fleets of which the best is shown beside it. Either may be nil.
+func (p *planner) candidates(ctx context.Context) (split *design, colocated []design) {
+	if p.config.searches() {
+		s := search{evaluator: p.eval, link: p.link}
+		split = s.cheapestSplit(ctx, p.hardware.prefill, p.hardware.decode)
+		if cheapest := s.cheapestColocated(ctx, p.hardware.colocated); cheapest != nil {
+			colocated = []design{*cheapest}
+		}
+		return split, colocated
 	}
-	return p.verdicts[d]
+	given := design{Fleet: p.config.Fleet, prefillOn: p.hardware.prefill[0], decodeOn: p.hardware.decode[0], split: route.Always, link: p.link}
+	if given.Prefill > 0 {
+		split = &given
+	}
+	return split, p.colocatedForCostOf(given)
 }
 
-func (p *planner) summarize(ctx context.Context, d design, requests []workload.Request) score.Summary {
-	samples, err := p.cluster(d).Run(ctx, requests)
-	p.task.Add(1)
-	p.err = cmp.Or(p.err, err)
-	summary := score.Summarize(samples, p.Objective)
-	summary.Late, summary.Stages = nil, nil
-	return summary
+// colocatedForCostOf returns the colocated fleets that cost no more than a given fleet: one for each kind of machine in that fleet.
+func (p *planner) colocatedForCostOf(given design) (designs []design) {
+	machines := []*machine{given.decodeOn}
+	// The list of colocated machines begins with the decode machine, so an index of 0 means that both roles use the same one.
+	i := slices.IndexFunc(p.hardware.colocated, func(m *machine) bool { return m.String() == given.prefillOn.String() })
+	if i > 0 && given.Prefill > 0 {
+		machines = append(machines, p.hardware.colocated[i])
+	}
+	for _, m := range machines {
+		designs = append(designs, colocatedDesign(m, max(1, m.affordable(given.cost())), p.link))
+	}
+	return designs
 }
 
-// unreachable says how close an idle worker comes.
-func (p *planner) unreachable(ctx context.Context) error {
-	const few = 200
-	var best score.Summary
-	var on *machine
-	for _, m := range p.whole {
-		d := design{Fleet: policy.Fleet{Decode: few}, decoder: m, split: route.Never}
-		if s := p.summarize(ctx, d, p.requests[:min(few, len(p.requests))]); on == nil || s.Attainment > best.Attainment ||
-			s.Attainment == best.Attainment && s.TTFT != nil && best.TTFT != nil && s.TTFT.P90 < best.TTFT.P90 {
-			best, on = s, m
+func (p *planner) evaluate(ctx context.Context, d design) Fleet {
+	f := Fleet{
+		Prefill: d.Prefill, Decode: d.Decode, Prefiller: d.prefillOn, Decoder: d.decodeOn, Split: d.split, Chunk: sched.ChunkName(d.chunk),
+		Cost: d.cost(), Summary: p.eval.summarize(ctx, d, p.eval.requests), design: d,
+	}
+	if p.config.searches() || p.config.Goodput {
+		f.Goodput = p.eval.goodput(ctx, d)
+	}
+	return f
+}
+
+// bestColocated evaluates each design at each chunk size. It returns the fleet with the most goodput, or else the highest attainment.
+func (p *planner) bestColocated(ctx context.Context, designs []design) Fleet {
+	var tried []Fleet
+	for _, d := range designs {
+		for _, chunk := range chunkSizes {
+			d.chunk = chunk
+			f := p.evaluate(ctx, d)
+			tried = append(tried, f)
+			if f.Goodput == nil && f.Attainment == 1 {
+				break
+			}
 		}
 	}
-	return fmt.Errorf("no fleet of up to %d workers in a role is predicted to meet %s: with a %s for each request, p90 TTFT is %s ms and p90 TPOT %s ms; "+
-		"loosen the objective, lower --rate, or raise --tensor-parallel", policy.MaxFleet, p.Objective, on, report.P90(best.TTFT), report.P90(best.TPOT))
+	return slices.MaxFunc(tried, func(a, b Fleet) int {
+		return cmp.Or(cmp.Compare(a.goodputOrZero(), b.goodputOrZero()), cmp.Compare(a.Attainment, b.Attainment))
+	})
+}
+
+// compare sets the gains of the split fleet over the colocated one. After a search, it puts the better of the two first.
+func (p *planner) compare(ctx context.Context, r *Result) {
+	split, colocated := r.Fleets[0], r.Fleets[1]
+	if split.Goodput != nil && colocated.Goodput != nil {
+		// At this rate, the split fleet serves as much for its cost as the colocated one.
+		breakEvenRate := *colocated.Goodput * split.Cost / colocated.Cost
+		r.GoodputGain = new(*split.Goodput / breakEvenRate)
+		r.BreakEven = p.eval.slowestLink(ctx, split.design, breakEvenRate)
+	}
+	if !p.config.searches() {
+		return
+	}
+	const rounding = 1e-9
+	r.CostGain = new(colocated.Cost / split.Cost)
+	splitCostsMore := *r.CostGain < 1-rounding
+	splitCostsLess := *r.CostGain >= 1+rounding
+	splitServesMore := r.GoodputGain != nil && *r.GoodputGain > 1
+	if splitCostsMore || !splitCostsLess && !splitServesMore {
+		slices.Reverse(r.Fleets)
+	}
+}
+
+// noFleetError says that no fleet meets the objective, and how close a request comes that has a worker to itself.
+func (p *planner) noFleetError(ctx context.Context) error {
+	const workers = 200
+	requests := p.eval.requests[:min(workers, len(p.eval.requests))]
+	var best score.Summary
+	var bestMachine *machine
+	for _, m := range p.hardware.colocated {
+		s := p.eval.summarize(ctx, colocatedDesign(m, workers, 0), requests)
+		lowerTTFT := s.TTFT != nil && best.TTFT != nil && s.TTFT.P90 < best.TTFT.P90
+		if bestMachine == nil || s.Attainment > best.Attainment || s.Attainment == best.Attainment && lowerTTFT {
+			best = s
+			bestMachine = m
+		}
+	}
+	return fmt.Errorf("no fleet of up to %d workers in a role is predicted to meet %s: "+
+		"with a %s for each request, p90 TTFT is %s ms and p90 TPOT %s ms; loosen the objective, lower --rate, or raise --tensor-parallel",
+		policy.MaxFleet, p.config.Objective, bestMachine, report.P90(best.TTFT), report.P90(best.TPOT))
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-func question(rate float64, input, output int, o score.Objective) plan.Config {
+func configFor(rate float64, input, output int, o score.Objective) plan.Config {
 	return plan.Config{
 		Model: "llama-3.1-8b", KVType: "f16", GPUs: []string{"h100"}, TensorParallel: []int{1}, Rate: rate, Objective: o,
 		Workload: workload.Spec{Input: workload.Fixed(input), Output: workload.Fixed(output), Burst: 1, Seed: 1, Requests: 600},
@@ -39,7 +39,7 @@ func write(t *testing.T, name, text string) string {
 	return path
 }
 
-// oneAtATime computes 64 tokens in 0.1 s, and takes no time for anything else.
+// oneAtATime is the profile of a worker that prefills 64 tokens in 0.1 s, and takes no time for anything else.
 const oneAtATime = `{"format": "baton-profile", "version": 1, "workers": [{"role": "decode", "costs": {"chunk_token": 0.0015625},
 	"capacity": {"context_tokens": 100, "kv_tokens": 100000, "slots": 256, "batch_tokens": 64, "kv_token_bytes": 1}}]}`
 
@@ -47,7 +47,8 @@ func TestQueueingMatchesMD1(t *testing.T) {
 	const service = 0.1
 	for _, rate := range []float64{5, 8, 9} {
 		c := plan.Config{
-			Profile: write(t, "profile.json", oneAtATime), Rate: rate, Objective: score.Objective{TTFT: time.Hour}, Fleet: policy.Fleet{Prefill: 1, Decode: 1}, Link: new(kvtransfer.Rate),
+			Profile: write(t, "profile.json", oneAtATime), Rate: rate, Objective: score.Objective{TTFT: time.Hour},
+			Fleet: policy.Fleet{Prefill: 1, Decode: 1}, Link: new(kvtransfer.Rate),
 			Workload: workload.Spec{Input: workload.Fixed(65), Output: workload.Fixed(1), Burst: 1, Seed: 1, Requests: int(200_000 * rate / 9)},
 		}
 		want := 1000 * (service + rate*service*service/(2*(1-rate*service)))
@@ -61,10 +62,15 @@ func TestQueueingMatchesMD1(t *testing.T) {
 
 // DistServe reports 1.6 requests/s for each colocated GPU, and 3.3 with two prefill workers and one decode worker.
 func TestItLandsNearDistServesExample(t *testing.T) {
-	c := question(5, 512, 64, score.Objective{TTFT: 400 * time.Millisecond, TPOT: 40 * time.Millisecond})
-	c.Model, c.GPUs, c.Fleet, c.Goodput, c.Link, c.Workload.Requests = "opt-13b", []string{"a100"}, policy.Fleet{Prefill: 2, Decode: 1}, true, new(kvtransfer.Rate), 0
-	// Its engine reached less of the peaks than today's do, and its KV went over NVLink. The shares follow from
-	// its figures for one role alone: 5.6 requests/s of prefill, and 10 of decode.
+	c := configFor(5, 512, 64, score.Objective{TTFT: 400 * time.Millisecond, TPOT: 40 * time.Millisecond})
+	c.Model = "opt-13b"
+	c.GPUs = []string{"a100"}
+	c.Fleet = policy.Fleet{Prefill: 2, Decode: 1}
+	c.Goodput = true
+	c.Link = new(kvtransfer.Rate)
+	c.Workload.Requests = 0
+	// DistServe's engine reached less of the GPU's peaks than current engines do, and its KV went over NVLink. The shares below
+	// follow from the paper's figures for one role alone: 5.6 requests/s of prefill, and 10 of decode.
 	c.Catalogue = write(t, "c.yaml", "gpus: {a100: {compute_share: 0.46, bandwidth_share: 0.5, host_bandwidth: 300}}")
 	r := run(t, c)
 	split, colocated := *r.Fleets[0].Goodput/3, *r.Fleets[1].Goodput/3
@@ -75,23 +81,30 @@ func TestItLandsNearDistServesExample(t *testing.T) {
 }
 
 func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
-	c := question(30, 4000, 100, score.Objective{TTFT: time.Second, Gap: 20 * time.Millisecond})
-	c.GPUs, c.Out = []string{"h100", "h20"}, t.TempDir()
+	c := configFor(30, 4000, 100, score.Objective{TTFT: time.Second, Gap: 20 * time.Millisecond})
+	c.GPUs = []string{"h100", "h20"}
+	c.Out = t.TempDir()
 	r := run(t, c)
 	best := r.Fleets[0]
-	if best.Prefill == 0 || best.Prefiller.Name != "h100" || best.Attainment < score.Target || *r.CostGain <= 1 || *r.GoodputGain <= 1 || *best.Goodput < c.Rate {
+	splitOnH100 := best.Prefill > 0 && best.Prefiller.Name == "h100"
+	if !splitOnH100 || best.Attainment < score.Target || *r.CostGain <= 1 || *r.GoodputGain <= 1 || *best.Goodput < c.Rate {
 		t.Fatalf("a tight gap on long prompts wants a split:\n%s", r.Text())
 	}
 	testkit.WantText(t, r.Text(), "A prediction", "Split: the cheapest", "prices are examples")
 
 	given := c
-	given.PrefillGPUs, given.DecodeGPUs, given.Out = []string{best.Prefiller.Name}, []string{best.Decoder.Name}, ""
-	for _, given.Fleet = range []policy.Fleet{{Prefill: best.Prefill - 1, Decode: best.Decode}, {Prefill: best.Prefill, Decode: best.Decode - 1}} {
+	given.PrefillGPUs = []string{best.Prefiller.Name}
+	given.DecodeGPUs = []string{best.Decoder.Name}
+	given.Out = ""
+	oneWorkerFewer := []policy.Fleet{{Prefill: best.Prefill - 1, Decode: best.Decode}, {Prefill: best.Prefill, Decode: best.Decode - 1}}
+	for _, smaller := range oneWorkerFewer {
+		given.Fleet = smaller
 		if given.Fleet.Decode > 0 && run(t, given).Fleets[0].Attainment >= score.Target {
 			t.Errorf("%s would do too", given.Fleet)
 		}
 	}
-	given.Fleet, given.Goodput = policy.Fleet{Prefill: best.Prefill, Decode: best.Decode}, true
+	given.Fleet = policy.Fleet{Prefill: best.Prefill, Decode: best.Decode}
+	given.Goodput = true
 	even := *r.Fleets[1].Goodput * best.Cost / r.Fleets[1].Cost
 	for _, factor := range []kvtransfer.Rate{0.7, 1.4} {
 		given.Link = new(*r.BreakEven * factor)
@@ -113,15 +126,16 @@ func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
 }
 
 func TestItSaysWhenNotToSplit(t *testing.T) {
-	c := question(20, 64, 200, score.Objective{TTFT: time.Second, TPOT: 100 * time.Millisecond})
+	c := configFor(20, 64, 200, score.Objective{TTFT: time.Second, TPOT: 100 * time.Millisecond})
 	testkit.WantText(t, run(t, c).Text(), "Do not split", "split: never")
 	c.Rate = 500
 	testkit.WantText(t, run(t, c).Text(), "TOO SHORT")
 }
 
 func TestPricesDecideBetweenGPUs(t *testing.T) {
-	c := question(2, 500, 50, score.Objective{TTFT: time.Second})
-	c.GPUs, c.Catalogue = []string{"H100", "mine"}, write(t, "c.yaml", "\ufeffVersion: 1\r\nGPUs:\r\n  Mine: {Price: 2, TFLOPS: 900, memory: 80, bandwidth: 3000}\r\n")
+	c := configFor(2, 500, 50, score.Objective{TTFT: time.Second})
+	c.GPUs = []string{"H100", "mine"}
+	c.Catalogue = write(t, "c.yaml", "\ufeffVersion: 1\r\nGPUs:\r\n  Mine: {Price: 2, TFLOPS: 900, memory: 80, bandwidth: 3000}\r\n")
 	for price, want := range map[string]string{"h100=1.9": "h100", "H100=2.1": "mine"} {
 		c.Prices = []string{price}
 		if run(t, c).Fleets[0].Decoder.Name != want {
@@ -131,8 +145,9 @@ func TestPricesDecideBetweenGPUs(t *testing.T) {
 }
 
 func TestSharedPrefixesAreCached(t *testing.T) {
-	c := question(20, 1, 1, score.Objective{TTFT: time.Second})
-	c.Workload, c.Fleet = workload.Spec{Preset: "multi-turn", Burst: 1, Requests: 600}, policy.Fleet{Prefill: 2, Decode: 2}
+	c := configFor(20, 1, 1, score.Objective{TTFT: time.Second})
+	c.Workload = workload.Spec{Preset: "multi-turn", Burst: 1, Requests: 600}
+	c.Fleet = policy.Fleet{Prefill: 2, Decode: 2}
 	for _, f := range run(t, c).Fleets {
 		if f.CacheHits < 0.5 || f.CacheHits > 0.9 || f.Errors > 0 {
 			t.Errorf("%d:%d has hits of %.2f, and %d errors", f.Prefill, f.Decode, f.CacheHits, f.Errors)
@@ -141,8 +156,9 @@ func TestSharedPrefixesAreCached(t *testing.T) {
 }
 
 func TestAModelIsReadFromItsFiles(t *testing.T) {
-	c := question(1, 100, 10, score.Objective{TTFT: time.Second})
-	c.Fleet, c.Model = policy.Fleet{Decode: 1}, write(t, "config.json", `{"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
+	c := configFor(1, 100, 10, score.Objective{TTFT: time.Second})
+	c.Fleet = policy.Fleet{Decode: 1}
+	c.Model = write(t, "config.json", `{"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
 		"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 131072, "vocab_size": 128256}`)
 	fromConfig := run(t, c)
 	c.Model = "llama-3.1-8b"
@@ -155,13 +171,16 @@ func TestAModelIsReadFromItsFiles(t *testing.T) {
 	}
 }
 
-func TestBadQuestionsAreExplained(t *testing.T) {
+func TestBadConfigsAreExplained(t *testing.T) {
 	catalogue := func(text string) func(*plan.Config) {
 		return func(c *plan.Config) { c.Catalogue = write(t, "c.yaml", text) }
 	}
 	for want, change := range map[string]func(*plan.Config){
-		"p90 TTFT is":                     func(c *plan.Config) { c.Objective.TTFT = time.Millisecond },
-		"one GPU type":                    func(c *plan.Config) { c.GPUs, c.Fleet = nil, policy.Fleet{Decode: 1} },
+		"p90 TTFT is": func(c *plan.Config) { c.Objective.TTFT = time.Millisecond },
+		"one GPU type": func(c *plan.Config) {
+			c.GPUs = nil
+			c.Fleet = policy.Fleet{Decode: 1}
+		},
 		"give --rate":                     func(c *plan.Config) { c.Rate = 0 },
 		"no GPU \"h1000\"":                func(c *plan.Config) { c.GPUs = []string{"h1000"} },
 		"raise --tensor-parallel":         func(c *plan.Config) { c.Model = "llama-3.1-70b" },
@@ -178,7 +197,7 @@ func TestBadQuestionsAreExplained(t *testing.T) {
 		"line 2: \"m\": it needs":         catalogue("models:\n  m: {layers: 2}"),
 		"line 2: a second document begin": catalogue("gpus:\n---\nmodels:"),
 	} {
-		c := question(1, 100, 10, score.Objective{TTFT: time.Second})
+		c := configFor(1, 100, 10, score.Objective{TTFT: time.Second})
 		c.Workload.Requests = 20
 		change(&c)
 		_, err := plan.Run(t.Context(), c, progress.Display{})

@@ -1,37 +1,35 @@
 package plan
 
 import (
-	"cmp"
-	"context"
+	"errors"
 	"fmt"
-	"slices"
+	"strings"
 
 	"github.com/baton/baton/benchmarks/internal/report"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/route"
-	"github.com/baton/baton/services/policy/sched"
 )
 
 // Result is a prediction.
 type Result struct {
 	report.Header
 	Prediction bool `json:"prediction"`
-	// Fleets begins with the one to take, or the one that was asked about. The other is of the other kind.
+	// Fleets begins with the recommended fleet, or with the fleet that was given. If there is a second, one is split and one colocated.
 	Fleets []Fleet `json:"fleets"`
-	// CostGain is the colocated fleet's cost over the split one's, and GoodputGain the split one's goodput for its cost over the colocated one's.
-	CostGain    *float64 `json:"cost_gain,omitempty"`
+	// CostGain is the colocated fleet's cost divided by the split fleet's.
+	CostGain *float64 `json:"cost_gain,omitempty"`
+	// GoodputGain is the split fleet's goodput per unit of cost, divided by the colocated fleet's.
 	GoodputGain *float64 `json:"goodput_gain,omitempty"`
-	// BreakEven is the link below which GoodputGain falls under 1. It is absent if it is under 1 at any speed.
+	// BreakEven is the link speed below which GoodputGain falls under 1. It is nil if the gain is under 1 at any speed.
 	BreakEven *kvtransfer.Rate `json:"break_even_link,omitempty"`
 	Helm      string           `json:"helm_values"`
 	Notes     []string         `json:"notes"`
 	Setup     Setup            `json:"setup"`
 }
 
-// Fleet is one, with its figures at the planned rate.
+// Fleet is a fleet with its predicted figures at the planned rate.
 type Fleet struct {
 	Prefill   int         `json:"prefill_workers"`
 	Decode    int         `json:"decode_workers"`
@@ -46,7 +44,21 @@ type Fleet struct {
 	design design
 }
 
-// Setup is all that a result depends on.
+func (f Fleet) goodputOrZero() float64 {
+	if f.Goodput == nil {
+		return 0
+	}
+	return *f.Goodput
+}
+
+func (f Fleet) name() string {
+	if f.Prefill == 0 {
+		return fmt.Sprintf("colocated: %d on %s, chunk %s", f.Decode, f.Decoder, f.Chunk)
+	}
+	return fmt.Sprintf("split %d:%d: prefill on %s, decode on %s", f.Prefill, f.Decode, f.Prefiller, f.Decoder)
+}
+
+// Setup is everything that a result depends on.
 type Setup struct {
 	report.Origin
 	Config
@@ -55,98 +67,75 @@ type Setup struct {
 	Workload *workload.Source `json:"workload"`
 }
 
-func (p *planner) judge(ctx context.Context, d design) Fleet {
-	return Fleet{
-		Prefill: d.Prefill, Decode: d.Decode, Prefiller: d.prefiller, Decoder: d.decoder, Split: d.split, Chunk: sched.ChunkName(d.chunk),
-		Cost: d.cost(), Summary: p.summarize(ctx, d, p.requests), design: d,
+// Text returns the report for a terminal.
+func (r *Result) Text() string { return r.page().Text() }
+
+// JSON returns the whole result.
+func (r *Result) JSON() (string, error) { return report.JSON(r) }
+
+func (r *Result) save(out report.Folder) error {
+	if out == "" {
+		return nil
+	}
+	return errors.Join(report.WriteJSON(out, "plan.json", r), out.WriteText("values.yaml", r.Helm))
+}
+
+func (r *Result) page() report.Page {
+	s := r.Setup
+	link := "unlimited"
+	if s.Link != 0 {
+		link = s.Link.String()
+	}
+	fleets := report.Section{
+		Heading: fmt.Sprintf("%s at %s requests/s, for %.0f%% within %s; each worker's link: %s",
+			s.Hardware.Model, report.Number(s.Rate), 100*score.Target, s.Objective, link),
+		Table: report.Table{{"fleet", "cost/h", "attainment", "p90 ms: TTFT", "TPOT", "worst gap", "cache hits", "goodput"}},
+	}
+	for _, f := range r.Fleets {
+		fleets.Table.Add(f.name(), report.Number(f.Cost), report.Percent(f.Attainment),
+			report.P90(f.TTFT), report.P90(f.TPOT), report.P90(f.WorstGap), report.Percent(f.CacheHits), report.Optional(f.Goodput))
+	}
+	return report.Page{
+		Title: fmt.Sprintf("A prediction, from a simulation of %d requests; nothing here was measured", r.Fleets[0].Requests),
+		Sections: []report.Section{
+			fleets,
+			{Lines: r.conclusions()},
+			{Heading: "Helm values", Lines: strings.Split(strings.TrimSpace(strings.TrimPrefix(r.Helm, helmComment)), "\n")},
+			{Heading: "Notes", Lines: r.Notes},
+		},
 	}
 }
 
-func (p *planner) withGoodput(ctx context.Context, d design) Fleet {
-	f := p.judge(ctx, d)
-	f.Goodput = p.goodput(ctx, d)
-	return f
-}
-
-// bestColocated judges fleets at each chunk setting, and takes the one with the most goodput, or else the highest attainment.
-func (p *planner) bestColocated(ctx context.Context, designs []design, judge func(context.Context, design) Fleet) Fleet {
-	var tried []Fleet
-	for _, d := range designs {
-		for _, d.chunk = range chunks {
-			f := judge(ctx, d)
-			tried = append(tried, f)
-			if f.Goodput == nil && f.Attainment == 1 {
-				break
-			}
-		}
+func (r *Result) conclusions() (lines []string) {
+	say := func(format string, values ...any) { lines = append(lines, fmt.Sprintf(format, values...)) }
+	first := r.Fleets[0]
+	searched := r.Setup.searches()
+	switch {
+	case !searched && first.Attainment >= score.Target:
+		say("The fleet %s meets the objective.", r.Setup.Fleet)
+	case !searched:
+		say("The fleet %s misses the objective.", r.Setup.Fleet)
+	case first.Prefill > 0:
+		say("Split: the cheapest fleet found has %d prefill and %d decode workers, a ratio of %.2f.",
+			first.Prefill, first.Decode, float64(first.Prefill)/float64(first.Decode))
+	default:
+		say("Do not split: the cheapest fleet found is colocated.")
 	}
-	return slices.MaxFunc(tried, func(a, b Fleet) int {
-		return cmp.Or(cmp.Compare(*cmp.Or(a.Goodput, new(0.0)), *cmp.Or(b.Goodput, new(0.0))), cmp.Compare(a.Attainment, b.Attainment))
-	})
-}
-
-// forTheSameCost are the colocated fleets that a fleet's money buys of either role's machine.
-func (p *planner) forTheSameCost(given design) (designs []design) {
-	machines := []*machine{given.decoder}
-	if i := slices.IndexFunc(p.whole, func(m *machine) bool { return m.String() == given.prefiller.String() }); i > 0 && given.Prefill > 0 {
-		machines = append(machines, p.whole[i])
+	if r.CostGain != nil {
+		say("At this rate, the split fleet costs %.2f times the colocated one.", 1 / *r.CostGain)
+	} else if searched {
+		say("No fleet of the other kind was found that meets the objective.")
 	}
-	for _, m := range machines {
-		designs = append(designs, design{Fleet: policy.Fleet{Decode: max(1, within(given.cost(), m))}, decoder: m, split: route.Never, link: p.link})
+	switch {
+	case r.GoodputGain == nil:
+	case r.BreakEven == nil:
+		say("With both at their goodput, the split serves %.2f times as much for its cost. It pays at no link speed.", *r.GoodputGain)
+	default:
+		say("With both at their goodput, the split serves %.2f times as much for its cost. That falls below 1 on a link slower than %s.",
+			*r.GoodputGain, r.BreakEven)
 	}
-	return designs
-}
-
-func (p *planner) answer(ctx context.Context) *Result {
-	r := &Result{
-		Header: report.Header{Format: "baton-plan", Version: 1}, Prediction: true,
-		Notes: slices.Concat(p.notes, p.load.Notes, []string{
-			"Colocated workers are Baton's own, which compute a chunk and a step in separate calls; an engine that mixes them does better. Speculation is left out.",
-		}),
-		Setup: Setup{report.Here(), p.Config, p.hardware, p.link, p.load},
+	if r.CostGain != nil && r.GoodputGain != nil && (*r.CostGain > 1) != (*r.GoodputGain > 1) {
+		say("The two differ because workers come whole, so the answer can change with the rate.")
 	}
-	split := &design{p.Fleet, p.prefill[0], p.decode[0], route.Always, 0, p.link}
-	searched, judge, colocated := p.Fleet == policy.Fleet{}, p.judge, p.forTheSameCost(*split)
-	if searched {
-		split, colocated = p.cheapestSplit(ctx), nil
-		if cheapest := p.cheapestColocated(ctx); cheapest != nil {
-			colocated = append(colocated, *cheapest)
-		}
-	}
-	if searched || p.Goodput {
-		judge = p.withGoodput
-	}
-	if split != nil && split.Prefill > 0 {
-		r.Fleets = append(r.Fleets, judge(ctx, *split))
-	}
-	if colocated != nil {
-		r.Fleets = append(r.Fleets, p.bestColocated(ctx, colocated, judge))
-	}
-	if len(r.Fleets) == 2 {
-		p.weigh(ctx, r, searched)
-	}
-	if len(r.Fleets) > 0 {
-		r.Helm = p.helmValues(r.Fleets[0].design)
-		requests := p.atRate(max(p.Rate, *cmp.Or(r.Fleets[0].Goodput, new(0.0))))
-		if span := requests[len(requests)-1].At; span < steadyObjectives*p.Objective.Class().TTFT {
-			r.Notes = append(r.Notes, fmt.Sprintf("TOO SHORT: the requests arrive within %.3g s, so a fleet may pass on a backlog that is still growing. Give more of them.", span.Seconds()))
-		}
-	}
-	return r
-}
-
-func (p *planner) weigh(ctx context.Context, r *Result, searched bool) {
-	split, colocated := r.Fleets[0], r.Fleets[1]
-	if split.Goodput != nil && colocated.Goodput != nil {
-		even := *colocated.Goodput * split.Cost / colocated.Cost
-		r.GoodputGain, r.BreakEven = new(*split.Goodput/even), p.breakEven(ctx, split.design, even)
-	}
-	if !searched {
-		return
-	}
-	const rounding = 1e-9
-	r.CostGain = new(colocated.Cost / split.Cost)
-	if *r.CostGain < 1-rounding || *r.CostGain < 1+rounding && (r.GoodputGain == nil || *r.GoodputGain <= 1) {
-		slices.Reverse(r.Fleets)
-	}
+	return lines
 }

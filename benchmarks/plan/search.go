@@ -7,12 +7,11 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/cluster/roles"
-
 	"github.com/baton/baton/benchmarks/plan/internal/simulate"
+	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/route"
@@ -20,222 +19,206 @@ import (
 )
 
 const (
-	// maxPairs bounds the pairs of machines that are searched, and maxGrowths how often one's fleet is enlarged.
-	maxPairs, maxGrowths = 6, 8
-	growth               = 1.2
+	// maxPairs is how many pairs of a prefill and a decode machine are searched. While none has worked, four times as many are.
+	maxPairs = 6
+	// A split fleet that misses the objective is enlarged by the factor growth, at most maxGrowths times.
+	maxGrowths = 8
+	growth     = 1.2
 )
 
-// chunks are the settings that a colocated fleet is tried at.
-var chunks = []int{0, 512, sched.Unchunked}
+// chunkSizes are the settings of --chunk at which a colocated fleet is tried. 0 is auto.
+var chunkSizes = []int{0, 512, sched.Unchunked}
 
-// least returns the lowest count from fewest to most that passes, or 0. It takes more workers to be no worse.
-func least(fewest, most int, passes func(count int) bool) int {
-	// A low ceiling is tried first, since it mostly fails.
-	if most < fewest || most < policy.MaxFleet && !passes(most) {
-		return 0
-	}
-	failed, count := fewest-1, fewest
-	for stride := max(1, fewest/8); !passes(count); stride *= 2 {
-		if count == most {
-			return 0
-		}
-		failed, count = count, min(most, count+stride)
-	}
-	return failed + 1 + sort.Search(count-failed-1, func(i int) bool { return passes(failed + 1 + i) })
+// search finds the cheapest fleets that meet the objective. It assumes that adding a worker never makes a fleet worse.
+type search struct {
+	*evaluator
+	link kvtransfer.Rate
 }
 
-// demand returns how many of a machine the arithmetic alone keeps busy, for the requests that must be served.
-// Where prompts share prefixes, their prefill is not counted on.
-func (p *planner) demand(m *machine) (prefill, decode float64) {
-	c, shares := m.kind.Costs, workload.Shares(p.requests)
-	for _, r := range p.requests {
-		if !shares {
+// cheapestColocated returns nil if no colocated fleet meets the objective.
+func (s search) cheapestColocated(ctx context.Context, machines []*machine) (best *design) {
+	for _, chunk := range chunkSizes {
+		for _, m := range mostExpensiveFirst(machines) {
+			designOf := func(workers int) design {
+				d := colocatedDesign(m, workers, s.link)
+				d.chunk = chunk
+				return d
+			}
+			prefill, decode := s.busyWorkers(m)
+			meets := func(workers int) bool { return s.meets(ctx, designOf(workers)) }
+			if workers := lowestPassing(wholeWorkers(prefill+decode), m.affordable(costToBeat(best)), meets); workers > 0 {
+				best = s.cheaper(ctx, best, designOf(workers))
+			}
+		}
+	}
+	return best
+}
+
+// cheapestSplit finds a lower bound for each role on each machine, and then searches upward from the cheapest pairs of bounds.
+// It returns nil if no split fleet meets the objective.
+func (s search) cheapestSplit(ctx context.Context, prefillMachines, decodeMachines []*machine) (best *design) {
+	prefillPools := s.smallestPools(ctx, roles.Prefill, prefillMachines)
+	decodePools := s.smallestPools(ctx, roles.Decode, decodeMachines)
+	var lowerBounds []design
+	for _, prefill := range prefillPools {
+		for _, decode := range decodePools {
+			lowerBounds = append(lowerBounds, design{
+				Fleet:     policy.Fleet{Prefill: prefill.workers, Decode: decode.workers},
+				prefillOn: prefill.machine, decodeOn: decode.machine, split: route.Always, link: s.link,
+			})
+		}
+	}
+	slices.SortStableFunc(lowerBounds, func(a, b design) int { return cmp.Compare(a.cost(), b.cost()) })
+	for i, bound := range lowerBounds {
+		searchedEnough := i >= maxPairs && best != nil || i >= 4*maxPairs
+		if searchedEnough || bound.cost() > costToBeat(best) {
+			break
+		}
+		for _, d := range s.growAndTrim(ctx, bound) {
+			best = s.cheaper(ctx, best, d)
+		}
+	}
+	return best
+}
+
+// pool is some workers of one role, on one kind of machine.
+type pool struct {
+	machine *machine
+	workers int
+}
+
+// smallestPools returns, for each machine, the fewest workers that a role would need if the other role and the link took no time.
+func (s search) smallestPools(ctx context.Context, role string, machines []*machine) (pools []pool) {
+	const (
+		pilotRequests = 2000
+		instantSlots  = 64
+		// A pool that costs more than maxCostRatio times the cheapest is left out, because the other role cannot make up for it.
+		maxCostRatio = 1.5
+	)
+	instant := &machine{kind: simulate.Kind{Costs: new(batonv1.Costs), Capacity: &batonv1.Capacity{
+		ContextTokens: maxKVTokens, KvTokens: maxKVTokens, Slots: instantSlots, BatchTokens: maxKVTokens, KvTokenBytes: 1,
+	}}}
+	// The beginning of the workload is enough for a lower bound.
+	pilot := slices.Clone(s.requests[:max(len(s.requests)/4, min(pilotRequests, len(s.requests)))])
+	if role == roles.Prefill {
+		for i := range pilot {
+			pilot[i].Output = 1
+		}
+	}
+	cheapest := math.Inf(1)
+	for _, m := range mostExpensiveFirst(machines) {
+		busyWithPrefill, busy := s.busyWorkers(m)
+		if role == roles.Prefill {
+			busy = busyWithPrefill
+		}
+		workers := lowestPassing(wholeWorkers(busy), m.affordable(maxCostRatio*cheapest), func(workers int) bool {
+			d := design{Fleet: policy.Fleet{Prefill: 1, Decode: workers}, prefillOn: instant, decodeOn: m, split: route.Always}
+			if role == roles.Prefill {
+				d = design{Fleet: policy.Fleet{Prefill: workers, Decode: workers}, prefillOn: m, decodeOn: instant, split: route.Always}
+			}
+			return s.meetsUnder(ctx, d, pilot)
+		})
+		if workers > 0 {
+			pools = append(pools, pool{m, workers})
+			cheapest = min(cheapest, float64(workers)*m.Price)
+		}
+	}
+	return pools
+}
+
+// growAndTrim enlarges both roles of a lower bound until the fleet meets the objective, and then removes the workers that it can spare.
+// The result depends on which role is trimmed first, so it returns both orders' fleets.
+func (s search) growAndTrim(ctx context.Context, bound design) []design {
+	grow := func(workers int) int { return min(policy.MaxFleet, int(growth*float64(workers))+1) }
+	ample := bound
+	for growths := 0; !s.meets(ctx, ample); growths++ {
+		if growths == maxGrowths {
+			return nil
+		}
+		ample.Prefill = grow(ample.Prefill)
+		ample.Decode = grow(ample.Decode)
+	}
+	trimPrefill := func(d design) design {
+		d.Prefill = firstPassing(bound.Prefill, d.Prefill, func(workers int) bool {
+			d.Prefill = workers
+			return s.meets(ctx, d)
+		})
+		return d
+	}
+	trimDecode := func(d design) design {
+		d.Decode = firstPassing(bound.Decode, d.Decode, func(workers int) bool {
+			d.Decode = workers
+			return s.meets(ctx, d)
+		})
+		return d
+	}
+	return slices.Compact([]design{trimDecode(trimPrefill(ample)), trimPrefill(trimDecode(ample))})
+}
+
+// busyWorkers is a lower bound for the size of a fleet: how many workers on a machine each phase's arithmetic alone keeps busy.
+// If prompts share prefixes, the cache could save nearly all of prefill, so its bound is 0.
+func (s search) busyWorkers(m *machine) (prefill, decode float64) {
+	c := m.kind.Costs
+	sharesPrefixes := workload.Shares(s.requests)
+	for _, r := range s.requests {
+		if !sharesPrefixes {
 			prefill += cost.PrefillTime(c, 0, r.Input-1, r.Input) - c.GetChunk()
 		}
 		decode += float64(r.Output) * (cost.StepTime(c, 1, r.Input+r.Output/2) - c.GetStep())
 	}
-	// The tenth that may miss could be the largest.
-	const counted = 0.75
-	seconds := (float64(len(p.requests))/p.Rate + p.Objective.TTFT.Seconds()) / counted
+	// A tenth of the requests may miss the objective, and they could be the largest, so only this share of the work is counted.
+	const countedShare = 0.75
+	seconds := (float64(len(s.requests))/s.rate + s.objective.TTFT.Seconds()) / countedShare
 	return prefill / seconds, decode / seconds
 }
 
-func atLeast(busy float64) int { return int(min(policy.MaxFleet, max(1, busy))) }
-
-// within is how many of a machine cost no more than a budget.
-func within(budget float64, m *machine) int {
-	const rounding = 1e-9
-	return int(min(policy.MaxFleet, budget/m.Price+rounding))
-}
-
-// cheaper prefers, at one cost, the fleet that attains more.
-func (p *planner) cheaper(ctx context.Context, best *design, d design) *design {
+// cheaper returns the cheaper of the best design so far, which may be nil, and d. At equal cost, the higher attainment wins.
+func (s search) cheaper(ctx context.Context, best *design, d design) *design {
 	const rounding = 1e-6
-	if best == nil || d.cost() < best.cost()-rounding ||
-		d.cost() < best.cost()+rounding && p.summarize(ctx, d, p.requests).Attainment > p.summarize(ctx, *best, p.requests).Attainment {
+	if best == nil || d.cost() < best.cost()-rounding {
+		return &d
+	}
+	sameCost := d.cost() < best.cost()+rounding
+	if sameCost && s.summarize(ctx, d, s.requests).Attainment > s.summarize(ctx, *best, s.requests).Attainment {
 		return &d
 	}
 	return best
 }
 
-func budgetOf(best *design) float64 {
+func costToBeat(best *design) float64 {
 	if best == nil {
 		return math.Inf(1)
 	}
 	return best.cost()
 }
 
-// dearestFirst makes for a small fleet early on, which bounds the other searches.
-func dearestFirst(machines []*machine) []*machine {
+func wholeWorkers(busy float64) int { return int(min(policy.MaxFleet, max(1, busy))) }
+
+// mostExpensiveFirst orders a search so that it finds a small fleet early, whose cost then bounds the search on the other machines.
+func mostExpensiveFirst(machines []*machine) []*machine {
 	return slices.SortedStableFunc(slices.Values(machines), func(a, b *machine) int { return cmp.Compare(b.Price, a.Price) })
 }
 
-func (p *planner) cheapestColocated(ctx context.Context) (best *design) {
-	for _, chunk := range chunks {
-		for _, m := range dearestFirst(p.whole) {
-			of := func(count int) design {
-				return design{Fleet: policy.Fleet{Decode: count}, decoder: m, split: route.Never, chunk: chunk, link: p.link}
-			}
-			prefill, decode := p.demand(m)
-			if count := least(atLeast(prefill+decode), within(budgetOf(best), m), func(count int) bool { return p.meets(ctx, of(count)) }); count > 0 {
-				best = p.cheaper(ctx, best, of(count))
-			}
-		}
-	}
-	return best
-}
-
-// pool is the fewest of a machine that would do for a role, if the other role and the link took no time.
-type pool struct {
-	*machine
-	count int
-}
-
-func (p *planner) pools(ctx context.Context, role string, machines []*machine) (pools []pool) {
-	const pilotRequests, idealSlots, slack = 2000, 64, 1.5
-	ideal := &machine{kind: simulate.Kind{Costs: new(batonv1.Costs), Capacity: &batonv1.Capacity{
-		ContextTokens: maxKVTokens, KvTokens: maxKVTokens, Slots: idealSlots, BatchTokens: maxKVTokens, KvTokenBytes: 1,
-	}}}
-	// The beginning of the workload is enough for a lower bound.
-	pilot := slices.Clone(p.requests[:max(len(p.requests)/4, min(pilotRequests, len(p.requests)))])
-	if role == roles.Prefill {
-		for i := range pilot {
-			pilot[i].Output = 1
-		}
-	}
-	// A role that costs far more than the cheapest is not made up for by the other.
-	budget := math.Inf(1)
-	for _, m := range dearestFirst(machines) {
-		prefill, decode := p.demand(m)
-		fewest := map[string]float64{roles.Prefill: prefill, roles.Decode: decode}[role]
-		count := least(atLeast(fewest), within(slack*budget, m), func(count int) bool {
-			d := design{Fleet: policy.Fleet{Prefill: 1, Decode: count}, prefiller: ideal, decoder: m, split: route.Always}
-			if role == roles.Prefill {
-				d.Prefill, d.prefiller, d.decoder = count, m, ideal
-			}
-			return p.meetsWith(ctx, d, pilot)
-		})
-		if count > 0 {
-			pools, budget = append(pools, pool{m, count}), min(budget, float64(count)*m.Price)
-		}
-	}
-	return pools
-}
-
-func (p *planner) cheapestSplit(ctx context.Context) (best *design) {
-	prefills, decodes := p.pools(ctx, roles.Prefill, p.prefill), p.pools(ctx, roles.Decode, p.decode)
-	var floors []design
-	for _, prefill := range prefills {
-		for _, decode := range decodes {
-			floors = append(floors, design{policy.Fleet{Prefill: prefill.count, Decode: decode.count}, prefill.machine, decode.machine, route.Always, 0, p.link})
-		}
-	}
-	slices.SortStableFunc(floors, func(a, b design) int { return cmp.Compare(a.cost(), b.cost()) })
-	for i, floor := range floors {
-		if floor.cost() > budgetOf(best) || i >= maxPairs && best != nil || i >= 4*maxPairs {
-			break
-		}
-		for _, d := range p.fleetsFrom(ctx, floor) {
-			best = p.cheaper(ctx, best, d)
-		}
-	}
-	return best
-}
-
-// fleetsFrom enlarges both roles until they do, and then trims one and the other, in both orders.
-func (p *planner) fleetsFrom(ctx context.Context, floor design) []design {
-	grow := func(count int) int { return min(policy.MaxFleet, int(growth*float64(count))+1) }
-	ample := floor
-	for growths := 0; !p.meets(ctx, ample); growths++ {
-		if growths == maxGrowths {
-			return nil
-		}
-		ample.Prefill, ample.Decode = grow(ample.Prefill), grow(ample.Decode)
-	}
-	trim := func(d design, role func(*design) *int) design {
-		fewest, most := *role(&floor), *role(&d)
-		*role(&d) = fewest + sort.Search(most-fewest, func(more int) bool {
-			*role(&d) = fewest + more
-			return p.meets(ctx, d)
-		})
-		return d
-	}
-	prefill, decode := func(d *design) *int { return &d.Prefill }, func(d *design) *int { return &d.Decode }
-	return slices.Compact([]design{trim(trim(ample, prefill), decode), trim(trim(ample, decode), prefill)})
-}
-
-// bisect narrows the border between a value that passes and one that does not, and returns the passing side.
-func bisect(passing, failing, precision float64, passes func(float64) bool) float64 {
-	for max(passing/failing, failing/passing) > 1+precision {
-		if middle := math.Sqrt(passing * failing); passes(middle) {
-			passing = middle
-		} else {
-			failing = middle
-		}
-	}
-	return passing
-}
-
-// goodput is the highest rate that a fleet meets the objective at. It is nil if that is far from the planned one.
-func (p *planner) goodput(ctx context.Context, d design) *float64 {
-	const doublings, precision = 12, 0.02
-	passes := func(rate float64) bool { return p.meetsWith(ctx, d, p.atRate(rate)) }
-	rate, upward, factor := p.Rate, p.meets(ctx, d), 0.5
-	if upward {
-		factor = 2
-	}
-	for range doublings {
-		switch next := rate * factor; {
-		case passes(next) == upward:
-			rate = next
-		case upward:
-			return new(bisect(rate, next, precision, passes))
-		default:
-			return new(bisect(next, rate, precision, passes))
-		}
-	}
-	return nil
-}
-
-// breakEven is the slowest link over which the split fleet carries a rate. It is nil if none does.
-func (p *planner) breakEven(ctx context.Context, d design, rate float64) *kvtransfer.Rate {
-	const slowest, fastest, precision = 1e6 / 8, 10e12 / 8, 0.05
-	requests := p.atRate(rate)
-	passes := func(link float64) bool {
-		d.link = kvtransfer.Rate(link)
-		return p.meetsWith(ctx, d, requests)
-	}
-	if !passes(fastest) {
-		return nil
-	}
-	return new(roughly(kvtransfer.Rate(bisect(fastest, slowest, precision, passes))))
-}
-
-// roughly rounds up to two digits of bits a second.
-func roughly(r kvtransfer.Rate) kvtransfer.Rate {
-	if r == 0 {
+// lowestPassing returns the lowest count from low to high that passes, or 0 if none does. The answer is usually near low,
+// so it steps up from there in growing strides, and bisects the last stride.
+func lowestPassing(low, high int, passes func(count int) bool) int {
+	// A high end that comes from a budget usually fails, and trying it first then saves the whole search.
+	if high < low || high < policy.MaxFleet && !passes(high) {
 		return 0
 	}
-	unit := math.Pow(10, math.Floor(math.Log10(float64(r)*8))-1)
-	return kvtransfer.Rate(math.Ceil(float64(r)*8/unit) * unit / 8)
+	failed := low - 1
+	count := low
+	for stride := max(1, low/8); !passes(count); stride *= 2 {
+		if count == high {
+			return 0
+		}
+		failed = count
+		count = min(high, count+stride)
+	}
+	return firstPassing(failed+1, count, passes)
+}
+
+// firstPassing bisects for the lowest count from low to high that passes. The count high is known to pass.
+func firstPassing(low, high int, passes func(count int) bool) int {
+	return low + sort.Search(high-low, func(i int) bool { return passes(low + i) })
 }

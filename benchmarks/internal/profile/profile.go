@@ -1,4 +1,4 @@
-// Package profile stores what a fleet's workers have learned of their own speed, for the capacity simulator.
+// Package profile stores the speeds that a fleet's workers measured during a benchmark, so that `baton plan` can simulate those workers.
 package profile
 
 import (
@@ -19,17 +19,25 @@ const file = "profile.json"
 
 var header = report.Header{Format: "baton-profile", Version: 1}
 
-// Profile is measured.
+// Profile is the content of profile.json.
 type Profile struct {
 	report.Header
 	report.Origin
-	// Overhead is what a request's first token takes outside the workers' engines and queues.
+	// Overhead is the milliseconds that a request's first token spends outside the workers' engines and queues.
 	Overhead float64 `json:"overhead_ms"`
-	// Workers has one of each role, with its costs and capacity.
+	// Workers has at most one worker of each role, with its costs and capacity.
 	Workers load.Workers `json:"workers"`
 }
 
-// Save writes the profile of the workers that served the samples. Without a decode worker there is none.
+// Worker returns the profile's worker of a role, or nil.
+func (p Profile) Worker(role string) *batonv1.Worker {
+	if i := slices.IndexFunc(p.Workers, func(w *batonv1.Worker) bool { return w.GetRole() == role }); i >= 0 {
+		return p.Workers[i]
+	}
+	return nil
+}
+
+// Save writes a profile with the busiest worker of each role. Without a decode worker it writes nothing.
 func Save(folder report.Folder, workers load.Workers, samples []score.Sample) error {
 	p := Profile{Header: header, Origin: report.Here()}
 	for _, role := range []string{roles.Prefill, roles.Decode} {
@@ -40,26 +48,27 @@ func Save(folder report.Folder, workers load.Workers, samples []score.Sample) er
 			}
 		}
 		if busiest != nil {
-			p.Workers = append(p.Workers, essence(busiest))
+			p.Workers = append(p.Workers, anonymize(busiest))
 		}
 	}
-	if p.Of(roles.Decode) == nil {
+	if p.Worker(roles.Decode) == nil {
 		return nil
 	}
-	var outside score.Measure = func(s score.Sample) (float64, bool) {
+	var outsideEngines score.Measure = func(s score.Sample) (float64, bool) {
 		return s.TTFT - s.Stages.GetPrefill() - s.Stages.GetTransfer() - s.Stages.GetFirstStep(), s.Stages != nil
 	}
-	// Among the least, so that it holds no wait for other requests.
-	if least := outside.Percentile(5)(samples); !math.IsNaN(least) {
-		p.Overhead = max(0, least)
+	// A low percentile is taken, so that the overhead includes no time spent queueing behind other requests.
+	if overhead := outsideEngines.Percentile(5)(samples); !math.IsNaN(overhead) {
+		p.Overhead = max(0, overhead)
 	}
 	return report.WriteJSON(folder, file, p)
 }
 
-// essence leaves out what names a process or an address.
-func essence(w *batonv1.Worker) *batonv1.Worker {
+// anonymize copies a worker without the fields that name a process, a device or an address.
+func anonymize(w *batonv1.Worker) *batonv1.Worker {
 	kept := &batonv1.Worker{
-		Role: w.GetRole(), Model: w.GetModel(), Engine: w.GetEngine(), Placement: w.GetPlacement(), Simulated: w.GetSimulated(), RandomWeights: w.GetRandomWeights(),
+		Role: w.GetRole(), Model: w.GetModel(), Engine: w.GetEngine(), Placement: w.GetPlacement(),
+		Simulated: w.GetSimulated(), RandomWeights: w.GetRandomWeights(),
 		Fingerprint: w.GetFingerprint(), Capacity: w.GetCapacity(), Costs: proto.CloneOf(w.GetCosts()),
 	}
 	if kept.GetCosts() != nil {
@@ -71,31 +80,27 @@ func essence(w *batonv1.Worker) *batonv1.Worker {
 	return kept
 }
 
-// Of returns the worker of a role, or nil.
-func (p Profile) Of(role string) *batonv1.Worker {
-	if i := slices.IndexFunc(p.Workers, func(w *batonv1.Worker) bool { return w.GetRole() == role }); i >= 0 {
-		return p.Workers[i]
-	}
-	return nil
-}
-
-// Read takes the file, or its folder.
+// Read reads and checks a profile. The path is that of the file or of its folder.
 func Read(path string) (Profile, error) {
+	const maxCostSeconds = 3600
 	p, err := report.ReadJSON[Profile](path, file, header)
 	if err != nil {
 		return p, err
 	}
-	if p.Of(roles.Decode) == nil || p.Overhead < 0 {
+	if p.Worker(roles.Decode) == nil || p.Overhead < 0 {
 		return p, fmt.Errorf("%s has no decode worker, or a negative overhead_ms", path)
 	}
 	for _, w := range p.Workers {
 		c, size := w.GetCosts(), w.GetCapacity()
-		costs := []float64{c.GetChunk(), c.GetChunkToken(), c.GetChunkPair(), c.GetStep(), c.GetStepSequence(), c.GetStepContextToken(), c.GetImportToken(), c.GetLinkToken(),
-			c.GetStepForeignPair(), c.GetSampleSequence(), c.GetExportToken(), c.GetExportFixed()}
-		const longest = 3600
-		if c == nil || !(slices.Min(costs) >= 0 && slices.Max(costs) < longest) ||
-			min(size.GetContextTokens(), size.GetKvTokens(), size.GetSlots(), size.GetBatchTokens(), size.GetKvTokenBytes()) < 1 {
-			return p, fmt.Errorf("%s: the %.20s worker needs costs of 0 to %d seconds, and a capacity above 0 in each part", path, w.GetRole(), longest)
+		costs := []float64{
+			c.GetChunk(), c.GetChunkToken(), c.GetChunkPair(), c.GetStep(), c.GetStepSequence(), c.GetStepContextToken(),
+			c.GetImportToken(), c.GetLinkToken(), c.GetStepForeignPair(), c.GetSampleSequence(), c.GetExportToken(), c.GetExportFixed(),
+		}
+		validCosts := c != nil && slices.Min(costs) >= 0 && slices.Max(costs) < maxCostSeconds
+		validCapacity := min(size.GetContextTokens(), size.GetKvTokens(), size.GetSlots(), size.GetBatchTokens(), size.GetKvTokenBytes()) > 0
+		if !validCosts || !validCapacity {
+			return p, fmt.Errorf("%s: the %.20s worker needs costs of 0 to %d seconds, and a capacity above 0 in each part",
+				path, w.GetRole(), maxCostSeconds)
 		}
 	}
 	return p, nil

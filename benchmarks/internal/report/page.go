@@ -79,16 +79,16 @@ func Number(x float64) string {
 	return strconv.FormatFloat(x, 'f', min(4, max(0, 2-int(math.Floor(math.Log10(math.Abs(x)))))), 64)
 }
 
-// Percent shows a share.
+// Percent formats a share of 0 to 1 as a percentage.
 func Percent(share float64) string { return fmt.Sprintf("%.1f%%", 100*share) }
 
-// None stands where there is no figure.
+// None stands in a table where there is no figure.
 const None = "-"
 
-// Optional shows a figure that may be absent.
-func Optional(x *float64, show func(float64) string) string {
+// Optional formats a number that may be absent.
+func Optional(x *float64) string {
 	if x == nil {
 		return None
 	}
-	return show(*x)
+	return Number(*x)
 }
