@@ -72,7 +72,7 @@ func (s Schedule) Next(source *workload.Source, runs []score.Run) (rate float64,
 	case !s.Search:
 		return 0, len(runs) == 0
 	case len(runs) == 0:
-		return cmp.Or(source.OwnRate(), 1), true
+		return cmp.Or(source.ReplayRate(), 1), true
 	default:
 		return score.Search{Objectives: s.Objectives, Start: runs[0].Rate, Precision: searchPrecision, MaxRuns: s.SearchRuns}.Next(runs)
 	}

@@ -18,7 +18,7 @@ func (s Schedule) WarmUp(ctx context.Context, t *Target, source *workload.Source
 	auto := t.API == Auto
 	if auto {
 		t.API = Completions
-		if source.Text() {
+		if source.HasText() {
 			t.API = Chat
 		}
 	}

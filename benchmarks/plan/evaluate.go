@@ -70,12 +70,12 @@ func newEvaluator(c Config) (*evaluator, error) {
 	if err != nil {
 		return nil, err
 	}
-	if c.Rate == 0 && source.OwnRate() == 0 {
+	if c.Rate == 0 && source.ReplayRate() == 0 {
 		return nil, errors.New("give --rate, the requests a second to plan for, or a --trace with timestamps")
 	}
 	e := &evaluator{objective: c.Objective, source: source, met: map[design]bool{}}
 	e.requests = e.generate(c.Rate)
-	e.rate = cmp.Or(c.Rate, workload.Rate(e.requests), source.OwnRate())
+	e.rate = cmp.Or(c.Rate, workload.Rate(e.requests), source.ReplayRate())
 	return e, nil
 }
 

@@ -10,60 +10,21 @@ import (
 	"time"
 )
 
-// headBytes is where the header must be.
-const headBytes = 64 << 10
-
-// layout is where a table has what. A column that it lacks is -1.
-type layout struct {
-	separator           rune
-	line                int
-	names               []string
-	time, input, output int
-}
-
-func newRows(text io.Reader, separator rune) *csv.Reader {
-	rows := csv.NewReader(text)
-	rows.Comma, rows.FieldsPerRecord, rows.LazyQuotes, rows.TrimLeadingSpace = separator, -1, true, separator != '\t'
-	return rows
-}
-
-func findHeader(head string) (layout, error) {
-	for i, line := range strings.Split(head, "\n") {
-		for _, separator := range ",;\t| " {
-			names, _ := newRows(strings.NewReader(line), separator).Read()
-			column := func(known []string) int {
-				return slices.IndexFunc(names, func(name string) bool { return slices.Contains(known, plainName(name)) })
-			}
-			l := layout{separator, i + 1, names, column(timeNames), column(inputNames), column(outputNames)}
-			if l.input >= 0 && l.output >= 0 {
-				return l, nil
-			}
-		}
-	}
-	first, _, _ := strings.Cut(strings.TrimSpace(head), "\n")
-	return layout{}, fmt.Errorf("line 1: it begins with %.60q, and no line names the columns ContextTokens and GeneratedTokens (Azure), "+
-		"or Request tokens and Response tokens (BurstGPT)", first)
-}
-
-// cell is a value with its place.
-type cell struct {
-	text string
-	line int
-}
-
-func (t *trace) readCSV(text io.Reader, head string) error {
-	l, err := findHeader(head)
+// parseCSV adds the rows of a table, such as Azure's or BurstGPT's, to t. The head is the beginning of text, which is still unread.
+func parseCSV(t *trace, text io.Reader, head string) error {
+	h, err := findHeader(head)
 	if err != nil {
 		return err
 	}
-	counter := &lineCounter{Reader: text}
-	// Title rows are passed over as lines, since they need not be CSV.
-	titles := strings.Join(strings.SplitAfter(head, "\n")[:l.line], "")
-	if _, err := io.CopyN(io.Discard, counter, int64(len(titles))); err != nil {
+	counter := &lineCounter{text: text}
+	// The header and the titles above it are skipped as plain lines, because a title need not be valid CSV.
+	skipped := strings.Join(strings.SplitAfter(head, "\n")[:h.line], "")
+	if _, err := io.CopyN(io.Discard, counter, int64(len(skipped))); err != nil {
 		return err
 	}
-	var stamps []cell
-	for rows := newRows(counter, l.separator); !t.full(); counter.rowBytes = 0 {
+	var timestamps []cell
+	rows := newCSVReader(counter, h.separator)
+	for !t.full() {
 		row, err := rows.Read()
 		if errors.Is(err, io.EOF) {
 			break
@@ -71,46 +32,101 @@ func (t *trace) readCSV(text io.Reader, head string) error {
 		if err != nil {
 			return fmt.Errorf("near line %d: %w", counter.lines, err)
 		}
-		line, _ := rows.FieldPos(0)
-		line += l.line
-		if l.passesOver(row) {
+		counter.endRow()
+		if h.skips(row) {
 			continue
 		}
-		r, err := l.request(row)
+		line, _ := rows.FieldPos(0)
+		line += h.line
+		r, err := h.request(row)
 		if err != nil {
 			return fmt.Errorf("line %d: %w", line, err)
 		}
-		t.add(r)
-		if l.time >= 0 && len(t.requests) > len(stamps) {
-			stamps = append(stamps, cell{strings.Clone(strings.TrimSpace(row[l.time])), line})
+		added := t.add(r)
+		if added && h.time >= 0 {
+			// The clone lets the rest of the row's memory go.
+			timestamps = append(timestamps, cell{strings.Clone(strings.TrimSpace(row[h.time])), line})
 		}
 	}
-	t.timed = len(stamps) > 0
-	if !t.timed {
+	if len(timestamps) == 0 {
 		return nil
 	}
-	return t.setArrivals(stamps, unitOf(l.names[l.time], time.Second))
-}
-
-// passesOver is true of a blank row, a comment, and the header of a file that was appended.
-func (l layout) passesOver(row []string) bool {
-	joined := strings.TrimSpace(strings.Join(row, ""))
-	return joined == "" || joined[0] == '#' || len(row) > l.input && plainName(row[l.input]) == plainName(l.names[l.input])
-}
-
-func (l layout) request(row []string) (r Request, err error) {
-	if len(row) <= max(l.time, l.input, l.output) || len(row) > len(l.names) && strings.TrimSpace(strings.Join(row[len(l.names):], "")) != "" {
-		return r, fmt.Errorf("it has %d values, but the header names %d", len(row), len(l.names))
+	arrivals, notes, err := parseTimeColumn(timestamps, unitOf(h.names[h.time], time.Second))
+	if err != nil {
+		return err
 	}
-	for _, column := range []struct {
-		at   int
-		into *int
-	}{{l.input, &r.Input}, {l.output, &r.Output}} {
-		var ok bool
-		*column.into, ok = countOf(row[column.at])
-		if !ok {
-			return r, fmt.Errorf("%s is %.40q, and not a count of up to %d", strings.TrimSpace(l.names[column.at]), row[column.at], maxTokens)
+	t.timed = true
+	t.notes = append(t.notes, notes...)
+	for i, at := range arrivals {
+		t.requests[i].At = at
+	}
+	return nil
+}
+
+func newCSVReader(text io.Reader, separator rune) *csv.Reader {
+	rows := csv.NewReader(text)
+	rows.Comma = separator
+	rows.FieldsPerRecord = -1
+	rows.LazyQuotes = true
+	// With tabs, trimming would swallow the separator after an empty cell.
+	rows.TrimLeadingSpace = separator != '\t'
+	return rows
+}
+
+// header is the line that names a table's columns.
+type header struct {
+	separator rune
+	line      int
+	names     []string
+	// These are the indexes of the columns. time is -1 in a table without timestamps.
+	time, input, output int
+}
+
+// findHeader returns the first line that, under some separator, names an input and an output column.
+func findHeader(head string) (header, error) {
+	for i, line := range strings.Split(head, "\n") {
+		for _, separator := range ",;\t| " {
+			names, _ := newCSVReader(strings.NewReader(line), separator).Read()
+			column := func(known []string) int {
+				return slices.IndexFunc(names, func(name string) bool { return slices.Contains(known, normalizeName(name)) })
+			}
+			h := header{separator, i + 1, names, column(timeNames), column(inputNames), column(outputNames)}
+			if h.input >= 0 && h.output >= 0 {
+				return h, nil
+			}
 		}
 	}
-	return r, nil
+	first, _, _ := strings.Cut(strings.TrimSpace(head), "\n")
+	return header{}, fmt.Errorf("line 1: it begins with %.60q, and no line names the columns ContextTokens and GeneratedTokens (Azure), "+
+		"or Request tokens and Response tokens (BurstGPT)", first)
+}
+
+// skips reports whether a row holds no request: a blank row, a comment, or the header of a second file that was appended.
+func (h header) skips(row []string) bool {
+	joined := strings.TrimSpace(strings.Join(row, ""))
+	repeatsHeader := len(row) > h.input && normalizeName(row[h.input]) == normalizeName(h.names[h.input])
+	return joined == "" || joined[0] == '#' || repeatsHeader
+}
+
+// request reads a row's lengths. Its timestamp is read later, together with the whole column.
+func (h header) request(row []string) (r Request, err error) {
+	lacksValues := len(row) <= max(h.time, h.input, h.output)
+	hasExtraValues := len(row) > len(h.names) && strings.TrimSpace(strings.Join(row[len(h.names):], "")) != ""
+	if lacksValues || hasExtraValues {
+		return r, fmt.Errorf("it has %d values, but the header names %d", len(row), len(h.names))
+	}
+	r.Input, err = h.count(row, h.input)
+	if err != nil {
+		return r, err
+	}
+	r.Output, err = h.count(row, h.output)
+	return r, err
+}
+
+func (h header) count(row []string, column int) (int, error) {
+	count, ok := parseCount(row[column])
+	if !ok {
+		return 0, fmt.Errorf("%s is %.40q, and not a count of up to %d", strings.TrimSpace(h.names[column]), row[column], maxTokens)
+	}
+	return count, nil
 }

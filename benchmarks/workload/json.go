@@ -21,40 +21,23 @@ import (
 const (
 	// hashTokens is how many tokens each of Mooncake's hash ids stands for.
 	hashTokens = 512
-	// bytesPerToken estimates a text's length.
+	// bytesPerToken estimates the length of a text in tokens.
 	bytesPerToken = 4
-	maxRowBytes   = 64 << 20
-	// usualChats is how many requests are taken from a file of conversations, which can hold gigabytes of text.
-	usualChats = 1000
+	// defaultConversations is how many requests are taken from a file of conversations, which can hold gigabytes of text.
+	defaultConversations = 1000
 )
 
-// lineCounter counts the lines that have been read through it, and bounds what is read for one row.
-type lineCounter struct {
-	io.Reader
-	lines, rowBytes int
-}
-
-func (c *lineCounter) Read(p []byte) (int, error) {
-	if c.rowBytes > maxRowBytes {
-		return 0, fmt.Errorf("a row is larger than %d MiB", maxRowBytes>>20)
-	}
-	n, err := c.Reader.Read(p)
-	c.lines, c.rowBytes = c.lines+bytes.Count(p[:n], []byte("\n")), c.rowBytes+n
-	return n, err
-}
-
-// nextLine returns the line of the decoder's next value.
-func (c *lineCounter) nextLine(decoder *json.Decoder) int {
-	ahead, _ := io.ReadAll(decoder.Buffered())
-	ahead = bytes.TrimLeft(ahead, " \t\n,")
-	return 1 + c.lines - bytes.Count(ahead, []byte("\n"))
-}
-
-// readJSON takes a list of objects, or one after another.
-func (t *trace) readJSON(text io.Reader, list bool, wanted int) error {
-	counter := &lineCounter{Reader: text}
+// parseJSON adds the rows of a Mooncake or ShareGPT file to t. They are objects, either in one list or one after another.
+func parseJSON(t *trace, text io.Reader, isList bool, wanted int) error {
+	counter := &lineCounter{text: text}
 	decoder := json.NewDecoder(counter)
-	if list {
+	unparsed := func() []byte {
+		buffered, _ := io.ReadAll(decoder.Buffered())
+		return buffered
+	}
+	nextValueLine := func() int { return counter.lineOf(bytes.TrimLeft(unparsed(), " \t\n,")) }
+
+	if isList {
 		if _, err := decoder.Token(); err != nil {
 			return err
 		}
@@ -62,115 +45,118 @@ func (t *trace) readJSON(text io.Reader, list bool, wanted int) error {
 	for !t.full() && decoder.More() {
 		var row json.RawMessage
 		if err := decoder.Decode(&row); err != nil {
-			line := counter.nextLine(decoder)
-			return fmt.Errorf("line %d: the row that begins here is not JSON: %w", line, err)
+			return fmt.Errorf("line %d: the row that begins here is not JSON: %w", nextValueLine(), err)
 		}
-		if err := t.addRow(row); err != nil {
-			ahead, _ := io.ReadAll(decoder.Buffered())
-			return fmt.Errorf("line %d: %w", 1+counter.lines-bytes.Count(ahead, []byte("\n"))-bytes.Count(row, []byte("\n")), err)
+		if err := addJSONRow(t, row); err != nil {
+			return fmt.Errorf("line %d: %w", counter.lineOf(append(row, unparsed()...)), err)
 		}
-		counter.rowBytes = 0
-		if len(t.requests) > 0 && t.requests[0].Messages != nil {
-			t.most = wanted
+		counter.endRow()
+		if t.hasText() {
+			t.limit = wanted
 			if wanted == MaxRequests {
-				t.most = usualChats
+				t.limit = defaultConversations
 			}
 		}
 	}
 	if t.full() {
 		return nil
 	}
-	line := counter.nextLine(decoder)
-	if _, err := decoder.Token(); list && err != nil || !list && !errors.Is(err, io.EOF) {
+	// A list must end with its closing bracket, and a series of objects with the end of the file.
+	line := nextValueLine()
+	if _, err := decoder.Token(); isList && err != nil || !isList && !errors.Is(err, io.EOF) {
 		return fmt.Errorf("line %d: the JSON is cut off or broken here", line)
 	}
 	return nil
 }
 
-// fields are an object's values by their plain names.
-type fields struct {
-	values   map[string]json.RawMessage
+// object is one row's values by their normalized names, without the nulls.
+type object struct {
+	values map[string]json.RawMessage
+	// timeUnit is the unit of the row's timestamp.
 	timeUnit time.Duration
 }
 
-func fieldsOf(row json.RawMessage) (fields, error) {
+func parseObject(row json.RawMessage) (object, error) {
 	var named map[string]json.RawMessage
 	if json.Unmarshal(row, &named) != nil {
-		return fields{}, fmt.Errorf("%.40s is not an object", row)
+		return object{}, fmt.Errorf("%.40s is not an object", row)
 	}
-	plain := fields{values: map[string]json.RawMessage{}}
+	o := object{values: map[string]json.RawMessage{}}
 	for _, name := range slices.Sorted(maps.Keys(named)) {
 		if string(named[name]) != "null" {
-			plain.values[plainName(name)] = named[name]
+			o.values[normalizeName(name)] = named[name]
 		}
-		if slices.Contains(timeNames, plainName(name)) {
-			plain.timeUnit = unitOf(name, time.Millisecond)
+		if slices.Contains(timeNames, normalizeName(name)) {
+			o.timeUnit = unitOf(name, time.Millisecond)
 		}
 	}
-	return plain, nil
+	return o, nil
 }
 
-func (f fields) first(names ...string) json.RawMessage {
+// get returns the value of the first of the names that the object has, or nil.
+func (o object) get(names ...string) json.RawMessage {
 	for _, name := range names {
-		if f.values[name] != nil {
-			return f.values[name]
+		if o.values[name] != nil {
+			return o.values[name]
 		}
 	}
 	return nil
 }
 
-func numberOf(value json.RawMessage) (float64, error) {
-	return strconv.ParseFloat(strings.Trim(string(value), `" `), 64)
-}
-
-func (f fields) tokens(names []string, usual string) (int, error) {
-	value := f.first(names...)
+// count returns the number of tokens under one of the names. An error calls the field by Mooncake's name for it.
+func (o object) count(names []string, mooncakeName string) (int, error) {
+	value := o.get(names...)
 	if value == nil {
-		return 0, fmt.Errorf("it has neither Mooncake's %s nor ShareGPT's conversations", usual)
+		return 0, fmt.Errorf("it has neither Mooncake's %s nor ShareGPT's conversations", mooncakeName)
 	}
-	number, err := numberOf(value)
+	number, err := parseNumber(value)
 	if err != nil || number < 0 || number > maxTokens || number != math.Trunc(number) {
-		return 0, fmt.Errorf("%s is %.40s, and not a count of up to %d", usual, value, maxTokens)
+		return 0, fmt.Errorf("%s is %.40s, and not a count of up to %d", mooncakeName, value, maxTokens)
 	}
 	return int(number), nil
 }
 
-func (t *trace) addRow(row json.RawMessage) error {
-	f, err := fieldsOf(row)
+// parseNumber also takes a number in quotes.
+func parseNumber(value json.RawMessage) (float64, error) {
+	return strconv.ParseFloat(strings.Trim(string(value), `" `), 64)
+}
+
+func addJSONRow(t *trace, row json.RawMessage) error {
+	o, err := parseObject(row)
 	if err != nil {
 		return err
 	}
-	if turns := f.first("conversations", "conversation", "messages", "items"); turns != nil {
-		return t.addConversation(turns)
+	if turns := o.get("conversations", "conversation", "messages", "items"); turns != nil {
+		return addConversation(t, turns)
 	}
-	var r Request
-	var inputErr, outputErr error
-	r.Input, inputErr = f.tokens(inputNames, "input_length")
-	r.Output, outputErr = f.tokens(outputNames, "output_length")
+	input, inputErr := o.count(inputNames, "input_length")
+	output, outputErr := o.count(outputNames, "output_length")
 	if err := cmp.Or(inputErr, outputErr); err != nil {
 		return err
 	}
-	stamp, unit := f.first(timeNames...), f.timeUnit
-	if len(t.requests) > 0 && t.timed != (stamp != nil) {
+	r := Request{Input: input, Output: output}
+	timestamp := o.get(timeNames...)
+	if len(t.requests) > 0 && t.timed != (timestamp != nil) {
 		return errors.New("some rows have a timestamp and others none")
 	}
-	t.timed = stamp != nil
+	t.timed = timestamp != nil
 	if t.timed {
-		number, err := numberOf(stamp)
-		if err == nil {
-			r.At, err = sinceZero(number, unit)
+		number, err := parseNumber(timestamp)
+		at, inRange := toDuration(number, o.timeUnit)
+		if err != nil || !inRange {
+			return fmt.Errorf("timestamp is %.40s, and not a number", timestamp)
 		}
-		if err != nil {
-			return fmt.Errorf("timestamp is %.40s, and not a number", stamp)
-		}
+		r.At = at
 	}
-	r.Parts, err = hashedParts(f.first("hashids"), r.Input)
-	if err == nil {
-		t.add(r)
+	r.Parts, err = hashedParts(o.get("hashids"), r.Input)
+	if err != nil {
+		return err
 	}
-	return err
+	t.add(r)
+	return nil
 }
 
+// hashedParts turns Mooncake's hash_ids into the parts of a prompt. Equal ids stand for a shared prefix.
 func hashedParts(list json.RawMessage, input int) (parts []Part, err error) {
 	var ids []int64
 	if list != nil && json.Unmarshal(list, &ids) != nil {
@@ -185,13 +171,14 @@ func hashedParts(list json.RawMessage, input int) (parts []Part, err error) {
 	return parts, nil
 }
 
-var roles = map[string]string{
+// chatRoles maps the speakers in ShareGPT files to the roles of a chat.
+var chatRoles = map[string]string{
 	"human": "user", "user": "user", "system": "system",
 	"gpt": "assistant", "chatgpt": "assistant", "assistant": "assistant", "bing": "assistant", "bard": "assistant",
 }
 
-// addConversation asks its first question, for an answer as long as the recorded one.
-func (t *trace) addConversation(list json.RawMessage) error {
+// addConversation makes a request of a conversation's first question, with an output as long as the recorded answer.
+func addConversation(t *trace, list json.RawMessage) error {
 	var turns []struct{ From, Role, Value, Content string }
 	if err := json.Unmarshal(list, &turns); err != nil {
 		return errors.New(`conversations is not a list of turns with "from" and "value"`)
@@ -202,7 +189,8 @@ func (t *trace) addConversation(list json.RawMessage) error {
 	var r Request
 	asked := false
 	for _, turn := range turns {
-		role, text := roles[plainName(cmp.Or(turn.From, turn.Role))], cmp.Or(turn.Value, turn.Content)
+		role := chatRoles[normalizeName(cmp.Or(turn.From, turn.Role))]
+		text := cmp.Or(turn.Value, turn.Content)
 		tokens := min(maxTokens, (len(text)+bytesPerToken-1)/bytesPerToken)
 		if role == "assistant" && asked {
 			r.Output = tokens
@@ -211,8 +199,10 @@ func (t *trace) addConversation(list json.RawMessage) error {
 		if tokens > 0 && (role == "user" || role == "system") {
 			id := fnv.New64a()
 			_, _ = io.WriteString(id, text)
-			r.Messages, r.Parts = append(r.Messages, openaiclient.Message{Role: role, Content: text}), append(r.Parts, Part{id.Sum64(), tokens})
-			r.Input, asked = r.Input+tokens, asked || role == "user"
+			r.Messages = append(r.Messages, openaiclient.Message{Role: role, Content: text})
+			r.Parts = append(r.Parts, Part{id.Sum64(), tokens})
+			r.Input += tokens
+			asked = asked || role == "user"
 		}
 	}
 	t.add(r)

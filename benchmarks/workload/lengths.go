@@ -8,15 +8,16 @@ import (
 	"strings"
 )
 
-// Lengths is a distribution of token counts: "512", the range "128-2048", or the mix "64*3+1024", in which three of four are 64.
+// Lengths is a distribution of token counts: "512", the range "128-2048", or the mix "64*3+1024", in which three requests of four have 64.
 type Lengths struct {
 	text   string
 	shares []share
 }
 
+// share is one term of a mix: a range of lengths, with both ends included, and its weight.
 type share struct{ least, most, weight int }
 
-// Fixed is one length.
+// Fixed returns the distribution that has only one length.
 func Fixed(tokens int) Lengths { return Lengths{strconv.Itoa(tokens), []share{{tokens, tokens, 1}}} }
 
 var sharePattern = regexp.MustCompile(`^([1-9]\d{0,6})(?:-(\d{1,7}))?(?:\*(\d{1,4}))?$`)
@@ -50,7 +51,7 @@ func (l Lengths) MarshalText() ([]byte, error) { return []byte(l.text), nil }
 
 func (l Lengths) String() string { return l.text }
 
-// IsZero reports whether none were given.
+// IsZero reports whether no lengths were given.
 func (l Lengths) IsZero() bool { return l.text == "" }
 
 func (l Lengths) draw(random *rand.Rand, count int) []int {

@@ -1,4 +1,5 @@
-// Package workload makes the requests of a benchmark or a simulation: from lengths, a preset or a recorded trace.
+// Package workload makes the requests of a benchmark or a simulation: from distributions of lengths, a preset or a recorded trace.
+// The same Spec and seed always give the same requests.
 package workload
 
 import (
@@ -10,7 +11,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/openaiclient"
+	"gonum.org/v1/gonum/stat/distuv"
 )
 
 const (
@@ -21,30 +22,13 @@ const (
 	defaultInput, defaultOutput = 512, 128
 )
 
-// Request is one prompt, and how long its answer is to be.
-type Request struct {
-	// At is its arrival in an open loop.
-	At            time.Duration
-	Input, Output int
-	// Parts make up the prompt. Two prompts are equal as far as their parts are.
-	Parts []Part
-	// Messages are its real text, if it has any. Input is then an estimate.
-	Messages []openaiclient.Message
-}
-
-// Part is a run of tokens.
-type Part struct {
-	ID     uint64
-	Tokens int
-}
-
-// Spec is a workload as the user gives it. A zero is "not given".
+// Spec is a workload as the user gives it. A zero field was not given.
 type Spec struct {
 	Preset string  `json:"preset,omitempty"`
 	Trace  string  `json:"trace,omitempty"`
 	Input  Lengths `json:"input_tokens,omitzero"`
 	Output Lengths `json:"output_tokens,omitzero"`
-	// LengthScale multiplies every length, before MaxInput and MaxOutput cut it.
+	// LengthScale multiplies every length. MaxInput and MaxOutput then cap the results.
 	LengthScale float64 `json:"length_scale,omitempty"`
 	MaxInput    int     `json:"max_input_tokens,omitempty"`
 	MaxOutput   int     `json:"max_output_tokens,omitempty"`
@@ -58,7 +42,7 @@ type Spec struct {
 }
 
 func (s Spec) check() error {
-	const mostBurst = 20
+	const maxBurst = 20
 	switch {
 	case s.Trace != "" && s.Preset != "":
 		return errors.New("give --trace or --preset, not both")
@@ -68,27 +52,37 @@ func (s Spec) check() error {
 		return fmt.Errorf("there is no preset %q; choose from %s", s.Preset, Presets)
 	case s.Requests < 0 || s.Requests > MaxRequests:
 		return fmt.Errorf("--requests must be 1 to %d", MaxRequests)
-	case s.MaxInput < 0 || s.MaxOutput < 0 || !finite(s.Seconds) || !finite(s.Speed) || !finite(s.LengthScale):
+	case s.MaxInput < 0 || s.MaxOutput < 0 || !isAmount(s.Seconds) || !isAmount(s.Speed) || !isAmount(s.LengthScale):
 		return errors.New("--duration, --speed, --length-scale, --max-input-tokens and --max-output-tokens must be above 0")
-	case !(s.Burst >= 0 && s.Burst <= mostBurst):
-		return fmt.Errorf("--burst must be 0 to %d", mostBurst)
+	case !(s.Burst >= 0 && s.Burst <= maxBurst):
+		return fmt.Errorf("--burst must be 0 to %d", maxBurst)
 	}
 	return nil
 }
 
-func finite(x float64) bool { return x >= 0 && !math.IsInf(x, 0) }
+// isAmount reports whether x is finite and not negative.
+func isAmount(x float64) bool { return x >= 0 && !math.IsInf(x, 0) }
 
-// Source makes a spec's requests.
+// CheckRate refuses a rate so high or so low that its arrivals would not fit a time.Duration.
+func CheckRate(rate float64) error {
+	if !(rate >= 1e-3 && rate <= 1e6) {
+		return fmt.Errorf("--rate must be 0.001 to 1000000 requests a second, not %g", rate)
+	}
+	return nil
+}
+
+// Source makes the requests of a Spec.
 type Source struct {
 	Spec
-	// Digest names the trace's content.
+	// Digest identifies the trace's content.
 	Digest string `json:"trace_sha256,omitempty"`
 	// Notes say what reading the trace left out or assumed.
 	Notes []string `json:"-"`
-	trace
+
+	recorded trace
 }
 
-// Open checks the spec, and reads its trace.
+// Open checks the spec, and reads its trace if it has one.
 func Open(spec Spec) (*Source, error) {
 	if err := spec.check(); err != nil {
 		return nil, err
@@ -101,8 +95,14 @@ func Open(spec Spec) (*Source, error) {
 		s.Output = Fixed(defaultOutput)
 	}
 	if spec.Trace != "" {
-		if err := s.readTrace(); err != nil {
+		recorded, err := readTrace(spec.Trace, spec.Requests)
+		if err != nil {
 			return nil, fmt.Errorf("--trace %s: %w", spec.Trace, err)
+		}
+		s.recorded = recorded
+		s.Digest = recorded.digest()
+		for _, note := range recorded.notes {
+			s.Notes = append(s.Notes, "The trace: "+note+".")
 		}
 	}
 	if spec.Speed > 0 && !s.Timed() {
@@ -111,45 +111,30 @@ func Open(spec Spec) (*Source, error) {
 	return s, nil
 }
 
-// Timed reports whether the requests have arrivals of their own.
-func (s *Source) Timed() bool { return s.timed }
+// Timed reports whether the source is a trace with timestamps.
+func (s *Source) Timed() bool { return s.recorded.timed }
 
-// Text reports whether the prompts are real text.
-func (s *Source) Text() bool { return len(s.requests) > 0 && s.requests[0].Messages != nil }
+// HasText reports whether the prompts are real text.
+func (s *Source) HasText() bool { return s.recorded.hasText() }
 
-// OwnRate is the mean rate of a replay, or 0.
-func (s *Source) OwnRate() float64 { return Rate(s.requests) * cmp.Or(s.Speed, 1) }
+// ReplayRate is the mean rate at which a timed trace is replayed. It is 0 for any other source.
+func (s *Source) ReplayRate() float64 { return Rate(s.recorded.requests) * cmp.Or(s.Speed, 1) }
 
-// Rate returns the mean rate of arrivals, or 0 if they all come at once.
-func Rate(requests []Request) float64 {
-	if len(requests) == 0 || requests[len(requests)-1].At == 0 {
-		return 0
-	}
-	return float64(len(requests)-1) / requests[len(requests)-1].At.Seconds()
-}
-
-// CheckRate keeps a schedule within what a Duration holds.
-func CheckRate(rate float64) error {
-	if !(rate >= 1e-3 && rate <= 1e6) {
-		return fmt.Errorf("--rate must be 0.001 to 1000000 requests a second, not %g", rate)
-	}
-	return nil
-}
-
-// Generate returns the requests of one repeat. They arrive at the rate, or for 0 as the trace has them.
-// Where the spec does not say how many, they are the whole trace or the usual number.
-func (s *Source) Generate(rate float64, repeat, usual int) []Request {
-	// What is drawn does not depend on the rate, so runs at two rates differ in nothing else.
+// Generate returns the requests of one repeat. They arrive at the given rate, or for a rate of 0 at the trace's own times.
+// If the spec gives neither a number of requests nor a duration, they are the whole trace, or else defaultCount requests.
+func (s *Source) Generate(rate float64, repeat, defaultCount int) []Request {
+	// The random draws do not depend on the rate, so runs at two rates differ in nothing else.
 	random := rand.New(rand.NewPCG(s.Seed, uint64(repeat)))
-	count := cmp.Or(s.Requests, usual)
-	if s.Seconds > 0 && rate > 0 {
+	count := cmp.Or(s.Requests, defaultCount)
+	countFromDuration := s.Seconds > 0 && rate > 0
+	if countFromDuration {
 		count = int(min(math.Ceil(rate*s.Seconds), float64(cmp.Or(s.Requests, MaxRequests))))
 	}
 	var requests []Request
 	switch {
 	case s.Trace != "":
-		requests = slices.Clone(s.requests)
-		if s.Seconds > 0 && rate > 0 {
+		requests = slices.Clone(s.recorded.requests)
+		if countFromDuration {
 			requests = requests[:min(count, len(requests))]
 		}
 	case s.Preset != "":
@@ -167,42 +152,60 @@ func (s *Source) Generate(rate float64, repeat, usual int) []Request {
 	for i := range requests {
 		s.resize(&requests[i])
 	}
-	s.schedule(random, requests, rate)
+	s.setArrivals(random, requests, rate)
 	if late := slices.IndexFunc(requests, func(r Request) bool { return r.At.Seconds() > s.Seconds }); s.Seconds > 0 && late > 0 {
 		requests = requests[:late]
 	}
 	return requests
 }
 
-// resize scales the parts one by one, so that what prompts share stays shared.
+// resize applies LengthScale, MaxInput and MaxOutput. It scales a prompt part by part, so that shared prefixes stay shared.
 func (s *Source) resize(r *Request) {
-	scale := func(tokens, most int) int {
-		return int(min(float64(most), max(1, math.Round(float64(tokens)*cmp.Or(s.LengthScale, 1)))))
+	scale := func(tokens, limit int) int {
+		limit = min(cmp.Or(limit, maxTokens), maxTokens)
+		return int(min(float64(limit), max(1, math.Round(float64(tokens)*cmp.Or(s.LengthScale, 1)))))
 	}
-	room := min(cmp.Or(s.MaxInput, maxTokens), maxTokens)
-	parts, whole := make([]Part, 0, len(r.Parts)), 0
-	r.Input, r.Output = 0, scale(r.Output, min(cmp.Or(s.MaxOutput, maxTokens), maxTokens))
+	r.Output = scale(r.Output, s.MaxOutput)
+	r.Input = 0
+	parts := make([]Part, 0, len(r.Parts))
+	unscaled := 0
 	for _, part := range r.Parts {
-		whole += part.Tokens
-		if tokens := scale(whole, room) - r.Input; tokens > 0 {
-			parts, r.Input = append(parts, Part{part.ID, tokens}), r.Input+tokens
+		unscaled += part.Tokens
+		if tokens := scale(unscaled, s.MaxInput) - r.Input; tokens > 0 {
+			parts = append(parts, Part{part.ID, tokens})
+			r.Input += tokens
 		}
 	}
 	r.Parts = parts
-	if r.Input != whole {
-		// The text no longer has the length that was asked for.
+	if r.Input != unscaled {
+		// The real text no longer has the length that was asked for, so made-up words take its place.
 		r.Messages = nil
 	}
 }
 
-// Shares reports whether any two prompts begin alike.
-func Shares(requests []Request) bool {
-	seen := map[uint64]bool{}
-	for _, r := range requests {
-		if seen[r.Parts[0].ID] {
-			return true
+// setArrivals takes the gaps between arrivals from the trace, or draws them with the spec's burstiness.
+// It then stretches them, so that their mean rate is exactly the one that was asked for.
+func (s *Source) setArrivals(random *rand.Rand, requests []Request, rate float64) {
+	times := make([]float64, len(requests))
+	// A trace whose timestamps are all equal cannot be stretched to a rate.
+	useTraceTimes := s.Timed() && (rate == 0 || Rate(requests) > 0)
+	for i := 1; i < len(times); i++ {
+		switch {
+		case useTraceTimes:
+			times[i] = requests[i].At.Seconds()
+		case rate == 0: // all arrive at once
+		case s.Burst == 0:
+			times[i] = float64(i)
+		default:
+			times[i] = times[i-1] + distuv.Gamma{Alpha: 1 / (s.Burst * s.Burst), Beta: 1, Src: random}.Rand()
 		}
-		seen[r.Parts[0].ID] = true
 	}
-	return false
+	stretch := 1 / cmp.Or(s.Speed, 1)
+	if span := times[len(times)-1]; rate > 0 && span > 0 {
+		stretch = float64(len(times)-1) / rate / span
+	}
+	const latest = 100 * 365 * 24 * time.Hour
+	for i, at := range times {
+		requests[i].At = time.Duration(min(at*stretch, latest.Seconds()) * float64(time.Second))
+	}
 }

@@ -46,28 +46,34 @@ func TestTracesReadAsPeopleSaveThem(t *testing.T) {
 	zipper := gzip.NewWriter(&zipped)
 	testkit.Must(zipper.Write([]byte(azure)))
 	testkit.Check(t, zipper.Close())
+	utf16 := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder()
 	for name, content := range map[string]string{
 		"Azure":        azure,
 		"Windows":      "\ufeff" + strings.ReplaceAll(azure, "\n", "\r\n"),
 		"old Mac":      strings.ReplaceAll(azure, "\n", "\r"),
-		"UTF-16":       testkit.Must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(strings.ReplaceAll(azure, ",", "\t"))),
+		"UTF-16":       testkit.Must(utf16.String(strings.ReplaceAll(azure, ",", "\t"))),
 		"gzip":         zipped.String(),
 		"titles":       "Our \"trace, of November\n\n,,\n" + strings.ToLower(azure) + ",,\n\n",
 		"German":       "Timestamp;Context Tokens;Generated Tokens\n16.11.2023 18:15:46,5;1.374;44\n16.11.2023 18:15:48;96;109\n",
 		"American":     "timestamp,context_tokens,generated_tokens\n11/16/2023 6:15:46.5 PM,\"1,374\",44\n11/16/2023 6:15:48 PM,96,109\n",
 		"zones":        "TIMESTAMP|ContextTokens|GeneratedTokens\n2023-11-16T18:15:46.5Z|1374|44\n2023-11-16T19:15:48+01:00|96.0|109\n",
 		"out of order": "TIMESTAMP,ContextTokens,GeneratedTokens\n18:15:48,96,109\n18:15:46.5,1374,44\n",
-		"BurstGPT":     "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n5,GPT-4,1374,44,1418,API log\n6,GPT-4,7,0,7,API log\n6.5,ChatGPT,96,109,205,API log\n",
+		"BurstGPT": "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n" +
+			"5,GPT-4,1374,44,1418,API log\n6,GPT-4,7,0,7,API log\n6.5,ChatGPT,96,109,205,API log\n",
 		"Mooncake": `{"timestamp": 0, "input_length": 1374, "output_length": 44, "hash_ids": [0, 1, 2]}` + "\n\n" +
 			`{"Timestamp": 1500, "Input_Length": 96, "output_length": "109", "hash_ids": [3]}`,
-		"units":   "arrival_time_ms,input_tokens,output_tokens\n0,1374,44\n1500,96,109",
-		"seconds": `{"timestamp_s": 1, "input_length": 1374, "output_length": 44} {"timestamp_s": 2.5, "input_length": 96, "output_length": 109}`,
-		"a list":  `[{"timestamp": 0, "input_length": 1374, "output_length": 44},` + "\n" + `{"timestamp": 1500, "input_length": 96, "output_length": 109}]`,
+		"units": "arrival_time_ms,input_tokens,output_tokens\n0,1374,44\n1500,96,109",
+		"seconds": `{"timestamp_s": 1, "input_length": 1374, "output_length": 44} ` +
+			`{"timestamp_s": 2.5, "input_length": 96, "output_length": 109}`,
+		"a list": `[{"timestamp": 0, "input_length": 1374, "output_length": 44},` + "\n" +
+			`{"timestamp": 1500, "input_length": 96, "output_length": 109}]`,
 	} {
 		source, err := read(t, content, workload.Spec{})
 		if err != nil {
 			t.Errorf("%s: %v", name, err)
-		} else if got := describe(source.Generate(0, 0, 0)); got != "0s 1374 44;1.5s 96 109;" {
+			continue
+		}
+		if got := describe(source.Generate(0, 0, 0)); got != "0s 1374 44;1.5s 96 109;" {
 			t.Errorf("%s reads as %s", name, got)
 		}
 	}
@@ -88,14 +94,17 @@ func TestAFaultyTraceNamesItsLineAndCause(t *testing.T) {
 		row + row + `{"timestamp": 5`:              {"line 3"},
 		row + strings.Replace(row, ", 1]", "]", 1): {"line 2", "1 hash_ids"},
 	} {
-		_, err := read(t, content, workload.Spec{})
-		testkit.WantError(t, err, want...)
+		for _, lineEnd := range []string{"\n", "\r\n", "\r"} {
+			_, err := read(t, strings.ReplaceAll(content, "\n", lineEnd), workload.Spec{})
+			testkit.WantError(t, err, want...)
+		}
 	}
 }
 
 func TestNoDamageToATracePanics(t *testing.T) {
+	const shareGPT = `[{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}]`
 	testkit.Property(t, func(r *rapid.T) {
-		content := []byte(rapid.SampledFrom([]string{azure, `[{"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}]`}).Draw(r, "file"))
+		content := []byte(rapid.SampledFrom([]string{azure, shareGPT}).Draw(r, "file"))
 		for range rapid.IntRange(1, 4).Draw(r, "changes") {
 			content[rapid.IntRange(0, len(content)-1).Draw(r, "at")] = rapid.SampledFrom([]byte("\n,;\"0-e{[] ")).Draw(r, "byte")
 		}
@@ -123,9 +132,11 @@ func TestScaledTracesKeepTheirSharedPrefixes(t *testing.T) {
 }
 
 func TestShareGPTKeepsItsText(t *testing.T) {
-	source := testkit.Must(read(t, `[{"conversations": []}, {"conversations": [{"from": "human", "value": "Why is it?"}, {"from": "gpt", "value": "Because."}]}]`, workload.Spec{}))
+	const file = `[{"conversations": []}, {"conversations": [{"from": "human", "value": "Why is it?"}, {"from": "gpt", "value": "Because."}]}]`
+	source := testkit.Must(read(t, file, workload.Spec{}))
 	r := source.Generate(0, 0, 0)[0]
-	if !source.Text() || source.Timed() || r.Output != 2 || r.Chat(0)[0].Content != "Why is it?" || !strings.HasSuffix(r.Chat(1)[0].Content, "\nWhy is it?") {
+	keepsText := r.Chat(0)[0].Content == "Why is it?" && strings.HasSuffix(r.Chat(1)[0].Content, "\nWhy is it?")
+	if !source.HasText() || source.Timed() || r.Output != 2 || !keepsText {
 		t.Errorf("it reads as %+v", r)
 	}
 	testkit.WantText(t, strings.Join(source.Notes, ""), "1 of its rows")
@@ -142,7 +153,8 @@ func TestArrivalsHaveTheirRateAndBurstiness(t *testing.T) {
 			t.Errorf("at burst %g the gaps are %g ± %g", burst, mean, deviation)
 		}
 	}
-	if got := testkit.Must(workload.Open(workload.Spec{Burst: 1, Seconds: 10})).Generate(5, 0, 0); len(got) != 50 || got[49].At > 10*time.Second {
+	got := testkit.Must(workload.Open(workload.Spec{Burst: 1, Seconds: 10})).Generate(5, 0, 0)
+	if len(got) != 50 || got[49].At > 10*time.Second {
 		t.Errorf("10 s have %d requests", len(got))
 	}
 }
@@ -153,7 +165,8 @@ func TestPresetsAreSeeded(t *testing.T) {
 			return testkit.Must(workload.Open(workload.Spec{Preset: preset, Burst: 1, Seed: seed})).Generate(2, repeat, 60)
 		}
 		first := generate(1, 0)
-		if !reflect.DeepEqual(first, generate(1, 0)) || describe(first) == describe(generate(2, 0)) || describe(first) == describe(generate(1, 1)) {
+		repeatable := reflect.DeepEqual(first, generate(1, 0))
+		if !repeatable || describe(first) == describe(generate(2, 0)) || describe(first) == describe(generate(1, 1)) {
 			t.Errorf("%s does not follow its seed and repeat", preset)
 		}
 		if workload.Shares(first) != (preset != "code") {
@@ -180,7 +193,8 @@ func TestATraceThatIsCutKeepsTheRateAskedFor(t *testing.T) {
 	for i := range 100 {
 		trace += fmt.Sprintf("%d,1,1\n", i*i*i)
 	}
-	if got := testkit.Must(read(t, trace, workload.Spec{Seconds: 5})).Generate(2, 0, 0); len(got) != 10 || math.Abs(workload.Rate(got)-2) > 1e-6 {
+	got := testkit.Must(read(t, trace, workload.Spec{Seconds: 5})).Generate(2, 0, 0)
+	if len(got) != 10 || math.Abs(workload.Rate(got)-2) > 1e-6 {
 		t.Errorf("%d requests come at %g a second", len(got), workload.Rate(got))
 	}
 }

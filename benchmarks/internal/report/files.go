@@ -71,7 +71,8 @@ func ReadJSON[T any](path, usualName string, want Header) (value T, err error) {
 	var header Header
 	err = json.Unmarshal(content, &header)
 	if broken, ok := errors.AsType[*json.SyntaxError](err); ok {
-		return value, fmt.Errorf("%s is not JSON: line %d: %w", path, 1+strings.Count(string(content[:broken.Offset]), "\n"), err)
+		line := 1 + strings.Count(plaintext.NormalizeLineEnds(string(content[:broken.Offset])), "\n")
+		return value, fmt.Errorf("%s is not JSON: line %d: %w", path, line, err)
 	}
 	switch {
 	case err != nil || header.Format != want.Format:

@@ -10,61 +10,46 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"golang.org/x/text/encoding"
 	utf "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
+// maxBytes bounds the text that Read returns.
 const maxBytes = 4 << 20
 
-// Decode follows a byte order mark if there is one, and makes every line end a line feed.
+// Decode converts UTF-16 with a byte order mark to UTF-8, and drops the mark from either encoding. Other bytes pass unchanged.
 func Decode(r io.Reader) io.Reader {
-	return transform.NewReader(r, transform.Chain(utf.BOMOverride(encoding.Nop.NewDecoder()), new(lineEnds)))
+	return transform.NewReader(r, utf.BOMOverride(transform.Nop))
 }
 
-type lineEnds struct{ afterReturn bool }
+var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
-func (l *lineEnds) Reset() { l.afterReturn = false }
+// NormalizeLineEnds turns the line ends of Windows and of classic Mac OS into line feeds.
+func NormalizeLineEnds(text string) string { return lineEnds.Replace(text) }
 
-func (l *lineEnds) Transform(to, from []byte, _ bool) (written, read int, err error) {
-	for ; read < len(from); read++ {
-		if written == len(to) {
-			return written, read, transform.ErrShortDst
-		}
-		b := from[read]
-		counted := b == '\n' && l.afterReturn
-		l.afterReturn = b == '\r'
-		if l.afterReturn {
-			b = '\n'
-		}
-		if !counted {
-			to[written] = b
-			written++
-		}
-	}
-	return written, read, nil
-}
-
-// Read decodes a whole small file.
+// Read returns the whole of a small text file, in UTF-8 and with line feeds.
 func Read(path string) (string, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return "", err
 	}
 	defer func() { _ = file.Close() }()
-	content, err := io.ReadAll(io.LimitReader(Decode(file), maxBytes+1))
-	switch {
-	case err != nil:
+	// Normalizing can halve the text, so more than twice the bound must be read to know that the bound is exceeded.
+	content, err := io.ReadAll(io.LimitReader(Decode(file), 2*maxBytes+1))
+	if err != nil {
 		return "", err
-	case len(content) > maxBytes:
+	}
+	text := NormalizeLineEnds(string(content))
+	if len(text) > maxBytes {
 		return "", fmt.Errorf("it is larger than %d MiB", maxBytes>>20)
-	case !utf8.Valid(content) || strings.Contains(string(content), "\x00"):
+	}
+	if !utf8.ValidString(text) || strings.Contains(text, "\x00") {
 		return "", errors.New("it is not text in UTF-8; save it as that")
 	}
-	return string(content), nil
+	return text, nil
 }
 
-// Printable keeps text from steering the terminal.
+// Printable replaces control characters other than line feeds and tabs, so that text from a server or a file cannot steer a terminal.
 func Printable(text string) string {
 	return strings.Map(func(r rune) rune {
 		if unicode.IsControl(r) && r != '\n' && r != '\t' {

@@ -1,5 +1,4 @@
-// Package progress shows long steps: as bars on a terminal, and as plain
-// lines anywhere else.
+// Package progress shows how far long steps have got: as bars on a terminal, and as plain lines anywhere else.
 package progress
 
 import (
@@ -13,6 +12,7 @@ import (
 	"golang.org/x/term"
 )
 
+// lineInterval is the least time between two progress lines, where there is no terminal to draw a bar on.
 const lineInterval = 5 * time.Second
 
 // Display is where progress goes. The zero Display shows nothing.
@@ -34,24 +34,26 @@ func (d Display) Say(line string) {
 	}
 }
 
-// Task counts the bytes written to it, or else things. It is for one goroutine at a time.
+// Task is one step in progress. It counts either the bytes written to it or the items passed to Add.
+// It is not safe for concurrent use.
 type Task struct {
 	display     Display
 	label       string
 	done, total int64
-	amount      string
-	bar         *progressbar.ProgressBar
-	lastLine    time.Time
+	// amount follows the percentage in a progress line, as in "40% of 2 GiB".
+	amount   string
+	bar      *progressbar.ProgressBar
+	lastLine time.Time
 }
 
-// Start begins a task with done of total bytes behind it. A total of -1 is unknown.
+// Start begins a task that counts bytes, of which done are already complete. A total of -1 is unknown.
 func (d Display) Start(label string, done, total int64) *Task {
 	return d.start(label, done, total, "")
 }
 
-// Count begins a task of so many things, such as "requests", or of an unknown number for -1.
-func (d Display) Count(label string, total int, things string) *Task {
-	return d.start(label, 0, int64(total), things)
+// Count begins a task that counts items, such as "requests". A total of -1 is unknown.
+func (d Display) Count(label string, total int, items string) *Task {
+	return d.start(label, 0, int64(total), items)
 }
 
 // Percent begins a task that counts to 100.
@@ -61,10 +63,11 @@ func (d Display) Percent(label string) *Task {
 	return task
 }
 
-func (d Display) start(label string, done, total int64, things string) *Task {
+// start counts bytes if items is empty.
+func (d Display) start(label string, done, total int64, items string) *Task {
 	task := &Task{display: d, label: label, done: done, total: total, amount: " of " + humanize.IBytes(uint64(total)), lastLine: time.Now()}
-	if things != "" {
-		task.amount = fmt.Sprintf(" of %d %s", total, things)
+	if items != "" {
+		task.amount = fmt.Sprintf(" of %d %s", total, items)
 	}
 	if !d.terminal || total == 0 {
 		d.Say(label)
@@ -73,7 +76,7 @@ func (d Display) start(label string, done, total int64, things string) *Task {
 	task.bar = progressbar.NewOptions64(total,
 		progressbar.OptionSetWriter(d.out),
 		progressbar.OptionSetDescription(label),
-		progressbar.OptionShowBytes(total > 0 && things == ""),
+		progressbar.OptionShowBytes(total > 0 && items == ""),
 		progressbar.OptionSetWidth(16),
 		progressbar.OptionThrottle(100*time.Millisecond),
 		progressbar.OptionSpinnerType(14),
@@ -83,12 +86,13 @@ func (d Display) start(label string, done, total int64, things string) *Task {
 	return task
 }
 
+// Write counts the bytes as done.
 func (t *Task) Write(p []byte) (int, error) {
 	t.Add(len(p))
 	return len(p), nil
 }
 
-// Add counts so many more as done.
+// Add records that count more bytes or items are done.
 func (t *Task) Add(count int) {
 	t.done += int64(count)
 	switch {
@@ -100,7 +104,7 @@ func (t *Task) Add(count int) {
 	}
 }
 
-// End leaves the bar where it stands.
+// End stops drawing, and leaves the bar on the screen as it is.
 func (t *Task) End() {
 	if t.bar == nil {
 		return

@@ -42,7 +42,8 @@ func TestNothingIsDrawnAfterATaskEnds(t *testing.T) {
 				if !strings.Contains(shown, "Working") || !strings.HasSuffix(shown, "\n") || s.after(time.Minute) != shown {
 					t.Errorf("terminal %t, total %d: it showed %.200q, and then %.200q", terminal, total, shown, s.after(0)[len(shown):])
 				}
-				if total == 100 && (!strings.Contains(shown, "50%") || strings.Contains(shown, "100%")) || !terminal && strings.Contains(shown, "\r") {
+				showsHalf := strings.Contains(shown, "50%") && !strings.Contains(shown, "100%")
+				if total == 100 && !showsHalf || !terminal && strings.Contains(shown, "\r") {
 					t.Errorf("terminal %t, total %d: it showed %q", terminal, total, shown)
 				}
 			})

@@ -1,0 +1,51 @@
+package workload
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+)
+
+// These are the names that traces give their columns and fields, as normalizeName returns them.
+var (
+	timeNames   = withUnits("timestamp", "time", "arrival", "arrivaltime", "arrivedat")
+	inputNames  = []string{"contexttokens", "requesttokens", "inputlength", "inputtokens", "prompttokens"}
+	outputNames = []string{"generatedtokens", "responsetokens", "outputlength", "outputtokens", "completiontokens"}
+)
+
+var timeUnits = map[string]time.Duration{
+	"s": time.Second, "sec": time.Second, "seconds": time.Second, "ms": time.Millisecond, "us": time.Microsecond, "ns": time.Nanosecond,
+}
+
+// normalizeName keeps only a name's letters, in lower case, so that "Context Tokens" and "context_tokens" are the same name.
+func normalizeName(name string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsLetter(r) {
+			return unicode.ToLower(r)
+		}
+		return -1
+	}, name)
+}
+
+// withUnits returns the names, followed by each name with each unit of time appended.
+func withUnits(names ...string) []string {
+	all := slices.Clone(names)
+	for _, name := range names {
+		for _, unit := range slices.Sorted(maps.Keys(timeUnits)) {
+			all = append(all, name+unit)
+		}
+	}
+	return all
+}
+
+// unitOf returns the unit that a timestamp's name ends in, as in "timestamp_ms" or "timestampMs", or else the default.
+func unitOf(name string, defaultUnit time.Duration) time.Duration {
+	if strings.HasSuffix(name, "Ms") {
+		return time.Millisecond
+	}
+	words := strings.FieldsFunc(strings.ToLower(name), func(r rune) bool { return !unicode.IsLetter(r) })
+	return cmp.Or(timeUnits[words[len(words)-1]], defaultUnit)
+}
