@@ -27,12 +27,25 @@ type Request struct {
 	// Messages go to the chat route.
 	Messages []Message `json:"messages,omitempty"`
 	// Prompt, if set, goes to the completions route instead. It is a JSON string or a JSON list of token ids.
-	Prompt      json.RawMessage `json:"-"`
-	Temperature *float64        `json:"temperature,omitempty"`
-	IgnoreEOS   bool            `json:"ignore_eos,omitempty"`
-	MaxTokens   int             `json:"-"`
+	Prompt      json.RawMessage   `json:"-"`
+	Temperature *float64          `json:"temperature,omitempty"`
+	TopK        *int              `json:"top_k,omitempty"`
+	TopP        *float64          `json:"top_p,omitempty"`
+	MinP        *float64          `json:"min_p,omitempty"`
+	LogitBias   map[int32]float64 `json:"logit_bias,omitempty"`
+	IgnoreEOS   bool              `json:"ignore_eos,omitempty"`
+	MaxTokens   int               `json:"-"`
 	// Usage asks for the token counts at the end of the stream.
 	Usage bool `json:"-"`
+	// OnFirstChunk, if set, is called when the first output arrives.
+	OnFirstChunk func() `json:"-"`
+}
+
+// TokenPrompt encodes token ids for Request.Prompt.
+func TokenPrompt(tokens []int32) json.RawMessage {
+	// Marshalling numbers cannot fail.
+	prompt, _ := json.Marshal(tokens)
+	return prompt
 }
 
 // Answer is a stream as its client saw it. Usage and Record are nil unless the server sent them.
@@ -58,7 +71,7 @@ func (c *Client) Stream(ctx context.Context, r Request) (Answer, error) {
 		return Answer{}, err
 	}
 	defer events.Close()
-	return timeChunks(events)
+	return timeChunks(events, r.OnFirstChunk)
 }
 
 // limitField is one of the two names that a request can give its output limit.
@@ -149,12 +162,13 @@ type completionChunk struct {
 type chunkTimer struct {
 	Answer
 	// candidates are the times of all chunks that may have been a token: those with output, and the empty ones before the finish.
-	candidates []time.Time
-	finished   bool
+	candidates   []time.Time
+	finished     bool
+	onFirstChunk func()
 }
 
-func timeChunks(events *Events) (Answer, error) {
-	var timer chunkTimer
+func timeChunks(events *Events, onFirstChunk func()) (Answer, error) {
+	timer := chunkTimer{onFirstChunk: onFirstChunk}
 	for chunk, err := range Chunks[completionChunk](events) {
 		if err != nil {
 			return timer.Answer, err
@@ -203,6 +217,9 @@ func (t *chunkTimer) add(now time.Time, chunk *completionChunk) error {
 	hasOutput := hasText || len(delta.ToolCalls) > 0 || isOnlyToken
 	if hasOutput {
 		t.Chunks = append(t.Chunks, now)
+		if len(t.Chunks) == 1 && t.onFirstChunk != nil {
+			t.onFirstChunk()
+		}
 	}
 	if hasOutput || !t.finished {
 		t.candidates = append(t.candidates, now)

@@ -42,7 +42,7 @@ func TestOnlyTokensAreTimed(t *testing.T) {
 			}()
 			began := time.Now()
 			var got []time.Duration
-			for _, at := range testkit.Must(timeChunks(NewEvents(from, defaultMaxBytes))).Chunks {
+			for _, at := range testkit.Must(timeChunks(NewEvents(from, defaultMaxBytes), nil)).Chunks {
 				got = append(got, at.Sub(began))
 			}
 			if fmt.Sprint(got) != want {

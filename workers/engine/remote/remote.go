@@ -1,148 +1,145 @@
-// Package remote speaks to a vLLM or SGLang server, which batches by itself and moves KV by tickets.
+// Package remote drives an external engine: a vLLM or SGLang server that a worker talks to over HTTP.
+//
+// Unlike an in-process engine, such a server does its own batching, and moves KV straight to another server of its kind.
+// Baton only carries a ticket from the prefill server to the decode server, which tells the latter where to get the KV.
 package remote
 
 import (
 	"context"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
-	"net/http"
 	"net/url"
 	"slices"
-	"sync"
-	"time"
 
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/openaiclient"
 )
 
-// The engines.
+// These are the values of Config.Engine.
 const (
 	VLLM   = "vllm"
 	SGLang = "sglang"
 )
 
-const (
-	// queryTimeout is for a call that generates nothing.
-	queryTimeout = 30 * time.Second
-	// idleLimit is under the 5 s after which both servers close a connection.
-	idleLimit = 4 * time.Second
-	maxIdle   = 256
-)
-
-// Config names a server.
+// Config says how to reach a server, and which role it has.
 type Config struct {
 	Engine string
-	// URL is its root.
+	// URL is the server's root, without /v1.
 	URL *url.URL
 	Key string
-	// Model chooses among the models that it lists. If it lists none of that name, its first is taken.
+	// Model chooses among the models that the server lists. If it lists none of that name, its first is used.
 	Model   string
 	Prefill bool
-	// Host is how other servers reach it.
+	// Host is the name or address under which other servers reach this one.
 	Host string
 }
 
-// Info is what a server has told of itself. A size that it keeps to itself is 0.
+// Info is what a server reports about itself. A size that it does not report is 0.
 type Info struct {
 	Engine, Version, Model string
 	Fingerprint            *batonv1.Fingerprint
-	// ContextTokens is the longest prompt.
+	// ContextTokens is the longest prompt that the server takes.
 	ContextTokens, KVTokens, Slots, BatchTokens, Vocabulary int
-	// NeedsPeer is set if it answers only together with a server of the other role.
+	// NeedsPeer is set if the server can answer only together with a server of the other role.
 	NeedsPeer bool
-	// Caches is set if it keeps prefixes.
+	// Caches is set if the server has a prefix cache.
 	Caches bool
 }
 
-// Request is one answer.
+// Request asks for one sequence.
 type Request struct {
 	Prompt   []int32
 	Sampling *batonv1.Sampling
-	Salt     string
-	// Ticket, if set, is what Prefill gave on another server.
+	// Salt keeps one tenant's cached prefixes apart from another's.
+	Salt string
+	// Ticket, if set, is the data of the ticket that Prefill produced on another server.
 	Ticket []byte
 }
 
-// Chunk is what came at once. Its text is whole characters, so it may belong to earlier tokens.
+// Chunk is the output that one event of a stream brought. Its text has only whole characters, so part of it may belong to earlier tokens.
 type Chunk struct {
 	Tokens []int32
 	Text   string
-	// Logprobs, if asked for, has one for each token.
+	// Logprobs has an entry for each token, if the request asked for them.
 	Logprobs []*batonv1.TokenLogprob
 	Finish   batonv1.FinishReason
-	// Cache is set on one chunk at most.
+	// Cache is set on at most one chunk of a stream.
 	Cache *batonv1.CacheHits
 }
 
-// protocol is where the engines differ.
+// protocol has the calls in which vLLM and SGLang differ.
 type protocol interface {
+	// describe fills in the parts of the Server's Info that need the engine's own routes.
 	describe(ctx context.Context) error
-	// Generate passes on an answer. Without an error, its last chunk has the finish.
+	// Generate streams one sequence to emit. If it returns no error, the last chunk had a finish reason.
 	Generate(ctx context.Context, r Request, emit func(Chunk) error) error
-	// Prefill calls give once, before or after computing, and returns when the server's part is done.
-	Prefill(ctx context.Context, r Request, give func(*batonv1.Ticket) error) (*batonv1.CacheHits, error)
-	// Detokenize spells control tokens too.
+	// Prefill computes a prompt's KV, and returns when the server's part is done. It calls sendTicket once:
+	// for SGLang before the prompt is computed, and for vLLM after.
+	Prefill(ctx context.Context, r Request, sendTicket func(*batonv1.Ticket) error) (*batonv1.CacheHits, error)
+	// Detokenize returns the text of tokens, including that of special tokens.
 	Detokenize(ctx context.Context, tokens []int32) (string, error)
-	// Check fails unless the server can compute.
+	// Check is a health check. It fails unless the server can compute.
 	Check(ctx context.Context) error
-	// Read returns its present load.
+	// Read returns the server's current load.
 	Read(ctx context.Context) (*batonv1.EngineServer, error)
 }
 
-// Server is safe for concurrent use. Its errors are an *Error, unless a context or a callback ended the call.
+// Server is a running vLLM or SGLang. It is safe for concurrent use.
+// Its methods fail with an *Error, unless a context or a callback ended the call.
 type Server struct {
 	Info
 	protocol
-	config        Config
-	client        *openaiclient.Client
-	bootstrapPort int // SGLang's
-	// pieces has the text of single tokens, so the vocabulary bounds it.
-	pieces sync.Map
+	config Config
+	conn   *connection
 }
 
-// Open asks the server about itself. If that is not up yet, the error's code is Unavailable.
+// Open connects to a server and asks it about itself. If the server is not up yet, the error's code is Unavailable.
 func Open(ctx context.Context, c Config) (*Server, error) {
-	// No proxy is used, so that prompts go to the server and through no other.
-	transport := &http.Transport{Proxy: http.ProxyURL(nil), MaxIdleConnsPerHost: maxIdle, IdleConnTimeout: idleLimit}
-	s := &Server{Info: Info{Engine: c.Engine}, config: c, client: openaiclient.New(c.URL, c.Key, transport)}
-	s.protocol = (&vllm{Server: s})
+	s := &Server{Info: Info{Engine: c.Engine}, config: c, conn: newConnection(c)}
+	s.protocol = &vllm{Server: s}
 	if c.Engine == SGLang {
-		s.protocol = sglang{s}
+		s.protocol = &sglang{Server: s}
 	}
-	if err := s.learn(ctx); err != nil {
+	if err := s.readInfo(ctx); err != nil {
 		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
 
-// Close ends its idle connections.
-func (s *Server) Close() { s.client.Close() }
+// Close closes the idle connections to the server.
+func (s *Server) Close() { s.conn.client.Close() }
 
-// probeText tells tokenizers apart.
+// probeText identifies a tokenizer in the fingerprint, by the tokens that it gives.
 const probeText = "The quick brown fox, 12345.\n\tdef f(x): return x**2  # Größe, 東京, 🙂"
 
-func (s *Server) learn(ctx context.Context) error {
-	type card struct {
+// knownServers are the values of a model's owned_by that say for certain which program serves it.
+var knownServers = []string{VLLM, SGLang, "baton", "llamacpp"}
+
+func (s *Server) readInfo(ctx context.Context) error {
+	type modelCard struct {
 		ID      string
 		OwnedBy string `json:"owned_by"`
 		Length  int    `json:"max_model_len"`
 	}
-	models, err := query[struct{ Data []card }](ctx, s, "v1/models", nil)
+	models, err := query[struct{ Data []modelCard }](ctx, s.conn, "v1/models", nil)
 	if err != nil {
 		return err
 	}
 	if len(models.Data) == 0 {
 		return &Error{Code: codes.Unavailable, Message: s.Engine + " lists no model yet"}
 	}
-	model := models.Data[max(0, slices.IndexFunc(models.Data, func(c card) bool { return c.ID == s.config.Model }))]
-	if model.OwnedBy != s.Engine && slices.Contains([]string{VLLM, SGLang, "baton", "llamacpp"}, model.OwnedBy) {
-		return &Error{Code: codes.FailedPrecondition, Message: fmt.Sprintf("the server is %s, not %s; check --engine and --engine-url", model.OwnedBy, s.Engine)}
+	model := models.Data[max(0, slices.IndexFunc(models.Data, func(c modelCard) bool { return c.ID == s.config.Model }))]
+	if model.OwnedBy != s.Engine && slices.Contains(knownServers, model.OwnedBy) {
+		message := fmt.Sprintf("the server is %s, not %s; check --engine and --engine-url", model.OwnedBy, s.Engine)
+		return &Error{Code: codes.FailedPrecondition, Message: message}
 	}
-	// The last token needs no place in Baton's contexts, but does in a server's.
-	s.Model, s.ContextTokens, s.Fingerprint = model.ID, model.Length-1, &batonv1.Fingerprint{Weights: model.ID}
+	s.Model = model.ID
+	s.Fingerprint = &batonv1.Fingerprint{Weights: model.ID}
+	// A server's length includes the last output token. Baton's context sizes do not, since that token needs no KV.
+	s.ContextTokens = model.Length - 1
 	if err := s.describe(ctx); err != nil {
 		return err
 	}
@@ -155,4 +152,40 @@ func (s *Server) learn(ctx context.Context) error {
 	}
 	s.Fingerprint.Tokenizer = fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, tokens)))
 	return s.Check(ctx)
+}
+
+// tokenizeBody is the body of /tokenize, which is the same for both engines.
+type tokenizeBody struct {
+	Model            string          `json:"model"`
+	Prompt           *string         `json:"prompt,omitempty"`
+	AddSpecialTokens *bool           `json:"add_special_tokens,omitempty"`
+	Messages         []message       `json:"messages,omitempty"`
+	Variables        json.RawMessage `json:"chat_template_kwargs,omitempty"`
+}
+
+type message struct {
+	Role      string `json:"role"`
+	Content   string `json:"content"`
+	Name      string `json:"name,omitempty"`
+	Reasoning string `json:"reasoning_content,omitempty"`
+}
+
+// Tokenize returns the tokens of a text. With addBOS, they begin with the BOS token if the model uses one.
+func (s *Server) Tokenize(ctx context.Context, text string, addBOS bool) ([]int32, error) {
+	return s.tokenize(ctx, tokenizeBody{Prompt: &text, AddSpecialTokens: &addBOS})
+}
+
+// TokenizeChat applies the server's own chat template, including the generation prompt. The messages' tool calls are left out.
+func (s *Server) TokenizeChat(ctx context.Context, messages []*batonv1.ChatMessage, variables json.RawMessage) ([]int32, error) {
+	body := tokenizeBody{Variables: variables}
+	for _, m := range messages {
+		body.Messages = append(body.Messages, message{m.GetRole(), m.GetContent(), m.GetName(), m.GetReasoning()})
+	}
+	return s.tokenize(ctx, body)
+}
+
+func (s *Server) tokenize(ctx context.Context, body tokenizeBody) ([]int32, error) {
+	body.Model = s.Model
+	reply, err := query[struct{ Tokens []int32 }](ctx, s.conn, "tokenize", encode(body))
+	return reply.Tokens, err
 }

@@ -19,15 +19,15 @@ type sglangEvent struct {
 			Type, Message string
 			Status        int `json:"status_code"`
 		} `json:"finish_reason"`
-		Own []triple   `json:"output_token_logprobs"`
-		Top [][]triple `json:"output_top_logprobs"`
+		Sampled []sglangLogprob   `json:"output_token_logprobs"`
+		Top     [][]sglangLogprob `json:"output_top_logprobs"`
 	} `json:"meta_info"`
 }
 
-// triple is a list of a log probability, a token and its text.
-type triple struct{ *batonv1.TokenLogprob }
+// sglangLogprob is read from a JSON list of three: a log probability, a token id and the token's text.
+type sglangLogprob struct{ *batonv1.TokenLogprob }
 
-func (t *triple) UnmarshalJSON(data []byte) error {
+func (t *sglangLogprob) UnmarshalJSON(data []byte) error {
 	var parts [3]json.RawMessage
 	var text string
 	t.TokenLogprob = new(batonv1.TokenLogprob)
@@ -39,14 +39,16 @@ func (t *triple) UnmarshalJSON(data []byte) error {
 	return err
 }
 
-// sglangAnswer makes chunks of events, which have either the whole answer so far or only its growth.
-type sglangAnswer struct {
-	*Server
-	logprobs      bool
+// sglangChunker turns a stream's events into chunks. Depending on the server's settings, each event has either
+// the whole output so far, or only what was added to it.
+type sglangChunker struct {
+	conn     *connection
+	logprobs bool
+	// tokens and bytes count the output that earlier events brought.
 	tokens, bytes int
 }
 
-func (a *sglangAnswer) next(event *sglangEvent) (chunk Chunk, err error) {
+func (a *sglangChunker) next(event *sglangEvent) (chunk Chunk, err error) {
 	meta := &event.Meta
 	switch finish := meta.Finish; finish.Type {
 	case "":
@@ -55,33 +57,35 @@ func (a *sglangAnswer) next(event *sglangEvent) (chunk Chunk, err error) {
 	case "length":
 		chunk.Finish = batonv1.FinishReason_FINISH_REASON_LENGTH
 	default:
-		return chunk, a.statusError(cmp.Or(finish.Status, http.StatusInternalServerError), cmp.Or(finish.Message, finish.Type))
+		return chunk, a.conn.statusError(cmp.Or(finish.Status, http.StatusInternalServerError), cmp.Or(finish.Message, finish.Type))
 	}
-	grown := meta.Count - a.tokens
-	if grown < 0 || grown > len(event.Tokens) {
-		return chunk, a.protocolError("its tokens do not match their count")
+	added := meta.Count - a.tokens
+	if added < 0 || added > len(event.Tokens) {
+		return chunk, a.conn.protocolError("its tokens do not match their count")
 	}
-	chunk.Tokens, chunk.Text = event.Tokens[len(event.Tokens)-grown:], event.Text
-	if len(event.Tokens) > grown {
+	chunk.Tokens = event.Tokens[len(event.Tokens)-added:]
+	chunk.Text = event.Text
+	if cumulative := len(event.Tokens) > added; cumulative {
 		chunk.Text = event.Text[min(a.bytes, len(event.Text)):]
 	}
-	if a.tokens == 0 && grown > 0 {
+	if a.tokens == 0 && added > 0 {
 		chunk.Cache = &batonv1.CacheHits{MemoryTokens: meta.Cached}
 	}
-	a.tokens, a.bytes = meta.Count, a.bytes+len(chunk.Text)
+	a.tokens = meta.Count
+	a.bytes += len(chunk.Text)
 	if !a.logprobs {
 		return chunk, nil
 	}
-	if len(meta.Own) < grown {
-		return chunk, a.protocolError("it did not give each token its log probability")
+	if len(meta.Sampled) < added {
+		return chunk, a.conn.protocolError("it did not give each token its log probability")
 	}
-	for i, own := range meta.Own[len(meta.Own)-grown:] {
-		if len(meta.Top) >= grown {
-			for _, top := range meta.Top[len(meta.Top)-grown+i] {
-				own.Top = append(own.Top, top.TokenLogprob)
+	for i, sampled := range meta.Sampled[len(meta.Sampled)-added:] {
+		if len(meta.Top) >= added {
+			for _, top := range meta.Top[len(meta.Top)-added+i] {
+				sampled.Top = append(sampled.Top, top.TokenLogprob)
 			}
 		}
-		chunk.Logprobs = append(chunk.Logprobs, own.TokenLogprob)
+		chunk.Logprobs = append(chunk.Logprobs, sampled.TokenLogprob)
 	}
 	return chunk, nil
 }
