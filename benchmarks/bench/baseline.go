@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"math"
@@ -11,21 +12,20 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 )
 
-const resultFile = "result.json"
-
 func readBaseline(path string) (*Result, error) {
 	r, err := report.ReadJSON[*Result](path, resultFile, header)
 	if err != nil {
 		return nil, err
 	}
-	if len(r.Runs) == 0 || len(r.Setup.Objectives) == 0 || r.Setup.Workload == nil || r.Setup.Target == nil ||
-		slices.ContainsFunc(r.Runs, func(run score.Run) bool { return len(run.Samples) == 0 }) {
+	hasSetup := len(r.Setup.Objectives) > 0 && r.Setup.Workload != nil && r.Setup.Target != nil
+	hasSamples := len(r.Runs) > 0 && !slices.ContainsFunc(r.Runs, func(run score.Run) bool { return len(run.Samples) == 0 })
+	if !hasSetup || !hasSamples {
 		return nil, fmt.Errorf("%s lacks its runs or its set-up; give the whole result", path)
 	}
 	return r, nil
 }
 
-// Change is one figure beside the baseline's.
+// Change compares one figure with the baseline's.
 type Change struct {
 	Figure string  `json:"figure"`
 	Load   string  `json:"load,omitempty"`
@@ -36,96 +36,106 @@ type Change struct {
 	Verdict    string         `json:"verdict"`
 }
 
-// A figure is worse or better only if its whole interval lies beyond the tolerance.
+// These are the values of Change.Verdict.
 const worse, better, alike, unknown = "worse", "better", "no clear change", "too few requests"
 
-// figure is what is compared. A difference within floor is none, whatever the tolerance.
-type figure struct {
+// metric is a statistic that is compared with the baseline's.
+type metric struct {
 	name         string
 	of           score.Statistic
 	higherBetter bool
-	floor        float64
+	// noise is a difference that never counts as a change, whatever the tolerance.
+	noise float64
 }
 
-func figures(o score.Objective) (all []figure) {
-	// The generator itself is right within a millisecond.
-	const floorMS = 1
+func metrics(o score.Objective) (all []metric) {
+	// The generator's own measurements are right to within a millisecond.
+	const noiseMS = 1
 	for _, m := range []struct {
 		name string
 		score.Measure
 	}{{"TTFT", score.TTFT}, {"TPOT", score.TPOT}, {"worst gap", score.WorstGap}, {"total time", score.Total}} {
 		for _, percent := range []int{50, 90} {
-			all = append(all, figure{name: fmt.Sprintf("%s p%d (ms)", m.name, percent), of: m.Percentile(percent), floor: floorMS})
+			all = append(all, metric{name: fmt.Sprintf("%s p%d (ms)", m.name, percent), of: m.Percentile(percent), noise: noiseMS})
 		}
 	}
-	percent := func(o score.Objective) score.Statistic {
+	percentMeeting := func(o score.Objective) score.Statistic {
 		return func(samples []score.Sample) float64 { return 100 * o.Attainment(samples) }
 	}
-	return append(all, figure{name: "attainment (%)", of: percent(o), higherBetter: true}, figure{name: "served (%)", of: percent(score.Objective{}), higherBetter: true})
+	return append(all,
+		metric{name: "attainment (%)", of: percentMeeting(o), higherBetter: true},
+		metric{name: "served (%)", of: percentMeeting(score.Objective{}), higherBetter: true})
 }
 
-func (f figure) judge(c Change, tolerance float64) Change {
-	margin := max(f.floor, tolerance*c.Before)
+// verdict calls a change worse or better only if its whole confidence interval lies beyond the tolerance.
+func (m metric) verdict(c Change, tolerance float64) string {
+	margin := max(m.noise, tolerance*c.Before)
 	rose, fell := c.Difference.Above(margin), c.Difference.Below(-margin)
 	switch {
 	case c.Difference.Low == nil:
-		c.Verdict = unknown
+		return unknown
 	case !rose && !fell:
-		c.Verdict = alike
-	case rose == f.higherBetter:
-		c.Verdict = better
+		return alike
+	case rose == m.higherBetter:
+		return better
 	default:
-		c.Verdict = worse
+		return worse
 	}
-	return c
 }
 
-// compareWith pairs the runs of equal load, or the only two.
-func (r *Result) compareWith(old *Result) {
+// compareResults compares the runs that have equal loads. If each result has just one run, those are compared whatever their loads.
+func compareResults(old, r *Result) (changes []Change, warnings []string) {
 	for _, run := range r.Runs {
 		i := slices.IndexFunc(old.Runs, func(o score.Run) bool { return o.Rate == run.Rate && o.Concurrency == run.Concurrency })
-		if i < 0 && len(r.Runs)+len(old.Runs) == 2 {
+		if i < 0 && len(r.Runs) == 1 && len(old.Runs) == 1 {
 			i = 0
-			r.Warnings = append(r.Warnings, "The baseline's load was "+load.Describe(old.Runs[0].Rate, old.Runs[0].Concurrency)+".")
+			warnings = append(warnings, "The baseline's load was "+load.Describe(old.Runs[0].Rate, old.Runs[0].Concurrency)+".")
 		}
 		if i >= 0 {
-			r.compareRuns(old.Runs[i], run)
+			changes = append(changes, compareRuns(old.Runs[i], run, r.Setup.Config)...)
 		}
 	}
-	for _, g := range r.Goodput {
-		// Each lies somewhere between a rate that passed and one that failed.
-		if before := score.GoodputOf(old.Runs, g.Objective); len(old.Goodput) > 0 {
-			const unbounded = 1e9
-			top := func(g score.Goodput) float64 {
-				if g.Failed == 0 {
-					return unbounded
-				}
-				return g.Failed
-			}
-			r.Changes = append(r.Changes, figure{higherBetter: true}.judge(Change{
-				Figure: "goodput at " + g.Objective.String(), Before: before.Rate, After: g.Rate,
-				Difference: score.Interval{Value: g.Rate - before.Rate, Low: new(g.Passed - top(before)), High: new(top(g.Goodput) - before.Passed)},
-			}, r.Setup.Tolerance))
+	if len(old.Goodput) > 0 {
+		for _, g := range r.Goodput {
+			changes = append(changes, compareGoodputs(score.GoodputOf(old.Runs, g.Objective), g.Goodput, r.Setup.Tolerance))
 		}
 	}
 	if describeWorkload(old) != describeWorkload(r) {
-		r.Warnings = append(r.Warnings, "The baseline has another workload or model: "+describeWorkload(old))
+		warnings = append(warnings, "The baseline has another workload or model: "+describeWorkload(old))
 	}
+	return changes, warnings
 }
 
+func compareRuns(old, run score.Run, config Config) (changes []Change) {
+	for _, m := range metrics(config.Objectives[0]) {
+		c := Change{Figure: m.name, Load: load.Describe(run.Rate, run.Concurrency), Before: m.of(old.Samples), After: m.of(run.Samples)}
+		if math.IsNaN(c.Before) || math.IsNaN(c.After) {
+			continue
+		}
+		c.Difference = score.Change(old.Samples, run.Samples, m.of)
+		c.Verdict = m.verdict(c, config.Tolerance)
+		changes = append(changes, c)
+	}
+	return changes
+}
+
+// compareGoodputs knows only that each goodput lies between a rate that passed and a rate that failed. The interval covers all of that.
+func compareGoodputs(before, after score.Goodput, tolerance float64) Change {
+	// This stands for infinity, which JSON lacks, where no rate failed.
+	const unbounded = 1e9
+	c := Change{Figure: "goodput at " + after.Objective.String(), Before: before.Rate, After: after.Rate, Difference: score.Interval{
+		Value: after.Rate - before.Rate,
+		Low:   new(after.Passed - cmp.Or(before.Failed, unbounded)),
+		High:  new(cmp.Or(after.Failed, unbounded) - before.Passed),
+	}}
+	c.Verdict = metric{higherBetter: true}.verdict(c, tolerance)
+	return c
+}
+
+// describeWorkload leaves out a trace's path, since the trace's digest identifies it wherever it lies.
 func describeWorkload(r *Result) string {
 	source := *r.Setup.Workload
 	source.Trace = ""
 	text, _ := json.Marshal(source)
-	return fmt.Sprintf("%s on %s%s", text, r.Setup.Target.Model, report.Label(r.Simulated, r.RandomWeights))
-}
-
-func (r *Result) compareRuns(old, run score.Run) {
-	for _, f := range figures(r.Setup.Objectives[0]) {
-		c := Change{Figure: f.name, Load: load.Describe(run.Rate, run.Concurrency), Before: f.of(old.Samples), After: f.of(run.Samples)}
-		if !math.IsNaN(c.Before + c.After) {
-			c.Difference = score.Change(old.Samples, run.Samples, f.of)
-			r.Changes = append(r.Changes, f.judge(c, r.Setup.Tolerance))
-		}
-	}
+	return fmt.Sprintf("%s on %s%s", text, r.Setup.Target.Model, r.label())
 }

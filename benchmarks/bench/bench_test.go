@@ -23,8 +23,9 @@ import (
 
 const ms = time.Millisecond
 
-func usual() bench.Config {
-	return bench.Config{Tolerance: 0.05, Schedule: load.Schedule{SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Hour}}, TimeoutSeconds: testkit.Patience.Seconds()}}
+func defaultConfig() bench.Config {
+	schedule := load.Schedule{SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Hour}}, TimeoutSeconds: testkit.Patience.Seconds()}
+	return bench.Config{Tolerance: 0.05, Schedule: schedule}
 }
 
 func serve(t *testing.T, script scripted.Script) *scripted.Server {
@@ -45,10 +46,11 @@ func run(ctx context.Context, server *scripted.Server, c bench.Config, requests 
 
 func TestTTFTWaitsForATokenAndTokensAreCountedFromUsage(t *testing.T) {
 	server := serve(t, scripted.Script{TTFT: 30 * ms, Gap: 10 * ms, TokensInChunk: 3})
-	r := testkit.Must(run(t.Context(), server, usual(), 3))
+	r := testkit.Must(run(t.Context(), server, defaultConfig(), 3))
 	for i, request := range server.Requests() {
 		s := r.Runs[0].Samples[i]
-		if s.TTFT < stats.Milliseconds(request.Sent[0]) || s.Total < stats.Milliseconds(request.Sent[2]) || s.Input != 7 || s.Output != 9 || s.Chunks != 3 {
+		tooEarly := s.TTFT < stats.Milliseconds(request.Sent[0]) || s.Total < stats.Milliseconds(request.Sent[2])
+		if tooEarly || s.Input != 7 || s.Output != 9 || s.Chunks != 3 {
 			t.Errorf("chunks went out at %s, and the sample is %+v", request.Sent, s)
 		}
 		if rest := s.Total - s.TTFT - 8*s.TPOT; rest < -0.01 || rest > 0.01 || s.WorstGap < 4*s.TPOT-0.01 {
@@ -59,8 +61,9 @@ func TestTTFTWaitsForATokenAndTokensAreCountedFromUsage(t *testing.T) {
 }
 
 func TestAnOpenLoopCountsFromTheScheduledArrival(t *testing.T) {
-	c := usual()
-	c.Rates, c.Concurrency = []float64{1000}, 1
+	c := defaultConfig()
+	c.Rates = []float64{1000}
+	c.Concurrency = 1
 	r := testkit.Must(run(t.Context(), serve(t, scripted.Script{TTFT: 20 * ms}), c, 5))
 	for i, s := range r.Runs[0].Samples {
 		if s.Scheduled < float64(i)-0.01 || s.Scheduled > float64(i)+0.01 || s.Scheduled+s.TTFT < float64(20*(i+1)) {
@@ -75,7 +78,7 @@ func TestItSaysWhenTheGeneratorFellBehind(t *testing.T) {
 }
 
 func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {
-	c := usual()
+	c := defaultConfig()
 	c.Out = t.TempDir()
 	r := testkit.Must(run(t.Context(), serve(t, scripted.Script{RefuseEvery: 4}), c, 8))
 	testkit.Check(t, r.Save())
@@ -83,14 +86,15 @@ func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {
 		t.Errorf("attainment is %g, with %d errors", r.Attainment, r.Errors)
 	}
 	file := func(name string) string { return string(testkit.Must(os.ReadFile(filepath.Join(c.Out, name)))) }
-	if page := file("report.html"); strings.Contains(page, "<b>") || strings.Contains(page, `src="http`) || !strings.Contains(page, "data:image/svg") {
+	page := file("report.html")
+	if strings.Contains(page, "<b>") || strings.Contains(page, `src="http`) || !strings.Contains(page, "data:image/svg") {
 		t.Error("the page is not safe and self-contained")
 	}
 	rows := testkit.Must(csv.NewReader(strings.NewReader(file("requests.csv"))).ReadAll())
 	if met := slices.Index(rows[0], "met"); len(rows) != 9 || rows[4][met] != "false" || rows[4][slices.Index(rows[0], "ttft_ms")] != "" {
 		t.Errorf("the table is %q", rows)
 	}
-	_, err := run(t.Context(), serve(t, scripted.Script{RefuseEvery: 1}), usual(), 2)
+	_, err := run(t.Context(), serve(t, scripted.Script{RefuseEvery: 1}), defaultConfig(), 2)
 	testkit.WantError(t, err, "every request failed", "429")
 }
 
@@ -103,8 +107,9 @@ func TestCachesStayColdUnlessAsked(t *testing.T) {
 		return len(seen)
 	}
 	for _, server := range []*scripted.Server{serve(t, scripted.Script{}), serve(t, scripted.Script{ChatOnly: true})} {
-		c := usual()
-		c.Warmup, c.Rates = 1, []float64{500, 1000}
+		c := defaultConfig()
+		c.Warmup = 1
+		c.Rates = []float64{500, 1000}
 		testkit.Must(run(t.Context(), server, c, 3))
 		if distinct(server) != 7 {
 			t.Error("cold runs repeat a prompt")
@@ -120,7 +125,7 @@ func TestCachesStayColdUnlessAsked(t *testing.T) {
 // The stored result is of version 1, and must stay readable.
 func TestARegressionAgainstTheBaselineIsAnError(t *testing.T) {
 	baseline := func(ttft string) bench.Config {
-		c := usual()
+		c := defaultConfig()
 		c.Baseline = filepath.Join(t.TempDir(), "old.json")
 		sample := `{"ttft_ms": ` + ttft + `, "total_ms": 1e7, "tpot_ms": 1e6, "worst_gap_ms": 1e6, "output_tokens": 9, "chunks": 9}`
 		testkit.Check(t, os.WriteFile(c.Baseline, []byte("\ufeff"+`{"format": "baton-bench", "version": 1,
@@ -145,19 +150,25 @@ func TestARegressionAgainstTheBaselineIsAnError(t *testing.T) {
 	c.Baseline = c.Out
 	testkit.Check(t, r.Save())
 	testkit.Must(bench.New(c, workload.Spec{}))
-	for content, want := range map[string]string{"{\n,": "line 2", "{}": "no baton-bench file", `{"format": "baton-bench", "version": 2}`: "upgrade", `{"format": "baton-bench", "version": 1}`: "lacks"} {
+	for content, want := range map[string]string{
+		"{\n,": "line 2",
+		"{}":   "no baton-bench file",
+		`{"format": "baton-bench", "version": 2}`: "upgrade",
+		`{"format": "baton-bench", "version": 1}`: "lacks",
+	} {
 		testkit.Check(t, os.WriteFile(filepath.Join(c.Out, "result.json"), []byte(content), 0o600))
 		_, err := bench.New(c, workload.Spec{})
 		testkit.WantError(t, err, "--baseline", want)
 	}
 }
 
-func TestAnInterruptedRunKeepsWhatWasOver(t *testing.T) {
-	server, seen := serve(t, scripted.Script{TTFT: ms}), 0
+func TestAnInterruptedRunKeepsTheCompletedRequests(t *testing.T) {
+	server := serve(t, scripted.Script{TTFT: ms})
+	seen := 0
 	ctx, interrupt := context.WithCancel(t.Context())
 	results := make(chan *bench.Result, 1)
 	go func() {
-		r, _ := run(ctx, server, usual(), 100_000)
+		r, _ := run(ctx, server, defaultConfig(), 100_000)
 		results <- r
 	}()
 	testkit.Eventually(t, "three have come", func() bool {

@@ -2,51 +2,26 @@ package bench
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"strconv"
 
-	"github.com/baton/baton/benchmarks/internal/profile"
 	"github.com/baton/baton/benchmarks/internal/report"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// Text is for a terminal.
-func (r *Result) Text() string { return r.page().Text() }
-
-// JSON is the whole result.
-func (r *Result) JSON() (string, error) { return report.JSON(r) }
-
-// Save writes the files, if a folder was given.
-func (r *Result) Save() error {
-	if r.out == "" {
-		return nil
-	}
-	requests := report.Table{append([]string{"rate", "concurrency"}, report.SampleColumns()...)}
-	for _, run := range r.Runs {
-		for _, s := range run.Samples {
-			requests.Add(append([]string{report.Exact(run.Rate), strconv.Itoa(run.Concurrency)}, report.SampleRow(s, r.Setup.Objectives[0])...)...)
-		}
-	}
-	page := r.page()
-	var err error
-	page.Setup, err = report.JSON(r.Setup)
-	return errors.Join(err, report.WriteJSON(r.out, resultFile, r), r.out.WriteCSV("requests.csv", requests), r.out.WritePage(page),
-		profile.Save(r.out, r.Setup.Target.Workers, r.headline().Samples))
-}
-
-func (r *Result) page() report.Page {
-	title := fmt.Sprintf("%s at %s%s", cmp.Or(r.Setup.Target.Model, "The server"), r.Setup.Target.Address, report.Label(r.Simulated, r.RandomWeights))
-	page := report.Page{Title: title, Sections: []report.Section{r.latencies()}}
+// pageOf lays a result out for the terminal and for report.html.
+func pageOf(r *Result) report.Page {
+	title := fmt.Sprintf("%s at %s%s", cmp.Or(r.Setup.Target.Model, "The server"), r.Setup.Target.Address, r.label())
+	page := report.Page{Title: title, Sections: []report.Section{latenciesSection(r)}}
 	if len(r.Stages) > 0 {
-		page.Sections = append(page.Sections, r.stages())
+		page.Sections = append(page.Sections, stagesSection(r))
 	}
-	page.Sections = append(page.Sections, r.byRate())
+	page.Sections = append(page.Sections, byRateSection(r))
 	if len(r.Changes) > 0 {
-		page.Sections = append(page.Sections, r.changes())
+		page.Sections = append(page.Sections, changesSection(r))
 	}
 	if len(r.Warnings) > 0 {
 		page.Sections = append(page.Sections, report.Section{Heading: "Warnings", Lines: r.Warnings})
@@ -64,7 +39,7 @@ func percentileRow(name string, d *score.Distribution) []string {
 
 var percentileColumns = []string{"ms", "p50", "p90", "p95", "p99", "max", "mean"}
 
-func (r *Result) latencies() report.Section {
+func latenciesSection(r *Result) report.Section {
 	s := report.Section{
 		Heading: fmt.Sprintf("%d requests at %s, in %s s", r.Requests, load.Describe(r.Rate, r.Concurrency), report.Number(r.Seconds)),
 		Table:   report.Table{percentileColumns},
@@ -80,12 +55,13 @@ func (r *Result) latencies() report.Section {
 		if m.Distribution != nil {
 			s.Table.Add(percentileRow(m.name, m.Distribution)...)
 			s.Figures = append(s.Figures, report.Figure{
-				Title: m.name + report.Label(r.Simulated, r.RandomWeights), X: "ms", Y: "% at or below", Series: []report.Series{{X: m.Curve, Y: percents}},
+				Title: m.name + r.label(), X: "ms", Y: "% at or below", Series: []report.Series{{X: m.Curve, Y: percents}},
 			})
 		}
 	}
 	s.Lines = []string{
-		fmt.Sprintf("Throughput: %s requests/s, %s input and %s output tokens/s", report.Number(r.RequestRate), report.Number(r.InputRate), report.Number(r.OutputRate)),
+		fmt.Sprintf("Throughput: %s requests/s, %s input and %s output tokens/s",
+			report.Number(r.RequestRate), report.Number(r.InputRate), report.Number(r.OutputRate)),
 		fmt.Sprintf("Attainment: %s at %s; %d failed or were refused", report.Percent(r.Attainment), r.Setup.Objectives[0], r.Errors),
 		"Cache hits: " + report.Percent(r.CacheHits) + " of input tokens",
 	}
@@ -93,12 +69,13 @@ func (r *Result) latencies() report.Section {
 		s.Lines = append(s.Lines, "Split: "+report.Percent(*r.SplitShare)+" of requests")
 	}
 	if r.Joules != nil {
-		s.Lines = append(s.Lines, fmt.Sprintf("GPU energy: %s J, %s J for each output token", report.Number(*r.Joules), report.Number(*r.JoulesPerToken)))
+		s.Lines = append(s.Lines,
+			fmt.Sprintf("GPU energy: %s J, %s J for each output token", report.Number(*r.Joules), report.Number(*r.JoulesPerToken)))
 	}
 	return s
 }
 
-func (r *Result) stages() report.Section {
+func stagesSection(r *Result) report.Section {
 	s := report.Section{Heading: "Stages of the TTFT, at the gateway", Table: report.Table{percentileColumns}}
 	for _, name := range stats.StageNames {
 		if d := r.Stages[name]; d != nil {
@@ -108,29 +85,34 @@ func (r *Result) stages() report.Section {
 	var names []string
 	var summaries []score.Summary
 	for _, run := range r.Runs {
-		names, summaries = append(names, load.Describe(run.Rate, run.Concurrency)), append(summaries, run.Summary)
+		names = append(names, load.Describe(run.Rate, run.Concurrency))
+		summaries = append(summaries, run.Summary)
 	}
 	s.Figures = report.StageFigure("", names, summaries)
 	return s
 }
 
-func (r *Result) byRate() report.Section {
-	figure := report.Figure{Title: "Attainment against rate" + report.Label(r.Simulated, r.RandomWeights), X: "requests/s", Y: "attainment, %", Level: 100 * score.Target}
+func byRateSection(r *Result) report.Section {
+	figure := report.Figure{Title: "Attainment against rate" + r.label(), X: "requests/s", Y: "attainment, %", Level: 100 * score.Target}
 	table := report.Table{{"requests/s", "TTFT p90", "TPOT p90", "worst gap p90", "errors"}}
 	for _, o := range r.Setup.Objectives {
-		table[0], figure.Series = append(table[0], o.String()), append(figure.Series, report.Series{Name: o.String()})
+		table[0] = append(table[0], o.String())
+		figure.Series = append(figure.Series, report.Series{Name: o.String()})
 	}
 	for _, run := range r.Runs {
 		rate := cmp.Or(run.Rate, run.RequestRate)
 		row := []string{report.Number(rate), report.P90(run.TTFT), report.P90(run.TPOT), report.P90(run.WorstGap), strconv.Itoa(run.Errors)}
 		for i, o := range r.Setup.Objectives {
-			attained, series := o.Attainment(run.Samples), &figure.Series[i]
-			row, series.X, series.Y = append(row, report.Percent(attained)), append(series.X, rate), append(series.Y, 100*attained)
+			attained := o.Attainment(run.Samples)
+			row = append(row, report.Percent(attained))
+			series := &figure.Series[i]
+			series.X = append(series.X, rate)
+			series.Y = append(series.Y, 100*attained)
 		}
 		table.Add(row...)
 	}
 	s := report.Section{Heading: "Attainment by rate", Figures: []report.Figure{figure}}
-	if len(r.Runs)+len(r.Setup.Objectives) > 2 {
+	if len(r.Runs) > 1 || len(r.Setup.Objectives) > 1 {
 		s.Table = table
 	}
 	for _, g := range r.Goodput {
@@ -143,14 +125,17 @@ func (r *Result) byRate() report.Section {
 	return s
 }
 
-func (r *Result) changes() report.Section {
+func changesSection(r *Result) report.Section {
 	s := report.Section{
 		Heading: "Against the baseline", Table: report.Table{{"figure", "load", "before", "after", "difference (95% interval)", "verdict"}},
-		Lines: []string{fmt.Sprintf("A figure is worse or better if its whole interval lies beyond %s of the baseline's.", report.Percent(r.Setup.Tolerance))},
+		Lines: []string{
+			fmt.Sprintf("A figure is worse or better if its whole interval lies beyond %s of the baseline's.", report.Percent(r.Setup.Tolerance)),
+		},
 	}
 	for _, c := range r.Changes {
 		s.Table.Add(c.Figure, c.Load, report.Number(c.Before), report.Number(c.After), report.Interval(c.Difference), c.Verdict)
 	}
+	// With one run, the column for the load says nothing.
 	if len(r.Runs) == 1 {
 		for i, row := range s.Table {
 			s.Table[i] = slices.Delete(row, 1, 2)

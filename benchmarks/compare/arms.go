@@ -10,15 +10,13 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/google/shlex"
-
 	"github.com/baton/baton/benchmarks/internal/servers"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/services/openaiclient"
 )
 
-// arm is one way of serving: a local Baton's Flags, another server's Command, or the URL of one that is running.
+// arm is one way of serving. It has either the Flags of a local Baton, the Command of another server, or the URL of a running server.
 type arm struct {
 	Name    string   `json:"name"`
 	Flags   []string `json:"flags,omitempty"`
@@ -27,28 +25,88 @@ type arm struct {
 
 	base       *url.URL
 	key, model string
-	// runs are by repeat.
+	// runs has the runs of each repeat.
 	runs [][]score.Run
-	// workers are those of its busiest run, and busiest that run's samples.
+	// busiest is the run with the most output tokens a second, and workers are the workers as they were after that run.
 	workers load.Workers
 	busiest score.Run
 }
 
-// family is shared by the arms of which only the best counts.
+func (a *arm) isLocal() bool { return a.Flags != nil }
+
+// family is the part of the arm's name before a slash. Of the arms in one family, only the best counts in a verdict.
 func (a *arm) family() string {
 	family, _, _ := strings.Cut(a.Name, "/")
 	return family
 }
 
-// arms puts the subject of the verdict first.
-func (c Config) arms(s Setting) (arms []*arm, err error) {
+// open starts the arm's server, unless it is one that is already running, and connects to it. The function undoes both.
+func (a *arm) open(ctx context.Context, c Config) (*load.Target, func(), error) {
+	base := a.base
+	stop := func() {}
+	if base == nil {
+		server, err := a.command(c.Local).Start(ctx)
+		if err != nil {
+			return nil, nil, err
+		}
+		base = server.BaseURL()
+		stop = server.Stop
+	}
+	c.Asking.Model = a.model
+	target, err := load.OpenAI(ctx, base, a.key, c.Asking)
+	if err != nil {
+		stop()
+		return nil, nil, err
+	}
+	return target, func() {
+		target.Close()
+		stop()
+	}, nil
+}
+
+func (a *arm) command(local Local) servers.Command {
+	if a.Command == nil {
+		up := servers.Up(local.Path, append([]string{"--supervised"}, a.Flags...))
+		up.Env = local.Env
+		return up
+	}
+	return servers.Outside(a.Name, a.Command)
+}
+
+// armsFor returns the arms at one setting, with the local arms first. The verdicts are about the very first.
+func armsFor(c Config, s Setting) ([]*arm, error) {
+	local, err := localArms(c, s)
+	if err != nil {
+		return nil, err
+	}
+	outside, err := outsideArms(c)
+	if err != nil {
+		return nil, err
+	}
+	arms := slices.Concat(local, outside)
+	for i, a := range arms {
+		a.runs = make([][]score.Run, c.Repeats)
+		if slices.ContainsFunc(arms[:i], func(b *arm) bool { return a.Name == b.Name }) {
+			return nil, fmt.Errorf("two arms are called %s", a.Name)
+		}
+	}
+	if !slices.ContainsFunc(arms, func(a *arm) bool { return a.family() != arms[0].family() }) {
+		return nil, errors.New("a comparison needs two arms; add to --arms, or give a --server, --command or --switch")
+	}
+	return arms, nil
+}
+
+// localArms returns the arms of --arms and --switch, which all run `baton up`.
+func localArms(c Config, s Setting) (arms []*arm, _ error) {
 	split := func(mode string) []string {
 		return slices.Concat(c.Local.Split, []string{
-			"--prefill=" + strconv.Itoa(s.Fleet.Prefill), "--decode=" + strconv.Itoa(s.Fleet.Decode), "--split=" + mode, "--kv-link=" + s.Link.String(),
+			"--prefill=" + strconv.Itoa(s.Fleet.Prefill), "--decode=" + strconv.Itoa(s.Fleet.Decode),
+			"--split=" + mode, "--kv-link=" + s.Link.String(),
 		})
 	}
 	colocated := func(chunk string) []string {
-		return slices.Concat(c.Local.Colocated, []string{"--prefill=0", "--decode=" + strconv.Itoa(s.Fleet.Prefill+s.Fleet.Decode), "--chunk=" + chunk})
+		workers := s.Fleet.Prefill + s.Fleet.Decode
+		return slices.Concat(c.Local.Colocated, []string{"--prefill=0", "--decode=" + strconv.Itoa(workers), "--chunk=" + chunk})
 	}
 	for _, kind := range c.Arms {
 		switch kind {
@@ -72,36 +130,26 @@ func (c Config) arms(s Setting) (arms []*arm, err error) {
 		if len(arms) == 0 || !strings.Contains(change, "=") {
 			return nil, errors.New("--switch takes FLAG=VALUE, such as kv-type=q8_0, and needs a local arm to change")
 		}
-		arms = append(arms, &arm{Name: strings.ReplaceAll(arms[0].Name+" "+change, "/", " "), Flags: append(slices.Clone(arms[0].Flags), "--"+change)})
-	}
-	outside, err := c.outsideArms()
-	arms = append(arms, outside...)
-	if err != nil {
-		return nil, err
-	}
-	for i, a := range arms {
-		a.runs = make([][]score.Run, c.Repeats)
-		if slices.ContainsFunc(arms[:i], func(b *arm) bool { return a.Name == b.Name }) {
-			return nil, fmt.Errorf("two arms are called %s", a.Name)
-		}
-	}
-	if !slices.ContainsFunc(arms, func(a *arm) bool { return a.family() != arms[0].family() }) {
-		return nil, errors.New("a comparison needs two arms; add to --arms, or give a --server, --command or --switch")
+		// A slash in the name would put the arm into a family.
+		name := strings.ReplaceAll(arms[0].Name+" "+change, "/", " ")
+		arms = append(arms, &arm{Name: name, Flags: append(slices.Clone(arms[0].Flags), "--"+change)})
 	}
 	return arms, nil
 }
 
-// cutName repeats no value in its error, since that may be secret.
+// cutName splits a flag's NAME=VALUE. Its error does not quote the value, which may be a secret.
 func cutName(flag, form, pair string) (name, value string, err error) {
 	name, value, _ = strings.Cut(pair, "=")
-	name, value = strings.TrimSpace(name), strings.TrimSpace(value)
+	name = strings.TrimSpace(name)
+	value = strings.TrimSpace(value)
 	if name == "" || value == "" || strings.ContainsAny(name, ": ") {
 		return "", "", fmt.Errorf("%s takes NAME=%s", flag, form)
 	}
 	return name, value, nil
 }
 
-func (c Config) outsideArms() (arms []*arm, _ error) {
+// outsideArms returns the arms of --server and --command, with their keys.
+func outsideArms(c Config) (arms []*arm, _ error) {
 	for _, pair := range c.Servers {
 		name, address, err := cutName("--server", "URL", pair)
 		if err != nil {
@@ -111,16 +159,18 @@ func (c Config) outsideArms() (arms []*arm, _ error) {
 		if err != nil {
 			return nil, fmt.Errorf("--server %s %w", name, err)
 		}
-		a := &arm{Name: name, base: base, model: base.Fragment, URL: (&url.URL{Scheme: base.Scheme, Host: base.Host, Path: base.Path, Fragment: base.Fragment}).String()}
-		base.Fragment, arms = "", append(arms, a)
+		// The URL's fragment names the model. The URL that is stored has no password and no query.
+		stored := url.URL{Scheme: base.Scheme, Host: base.Host, Path: base.Path, Fragment: base.Fragment}
+		base.Fragment = ""
+		arms = append(arms, &arm{Name: name, URL: stored.String(), base: base, model: stored.Fragment})
 	}
 	for _, pair := range c.Commands {
 		name, line, err := cutName("--command", "COMMAND", pair)
 		if err != nil {
 			return nil, err
 		}
-		words, err := shlex.Split(line)
-		if err != nil || len(words) == 0 || !strings.Contains(line, servers.PortMark) {
+		words, ok := servers.SplitCommand(line)
+		if !ok || !strings.Contains(line, servers.PortMark) {
 			return nil, fmt.Errorf("--command %s needs closed quotes, and %s where the server's port goes", name, servers.PortMark)
 		}
 		arms = append(arms, &arm{Name: name, Command: words})
@@ -134,35 +184,4 @@ func (c Config) outsideArms() (arms []*arm, _ error) {
 		arms[i].key = key
 	}
 	return arms, nil
-}
-
-// open starts the arm's server, if it is ours to start.
-func (a *arm) open(ctx context.Context, c Config) (*load.Target, func(), error) {
-	base, stop := a.base, func() {}
-	if base == nil {
-		server, err := a.command(c.Local).Start(ctx)
-		if err != nil {
-			return nil, nil, err
-		}
-		base, stop = &url.URL{Scheme: "http", Host: server.HTTP.String(), Path: "/v1"}, server.Stop
-	}
-	c.Asking.Model = a.model
-	target, err := load.OpenAI(ctx, base, a.key, c.Asking)
-	if err != nil {
-		stop()
-		return nil, nil, err
-	}
-	return target, func() {
-		target.Close()
-		stop()
-	}, nil
-}
-
-func (a *arm) command(local Local) servers.Command {
-	if a.Command == nil {
-		up := servers.Up(local.Path, append([]string{"--supervised"}, a.Flags...))
-		up.Env = local.Env
-		return up
-	}
-	return servers.Outside(a.Name, a.Command)
 }

@@ -20,8 +20,10 @@ import (
 
 func experiment(t *testing.T) Config {
 	return Config{
-		Schedule: load.Schedule{Rates: []float64{1000}, SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Minute}}, TimeoutSeconds: testkit.Patience.Seconds()},
-		Asking:   load.Asking{API: load.Auto}, Workload: workload.Spec{Requests: 4}, Outputs: []workload.Lengths{workload.Fixed(2)},
+		Schedule: load.Schedule{
+			Rates: []float64{1000}, SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Minute}}, TimeoutSeconds: testkit.Patience.Seconds(),
+		},
+		Asking: load.Asking{API: load.Auto}, Workload: workload.Spec{Requests: 4}, Outputs: []workload.Lengths{workload.Fixed(2)},
 		Fleets: []policy.Fleet{{Prefill: 1, Decode: 1}}, Repeats: 2, Out: t.TempDir(),
 	}
 }
@@ -43,10 +45,14 @@ func TestAnExperimentGoesOnWhereItStopped(t *testing.T) {
 	testkit.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 0 against 100", "is not checked")
 	c.Objectives[0].TTFT = time.Hour
 	testkit.WantText(t, run(0).Text(), "4 runs were measured earlier")
-	c.Repeats, c.Inputs = 3, []workload.Lengths{workload.Fixed(512), workload.Fixed(9)}
+	c.Repeats = 3
+	c.Inputs = []workload.Lengths{workload.Fixed(512), workload.Fixed(9)}
 	run(4 + 12)
 
-	for name, want := range map[string]string{"summary.csv": "'+ours", "runs.csv": "ttft_p90_ms", "requests.csv": "429", "sweep-input_lengths.svg": "<svg", "report.html": "Verdict", "result.json": `"loses"`} {
+	for name, want := range map[string]string{
+		"summary.csv": "'+ours", "runs.csv": "ttft_p90_ms", "requests.csv": "429",
+		"sweep-input_lengths.svg": "<svg", "report.html": "Verdict", "result.json": `"loses"`,
+	} {
 		content := string(testkit.Must(os.ReadFile(filepath.Join(c.Out, name))))
 		testkit.WantText(t, content, want)
 		if strings.Contains(content, "secret") {
@@ -67,10 +73,10 @@ func TestTheVerdictTakesAFamilysBestAndNeedsAClearDifference(t *testing.T) {
 		}
 		return a
 	}
-	f := find("", loadFigures(1, false), []*arm{
+	f := newFinding("", loadMetrics(1), []*arm{
 		attaining("split", 0.5, 0.6, 0.7), attaining("chunked/64", 0.1, 0.1, 0.1), attaining("chunked/256", 0.6, 0.71, 0.8),
 		attaining("unchunked", 0.3, 0.41, 0.5), attaining("noisy", 0.1, 0.9, 0.4),
-	}).judged()
+	}).withVerdicts()
 	var got []string
 	for _, v := range f.Verdicts {
 		got = append(got, v.Outcome+" "+v.Rival)
@@ -82,23 +88,32 @@ func TestTheVerdictTakesAFamilysBestAndNeedsAClearDifference(t *testing.T) {
 
 func TestArmsHaveEqualHardwareAndDifferInOneThing(t *testing.T) {
 	c := experiment(t)
-	c.Arms, c.Chunks, c.Switches = []string{"split", "chunked", "unchunked"}, []string{"64"}, []string{"--kv-type=q8_0"}
+	c.Arms = []string{"split", "chunked", "unchunked"}
+	c.Chunks = []string{"64"}
+	c.Switches = []string{"--kv-type=q8_0"}
 	var got []string
-	for _, a := range testkit.Must(c.arms(Setting{Fleet: policy.Fleet{Prefill: 2, Decode: 1}, Link: kvtransfer.Rate(125e6)})) {
+	for _, a := range testkit.Must(armsFor(c, Setting{Fleet: policy.Fleet{Prefill: 2, Decode: 1}, Link: kvtransfer.Rate(125e6)})) {
 		got = append(got, strings.Join(a.Flags, " "))
 	}
 	const split = "--prefill=2 --decode=1 --split=always --kv-link=1Gbit"
-	if !slices.Equal(got, []string{split, "--prefill=0 --decode=3 --chunk=64", "--prefill=0 --decode=3 --chunk=off", split + " --kv-type=q8_0"}) {
+	want := []string{split, "--prefill=0 --decode=3 --chunk=64", "--prefill=0 --decode=3 --chunk=off", split + " --kv-type=q8_0"}
+	if !slices.Equal(got, want) {
 		t.Errorf("the arms are %q", got)
 	}
 	for want, change := range map[string]func(*Config){
-		"needs two arms":  func(c *Config) { c.Arms, c.Switches = c.Arms[:1], nil },
-		"--arms takes":    func(c *Config) { c.Arms = []string{"fast"} },
-		"{port}":          func(c *Config) { c.Commands = []string{"other=server --port 80"} },
-		"NAME=URL":        func(c *Config) { c.Servers = []string{"http://127.0.0.1:1"} },
-		"names no":        func(c *Config) { c.Keys = []string{"other=key"} },
-		"only local arms": func(c *Config) { c.Servers, c.Fleets = []string{"a=http://127.0.0.1:1"}, slices.Repeat(c.Fleets, 2) },
-		"prefill worker":  func(c *Config) { c.Fleets = []policy.Fleet{{Decode: 2}} },
+		"needs two arms": func(c *Config) {
+			c.Arms = c.Arms[:1]
+			c.Switches = nil
+		},
+		"--arms takes": func(c *Config) { c.Arms = []string{"fast"} },
+		"{port}":       func(c *Config) { c.Commands = []string{"other=server --port 80"} },
+		"NAME=URL":     func(c *Config) { c.Servers = []string{"http://127.0.0.1:1"} },
+		"names no":     func(c *Config) { c.Keys = []string{"other=key"} },
+		"only local arms": func(c *Config) {
+			c.Servers = []string{"a=http://127.0.0.1:1"}
+			c.Fleets = slices.Repeat(c.Fleets, 2)
+		},
+		"prefill worker": func(c *Config) { c.Fleets = []policy.Fleet{{Decode: 2}} },
 	} {
 		changed := c
 		change(&changed)
@@ -116,7 +131,8 @@ func TestGoodputsThatAreOnlyBoundedDecideOnlyIfTheyLieApart(t *testing.T) {
 	}
 	c := experiment(t)
 	c.Search = true
-	verdicts := c.findings(&point{arms: []*arm{passingUpTo("ours", 3, 4), passingUpTo("open above", 2, 2), passingUpTo("never", 0, 2)}})[0].Verdicts
+	arms := []*arm{passingUpTo("ours", 3, 4), passingUpTo("open above", 2, 2), passingUpTo("never", 0, 2)}
+	verdicts := findingsAt(c, &point{arms: arms})[0].Verdicts
 	if verdicts[0].Outcome != unclear || verdicts[1].Outcome != wins {
 		t.Errorf("the verdicts are %+v", verdicts)
 	}

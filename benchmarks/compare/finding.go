@@ -12,69 +12,70 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 )
 
-// Finding is all arms under one question: their goodput for an objective, or their figures at one load.
+// Finding compares all arms on one question: their goodput under an objective, or their metrics at one load.
 type Finding struct {
 	Question string `json:"question"`
-	// Figures names the values of each row. The first decides the verdict.
+	// Figures names the metrics, which are the values of each row. The first decides the verdicts.
 	Figures  []string  `json:"figures"`
 	Rows     []Row     `json:"arms"`
 	Verdicts []Verdict `json:"verdicts"`
 
-	figures []figure
+	metrics []metric
 }
 
-// Row is one arm's figures, as means over the repeats. One that it lacks is nil.
+// Row has one arm's metrics, as means over the repeats. A metric that some repeat lacks is nil.
 type Row struct {
 	Arm string `json:"arm"`
-	// Best is set for the one of its family that the verdict takes.
+	// Best is set if this arm is the best of its family, and so stands for the family in the verdicts.
 	Best   bool              `json:"best"`
 	Values []*score.Interval `json:"values"`
-	// Caveat says that the goodput is only bounded.
+	// Caveat, if set, says that a repeat found only an upper or a lower bound for the goodput.
 	Caveat string `json:"caveat,omitempty"`
 
 	family string
-	// repeats has each figure's value in every repeat.
+	// repeats has, for each metric, its value in every repeat.
 	repeats [][]float64
-	// Under a Caveat, every repeat's goodput lies between these.
+	// Every repeat's goodput lies between these two rates. They matter only where there is a Caveat.
 	passed, failed float64
 }
 
-// Verdict sets the first arm against another.
+// Verdict compares the first arm, which is the subject, with a rival.
 type Verdict struct {
 	Subject string `json:"subject"`
 	Rival   string `json:"rival"`
 	// Outcome is "wins", "loses" or "unclear".
 	Outcome string `json:"outcome"`
-	// Difference is the subject's first figure minus the rival's, paired by repeat.
+	// Difference is the subject's first metric minus the rival's, paired by repeat.
 	Difference score.Interval `json:"difference"`
 	Text       string         `json:"text"`
 }
 
 const wins, loses, unclear = "wins", "loses", "unclear"
 
-func (c Config) findings(p *point) (findings []Finding) {
+func findingsAt(c Config, p *point) (findings []Finding) {
 	if c.Search || len(c.Rates) > 1 {
 		for _, o := range c.Objectives {
-			f := find("Goodput at "+o.String(), goodputFigures(o), p.arms)
+			f := newFinding("Goodput at "+o.String(), goodputMetrics(o), p.arms)
 			for i, a := range p.arms {
-				f.Rows[i].bound(a, o)
+				f.Rows[i].setGoodputBounds(a, o)
 			}
-			findings = append(findings, f.judged())
+			findings = append(findings, f.withVerdicts())
 		}
 	}
-	// Every arm has these runs, whatever a search went on to.
+	// All arms have these first runs in common. After them, a search tries different rates for each arm.
 	for _, run := range p.arms[0].runs[0][:max(1, len(c.Rates))] {
 		question := fmt.Sprintf("At %s, for %s", load.Describe(run.Rate, run.Concurrency), c.Objectives[0])
-		findings = append(findings, find(question, loadFigures(run.Rate, run.Rate == 0), p.arms).judged())
+		findings = append(findings, newFinding(question, loadMetrics(run.Rate), p.arms).withVerdicts())
 	}
 	return findings
 }
 
-func (r *Row) bound(a *arm, o score.Objective) {
+func (r *Row) setGoodputBounds(a *arm, o score.Objective) {
 	r.passed = math.Inf(1)
 	for _, runs := range a.runs {
 		g := score.GoodputOf(runs, o)
-		r.passed, r.failed = min(r.passed, g.Passed), max(r.failed, cmp.Or(g.Failed, math.Inf(1)))
+		r.passed = min(r.passed, g.Passed)
+		r.failed = max(r.failed, cmp.Or(g.Failed, math.Inf(1)))
 		switch {
 		case g.Passed == 0:
 			r.Caveat = fmt.Sprintf("a repeat failed even at %.3g, and counts as 0", g.Failed)
@@ -84,16 +85,16 @@ func (r *Row) bound(a *arm, o score.Objective) {
 	}
 }
 
-func find(question string, figures []figure, arms []*arm) Finding {
-	f := Finding{Question: question, figures: figures}
-	for _, fig := range figures {
-		f.Figures = append(f.Figures, fig.name+" ("+fig.unit+")")
+func newFinding(question string, metrics []metric, arms []*arm) Finding {
+	f := Finding{Question: question, metrics: metrics}
+	for _, m := range metrics {
+		f.Figures = append(f.Figures, m.name+" ("+m.unit+")")
 	}
 	for _, a := range arms {
-		row := Row{Arm: a.Name, family: a.family(), Values: make([]*score.Interval, len(figures)), repeats: make([][]float64, len(figures))}
-		for i, fig := range figures {
+		row := Row{Arm: a.Name, family: a.family(), Values: make([]*score.Interval, len(metrics)), repeats: make([][]float64, len(metrics))}
+		for i, m := range metrics {
 			for _, runs := range a.runs {
-				if value := fig.of(runs); value != nil {
+				if value := m.of(runs); value != nil {
 					row.repeats[i] = append(row.repeats[i], *value)
 				}
 			}
@@ -106,23 +107,27 @@ func find(question string, figures []figure, arms []*arm) Finding {
 	return f
 }
 
-// order is positive if a is the better: by the first figure, and on a tie by the next.
-func (f Finding) order(a, b Row) int {
-	for i, fig := range f.figures {
-		if a.Values[i] != nil && b.Values[i] != nil && fig.sign*a.Values[i].Value != fig.sign*b.Values[i].Value {
-			return cmp.Compare(fig.sign*a.Values[i].Value, fig.sign*b.Values[i].Value)
+// compareRows is positive if a is the better row: by the first metric, and on a tie by the next.
+func (f Finding) compareRows(a, b Row) int {
+	for i, m := range f.metrics {
+		if a.Values[i] == nil || b.Values[i] == nil {
+			continue
+		}
+		if order := cmp.Compare(float64(m.direction)*a.Values[i].Value, float64(m.direction)*b.Values[i].Value); order != 0 {
+			return order
 		}
 	}
 	return 0
 }
 
-func (f Finding) judged() Finding {
+// withVerdicts marks each family's best row, and compares the first family's best with each of the others.
+func (f Finding) withVerdicts() Finding {
 	var best []*Row
 	for i := range f.Rows {
 		row := &f.Rows[i]
 		if at := slices.IndexFunc(best, func(b *Row) bool { return b.family == row.family }); at < 0 {
 			best = append(best, row)
-		} else if f.order(*row, *best[at]) > 0 {
+		} else if f.compareRows(*row, *best[at]) > 0 {
 			best[at] = row
 		}
 	}
@@ -135,18 +140,20 @@ func (f Finding) judged() Finding {
 	return f
 }
 
+// difference compares two rows in metric i. The outcome is clear only if the interval of their paired differences excludes 0.
 func (f Finding) difference(i int, subject, rival Row) (_ score.Interval, outcome string) {
-	if subject.Values[i] == nil || rival.Values[i] == nil || f.figures[i].sign == 0 {
+	if subject.Values[i] == nil || rival.Values[i] == nil || f.metrics[i].direction == informational {
 		return score.Interval{}, unclear
 	}
 	differences := make([]float64, len(subject.repeats[i]))
 	for repeat := range differences {
 		differences[repeat] = subject.repeats[i][repeat] - rival.repeats[i][repeat]
 	}
-	switch d := score.Mean(differences); {
+	d := score.Mean(differences)
+	switch {
 	case !d.Above(0) && !d.Below(0):
 		return d, unclear
-	case d.Above(0) == (f.figures[i].sign > 0):
+	case d.Above(0) == (f.metrics[i].direction == higherIsBetter):
 		return d, wins
 	default:
 		return d, loses
@@ -156,23 +163,33 @@ func (f Finding) difference(i int, subject, rival Row) (_ score.Interval, outcom
 func (f Finding) verdict(subject, rival Row) Verdict {
 	v := Verdict{Subject: subject.Arm, Rival: rival.Arm}
 	v.Difference, v.Outcome = f.difference(0, subject, rival)
-	if subject.Caveat+rival.Caveat != "" && subject.passed < rival.failed && rival.passed < subject.failed {
+	onlyBounded := subject.Caveat != "" || rival.Caveat != ""
+	boundsOverlap := subject.passed < rival.failed && rival.passed < subject.failed
+	if onlyBounded && boundsOverlap {
 		v.Outcome = unclear
 	}
 	ours, theirs := subject.Values[0].Value, rival.Values[0].Value
-	opening := map[string]string{wins: "%s beats %s in", loses: "%s loses to %s in", unclear: "%s and %s show no clear difference in"}[v.Outcome]
-	if v.Difference.Low == nil {
-		opening = "one repeat cannot decide between %s and %s in"
+	var opening string
+	switch {
+	case v.Difference.Low == nil:
+		opening = fmt.Sprintf("one repeat cannot decide between %s and %s", subject.Arm, rival.Arm)
+	case v.Outcome == wins:
+		opening = fmt.Sprintf("%s beats %s", subject.Arm, rival.Arm)
+	case v.Outcome == loses:
+		opening = fmt.Sprintf("%s loses to %s", subject.Arm, rival.Arm)
+	default:
+		opening = fmt.Sprintf("%s and %s show no clear difference", subject.Arm, rival.Arm)
 	}
-	v.Text = fmt.Sprintf(opening+" %s: %s against %s %s", subject.Arm, rival.Arm, f.figures[0].name, report.Number(ours), report.Number(theirs), f.figures[0].unit)
+	v.Text = fmt.Sprintf("%s in %s: %s against %s %s", opening, f.metrics[0].name,
+		report.Number(ours), report.Number(theirs), f.metrics[0].unit)
 	if theirs > 0 && ours != theirs {
 		v.Text += fmt.Sprintf(", %.2f times", ours/theirs)
 	}
 	v.Text += "; difference " + report.Interval(v.Difference) + "."
 	others := map[string][]string{}
-	for i := 1; i < len(f.figures); i++ {
+	for i := 1; i < len(f.metrics); i++ {
 		_, outcome := f.difference(i, subject, rival)
-		others[outcome] = append(others[outcome], f.figures[i].name)
+		others[outcome] = append(others[outcome], f.metrics[i].name)
 	}
 	for _, outcome := range []string{wins, loses} {
 		if names := others[outcome]; names != nil {

@@ -7,64 +7,81 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 )
 
-// figure is read from an arm's runs in one repeat.
-type figure struct {
+// direction says which way a metric is better. Multiplying a value by it makes higher always better.
+type direction float64
+
+const (
+	higherIsBetter direction = 1
+	lowerIsBetter  direction = -1
+	// informational metrics are shown, but decide nothing.
+	informational direction = 0
+)
+
+// metric is one column of a finding.
+type metric struct {
 	name, unit string
-	// sign is 1 if more is better, -1 if less is, and 0 if it only informs.
-	sign float64
-	of   func([]score.Run) *float64
+	direction  direction
+	// of reads the metric from the runs that an arm made in one repeat. It returns nil if they do not have it.
+	of func([]score.Run) *float64
 }
 
-// loadFigures are of the run at a rate, or of the only run.
-func loadFigures(rate float64, closed bool) []figure {
-	at := func(read func(score.Run) *float64) func([]score.Run) *float64 {
-		return func(runs []score.Run) *float64 {
-			return read(runs[max(0, slices.IndexFunc(runs, func(r score.Run) bool { return r.Rate == rate }))])
-		}
-	}
-	p90 := func(name string, pick func(score.Run) *score.Distribution) figure {
-		return figure{name + " p90", "ms", -1, at(func(r score.Run) *float64 {
-			if pick(r) == nil {
+// runPicker chooses, among an arm's runs in one repeat, the run that a metric is read from.
+type runPicker func([]score.Run) score.Run
+
+// runAt picks the run at a rate, or else the first run.
+func runAt(runs []score.Run, rate float64) score.Run {
+	return runs[max(0, slices.IndexFunc(runs, func(r score.Run) bool { return r.Rate == rate }))]
+}
+
+// latencyMetrics are the attainment and the latencies of the run at a rate.
+func latencyMetrics(rate float64) []metric {
+	p90 := func(name string, latency func(score.Run) *score.Distribution) metric {
+		return metric{name + " p90", "ms", lowerIsBetter, func(runs []score.Run) *float64 {
+			d := latency(runAt(runs, rate))
+			if d == nil {
 				return nil
 			}
-			return &pick(r).P90
-		})}
+			return &d.P90
+		}}
 	}
-	// An open loop's throughput is mostly its rate.
-	throughput := figure{"output", "tokens/s", 0, at(func(r score.Run) *float64 { return &r.OutputRate })}
-	if closed {
-		throughput.sign = 1
-	}
-	return append([]figure{
-		{"attainment", "%", 1, at(func(r score.Run) *float64 { return percent(&r.Attainment) })},
+	return []metric{
+		{"attainment", "%", higherIsBetter, func(runs []score.Run) *float64 { return new(100 * runAt(runs, rate).Attainment) }},
 		p90("TTFT", func(r score.Run) *score.Distribution { return r.TTFT }),
 		p90("TPOT", func(r score.Run) *score.Distribution { return r.TPOT }),
 		p90("worst gap", func(r score.Run) *score.Distribution { return r.WorstGap }),
-		throughput,
-	}, shareFigures(at)...)
-}
-
-func percent(share *float64) *float64 {
-	if share == nil {
-		return nil
-	}
-	return new(100 * *share)
-}
-
-func shareFigures(over func(func(score.Run) *float64) func([]score.Run) *float64) []figure {
-	return []figure{
-		{"cache hits", "%", 0, over(func(r score.Run) *float64 { return percent(&r.CacheHits) })},
-		{"split", "%", 0, over(func(r score.Run) *float64 { return percent(r.SplitShare) })},
 	}
 }
 
-// goodputFigures gives the shares of the run that bounds the goodput.
-func goodputFigures(o score.Objective) []figure {
-	return append([]figure{{"goodput", "requests/s", 1, func(runs []score.Run) *float64 { return new(score.GoodputOf(runs, o).Rate) }}},
-		shareFigures(func(read func(score.Run) *float64) func([]score.Run) *float64 {
-			return func(runs []score.Run) *float64 {
-				g := score.GoodputOf(runs, o)
-				return read(runs[slices.IndexFunc(runs, func(r score.Run) bool { return r.Rate == cmp.Or(g.Passed, g.Failed) })])
+// loadMetrics are all the metrics of the run at a rate. A rate of 0 is a closed loop.
+func loadMetrics(rate float64) []metric {
+	pick := func(runs []score.Run) score.Run { return runAt(runs, rate) }
+	// An open loop's throughput mostly follows from its rate, so only a closed loop's can decide anything.
+	throughput := metric{"output", "tokens/s", informational, func(runs []score.Run) *float64 { return new(pick(runs).OutputRate) }}
+	if rate == 0 {
+		throughput.direction = higherIsBetter
+	}
+	return slices.Concat(latencyMetrics(rate), []metric{throughput}, shareMetrics(pick))
+}
+
+// goodputMetrics are the goodput, and the shares of the run that is nearest below it, or of the lowest run if none passed.
+func goodputMetrics(o score.Objective) []metric {
+	goodput := metric{"goodput", "requests/s", higherIsBetter, func(runs []score.Run) *float64 { return new(score.GoodputOf(runs, o).Rate) }}
+	return append([]metric{goodput}, shareMetrics(func(runs []score.Run) score.Run {
+		g := score.GoodputOf(runs, o)
+		return runAt(runs, cmp.Or(g.Passed, g.Failed))
+	})...)
+}
+
+// shareMetrics show how much of a run was cached and how much was split, either of which can explain a difference between arms.
+func shareMetrics(pick runPicker) []metric {
+	return []metric{
+		{"cache hits", "%", informational, func(runs []score.Run) *float64 { return new(100 * pick(runs).CacheHits) }},
+		{"split", "%", informational, func(runs []score.Run) *float64 {
+			share := pick(runs).SplitShare
+			if share == nil {
+				return nil
 			}
-		})...)
+			return new(100 * *share)
+		}},
+	}
 }

@@ -10,38 +10,23 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 )
 
-func (r *Result) page() report.Page {
-	page := report.Page{Title: "Comparison" + report.Label(r.Simulated, r.RandomWeights)}
-	if figures := r.sweepFigures(); figures != nil {
+// pageOf lays a result out for the terminal and for report.html.
+func pageOf(r *Result) report.Page {
+	page := report.Page{Title: "Comparison" + r.label()}
+	if figures := sweepFigures(r); figures != nil {
 		page.Sections = append(page.Sections, report.Section{Heading: "The sweep", Figures: figures})
 	}
 	for i, p := range r.Points {
 		for _, f := range p.Findings {
-			page.Sections = append(page.Sections, f.section(p.describe()))
+			page.Sections = append(page.Sections, findingSection(f, p.describe()))
 		}
-		page.Sections = append(page.Sections, report.Section{Figures: r.pointFigures(p, i+1)})
+		page.Sections = append(page.Sections, report.Section{Figures: pointFigures(p, i+1, r.label())})
 	}
 	page.Sections = append(page.Sections, report.Section{Heading: "Notes", Lines: r.Notes})
 	return page
 }
 
-func (s Setting) describe() string {
-	parts := []string{"fleet " + s.Fleet.String()}
-	if s.Fleet.Decode == 0 {
-		parts[0] = "outside servers"
-	}
-	if s.Link > 0 {
-		parts = append(parts, s.Link.String()+" link")
-	}
-	if !s.Input.IsZero() {
-		parts = append(parts, s.Input.String()+" in")
-	}
-	if !s.Output.IsZero() {
-		parts = append(parts, s.Output.String()+" out")
-	}
-	return strings.Join(parts, ", ")
-}
-
+// margin is half the width of a symmetric confidence interval, or 0 if there is no interval.
 func margin(v *score.Interval) float64 {
 	if v.High == nil {
 		return 0
@@ -49,7 +34,7 @@ func margin(v *score.Interval) float64 {
 	return *v.High - v.Value
 }
 
-func (f Finding) section(setting string) report.Section {
+func findingSection(f Finding, setting string) report.Section {
 	s := report.Section{Heading: f.Question + " (" + setting + ")", Table: report.Table{append([]string{"arm"}, f.Figures...)}}
 	for _, row := range f.Rows {
 		cells := []string{row.Arm}
@@ -74,34 +59,41 @@ func (f Finding) section(setting string) report.Section {
 	return s
 }
 
-// pointFigures have each rate that an arm was tried at, as the mean of the repeats that tried it.
-func (r *Result) pointFigures(p Point, number int) (figures []report.Figure) {
-	for _, fig := range loadFigures(0, false)[:4] {
+// pointFigures draw the attainment and each latency against the rate, and then the stages of each arm's first run.
+// The number tells the points' files apart.
+func pointFigures(p Point, number int, label string) (figures []report.Figure) {
+	for _, m := range latencyMetrics(0) {
 		figure := report.Figure{
-			File: fmt.Sprintf("%s-%d", strings.ReplaceAll(strings.ToLower(fig.name), " ", "-"), number), Title: p.describe() + report.Label(r.Simulated, r.RandomWeights),
-			X: "requests/s", Y: fig.name + ", " + fig.unit,
+			File:  fmt.Sprintf("%s-%d", strings.ReplaceAll(strings.ToLower(m.name), " ", "-"), number),
+			Title: p.describe() + label, X: "requests/s", Y: m.name + ", " + m.unit,
 		}
-		if fig.sign > 0 {
+		// Attainment is the only one of these metrics in which higher is better.
+		if m.direction == higherIsBetter {
 			figure.Level = 100 * score.Target
 		}
 		for _, a := range p.Arms {
-			figure.Series = append(figure.Series, a.byRate(fig))
+			figure.Series = append(figure.Series, seriesByRate(a, m))
 		}
 		figures = append(figures, figure)
 	}
 	var names []string
 	var firsts []score.Summary
 	for _, a := range p.Arms {
-		names, firsts = append(names, a.Name), append(firsts, a.runs[0][0].Summary)
+		names = append(names, a.Name)
+		firsts = append(firsts, a.runs[0][0].Summary)
 	}
 	return append(figures, report.StageFigure(fmt.Sprintf("stages-%d", number), names, firsts)...)
 }
 
-func (a *arm) byRate(fig figure) report.Series {
-	values, achieved := map[float64][]float64{}, map[float64][]float64{}
+// seriesByRate has a point for each rate that an arm was tried at, with the mean of the repeats that tried it.
+// A closed loop has no rate of its own, so it is drawn at the rate that it achieved.
+func seriesByRate(a *arm, m metric) report.Series {
+	values := map[float64][]float64{}
+	achieved := map[float64][]float64{}
 	for _, run := range slices.Concat(a.runs...) {
-		if value := fig.of([]score.Run{run}); value != nil {
-			values[run.Rate], achieved[run.Rate] = append(values[run.Rate], *value), append(achieved[run.Rate], run.RequestRate)
+		if value := m.of([]score.Run{run}); value != nil {
+			values[run.Rate] = append(values[run.Rate], *value)
+			achieved[run.Rate] = append(achieved[run.Rate], run.RequestRate)
 		}
 	}
 	series := report.Series{Name: a.Name}
@@ -115,12 +107,14 @@ func (a *arm) byRate(fig figure) report.Series {
 	return series
 }
 
-// sweepFigures show the first finding along each list that is swept, with the other lists at their first value.
-func (r *Result) sweepFigures() (figures []report.Figure) {
+// sweepFigures draw the first finding's first metric along each axis that is swept, with the other axes at their first value.
+func sweepFigures(r *Result) (figures []report.Figure) {
 	first := r.Points[0]
 	for axis, name := range axes {
 		f := first.Findings[0]
-		figure := report.Figure{File: "sweep-" + name, Title: f.Question + report.Label(r.Simulated, r.RandomWeights), X: name, Y: f.Figures[0], Series: make([]report.Series, len(f.Rows))}
+		figure := report.Figure{
+			File: "sweep-" + name, Title: f.Question + r.label(), X: name, Y: f.Figures[0], Series: make([]report.Series, len(f.Rows)),
+		}
 		for _, p := range r.Points {
 			if !slices.Equal(slices.Delete(p.values(), axis, axis+1), slices.Delete(first.values(), axis, axis+1)) {
 				continue

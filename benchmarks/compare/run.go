@@ -24,7 +24,7 @@ const runsFolder = "runs"
 
 var runHeader = report.Header{Format: "baton-compare-run", Version: 1}
 
-// identity is all that a run depends on. Its hash names the run's file, so a changed experiment measures only what is new.
+// identity is everything that a run depends on. Its hash names the run's file, so a changed experiment measures only its new runs.
 type identity struct {
 	Arm *arm `json:"arm"`
 	// Binary is the digest of the program that is started.
@@ -36,6 +36,7 @@ type identity struct {
 	Repeat   int              `json:"repeat"`
 }
 
+// storedRun is the content of one run's file.
 type storedRun struct {
 	report.Header
 	report.Origin
@@ -44,27 +45,24 @@ type storedRun struct {
 	Run      score.Run       `json:"run"`
 }
 
-// Check finds an experiment's faults, before anything is downloaded.
-func Check(c Config) error {
-	_, err := c.points()
-	return err
-}
-
+// runner makes an experiment's runs, or reads them from an earlier attempt.
 type runner struct {
-	Config
+	config  Config
 	display progress.Display
+	// digests caches the digest of each program by its path.
 	digests map[string]string
-	// fresh has the files that this process measured, and resumed those that it found.
+	// fresh has the names of the run files that this process measured, and resumed those that it found.
 	fresh, resumed map[string]bool
 }
 
-// Run measures what the folder does not hold yet, and writes the results there.
+// Run measures the runs that the folder c.Out does not hold yet, and writes the result there.
 func Run(ctx context.Context, c Config, display progress.Display) (*Result, error) {
 	points, err := c.points()
 	if err != nil {
 		return nil, err
 	}
-	r := &runner{Config: c, display: display, digests: map[string]string{}, fresh: map[string]bool{}, resumed: map[string]bool{}}
+	c = c.withDefaultLoad(points[0].source)
+	r := &runner{config: c, display: display, digests: map[string]string{}, fresh: map[string]bool{}, resumed: map[string]bool{}}
 	if err := report.Folder(filepath.Join(c.Out, runsFolder)).Prepare(); err != nil {
 		return nil, err
 	}
@@ -76,15 +74,16 @@ func Run(ctx context.Context, c Config, display progress.Display) (*Result, erro
 			}
 		}
 	}
-	result := conclude(c, points, len(r.resumed))
+	result := newResult(c, points, len(r.resumed))
 	return result, result.save(report.Folder(c.Out))
 }
 
-func (r *runner) digestFor(a *arm) (_ string, err error) {
+// programDigest identifies the program that an arm starts. It is empty for a server that is already running.
+func (r *runner) programDigest(a *arm) (string, error) {
 	if a.base != nil {
 		return "", nil
 	}
-	path, err := exec.LookPath(a.command(r.Local).Path)
+	path, err := exec.LookPath(a.command(r.config.Local).Path)
 	if err == nil && r.digests[path] == "" {
 		r.digests[path], err = digestOf(path)
 	}
@@ -102,45 +101,54 @@ func digestOf(path string) (string, error) {
 	return fmt.Sprintf("%x", digest.Sum(nil)), err
 }
 
-// interleave gives each arm one run in turn, beginning with another each time, so that a machine's drift falls on all alike.
+// interleave makes one repeat's runs at a point. The arms take turns, and each round begins with another arm,
+// so that a drift in the machine's speed falls on all of them alike.
 func (r *runner) interleave(ctx context.Context, p *point, repeat int) error {
-	for step, busy := 0, true; busy; step++ {
-		busy = false
+	for round := 0; ; round++ {
+		anyRan := false
 		for turn := range p.arms {
-			a := p.arms[(turn+step+repeat)%len(p.arms)]
-			rate, more := r.Next(p.source, a.runs[repeat])
+			a := p.arms[(turn+round+repeat)%len(p.arms)]
+			rate, more := r.config.Next(p.source, a.runs[repeat])
 			if !more {
 				continue
 			}
-			stored, err := r.obtain(ctx, a, p.source, rate, repeat)
+			anyRan = true
+			stored, err := r.readOrMeasure(ctx, a, p.source, rate, repeat)
 			if err != nil {
 				return fmt.Errorf("the arm %s: %w", a.Name, err)
 			}
-			stored.Run.Attainment = r.Objectives[0].Attainment(stored.Run.Samples)
-			a.runs[repeat], busy = append(a.runs[repeat], stored.Run), true
+			// A run from an earlier attempt may have been scored under another objective.
+			stored.Run.Attainment = r.config.Objectives[0].Attainment(stored.Run.Samples)
+			a.runs[repeat] = append(a.runs[repeat], stored.Run)
 			if stored.Run.OutputRate >= a.busiest.OutputRate {
-				a.workers, a.busiest = stored.Workers, stored.Run
+				a.busiest = stored.Run
+				a.workers = stored.Workers
 			}
 		}
+		if !anyRan {
+			return nil
+		}
 	}
-	return nil
 }
 
-func (r *runner) obtain(ctx context.Context, a *arm, source *workload.Source, rate float64, repeat int) (storedRun, error) {
-	id := identity{Arm: a, Schedule: r.Schedule, Asking: r.Asking, Workload: source, Rate: rate, Repeat: repeat}
-	// These choose and judge runs, but do not change one.
-	id.Schedule.Rates, id.Schedule.Search, id.Schedule.SearchRuns, id.Schedule.Objectives = nil, false, 0, nil
-	binary, err := r.digestFor(a)
-	id.Binary = binary
+// readOrMeasure returns a run from its file, or measures it and writes that file.
+func (r *runner) readOrMeasure(ctx context.Context, a *arm, source *workload.Source, rate float64, repeat int) (storedRun, error) {
+	binary, err := r.programDigest(a)
 	if err != nil {
 		return storedRun{}, err
 	}
-	encoded, err := json.Marshal(id)
+	// The settings that only choose or score runs are no part of a run's identity.
+	schedule := r.config.Schedule
+	schedule.Rates = nil
+	schedule.Search = false
+	schedule.SearchRuns = 0
+	schedule.Objectives = nil
+	encoded, err := json.Marshal(identity{a, binary, schedule, r.config.Asking, source, rate, repeat})
 	if err != nil {
 		return storedRun{}, err
 	}
 	name := filepath.Join(runsFolder, fmt.Sprintf("%.8x.json", sha256.Sum256(encoded)))
-	stored, err := report.ReadJSON[storedRun](filepath.Join(r.Out, name), "", runHeader)
+	stored, err := report.ReadJSON[storedRun](filepath.Join(r.config.Out, name), "", runHeader)
 	switch {
 	case err == nil && len(stored.Run.Samples) > 0:
 		if !r.fresh[name] {
@@ -151,31 +159,31 @@ func (r *runner) obtain(ctx context.Context, a *arm, source *workload.Source, ra
 		return stored, fmt.Errorf("%w; delete the file to measure that run again", cmp.Or(err, errors.New(name+" has no samples")))
 	}
 	stored = storedRun{Header: runHeader, Origin: report.Here(), Identity: encoded}
-	turn := load.Turn{Rate: rate, Repeat: repeat, Name: fmt.Sprintf("Repeat %d of %d: %s at", repeat+1, r.Repeats, a.Name), Display: r.display}
-	stored.Run, stored.Workers, err = r.measure(ctx, a, source, turn)
+	label := fmt.Sprintf("Repeat %d of %d: %s at", repeat+1, r.config.Repeats, a.Name)
+	stored.Run, stored.Workers, err = r.measure(ctx, a, source, load.RunOptions{Rate: rate, Repeat: repeat, Name: label, Display: r.display})
 	if err != nil {
 		return stored, err
 	}
 	r.fresh[name] = true
-	return stored, report.WriteJSON(report.Folder(r.Out), name, stored)
+	return stored, report.WriteJSON(report.Folder(r.config.Out), name, stored)
 }
 
-// measure has the hardware to itself: a server of ours lives for this one run.
-func (r *runner) measure(ctx context.Context, a *arm, source *workload.Source, turn load.Turn) (run score.Run, _ load.Workers, _ error) {
-	target, stop, err := a.open(ctx, r.Config)
+// measure makes one run. A server that it starts lives only for this run, so that each arm has the hardware to itself.
+func (r *runner) measure(ctx context.Context, a *arm, source *workload.Source, o load.RunOptions) (run score.Run, _ load.Workers, _ error) {
+	target, stop, err := a.open(ctx, r.config)
 	if err != nil {
 		return run, nil, err
 	}
 	defer stop()
-	if _, err := r.WarmUp(ctx, target, source, r.display); err != nil {
+	if _, err := r.config.WarmUp(ctx, target, source, r.display); err != nil {
 		return run, nil, err
 	}
-	stopWatching := target.Watch(ctx)
-	run, err = r.Send(ctx, target, source, turn)
+	stopWatching := target.WatchCosts(ctx)
+	run, err = r.config.Run(ctx, target, source, o)
 	stopWatching()
 	if err != nil {
 		return run, nil, err
 	}
-	err = target.Survey(ctx)
+	err = target.RefreshWorkers(ctx)
 	return run, target.Workers, err
 }

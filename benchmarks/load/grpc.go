@@ -20,56 +20,60 @@ import (
 	"github.com/baton/baton/services/term/plaintext"
 )
 
-type overGRPC struct {
+type grpcTransport struct {
 	client batonv1.InferenceServiceClient
 	key    string
 }
 
-// GRPC is Baton through a connection that the caller owns.
+// GRPC returns a target for Baton, over a connection that the caller owns. If no model is given, it takes the workers' only one.
 func GRPC(ctx context.Context, client batonv1.InferenceServiceClient, address, key string, a Asking) (*Target, error) {
-	t := &Target{Address: address, Protocol: "grpc", Asking: a, protocol: overGRPC{client, key}}
-	if err := t.Survey(ctx); err != nil {
+	t := &Target{Address: address, Protocol: "grpc", Asking: a, transport: grpcTransport{client, key}}
+	if err := t.RefreshWorkers(ctx); err != nil {
 		return nil, fmt.Errorf("ask %s for its workers: %s", address, status.Convert(err).Message())
 	}
-	if len(t.Workers) > 0 && !slices.ContainsFunc(t.Workers, func(w *batonv1.Worker) bool { return w.GetModel() != t.Workers[0].GetModel() }) {
+	servesAnotherModel := func(w *batonv1.Worker) bool { return w.GetModel() != t.Workers[0].GetModel() }
+	if len(t.Workers) > 0 && !slices.ContainsFunc(t.Workers, servesAnotherModel) {
 		t.Model = cmp.Or(t.Model, t.Workers[0].GetModel())
 	}
 	return t, nil
 }
 
-func (overGRPC) close() {}
+func (grpcTransport) close() {}
 
-func (p overGRPC) withKey(ctx context.Context) context.Context {
-	if p.key == "" {
+func (g grpcTransport) withKey(ctx context.Context) context.Context {
+	if g.key == "" {
 		return ctx
 	}
-	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+p.key)
+	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+g.key)
 }
 
-func (p overGRPC) workers(ctx context.Context) ([]*batonv1.Worker, error) {
-	list, err := p.client.ListWorkers(p.withKey(ctx), &batonv1.ListWorkersRequest{})
+func (g grpcTransport) listWorkers(ctx context.Context) ([]*batonv1.Worker, error) {
+	list, err := g.client.ListWorkers(g.withKey(ctx), &batonv1.ListWorkersRequest{})
 	return list.GetWorkers(), err
 }
 
-type events = grpc.ServerStreamingClient[batonv1.Event]
+type eventStream = grpc.ServerStreamingClient[batonv1.Event]
 
-func (p overGRPC) prepare(a Asking, r workload.Request, salt uint64) call {
+// permanentCodes are those with which every other request would fail too.
+var permanentCodes = []codes.Code{codes.InvalidArgument, codes.NotFound, codes.Unauthenticated, codes.PermissionDenied}
+
+func (g grpcTransport) prepare(a Asking, r workload.Request, salt uint64) call {
 	parameters := &batonv1.Parameters{MaxTokens: new(int32(r.Output)), Temperature: &a.Temperature, IgnoreEos: a.IgnoreEOS}
-	var open func(context.Context) (events, error)
+	var open func(context.Context) (eventStream, error)
 	if a.API == Chat {
 		request := &batonv1.ChatRequest{Model: a.Model, Parameters: parameters}
 		for _, m := range r.Chat(salt) {
 			request.Messages = append(request.Messages, &batonv1.ChatMessage{Role: m.Role, Content: m.Content})
 		}
-		open = func(ctx context.Context) (events, error) { return p.client.ChatStream(ctx, request) }
+		open = func(ctx context.Context) (eventStream, error) { return g.client.ChatStream(ctx, request) }
 	} else {
 		request := &batonv1.GenerateRequest{Model: a.Model, PromptTokenIds: r.Tokens(a.Vocabulary, salt), Parameters: parameters}
-		open = func(ctx context.Context) (events, error) { return p.client.GenerateStream(ctx, request) }
+		open = func(ctx context.Context) (eventStream, error) { return g.client.GenerateStream(ctx, request) }
 	}
 	return func(ctx context.Context) (answer openaiclient.Answer, err error) {
-		stream, err := open(p.withKey(ctx))
+		stream, err := open(g.withKey(ctx))
 		if err == nil {
-			answer, err = receive(stream)
+			answer, err = Receive(stream, nil)
 		}
 		if err == nil {
 			return answer, nil
@@ -78,27 +82,39 @@ func (p overGRPC) prepare(a Asking, r workload.Request, salt uint64) call {
 		if ctx.Err() != nil {
 			err = context.Cause(ctx)
 		}
-		return answer, failure{
-			message: fmt.Sprintf("%s: %.400s", code, plaintext.Printable(status.Convert(err).Message())),
-			lasting: slices.Contains([]codes.Code{codes.InvalidArgument, codes.NotFound, codes.Unauthenticated, codes.PermissionDenied}, code),
+		return answer, requestError{
+			message:   fmt.Sprintf("%s: %.400s", code, plaintext.Printable(status.Convert(err).Message())),
+			permanent: slices.Contains(permanentCodes, code),
 		}
 	}
 }
 
-func receive(stream events) (a openaiclient.Answer, _ error) {
-	for finished := false; ; {
+// Receive reads one of Baton's streams to its end, and notes when each delta arrives. If onDelta is set, it sees each delta,
+// and an error from it ends the reading. After an error, the Answer has what arrived before it.
+func Receive(stream grpc.ServerStreamingClient[batonv1.Event], onDelta func(*batonv1.Delta) error) (openaiclient.Answer, error) {
+	var answer openaiclient.Answer
+	finished := false
+	for {
 		event, err := stream.Recv()
 		switch {
-		case errors.Is(err, io.EOF) && finished && len(a.Chunks) > 0:
-			return a, nil
+		case errors.Is(err, io.EOF) && finished && len(answer.Chunks) > 0:
+			return answer, nil
 		case errors.Is(err, io.EOF):
-			return a, errors.New("the stream ended before the answer did")
+			return answer, errors.New("the stream ended before the answer did")
 		case err != nil:
-			return a, err
-		case event.GetDelta() != nil:
-			a.Chunks = append(a.Chunks, time.Now())
+			return answer, err
 		case event.GetFinish() != nil:
-			a.Usage, a.Record, finished = event.GetFinish().GetUsage(), event.GetFinish().GetRecord(), true
+			answer.Usage = event.GetFinish().GetUsage()
+			answer.Record = event.GetFinish().GetRecord()
+			finished = true
+		case event.GetDelta() != nil:
+			answer.Chunks = append(answer.Chunks, time.Now())
+			if onDelta == nil {
+				continue
+			}
+			if err := onDelta(event.GetDelta()); err != nil {
+				return answer, err
+			}
 		}
 	}
 }

@@ -3,152 +3,209 @@ package load
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
 	"sync"
 	"time"
 
-	"github.com/baton/baton/benchmarks/score"
-	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/services/telemetry/stats"
+	"golang.org/x/sys/unix"
+
 	"github.com/baton/baton/services/term/progress"
 )
 
 const (
-	// maxInFlight bounds an open loop. A request that it holds up counts as late.
+	// maxInFlight bounds an open loop that sets no Concurrency.
 	maxInFlight = 20_000
-	// lookAhead is how many requests are made up before their time.
+	// lookAhead is how many requests are prepared before they are due, so that building a long prompt delays none of them.
 	lookAhead = 64
 )
 
-// loop is how one run is driven.
-type loop struct {
-	Schedule
-	// open sends each request at its arrival. Otherwise each is sent when another ends, until a duration, if set, is over.
-	open     bool
-	duration time.Duration
-	salt     uint64
+// Loop says when the requests of one run are sent.
+type Loop struct {
+	// Requests is the most that are sent.
+	Requests int
+	// Arrival, if set, makes an open loop: request i is sent that long after the start, whatever became of the others.
+	// Without it the loop is closed: a request is sent whenever fewer than Concurrency are in flight.
+	Arrival func(i int) time.Duration
+	// Concurrency is the most requests in flight. A closed loop needs it. In an open loop, a request that it holds up is late.
+	Concurrency int
+	// Duration, if set, is the time after which a closed loop sends no more requests.
+	Duration time.Duration
+	// SkipIdle moves an open loop's schedule forward whenever nothing is in flight.
+	SkipIdle bool
+	// Progress, if set, counts the requests as they end.
+	Progress *progress.Task
 }
 
-func freshSalt() uint64 { return rand.Uint64() | 1 }
-
-// runner is one run. Only its own goroutine touches it, apart from the samples.
-type runner struct {
-	loop
-	began time.Time
-	// skipped is the idle time left out so far.
-	skipped  time.Duration
-	inFlight int
-	ended    chan struct{}
-	task     *progress.Task
+// Dispatch tells a request when it was due.
+type Dispatch struct {
+	// Arrival is the moment from which the request's latencies count. It lies in the past if the request is late.
+	Arrival time.Time
+	// Scheduled is the arrival's place in the schedule: its time since the start, including any idle time that was skipped.
+	Scheduled time.Duration
+	// Late is how long after the arrival the request was sent.
+	Late time.Duration
 }
 
-// run has a sample for each request that was sent. If ctx ends first, it returns those that were over, and the cause.
-func (l loop) run(ctx context.Context, t *Target, requests []workload.Request, task *progress.Task) (score.Run, error) {
-	var group sync.WaitGroup
-	preparing, stop := context.WithCancel(ctx)
-	calls := make(chan call, lookAhead)
-	early := min(lookAhead, len(requests))
-	for _, request := range requests[:early] {
-		calls <- t.prepare(t.Asking, request, l.salt)
+// Send sends one prepared request and waits for its end. An error ends the whole run,
+// so a failure that is only to be counted belongs in the Result.
+type Send[Result any] func(context.Context, Dispatch) (Result, error)
+
+// Drive is the load generator. It calls prepare for each request, in order and ahead of time, runs each Send in a goroutine of
+// its own when the loop says that it is due, and returns the results in the order of sending.
+//
+// If ctx ends or a Send fails, Drive cancels the requests in flight. It returns the cause, with the results that were complete by then.
+func Drive[Result any](ctx context.Context, loop Loop, prepare func(i int) Send[Result]) ([]Result, error) {
+	ctx, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	prepared, stopPreparing := prepareAhead(loop.Requests, prepare)
+
+	// Each request's goroutine fills only its own slot, and the slots are read only after all have ended.
+	type slot struct {
+		result   Result
+		complete bool
 	}
-	group.Go(func() {
-		defer close(calls)
-		for _, request := range requests[early:] {
+	var slots []*slot
+	p := newPacer(loop)
+	for send := range prepared {
+		dispatch, ok := p.awaitTurn(ctx, len(slots))
+		if !ok {
+			break
+		}
+		s := new(slot)
+		slots = append(slots, s)
+		p.start(func() {
+			result, err := send(ctx, dispatch)
+			if err != nil {
+				fail(err)
+			}
+			*s = slot{result: result, complete: ctx.Err() == nil}
+		})
+	}
+	stopPreparing()
+	p.awaitFewerThan(1)
+
+	results := make([]Result, 0, len(slots))
+	for _, s := range slots {
+		if s.complete {
+			results = append(results, s.result)
+		}
+	}
+	return results, context.Cause(ctx)
+}
+
+// prepareAhead prepares the first requests before it returns, and so before the run's clock starts. A goroutine prepares the rest,
+// and closes the channel after the last. The function stop ends that goroutine and waits for it.
+func prepareAhead[Result any](count int, prepare func(i int) Send[Result]) (_ <-chan Send[Result], stop func()) {
+	prepared := make(chan Send[Result], lookAhead)
+	early := min(lookAhead, count)
+	for i := range early {
+		prepared <- prepare(i)
+	}
+	stopped := make(chan struct{})
+	var preparing sync.WaitGroup
+	preparing.Go(func() {
+		defer close(prepared)
+		for i := early; i < count; i++ {
 			select {
-			case calls <- t.prepare(t.Asking, request, l.salt):
-			case <-preparing.Done():
+			case prepared <- prepare(i):
+			case <-stopped:
 				return
 			}
 		}
 	})
-
-	samples := make([]*score.Sample, len(requests))
-	r := &runner{loop: l, ended: make(chan struct{}, maxInFlight), task: task}
-	r.began = time.Now()
-	for i, request := range requests {
-		send := <-calls
-		arrival, late, ok := r.await(ctx, request.At)
-		if !ok {
-			break
-		}
-		r.inFlight++
-		scheduled := arrival.Sub(r.began) + r.skipped
-		group.Go(func() {
-			if s := measure(ctx, send, request, arrival, l.timeout()); ctx.Err() == nil {
-				s.Scheduled, s.Late = stats.Milliseconds(scheduled), stats.Milliseconds(late)
-				samples[i] = &s
-			}
-			r.ended <- struct{}{}
-		})
-	}
-	stop()
-	r.awaitFewer(1)
-	group.Wait()
-	r.task.End()
-
-	run := score.Run{Concurrency: l.Concurrency}
-	for _, s := range samples {
-		if s != nil {
-			run.Samples = append(run.Samples, *s)
-		}
-	}
-	run.Summary = score.Summarize(run.Samples, l.Objectives[0])
-	for i := range run.Samples {
-		run.Samples[i].Gaps = nil
-	}
-	return run, context.Cause(ctx)
-}
-
-func (r *runner) countEnd() {
-	r.inFlight--
-	r.task.Add(1)
-}
-
-func (r *runner) awaitFewer(than int) {
-	for r.inFlight >= than || len(r.ended) > 0 {
-		<-r.ended
-		r.countEnd()
+	return prepared, func() {
+		close(stopped)
+		preparing.Wait()
 	}
 }
 
-// await returns when the next request may go, with the time that it counts from, and how late the generator is.
-func (r *runner) await(ctx context.Context, at time.Duration) (arrival time.Time, late time.Duration, ok bool) {
-	if !r.open {
-		r.awaitFewer(r.Concurrency)
-		return time.Now(), 0, ctx.Err() == nil && (r.duration == 0 || time.Since(r.began) < r.duration)
-	}
-	arrival = r.sleepUntil(ctx, at)
-	r.awaitFewer(cmp.Or(r.Concurrency, maxInFlight))
-	if r.Concurrency == 0 {
-		late = time.Since(arrival)
-	}
-	return arrival, late, ctx.Err() == nil
+// pacer keeps a run's clock and counts its requests in flight. Only the goroutine that runs Drive calls its methods.
+type pacer struct {
+	Loop
+	began time.Time
+	// skipped is the idle time that has been cut from the schedule so far.
+	skipped  time.Duration
+	inFlight int
+	// ended gets a value from each request when it ends.
+	ended chan struct{}
 }
 
-func (r *runner) sleepUntil(ctx context.Context, at time.Duration) time.Time {
+func newPacer(loop Loop) *pacer {
+	loop.Concurrency = cmp.Or(loop.Concurrency, maxInFlight)
+	return &pacer{Loop: loop, began: time.Now(), ended: make(chan struct{}, loop.Concurrency)}
+}
+
+func (p *pacer) start(request func()) {
+	p.inFlight++
+	go func() {
+		request()
+		p.ended <- struct{}{}
+	}()
+}
+
+func (p *pacer) countEnd() {
+	p.inFlight--
+	if p.Progress != nil {
+		p.Progress.Add(1)
+	}
+}
+
+// awaitFewerThan returns when fewer than limit requests are in flight, and every end so far has been counted.
+func (p *pacer) awaitFewerThan(limit int) {
+	for p.inFlight >= limit || len(p.ended) > 0 {
+		<-p.ended
+		p.countEnd()
+	}
+}
+
+// awaitTurn returns when request i may be sent. It reports false if the run is over.
+func (p *pacer) awaitTurn(ctx context.Context, i int) (_ Dispatch, ok bool) {
+	if p.Arrival == nil {
+		p.awaitFewerThan(p.Concurrency)
+		now := time.Now()
+		elapsed := now.Sub(p.began)
+		hasTime := p.Duration == 0 || elapsed < p.Duration
+		return Dispatch{Arrival: now, Scheduled: elapsed}, hasTime && ctx.Err() == nil
+	}
+	scheduled := p.Arrival(i)
+	arrival := p.sleepUntil(ctx, scheduled)
+	p.awaitFewerThan(p.Concurrency)
+	return Dispatch{Arrival: arrival, Scheduled: scheduled, Late: time.Since(arrival)}, ctx.Err() == nil
+}
+
+// sleepUntil waits for a time in the schedule, and returns the moment that it stands for.
+func (p *pacer) sleepUntil(ctx context.Context, scheduled time.Duration) time.Time {
 	const (
-		// rest lets a server finish what follows its last answer.
-		rest = 100 * time.Millisecond
-		// Go's timers wake up to a millisecond late, which would count as the server's time.
-		coarse = 2 * time.Millisecond
+		// minIdle is the idle time that SkipIdle keeps, so that a server can finish the work that follows its last answer.
+		minIdle = 100 * time.Millisecond
+		// Go's timers wake up to a millisecond late, which would count as the server's time. So they are not used for the last stretch.
+		lastStretch = 2 * time.Millisecond
 	)
 	for {
-		arrival := r.began.Add(at - r.skipped)
-		left := time.Until(arrival)
-		if r.SkipIdle && r.inFlight == 0 && left > rest {
-			r.skipped += left - rest
-			arrival, left = arrival.Add(rest-left), rest
+		left := time.Until(p.began.Add(scheduled - p.skipped))
+		if p.SkipIdle && p.inFlight == 0 && left > minIdle {
+			p.skipped += left - minIdle
+			left = minIdle
 		}
-		if left <= coarse {
+		arrival := p.began.Add(scheduled - p.skipped)
+		if left <= lastStretch {
 			sleepPrecisely(arrival)
 			return arrival
 		}
 		select {
-		case <-time.After(left - coarse):
-		case <-r.ended:
-			r.countEnd()
+		case <-time.After(left - lastStretch):
+		case <-p.ended:
+			p.countEnd()
 		case <-ctx.Done():
 			return arrival
 		}
+	}
+}
+
+// sleepPrecisely sleeps in the kernel. That blocks a thread and cannot be cancelled, so it suits only short waits.
+func sleepPrecisely(until time.Time) {
+	for left := time.Until(until); left > 0; left = time.Until(until) {
+		timeout := unix.NsecToTimeval(left.Nanoseconds())
+		// If a signal interrupts the call, the loop sleeps again.
+		_, _ = unix.Select(0, nil, nil, nil, &timeout)
 	}
 }

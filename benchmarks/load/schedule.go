@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"time"
@@ -15,41 +16,44 @@ import (
 )
 
 const (
-	// usualRequests is a run's length, unless the workload has one. A closed loop gives each client at least usualEach.
-	usualRequests, usualEach = 50, 4
-	// A search's runs last for searchSeconds, so that a high rate is more than one burst.
-	searchSeconds, mostSearchRequests = 30, 100_000
-	maxRuns                           = 100
-	searchPrecision                   = 0.05
+	// defaultRequests is a run's length if the workload gives none. A closed loop sends at least minPerClient for each client.
+	defaultRequests = 50
+	minPerClient    = 4
+	// A goodput search's runs last for searchSeconds, within maxSearchRequests, so that a high rate is more than a single burst.
+	searchSeconds     = 30
+	maxSearchRequests = 100_000
+	searchPrecision   = 0.05
+	maxRuns           = 100
 )
 
-// Schedule says which runs are made of a workload, and how they are judged.
+// Schedule says which runs are made of a workload, and how they are scored.
 type Schedule struct {
-	// Rates are open loops. With none, a trace is replayed, unless Concurrency asks for a closed loop.
+	// Rates has one open loop's rate for each run. Without any, a timed trace is replayed unless Concurrency is set,
+	// and any other workload runs in a closed loop.
 	Rates []float64 `json:"rates,omitempty"`
-	// Concurrency also bounds an open loop, where the wait that it causes counts as the request's.
+	// Concurrency is a closed loop's number of clients. It also bounds an open loop, where the wait counts toward a request's latency.
 	Concurrency int `json:"concurrency,omitempty"`
 	// Search looks for the goodput in up to SearchRuns runs, beginning with the Rates.
 	Search     bool `json:"goodput"`
 	SearchRuns int  `json:"goodput_runs"`
-	// Objectives has at least one. The first is the one that a run's attainment is for.
+	// Objectives has at least one objective. A run's attainment is for the first.
 	Objectives []score.Objective `json:"objectives"`
 	Warmup     int               `json:"warmup"`
-	// SkipIdle moves an open loop's schedule on whenever nothing is in flight.
+	// SkipIdle is as in Loop.
 	SkipIdle bool `json:"skip_idle"`
-	// WarmCache sends the seed's own prompts, once before they count. Otherwise each run's prompts begin differently.
+	// WarmCache sends each run's prompts once before the run, without a salt. Otherwise each run gets a new salt, so caches are cold.
 	WarmCache      bool    `json:"warm_cache"`
 	TimeoutSeconds float64 `json:"timeout_s"`
 }
 
-// Check finds what is out of range.
+// Check reports a setting that is out of range.
 func (s Schedule) Check() error {
-	var faults []error
+	var errs []error
 	for _, rate := range s.Rates {
-		faults = append(faults, workload.CheckRate(rate))
+		errs = append(errs, workload.CheckRate(rate))
 	}
 	for _, o := range s.Objectives {
-		faults = append(faults, o.Check())
+		errs = append(errs, o.Check())
 	}
 	switch {
 	case s.Concurrency < 0 || s.Concurrency > maxInFlight:
@@ -61,7 +65,7 @@ func (s Schedule) Check() error {
 	case len(slices.Compact(slices.Sorted(slices.Values(s.Rates)))) < len(s.Rates):
 		return errors.New("--rate has a rate twice")
 	}
-	return cmp.Or(faults...)
+	return cmp.Or(errs...)
 }
 
 // Next returns the rate of the run that follows those made so far. A rate of 0 is a closed loop or a replay.
@@ -78,57 +82,150 @@ func (s Schedule) Next(source *workload.Source, runs []score.Run) (rate float64,
 	}
 }
 
-// Turn is one run of a schedule.
-type Turn struct {
-	Rate   float64
-	Repeat int
-	// Name begins the line of its progress.
-	Name    string
-	Display progress.Display
-}
-
 func (s Schedule) timeout() time.Duration {
 	return time.Duration(s.TimeoutSeconds * float64(time.Second))
 }
 
-// Send makes one run.
-func (s Schedule) Send(ctx context.Context, t *Target, source *workload.Source, turn Turn) (score.Run, error) {
-	l := loop{Schedule: s, open: turn.Rate > 0 || source.Timed() && s.Concurrency == 0}
-	count := usualRequests
-	if s.Search && source.Trace == "" {
-		count = max(count, int(min(mostSearchRequests, turn.Rate*searchSeconds)))
+// newSalt never returns 0, which means no salt.
+func newSalt() uint64 { return rand.Uint64() | 1 }
+
+// WarmUp decides the target's API if that is Auto, and sends a few requests one after another, with prompts that no run will have.
+// It returns their mean time. It fails only if the runs would fail too.
+func (s Schedule) WarmUp(ctx context.Context, t *Target, source *workload.Source, display progress.Display) (time.Duration, error) {
+	requests := source.Generate(0, 0, defaultRequests)
+	if t.API != Auto {
+		return s.sendWarmUp(ctx, t, requests, false, display)
 	}
-	if !l.open {
-		l.Concurrency, l.duration = max(1, s.Concurrency), time.Duration(source.Seconds*float64(time.Second))
-		count = max(count, usualEach*l.Concurrency)
-		if l.duration > 0 {
-			// It ends by the clock, and not by a trace's own times.
-			untimed := *source
-			untimed.Seconds, source, count = 0, &untimed, workload.MaxRequests
+	if !source.HasText() {
+		t.API = Completions
+		mean, err := s.sendWarmUp(ctx, t, requests, true, display)
+		if !errors.Is(err, errNoRoute) {
+			return mean, err
+		}
+		display.Say("The server has no completions route, so prompts go to its chat route as text.")
+	}
+	t.API = Chat
+	return s.sendWarmUp(ctx, t, requests, false, display)
+}
+
+var errNoRoute = errors.New("the server does not have the route")
+
+// sendWarmUp sends the warm-up requests. With probing set, it returns errNoRoute if the server lacks the route of the target's API.
+func (s Schedule) sendWarmUp(
+	ctx context.Context, t *Target, requests []workload.Request, probing bool, display progress.Display,
+) (mean time.Duration, _ error) {
+	for i := range s.Warmup {
+		request := requests[i%len(requests)]
+		if i == 0 {
+			// Only the first request's failure is fatal, so it has the shortest prompt, which is the likeliest to fit the context.
+			request = slices.MinFunc(requests, func(a, b workload.Request) int { return a.Input - b.Input })
+		}
+		began := time.Now()
+		_, err := t.prepare(request, newSalt()).withTimeout(ctx, s.timeout())
+		mean += time.Since(began) / time.Duration(s.Warmup)
+		failure, _ := errors.AsType[requestError](err)
+		switch {
+		case ctx.Err() != nil:
+			return 0, context.Cause(ctx)
+		case failure.noRoute && probing:
+			return 0, errNoRoute
+		case failure.permanent && i == 0:
+			advice := ""
+			if t.Workers == nil {
+				advice = "; a server that takes no token ids needs --api chat, and one that refuses ignore_eos needs --no-ignore-eos"
+			}
+			return 0, fmt.Errorf("the first request to %s failed: %w%s", t.Address, err, advice)
+		case err != nil:
+			display.Say("A warm-up request failed: " + err.Error())
 		}
 	}
-	requests, rate := source.Generate(turn.Rate, turn.Repeat, count), turn.Rate
-	if l.open && rate == 0 {
-		rate = workload.Rate(requests)
+	return mean, nil
+}
+
+// RunOptions are what differs between the runs of one schedule.
+type RunOptions struct {
+	// Rate is as Next returns it.
+	Rate float64
+	// Repeat chooses the workload's random draws.
+	Repeat int
+	// Name begins the run's progress line on the Display.
+	Name    string
+	Display progress.Display
+}
+
+// Run sends one run's requests and scores them. If ctx ends first, it returns the requests that were complete, and the cause.
+func (s Schedule) Run(ctx context.Context, t *Target, source *workload.Source, o RunOptions) (score.Run, error) {
+	loop, requests := s.loopFor(source, o)
+	run := score.Run{Rate: o.Rate, Concurrency: loop.Concurrency}
+	if loop.Arrival != nil && run.Rate == 0 {
+		run.Rate = workload.Rate(requests)
 	}
-	label := strings.TrimSpace(turn.Name + " " + Describe(rate, l.Concurrency))
+	label := strings.TrimSpace(o.Name + " " + Describe(run.Rate, run.Concurrency))
+
+	salt := newSalt()
 	if s.WarmCache {
-		if _, err := l.run(ctx, t, requests, turn.Display.Count(label+", to warm the caches", len(requests), "requests")); err != nil {
+		salt = 0
+		loop.Progress = o.Display.Count(label+", to warm the caches", len(requests), "requests")
+		if _, err := s.send(ctx, t, loop, requests, salt); err != nil {
 			return score.Run{}, err
 		}
-	} else {
-		l.salt = freshSalt()
 	}
 	total := len(requests)
-	if l.duration > 0 && source.Requests == 0 {
+	if loop.Duration > 0 && source.Requests == 0 {
 		total = -1
 	}
-	run, err := l.run(ctx, t, requests, turn.Display.Count(label, total, "requests"))
-	run.Rate = rate
+	loop.Progress = o.Display.Count(label, total, "requests")
+	samples, err := s.send(ctx, t, loop, requests, salt)
+	run.Samples = samples
+	run.Summary = score.Summarize(samples, s.Objectives[0])
+	// The gaps take most of a run's memory, and only the summary needs them.
+	for i := range run.Samples {
+		run.Samples[i].Gaps = nil
+	}
 	return run, err
 }
 
-// Describe names a load.
+// loopFor generates a run's requests, and the loop that sends them.
+func (s Schedule) loopFor(source *workload.Source, o RunOptions) (Loop, []workload.Request) {
+	count := defaultRequests
+	if s.Search && source.Trace == "" {
+		count = max(count, int(min(maxSearchRequests, o.Rate*searchSeconds)))
+	}
+	replays := source.Timed() && s.Concurrency == 0
+	if o.Rate > 0 || replays {
+		requests := source.Generate(o.Rate, o.Repeat, count)
+		arrival := func(i int) time.Duration { return requests[i].At }
+		return Loop{Requests: len(requests), Arrival: arrival, Concurrency: s.Concurrency, SkipIdle: s.SkipIdle}, requests
+	}
+	loop := Loop{Concurrency: max(1, s.Concurrency), Duration: time.Duration(source.Seconds * float64(time.Second))}
+	count = max(count, minPerClient*loop.Concurrency)
+	if loop.Duration > 0 {
+		// The clock ends a closed loop, so the source must not also cut a trace where its own timestamps pass the duration.
+		uncut := *source
+		uncut.Seconds = 0
+		source = &uncut
+		count = workload.MaxRequests
+	}
+	requests := source.Generate(0, o.Repeat, count)
+	loop.Requests = len(requests)
+	return loop, requests
+}
+
+func (s Schedule) send(ctx context.Context, t *Target, loop Loop, requests []workload.Request, salt uint64) ([]score.Sample, error) {
+	defer loop.Progress.End()
+	return Drive(ctx, loop, func(i int) Send[score.Sample] {
+		prepared := t.prepare(requests[i], salt)
+		return func(ctx context.Context, d Dispatch) (score.Sample, error) {
+			if s.Concurrency > 0 {
+				// The user asked for this wait, so it is no sign that the generator fell behind.
+				d.Late = 0
+			}
+			return measure(ctx, prepared, requests[i], d, s.timeout()), nil
+		}
+	})
+}
+
+// Describe names a run's load, as in "2 requests/s" or "concurrency 4".
 func Describe(rate float64, concurrency int) string {
 	switch {
 	case rate > 0 && concurrency > 0:

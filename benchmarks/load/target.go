@@ -1,80 +1,84 @@
-// Package load sends a workload to Baton or to any OpenAI endpoint, in an open or a closed loop.
+// Package load is the load generator of every benchmark.
+//
+// [Drive] sends requests of any kind in an open or a closed loop. On top of it, a [Schedule] sends a workload to a [Target],
+// which is Baton over gRPC or any OpenAI endpoint, and returns a scored run.
 package load
 
 import (
 	"context"
-	"encoding/json"
 	"slices"
 	"time"
 
-	"google.golang.org/protobuf/encoding/protojson"
-
+	"github.com/baton/baton/benchmarks/internal/wait"
 	"github.com/baton/baton/benchmarks/workload"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/openaiclient"
 )
 
-const askLimit = 30 * time.Second
-
-// The ways to send a prompt.
 const (
-	Auto        = "auto"
-	Completions = "completions"
-	Chat        = "chat"
+	// queryTimeout bounds a call that lists models or workers.
+	queryTimeout = 30 * time.Second
+	pollInterval = time.Second
 )
 
-// Asking is how requests are put.
+// These are the values of Asking.API.
+const (
+	// Auto is Completions, unless the workload has real text or the server lacks that route.
+	Auto = "auto"
+	// Completions sends prompts as token ids.
+	Completions = "completions"
+	// Chat sends prompts as text.
+	Chat = "chat"
+)
+
+// Asking has the options that all requests to a target share.
 type Asking struct {
-	Model string `json:"model"`
-	// API is Completions for token ids, or Chat for text. Auto takes the first if the workload and the server allow.
+	Model       string  `json:"model"`
 	API         string  `json:"api"`
 	Temperature float64 `json:"temperature"`
 	IgnoreEOS   bool    `json:"ignore_eos"`
-	// Vocabulary is the model's size, or 0 if that is not known.
+	// Vocabulary is the size of the model's vocabulary, or 0 if that is not known.
 	Vocabulary int `json:"vocabulary,omitempty"`
 }
 
-// Target is a server.
+// Target is a server that load is sent to.
 type Target struct {
-	// Address has no secret in it.
+	// Address is safe to show and to store: it has no password and no query.
 	Address  string `json:"address"`
 	Protocol string `json:"protocol"`
 	Asking
-	// Workers are Baton's, as of the latest Survey. Their engines' costs are means since the first.
+	// Workers are those that the latest RefreshWorkers found. Their engine costs are means since the first call.
 	Workers Workers `json:"workers,omitempty"`
 
-	protocol
-	speeds map[process]speed
+	transport transport
+	costs     map[workerProcess]meanCosts
 }
 
-// call sends a request that has been prepared. Its error is safe to show.
-type call func(context.Context) (openaiclient.Answer, error)
+// workerProcess tells a worker apart from its own restarts.
+type workerProcess struct{ id, incarnation string }
 
-type protocol interface {
+// transport is gRPC or HTTP.
+type transport interface {
+	// prepare builds a request's body, so that sending it later takes as little time as possible.
 	prepare(a Asking, r workload.Request, salt uint64) call
-	workers(context.Context) ([]*batonv1.Worker, error)
+	// listWorkers returns nothing for a server other than Baton.
+	listWorkers(context.Context) ([]*batonv1.Worker, error)
 	close()
 }
 
-// failure is a request's, with what can be done about it.
-type failure struct {
-	message string
-	// lasting is set if every request would fail alike, and noRoute if the server lacks the route.
-	lasting, noRoute bool
+// Close closes the connections that the target opened.
+func (t *Target) Close() { t.transport.close() }
+
+func (t *Target) prepare(r workload.Request, salt uint64) call {
+	return t.transport.prepare(t.Asking, r, salt)
 }
 
-func (f failure) Error() string { return f.message }
-
-// Close ends its connections.
-func (t *Target) Close() { t.close() }
-
-// Survey asks Baton for the model's workers. Another server has none.
-func (t *Target) Survey(ctx context.Context) error {
-	workers, err := t.look(ctx)
+// RefreshWorkers sets Workers to those that serve the model, and Vocabulary to the smallest among them.
+func (t *Target) RefreshWorkers(ctx context.Context) error {
+	workers, err := t.poll(ctx)
 	if err != nil {
 		return err
 	}
-	// Under an alias, no worker has the name.
+	// If the model's name is an alias, no worker has it, and all workers are kept.
 	if slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetModel() == t.Model }) {
 		workers = slices.DeleteFunc(workers, func(w *batonv1.Worker) bool { return w.GetModel() != t.Model })
 	}
@@ -87,52 +91,31 @@ func (t *Target) Survey(ctx context.Context) error {
 	return nil
 }
 
-// Workers are stored in the form of the REST API.
-type Workers []*batonv1.Worker
-
-// RandomWeights reports whether any of them serves a model that was never trained.
-func (ws Workers) RandomWeights() bool {
-	return slices.ContainsFunc(ws, (*batonv1.Worker).GetRandomWeights)
+// WatchCosts polls the workers' costs until stop is called, which must happen before the next RefreshWorkers. A worker's own costs
+// follow its last few engine calls, so on a shared or throttled machine a single poll can be far from its usual speed.
+func (t *Target) WatchCosts(ctx context.Context) (stop func()) {
+	if len(t.Workers) == 0 {
+		return func() {}
+	}
+	// A failed poll is ignored: its weight goes to the next poll, and a lasting failure shows in RefreshWorkers.
+	return wait.Every(ctx, pollInterval, func(ctx context.Context) { _, _ = t.poll(ctx) })
 }
 
-// Devices counts their GPUs. A worker without one is a device.
-func (ws Workers) Devices() (count int) {
-	seen := map[string]bool{}
-	for _, w := range ws {
-		if len(w.GetGpus()) == 0 {
-			count++
-		}
-		for _, gpu := range w.GetGpus() {
-			seen[gpu.GetUuid()] = true
-		}
+// poll lists the workers, and replaces each one's costs with their mean so far.
+func (t *Target) poll(ctx context.Context) ([]*batonv1.Worker, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	workers, err := t.transport.listWorkers(ctx)
+	if err != nil {
+		return nil, err
 	}
-	return count + len(seen)
-}
-
-// MarshalJSON implements json.Marshaler.
-func (ws Workers) MarshalJSON() (_ []byte, err error) {
-	list := make([]json.RawMessage, len(ws))
-	for i, w := range ws {
-		list[i], err = (protojson.MarshalOptions{UseProtoNames: true}).Marshal(w)
-		if err != nil {
-			return nil, err
+	costs := make(map[workerProcess]meanCosts, len(workers))
+	for _, w := range workers {
+		if w.GetCosts() != nil {
+			process := workerProcess{w.GetId(), w.GetIncarnation()}
+			costs[process] = t.costs[process].update(w.GetCosts(), w.GetCounters().GetEngineSeconds())
 		}
 	}
-	return json.Marshal(list)
-}
-
-// UnmarshalJSON implements json.Unmarshaler.
-func (ws *Workers) UnmarshalJSON(content []byte) error {
-	var list []json.RawMessage
-	if err := json.Unmarshal(content, &list); err != nil {
-		return err
-	}
-	*ws = make(Workers, len(list))
-	for i, item := range list {
-		(*ws)[i] = new(batonv1.Worker)
-		if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(item, (*ws)[i]); err != nil {
-			return err
-		}
-	}
-	return nil
+	t.costs = costs
+	return workers, nil
 }

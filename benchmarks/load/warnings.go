@@ -11,14 +11,15 @@ import (
 
 // Warnings say why a run's figures may not mean what they seem to.
 func Warnings(run score.Run) (warnings []string) {
+	// Lateness matters if its p99 is above lateMS, and above lateShare of the median TTFT.
 	const lateMS, lateShare = 5, 0.1
 	if run.Late != nil && run.Late.P99 > lateMS && (run.TTFT == nil || run.Late.P99 > lateShare*run.TTFT.P50) {
 		warnings = append(warnings, fmt.Sprintf(
 			"the generator fell behind its schedule, by %.1f ms at p99; latencies include that, so give it a machine of its own", run.Late.P99))
 	}
 	if run.Pace() < 1 && run.Attainment >= score.Target {
-		warnings = append(warnings, fmt.Sprintf(
-			"only %.3g requests/s were served, so the rate does not count as goodput: it is too high, or the run too short; raise --requests or --duration", run.RequestRate))
+		warnings = append(warnings, fmt.Sprintf("only %.3g requests/s were served, so the rate does not count as goodput: "+
+			"it is too high, or the run too short; raise --requests or --duration", run.RequestRate))
 	}
 	var uncounted, short, grouped int
 	failures := map[string]int{}
@@ -47,7 +48,8 @@ func Warnings(run score.Run) (warnings []string) {
 		}
 	}
 	const shown = 3
-	reasons := slices.SortedFunc(maps.Keys(failures), func(a, b string) int { return cmp.Or(failures[b]-failures[a], cmp.Compare(a, b)) })
+	commonestFirst := func(a, b string) int { return cmp.Or(failures[b]-failures[a], cmp.Compare(a, b)) }
+	reasons := slices.SortedFunc(maps.Keys(failures), commonestFirst)
 	for _, reason := range reasons[:min(shown, len(reasons))] {
 		warnings = append(warnings, fmt.Sprintf("%d of %d requests failed with: %s", failures[reason], run.Requests, reason))
 	}

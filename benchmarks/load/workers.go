@@ -1,71 +1,90 @@
 package load
 
 import (
-	"context"
-	"time"
+	"encoding/json"
+	"slices"
+
+	"google.golang.org/protobuf/encoding/protojson"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-
-	"github.com/baton/baton/benchmarks/internal/wait"
 )
 
-const watchInterval = time.Second
+// Workers is a list of Baton's workers. Its JSON has the form of the REST API.
+type Workers []*batonv1.Worker
 
-// Watch looks at the workers' costs until stop is called, which must be before the next Survey. A worker's own costs follow
-// its last few calls, so on a shared or throttled machine one look can be far from its usual speed.
-func (t *Target) Watch(ctx context.Context) (stop func()) {
-	if len(t.Workers) == 0 {
-		return func() {}
-	}
-	// The time of a look that fails falls to the next one, and a lasting failure shows in Survey.
-	return wait.Every(ctx, watchInterval, func(ctx context.Context) { _, _ = t.look(ctx) })
+// RandomWeights reports whether any worker serves a model that was never trained.
+func (ws Workers) RandomWeights() bool {
+	return slices.ContainsFunc(ws, (*batonv1.Worker).GetRandomWeights)
 }
 
-// look lists the workers, with their mean costs.
-func (t *Target) look(ctx context.Context) ([]*batonv1.Worker, error) {
-	ctx, cancel := context.WithTimeout(ctx, askLimit)
-	defer cancel()
-	workers, err := t.workers(ctx)
-	if err != nil {
-		return nil, err
-	}
-	present := make(map[process]speed, len(workers))
-	for _, w := range workers {
-		if w.GetCosts() != nil {
-			p := process{w.GetId(), w.GetIncarnation()}
-			present[p] = t.speeds[p].average(w.GetCosts(), w.GetCounters().GetEngineSeconds())
+// Devices counts the workers' distinct GPUs. A worker without a GPU counts as one device.
+func (ws Workers) Devices() (count int) {
+	seen := map[string]bool{}
+	for _, w := range ws {
+		if len(w.GetGpus()) == 0 {
+			count++
+		}
+		for _, gpu := range w.GetGpus() {
+			seen[gpu.GetUuid()] = true
 		}
 	}
-	t.speeds = present
-	return workers, nil
+	return count + len(seen)
 }
 
-type process struct{ id, incarnation string }
-
-// speed is the mean of a worker's engine costs. Each look weighs as much as the engine worked since the one before.
-type speed struct {
-	mean []float64
-	// first and latest are the engine's seconds of work at those looks.
-	first, latest float64
-}
-
-// average takes in the costs, and overwrites them with the mean.
-func (s speed) average(c *batonv1.Costs, worked float64) speed {
-	terms := []*float64{&c.Chunk, &c.ChunkToken, &c.ChunkPair, &c.Step, &c.StepSequence, &c.StepContextToken, &c.StepDraft, &c.StepDraftPair,
-		&c.StepForeignPair, &c.SampleSequence, &c.ExportToken, &c.ExportFixed}
-	if s.mean == nil {
-		s = speed{make([]float64, len(terms)), worked, worked}
+// MarshalJSON implements json.Marshaler.
+func (ws Workers) MarshalJSON() (_ []byte, err error) {
+	list := make([]json.RawMessage, len(ws))
+	for i, w := range ws {
+		list[i], err = (protojson.MarshalOptions{UseProtoNames: true}).Marshal(w)
+		if err != nil {
+			return nil, err
+		}
 	}
-	// Gateways behind one address may differ in how recent their reports are.
-	worked = max(worked, s.latest)
-	share := 1.0
-	if worked > s.first {
-		share = (worked - s.latest) / (worked - s.first)
+	return json.Marshal(list)
+}
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (ws *Workers) UnmarshalJSON(content []byte) error {
+	var list []json.RawMessage
+	if err := json.Unmarshal(content, &list); err != nil {
+		return err
+	}
+	*ws = make(Workers, len(list))
+	for i, item := range list {
+		(*ws)[i] = new(batonv1.Worker)
+		if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(item, (*ws)[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// meanCosts averages one worker's engine costs over many polls. Each poll is weighted by how long the engine worked since the last.
+type meanCosts struct {
+	terms []float64
+	// firstWork and latestWork are the worker's count of engine seconds at the first poll and at the latest.
+	firstWork, latestWork float64
+}
+
+// update adds a poll's costs to the mean, and then overwrites them with the mean.
+func (m meanCosts) update(c *batonv1.Costs, engineSeconds float64) meanCosts {
+	terms := []*float64{
+		&c.Chunk, &c.ChunkToken, &c.ChunkPair, &c.Step, &c.StepSequence, &c.StepContextToken, &c.StepDraft, &c.StepDraftPair,
+		&c.StepForeignPair, &c.SampleSequence, &c.ExportToken, &c.ExportFixed,
+	}
+	if m.terms == nil {
+		m = meanCosts{terms: make([]float64, len(terms)), firstWork: engineSeconds, latestWork: engineSeconds}
+	}
+	// The count can seem to run backwards, because the gateways behind one address may have reports of different ages.
+	engineSeconds = max(engineSeconds, m.latestWork)
+	weight := 1.0
+	if engineSeconds > m.firstWork {
+		weight = (engineSeconds - m.latestWork) / (engineSeconds - m.firstWork)
 	}
 	for i, term := range terms {
-		s.mean[i] += share * (*term - s.mean[i])
-		*term = s.mean[i]
+		m.terms[i] += weight * (*term - m.terms[i])
+		*term = m.terms[i]
 	}
-	s.latest = worked
-	return s
+	m.latestWork = engineSeconds
+	return m
 }

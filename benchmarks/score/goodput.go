@@ -7,42 +7,36 @@ import (
 	"slices"
 )
 
-// Target is the attainment that goodput asks for.
+// Target is the attainment that a rate must reach to count as goodput.
 const Target = 0.9
 
-// Goodput is the highest rate at which attainment reaches Target and the server keeps up, and below which it did at every rate that was tried.
+// Goodput is the highest rate at which a server passes, and passed at every lower rate that was tried.
+// To pass, it must reach the Target attainment and keep up with the arrivals.
 type Goodput struct {
 	Objective Objective `json:"objective"`
-	// Passed and Failed are the nearest rates tried on either side, or 0 if there is none.
+	// Passed and Failed are the nearest rates that were tried below and above the goodput. Each is 0 if there is none.
 	Passed float64 `json:"passed_at"`
 	Failed float64 `json:"failed_at"`
-	// Rate lies between them, where a straight line through their attainments crosses Target.
+	// Rate is interpolated between Passed and Failed: it is where a straight line through their attainments crosses Target.
 	Rate float64 `json:"rate"`
 }
 
-// keptUp is the least share of its rate that a run must be served at. Else a short run could pass on a backlog that is still growing.
-const keptUp = 0.8
-
-// Pace is the rate at which an open loop was served, from its first arrival to its last answer, over the least that counts as keeping up.
-func (r Run) Pace() float64 {
-	if r.Rate == 0 || r.Seconds == 0 {
-		return math.Inf(1)
-	}
-	return float64(r.Requests) / r.Seconds / r.Rate / keptUp
-}
-
-// GoodputOf judges open-loop runs.
+// GoodputOf finds the goodput from open-loop runs at several rates.
 func GoodputOf(runs []Run, o Objective) Goodput {
-	g, above := Goodput{Objective: o}, 0.0
+	g := Goodput{Objective: o}
+	var attainedAtPassed float64
 	for _, run := range slices.SortedFunc(slices.Values(runs), func(a, b Run) int { return cmp.Compare(a.Rate, b.Rate) }) {
+		// The pace is scaled so that it falls below Target exactly when the server does not keep up.
 		attained := min(o.Attainment(run.Samples), Target*run.Pace())
 		if attained >= Target {
-			g.Passed, g.Rate, above = run.Rate, run.Rate, attained
+			g.Passed = run.Rate
+			g.Rate = run.Rate
+			attainedAtPassed = attained
 			continue
 		}
 		g.Failed = run.Rate
 		if g.Passed > 0 {
-			g.Rate += (g.Failed - g.Passed) * (above - Target) / (above - attained)
+			g.Rate += (g.Failed - g.Passed) * (attainedAtPassed - Target) / (attainedAtPassed - attained)
 		}
 		break
 	}
@@ -64,32 +58,41 @@ func (g Goodput) String() string {
 type Search struct {
 	Objectives []Objective
 	Start      float64
-	// It ends once each failed rate is within Precision of a passed one, or after MaxRuns.
+	// The search ends after MaxRuns, or once each objective's Failed rate exceeds its Passed rate by no more than the share Precision.
 	Precision float64
 	MaxRuns   int
 }
 
-// How far a search goes from its start.
-const farthestDown, farthestUp = 16, 4096
+// A search tries rates from Start / maxFactorDown to Start * maxFactorUp.
+const maxFactorDown, maxFactorUp = 16, 4096
 
-// Next returns the rate that tells most: it doubles or halves until it has both sides, and then bisects.
+// Next returns the next rate to try, for the objective whose goodput is least certain.
+// It doubles or halves the rate until one run has passed and one has failed, and then bisects.
 func (s Search) Next(runs []Run) (rate float64, ok bool) {
+	// An objective's uncertainty is Failed / Passed, which is 2 after a doubling. An objective that lacks one of the two
+	// ranks just above that. One that lacks Failed comes first, because runs at high rates are shorter.
+	const withoutFailed, withoutPassed = 2.2, 2.1
 	if len(runs) == 0 {
 		return s.Start, true
 	}
-	widest := 1 + s.Precision
+	greatest := 1 + s.Precision
 	for _, o := range s.Objectives {
 		g := GoodputOf(runs, o)
-		width, next := g.Failed/g.Passed, math.Sqrt(g.Failed*g.Passed)
-		// An open side ranks just above a doubling, and the upper one first, whose runs are shorter.
+		var uncertainty, next float64
 		switch {
 		case g.Failed == 0:
-			width, next = 2.2, 2*g.Passed
+			uncertainty = withoutFailed
+			next = 2 * g.Passed
 		case g.Passed == 0:
-			width, next = 2.1, g.Failed/2
+			uncertainty = withoutPassed
+			next = g.Failed / 2
+		default:
+			uncertainty = g.Failed / g.Passed
+			next = math.Sqrt(g.Failed * g.Passed)
 		}
-		if width > widest && next >= s.Start/farthestDown && next <= s.Start*farthestUp {
-			widest, rate = width, next
+		if uncertainty > greatest && next >= s.Start/maxFactorDown && next <= s.Start*maxFactorUp {
+			greatest = uncertainty
+			rate = next
 		}
 	}
 	return rate, rate > 0 && len(runs) < s.MaxRuns

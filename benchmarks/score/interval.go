@@ -7,8 +7,6 @@ import (
 
 	"gonum.org/v1/gonum/stat"
 	"gonum.org/v1/gonum/stat/distuv"
-
-	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // Interval is an estimate with its 95% confidence interval, if it has one.
@@ -18,13 +16,13 @@ type Interval struct {
 	High  *float64 `json:"high,omitempty"`
 }
 
-// Above reports whether all of it is above a value.
+// Above reports whether the whole confidence interval is above a value.
 func (i Interval) Above(value float64) bool { return i.Low != nil && *i.Low > value }
 
-// Below reports whether all of it is below a value.
+// Below reports whether the whole confidence interval is below a value.
 func (i Interval) Below(value float64) bool { return i.High != nil && *i.High < value }
 
-// Mean is of independent repeats, by Student's t. One repeat gives no interval.
+// Mean returns the mean of independent repeats, with an interval from Student's t. A single repeat gives no interval.
 func Mean(values []float64) Interval {
 	mean, deviation := stat.MeanStdDev(values, nil)
 	if len(values) < 2 {
@@ -35,53 +33,47 @@ func Mean(values []float64) Interval {
 	return Interval{mean, new(mean - margin), new(mean + margin)}
 }
 
-// Statistic is a figure of a run's samples. It is NaN if they have none.
+// Statistic computes one figure from a run's samples. It returns NaN if they do not have that figure.
 type Statistic func([]Sample) float64
 
-// Percentile is by nearest rank.
-func (m Measure) Percentile(percent int) Statistic {
-	return func(samples []Sample) float64 {
-		values := m.of(samples)
-		if len(values) == 0 {
-			return math.NaN()
-		}
-		slices.Sort(values)
-		return stats.Rank(values, percent)
-	}
-}
+// minBootstrapSamples is the fewest samples from which a bootstrap gives a meaningful interval.
+const minBootstrapSamples = 5
 
-// leastSamples is how many a bootstrap needs to say anything.
-const leastSamples = 5
-
-// Change estimates after minus before from one run of each. It resamples runs of neighbours, since requests
-// that queue together are slow together.
+// Change estimates by how much a statistic rose from one run to another. Its interval comes from a block bootstrap,
+// which resamples blocks of consecutive requests, because requests that queue together are slow together.
 func Change(before, after []Sample, of Statistic) Interval {
-	const budget, fewest, most = 4_000_000, 80, 1000
+	// The number of resamples is what fits a budget of drawn samples, within these bounds.
+	const budget, minResamples, maxResamples = 4_000_000, 80, 1000
 	change := Interval{Value: of(after) - of(before)}
-	if min(len(before), len(after)) < leastSamples {
+	if min(len(before), len(after)) < minBootstrapSamples {
 		return change
 	}
-	random, room := rand.New(rand.NewPCG(1, 1)), make([]Sample, max(len(before), len(after)))
-	redraw := func(samples []Sample) float64 {
-		block, at := int(math.Round(math.Cbrt(float64(len(samples))))), 0
+	random := rand.New(rand.NewPCG(1, 1))
+	buffer := make([]Sample, max(len(before), len(after)))
+	resample := func(samples []Sample) []Sample {
+		blockLength := int(math.Round(math.Cbrt(float64(len(samples)))))
+		at := 0
 		for i := range samples {
 			at++
-			if i%block == 0 {
+			if i%blockLength == 0 {
 				at = random.IntN(len(samples))
 			}
-			room[i] = samples[at%len(samples)]
+			buffer[i] = samples[at%len(samples)]
 		}
-		return of(room[:len(samples)])
+		return buffer[:len(samples)]
 	}
 	var changes []float64
-	for range min(most, max(fewest, budget/len(room))) {
-		if c := redraw(after) - redraw(before); !math.IsNaN(c) {
+	for range min(maxResamples, max(minResamples, budget/len(buffer))) {
+		resampledAfter := of(resample(after))
+		resampledBefore := of(resample(before))
+		if c := resampledAfter - resampledBefore; !math.IsNaN(c) {
 			changes = append(changes, c)
 		}
 	}
 	slices.Sort(changes)
 	if len(changes) > 0 {
-		change.Low, change.High = new(stat.Quantile(0.025, stat.Empirical, changes, nil)), new(stat.Quantile(0.975, stat.Empirical, changes, nil))
+		change.Low = new(stat.Quantile(0.025, stat.Empirical, changes, nil))
+		change.High = new(stat.Quantile(0.975, stat.Empirical, changes, nil))
 	}
 	return change
 }

@@ -1,4 +1,4 @@
-// Package score turns what became of requests into figures: percentiles, attainment, goodput and confidence intervals.
+// Package score turns the outcomes of requests into figures: percentiles, attainment, goodput and confidence intervals.
 // Measured and simulated runs are scored alike.
 package score
 
@@ -9,15 +9,14 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/policy"
-
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// Sample is one request. Times are milliseconds, from its scheduled arrival.
+// Sample is the outcome of one request. Its times are in milliseconds, and its latencies count from its scheduled arrival.
 type Sample struct {
-	// Scheduled counts from the start of the run. Late is how long after that the generator was ready to send.
+	// Scheduled is the arrival's time since the start of the run. Late is how long after that the generator sent the request.
 	Scheduled float64 `json:"scheduled_ms"`
 	Late      float64 `json:"late_ms"`
 	Input     int     `json:"input_tokens"`
@@ -41,16 +40,16 @@ type Sample struct {
 	Gaps      []time.Duration `json:"-"`
 }
 
-// Objective is what each request must meet. A zero is no limit.
+// Objective has the limits that each request must keep. Gap limits its worst gap between tokens. A zero limit is no limit.
 type Objective struct{ TTFT, TPOT, Gap time.Duration }
 
-// Met is never true of a request that failed or was refused.
+// Met reports whether a request kept all the limits. A request that failed or was refused never does.
 func (o Objective) Met(s Sample) bool {
 	within := func(ms float64, limit time.Duration) bool { return limit == 0 || ms <= stats.Milliseconds(limit) }
 	return s.Error == "" && within(s.TTFT, o.TTFT) && within(s.TPOT, o.TPOT) && within(s.WorstGap, o.Gap)
 }
 
-// Attainment is the share of the samples that meet it.
+// Attainment returns the share of the samples that meet the objective.
 func (o Objective) Attainment(samples []Sample) float64 {
 	met := 0
 	for _, s := range samples {
@@ -61,12 +60,12 @@ func (o Objective) Attainment(samples []Sample) float64 {
 	return float64(met) / float64(max(1, len(samples)))
 }
 
-// Class is what Baton is told to aim for, so that it meets the objective.
+// Class returns the TTFT and ITL that Baton's scheduler should be given, in order to meet this objective.
 func (o Objective) Class() policy.Objective {
 	return policy.Objective{TTFT: cmp.Or(o.TTFT, policy.Objectives{}.Of(policy.Interactive).TTFT), ITL: cmp.Or(o.Gap, o.TPOT)}
 }
 
-// Check finds a negative limit.
+// Check refuses a negative limit.
 func (o Objective) Check() error {
 	if min(o.TTFT, o.TPOT, o.Gap) < 0 {
 		return errors.New("an objective cannot be negative; 0 is none")
@@ -98,7 +97,7 @@ func (o Objective) MarshalText() ([]byte, error) { return []byte(o.String()), ni
 
 // UnmarshalText reads the form "ttft=2s+gap=300ms".
 func (o *Objective) UnmarshalText(text []byte) error {
-	*o = (Objective{})
+	*o = Objective{}
 	if string(text) == "none" {
 		return nil
 	}
@@ -108,7 +107,8 @@ func (o *Objective) UnmarshalText(text []byte) error {
 		known := false
 		for _, l := range o.limits() {
 			if strings.EqualFold(strings.TrimSpace(name), l.name) {
-				*l.value, known = duration, true
+				*l.value = duration
+				known = true
 			}
 		}
 		if err != nil || !known {

@@ -11,7 +11,12 @@ import (
 )
 
 func TestAFailureIsAMissAndHasNoLatency(t *testing.T) {
-	samples := []score.Sample{{TTFT: 10, Output: 1, Chunks: 1}, {TTFT: 2000, Output: 2, Chunks: 2, TPOT: 5}, {Error: "refused"}, {TTFT: 20, Output: 2, Chunks: 2, WorstGap: 301}}
+	samples := []score.Sample{
+		{TTFT: 10, Output: 1, Chunks: 1},
+		{TTFT: 2000, Output: 2, Chunks: 2, TPOT: 5},
+		{Error: "refused"},
+		{TTFT: 20, Output: 2, Chunks: 2, WorstGap: 301},
+	}
 	s := score.Summarize(samples, score.Objective{TTFT: time.Second, Gap: 300 * time.Millisecond})
 	if s.Attainment != 0.25 || s.Errors != 1 || s.TTFT.P50 != 20 || s.TTFT.Max != 2000 || s.TPOT.Mean != 2.5 || s.OutputTokens != 5 {
 		t.Errorf("the summary is %+v", s)
@@ -53,7 +58,7 @@ func TestIntervalsCoverTheTruthAndSeeAChange(t *testing.T) {
 		}
 		return samples
 	}
-	alarms, seen, covered := 0, 0, 0
+	var alarms, seen, covered int
 	for range trials {
 		if c := score.Change(draw(0), draw(0), score.TTFT.Percentile(50)); c.Above(0) || c.Below(0) {
 			alarms++
@@ -74,7 +79,8 @@ func TestABurstThatDrainsInTimeIsNoGoodput(t *testing.T) {
 	served := func(rate, seconds float64) score.Run {
 		return score.Run{Rate: rate, Summary: score.Summary{Requests: 100, Seconds: seconds}, Samples: []score.Sample{{}}}
 	}
-	if g := score.GoodputOf([]score.Run{served(100, 1.1), served(200, 0.9), served(10_000, 0.9)}, score.Objective{}); g.Passed != 100 || g.Failed != 200 {
+	runs := []score.Run{served(100, 1.1), served(200, 0.9), served(10_000, 0.9)}
+	if g := score.GoodputOf(runs, score.Objective{}); g.Passed != 100 || g.Failed != 200 {
 		t.Errorf("a server that does 110 a second has the goodput %s", g)
 	}
 }

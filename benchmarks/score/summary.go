@@ -1,6 +1,7 @@
 package score
 
 import (
+	"math"
 	"slices"
 
 	"gonum.org/v1/gonum/stat"
@@ -8,7 +9,7 @@ import (
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// Distribution is in milliseconds, by nearest rank.
+// Distribution describes a latency in milliseconds. Its percentiles are by nearest rank.
 type Distribution struct {
 	P50  float64 `json:"p50"`
 	P90  float64 `json:"p90"`
@@ -29,11 +30,15 @@ func distributionOf(values []float64) *Distribution {
 	for i := range d.Curve {
 		d.Curve[i] = stats.Rank(values, i+1)
 	}
-	d.P50, d.P90, d.P95, d.P99, d.Max = d.Curve[49], d.Curve[89], d.Curve[94], d.Curve[98], d.Curve[99]
+	d.P50 = stats.Rank(values, 50)
+	d.P90 = stats.Rank(values, 90)
+	d.P95 = stats.Rank(values, 95)
+	d.P99 = stats.Rank(values, 99)
+	d.Max = stats.Rank(values, 100)
 	return d
 }
 
-// Summary is a run's figures. Latencies are of the requests that were served; one that none had is nil.
+// Summary has a run's figures. Its latencies cover the requests that were served, and each is nil if no request had it.
 type Summary struct {
 	Requests   int           `json:"requests"`
 	Errors     int           `json:"errors"`
@@ -54,7 +59,7 @@ type Summary struct {
 	// CacheHits is the share of the input tokens that the server says it had cached.
 	CacheHits float64 `json:"cache_hits"`
 
-	// The rest is from Baton's records.
+	// These fields come from the records that only Baton sends.
 	SplitShare     *float64                 `json:"split_share,omitempty"`
 	Stages         map[string]*Distribution `json:"stages_ms,omitempty"`
 	Joules         *float64                 `json:"energy_joules,omitempty"`
@@ -62,19 +67,32 @@ type Summary struct {
 	Simulated      bool                     `json:"simulated"`
 }
 
-// Run is one load.
+// Run is the outcome of sending one load.
 type Run struct {
-	// Rate is of an open loop, and Concurrency the most requests in flight.
+	// Rate is an open loop's rate of arrivals, and 0 for a closed loop. Concurrency, if set, bounded the requests in flight.
 	Rate        float64 `json:"rate,omitempty"`
 	Concurrency int     `json:"concurrency,omitempty"`
 	Summary
 	Samples []Sample `json:"samples,omitempty"`
 }
 
-// A Measure is a time of a served request, which it may not have.
+// minServedShare is the least share of its arrival rate that a run must be served at.
+// Without it, a short run could pass while its backlog is still growing.
+const minServedShare = 0.8
+
+// Pace is 1 or more if the server kept up with an open loop. It is the rate at which the run was served,
+// from the first arrival to the last answer, divided by the least rate that counts as keeping up.
+func (r Run) Pace() float64 {
+	if r.Rate == 0 || r.Seconds == 0 {
+		return math.Inf(1)
+	}
+	return float64(r.Requests) / r.Seconds / r.Rate / minServedShare
+}
+
+// A Measure reads one latency from a sample. It reports false if the request does not have it, as a single token has no TPOT.
 type Measure func(Sample) (ms float64, ok bool)
 
-// The measures.
+// These are the latencies that every report shows.
 var (
 	TTFT     Measure = func(s Sample) (float64, bool) { return s.TTFT, true }
 	TPOT     Measure = func(s Sample) (float64, bool) { return s.TPOT, s.Output > 1 }
@@ -82,6 +100,19 @@ var (
 	Total    Measure = func(s Sample) (float64, bool) { return s.Total, true }
 )
 
+// Percentile returns the statistic that is a percentile of the measure, by nearest rank.
+func (m Measure) Percentile(percent int) Statistic {
+	return func(samples []Sample) float64 {
+		values := m.of(samples)
+		if len(values) == 0 {
+			return math.NaN()
+		}
+		slices.Sort(values)
+		return stats.Rank(values, percent)
+	}
+}
+
+// of returns the measure of each request that was served and has it.
 func (m Measure) of(samples []Sample) (values []float64) {
 	for _, s := range samples {
 		if ms, ok := m(s); ok && s.Error == "" {
@@ -101,7 +132,8 @@ func Summarize(samples []Sample, o Objective) Summary {
 	var gaps, late []float64
 	cached := 0
 	for _, s := range samples {
-		late, sum.Seconds = append(late, s.Late), max(sum.Seconds, (s.Scheduled+s.Total)/1000)
+		late = append(late, s.Late)
+		sum.Seconds = max(sum.Seconds, (s.Scheduled+s.Total)/1000)
 		if s.Error != "" {
 			sum.Errors++
 			continue
@@ -109,12 +141,17 @@ func Summarize(samples []Sample, o Objective) Summary {
 		for _, gap := range s.Gaps {
 			gaps = append(gaps, stats.Milliseconds(gap))
 		}
-		sum.InputTokens, sum.OutputTokens, cached = sum.InputTokens+s.Input, sum.OutputTokens+s.Output, cached+s.Cached
+		sum.InputTokens += s.Input
+		sum.OutputTokens += s.Output
+		cached += s.Cached
 	}
-	sum.ITL, sum.Late, sum.CacheHits = distributionOf(gaps), distributionOf(late), float64(cached)/float64(max(1, sum.InputTokens))
+	sum.ITL = distributionOf(gaps)
+	sum.Late = distributionOf(late)
+	sum.CacheHits = float64(cached) / float64(max(1, sum.InputTokens))
 	if sum.Seconds > 0 {
 		sum.RequestRate = float64(sum.Requests-sum.Errors) / sum.Seconds
-		sum.InputRate, sum.OutputRate = float64(sum.InputTokens)/sum.Seconds, float64(sum.OutputTokens)/sum.Seconds
+		sum.InputRate = float64(sum.InputTokens) / sum.Seconds
+		sum.OutputRate = float64(sum.OutputTokens) / sum.Seconds
 	}
 	sum.addRecords(samples)
 	return sum
@@ -137,16 +174,19 @@ func (sum *Summary) addRecords(samples []Sample) {
 		}
 		sum.Simulated = sum.Simulated || s.Simulated
 		if s.Joules != nil {
-			joules, metered = joules+*s.Joules, metered+s.Output
+			joules += *s.Joules
+			metered += s.Output
 		}
 	}
 	if routed > 0 {
-		sum.SplitShare, sum.Stages = new(float64(split)/float64(routed)), map[string]*Distribution{}
+		sum.SplitShare = new(float64(split) / float64(routed))
+		sum.Stages = map[string]*Distribution{}
 	}
 	for name, values := range stages {
 		sum.Stages[name] = distributionOf(values)
 	}
 	if metered > 0 {
-		sum.Joules, sum.JoulesPerToken = &joules, new(joules/float64(metered))
+		sum.Joules = &joules
+		sum.JoulesPerToken = new(joules / float64(metered))
 	}
 }

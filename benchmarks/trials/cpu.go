@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/google/shlex"
 	"github.com/shirou/gopsutil/v4/process"
 
 	"github.com/baton/baton/benchmarks/internal/servers"
@@ -26,7 +25,7 @@ func cpuSeconds(ctx context.Context, p *process.Process) (float64, error) {
 	return times.User + times.System, nil
 }
 
-// cpuDuring returns the seconds that a process used during work.
+// cpuDuring returns the seconds of CPU time that a process used while work ran.
 func cpuDuring(ctx context.Context, p *process.Process, work func() error) (float64, error) {
 	before, err := cpuSeconds(ctx, p)
 	if err == nil {
@@ -36,13 +35,14 @@ func cpuDuring(ctx context.Context, p *process.Process, work func() error) (floa
 	return after - before, cmp.Or(err, afterErr)
 }
 
-// relay puts a router in front of the gateway, so that both pass on the very same tokens at the same time.
-func (b *bench) relay(ctx context.Context) error {
-	if b.router == "" {
+// relayTrial compares the gateway's CPU time for a token with another router's. That router is put in front of the gateway,
+// so that both pass on the same tokens at the same time.
+func relayTrial(ctx context.Context, e *env) error {
+	if e.router == "" {
 		fmt.Println("\nrelay: NOT RUN, since no -router is given")
 		return nil
 	}
-	paced, err := b.pacedProfile(10 * time.Millisecond)
+	paced, err := writePacedProfile(e.baton.Dir, 10*time.Millisecond)
 	if err != nil {
 		return err
 	}
@@ -51,7 +51,7 @@ func (b *bench) relay(ctx context.Context) error {
 		name, profile string
 		requests      int
 	}{{"Instant steps", "instant", 1024}, {"Steps of 10 ms", paced, 128}} {
-		ours, theirs, err := b.relayOn(ctx, trial.profile, batch{input: 256, output: 256, requests: trial.requests, clients: 64})
+		ours, theirs, err := relayOn(ctx, e, trial.profile, loadShape{input: 256, output: 256, requests: trial.requests, clients: 64})
 		if err != nil {
 			return err
 		}
@@ -62,37 +62,38 @@ func (b *bench) relay(ctx context.Context) error {
 	return r.print()
 }
 
-func (b *bench) relayOn(ctx context.Context, profile string, shape batch) (ours, theirs []float64, _ error) {
+// relayOn returns each round's microseconds of CPU time for a token, in the gateway and in the router.
+func relayOn(ctx context.Context, e *env, profile string, shape loadShape) (ours, theirs []float64, _ error) {
 	const rounds = 3
-	f, err := b.up(ctx, simFlags(profile, 1, 1, "--speculate", "off"))
+	f, err := startFleet(ctx, e.baton, simFlags(profile, 1, 1, "--speculate", "off"))
 	if err != nil {
 		return nil, nil, err
 	}
 	defer f.stop()
-	words, err := shlex.Split(strings.ReplaceAll(b.router, "{url}", f.server.URL()))
-	if err != nil || len(words) == 0 {
-		return nil, nil, fmt.Errorf("-router %q is no command", b.router)
+	words, ok := servers.SplitCommand(strings.ReplaceAll(e.router, "{url}", f.server.URL()))
+	if !ok {
+		return nil, nil, fmt.Errorf("-router %q is no command", e.router)
 	}
 	server, err := servers.Outside("the router", words).Start(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
 	defer server.Stop()
-	target, err := openAI(ctx, server, f.asking(load.Chat))
+	target, err := load.OpenAI(ctx, server.BaseURL(), "", f.requestOptions(load.Chat))
 	if err != nil {
 		return nil, nil, err
 	}
 	defer target.Close()
-	gateway, gatewayErr := f.gateway(ctx)
+	gateway, gatewayErr := f.gatewayProcess(ctx)
 	router, routerErr := childOtherThan(ctx, gateway)
-	// A router answers /health before it has found its worker.
-	if err := cmp.Or(gatewayErr, routerErr, wait.Sleep(ctx, 10*settle)); err != nil {
+	// A router answers /health before it has found its backend, so it is given time for that.
+	if err := cmp.Or(gatewayErr, routerErr, wait.Sleep(ctx, 10*settleTime)); err != nil {
 		return nil, nil, err
 	}
-	for range rounds * b.repeats {
-		var routers float64
-		gateways, err := cpuDuring(ctx, gateway, func() (err error) {
-			routers, err = cpuDuring(ctx, router, func() error {
+	for range rounds * e.repeats {
+		var routerSeconds float64
+		gatewaySeconds, err := cpuDuring(ctx, gateway, func() (err error) {
+			routerSeconds, err = cpuDuring(ctx, router, func() error {
 				_, err := shape.sendTo(ctx, target)
 				return err
 			})
@@ -102,7 +103,8 @@ func (b *bench) relayOn(ctx context.Context, profile string, shape batch) (ours,
 			return nil, nil, err
 		}
 		tokens := float64(shape.requests * shape.output)
-		ours, theirs = append(ours, 1e6*gateways/tokens), append(theirs, 1e6*routers/tokens)
+		ours = append(ours, 1e6*gatewaySeconds/tokens)
+		theirs = append(theirs, 1e6*routerSeconds/tokens)
 	}
 	return ours, theirs, nil
 }
@@ -116,19 +118,18 @@ func childOtherThan(ctx context.Context, known *process.Process) (*process.Proce
 	return children[0], nil
 }
 
-// scaling measures the gateway's CPU for a request, by the size of the fleet and of the prompt.
-func (b *bench) scaling(ctx context.Context) error {
+// scalingTrial measures the gateway's CPU for a request, by the size of the fleet and of the prompt.
+func scalingTrial(ctx context.Context, e *env) error {
 	const rounds = 5
-	arms, err := b.upEach(ctx, instant(5, "--split", "always"), instant(50, "--split", "always"))
+	arms, err := startFleets(ctx, e.baton, instantFlags(5, "--split", "always"), instantFlags(50, "--split", "always"))
 	if err != nil {
 		return err
 	}
 	defer arms.stop()
-	cost := func(f *fleet, shape batch) (microseconds float64, _ error) {
-		target, targetErr := load.GRPC(ctx, f.client, "", "", f.asking(load.Completions))
-		gateway, err := f.gateway(ctx)
-		err = cmp.Or(targetErr, err)
-		if err != nil {
+	cost := func(f *fleet, shape loadShape) (microseconds float64, _ error) {
+		target, targetErr := load.GRPC(ctx, f.client, "", "", f.requestOptions(load.Completions))
+		gateway, gatewayErr := f.gatewayProcess(ctx)
+		if err := cmp.Or(targetErr, gatewayErr); err != nil {
 			return 0, err
 		}
 		seconds, err := cpuDuring(ctx, gateway, func() error {
@@ -139,13 +140,14 @@ func (b *bench) scaling(ctx context.Context) error {
 	}
 	r := newReport("scaling (simulated, instant steps): the gateway's CPU for a split request over gRPC, its broker included")
 	var costs [2][]float64
-	// The first round opens the connections.
-	for round := range 1 + rounds*b.repeats {
-		if err := arms.inTurn(round, func(arm int, f *fleet) error {
-			each, err := cost(f, batch{input: 512, output: 128, requests: 2000, clients: 32})
+	// The first round opens the connections, and is left out of the figures.
+	for round := range 1 + rounds*e.repeats {
+		err := arms.visitInTurn(round, func(arm int, f *fleet) error {
+			each, err := cost(f, loadShape{input: 512, output: 128, requests: 2000, clients: 32})
 			costs[arm] = append(costs[arm], each)
 			return err
-		}); err != nil {
+		})
+		if err != nil {
 			return err
 		}
 	}
@@ -154,7 +156,7 @@ func (b *bench) scaling(ctx context.Context) error {
 	r.row("100 ÷ 10", "%s  target: flat", spread.Summary(spread.Ratios(costs[1][1:], costs[0][1:]), 2))
 	arms[1].stop()
 	for _, input := range []int{1000, 8000, 32_000, 128_000} {
-		each, err := cost(arms[0], batch{input: input, output: 1, requests: min(2000, 12_800_000/input), clients: 4})
+		each, err := cost(arms[0], loadShape{input: input, output: 1, requests: min(2000, 12_800_000/input), clients: 4})
 		if err != nil {
 			return err
 		}

@@ -13,25 +13,25 @@ import (
 
 const (
 	failoverPrompt = 512
-	// A worker is struck once it has generated so many tokens.
-	struckAfter = 32
+	// signalAfter is the number of generated tokens at which the worker gets its signal.
+	signalAfter = 32
 )
 
-// failover measures a stream's longest gap when its decode worker is killed, frozen or told to stop.
-func (b *bench) failover(ctx context.Context) error {
+// failoverTrial measures a stream's longest gap when its decode worker is killed, frozen or told to stop.
+func failoverTrial(ctx context.Context, e *env) error {
 	for _, arm := range []struct {
 		name   string
 		flags  []string
 		output int
 	}{
-		{b.profile + " (simulated)", simFlags(b.profile, 1, 2, "--prefill", "0"), 600},
-		{b.model, b.realFlags("--prefill", "0", "--decode", "2", "--kv-type", "f16"), 96},
+		{e.profile + " (simulated)", simFlags(e.profile, 1, 2, "--prefill", "0"), 600},
+		{e.model, e.realFlags("--prefill", "0", "--decode", "2", "--kv-type", "f16"), 96},
 	} {
-		f, err := b.up(ctx, append(arm.flags, "--speculate", "off"))
+		f, err := startFleet(ctx, e.baton, append(arm.flags, "--speculate", "off"))
 		if err != nil {
 			return err
 		}
-		err = b.failoverOn(ctx, f, arm.name, arm.output)
+		err = failoverOn(ctx, e, f, arm.name, arm.output)
 		f.stop()
 		if err != nil {
 			return err
@@ -40,31 +40,30 @@ func (b *bench) failover(ctx context.Context) error {
 	return nil
 }
 
-func (b *bench) failoverOn(ctx context.Context, f *fleet, name string, output int) error {
-	rounds := 3 * b.repeats
-	r := newReport("failover on %s: the longest gap (ms) of a stream after %d prompt tokens, with two decode workers; medians (quartiles) of %d rounds", name, failoverPrompt, rounds)
-	prompt := func(round, length int) []int32 {
-		tokens := make([]int32, length)
-		fillBytes(seeded(round, length), tokens)
-		return tokens
-	}
-	gaps, recomputing, beyond := map[syscall.Signal][]float64{}, []float64(nil), []float64(nil)
+func failoverOn(ctx context.Context, e *env, f *fleet, name string, output int) error {
+	rounds := 3 * e.repeats
+	r := newReport("failover on %s: the longest gap (ms) of a stream after %d prompt tokens, with two decode workers; "+
+		"medians (quartiles) of %d rounds", name, failoverPrompt, rounds)
+	prompt := func(seed, length int) []int32 { return byteTokens(seeded(seed, length), length) }
+	gaps := map[syscall.Signal][]float64{}
+	var recomputing, beyond []float64
 	for round := range rounds {
 		if err := f.awaitIdle(ctx); err != nil {
 			return err
 		}
-		cold, err := f.alone(ctx, prompt(round, failoverPrompt+struckAfter), 1)
+		cold, err := f.generateAlone(ctx, prompt(round, failoverPrompt+signalAfter), 1)
 		if err != nil {
 			return err
 		}
 		for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGSTOP, syscall.SIGTERM} {
-			gap, err := f.strike(ctx, prompt(round<<8+int(signal), failoverPrompt), output, signal)
+			gap, err := gapAfterSignal(ctx, f, prompt(round<<8+int(signal), failoverPrompt), output, signal)
 			if err != nil {
 				return fmt.Errorf("%s: %w", signal, err)
 			}
 			gaps[signal] = append(gaps[signal], gap)
 		}
-		recomputing, beyond = append(recomputing, cold.ttftMS()), append(beyond, gaps[syscall.SIGKILL][round]-cold.ttftMS())
+		recomputing = append(recomputing, cold.ttftMS())
+		beyond = append(beyond, gaps[syscall.SIGKILL][round]-cold.ttftMS())
 	}
 	r.rounds("Computing as many tokens anew", recomputing)
 	r.rounds("Killed", gaps[syscall.SIGKILL])
@@ -75,14 +74,14 @@ func (b *bench) failoverOn(ctx context.Context, f *fleet, name string, output in
 	return r.print()
 }
 
-// strike waits until the fleet is whole and idle, and returns the stream's longest gap.
-func (f *fleet) strike(ctx context.Context, prompt []int32, output int, signal syscall.Signal) (gap float64, err error) {
+// gapAfterSignal starts a stream on an idle fleet, sends a signal to the stream's worker, and returns the stream's longest gap.
+func gapAfterSignal(ctx context.Context, f *fleet, prompt []int32, output int, signal syscall.Signal) (gapMS float64, err error) {
 	if err := f.awaitIdle(ctx); err != nil {
 		return 0, err
 	}
 	victim := 0
-	got, err := f.generateAnd(ctx, time.Now(), prompt, output, func(tokens int) error {
-		if tokens != struckAfter {
+	got, err := f.generate(ctx, time.Now(), prompt, output, func(tokens int) error {
+		if tokens != signalAfter {
 			return nil
 		}
 		workers, err := f.listWorkers(ctx)

@@ -14,22 +14,24 @@ import (
 
 const (
 	probePause = 20 * time.Millisecond
-	// The sim engine makes up for a wake-up that is at most this late.
-	mostTimerDelay  = 5 * time.Millisecond
-	mostBusyPercent = 85
-	// mostSenderDelay is in the profile's time.
-	mostSenderDelay = ttftObjective / 10
+	// maxTimerDelay is the latest wake-up that the sim engine makes up for.
+	maxTimerDelay  = 5 * time.Millisecond
+	maxBusyPercent = 85
+	// maxSenderDelay is in simulated time.
+	maxSenderDelay = ttftObjective / 10
 )
 
-// strain is how hard this machine worked. Its delays count, times the speed, as the simulated fleet's.
-type strain struct {
-	busyPercent     float64
+// hostLoad is how hard this machine worked during a simulated trial. It matters because a delay on this machine,
+// multiplied by the sim speed, looks like a delay of the simulated fleet.
+type hostLoad struct {
+	busyPercent float64
+	// timers has how late each of a probe's timers fired, and senders how late each request was sent.
 	timers, senders []time.Duration
 }
 
-// watch measures the strain during work.
-func watch(ctx context.Context, work func() error) (s strain, err error) {
-	// Each call gives the use since the one before.
+// measureHostLoad measures the machine's load while work runs.
+func measureHostLoad(ctx context.Context, work func() error) (s hostLoad, err error) {
+	// Each call of PercentWithContext gives the CPU's use since the previous call, so this one only starts the measurement.
 	if _, err := cpu.PercentWithContext(ctx, 0, false); err != nil {
 		return s, fmt.Errorf("read the CPU's use: %w", err)
 	}
@@ -54,10 +56,10 @@ func watch(ctx context.Context, work func() error) (s strain, err error) {
 	return s, nil
 }
 
-// watchedLoop is an open loop with its strain.
-func (f *fleet) watchedLoop(ctx context.Context, arrivals []time.Duration, requests requestAt) (outcomes []outcome, s strain, err error) {
-	s, err = watch(ctx, func() (err error) {
-		outcomes, err = f.openLoop(ctx, arrivals, requests)
+// watchedOpenLoop runs an open loop, and measures the machine's load meanwhile.
+func watchedOpenLoop(ctx context.Context, f *fleet, arrivals []time.Duration, at requestAt) (outcomes []outcome, s hostLoad, err error) {
+	s, err = measureHostLoad(ctx, func() (err error) {
+		outcomes, err = openLoop(ctx, f, arrivals, at)
 		return err
 	})
 	for _, o := range outcomes {
@@ -66,16 +68,16 @@ func (f *fleet) watchedLoop(ctx context.Context, arrivals []time.Duration, reque
 	return outcomes, s, err
 }
 
-func (s strain) describe(speed float64) string {
+func (s hostLoad) describe(speed float64) string {
 	timers, senders := stats.Percentiles(s.timers).GetP95(), stats.Percentiles(s.senders).GetP95()
 	text := fmt.Sprintf("CPU %.0f%% busy, timers %.1f ms late at p95", s.busyPercent, timers)
 	if len(s.senders) > 0 {
 		text += fmt.Sprintf(", sends %.1f ms", senders)
 	}
-	if s.busyPercent > mostBusyPercent || timers > stats.Milliseconds(mostTimerDelay) {
+	if s.busyPercent > maxBusyPercent || timers > stats.Milliseconds(maxTimerDelay) {
 		text += "; THIS MACHINE FELL BEHIND"
 	}
-	if senders*speed > stats.Milliseconds(mostSenderDelay) {
+	if senders*speed > stats.Milliseconds(maxSenderDelay) {
 		text += "; THE LOAD GENERATOR FELL BEHIND"
 	}
 	return text

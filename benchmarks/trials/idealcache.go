@@ -7,24 +7,27 @@ import (
 	"github.com/baton/baton/benchmarks/workload"
 )
 
-// idealHits counts the prompt tokens found in one LRU cache that all workers share, that holds only
-// prompts, and that has each from the moment it arrives.
-func idealHits(trace []workload.Request, capacity int) (hits int) {
-	order, held, used := list.New(), map[uint64]*list.Element{}, 0
+// idealCacheHits counts the prompt tokens that an ideal cache would hit: one LRU cache that all workers share,
+// that holds only prompts, and that has each prompt from the moment it arrives.
+func idealCacheHits(trace []workload.Request, capacity int) (hits int) {
+	recency := list.New()
+	cached := map[uint64]*list.Element{}
+	used := 0
 	for _, r := range trace {
-		for i := 0; i < len(r.Parts) && held[r.Parts[i].ID] != nil; i++ {
+		for i := 0; i < len(r.Parts) && cached[r.Parts[i].ID] != nil; i++ {
 			hits += r.Parts[i].Tokens
 		}
-		// Backwards, so that a part outlives those that continue it.
+		// The parts are touched from last to first, so that a prefix is evicted only after the parts that continue it.
 		for _, part := range slices.Backward(r.Parts) {
-			if held[part.ID] == nil {
-				held[part.ID], used = order.PushFront(part), used+part.Tokens
+			if cached[part.ID] == nil {
+				cached[part.ID] = recency.PushFront(part)
+				used += part.Tokens
 			}
-			order.MoveToFront(held[part.ID])
+			recency.MoveToFront(cached[part.ID])
 		}
 		for used > capacity {
-			oldest, _ := order.Remove(order.Back()).(workload.Part)
-			delete(held, oldest.ID)
+			oldest, _ := recency.Remove(recency.Back()).(workload.Part)
+			delete(cached, oldest.ID)
 			used -= oldest.Tokens
 		}
 	}

@@ -1,92 +1,79 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"sync/atomic"
+	"math"
+	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/baton/baton/benchmarks/internal/wait"
+	"github.com/baton/baton/benchmarks/load"
 )
 
-// maxInFlight bounds an open loop's memory. A sender that it holds up is reported as late.
+// maxInFlight bounds an open loop's memory. A request that the bound holds up is reported as late.
 const maxInFlight = 4096
 
-// requestAt makes a request when it is needed, because a whole trace's tokens would take gigabytes.
+// requestAt makes a request only when it is needed, because a whole trace's tokens would take gigabytes.
 type requestAt func(i int) (prompt []int32, output int)
 
-// outcome is a reply without its content, or a refusal.
+// outcome is what became of one request in a loop: a reply without its tokens and text, or a refusal.
 type outcome struct {
 	reply
 	refusal error
-	late    time.Duration // of the sender
+	// late is how long after its arrival the request was sent.
+	late time.Duration
 }
 
-// send counts a full queue as an outcome, and anything else as a failure of the trial.
-func (f *fleet) send(ctx context.Context, arrival time.Time, prompt []int32, output int) (outcome, error) {
-	late := time.Since(arrival)
-	r, err := f.generate(ctx, arrival, prompt, output)
-	switch code := status.Code(err); {
-	case len(r.tokens) == 0 && (code == codes.ResourceExhausted || code == codes.Unavailable):
-		return outcome{reply: reply{last: time.Since(arrival)}, refusal: err, late: late}, nil
-	case err == nil && len(r.tokens) != output:
+// sendOne counts a refusal by an overloaded fleet as an outcome. Any other error fails the trial.
+func sendOne(ctx context.Context, f *fleet, d load.Dispatch, prompt []int32, output int) (outcome, error) {
+	late := time.Since(d.Arrival)
+	r, err := f.generate(ctx, d.Arrival, prompt, output, nil)
+	code := status.Code(err)
+	if len(r.tokens) == 0 && (code == codes.ResourceExhausted || code == codes.Unavailable) {
+		return outcome{reply: reply{last: time.Since(d.Arrival)}, refusal: err, late: late}, nil
+	}
+	if err == nil && len(r.tokens) != output {
 		err = fmt.Errorf("%d tokens came in place of %d", len(r.tokens), output)
 	}
 	if err != nil {
 		return outcome{}, fmt.Errorf("a request of %d tokens: %w", len(prompt), err)
 	}
-	r.tokens, r.text = nil, nil
+	r.tokens = nil
+	r.text = nil
 	return outcome{reply: r, late: late}, nil
 }
 
-// openLoop sends each request at its time, whatever became of the others.
-func (f *fleet) openLoop(ctx context.Context, arrivals []time.Duration, requests requestAt) ([]outcome, error) {
-	outcomes := make([]outcome, len(arrivals))
-	group, running := errgroup.WithContext(ctx)
-	group.SetLimit(maxInFlight)
-	began := time.Now()
-	for i, after := range arrivals {
+// openLoop sends each request at its arrival, whatever became of the others.
+func openLoop(ctx context.Context, f *fleet, arrivals []time.Duration, requests requestAt) ([]outcome, error) {
+	loop := load.Loop{Requests: len(arrivals), Arrival: func(i int) time.Duration { return arrivals[i] }, Concurrency: maxInFlight}
+	return load.Drive(ctx, loop, func(i int) load.Send[outcome] {
 		prompt, output := requests(i)
-		if wait.Sleep(running, time.Until(began.Add(after))) != nil {
-			break
-		}
-		group.Go(func() (err error) {
-			outcomes[i], err = f.send(running, began.Add(after), prompt, output)
-			return err
-		})
-	}
-	if err := group.Wait(); err != nil {
-		return nil, err
-	}
-	return outcomes, ctx.Err()
+		return func(ctx context.Context, d load.Dispatch) (outcome, error) { return sendOne(ctx, f, d, prompt, output) }
+	})
 }
 
-// closedLoop keeps so many requests in flight for a time, and returns how many were served each second until the last ended.
-func (f *fleet) closedLoop(ctx context.Context, clients int, length time.Duration, requests requestAt) (float64, error) {
-	var sent atomic.Int64
-	group, ctx := errgroup.WithContext(ctx)
-	began := time.Now()
-	for range clients {
-		group.Go(func() error {
-			for time.Since(began) < length {
-				prompt, output := requests(int(sent.Add(1)))
-				o, err := f.send(ctx, time.Now(), prompt, output)
-				if err != nil {
-					return err
-				}
-				if o.refusal != nil {
-					return fmt.Errorf("one of only %d clients was refused: %w", clients, o.refusal)
-				}
+// closedLoop keeps so many requests in flight for a time. It returns how many were served each second, until the last one ended.
+// A refusal fails it.
+func closedLoop(ctx context.Context, f *fleet, clients int, length time.Duration, requests requestAt) (float64, error) {
+	loop := load.Loop{Requests: math.MaxInt, Concurrency: clients, Duration: length}
+	ends, err := load.Drive(ctx, loop, func(i int) load.Send[time.Duration] {
+		prompt, output := requests(i + 1)
+		return func(ctx context.Context, d load.Dispatch) (time.Duration, error) {
+			o, err := sendOne(ctx, f, d, prompt, output)
+			if o.refusal != nil {
+				err = fmt.Errorf("one of only %d clients was refused: %w", clients, o.refusal)
 			}
-			return nil
-		})
+			return d.Scheduled + time.Since(d.Arrival), err
+		}
+	})
+	if err != nil || len(ends) == 0 {
+		return 0, err
 	}
-	err := group.Wait()
-	return float64(sent.Load()) / time.Since(began).Seconds(), err
+	return float64(len(ends)) / slices.Max(ends).Seconds(), nil
 }
 
 func describeRefusals(outcomes []outcome) string {
@@ -95,9 +82,7 @@ func describeRefusals(outcomes []outcome) string {
 	for _, o := range outcomes {
 		if o.refusal != nil {
 			count++
-			if count == 1 {
-				first = o.refusal
-			}
+			first = cmp.Or(first, o.refusal)
 		}
 	}
 	if count == 0 {

@@ -1,9 +1,9 @@
-// Policies measures what Baton's cache, router, schedulers and speculation achieve, and what Baton itself costs, beside their targets.
+// Trials measures what Baton's cache, router, schedulers and speculation achieve, and what Baton itself costs, beside their targets.
 //
 //	go run ./benchmarks/trials -trace FILE
 //	go run ./benchmarks/trials -only prefix,turns
 //
-// Some trials run the real model on this machine, and others the sim engine. Those say "simulated".
+// Some trials run the real model on this machine. The others run the sim engine, and their reports say "simulated".
 package main
 
 import (
@@ -18,9 +18,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/baton/baton/benchmarks/workload"
-
 	"github.com/baton/baton/benchmarks/internal/servers"
+	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/services/models"
 )
 
@@ -77,8 +76,13 @@ func (o options) check() error {
 	return nil
 }
 
-// bench is what every trial has at hand.
-type bench struct {
+// realFlags are those of a fleet that runs the real model.
+func (o options) realFlags(more ...string) []string {
+	return append([]string{"--model", o.model}, more...)
+}
+
+// env is what the trials share: the options, the binary under test and the recorded trace.
+type env struct {
 	options
 	baton servers.Baton
 	trace []workload.Request
@@ -86,27 +90,27 @@ type bench struct {
 
 type trial struct {
 	name string
-	run  func(*bench, context.Context) error
+	run  func(context.Context, *env) error
 }
 
 var trials = []trial{
-	{"prefix", (*bench).prefix},
-	{"turns", (*bench).turns},
-	{"overtake", (*bench).overtake},
-	{"predict", (*bench).predict},
-	{"trace", (*bench).replayTrace},
-	{"split", (*bench).split},
-	{"speculation", (*bench).speculation},
-	{"telemetry", (*bench).telemetry},
-	{"failover", (*bench).failover},
-	{"overload", (*bench).overload},
-	{"scripted", (*bench).scripted},
-	{"added", (*bench).added},
-	{"streams", (*bench).streams},
-	{"relay", (*bench).relay},
-	{"scaling", (*bench).scaling},
-	{"transfer", (*bench).transfer},
-	{"hidden", (*bench).hidden},
+	{"prefix", prefixTrial},
+	{"turns", turnsTrial},
+	{"overtake", overtakeTrial},
+	{"predict", predictTrial},
+	{"trace", traceTrial},
+	{"split", splitTrial},
+	{"speculation", speculationTrial},
+	{"telemetry", telemetryTrial},
+	{"failover", failoverTrial},
+	{"overload", overloadTrial},
+	{"scripted", scriptedTrial},
+	{"added", addedTrial},
+	{"streams", streamsTrial},
+	{"relay", relayTrial},
+	{"scaling", scalingTrial},
+	{"transfer", transferTrial},
+	{"hidden", hiddenTrial},
 }
 
 func trialNames() (names []string) {
@@ -121,7 +125,7 @@ func main() {
 	err := run(ctx, parseOptions())
 	stop()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "policies:", err)
+		fmt.Fprintln(os.Stderr, "trials:", err)
 		os.Exit(1)
 	}
 }
@@ -139,25 +143,25 @@ func run(ctx context.Context, o options) (err error) {
 			return fmt.Errorf("there is no trial %q; choose from %s", name, strings.Join(trialNames(), ", "))
 		}
 	}
-	b := &bench{options: o}
-	// Now, and not after the trials before it have taken their minutes.
+	e := &env{options: o}
+	// The trace is read first, so that a fault in it shows before the other trials have taken their minutes.
 	if slices.Contains(chosen, "trace") {
-		b.trace, err = o.readTrace()
+		e.trace, err = readTrace(o)
 		if err != nil {
 			return err
 		}
 	}
-	b.baton, err = servers.Build(ctx)
+	e.baton, err = servers.Build(ctx)
 	if err != nil {
 		return err
 	}
-	defer b.baton.Remove()
+	defer e.baton.Remove()
 	for _, t := range trials {
 		if !slices.Contains(chosen, t.name) {
 			continue
 		}
 		fmt.Fprintln(os.Stderr, "Running", t.name)
-		if err := t.run(b, ctx); err != nil {
+		if err := t.run(ctx, e); err != nil {
 			return fmt.Errorf("%s: %w", t.name, err)
 		}
 	}

@@ -9,25 +9,24 @@ import (
 	"strconv"
 	"time"
 
-	batonv1 "github.com/baton/baton/proto/baton/v1"
-
 	"github.com/baton/baton/benchmarks/internal/wait"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
 const (
 	longTokens, shortTokens = 3000, 32
 	overtakeRounds          = 7
-	// headStart lets the long prompt's first chunk begin, which is the worst case.
+	// headStart lets the long prompt's first chunk just begin, which is the worst case for the short prompt.
 	headStart = 50 * time.Millisecond
 )
 
-// overtake sends a short prompt just after a long one.
-func (b *bench) overtake(ctx context.Context) error {
-	flags := b.realFlags("--split", "always")
-	if b.prefillBatch > 0 {
-		flags = append(flags, "--prefill-batch", strconv.Itoa(b.prefillBatch))
+// overtakeTrial measures how long a short prompt waits when it is sent just after a long one.
+func overtakeTrial(ctx context.Context, e *env) error {
+	flags := e.realFlags("--split", "always")
+	if e.prefillBatch > 0 {
+		flags = append(flags, "--prefill-batch", strconv.Itoa(e.prefillBatch))
 	}
-	f, err := b.up(ctx, flags)
+	f, err := startFleet(ctx, e.baton, flags)
 	if err != nil {
 		return err
 	}
@@ -41,13 +40,13 @@ func (b *bench) overtake(ctx context.Context) error {
 	random := seeded(1, 0)
 	var idle, chunk, behind series
 	var waits []float64
-	for range overtakeRounds * b.repeats {
-		short, err := f.alone(ctx, words(random, shortTokens), 1)
+	for range overtakeRounds * e.repeats {
+		short, err := f.generateAlone(ctx, wordTokens(random, shortTokens), 1)
 		if err != nil {
 			return err
 		}
-		// Prefill leaves the last token to decode.
-		full, err := f.alone(ctx, words(random, batch+1), 1)
+		// The decode worker computes a prompt's last token, so this prompt is exactly one chunk for the prefill worker.
+		full, err := f.generateAlone(ctx, wordTokens(random, batch+1), 1)
 		if err != nil {
 			return err
 		}
@@ -55,11 +54,13 @@ func (b *bench) overtake(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		idle, chunk, behind = append(idle, short), append(chunk, full), append(behind, second)
+		idle = append(idle, short)
+		chunk = append(chunk, full)
+		behind = append(behind, second)
 		waits = append(waits, second.ttftMS()-short.ttftMS())
 	}
 	r := newReport("overtake: %d tokens sent %s after %d, with --split always; medians (quartiles) of %d rounds\n%s: %s",
-		shortTokens, headStart, longTokens, len(waits), b.model, f.placements())
+		shortTokens, headStart, longTokens, len(waits), e.model, f.placements())
 	r.row("Idle TTFT (ms)", "%s", idle.describe())
 	r.row("TTFT behind the long prompt (ms)", "%s", behind.describe())
 	r.rounds("Its wait (ms)", waits)
@@ -68,24 +69,24 @@ func (b *bench) overtake(ctx context.Context) error {
 	return r.print()
 }
 
-// behindLong returns the short prompt's reply, and leaves the fleet idle.
+// behindLong sends a long prompt and then a short one. It returns the short prompt's reply, once the fleet is idle again.
 func behindLong(ctx context.Context, f *fleet, random *rand.Rand) (r reply, err error) {
-	long, short := words(random, longTokens), words(random, shortTokens)
-	if err := wait.Sleep(ctx, settle); err != nil {
+	long, short := wordTokens(random, longTokens), wordTokens(random, shortTokens)
+	if err := wait.Sleep(ctx, settleTime); err != nil {
 		return r, err
 	}
-	wanted, cancel := context.WithCancel(ctx)
+	longCtx, cancel := context.WithCancel(ctx)
 	ended := make(chan error, 1)
 	go func() {
-		_, err := f.generate(wanted, time.Now(), long, 1)
-		if wanted.Err() != nil {
+		_, err := f.generate(longCtx, time.Now(), long, 1, nil)
+		if longCtx.Err() != nil {
 			err = nil
 		}
 		ended <- err
 	}()
 	err = wait.Sleep(ctx, headStart)
 	if err == nil {
-		r, err = f.generate(ctx, time.Now(), short, 1)
+		r, err = f.generate(ctx, time.Now(), short, 1, nil)
 	}
 	cancel()
 	err = errors.Join(err, <-ended)

@@ -2,20 +2,20 @@ package main
 
 import "context"
 
-// predict sends workers that have only just warmed up a prompt that fills their context.
-func (b *bench) predict(ctx context.Context) error {
+// predictTrial compares the predicted TTFT with the measured one in the hardest case:
+// a prompt that fills the context, sent to workers that have seen nothing but their warm-up.
+func predictTrial(ctx context.Context, e *env) error {
 	r := newReport("predict: a new fleet's first prompt fills the context")
 	for _, arm := range []struct {
 		name  string
 		flags []string
-	}{{b.profile + " (simulated)", simFlags(b.profile, 1, 1)}, {b.model, b.realFlags()}} {
-		f, err := b.up(ctx, arm.flags)
+	}{{e.profile + " (simulated)", simFlags(e.profile, 1, 1)}, {e.model, e.realFlags()}} {
+		f, err := startFleet(ctx, e.baton, arm.flags)
 		if err != nil {
 			return err
 		}
-		prompt := make([]int32, f.workers[0].GetCapacity().GetContextTokens())
-		fillBytes(seeded(0, 0), prompt)
-		got, err := f.alone(ctx, prompt, 1)
+		prompt := byteTokens(seeded(0, 0), int(f.workers[0].GetCapacity().GetContextTokens()))
+		got, err := f.generateAlone(ctx, prompt, 1)
 		f.stop()
 		if err != nil {
 			return err

@@ -14,28 +14,28 @@ const (
 	prefixRounds, warmQuestions  = 3, 3
 )
 
-// prefixReplies has warmQuestions warm replies for each round.
+// prefixReplies has, for each round, one cold reply, warmQuestions warm replies, and one reply after a restart.
 type prefixReplies struct {
 	cold, warm, restarted series
 	placements            string
 }
 
-// prefix asks new questions under one long system prompt: cold, warm, and after a restart.
-func (b *bench) prefix(ctx context.Context) error {
-	dir, err := os.MkdirTemp(b.baton.Dir, "kv")
+// prefixTrial asks new questions under one long system prompt: cold, warm, and after a restart.
+func prefixTrial(ctx context.Context, e *env) error {
+	dir, err := os.MkdirTemp(e.baton.Dir, "kv")
 	if err != nil {
 		return err
 	}
 	var got prefixReplies
 	var warm []float64
-	for round := range prefixRounds * b.repeats {
-		if err := b.prefixRound(ctx, b.realFlags("--kv-disk", "1GiB", "--kv-disk-dir", dir), seeded(round, 0), &got); err != nil {
+	for round := range prefixRounds * e.repeats {
+		if err := prefixRound(ctx, e, e.realFlags("--kv-disk", "1GiB", "--kv-disk-dir", dir), seeded(round, 0), &got); err != nil {
 			return err
 		}
 		warm = append(warm, spread.Median(got.warm[round*warmQuestions:].ttfts()))
 	}
 	r := newReport("prefix: a %d-token system prompt and a new %d-token question; medians (quartiles) of %d rounds\n%s: %s",
-		systemTokens, questionTokens, len(got.cold), b.model, got.placements)
+		systemTokens, questionTokens, len(got.cold), e.model, got.placements)
 	r.row("Cold TTFT (ms)", "%s", got.cold.describe())
 	r.row("Warm TTFT (ms)", "%s", got.warm.describe())
 	r.row("First TTFT after a restart (ms)", "%s", got.restarted.describe())
@@ -44,18 +44,18 @@ func (b *bench) prefix(ctx context.Context) error {
 	return r.print()
 }
 
-func (b *bench) prefixRound(ctx context.Context, flags []string, random *rand.Rand, got *prefixReplies) error {
-	system := words(random, systemTokens)
-	// life is one run of the fleet, with a question for each of the series.
-	life := func(into ...*series) error {
-		f, err := b.up(ctx, flags)
+func prefixRound(ctx context.Context, e *env, flags []string, random *rand.Rand, got *prefixReplies) error {
+	system := wordTokens(random, systemTokens)
+	// startAndAsk starts the fleet, asks one question for each of the given series, and stops the fleet.
+	startAndAsk := func(into ...*series) error {
+		f, err := startFleet(ctx, e.baton, flags)
 		if err != nil {
 			return err
 		}
 		defer f.stop()
 		got.placements = f.placements()
 		for _, s := range into {
-			r, err := f.alone(ctx, slices.Concat(system, words(random, questionTokens)), 1)
+			r, err := f.generateAlone(ctx, slices.Concat(system, wordTokens(random, questionTokens)), 1)
 			if err != nil {
 				return err
 			}
@@ -63,8 +63,9 @@ func (b *bench) prefixRound(ctx context.Context, flags []string, random *rand.Ra
 		}
 		return nil
 	}
-	if err := life(append([]*series{&got.cold}, slices.Repeat([]*series{&got.warm}, warmQuestions)...)...); err != nil {
+	coldThenWarm := append([]*series{&got.cold}, slices.Repeat([]*series{&got.warm}, warmQuestions)...)
+	if err := startAndAsk(coldThenWarm...); err != nil {
 		return err
 	}
-	return life(&got.restarted)
+	return startAndAsk(&got.restarted)
 }

@@ -9,19 +9,22 @@ import (
 	"github.com/baton/baton/benchmarks/internal/spread"
 )
 
-// target is a bound on a ratio.
-type target struct {
+// goal is a bound that a figure should keep. The reports call it the figure's target.
+type goal struct {
 	bound   float64
 	ceiling bool
 }
 
-func atMost(bound float64) target  { return target{bound, true} }
-func atLeast(bound float64) target { return target{bound, false} }
+func atMost(bound float64) goal  { return goal{bound, true} }
+func atLeast(bound float64) goal { return goal{bound, false} }
 
-func (t target) judge(value float64) string {
-	sign, met := "≥", value >= t.bound
+// judge says whether a value meets the goal.
+func (t goal) judge(value float64) string {
+	sign := "≥"
+	met := value >= t.bound
 	if t.ceiling {
-		sign, met = "≤", value <= t.bound
+		sign = "≤"
+		met = value <= t.bound
 	}
 	verdict := "MISSED"
 	if math.IsNaN(value) {
@@ -44,15 +47,16 @@ func (r report) row(name, format string, args ...any) {
 	_, _ = fmt.Fprintf(r.table, "  %s\t%s\n", name, fmt.Sprintf(format, args...))
 }
 
-// rounds gives the median and the quartiles.
+// rounds adds a row with the median and the quartiles of the rounds' values.
 func (r report) rounds(name string, values []float64) { r.row(name, "%s", spread.Summary(values, 1)) }
 
-func (r report) ratio(name string, value float64, t target) {
+// ratio adds a row with one value and its goal.
+func (r report) ratio(name string, value float64, t goal) {
 	r.row(name, "%.3f  %s", value, t.judge(value))
 }
 
-// ratios judges the median of the ratios within each round.
-func (r report) ratios(name string, above, below []float64, t target) {
+// ratios divides the two lists round by round, and adds a row that holds the median of those ratios against the goal.
+func (r report) ratios(name string, above, below []float64, t goal) {
 	ratios := spread.Ratios(above, below)
 	r.row(name, "%s  %s", spread.Summary(ratios, 3), t.judge(spread.Median(ratios)))
 }
@@ -74,14 +78,17 @@ func (s series) each(value func(reply) float64) []float64 {
 
 func (s series) ttfts() []float64 { return s.each(reply.ttftMS) }
 
-// describe says how the prompts were served.
+// describe gives the TTFTs, and how much of the prompts was cached and split.
 func (s series) describe() string {
 	var prompt, cached, memory, disk, peer int32
 	split := 0
 	for _, r := range s {
 		hits := r.record.GetCache()
-		prompt, cached = prompt+r.usage.GetPromptTokens(), cached+r.usage.GetCachedTokens()
-		memory, disk, peer = memory+hits.GetMemoryTokens(), disk+hits.GetDiskTokens(), peer+hits.GetPeerTokens()
+		prompt += r.usage.GetPromptTokens()
+		cached += r.usage.GetCachedTokens()
+		memory += hits.GetMemoryTokens()
+		disk += hits.GetDiskTokens()
+		peer += hits.GetPeerTokens()
 		if r.record.GetRoute() == "split" {
 			split++
 		}

@@ -11,8 +11,8 @@ import (
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// scripted sets what the load generator reports beside what a server knows that it did.
-func (b *bench) scripted(ctx context.Context) error {
+// scriptedTrial checks the load generator: it compares the latencies that the generator reports with the times that a server recorded.
+func scriptedTrial(ctx context.Context, e *env) error {
 	server := scripted.Start(scripted.Script{TTFT: 50 * time.Millisecond, Gap: 10 * time.Millisecond})
 	defer server.Close()
 	target, err := load.OpenAI(ctx, server.Base(), "", load.Asking{API: load.Completions})
@@ -20,14 +20,15 @@ func (b *bench) scripted(ctx context.Context) error {
 		return err
 	}
 	defer target.Close()
-	shape := batch{input: 512, output: 20, requests: 400 * b.repeats, rate: 40}
+	shape := loadShape{input: 512, output: 20, requests: 400 * e.repeats, rate: 40}
 	run, err := shape.sendTo(ctx, target)
 	if err != nil {
 		return err
 	}
 	var ttfts, gaps, totals []time.Duration
 	for _, request := range server.Requests() {
-		ttfts, totals = append(ttfts, request.Sent[0]), append(totals, slices.Max(request.Sent))
+		ttfts = append(ttfts, request.Sent[0])
+		totals = append(totals, slices.Max(request.Sent))
 		for i, at := range request.Sent[1:] {
 			gaps = append(gaps, at-request.Sent[i])
 		}

@@ -14,41 +14,43 @@ import (
 )
 
 const (
-	// speculationOutput is about what is left of each text to copy.
+	// speculationOutput is about the length of the text that each edit prompt leaves to be copied.
 	speculationOutput = 112
 	speculationRounds = 2
 	// leastCopied is the share of an answer that must come from its prompt for the task to count as copying.
 	leastCopied = 0.8
-	neverBelow  = 0.97
+	// neverBelow is the least speed, as a share of that without speculation, that is acceptable on any task.
+	neverBelow = 0.97
 )
 
-// task is prompts of one kind.
+// task is a set of prompts of one kind. If copies is set, the answers should mostly repeat their prompts.
 type task struct {
 	name    string
 	copies  bool
 	texts   []string
 	prompts [][]int32
-	// replies are by arm, and go through the prompts once in each round.
+	// replies has a series for each arm, with a reply to every prompt for each round.
 	replies []series
 }
 
-// speculation runs the real model, and then the tokens that it gave under a GPU's timing.
-func (b *bench) speculation(ctx context.Context) error {
+// speculationTrial measures speculation on the real model. It then replays that model's answers on the sim engine, with a GPU's timing.
+func speculationTrial(ctx context.Context, e *env) error {
 	tasks := []*task{{name: "Copy and edit", copies: true, texts: editPrompts}, {name: "Free prose", texts: prosePrompts}}
-	vocabulary, err := b.speculateReal(ctx, tasks)
+	vocabulary, err := speculateReal(ctx, e, tasks)
 	if err != nil {
 		return err
 	}
-	return b.speculateSimulated(ctx, tasks, vocabulary)
+	return speculateSimulated(ctx, e, tasks, vocabulary)
 }
 
-func (b *bench) speculateReal(ctx context.Context, tasks []*task) (vocabulary int32, err error) {
+func speculateReal(ctx context.Context, e *env, tasks []*task) (vocabulary int32, err error) {
 	names := []string{"off", "prompt lookup"}
-	flags := [][]string{b.realFlags("--speculate", "off"), b.realFlags("--speculate", "auto")}
-	if b.draft != "" {
-		names, flags = append(names, "draft "+b.draft), append(flags, b.realFlags("--speculate", "auto", "--draft-model", b.draft))
+	flags := [][]string{e.realFlags("--speculate", "off"), e.realFlags("--speculate", "auto")}
+	if e.draft != "" {
+		names = append(names, "draft "+e.draft)
+		flags = append(flags, e.realFlags("--speculate", "auto", "--draft-model", e.draft))
 	}
-	arms, err := b.upEach(ctx, flags...)
+	arms, err := startFleets(ctx, e.baton, flags...)
 	if err != nil {
 		return 0, err
 	}
@@ -57,12 +59,12 @@ func (b *bench) speculateReal(ctx context.Context, tasks []*task) (vocabulary in
 		if err := t.tokenize(ctx, arms[0]); err != nil {
 			return 0, err
 		}
-		if err := t.run(ctx, arms, speculationRounds*b.repeats); err != nil {
+		if err := t.run(ctx, arms, speculationRounds*e.repeats); err != nil {
 			return 0, err
 		}
 	}
 	r := newReport("speculation: %d greedy tokens; medians (quartiles) of %d pairs\n%s: %s",
-		speculationOutput, len(tasks[0].replies[0]), b.model, arms[0].placements())
+		speculationOutput, len(tasks[0].replies[0]), e.model, arms[0].placements())
 	for _, t := range tasks {
 		r.row(t.name+": taken from the prompt", "%s", t.describeCopying())
 		t.report(r, names, atLeast(neverBelow))
@@ -70,7 +72,7 @@ func (b *bench) speculateReal(ctx context.Context, tasks []*task) (vocabulary in
 	return arms[0].workers[0].GetVocabularySize(), r.print()
 }
 
-func (b *bench) speculateSimulated(ctx context.Context, tasks []*task, vocabulary int32) error {
+func speculateSimulated(ctx context.Context, e *env, tasks []*task, vocabulary int32) error {
 	var replay []byte
 	var recorded []series
 	for _, t := range tasks {
@@ -84,24 +86,26 @@ func (b *bench) speculateSimulated(ctx context.Context, tasks []*task, vocabular
 		}
 	}
 	const profile = "version: 1\nbase: %s\nvocabulary: %d\nagreement: %g\nreplay: answers.jsonl\n"
-	main, draft := filepath.Join(b.baton.Dir, "h100-8b-replay.yaml"), filepath.Join(b.baton.Dir, "h100-1b-replay.yaml")
+	main, draft := filepath.Join(e.baton.Dir, "h100-8b-replay.yaml"), filepath.Join(e.baton.Dir, "h100-1b-replay.yaml")
 	if err := errors.Join(
-		os.WriteFile(filepath.Join(b.baton.Dir, "answers.jsonl"), replay, 0o600),
+		os.WriteFile(filepath.Join(e.baton.Dir, "answers.jsonl"), replay, 0o600),
 		os.WriteFile(main, fmt.Appendf(nil, profile, "h100-8b", vocabulary, 1.0), 0o600),
-		os.WriteFile(draft, fmt.Appendf(nil, profile, "h100-1b", vocabulary, b.agreement), 0o600),
+		os.WriteFile(draft, fmt.Appendf(nil, profile, "h100-1b", vocabulary, e.agreement), 0o600),
 	); err != nil {
 		return err
 	}
-	// At speed 1, Baton's own time for a step weighs as it would beside a GPU.
+	// The speed is 1, so that Baton's own time for a step weighs as much as it would beside a real GPU.
 	flags := func(more ...string) []string { return simFlags(main, 1, 1, more...) }
-	arms, err := b.upEach(ctx, flags("--speculate", "off"), flags("--speculate", "auto"), flags("--speculate", "auto", "--draft-model", draft))
+	arms, err := startFleets(ctx, e.baton,
+		flags("--speculate", "off"), flags("--speculate", "auto"), flags("--speculate", "auto", "--draft-model", draft))
 	if err != nil {
 		return err
 	}
 	defer arms.stop()
-	r := newReport("speculation (simulated, h100-8b, speed 1): the real model's answers replayed; the h100-1b draft's agreement of %g is assumed", b.agreement)
+	r := newReport("speculation (simulated, h100-8b, speed 1): the real model's answers replayed; "+
+		"the h100-1b draft's agreement of %g is assumed", e.agreement)
 	for i, t := range tasks {
-		strain, err := watch(ctx, func() error { return t.run(ctx, arms, speculationRounds*b.repeats) })
+		host, err := measureHostLoad(ctx, func() error { return t.run(ctx, arms, speculationRounds*e.repeats) })
 		if err != nil {
 			return err
 		}
@@ -113,13 +117,13 @@ func (b *bench) speculateSimulated(ctx context.Context, tasks []*task, vocabular
 			wanted = atLeast(1.5)
 		}
 		t.report(r, []string{"off", "prompt lookup", "draft h100-1b"}, wanted)
-		r.row(t.name+": this machine", "%s", strain.describe(1))
+		r.row(t.name+": this machine", "%s", host.describe(1))
 	}
 	return r.print()
 }
 
 func (t *task) tokenize(ctx context.Context, f *fleet) error {
-	ctx, cancel := context.WithTimeout(ctx, requestLimit)
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	for _, text := range t.texts {
 		tokens, err := f.client.Tokenize(ctx, &batonv1.TokenizeRequest{Prompt: text})
@@ -135,8 +139,8 @@ func (t *task) run(ctx context.Context, arms fleets, rounds int) error {
 	t.replies = make([]series, len(arms))
 	for pair := range rounds * len(t.prompts) {
 		round, place := pair/len(t.prompts), pair%len(t.prompts)
-		err := arms.inTurn(round+place, func(arm int, f *fleet) error {
-			r, err := f.alone(ctx, t.prompts[place], speculationOutput)
+		err := arms.visitInTurn(round+place, func(arm int, f *fleet) error {
+			r, err := f.generateAlone(ctx, t.prompts[place], speculationOutput)
 			t.replies[arm] = append(t.replies[arm], r)
 			return err
 		})
@@ -148,13 +152,14 @@ func (t *task) run(ctx context.Context, arms fleets, rounds int) error {
 }
 
 // report compares each arm with the first.
-func (t *task) report(r report, names []string, wanted target) {
+func (t *task) report(r report, names []string, wanted goal) {
 	plain := t.replies[0].each(reply.tokensPerSecond)
 	r.rounds(fmt.Sprintf("%s: %s (tokens/s)", t.name, names[0]), plain)
 	for arm := 1; arm < len(names); arm++ {
 		var drafted, accepted int32
 		for _, reply := range t.replies[arm] {
-			drafted, accepted = drafted+reply.record.GetDraftedTokens(), accepted+reply.record.GetAcceptedTokens()
+			drafted += reply.record.GetDraftedTokens()
+			accepted += reply.record.GetAcceptedTokens()
 		}
 		rates := t.replies[arm].each(reply.tokensPerSecond)
 		r.row(fmt.Sprintf("%s: %s (tokens/s)", t.name, names[arm]), "%s  %d of %d drafts accepted; %d of %d answers unchanged",

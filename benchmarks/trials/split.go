@@ -13,25 +13,26 @@ import (
 
 const (
 	splitWorkers = 2 // of each role
-	// practice lets the cost models see the load before it counts.
-	practice = time.Second
+	// warmUp lets the workers' cost models learn from the load before it is measured.
+	warmUp = time.Second
 )
 
-// The fixed modes follow auto.
+// splitModes begins with auto, which is compared with the better of the two fixed modes after it.
 var splitModes = []string{"auto", "always", "never"}
 
-// between is a range of lengths, both ends included.
-type between struct{ least, most int }
+// lengthRange is a range of lengths, both ends included.
+type lengthRange struct{ least, most int }
 
-func (b between) draw(random *rand.Rand) int { return b.least + random.IntN(b.most-b.least+1) }
-func (b between) String() string             { return fmt.Sprintf("%d-%d", b.least, b.most) }
+func (b lengthRange) draw(random *rand.Rand) int { return b.least + random.IntN(b.most-b.least+1) }
+func (b lengthRange) String() string             { return fmt.Sprintf("%d-%d", b.least, b.most) }
 
 var (
-	shortInput, shortOutput = between{64, 512}, between{16, 48}
-	longInput, longOutput   = between{4096, 12288}, between{64, 192}
+	shortInput, shortOutput = lengthRange{64, 512}, lengthRange{16, 48}
+	longInput, longOutput   = lengthRange{4096, 12288}, lengthRange{64, 192}
 )
 
-// mix is a load. Its clients keep the prefill workers busy, and its speed gives 4,000 to 8,000 tokens a second of wall time.
+// mix is a load of short and long requests. It has enough clients to keep the prefill workers busy,
+// and a sim speed that gives 4,000 to 8,000 tokens for each second of wall time.
 type mix struct {
 	name      string
 	longShare float64
@@ -41,7 +42,7 @@ type mix struct {
 
 var mixes = []mix{{"short", 0, 128, 1}, {"long", 1, 32, 5}, {"mixed", 0.2, 64, 3}}
 
-// requests of different seeds, or places, share no prefix.
+// requests returns the mix's requests for a seed. No two prompts share a prefix, whether of one seed or of two.
 func (m mix) requests(seed int) requestAt {
 	return func(i int) ([]int32, int) {
 		random := seeded(seed, i)
@@ -49,33 +50,32 @@ func (m mix) requests(seed int) requestAt {
 		if random.Float64() < m.longShare {
 			input, output = longInput, longOutput
 		}
-		prompt := make([]int32, input.draw(random))
-		fillBytes(random, prompt)
+		prompt := byteTokens(random, input.draw(random))
 		return prompt, output.draw(random)
 	}
 }
 
-// split compares the three modes on each load.
-func (b *bench) split(ctx context.Context) error {
+// splitTrial compares the three modes on each load.
+func splitTrial(ctx context.Context, e *env) error {
 	fmt.Printf("\nsplit (simulated, %s, %d + %d workers): short is %s tokens in and %s out, long %s in and %s out\n"+
 		"Rates and times are the profile's. Attainment is TTFT ≤ %s and the request's p95 gap ≤ %s. Each arm has %s of wall time.\n",
-		b.profile, splitWorkers, splitWorkers, shortInput, shortOutput, longInput, longOutput, ttftObjective, itlObjective, b.arm)
+		e.profile, splitWorkers, splitWorkers, shortInput, shortOutput, longInput, longOutput, ttftObjective, itlObjective, e.arm)
 	for _, m := range mixes {
-		if err := b.splitOn(ctx, m); err != nil {
+		if err := splitOn(ctx, e, m); err != nil {
 			return fmt.Errorf("the %s load: %w", m.name, err)
 		}
 	}
 	return nil
 }
 
-func (b *bench) splitOn(ctx context.Context, m mix) error {
-	const practiceSeed, closedSeed, openSeed = 1, 2, 3
-	speed := m.speed * b.pace
+func splitOn(ctx context.Context, e *env, m mix) error {
+	const warmUpSeed, closedSeed, openSeed = 1, 2, 3
+	speed := m.speed * e.pace
 	var flags [][]string
 	for _, mode := range splitModes {
-		flags = append(flags, simFlags(b.profile, speed, splitWorkers, "--split", mode, "--speculate", "off", "--kv-store", "16MiB"))
+		flags = append(flags, simFlags(e.profile, speed, splitWorkers, "--split", mode, "--speculate", "off", "--kv-store", "16MiB"))
 	}
-	arms, err := b.upEach(ctx, flags...)
+	arms, err := startFleets(ctx, e.baton, flags...)
 	if err != nil {
 		return err
 	}
@@ -84,41 +84,41 @@ func (b *bench) splitOn(ctx context.Context, m mix) error {
 
 	rates := make([]float64, len(arms))
 	for i, f := range arms {
-		if _, err := f.closedLoop(ctx, m.clients, practice, m.requests(practiceSeed)); err != nil {
+		if _, err := closedLoop(ctx, f, m.clients, warmUp, m.requests(warmUpSeed)); err != nil {
 			return err
 		}
-		strain, err := watch(ctx, func() (err error) {
-			rates[i], err = f.closedLoop(ctx, m.clients, b.arm, m.requests(closedSeed))
+		host, err := measureHostLoad(ctx, func() (err error) {
+			rates[i], err = closedLoop(ctx, f, m.clients, e.arm, m.requests(closedSeed))
 			return err
 		})
 		if err != nil {
 			return err
 		}
-		r.row(fmt.Sprintf("%s, %d clients", splitModes[i], m.clients), "%.1f requests/s; %s", rates[i]/speed, strain.describe(speed))
+		r.row(fmt.Sprintf("%s, %d clients", splitModes[i], m.clients), "%.1f requests/s; %s", rates[i]/speed, host.describe(speed))
 	}
 	better := max(rates[1], rates[2])
 	r.ratio("Throughput, auto ÷ the better", rates[0]/better, atLeast(0.95))
 
-	rate := better * b.utilization
-	arrivals := poisson(rate, b.arm)
+	rate := better * e.utilization
+	arrivals := poisson(rate, e.arm)
 	attained := make([]int, len(arms))
 	for i, f := range arms {
-		outcomes, strain, err := f.watchedLoop(ctx, arrivals, m.requests(openSeed))
+		outcomes, host, err := watchedOpenLoop(ctx, f, arrivals, m.requests(openSeed))
 		if err != nil {
 			return err
 		}
 		attained[i] = attaining(outcomes, speed)
-		t := tallyOf(outcomes, speed)
+		t := totalsOf(outcomes, speed)
 		r.row(fmt.Sprintf("%s, %.1f requests/s", splitModes[i], rate/speed), "%s of %d attain; p90 TTFT %.0f ms; %s split; %s; %s",
 			percent(attained[i], len(outcomes)), len(outcomes), stats.Percentiles(t.ttfts).GetP90(), percent(t.split, len(outcomes)),
-			describeRefusals(outcomes), strain.describe(speed))
+			describeRefusals(outcomes), host.describe(speed))
 	}
 	r.ratio("Attainment, auto ÷ the better", float64(attained[0])/float64(max(attained[1], attained[2])), atLeast(0.95))
 	return r.print()
 }
 
 func poisson(perSecond float64, length time.Duration) (arrivals []time.Duration) {
-	// Without a trace, this spec cannot be refused.
+	// Open cannot fail on this spec, which names no file.
 	source, _ := workload.Open(workload.Spec{Burst: 1, Seconds: length.Seconds()})
 	for _, r := range source.Generate(perSecond, 0, 0) {
 		arrivals = append(arrivals, r.At)
@@ -126,9 +126,12 @@ func poisson(perSecond float64, length time.Duration) (arrivals []time.Duration)
 	return arrivals
 }
 
+// attaining counts the requests that met both objectives, in simulated time.
 func attaining(outcomes []outcome, speed float64) (count int) {
 	for _, o := range outcomes {
-		if o.refusal == nil && scale(o.first, speed) <= ttftObjective && o.record.GetItlMs().GetP95()*speed <= stats.Milliseconds(itlObjective) {
+		metTTFT := scale(o.first, speed) <= ttftObjective
+		metITL := o.record.GetItlMs().GetP95()*speed <= stats.Milliseconds(itlObjective)
+		if o.refusal == nil && metTTFT && metITL {
 			count++
 		}
 	}

@@ -18,19 +18,24 @@ When you do not know the answer, say so, and offer to pass the question to the o
 If someone is upset, apologize once, say what will happen next, and tell them when they can expect to hear from the shop.`
 
 var questions = []string{
-	"Hello, I am thinking of buying my first %s this spring, but I know very little about them and my budget is modest. What should I look at before I decide on one?",
-	"That helps, thank you. A neighbour has offered me a used %s that has been standing in her garage for about six years. How can I tell whether it is still any good?",
-	"Suppose I take her %s and it turns out to need some work. How long would you keep it in the workshop, and could you tell me the cost before you start on it?",
-	"I live in a village about forty miles away and I have no car at the moment. Is there a way to get the %s to you and back again without making the trip myself?",
-	"One last thing before I go. Once the %s is in good order, what should I do at home every month or so to keep it that way, and which mistakes should I avoid?",
+	"Hello, I am thinking of buying my first %s this spring, but I know very little about them and my budget is " +
+		"modest. What should I look at before I decide on one?",
+	"That helps, thank you. A neighbour has offered me a used %s that has been standing in her garage for about " +
+		"six years. How can I tell whether it is still any good?",
+	"Suppose I take her %s and it turns out to need some work. How long would you keep it in the workshop, and " +
+		"could you tell me the cost before you start on it?",
+	"I live in a village about forty miles away and I have no car at the moment. Is there a way to get the %s to " +
+		"you and back again without making the trip myself?",
+	"One last thing before I go. Once the %s is in good order, what should I do at home every month or so to keep " +
+		"it that way, and which mistakes should I avoid?",
 }
 
-// editPrompt ends with the answer's beginning: without it, a model of 135M parameters writes something else.
+// editPrompt ends with the first words of the answer. Without them, a model of 135M parameters writes something else.
 func editPrompt(original, edit, beginning string) string {
 	return "Original:\n" + original + "\n\nThe same in full, with one edit. " + edit + "\n" + beginning
 }
 
-// Each edit recurs, so that drafts also go wrong.
+// In each of the editPrompts, the edited word occurs several times, so that some drafts from the prompt are rejected.
 var editPrompts = []string{
 	editPrompt("Dear residents, the water in the north building will be turned off on Tuesday from nine in the morning until about "+
 		"three in the afternoon, while the plumbers replace the main valve in the basement. Please fill a few bottles the evening "+
@@ -59,7 +64,8 @@ backup:
   weekly: true
 limits:
   upload_megabytes: 20
-  requests_per_minute: 600`, "Change every inventory to billing.", "service: billing\nhost: billing.local\nread_timeout: 30s\ndatabase:\n  driver: postgres\n  name: billing_main"),
+  requests_per_minute: 600`, "Change every inventory to billing.",
+		"service: billing\nhost: billing.local\nread_timeout: 30s\ndatabase:\n  driver: postgres\n  name: billing_main"),
 	editPrompt(`<form id="signup" action="/members/new" method="post">
   <h2>Join the walking club</h2>
   <p>The walking club meets outside the library on the first Sunday of each month.</p>

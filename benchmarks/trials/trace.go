@@ -9,9 +9,8 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/baton/baton/benchmarks/workload"
-
 	"github.com/baton/baton/benchmarks/internal/spread"
+	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/telemetry/stats"
 )
@@ -19,11 +18,11 @@ import (
 const (
 	traceWorkers      = 4 // of each role
 	workerCacheTokens = 1_000_000
-	// simBlockBytes is a block of the sim engine with its header.
+	// simBlockBytes is the size of one of the sim engine's blocks, including its header.
 	simBlockBytes = kvtransfer.BlockTokens*simTokenBytes + 24
 )
 
-func (o options) readTrace() ([]workload.Request, error) {
+func readTrace(o options) ([]workload.Request, error) {
 	if o.tracePath == "" {
 		return nil, errors.New("give a trace of github.com/kvcache-ai/Mooncake with -trace FILE, or choose other trials with -only")
 	}
@@ -34,32 +33,33 @@ func (o options) readTrace() ([]workload.Request, error) {
 	return source.Generate(0, 0, 0), nil
 }
 
-// replayTrace sends a recorded trace through each router.
-func (b *bench) replayTrace(ctx context.Context) error {
-	arrivals, tokens := make([]time.Duration, len(b.trace)), 0
-	for i, t := range b.trace {
+// traceTrial replays a recorded trace through each router, and compares their cache hits and TTFTs.
+func traceTrial(ctx context.Context, e *env) error {
+	arrivals := make([]time.Duration, len(e.trace))
+	tokens := 0
+	for i, t := range e.trace {
 		arrivals[i] = t.At
 		tokens += t.Input
 	}
 	const allCacheTokens = 2 * traceWorkers * workerCacheTokens
-	ideal := idealHits(b.trace, allCacheTokens)
+	ideal := idealCacheHits(e.trace, allCacheTokens)
 	answers := "answers at full length"
-	if b.maxOutput > 0 {
-		answers = fmt.Sprintf("answers cut to %d tokens", b.maxOutput)
+	if e.maxOutput > 0 {
+		answers = fmt.Sprintf("answers cut to %d tokens", e.maxOutput)
 	}
 	r := newReport("trace (simulated, %s, %d + %d workers): the first %d requests, %d prompt tokens, %s, at speed %g\n"+
 		"Times are the profile's. Each worker caches %d tokens. A token's KV is %d bytes, so links cost far less than real ones.",
-		b.profile, traceWorkers, traceWorkers, len(b.trace), tokens, answers, b.speed, workerCacheTokens, simTokenBytes)
+		e.profile, traceWorkers, traceWorkers, len(e.trace), tokens, answers, e.speed, workerCacheTokens, simTokenBytes)
 	r.row("One ideal shared cache", "hits %s with %d tokens", percent(ideal, tokens), allCacheTokens)
 
-	var tallies []tally
+	var totals []loopTotals
 	for _, router := range []string{"cost", "round-robin"} {
 		fmt.Fprintf(os.Stderr, "The %s router takes %s or more\n", router, arrivals[len(arrivals)-1].Round(time.Second))
-		outcomes, strain, err := b.route(ctx, router, arrivals)
+		outcomes, host, err := replayThrough(ctx, e, router, arrivals)
 		if err != nil {
 			return fmt.Errorf("the %s router: %w", router, err)
 		}
-		t := tallyOf(outcomes, b.speed)
+		t := totalsOf(outcomes, e.speed)
 		if len(t.ttfts) == 0 {
 			return fmt.Errorf("the %s router: %s", router, describeRefusals(outcomes))
 		}
@@ -68,37 +68,38 @@ func (b *bench) replayTrace(ctx context.Context) error {
 		r.row(router+": TTFT (ms)", "p50 %.0f, p90 %.0f, p99 %.0f; %s", ttft.GetP50(), ttft.GetP90(), ttft.GetP99(), describeRefusals(outcomes))
 		r.row(router+": split", "%s of requests", percent(t.split, len(t.ttfts)))
 		r.row(router+": predicted TTFT", "%s", t.describePredictions())
-		r.row(router+": this machine", "%s", strain.describe(b.speed))
-		tallies = append(tallies, t)
+		r.row(router+": this machine", "%s", host.describe(e.speed))
+		totals = append(totals, t)
 	}
-	r.ratio("Hits, cost ÷ ideal", float64(tallies[0].cached)/float64(ideal), atLeast(0.9))
+	r.ratio("Hits, cost ÷ ideal", float64(totals[0].cached)/float64(ideal), atLeast(0.9))
 	r.row("p90 TTFT, cost ÷ round-robin", "%.3f  target: well below 1",
-		stats.Percentiles(tallies[0].ttfts).GetP90()/stats.Percentiles(tallies[1].ttfts).GetP90())
+		stats.Percentiles(totals[0].ttfts).GetP90()/stats.Percentiles(totals[1].ttfts).GetP90())
 	return r.print()
 }
 
-func (b *bench) route(ctx context.Context, router string, arrivals []time.Duration) ([]outcome, strain, error) {
+func replayThrough(ctx context.Context, e *env, router string, arrivals []time.Duration) ([]outcome, hostLoad, error) {
 	store := strconv.Itoa(workerCacheTokens / kvtransfer.BlockTokens * simBlockBytes)
-	// Made-up tokens say nothing of what speculation would gain.
-	f, err := b.up(ctx, simFlags(b.profile, b.speed, traceWorkers, "--router", router, "--kv-store", store, "--speculate", "off"))
+	// Speculation is off, because made-up tokens say nothing about what it would gain on real text.
+	flags := simFlags(e.profile, e.speed, traceWorkers, "--router", router, "--kv-store", store, "--speculate", "off")
+	f, err := startFleet(ctx, e.baton, flags)
 	if err != nil {
-		return nil, strain{}, err
+		return nil, hostLoad{}, err
 	}
 	defer f.stop()
-	return f.watchedLoop(ctx, arrivals, func(i int) ([]int32, int) {
-		return b.trace[i].Tokens(int(f.workers[0].GetVocabularySize()), 0), b.trace[i].Output
+	return watchedOpenLoop(ctx, f, arrivals, func(i int) ([]int32, int) {
+		return e.trace[i].Tokens(int(f.workers[0].GetVocabularySize()), 0), e.trace[i].Output
 	})
 }
 
-// tally adds up the requests that were served, in the profile's time.
-type tally struct {
+// loopTotals adds up the requests of a loop that were served. Its times are in simulated time.
+type loopTotals struct {
 	cached, local, peer, split int
 	ttfts                      []time.Duration
-	// The size of each prediction's error, against the gateway's own TTFT.
+	// These have the absolute error of each predicted TTFT against the gateway's own measurement: in ms, and as a share of it.
 	errorsMS, errorShares []float64
 }
 
-func tallyOf(outcomes []outcome, speed float64) (t tally) {
+func totalsOf(outcomes []outcome, speed float64) (t loopTotals) {
 	for _, o := range outcomes {
 		if o.refusal != nil {
 			continue
@@ -113,13 +114,14 @@ func tallyOf(outcomes []outcome, speed float64) (t tally) {
 		}
 		if o.record.PredictedTtftMs != nil {
 			off := math.Abs(o.record.GetPredictedTtftMs() - o.record.GetTtftMs())
-			t.errorsMS, t.errorShares = append(t.errorsMS, off*speed), append(t.errorShares, off/o.record.GetTtftMs())
+			t.errorsMS = append(t.errorsMS, off*speed)
+			t.errorShares = append(t.errorShares, off/o.record.GetTtftMs())
 		}
 	}
 	return t
 }
 
-func (t tally) describePredictions() string {
+func (t loopTotals) describePredictions() string {
 	if len(t.errorsMS) == 0 {
 		return "none given"
 	}

@@ -16,17 +16,16 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/cluster/rpc"
-	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// The blocks are those of an 8B model.
+// These are the number and the size of the blocks, which are as large as an 8B model's.
 const transferBlocks, transferBlockBytes = 32, 8 << 20
 
 // mover moves all the blocks once.
 type mover func(context.Context) error
 
-// transfer sets the pull of KV beside a bare socket that carries the same blocks.
-func (b *bench) transfer(ctx context.Context) error {
+// transferTrial compares the speed of a KV pull with that of a bare socket that carries the same blocks.
+func transferTrial(ctx context.Context, e *env) error {
 	const rounds = 15
 	blocks := make([][]byte, transferBlocks)
 	for i := range blocks {
@@ -44,18 +43,20 @@ func (b *bench) transfer(ctx context.Context) error {
 
 	names := []string{"TCP into one buffer", "TCP, keeping the blocks", "KV pull", "TLS, keeping the blocks", "KV pull over TLS"}
 	var movers [5]mover
-	var faults [5]error
-	movers[0], faults[0] = bareSocket(ctx, &serving, nil, blocks, false)
-	movers[1], faults[1] = bareSocket(ctx, &serving, nil, blocks, true)
-	movers[2], faults[2] = kvPull(ctx, &serving, nil, blocks)
-	movers[3], faults[3] = bareSocket(ctx, &serving, members, blocks, true)
-	movers[4], faults[4] = kvPull(ctx, &serving, members, blocks)
-	if err := cmp.Or(faults[:]...); err != nil {
+	var errs [5]error
+	movers[0], errs[0] = bareSocket(ctx, &serving, nil, blocks, false)
+	movers[1], errs[1] = bareSocket(ctx, &serving, nil, blocks, true)
+	movers[2], errs[2] = kvPull(ctx, &serving, nil, blocks)
+	movers[3], errs[3] = bareSocket(ctx, &serving, members, blocks, true)
+	movers[4], errs[4] = kvPull(ctx, &serving, members, blocks)
+	if err := cmp.Or(errs[:]...); err != nil {
 		return err
 	}
 	var speeds [5][]float64
-	for turn := range len(movers) * rounds * b.repeats {
-		i, began := (turn+turn/len(movers))%len(movers), time.Now()
+	for turn := range len(movers) * rounds * e.repeats {
+		// Each round begins with another mover.
+		i := (turn + turn/len(movers)) % len(movers)
+		began := time.Now()
 		if err := movers[i](ctx); err != nil {
 			return fmt.Errorf("%s: %w", names[i], err)
 		}
@@ -75,7 +76,8 @@ func listen(ctx context.Context) (net.Listener, error) {
 	return new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
 }
 
-// bareSocket has no framing and no checksum. With keep, each block gets memory of its own, as a store's do.
+// bareSocket moves the blocks without framing or a checksum, over TLS if members is set.
+// With keep, each block is received into memory of its own, as in a store. Without it, all go into one buffer.
 func bareSocket(ctx context.Context, serving *errgroup.Group, members *auth.Cluster, blocks [][]byte, keep bool) (mover, error) {
 	listener, err := listen(ctx)
 	if err != nil {
@@ -93,7 +95,8 @@ func bareSocket(ctx context.Context, serving *errgroup.Group, members *auth.Clus
 		return nil, err
 	}
 	if members != nil {
-		sender, receiver = tls.Server(sender, members.TLS()), tls.Client(receiver, members.TLS())
+		sender = tls.Server(sender, members.TLS())
+		receiver = tls.Client(receiver, members.TLS())
 	}
 	serving.Go(func() (err error) {
 		defer func() { _ = sender.Close() }()
@@ -120,20 +123,23 @@ func bareSocket(ctx context.Context, serving *errgroup.Group, members *auth.Clus
 	}, nil
 }
 
-// kvPull goes from one store into a new one, as between two workers.
+// kvPull pulls the blocks from one store into a new store, as one worker does from another.
 func kvPull(ctx context.Context, serving *errgroup.Group, members *auth.Cluster, blocks [][]byte) (mover, error) {
 	const room = 4 * transferBlocks * transferBlockBytes
 	model := kvtransfer.Model{Fingerprint: &batonv1.Fingerprint{KvType: "f16"}, BlockBytes: transferBlockBytes}
 	tokens := make([]int32, len(blocks)*kvtransfer.BlockTokens)
-	extents, store := kvtransfer.NewChain(model.Fingerprint, "", tokens).Blocks(0, len(tokens)), kvtransfer.NewStore(room, 0, func() {})
-	for i, hold := 0, store.NewHold(nil); i < len(blocks); i++ {
-		hold.Put(extents[i], blocks[i])
+	extents := kvtransfer.NewChain(model.Fingerprint, "", tokens).Blocks(0, len(tokens))
+	store := kvtransfer.NewStore(room, 0, func() {})
+	hold := store.NewHold(nil)
+	for i, block := range blocks {
+		hold.Put(extents[i], block)
 	}
 	listener, err := listen(ctx)
 	if err != nil {
 		return nil, err
 	}
-	server, peers := rpc.NewServer(members, nil), rpc.NewBulkPool(members)
+	server := rpc.NewServer(members, nil)
+	peers := rpc.NewBulkPool(members)
 	batonv1.RegisterKVServiceServer(server, kvtransfer.NewServer(store, model, "", time.Minute))
 	serving.Go(func() error { return server.Serve(listener) })
 	context.AfterFunc(ctx, func() {
@@ -154,29 +160,4 @@ func kvPull(ctx context.Context, serving *errgroup.Group, members *auth.Cluster,
 		}
 		return err
 	}, nil
-}
-
-// hidden measures how much of a hand-off comes after prefill.
-func (b *bench) hidden(ctx context.Context) error {
-	const rounds, tokens = 5, 1024
-	r := newReport("hidden: the transfer stage of a lone prompt of %d tokens to %s", tokens, b.model)
-	for _, kvType := range []string{"f16", "auto"} {
-		f, err := b.up(ctx, b.realFlags("--split", "always", "--kv-type", kvType))
-		if err != nil {
-			return err
-		}
-		var transfers, ttfts []float64
-		for i := 0; i < rounds*b.repeats && err == nil; i++ {
-			var got reply
-			got, err = f.alone(ctx, words(seeded(i, 0), tokens), 1)
-			transfers, ttfts = append(transfers, got.record.GetStagesMs().GetTransfer()), append(ttfts, stats.Milliseconds(got.first))
-		}
-		f.stop()
-		if err != nil {
-			return err
-		}
-		r.rounds("--kv-type "+kvType+": transfer (ms)", transfers)
-		r.ratios("--kv-type "+kvType+": that ÷ TTFT", transfers, ttfts, atMost(0.01))
-	}
-	return r.print()
 }

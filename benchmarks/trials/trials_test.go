@@ -17,7 +17,7 @@ func TestTheIdealCacheEvictsTheDeepestOfTheOldest(t *testing.T) {
 	short := workload.Request{Parts: []workload.Part{{ID: 3, Tokens: 512}, {ID: 4, Tokens: 88}}}
 	trace := []workload.Request{long, short, long, short}
 	for capacity, want := range map[int]int{1624: 1024 + 600, 1623: 512 + 512, 1112: 512, 511: 0} {
-		if got := idealHits(trace, capacity); got != want {
+		if got := idealCacheHits(trace, capacity); got != want {
 			t.Errorf("a cache of %d tokens hits %d, not %d", capacity, got, want)
 		}
 	}
@@ -25,20 +25,21 @@ func TestTheIdealCacheEvictsTheDeepestOfTheOldest(t *testing.T) {
 
 func TestOutcomesAreJudgedInTheProfilesTime(t *testing.T) {
 	served := func(ttft time.Duration, gapMS float64) outcome {
-		return outcome{reply: reply{first: ttft, record: &batonv1.Record{ItlMs: &batonv1.Percentiles{P95: gapMS}, TtftMs: 100, PredictedTtftMs: new(80.0)}}}
+		record := &batonv1.Record{ItlMs: &batonv1.Percentiles{P95: gapMS}, TtftMs: 100, PredictedTtftMs: new(80.0)}
+		return outcome{reply: reply{first: ttft, record: record}}
 	}
 	outcomes := []outcome{served(100*time.Millisecond, 10), served(101*time.Millisecond, 1), served(0, 11), {refusal: errors.New("full")}}
 	if got := attaining(outcomes, 10); got != 1 {
 		t.Errorf("%d attain", got)
 	}
-	tally := tallyOf(outcomes, 10)
-	if !slices.Equal(tally.ttfts, []time.Duration{time.Second, 1010 * time.Millisecond, 0}) {
-		t.Errorf("the TTFTs are %v", tally.ttfts)
+	totals := totalsOf(outcomes, 10)
+	if !slices.Equal(totals.ttfts, []time.Duration{time.Second, 1010 * time.Millisecond, 0}) {
+		t.Errorf("the TTFTs are %v", totals.ttfts)
 	}
-	testkit.WantText(t, tally.describePredictions(), "200 ms, 20%")
+	testkit.WantText(t, totals.describePredictions(), "200 ms, 20%")
 	testkit.WantText(t, describeRefusals(outcomes), "1 REFUSED", "full")
-	testkit.WantText(t, strain{senders: []time.Duration{11 * time.Millisecond}}.describe(10), "GENERATOR FELL BEHIND")
-	testkit.WantText(t, strain{busyPercent: 99}.describe(1), "MACHINE FELL BEHIND")
+	testkit.WantText(t, hostLoad{senders: []time.Duration{11 * time.Millisecond}}.describe(10), "GENERATOR FELL BEHIND")
+	testkit.WantText(t, hostLoad{busyPercent: 99}.describe(1), "MACHINE FELL BEHIND")
 }
 
 func TestALoopIsNoCopy(t *testing.T) {

@@ -4,25 +4,24 @@ import (
 	"context"
 	"fmt"
 
-	batonv1 "github.com/baton/baton/proto/baton/v1"
-
 	"github.com/baton/baton/benchmarks/internal/wait"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
 // answerTokens is fixed, so that both arms' histories are equally long even where their answers differ.
 const answerTokens = 32
 
-// turns holds each chat with both arms, and compares the last turn.
-func (b *bench) turns(ctx context.Context) error {
-	arms, err := b.upEach(ctx, b.realFlags(), b.realFlags("--prefill", "0"))
+// turnsTrial holds the same chats with a default fleet and a colocated one, and compares the TTFT of their last turns.
+func turnsTrial(ctx context.Context, e *env) error {
+	arms, err := startFleets(ctx, e.baton, e.realFlags(), e.realFlags("--prefill", "0"))
 	if err != nil {
 		return err
 	}
 	defer arms.stop()
 	last := make([]series, len(arms))
-	for chat := range len(shops) * b.repeats {
+	for chat := range len(shops) * e.repeats {
 		shop := shops[chat%len(shops)]
-		err := arms.inTurn(chat, func(arm int, f *fleet) error {
+		err := arms.visitInTurn(chat, func(arm int, f *fleet) error {
 			r, err := converse(ctx, f, fmt.Sprintf(systemPrompt, chat+1, shop), shop)
 			last[arm] = append(last[arm], r)
 			return err
@@ -32,14 +31,14 @@ func (b *bench) turns(ctx context.Context) error {
 		}
 	}
 	r := newReport("turns: turn %d of a chat; medians (quartiles) of %d chats\n%s, default: %s\n--prefill 0: %s",
-		len(questions), len(last[0]), b.model, arms[0].placements(), arms[1].placements())
+		len(questions), len(last[0]), e.model, arms[0].placements(), arms[1].placements())
 	r.row("Default TTFT (ms)", "%s", last[0].describe())
 	r.row("Colocated TTFT (ms)", "%s", last[1].describe())
 	r.ratios("Default ÷ colocated", last[0].ttfts(), last[1].ttfts(), atMost(1))
 	return r.print()
 }
 
-// converse returns the last turn's reply.
+// converse asks all the questions in one chat, and returns the last turn's reply.
 func converse(ctx context.Context, f *fleet, system, shop string) (r reply, err error) {
 	request := &batonv1.ChatRequest{
 		Messages:   []*batonv1.ChatMessage{{Role: "system", Content: system}},
@@ -47,7 +46,7 @@ func converse(ctx context.Context, f *fleet, system, shop string) (r reply, err 
 	}
 	for _, question := range questions {
 		request.Messages = append(request.Messages, &batonv1.ChatMessage{Role: "user", Content: fmt.Sprintf(question, shop)})
-		err = wait.Sleep(ctx, settle)
+		err = wait.Sleep(ctx, settleTime)
 		if err != nil {
 			return r, err
 		}

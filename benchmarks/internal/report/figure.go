@@ -19,9 +19,9 @@ import (
 	"github.com/baton/baton/services/term/plaintext"
 )
 
-// Figure is lines, or with Bars a stacked bar for each of those, made of each series' Y.
+// Figure is a line chart of its Series. If Bars is set, it is a bar chart instead: bar i is called Bars[i], and stacks each series' Y[i].
 type Figure struct {
-	// File is its name in a folder, without the ending.
+	// File, if set, names the figure's own SVG file, without the extension. X and Y label the axes.
 	File, Title, X, Y string
 	Series            []Series
 	Bars              []string
@@ -31,7 +31,7 @@ type Figure struct {
 	Level float64
 }
 
-// Series is points. Margin, if set, is each one's distance to the ends of its confidence interval.
+// Series is a line's points. Margin, if set, has each point's distance to the ends of its confidence interval.
 type Series struct {
 	Name         string
 	X, Y, Margin []float64
@@ -39,7 +39,9 @@ type Series struct {
 
 // Add appends a point with its margin.
 func (s *Series) Add(x, y, margin float64) {
-	s.X, s.Y, s.Margin = append(s.X, x), append(s.Y, y), append(s.Margin, margin)
+	s.X = append(s.X, x)
+	s.Y = append(s.Y, y)
+	s.Margin = append(s.Margin, margin)
 }
 
 // Len implements plotter.XYer.
@@ -51,9 +53,10 @@ func (s Series) XY(i int) (x, y float64) { return s.X[i], s.Y[i] }
 // YError implements plotter.YErrorer.
 func (s Series) YError(i int) (low, high float64) { return s.Margin[i], s.Margin[i] }
 
-// colours are Okabe and Ito's, which stay apart for the colour-blind.
+// colours are Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 var colours = []color.NRGBA{
-	{0, 114, 178, 255}, {230, 159, 0, 255}, {0, 158, 115, 255}, {213, 94, 0, 255}, {204, 121, 167, 255}, {86, 180, 233, 255}, {60, 60, 60, 255},
+	{0, 114, 178, 255}, {230, 159, 0, 255}, {0, 158, 115, 255}, {213, 94, 0, 255},
+	{204, 121, 167, 255}, {86, 180, 233, 255}, {60, 60, 60, 255},
 }
 
 const figureWidth, figureHeight = 480, 280
@@ -61,12 +64,20 @@ const figureWidth, figureHeight = 480, 280
 func label(text string) string { return strings.Join(strings.Fields(plaintext.Printable(text)), " ") }
 
 func (f Figure) svg() ([]byte, error) {
-	p, legend := plot.New(), plot.NewLegend()
-	p.Title.Text, p.X.Label.Text, p.Y.Label.Text = label(f.Title), label(f.X), label(f.Y)
-	for _, style := range []*draw.TextStyle{&p.Title.TextStyle, &p.X.Label.TextStyle, &p.Y.Label.TextStyle, &p.X.Tick.Label, &p.Y.Tick.Label, &legend.TextStyle} {
+	p := plot.New()
+	p.Title.Text = label(f.Title)
+	p.Title.Padding = 8
+	p.X.Label.Text = label(f.X)
+	p.Y.Label.Text = label(f.Y)
+	// The legend is drawn beside the plot, where it covers no line.
+	legend := plot.NewLegend()
+	legend.Top = true
+	legend.Left = true
+	for _, style := range []*draw.TextStyle{
+		&p.Title.TextStyle, &p.X.Label.TextStyle, &p.Y.Label.TextStyle, &p.X.Tick.Label, &p.Y.Tick.Label, &legend.TextStyle,
+	} {
 		style.Font = font.Font{Typeface: "Liberation", Variant: "Sans", Size: 10}
 	}
-	legend.Top, legend.Left, p.Title.Padding = true, true, 8
 	add := f.addLines
 	if f.Bars != nil {
 		add = f.addBars
@@ -75,22 +86,25 @@ func (f Figure) svg() ([]byte, error) {
 		return nil, fmt.Errorf("draw %q: %w", f.Title, err)
 	}
 	canvas := vgsvg.New(figureWidth, figureHeight)
-	whole, aside := draw.New(canvas), vg.Length(0)
+	whole := draw.New(canvas)
+	var legendWidth vg.Length
 	if len(f.Series) > 1 {
-		aside = min(figureWidth/2, legend.Rectangle(whole).Size().X+12)
-		legend.Draw(draw.Crop(whole, figureWidth-aside+8, 0, 0, -20))
+		legendWidth = min(figureWidth/2, legend.Rectangle(whole).Size().X+12)
+		legend.Draw(draw.Crop(whole, figureWidth-legendWidth+8, 0, 0, -20))
 	}
-	p.Draw(draw.Crop(whole, 0, -aside-6, 0, 0))
+	p.Draw(draw.Crop(whole, 0, -legendWidth-6, 0, 0))
 	var out bytes.Buffer
 	_, err := canvas.WriteTo(&out)
-	// Few readers have the font that the text was measured in. Arial has the same widths.
-	return bytes.ReplaceAll(out.Bytes(), []byte("font-family:Liberation Sans;"), []byte("font-family:Liberation Sans,Arial,sans-serif;")), err
+	// Few readers have the font that the text was measured in, so Arial, which has the same widths, is named as a fallback.
+	const measured, withFallbacks = "font-family:Liberation Sans;", "font-family:Liberation Sans,Arial,sans-serif;"
+	return bytes.ReplaceAll(out.Bytes(), []byte(measured), []byte(withFallbacks)), err
 }
 
 func (f Figure) addLines(p *plot.Plot, legend *plot.Legend) error {
-	const mostMarks = 30
+	const maxMarks = 30
 	grid := plotter.NewGrid()
-	grid.Vertical.Color, grid.Horizontal.Color = color.Gray{Y: 230}, color.Gray{Y: 230}
+	grid.Vertical.Color = color.Gray{Y: 230}
+	grid.Horizontal.Color = grid.Vertical.Color
 	p.Add(grid)
 	for i, s := range f.Series {
 		if s.Len() == 0 {
@@ -100,9 +114,12 @@ func (f Figure) addLines(p *plot.Plot, legend *plot.Legend) error {
 		if err != nil {
 			return err
 		}
-		line.Color, line.Width, marks.Color, marks.Shape = colours[i%len(colours)], 1.5, colours[i%len(colours)], plotutil.Shape(i)
+		line.Color = colours[i%len(colours)]
+		line.Width = 1.5
+		marks.Color = line.Color
+		marks.Shape = plotutil.Shape(i)
 		p.Add(line)
-		if s.Len() <= mostMarks {
+		if s.Len() <= maxMarks {
 			p.Add(marks)
 		}
 		legend.Add(label(s.Name), line, marks)
@@ -122,7 +139,8 @@ func (f Figure) addLines(p *plot.Plot, legend *plot.Legend) error {
 	p.Y.Min = 0
 	if f.Level > 0 {
 		level := plotter.NewFunction(func(float64) float64 { return f.Level })
-		level.Dashes, p.Y.Max = []vg.Length{4, 3}, max(p.Y.Max, f.Level)
+		level.Dashes = []vg.Length{4, 3}
+		p.Y.Max = max(p.Y.Max, f.Level)
 		p.Add(level)
 	}
 	return nil
@@ -135,7 +153,9 @@ func (f Figure) addBars(p *plot.Plot, legend *plot.Legend) error {
 		if err != nil {
 			return err
 		}
-		bars.Horizontal, bars.Color, bars.LineStyle.Width = true, colours[i%len(colours)], 0
+		bars.Horizontal = true
+		bars.Color = colours[i%len(colours)]
+		bars.LineStyle.Width = 0
 		if below != nil {
 			bars.StackOn(below)
 		}
@@ -152,7 +172,7 @@ func (f Figure) addBars(p *plot.Plot, legend *plot.Legend) error {
 	return nil
 }
 
-// dataURL makes it an image, in which a browser runs nothing.
+// dataURL lets the page embed the figure as an image, in which a browser runs no script.
 func (f Figure) dataURL() (template.URL, error) {
 	svg, err := f.svg()
 	return template.URL("data:image/svg+xml;base64," + base64.StdEncoding.EncodeToString(svg)), err

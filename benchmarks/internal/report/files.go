@@ -20,13 +20,13 @@ import (
 	"github.com/baton/baton/services/term/plaintext"
 )
 
-// Header opens every JSON file.
+// Header begins every JSON file, and names its format.
 type Header struct {
 	Format  string `json:"format"`
 	Version int    `json:"version"`
 }
 
-// Origin says what made a result.
+// Origin says when, by which build and on which machine a result was made.
 type Origin struct {
 	Time  time.Time `json:"time"`
 	Build string    `json:"build"`
@@ -47,17 +47,17 @@ func Here() Origin {
 	return o
 }
 
-// JSON is indented, and ends its line.
+// JSON encodes a value with indentation and a final line feed.
 func JSON[T any](value T) (string, error) {
 	content, err := json.MarshalIndent(value, "", "  ")
 	return string(content) + "\n", err
 }
 
-// ReadJSON reads a file of a format. Of a folder, it reads the file of the usual name.
-func ReadJSON[T any](path, usualName string, want Header) (value T, err error) {
+// ReadJSON reads a file that must have the wanted format and version. If path is a folder, it reads the file called defaultName in it.
+func ReadJSON[T any](path, defaultName string, want Header) (value T, err error) {
 	const maxBytes = 2 << 30
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		path = filepath.Join(path, usualName)
+		path = filepath.Join(path, defaultName)
 	}
 	file, err := os.Open(path)
 	if err != nil {
@@ -86,10 +86,10 @@ func ReadJSON[T any](path, usualName string, want Header) (value T, err error) {
 	return value, nil
 }
 
-// Folder takes a result's files, each whole or not at all.
+// Folder is where a result's files go. Each file is written completely or not at all.
 type Folder string
 
-// Prepare finds out now, and not after the measurement, whether it can be written to.
+// Prepare creates the folder and checks that it can be written to, so that a failure shows before the measurement and not after it.
 func (f Folder) Prepare() error {
 	const trial = ".trial"
 	if err := f.write(trial, func(io.Writer) error { return nil }); err != nil {
@@ -115,7 +115,7 @@ func WriteJSON[T any](f Folder, name string, value T) error {
 	return f.WriteText(name, text)
 }
 
-// WriteText writes it as it is.
+// WriteText writes a file with the given content.
 func (f Folder) WriteText(name, text string) error {
 	return f.write(name, func(out io.Writer) error {
 		_, err := io.WriteString(out, text)
@@ -123,7 +123,7 @@ func (f Folder) WriteText(name, text string) error {
 	})
 }
 
-// WriteCSV keeps a spreadsheet from taking text for a formula.
+// WriteCSV writes a table. Text that a spreadsheet would run as a formula gets an apostrophe in front, since a server may have sent it.
 func (f Folder) WriteCSV(name string, table Table) error {
 	for _, row := range table {
 		for i, cell := range row {
@@ -135,7 +135,7 @@ func (f Folder) WriteCSV(name string, table Table) error {
 	return f.write(name, func(out io.Writer) error { return csv.NewWriter(out).WriteAll(table) })
 }
 
-// WritePage writes report.html, and each figure that has a file's name.
+// WritePage writes report.html, and an SVG file for each figure that names one.
 func (f Folder) WritePage(p Page) error {
 	for _, section := range p.Sections {
 		for _, figure := range section.Figures {

@@ -18,11 +18,11 @@ import (
 type Page struct {
 	Title    string
 	Sections []Section
-	// Setup is JSON, for the HTML page only.
+	// Setup is the set-up as JSON. Only the HTML page shows it.
 	Setup string
 }
 
-// Section has any of its parts. A terminal gets no figures.
+// Section is one part of a page. Any of its fields may be empty. Only the HTML page shows the figures.
 type Section struct {
 	Heading string
 	Lines   []string
@@ -30,13 +30,13 @@ type Section struct {
 	Figures []Figure
 }
 
-// Table begins with its header.
+// Table is rows of cells. The first row is its header.
 type Table [][]string
 
 // Add appends a row.
 func (t *Table) Add(cells ...string) { *t = append(*t, cells) }
 
-// Text is for a terminal.
+// Text formats the page for a terminal.
 func (p Page) Text() string {
 	var text strings.Builder
 	text.WriteString(p.Title + "\n")
@@ -71,7 +71,7 @@ func (p Page) html(out io.Writer) error {
 	return page.Execute(out, p)
 }
 
-// Number has three significant digits or more, and no exponent.
+// Number formats x with three significant digits, or with all its whole digits, and never with an exponent.
 func Number(x float64) string {
 	if x == 0 || math.IsNaN(x) || math.IsInf(x, 0) {
 		return strconv.FormatFloat(x, 'f', -1, 64)

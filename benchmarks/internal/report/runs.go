@@ -8,11 +8,11 @@ import (
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// Exact is a number for CSV.
+// Exact formats a number for CSV, with all its digits.
 func Exact(x float64) string { return strconv.FormatFloat(x, 'f', -1, 64) }
 
-// Blank is a number for CSV that may be absent.
-func Blank(x *float64) string {
+// ExactOrBlank is Exact for a number that may be absent.
+func ExactOrBlank(x *float64) string {
 	if x == nil {
 		return ""
 	}
@@ -21,14 +21,17 @@ func Blank(x *float64) string {
 
 // SampleColumns name the cells of SampleRow.
 func SampleColumns() []string {
-	columns := []string{"scheduled_ms", "late_ms", "input_tokens", "output_tokens", "cached_tokens", "ttft_ms", "tpot_ms", "worst_gap_ms", "total_ms", "met", "error", "route"}
+	columns := []string{
+		"scheduled_ms", "late_ms", "input_tokens", "output_tokens", "cached_tokens",
+		"ttft_ms", "tpot_ms", "worst_gap_ms", "total_ms", "met", "error", "route",
+	}
 	for _, name := range stats.StageNames {
 		columns = append(columns, name+"_ms")
 	}
 	return append(columns, "import_ms", "kv_bytes", "energy_joules", "simulated")
 }
 
-// SampleRow leaves blank what the request did not have.
+// SampleRow formats one request for CSV. A figure that the request does not have is left blank.
 func SampleRow(s score.Sample, o score.Objective) []string {
 	row := []string{Exact(s.Scheduled), Exact(s.Late), strconv.Itoa(s.Input), strconv.Itoa(s.Output), strconv.Itoa(s.Cached)}
 	for _, measure := range []score.Measure{score.TTFT, score.TPOT, score.WorstGap, score.Total} {
@@ -43,10 +46,11 @@ func SampleRow(s score.Sample, o score.Objective) []string {
 		stages[slices.Index(stats.StageNames[:], name)] = Exact(ms)
 	}
 	return slices.Concat(row, []string{strconv.FormatBool(o.Met(s)), s.Error, s.Route}, stages,
-		[]string{Blank(s.Import), strconv.FormatInt(s.KVBytes, 10), Blank(s.Joules), strconv.FormatBool(s.Simulated)})
+		[]string{ExactOrBlank(s.Import), strconv.FormatInt(s.KVBytes, 10), ExactOrBlank(s.Joules), strconv.FormatBool(s.Simulated)})
 }
 
-// StageFigure has a bar for each summary that has stages. It shows means, since only those add up.
+// StageFigure draws a stacked bar of the TTFT's stages for each summary that has them, and returns nothing if none has.
+// It shows means, because percentiles do not add up.
 func StageFigure(file string, names []string, summaries []score.Summary) []Figure {
 	f := Figure{File: file, Title: "Stages of the TTFT", X: "mean ms"}
 	for _, stage := range stats.StageNames {
@@ -71,7 +75,7 @@ func StageFigure(file string, names []string, summaries []score.Summary) []Figur
 	return []Figure{f}
 }
 
-// Label is what a title says of figures that are simulated, or from a model with random weights.
+// Label returns what a title must add if its figures are simulated, or come from a model with random weights.
 func Label(simulated, randomWeights bool) string {
 	switch {
 	case simulated:
@@ -83,7 +87,7 @@ func Label(simulated, randomWeights bool) string {
 	}
 }
 
-// P90 shows a distribution that may be absent.
+// P90 formats the 90th percentile of a distribution that may be absent.
 func P90(d *score.Distribution) string {
 	if d == nil {
 		return None
@@ -91,7 +95,7 @@ func P90(d *score.Distribution) string {
 	return Number(d.P90)
 }
 
-// Interval shows an estimate, and its ends if it has any.
+// Interval formats an estimate, with its confidence interval if it has one.
 func Interval(i score.Interval) string {
 	if i.Low == nil {
 		return Number(i.Value)

@@ -16,14 +16,15 @@ import (
 // Script says how requests are answered. Times count from a request's arrival.
 type Script struct {
 	TTFT, Gap time.Duration
-	// TokensInChunk is 1 if it is not set.
+	// TokensInChunk is how many tokens each chunk stands for. The default is 1.
 	TokensInChunk int
-	// RefuseEvery, if set, refuses each so-manyth request.
+	// RefuseEvery, if set to n, answers every nth request with status 429.
 	RefuseEvery int
-	ChatOnly    bool
+	// ChatOnly leaves out the completions route.
+	ChatOnly bool
 }
 
-// Server is running until Close.
+// Server answers by its script until it is closed.
 type Server struct {
 	*httptest.Server
 	script Script
@@ -32,18 +33,19 @@ type Server struct {
 	requests []Request
 }
 
-// Request is one that was received.
+// Request is a request that the server received.
 type Request struct {
 	Prompt    json.RawMessage
 	Messages  json.RawMessage
 	MaxTokens int `json:"max_tokens"`
-	// Sent is when each chunk of tokens really went out.
+	// Sent has the time from the request's arrival at which each chunk of tokens was really sent.
 	Sent []time.Duration `json:"-"`
 }
 
 // Start listens on loopback.
 func Start(script Script) *Server {
-	s, mux := &Server{script: script}, http.NewServeMux()
+	s := &Server{script: script}
+	mux := http.NewServeMux()
 	mux.HandleFunc("POST /v1/chat/completions", s.answer)
 	if !script.ChatOnly {
 		mux.HandleFunc("POST /v1/completions", s.answer)
@@ -52,12 +54,12 @@ func Start(script Script) *Server {
 	return s
 }
 
-// Base is its URL for an SDK.
+// Base returns the base URL of the server's API.
 func (s *Server) Base() *url.URL {
 	return &url.URL{Scheme: "http", Host: s.Listener.Addr().String(), Path: "/v1"}
 }
 
-// Requests returns those so far, and forgets them.
+// Requests returns the requests that have arrived since the last call.
 func (s *Server) Requests() []Request {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -84,7 +86,7 @@ func (s *Server) answer(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.WriteString(w, "data: "+data+"\n\n")
 		_ = http.NewResponseController(w).Flush()
 	}
-	// As many servers do, it sends the role before it has a token.
+	// Like many real servers, it sends a chunk with only the role before the first token.
 	send(`{"choices": [{"delta": {"role": "assistant", "content": ""}}]}`)
 	for i := range request.Sent {
 		select {

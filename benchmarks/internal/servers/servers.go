@@ -1,4 +1,4 @@
-// Package servers builds Baton, and runs it and its peers on loopback for a benchmark.
+// Package servers builds Baton, and runs it and other servers on loopback for a benchmark.
 package servers
 
 import (
@@ -7,27 +7,30 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"time"
 
+	"github.com/baton/baton/benchmarks/internal/wait"
 	"github.com/baton/baton/services/host/supervisor"
 )
 
 const (
-	startLimit = 30 * time.Minute
-	pollPause  = 50 * time.Millisecond
+	// startTimeout is long, because a server may first have to download its model.
+	startTimeout = 30 * time.Minute
+	pollInterval = 50 * time.Millisecond
 )
 
-// Baton is the binary, built from this source.
+// Baton is a binary that was built from this source.
 type Baton struct {
-	// Dir holds it, and is free for other files until Remove.
+	// Dir is the temporary folder that holds the binary. A benchmark may keep its own files there until Remove.
 	Dir string
 }
 
-// Build compiles it into a new temporary folder.
+// Build compiles Baton into a new temporary folder.
 func Build(ctx context.Context) (b Baton, err error) {
 	b.Dir, err = os.MkdirTemp("", "baton-benchmark")
 	if err != nil {
@@ -60,17 +63,17 @@ func output(ctx context.Context, path string, args ...string) (string, error) {
 	return strings.TrimSpace(string(text)), nil
 }
 
-// Up is `baton up` with more flags.
+// Up returns the command `baton up` of this binary, with more flags.
 func (b Baton) Up(flags ...string) Command { return Up(b.path(), flags) }
 
-// Up is `baton up` of any binary.
+// Up returns the command `baton up` of the binary at path, with more flags.
 func Up(path string, flags []string) Command {
 	return Command{Name: "baton", Path: path, ReadyPath: "/readyz", Args: func(at Addresses) []string {
 		return append([]string{"up", "--http", at.HTTP.String(), "--grpc", at.GRPC.String()}, flags...)
 	}}
 }
 
-// Addresses are free ones on loopback.
+// Addresses are where a server is to listen: free ports on loopback.
 type Addresses struct{ HTTP, GRPC net.Addr }
 
 func freeAddresses() (at Addresses, err error) {
@@ -79,7 +82,7 @@ func freeAddresses() (at Addresses, err error) {
 		if err != nil {
 			return at, err
 		}
-		// Held until both are chosen, so that they differ.
+		// Each port is held until both are chosen, so that they differ.
 		defer func() { _ = listener.Close() }()
 		*address = listener.Addr()
 	}
@@ -97,7 +100,7 @@ type Command struct {
 // PortMark stands in a command for the port that its server is to listen on.
 const PortMark = "{port}"
 
-// Outside is another program's server, which is ready once /health answers.
+// Outside returns the command of another program's server, which is ready once /health answers.
 func Outside(name string, words []string) Command {
 	return Command{Name: name, Path: words[0], ReadyPath: "/health", Args: func(at Addresses) (args []string) {
 		_, port, _ := net.SplitHostPort(at.HTTP.String())
@@ -115,10 +118,15 @@ type Server struct {
 	Stop func()
 }
 
-// URL is the root of its HTTP routes.
+// URL returns the root of the server's HTTP routes.
 func (s *Server) URL() string { return "http://" + s.HTTP.String() }
 
-// Start returns when the server is ready.
+// BaseURL returns the base of the server's OpenAI API.
+func (s *Server) BaseURL() *url.URL {
+	return &url.URL{Scheme: "http", Host: s.HTTP.String(), Path: "/v1"}
+}
+
+// Start runs the command, and returns when its server is ready.
 func (c Command) Start(ctx context.Context) (*Server, error) {
 	at, err := freeAddresses()
 	if err != nil {
@@ -141,10 +149,10 @@ func (c Command) Start(ctx context.Context) (*Server, error) {
 	return s, nil
 }
 
-func awaitReady(ctx context.Context, url string) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, startLimit, fmt.Errorf("it was not ready after %s", startLimit))
+func awaitReady(ctx context.Context, readyURL string) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, fmt.Errorf("it was not ready after %s", startTimeout))
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, readyURL, nil)
 	if err != nil {
 		return err
 	}
@@ -155,10 +163,8 @@ func awaitReady(ctx context.Context, url string) error {
 				return nil
 			}
 		}
-		select {
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		case <-time.After(pollPause):
+		if err := wait.Sleep(ctx, pollInterval); err != nil {
+			return err
 		}
 	}
 }

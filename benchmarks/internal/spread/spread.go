@@ -6,10 +6,10 @@ import (
 	"slices"
 )
 
-// Median needs at least one value.
+// Median returns the median of one or more values.
 func Median(values []float64) float64 { return quartile(values, 2) }
 
-// Summary is the median, with the quartiles in brackets.
+// Summary formats the median, followed by the lower and the upper quartile in brackets.
 func Summary(values []float64, digits int) string {
 	return fmt.Sprintf("%.*f (%.*f-%.*f)", digits, Median(values), digits, quartile(values, 1), digits, quartile(values, 3))
 }
@@ -19,7 +19,7 @@ func quartile(values []float64, n int) float64 {
 	return (sorted[(len(sorted)-1)*n/4] + sorted[((len(sorted)-1)*n+3)/4]) / 2
 }
 
-// Ratios divides round by round, because a machine's speed drifts between rounds.
+// Ratios divides two lists round by round. Only values of one round can be compared, because a machine's speed drifts between rounds.
 func Ratios(above, below []float64) []float64 {
 	ratios := make([]float64, len(above))
 	for i := range ratios {

@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// Sleep returns the context's cause, if it has ended.
+// Sleep waits for d or until ctx ends. It returns the cause if ctx has ended.
 func Sleep(ctx context.Context, d time.Duration) error {
 	if d > 0 {
 		select {
@@ -17,7 +17,7 @@ func Sleep(ctx context.Context, d time.Duration) error {
 	return context.Cause(ctx)
 }
 
-// Every calls do after each pause until stop, which ends do's context and waits for it.
+// Every calls do repeatedly in a goroutine, with a pause before each call. Calling stop cancels do's context and waits for the goroutine.
 func Every(ctx context.Context, pause time.Duration, do func(context.Context)) (stop func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	ended := make(chan struct{})

@@ -1,8 +1,8 @@
-// Llamaserver prints the scorecard: Baton at its defaults beside llama-server of the same build and model, on this machine.
+// Scorecard compares Baton at its defaults with llama-server of the same build and model, on this machine.
 //
 //	go run ./benchmarks/trials/scorecard
 //
-// Every server gets the same requests from the same client. One works at a time, in an order that turns with each round.
+// Every server gets the same requests from the same client. Only one is measured at a time, and each round begins with another.
 package main
 
 import (
@@ -25,17 +25,18 @@ func main() {
 	model := flag.String("model", models.Default, "the model, as for baton --model; random:SHAPE needs no download")
 	rounds := flag.Int("rounds", 4, "rounds under load; single requests differ less between servers, and get several times as many")
 	only := flag.String("only", "", "run only the trials with this text in a row's name")
-	colocated := flag.Bool("colocated", false, "run only colocated Baton and llama-server at its defaults, which allows more rounds in the time")
+	colocated := flag.Bool("colocated", false,
+		"run only colocated Baton and llama-server at its defaults, which allows more rounds in the time")
 	flag.Parse()
 	err := run(ctx, *model, max(2, *rounds), *only, *colocated)
 	stop()
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "llamaserver:", err)
+		fmt.Fprintln(os.Stderr, "scorecard:", err)
 		os.Exit(1)
 	}
 }
 
-// trial is one round's work for one server, which gives a time for each of its rows.
+// trial is what one server does in one round. Its measure returns a time for each of its rows.
 type trial struct {
 	rows    []string
 	measure func(context.Context, *client) ([]time.Duration, error)
@@ -43,7 +44,7 @@ type trial struct {
 	weight int
 }
 
-// tokenAfterLongPrompt is not a row of the scorecard. It shows only where colocated Baton is compared.
+// tokenAfterLongPrompt names a row that is left out of the main table, and shown only in the table for colocated Baton.
 const tokenAfterLongPrompt = "One request: a token, after 1,024"
 
 var trials = []trial{
@@ -75,7 +76,7 @@ func run(ctx context.Context, model string, rounds int, only string, colocated b
 		arms = arms[:batonArm]
 	}
 	for _, a := range arms {
-		c, err := a.start(ctx)
+		c, err := startArm(ctx, a)
 		if err != nil {
 			return err
 		}
@@ -103,7 +104,7 @@ func (t trial) run(ctx context.Context, clients []*client, rounds int) ([]row, e
 	for round := range rounds {
 		for turn := range clients {
 			arm := (turn + round) % len(clients)
-			time.Sleep(settle)
+			time.Sleep(settleTime)
 			times, err := t.measure(ctx, clients[arm])
 			if err != nil {
 				return nil, fmt.Errorf("%s on %s: %w", t.rows[0], clients[arm].name, err)

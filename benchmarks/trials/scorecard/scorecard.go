@@ -12,7 +12,7 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 )
 
-// These are places in the list of arms: colocated Baton, llama-server and Baton at their defaults, and then the tuned llama-servers.
+// These index the list of arms: colocated Baton, llama-server and Baton at their defaults, and then the tuned llama-servers.
 const colocatedArm, peerArm, batonArm, firstTunedArm = 0, 1, 2, 3
 
 // row has one measure's times, by arm and then by round.
@@ -33,7 +33,8 @@ func (r row) ratio(above, below int) string {
 
 // bestPeer is the llama-server arm with the lowest median.
 func (r row) bestPeer() int {
-	medians, best := r.medians(), peerArm
+	medians := r.medians()
+	best := peerArm
 	for arm := firstTunedArm; arm < len(medians); arm++ {
 		if medians[arm] < medians[best] {
 			best = arm
@@ -71,9 +72,11 @@ func (s scorecard) String() string {
 	return text + "\n" + markdown(s.colocated())
 }
 
-// defaults is the scorecard proper.
+// defaults is the main table: Baton at its defaults beside each llama-server.
 func (s scorecard) defaults() [][]string {
-	table := [][]string{slices.Concat([]string{"", s.arms[batonArm], s.arms[peerArm]}, s.arms[firstTunedArm:], []string{"Baton ÷ defaults", "Baton ÷ the best"})}
+	heading := slices.Concat(
+		[]string{"", s.arms[batonArm], s.arms[peerArm]}, s.arms[firstTunedArm:], []string{"Baton ÷ defaults", "Baton ÷ the best"})
+	table := [][]string{heading}
 	for _, r := range s.rows {
 		if r.name == tokenAfterLongPrompt {
 			continue
@@ -92,13 +95,15 @@ func (s scorecard) defaults() [][]string {
 func (s scorecard) colocated() [][]string {
 	table := [][]string{{"", "Rounds", s.arms[colocatedArm], s.arms[peerArm], "Ratio"}}
 	for _, r := range s.rows {
-		medians, rounds := r.medians(), fmt.Sprint(len(r.milliseconds[peerArm]))
-		table = append(table, []string{r.name, rounds, formatTime(medians[colocatedArm]), formatTime(medians[peerArm]), r.ratio(colocatedArm, peerArm)})
+		medians := r.medians()
+		rounds := fmt.Sprint(len(r.milliseconds[peerArm]))
+		ratio := r.ratio(colocatedArm, peerArm)
+		table = append(table, []string{r.name, rounds, formatTime(medians[colocatedArm]), formatTime(medians[peerArm]), ratio})
 	}
 	return table
 }
 
-// markdown takes the first row for the heading.
+// markdown formats a table whose first row is its heading.
 func markdown(table [][]string) string {
 	var text strings.Builder
 	for i, cells := range table {

@@ -4,11 +4,9 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 
 	"github.com/baton/baton/benchmarks/internal/servers"
 	"github.com/baton/baton/services/host/cores"
@@ -30,7 +28,7 @@ type setup struct {
 }
 
 func prepare(ctx context.Context, baton servers.Baton, model string) (s setup, err error) {
-	s.baton, s.cores = baton, len(cores.Physical(nil))
+	s = setup{baton: baton, cores: len(cores.Physical(nil))}
 	s.model, err = baton.Output(ctx, "model", "pull", model)
 	if err != nil {
 		return s, err
@@ -66,7 +64,7 @@ func (s setup) describe(model string) string {
 	return text
 }
 
-// arm is one way to serve the model. Its commands are replicas.
+// arm is one way to serve the model. Each of its commands starts one replica.
 type arm struct {
 	name     string
 	commands []servers.Command
@@ -76,7 +74,7 @@ func (s setup) arms() []arm {
 	up := func(flags ...string) []servers.Command {
 		return []servers.Command{s.baton.Up(append([]string{"--model", s.model, "--llama-lib", s.library}, flags...)...)}
 	}
-	// The number of threads is llama-server's default, except under taskset or a container's quota, which it does not see.
+	// The number of threads equals llama-server's default, except under taskset or a container's quota, which llama-server ignores.
 	peer := func(threads int, flags ...string) []servers.Command {
 		words := []string{s.server, "--model", s.model, "--port", servers.PortMark, "--threads", strconv.Itoa(threads)}
 		return []servers.Command{servers.Outside("llama-server", append(words, flags...))}
@@ -91,53 +89,4 @@ func (s setup) arms() []arm {
 		arms = append(arms, arm{"A replica for each core", slices.Repeat(peer(1), s.cores)})
 	}
 	return arms
-}
-
-// client sends an arm's requests, each to the replica with the fewest under way.
-type client struct {
-	name     string
-	replicas []*servers.Server
-	// prompts starts from one seed, so that every arm gets the same ones.
-	prompts *rand.Rand
-
-	mu       sync.Mutex
-	inFlight []int
-}
-
-// start returns once every replica has served a long prompt.
-func (a arm) start(ctx context.Context) (*client, error) {
-	c := &client{name: a.name, prompts: rand.New(rand.NewPCG(0, 0)), inFlight: make([]int, len(a.commands))}
-	for _, command := range a.commands {
-		replica, err := command.Start(ctx)
-		if err != nil {
-			c.stop()
-			return nil, err
-		}
-		c.replicas = append(c.replicas, replica)
-	}
-	if _, err := together(len(c.replicas), longPrompt, aloneOutput)(ctx, c); err != nil {
-		c.stop()
-		return nil, fmt.Errorf("warm up %s: %w", a.name, err)
-	}
-	c.prompts = rand.New(rand.NewPCG(1, 1))
-	return c, nil
-}
-
-func (c *client) stop() {
-	for _, replica := range c.replicas {
-		replica.Stop()
-	}
-}
-
-// route returns the replica for a request, and what to call when that has ended.
-func (c *client) route() (url string, ended func()) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	i := slices.Index(c.inFlight, slices.Min(c.inFlight))
-	c.inFlight[i]++
-	return c.replicas[i].URL(), func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.inFlight[i]--
-	}
 }
