@@ -7,16 +7,15 @@ import (
 	"net/url"
 	"time"
 
-	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/cluster/auth"
-
 	"github.com/prometheus/client_golang/prometheus"
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/observe"
-	"github.com/baton/baton/gateway/internal/openai"
 	"github.com/baton/baton/gateway/internal/relay"
+	"github.com/baton/baton/gateway/internal/upstream"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/route"
 )
@@ -36,9 +35,9 @@ const EveryModel = relay.EveryModel
 // Fallback says who answers for a model that has no decode worker, or whose queues are full.
 type Fallback struct {
 	For string
-	// Model is another of the gateway's; or the name to ask for at URL, by default the same.
+	// Model is another of the gateway's models. With a URL, it is the name to ask for there, and by default the request's model.
 	Model string
-	// URL, if set, is an endpoint of OpenAI's API, and Key its key.
+	// URL, if set, is an endpoint of OpenAI's API, and Key is that endpoint's API key.
 	URL *url.URL
 	Key string
 }
@@ -52,27 +51,28 @@ type Config struct {
 	Split      route.Split
 	Sharing    Sharing
 	Objectives policy.Objectives
-	// DefaultClass is for a request that names none, under a key that names none. By default it is interactive.
+	// DefaultClass is the class of a request when neither the request nor its key names one. By default it is interactive.
 	DefaultClass policy.Class
 
-	// Without Keys everyone is let in, and OpenLimits hold for all together.
+	// Without Keys everyone is let in, and OpenLimits hold for all clients together.
 	Keys       []Key
 	OpenLimits Limits
 	// Origins are the web origins whose pages may call the gateway.
 	Origins []string
 
+	// Aliases gives the model that each alias stands for.
 	Aliases map[string]string
 	// Fallbacks are tried in order.
 	Fallbacks []Fallback
 	// Expected models count as loading until their first decode worker comes.
 	Expected []string
-	// Workers is how many must be present, besides one being a decode worker, to be ready.
+	// Workers is how many workers must be warm for the gateway to be ready. At least one of them must be a decode worker.
 	Workers int
 
 	// StallLimit is the longest wait for a request's next token, and ColdStartLimit for its model to load.
 	// A StallLimit of 0 grows with the predicted wait.
 	StallLimit, ColdStartLimit time.Duration
-	// KeepAlive is the longest silence of a stream; 0 is no limit.
+	// KeepAlive is the longest silence of a stream before a keep-alive is sent; 0 sends none.
 	KeepAlive time.Duration
 	// Migrations is how many decode workers may fail under one prompt. At 0, no stream is resumed.
 	Migrations int
@@ -85,13 +85,13 @@ type Config struct {
 	// RequestLog, if set, gets a line for each request, and Tracer its spans.
 	RequestLog *slog.Logger
 	Tracer     trace.Tracer
-	// Unobserved leaves out all that is done for each request: its metrics, line, spans and place in the console.
+	// Unobserved turns off the telemetry of each request: its metrics, its log line, its spans and its entry in the console.
 	Unobserved bool
 }
 
-// Patience is how long a client may take. Zero takes the default.
+// Patience has the timeouts for clients. A zero value means the default.
 type Patience struct {
-	// Write is for each write, so a stream lasts as long as its client reads.
+	// Header and Body are for sending the request. Write is for each single write, so a stream lasts as long as its client reads.
 	Header, Body, Write time.Duration
 }
 
@@ -99,17 +99,18 @@ func (p Patience) orDefault() Patience {
 	return Patience{Header: cmp.Or(p.Header, 10*time.Second), Body: cmp.Or(p.Body, time.Minute), Write: cmp.Or(p.Write, time.Minute)}
 }
 
-// idleLimit is how long a client's unused connection goes unquestioned.
+// idleLimit is how long a client's connection may be unused before HTTP closes it or gRPC pings it.
 const idleLimit = 2 * time.Minute
 
-// fallbacks also returns what closes their connections.
+// fallbacks returns the relay's fallbacks, and a function that closes their endpoints' connections.
 func (c Config) fallbacks() (fallbacks []relay.Fallback, release func()) {
-	var endpoints []*openai.Endpoint
+	var endpoints []*upstream.Endpoint
 	for _, f := range c.Fallbacks {
 		converted := relay.Fallback{For: f.For, Model: f.Model}
 		if f.URL != nil {
-			endpoints = append(endpoints, openai.NewEndpoint(f.URL, f.Key))
-			converted.Endpoint = endpoints[len(endpoints)-1]
+			endpoint := upstream.New(f.URL, f.Key)
+			endpoints = append(endpoints, endpoint)
+			converted.Endpoint = endpoint
 		}
 		fallbacks = append(fallbacks, converted)
 	}
@@ -120,6 +121,7 @@ func (c Config) fallbacks() (fallbacks []relay.Fallback, release func()) {
 	}
 }
 
+// observer returns nil if requests are not to be observed.
 func (c Config) observer(registry prometheus.Registerer) *observe.Observer {
 	if c.Unobserved {
 		return nil

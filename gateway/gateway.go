@@ -1,13 +1,13 @@
-// Package gateway takes requests over gRPC, REST and OpenAI's API, and has the
-// workers serve them. It needs no model files and no engine.
+// Package gateway takes requests over gRPC, REST and OpenAI's API, and has the workers serve them. It needs no model files and no engine.
+//
+// This package starts the servers and connects the parts under internal/. The front ends (grpc.go, rest.go and internal/openai) translate
+// each request into the types of internal/api. Package internal/relay serves it, and its serve.go is the place to start reading.
 package gateway
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"math"
 	"net"
 	"net/http"
 	"slices"
@@ -18,38 +18,40 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/test/bufconn"
 
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/bus"
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/policy/retry"
 	"github.com/baton/baton/services/telemetry"
 )
 
 const (
-	// farewell is how long clients get to read the error that ends their streams at shutdown.
-	farewell        = 2 * time.Second
-	drainPoll       = 20 * time.Millisecond
-	selfBufferBytes = 1 << 20
-	selfWindowBytes = 64 << 10
+	// shutdownGrace is how long clients get to read the error that ends their streams at shutdown.
+	shutdownGrace = 2 * time.Second
+	drainPoll     = 20 * time.Millisecond
 )
 
 // Gateway is idle until Serve.
 type Gateway struct {
-	config          Config
-	fleet           *fleet.Fleet
+	config       Config
+	registry     *fleet.Registry
+	reservations *fleet.Reservations
+	autoscaler   *fleet.Autoscaler
+
 	health          *health.Server
 	ready, draining atomic.Bool
-	firstReady      chan struct{}
-	markReady       func()
-	readyTime       *prometheus.GaugeVec
+	// markReady closes firstReady and sets readyTime, the first time that it is called.
+	markReady  func()
+	firstReady chan struct{}
+	readyTime  *prometheus.GaugeVec
 }
 
 // New returns a gateway that knows no worker yet.
@@ -61,17 +63,19 @@ func New(c Config) *Gateway {
 		g.readyTime.WithLabelValues().Set(time.Since(started).Seconds())
 		close(g.firstReady)
 	})
-	g.fleet = fleet.New(fleet.Config{Log: c.Log, Expected: c.Expected, Split: c.Split, Objectives: c.Objectives, Changed: g.judgeReadiness})
-	g.judgeReadiness(nil)
+	g.registry = fleet.NewRegistry(c.Log, c.Expected, g.updateReadiness)
+	g.reservations = fleet.NewReservations(g.registry)
+	g.autoscaler = fleet.NewAutoscaler(g.registry, c.Split, c.Objectives)
+	g.updateReadiness(nil)
 	return g
 }
 
-func (g *Gateway) judgeReadiness(workers []*batonv1.Worker) {
+func (g *Gateway) updateReadiness(workers []*batonv1.Worker) {
 	if g.config.Changed != nil {
 		g.config.Changed(workers)
 	}
-	ready := len(workers) >= g.config.Workers &&
-		slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == roles.Decode && w.GetDraining() == "" })
+	hasDecoder := slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == roles.Decode && w.GetDraining() == "" })
+	ready := hasDecoder && len(workers) >= g.config.Workers
 	g.ready.Store(ready)
 	status := healthpb.HealthCheckResponse_NOT_SERVING
 	if ready {
@@ -82,110 +86,131 @@ func (g *Gateway) judgeReadiness(workers []*batonv1.Worker) {
 	g.health.SetServingStatus(batonv1.InferenceService_ServiceDesc.ServiceName, status)
 }
 
+func (g *Gateway) takesRequests() bool { return g.ready.Load() && !g.draining.Load() }
+
 // Ready is closed when the gateway is first ready.
 func (g *Gateway) Ready() <-chan struct{} { return g.firstReady }
 
-// Workers returns the workers' latest accounts, which must not be changed.
-func (g *Gateway) Workers() []*batonv1.Worker { return g.fleet.Workers() }
+// Workers returns the latest description of every warm worker. The descriptions must not be changed.
+func (g *Gateway) Workers() []*batonv1.Worker { return g.registry.Workers() }
 
-// Forget drops a worker that is known to have ended, without waiting for its silence.
-func (g *Gateway) Forget(id string) { g.fleet.Forget(id) }
+// Forget drops a worker whose process is known to have ended, without waiting for it to fall silent.
+func (g *Gateway) Forget(id string) { g.registry.Forget(id) }
 
 // Expect says whether a decode worker of a model is about to be started, so that requests wait for it.
-func (g *Gateway) Expect(model string, coming bool) { g.fleet.Expect(model, coming) }
+func (g *Gateway) Expect(model string, coming bool) { g.registry.Expect(model, coming) }
 
-// Serve works until wanted is done and it has drained, and closes the listeners.
-func (g *Gateway) Serve(wanted context.Context) error {
-	ctx, end := context.WithCancel(context.WithoutCancel(wanted))
-	defer end()
+// Serve serves until stopping is done and the requests in flight have drained. It closes the listeners.
+func (g *Gateway) Serve(stopping context.Context) error {
+	// Requests go on during the drain, so their context outlasts stopping.
+	ctx, stopServing := context.WithCancel(context.WithoutCancel(stopping))
+	defer stopServing()
 	c := g.config
-	defer func() { _, _ = c.HTTP.Close(), c.GRPC.Close() }()
-	b, err := bus.Connect(c.NATS, "gateway", c.Members, c.Log)
+	defer func() { _ = c.HTTP.Close() }()
+	defer func() { _ = c.GRPC.Close() }()
+
+	nats, err := bus.Connect(c.NATS, "gateway", c.Members, c.Log)
 	if err != nil {
 		return err
 	}
-	defer b.Close()
-	incarnation := rand.Text()
-	if err := g.watch(b, incarnation); err != nil {
+	defer nats.Close()
+	pool := rpc.NewPool(c.Members)
+	defer pool.Close()
+	workers := relay.GRPCWorkers{Pool: pool}
+	beats := newHeartbeat(g, nats, workers)
+	if err := beats.subscribe(); err != nil {
 		return fmt.Errorf("subscribe to presence: %w", err)
 	}
-	workers := rpc.NewPool(c.Members)
-	defer workers.Close()
+	fallbacks, closeEndpoints := c.fallbacks()
+	defer closeEndpoints()
 
-	// grpc-gateway streams only over a real connection.
-	inMemory := bufconn.Listen(selfBufferBytes)
-	self, err := grpc.NewClient("passthrough:///gateway",
-		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
-		// A window that grew would buffer megabytes for each slow reader.
-		grpc.WithStaticStreamWindowSize(selfWindowBytes), grpc.WithStaticConnWindowSize(selfBufferBytes),
-		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return inMemory.DialContext(ctx) }))
-	if err != nil {
-		return err
-	}
-	defer func() { _ = self.Close() }()
-
-	fallbacks, release := c.fallbacks()
-	defer release()
-
-	registry := g.newRegistry()
 	group, ctx := errgroup.WithContext(ctx)
-	r := relay.New(ctx, relay.Config{
-		Observer: c.observer(registry), Fleet: g.fleet, Bus: b, Workers: workers, Keys: keys.NewRing(c.Keys, c.OpenLimits),
-		Router: c.Router, Split: c.Split, Objectives: c.Objectives, DefaultClass: c.DefaultClass, Sharing: c.Sharing,
-		Aliases: c.Aliases, Fallbacks: fallbacks, StallLimit: c.StallLimit, ColdStartLimit: c.ColdStartLimit, KeepAlive: c.KeepAlive, Migrations: c.Migrations,
-	})
-	rest, err := newREST(ctx, self, r)
+	metrics := telemetry.NewRegistry()
+	metrics.MustRegister(replicaCollector{g.autoscaler}, telemetry.Workers(g.registry.Workers), g.readyTime)
+	observer := c.observer(metrics)
+	r := g.newRelay(ctx, workers, nats, fallbacks, observer)
+
+	ring := keys.NewRing(c.Keys, c.OpenLimits)
+	grpcServer := newGRPCServer(ring, r, c.Patience, g.health)
+	batonv1.RegisterInferenceServiceServer(grpcServer,
+		inference{relay: r, registry: g.registry, autoscaler: g.autoscaler, writeLimit: c.Patience.Write})
+	batonv1.RegisterOperatorServiceServer(grpcServer, operator{relay: r, observer: observer, writeLimit: c.Patience.Write})
+	rest, err := newREST(ctx, r)
 	if err != nil {
 		return err
 	}
-	grpcServer, httpServer := newGRPCServer(r, c.Patience, g.health), newHTTPServer(c, r, rest, telemetry.Handler(registry), func() bool { return g.ready.Load() && !g.draining.Load() })
-	serve := func(run func(net.Listener) error, listener net.Listener) {
-		group.Go(func() error {
-			if err := run(listener); err != nil && !errors.Is(err, http.ErrServerClosed) && !errors.Is(err, grpc.ErrServerStopped) {
-				return fmt.Errorf("serve on %s: %w", listener.Addr(), err)
-			}
-			return nil
-		})
-	}
-	serve(httpServer.Serve, c.HTTP)
-	serve(grpcServer.Serve, c.GRPC)
-	serve(grpcServer.Serve, inMemory)
+	defer rest.close()
+	httpServer := newHTTPServer(c, ring, r, rest, telemetry.Handler(metrics), g.takesRequests)
 
+	group.Go(func() error { return serve(httpServer.Serve, c.HTTP) })
+	group.Go(func() error { return serve(grpcServer.Serve, c.GRPC) })
+	group.Go(func() error { return serve(grpcServer.Serve, rest.listener) })
 	group.Go(func() error {
-		defer end()
+		defer stopServing()
 		select {
-		case <-wanted.Done():
+		case <-stopping.Done():
 		case <-ctx.Done():
 		}
 		g.drain(ctx, r)
 		return nil
 	})
 
-	g.beat(ctx, b, workers, incarnation)
-	stop(context.WithoutCancel(ctx), httpServer, grpcServer)
+	beats.run(ctx)
+	shutDown(context.WithoutCancel(ctx), httpServer, grpcServer)
 	return group.Wait()
 }
 
-// drain takes no new requests, and returns once the others have ended or the limit has passed.
+func (g *Gateway) newRelay(
+	serving context.Context, workers relay.Workers, jobs relay.Jobs, fallbacks []relay.Fallback, observer *observe.Observer,
+) *relay.Relay {
+	c := g.config
+	return relay.New(serving, relay.Config{
+		Catalog:      relay.NewCatalog(g.registry, c.Aliases, fallbacks),
+		Registry:     g.registry,
+		Reservations: g.reservations,
+		Workers:      workers,
+		Jobs:         jobs,
+		Observer:     observer,
+		Router:       c.Router,
+		Split:        c.Split,
+		Sharing:      c.Sharing,
+		Objectives:   c.Objectives,
+		DefaultClass: c.DefaultClass,
+		Retry:        retry.Limits{Migrations: c.Migrations, ColdStart: c.ColdStartLimit},
+		StallLimit:   c.StallLimit,
+		KeepAlive:    c.KeepAlive,
+	})
+}
+
+// drain refuses new requests, and returns once the requests in flight have ended or the drain limit has passed.
 func (g *Gateway) drain(serving context.Context, r *relay.Relay) {
 	g.draining.Store(true)
 	g.health.Shutdown()
 	ctx, cancel := context.WithTimeout(serving, g.config.DrainLimit)
 	defer cancel()
-	if left := r.Drain(); left > 0 && ctx.Err() == nil {
-		g.config.Log.Warn("finishing the requests in flight; a second signal stops at once", "requests", left, "limit", g.config.DrainLimit)
+	inFlight := r.Drain()
+	if inFlight > 0 && ctx.Err() == nil {
+		g.config.Log.Warn("finishing the requests in flight; a second signal stops at once", "requests", inFlight, "limit", g.config.DrainLimit)
 	}
 	for r.Drain() > 0 && ctx.Err() == nil {
 		time.Sleep(drainPoll)
 	}
 }
 
-func stop(ctx context.Context, httpServer *http.Server, grpcServer *grpc.Server) {
-	ctx, cancel := context.WithTimeout(ctx, farewell)
+// serve runs a server on a listener. It returns nil if the server was shut down.
+func serve(run func(net.Listener) error, listener net.Listener) error {
+	err := run(listener)
+	if err == nil || errors.Is(err, http.ErrServerClosed) || errors.Is(err, grpc.ErrServerStopped) {
+		return nil
+	}
+	return fmt.Errorf("serve on %s: %w", listener.Addr(), err)
+}
+
+func shutDown(ctx context.Context, httpServer *http.Server, grpcServer *grpc.Server) {
+	ctx, cancel := context.WithTimeout(ctx, shutdownGrace)
 	defer cancel()
 	defer context.AfterFunc(ctx, grpcServer.Stop)()
-	if httpServer.Shutdown(ctx) != nil {
+	if err := httpServer.Shutdown(ctx); err != nil {
 		_ = httpServer.Close()
 	}
 	grpcServer.GracefulStop()

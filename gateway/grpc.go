@@ -16,21 +16,23 @@ import (
 	"google.golang.org/grpc/reflection"
 	"google.golang.org/grpc/tap"
 
+	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/fleet"
+	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/gateway/internal/record"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy/autoscale"
 )
 
-const (
-	requestIDHeader = relay.RequestIDHeader
-	maxHeaderBytes  = 64 << 10
-)
+const maxHeaderBytes = 64 << 10
 
-// watchdogKey finds the timer that ends a call whose client is too slow. gRPC has no such time-outs of its own.
+// watchdogKey is the context key of the timer that ends a call whose client is too slow. gRPC has no such timeouts of its own.
 type watchdogKey struct{}
 
-func newGRPCServer(r *relay.Relay, patience Patience, status *health.Server) *grpc.Server {
+// newGRPCServer returns a server with the health and reflection services. The caller registers Baton's own services.
+func newGRPCServer(ring *keys.Ring, backend api.Backend, patience Patience, status *health.Server) *grpc.Server {
 	server := grpc.NewServer(
 		grpc.MaxRecvMsgSize(rpc.MaxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
@@ -38,15 +40,15 @@ func newGRPCServer(r *relay.Relay, patience Patience, status *health.Server) *gr
 		grpc.WaitForHandlers(true),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: idleLimit}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		// Before any of the request is read. Health and reflection stay open.
+		// The key is checked here, before any of the request's message is read. Health and reflection need no key.
 		grpc.InTapHandle(func(ctx context.Context, call *tap.Info) (context.Context, error) {
 			if !strings.HasPrefix(call.FullMethodName, "/baton.") {
 				return ctx, nil
 			}
 			header := func(name string) string { return strings.Join(call.Header.Get(name), ",") }
-			caller, err := r.Identify(header)
+			caller, err := api.Identify(ring, header)
 			if err != nil {
-				r.TurnedAway(caller.Attach(ctx), call.FullMethodName, err)
+				backend.Rejected(caller.Attach(ctx), call.FullMethodName, err)
 				return ctx, err
 			}
 			caller.Arrived = caller.Arrived.Add(-timeInREST(ctx, header))
@@ -56,34 +58,27 @@ func newGRPCServer(r *relay.Relay, patience Patience, status *health.Server) *gr
 			return context.WithValue(ctx, watchdogKey{}, watchdog), nil
 		}),
 	)
-	batonv1.RegisterInferenceServiceServer(server, inference{relay: r, writeLimit: patience.Write})
-	batonv1.RegisterOperatorServiceServer(server, operator{relay: r, writeLimit: patience.Write})
 	healthpb.RegisterHealthServer(server, status)
 	reflection.Register(server)
 	return server
 }
 
-// inference is the InferenceService.
-type inference struct {
-	batonv1.UnimplementedInferenceServiceServer
-	relay      *relay.Relay
-	writeLimit time.Duration
-}
-
-// call is one that has been read.
+// call is a gRPC call whose request has been read.
 type call struct {
 	ctx      context.Context
 	watchdog *time.Timer
 	header   metadata.MD
 }
 
+// begin stops the watchdog that limited the reading of the request. Every handler must call it.
 func begin(ctx context.Context) call {
 	watchdog, _ := ctx.Value(watchdogKey{}).(*time.Timer)
 	watchdog.Stop()
-	return call{ctx: ctx, watchdog: watchdog, header: metadata.Pairs(requestIDHeader, relay.CallerOf(ctx).RequestID)}
+	return call{ctx: ctx, watchdog: watchdog, header: metadata.Pairs(api.RequestIDHeader, api.CallerOf(ctx).RequestID)}
 }
 
-// end sends no header with an error, since gRPC's own retries stop once a client has had one.
+// end returns the call's error as the client gets it, and sends the request id. With an error, the id goes into the trailer,
+// because gRPC's own retries stop once a client has received a header.
 func (c call) end(err error) error {
 	if err == nil {
 		// This fails only if the header has gone out with a stream's first event.
@@ -91,17 +86,26 @@ func (c call) end(err error) error {
 		return nil
 	}
 	_ = grpc.SetTrailer(c.ctx, c.header)
-	failure := relay.AsError(err)
-	failure.RequestID = relay.CallerOf(c.ctx).RequestID
+	failure := api.AsError(err)
+	failure.RequestID = api.CallerOf(c.ctx).RequestID
 	return failure
 }
 
-func (s inference) complete(ctx context.Context, request relay.Request) (*batonv1.Completion, error) {
+// inference is the gRPC front end, the InferenceService.
+type inference struct {
+	batonv1.UnimplementedInferenceServiceServer
+	relay      *relay.Relay
+	registry   *fleet.Registry
+	autoscaler *fleet.Autoscaler
+	writeLimit time.Duration
+}
+
+func (s inference) complete(ctx context.Context, request api.Request) (*batonv1.Completion, error) {
 	c := begin(ctx)
-	completion, err := s.relay.Complete(ctx, request)
+	completion, err := api.Complete(ctx, s.relay, request)
 	if err == nil {
 		timing := http.Header{}
-		relay.SetTiming(timing, completion.GetRecord())
+		record.SetTimingHeaders(timing, completion.GetRecord())
 		for name, values := range timing {
 			c.header.Set(name, values...)
 		}
@@ -109,10 +113,10 @@ func (s inference) complete(ctx context.Context, request relay.Request) (*batonv
 	return completion, c.end(err)
 }
 
-func (s inference) stream(request relay.Request, stream grpc.ServerStreamingServer[batonv1.Event]) error {
+func (s inference) stream(request api.Request, stream grpc.ServerStreamingServer[batonv1.Event]) error {
 	c := begin(stream.Context())
 	setHeader := sync.OnceValue(func() error { return stream.SetHeader(c.header) })
-	return c.end(s.relay.Stream(c.ctx, request, func(event *batonv1.Event, _ bool) error {
+	return c.end(s.relay.Stream(c.ctx, request, func(event *api.Event, _ bool) error {
 		c.watchdog.Reset(s.writeLimit)
 		defer c.watchdog.Stop()
 		return cmp.Or(setHeader(), stream.Send(event))
@@ -120,24 +124,24 @@ func (s inference) stream(request relay.Request, stream grpc.ServerStreamingServ
 }
 
 func (s inference) Generate(ctx context.Context, r *batonv1.GenerateRequest) (*batonv1.Completion, error) {
-	return s.complete(ctx, relay.ForGenerate(r))
+	return s.complete(ctx, api.FromGenerate(r))
 }
 
 func (s inference) GenerateStream(r *batonv1.GenerateRequest, stream grpc.ServerStreamingServer[batonv1.Event]) error {
-	return s.stream(relay.ForGenerate(r), stream)
+	return s.stream(api.FromGenerate(r), stream)
 }
 
 func (s inference) Chat(ctx context.Context, r *batonv1.ChatRequest) (*batonv1.Completion, error) {
-	return s.complete(ctx, relay.ForChat(r))
+	return s.complete(ctx, api.FromChat(r))
 }
 
 func (s inference) ChatStream(r *batonv1.ChatRequest, stream grpc.ServerStreamingServer[batonv1.Event]) error {
-	return s.stream(relay.ForChat(r), stream)
+	return s.stream(api.FromChat(r), stream)
 }
 
 func (s inference) Tokenize(ctx context.Context, r *batonv1.TokenizeRequest) (*batonv1.TokenizeResponse, error) {
 	c := begin(ctx)
-	tokens, err := s.relay.Tokenize(ctx, relay.ForTokenize(r))
+	tokens, err := s.relay.Tokenize(ctx, api.FromTokenize(r))
 	return &batonv1.TokenizeResponse{TokenIds: tokens}, c.end(err)
 }
 
@@ -146,10 +150,11 @@ func (s inference) ListModels(ctx context.Context, _ *batonv1.ListModelsRequest)
 }
 
 func (s inference) ListWorkers(ctx context.Context, _ *batonv1.ListWorkersRequest) (*batonv1.ListWorkersResponse, error) {
-	return &batonv1.ListWorkersResponse{Workers: s.relay.Fleet.Workers()}, begin(ctx).end(nil)
+	return &batonv1.ListWorkersResponse{Workers: s.registry.Workers()}, begin(ctx).end(nil)
 }
 
 func (s inference) GetStatus(ctx context.Context, _ *batonv1.GetStatusRequest) (*batonv1.FleetStatus, error) {
-	workers := s.relay.Fleet.Workers()
-	return &batonv1.FleetStatus{Workers: workers, Replicas: s.relay.Fleet.Replicas(), GpuAdvice: autoscale.AdviseGPUs(workers)}, begin(ctx).end(nil)
+	workers := s.registry.Workers()
+	status := &batonv1.FleetStatus{Workers: workers, Replicas: s.autoscaler.Replicas(), GpuAdvice: autoscale.AdviseGPUs(workers)}
+	return status, begin(ctx).end(nil)
 }

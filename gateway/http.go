@@ -10,22 +10,22 @@ import (
 	"os"
 	"time"
 
-	"github.com/baton/baton/services/telemetry"
-
 	"github.com/rs/cors"
 	"google.golang.org/grpc/codes"
 
+	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/console"
+	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/openai"
-	"github.com/baton/baton/gateway/internal/relay"
 	openapi "github.com/baton/baton/proto"
 	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/telemetry"
 )
 
-func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, ready func() bool) *http.Server {
-	g := guard{relay: r, patience: c.Patience}
+func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, metrics http.Handler, ready func() bool) *http.Server {
+	g := guard{ring: ring, backend: backend, patience: c.Patience}
 	mux := http.NewServeMux()
-	mux.Handle("/v1/", g.wrap(openai.Handler(r), openai.Fail))
+	mux.Handle("/v1/", g.wrap(openai.Handler(backend), openai.Fail))
 	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
 	mux.Handle("GET /metrics", g.wrap(exemplarsForOperators(metrics), rest.fail))
 	console.Register(mux)
@@ -47,24 +47,26 @@ func newHTTPServer(c Config, r *relay.Relay, rest *rest, metrics http.Handler, r
 	}
 }
 
-// guard checks the key, and bounds what a client can make the gateway read or wait for.
+// guard stands before each HTTP front end. It checks the key, and bounds what a client can make the gateway read or wait for.
 type guard struct {
-	relay    *relay.Relay
+	ring     *keys.Ring
+	backend  api.Backend
 	patience Patience
 }
 
+// wrap returns a handler whose requests have an api.Caller and a body in memory. fail writes an error in the front end's format.
 func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		caller, err := g.relay.Identify(r.Header.Get)
+		caller, err := api.Identify(g.ring, r.Header.Get)
 		r = r.WithContext(caller.Attach(r.Context()))
-		w.Header().Set(requestIDHeader, caller.RequestID)
+		w.Header().Set(api.RequestIDHeader, caller.RequestID)
 		var body []byte
 		if err == nil {
 			body, err = g.readBody(w, r)
 		}
 		timed := &timedWriter{ResponseWriter: w, limit: g.patience.Write}
 		if err != nil {
-			g.relay.TurnedAway(r.Context(), r.URL.Path, err)
+			g.backend.Rejected(r.Context(), r.URL.Path, err)
 			fail(timed, err)
 			return
 		}
@@ -80,11 +82,17 @@ func (g guard) readBody(w http.ResponseWriter, r *http.Request) (body []byte, er
 	_, tooLarge := errors.AsType[*http.MaxBytesError](err)
 	switch {
 	case tooLarge || r.ContentLength > rpc.MaxMessageBytes:
-		return nil, &relay.Error{Code: codes.InvalidArgument, Reason: relay.TooLarge, Message: fmt.Sprintf("the body is larger than %d MiB", rpc.MaxMessageBytes>>20)}
+		return nil, &api.Error{
+			Code: codes.InvalidArgument, Reason: api.TooLarge,
+			Message: fmt.Sprintf("the body is larger than %d MiB", rpc.MaxMessageBytes>>20),
+		}
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return nil, &relay.Error{Code: codes.DeadlineExceeded, Reason: relay.TooSlow, Message: fmt.Sprintf("the body did not arrive within %s", g.patience.Body)}
+		return nil, &api.Error{
+			Code: codes.DeadlineExceeded, Reason: api.TooSlow,
+			Message: fmt.Sprintf("the body did not arrive within %s", g.patience.Body),
+		}
 	case err != nil:
-		return nil, &relay.Error{Code: codes.InvalidArgument, Message: "cannot read the body: " + err.Error()}
+		return nil, &api.Error{Code: codes.InvalidArgument, Message: "cannot read the body: " + err.Error()}
 	}
 	// Editors on Windows begin a file with a byte order mark.
 	return bytes.TrimPrefix(body, []byte("\ufeff")), nil

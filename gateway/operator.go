@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-
 	"google.golang.org/grpc/codes"
 
+	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -20,27 +20,31 @@ import (
 // operator is the OperatorService.
 type operator struct {
 	batonv1.UnimplementedOperatorServiceServer
-	relay      *relay.Relay
+	relay *relay.Relay
+	// observer is nil if telemetry is off.
+	observer   *observe.Observer
 	writeLimit time.Duration
 }
 
 func (s operator) GetActivity(ctx context.Context, r *batonv1.GetActivityRequest) (*batonv1.Activity, error) {
-	c, class, window := begin(ctx), policy.Class(r.GetClass()), time.Duration(r.GetWindowSeconds())*time.Second
+	c := begin(ctx)
+	class := policy.Class(r.GetClass())
+	window := time.Duration(r.GetWindowSeconds()) * time.Second
 	switch {
-	case !relay.CallerOf(ctx).IsOperator():
+	case !api.CallerOf(ctx).IsOperator():
 		return nil, c.end(errNoOperator())
-	case s.relay.Observer == nil:
-		return nil, c.end(&relay.Error{Code: codes.FailedPrecondition, Message: "the gateway runs with --telemetry off"})
+	case s.observer == nil:
+		return nil, c.end(&api.Error{Code: codes.FailedPrecondition, Message: "the gateway runs with --telemetry off"})
 	case class != "" && !slices.Contains(policy.Classes(), class):
-		return nil, c.end(relay.Invalid("class", "must be realtime, interactive or batch"))
+		return nil, c.end(api.Invalid("class", "must be realtime, interactive or batch"))
 	case window < 0 || window > observe.LongestWindow:
-		return nil, c.end(relay.Invalid("window_seconds", fmt.Sprintf("must be 0 to %.0f", observe.LongestWindow.Seconds())))
+		return nil, c.end(api.Invalid("window_seconds", fmt.Sprintf("must be 0 to %.0f", observe.LongestWindow.Seconds())))
 	}
-	return s.relay.Observer.Activity(cmp.Or(s.relay.Aliases[r.GetModel()], r.GetModel()), class, cmp.Or(window, observe.UsualWindow)), c.end(nil)
+	return s.observer.Activity(s.relay.Canonical(r.GetModel()), class, cmp.Or(window, observe.DefaultWindow)), c.end(nil)
 }
 
 func errNoOperator() error {
-	return &relay.Error{
+	return &api.Error{
 		Code: codes.PermissionDenied, Reason: "not_an_operator",
 		Message: "this needs an operator key: the gateway's --operator-key, or one with `operator: true` in its key file",
 	}
@@ -48,10 +52,10 @@ func errNoOperator() error {
 
 func (s operator) CheckLinks(_ *batonv1.CheckLinksRequest, stream grpc.ServerStreamingServer[batonv1.LinkCheck]) error {
 	c := begin(stream.Context())
-	if !relay.CallerOf(c.ctx).IsOperator() {
+	if !api.CallerOf(c.ctx).IsOperator() {
 		return c.end(errNoOperator())
 	}
-	return c.end(s.relay.CheckLinks(c.ctx, func(result *batonv1.LinkCheck) error {
+	return c.end(relay.LinkChecker{Relay: s.relay}.CheckAll(c.ctx, func(result *batonv1.LinkCheck) error {
 		c.watchdog.Reset(s.writeLimit)
 		defer c.watchdog.Stop()
 		return stream.Send(result)

@@ -1,4 +1,4 @@
-// Package keys knows who may use the gateway, and how much.
+// Package keys has the gateway's API keys, and enforces each key's rate and concurrency limits.
 package keys
 
 import (
@@ -22,14 +22,14 @@ type Key struct {
 	Secret string
 	// Keys of one Tenant share cached prefixes. Without one, a key is a tenant of its own.
 	Tenant string
-	// Class, if set, is its requests' default and the highest that they can ask for.
+	// Class, if set, is the default class of the key's requests, and the most urgent class that they can ask for.
 	Class policy.Class
-	// Operator lets it see every tenant's requests.
+	// Operator lets the key see every tenant's requests.
 	Operator bool
 	Limits
 }
 
-// tenant is the same on every gateway, and does not show the secret.
+// tenant returns a name of fixed length that is the same on every gateway, and does not reveal the secret.
 func (k Key) tenant() string {
 	name := "baton key " + k.Secret
 	if k.Tenant != "" {
@@ -42,7 +42,7 @@ func (k Key) tenant() string {
 type Ring struct {
 	digests  [][sha256.Size]byte
 	accounts []*Account
-	// anyone is nil if there are keys.
+	// anyone is the account of every request on a gateway without keys. It is nil if there are keys.
 	anyone *Account
 }
 
@@ -51,8 +51,11 @@ func NewRing(keys []Key, open Limits) *Ring {
 	r := new(Ring)
 	for _, key := range keys {
 		account := newAccount(key.Limits)
-		account.Tenant, account.Class, account.Operator = key.tenant(), key.Class, key.Operator
-		r.digests, r.accounts = append(r.digests, sha256.Sum256([]byte(key.Secret))), append(r.accounts, account)
+		account.Tenant = key.tenant()
+		account.Class = key.Class
+		account.Operator = key.Operator
+		r.digests = append(r.digests, sha256.Sum256([]byte(key.Secret)))
+		r.accounts = append(r.accounts, account)
 	}
 	if len(keys) == 0 {
 		r.anyone = newAccount(open)
@@ -62,10 +65,11 @@ func NewRing(keys []Key, open Limits) *Ring {
 }
 
 // Find returns the account of an Authorization header, or nil.
-// It compares digests, and all of them, so its time tells nothing of any key.
+// It compares the digests of all keys in constant time, so its duration reveals nothing about any key.
 func (r *Ring) Find(authorization string) *Account {
 	scheme, secret, _ := strings.Cut(authorization, " ")
-	given, found := sha256.Sum256([]byte(strings.TrimSpace(secret))), -1
+	given := sha256.Sum256([]byte(strings.TrimSpace(secret)))
+	found := -1
 	for i, digest := range r.digests {
 		found = subtle.ConstantTimeSelect(subtle.ConstantTimeCompare(digest[:], given[:]), i, found)
 	}
@@ -96,7 +100,7 @@ func newAccount(l Limits) *Account {
 	}
 }
 
-// LimitError says which limit refused a request, and when it would not.
+// LimitError says which limit refused a request, and how long to wait before a retry.
 type LimitError struct {
 	limit string
 	Wait  time.Duration
@@ -113,26 +117,29 @@ func exhausted(a *policy.Allowance, unit string) error {
 	return nil
 }
 
-// Enter counts a request until leave. A refused request counts for nothing.
-func (a *Account) Enter() (leave func(), err error) {
+// Enter admits a request within the key's limits, and counts it as running until Leave. A refused request counts for nothing.
+func (a *Account) Enter() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if err := exhausted(&a.tokens, "tokens"); err != nil {
-		return nil, err
+		return err
 	}
 	if err := exhausted(&a.requests, "requests"); err != nil {
-		return nil, err
+		return err
 	}
 	if a.concurrency > 0 && a.running >= a.concurrency {
-		return nil, &LimitError{fmt.Sprintf("%d requests at once", a.concurrency), time.Second}
+		return &LimitError{fmt.Sprintf("%d requests at once", a.concurrency), time.Second}
 	}
 	a.requests.Spend(time.Now(), 1)
 	a.running++
-	return func() {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.running--
-	}, nil
+	return nil
+}
+
+// Leave ends a request that Enter admitted.
+func (a *Account) Leave() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.running--
 }
 
 // Reserve spends a prompt's tokens, unless other requests have used up the allowance since Enter.
@@ -146,7 +153,7 @@ func (a *Account) Reserve(tokens int) error {
 	return err
 }
 
-// Spend counts tokens, or takes them back if negative. It never cuts an answer off: later requests wait instead.
+// Spend counts tokens, or refunds them if the count is negative. It never cuts an answer off: later requests wait instead.
 func (a *Account) Spend(tokens int) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -14,61 +14,75 @@ import (
 
 // The windows that Activity looks back over.
 const (
-	UsualWindow   = 5 * time.Minute
+	DefaultWindow = 5 * time.Minute
 	LongestWindow = 15 * time.Minute
 )
 
 const bins = 48
 
-// Activity describes one class of one model. An empty model is all, and an empty class the busiest.
+// Activity describes the recent requests of one model and class, for the console. An empty model means all models. With an empty class,
+// the lists have every class, and the latencies are those of the busiest class.
 func (o *Observer) Activity(model string, class policy.Class, window time.Duration) *batonv1.Activity {
-	now, activity, byClass := time.Now(), &batonv1.Activity{WindowSeconds: int32(window.Seconds())}, map[policy.Class][]*series{}
+	now := time.Now()
 	since := now.Add(-window)
+	activity := &batonv1.Activity{WindowSeconds: int32(window.Seconds())}
+	matches := func(of string) bool { return model == "" || of == model }
+	seriesByClass := map[policy.Class][]*series{}
+	unanswered := map[policy.Class][]float64{}
+	var histories []*history
+
 	o.mu.Lock()
 	for l, s := range o.series {
-		if model == "" || l.model == model {
-			byClass[policy.Class(l.class)] = append(byClass[policy.Class(l.class)], s)
+		if matches(l.model) {
+			seriesByClass[policy.Class(l.class)] = append(seriesByClass[policy.Class(l.class)], s)
 		}
 	}
 	for r := range o.waiting {
-		if (model == "" || r.model == model) && (class == r.class || class == "" && r.class != policy.Batch) {
-			activity.Waiting, activity.LongestWaitMs = activity.GetWaiting()+1, max(activity.GetLongestWaitMs(), stats.Milliseconds(now.Sub(r.arrival.At)))
+		// Batch requests are meant to wait, so they count only when asked for.
+		if matches(r.model) && (class == r.class || class == "" && r.class != policy.Batch) {
+			activity.Waiting++
+			activity.LongestWaitMs = max(activity.GetLongestWaitMs(), stats.Milliseconds(now.Sub(r.arrival.At)))
 		}
 	}
-	var histories []*history
-	unanswered := map[policy.Class][]float64{}
 	for l, h := range o.finished {
-		if own := policy.Class(l.class); (model == "" || l.model == model) && (class == "" || own == class) {
-			histories, unanswered[own] = append(histories, h), h.unanswered.appendSince(unanswered[own], since)
+		if own := policy.Class(l.class); matches(l.model) && (class == "" || own == class) {
+			histories = append(histories, h)
+			unanswered[own] = h.unanswered.appendSince(unanswered[own], since)
 		}
 	}
 	activity.Recent, activity.Slowest = list(histories, since)
 	o.mu.Unlock()
 
 	firstsOf := func(class policy.Class) []policy.FirstToken {
-		return pool(byClass[class], since, func(s *series) *ring[policy.FirstToken] { return &s.firsts })
+		return pool(seriesByClass[class], since, func(s *series) *ring[policy.FirstToken] { return &s.firsts })
 	}
 	if class == "" {
 		class = slices.MaxFunc([]policy.Class{policy.Interactive, policy.Realtime, policy.Batch}, func(a, b policy.Class) int {
 			return cmp.Compare(len(firstsOf(a))+len(unanswered[a]), len(firstsOf(b))+len(unanswered[b]))
 		})
 	}
-	firsts, objective := firstsOf(class), o.config.Objectives.Of(class)
+	firsts := firstsOf(class)
 	ttfts := make([]time.Duration, len(firsts))
 	for i, first := range firsts {
 		ttfts[i] = cost.Duration(first.TTFTMs / 1000).Round(time.Microsecond)
 	}
-	activity.Class, activity.Diagnosis, activity.Ttft = string(class), policy.Diagnose(firsts), distribution(ttfts, len(unanswered[class]), objective.TTFT)
-	activity.Unanswered, activity.LongestUnansweredMs = int32(len(unanswered[class])), slices.Max(append(unanswered[class], 0))
-	activity.Itl = distribution(pool(byClass[class], since, func(s *series) *ring[time.Duration] { return &s.gaps }), 0, objective.ITL)
+	gaps := pool(seriesByClass[class], since, func(s *series) *ring[time.Duration] { return &s.gaps })
+	objective := o.config.Objectives.Of(class)
+	activity.Class = string(class)
+	activity.Diagnosis = policy.Diagnose(firsts)
+	activity.Ttft = distribution(ttfts, len(unanswered[class]), objective.TTFT)
+	activity.Itl = distribution(gaps, 0, objective.ITL)
+	activity.Unanswered = int32(len(unanswered[class]))
+	activity.LongestUnansweredMs = slices.Max(append(unanswered[class], 0))
 	return activity
 }
 
-// pool goes back only as far as every ring does, or a rare route would weigh too much.
+// pool merges the samples of several series. It goes back only as far as the ring that reaches back least. A busy route's ring covers less
+// time than a rare route's, so the rare route would otherwise weigh too much.
 func pool[T any](all []*series, since time.Time, of func(*series) *ring[T]) (values []T) {
 	for _, s := range all {
 		s.mu.Lock()
-		since = of(s).reach(since)
+		since = of(s).completeSince(since)
 		s.mu.Unlock()
 	}
 	for _, s := range all {
@@ -79,13 +93,15 @@ func pool[T any](all []*series, since time.Time, of func(*series) *ring[T]) (val
 	return values
 }
 
-// distribution has bins of equal ratio, between powers of ten that take in the samples and the objective.
+// distribution returns a histogram on a logarithmic scale, between the powers of ten that enclose the samples and the objective.
+// Each unanswered request counts as a miss of the objective.
 func distribution(samples []time.Duration, unanswered int, objective time.Duration) *batonv1.Distribution {
 	d := &batonv1.Distribution{Count: int32(len(samples)), PercentilesMs: stats.Percentiles(samples)}
 	if objective > 0 {
 		d.ObjectiveMs = new(stats.Milliseconds(objective))
 	}
-	if all, missed := len(samples)+unanswered, unanswered; objective > 0 && all > 0 {
+	if all := len(samples) + unanswered; objective > 0 && all > 0 {
+		missed := unanswered
 		for _, sample := range samples {
 			if sample > objective {
 				missed++
@@ -96,7 +112,7 @@ func distribution(samples []time.Duration, unanswered int, objective time.Durati
 	if len(samples) == 0 {
 		return d
 	}
-	// The first bin also takes what is shorter than this, such as the gaps between accepted drafts.
+	// The first bin also takes every sample shorter than this many milliseconds, such as the gaps between accepted drafts.
 	const shortest = 0.1
 	exponent := func(sample time.Duration) float64 { return math.Log10(max(shortest, stats.Milliseconds(sample))) }
 	low := math.Floor(exponent(min(slices.Min(samples), cmp.Or(objective, time.Hour))))

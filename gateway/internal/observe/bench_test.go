@@ -15,12 +15,16 @@ import (
 )
 
 func BenchmarkRequestOf16Tokens(b *testing.B) {
-	o, record := New(Config{Registry: prometheus.NewRegistry(), Log: slog.New(slog.NewTextHandler(io.Discard, nil))}), new(batonv1.Record)
-	testkit.Check(b, prototext.Unmarshal([]byte(`route: "split" prefill_worker: "p" decode_worker: "d" kv_bytes: 1447224 prompt_tokens_on_decode: 1 ttft_ms: 464.849
-		stages_ms {admit: 0.319 tokenize: 3.04 queue: 5.567 prefill: 393.385 transfer: 32.985 first_step: 29.553} itl_ms {p50: 27.6 p90: 43.911 p95: 44.51 p99: 44.51 max: 44.51}
-		answered_by: "m" class: "interactive" reason: "split: 429.6 ms to the first token through p, or 464.9 ms on d alone" predicted_ttft_ms: 433.216
-		cache {} kv_type: "f16" wire_kv_type: "f16"`), record))
-	gaps, usage := make([]time.Duration, 15), &batonv1.Usage{PromptTokens: 256, CompletionTokens: 16}
+	o := New(Config{Registry: prometheus.NewRegistry(), Log: slog.New(slog.NewTextHandler(io.Discard, nil))})
+	record := new(batonv1.Record)
+	testkit.Check(b, prototext.Unmarshal([]byte(`
+		route: "split" prefill_worker: "p" decode_worker: "d" kv_bytes: 1447224 prompt_tokens_on_decode: 1 ttft_ms: 464.849
+		stages_ms {admit: 0.319 tokenize: 3.04 queue: 5.567 prefill: 393.385 transfer: 32.985 first_step: 29.553}
+		itl_ms {p50: 27.6 p90: 43.911 p95: 44.51 p99: 44.51 max: 44.51}
+		answered_by: "m" class: "interactive" reason: "split: 429.6 ms to the first token through p, or 464.9 ms on d alone"
+		predicted_ttft_ms: 433.216 cache {} kv_type: "f16" wire_kv_type: "f16"`), record))
+	gaps := make([]time.Duration, 15)
+	usage := &batonv1.Usage{PromptTokens: 256, CompletionTokens: 16}
 	b.ReportAllocs()
 	for b.Loop() {
 		now := time.Now()

@@ -8,10 +8,11 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// exemplarAge is when a bucket's exemplar is replaced. One costs ten times a plain sample, and a scrape sees only the latest.
+// exemplarAge is how old a bucket's exemplar must be before it is replaced. A sample with an exemplar costs ten times as much as a plain
+// sample, and a scrape sees only the latest exemplar.
 const exemplarAge = time.Second
 
-// histograms are those of one name.
+// histograms are one metric's histograms, for all values of its labels.
 type histograms struct {
 	vec    *prometheus.HistogramVec
 	bounds []float64

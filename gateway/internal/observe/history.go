@@ -10,12 +10,12 @@ import (
 )
 
 const (
-	// Each series keeps so many first tokens and gaps.
+	// keptFirsts and keptGaps are how many first tokens and gaps each series keeps.
 	keptFirsts = 2048
 	keptGaps   = 16384
-	// listed is the length of a list of requests.
+	// listed is the length of the lists of recent and of slowest requests.
 	listed = 20
-	// The slowest requests are kept for each period, so that a window finds its own.
+	// The slowest requests are kept separately for each period, so that older, slower requests do not push a short window's out.
 	period = 10 * time.Second
 )
 
@@ -26,7 +26,7 @@ type ring[T any] struct {
 }
 
 type dated[T any] struct {
-	// at is since start. Without a pointer, the collector skips a ring of gaps.
+	// at counts from start. A time.Time holds a pointer, which would make the garbage collector scan every ring of gaps.
 	at    time.Duration
 	value T
 }
@@ -42,15 +42,15 @@ func (r *ring[T]) add(now time.Time, value T) {
 	r.next = (r.next + 1) % r.size
 }
 
-// reach is the time of the oldest value of a ring that has dropped some, or else the given time.
-func (r *ring[T]) reach(since time.Time) time.Time {
+// completeSince returns the earliest time, not before since, from which the ring has dropped no value.
+func (r *ring[T]) completeSince(since time.Time) time.Time {
 	if len(r.items) == r.size && r.items[r.next].at > since.Sub(start) {
 		return start.Add(r.items[r.next].at)
 	}
 	return since
 }
 
-// appendSince appends the newest first.
+// appendSince appends the values from that time on, the newest first.
 func (r *ring[T]) appendSince(values []T, since time.Time) []T {
 	from := since.Sub(start)
 	for i := range r.items {
@@ -65,7 +65,7 @@ func (r *ring[T]) appendSince(values []T, since time.Time) []T {
 
 // history is the finished requests of one model and class.
 type history struct {
-	// unanswered are the milliseconds after which requests ended without the token that they were owed.
+	// unanswered has the duration in milliseconds of each request that failed, or was given up late, before its first token.
 	unanswered ring[float64]
 	recent     ring[*batonv1.RequestSummary]
 	periods    []slowest
@@ -94,7 +94,8 @@ func (h *history) add(now time.Time, s *batonv1.RequestSummary, unanswered bool)
 	}
 	h.recent.add(now, s)
 	if len(h.periods) == 0 || now.Sub(h.periods[len(h.periods)-1].from) >= period {
-		h.periods = append(slices.DeleteFunc(h.periods, func(p slowest) bool { return now.Sub(p.from) > LongestWindow+period }), slowest{from: now})
+		h.periods = slices.DeleteFunc(h.periods, func(p slowest) bool { return now.Sub(p.from) > LongestWindow+period })
+		h.periods = append(h.periods, slowest{from: now})
 	}
 	latest := &h.periods[len(h.periods)-1]
 	if i, _ := slices.BinarySearchFunc(latest.requests, s, slower); i < listed {
@@ -102,6 +103,7 @@ func (h *history) add(now time.Time, s *batonv1.RequestSummary, unanswered bool)
 	}
 }
 
+// list returns the latest and the slowest of the requests that ended after since.
 func list(histories []*history, since time.Time) (recent, slowest []*batonv1.RequestSummary) {
 	ended := func(s *batonv1.RequestSummary) time.Time {
 		return s.GetArrived().AsTime().Add(cost.Duration(s.GetDurationMs() / 1000))

@@ -42,11 +42,12 @@ func TestAWindowHasItsOwnRequests(t *testing.T) {
 		time.Sleep(time.Second)
 
 		a := o.Activity("m", "", time.Minute)
-		if p := a.GetTtft().GetPercentilesMs(); p.GetP95() != 95 || p.GetMax() != 100 || a.GetItl().GetCount() != 100 || a.GetWaiting() != 1 || a.GetLongestWaitMs() != 1000 ||
+		if p := a.GetTtft().GetPercentilesMs(); p.GetP95() != 95 || p.GetMax() != 100 || a.GetItl().GetCount() != 100 ||
+			a.GetWaiting() != 1 || a.GetLongestWaitMs() != 1000 ||
 			a.GetSlowest()[0].GetRequestId() != "100" || a.GetRecent()[1].GetRequestId() != "99" || len(a.GetSlowest()) > listed {
 			t.Errorf("a minute of one model is %v", a)
 		}
-		a = o.Activity("", "", UsualWindow)
+		a = o.Activity("", "", DefaultWindow)
 		sum := int32(0)
 		for _, count := range a.GetTtft().GetBins() {
 			sum += count
@@ -54,7 +55,7 @@ func TestAWindowHasItsOwnRequests(t *testing.T) {
 		if sum != 102 || a.GetSlowest()[0].GetRequestId() != "9000" || a.GetSlowest()[1].GetRequestId() != "500" {
 			t.Errorf("five minutes of all are %v", a)
 		}
-		a = o.Activity("", policy.Batch, UsualWindow)
+		a = o.Activity("", policy.Batch, DefaultWindow)
 		if a.GetTtft().GetCount() != 0 || a.GetDiagnosis() != nil || a.GetItl().ObjectiveMs != nil || len(a.GetRecent())+len(a.GetSlowest()) > 0 {
 			t.Errorf("another class has %v", a)
 		}
@@ -79,10 +80,12 @@ func TestAnObserverStaysBounded(t *testing.T) {
 		}
 		serve(t, o, "m", "split", 1, append(slices.Repeat([]time.Duration{time.Millisecond}, 10*keptGaps), time.Second)...)
 		a := o.Activity("m", "", time.Minute)
-		if strip := a.GetRecent()[0].GetGapsMs(); len(strip) > stripValues || strip[len(strip)-1] != 1000 || a.GetItl().GetCount() != keptGaps {
-			t.Errorf("%d gaps are kept, and the strip is %v", a.GetItl().GetCount(), strip)
+		gaps := a.GetRecent()[0].GetGapsMs()
+		if len(gaps) > maxGapValues || gaps[len(gaps)-1] != 1000 || a.GetItl().GetCount() != keptGaps {
+			t.Errorf("%d gaps are kept, and the request shows %v", a.GetItl().GetCount(), gaps)
 		}
-		if len(o.series) > maxModels+2 || len(o.finished) > maxModels+2 || len(o.finished[labels{model: "m", class: "interactive"}].periods) > 100 || len(o.waiting) > 0 {
+		periods := o.finished[labels{model: "m", class: "interactive"}].periods
+		if len(o.series) > maxModels+2 || len(o.finished) > maxModels+2 || len(periods) > 100 || len(o.waiting) > 0 {
 			t.Errorf("there are %d series and %d histories", len(o.series), len(o.finished))
 		}
 	})
@@ -109,11 +112,13 @@ func TestNoWaitIsHidden(t *testing.T) {
 		}
 		several.End(nil, nil)
 		end(0, codes.InvalidArgument)
-		if a := end(time.Second/2, codes.Canceled); !a.GetTtft().GetMet() || a.GetUnanswered() > 0 || a.GetSlowest()[0].GetRecord().GetTtftMs() != 900 {
+		a := end(time.Second/2, codes.Canceled)
+		if !a.GetTtft().GetMet() || a.GetUnanswered() > 0 || a.GetSlowest()[0].GetRecord().GetTtftMs() != 900 {
 			t.Errorf("before any token was overdue, the activity is %v", a)
 		}
 		end(0, codes.ResourceExhausted)
-		if a := end(3*time.Second, codes.Canceled); a.GetTtft().GetMet() || a.GetUnanswered() != 2 || a.GetLongestUnansweredMs() != 3000 {
+		a = end(3*time.Second, codes.Canceled)
+		if a.GetTtft().GetMet() || a.GetUnanswered() != 2 || a.GetLongestUnansweredMs() != 3000 {
 			t.Errorf("the activity is %v", a)
 		}
 	})

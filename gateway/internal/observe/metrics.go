@@ -10,10 +10,9 @@ import (
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/telemetry/stats"
-
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/telemetry"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 type metrics struct {
@@ -27,18 +26,22 @@ func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *m
 	with := promauto.With(registry)
 	latency := func(name, help string, more ...string) histograms {
 		buckets := telemetry.LatencyBuckets()
-		return histograms{with.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, append([]string{"model", "route", "class"}, more...)), buckets}
+		options := prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}
+		return histograms{with.NewHistogramVec(options, append([]string{"model", "route", "class"}, more...)), buckets}
 	}
-	// The names and buckets are OpenTelemetry's.
+	// These metrics' names and buckets follow OpenTelemetry's conventions for generative AI.
 	genAI := func(name, help string, buckets []float64, more ...string) histograms {
-		return histograms{with.NewHistogramVec(
-			prometheus.HistogramOpts{Name: "gen_ai_server_" + name + "_seconds", Help: help, Buckets: buckets, ConstLabels: prometheus.Labels{"gen_ai_provider_name": "baton"}},
-			append([]string{"gen_ai_operation_name", "gen_ai_request_model"}, more...)), buckets}
+		options := prometheus.HistogramOpts{
+			Name: "gen_ai_server_" + name + "_seconds", Help: help, Buckets: buckets,
+			ConstLabels: prometheus.Labels{"gen_ai_provider_name": "baton"},
+		}
+		return histograms{with.NewHistogramVec(options, append([]string{"gen_ai_operation_name", "gen_ai_request_model"}, more...)), buckets}
 	}
 	counter := func(name, help string, labels ...string) *prometheus.CounterVec {
 		return with.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, append([]string{"model"}, labels...))
 	}
-	bounds := with.NewGaugeVec(prometheus.GaugeOpts{Name: "baton_objective_seconds", Help: "What 95% of a class's requests should meet."}, []string{"class", "latency"})
+	bounds := with.NewGaugeVec(
+		prometheus.GaugeOpts{Name: "baton_objective_seconds", Help: "What 95% of a class's requests should meet."}, []string{"class", "latency"})
 	for _, class := range policy.Classes() {
 		objective := objectives.Of(class)
 		bounds.WithLabelValues(string(class), "ttft").Set(objective.TTFT.Seconds())
@@ -52,8 +55,10 @@ func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *m
 		tpot:   latency("baton_tpot_seconds", "A request's mean gap."),
 		stages: latency("baton_stage_seconds", "The parts of the time to the first token.", "stage"),
 
-		genAITTFT:     genAI("time_to_first_token", "Time to the first token.", []float64{.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10}),
-		genAITPOT:     genAI("time_per_output_token", "Time for each token after the first.", []float64{.01, .025, .05, .075, .1, .15, .2, .3, .4, .5, .75, 1, 2.5}),
+		genAITTFT: genAI("time_to_first_token", "Time to the first token.",
+			[]float64{.001, .005, .01, .02, .04, .06, .08, .1, .25, .5, .75, 1, 2.5, 5, 7.5, 10}),
+		genAITPOT: genAI("time_per_output_token", "Time for each token after the first.",
+			[]float64{.01, .025, .05, .075, .1, .15, .2, .3, .4, .5, .75, 1, 2.5}),
 		genAIDuration: genAI("request_duration", "Time of a whole request.", prometheus.ExponentialBuckets(.01, 2, 14), "error_type"),
 
 		requests:   counter("baton_requests_total", "Finished requests.", "class", "outcome"),
@@ -66,7 +71,7 @@ func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *m
 	}
 }
 
-// seriesMetrics are those of one series, looked up once.
+// seriesMetrics are the metrics of one series, looked up by their labels once and not for each token.
 type seriesMetrics struct {
 	ttft, itl, tpot, genAITTFT, genAITPOT *histogram
 	stages                                map[string]*histogram
@@ -76,9 +81,13 @@ type seriesMetrics struct {
 func (m *metrics) ofSeries(l labels) seriesMetrics {
 	cache := func(result string) prometheus.Counter { return m.cache.WithLabelValues(l.model, result) }
 	s := seriesMetrics{
-		ttft: m.ttft.with(l.model, l.route, l.class), itl: m.itl.with(l.model, l.route, l.class), tpot: m.tpot.with(l.model, l.route, l.class),
-		genAITTFT: m.genAITTFT.with(l.operation, l.model), genAITPOT: m.genAITPOT.with(l.operation, l.model), stages: map[string]*histogram{},
-		memory: cache("memory"), disk: cache("disk"), peer: cache("peer"), miss: cache("miss"),
+		ttft:      m.ttft.with(l.model, l.route, l.class),
+		itl:       m.itl.with(l.model, l.route, l.class),
+		tpot:      m.tpot.with(l.model, l.route, l.class),
+		genAITTFT: m.genAITTFT.with(l.operation, l.model),
+		genAITPOT: m.genAITPOT.with(l.operation, l.model),
+		stages:    map[string]*histogram{},
+		memory:    cache("memory"), disk: cache("disk"), peer: cache("peer"), miss: cache("miss"),
 	}
 	for _, stage := range stats.StageNames {
 		if l.route != "remote" {
@@ -92,11 +101,11 @@ func (m *metrics) ofSeries(l labels) seriesMetrics {
 type ending struct {
 	labels
 	outcome codes.Code
-	// result is empty if nothing was owed.
+	// result is what Request.result returned.
 	result string
 }
 
-// endingMetrics are those of one ending, looked up once. All but requests are nil for one that was not admitted.
+// endingMetrics are the metrics of one ending, looked up once. For a request that was not admitted, all but requests are nil.
 type endingMetrics struct {
 	outcome                                 string
 	requests, attainment, prompt, generated prometheus.Counter
@@ -113,7 +122,8 @@ func (m *metrics) ofEnding(e ending) *endingMetrics {
 		outcome = ""
 	}
 	counted.duration = m.genAIDuration.with(e.operation, e.model, outcome)
-	counted.prompt, counted.generated = m.tokens.WithLabelValues(e.model, "prompt"), m.tokens.WithLabelValues(e.model, "generated")
+	counted.prompt = m.tokens.WithLabelValues(e.model, "prompt")
+	counted.generated = m.tokens.WithLabelValues(e.model, "generated")
 	if e.result != "" {
 		counted.attainment = m.attainment.WithLabelValues(e.model, e.class, e.result)
 	}

@@ -1,5 +1,5 @@
 // Package observe follows each request for the operator: in a trace, in metrics,
-// in one log line, and in the short history that the console shows. It never sees any text.
+// in one log line, and in the short history that the console shows. It never sees a prompt or an output.
 package observe
 
 import (
@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	// maxModels bounds the label. Further models, and names that no worker or setting has, count as OtherModel.
+	// maxModels bounds the values of the label "model".
 	maxModels = 256
-	// OtherModel is the label of such a request.
+	// OtherModel is the label for any further model, and for a name that no worker or setting has.
 	OtherModel = "other"
 )
 
-// Config is what an Observer works with.
+// Config is an Observer's dependencies.
 type Config struct {
 	// Tracer and Log may be nil. Log must not block.
 	Tracer     trace.Tracer
@@ -41,7 +41,7 @@ type Observer struct {
 	endings map[ending]*endingMetrics
 	// waiting are the requests without a token.
 	waiting map[*Request]struct{}
-	// finished goes by model and class.
+	// finished has a history for each model and class. The other labels in its keys are empty.
 	finished map[labels]*history
 }
 
@@ -49,14 +49,18 @@ type Observer struct {
 func New(c Config) *Observer {
 	return &Observer{
 		config: c, metrics: newMetrics(c.Registry, c.Objectives),
-		models: map[string]bool{}, series: map[labels]*series{}, endings: map[ending]*endingMetrics{}, waiting: map[*Request]struct{}{}, finished: map[labels]*history{},
+		models:   map[string]bool{},
+		series:   map[labels]*series{},
+		endings:  map[ending]*endingMetrics{},
+		waiting:  map[*Request]struct{}{},
+		finished: map[labels]*history{},
 	}
 }
 
-// labels are bounded.
+// labels are the metrics' labels. Each has a bounded set of values, so the maps that they key are bounded too.
 type labels struct{ model, route, class, operation string }
 
-// series is the latencies of one kind of request.
+// series has the latencies of the requests with one set of labels: as metrics, and as recent samples for the console.
 type series struct {
 	seriesMetrics
 
@@ -69,12 +73,16 @@ func (o *Observer) seriesOf(l labels) *series {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.series[l] == nil {
-		o.series[l] = &series{seriesMetrics: o.metrics.ofSeries(l), firsts: ring[policy.FirstToken]{size: keptFirsts}, gaps: ring[time.Duration]{size: keptGaps}}
+		o.series[l] = &series{
+			seriesMetrics: o.metrics.ofSeries(l),
+			firsts:        ring[policy.FirstToken]{size: keptFirsts},
+			gaps:          ring[time.Duration]{size: keptGaps},
+		}
 	}
 	return o.series[l]
 }
 
-// label is called under the lock.
+// label returns the value of the label "model" for a model. The caller holds the lock.
 func (o *Observer) label(model string) string {
 	if !o.models[model] && len(o.models) >= maxModels {
 		return OtherModel

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/baton/baton/gateway/internal/record"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/telemetry"
@@ -31,18 +32,18 @@ type Request struct {
 	observer *Observer
 	arrival  Arrival
 	span     trace.Span
-	// These are set before any prompt begins.
+	// Admitted sets model and class before any prompt starts, so they need no lock.
 	model string
 	class policy.Class
 
 	mu sync.Mutex
-	// shown is the prompt that stands for the request: the one that waited longest.
-	shown *Prompt
-	// These are set if any prompt missed that objective.
+	// slowest is the prompt that waited longest for its first token. Its record stands for the whole request.
+	slowest *Prompt
+	// lateTTFT and lateITL are set if any prompt missed that objective.
 	lateTTFT, lateITL bool
 }
 
-// Begin returns a context with the request's span. The request must be ended.
+// Begin starts observing a request, and returns a context with the request's span. The caller must call End.
 func (o *Observer) Begin(ctx context.Context, a Arrival) (context.Context, *Request) {
 	if o == nil {
 		return ctx, nil
@@ -54,7 +55,7 @@ func (o *Observer) Begin(ctx context.Context, a Arrival) (context.Context, *Requ
 }
 
 func (r *Request) exemplar() prometheus.Labels {
-	// An exemplar holds 128 characters in all.
+	// Prometheus allows an exemplar's labels 128 characters in all.
 	const idRoom = 64
 	exemplar := prometheus.Labels{"request_id": r.arrival.ID[:min(len(r.arrival.ID), idRoom)]}
 	if r.span.SpanContext().IsSampled() {
@@ -63,7 +64,7 @@ func (r *Request) exemplar() prometheus.Labels {
 	return exemplar
 }
 
-// TraceID is empty without a trace.
+// TraceID returns the id of the request's trace, or the empty string if it has none.
 func (r *Request) TraceID() string {
 	if r == nil || !r.span.SpanContext().HasTraceID() {
 		return ""
@@ -79,7 +80,8 @@ func (r *Request) Admitted(model string, class policy.Class) {
 	o := r.observer
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	r.model, r.class = o.label(model), class
+	r.model = o.label(model)
+	r.class = class
 	o.waiting[r] = struct{}{}
 }
 
@@ -89,28 +91,36 @@ func (r *Request) stopWaiting() {
 	delete(r.observer.waiting, r)
 }
 
-// Fallback names what a request had to do without.
-type Fallback string
+// FirstToken counts a prompt's first token. It keeps the record, which must not be changed later. The caller must end the prompt.
+func (r *Request) FirstToken(first *batonv1.Record, promptTokens int) *Prompt {
+	if r == nil {
+		return nil
+	}
+	r.stopWaiting()
+	now := time.Now()
+	s := r.observer.seriesOf(r.labels(first.GetRoute()))
+	s.ttft.observe(now, first.GetTtftMs()/1000, r)
+	s.genAITTFT.observe(now, first.GetTtftMs()/1000, r)
+	for stage, ms := range stats.EachStage(first.GetStagesMs()) {
+		s.stages[stage].observe(now, ms/1000, r)
+	}
+	s.mu.Lock()
+	s.firsts.add(now, policy.NewFirstToken(first, promptTokens))
+	s.mu.Unlock()
+	p := &Prompt{request: r, series: s, stream: traceStages(r.span, r.arrival.At, first), uncountedTokens: int32(promptTokens)}
+	p.countCache(first.GetCache())
+	return p
+}
 
-// The fallbacks.
-const (
-	OfModel   Fallback = "model"
-	OfDecode  Fallback = "decode"
-	OfStream  Fallback = "migration"
-	OfPrefill Fallback = "prefill"
-	OfHandOff Fallback = "hand_off"
-	OfCache   Fallback = "cache"
-)
-
-// FellBack counts one fallback.
-func (r *Request) FellBack(kind Fallback, reason string) {
+// FellBack counts one detour from the request's intended route, and adds it to the trace.
+func (r *Request) FellBack(kind record.Fallback, reason string) {
 	if r != nil {
 		r.observer.metrics.fallbacks.WithLabelValues(r.model, string(kind)).Inc()
-		r.traceFallback(kind, reason)
+		traceFallback(r.span, string(kind), reason)
 	}
 }
 
-// End takes the request's usage so far, and its error as the operator may see it.
+// End counts, traces and logs the finished request. The failure is nil on success, and must hold nothing of the prompt.
 func (r *Request) End(usage *batonv1.Usage, failure *status.Status) {
 	if r == nil {
 		return
@@ -125,13 +135,15 @@ func (r *Request) End(usage *batonv1.Usage, failure *status.Status) {
 		RequestId: r.arrival.ID, Arrived: timestamppb.New(r.arrival.At), Model: r.model, Class: string(r.class),
 		Outcome: counted.outcome, Error: failure.Message(), DurationMs: stats.Milliseconds(now.Sub(r.arrival.At)), Usage: usage,
 	}
-	if r.shown != nil {
-		summary.Record, summary.GapsMs, summary.GapsPerValue = r.shown.record, r.shown.strip, r.shown.gapsPerValue
+	if r.slowest != nil {
+		summary.Record = r.slowest.record
+		summary.GapsMs = r.slowest.worstGapsMs
+		summary.GapsPerValue = r.slowest.gapsPerValue
 	}
 	r.observer.metrics.inFlight.Dec()
 	counted.count(now, r, usage)
-	r.endSpan(summary, failure.Err())
-	r.observer.remember(summary, result != "" && r.shown == nil, now)
+	endRequestSpan(r.span, r.arrival.Operation, summary, failure.Err())
+	r.observer.remember(summary, result != "" && r.slowest == nil, now)
 	logRequest(r.observer.config.Log, now, summary, r.TraceID())
 }
 
@@ -139,10 +151,13 @@ func (r *Request) labels(route string) labels {
 	return labels{r.model, route, string(r.class), r.arrival.Operation}
 }
 
-// result is empty if nothing was owed yet.
+// result returns the label of baton_attainment_total. It is empty for a request that cannot have missed an objective: one that was not
+// admitted or was invalid, or whose client left before the first token was due.
 func (r *Request) result(outcome codes.Code, took time.Duration) string {
-	switch unanswered := r.shown == nil; {
-	case r.class == "", outcome == codes.InvalidArgument, outcome == codes.Canceled && unanswered && took <= r.objective().TTFT:
+	unanswered := r.slowest == nil
+	leftEarly := outcome == codes.Canceled && unanswered && took <= r.objective().TTFT
+	switch {
+	case r.class == "" || outcome == codes.InvalidArgument || leftEarly:
 		return ""
 	case outcome != codes.OK && outcome != codes.Canceled:
 		return "failed"

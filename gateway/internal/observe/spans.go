@@ -13,16 +13,17 @@ import (
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// traceStages lays the record's durations end to end on the gateway's clock, so that no other
-// host's clock can bend them. It returns the span that follows them, or nil if nothing is recorded.
-func (r *Request) traceStages(record *batonv1.Record) trace.Span {
-	if !r.span.IsRecording() {
+// traceStages adds a span for the TTFT and for each of its stages. It lays the record's durations end to end on the gateway's clock,
+// so that no other host's clock can distort them. It returns the open span of the stream, or nil if the trace is not recorded.
+func traceStages(request trace.Span, arrived time.Time, record *batonv1.Record) trace.Span {
+	if !request.IsRecording() {
 		return nil
 	}
 	duration := func(ms float64) time.Duration {
 		return time.Duration(ms * float64(time.Millisecond)).Round(time.Microsecond)
 	}
-	ctx, at := trace.ContextWithSpan(context.Background(), r.span), r.arrival.At
+	ctx := trace.ContextWithSpan(context.Background(), request)
+	at := arrived
 	first := at.Add(duration(record.GetTtftMs()))
 	waiting, ttft := telemetry.Start(ctx, "ttft", trace.WithTimestamp(at), trace.WithAttributes(
 		attribute.String("baton.route", record.GetRoute()), attribute.String("baton.reason", record.GetReason()),
@@ -39,7 +40,7 @@ func (r *Request) traceStages(record *batonv1.Record) trace.Span {
 	return stream
 }
 
-func endStream(span trace.Span, record *batonv1.Record) {
+func endStreamSpan(span trace.Span, record *batonv1.Record) {
 	if span == nil {
 		return
 	}
@@ -54,26 +55,26 @@ func endStream(span trace.Span, record *batonv1.Record) {
 	span.End()
 }
 
-func (r *Request) traceFallback(kind Fallback, reason string) {
-	r.span.AddEvent("fallback", trace.WithAttributes(attribute.String("baton.kind", string(kind)), attribute.String("baton.reason", reason)))
+func traceFallback(request trace.Span, kind, reason string) {
+	request.AddEvent("fallback", trace.WithAttributes(attribute.String("baton.kind", kind), attribute.String("baton.reason", reason)))
 }
 
-// endSpan names things as OpenTelemetry's conventions for generative AI do.
-func (r *Request) endSpan(summary *batonv1.RequestSummary, failure error) {
-	if !r.span.IsRecording() {
+// endRequestSpan names the span and its attributes by OpenTelemetry's conventions for generative AI.
+func endRequestSpan(request trace.Span, operation string, summary *batonv1.RequestSummary, failure error) {
+	if !request.IsRecording() {
 		return
 	}
-	if r.arrival.Operation != "" {
-		r.span.SetName(strings.TrimSpace(r.arrival.Operation + " " + r.model))
+	if operation != "" {
+		request.SetName(strings.TrimSpace(operation + " " + summary.GetModel()))
 	}
-	r.span.SetAttributes(
-		attribute.String("gen_ai.provider.name", "baton"), attribute.String("gen_ai.operation.name", r.arrival.Operation),
-		attribute.String("gen_ai.request.model", r.model),
+	request.SetAttributes(
+		attribute.String("gen_ai.provider.name", "baton"), attribute.String("gen_ai.operation.name", operation),
+		attribute.String("gen_ai.request.model", summary.GetModel()),
 		attribute.Int("gen_ai.usage.input_tokens", int(summary.GetUsage().GetPromptTokens())),
 		attribute.Int("gen_ai.usage.output_tokens", int(summary.GetUsage().GetCompletionTokens())),
 		attribute.String("baton.request_id", summary.GetRequestId()), attribute.String("baton.class", summary.GetClass()))
 	if failure != nil {
-		r.span.SetAttributes(attribute.String("error.type", summary.GetOutcome()))
+		request.SetAttributes(attribute.String("error.type", summary.GetOutcome()))
 	}
-	telemetry.End(r.span, failure)
+	telemetry.End(request, failure)
 }

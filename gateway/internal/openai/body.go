@@ -1,8 +1,13 @@
 package openai
 
-import "encoding/json"
+import (
+	"encoding/json"
 
-// body is a request to either completion route, as clients send it and as endpoints get it.
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// body is a request to either completion route, as clients send it and as fallback endpoints get it.
+// A field that can have several JSON types is a json.RawMessage.
 type body struct {
 	Model    string          `json:"model"`
 	Prompt   json.RawMessage `json:"prompt,omitzero"`
@@ -29,7 +34,7 @@ type body struct {
 	RepetitionPenalty   *float64          `json:"repetition_penalty,omitzero"`
 	N                   *int32            `json:"n,omitzero"`
 	BestOf              int32             `json:"best_of,omitzero"`
-	// Logprobs is a boolean in a chat, and otherwise the number of top tokens.
+	// Logprobs is a boolean in a chat, and in a text completion the number of top tokens.
 	Logprobs       json.RawMessage `json:"logprobs,omitzero"`
 	TopLogprobs    int32           `json:"top_logprobs,omitzero"`
 	ResponseFormat responseFormat  `json:"response_format,omitzero"`
@@ -43,7 +48,7 @@ type body struct {
 	PromptCacheKey       string        `json:"prompt_cache_key,omitzero"`
 	PromptCacheRetention string        `json:"prompt_cache_retention,omitzero"`
 	CacheControl         *cacheControl `json:"cache_control,omitzero"`
-	// These two are not passed on: an endpoint may refuse the one, and bill by the other.
+	// These two are never sent to an endpoint, which may refuse cache_salt, and may bill by service_tier.
 	CacheSalt   string `json:"cache_salt,omitzero"`
 	ServiceTier string `json:"service_tier,omitzero"`
 }
@@ -55,16 +60,17 @@ type message struct {
 	ToolCalls    []toolCall      `json:"tool_calls,omitzero"`
 	ToolCallID   string          `json:"tool_call_id,omitzero"`
 	CacheControl *cacheControl   `json:"cache_control,omitzero"`
-	thought
+	reasoningFields
 	Unreadable
 }
 
-// thought has both names that servers use. Baton writes the first.
-type thought struct {
+// reasoningFields has both field names that servers use for a model's reasoning. Baton reads either, and writes reasoning_content.
+type reasoningFields struct {
 	ReasoningContent string `json:"reasoning_content,omitzero"`
 	Reasoning        string `json:"reasoning,omitzero"`
 }
 
+// part is an item of a message's content, when that is a list.
 type part struct {
 	Type         string        `json:"type"`
 	Text         string        `json:"text"`
@@ -77,21 +83,30 @@ type cacheControl struct {
 	TTL  string `json:"ttl,omitzero"`
 }
 
-// function is the only type of tool.
+func (c *cacheControl) proto() *batonv1.CacheControl {
+	if c == nil {
+		return nil
+	}
+	return &batonv1.CacheControl{Ttl: c.TTL}
+}
+
+// function is the only type of tool that Baton supports.
 const function = "function"
 
 type tool struct {
-	Type     string `json:"type"`
-	Function struct {
-		Name        string          `json:"name"`
-		Description string          `json:"description,omitzero"`
-		Parameters  json.RawMessage `json:"parameters,omitzero"`
-		Strict      bool            `json:"strict,omitzero"`
-	} `json:"function"`
+	Type         string        `json:"type"`
+	Function     toolFunction  `json:"function"`
 	CacheControl *cacheControl `json:"cache_control,omitzero"`
 }
 
-// toolChoice is its object form: one function, or a list of allowed ones.
+type toolFunction struct {
+	Name        string          `json:"name"`
+	Description string          `json:"description,omitzero"`
+	Parameters  json.RawMessage `json:"parameters,omitzero"`
+	Strict      bool            `json:"strict,omitzero"`
+}
+
+// toolChoice is tool_choice when it is an object: one function, or a list of allowed functions.
 type toolChoice struct {
 	tool
 	AllowedTools struct {
@@ -100,7 +115,7 @@ type toolChoice struct {
 	} `json:"allowed_tools"`
 }
 
-// toolCall is whole in a message, and a piece with an index in a chunk.
+// toolCall is a whole call in a message, and a piece of a call in a chunk. Only a piece has an index.
 type toolCall struct {
 	Index    *int32 `json:"index,omitzero"`
 	ID       string `json:"id,omitzero"`
@@ -112,7 +127,10 @@ type toolCall struct {
 }
 
 func newToolCall(id, name, arguments string) (call toolCall) {
-	call.ID, call.Function.Name, call.Function.Arguments = id, name, arguments
+	call.ID = id
+	call.Function.Name = name
+	call.Function.Arguments = arguments
+	// Only a call's first piece has the type.
 	if id != "" || name != "" {
 		call.Type = function
 	}
@@ -120,13 +138,15 @@ func newToolCall(id, name, arguments string) (call toolCall) {
 }
 
 type responseFormat struct {
-	Type       string `json:"type"`
-	JSONSchema struct {
-		Name        string          `json:"name"`
-		Description string          `json:"description,omitzero"`
-		Schema      json.RawMessage `json:"schema"`
-		Strict      bool            `json:"strict,omitzero"`
-	} `json:"json_schema,omitzero"`
-	// Schema is where llama-server's clients put it.
+	Type       string     `json:"type"`
+	JSONSchema jsonSchema `json:"json_schema,omitzero"`
+	// Schema is where llama-server's clients put the schema.
 	Schema json.RawMessage `json:"schema,omitzero"`
+}
+
+type jsonSchema struct {
+	Name        string          `json:"name"`
+	Description string          `json:"description,omitzero"`
+	Schema      json.RawMessage `json:"schema"`
+	Strict      bool            `json:"strict,omitzero"`
 }

@@ -3,16 +3,47 @@ package openai
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"slices"
 
 	"google.golang.org/protobuf/encoding/protojson"
 
-	"github.com/baton/baton/gateway/internal/relay"
+	"github.com/baton/baton/gateway/internal/api"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/output/formats"
 )
 
-// raw marshals the values that cannot fail to.
+// EncodeRequest returns the route and the body that ask an endpoint for a stream. The request must have passed validation.
+// The body is built from the request and not copied from the client's, so it has no field that Baton does not understand.
+func EncodeRequest(r api.Request) (route string, data []byte, err error) {
+	p := cmp.Or(r.Parameters, &batonv1.Parameters{})
+	b := body{
+		Model: r.Model, Stream: true, MinTokens: p.GetMinTokens(), IgnoreEOS: p.GetIgnoreEos(), N: p.N,
+		Temperature: p.Temperature, TopP: p.TopP, TopK: p.TopK, MinP: p.MinP, Seed: p.Seed, LogitBias: p.GetLogitBias(),
+		PresencePenalty: p.PresencePenalty, FrequencyPenalty: p.FrequencyPenalty, RepetitionPenalty: p.RepetitionPenalty,
+		PromptCacheKey: r.CacheHints.GetPromptCacheKey(), PromptCacheRetention: r.CacheHints.GetPromptCacheRetention(),
+		CacheControl:   cacheControlOf(r.CacheHints.GetCacheControl()),
+		ResponseFormat: responseFormatOf(p.GetResponseFormat()),
+	}
+	b.StreamOptions.IncludeUsage = true
+	if len(p.GetStop()) > 0 {
+		b.Stop = raw(p.GetStop())
+	}
+	if r.Chat != nil {
+		route = "chat/completions"
+		err = encodeChat(&b, r.Chat, p)
+	} else {
+		route = "completions"
+		err = encodePrompts(&b, r.Prompts, p)
+	}
+	if err != nil {
+		return "", nil, err
+	}
+	data, err = json.Marshal(b)
+	return route, data, err
+}
+
+// raw marshals a value of a type that always marshals.
 func raw[T string | bool | int32 | []string | [][]int32 | []part](value T) json.RawMessage {
 	data, _ := json.Marshal(value)
 	return data
@@ -25,44 +56,27 @@ func cacheControlOf(c *batonv1.CacheControl) *cacheControl {
 	return &cacheControl{Type: "ephemeral", TTL: c.GetTtl()}
 }
 
-// bodyOf writes a checked request for an endpoint. Nothing that Baton did not understand goes along.
-func bodyOf(r relay.Request) (body, error) {
-	p := cmp.Or(r.Parameters, &batonv1.Parameters{})
-	b := body{
-		Model: r.Model, Stream: true, MinTokens: p.GetMinTokens(), IgnoreEOS: p.GetIgnoreEos(), N: p.N,
-		Temperature: p.Temperature, TopP: p.TopP, TopK: p.TopK, MinP: p.MinP, Seed: p.Seed, LogitBias: p.GetLogitBias(),
-		PresencePenalty: p.PresencePenalty, FrequencyPenalty: p.FrequencyPenalty, RepetitionPenalty: p.RepetitionPenalty,
-		PromptCacheKey: r.CacheHints.GetPromptCacheKey(), PromptCacheRetention: r.CacheHints.GetPromptCacheRetention(),
-		CacheControl: cacheControlOf(r.CacheHints.GetCacheControl()),
+func responseFormatOf(format *batonv1.ResponseFormat) (converted responseFormat) {
+	if !formats.IsJSON(format) {
+		return converted
 	}
-	b.StreamOptions.IncludeUsage = true
-	if len(p.GetStop()) > 0 {
-		b.Stop = raw(p.GetStop())
-	}
-	if format := p.GetResponseFormat(); formats.IsJSON(format) {
-		b.ResponseFormat.Type = format.GetType()
-		if format.GetSchema() != "" {
-			s := &b.ResponseFormat.JSONSchema
-			s.Name, s.Description, s.Schema, s.Strict = cmp.Or(format.GetName(), "response"), format.GetDescription(), json.RawMessage(format.GetSchema()), format.GetStrict()
+	converted.Type = format.GetType()
+	if format.GetSchema() != "" {
+		converted.JSONSchema = jsonSchema{
+			Name:        cmp.Or(format.GetName(), "response"),
+			Description: format.GetDescription(),
+			Schema:      json.RawMessage(format.GetSchema()),
+			Strict:      format.GetStrict(),
 		}
 	}
-	if r.Chat != nil {
-		b.MaxCompletionTokens = p.MaxTokens
-		if p.GetLogprobs() {
-			b.Logprobs, b.TopLogprobs = raw(true), p.GetTopLogprobs()
-		}
-		err := b.writeChat(r.Chat)
-		return b, err
-	}
+	return converted
+}
+
+func encodePrompts(b *body, prompts []*batonv1.Prompt, p *batonv1.Parameters) error {
 	b.MaxTokens = p.MaxTokens
 	if p.GetLogprobs() {
 		b.Logprobs = raw(p.GetTopLogprobs())
 	}
-	err := b.writePrompts(r.Prompts)
-	return b, err
-}
-
-func (b *body) writePrompts(prompts []*batonv1.Prompt) error {
 	var texts []string
 	var lists [][]int32
 	for _, prompt := range prompts {
@@ -74,7 +88,7 @@ func (b *body) writePrompts(prompts []*batonv1.Prompt) error {
 	}
 	switch {
 	case texts != nil && lists != nil:
-		return relay.Invalid("prompts", "mixes text and token ids, which OpenAI's API cannot")
+		return api.Invalid("prompts", "mixes text and token ids, which OpenAI's API cannot")
 	case len(texts) == 1:
 		b.Prompt = raw(texts[0])
 	case texts != nil:
@@ -85,7 +99,12 @@ func (b *body) writePrompts(prompts []*batonv1.Prompt) error {
 	return nil
 }
 
-func (b *body) writeChat(chat *batonv1.ChatRequest) (err error) {
+func encodeChat(b *body, chat *batonv1.ChatRequest, p *batonv1.Parameters) (err error) {
+	b.MaxCompletionTokens = p.MaxTokens
+	if p.GetLogprobs() {
+		b.Logprobs = raw(true)
+		b.TopLogprobs = p.GetTopLogprobs()
+	}
 	for _, m := range chat.GetMessages() {
 		converted := message{Role: m.GetRole(), Content: raw(m.GetContent()), Name: m.GetName(), ToolCallID: m.GetToolCallId()}
 		converted.ReasoningContent = m.GetReasoning()
@@ -98,17 +117,18 @@ func (b *body) writeChat(chat *batonv1.ChatRequest) (err error) {
 		b.Messages = append(b.Messages, converted)
 	}
 	for _, t := range chat.GetTools() {
-		// Leaving the others out works at endpoints that do not know allowed_tools.
+		// Leaving out the tools that are not allowed also works at endpoints that do not know allowed_tools.
 		if allowed := chat.GetAllowedTools(); len(allowed) > 0 && !slices.Contains(allowed, t.GetName()) {
 			continue
 		}
-		converted := tool{Type: function, CacheControl: cacheControlOf(t.GetCacheControl())}
-		f := &converted.Function
-		f.Name, f.Description, f.Strict = t.GetName(), t.GetDescription(), t.GetStrict()
+		f := toolFunction{Name: t.GetName(), Description: t.GetDescription(), Strict: t.GetStrict()}
 		if t.GetParameters() != "" {
 			f.Parameters = json.RawMessage(t.GetParameters())
 		}
-		b.Tools, b.ParallelToolCalls = append(b.Tools, converted), chat.ParallelToolCalls
+		b.Tools = append(b.Tools, tool{Type: function, Function: f, CacheControl: cacheControlOf(t.GetCacheControl())})
+	}
+	if len(b.Tools) > 0 {
+		b.ParallelToolCalls = chat.ParallelToolCalls
 		b.ToolChoice = raw(cmp.Or(chat.GetToolChoice(), formats.Auto))
 	}
 	b.ReasoningEffort = chat.GetReasoningEffort()
@@ -116,4 +136,109 @@ func (b *body) writeChat(chat *batonv1.ChatRequest) (err error) {
 		b.ChatTemplateKwargs, err = protojson.Marshal(chat.GetChatTemplateKwargs())
 	}
 	return err
+}
+
+// Chunk is one event of an endpoint's stream, without the fields whose types differ between servers.
+type Chunk struct {
+	Model   string
+	Choices []choice
+	Usage   *usage
+}
+
+// ChunkReader turns an endpoint's chunks into events. It checks their indexes, so the events are safe to use whatever the endpoint sends.
+type ChunkReader struct {
+	emit    func(*api.Event) error
+	choices []remoteChoice
+	model   string
+	usage   *batonv1.Usage
+}
+
+// NewChunkReader returns a reader for the reply to a request with that many choices.
+func NewChunkReader(choices int, emit func(*api.Event) error) *ChunkReader {
+	return &ChunkReader{emit: emit, choices: make([]remoteChoice, choices)}
+}
+
+// Add emits a chunk's deltas that are not empty.
+func (r *ChunkReader) Add(chunk *Chunk) error {
+	r.model = cmp.Or(r.model, chunk.Model)
+	if u := chunk.Usage; u != nil {
+		r.usage = &batonv1.Usage{PromptTokens: u.PromptTokens, CompletionTokens: u.CompletionTokens, CachedTokens: u.Details.CachedTokens}
+	}
+	for _, c := range chunk.Choices {
+		if c.Index < 0 || int(c.Index) >= len(r.choices) {
+			return fmt.Errorf("it sent answer %d of %d", c.Index, len(r.choices))
+		}
+		delta, err := r.choices[c.Index].add(c)
+		if err != nil {
+			return err
+		}
+		if len(delta.GetText())+len(delta.GetReasoning())+len(delta.GetToolCalls())+len(delta.GetLogprobs()) == 0 {
+			continue
+		}
+		if err := r.emit(&api.Event{Model: r.model, Kind: &batonv1.Event_Delta{Delta: delta}}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Complete reports whether every choice has had a finish reason.
+func (r *ChunkReader) Complete() bool {
+	return !slices.ContainsFunc(r.choices, func(c remoteChoice) bool { return c.reason == batonv1.FinishReason_FINISH_REASON_UNSPECIFIED })
+}
+
+// Finish emits each choice's finish. It is for the end of a Complete stream, because the usage comes after the finish reasons.
+func (r *ChunkReader) Finish() error {
+	for i, c := range r.choices {
+		finish := &batonv1.Finish{Index: int32(i), Reason: c.reason, Usage: r.usage}
+		if err := r.emit(&api.Event{Model: r.model, Kind: &batonv1.Event_Finish{Finish: finish}}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// remoteChoice is what an endpoint has sent of one choice.
+type remoteChoice struct {
+	toolCalls int32
+	reason    batonv1.FinishReason
+}
+
+func (r *remoteChoice) add(c choice) (*batonv1.Delta, error) {
+	sent := cmp.Or(c.Delta, &messageDelta{})
+	delta := &batonv1.Delta{
+		Index:     c.Index,
+		Text:      *cmp.Or(sent.Content, c.Text, new("")),
+		Reasoning: cmp.Or(sent.ReasoningContent, sent.Reasoning),
+		Logprobs:  c.Logprobs.proto(),
+	}
+	for _, call := range sent.ToolCalls {
+		// Some servers send no index. A piece with a name then starts a call, and any other continues the latest call.
+		index := r.toolCalls
+		if call.Index != nil {
+			index = *call.Index
+		} else if call.Function.Name == "" {
+			index--
+		}
+		if index < 0 || index > r.toolCalls {
+			return nil, fmt.Errorf("it sent call %d after %d calls", index, r.toolCalls)
+		}
+		piece := &batonv1.ToolCallDelta{Index: index, Arguments: call.Function.Arguments}
+		if index == r.toolCalls {
+			piece.Id = call.ID
+			piece.Name = call.Function.Name
+			r.toolCalls++
+		}
+		delta.ToolCalls = append(delta.ToolCalls, piece)
+	}
+	if c.FinishReason != nil && *c.FinishReason != "" {
+		// A reason that OpenAI does not have, such as "eos", counts as a stop.
+		r.reason = batonv1.FinishReason_FINISH_REASON_STOP
+		for reason, name := range finishReasons {
+			if name == *c.FinishReason {
+				r.reason = reason
+			}
+		}
+	}
+	return delta, nil
 }

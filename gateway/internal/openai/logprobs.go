@@ -11,7 +11,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// logprobs has Content in a chat, and otherwise the four lists.
+// logprobs has Content in a chat, and the four parallel lists in a text completion.
 type logprobs struct {
 	Content []tokenLogprob `json:"content,omitzero"`
 
@@ -28,22 +28,22 @@ type tokenLogprob struct {
 	Top     []tokenLogprob `json:"top_logprobs,omitzero"`
 }
 
-// spell writes part of a character as OpenAI does.
-func spell(piece []byte) string {
+// tokenText returns a token's text. A token that is only part of a character is written as OpenAI does it: bytes:\xe5\xad.
+func tokenText(piece []byte) string {
 	if utf8.Valid(piece) {
 		return string(piece)
 	}
-	var spelled strings.Builder
-	spelled.WriteString("bytes:")
+	var escaped strings.Builder
+	escaped.WriteString("bytes:")
 	for _, b := range piece {
-		fmt.Fprintf(&spelled, `\x%02x`, b)
+		fmt.Fprintf(&escaped, `\x%02x`, b)
 	}
-	return spelled.String()
+	return escaped.String()
 }
 
 func chatLogprobs(tokens []*batonv1.TokenLogprob) *logprobs {
 	convert := func(t *batonv1.TokenLogprob) tokenLogprob {
-		converted := tokenLogprob{Token: spell(t.GetPiece()), Logprob: t.GetLogprob(), Bytes: []uint16{}}
+		converted := tokenLogprob{Token: tokenText(t.GetPiece()), Logprob: t.GetLogprob(), Bytes: []uint16{}}
 		for _, b := range t.GetPiece() {
 			converted.Bytes = append(converted.Bytes, uint16(b))
 		}
@@ -61,18 +61,20 @@ func chatLogprobs(tokens []*batonv1.TokenLogprob) *logprobs {
 	return l
 }
 
-// textLogprobs moves offset on by the tokens' characters.
+// textLogprobs advances offset by the number of characters in the tokens.
 func textLogprobs(tokens []*batonv1.TokenLogprob, offset *int) *logprobs {
 	l := &logprobs{Tokens: []string{}, TokenLogprobs: []float64{}, TopLogprobs: []map[string]float64{}, TextOffset: []int{}}
 	for _, t := range tokens {
 		top := map[string]float64{}
-		// Two tokens can have one spelling, and the likelier counts.
+		// Two tokens can have the same text. Going backwards lets the likelier token overwrite the other.
 		for _, other := range slices.Backward(t.GetTop()) {
-			top[spell(other.GetPiece())] = other.GetLogprob()
+			top[tokenText(other.GetPiece())] = other.GetLogprob()
 		}
-		top[spell(t.GetPiece())] = t.GetLogprob()
-		l.Tokens, l.TokenLogprobs = append(l.Tokens, spell(t.GetPiece())), append(l.TokenLogprobs, t.GetLogprob())
-		l.TopLogprobs, l.TextOffset = append(l.TopLogprobs, top), append(l.TextOffset, *offset)
+		top[tokenText(t.GetPiece())] = t.GetLogprob()
+		l.Tokens = append(l.Tokens, tokenText(t.GetPiece()))
+		l.TokenLogprobs = append(l.TokenLogprobs, t.GetLogprob())
+		l.TopLogprobs = append(l.TopLogprobs, top)
+		l.TextOffset = append(l.TextOffset, *offset)
 		for _, b := range t.GetPiece() {
 			if utf8.RuneStart(b) {
 				*offset++

@@ -5,18 +5,20 @@ import (
 	"encoding/json"
 	"slices"
 
-	"github.com/baton/baton/gateway/internal/relay"
+	"github.com/baton/baton/gateway/internal/api"
 )
 
 // refusals are the fields of OpenAI and of other servers that would change the answer, and
 // that Baton cannot honour. Every other unknown field is harmless.
 var refusals = []struct {
 	fields []string
-	// usual is a value that asks for nothing, besides an empty one.
-	usual, advice string
+	// harmless is a value that is accepted because it asks for nothing, as empty values are.
+	harmless, advice string
 }{
 	{[]string{"functions", "function_call"}, `"none"`, "use tools and tool_choice"},
-	{[]string{"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar", "json_schema"}, "", "use response_format"},
+	{[]string{
+		"guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs", "grammar", "json_schema",
+	}, "", "use response_format"},
 	{[]string{"modalities"}, `["text"]`, "Baton writes only text"},
 	{[]string{"audio"}, "", "Baton writes only text"},
 	{[]string{"chat_template"}, "", "give the workers --chat-template"},
@@ -28,28 +30,28 @@ var refusals = []struct {
 	}, "", "leave it out"},
 }
 
-// Refusal names the first field of a JSON object that cannot be honoured.
+// Refusal returns an error for the first field of a JSON object that Baton cannot honour, or nil.
 func Refusal(fields map[string]json.RawMessage) error {
 	for _, refusal := range refusals {
 		for _, field := range refusal.fields {
-			if !slices.Contains([]string{"", "null", "false", "0", `""`, "[]", "{}", refusal.usual}, compact(fields[field])) {
-				return relay.Unsupported(field, refusal.advice)
+			if !slices.Contains([]string{"", "null", "false", "0", `""`, "[]", "{}", refusal.harmless}, compact(fields[field])) {
+				return api.Unsupported(field, refusal.advice)
 			}
 		}
 	}
-	// These mean something also when they are empty.
+	// These two fields ask for something even with an empty value.
 	if !absent(fields["web_search_options"]) {
-		return relay.Unsupported("web_search_options", "leave it out")
+		return api.Unsupported("web_search_options", "leave it out")
 	}
 	if compact(fields["add_generation_prompt"]) == "false" {
-		return relay.Unsupported("add_generation_prompt", "leave it out")
+		return api.Unsupported("add_generation_prompt", "leave it out")
 	}
 	return nil
 }
 
 func compact(value json.RawMessage) string {
 	var text bytes.Buffer
-	// Only an absent value fails.
+	// The value was parsed before, so only an absent one fails, and gives the empty string.
 	_ = json.Compact(&text, value)
 	return text.String()
 }
@@ -61,15 +63,15 @@ type Unreadable struct {
 	Images       []json.RawMessage `json:"images,omitzero"`
 }
 
-// Refusal names the first such field, after a prefix.
+// Refusal returns an error for the first field that is set, or nil. The prefix is the message's path.
 func (u Unreadable) Refusal(prefix string) error {
 	switch {
 	case u.FunctionCall != nil:
-		return relay.Unsupported(prefix+"function_call", "use tool_calls")
+		return api.Unsupported(prefix+"function_call", "use tool_calls")
 	case u.Audio != nil:
-		return relay.Unsupported(prefix+"audio", "Baton reads only text")
+		return api.Unsupported(prefix+"audio", "Baton reads only text")
 	case len(u.Images) > 0:
-		return relay.Unsupported(prefix+"images", "Baton reads only text")
+		return api.Unsupported(prefix+"images", "Baton reads only text")
 	}
 	return nil
 }

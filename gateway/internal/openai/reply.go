@@ -2,11 +2,11 @@ package openai
 
 import (
 	"cmp"
-	"slices"
 
 	"google.golang.org/grpc/codes"
 
-	"github.com/baton/baton/gateway/internal/relay"
+	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/record"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 )
@@ -19,30 +19,31 @@ type reply struct {
 	Model   string   `json:"model"`
 	Choices []choice `json:"choices"`
 	Usage   *usage   `json:"usage,omitempty"`
-	// ServiceTier comes with the record.
-	ServiceTier string  `json:"service_tier,omitempty"`
-	Baton       *record `json:"baton,omitempty"`
+	// ServiceTier and Baton are set only where the record is known: in a completion, and in a choice's last chunk.
+	ServiceTier string       `json:"service_tier,omitempty"`
+	Baton       *record.JSON `json:"baton,omitempty"`
 }
 
+// choice has Text in a text completion. In a chat it has Message, or in a chunk Delta.
 type choice struct {
-	Index        int32      `json:"index"`
-	Text         *string    `json:"text,omitempty"`
-	Message      *wholeTurn `json:"message,omitempty"`
-	Delta        *turn      `json:"delta,omitempty"`
-	Logprobs     *logprobs  `json:"logprobs"`
-	FinishReason *string    `json:"finish_reason"`
+	Index        int32         `json:"index"`
+	Text         *string       `json:"text,omitempty"`
+	Message      *replyMessage `json:"message,omitempty"`
+	Delta        *messageDelta `json:"delta,omitempty"`
+	Logprobs     *logprobs     `json:"logprobs"`
+	FinishReason *string       `json:"finish_reason"`
 }
 
-type turn struct {
+type messageDelta struct {
 	Role    string  `json:"role,omitempty"`
 	Content *string `json:"content,omitempty"`
-	thought
+	reasoningFields
 	ToolCalls []toolCall `json:"tool_calls,omitempty"`
 }
 
-// wholeTurn has null for content that is absent.
-type wholeTurn struct {
-	turn
+// replyMessage is a whole message. It differs from a delta in that absent content is null, and is not left out.
+type replyMessage struct {
+	messageDelta
 	Content *string `json:"content"`
 }
 
@@ -61,90 +62,20 @@ func usageOf(u *batonv1.Usage) *usage {
 	if u == nil {
 		return nil
 	}
-	return &usage{u.GetPromptTokens(), u.GetCompletionTokens(), u.GetPromptTokens() + u.GetCompletionTokens(), promptDetails{u.GetCachedTokens()}}
+	return &usage{
+		PromptTokens:     u.GetPromptTokens(),
+		CompletionTokens: u.GetCompletionTokens(),
+		TotalTokens:      u.GetPromptTokens() + u.GetCompletionTokens(),
+		Details:          promptDetails{CachedTokens: u.GetCachedTokens()},
+	}
 }
 
-// record is batonv1.Record with zeros kept and kv_bytes as a number, which protojson would quote.
-type record struct {
-	Route                string          `json:"route"`
-	PrefillWorker        string          `json:"prefill_worker"`
-	DecodeWorker         string          `json:"decode_worker"`
-	KVBytes              *int64          `json:"kv_bytes,omitempty"`
-	PromptTokensOnDecode *int32          `json:"prompt_tokens_on_decode,omitempty"`
-	Migrations           int32           `json:"migrations"`
-	Preemptions          *int32          `json:"preemptions,omitempty"`
-	Fallbacks            []string        `json:"fallbacks"`
-	TTFT                 float64         `json:"ttft_ms"`
-	Stages               *batonv1.Stages `json:"stages_ms,omitempty"`
-	Import               *float64        `json:"import_ms,omitempty"`
-	Decode               *float64        `json:"decode_ms,omitempty"`
-	Total                *float64        `json:"total_ms,omitempty"`
-	AnsweredBy           string          `json:"answered_by"`
-	ColdStart            *float64        `json:"cold_start_ms,omitempty"`
-	ITL                  *percentiles    `json:"itl_ms,omitempty"`
-	Class                string          `json:"class"`
-	Reason               string          `json:"reason,omitempty"`
-	PredictedTTFT        *float64        `json:"predicted_ttft_ms,omitempty"`
-	Cache                *cacheHits      `json:"cache,omitempty"`
-	KVType               string          `json:"kv_type,omitempty"`
-	WireKVType           string          `json:"wire_kv_type,omitempty"`
-	Drafted              *int32          `json:"drafted_tokens,omitempty"`
-	Accepted             *int32          `json:"accepted_tokens,omitempty"`
-	Simulated            bool            `json:"simulated,omitempty"`
-	Warnings             []string        `json:"warnings,omitempty"`
-	TraceID              string          `json:"trace_id,omitempty"`
-	Joules               *float64        `json:"energy_joules,omitempty"`
-	JoulesPerToken       *float64        `json:"joules_per_token,omitempty"`
-	Throttled            []string        `json:"throttled_workers,omitempty"`
-}
-
-type cacheHits struct {
-	Memory int32 `json:"memory_tokens"`
-	Disk   int32 `json:"disk_tokens"`
-	Peer   int32 `json:"peer_tokens"`
-}
-
-// serviceTiers has OpenAI's name for each class, since its SDKs take no other.
+// serviceTiers has OpenAI's name for each class, since OpenAI's SDKs accept no other values.
 var serviceTiers = map[policy.Class]string{policy.Realtime: "priority", policy.Interactive: "default", policy.Batch: "flex"}
 
-func (r *reply) setRecord(record *batonv1.Record) {
-	r.Baton, r.ServiceTier = recordOf(record), serviceTiers[policy.Class(record.GetClass())]
-}
-
-type percentiles struct {
-	P50 float64 `json:"p50"`
-	P90 float64 `json:"p90"`
-	P95 float64 `json:"p95"`
-	P99 float64 `json:"p99"`
-	Max float64 `json:"max"`
-}
-
-func ifKnown[T int32 | int64](r *batonv1.Record, field string, value T) *T {
-	if slices.Contains(r.GetUnknown(), field) {
-		return nil
-	}
-	return &value
-}
-
-func recordOf(r *batonv1.Record) *record {
-	converted := &record{
-		Route: r.GetRoute(), PrefillWorker: r.GetPrefillWorker(), DecodeWorker: r.GetDecodeWorker(),
-		KVBytes: ifKnown(r, "kv_bytes", r.GetKvBytes()), PromptTokensOnDecode: ifKnown(r, "prompt_tokens_on_decode", r.GetPromptTokensOnDecode()),
-		Migrations: r.GetMigrations(), Preemptions: ifKnown(r, "preemptions", r.GetPreemptions()), Fallbacks: append([]string{}, r.GetFallbacks()...),
-		TTFT: r.GetTtftMs(), Stages: r.GetStagesMs(), AnsweredBy: r.GetAnsweredBy(), ColdStart: r.ColdStartMs,
-		Import: r.ImportMs, Decode: r.DecodeMs, Total: r.TotalMs,
-		Class: r.GetClass(), Reason: r.GetReason(), PredictedTTFT: r.PredictedTtftMs, KVType: r.GetKvType(), WireKVType: r.GetWireKvType(),
-		Drafted: ifKnown(r, "drafted_tokens", r.GetDraftedTokens()), Accepted: ifKnown(r, "accepted_tokens", r.GetAcceptedTokens()),
-		Simulated: r.GetSimulated(), Warnings: r.GetWarnings(),
-		TraceID: r.GetTraceId(), Joules: r.EnergyJoules, JoulesPerToken: r.JoulesPerToken, Throttled: r.GetThrottledWorkers(),
-	}
-	if hits := r.GetCache(); hits != nil {
-		converted.Cache = &cacheHits{hits.GetMemoryTokens(), hits.GetDiskTokens(), hits.GetPeerTokens()}
-	}
-	if p := r.GetItlMs(); p != nil {
-		converted.ITL = &percentiles{p.GetP50(), p.GetP90(), p.GetP95(), p.GetP99(), p.GetMax()}
-	}
-	return converted
+func (r *reply) setRecord(of *batonv1.Record) {
+	r.Baton = &record.JSON{Record: of}
+	r.ServiceTier = serviceTiers[policy.Class(of.GetClass())]
 }
 
 var finishReasons = map[batonv1.FinishReason]string{
@@ -167,7 +98,7 @@ type modelList struct {
 	Data   []model `json:"data"`
 }
 
-type failure struct {
+type errorReply struct {
 	Error struct {
 		Message string  `json:"message"`
 		Type    string  `json:"type"`
@@ -183,13 +114,14 @@ var errorTypes = map[codes.Code]string{
 	codes.ResourceExhausted: "rate_limit_error",
 }
 
-func failureOf(err *relay.Error) (f failure) {
-	f.Error.Message, f.Error.Type = err.Message, cmp.Or(errorTypes[err.Code], "server_error")
+func errorReplyOf(err *api.Error) (r errorReply) {
+	r.Error.Message = err.Message
+	r.Error.Type = cmp.Or(errorTypes[err.Code], "server_error")
 	if err.Field != "" {
-		f.Error.Param = &err.Field
+		r.Error.Param = &err.Field
 	}
 	if err.Reason != "" {
-		f.Error.Code = &err.Reason
+		r.Error.Code = &err.Reason
 	}
-	return f
+	return r
 }

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
+	"fmt"
 	"math/rand/v2"
 	"time"
 
@@ -18,7 +19,7 @@ import (
 // Sharing says which requests may use each other's cached prefixes.
 type Sharing string
 
-// The choices. The empty one is WithinTenant.
+// The choices. The empty value means WithinTenant.
 const (
 	WithinTenant Sharing = "tenant"
 	AmongAll     Sharing = "shared"
@@ -26,73 +27,118 @@ const (
 )
 
 const (
-	usualRetention   = 5 * time.Minute
-	longestRetention = 24 * time.Hour
+	defaultRetention = 5 * time.Minute
+	maxRetention     = 24 * time.Hour
 )
 
-// caching is how one prompt's blocks are named and kept.
-type caching struct {
-	salt, tenant string
-	retentions   []*batonv1.Retention
-	// seed steers the router between equal workers.
-	seed   uint64
-	sticky bool
-	// chains are by their root, which differs only while workers of a model have different weights.
-	chains map[kvtransfer.Key]kvtransfer.Chain
+// cacheOptions say how one prompt's KV blocks are named and kept in the prefix cache.
+type cacheOptions struct {
+	// salt goes into every block's key, so only prompts with the same salt share blocks.
+	salt       string
+	tenant     string
+	retentions []*batonv1.Retention
+	// routingSeed breaks the router's ties. With sticky, it comes from prompt_cache_key, and keeps that key's requests on one worker.
+	routingSeed uint64
+	sticky      bool
+	// warnings name the client's hints that were not taken as given.
+	warnings []string
 }
 
-func (g *generation) settleCaching(marks []*batonv1.CacheMark) {
-	hints, tenant := g.CacheHints, g.caller.account.Tenant
-	c := caching{salt: tenant, tenant: tenant, seed: rand.Uint64(), chains: map[kvtransfer.Key]kvtransfer.Chain{}}
-	switch g.relay.Sharing {
+// newCacheOptions applies the operator's sharing rule and the client's hints. The marks are the cache_control marks of a chat.
+// decoder is any decode worker that can serve the prompt.
+func newCacheOptions(sharing Sharing, p *prompt, marks []*batonv1.CacheMark, decoder *batonv1.Worker) cacheOptions {
+	tenant := p.caller.Account.Tenant
+	c := cacheOptions{salt: tenant, tenant: tenant, routingSeed: rand.Uint64()}
+	switch sharing {
 	case AmongAll:
 		c.salt = ""
 	case NoSharing:
-		c.salt, marks, hints = g.id, nil, nil
+		c.salt = p.id
+		return c
 	}
-	// A tenant's name is of one length, so these cannot spell another's.
+
+	hints := p.CacheHints
+	// Every tenant's name has the same length, so no suffix can turn one tenant's salt into another's.
 	if salt := hints.GetCacheSalt(); salt != "" {
 		digest := sha256.Sum256([]byte(salt))
 		c.salt += "/" + hex.EncodeToString(digest[:])
 	}
 	if key := hints.GetPromptCacheKey(); key != "" {
 		digest := sha256.Sum256([]byte(c.salt + "/" + key))
-		c.seed, c.sticky = binary.LittleEndian.Uint64(digest[:]), true
+		c.routingSeed = binary.LittleEndian.Uint64(digest[:])
+		c.sticky = true
 	}
-	g.caching = c
 
 	for _, mark := range marks {
-		g.retain(mark.GetTokens(), mark.GetControl().GetTtl())
+		c.retain(mark.GetTokens(), mark.GetControl().GetTtl())
 	}
 	if control := hints.GetCacheControl(); control != nil {
-		g.retain(int32(len(g.tokens)), control.GetTtl())
+		c.retain(int32(len(p.tokens)), control.GetTtl())
 	}
 	if asked := hints.GetPromptCacheRetention(); asked != "" && asked != "in_memory" && asked != "in-memory" {
-		g.retain(int32(len(g.tokens)), asked)
+		c.retain(int32(len(p.tokens)), asked)
 	}
+	if len(c.retentions) > 0 && decoder.GetServer() != nil {
+		c.warnings = append(c.warnings,
+			fmt.Sprintf("cache_control and prompt_cache_retention have no effect on %s, which evicts by its own rules", decoder.GetEngine()))
+	}
+	return c
 }
 
-func (g *generation) retain(tokens int32, ttl string) {
-	asked, err := time.ParseDuration(cmp.Or(ttl, usualRetention.String()))
-	kept := min(asked, longestRetention)
+// retain asks the workers to keep the prompt's first tokens for a time.
+func (c *cacheOptions) retain(tokens int32, ttl string) {
+	asked, err := time.ParseDuration(cmp.Or(ttl, defaultRetention.String()))
+	kept := min(asked, maxRetention)
 	if err != nil || asked <= 0 {
-		kept = usualRetention
+		kept = defaultRetention
 	}
 	if kept != asked {
-		g.timeline.warn("a cache retention of %.40q is not a time of up to 24h, such as 5m or 1h, so it is %s", ttl, kept)
+		c.warnings = append(c.warnings,
+			fmt.Sprintf("a cache retention of %.40q is not a time of up to 24h, such as 5m or 1h, so it is %s", ttl, kept))
 	}
-	g.retentions = append(g.retentions, &batonv1.Retention{Tokens: tokens, Time: durationpb.New(kept)})
+	c.retentions = append(c.retentions, &batonv1.Retention{Tokens: tokens, Time: durationpb.New(kept)})
 }
 
-// chain names the blocks that prefill makes: those of the routed tokens without the last.
-func (g *generation) chain(model *batonv1.Fingerprint) kvtransfer.Chain {
-	root := kvtransfer.Root(model, g.salt)
-	if _, known := g.chains[root]; !known {
-		g.chains[root] = kvtransfer.NewChain(model, g.salt, g.routed[:len(g.routed)-1])
-	}
-	return g.chains[root]
-}
-
-func (c caching) plan(a route.Assignment) *batonv1.CachePlan {
+// plan tells a worker how to name and keep the prompt's blocks, and which peers have some of them.
+func (c *cacheOptions) plan(a route.Assignment) *batonv1.CachePlan {
 	return &batonv1.CachePlan{Salt: c.salt, Tenant: c.tenant, Spare: a.Spare, Retentions: c.retentions, Sources: a.Sources}
+}
+
+// decodePlan is the plan for an attempt's decode worker.
+func (c *cacheOptions) decodePlan(placed *placement) *batonv1.CachePlan {
+	in := placed.input
+	plan := c.plan(placed.Decode)
+	// A resumed stream's blocks include its output, which no other worker keeps, so they are not a redundant copy.
+	if len(in.resume) > 0 {
+		plan.Spare = false
+	}
+	if source := in.kvSource; source != nil && kvtransfer.Compatible(source.GetFingerprint(), placed.decoder().GetFingerprint()) == nil {
+		plan.Sources = []*batonv1.CacheSource{
+			{Address: source.GetAddress(), Incarnation: source.GetIncarnation(), End: int32(in.contextTokens - 1)},
+		}
+	}
+	return plan
+}
+
+// blockKeys hashes the blocks that a prefill makes, which are those of an input without its last token. It remembers the results.
+type blockKeys struct {
+	salt   string
+	tokens []int32
+	// byRoot has more than one chain only while a model's workers have different weights.
+	byRoot map[kvtransfer.Key]kvtransfer.Chain
+}
+
+// newBlockKeys hashes the tokens for one worker's model at once, so that routing does not have to while it holds the fleet's lock.
+func newBlockKeys(salt string, tokens []int32, likely *batonv1.Worker) blockKeys {
+	keys := blockKeys{salt: salt, tokens: tokens[:len(tokens)-1], byRoot: map[kvtransfer.Key]kvtransfer.Chain{}}
+	keys.chain(likely.GetFingerprint())
+	return keys
+}
+
+func (k blockKeys) chain(model *batonv1.Fingerprint) kvtransfer.Chain {
+	root := kvtransfer.Root(model, k.salt)
+	if _, known := k.byRoot[root]; !known {
+		k.byRoot[root] = kvtransfer.NewChain(model, k.salt, k.tokens)
+	}
+	return k.byRoot[root]
 }

@@ -3,14 +3,20 @@ package relay
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/baton/baton/gateway/internal/observe"
+	"google.golang.org/grpc/codes"
+
+	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/gateway/internal/record"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/telemetry/stats"
 )
 
 // EveryModel stands for any model in Fallback.For.
@@ -19,18 +25,19 @@ const EveryModel = "*"
 // Fallback says who else may answer for a model.
 type Fallback struct {
 	For string
-	// Model is another of the gateway's, or the Endpoint's name for it. At an endpoint it may be empty, for the same name.
+	// Model is another of the gateway's models, or the name to ask for at Endpoint. At an endpoint, empty means the request's model.
 	Model    string
 	Endpoint Endpoint
 }
 
-// Endpoint is a server outside the cluster.
+// Endpoint is a server outside the cluster. Package upstream implements it.
 type Endpoint interface {
 	Host() string
-	// Stream emits deltas that are not empty, and then each answer's finish. It sets their model and the usage.
-	Stream(ctx context.Context, request Request, emit func(*batonv1.Event) error) error
+	// Stream emits deltas that are not empty, and then each choice's finish. It sets the events' model and the finishes' usage.
+	Stream(ctx context.Context, request api.Request, emit func(*api.Event) error) error
 }
 
+// name is for errors and the record.
 func (f Fallback) name() string {
 	if f.Endpoint != nil {
 		return f.Endpoint.Host()
@@ -38,105 +45,153 @@ func (f Fallback) name() string {
 	return cmp.Or(f.Model, "the cluster")
 }
 
-// targets returns the request's own model, and then its fallbacks.
-func (a *admitted) targets() []Fallback {
-	targets := []Fallback{{Model: a.Model}}
-	for _, f := range a.relay.Fallbacks {
-		if f.Endpoint == nil {
-			f.Model = a.relay.canonical(f.Model)
-		}
-		f.Model = cmp.Or(f.Model, a.Model)
-		same := f.Model == a.Model
-		// Token ids mean something else to another model.
-		if (f.For == EveryModel || a.relay.canonical(f.For) == a.Model) && (same && f.Endpoint != nil || !same && !a.namesTokens()) {
-			targets = append(targets, f)
-		}
-	}
-	return targets
+// target is the model or endpoint that is asked to answer a request, with what happened before it was asked.
+type target struct {
+	Fallback
+	// earlierFailures say why the targets before this one did not answer. They hold nothing of the prompt.
+	earlierFailures []string
+	// coldStart is how long the request waited for a model to load.
+	coldStart time.Duration
+	// serveLate is set on the last resort, which serves the request even if it will miss its TTFT objective.
+	serveLate bool
 }
 
-func (a *admitted) hasNoFallback() bool { return len(a.targets()) == 1 }
+// fallbackChain decides whom to ask next when a target does not answer. It goes through the request's own model and its fallbacks in
+// order. If none answers and some are loading, it waits for the first of those, and goes through them once more.
+type fallbackChain struct {
+	config  *Config
+	request *request
+	targets []Fallback
+	// loading are the models that were loading when the request came. It is emptied by the one wait for them.
+	loading   []string
+	coldStart time.Duration
+	// failures has the errors of this round's targets, so its length is the index of the current target.
+	failures []*api.Error
+	// lastResort is set when every target has failed, and the request's own model only because the request would be late.
+	lastResort bool
+}
 
-// tryEach asks the targets in order, until one has begun to answer. If none does and some are
-// loading, it waits for the first of those and goes round once more.
-func (a *admitted) tryEach(ctx context.Context, targets []Fallback, begun func() bool, try func(Fallback) error) error {
-	var loading []string
-	for _, target := range targets {
-		if target.Endpoint == nil && a.relay.Fleet.Loading(target.Model) {
-			loading = append(loading, target.Model)
+func newFallbackChain(config *Config, req *request, targets []Fallback) *fallbackChain {
+	c := &fallbackChain{config: config, request: req, targets: targets}
+	for _, t := range targets {
+		if t.Endpoint == nil && config.Registry.Loading(t.Model) {
+			c.loading = append(c.loading, t.Model)
 		}
 	}
-	settled, err := a.tryRound(ctx, targets, begun, try)
-	if settled || len(loading) == 0 {
+	return c
+}
+
+// current returns the target to ask now.
+func (c *fallbackChain) current() target {
+	t := target{earlierFailures: c.redactedFailures(), coldStart: c.coldStart, serveLate: c.lastResort}
+	if c.lastResort {
+		t.Fallback = c.targets[0]
+	} else {
+		t.Fallback = c.targets[len(c.failures)]
+	}
+	return t
+}
+
+// advance follows the current target's failure. It returns nil if there is another target to ask, and otherwise the request's error.
+func (c *fallbackChain) advance(ctx context.Context, err error) error {
+	if c.lastResort || ctx.Err() != nil {
 		return err
 	}
+	// Only the request's own model decides that the request itself is at fault. A fallback that refuses it is just skipped.
+	refusedAsLate := missesObjective(err) && c.request.objective.OnMiss == policy.Refuse
+	if len(c.failures) == 0 && (refusedAsLate || !fallbackMayHelp(err)) {
+		return err
+	}
+
+	c.failures = append(c.failures, api.AsError(err))
+	switch {
+	case len(c.failures) < len(c.targets):
+		c.request.watch.FellBack(record.ModelFallback, c.redactedFailures()[len(c.failures)-1])
+		return nil
+	case missesObjective(c.failures[0]):
+		c.lastResort = true
+		return nil
+	case len(c.loading) > 0:
+		return c.awaitLoading(ctx)
+	default:
+		return c.combinedError()
+	}
+}
+
+// awaitLoading waits for one of the loading models, and starts the second round.
+func (c *fallbackChain) awaitLoading(ctx context.Context) error {
 	started := time.Now()
-	waiting, cancel := context.WithTimeout(ctx, a.relay.ColdStartLimit)
-	defer cancel()
-	if !a.relay.Fleet.AwaitLoaded(waiting, loading) {
+	limit := c.config.Retry.ColdStart
+	if !c.config.Registry.AwaitLoaded(ctx, limit, c.loading...) {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		return &Error{
-			Code: errNoDecoder.Code, Reason: "model_loading",
-			Message: fmt.Sprintf("%s is still loading after %s; retry, or raise --cold-start-timeout", loading[0], a.relay.ColdStartLimit),
+		return &api.Error{
+			Code: codes.Unavailable, Reason: "model_loading",
+			Message: fmt.Sprintf("%s is still loading after %s; retry, or raise --cold-start-timeout", c.loading[0], limit),
 		}
 	}
-	a.history.coldStart = time.Since(started)
-	_, err = a.tryRound(ctx, targets, begun, try)
-	return err
+	c.coldStart = time.Since(started)
+	c.loading = nil
+	c.failures = nil
+	return nil
 }
 
-// tryRound returns the first target's error if all fail, since that is the model that was asked for.
-func (a *admitted) tryRound(ctx context.Context, targets []Fallback, begun func() bool, try func(Fallback) error) (settled bool, err error) {
-	var first *Error
-	var said []string
-	a.history.fallbacks = nil
-	for i, target := range targets {
-		err := try(target)
-		refused := missesObjective(err) && a.objective.OnMiss == policy.Refuse
-		if err == nil || begun() || ctx.Err() != nil || i == 0 && (refused || !anotherMayServe(ctx, err)) {
-			return true, err
-		}
-		first = cmp.Or(first, AsError(err))
-		said = append(said, fmt.Sprintf("%s did not answer: %v", target.name(), err))
-		reason := target.name() + " did not answer: " + AsError(err).withoutText()
-		a.history.fallbacks = append(a.history.fallbacks, reason)
-		if i+1 < len(targets) {
-			a.history.watch.FellBack(observe.OfModel, reason)
-		}
+func (c *fallbackChain) redactedFailures() (reasons []string) {
+	for i, failure := range c.failures {
+		reasons = append(reasons, c.targets[i].name()+" did not answer: "+failure.Redacted())
 	}
-	if missesObjective(first) {
-		a.objective.OnMiss = policy.Serve
-		return true, try(targets[0])
-	}
-	first.Unquoted = strings.Join(slices.Concat([]string{first.withoutText()}, a.history.fallbacks[1:]), "; ")
-	first.Message = strings.Join(slices.Concat([]string{first.Message}, said[1:]), "; ")
-	return false, first
+	return reasons
 }
 
-// forward has an endpoint answer. It tells neither stages nor tokens, so a delta counts as a token until the usage comes.
-func (a *admitted) forward(ctx context.Context, target Fallback, out *output) error {
-	request, times, deltas := a.Request, newTimeline(a.history, target.Endpoint.Host()), 0
-	request.Model, times.remote = target.Model, true
-	defer times.observeEnd()
+// combinedError is the error of the request's own model, since that is what the client asked for, followed by the fallbacks' messages.
+func (c *fallbackChain) combinedError() error {
+	combined := *c.failures[0]
+	combined.SafeMessage = strings.Join(slices.Concat([]string{combined.Redacted()}, c.redactedFailures()[1:]), "; ")
+	for i := 1; i < len(c.failures); i++ {
+		combined.Message += fmt.Sprintf("; %s did not answer: %v", c.targets[i].name(), c.failures[i])
+	}
+	return &combined
+}
+
+// fallbackMayHelp reports whether an error is about the target that was asked, and not about the request or its key.
+func fallbackMayHelp(err error) bool {
+	if _, limited := errors.AsType[*keys.LimitError](err); limited || err == nil {
+		return false
+	}
+	code := api.AsError(err).Code
+	return code == codes.Unavailable || code == codes.ResourceExhausted
+}
+
+// forward has a fallback endpoint answer a request. An endpoint reveals neither stages nor tokens, so each delta counts as one token
+// until the endpoint tells its usage.
+func forward(ctx context.Context, req *request, target target, out *output) error {
+	timeline := newObservedTimeline(originOf(req, target), req.watch)
+	defer timeline.observeEnd()
+	forwarded := req.Request
+	forwarded.Model = target.Model
 	out.open(target.Model, 0)
-	err := target.Endpoint.Stream(ctx, request, func(event *batonv1.Event) error {
-		defer times.observeFirst(0)
+
+	// charged counts the tokens that the key has paid for. The output charges one for each delta.
+	charged := 0
+	err := target.Endpoint.Stream(ctx, forwarded, func(event *api.Event) error {
+		defer timeline.observeFirstToken(0)
+		now := time.Now()
 		if delta := event.GetDelta(); delta != nil {
-			delta.ElapsedMs = times.addToken(delta.GetIndex())
-			deltas++
+			timeline.addToken(now, delta.GetIndex())
+			delta.ElapsedMs = stats.Milliseconds(now.Sub(req.caller.Arrived))
+			charged++
 			return out.send(event, false)
 		}
-		if !times.begun() {
-			times.addToken(0)
+		// An empty answer still needs a TTFT in its record.
+		if timeline.Tokens() == 0 {
+			timeline.addToken(now, 0)
 		}
 		finish := event.GetFinish()
-		finish.Record = times.record()
-		if usage := finish.GetUsage(); usage != nil {
-			used := int(usage.GetPromptTokens() + usage.GetCompletionTokens())
-			a.caller.account.Spend(max(0, used-deltas))
-			deltas = max(deltas, used)
+		finish.Record = timeline.Record()
+		if used := totalTokens(finish.GetUsage()); used > charged {
+			req.caller.Account.Spend(used - charged)
+			charged = used
 		}
 		return out.send(event, false)
 	})
@@ -144,4 +199,8 @@ func (a *admitted) forward(ctx context.Context, target Fallback, out *output) er
 		return context.Cause(ctx)
 	}
 	return err
+}
+
+func totalTokens(usage *batonv1.Usage) int {
+	return int(usage.GetPromptTokens() + usage.GetCompletionTokens())
 }

@@ -2,185 +2,225 @@ package relay
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"math"
 	"math/rand/v2"
 	"slices"
 	"time"
 
-	"github.com/baton/baton/services/cluster/rpc"
-
-	"github.com/baton/baton/services/cluster/bus"
-
 	"google.golang.org/grpc/codes"
-	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/fleet"
-	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/retry"
 	"github.com/baton/baton/services/policy/route"
 )
 
 const (
-	// patience is how many times a predicted time is waited for.
-	patience = 4
-	// maxOffers is how many prefill workers are offered one job.
-	maxOffers = 3
-	// After maxFailedPrefillers, decode workers compute a prompt themselves, in case it is what ends the others.
+	// timeoutFactor is how many times a predicted duration is waited for.
+	timeoutFactor = 4
+	// After maxFailedPrefillers hand-offs have failed, the decode worker computes the prompt itself,
+	// in case the prompt is what crashes the prefill workers.
 	maxFailedPrefillers = 2
 )
 
-// able keeps the decode workers that read the prompt's tokens and have room for them.
-func (g *generation) able(decoders []*batonv1.Worker) ([]*batonv1.Worker, error) {
-	decoders = slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool {
-		return g.tokenizer != "" && w.GetFingerprint().GetTokenizer() != g.tokenizer || !g.canTakeOver(w) || g.barred(w)
-	})
-	decoders, err := g.servable(decoders)
-	if len(decoders) == 0 {
-		return nil, cmp.Or(err, error(errNoDecoder))
-	}
-	var longest int32
-	for _, w := range decoders {
-		longest = max(longest, w.GetCapacity().GetContextTokens())
-	}
-	if g.longest > int(longest) {
-		return nil, &Error{
-			Code: codes.InvalidArgument, Field: g.promptField(), Reason: "context_length_exceeded",
-			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(g.tokens), longest),
+// input is what one attempt gives its workers: the prompt, and after a failure or a migration also the output so far.
+type input struct {
+	// tokens are what a prefill computes: the prompt, followed by the output if exactly one choice is unfinished.
+	tokens []int32
+	blocks blockKeys
+	// contextTokens is the context that the decode worker needs for the longest unfinished choice.
+	contextTokens int
+	// resume has the output of each unfinished choice. It is empty before the prompt's first token.
+	resume []*batonv1.BegunAnswer
+	// stream says which decode workers can continue that output.
+	stream retry.Stream
+	// kvSource, if set, is a draining decode worker that still has the KV of all these tokens.
+	kvSource *batonv1.Worker
+}
+
+// placement is the workers that the router chose for one attempt, and the input that it chose them for.
+type placement struct {
+	*fleet.Reservation
+	input *input
+}
+
+func (p *placement) decoder() *batonv1.Worker { return p.Decode.Worker }
+
+// isSplit reports whether a prefill worker computes the prompt. Otherwise the decode worker does.
+func (p *placement) isSplit() bool { return p.Prefill.Candidate != nil }
+
+// router chooses the workers for one prompt's attempts. It narrows the fleet to the workers that can serve the prompt, and lets
+// package policy/route choose among them.
+type router struct {
+	config *Config
+	gen    *generation
+	// failedPrefillers has the incarnations whose hand-offs of this prompt failed.
+	failedPrefillers []string
+	// migration, if set, is where the next attempt goes. prepareMigration chose it before the previous attempt was given up.
+	migration *placement
+}
+
+// place chooses the workers for the attempt that starts now, leaving out the excluded incarnations. The caller releases the result.
+func (r *router) place(excluded []string) (*placement, error) {
+	placed := r.migration
+	r.migration = nil
+	if placed == nil {
+		var err error
+		placed, err = r.reserve(r.gen.input(), constraints{
+			allowed:  func(c *route.Candidate) bool { return !slices.Contains(excluded, c.GetIncarnation()) },
+			suspects: r.config.Registry.Suspects(),
+			// The first prompt decides for the whole request, and only until the client has part of an answer.
+			checkObjective: r.gen.prompt.firstChoice == 0 && !r.gen.out.started(),
+		})
+		if err != nil {
+			return nil, err
 		}
 	}
-	return slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return g.longest > int(w.GetCapacity().GetContextTokens()) }), nil
-}
-
-func (g *generation) barred(w *batonv1.Worker) bool {
-	return g.only != nil && !slices.Contains(g.only, w.GetIncarnation()) || slices.Contains(g.failedPrefillers, w.GetIncarnation())
-}
-
-func (g *generation) maxTokens() int { return int(cmp.Or(g.Parameters.GetMaxTokens(), math.MaxInt32)) }
-
-func (g *generation) toRoute() route.Request {
-	return route.Request{
-		Tokens: len(g.routed), MaxTokens: g.maxTokens() - (len(g.routed) - len(g.tokens)), Chain: g.chain,
-		Class: g.history.class, TTFTLeft: g.due().Seconds(), ITL: g.objective.ITL.Seconds(), Seed: g.seed, Sticky: g.sticky,
+	r.gen.timeline.Routed(time.Now(), placed.Plan)
+	if r.config.StallLimit == 0 {
+		p := r.gen.prompt
+		predicted := placed.TTFT + cost.LongestCall(placed.decoder(), placed.input.contextTokens)
+		p.stall.restart(p.objective.TTFT + cost.Duration(timeoutFactor*predicted))
 	}
+	return placed, nil
 }
 
-// book plans the request on the decode workers that it may use, and that fit.
-func (g *generation) book(choose chooser, fits func(*route.Candidate) bool) (fleet.Booking, error) {
-	g.ticket = rand.Uint64()
-	first, split := g.firstIndex == 0 && !g.out.begun(), g.split
-	// One job serves only one answer's tokens, and a worker that lingers has them all.
-	if len(g.resume) > 1 || g.lingers || len(g.failedPrefillers) >= maxFailedPrefillers {
+// constraints narrow the choice of a decode worker.
+type constraints struct {
+	allowed func(*route.Candidate) bool
+	// suspects are the incarnations that are chosen only if no other worker is left.
+	suspects []string
+	// checkObjective refuses a plan that would miss the TTFT objective, if the operator has asked for that.
+	checkObjective bool
+}
+
+// reserve plans an attempt, and counts it against the chosen workers.
+func (r *router) reserve(in *input, limits constraints) (*placement, error) {
+	reservation, err := r.config.Reservations.Reserve(r.gen.prompt.target.Model, rand.Uint64(), func(view route.View) (route.Plan, error) {
+		return r.plan(view, in, limits)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &placement{Reservation: reservation, input: in}, nil
+}
+
+func (r *router) plan(view route.View, in *input, limits constraints) (route.Plan, error) {
+	var decoders []*batonv1.Worker
+	for _, c := range view.Decoders {
+		if limits.allowed(c) && in.stream.CanResumeOn(c.Worker) {
+			decoders = append(decoders, c.Worker)
+		}
+	}
+	decoders, err := r.gen.prompt.eligibleDecoders(decoders, in.contextTokens)
+	if err != nil {
+		return route.Plan{}, err
+	}
+	decoders = preferUnsuspected(decoders, limits.suspects)
+	decoders = prefer(decoders, in.stream.SameWeights)
+	decoders = prefer(decoders, in.stream.EnoughContext)
+	if len(decoders) < len(view.Decoders) {
+		view.Decoders = slices.DeleteFunc(view.Decoders, func(c *route.Candidate) bool { return !slices.Contains(decoders, c.Worker) })
+	}
+	view.Prefillers = r.usablePrefillers(view.Prefillers, nil)
+
+	split := r.gen.prompt.split
+	// A prefill job computes the tokens of only one choice, and a KV source leaves nothing to compute.
+	if len(in.resume) > 1 || in.kvSource != nil || len(r.failedPrefillers) >= maxFailedPrefillers {
 		split = route.Never
 	}
-	return g.relay.Fleet.Book(g.model, g.ticket, func(view route.View) (route.Plan, error) {
-		var workers []*batonv1.Worker
-		for _, c := range view.Decoders {
-			if fits(c) {
-				workers = append(workers, c.Worker)
-			}
-		}
-		workers, err := g.able(choose.allowed(workers))
-		if err != nil {
-			return route.Plan{}, err
-		}
-		workers = prefer(prefer(prefer(workers, choose.trusts), g.sameModel), g.hasBudget)
-		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *route.Candidate) bool { return g.barred(c.Worker) })
-		if len(workers) < len(view.Decoders) {
-			view.Decoders = slices.DeleteFunc(view.Decoders, func(c *route.Candidate) bool { return !slices.Contains(workers, c.Worker) })
-		}
-		plan := route.Route(g.relay.Router, split, view, g.toRoute())
-		if plan.Decode.Candidate == nil {
-			return plan, &Error{Code: codes.Unavailable, Reason: rpc.PrefillUnavailable, Message: "this model's decode servers cannot prefill, and " + plan.Obstacle.Error()}
-		}
-		if first {
-			err = g.checkObjective(cost.Duration(plan.SafeTTFT()))
-		}
-		return plan, err
-	})
-}
-
-// bookAttempt is for the attempt that begins now.
-func (g *generation) bookAttempt(choose chooser) (booking fleet.Booking, err error) {
-	if g.next != nil {
-		booking, g.next = *g.next, nil
-	} else {
-		g.takeStock()
-		booking, err = g.book(choose, func(*route.Candidate) bool { return true })
-		if err != nil {
-			return booking, err
+	plan := route.Route(r.config.Router, split, view, r.describe(in))
+	if plan.Decode.Candidate == nil {
+		return plan, &api.Error{
+			Code: codes.Unavailable, Reason: rpc.PrefillUnavailable,
+			Message: "this model's decode servers cannot prefill, and " + plan.Obstacle.Error(),
 		}
 	}
-	g.timeline.addPlan(booking.Plan)
-	g.allowSilence(g.objective.TTFT + cost.Duration(patience*(booking.TTFT+cost.LongestCall(booking.Decode.Worker, g.longest))))
-	return booking, nil
+	if limits.checkObjective {
+		return plan, r.checkObjective(cost.Duration(plan.SafeTTFT()))
+	}
+	return plan, nil
 }
 
-// bookAnother finds another prefill worker for a decode worker that has reserved.
-func (g *generation) bookAnother(decoder *batonv1.Worker, tried []string) (fleet.Booking, error) {
-	return g.relay.Fleet.Book(g.model, g.ticket, func(view route.View) (route.Plan, error) {
-		view.Decoders = []*route.Candidate{{Worker: decoder}}
-		view.Prefillers = slices.DeleteFunc(view.Prefillers, func(c *route.Candidate) bool {
-			return slices.Contains(tried, c.GetIncarnation()) || g.barred(c.Worker)
-		})
-		plan := route.Route(g.relay.Router, route.Always, view, g.toRoute())
+// reservePrefiller chooses another prefill worker for an attempt whose decode worker has already reserved its slot.
+func (r *router) reservePrefiller(placed *placement, excluded []string) (*fleet.Reservation, error) {
+	return r.config.Reservations.Reserve(r.gen.prompt.target.Model, placed.Ticket, func(view route.View) (route.Plan, error) {
+		view.Decoders = []*route.Candidate{{Worker: placed.decoder()}}
+		view.Prefillers = r.usablePrefillers(view.Prefillers, excluded)
+		plan := route.Route(r.config.Router, route.Always, view, r.describe(placed.input))
 		return route.Plan{Prefill: plan.Prefill}, plan.Obstacle
 	})
 }
 
-// dispatch offers the tokens to the booked prefill worker, and then to others. Without a taker the
-// lease is nil, and the reasons are in the record. A booking serves once; later jobs are planned anew.
-func (d *decoding) dispatch(ctx context.Context) *batonv1.Lease {
-	booking, err := d.booking, ctx.Err()
-	if d.reserved && err == nil {
-		booking, err = d.bookAnother(d.decoder, nil)
-		if err != nil {
-			d.timeline.fallBack(observe.OfPrefill, err.Error())
-		}
-	}
-	for tried := []string(nil); err == nil; booking, err = d.bookAnother(d.decoder, tried) {
-		lease, refusal := d.offer(ctx, booking)
-		if refusal == nil {
-			return lease
-		}
-		d.endPrefill()
-		if ctx.Err() == nil && errors.Is(refusal, bus.ErrNoAnswer) {
-			d.relay.Fleet.Unheard(d.prefiller.GetIncarnation())
-		}
-		d.timeline.fallBack(observe.OfPrefill, fmt.Sprintf("%s did not take the job: %v", d.prefiller.GetId(), refusal))
-		tried = append(tried, d.prefiller.GetIncarnation())
-		if ctx.Err() != nil || len(tried) == maxOffers {
-			break
-		}
-	}
-	return nil
-}
-
-func (d *decoding) offer(ctx context.Context, booking fleet.Booking) (*batonv1.Lease, error) {
-	d.jobs++
-	d.prefiller = booking.Prefill.Worker
-	id := &batonv1.JobID{RequestId: d.id, Attempt: d.jobs, Incarnation: d.prefiller.GetIncarnation()}
-	// Closing the pull cancels a job too, but the pull may never have begun.
-	d.withdraw = func() {
-		d.relay.Bus.Cancel(id)
-		booking.Started()
-	}
-	lease, err := d.relay.Bus.Dispatch(ctx, &batonv1.PrefillJob{
-		Id: id, Fingerprint: d.decoder.GetFingerprint(), Tokens: d.routed[:len(d.routed)-1], Cache: d.plan(booking.Prefill), Urgency: d.urgency(),
-		Patience: durationpb.New(cost.Duration(patience * cost.LongestCall(d.decoder, int(d.decoder.GetCapacity().GetContextTokens())))),
+func (r *router) usablePrefillers(prefillers []*route.Candidate, excluded []string) []*route.Candidate {
+	return slices.DeleteFunc(prefillers, func(c *route.Candidate) bool {
+		incarnation := c.GetIncarnation()
+		return slices.Contains(excluded, incarnation) || slices.Contains(r.failedPrefillers, incarnation) || !r.gen.prompt.mayUse(c.Worker)
 	})
-	if err == nil {
-		d.timeline.prefiller = d.prefiller.GetId()
-	}
-	return lease, err
 }
 
-// allowSilence raises the stall limit, unless the operator has set one.
-func (a *admitted) allowSilence(predicted time.Duration) {
-	if a.relay.StallLimit == 0 {
-		a.stall.restart(predicted)
+// describe puts an attempt's input into the routing policy's terms.
+func (r *router) describe(in *input) route.Request {
+	p := r.gen.prompt
+	generated := len(in.tokens) - len(p.tokens)
+	return route.Request{
+		Tokens:    len(in.tokens),
+		MaxTokens: p.maxTokens() - generated,
+		Chain:     in.blocks.chain,
+		Class:     p.class,
+		TTFTLeft:  r.gen.untilNextToken().Seconds(),
+		ITL:       p.objective.ITL.Seconds(),
+		Seed:      p.cache.routingSeed,
+		Sticky:    p.cache.sticky,
 	}
+}
+
+// objectiveMissed is the reason of the error that checkObjective returns.
+const objectiveMissed = "objective_missed"
+
+// checkObjective fails if the predicted TTFT is too late for the request's class, unless late requests are to be served.
+func (r *router) checkObjective(predicted time.Duration) error {
+	p := r.gen.prompt
+	late := predicted - r.gen.untilNextToken()
+	servesLate := p.target.serveLate || cmp.Or(p.objective.OnMiss, policy.Serve) == policy.Serve
+	if late <= 0 || servesLate {
+		return nil
+	}
+	return &api.Error{Code: codes.ResourceExhausted, Reason: objectiveMissed, Message: fmt.Sprintf(
+		"the first token could take %s, and the %s class allows %s; retry later, shorten the prompt, or choose a lower service_tier",
+		(p.objective.TTFT + late).Round(time.Millisecond), p.class, p.objective.TTFT)}
+}
+
+func missesObjective(err error) bool {
+	known, ok := errors.AsType[*api.Error](err)
+	return ok && known.Reason == objectiveMissed
+}
+
+// close releases a migration that no attempt took up.
+func (r *router) close() {
+	if r.migration != nil {
+		r.migration.Release()
+	}
+}
+
+// without drops the workers that have one of the incarnations.
+func without(workers []*batonv1.Worker, incarnations []string) []*batonv1.Worker {
+	return slices.DeleteFunc(workers, func(w *batonv1.Worker) bool { return slices.Contains(incarnations, w.GetIncarnation()) })
+}
+
+// prefer keeps only the good workers, unless there are none.
+func prefer(workers []*batonv1.Worker, good func(*batonv1.Worker) bool) []*batonv1.Worker {
+	if !slices.ContainsFunc(workers, good) {
+		return workers
+	}
+	return slices.DeleteFunc(workers, func(w *batonv1.Worker) bool { return !good(w) })
+}
+
+func preferUnsuspected(workers []*batonv1.Worker, suspects []string) []*batonv1.Worker {
+	return prefer(workers, func(w *batonv1.Worker) bool { return !slices.Contains(suspects, w.GetIncarnation()) })
 }

@@ -2,64 +2,105 @@ package relay
 
 import (
 	"context"
-	"errors"
-	"math/rand/v2"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
 
-	"google.golang.org/grpc/codes"
-
-	"github.com/baton/baton/gateway/internal/keys"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/rpc"
 )
 
-var errNoDecoder = &Error{
-	Code: codes.Unavailable, Reason: "model_unavailable",
-	Message: "no decode worker is ready for this model; wait for one to load, or start `baton worker --role decode`",
+// Workers is the calls that the relay makes to workers. GRPCWorkers implements it.
+type Workers interface {
+	// Tokenize also reports whether the call reached the worker, which matters after an error.
+	Tokenize(ctx context.Context, w *batonv1.Worker, r *batonv1.TokenizeRequest) (_ *batonv1.TokenizedPrompt, connected bool, _ error)
+	// Decode opens a stream, which lasts until it is closed or ctx is done.
+	Decode(ctx context.Context, w *batonv1.Worker) (DecodeCall, error)
+	// Ping returns the worker's presence, which is nil for a worker of a release that does not send one.
+	Ping(ctx context.Context, w *batonv1.Worker) (*batonv1.Presence, error)
+	// MeasureLink has one worker measure its link to another.
+	MeasureLink(ctx context.Context, from, to *batonv1.Worker) (*batonv1.LinkSpeed, error)
 }
 
-// anotherMayServe reports whether err is about whoever was asked, not about the request or its key.
-func anotherMayServe(ctx context.Context, err error) bool {
-	if err == nil || ctx.Err() != nil {
-		return false
-	}
-	if _, limited := errors.AsType[*keys.LimitError](err); limited {
-		return false
-	}
-	code := AsError(err).Code
-	return code == codes.Unavailable || code == codes.ResourceExhausted
+// DecodeCall is the gateway's end of a Decode stream.
+type DecodeCall interface {
+	Send(*batonv1.DecodeRequest) error
+	Recv() (*batonv1.DecodeResponse, error)
+	Close()
 }
 
-// Peer names a worker for the pool.
-func Peer(w *batonv1.Worker) rpc.Peer {
+// Jobs carries prefill jobs to the workers. *bus.Bus implements it.
+type Jobs interface {
+	// Dispatch returns the worker's lease, or an error if the worker refuses the job or does not answer.
+	Dispatch(ctx context.Context, job *batonv1.PrefillJob) (*batonv1.Lease, error)
+	Cancel(id *batonv1.JobID)
+}
+
+func ping(ctx context.Context, workers Workers, w *batonv1.Worker, limit time.Duration) (*batonv1.Presence, error) {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	return workers.Ping(ctx, w)
+}
+
+// GRPCWorkers calls workers over a pool of connections.
+type GRPCWorkers struct{ Pool *rpc.Pool }
+
+func peerOf(w *batonv1.Worker) rpc.Peer {
 	return rpc.Peer{Address: w.GetAddress(), Incarnation: w.GetIncarnation()}
 }
 
-// tokenize asks any decode worker, since the request needs one anyway. It also says whose tokens they are.
-func (a *admitted) tokenize(ctx context.Context, model string, request *batonv1.TokenizeRequest) (prompt *batonv1.TokenizedPrompt, tokenizer string, err error) {
-	t := attempts{admitted: a, model: model, progress: func() int { return 0 }, fellBack: func(error) {}, mayWait: a.hasNoFallback}
-	err = t.run(ctx, func(choose chooser) (*batonv1.Worker, error) {
-		decoders := prefer(choose.allowed(a.relay.Fleet.Decoders(model)), choose.trusts)
-		if len(decoders) == 0 {
-			return nil, errNoDecoder
-		}
-		decoder := decoders[rand.IntN(len(decoders))]
-		conn, release, err := a.relay.Workers.Get(Peer(decoder))
-		if err != nil {
-			return decoder, err
-		}
-		defer release()
-		var reached peer.Peer
-		prompt, err = batonv1.NewTokenizerServiceClient(conn).Tokenize(ctx, request, grpc.Peer(&reached))
-		if err != nil && reached.Addr == nil {
-			return decoder, blame(ctx, "tokenizing", decoder, err, unreachable)
-		} else if err != nil {
-			return decoder, blame(ctx, "tokenizing", decoder, err, broken)
-		}
-		tokenizer = decoder.GetFingerprint().GetTokenizer()
-		return decoder, nil
-	})
-	return prompt, tokenizer, err
+// Tokenize implements Workers.
+func (g GRPCWorkers) Tokenize(ctx context.Context, w *batonv1.Worker, r *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, bool, error) {
+	conn, release, err := g.Pool.Get(peerOf(w))
+	if err != nil {
+		return nil, false, err
+	}
+	defer release()
+	var reached peer.Peer
+	tokenized, err := batonv1.NewTokenizerServiceClient(conn).Tokenize(ctx, r, grpc.Peer(&reached))
+	return tokenized, reached.Addr != nil, err
+}
+
+// Decode implements Workers.
+func (g GRPCWorkers) Decode(ctx context.Context, w *batonv1.Worker) (DecodeCall, error) {
+	conn, release, err := g.Pool.Get(peerOf(w))
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	stream, err := batonv1.NewDecodeServiceClient(conn).Decode(ctx)
+	call := &grpcDecodeCall{DecodeService_DecodeClient: stream, cancel: cancel, release: release}
+	if err != nil {
+		call.Close()
+		return nil, err
+	}
+	return call, nil
+}
+
+// Ping implements Workers.
+func (g GRPCWorkers) Ping(ctx context.Context, w *batonv1.Worker) (*batonv1.Presence, error) {
+	return g.Pool.Ping(ctx, peerOf(w))
+}
+
+// MeasureLink implements Workers.
+func (g GRPCWorkers) MeasureLink(ctx context.Context, from, to *batonv1.Worker) (*batonv1.LinkSpeed, error) {
+	conn, release, err := g.Pool.Get(peerOf(from))
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	request := &batonv1.MeasureLinkRequest{Address: to.GetAddress(), Incarnation: to.GetIncarnation()}
+	return batonv1.NewPeerServiceClient(conn).MeasureLink(ctx, request)
+}
+
+type grpcDecodeCall struct {
+	batonv1.DecodeService_DecodeClient
+	cancel  context.CancelFunc
+	release func()
+}
+
+func (c *grpcDecodeCall) Close() {
+	c.cancel()
+	c.release()
 }

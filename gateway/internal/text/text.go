@@ -1,6 +1,5 @@
-// Package text turns token pieces into what a client may see: whole characters, sorted into
-// reasoning, text and tool calls, with nothing of a stop string. How the bytes are cut into
-// pieces makes no difference.
+// Package text turns a choice's token pieces into what a client may see: whole characters, sorted into reasoning, content and
+// tool calls, with nothing of a stop string. The result does not depend on how the bytes are cut into pieces.
 package text
 
 import (
@@ -12,82 +11,85 @@ import (
 	"github.com/baton/baton/services/output/formats"
 )
 
-// Stage is the text of one answer.
-type Stage struct {
+// Detokenizer builds the text of one choice incrementally, and holds back whatever is not yet certain.
+type Detokenizer struct {
 	splitter *formats.Splitter
 	stops    []string
-	// partial is the start of a character.
+	// partial has the first bytes of a character that is not complete yet.
 	partial []byte
-	// held is text that may turn out to begin a stop string; after a stop, all from that string on.
+	// held is content that may turn out to be the start of a stop string. After a stop, it is the text from that string on.
 	held string
 }
 
-// NewStage returns a stage whose text ends before any of the stop strings, which must not be empty.
-// They do not apply to reasoning or to calls.
-func NewStage(form *batonv1.AnswerForm, stops []string) *Stage {
-	return &Stage{splitter: formats.NewSplitter(form), stops: stops}
+// NewDetokenizer returns a detokenizer whose content ends before any of the stop strings, none of which may be empty.
+// Stop strings do not apply to reasoning or to tool calls.
+func NewDetokenizer(form *batonv1.AnswerForm, stops []string) *Detokenizer {
+	return &Detokenizer{splitter: formats.NewSplitter(form), stops: stops}
 }
 
 // Piece is a token's bytes.
 type Piece struct {
 	Bytes []byte
-	Last  bool
-	// TooEarly keeps a stop string that ends in this piece from counting.
-	TooEarly bool
+	// Last is set for the choice's last token.
+	Last bool
+	// IgnoreStops keeps a stop string that ends in this piece from counting, as min_tokens asks.
+	IgnoreStops bool
 }
 
-// Add returns the parts that are now certain; with the last piece, all that are left.
-// Bytes that are no character become U+FFFD.
-func (s *Stage) Add(piece Piece) (parts []formats.Part, stopped bool) {
+// Add returns the parts that have become certain, which with the last piece are all that are left. stopped reports that a stop string
+// has ended the text. Bytes that are not valid UTF-8 become U+FFFD.
+func (d *Detokenizer) Add(piece Piece) (parts []formats.Part, stopped bool) {
 	release := func(length int) {
 		if length > 0 {
-			parts, s.held = append(parts, formats.Part{Kind: formats.Content, Text: s.held[:length]}), s.held[length:]
+			parts = append(parts, formats.Part{Kind: formats.Content, Text: d.held[:length]})
+			d.held = d.held[length:]
 		}
 	}
-	for _, part := range s.splitter.Add(s.characters(piece), piece.Last) {
+	for _, part := range d.splitter.Add(d.characters(piece), piece.Last) {
 		if part.Kind != formats.Content {
-			release(len(s.held))
+			release(len(d.held))
 			parts = append(parts, part)
 			continue
 		}
-		searched := len(s.held)
-		s.held += part.Text
-		if start, found := s.firstStop(searched); found && !piece.TooEarly {
+		searched := len(d.held)
+		d.held += part.Text
+		if start, found := d.firstStop(searched); found && !piece.IgnoreStops {
 			release(start)
 			return parts, true
 		}
 	}
 	certain := 0
-	for certain < len(s.held) && (piece.Last || !s.beginsStop(s.held[certain:])) {
+	for certain < len(d.held) && (piece.Last || !d.beginsStop(d.held[certain:])) {
 		certain++
 	}
 	release(certain)
 	return parts, false
 }
 
-// characters returns those that the piece completes.
-func (s *Stage) characters(piece Piece) string {
-	if len(s.partial) == 0 && utf8.Valid(piece.Bytes) {
+// characters returns the characters that the piece completes.
+func (d *Detokenizer) characters(piece Piece) string {
+	if len(d.partial) == 0 && utf8.Valid(piece.Bytes) {
 		return string(piece.Bytes)
 	}
 	var whole []byte
-	s.partial = append(s.partial, piece.Bytes...)
-	for len(s.partial) > 0 && (piece.Last || utf8.FullRune(s.partial)) {
-		r, size := utf8.DecodeRune(s.partial)
-		s.partial, whole = s.partial[size:], utf8.AppendRune(whole, r)
+	d.partial = append(d.partial, piece.Bytes...)
+	for len(d.partial) > 0 && (piece.Last || utf8.FullRune(d.partial)) {
+		r, size := utf8.DecodeRune(d.partial)
+		whole = utf8.AppendRune(whole, r)
+		d.partial = d.partial[size:]
 	}
 	return string(whole)
 }
 
 // Withheld returns how many of the latest bytes have not been released.
-func (s *Stage) Withheld() int { return len(s.held) + s.splitter.Held() + len(s.partial) }
+func (d *Detokenizer) Withheld() int { return len(d.held) + d.splitter.Held() + len(d.partial) }
 
-// firstStop finds the stop string that is complete first, past the bytes already searched.
-func (s *Stage) firstStop(searched int) (start int, found bool) {
-	for end := searched + 1; end <= len(s.held); end++ {
+// firstStop returns where the stop string starts that is complete first. It skips those that end within the bytes already searched.
+func (d *Detokenizer) firstStop(searched int) (start int, found bool) {
+	for end := searched + 1; end <= len(d.held); end++ {
 		start = end
-		for _, stop := range s.stops {
-			if strings.HasSuffix(s.held[:end], stop) {
+		for _, stop := range d.stops {
+			if strings.HasSuffix(d.held[:end], stop) {
 				start = min(start, end-len(stop))
 			}
 		}
@@ -98,6 +100,6 @@ func (s *Stage) firstStop(searched int) (start int, found bool) {
 	return 0, false
 }
 
-func (s *Stage) beginsStop(text string) bool {
-	return slices.ContainsFunc(s.stops, func(stop string) bool { return strings.HasPrefix(stop, text) })
+func (d *Detokenizer) beginsStop(text string) bool {
+	return slices.ContainsFunc(d.stops, func(stop string) bool { return strings.HasPrefix(stop, text) })
 }

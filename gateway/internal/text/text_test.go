@@ -14,7 +14,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// visible is the rule put plainly: the text up to the stop string that is complete first.
+// visible is the reference implementation. It returns the text up to the stop string that is complete first.
 func visible(raw string, stops []string) (text string, stopped bool) {
 	text = string([]rune(raw))
 	for end := range len(text) + 1 {
@@ -38,11 +38,13 @@ func TestAnyCutIntoPiecesGivesTheSameText(t *testing.T) {
 	testkit.Property(t, func(t *rapid.T) {
 		raw := joined(1, 20, "a", "b", "é", "è", "字", "😀", "\xff", "\xe5\xad", "\x97").Draw(t, "raw")
 		stops := rapid.SliceOfN(joined(1, 3, "a", "b", "é", "字", "😀", "\ufffd"), 0, 3).Draw(t, "stops")
-		stage, got, stopped := NewStage(nil, stops), "", false
+		text := NewDetokenizer(nil, stops)
+		got := ""
+		stopped := false
 		for rest := raw; rest != "" && !stopped; {
 			size := min(len(rest), rapid.IntRange(0, 5).Draw(t, "piece"))
 			var parts []formats.Part
-			parts, stopped = stage.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
+			parts, stopped = text.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
 			for _, part := range parts {
 				got += part.Text
 				if !utf8.ValidString(part.Text) {
@@ -78,15 +80,18 @@ func TestAnyCutGivesTheSameReasoningTextAndCalls(t *testing.T) {
 				AfterText: rapid.Bool().Draw(t, "after text"), Required: rapid.Bool().Draw(t, "required"),
 			},
 		}
-		raw, stops := strings.Join(rapid.SliceOfN(rapid.SampledFrom(words), 1, 30).Draw(t, "raw"), ""), []string{"END", "x\nx"}
-		want, wantStopped := NewStage(form, stops).Add(Piece{Bytes: []byte(raw), Last: true})
+		raw := strings.Join(rapid.SliceOfN(rapid.SampledFrom(words), 1, 30).Draw(t, "raw"), "")
+		stops := []string{"END", "x\nx"}
+		want, wantStopped := NewDetokenizer(form, stops).Add(Piece{Bytes: []byte(raw), Last: true})
 		var got []formats.Part
-		stage, stopped := NewStage(form, stops), false
+		text := NewDetokenizer(form, stops)
+		stopped := false
 		for rest := raw; rest != "" && !stopped; {
 			size := min(len(rest), rapid.IntRange(0, 6).Draw(t, "piece"))
 			var parts []formats.Part
-			parts, stopped = stage.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
-			got, rest = append(got, parts...), rest[size:]
+			parts, stopped = text.Add(Piece{Bytes: []byte(rest[:size]), Last: size == len(rest)})
+			got = append(got, parts...)
+			rest = rest[size:]
 		}
 		if show(got) != show(want) || stopped != wantStopped {
 			t.Fatalf("got %q, %t; want %q, %t", show(got), stopped, show(want), wantStopped)
@@ -95,20 +100,20 @@ func TestAnyCutGivesTheSameReasoningTextAndCalls(t *testing.T) {
 }
 
 func TestTextIsHeldNoLongerThanItMust(t *testing.T) {
-	stage := NewStage(nil, []string{"END"})
+	text := NewDetokenizer(nil, []string{"END"})
 	for _, c := range [][2]string{{"the E", "1the "}, {"N", ""}, {"d\xc3", "1ENd"}, {"\xa9", "1é"}} {
-		if got, _ := stage.Add(Piece{Bytes: []byte(c[0])}); show(got) != c[1] {
+		if got, _ := text.Add(Piece{Bytes: []byte(c[0])}); show(got) != c[1] {
 			t.Errorf("%q released %q, want %q", c[0], show(got), c[1])
 		}
 	}
 }
 
 func TestStopStringsSpareReasoningAndEarlyText(t *testing.T) {
-	stage := NewStage(&batonv1.AnswerForm{Reasoning: &batonv1.ReasoningForm{Open: "<t>", Close: "</t>"}}, []string{"."})
-	first, _ := stage.Add(Piece{Bytes: []byte("<t>a.b</t>")})
-	early, _ := stage.Add(Piece{Bytes: []byte("c."), TooEarly: true})
-	late, stopped := stage.Add(Piece{Bytes: []byte("d.e")})
-	if got := show(slices.Concat(first, early, late)); got != "0a.b1c.d" || !stopped || stage.Withheld() != len(".e") {
-		t.Errorf("got %q, %t, with %d bytes withheld", got, stopped, stage.Withheld())
+	text := NewDetokenizer(&batonv1.AnswerForm{Reasoning: &batonv1.ReasoningForm{Open: "<t>", Close: "</t>"}}, []string{"."})
+	first, _ := text.Add(Piece{Bytes: []byte("<t>a.b</t>")})
+	early, _ := text.Add(Piece{Bytes: []byte("c."), IgnoreStops: true})
+	late, stopped := text.Add(Piece{Bytes: []byte("d.e")})
+	if got := show(slices.Concat(first, early, late)); got != "0a.b1c.d" || !stopped || text.Withheld() != len(".e") {
+		t.Errorf("got %q, %t, with %d bytes withheld", got, stopped, text.Withheld())
 	}
 }

@@ -1,0 +1,70 @@
+package api
+
+import (
+	"context"
+	"crypto/rand"
+	"regexp"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/services/telemetry"
+)
+
+// RequestIDHeader carries a request's id from the client, and back to the client.
+const RequestIDHeader = "x-request-id"
+
+// Caller is what the gateway knows about a request from its headers, before the body is read.
+type Caller struct {
+	RequestID string
+	Arrived   time.Time
+	// Link is the client's trace.
+	Link telemetry.Link
+	// Account is the API key's. It is nil only if Identify failed.
+	Account *keys.Account
+}
+
+// usableID matches the request ids that are safe to repeat in headers and logs.
+var usableID = regexp.MustCompile(`^[\w.:/+=-]{1,128}$`)
+
+// NewID returns a random id of 26 lower-case letters and digits.
+func NewID() string { return strings.ToLower(rand.Text()) }
+
+// Identify checks a request's API key, and reads its trace and its request id. A missing or unusable id is replaced.
+// The Caller has its id and trace even after an error, so that the refusal can be logged.
+func Identify(ring *keys.Ring, header func(name string) string) (Caller, error) {
+	c := Caller{
+		RequestID: header(RequestIDHeader),
+		Arrived:   time.Now(),
+		Link:      telemetry.LinkFrom(header),
+		Account:   ring.Find(header("authorization")),
+	}
+	if !usableID.MatchString(c.RequestID) {
+		c.RequestID = NewID()
+	}
+	if c.Account == nil {
+		return c, &Error{
+			Code: codes.Unauthenticated, Reason: "invalid_api_key", RequestID: c.RequestID,
+			Message: "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
+		}
+	}
+	return c, nil
+}
+
+// IsOperator reports whether the caller may see every tenant's requests.
+func (c Caller) IsOperator() bool { return c.Account.Operator }
+
+type callerKey struct{}
+
+// Attach returns a context that carries the caller, as a Backend needs.
+func (c Caller) Attach(ctx context.Context) context.Context {
+	return context.WithValue(ctx, callerKey{}, c)
+}
+
+// CallerOf returns the caller that Attach put into a context.
+func CallerOf(ctx context.Context) Caller {
+	c, _ := ctx.Value(callerKey{}).(Caller)
+	return c
+}

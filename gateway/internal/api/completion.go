@@ -1,0 +1,90 @@
+package api
+
+import (
+	"context"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+)
+
+// maxBuffered bounds the tokens and log probabilities that a non-streaming reply keeps in memory.
+const maxBuffered = 4 << 20
+
+// Complete serves a non-streaming request: it joins the events of the backend's stream into one reply.
+func Complete(ctx context.Context, backend Backend, request Request) (*batonv1.Completion, error) {
+	builder := completionBuilder{request: request, completion: new(batonv1.Completion)}
+	if err := backend.Stream(ctx, request, builder.add); err != nil {
+		return nil, err
+	}
+	return builder.completion, nil
+}
+
+// completionBuilder joins the events of one request.
+type completionBuilder struct {
+	request    Request
+	completion *batonv1.Completion
+	choices    []choiceBuilder
+	// buffered counts toward maxBuffered.
+	buffered int
+}
+
+func (b *completionBuilder) add(event *Event, _ bool) error {
+	// The number of choices is the client's, and is safe to allocate only once an event shows that the request was valid.
+	if b.choices == nil {
+		b.choices = make([]choiceBuilder, b.request.Choices())
+		b.completion.Choices = make([]*batonv1.Choice, b.request.Choices())
+	}
+	if delta := event.GetDelta(); delta != nil {
+		b.choices[delta.GetIndex()].add(delta)
+		b.buffered += 1 + len(delta.GetLogprobs())*int(1+b.request.Parameters.GetTopLogprobs())
+		if b.buffered > maxBuffered {
+			return &Error{Code: codes.InvalidArgument, Message: "the answers are too long for one reply; ask for a stream"}
+		}
+	}
+	if finish := event.GetFinish(); finish != nil {
+		b.completion.Choices[finish.GetIndex()] = b.choices[finish.GetIndex()].finish(finish)
+		b.completion.RequestId = event.GetRequestId()
+		b.completion.Model = event.GetModel()
+		b.completion.Usage = finish.GetUsage()
+		// Each prompt has a record of its own, and the reply carries the first prompt's.
+		if int(finish.GetIndex()) < b.request.ChoicesPerPrompt() {
+			b.completion.Record = finish.GetRecord()
+		}
+	}
+	return nil
+}
+
+// choiceBuilder joins the deltas of one choice.
+type choiceBuilder struct {
+	choice          batonv1.Choice
+	text, reasoning strings.Builder
+	// arguments has an item for each tool call.
+	arguments [][]byte
+}
+
+func (b *choiceBuilder) add(delta *batonv1.Delta) {
+	b.text.WriteString(delta.GetText())
+	b.reasoning.WriteString(delta.GetReasoning())
+	b.choice.TokenIds = append(b.choice.TokenIds, delta.GetTokenIds()...)
+	b.choice.Logprobs = append(b.choice.Logprobs, delta.GetLogprobs()...)
+	for _, call := range delta.GetToolCalls() {
+		if int(call.GetIndex()) == len(b.choice.ToolCalls) {
+			b.choice.ToolCalls = append(b.choice.ToolCalls, &batonv1.ToolCall{Id: call.GetId(), Name: call.GetName()})
+			b.arguments = append(b.arguments, nil)
+		}
+		b.arguments[call.GetIndex()] = append(b.arguments[call.GetIndex()], call.GetArguments()...)
+	}
+}
+
+func (b *choiceBuilder) finish(finish *batonv1.Finish) *batonv1.Choice {
+	b.choice.Index = finish.GetIndex()
+	b.choice.FinishReason = finish.GetReason()
+	b.choice.Text = b.text.String()
+	b.choice.Reasoning = b.reasoning.String()
+	for i, call := range b.choice.ToolCalls {
+		call.Arguments = string(b.arguments[i])
+	}
+	return &b.choice
+}

@@ -1,0 +1,106 @@
+package relay
+
+import (
+	"context"
+	"time"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/retry"
+)
+
+// attempt is one try at serving a prompt: the gateway's end of a Decode stream to one decode worker.
+type attempt struct {
+	gen    *generation
+	placed *placement
+	call   DecodeCall
+
+	started time.Time
+	// tokensAtStart counts the tokens that earlier attempts delivered.
+	tokensAtStart int
+	// draining is set once the worker has asked the prompt to move.
+	draining bool
+	// chunk has the tokens of an external engine's chunk, until its last token arrives.
+	chunk []*batonv1.Token
+}
+
+// startAttempt asks the decode worker for a slot and KV space. For a split request, the worker answers Reserved once it has them,
+// and then waits for a lease. Otherwise it computes the prompt itself, and its first answer is a token. The caller closes the attempt.
+func startAttempt(ctx context.Context, workers Workers, gen *generation, placed *placement) (*attempt, error) {
+	call, err := workers.Decode(ctx, placed.decoder())
+	if err != nil {
+		return nil, classify(ctx, "decode", placed.decoder(), err, retry.Call{Connected: false})
+	}
+	a := &attempt{gen: gen, placed: placed, call: call, started: time.Now(), tokensAtStart: gen.timeline.Tokens()}
+	p := gen.prompt
+	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: &batonv1.DecodeStart{
+		Incarnation: placed.decoder().GetIncarnation(),
+		Prompt:      p.tokens,
+		Resume:      placed.input.resume,
+		Parameters:  p.sampling,
+		SeedDrawn:   p.Parameters == nil || p.Parameters.Seed == nil,
+		Form:        p.format,
+		AwaitKv:     placed.isSplit(),
+		Cache:       p.cache.decodePlan(placed),
+		Urgency:     gen.urgency(placed.Ticket),
+	}}})
+	return a, nil
+}
+
+// close ends the stream, which makes the worker free the prompt's slot.
+func (a *attempt) close() { a.call.Close() }
+
+// send ignores an error, because the stream's next receive says why it failed.
+func (a *attempt) send(request *batonv1.DecodeRequest) { _ = a.call.Send(request) }
+
+// sendLease tells the decode worker where to pull the prompt's KV. Without a lease, the worker computes the prompt itself.
+func (a *attempt) sendLease(lease *batonv1.Lease) {
+	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: &batonv1.KVSource{Lease: lease}}})
+}
+
+// receive waits for the decode worker's next message.
+func (a *attempt) receive(ctx context.Context) (*batonv1.DecodeResponse, error) {
+	message, err := a.call.Recv()
+	if err != nil {
+		return nil, a.fail(ctx, err)
+	}
+	return message, nil
+}
+
+// fail returns the error with which the attempt ends, classified for the retry rules.
+func (a *attempt) fail(ctx context.Context, err error) error {
+	return classify(ctx, "decode", a.placed.decoder(), err, retry.Call{
+		Connected:     true,
+		Draining:      a.draining,
+		Recomputing:   a.tokensAtStart > 0 && a.tokensAtStart == a.gen.timeline.Tokens(),
+		Elapsed:       time.Since(a.started),
+		PredictedTTFT: cost.Duration(a.placed.TTFT),
+	})
+}
+
+// stream passes a token on to the client, and reports whether all the prompt's choices have finished.
+func (a *attempt) stream(token *batonv1.Token) (finished bool, err error) {
+	decoder := a.placed.decoder()
+	// An external engine sends its tokens in chunks, with the whole chunk's text on the last token. A stream that moved in the middle
+	// of a chunk would lose that text, so a chunk is delivered only when it is whole. The context's length bounds the wait.
+	a.chunk = append(a.chunk, token)
+	chunkContinues := token.GetMore() && decoder.GetServer() != nil
+	if chunkContinues && len(a.chunk) < int(decoder.GetCapacity().GetContextTokens()) {
+		return false, nil
+	}
+	for _, token := range a.chunk {
+		var choiceFinished bool
+		choiceFinished, err = a.gen.deliver(decoder, token)
+		finished = choiceFinished && a.gen.finished()
+		if finished || err != nil {
+			break
+		}
+		if choiceFinished {
+			// Only the gateway sees stop strings, so the worker would otherwise go on with this choice.
+			a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Stop{Stop: token.GetIndex()}})
+		}
+	}
+	a.chunk = a.chunk[:0]
+	a.gen.timeline.observeFirstToken(len(a.gen.prompt.tokens))
+	return finished, err
+}

@@ -1,0 +1,97 @@
+package relay
+
+import (
+	"context"
+	"regexp"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/observe"
+	"github.com/baton/baton/gateway/internal/record"
+)
+
+// generatingPath matches the HTTP paths and gRPC methods that ask for generated text. Only those count as requests in the metrics.
+var generatingPath = regexp.MustCompile(`(?i)/(completions|(generate|chat)(/?stream)?)$`)
+
+// beginObserving starts a request's span, metrics and log line. The caller ends the result.
+func beginObserving(ctx context.Context, observer *observe.Observer, operation string) (context.Context, *observe.Request) {
+	caller := api.CallerOf(ctx)
+	return observer.Begin(ctx, observe.Arrival{ID: caller.RequestID, At: caller.Arrived, Link: caller.Link, Operation: operation})
+}
+
+// operationOf returns OpenTelemetry's name for what a request asks.
+func operationOf(r api.Request) string {
+	if r.Chat != nil {
+		return "chat"
+	}
+	return "text_completion"
+}
+
+// statusForOperator returns a request's error without any words that may quote the request. It is nil without an error.
+func statusForOperator(clientCtx context.Context, err error) *status.Status {
+	if err == nil {
+		return nil
+	}
+	failure := api.AsError(err)
+	clientLeft := context.Cause(clientCtx) == context.Canceled //nolint:errorlint // A cause that only wraps it is not the client's.
+	if clientLeft && failure.Code != codes.InvalidArgument {
+		return status.New(codes.Canceled, "the client left")
+	}
+	return status.New(failure.Code, failure.Redacted())
+}
+
+// originOf returns what the records of all a request's prompts start from.
+func originOf(req *request, target target) record.Origin {
+	origin := record.Origin{
+		Arrived:    req.caller.Arrived,
+		Admitted:   req.admitted,
+		ColdStart:  target.coldStart,
+		Class:      req.class,
+		TraceID:    req.watch.TraceID(),
+		AnsweredBy: target.Model,
+		Fallbacks:  target.earlierFailures,
+		Warnings:   req.warnings,
+		OnFallback: req.watch.FellBack,
+	}
+	if target.Endpoint != nil {
+		origin.AnsweredBy = target.Endpoint.Host()
+		origin.Remote = true
+	}
+	return origin
+}
+
+// observedTimeline is a prompt's timeline that also feeds the metrics and the trace.
+type observedTimeline struct {
+	*record.Timeline
+	watch *observe.Request
+	// observed is nil until the first token has been sent.
+	observed *observe.Prompt
+}
+
+func newObservedTimeline(origin record.Origin, watch *observe.Request) *observedTimeline {
+	return &observedTimeline{Timeline: record.NewTimeline(origin), watch: watch}
+}
+
+func (t *observedTimeline) addToken(now time.Time, choice int32) {
+	if gap, ok := t.AddToken(now, int(choice)); ok {
+		t.observed.Gap(now, gap)
+	}
+}
+
+// observeFirstToken is called after each token has been sent, so that the first token does not wait for its metrics and spans.
+func (t *observedTimeline) observeFirstToken(promptTokens int) {
+	if t.observed == nil && t.watch != nil && t.Tokens() > 0 {
+		t.observed = t.watch.FirstToken(t.Record(), promptTokens)
+	}
+}
+
+// observeEnd follows the prompt's last token or its failure.
+func (t *observedTimeline) observeEnd() {
+	if t.observed != nil {
+		t.observed.End(t.Record(), t.Gaps())
+		t.EndAttempt()
+	}
+}

@@ -1,0 +1,345 @@
+// Package relay serves a request on the workers, the same way for every front end.
+//
+// Start with serve.go, which has a request's steps in order. Each step's details are in one file:
+//
+//  1. Admit (serve.go): check the limits and the request, and settle its model and class.
+//  2. Tokenize (tokenize.go): have a decode worker turn each prompt into tokens.
+//  3. Route (route.go): choose a decode worker, and for a split request a prefill worker.
+//  4. Reserve (attempt.go): open a stream to the decode worker, which reserves a slot and KV space.
+//  5. Hand off (handoff.go): give the prefill worker its job, and tell the decode worker where to pull the KV.
+//  6. Stream (output.go): turn the decode worker's tokens into the client's events.
+//
+// Steps 3 to 6 are one attempt. When an attempt fails, retry.go starts another on a different decode worker, which resumes after the
+// tokens that the client already has. migrate.go moves a prompt off a worker that drains, and fallback.go asks another model or
+// endpoint when a model cannot answer at all. Package policy/retry makes the decisions for the first two.
+package relay
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+
+	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/fleet"
+	"github.com/baton/baton/gateway/internal/keys"
+	"github.com/baton/baton/gateway/internal/observe"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/retry"
+	"github.com/baton/baton/services/policy/route"
+)
+
+const (
+	maxInFlight = 16 << 10
+	// maxChoicesAtOnce keeps one request with a long list of prompts from filling a worker's queue.
+	maxChoicesAtOnce = 64
+)
+
+// Config is a Relay's dependencies and settings.
+type Config struct {
+	Catalog      *Catalog
+	Registry     *fleet.Registry
+	Reservations *fleet.Reservations
+	Workers      Workers
+	Jobs         Jobs
+	// Observer may be nil.
+	Observer *observe.Observer
+
+	Router       route.Router
+	Split        route.Split
+	Sharing      Sharing
+	Objectives   policy.Objectives
+	DefaultClass policy.Class
+	Retry        retry.Limits
+	// StallLimit is the longest wait for a request's next token. At 0, the limit grows with the predicted wait.
+	StallLimit time.Duration
+	// KeepAlive is the longest silence of a stream before a keep-alive event; 0 sends none.
+	KeepAlive time.Duration
+}
+
+// Relay implements api.Backend. It is safe for concurrent use.
+type Relay struct {
+	*Catalog
+	config   *Config
+	serving  context.Context
+	inFlight chan struct{}
+	draining atomic.Bool
+}
+
+// New returns a relay whose requests fail, as unavailable, once serving is done.
+func New(serving context.Context, c Config) *Relay {
+	return &Relay{Catalog: c.Catalog, config: &c, serving: serving, inFlight: make(chan struct{}, maxInFlight)}
+}
+
+// Stream implements api.Backend. It admits the request, and then asks its model and that model's fallbacks until one answers.
+func (r *Relay) Stream(ctx context.Context, asked api.Request, emit api.Emit) (err error) {
+	var usage *batonv1.Usage
+	clientCtx, watch := beginObserving(ctx, r.config.Observer, operationOf(asked))
+	defer func() { watch.End(usage, statusForOperator(clientCtx, err)) }()
+
+	// Step 1: admit.
+	ctx, req, release, err := r.admit(clientCtx, asked, watch)
+	if err != nil {
+		return err
+	}
+	defer release()
+
+	out := newOutput(req, emit, r.config.KeepAlive)
+	defer func() { usage = out.close() }()
+	chain := newFallbackChain(r.config, req, req.targets)
+	for {
+		if target := chain.current(); target.Endpoint != nil {
+			err = forward(ctx, req, target, out)
+		} else {
+			err = r.generate(ctx, req, target, out)
+		}
+		// Once the client has part of an answer, no other model can take over.
+		if err == nil || out.started() {
+			return err
+		}
+		if err := chain.advance(ctx, err); err != nil {
+			return err
+		}
+	}
+}
+
+// generate has one of the cluster's models answer all the request's prompts.
+func (r *Relay) generate(ctx context.Context, req *request, target target, out *output) error {
+	// Step 2: tokenize. No prompt runs until all of them are known to fit.
+	prompts, promptTokens, err := tokenizeAll(ctx, r.config, req, target)
+	if err != nil {
+		return err
+	}
+	if err := req.caller.Account.Reserve(promptTokens); err != nil {
+		return err
+	}
+	out.open(target.Model, promptTokens)
+
+	if len(prompts) == 1 {
+		err = r.servePrompt(ctx, prompts[0], req.caller.Arrived, out)
+	} else {
+		err = r.serveList(ctx, prompts, out)
+	}
+	if !out.started() && fallbackMayHelp(err) {
+		// The cluster turned the request away, so its prompt does not count against the key.
+		req.caller.Account.Spend(-promptTokens)
+	}
+	return err
+}
+
+// serveList serves several prompts side by side, a bounded number at a time.
+func (r *Relay) serveList(ctx context.Context, prompts []*prompt, out *output) error {
+	atOnce := max(1, maxChoicesAtOnce/prompts[0].ChoicesPerPrompt())
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(atOnce)
+	for _, p := range prompts {
+		group.Go(func() error {
+			return r.servePrompt(ctx, p, p.caller.Arrived, out)
+		})
+	}
+	return group.Wait()
+}
+
+// servePrompt makes attempts until one decode worker has finished the prompt. Its TTFT objective counts from the given time.
+func (r *Relay) servePrompt(ctx context.Context, p *prompt, since time.Time, out *output) error {
+	gen := newGeneration(p, since, out)
+	defer gen.close()
+	router := &router{config: r.config, gen: gen}
+	defer router.close()
+	retries := &retrier{config: r.config, model: p.target.Model}
+	for {
+		// Step 3: route.
+		placed, err := router.place(retries.excluded())
+		if err != nil {
+			// A request that can still go to a fallback does that instead of waiting for a worker.
+			mayWait := out.started() || !p.hasFallback()
+			if err := retries.afterNoWorker(ctx, err, mayWait); err != nil {
+				return err
+			}
+			continue
+		}
+		err = r.runAttempt(ctx, gen, router, placed)
+		placed.Release()
+		if err == nil {
+			return nil
+		}
+		if err := retries.afterFailure(ctx, err, gen.timeline.Timeline); err != nil {
+			return err
+		}
+	}
+}
+
+// runAttempt serves a prompt on the workers that the router chose, until its last token or a failure.
+func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router, placed *placement) error {
+	// Step 4: reserve.
+	attempt, err := startAttempt(ctx, r.config.Workers, gen, placed)
+	if err != nil {
+		return err
+	}
+	defer attempt.close()
+	handOff := &handOff{config: r.config, gen: gen, router: router, placed: placed}
+	defer handOff.endJob()
+
+	for {
+		message, err := attempt.receive(ctx)
+		if err != nil {
+			handOff.decoderFailed(err)
+			return err
+		}
+		switch kind := message.GetKind().(type) {
+		case *batonv1.DecodeResponse_Reserved:
+			// Step 5: hand off. The decode worker has room for the KV, so the prefill may start.
+			if placed.isSplit() {
+				attempt.sendLease(handOff.dispatch(ctx))
+			}
+
+		case *batonv1.DecodeResponse_Token:
+			// Step 6: stream.
+			finished, err := attempt.stream(kind.Token)
+			handOff.complete()
+			if finished || err != nil {
+				return err
+			}
+
+		case *batonv1.DecodeResponse_Released:
+			// The decode worker gave the lease up. It sends Reserved again if it wants another.
+			handOff.released(kind.Released.GetFailure())
+
+		case *batonv1.DecodeResponse_Leaving:
+			// The decode worker is draining. It goes on serving the prompt, and asks again, until there is a better place.
+			attempt.draining = true
+			if prepareMigration(ctx, r.config, router, placed.decoder()) {
+				return attempt.fail(ctx, errDraining)
+			}
+		}
+	}
+}
+
+// request is an admitted request. Its fields never change after admit, so all its prompts share it without a lock.
+type request struct {
+	// Request has the model's own name in place of an alias or an empty name.
+	api.Request
+	caller    api.Caller
+	admitted  time.Time
+	class     policy.Class
+	objective policy.Objective
+	warnings  []string
+	// targets are the request's own model, and then its fallbacks.
+	targets []Fallback
+	split   route.Split
+	// pinnedTo, if set, has the only incarnations that may serve the request. The link check uses it.
+	pinnedTo []string
+
+	// watch is nil for a request that is not observed.
+	watch *observe.Request
+	// stall ends the request if no token comes for too long.
+	stall *idleTimer
+}
+
+func (r *request) hasFallback() bool { return len(r.targets) > 1 }
+
+// admit checks a request against the gateway's and its key's limits, validates it, and settles its model and class. The returned
+// context also ends when the request stalls or the gateway stops. Unless admit fails, the caller must call release.
+func (r *Relay) admit(ctx context.Context, asked api.Request, watch *observe.Request) (context.Context, *request, func(), error) {
+	caller := api.CallerOf(ctx)
+	leave, err := r.enter(caller.Account)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	err = asked.Validate()
+	if err == nil {
+		asked.Model, err = r.resolve(asked.Model)
+	}
+	if err != nil {
+		leave()
+		return nil, nil, nil, err
+	}
+
+	ctx, cancel := context.WithCancelCause(ctx)
+	stopWatching := context.AfterFunc(r.serving, func() { cancel(errShuttingDown) })
+	class, warnings := chooseClass(asked.ServiceTier, caller.Account.Class, r.config.DefaultClass)
+	req := &request{
+		Request:   asked,
+		caller:    caller,
+		admitted:  time.Now(),
+		class:     class,
+		objective: r.config.Objectives.Of(class),
+		warnings:  warnings,
+		targets:   r.targetsFor(asked),
+		split:     r.config.Split,
+		watch:     watch,
+		stall:     newStallTimer(cmp.Or(r.config.StallLimit, defaultStallLimit), cancel),
+	}
+	watch.Admitted(r.metricLabel(req.Model), class)
+	release := func() {
+		req.stall.stop()
+		stopWatching()
+		cancel(nil)
+		leave()
+	}
+	return ctx, req, release, nil
+}
+
+var errShuttingDown = &api.Error{Code: codes.Unavailable, Message: "the gateway is shutting down; send the request again"}
+
+// enter counts a request as in flight, for the gateway and for its key, until leave is called.
+func (r *Relay) enter(account *keys.Account) (leave func(), err error) {
+	select {
+	case r.inFlight <- struct{}{}:
+	default:
+		message := fmt.Sprintf("the gateway has %d requests in flight; retry later", maxInFlight)
+		return nil, &api.Error{Code: codes.ResourceExhausted, Message: message}
+	}
+	// The request is counted before this check, so that Drain cannot miss a request that has passed it.
+	if r.draining.Load() {
+		<-r.inFlight
+		return nil, errShuttingDown
+	}
+	if err := account.Enter(); err != nil {
+		<-r.inFlight
+		return nil, err
+	}
+	return func() {
+		account.Leave()
+		<-r.inFlight
+	}, nil
+}
+
+// Drain makes the relay refuse new requests, and returns how many are still in flight.
+func (r *Relay) Drain() int {
+	r.draining.Store(true)
+	return len(r.inFlight)
+}
+
+// Tokenize returns the tokens of a request's chat or its one prompt.
+func (r *Relay) Tokenize(ctx context.Context, asked api.Request) ([]int32, error) {
+	ctx, req, release, err := r.admit(api.CallerOf(ctx).Link.Attach(ctx), asked, nil)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	// Another model's tokens would be of no use, so this chain has no fallback. It only waits for a model that is loading.
+	chain := newFallbackChain(r.config, req, req.targets[:1])
+	for {
+		tokenized, _, err := tokenize(ctx, r.config, req, req.Model, 0)
+		if err == nil {
+			return tokenized.GetTokenIds(), nil
+		}
+		if err := chain.advance(ctx, err); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// Rejected implements api.Backend.
+func (r *Relay) Rejected(ctx context.Context, path string, err error) {
+	if generatingPath.MatchString(path) {
+		_, watch := beginObserving(ctx, r.config.Observer, "")
+		watch.End(nil, statusForOperator(ctx, err))
+	}
+}

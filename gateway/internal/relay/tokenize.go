@@ -1,0 +1,169 @@
+package relay
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/baton/baton/gateway/internal/api"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/retry"
+)
+
+// prompt is one tokenized prompt of a request, for one model. It does not change once newPrompt has returned it.
+type prompt struct {
+	*request
+	target target
+	// id names the prompt's prefill jobs. The request's id will not do, because clients may choose that.
+	id string
+	// firstChoice is the index of the prompt's first choice among all the request's choices.
+	firstChoice int32
+	// sampling is the request's parameters, always with a seed, so that any worker continues with the same random numbers.
+	sampling *batonv1.Parameters
+
+	tokens []int32
+	// format has the markers of reasoning and tool calls in this prompt's output.
+	format *batonv1.AnswerForm
+	// tokenizer is the fingerprint of the tokenizer that made the tokens. It is empty if the client sent token ids.
+	tokenizer    string
+	tokenizeTime time.Duration
+
+	cache cacheOptions
+	// firstInput is what an attempt gives its workers until the prompt has a token.
+	firstInput *input
+}
+
+func (p *prompt) maxTokens() int { return int(cmp.Or(p.Parameters.GetMaxTokens(), math.MaxInt32)) }
+
+// tokenizeAll returns the request's prompts, and their total length.
+func tokenizeAll(ctx context.Context, config *Config, req *request, target target) (prompts []*prompt, tokens int, err error) {
+	sampling := cmp.Or(proto.CloneOf(req.Parameters), &batonv1.Parameters{})
+	sampling.Seed = cmp.Or(sampling.Seed, new(rand.Int64()))
+	for index := range req.PromptCount() {
+		p, err := newPrompt(ctx, config, req, target, sampling, index)
+		if err != nil {
+			return nil, 0, err
+		}
+		prompts = append(prompts, p)
+		tokens += len(p.tokens)
+	}
+	return prompts, tokens, nil
+}
+
+// newPrompt tokenizes the request's prompt of that index, and checks that some decode worker can serve it.
+func newPrompt(ctx context.Context, config *Config, req *request, target target, sampling *batonv1.Parameters, index int) (*prompt, error) {
+	p := &prompt{request: req, target: target, id: api.NewID(), firstChoice: int32(index * req.ChoicesPerPrompt()), sampling: sampling}
+	if req.Chat == nil {
+		p.tokens = req.Prompts[index].GetTokenIds()
+	}
+	var cacheMarks []*batonv1.CacheMark
+	if len(p.tokens) == 0 {
+		started := time.Now()
+		tokenized, by, err := tokenize(ctx, config, req, target.Model, index)
+		if err != nil {
+			return nil, err
+		}
+		p.tokenizeTime = time.Since(started)
+		p.tokenizer = by.GetFingerprint().GetTokenizer()
+		p.tokens = tokenized.GetTokenIds()
+		p.format = tokenized.GetForm()
+		cacheMarks = tokenized.GetMarks()
+	}
+
+	decoders, err := p.eligibleDecoders(config.Registry.Decoders(target.Model), len(p.tokens))
+	if err != nil {
+		return nil, err
+	}
+	typical := decoders[0]
+	if index == 0 {
+		if err := api.ValidateTokenIDs("logit_bias", maps.Keys(req.Parameters.GetLogitBias()), typical.GetVocabularySize()); err != nil {
+			return nil, err
+		}
+	}
+	if err := api.ValidateTokenIDs("prompt", slices.Values(p.tokens), typical.GetVocabularySize()); err != nil {
+		return nil, err
+	}
+
+	p.cache = newCacheOptions(config.Sharing, p, cacheMarks, typical)
+	p.firstInput = &input{tokens: p.tokens, contextTokens: len(p.tokens), blocks: newBlockKeys(p.cache.salt, p.tokens, typical)}
+	return p, nil
+}
+
+// tokenize asks any decode worker of the model, since the request needs one anyway. It also returns the worker that answered.
+func tokenize(
+	ctx context.Context, config *Config, req *request, model string, index int,
+) (*batonv1.TokenizedPrompt, *batonv1.Worker, error) {
+	question := &batonv1.TokenizeRequest{Chat: req.Chat}
+	if req.Chat == nil {
+		question.Prompt = req.Prompts[index].GetText()
+	}
+	retries := &retrier{config: config, model: model}
+	for {
+		decoders := without(config.Registry.Decoders(model), retries.excluded())
+		decoders = preferUnsuspected(decoders, config.Registry.Suspects())
+		if len(decoders) == 0 {
+			if err := retries.afterNoWorker(ctx, errNoDecoder, !req.hasFallback()); err != nil {
+				return nil, nil, err
+			}
+			continue
+		}
+		decoder := decoders[rand.IntN(len(decoders))]
+		tokenized, connected, err := config.Workers.Tokenize(ctx, decoder, question)
+		if err == nil {
+			return tokenized, decoder, nil
+		}
+		err = classify(ctx, "tokenizing", decoder, err, retry.Call{Connected: connected})
+		if err := retries.afterFailure(ctx, err, nil); err != nil {
+			return nil, nil, err
+		}
+	}
+}
+
+var errNoDecoder = &api.Error{
+	Code: codes.Unavailable, Reason: "model_unavailable",
+	Message: "no decode worker is ready for this model; wait for one to load, or start `baton worker --role decode`",
+}
+
+// eligibleDecoders keeps the decode workers that can serve the prompt with a context of that many tokens.
+// If none is left, the error says why.
+func (p *prompt) eligibleDecoders(decoders []*batonv1.Worker, contextTokens int) ([]*batonv1.Worker, error) {
+	decoders = slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool {
+		otherTokenizer := p.tokenizer != "" && w.GetFingerprint().GetTokenizer() != p.tokenizer
+		return otherTokenizer || !p.mayUse(w)
+	})
+	if len(decoders) == 0 {
+		return nil, errNoDecoder
+	}
+
+	if p.ChoicesPerPrompt() > 1 {
+		decoders = slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return w.GetServer().GetNeedsPrefill() })
+		if len(decoders) == 0 {
+			return nil, api.Unsupported("n", "this model's decode servers take one answer for each hand-off, so send several requests")
+		}
+	}
+
+	var largest int32
+	for _, w := range decoders {
+		largest = max(largest, w.GetCapacity().GetContextTokens())
+	}
+	if contextTokens > int(largest) {
+		return nil, &api.Error{
+			Code: codes.InvalidArgument, Field: p.PromptField(), Reason: "context_length_exceeded",
+			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(p.tokens), largest),
+		}
+	}
+	return slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return contextTokens > int(w.GetCapacity().GetContextTokens()) }), nil
+}
+
+// mayUse is false only for the other workers of a request that is pinned.
+func (p *prompt) mayUse(w *batonv1.Worker) bool {
+	return p.pinnedTo == nil || slices.Contains(p.pinnedTo, w.GetIncarnation())
+}
