@@ -8,6 +8,8 @@ import (
 	"log/slog"
 	"net/http"
 	"os"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/cors"
@@ -31,7 +33,9 @@ func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, m
 	console.Register(mux)
 	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		_, _ = io.WriteString(&timedWriter{ResponseWriter: w, limit: c.Patience.Write}, openapi.Document)
+		timed := newTimedWriter(w, c.Patience.Write)
+		defer timed.close()
+		_, _ = io.WriteString(timed, openapi.Document)
 	})
 	telemetry.HandleProbes(mux, ready)
 	var handler http.Handler = mux
@@ -64,7 +68,8 @@ func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) ht
 		if err == nil {
 			body, err = g.readBody(w, r)
 		}
-		timed := &timedWriter{ResponseWriter: w, limit: g.patience.Write}
+		timed := newTimedWriter(w, g.patience.Write)
+		defer timed.close()
 		if err != nil {
 			g.backend.Rejected(r.Context(), r.URL.Path, err)
 			fail(timed, err)
@@ -98,19 +103,75 @@ func (g guard) readBody(w http.ResponseWriter, r *http.Request) (body []byte, er
 	return bytes.TrimPrefix(body, []byte("\ufeff")), nil
 }
 
-// timedWriter gives each write a time limit of its own, and a little more, so that not every token moves a timer.
+// timedWriter fails a write that its client blocks for longer than a limit. The reply may be silent between writes for any time.
+//
+// It cannot just set a write deadline before each write. On HTTP/2, a deadline that passes resets the stream even if no write is under
+// way, and setting and clearing one for each token would cost two messages to the connection's goroutine. So a write only notes when it
+// started, and a timer looks at that note about once in each limit.
 type timedWriter struct {
 	http.ResponseWriter
-	limit    time.Duration
-	deadline time.Time
+	limit   time.Duration
+	created time.Time
+	// writeStarted is when the write under way started, as a duration since created. It is notWriting between writes.
+	writeStarted atomic.Int64
+
+	mu     sync.Mutex
+	timer  *time.Timer
+	closed bool
 }
 
-func (w *timedWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+const notWriting = -1
+
+// newTimedWriter returns a writer that the caller must close before its handler returns.
+func newTimedWriter(response http.ResponseWriter, limit time.Duration) *timedWriter {
+	w := &timedWriter{ResponseWriter: response, limit: limit, created: time.Now()}
+	w.writeStarted.Store(notWriting)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.timer = time.AfterFunc(limit, w.check)
+	return w
+}
 
 func (w *timedWriter) Write(p []byte) (int, error) {
-	if time.Until(w.deadline) < w.limit {
-		w.deadline = time.Now().Add(w.limit + w.limit/16)
-		_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(w.deadline)
-	}
+	w.writeStarted.Store(int64(time.Since(w.created)))
+	defer w.writeStarted.Store(notWriting)
 	return w.ResponseWriter.Write(p)
+}
+
+// FlushError is what http.ResponseController calls to flush. A flush blocks on the client just as a write does.
+func (w *timedWriter) FlushError() error {
+	w.writeStarted.Store(int64(time.Since(w.created)))
+	defer w.writeStarted.Store(notWriting)
+	return http.NewResponseController(w.ResponseWriter).Flush()
+}
+
+func (w *timedWriter) check() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return
+	}
+	var blocked time.Duration
+	if started := w.writeStarted.Load(); started != notWriting {
+		blocked = time.Since(w.created) - time.Duration(started)
+	}
+	if blocked < w.limit {
+		w.timer.Reset(w.limit - blocked)
+		return
+	}
+	// A deadline in the past fails the blocked write, and every later one.
+	w.closed = true
+	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(w.created)
+}
+
+// close stops the timer. It leaves a deadline for the end of the reply, which the server writes after the handler has returned.
+func (w *timedWriter) close() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		return
+	}
+	w.closed = true
+	w.timer.Stop()
+	_ = http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(w.limit))
 }
