@@ -134,17 +134,16 @@ func (c *fakeCluster) allCalls() []*fakeCall {
 	return slices.Clone(c.calls)
 }
 
-// say has the decode worker of the latest stream send a message.
-func (c *fakeCluster) say(message *batonv1.DecodeResponse) {
+func (c *fakeCluster) latestCall() *fakeCall {
 	calls := c.allCalls()
-	calls[len(calls)-1].messages <- message
+	return calls[len(calls)-1]
 }
 
+// say has the decode worker of the latest stream send a message.
+func (c *fakeCluster) say(message *batonv1.DecodeResponse) { c.latestCall().messages <- message }
+
 // cut ends the latest stream with an error.
-func (c *fakeCluster) cut(err error) {
-	calls := c.allCalls()
-	calls[len(calls)-1].failure <- err
-}
+func (c *fakeCluster) cut(err error) { c.latestCall().failure <- err }
 
 // fakeCall implements DecodeCall.
 type fakeCall struct {

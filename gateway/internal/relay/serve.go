@@ -137,9 +137,15 @@ func (r *Relay) serveList(ctx context.Context, prompts []*prompt, out *output) e
 	atOnce := max(1, maxChoicesAtOnce/prompts[0].ChoicesPerPrompt())
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(atOnce)
-	for _, p := range prompts {
+	for i, p := range prompts {
 		group.Go(func() error {
-			return r.servePrompt(ctx, p, p.caller.Arrived, out)
+			// Workers serve the earliest deadline first. If every prompt's deadline counted from the request's arrival, the rest of a long
+			// list would always be overdue, and would stay ahead of every later request. So a prompt that had to wait its turn counts from here.
+			since := p.caller.Arrived
+			if i >= atOnce {
+				since = time.Now()
+			}
+			return r.servePrompt(ctx, p, since, out)
 		})
 	}
 	return group.Wait()

@@ -3,15 +3,36 @@ package relay
 import (
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/testkit"
 )
 
 var errCut = status.Error(codes.Unavailable, "the connection broke")
+
+func TestAListsLaterPromptsAreDueFromWhenTheyStart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newFakeCluster(t, Config{}, "d1")
+		c.ask(maxChoicesAtOnce + 1)
+		first := c.allCalls()
+		if len(first) != maxChoicesAtOnce {
+			t.Fatalf("%d prompts run at once", len(first))
+		}
+		time.Sleep(time.Minute)
+		first[0].messages <- lastToken(1)
+
+		// Counted from the request's arrival, the prompt would be a minute overdue, and so ahead of any realtime request of that minute.
+		objective := policy.Objectives{}.Of(policy.Interactive).TTFT
+		if left := c.allCalls()[maxChoicesAtOnce].start.GetUrgency().GetTtftLeft().AsDuration(); left != objective {
+			t.Errorf("the prompt is due in %s, want %s", left, objective)
+		}
+	})
+}
 
 func TestRetries(t *testing.T) {
 	inBubble(t, map[string]func(*testing.T){
@@ -38,7 +59,22 @@ func TestRetries(t *testing.T) {
 			}
 			c.wantNoReservations()
 		},
-		"two broken links do not": func(t *testing.T) {
+		"a second worker that dies early in the recomputation is not blamed on the request": func(t *testing.T) {
+			c := newFakeCluster(t, Config{}, "d1")
+			c.down = []string{"d1", "d2", "d3"}
+			request := c.ask(1)
+			c.say(token(1))
+			c.join("d2", "d3")
+			c.cut(errCut)
+			c.cut(errCut)
+			c.say(lastToken(2))
+			completion, err := request.result()
+			testkit.Check(t, err)
+			if record := completion.GetRecord(); record.GetMigrations() != 1 || len(record.GetFallbacks()) != 2 {
+				t.Errorf("the record is %v", record)
+			}
+		},
+		"two broken links do not end the request": func(t *testing.T) {
 			c := newFakeCluster(t, Config{}, "d1", "d2", "d3")
 			request := c.ask(1)
 			c.cut(errCut)
@@ -83,6 +119,15 @@ func TestADrainingDecodeWorker(t *testing.T) {
 			c.say(lastToken(1))
 			c.wantAnswer(request, []int32{1}, "decode on d1 failed: it is draining", "decode on d2 failed: it is draining")
 		},
+		"it moves even if that makes it late, where late requests are refused": func(t *testing.T) {
+			c, request := awaitingKV(t, Config{Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Second, OnMiss: policy.Refuse}}})
+			time.Sleep(2 * time.Second)
+			c.join("d2")
+			c.say(leaving())
+			c.want("cancel 1, close d1, start split on d2")
+			c.say(lastToken(1))
+			c.wantAnswer(request, []int32{1}, "decode on d1 failed: it is draining")
+		},
 		"it stays, with its job, while no other worker answers": func(t *testing.T) {
 			c, request := awaitingKV(t, Config{})
 			c.say(leaving())
@@ -99,8 +144,7 @@ func TestADrainingDecodeWorker(t *testing.T) {
 			c.down = []string{"d1", "d2"}
 			for _, next := range []string{"d2", "d3"} {
 				c.say(leaving())
-				synctest.Wait()
-				c.registry.Forget(c.allCalls()[len(c.allCalls())-1].worker)
+				c.registry.Forget(c.latestCall().worker)
 				c.join(next)
 				c.cut(errCut)
 			}
