@@ -16,10 +16,10 @@ const (
 	Batch       Class = "batch"
 )
 
-// Classes lists them, the most urgent first.
+// Classes lists the classes, the most urgent first.
 func Classes() []Class { return []Class{Realtime, Interactive, Batch} }
 
-// Proto orders classes by urgency. It is unspecified for what is no class.
+// Proto returns the class's enum value, which is lower for a more urgent class. Any other string gives CLASS_UNSPECIFIED.
 func (c Class) Proto() batonv1.Class {
 	switch c {
 	case Realtime:
@@ -36,15 +36,15 @@ func (c Class) Proto() batonv1.Class {
 // OnMiss says what becomes of a request that is predicted to miss its TTFT objective.
 type OnMiss string
 
-// The choices. The empty one is Serve.
+// The choices. The empty value means Serve.
 const (
 	Serve  OnMiss = "serve"
 	Refuse OnMiss = "refuse"
-	// Fallback serves the request after all if no fallback answers.
+	// Fallback sends the request to a fallback, and serves it late only if no fallback answers.
 	Fallback OnMiss = "fallback"
 )
 
-// Objective is what 95% of a class's requests should meet. An ITL of zero is none.
+// Objective is what 95% of a class's requests should meet. An ITL of zero means that the class has no ITL objective.
 type Objective struct {
 	TTFT, ITL time.Duration
 	OnMiss    OnMiss

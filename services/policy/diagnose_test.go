@@ -27,7 +27,9 @@ func TestDiagnosisLooksAtTheTailAndBehindItsStage(t *testing.T) {
 		{warm, "stages_ms {prefill: 10, queue: 90} cold_start_ms: 80", "queue", "cold_start", "/readyz"},
 		{warm, `route: "remote"`, "remote", "remote", "fallback endpoint"},
 	} {
-		d := Diagnose(slices.Concat(slices.Repeat([]FirstToken{first(100, c.usual)}, 38), slices.Repeat([]FirstToken{first(1000, "ttft_ms: 100 "+c.slow)}, 2)))
+		usual := slices.Repeat([]FirstToken{first(100, c.usual)}, 38)
+		slow := slices.Repeat([]FirstToken{first(1000, "ttft_ms: 100 "+c.slow)}, 2)
+		d := Diagnose(slices.Concat(usual, slow))
 		if d.GetStage() != c.stage || d.GetCause() != c.cause || d.GetRequests() != 2 || d.GetShare() < 0.9 {
 			t.Errorf("%s gave %v", c.slow, d)
 		}

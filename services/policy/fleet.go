@@ -9,7 +9,7 @@ import (
 // Fleet counts workers by role. Without prefill workers it is colocated.
 type Fleet struct{ Prefill, Decode int }
 
-// MaxFleet bounds either count.
+// MaxFleet bounds the workers of each role.
 const MaxFleet = 1024
 
 func (f Fleet) String() string { return fmt.Sprintf("%d:%d", f.Prefill, f.Decode) }
@@ -17,7 +17,7 @@ func (f Fleet) String() string { return fmt.Sprintf("%d:%d", f.Prefill, f.Decode
 // MarshalText implements encoding.TextMarshaler.
 func (f Fleet) MarshalText() ([]byte, error) { return []byte(f.String()), nil }
 
-// UnmarshalText reads "2:1".
+// UnmarshalText reads the form "2:1", which is two prefill workers and one decode worker.
 func (f *Fleet) UnmarshalText(text []byte) (err error) {
 	prefill, decode, _ := strings.Cut(strings.ReplaceAll(string(text), " ", ""), ":")
 	f.Prefill, err = strconv.Atoi(prefill)

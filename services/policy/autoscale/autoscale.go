@@ -12,100 +12,121 @@ import (
 )
 
 const (
-	// Demand is averaged over demandMemory, and advice falls only after it has been too high for adviceMemory.
-	demandMemory = 20 * time.Second
-	adviceMemory = 5 * time.Minute
-	// utilization is the most of a worker that is planned for.
+	// averagingTime is the time constant of the moving average of demand.
+	averagingTime = 20 * time.Second
+	// scaleDownDelay is how long advice must have been too high before it falls.
+	scaleDownDelay = 5 * time.Minute
+	// scaleDownMargin keeps advice from flapping when the load is near a step: advice falls only as far as would do for this many times
+	// the load.
+	scaleDownMargin = 1.2
+	// utilization is the largest share of a worker's time that is planned for.
 	utilization = 0.8
-	// Advice falls only as far as would do for this many times the load, so that a load near a step does not flap.
-	margin = 1.2
-	// A class with less of the requests does not size the fleet, since objectives are for 95%.
+	// missShare is the share of requests that may miss an objective. A class with a smaller share of the requests does not size the fleet.
 	missShare   = 0.05
 	maxReplicas = 10_000
+	// maxBacklog bounds how many intervals' prompts are remembered.
+	maxBacklog = 1024
 )
 
-// Demand is what one model was asked in a while, by all gateways.
+// Demand is what all gateways asked of one model in an interval.
 type Demand struct {
 	Prompts, PrefillSeconds, Tokens float64
-	// Requests are by class, as Classes lists them.
+	// Requests are by class, in the order of policy.Classes.
 	Requests [3]float64
-	// Streams and their Context are those running at its end, and Waiting those without a seat.
+	// These three are gauges, read at the interval's end: the running streams, their context tokens in all, and the requests that wait
+	// for a slot.
 	Streams, Context, Waiting float64
 }
 
-// Advisor turns one model's demand into the replicas that it needs.
+// Advisor turns one model's demand into the replicas that it needs. The zero value has seen no demand.
 type Advisor struct {
-	// rate is for each second, except for the counts at an end.
-	rate Demand
-	// unspent is prefill that has been asked for, and not yet counted.
-	unspent []prompts
-	// history is what a somewhat higher load would have needed.
+	// average is the moving average of the demand for each second, and of the gauges.
+	average Demand
+	// backlog is the prefill that has been asked for and is not yet in the average.
+	backlog []promptBatch
+	// history has what the load with scaleDownMargin would have needed, over the last scaleDownDelay.
 	history []advice
-	advice
+	current advice
 }
 
-type prompts struct{ count, seconds float64 }
-
-// spend counts each prompt as one busy worker at most, for as long as it needs. More workers would not help a single long one.
-func (a *Advisor) spend(d Demand, while float64) (seconds float64) {
-	const most = 1024
-	if d.Prompts > 0 {
-		a.unspent = append(a.unspent[max(0, len(a.unspent)-most):], prompts{d.Prompts, d.PrefillSeconds})
-	}
-	for i, p := range a.unspent {
-		spent := min(p.seconds, p.count*while)
-		a.unspent[i].seconds, seconds = p.seconds-spent, seconds+spent
-	}
-	a.unspent = slices.DeleteFunc(a.unspent, func(p prompts) bool { return p.seconds <= 0 })
-	return seconds
-}
+// promptBatch is the prompts of one interval, and the prefill time that they still need.
+type promptBatch struct{ count, seconds float64 }
 
 type advice struct {
 	at              time.Time
 	prefill, decode int
 }
 
-// Observe takes in the demand of the while that ends now. decoder is one of the model's decode workers,
-// and colocated is set if those also compute the prompts.
-func (a *Advisor) Observe(now time.Time, while time.Duration, d Demand, objectives policy.Objectives, decoder *batonv1.Worker, colocated bool) {
-	share := 1 - math.Exp(-while.Seconds()/demandMemory.Seconds())
-	blend := func(average *float64, value float64) { *average += share * (value - *average) }
-	r, seconds := &a.rate, while.Seconds()
-	blend(&r.Prompts, d.Prompts/seconds)
-	blend(&r.PrefillSeconds, a.spend(d, seconds)/seconds)
-	blend(&r.Tokens, d.Tokens/seconds)
-	for i, requests := range d.Requests {
-		blend(&r.Requests[i], requests/seconds)
-	}
-	blend(&r.Streams, d.Streams)
-	blend(&r.Context, d.Context)
-	blend(&r.Waiting, d.Waiting)
-
-	objective := objectives.Of(r.tightest())
-	needs := func(times float64) advice {
-		more := *r
-		more.Prompts, more.PrefillSeconds = times*r.Prompts, times*r.PrefillSeconds
-		decoding := times * r.decodeLoad(decoder, objective.ITL.Seconds())
+// Observe takes the demand of the interval that ends now. decoder is one of the model's decode workers,
+// and colocated is set if the decode workers also compute the prompts.
+func (a *Advisor) Observe(
+	now time.Time, interval time.Duration, d Demand, objectives policy.Objectives, decoder *batonv1.Worker, colocated bool,
+) {
+	a.updateAverage(interval.Seconds(), d)
+	objective := objectives.Of(a.average.tightestClass())
+	neededAt := func(loadFactor float64) advice {
+		scaled := a.average
+		scaled.Prompts *= loadFactor
+		scaled.PrefillSeconds *= loadFactor
+		busyDecoders := loadFactor * a.average.decodeLoad(decoder, objective.ITL.Seconds())
 		if colocated {
-			decoding += more.PrefillSeconds
+			busyDecoders += scaled.PrefillSeconds
 		}
-		return advice{now, more.prefillers(objective.TTFT.Seconds()), replicas(decoding)}
+		return advice{at: now, prefill: scaled.prefillers(objective.TTFT.Seconds()), decode: replicas(busyDecoders)}
 	}
-	a.history = append(slices.DeleteFunc(a.history, func(old advice) bool { return now.Sub(old.at) > adviceMemory }), needs(margin))
-	var ample advice
+
+	a.history = slices.DeleteFunc(a.history, func(old advice) bool { return now.Sub(old.at) > scaleDownDelay })
+	a.history = append(a.history, neededAt(scaleDownMargin))
+	var recentPeak advice
 	for _, old := range a.history {
-		ample.prefill, ample.decode = max(ample.prefill, old.prefill), max(ample.decode, old.decode)
+		recentPeak.prefill = max(recentPeak.prefill, old.prefill)
+		recentPeak.decode = max(recentPeak.decode, old.decode)
 	}
-	needed := needs(1)
-	a.prefill, a.decode = max(needed.prefill, min(a.prefill, ample.prefill)), max(needed.decode, min(a.decode, ample.decode))
+	// Advice rises at once to what is needed, and falls no further than the recent peak.
+	needed := neededAt(1)
+	a.current.prefill = max(needed.prefill, min(a.current.prefill, recentPeak.prefill))
+	a.current.decode = max(needed.decode, min(a.current.decode, recentPeak.decode))
+}
+
+func (a *Advisor) updateAverage(seconds float64, d Demand) {
+	weight := 1 - math.Exp(-seconds/averagingTime.Seconds())
+	blend := func(average *float64, value float64) { *average += weight * (value - *average) }
+	blend(&a.average.Prompts, d.Prompts/seconds)
+	blend(&a.average.PrefillSeconds, a.drainBacklog(seconds, d)/seconds)
+	blend(&a.average.Tokens, d.Tokens/seconds)
+	for i, requests := range d.Requests {
+		blend(&a.average.Requests[i], requests/seconds)
+	}
+	blend(&a.average.Streams, d.Streams)
+	blend(&a.average.Context, d.Context)
+	blend(&a.average.Waiting, d.Waiting)
+}
+
+// drainBacklog returns the prefill time that counts for an interval. Each prompt counts as at most one busy worker, for as many intervals
+// as it needs, because more workers would not speed up a single long prompt.
+func (a *Advisor) drainBacklog(interval float64, d Demand) (seconds float64) {
+	if d.Prompts > 0 {
+		a.backlog = append(a.backlog[max(0, len(a.backlog)-maxBacklog):], promptBatch{d.Prompts, d.PrefillSeconds})
+	}
+	for i, batch := range a.backlog {
+		drained := min(batch.seconds, batch.count*interval)
+		a.backlog[i].seconds -= drained
+		seconds += drained
+	}
+	a.backlog = slices.DeleteFunc(a.backlog, func(batch promptBatch) bool { return batch.seconds <= 0 })
+	return seconds
 }
 
 // Replicas returns the advice, which is at least one of each role.
-func (a *Advisor) Replicas() (prefill, decode int) { return max(1, a.prefill), max(1, a.decode) }
+func (a *Advisor) Replicas() (prefill, decode int) {
+	return max(1, a.current.prefill), max(1, a.current.decode)
+}
 
+// replicas returns how many workers carry a load, which is given in fully busy workers.
 func replicas(load float64) int { return int(min(maxReplicas, max(1, math.Ceil(load/utilization)))) }
 
-func (d Demand) tightest() policy.Class {
+// tightestClass returns the most urgent class that has more than missShare of the requests.
+func (d Demand) tightestClass() policy.Class {
 	for i, class := range policy.Classes() {
 		if d.Requests[i] > missShare*(d.Requests[0]+d.Requests[1]+d.Requests[2]) {
 			return class
@@ -114,30 +135,35 @@ func (d Demand) tightest() policy.Class {
 	return policy.Interactive
 }
 
-// prefillers returns the fewest at which, by Erlang's C formula, 95% of prompts wait no longer than the
-// objective leaves them. Where it leaves less than their own prefill, they may wait that long.
+// prefillers returns the fewest prefill workers at which, by Erlang's C formula, 95% of prompts wait no longer than the TTFT objective
+// allows. If the objective allows less waiting than a prompt's own prefill takes, the prompt may wait that long.
 func (d Demand) prefillers(ttft float64) int {
-	load, count := d.PrefillSeconds, replicas(d.PrefillSeconds)
+	load := d.PrefillSeconds
+	least := replicas(load)
 	if load <= 0 || d.Prompts <= 0 {
-		return count
+		return least
 	}
-	// No more help than there have been prompts.
-	service, blocked, most := load/d.Prompts, 1.0, max(count, int(min(maxReplicas, math.Ceil(d.Prompts*demandMemory.Seconds()))))
-	for servers := 1; servers < most; servers++ {
-		n := float64(servers)
-		blocked = load * blocked / (n + load*blocked)
-		if servers < count {
+	serviceTime := load / d.Prompts
+	allowedWait := max(ttft-serviceTime, serviceTime)
+	// More workers than there have recently been prompts cannot help.
+	most := max(least, int(min(maxReplicas, math.Ceil(d.Prompts*averagingTime.Seconds()))))
+	erlangB := 1.0
+	for workers := 1; workers < most; workers++ {
+		n := float64(workers)
+		erlangB = load * erlangB / (n + load*erlangB)
+		if workers < least {
 			continue
 		}
-		waits := n * blocked / (n - load*(1-blocked))
-		if waits*math.Exp(-(n-load)*max(ttft-service, service)/service) <= missShare {
-			return servers
+		// erlangC is the share of prompts that have to wait at all.
+		erlangC := n * erlangB / (n - load*(1-erlangB))
+		if erlangC*math.Exp(-(n-load)*allowedWait/serviceTime) <= missShare {
+			return workers
 		}
 	}
 	return most
 }
 
-// decodeLoad returns how many workers would be busy at the largest batch that keeps the objective.
+// decodeLoad returns how many workers like w would be busy, each running the largest batch that keeps the ITL objective.
 func (d Demand) decodeLoad(w *batonv1.Worker, itl float64) float64 {
 	if d.Streams <= 0 {
 		return 0
@@ -147,7 +173,7 @@ func (d Demand) decodeLoad(w *batonv1.Worker, itl float64) float64 {
 	for batch > 1 && itl > 0 && cost.StepTime(w.GetCosts(), batch, batch*context) > itl {
 		batch--
 	}
-	// The tokens that waiting requests would have had count too.
+	// The tokens that the waiting requests would have generated are demand too.
 	tokens := d.Tokens * (1 + d.Waiting/max(1, d.Streams))
 	return tokens * cost.StepTime(w.GetCosts(), batch, batch*context) / float64(batch)
 }

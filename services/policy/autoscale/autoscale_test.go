@@ -19,7 +19,7 @@ type traffic struct {
 	colocated bool
 }
 
-// run returns each advice that differs from the one before.
+// run sends requests at a rate for some seconds, and returns each advice that differs from the advice before it.
 func (x *traffic) run(seconds int, rate float64) (advice [][2]int) {
 	decoder := &batonv1.Worker{Costs: testkit.DeviceCosts["gpu"], Capacity: &batonv1.Capacity{Slots: 128, KvTokens: 1 << 20}}
 	for range seconds {
@@ -27,7 +27,11 @@ func (x *traffic) run(seconds int, rate float64) (advice [][2]int) {
 		for at := x.random.ExpFloat64() / rate; at < 1; at += x.random.ExpFloat64() / rate {
 			d.Prompts++
 		}
-		d.PrefillSeconds, d.Tokens, d.Requests[x.class], d.Streams, d.Context = 0.2*d.Prompts, 200*d.Prompts, d.Prompts, 3*rate, 3*rate*8000
+		d.PrefillSeconds = 0.2 * d.Prompts
+		d.Tokens = 200 * d.Prompts
+		d.Requests[x.class] = d.Prompts
+		d.Streams = 3 * rate
+		d.Context = 3 * rate * 8000
 		x.now = x.now.Add(time.Second)
 		x.Observe(x.now, time.Second, d, nil, decoder, x.colocated)
 		prefill, decode := x.Replicas()
@@ -62,15 +66,19 @@ func TestReplicasFollowTheObjectivesAndTheLayout(t *testing.T) {
 	advise := func(class int, colocated bool) [2]int {
 		return last((&traffic{random: rand.New(rand.NewPCG(1, 0)), class: class, colocated: colocated}).run(300, 9))
 	}
-	if realtime, batch, colocated := advise(0, false), advise(2, false), advise(2, true); realtime[0] <= batch[0] || colocated[1] < batch[1]+2 {
+	realtime := advise(0, false)
+	batch := advise(2, false)
+	colocated := advise(2, true)
+	if realtime[0] <= batch[0] || colocated[1] < batch[1]+2 {
 		t.Errorf("realtime needs %d, batch %d, and colocated batch %d", realtime, batch, colocated)
 	}
 }
 
 func TestOneLongPromptAsksForNoFleet(t *testing.T) {
 	var a Advisor
-	for second := range int64(100) {
-		a.Observe(time.Unix(second, 0), time.Second, Demand{Prompts: float64(max(0, 1-second)), PrefillSeconds: 60 * float64(max(0, 1-second))}, nil, nil, false)
+	a.Observe(time.Unix(0, 0), time.Second, Demand{Prompts: 1, PrefillSeconds: 60}, nil, nil, false)
+	for second := range int64(99) {
+		a.Observe(time.Unix(1+second, 0), time.Second, Demand{}, nil, nil, false)
 	}
 	if prefill, _ := a.Replicas(); prefill > 2 {
 		t.Errorf("it asks for %d", prefill)
