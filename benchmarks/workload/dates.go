@@ -41,9 +41,9 @@ func parseDateTime(text string, dateLayouts []string) (time.Time, bool) {
 		return time.Time{}, false
 	}
 	field := func(name string) string { return match[dateTime.SubexpIndex(name)] }
-	number := func(name string) time.Duration {
+	number := func(name string) int {
 		value, _ := strconv.Atoi(field(name)) // a field that is absent is 0
-		return time.Duration(value)
+		return value
 	}
 	hour, minute, second := number("hour"), number("minute"), number("second")
 	if hour > 23 || minute > 59 || second > 59 {
@@ -56,12 +56,13 @@ func parseDateTime(text string, dateLayouts []string) (time.Time, bool) {
 		hour = 0
 	}
 	fraction, _ := time.ParseDuration("0." + cmp.Or(field("fraction"), "0") + "s")
-	offset := number("offsetHours")*time.Hour + number("offsetMinutes")*time.Minute
+	offsetMinutes := 60*number("offsetHours") + number("offsetMinutes")
 	if field("sign") == "-" {
-		offset = -offset
+		offsetMinutes = -offsetMinutes
 	}
 	midnight, ok := parseDate(field("date")+field("year"), dateLayouts)
-	return midnight.Add(hour*time.Hour + minute*time.Minute + second*time.Second + fraction - offset), ok
+	seconds := 3600*hour + 60*(minute-offsetMinutes) + second
+	return midnight.Add(time.Duration(seconds)*time.Second + fraction), ok
 }
 
 var weekdays = []string{"mon", "tue", "wed", "thu", "fri", "sat", "sun"}
