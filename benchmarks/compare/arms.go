@@ -13,6 +13,7 @@ import (
 	"github.com/baton/baton/benchmarks/internal/servers"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/services/host/supervisor"
 	"github.com/baton/baton/services/openaiclient"
 )
 
@@ -169,8 +170,8 @@ func outsideArms(c Config) (arms []*arm, _ error) {
 		if err != nil {
 			return nil, err
 		}
-		words, ok := servers.SplitCommand(line)
-		if !ok || !strings.Contains(line, servers.PortMark) {
+		words, err := supervisor.SplitCommand(line)
+		if err != nil || len(words) == 0 || !strings.Contains(line, servers.PortMark) {
 			return nil, fmt.Errorf("--command %s needs closed quotes, and %s where the server's port goes", name, servers.PortMark)
 		}
 		arms = append(arms, &arm{Name: name, Command: words})

@@ -15,6 +15,7 @@ import (
 	"github.com/baton/baton/benchmarks/internal/spread"
 	"github.com/baton/baton/benchmarks/internal/wait"
 	"github.com/baton/baton/benchmarks/load"
+	"github.com/baton/baton/services/host/supervisor"
 )
 
 func cpuSeconds(ctx context.Context, p *process.Process) (float64, error) {
@@ -70,8 +71,8 @@ func relayOn(ctx context.Context, e *env, profile string, shape loadShape) (ours
 		return nil, nil, err
 	}
 	defer f.stop()
-	words, ok := servers.SplitCommand(strings.ReplaceAll(e.router, "{url}", f.server.URL()))
-	if !ok {
+	words, err := supervisor.SplitCommand(strings.ReplaceAll(e.router, "{url}", f.server.URL()))
+	if err != nil || len(words) == 0 {
 		return nil, nil, fmt.Errorf("-router %q is no command", e.router)
 	}
 	server, err := servers.Outside("the router", words).Start(ctx)

@@ -16,7 +16,7 @@ type Events struct {
 	done  bool
 }
 
-// NewEvents reads events from body. A line of more than maxBytes fails the stream.
+// NewEvents reads events from any body, where [Client.Open] reads them from a server. A line of more than maxBytes fails the stream.
 func NewEvents(body io.Reader, maxBytes int) *Events {
 	lines := bufio.NewScanner(body)
 	lines.Buffer(nil, maxBytes)
@@ -27,7 +27,7 @@ func NewEvents(body io.Reader, maxBytes int) *Events {
 // that it yields: an [*InlineError] if the server reported one, or else a malformed event or a failure to read.
 func Chunks[Chunk any](events *Events) iter.Seq2[*Chunk, error] {
 	return func(yield func(*Chunk, error) bool) {
-		for data := range events.All() {
+		for data := range events.all() {
 			chunk := new(Chunk)
 			if err := decode(data, chunk); err != nil {
 				yield(nil, err)
@@ -43,8 +43,8 @@ func Chunks[Chunk any](events *Events) iter.Seq2[*Chunk, error] {
 	}
 }
 
-// All yields each event's data, which is valid until the next is read.
-func (e *Events) All() iter.Seq[[]byte] {
+// all yields each event's data, which is valid until the next is read.
+func (e *Events) all() iter.Seq[[]byte] {
 	return func(yield func([]byte) bool) {
 		for e.lines.Scan() {
 			data, isData := bytes.CutPrefix(e.lines.Bytes(), []byte("data:"))
@@ -60,7 +60,7 @@ func (e *Events) All() iter.Seq[[]byte] {
 	}
 }
 
-// Err says why reading failed.
+// Err returns the failure to read, if that is what ended the stream. It is nil after an error event or a malformed one.
 func (e *Events) Err() error { return e.lines.Err() }
 
 // Close ends the stream, which also makes a server that is still generating abort the request.

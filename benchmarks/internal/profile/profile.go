@@ -91,7 +91,8 @@ func Read(path string) (Profile, error) {
 		return p, fmt.Errorf("%s has no decode worker, or a negative overhead_ms", path)
 	}
 	for _, w := range p.Workers {
-		c, size := w.GetCosts(), w.GetCapacity()
+		c := w.GetCosts()
+		size := w.GetCapacity()
 		costs := []float64{
 			c.GetChunk(), c.GetChunkToken(), c.GetChunkPair(), c.GetStep(), c.GetStepSequence(), c.GetStepContextToken(),
 			c.GetImportToken(), c.GetLinkToken(), c.GetStepForeignPair(), c.GetSampleSequence(), c.GetExportToken(), c.GetExportFixed(),

@@ -140,7 +140,8 @@ type sglangBody struct {
 }
 
 func sglangBodyOf(r Request, in *room) sglangBody {
-	p, rule := r.Sampling.GetParameters(), r.Sampling.GetRule()
+	p := r.Sampling.GetParameters()
+	rule := r.Sampling.GetRule()
 	b := sglangBody{
 		ID: rand.Text(), Prompt: r.Prompt, Stream: true,
 		Logprobs: p.GetLogprobs(), LogprobText: p.GetLogprobs(), TopLogprobs: p.GetTopLogprobs(),

@@ -171,7 +171,8 @@ func isUsableTicket(ticket json.RawMessage) bool {
 }
 
 func (v *vllm) body(r Request) []byte {
-	p, rule := r.Sampling.GetParameters(), r.Sampling.GetRule()
+	p := r.Sampling.GetParameters()
+	rule := r.Sampling.GetRule()
 	b := vllmBody{
 		Model: v.Model, Prompt: r.Prompt, MaxTokens: p.GetMaxTokens(), MinTokens: p.GetMinTokens(),
 		samplingParams: new(samplingParamsOf(r.Sampling)), Seed: p.Seed, TokenIDs: true, Stream: true, Salt: hashedSalt(r), Transfer: r.Ticket,
