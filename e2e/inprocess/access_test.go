@@ -40,11 +40,13 @@ func TestEachKeyHasItsOwnLimits(t *testing.T) {
 	refused("requests", `429 : .*1 requests a minute.*`)
 
 	g := p.prefill.holdAt(0)
-	stream := testkit.Must(p.GenerateStream(metadata.AppendToOutgoingContext(t.Context(), "authorization", "bearer one"), greedy(seeded(9), 1)))
+	ctx := metadata.AppendToOutgoingContext(t.Context(), "authorization", "bearer one")
+	stream := testkit.Must(p.GenerateStream(ctx, greedy(seeded(9), 1)))
 	g.await(t)
 	refused("one", `429 : .*1 requests at once.*`)
 	g.open()
-	for _, err := stream.Recv(); err == nil; {
+	var err error
+	for err == nil {
 		_, err = stream.Recv()
 	}
 	for _, key := range []string{"one", "free"} {
@@ -67,7 +69,8 @@ func TestOnlyTheChosenOriginsAreLetIn(t *testing.T) {
 	const page = "https://app.example"
 	for origins, want := range map[string]string{"": "", "https://other.example": "", page: page, "*": "*"} {
 		c := newCluster(t, "", gateway.Config{Origins: strings.Fields(origins), Keys: []gateway.Key{{Secret: "a"}}})
-		preflight := c.withHeaders(http.MethodOptions, "/v1/completions", "Origin", page, "Access-Control-Request-Method", "POST", "Access-Control-Request-Headers", "authorization,x-stainless-os")
+		preflight := c.withHeaders(http.MethodOptions, "/v1/completions", "Origin", page,
+			"Access-Control-Request-Method", "POST", "Access-Control-Request-Headers", "authorization,x-stainless-os")
 		refusal := c.withHeaders(http.MethodPost, "/baton/v1/generate", "Origin", page)
 		if preflight.Get("Access-Control-Allow-Origin") != want || refusal.Get("Access-Control-Allow-Origin") != want {
 			t.Errorf("with %q: got %v and %v", origins, preflight, refusal)
@@ -95,7 +98,9 @@ func TestAClientsRequestIDIsKeptIfItIsSafe(t *testing.T) {
 
 func TestTheOpenAPIFileHasEveryMethod(t *testing.T) {
 	document := decode[struct{ Paths map[string]struct{} }](t, newCluster(t, "", gateway.Config{}).get("/openapi.json").body)
-	if service, operator := batonv1.InferenceService_ServiceDesc, batonv1.OperatorService_ServiceDesc; len(document.Paths) != len(service.Methods)+len(service.Streams)+len(operator.Methods)+len(operator.Streams) {
+	service := batonv1.InferenceService_ServiceDesc
+	operator := batonv1.OperatorService_ServiceDesc
+	if len(document.Paths) != len(service.Methods)+len(service.Streams)+len(operator.Methods)+len(operator.Streams) {
 		t.Errorf("its paths are %v", document.Paths)
 	}
 }

@@ -18,7 +18,7 @@ import (
 	"github.com/baton/baton/workers/engine/llamacpp"
 )
 
-// With one slot every answer runs alone, so each must equal the answer to a request of its own.
+// With one slot every choice runs alone, so each must equal the reply to a request with n of 1.
 func TestManyAnswersShareOnePrefill(t *testing.T) {
 	const length, count, output = 300, 4, 10
 	for _, kind := range testkit.Kinds() {
@@ -44,10 +44,13 @@ func TestManyAnswersShareOnePrefill(t *testing.T) {
 
 func TestSeededAnswersDifferFromEachOtherButNotBetweenRuns(t *testing.T) {
 	c := newColocated(t, llamacpp.Config{Model: testkit.Tiny{}.Write(t), Slots: 1})
-	request := &batonv1.GenerateRequest{Prompt: "a", Parameters: &batonv1.Parameters{Seed: new(int64(0)), MaxTokens: new(int32(20)), IgnoreEos: true}}
+	request := &batonv1.GenerateRequest{
+		Prompt: "a", Parameters: &batonv1.Parameters{Seed: new(int64(0)), MaxTokens: new(int32(20)), IgnoreEos: true},
+	}
 	alone := c.generate(request)
 	request.Parameters.N = new(int32(2))
-	if both := c.generate(request); !slices.Equal(tokensOf(both), tokensOf(alone)) || slices.Equal(both.GetChoices()[1].GetTokenIds(), tokensOf(alone)) {
+	both := c.generate(request)
+	if !slices.Equal(tokensOf(both), tokensOf(alone)) || slices.Equal(both.GetChoices()[1].GetTokenIds(), tokensOf(alone)) {
 		t.Errorf("one answer is %d, and two are %v", tokensOf(alone), both.GetChoices())
 	}
 }
@@ -82,7 +85,8 @@ func TestARandomModelsOutputAlwaysValidates(t *testing.T) {
 	check(t, compiler.AddResource("memory:schema", decode[map[string]any](t, schema)))
 	valid := compiler.MustCompile("memory:schema")
 	got := newPair(t, tiny(t)).generate(&batonv1.GenerateRequest{Prompt: "a", Parameters: &batonv1.Parameters{
-		Seed: new(int64(1)), N: new(int32(64)), Temperature: new(2.0), ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: schema},
+		Seed: new(int64(1)), N: new(int32(64)), Temperature: new(2.0),
+		ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: schema},
 	}})
 	different := map[string]bool{}
 	for _, choice := range got.GetChoices() {
@@ -108,7 +112,8 @@ func TestAnAmbiguousSchemaCostsOnlyItsRequest(t *testing.T) {
 
 func TestAMarkerMayBeAControlToken(t *testing.T) {
 	const template = `{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}` +
-		`<|im_start|>{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}<|im_end|>{% endfor %}{{ "assistant:" if add_generation_prompt }}`
+		`<|im_start|>{{ c.function.name }} {{ c.function.arguments | tojson }}{% endfor %}<|im_end|>{% endfor %}` +
+		`{{ "assistant:" if add_generation_prompt }}`
 	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{})
 	c.add(workers.Config{Role: roles.Decode, ChatTemplate: template}, tiny(t))
 	a := withTools(ask{both: hello + `, "parallel_tool_calls": false`, parameters: `"logit_bias": {"257": 100, "110": 60}, "temperature": 0`})

@@ -12,8 +12,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/baton/baton/services/cluster/auth"
-
 	"github.com/nats-io/nats.go"
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
@@ -22,6 +20,7 @@ import (
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/cluster/bus"
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy/route"
@@ -83,14 +82,19 @@ func newCluster(t *testing.T, model string, config gateway.Config) *cluster {
 		t.Cleanup(broker.Close)
 		config.NATS = broker.URL()
 	}
-	config.HTTP, config.GRPC, config.Log = listen(t), listen(t), logger(t)
-	// So that no request depends on an earlier one, unless a test asks for that.
+	config.HTTP = listen(t)
+	config.GRPC = listen(t)
+	config.Log = logger(t)
+	// Prefix sharing is off unless a test asks for it, so that no request depends on an earlier one.
 	config.Sharing = cmp.Or(config.Sharing, "off")
-	config.Split, config.StallLimit = cmp.Or(config.Split, route.Auto), cmp.Or(config.StallLimit, testkit.Patience)
+	config.Split = cmp.Or(config.Split, route.Auto)
+	config.StallLimit = cmp.Or(config.StallLimit, testkit.Patience)
 	config.Migrations = cmp.Or(config.Migrations, 3)
-	c := &cluster{t: t, model: model, members: config.Members, nats: config.NATS, gateway: gateway.New(config), url: "http://" + config.HTTP.Addr().String()}
+	c := &cluster{t: t, model: model, members: config.Members, nats: config.NATS, gateway: gateway.New(config)}
+	c.url = "http://" + config.HTTP.Addr().String()
 	c.stop = run(t, c.gateway.Serve)
-	c.conn = testkit.Must(grpc.NewClient(config.GRPC.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy()))
+	c.conn = testkit.Must(grpc.NewClient(config.GRPC.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithNoProxy()))
 	t.Cleanup(func() { _ = c.conn.Close() })
 	c.InferenceServiceClient = batonv1.NewInferenceServiceClient(c.conn)
 	return c
@@ -107,7 +111,8 @@ func newPair(t *testing.T, e llamacpp.Config) pair { return newPairWith(t, gatew
 func newPairWith(t *testing.T, config gateway.Config, e llamacpp.Config) pair {
 	config.Split = route.Always
 	p := pair{cluster: newCluster(t, e.Model, config)}
-	p.prefill, p.decode = p.add(workers.Config{Role: roles.Prefill}, e), p.add(workers.Config{Role: roles.Decode}, e)
+	p.prefill = p.add(workers.Config{Role: roles.Prefill}, e)
+	p.decode = p.add(workers.Config{Role: roles.Decode}, e)
 	return p
 }
 
@@ -124,12 +129,13 @@ func tiny(t *testing.T) llamacpp.Config {
 type worker struct {
 	*spy
 	id string
-	// cancel is stop without the wait. With mayFail, an error at its end is expected.
+	// cancel starts the worker's drain, and stop also waits for its end.
 	stop, cancel func()
-	mayFail      atomic.Bool
+	// mayFail allows the worker to end with an error.
+	mayFail atomic.Bool
 }
 
-// add returns once the gateway knows the new worker.
+// add starts a worker on llama.cpp, and returns once the gateway knows it.
 func (c *cluster) add(config workers.Config, e llamacpp.Config) *worker {
 	w, load := c.addLoading(config, e)
 	load()
@@ -138,7 +144,10 @@ func (c *cluster) add(config workers.Config, e llamacpp.Config) *worker {
 
 // addLoading starts a worker that does not open its engine before load is called.
 func (c *cluster) addLoading(config workers.Config, e llamacpp.Config) (w *worker, load func()) {
-	e.Library, e.CacheDir, e.GPUs, e.Model = testkit.Library(c.t), c.t.TempDir(), []int{}, cmp.Or(e.Model, c.model)
+	e.Library = testkit.Library(c.t)
+	e.CacheDir = c.t.TempDir()
+	e.GPUs = []int{}
+	e.Model = cmp.Or(e.Model, c.model)
 	return c.start(config, func(ctx context.Context) (engine.Engine, func(), error) {
 		loaded, err := llamacpp.Open(ctx, e)
 		return loaded, func() { loaded.Close() }, err
@@ -147,7 +156,8 @@ func (c *cluster) addLoading(config workers.Config, e llamacpp.Config) (w *worke
 
 // addSim returns once the gateway knows a new worker on the sim engine, by default with the times of a GPU.
 func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
-	e.Prefill, e.TokenBytes = config.Role == roles.Prefill, cmp.Or(e.TokenBytes, 16)
+	e.Prefill = config.Role == roles.Prefill
+	e.TokenBytes = cmp.Or(e.TokenBytes, 16)
 	// Without long chunks, a busy machine's noise would hide what a token costs.
 	config.SeedTime = cmp.Or(config.SeedTime, 200*time.Millisecond)
 	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
@@ -158,9 +168,17 @@ func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
 	return w
 }
 
-func (c *cluster) start(config workers.Config, open func(context.Context) (_ engine.Engine, release func(), _ error)) (w *worker, load func()) {
-	config.ID, config.Model, config.Cache.Bytes = cmp.Or(config.ID, config.Role), cmp.Or(config.Model, "tiny"), cmp.Or(config.Cache.Bytes, 64<<20)
-	config.NATS, config.Members, config.Log = cmp.Or(config.NATS, c.nats), cmp.Or(config.Members, c.members), logger(c.t)
+// openEngine also returns what closes the engine.
+type openEngine func(context.Context) (_ engine.Engine, release func(), _ error)
+
+// start starts a worker that opens its engine only when load is called. load returns once the gateway knows the warm worker.
+func (c *cluster) start(config workers.Config, open openEngine) (w *worker, load func()) {
+	config.ID = cmp.Or(config.ID, config.Role)
+	config.Model = cmp.Or(config.Model, "tiny")
+	config.Cache.Bytes = cmp.Or(config.Cache.Bytes, 64<<20)
+	config.NATS = cmp.Or(config.NATS, c.nats)
+	config.Members = cmp.Or(config.Members, c.members)
+	config.Log = logger(c.t)
 	if config.Listener == nil {
 		config.Listener = listen(c.t)
 	}
@@ -202,6 +220,7 @@ func (c *cluster) start(config workers.Config, open func(context.Context) (_ eng
 	}
 }
 
+// account returns the gateway's latest description of a worker, or nil if the gateway does not know the worker.
 func (c *cluster) account(w *worker) *batonv1.Worker {
 	all := c.gateway.Workers()
 	if i := slices.IndexFunc(all, func(known *batonv1.Worker) bool { return known.GetId() == w.id }); i >= 0 {

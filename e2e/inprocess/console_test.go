@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/chromedp/chromedp"
 
@@ -35,7 +36,8 @@ func (b tab) await(selector string, parts ...string) {
 	b.t.Helper()
 	for _, part := range parts {
 		testkit.Eventually(b.t, selector+" shows "+part, func() bool {
-			return strings.Contains(b.eval(fmt.Sprintf(`[...document.querySelectorAll(%q)].filter(e => e.checkVisibility()).map(e => e.innerText ?? e.textContent)`, selector)), part)
+			const visibleText = `[...document.querySelectorAll(%q)].filter(e => e.checkVisibility()).map(e => e.innerText ?? e.textContent)`
+			return strings.Contains(b.eval(fmt.Sprintf(visibleText, selector)), part)
 		})
 	}
 }
@@ -48,11 +50,13 @@ func (b tab) openDuringRedraw(control string) {
 }
 
 func TestClientConsoleNamesTheSlowStage(t *testing.T) {
-	b, seen := tab{t, testkit.Browser(t)}, map[string]bool{}
-	for place, stage := range delays {
+	b := tab{t, testkit.Browser(t)}
+	seen := map[string]bool{}
+	for place, stage := range stageOfPlace {
 		if !seen[stage] {
 			seen[stage] = true
-			b.do(chromedp.Navigate(withDelay(t, place).url))
+			// The delay is twice the default TTFT objective.
+			b.do(chromedp.Navigate(withDelay(t, place, 2*time.Second).url))
 			b.await("#stage", strings.ReplaceAll(stage, "_", " "))
 			b.await("#ttft", "objective missed")
 		}
@@ -63,7 +67,8 @@ func TestClientConsoleFromItsKeyToAnAnswer(t *testing.T) {
 	const markup = `<img src=x onerror="document.title='run'">`
 	c := newCluster(t, "", gateway.Config{Keys: []gateway.Key{{Secret: "client"}, {Secret: "sesame", Operator: true}}})
 	w := c.add(workers.Config{Role: roles.Decode, ID: "id" + markup, Model: "model" + markup}, tiny(t))
-	b, css := tab{t, testkit.Browser(t)}, func(selector string) chromedp.CSS { return chromedp.CSS(selector) }
+	b := tab{t, testkit.Browser(t)}
+	css := func(selector string) chromedp.CSS { return chromedp.CSS(selector) }
 	b.do(chromedp.Navigate(c.url))
 	b.await("#refusal", "--operator-key")
 	b.do(chromedp.SendKeys(css("#key"), "client\r"))
@@ -81,7 +86,8 @@ func TestClientConsoleFromItsKeyToAnAnswer(t *testing.T) {
 	b.await("#requests summary", "id"+markup)
 	for _, control := range []string{`slowest.click()`, `recent.click()`, `filters.dispatchEvent(new Event("change"))`} {
 		b.openDuringRedraw(control)
-		if parts := b.eval(`["details[open]", ".waterfall i", ".strip rect"].map(part => requests.querySelectorAll(part).length)`); parts != fmt.Sprint("1,6,", len(markup)) {
+		parts := b.eval(`["details[open]", ".waterfall i", ".strip rect"].map(part => requests.querySelectorAll(part).length)`)
+		if parts != fmt.Sprint("1,6,", len(markup)) {
 			t.Errorf("after %s the open requests, their stages and their gaps number %s", control, parts)
 		}
 	}
@@ -94,7 +100,9 @@ func TestClientConsoleFromItsKeyToAnAnswer(t *testing.T) {
 	if b.eval(background) == before {
 		t.Error("the theme did not change")
 	}
-	if page := b.eval(`[document.title, document.images.length, performance.getEntriesByType("resource").filter(r => !r.name.startsWith(origin))]`); page != "Baton,1," {
+	page := b.eval(`[document.title, document.images.length,
+		performance.getEntriesByType("resource").filter(r => !r.name.startsWith(origin))]`)
+	if page != "Baton,1," {
 		t.Errorf("the title, the images and the foreign resources are %s", page)
 	}
 	c.stop()

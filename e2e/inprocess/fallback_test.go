@@ -34,10 +34,11 @@ func TestAliasesAndFallbacksBetweenModels(t *testing.T) {
 		Aliases:   map[string]string{"gpt": "big"},
 		Fallbacks: []gateway.Fallback{{For: "gpt", Model: "absent"}, {For: "big", Model: "small"}},
 	})
-	big, small := c.add(workers.Config{Role: roles.Decode, ID: "big", Model: "big"}, tiny(t)), c.add(workers.Config{Role: roles.Decode, Model: "small"}, tiny(t))
+	big := c.add(workers.Config{Role: roles.Decode, ID: "big", Model: "big"}, tiny(t))
+	small := c.add(workers.Config{Role: roles.Decode, Model: "small"}, tiny(t))
 	testkit.WantText(t, c.get("/v1/models").body, `"id":"big"`, `"id":"gpt"`, `"id":"small"`)
 	onEveryFront(t, c, of("gpt"), nil, func(t *testing.T, got outcome) { got.wantFrom(t, "big", "big") })
-	// A fault of the request's own is no reason to ask another.
+	// A request that is itself at fault goes to no fallback.
 	overGRPC(t, c, ask{both: `"model": "big", "prompt": "` + strings.Repeat("a", 2000) + `"`}, false).want(t, `400 prompt: [^;]*; shorten it`)
 
 	big.stop()
@@ -62,7 +63,8 @@ func TestAFullQueueFallsBack(t *testing.T) {
 	var calls []*call
 	for _, count := range []int32{1, 128, 128} {
 		request := greedy(seeded(3), 1)
-		request.Model, request.Parameters.N = "tiny", &count
+		request.Model = "tiny"
+		request.Parameters.N = &count
 		calls = append(calls, c.begin(request))
 		if count == 1 {
 			g.await(t)
@@ -82,7 +84,8 @@ func endpointAt(address string) gateway.Fallback {
 
 // The endpoint is a second Baton, so every feature must survive being written as OpenAI's API and read back.
 func TestEveryFeatureThroughAFallbackEndpoint(t *testing.T) {
-	far := newPairWith(t, gateway.Config{Keys: []gateway.Key{{Secret: "sesame"}}, KeepAlive: time.Millisecond}, llamacpp.Config{Model: testkit.Tiny{Template: thinker}.Write(t)})
+	far := newPairWith(t, gateway.Config{Keys: []gateway.Key{{Secret: "sesame"}}, KeepAlive: time.Millisecond},
+		llamacpp.Config{Model: testkit.Tiny{Template: thinker}.Write(t)})
 	near := newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{endpointAt(far.url)}})
 	for _, feature := range features {
 		if strings.HasPrefix(feature.want, "4") {
@@ -128,11 +131,12 @@ func TestAnEndpointGetsCacheHintsAndItsOwnKeyOnly(t *testing.T) {
 	endpoint, seen := scripted(t, http.StatusOK, roleChunk+textChunk+finishChunk)
 	endpoint.Model = "theirs"
 	c := newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{endpoint}, Keys: []gateway.Key{{Secret: "private"}}})
-	overOpenAI(t, c, ask{key: "private", both: `"model": "ours", "prompt_cache_key": "k", "prompt_cache_retention": "24h", "kv_transfer_params": {},
-		"messages": [{"role": "user", "content": [{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral", "ttl": "1h"}}]}]`}, false).want(t, `0\+0 a \|content_filter`)
+	const body = `"model": "ours", "prompt_cache_key": "k", "prompt_cache_retention": "24h", "kv_transfer_params": {},
+		"messages": [{"role": "user", "content": [{"type": "text", "text": "hi", "cache_control": {"type": "ephemeral", "ttl": "1h"}}]}]`
+	overOpenAI(t, c, ask{key: "private", both: body}, false).want(t, `0\+0 a \|content_filter`)
 	got := <-seen
-	testkit.WantText(t, got, "/v1/chat/completions Bearer sesame ", `"model":"theirs"`, `"prompt_cache_key":"k"`, `"prompt_cache_retention":"24h"`,
-		`"cache_control":{"type":"ephemeral","ttl":"1h"}`)
+	testkit.WantText(t, got, "/v1/chat/completions Bearer sesame ", `"model":"theirs"`,
+		`"prompt_cache_key":"k"`, `"prompt_cache_retention":"24h"`, `"cache_control":{"type":"ephemeral","ttl":"1h"}`)
 	if strings.Contains(got, "kv_transfer") || strings.Contains(got, "private") || strings.Contains(got, "temperature") {
 		t.Errorf("the endpoint got %s", got)
 	}
@@ -140,6 +144,9 @@ func TestAnEndpointGetsCacheHintsAndItsOwnKeyOnly(t *testing.T) {
 
 func TestAFailingEndpointGivesWayOnlyBeforeItsFirstToken(t *testing.T) {
 	good, _ := scripted(t, http.StatusOK, roleChunk+textChunk+finishChunk)
+	with := func(fallbacks ...gateway.Fallback) *cluster {
+		return newCluster(t, "", gateway.Config{Fallbacks: fallbacks})
+	}
 	for _, c := range []struct {
 		status      int
 		reply, want string
@@ -152,15 +159,15 @@ func TestAFailingEndpointGivesWayOnlyBeforeItsFirstToken(t *testing.T) {
 		{200, `data: {"choices": [{"delta": {"tool_calls": [{"index": 3}]}}]}` + "\n\n", "call 3"},
 	} {
 		bad, _ := scripted(t, c.status, c.reply)
-		testkit.WantText(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad}}).post("/v1/completions", `{"model": "a", "prompt": "a"}`).body, c.want)
-		overGRPC(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{bad, good}}), of("a"), false).wantFrom(t, "far", good.URL.Host, "no decode worker", "endpoint failed")
+		testkit.WantText(t, with(bad).post("/v1/completions", `{"model": "a", "prompt": "a"}`).body, c.want)
+		overGRPC(t, with(bad, good), of("a"), false).wantFrom(t, "far", good.URL.Host, "no decode worker", "endpoint failed")
 	}
 	cut, _ := scripted(t, http.StatusOK, roleChunk+textChunk+"data: [DONE]\n\n")
-	overOpenAI(t, newCluster(t, "", gateway.Config{Fallbacks: []gateway.Fallback{cut, good}}), of("a"), true).want(t, `0\+0 a \|the fallback endpoint failed.*ended before.*`)
+	overOpenAI(t, with(cut, good), of("a"), true).want(t, `0\+0 a \|the fallback endpoint failed.*ended before.*`)
 }
 
 func TestARequestWaitsForALoadingModel(t *testing.T) {
-	// The limit on concurrency shows when the request has been let in.
+	// With a concurrency limit of 1, the refusal of one request shows that the other has been admitted.
 	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{ColdStartLimit: testkit.Patience, OpenLimits: gateway.Limits{Concurrency: 1}})
 	_, load := c.addLoading(workers.Config{Role: roles.Decode}, tiny(t))
 	testkit.Eventually(t, "the model is listed", func() bool { return strings.Contains(c.get("/v1/models").body, "tiny") })
@@ -184,8 +191,11 @@ func TestARequestWaitsForALoadingModel(t *testing.T) {
 
 func TestTheWaitForALoadingModelIsBoundedAndAFallbackSparesIt(t *testing.T) {
 	config := gateway.Config{Expected: []string{"slow"}, ColdStartLimit: 10 * time.Millisecond}
-	onEveryFront(t, newCluster(t, "", config), of("slow"), nil, func(t *testing.T, got outcome) { got.want(t, `503 : slow is still loading after 10ms.*`) })
+	onEveryFront(t, newCluster(t, "", config), of("slow"), nil, func(t *testing.T, got outcome) {
+		got.want(t, `503 : slow is still loading after 10ms.*`)
+	})
 	good, _ := scripted(t, http.StatusOK, roleChunk+textChunk+finishChunk)
-	config.ColdStartLimit, config.Fallbacks = time.Hour, []gateway.Fallback{good}
+	config.ColdStartLimit = time.Hour
+	config.Fallbacks = []gateway.Fallback{good}
 	overGRPC(t, newCluster(t, "", config), of("slow"), true).wantFrom(t, "far", good.URL.Host, "slow did not")
 }

@@ -124,7 +124,8 @@ func TestDecodeFinishesWhatTheHandOffLeft(t *testing.T) {
 }
 
 func TestAnUnreachableAddressIsNamed(t *testing.T) {
-	c, closed := newDecoderAlone(t), listen(t)
+	c := newDecoderAlone(t)
+	closed := listen(t)
 	check(t, closed.Close())
 	w := c.add(workers.Config{Role: roles.Prefill, Advertise: closed.Addr().String()}, tiny(t))
 	wantFallback(t, c.generate(greedy(seeded(200), 2)), 200, closed.Addr().String())

@@ -26,9 +26,9 @@ import (
 
 // ask is one request, as members of a JSON object.
 type ask struct {
-	// both is the same on every front, and so are parameters, which only OpenAI has at the top.
+	// both and parameters go to every front end. OpenAI's API has the parameters at the top level, and the others in an object.
 	both, parameters string
-	// The rest is for gRPC and REST, or for OpenAI.
+	// native and nativeParameters go only to gRPC and REST, and openai only to OpenAI's API.
 	native, nativeParameters, openai string
 	key                              string
 }
@@ -42,7 +42,7 @@ func (a ask) nativeBody() string {
 	return object(a.both, a.native, `"parameters": `+object(a.parameters, a.nativeParameters))
 }
 
-// outcome is a reply in terms that all fronts share.
+// outcome is a reply in terms that all front ends share.
 type outcome struct {
 	Status         int
 	Error          string
@@ -81,7 +81,9 @@ func (s *said) addCall(t *testing.T, index int, id, name, arguments string) {
 }
 
 func (s *said) addLogprob(piece string, logprob float64, tops int) {
-	s.Pieces, s.Logprobs, s.Tops = append(s.Pieces, piece), append(s.Logprobs, logprob), s.Tops+tops
+	s.Pieces = append(s.Pieces, piece)
+	s.Logprobs = append(s.Logprobs, logprob)
+	s.Tops += tops
 }
 
 func (o *outcome) addEvent(t *testing.T, event *batonv1.Event) {
@@ -91,7 +93,8 @@ func (o *outcome) addEvent(t *testing.T, event *batonv1.Event) {
 	}
 	if delta := event.GetDelta(); delta != nil {
 		s := o.answer(delta.GetIndex())
-		s.Text, s.Reasoning = s.Text+delta.GetText(), s.Reasoning+delta.GetReasoning()
+		s.Text += delta.GetText()
+		s.Reasoning += delta.GetReasoning()
 		for _, call := range delta.GetToolCalls() {
 			s.addCall(t, int(call.GetIndex()), call.GetId(), call.GetName(), call.GetArguments())
 		}
@@ -101,15 +104,21 @@ func (o *outcome) addEvent(t *testing.T, event *batonv1.Event) {
 	}
 	if finish := event.GetFinish(); finish != nil {
 		o.answer(finish.GetIndex()).Finish = strings.ToLower(strings.TrimPrefix(finish.GetReason().String(), "FINISH_REASON_"))
-		o.Prompt, o.Output, o.record = finish.GetUsage().GetPromptTokens(), finish.GetUsage().GetCompletionTokens(), finish.GetRecord()
+		o.Prompt = finish.GetUsage().GetPromptTokens()
+		o.Output = finish.GetUsage().GetCompletionTokens()
+		o.record = finish.GetRecord()
 	}
 }
 
 func (o *outcome) addCompletion(t *testing.T, c *batonv1.Completion) {
 	for _, choice := range c.GetChoices() {
-		delta := &batonv1.Delta{Index: choice.GetIndex(), Text: choice.GetText(), Reasoning: choice.GetReasoning(), Logprobs: choice.GetLogprobs()}
+		delta := &batonv1.Delta{
+			Index: choice.GetIndex(), Text: choice.GetText(), Reasoning: choice.GetReasoning(), Logprobs: choice.GetLogprobs(),
+		}
 		for i, call := range choice.GetToolCalls() {
-			delta.ToolCalls = append(delta.ToolCalls, &batonv1.ToolCallDelta{Index: int32(i), Id: call.GetId(), Name: call.GetName(), Arguments: call.GetArguments()})
+			delta.ToolCalls = append(delta.ToolCalls, &batonv1.ToolCallDelta{
+				Index: int32(i), Id: call.GetId(), Name: call.GetName(), Arguments: call.GetArguments(),
+			})
 		}
 		finish := &batonv1.Finish{Index: choice.GetIndex(), Reason: choice.GetFinishReason(), Usage: c.GetUsage(), Record: c.GetRecord()}
 		o.addEvent(t, &batonv1.Event{RequestId: c.GetRequestId(), Model: c.GetModel(), Kind: &batonv1.Event_Delta{Delta: delta}})
@@ -118,7 +127,8 @@ func (o *outcome) addCompletion(t *testing.T, c *batonv1.Completion) {
 }
 
 func (o *outcome) addStatus(t *testing.T, s *status.Status) {
-	o.Status, o.Error = runtime.HTTPStatusFromCode(s.Code()), s.Message()
+	o.Status = runtime.HTTPStatusFromCode(s.Code())
+	o.Error = s.Message()
 	for _, detail := range s.Details() {
 		switch detail := detail.(type) {
 		case *errdetails.BadRequest:
@@ -141,7 +151,8 @@ func overGRPC(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 	var request proto.Message = new(batonv1.GenerateRequest)
 	method := "/baton.v1.InferenceService/Generate"
 	if a.isChat() {
-		request, method = new(batonv1.ChatRequest), "/baton.v1.InferenceService/Chat"
+		request = new(batonv1.ChatRequest)
+		method = "/baton.v1.InferenceService/Chat"
 	}
 	check(t, protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal([]byte(a.nativeBody()), request))
 	if streams {
@@ -149,14 +160,19 @@ func overGRPC(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 	}
 	ctx := metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer "+a.key)
 	stream := testkit.Must(c.conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method))
-	// If this fails, receiving says why.
+	// If the send fails, the receive below says why.
 	_ = stream.SendMsg(request)
 	var err error
 	for err == nil {
-		if event, completion := new(batonv1.Event), new(batonv1.Completion); !streams {
+		if !streams {
+			completion := new(batonv1.Completion)
 			err = stream.RecvMsg(completion)
 			o.addCompletion(t, completion)
-		} else if err = stream.RecvMsg(event); err == nil {
+			continue
+		}
+		event := new(batonv1.Event)
+		err = stream.RecvMsg(event)
+		if err == nil {
 			o.addEvent(t, event)
 		}
 	}
@@ -178,7 +194,10 @@ func overREST(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 	reply := c.send(http.MethodPost, path, a.nativeBody(), a.key)
 	wantHeaders(t, reply.header.Get, !streams && reply.status == http.StatusOK)
 	for line := range strings.Lines(reply.body) {
-		wrapped, event, completion, failure := decode[struct{ Result, Error json.RawMessage }](t, line), new(batonv1.Event), new(batonv1.Completion), new(rpcstatus.Status)
+		wrapped := decode[struct{ Result, Error json.RawMessage }](t, line)
+		event := new(batonv1.Event)
+		completion := new(batonv1.Completion)
+		failure := new(rpcstatus.Status)
 		switch {
 		case wrapped.Error != nil || reply.status != http.StatusOK:
 			check(t, protojson.Unmarshal([]byte(cmp.Or(string(wrapped.Error), line)), failure))
@@ -191,7 +210,8 @@ func overREST(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 			o.addCompletion(t, completion)
 		}
 	}
-	o.Status, o.RetryAfter = reply.status, reply.header.Get("Retry-After") != ""
+	o.Status = reply.status
+	o.RetryAfter = reply.header.Get("Retry-After") != ""
 	return o
 }
 
@@ -232,17 +252,24 @@ type openaiReply struct {
 }
 
 func (o *outcome) addOpenAI(t *testing.T, r openaiReply) {
-	o.Model, o.Prompt, o.Output, o.Error, o.field = r.Model, r.Usage.Prompt, r.Usage.Output, r.Error.Message, r.Error.Param
+	o.Model = r.Model
+	o.Prompt = r.Usage.Prompt
+	o.Output = r.Usage.Output
+	o.Error = r.Error.Message
+	o.field = r.Error.Param
 	if r.Baton != nil {
 		o.record = new(batonv1.Record)
 		check(t, protojson.Unmarshal(r.Baton, o.record))
 	}
 	for _, choice := range r.Choices {
-		s, turn := o.answer(choice.Index), cmp.Or(choice.Message, choice.Delta, &openaiTurn{})
+		s := o.answer(choice.Index)
+		turn := cmp.Or(choice.Message, choice.Delta, &openaiTurn{})
 		if choice.Delta != nil && turn.Role != "" && len(choice.Logprobs.Content) > 0 {
 			t.Error("SDKs would count the first chunk's log probabilities twice")
 		}
-		s.Text, s.Reasoning, s.Finish = s.Text+turn.Content+choice.Text, s.Reasoning+turn.Reasoning, choice.Finish
+		s.Text += turn.Content + choice.Text
+		s.Reasoning += turn.Reasoning
+		s.Finish = choice.Finish
 		for i, call := range turn.Calls {
 			s.addCall(t, *cmp.Or(call.Index, &i), call.ID, call.Function.Name, call.Function.Arguments)
 		}
@@ -257,7 +284,8 @@ func (o *outcome) addOpenAI(t *testing.T, r openaiReply) {
 
 func overOpenAI(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 	path := map[bool]string{true: "/v1/chat/completions", false: "/v1/completions"}[a.isChat()]
-	reply := c.send(http.MethodPost, path, object(a.both, a.parameters, a.openai, map[bool]string{true: `"stream": true, "stream_options": {"include_usage": true}`}[streams]), a.key)
+	streaming := map[bool]string{true: `"stream": true, "stream_options": {"include_usage": true}`}[streams]
+	reply := c.send(http.MethodPost, path, object(a.both, a.parameters, a.openai, streaming), a.key)
 	wantHeaders(t, reply.header.Get, !streams && reply.status == http.StatusOK)
 	if !utf8.ValidString(reply.body) {
 		t.Errorf("%q is not UTF-8", reply.body)
@@ -274,13 +302,15 @@ func overOpenAI(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 	if streams && (o.Error == "") != (slices.Index(bodies, "[DONE]") == len(bodies)-1) {
 		t.Errorf("the stream ends with %s", bodies[len(bodies)-1])
 	}
-	o.Status, o.RetryAfter = reply.status, reply.header.Get("Retry-After") != ""
+	o.Status = reply.status
+	o.RetryAfter = reply.header.Get("Retry-After") != ""
 	return o
 }
 
-// onEveryFront asks over gRPC, REST and OpenAI, plainly and as a stream. It calls before ahead of each.
+// onEveryFront sends a request over gRPC, REST and OpenAI's API, with and without streaming. It calls before, if set, ahead of each.
 func onEveryFront(t *testing.T, c *cluster, a ask, before func(), judge func(*testing.T, outcome)) {
-	for name, front := range map[string]func(*testing.T, *cluster, ask, bool) outcome{"gRPC": overGRPC, "REST": overREST, "OpenAI": overOpenAI} {
+	fronts := map[string]func(*testing.T, *cluster, ask, bool) outcome{"gRPC": overGRPC, "REST": overREST, "OpenAI": overOpenAI}
+	for name, front := range fronts {
 		for form, streams := range map[string]bool{" plain": false, " stream": true} {
 			t.Run(name+form, func(t *testing.T) {
 				if before != nil {

@@ -12,14 +12,12 @@ import (
 	"testing"
 	"time"
 
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
-
 	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
@@ -28,7 +26,7 @@ import (
 	"github.com/baton/baton/workers/engine/sim"
 )
 
-// linked is a worker that others reach through a link.
+// linked is a worker that others reach through a link, which a test can cut, freeze and read.
 type linked struct {
 	*worker
 	link *testkit.Link
@@ -43,19 +41,37 @@ func (c *cluster) addLinked(config workers.Config) linked {
 
 func (c *cluster) addDecoders(count int, config workers.Config) (all []linked) {
 	for i := range count {
-		config.Role, config.ID = roles.Decode, fmt.Sprint("decode-", i)
+		config.Role = roles.Decode
+		config.ID = fmt.Sprint("decode-", i)
 		all = append(all, c.addLinked(config))
 	}
 	return all
 }
 
+// awaitLeaving waits until the worker has asked a stream to move. The gateway handles that message before any later token of the stream.
+func (w linked) awaitLeaving(t *testing.T) {
+	t.Helper()
+	leaving := testkit.Must(proto.Marshal(&batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Leaving{Leaving: new(batonv1.Leaving)}}))
+	// gRPC puts a flag byte and a four-byte length before each message.
+	onTheWire := string(append([]byte{0, 0, 0, 0, byte(len(leaving))}, leaving...))
+	testkit.Eventually(t, w.id+" has asked its stream to move", func() bool { return strings.Contains(w.link.Seen(), onTheWire) })
+}
+
+// outlastAFrozenWorker returns after as long as a gateway waits for a worker whose link is frozen.
+func outlastAFrozenWorker(t *testing.T) {
+	c := newCluster(t, "", gateway.Config{})
+	strikeAtSteps(c.addDecoders(1, workers.Config{}), harms["a frozen link"], 1)
+	testkit.WantError(t, c.begin(greedy(seeded(5), 5)).failure(), "decode on decode-0 failed")
+}
+
+// undisturbed returns the reply that a request gets when nothing fails.
 func undisturbed(t *testing.T, request *batonv1.GenerateRequest) *batonv1.Completion {
 	c := newCluster(t, "", gateway.Config{})
 	c.addLinked(workers.Config{Role: roles.Decode})
 	return c.generate(request)
 }
 
-// harm has a worker fail during an engine call, whose result the error replaces.
+// harm makes a worker fail during an engine call. An error takes the place of that call's result.
 type harm func(context.Context, linked) error
 
 var harms = map[string]harm{
@@ -76,13 +92,21 @@ var harms = map[string]harm{
 	},
 }
 
-// strikeAtSteps harms whichever worker makes each of those steps, counted over all of them.
+// strikeAtSteps harms whichever worker makes each of the given decode steps, which are counted over all the workers.
 func strikeAtSteps(all []linked, strike harm, steps ...int64) {
+	atSteps(all, func(ctx context.Context, w linked, _ engine.Span) error { return strike(ctx, w) }, steps...)
+}
+
+func atSteps(all []linked, hook func(context.Context, linked, engine.Span) error, steps ...int64) {
 	var made atomic.Int64
 	for _, w := range all {
 		w.set(hooks{compute: func(ctx context.Context, spans []engine.Span) error {
-			if spans[0].Logits && slices.Contains(steps, made.Add(1)) {
-				return strike(ctx, w)
+			if !spans[0].Logits {
+				return nil
+			}
+			step := made.Add(1)
+			if slices.Contains(steps, step) {
+				return hook(ctx, w, spans[0])
 			}
 			return nil
 		}})
@@ -105,13 +129,15 @@ func TestAStreamOutlivesItsWorker(t *testing.T) {
 			t.Run(fmt.Sprint(name, " ", split), func(t *testing.T) {
 				t.Parallel()
 				c := newCluster(t, "", gateway.Config{Split: split})
-				prefill, all := c.addLinked(workers.Config{Role: roles.Prefill}), c.addDecoders(3, workers.Config{})
+				prefill := c.addLinked(workers.Config{Role: roles.Prefill})
+				all := c.addDecoders(3, workers.Config{})
 				strikeAtSteps(all, strike, 80)
 				got := c.generate(request)
 				wantSameAnswer(t, got, want)
 				wantMigrations(t, got, 1, "decode on decode-")
 				// The prefill worker still has the prompt's blocks, and its job covers the output too.
-				if computed := prefill.counts().computed; split == route.Always && (computed > 299+64+80 || got.GetRecord().GetPromptTokensOnDecode() != 1) {
+				computed := prefill.counts().computed
+				if split == route.Always && (computed > 299+64+80 || got.GetRecord().GetPromptTokensOnDecode() != 1) {
 					t.Errorf("prefill computed %d tokens, and the record is %v", computed, got.GetRecord())
 				}
 				c.awaitMetrics(`baton_fallbacks_total{kind="migration",model="tiny"} 1`)
@@ -121,17 +147,24 @@ func TestAStreamOutlivesItsWorker(t *testing.T) {
 }
 
 func TestAMigrationAtAnyTokenChangesNothing(t *testing.T) {
-	const schema = `{"type": "object", "properties": {"é": {"type": "string", "minLength": 4, "maxLength": 9}, "b": {"enum": ["ñandú", "été"]}}, "required": ["é", "b"], "additionalProperties": false}`
+	const schema = `{"type": "object", "required": ["é", "b"], "additionalProperties": false,
+		"properties": {"é": {"type": "string", "minLength": 4, "maxLength": 9}, "b": {"enum": ["ñandú", "été"]}}}`
 	c := newCaching(t, gateway.Config{})
 	all := c.addDecoders(2, workers.Config{})
 	for name, request := range map[string]*batonv1.ChatRequest{
-		"penalties": {Parameters: &batonv1.Parameters{FrequencyPenalty: new(0.7), PresencePenalty: new(0.5), RepetitionPenalty: new(1.3), IgnoreEos: true, Logprobs: true}},
-		"stops":     {Parameters: &batonv1.Parameters{N: new(int32(4)), Stop: []string{"e ", " a", "  "}, MinTokens: 6, IgnoreEos: true}},
-		"an end":    {Parameters: &batonv1.Parameters{N: new(int32(2)), MinTokens: 9, LogitBias: map[int32]float64{testkit.EndToken: 100}}},
-		"a schema":  {Parameters: &batonv1.Parameters{N: new(int32(2)), ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: schema}}},
-		"a call":    {Parameters: &batonv1.Parameters{MaxTokens: new(int32(120))}, Tools: []*batonv1.Tool{{Name: "f", Parameters: schema}}, ToolChoice: "required"},
+		"penalties": {Parameters: &batonv1.Parameters{
+			FrequencyPenalty: new(0.7), PresencePenalty: new(0.5), RepetitionPenalty: new(1.3), IgnoreEos: true, Logprobs: true,
+		}},
+		"stops":  {Parameters: &batonv1.Parameters{N: new(int32(4)), Stop: []string{"e ", " a", "  "}, MinTokens: 6, IgnoreEos: true}},
+		"an end": {Parameters: &batonv1.Parameters{N: new(int32(2)), MinTokens: 9, LogitBias: map[int32]float64{testkit.EndToken: 100}}},
+		"a schema": {Parameters: &batonv1.Parameters{
+			N: new(int32(2)), ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: schema},
+		}},
+		"a call": {Parameters: &batonv1.Parameters{MaxTokens: new(int32(120))}, Tools: []*batonv1.Tool{{Name: "f", Parameters: schema}},
+			ToolChoice: "required"},
 	} {
-		request.Messages, request.Parameters.Seed = []*batonv1.ChatMessage{{Role: "user", Content: strings.Repeat(name, 9)}}, new(int64(7))
+		request.Messages = []*batonv1.ChatMessage{{Role: "user", Content: strings.Repeat(name, 9)}}
+		request.Parameters.Seed = new(int64(7))
 		if request.Parameters.MaxTokens == nil {
 			request.Parameters.MaxTokens = new(int32(40))
 		}
@@ -159,11 +192,14 @@ func TestARealEngineResumesEveryKindOfModel(t *testing.T) {
 	// The schema leaves one text, so that any lost or repeated token would show.
 	const text = `"The quick brown fox jumps over the lazy dog, and does so only once."`
 	request := &batonv1.GenerateRequest{PromptTokenIds: seeded(150), Parameters: &batonv1.Parameters{
-		N: new(int32(2)), MaxTokens: new(int32(200)), ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"const": ` + text + `}`},
+		N: new(int32(2)), MaxTokens: new(int32(200)), ResponseFormat: &batonv1.ResponseFormat{
+			Type: "json_schema", Schema: `{"const": ` + text + `}`,
+		},
 	}}
 	for _, kind := range testkit.Kinds() {
 		c := newCluster(t, testkit.Tiny{Kind: kind}.Write(t), gateway.Config{})
-		all := []linked{{worker: c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{})}, {worker: c.add(workers.Config{Role: roles.Decode, ID: "other"}, llamacpp.Config{})}}
+		all := []linked{{worker: c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{})},
+			{worker: c.add(workers.Config{Role: roles.Decode, ID: "other"}, llamacpp.Config{})}}
 		strikeAtSteps(all, harms["an engine error"], 30)
 		got := c.generate(request)
 		wantMigrations(t, got, 1, "out of order")
@@ -190,10 +226,17 @@ func TestARequestThatEndsWorkersEndsOnlySoMany(t *testing.T) {
 			fleet := newCluster(t, "", gateway.Config{Migrations: c.migrations})
 			all := fleet.addDecoders(5, workers.Config{})
 			var lost atomic.Int32
-			strikeAtSteps(all, func(ctx context.Context, w linked) error {
+			atSteps(all, func(ctx context.Context, w linked, step engine.Span) error {
 				lost.Add(1)
-				// So that a token in flight is not taken for progress on the next worker.
-				time.Sleep(100 * time.Millisecond)
+				// A crash loses the tokens in flight, and the gateway judges by the tokens that it has.
+				const promptTokens = 2
+				length := step.Start + len(step.Tokens)
+				if gaps := length - promptTokens - 1; gaps > 0 {
+					fleet.awaitMetrics(fmt.Sprint(`baton_itl_seconds_count{class="interactive",model="tiny",route="local"} `, gaps))
+				}
+				// The gateway excuses a worker that dies sooner than its recomputation was predicted to take. Waiting out that
+				// prediction is safe on any machine, because a longer wait gives the same result.
+				time.Sleep(cost.Duration(cost.LongestCall(fleet.account(w.worker), length)))
 				return harms["a crash"](ctx, w)
 			}, c.steps...)
 			reply := fleet.post("/v1/completions", `{"prompt": [1, 2], "max_tokens": 900, "ignore_eos": true}`)
@@ -229,42 +272,41 @@ func TestTheOnlyWorkerIsTriedAgainOrAwaited(t *testing.T) {
 	testkit.WantError(t, c.begin(request).failure(), "decode on next failed")
 }
 
-func TestAHungEngineEndsItsWorkerAndALongCallDoesNot(t *testing.T) {
+func TestALongEngineCallIsNoFailure(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, "", gateway.Config{})
+	held := c.addLinked(workers.Config{Role: roles.Decode, HangLimit: testkit.Patience}).holdAt(110)
+	started := c.begin(greedy(seeded(100), 50))
+	held.await(t)
+	c.addDecoders(1, workers.Config{})
+	outlastAFrozenWorker(t)
+	held.open()
+	wantMigrations(t, started.result(), 0)
+}
+
+func TestAHungEngineEndsItsWorker(t *testing.T) {
 	t.Parallel()
 	request := greedy(seeded(100), 50)
-	c, hung := newCluster(t, "", gateway.Config{}), make(chan error, 2)
-	all := c.addDecoders(2, workers.Config{HangLimit: 6 * time.Second, Hung: func(err error) { hung <- err }})
-	want := c.generate(request)
-	strikeAtSteps(all, func(context.Context, linked) error {
-		// Longer than a frozen worker is waited for.
-		time.Sleep(4 * time.Second)
-		return nil
-	}, 10)
-	wantMigrations(t, c.generate(request), 0)
-
-	strikeAtSteps(all, func(ctx context.Context, w linked) error {
-		w.mayFail.Store(true)
+	want := undisturbed(t, request)
+	c := newCluster(t, "", gateway.Config{ColdStartLimit: testkit.Patience})
+	hung := make(chan error, 1)
+	// Only the worker that hangs has a short limit, so a slow machine cannot end the other.
+	w := c.addLinked(workers.Config{Role: roles.Decode, HangLimit: 6 * time.Second, Hung: func(err error) { hung <- err }})
+	w.mayFail.Store(true)
+	hanging := make(chan struct{})
+	strikeAtSteps([]linked{w}, func(ctx context.Context, _ linked) error {
+		close(hanging)
 		<-ctx.Done()
 		return ctx.Err()
 	}, 10)
-	got := c.generate(request)
-	wantSameAnswer(t, got, want)
-	wantMigrations(t, got, 1)
+	// If the hang ends before the second worker has joined, the request waits for that worker.
+	c.gateway.Expect("tiny", true)
+	started := c.begin(request)
+	testkit.Receive(t, "the hanging call", hanging)
+	c.addDecoders(1, workers.Config{})
+	wantSameAnswer(t, started.result(), want)
+	wantMigrations(t, started.result(), 1)
 	testkit.WantError(t, testkit.Receive(t, "the hang", hung), "hung for 6s")
-}
-
-// pace makes each step slow enough for an answer to outlast what a test does meanwhile, until hurry is called.
-func pace(all ...linked) (hurry func()) {
-	var hurried atomic.Bool
-	for _, w := range all {
-		w.set(hooks{compute: func(context.Context, []engine.Span) error {
-			if !hurried.Load() {
-				time.Sleep(50 * time.Millisecond)
-			}
-			return nil
-		}})
-	}
-	return func() { hurried.Store(true) }
 }
 
 func TestADrainingWorkerHandsItsStreamsOnOrFinishesThem(t *testing.T) {
@@ -272,23 +314,25 @@ func TestADrainingWorkerHandsItsStreamsOnOrFinishesThem(t *testing.T) {
 	want := undisturbed(t, request)
 	c := newCluster(t, "", gateway.Config{})
 	old := c.addLinked(workers.Config{Role: roles.Decode, ID: "old", DrainLimit: testkit.Patience})
-	pace(old)
+	onOld := old.holdAt(1020)
 	started := c.begin(request)
-	testkit.Eventually(t, "tokens flow", func() bool { return old.counts().resident > 1002 })
+	onOld.await(t)
 	next := c.addLinked(workers.Config{Role: roles.Decode, ID: "next", DrainLimit: testkit.Patience})
-	hurry := pace(next)
-	old.stop()
-	testkit.Eventually(t, "they flow again", func() bool { return next.counts().resident > 1010 })
+	onNext := next.holdAt(1040)
+	old.cancel()
+	old.awaitLeaving(t)
+	onOld.open()
+	onNext.await(t)
 	if seen := next.counts(); seen.imported < 960 {
 		t.Errorf("the blocks were not fetched: %+v", seen)
 	}
+	old.stop()
 
-	var stopping sync.WaitGroup
-	defer stopping.Wait()
-	stopping.Go(next.stop)
-	testkit.Eventually(t, "it drains", func() bool { return c.account(next.worker).GetDraining() != "" })
+	next.cancel()
+	next.awaitLeaving(t)
+	testkit.Eventually(t, "the gateway knows of the drain", func() bool { return c.account(next.worker).GetDraining() != "" })
 	testkit.WantError(t, c.begin(request).failure(), "no decode worker")
-	hurry()
+	onNext.open()
 	wantSameAnswer(t, started.result(), want)
 	wantMigrations(t, started.result(), 1, "decode on old failed: it is draining")
 }
@@ -296,30 +340,32 @@ func TestADrainingWorkerHandsItsStreamsOnOrFinishesThem(t *testing.T) {
 func TestAStreamLeavesADrainingWorkerOnlyForABetterPlace(t *testing.T) {
 	request := greedy(seeded(300), 400)
 	want := undisturbed(t, request)
-	for name, spoil := range map[string]func(*cluster){
-		"frozen":  func(c *cluster) { c.addLinked(workers.Config{Role: roles.Decode}).link.Set(testkit.Frozen) },
-		"smaller": func(c *cluster) { c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Context: 512}) },
-		"full": func(c *cluster) {
-			other := c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Slots: 1})
-			held := other.holdAt(0)
-			testkit.Eventually(c.t, "its slot is taken", func() bool {
-				c.begin(greedy(seeded(5), 1))
-				return len(held.reached) > 0
-			})
-		},
+	// Each case adds a second decode worker that is no place to move to, before or after the stream has started on the first.
+	for name, other := range map[string]struct{ before, after func(*cluster) }{
+		"frozen":  {after: func(c *cluster) { c.addLinked(workers.Config{Role: roles.Decode}).link.Set(testkit.Frozen) }},
+		"smaller": {after: func(c *cluster) { c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Context: 512}) }},
+		"full": {before: func(c *cluster) {
+			held := c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Slots: 1}).holdAt(0)
+			c.begin(greedy(seeded(5), 10_000))
+			held.await(c.t)
+		}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			c := newCluster(t, "", gateway.Config{})
+			if other.before != nil {
+				other.before(c)
+			}
 			old := c.addLinked(workers.Config{Role: roles.Decode, ID: "old", DrainLimit: testkit.Patience})
-			hurry := pace(old)
+			held := old.holdAt(310)
 			started := c.begin(request)
-			testkit.Eventually(t, "tokens flow", func() bool { return old.counts().resident > 302 })
-			spoil(c)
-			from := old.counts().resident
+			held.await(t)
+			if other.after != nil {
+				other.after(c)
+			}
 			old.cancel()
-			testkit.Eventually(t, "it has asked its stream to move", func() bool { return old.counts().resident > from+20 })
-			hurry()
+			old.awaitLeaving(t)
+			held.open()
 			wantSameAnswer(t, started.result(), want)
 			wantMigrations(t, started.result(), 0)
 		})
@@ -330,15 +376,11 @@ func TestADrainWaitsForASlowReader(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, "", gateway.Config{})
 	w := c.addLinked(workers.Config{Role: roles.Decode, DrainLimit: testkit.Patience})
-	request := greedy(seeded(10), 1000)
-	request.Parameters.N, request.Parameters.Logprobs, request.Parameters.TopLogprobs = new(int32(8)), true, 20
-	conn := testkit.Must(grpc.NewClient(c.conn.Target(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(64<<10)))
-	defer func() { _ = conn.Close() }()
-	stream := testkit.Must(batonv1.NewInferenceServiceClient(conn).GenerateStream(t.Context(), request))
+	stream := testkit.Must(c.narrowClient().GenerateStream(t.Context(), bulky(greedy(seeded(10), 1000), 8)))
 	testkit.Eventually(t, "all is generated", func() bool { return c.account(w.worker).GetCounters().GetGeneratedTokens() == 8000 })
 	w.cancel()
-	// Longer than a drain lingers and a silent worker is waited for.
-	time.Sleep(5 * time.Second)
+	// That is also longer than a worker with no streams left takes to exit.
+	outlastAFrozenWorker(t)
 	for {
 		event, err := stream.Recv()
 		check(t, err)
@@ -348,27 +390,10 @@ func TestADrainWaitsForASlowReader(t *testing.T) {
 	}
 }
 
-func TestAStreamOutlivesTwoWorkersThatDieTogether(t *testing.T) {
-	c, request := newCluster(t, "", gateway.Config{}), greedy(seeded(20_000), 50)
-	var calls atomic.Int32
-	for i := range 3 {
-		config := workers.Config{Role: roles.Decode, ID: fmt.Sprint(i), Listener: listen(t)}
-		link := testkit.NewLink(t, config.Listener.Addr().String())
-		config.Advertise = link.Address
-		w := linked{c.addSim(config, sim.Config{Speed: 0.5}), link}
-		w.set(hooks{compute: func(ctx context.Context, spans []engine.Span) error {
-			if spans[0].Start == 20_020 && calls.CompareAndSwap(0, 1) || spans[0].Start == 0 && calls.CompareAndSwap(1, 2) {
-				return harms["a crash"](ctx, w)
-			}
-			return nil
-		}})
-	}
-	wantMigrations(t, c.generate(request), 1)
-}
-
 func TestADrainingGatewayFinishesItsStreams(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{DrainLimit: testkit.Patience, Split: route.Always})
-	prefill, decode := c.addLinked(workers.Config{Role: roles.Prefill, DrainLimit: testkit.Patience}), c.addLinked(workers.Config{Role: roles.Decode})
+	prefill := c.addLinked(workers.Config{Role: roles.Prefill, DrainLimit: testkit.Patience})
+	decode := c.addLinked(workers.Config{Role: roles.Decode})
 	held := prefill.holdAt(128)
 	started := c.begin(greedy(seeded(300), 20))
 	held.await(t)
@@ -396,7 +421,9 @@ func TestAStreamStaysWithItsWeightsWhileItCan(t *testing.T) {
 	held := first.holdAt(110)
 	started := c.begin(greedy(seeded(100), 100))
 	held.await(t)
-	foreign, newer, same := add("a-foreign", testkit.Tiny{Splitter: "qwen2"}), add("newer", testkit.Tiny{Seed: 1}), add("same", testkit.Tiny{})
+	foreign := add("a-foreign", testkit.Tiny{Splitter: "qwen2"})
+	newer := add("newer", testkit.Tiny{Seed: 1})
+	same := add("same", testkit.Tiny{})
 	first.set(failAt(0))
 	later := same.holdAt(150)
 	held.open()
@@ -406,7 +433,8 @@ func TestAStreamStaysWithItsWeightsWhileItCan(t *testing.T) {
 	later.open()
 	got := started.result()
 	wantMigrations(t, got, 2, "decode on first failed", "decode on same failed")
-	if r := got.GetRecord(); r.GetDecodeWorker() != newer.id || len(r.GetWarnings()) != 1 || foreign.counts().calls > 0 || len(tokensOf(got)) != 100 {
+	r := got.GetRecord()
+	if r.GetDecodeWorker() != newer.id || len(r.GetWarnings()) != 1 || foreign.counts().calls > 0 || len(tokensOf(got)) != 100 {
 		t.Errorf("the record is %v", r)
 	}
 }

@@ -61,7 +61,8 @@ func TestSDKChats(t *testing.T) {
 		c := got.Choices[0]
 		if c.Message.Content == "" || c.Message.Content != whole.Choices[0].Message.Content || c.Message.Role != "assistant" ||
 			c.FinishReason != "length" || got.Model != "tiny" || got.Usage.PromptTokens != 44 || got.Usage.TotalTokens != 104 {
-			t.Errorf("got %q ending in %s, with usage %d + %d", c.Message.Content, c.FinishReason, got.Usage.PromptTokens, got.Usage.CompletionTokens)
+			t.Errorf("got %q ending in %s, with usage %d + %d", c.Message.Content, c.FinishReason, got.Usage.PromptTokens,
+				got.Usage.CompletionTokens)
 		}
 	}
 }
@@ -95,7 +96,8 @@ func TestSDKCompletesAndListsModels(t *testing.T) {
 }
 
 func TestStreamEndsWithFinishUsageAndDone(t *testing.T) {
-	events := newColocated(t, tiny(t)).post("/v1/chat/completions", `{"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}],
+	events := newColocated(t, tiny(t)).post("/v1/chat/completions", `{
+		"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}],
 		"stream": true, "stream_options": {"include_usage": true}, "max_tokens": 2, "logit_bias": {"120": 100}, "stop": null, "n": 1}`).events()
 	if len(events) != 5 || events[4] != "[DONE]" {
 		t.Fatalf("the events are %q", events)
@@ -114,7 +116,8 @@ func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {
 		status      int
 		param, says string
 	}{
-		{chat, `{"stream": true, "messages": [{"role": "user", "content": "` + strings.Repeat("a", 1<<20) + `"}]}`, 400, "messages", "context holds 1024"},
+		{chat, `{"stream": true, "messages": [{"role": "user", "content": "` + strings.Repeat("a", 1<<20) + `"}]}`,
+			400, "messages", "context holds 1024"},
 		{completions, `{"prompt": "` + strings.Repeat("a", 9<<20) + `"}`, 413, "", "larger than 8 MiB"},
 		{completions, `{"prompt": []}`, 400, "prompt", "must not be empty"},
 		{completions, `{"prompt": ["a", ""]}`, 400, "prompt", "must not be empty"},
@@ -155,7 +158,8 @@ func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {
 }
 
 func TestNullIsTakenForEveryOptionalField(t *testing.T) {
-	body := `{"messages": [{"role": "user", "content": "a", "name": null, "tool_calls": null, "function_call": null, "audio": null, "refusal": null}]`
+	body := `{"messages": [{"role": "user", "content": "a", "name": null,
+		"tool_calls": null, "function_call": null, "audio": null, "refusal": null}]`
 	for field := range strings.FieldsSeq(`model stream stream_options max_tokens min_tokens temperature top_p top_k min_p seed stop ignore_eos
 		logit_bias presence_penalty frequency_penalty repetition_penalty n best_of logprobs top_logprobs response_format tools tool_choice
 		parallel_tool_calls chat_template_kwargs reasoning_effort prompt_cache_key functions audio modalities web_search_options user`) {

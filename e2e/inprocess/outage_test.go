@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
 	natstest "github.com/nats-io/nats-server/v2/test"
@@ -42,7 +43,11 @@ func TestABrokenHandOffGoesOnWithAnotherPrefillWorker(t *testing.T) {
 				for i := range 3 {
 					w := c.addLinked(workers.Config{Role: roles.Prefill, ID: fmt.Sprint("prefill-", i)})
 					w.set(hooks{compute: func(ctx context.Context, spans []engine.Span) error {
-						if spans[0].Start != 256 || struck.Add(1) > failures {
+						if spans[0].Start != 256 {
+							return nil
+						}
+						attempt := struck.Add(1)
+						if attempt > failures {
 							return nil
 						}
 						testkit.Eventually(t, "the blocks so far have come", func() bool { return decode.counts().imported >= 256 })
@@ -53,13 +58,28 @@ func TestABrokenHandOffGoesOnWithAnotherPrefillWorker(t *testing.T) {
 				wantSameAnswer(t, got, want)
 				onDecode := 641 - decode.counts().imported
 				wantFallback(t, got, onDecode, "the hand-off from prefill-")
-				if seen := decode.counts(); (onDecode == 1) != (failures == 1) || onDecode > 641-256 || len(got.GetRecord().GetFallbacks()) != int(failures) {
+				seen := decode.counts()
+				if (onDecode == 1) != (failures == 1) || onDecode > 641-256 || len(got.GetRecord().GetFallbacks()) != int(failures) {
 					t.Errorf("decode has had %+v, and the record is %v", seen, got.GetRecord())
 				}
 				c.awaitMetrics(fmt.Sprint(`baton_fallbacks_total{kind="hand_off",model="tiny"} `, failures))
 			})
 		}
 	}
+}
+
+// slowDown makes each of the workers' steps slow until hurry is called, so that a stream stays open while other requests are served.
+func slowDown(all ...linked) (hurry func()) {
+	var hurried atomic.Bool
+	for _, w := range all {
+		w.set(hooks{compute: func(context.Context, []engine.Span) error {
+			if !hurried.Load() {
+				time.Sleep(50 * time.Millisecond)
+			}
+			return nil
+		}})
+	}
+	return func() { hurried.Store(true) }
 }
 
 func (c *cluster) awaitSplit() {
@@ -76,14 +96,15 @@ func TestRequestsAreServedWithoutNATS(t *testing.T) {
 			link := testkit.NewLink(t, broker.Address().String())
 			c := newCluster(t, "", gateway.Config{NATS: "nats://" + link.Address, Split: route.Always})
 			c.addLinked(workers.Config{Role: roles.Prefill})
-			decode, doomed := c.addLinked(workers.Config{Role: roles.Decode}), c.addLinked(workers.Config{Role: roles.Decode, ID: "doomed"})
-			hurry := pace(decode, doomed)
+			decode := c.addLinked(workers.Config{Role: roles.Decode})
+			doomed := c.addLinked(workers.Config{Role: roles.Decode, ID: "doomed"})
+			hurry := slowDown(decode, doomed)
 			running := c.begin(greedy(seeded(100), 2000))
 			testkit.Eventually(t, "tokens flow", func() bool { return decode.counts().resident+doomed.counts().resident > 101 })
 
 			link.Set(fault)
 			doomed.stop()
-			// By then a worker that only NATS vouched for would be forgotten too.
+			// By the time that the stopped worker is forgotten, the live ones would be too if the gateway did not ping them.
 			testkit.Eventually(t, "the stopped worker is forgotten", func() bool {
 				wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "NATS")
 				return c.account(doomed.worker) == nil
@@ -103,7 +124,9 @@ func TestTwoGatewaysOutliveAnyNodeOfANATSCluster(t *testing.T) {
 	var nodes []*server.Server
 	var urls []string
 	for i := range 3 {
-		options := &server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, NoSigs: true, NoLog: true, Cluster: server.ClusterOpts{Name: "c", Host: "127.0.0.1", Port: server.RANDOM_PORT}}
+		options := &server.Options{Host: "127.0.0.1", Port: server.RANDOM_PORT, NoSigs: true, NoLog: true, Cluster: server.ClusterOpts{
+			Name: "c", Host: "127.0.0.1", Port: server.RANDOM_PORT,
+		}}
 		for _, other := range nodes[:i] {
 			options.Routes = append(options.Routes, server.RoutesFromStr("nats://"+other.ClusterAddr().String())...)
 		}
@@ -116,7 +139,7 @@ func TestTwoGatewaysOutliveAnyNodeOfANATSCluster(t *testing.T) {
 	both[0].addLinked(workers.Config{Role: roles.Prefill})
 	decode := both[0].addLinked(workers.Config{Role: roles.Decode})
 	testkit.Receive(t, "the second gateway to be ready", both[1].gateway.Ready())
-	hurry := pace(decode)
+	hurry := slowDown(decode)
 	var running []*call
 	for _, c := range both {
 		c.awaitSplit()
@@ -157,8 +180,12 @@ func TestACheckNamesEachLinkThatFails(t *testing.T) {
 		}
 		check(t, err)
 		name := got.GetFrom() + ">" + got.GetTo()
-		if failure, known := want[name]; !known || (failure == "") != (got.GetError() == "") || failure != "connection" && !strings.Contains(got.GetError(), failure) ||
-			got.GetTo() == "cut" && got.GetAddress() != cut.link.Address || name == "decode>sound" && (got.GetBytesPerSecond() <= 0 || got.GetHandOff().GetKvBytes() == 0) {
+		failure, known := want[name]
+		// A failed connection has many wordings.
+		rightError := (failure == "") == (got.GetError() == "") && (failure == "connection" || strings.Contains(got.GetError(), failure))
+		wrongAddress := got.GetTo() == "cut" && got.GetAddress() != cut.link.Address
+		unmeasured := name == "decode>sound" && (got.GetBytesPerSecond() <= 0 || got.GetHandOff().GetKvBytes() == 0)
+		if !known || !rightError || wrongAddress || unmeasured {
 			t.Errorf("the check is %v", got)
 		}
 		delete(want, name)

@@ -22,12 +22,13 @@ func aroundBoundaries() []int {
 	return lengths
 }
 
-// lengthsThatDiffer is the parity check.
+// lengthsThatDiffer returns the prompt lengths at which a split and a colocated cluster give different greedy tokens.
 func lengthsThatDiffer(t *testing.T, split pair, colocated *cluster, lengths []int, prompt func(length int) []int32) (differing []int) {
 	for _, length := range lengths {
 		request := greedy(prompt(length), answerTokens)
 		before := split.decode.counts()
-		got, want := split.generate(request), colocated.generate(request)
+		got := split.generate(request)
+		want := colocated.generate(request)
 		wantSplit(t, got)
 		if after := split.decode.counts(); after.computed-before.computed != answerTokens || after.imported-before.imported != length-1 {
 			t.Errorf("for %d tokens, the decode engine's counts went from %+v to %+v", length, before, after)
@@ -61,11 +62,12 @@ func TestSplitEqualsColocatedUnlessABlockIsDamaged(t *testing.T) {
 		for _, kvType := range []string{"f16", "q8_0"} {
 			t.Run(string(kind)+"/"+kvType, func(t *testing.T) {
 				c := llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128, KVType: kvType}
-				split, colocated := newPair(t, c), newColocated(t, c)
+				split := newPair(t, c)
+				colocated := newColocated(t, c)
 				if differing := lengthsThatDiffer(t, split, colocated, aroundBoundaries(), seeded); len(differing) > 0 {
 					t.Errorf("the tokens differ for prompts of %d", differing)
 				}
-				// Past the checksum, as if the engine had exported it so.
+				// The damage comes after the checksum's check, as if the prefill engine had exported a wrong block.
 				split.decode.set(damageFirstBlock(1, 4000))
 				if len(lengthsThatDiffer(t, split, colocated, []int{65, 66, 97}, seeded)) == 0 {
 					t.Error("the check passes with a damaged block")
@@ -85,7 +87,8 @@ const passage = "The harbour master kept two ledgers. In the first she wrote the
 
 func TestDefaultModelSplitEqualsColocatedUnlessABlockIsDamaged(t *testing.T) {
 	c := llamacpp.Config{Model: testkit.DefaultModel(t, "q8_0"), Context: 256, Slots: 1, Batch: 64}
-	split, colocated := newPair(t, c), newColocated(t, c)
+	split := newPair(t, c)
+	colocated := newColocated(t, c)
 	tokens := testkit.Must(split.Tokenize(t.Context(), &batonv1.TokenizeRequest{Prompt: passage})).GetTokenIds()
 	natural := func(length int) []int32 { return tokens[:length] }
 	if differing := lengthsThatDiffer(t, split, colocated, []int{64, 65, 66, 130}, natural); len(differing) > 0 {
@@ -101,7 +104,8 @@ func TestDefaultModelSplitEqualsColocatedUnlessABlockIsDamaged(t *testing.T) {
 func TestEdgesBehaveAsColocated(t *testing.T) {
 	const context = 320
 	c := llamacpp.Config{Model: testkit.Tiny{Context: context}.Write(t), Batch: 128}
-	split, colocated := newPair(t, c), newColocated(t, c)
+	split := newPair(t, c)
+	colocated := newColocated(t, c)
 	const stop, length = batonv1.FinishReason_FINISH_REASON_STOP, batonv1.FinishReason_FINISH_REASON_LENGTH
 	always := func(token int32) map[int32]float64 { return map[int32]float64{token: 100} }
 	for name, edge := range map[string]struct {
@@ -111,11 +115,12 @@ func TestEdgesBehaveAsColocated(t *testing.T) {
 		reason     batonv1.FinishReason
 		silent     bool
 	}{
-		"max_tokens 1":         {100, &batonv1.Parameters{MaxTokens: new(int32(1)), IgnoreEos: true}, 1, length, false},
-		"max_tokens 2":         {100, &batonv1.Parameters{MaxTokens: new(int32(2)), IgnoreEos: true}, 2, length, false},
-		"an end token first":   {100, &batonv1.Parameters{LogitBias: always(testkit.EndToken)}, 1, stop, true},
-		"a stop string first":  {100, &batonv1.Parameters{LogitBias: always('x'), Stop: []string{"x"}}, 1, stop, true},
-		"ignored end tokens":   {100, &batonv1.Parameters{LogitBias: always(testkit.EndToken), IgnoreEos: true, MaxTokens: new(int32(3))}, 3, length, true},
+		"max_tokens 1":        {100, &batonv1.Parameters{MaxTokens: new(int32(1)), IgnoreEos: true}, 1, length, false},
+		"max_tokens 2":        {100, &batonv1.Parameters{MaxTokens: new(int32(2)), IgnoreEos: true}, 2, length, false},
+		"an end token first":  {100, &batonv1.Parameters{LogitBias: always(testkit.EndToken)}, 1, stop, true},
+		"a stop string first": {100, &batonv1.Parameters{LogitBias: always('x'), Stop: []string{"x"}}, 1, stop, true},
+		"ignored end tokens": {100, &batonv1.Parameters{LogitBias: always(testkit.EndToken), IgnoreEos: true, MaxTokens: new(int32(3))}, 3,
+			length, true},
 		"a one-token prompt":   {1, &batonv1.Parameters{MaxTokens: new(int32(5)), IgnoreEos: true}, 5, length, false},
 		"a full context":       {context, &batonv1.Parameters{MaxTokens: new(int32(5)), IgnoreEos: true}, 1, length, false},
 		"output that fills it": {context - 9, &batonv1.Parameters{MaxTokens: new(int32(math.MaxInt32)), IgnoreEos: true}, 10, length, false},
@@ -125,7 +130,8 @@ func TestEdgesBehaveAsColocated(t *testing.T) {
 			request := &batonv1.GenerateRequest{PromptTokenIds: seeded(edge.prompt), Parameters: edge.parameters}
 			got := split.generate(request)
 			wantSameAnswer(t, got, colocated.generate(request))
-			if answer := got.GetChoices()[0]; len(answer.GetTokenIds()) != edge.tokens || answer.GetFinishReason() != edge.reason || edge.silent != (answer.GetText() == "") {
+			answer := got.GetChoices()[0]
+			if len(answer.GetTokenIds()) != edge.tokens || answer.GetFinishReason() != edge.reason || edge.silent != (answer.GetText() == "") {
 				t.Errorf("got %v", answer)
 			}
 			if r := got.GetRecord(); edge.prompt > 1 {

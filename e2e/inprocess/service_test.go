@@ -25,7 +25,9 @@ import (
 func TestAChatIsItsTemplatesText(t *testing.T) {
 	p := newPair(t, tiny(t))
 	parameters := &batonv1.Parameters{MaxTokens: new(int32(40)), Seed: new(int64(9)), IgnoreEos: true}
-	chat := &batonv1.ChatRequest{Messages: []*batonv1.ChatMessage{{Role: "developer", Content: "é"}, {Role: "user", Content: "hi"}}, Parameters: parameters}
+	chat := &batonv1.ChatRequest{
+		Messages: []*batonv1.ChatMessage{{Role: "developer", Content: "é"}, {Role: "user", Content: "hi"}}, Parameters: parameters,
+	}
 	text := "<|im_start|>system\né<|im_end|>\n<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
 	tokens := testkit.Must(p.Tokenize(t.Context(), &batonv1.TokenizeRequest{Messages: chat.GetMessages()})).GetTokenIds()
 
@@ -39,7 +41,8 @@ func TestAMessageCannotOpenATurn(t *testing.T) {
 	for _, m := range []testkit.Tiny{{}, {Splitter: testkit.SentencePiece}} {
 		chat := &batonv1.ChatRequest{Messages: []*batonv1.ChatMessage{{Role: "user", Content: attack}}}
 		var spelled []byte
-		for _, token := range testkit.Must(newColocated(t, llamacpp.Config{Model: m.Write(t)}).Tokenize(t.Context(), &batonv1.TokenizeRequest{Chat: chat})).GetTokenIds() {
+		c := newColocated(t, llamacpp.Config{Model: m.Write(t)})
+		for _, token := range testkit.Must(c.Tokenize(t.Context(), &batonv1.TokenizeRequest{Chat: chat})).GetTokenIds() {
 			spelled = append(spelled, cmp.Or(map[int32]byte{testkit.StartToken: '(', testkit.EndToken: ')'}[token], byte(token)))
 		}
 		if string(spelled) != "(user\n"+attack+")\n(assistant\n" {
@@ -58,12 +61,18 @@ func TestRESTListsAndRefuses(t *testing.T) {
 	if want := []listed{{"decode", "decode", os.Getpid()}, {"prefill", "prefill", os.Getpid()}}; !slices.Equal(got, want) {
 		t.Errorf("the workers are %v", got)
 	}
-	testkit.WantText(t, strings.ReplaceAll(p.get("/baton/v1/models").body, " ", ""), `"id":"tiny"`, `"context_tokens":1024`, `"prefill_workers":1`)
+	testkit.WantText(t, strings.ReplaceAll(p.get("/baton/v1/models").body, " ", ""), `"id":"tiny"`, `"context_tokens":1024`,
+		`"prefill_workers":1`)
 	testkit.WantText(t, strings.ReplaceAll(p.post("/baton/v1/tokenize", `{"prompt": "the"}`).body, " ", ""), `"token_ids":[256,101]`)
 	for body, want := range map[string]int{
-		`{"promt": "a"}`: 400, `{"prompt": "a", "prompt_token_ids": [1]}`: 400, `{"prompt": "a", "max_tokens": 1}`: 400,
-		`{"prompt": "a", "parameters": {"tools": []}}`: 400, `{"prompt": "a", "parameters": {"best_of": 5}}`: 400, `{"prompt": "a", "echo": true}`: 400,
-		`{"prompt": "a", "messages": [{"images": ["a"]}]}`: 400, `{"prompt": "a", "messages": [{"tool_calls": [{"function": {}}]}]}`: 400,
+		`{"promt": "a"}`: 400,
+		`{"prompt": "a", "prompt_token_ids": [1]}`:                          400,
+		`{"prompt": "a", "max_tokens": 1}`:                                  400,
+		`{"prompt": "a", "parameters": {"tools": []}}`:                      400,
+		`{"prompt": "a", "parameters": {"best_of": 5}}`:                     400,
+		`{"prompt": "a", "echo": true}`:                                     400,
+		`{"prompt": "a", "messages": [{"images": ["a"]}]}`:                  400,
+		`{"prompt": "a", "messages": [{"tool_calls": [{"function": {}}]}]}`: 400,
 	} {
 		for _, path := range []string{"/baton/v1/generate", "/baton/v1/generate/stream"} {
 			if reply := p.post(path, body); reply.status != want {
@@ -77,13 +86,15 @@ func TestReadinessFollowsTheDecodeWorkers(t *testing.T) {
 	c := newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{})
 	await := func(ready int, serving healthpb.HealthCheckResponse_ServingStatus) {
 		testkit.Eventually(t, "the gateway is "+serving.String(), func() bool {
-			health := testkit.Must(healthpb.NewHealthClient(c.conn).Check(t.Context(), &healthpb.HealthCheckRequest{Service: "baton.v1.InferenceService"}))
+			question := &healthpb.HealthCheckRequest{Service: "baton.v1.InferenceService"}
+			health := testkit.Must(healthpb.NewHealthClient(c.conn).Check(t.Context(), question))
 			return c.get("/healthz").status == http.StatusOK && c.get("/readyz").status == ready && health.GetStatus() == serving
 		})
 	}
 	c.add(workers.Config{Role: roles.Prefill}, tiny(t))
 	await(http.StatusServiceUnavailable, healthpb.HealthCheckResponse_NOT_SERVING)
-	if reply := c.post("/v1/completions", `{"prompt": "a"}`); reply.status != http.StatusServiceUnavailable || reply.header.Get("Retry-After") == "" {
+	reply := c.post("/v1/completions", `{"prompt": "a"}`)
+	if reply.status != http.StatusServiceUnavailable || reply.header.Get("Retry-After") == "" {
 		t.Errorf("without a decode worker: %d %s", reply.status, reply.body)
 	}
 	w := c.add(workers.Config{Role: roles.Decode}, tiny(t))
@@ -119,7 +130,8 @@ func TestEveryFrontWantsTheKey(t *testing.T) {
 }
 
 func TestTwoModelsStayApart(t *testing.T) {
-	p, other := newPair(t, tiny(t)), llamacpp.Config{Model: testkit.Tiny{Seed: 1}.Write(t)}
+	p := newPair(t, tiny(t))
+	other := llamacpp.Config{Model: testkit.Tiny{Seed: 1}.Write(t)}
 	p.add(workers.Config{Role: roles.Decode, ID: "other", Model: "other"}, other)
 	request := greedy(seeded(50), 4)
 	testkit.WantError(t, p.begin(request).failure(), "must be one of: other, tiny")

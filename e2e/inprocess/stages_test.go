@@ -21,16 +21,20 @@ import (
 	"github.com/baton/baton/workers/engine/sim"
 )
 
-// injected is far above what any stage takes by itself.
-const injected = 2 * time.Second
-
-// delays gives the stage of each place where one can be injected.
-var delays = map[string]string{
-	"OpenAI's body": "admit", "REST's body": "admit", "the tokenizer": "tokenize", "a seat for decode": "queue", "a seat for prefill": "queue",
-	"a chunk": "prefill", "the export": "transfer", "the import": "transfer", "the step": "first_step",
+// stageOfPlace has the places where a test can inject a delay, and the stage in which the delay must show.
+var stageOfPlace = map[string]string{
+	"OpenAI's body":      "admit",
+	"REST's body":        "admit",
+	"the tokenizer":      "tokenize",
+	"a slot for decode":  "queue",
+	"a slot for prefill": "queue",
+	"a chunk":            "prefill",
+	"the export":         "transfer",
+	"the import":         "transfer",
+	"the step":           "first_step",
 }
 
-// delayed is an engine that waits wherever it is told to.
+// delayed is an engine that calls at before each kind of work, so that a test can inject a delay there.
 type delayed struct {
 	engine.Engine
 	at func(place string)
@@ -76,18 +80,19 @@ func (d delayedBody) Read(p []byte) (int, error) {
 }
 
 // withDelay returns a cluster that has served one request, with a delay in one place.
-func withDelay(t *testing.T, place string) *cluster {
+func withDelay(t *testing.T, place string, delay time.Duration) *cluster {
 	armed := make(chan struct{}, 1)
 	at := func(here string) {
 		if here == place {
 			select {
 			case <-armed:
-				time.Sleep(injected)
+				time.Sleep(delay)
 			default:
 			}
 		}
 	}
-	c, all := newCluster(t, "", gateway.Config{Split: route.Always}), map[string]*worker{}
+	c := newCluster(t, "", gateway.Config{Split: route.Always})
+	all := map[string]*worker{}
 	for _, role := range []string{roles.Prefill, roles.Decode} {
 		w, load := c.start(workers.Config{Role: role}, func(context.Context) (engine.Engine, func(), error) {
 			opened, err := sim.Open(sim.Config{Prefill: role == roles.Prefill, TokenBytes: 16})
@@ -99,7 +104,7 @@ func withDelay(t *testing.T, place string) *cluster {
 	armed <- struct{}{}
 	var releasing sync.WaitGroup
 	defer releasing.Wait()
-	if role, ok := strings.CutPrefix(place, "a seat for "); ok {
+	if role, ok := strings.CutPrefix(place, "a slot for "); ok {
 		held := all[role].holdAt(0)
 		other := c.begin(inClass("batch", greedy(seeded(5), 1)))
 		held.await(t)
@@ -110,18 +115,21 @@ func withDelay(t *testing.T, place string) *cluster {
 			other.result()
 		})
 	}
-	path, front := "/v1/completions", "OpenAI's body"
-	if place == "REST's body" {
-		path, front = "/baton/v1/generate", place
-	}
+	path := "/v1/completions"
 	body := `{"prompt": "` + strings.Repeat("a", 200) + `", "max_tokens": 20, "ignore_eos": true}`
+	bodyPlace := "OpenAI's body"
 	if place == "REST's body" {
+		path = "/baton/v1/generate"
 		body = `{"prompt": "abc", "parameters": {"max_tokens": 20}}`
+		bodyPlace = place
 	}
-	request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, c.url+path, delayedBody{strings.NewReader(body), func() { at(front) }}))
-	// The body is read only once the gateway has the header.
+	slowBody := delayedBody{strings.NewReader(body), func() { at(bodyPlace) }}
+	request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, c.url+path, slowBody))
+	// The client then reads the body only once the gateway has the header, and so has started its clock.
 	request.Header.Set("Expect", "100-continue")
-	response, err := http.DefaultClient.Do(request)
+	client := &http.Client{Transport: &http.Transport{ExpectContinueTimeout: testkit.Patience}}
+	defer client.CloseIdleConnections()
+	response, err := client.Do(request)
 	check(t, err)
 	check(t, response.Body.Close())
 	if response.StatusCode != http.StatusOK {
@@ -134,16 +142,32 @@ func (c *cluster) activity(ctx context.Context) (*batonv1.Activity, error) {
 	return batonv1.NewOperatorServiceClient(c.conn).GetActivity(ctx, &batonv1.GetActivityRequest{Class: "interactive"})
 }
 
+// dominatedByDelay returns the activity of a request whose delay in one place was more than twice the rest of its TTFT, and that delay.
+// How long the rest takes depends on the machine and its load, so the delay is raised until it is long enough.
+func dominatedByDelay(t *testing.T, place string) (*batonv1.Activity, time.Duration) {
+	for delay := 250 * time.Millisecond; delay < testkit.Patience/2; delay *= 3 {
+		c := withDelay(t, place, delay)
+		activity := testkit.Must(c.activity(t.Context()))
+		restMs := activity.GetTtft().GetPercentilesMs().GetMax() - stats.Milliseconds(delay)
+		if restMs < stats.Milliseconds(delay)/2 {
+			return activity, delay
+		}
+	}
+	t.Fatal("the TTFT was always far longer than the delay")
+	return nil, 0
+}
+
 func TestADelayShowsInItsStageAndNoOther(t *testing.T) {
-	for place, want := range delays {
+	for place, want := range stageOfPlace {
 		t.Run(place, func(t *testing.T) {
 			t.Parallel()
-			activity := testkit.Must(withDelay(t, place).activity(t.Context()))
-			d, sum := activity.GetDiagnosis(), 0.0
+			activity, delay := dominatedByDelay(t, place)
+			d := activity.GetDiagnosis()
+			sum := 0.0
 			for stage, ms := range stats.EachStage(d.GetStagesMs()) {
 				sum += ms
-				if stage == want && ms < stats.Milliseconds(injected) || stage != want && ms > stats.Milliseconds(injected)/2 {
-					t.Errorf("%s took %.1f ms", stage, ms)
+				if stage == want && ms < stats.Milliseconds(delay) || stage != want && ms > stats.Milliseconds(delay)/2 {
+					t.Errorf("with a delay of %s, %s took %.1f ms", delay, stage, ms)
 				}
 			}
 			if ttft := activity.GetTtft().GetPercentilesMs().GetMax(); d.GetStage() != want || d.GetAdvice() == "" || math.Abs(sum-ttft) > 0.01 {

@@ -53,7 +53,7 @@ func TestAStrangerReachesNoWorkerAndNoBroker(t *testing.T) {
 			text := strings.Repeat("confidential ", 20)
 			wantSplit(t, c.generate(&batonv1.GenerateRequest{Prompt: text, Parameters: greedy(nil, 2).GetParameters()}))
 
-			// These strangers do not care whom they reach, so it is the members who must refuse.
+			// These strangers accept any certificate, so the refusal must come from the cluster's members.
 			trusting := both[1].TLS()
 			trusting.VerifyConnection = nil
 			anonymous := trusting.Clone()
@@ -65,7 +65,8 @@ func TestAStrangerReachesNoWorkerAndNoBroker(t *testing.T) {
 				}
 				for _, w := range all {
 					conn := testkit.Must(grpc.NewClient(w.link.Address, grpc.WithTransportCredentials(transport), grpc.WithNoProxy()))
-					if _, err := batonv1.NewTokenizerServiceClient(conn).Tokenize(t.Context(), &batonv1.TokenizeRequest{Prompt: "a"}); status.Code(err) != codes.Unavailable {
+					_, err := batonv1.NewTokenizerServiceClient(conn).Tokenize(t.Context(), &batonv1.TokenizeRequest{Prompt: "a"})
+					if status.Code(err) != codes.Unavailable {
 						t.Errorf("%s answered a stranger with %v", w.id, err)
 					}
 					check(t, conn.Close())
@@ -80,7 +81,8 @@ func TestAStrangerReachesNoWorkerAndNoBroker(t *testing.T) {
 			}
 
 			// Nor does a member take anything from a stranger at a member's address.
-			listener, impostor := listen(t), grpc.NewServer(grpc.Creds(credentials.NewTLS(trusting)))
+			listener := listen(t)
+			impostor := grpc.NewServer(grpc.Creds(credentials.NewTLS(trusting)))
 			go func() { _ = impostor.Serve(listener) }()
 			defer impostor.Stop()
 			pool := rpc.NewBulkPool(both[0])
@@ -111,10 +113,14 @@ func TestASecretGuardsTheMessagesOnAnOpenBroker(t *testing.T) {
 
 // natsOperator returns a server's options that let in only the user of the credentials file.
 func natsOperator(t *testing.T) (*server.Options, string) {
-	operator, account, user := testkit.Must(nkeys.CreateOperator()), testkit.Must(nkeys.CreateAccount()), testkit.Must(nkeys.CreateUser())
+	operator := testkit.Must(nkeys.CreateOperator())
+	account := testkit.Must(nkeys.CreateAccount())
+	user := testkit.Must(nkeys.CreateUser())
 	accounts := new(server.MemAccResolver)
-	check(t, accounts.Store(testkit.Must(account.PublicKey()), testkit.Must(jwt.NewAccountClaims(testkit.Must(account.PublicKey())).Encode(operator))))
-	file := testkit.Must(jwt.FormatUserConfig(testkit.Must(jwt.NewUserClaims(testkit.Must(user.PublicKey())).Encode(account)), testkit.Must(user.Seed())))
+	accountKey := testkit.Must(account.PublicKey())
+	check(t, accounts.Store(accountKey, testkit.Must(jwt.NewAccountClaims(accountKey).Encode(operator))))
+	userToken := testkit.Must(jwt.NewUserClaims(testkit.Must(user.PublicKey())).Encode(account))
+	file := testkit.Must(jwt.FormatUserConfig(userToken, testkit.Must(user.Seed())))
 	return &server.Options{TrustedKeys: []string{testkit.Must(operator.PublicKey())}, AccountResolver: accounts},
 		filepath.Join(testkit.Files{"user.creds": file}.Write(t, t.TempDir()), "user.creds")
 }
@@ -122,7 +128,9 @@ func natsOperator(t *testing.T) (*server.Options, string) {
 func TestTheOperatorsOwnNATSCredentialsWork(t *testing.T) {
 	own, brokers := testkit.NewCertificates(t), testkit.NewCertificates(t)
 	byFile, file := natsOperator(t)
-	mutual := testkit.Must(server.GenTLSConfig(&server.TLSConfigOpts{CertFile: brokers.Cert, KeyFile: brokers.Key, CaFile: own.CA, Verify: true}))
+	mutual := testkit.Must(server.GenTLSConfig(&server.TLSConfigOpts{
+		CertFile: brokers.Cert, KeyFile: brokers.Key, CaFile: own.CA, Verify: true,
+	}))
 	for name, c := range map[string]struct {
 		options *server.Options
 		url     string
@@ -130,13 +138,20 @@ func TestTheOperatorsOwnNATSCredentialsWork(t *testing.T) {
 	}{
 		"a password": {&server.Options{Username: "u", Password: "p"}, "nats://u:p@", auth.Config{Secret: secret}},
 		"a file":     {byFile, "nats://", auth.Config{Secret: secret, NATSCredentials: file}},
-		"mutual TLS": {&server.Options{TLSConfig: mutual, TLSVerify: true}, "tls://", auth.Config{Cert: own.Cert, Key: own.Key, CA: own.CA, NATSCA: brokers.CA}},
+		"mutual TLS": {&server.Options{TLSConfig: mutual, TLSVerify: true}, "tls://", auth.Config{
+			Cert: own.Cert, Key: own.Key, CA: own.CA, NATSCA: brokers.CA,
+		}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			c.options.Host, c.options.Port, c.options.NoSigs, c.options.NoLog = "127.0.0.1", server.RANDOM_PORT, true, true
+			c.options.Host = "127.0.0.1"
+			c.options.Port = server.RANDOM_PORT
+			c.options.NoSigs = true
+			c.options.NoLog = true
 			broker := natstest.RunServer(c.options)
 			t.Cleanup(broker.Shutdown)
-			fleet := newCluster(t, "", gateway.Config{NATS: c.url + broker.Addr().String(), Members: testkit.Must(auth.Open(c.config)), Split: route.Always})
+			fleet := newCluster(t, "", gateway.Config{
+				NATS: c.url + broker.Addr().String(), Members: testkit.Must(auth.Open(c.config)), Split: route.Always,
+			})
 			fleet.addLinked(workers.Config{Role: roles.Prefill})
 			fleet.addLinked(workers.Config{Role: roles.Decode})
 			wantSplit(t, fleet.generate(greedy(seeded(100), 2)))
@@ -145,13 +160,17 @@ func TestTheOperatorsOwnNATSCredentialsWork(t *testing.T) {
 }
 
 func TestAClientNamesNoAddressAndSeesNoOtherTenant(t *testing.T) {
-	c := newCaching(t, gateway.Config{Split: route.Always, Keys: []gateway.Key{{Secret: "one"}, {Secret: "two"}, {Secret: "operator", Operator: true}}})
+	c := newCaching(t, gateway.Config{
+		Split: route.Always, Keys: []gateway.Key{{Secret: "one"}, {Secret: "two"}, {Secret: "operator", Operator: true}},
+	})
 	c.addLinked(workers.Config{Role: roles.Prefill})
 	c.addLinked(workers.Config{Role: roles.Decode})
 	bait := testkit.NewLink(t, c.account(&worker{id: roles.Prefill}).GetAddress())
 	host, port, _ := strings.Cut(bait.Address, ":")
-	body := fmt.Sprintf(`{"prompt": %q, "max_tokens": 2, "kv_transfer_params": {"do_remote_prefill": true, "remote_host": %[2]q, "remote_port": %[3]s},
-		"bootstrap_host": %[2]q, "bootstrap_port": %[3]s, "cache": {"sources": [{"address": %[4]q, "end": 64}]}}`, strings.Repeat("a", 200), host, port, bait.Address)
+	body := fmt.Sprintf(`{"prompt": %q, "max_tokens": 2,
+		"kv_transfer_params": {"do_remote_prefill": true, "remote_host": %[2]q, "remote_port": %[3]s},
+		"bootstrap_host": %[2]q, "bootstrap_port": %[3]s, "cache": {"sources": [{"address": %[4]q, "end": 64}]}}`,
+		strings.Repeat("a", 200), host, port, bait.Address)
 	c.header = http.Header{"X-Request-Id": {"private-id"}, "X-Prefiller-Host-Port": {bait.Address}}
 	c.send(http.MethodPost, "/baton/v1/generate", body, "one")
 	if reply := c.send(http.MethodPost, "/v1/completions", body, "one"); reply.status != http.StatusOK || bait.Seen() != "" {

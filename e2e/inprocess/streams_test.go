@@ -32,7 +32,7 @@ import (
 
 func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 	p := newPairWith(t, gateway.Config{KeepAlive: time.Millisecond}, tiny(t))
-	// Each client's call returns with the status, which only a keep-alive can have brought.
+	// silence holds the prefill up until end is called. A client's call returns once it has the status, which only a keep-alive can bring.
 	silence := func(t *testing.T) (end func()) {
 		p.awaitIdle(p.decode)
 		p.decode.say("ok")
@@ -44,7 +44,7 @@ func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 	}
 	t.Run("openai-go", func(t *testing.T) {
 		end := silence(t)
-		stream := p.sdk().Chat.Completions.NewStreaming(t.Context(), openai.ChatCompletionNewParams{Messages: []openai.ChatCompletionMessageParamUnion{openai.UserMessage("a")}})
+		stream := p.sdk().Chat.Completions.NewStreaming(t.Context(), chatParams{Messages: turns{openai.UserMessage("a")}})
 		end()
 		if !stream.Next() || stream.Current().Choices[0].Delta.Role != "assistant" || stream.Current().Choices[0].Delta.Content != "o" {
 			t.Errorf("the first chunk is %s, %v", stream.Current().RawJSON(), stream.Err())
@@ -52,9 +52,13 @@ func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 		check(t, stream.Close())
 	})
 	t.Run("an old openai-go", func(t *testing.T) {
-		end, client, text := silence(t), oldopenai.NewClient(oldoption.WithBaseURL(p.url+"/v1")), ""
-		stream := client.Chat.Completions.NewStreaming(t.Context(), oldopenai.ChatCompletionNewParams{Messages: []oldopenai.ChatCompletionMessageParamUnion{oldopenai.UserMessage("a")}})
-		for end(); stream.Next(); {
+		end := silence(t)
+		client := oldopenai.NewClient(oldoption.WithBaseURL(p.url + "/v1"))
+		text := ""
+		messages := []oldopenai.ChatCompletionMessageParamUnion{oldopenai.UserMessage("a")}
+		stream := client.Chat.Completions.NewStreaming(t.Context(), oldopenai.ChatCompletionNewParams{Messages: messages})
+		end()
+		for stream.Next() {
 			text += stream.Current().Choices[0].Delta.Content
 		}
 		check(t, stream.Err())
@@ -64,30 +68,35 @@ func TestAStreamSurvivesASilentPrefill(t *testing.T) {
 	})
 	t.Run("a reader that cuts at blank lines", func(t *testing.T) {
 		end := silence(t)
-		request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, p.url+"/v1/chat/completions", strings.NewReader(object(hello, `"stream": true`))))
+		asked := strings.NewReader(object(hello, `"stream": true`))
+		request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, p.url+"/v1/chat/completions", asked))
 		request.Header.Set("Sec-Fetch-Mode", "cors")
 		response, err := http.DefaultClient.Do(request)
 		check(t, err)
 		defer func() { _ = response.Body.Close() }()
 		end()
-		if body := string(testkit.Must(io.ReadAll(response.Body))); !strings.HasPrefix(body, ": keep-alive\n\n") || strings.Contains(body, "alive\ndata") {
+		body := string(testkit.Must(io.ReadAll(response.Body)))
+		if !strings.HasPrefix(body, ": keep-alive\n\n") || strings.Contains(body, "alive\ndata") {
 			t.Errorf("got %q", body)
 		}
 	})
 	t.Run("gRPC", func(t *testing.T) {
-		end, stream := silence(t), testkit.Must(p.GenerateStream(t.Context(), &batonv1.GenerateRequest{Prompt: "abc"}))
+		end := silence(t)
+		stream := testkit.Must(p.GenerateStream(t.Context(), &batonv1.GenerateRequest{Prompt: "abc"}))
 		if first := testkit.Must(stream.Recv()); first.GetKeepAlive() == nil {
 			t.Errorf("the first event is %v", first)
 		}
 		var last *batonv1.Event
 		var elapsed float64
-		for end(); last.GetFinish() == nil; {
+		end()
+		for last.GetFinish() == nil {
 			last = testkit.Must(stream.Recv())
 			if elapsed == 0 {
 				elapsed = last.GetDelta().GetElapsedMs()
 			}
 		}
-		if finish := last.GetFinish(); !finish.GetLast() || finish.GetUsage().GetCompletionTokens() != 3 || finish.GetRecord().GetTtftMs() != elapsed {
+		finish := last.GetFinish()
+		if !finish.GetLast() || finish.GetUsage().GetCompletionTokens() != 3 || finish.GetRecord().GetTtftMs() != elapsed {
 			t.Errorf("the first token came at %g ms, and the last event is %v", elapsed, last)
 		}
 	})
@@ -139,7 +148,7 @@ func TestAnErrorAfterTheFirstTokenIsAnEvent(t *testing.T) {
 	for _, got := range []outcome{overREST(t, p.cluster, a, true), overOpenAI(t, p.cluster, a, true)} {
 		got.want(t, `0\+0 aa \|decode on decode failed: .*the engine broke`)
 	}
-	stream := p.sdk().Chat.Completions.NewStreaming(t.Context(), openai.ChatCompletionNewParams{Messages: []openai.ChatCompletionMessageParamUnion{openai.UserMessage("hi")}}, ignoreEOS)
+	stream := p.sdk().Chat.Completions.NewStreaming(t.Context(), chatParams{Messages: turns{openai.UserMessage("hi")}}, ignoreEOS)
 	for stream.Next() {
 		if reason := stream.Current().Choices[0].FinishReason; reason != "" {
 			t.Errorf("a cut-off answer ends in %s", reason)
@@ -148,8 +157,24 @@ func TestAnErrorAfterTheFirstTokenIsAnEvent(t *testing.T) {
 	testkit.WantError(t, stream.Err(), "the engine broke")
 }
 
-// flood is answered by many megabytes, more than any socket's buffers hold.
+// flood's reply has many megabytes, more than any socket's buffers hold.
 var flood = ask{both: hello, parameters: `"n": 12, "max_tokens": 450, "ignore_eos": true, "logprobs": true, "top_logprobs": 20`}
+
+// bulky makes a request's events large: it asks for several choices, each with the most log probabilities.
+func bulky(request *batonv1.GenerateRequest, choices int32) *batonv1.GenerateRequest {
+	request.Parameters.N = &choices
+	request.Parameters.Logprobs = true
+	request.Parameters.TopLogprobs = 20
+	return request
+}
+
+// narrowClient has a small, fixed flow-control window, so a stream that it does not read soon blocks the gateway's writes.
+func (c *cluster) narrowClient() batonv1.InferenceServiceClient {
+	conn := testkit.Must(grpc.NewClient(c.conn.Target(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(64<<10)))
+	c.t.Cleanup(func() { _ = conn.Close() })
+	return batonv1.NewInferenceServiceClient(conn)
+}
 
 // raw opens a connection and writes text, reading nothing.
 func (c *cluster) raw(text string) net.Conn {
@@ -174,24 +199,24 @@ func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
 			c.raw(postOf("/baton/v1/chat/stream", flood.nativeBody(), len(flood.nativeBody())))
 		},
 		"gRPC": func(t *testing.T, c *cluster) {
-			conn := testkit.Must(grpc.NewClient(c.conn.Target(), grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(1<<16)))
-			t.Cleanup(func() { _ = conn.Close() })
-			request := greedy(seeded(5), 450)
-			request.Parameters.N, request.Parameters.Logprobs, request.Parameters.TopLogprobs = new(int32(4)), true, 20
-			testkit.Must(batonv1.NewInferenceServiceClient(conn).GenerateStream(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow"), request))
+			ctx := metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow")
+			testkit.Must(c.narrowClient().GenerateStream(ctx, bulky(greedy(seeded(5), 450), 4)))
 		},
 	} {
 		// held reports whether the gateway still has the slow reader's request.
 		start := func(t *testing.T, limit time.Duration) (c *cluster, w *worker, held func() bool) {
 			c = newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{
-				Patience: gateway.Patience{Write: limit}, Keys: []gateway.Key{{Secret: "slow", Limits: gateway.Limits{Concurrency: 1}}, {Secret: "other"}},
+				Patience: gateway.Patience{Write: limit}, Keys: []gateway.Key{
+					{Secret: "slow", Limits: gateway.Limits{Concurrency: 1}}, {Secret: "other"},
+				},
 			})
 			w = c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{Context: 512})
 			stall(t, c)
 			testkit.Eventually(t, "the answers have begun", func() bool { return w.counts().calls > 0 })
 			return c, w, func() bool {
 				// A unary gRPC call, since the short write limit would hold for an HTTP reply too.
-				_, err := c.Tokenize(metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow"), &batonv1.TokenizeRequest{Prompt: "a"})
+				ctx := metadata.AppendToOutgoingContext(t.Context(), "authorization", "Bearer slow")
+				_, err := c.Tokenize(ctx, &batonv1.TokenizeRequest{Prompt: "a"})
 				if status.Code(err) == codes.ResourceExhausted {
 					return true
 				}
@@ -222,7 +247,8 @@ func TestASlowOrHugeRequestIsRefused(t *testing.T) {
 			testkit.WantText(t, testkit.Must(bufio.NewReader(c.raw(postOf(path, "{", length))).ReadString('\n')), want)
 		}
 	}
-	silent := testkit.Must(c.conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true}, batonv1.InferenceService_Generate_FullMethodName))
+	silent := testkit.Must(c.conn.NewStream(t.Context(), &grpc.StreamDesc{ClientStreams: true},
+		batonv1.InferenceService_Generate_FullMethodName))
 	if err := silent.RecvMsg(new(batonv1.Completion)); status.Code(err) != codes.Canceled {
 		t.Errorf("a call without its request gave %v", err)
 	}

@@ -29,14 +29,16 @@ type wholeState struct{ engine.Engine }
 func (e wholeState) Info() engine.Info {
 	info := e.Engine.Info()
 	info.Fingerprint = proto.CloneOf(info.Fingerprint)
-	info.WholeState, info.Fingerprint.WholeState = true, true
+	info.WholeState = true
+	info.Fingerprint.WholeState = true
 	return info
 }
 
 func (wholeState) Truncate(int, int) error { return errors.New("the state moves only whole") }
 
 func (c *cluster) addStressed(config workers.Config, e sim.Config, whole bool) *worker {
-	e.Prefill, e.TokenBytes = config.Role == roles.Prefill, 16
+	e.Prefill = config.Role == roles.Prefill
+	e.TokenBytes = 16
 	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
 		opened, err := sim.Open(e)
 		if whole {
@@ -52,7 +54,7 @@ func pick[T any](r *rand.Rand, among ...T) T { return among[r.IntN(len(among))] 
 
 var stressSeeds = flag.Int("stress-seeds", 4, "how many random fleets TestRandomFleets tries")
 
-// Mixed classes, shared prefixes and clients that leave meet small stores and few seats.
+// Mixed classes, shared prefixes and clients that leave meet small stores and few slots.
 func TestRandomFleetsAnswerAsAColdWorkerDoes(t *testing.T) {
 	for seed := range *stressSeeds {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) { stress(t, rand.New(rand.NewPCG(uint64(seed), 4))) })
@@ -60,14 +62,19 @@ func TestRandomFleetsAnswerAsAColdWorkerDoes(t *testing.T) {
 }
 
 func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
-	split, whole := pick(r, route.Always, route.Always, route.Auto, route.Never), r.IntN(4) == 0
-	c, setup := newCaching(t, gateway.Config{Split: split}), fmt.Sprintf("split %s, whole %t", split, whole)
+	split := pick(r, route.Always, route.Always, route.Auto, route.Never)
+	whole := r.IntN(4) == 0
+	c := newCaching(t, gateway.Config{Split: split})
+	setup := fmt.Sprintf("split %s, whole %t", split, whole)
 	var all []*worker
 	for _, role := range []string{roles.Prefill, roles.Decode} {
 		for i := range 1 + r.IntN(2) {
-			config := workers.Config{Role: role, ID: fmt.Sprint(role, i), Speculate: true, Cache: workers.Cache{Bytes: pick[int64](r, 1, 3000, 20_000, 1<<20), RetainShare: 0.25}}
+			config := workers.Config{Role: role, ID: fmt.Sprint(role, i), Speculate: true, Cache: workers.Cache{
+				Bytes: pick[int64](r, 1, 3000, 20_000, 1<<20), RetainShare: 0.25,
+			}}
 			if r.IntN(3) == 0 {
-				config.Cache.DiskBytes, config.Cache.DiskDir = pick[int64](r, 5000, 1<<20), t.TempDir()
+				config.Cache.DiskBytes = pick[int64](r, 5000, 1<<20)
+				config.Cache.DiskDir = t.TempDir()
 			}
 			if role == roles.Decode && !whole && r.IntN(2) == 0 {
 				config.OpenDraft = func(engine.Info) (engine.Engine, error) {
@@ -76,7 +83,8 @@ func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
 			}
 			e := sim.Config{Context: pick(r, 1536, 2048, 8192), Slots: pick(r, 1, 2, 4, 16), Batch: pick(r, 64, 256), Speed: pick(r, 30.0, 100)}
 			all = append(all, c.addStressed(config, e, whole))
-			setup += fmt.Sprintf("; %s store %d disk %d draft %t space %d slots %d", config.ID, config.Cache.Bytes, config.Cache.DiskBytes, config.OpenDraft != nil, e.Context, e.Slots)
+			setup += fmt.Sprintf("; %s store %d disk %d draft %t space %d slots %d", config.ID, config.Cache.Bytes, config.Cache.DiskBytes,
+				config.OpenDraft != nil, e.Context, e.Slots)
 		}
 	}
 	t.Log(setup)
@@ -105,7 +113,9 @@ func stress(t *testing.T, r *rand.Rand) {
 			prompt = text(1)
 		}
 		request := inClass(pick(r, "realtime", "interactive", "batch"), greedy(prompt, pick(r, 1, 2, 5, 30, 70, 70, 70, 70, 560)))
-		request.Parameters.Temperature, request.Parameters.Seed, request.Parameters.N = new(pick(r, 0.0, 1)), new(int64(i)), new(pick[int32](r, 1, 1, 1, 3))
+		request.Parameters.Temperature = new(pick(r, 0.0, 1))
+		request.Parameters.Seed = new(int64(i))
+		request.Parameters.N = new(pick[int32](r, 1, 1, 1, 3))
 		request.CacheHints = &batonv1.CacheHints{PromptCacheRetention: pick(r, "", "", "1h")}
 		alone := r.IntN(4) == 0
 		if alone {

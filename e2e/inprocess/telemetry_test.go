@@ -30,8 +30,10 @@ func (c *cluster) awaitMetrics(lines ...string) {
 }
 
 func TestMetricsCountWhatHappened(t *testing.T) {
-	c := newCaching(t, gateway.Config{Split: route.Always, Objectives: policy.Objectives{policy.Interactive: {TTFT: testkit.Patience}, policy.Realtime: {TTFT: 1}}})
-	// While no worker is there, any name is taken.
+	c := newCaching(t, gateway.Config{
+		Split: route.Always, Objectives: policy.Objectives{policy.Interactive: {TTFT: testkit.Patience}, policy.Realtime: {TTFT: 1}},
+	})
+	// While the gateway knows no worker, it accepts any model name.
 	for i := range 3 {
 		c.post("/v1/completions", fmt.Sprintf(`{"model": "made-up-%d", "prompt": "a"}`, i))
 	}
@@ -57,14 +59,17 @@ func TestMetricsCountWhatHappened(t *testing.T) {
 		`baton_itl_seconds_count{class="realtime",model="tiny",route="local"} 4`,
 		`baton_tpot_seconds_count{class="realtime",model="tiny",route="local"} 1`,
 		`baton_stage_seconds_count{class="interactive",model="tiny",route="split",stage="transfer"} 1`,
-		`gen_ai_server_time_to_first_token_seconds_count{gen_ai_operation_name="text_completion",gen_ai_provider_name="baton",gen_ai_request_model="tiny"} 2`,
+		`gen_ai_server_time_to_first_token_seconds_count{gen_ai_operation_name="text_completion",`+
+			`gen_ai_provider_name="baton",gen_ai_request_model="tiny"} 2`,
 		`baton_cache_tokens_total{model="tiny",result="memory"} 128`,
 		`baton_cache_tokens_total{model="tiny",result="miss"} 130`,
 		`baton_tokens_total{kind="generated",model="tiny"} 10`,
 		`baton_fallbacks_total{kind="prefill",model="tiny"} 1`,
 		`baton_worker_tokens_total{kind="generated",model="tiny",role="decode",worker="decode"} 10`,
 	)
-	if all := c.get("/metrics").body; strings.Contains(all, "made-up") || strings.Contains(all, "baton_gpu_") || strings.Contains(all, "joules") || !strings.Contains(all, "\nbaton_ready_seconds ") {
+	all := c.get("/metrics").body
+	if strings.Contains(all, "made-up") || strings.Contains(all, "baton_gpu_") || strings.Contains(all, "joules") ||
+		!strings.Contains(all, "\nbaton_ready_seconds ") {
 		t.Errorf("the metrics are\n%s", all)
 	}
 }
@@ -75,7 +80,8 @@ func TestEachRequestHasOneLineAndOneTraceWithoutItsText(t *testing.T) {
 	spans := tracetest.NewSpanRecorder()
 	tracer := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans)).Tracer("")
 	c := newCluster(t, "", gateway.Config{Split: route.Always, Tracer: tracer, RequestLog: slog.New(slog.NewJSONHandler(&log, nil))})
-	all := []*worker{c.addSim(workers.Config{Role: roles.Prefill, Tracer: tracer}, sim.Config{}), c.addSim(workers.Config{Role: roles.Decode, Tracer: tracer}, sim.Config{})}
+	all := []*worker{c.addSim(workers.Config{Role: roles.Prefill, Tracer: tracer}, sim.Config{}),
+		c.addSim(workers.Config{Role: roles.Decode, Tracer: tracer}, sim.Config{})}
 	c.header = http.Header{"Traceparent": {"00-" + traceID + "-00f067aa0ba902b7-01"}}
 	const messages = `"messages": [{"role": "user", "content": "confidential"}]`
 	testkit.WantText(t, c.post("/v1/chat/completions", `{`+messages+`, "max_tokens": 3, "ignore_eos": true}`).body, `"trace_id":"`+traceID)
@@ -107,7 +113,8 @@ func TestEachRequestHasOneLineAndOneTraceWithoutItsText(t *testing.T) {
 		t.Fatalf("the log is\n%s\nand the rest\n%s", &log, seen)
 	}
 	for _, line := range lines[:3] {
-		testkit.WantText(t, line, `"outcome":"ok"`, `"route":"split"`, `"completion_tokens":3`, `"stages_ms":{"admit":`, `"itl_ms":{"p50":`, traceID)
+		testkit.WantText(t, line, `"outcome":"ok"`, `"route":"split"`, `"completion_tokens":3`, `"stages_ms":{"admit":`, `"itl_ms":{"p50":`,
+			traceID)
 	}
 }
 
@@ -125,7 +132,8 @@ func TestAnEndpointThatQuotesAPromptDoesSoOnlyToTheClient(t *testing.T) {
 		testkit.WantText(t, c.post("/v1/completions", `{"model": "m", "prompt": "confidential"}`).body, want)
 		seen := fmt.Sprint(c.get("/baton/v1/activity").body, tracetest.SpanStubsFromReadOnlySpans(spans.Ended()))
 		c.stop()
-		if strings.Contains(seen+log.String(), "confidential") || strings.Contains(log.String(), `"completion_tokens":1`) != (last.URL == answering.URL) {
+		if strings.Contains(seen+log.String(), "confidential") ||
+			strings.Contains(log.String(), `"completion_tokens":1`) != (last.URL == answering.URL) {
 			t.Errorf("the log is\n%s\nand the rest\n%s", &log, seen)
 		}
 		testkit.WantText(t, log.String(), "status 400")
