@@ -11,7 +11,6 @@ import (
 	"github.com/baton/baton/benchmarks/bench"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/cmd/baton/internal/client"
-	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/openaiclient"
 )
 
@@ -35,7 +34,8 @@ func (c *benchCommand) Run(ctx context.Context, a app, line *kong.Context) error
 	if err := cmp.Or(specErr, scheduleErr); err != nil {
 		return err
 	}
-	b, err := bench.New(bench.Config{Schedule: schedule, Devices: c.Devices, Baseline: c.Baseline, Tolerance: c.Tolerance, Out: c.Out}, spec)
+	config := bench.Config{Schedule: schedule, Devices: c.Devices, Baseline: c.Baseline, Tolerance: c.Tolerance, Out: c.Out}
+	b, err := bench.New(config, spec)
 	if err != nil {
 		return err
 	}
@@ -53,10 +53,11 @@ func (c *benchCommand) Run(ctx context.Context, a app, line *kong.Context) error
 
 func (c *benchCommand) connect(ctx context.Context, a app, line *kong.Context) (_ *load.Target, disconnect func(), _ error) {
 	asking := c.Load.asking(c.name(line))
-	if typed(line, "grpc") && !typed(line, "url") {
+	// --grpc on the command line beats a URL from the settings.
+	if onCommandLine(line, "grpc") && !onCommandLine(line, "url") {
 		c.URL = ""
 	}
-	c.APIKey = a.keyFor(line, "url", c.APIKey)
+	c.APIKey = keyForURL(a, line, c.APIKey)
 	if address, ok := strings.CutPrefix(c.URL, "grpc://"); ok {
 		c.GRPC = strings.TrimSuffix(address, "/")
 	} else if c.URL != "" {
@@ -67,10 +68,7 @@ func (c *benchCommand) connect(ctx context.Context, a app, line *kong.Context) (
 		target, err := load.OpenAI(ctx, base, c.APIKey, asking)
 		return target, func() { target.Close() }, err
 	}
-	gateway, err := client.Open(ctx, c.target(), func(ctx context.Context, gateway *client.Client) error {
-		_, err := gateway.ListModels(ctx, &batonv1.ListModelsRequest{})
-		return err
-	})
+	gateway, err := client.Open(ctx, c.target(), client.Ping)
 	if err != nil {
 		return nil, nil, err
 	}

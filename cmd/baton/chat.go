@@ -28,8 +28,8 @@ type chatCommand struct {
 }
 
 func (c *chatCommand) Run(ctx context.Context, line *kong.Context) error {
-	prompt, interactive := strings.Join(c.Words, " "), term.IsTerminal(int(os.Stdin.Fd()))
-	if !interactive {
+	prompt := strings.Join(c.Words, " ")
+	if !term.IsTerminal(int(os.Stdin.Fd())) {
 		piped, err := readPiped(ctx)
 		if err != nil {
 			return err
@@ -60,7 +60,7 @@ func readPiped(ctx context.Context) (string, error) {
 	}).Stop()
 	var text []byte
 	read := make(chan error, 1)
-	// Nothing interrupts a read of standard input, so after a signal this ends with the process.
+	// Nothing interrupts a read of standard input, so after a signal this goroutine ends only with the process.
 	go func() {
 		var err error
 		text, err = io.ReadAll(io.LimitReader(os.Stdin, rpc.MaxMessageBytes+1))

@@ -8,9 +8,9 @@ import (
 	"github.com/baton/baton/services/policy"
 )
 
-// classFlags set the classes' objectives.
+// classFlags set each request class's latency objectives.
 type classFlags struct {
-	DefaultClass policy.Class   `help:"Class of a request that names none, under a key that names none." enum:"realtime,interactive,batch" default:"interactive"`
+	DefaultClass policy.Class   `help:"@default-class" enum:"realtime,interactive,batch" default:"interactive"`
 	Realtime     objectiveFlags `kong:"embed,prefix='realtime-',group='The realtime class',set='ttft=200ms',set='itl=50ms'"`
 	Interactive  objectiveFlags `kong:"embed,prefix='interactive-',group='The interactive class',set='ttft=1s',set='itl=100ms'"`
 	Batch        objectiveFlags `kong:"embed,prefix='batch-',group='The batch class',set='ttft=10m',set='itl=0s'"`
@@ -19,12 +19,13 @@ type classFlags struct {
 type objectiveFlags struct {
 	TTFT   time.Duration `name:"ttft" help:"Objective for the p95 time to the first token." default:"${ttft}"`
 	ITL    time.Duration `name:"itl" help:"Objective for the p95 gap between tokens; 0 is none." default:"${itl}"`
-	OnMiss policy.OnMiss `help:"For a request predicted to miss its TTFT: serve, refuse, or fallback (see --fallback)." enum:"serve,refuse,fallback" default:"serve"`
+	OnMiss policy.OnMiss `help:"@on-miss" enum:"serve,refuse,fallback" default:"serve"`
 }
 
 func (f classFlags) setClasses(c *gateway.Config) error {
 	const longest = 24 * time.Hour
-	c.DefaultClass, c.Objectives = f.DefaultClass, policy.Objectives{}
+	c.DefaultClass = f.DefaultClass
+	c.Objectives = policy.Objectives{}
 	for i, o := range []objectiveFlags{f.Realtime, f.Interactive, f.Batch} {
 		class := policy.Classes()[i]
 		switch {

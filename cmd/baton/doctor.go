@@ -13,7 +13,7 @@ import (
 )
 
 type doctorCommand struct {
-	Model string `help:"Model to check with, such as random:llama-3.1-8b (default: random weights in a shape that suits the devices)." placeholder:"MODEL"`
+	Model string `help:"@doctor.model" placeholder:"MODEL"`
 	libraryFlags
 	JSON bool `name:"json" help:"Print JSON."`
 }
@@ -21,7 +21,11 @@ type doctorCommand struct {
 func (c *doctorCommand) Run(ctx context.Context, a app) error {
 	release, commit := buildVersion()
 	report := doctor.Run(ctx, doctor.Config{
-		Version: release + ", commit " + commit, Host: llamalib.ThisHost(), Model: c.Model, CacheDir: a.cacheDir, Display: a.display,
+		Version:  release + ", commit " + commit,
+		Host:     llamalib.ThisHost(),
+		Model:    c.Model,
+		CacheDir: a.cacheDir,
+		Display:  a.display,
 		Engine: func(ctx context.Context) (llamalib.Library, llamacpp.Build, error) {
 			found, err := ensureEngine(ctx, c.options(a))
 			return found.Library, found.Build, err
@@ -31,7 +35,7 @@ func (c *doctorCommand) Run(ctx context.Context, a app) error {
 			if err != nil {
 				return doctor.Result{}, err
 			}
-			return askSelf[doctor.Result](ctx, a.cacheDir, env, "engine", "checkup", string(encoded))
+			return runSubprocess[doctor.Result](ctx, a.cacheDir, env, "engine", "checkup", string(encoded))
 		},
 	})
 	if ctx.Err() != nil {
@@ -58,9 +62,5 @@ func (c *checkupCommand) Run(ctx context.Context) error {
 	if err := json.Unmarshal([]byte(c.Task), &task); err != nil {
 		return err
 	}
-	result, err := task.Run(ctx)
-	if err != nil {
-		return err
-	}
-	return json.NewEncoder(os.Stdout).Encode(result)
+	return replyToParent(task.Run(ctx))
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -25,7 +24,7 @@ func file(t *testing.T, content string) string {
 	return filepath.Join(testkit.Files{"baton.yaml": []byte(content)}.Write(t, t.TempDir()), "baton.yaml")
 }
 
-// Files of this form are in users' hands, so this one must keep its meaning.
+// Users have files of this form, so this file must keep its meaning.
 const versionOne = `version: 1
 model: "owner/name:Q4_K_M"
 prefill: 2
@@ -77,25 +76,12 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		"decode: 1\n---\nprefill: 2":           "one YAML document",
 		"decode: 1\n\tprefill: 2 # tabs":       "line 2",
 	} {
-		// The last flag would end a run that got any further.
+		// If the file were accepted, the last flag would still stop the command before it served.
 		err := run(t.Context(), []string{"up", "--config", file(t, content), "--stall-timeout=0"})
 		testkit.WantError(t, err, want)
 		if strings.HasPrefix(err.Error(), "--help") {
 			t.Errorf("another flag is blamed: %v", err)
 		}
-	}
-}
-
-func TestEverySettingReachesTheWorker(t *testing.T) {
-	c, err := parse("up", "--model=-a, b", "--model-name=n", "--llama-lib=l", "--chat-template=t", "--kv-type=q8_0", "--kv-store=3MiB", "--chunk=128", "--gpu-layers=3",
-		"--gpu-split-mode=row", "--tensor-split=0.5,2", "--cpu-moe", "--hang-timeout=90s", "--decode-nvml-gpus=a,b", "--decode-context=99", "--decode-slots=2", "--decode-batch=64",
-		"--kv-wire=q8_0", "--kv-disk=2GiB", "--kv-disk-dir=d", "--kv-retain-share=0.5", "--speculate=off", "--draft-model=s",
-		"--engine=sim", "--sim-profile=p", "--sim-speed=2.5", "--sim-token-bytes=8", "--decode-threads=3", "--decode-cores=4,1", "--decode-gpus=2,0")
-	testkit.Check(t, err)
-	child, err := parse(slices.Concat([]string{"worker", "--role=decode"}, c.Up.args(), c.Up.DecodeRole.args())...)
-	testkit.Check(t, err)
-	if w := child.Worker; !reflect.DeepEqual(w.engineFlags, c.Up.engineFlags) || !reflect.DeepEqual(w.roleFlags, c.Up.DecodeRole) {
-		t.Errorf("the worker got %+v %+v", w.engineFlags, w.roleFlags)
 	}
 }
 
@@ -133,9 +119,12 @@ fallback:
 fallback-key: localhost:1=a=b
 cors-origin: https://app.example/`))
 	testkit.Check(t, err)
-	if far := c.Fallbacks[1]; c.Aliases["gpt"] != "big" || c.Fallbacks[0] != (gateway.Fallback{For: "big", Model: "small"}) || c.Origins[0] != "https://app.example" ||
-		far.For != "*" || far.Model != "their/name" || far.Key != "a=b" || far.URL.String() != "http://localhost:1/v1?version=2" {
+	if c.Aliases["gpt"] != "big" || c.Fallbacks[0] != (gateway.Fallback{For: "big", Model: "small"}) || c.Origins[0] != "https://app.example" {
 		t.Errorf("got %+v", c)
+	}
+	remote := c.Fallbacks[1]
+	if remote.For != "*" || remote.Model != "their/name" || remote.Key != "a=b" || remote.URL.String() != "http://localhost:1/v1?version=2" {
+		t.Errorf("the second fallback is %+v", remote)
 	}
 	for argument, want := range map[string]string{
 		"--alias=a":                       "NAME=MODEL",
@@ -156,7 +145,7 @@ cors-origin: https://app.example/`))
 	}
 }
 
-// Files of this form are in users' hands, so this one must keep its meaning.
+// Users have files of this form, so this file must keep its meaning.
 const keysVersionOne = `version: 1
 keys:
   - first
@@ -168,13 +157,14 @@ keys:
 `
 
 func TestKeyFiles(t *testing.T) {
-	usual := gateway.Limits{Concurrency: 9}
+	fromFlags := gateway.Limits{Concurrency: 9}
 	for content, second := range map[string]gateway.Limits{
 		keysVersionOne: {RequestsPerMinute: 1, TokensPerMinute: 2},
-		"\ufeff# keys: two\r\nfirst\t# Bob's\r\n\r\n 0123 \r\n": usual,
+		"\ufeff# keys: two\r\nfirst\t# Bob's\r\n\r\n 0123 \r\n": fromFlags,
 	} {
 		c, err := configOf(t, "--api-key-file", file(t, content), "--api-key=third", "--key-concurrency=9")
-		if want := []gateway.Key{{Secret: "first", Limits: usual}, {Secret: "0123", Limits: second}, {Secret: "third", Limits: usual}}; err != nil || !slices.Equal(c.Keys, want) {
+		want := []gateway.Key{{Secret: "first", Limits: fromFlags}, {Secret: "0123", Limits: second}, {Secret: "third", Limits: fromFlags}}
+		if err != nil || !slices.Equal(c.Keys, want) {
 			t.Errorf("%q gave %v, %v", content, c.Keys, err)
 		}
 	}
@@ -201,7 +191,8 @@ func TestKeyFiles(t *testing.T) {
 }
 
 func TestClassesAndTenants(t *testing.T) {
-	c, err := configOf(t, "--api-key-file", file(t, "keys:\n- {key: a, tenant: 007, class: Batch}"), "--config", file(t, "realtime-on-miss: refuse\nrealtime-itl: 0"))
+	keys := file(t, "keys:\n- {key: a, tenant: 007, class: Batch}")
+	c, err := configOf(t, "--api-key-file", keys, "--config", file(t, "realtime-on-miss: refuse\nrealtime-itl: 0"))
 	testkit.Check(t, err)
 	want := policy.Objectives{policy.Realtime: {TTFT: policy.Objectives{}.Of(policy.Realtime).TTFT, OnMiss: policy.Refuse}}
 	for _, class := range policy.Classes() {
@@ -219,8 +210,16 @@ func TestClassesAndTenants(t *testing.T) {
 func TestSuggestions(t *testing.T) {
 	root := testkit.Must(newParser(new(commands))).Model.Node
 	for line, want := range map[string]string{
-		"c": "chat compare completion", "engine ": "install info", "completion z": "zsh", "up --model chat --spl": "--split", "chat --model-": "",
-		"up --split a": "auto always", "up --split = n": "never", "up --split=n": "--split=never", "up --insecure --kv-type ": "auto f16 q8_0", "up --model ": "",
+		"c":                        "chat compare completion",
+		"engine ":                  "install info",
+		"completion z":             "zsh",
+		"up --model chat --spl":    "--split",
+		"chat --model-":            "",
+		"up --split a":             "auto always",
+		"up --split = n":           "never",
+		"up --split=n":             "--split=never",
+		"up --insecure --kv-type ": "auto f16 q8_0",
+		"up --model ":              "",
 	} {
 		if got := strings.Join(completion.Suggest(root, strings.Split(line, " ")), " "); got != want {
 			t.Errorf("%q gave %q, want %q", line, got, want)

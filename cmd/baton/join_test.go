@@ -10,14 +10,21 @@ import (
 
 func TestThePrintedCommandKeepsItsWordsAndItsSecretsToATerminal(t *testing.T) {
 	const secret, model = "it's a $(secret) of some length", "--model=a b; `c`"
-	v := invitation{nats: "nats://u:password@10.0.0.1:4222, other:1", members: memberFlags{ClusterSecret: secret}, args: []string{model}}
-	_, command, _ := strings.Cut(v.text(true), "\n")
-	words := string(testkit.Must(exec.CommandContext(t.Context(), "sh", "-c", `baton() { printf '%s\n' "$@" "$BATON_CLUSTER_SECRET"; }`+"\n"+command).Output()))
-	if want := "worker\n--role=decode\n--listen=auto\n" + model + "\n--nats=nats://u:password@10.0.0.1:4222,nats://other:1\n" + secret + "\n"; words != want {
+	hint := joinHint{
+		nats:        "nats://u:password@10.0.0.1:4222, other:1",
+		credentials: credentialFlags{ClusterSecret: secret},
+		args:        []string{model},
+	}
+	_, command, _ := strings.Cut(hint.text(true), "\n")
+	const printWords = `baton() { printf '%s\n' "$@" "$BATON_CLUSTER_SECRET"; }` + "\n"
+	words := string(testkit.Must(exec.CommandContext(t.Context(), "sh", "-c", printWords+command).Output()))
+	want := "worker\n--role=decode\n--listen=auto\n" + model + "\n--nats=nats://u:password@10.0.0.1:4222,nats://other:1\n" + secret + "\n"
+	if words != want {
 		t.Errorf("the shell read\n%s", words)
 	}
-	for _, v.madeUp = range []bool{false, true} {
-		if text := v.text(false); strings.Contains(text, "some length") || strings.Contains(text, "password") {
+	for _, generated := range []bool{false, true} {
+		hint.generatedSecret = generated
+		if text := hint.text(false); strings.Contains(text, "some length") || strings.Contains(text, "password") {
 			t.Errorf("a log would get %s", text)
 		}
 	}

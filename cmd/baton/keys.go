@@ -25,7 +25,11 @@ func (f keyFlags) setKeys(c *gateway.Config) (err error) {
 	if min(f.KeyRequestsPerMinute, f.KeyTokensPerMinute, f.KeyConcurrency) < 0 {
 		return errors.New("a key's limit cannot be negative; 0 is no limit")
 	}
-	c.OpenLimits = gateway.Limits{RequestsPerMinute: f.KeyRequestsPerMinute, TokensPerMinute: f.KeyTokensPerMinute, Concurrency: f.KeyConcurrency}
+	c.OpenLimits = gateway.Limits{
+		RequestsPerMinute: f.KeyRequestsPerMinute,
+		TokensPerMinute:   f.KeyTokensPerMinute,
+		Concurrency:       f.KeyConcurrency,
+	}
 	if f.APIKeyFile != "" {
 		c.Keys, err = settings.ReadKeys(f.APIKeyFile, c.OpenLimits)
 		if err != nil {
@@ -35,10 +39,11 @@ func (f keyFlags) setKeys(c *gateway.Config) (err error) {
 	return cmp.Or(addKey(c, "--api-key", f.APIKey, false), addKey(c, "--operator-key", f.OperatorKey, true))
 }
 
-// addKey leaves a key that the file has with its limits.
+// addKey adds the key from a flag. If the key file already has that key, the file's limits for it stay.
 func addKey(c *gateway.Config, flag, given string, operator bool) error {
 	secret := strings.TrimSpace(given)
-	switch i := slices.IndexFunc(c.Keys, func(k gateway.Key) bool { return k.Secret == secret }); {
+	i := slices.IndexFunc(c.Keys, func(k gateway.Key) bool { return k.Secret == secret })
+	switch {
 	case given == "":
 	case secret == "":
 		return fmt.Errorf("%s is only white space", flag)

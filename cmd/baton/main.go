@@ -1,4 +1,7 @@
 // Baton serves language models with prefill and decode on separate workers.
+//
+// This package holds the flags and the wiring. Each command is a struct whose fields are its flags, which kong fills from the
+// command line, the environment and the settings file before it calls the command's Run method.
 package main
 
 import (
@@ -11,29 +14,34 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/baton/baton/benchmarks/bench"
-	"github.com/baton/baton/benchmarks/workload"
-
-	"github.com/baton/baton/services/telemetry"
-
 	"github.com/alecthomas/kong"
 
+	"github.com/baton/baton/benchmarks/bench"
+	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/cmd/baton/internal/completion"
 	"github.com/baton/baton/cmd/baton/internal/probe"
 	"github.com/baton/baton/cmd/baton/internal/settings"
+	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/host/cache"
 	"github.com/baton/baton/services/models"
+	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/services/term/progress"
 	"github.com/baton/baton/workers/engine/sim"
 )
 
 const errorPrefix = "baton: "
 
-type commands struct {
+// globalFlags apply to every command.
+type globalFlags struct {
 	Config    string `help:"YAML file whose keys are flag names." placeholder:"FILE"`
 	CacheDir  string `help:"Folder for engines and converted models (default: baton in the user's cache folder)." placeholder:"DIR"`
-	LogLevel  string `help:"One of debug, info, warn and error (default: info; for demo and up, warn and up's request lines)." enum:",debug,info,warn,error" default:"" placeholder:"LEVEL"`
+	LogLevel  string `help:"@log-level" enum:",debug,info,warn,error" default:"" placeholder:"LEVEL"`
 	LogFormat string `help:"text or json." enum:"text,json" default:"text"`
+}
+
+// commands is the whole command line.
+type commands struct {
+	globalFlags
 
 	Demo    demoCommand    `cmd:"" help:"Answer one prompt through the split, show where the time went, and exit."`
 	Up      upCommand      `cmd:"" help:"Run a gateway and its workers on this machine."`
@@ -52,7 +60,7 @@ type commands struct {
 	Engine struct {
 		Install installCommand `cmd:"" help:"Install llama.cpp, and print its library's folder."`
 		Info    infoCommand    `cmd:"" help:"List the CPU features and GPUs that llama.cpp can use."`
-		// These run llama.cpp in a process of its own for another command.
+		// Other commands start these two with runSubprocess, so that a crash in llama.cpp does not end the caller.
 		Inspect inspectCommand `cmd:"" hidden:""`
 		Checkup checkupCommand `cmd:"" hidden:""`
 	} `cmd:"" help:"Manage the inference engine."`
@@ -60,7 +68,7 @@ type commands struct {
 	Completion completionCommand `cmd:"" help:"Print the script that completes commands and flags in a shell."`
 }
 
-// app is what every command gets.
+// app holds what the global flags set up. kong passes it to every command's Run.
 type app struct {
 	cacheDir            string
 	logLevel, logFormat string
@@ -68,15 +76,23 @@ type app struct {
 	log                 io.Writer
 }
 
-func (a app) logger(usual slog.Level) *slog.Logger {
-	level := usual
-	// An empty level leaves the usual one, and the flag allows nothing else that fails.
+// logger logs at --log-level, or at defaultLevel if that flag is not set.
+func (a app) logger(defaultLevel slog.Level) *slog.Logger {
+	level := defaultLevel
+	// The flag's enum allows only one value that fails to parse: the empty one, which leaves the default.
 	_ = level.UnmarshalText([]byte(a.logLevel))
 	options := &slog.HandlerOptions{Level: level}
 	if a.logFormat == "json" {
 		return slog.New(slog.NewJSONHandler(a.log, options))
 	}
 	return slog.New(slog.NewTextHandler(a.log, options))
+}
+
+// observeGateway gives a gateway its request log and its tracer. flush sends the last spans.
+func (a app) observeGateway(ctx context.Context, c *gateway.Config) (flush func()) {
+	c.RequestLog = a.logger(slog.LevelInfo)
+	c.Tracer, flush = telemetry.OpenTracer(ctx, "baton-gateway", "", c.Log)
+	return flush
 }
 
 func main() {
@@ -91,6 +107,7 @@ func main() {
 	}
 }
 
+// exit ends the process with status 2 if a measurement missed its objective, and with 1 after any other error.
 func exit(err error) {
 	fmt.Fprintln(os.Stderr, errorPrefix+err.Error())
 	if errors.Is(err, probe.ErrMissed) || errors.Is(err, bench.ErrRegression) {
@@ -99,11 +116,15 @@ func exit(err error) {
 	os.Exit(1)
 }
 
+// tagVariables are the ${variables} that flags' tags may use.
+var tagVariables = kong.Vars{"model": models.Default, "profile": sim.DefaultProfile, "presets": workload.Presets}
+
 func newParser(c *commands) (*kong.Kong, error) {
 	return kong.New(c,
 		kong.Name("baton"),
 		kong.Description("Serve language models with prefill and decode on separate workers."),
-		kong.Vars{"model": models.Default, "profile": sim.DefaultProfile, "presets": workload.Presets},
+		tagVariables,
+		kong.PostBuild(expandHelp),
 		kong.DefaultEnvars("BATON"),
 		kong.Resolvers(settings.NewResolver("config")),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
@@ -126,8 +147,8 @@ func run(ctx context.Context, args []string) error {
 		return nil
 	}
 	parsed, err := parser.Parse(args)
-	if inFile, ok := errors.AsType[settings.FileError](err); ok {
-		return inFile
+	if fileErr, ok := errors.AsType[settings.FileError](err); ok {
+		return fileErr
 	}
 	if err != nil {
 		return fmt.Errorf("%w (see --help)", err)

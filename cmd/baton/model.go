@@ -9,7 +9,7 @@ import (
 )
 
 type modelFlag struct {
-	Model string `help:"GGUF file, folder or Hugging Face repository with an optional :quant, or random:SHAPE for random weights." default:"${model}"`
+	Model string `help:"@model.model" default:"${model}"`
 }
 
 type pullCommand struct {

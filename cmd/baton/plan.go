@@ -11,18 +11,18 @@ import (
 )
 
 type hardwareFlags struct {
-	Model          string           `help:"A name from the catalogue, a GGUF file, a config.json, or a folder or Hugging Face repository." default:"llama-3.1-8b"`
+	Model          string           `help:"@hardware.model" default:"llama-3.1-8b"`
 	WeightBits     float64          `help:"Bits for each weight (default: the model's own)." placeholder:"N"`
 	KVType         string           `name:"kv-type" help:"Type of the KV cache: f16 or q8_0; auto is f16." enum:"auto,f16,q8_0" default:"auto"`
 	GPUType        []string         `name:"gpu-type" help:"GPUs to choose from (default: the whole catalogue)." placeholder:"NAME"`
 	PrefillGPUType []string         `name:"prefill-gpu-type" help:"In place of --gpu-type." placeholder:"NAME"`
 	DecodeGPUType  []string         `name:"decode-gpu-type" help:"In place of --gpu-type." placeholder:"NAME"`
-	TensorParallel []int            `help:"GPUs for each worker to choose from (default: the two smallest of 1, 2, 4 and 8 that fit)." placeholder:"N"`
-	Link           *kvtransfer.Rate `help:"Speed of each worker's KV link, or none for no limit (default: the profile's, or 100Gbit)." placeholder:"SPEED"`
-	Price          []string         `help:"Price of a GPU for an hour, such as h100=2.5; with --profile, of a prefill or decode worker." placeholder:"NAME=PRICE"`
+	TensorParallel []int            `help:"@tensor-parallel" placeholder:"N"`
+	Link           *kvtransfer.Rate `help:"@link" placeholder:"SPEED"`
+	Price          []string         `help:"@price" placeholder:"NAME=PRICE"`
 	Catalogue      string           `help:"YAML file with your own GPUs, prices and models." placeholder:"FILE"`
 	PrintCatalogue bool             `help:"Print the built-in catalogue, and exit."`
-	Profile        string           `help:"Measured speeds in place of model and GPUs: a profile.json, or the folder that bench or compare wrote." placeholder:"FILE"`
+	Profile        string           `help:"@profile" placeholder:"FILE"`
 }
 
 type planCommand struct {
@@ -31,7 +31,7 @@ type planCommand struct {
 	Lengths  lengthFlags   `embed:"" group:"Workload"`
 	Workload workloadFlags `embed:"" group:"Workload" set:"requests=two minutes of them and at least 2000"`
 	Goal     goalFlags     `embed:"" group:"Objective"`
-	Fleet    policy.Fleet  `help:"Judge this fleet, beside a colocated one of its cost, in place of a search." placeholder:"P:D" group:"Output"`
+	Fleet    policy.Fleet  `help:"@fleet" placeholder:"P:D" group:"Output"`
 	Goodput  bool          `help:"With --fleet, find the goodputs and the break-even link too." group:"Output"`
 	Out      string        `help:"Folder for plan.json and the Helm values.yaml." placeholder:"DIR" group:"Output"`
 	JSON     bool          `name:"json" help:"Print JSON." group:"Output"`
@@ -47,14 +47,29 @@ func (c *planCommand) Run(ctx context.Context, a app) error {
 		h.KVType = "f16"
 	}
 	spec, specErr := c.Workload.spec(c.Lengths)
-	rate, rateErr := given("--rate", c.Rate)
+	rate, rateErr := positiveOrUnset("--rate", c.Rate)
 	if err := cmp.Or(specErr, rateErr); err != nil {
 		return err
 	}
 	result, err := plan.Run(ctx, plan.Config{
-		Model: h.Model, WeightBits: h.WeightBits, KVType: h.KVType, GPUs: h.GPUType, PrefillGPUs: h.PrefillGPUType, DecodeGPUs: h.DecodeGPUType,
-		TensorParallel: h.TensorParallel, Catalogue: h.Catalogue, Prices: h.Price, Profile: h.Profile, Link: h.Link,
-		Workload: spec, Rate: rate, Objective: c.Goal.objective(), Fleet: c.Fleet, Goodput: c.Goodput, CacheDir: a.cacheDir, Out: c.Out,
+		Model:          h.Model,
+		WeightBits:     h.WeightBits,
+		KVType:         h.KVType,
+		GPUs:           h.GPUType,
+		PrefillGPUs:    h.PrefillGPUType,
+		DecodeGPUs:     h.DecodeGPUType,
+		TensorParallel: h.TensorParallel,
+		Catalogue:      h.Catalogue,
+		Prices:         h.Price,
+		Profile:        h.Profile,
+		Link:           h.Link,
+		Workload:       spec,
+		Rate:           rate,
+		Objective:      c.Goal.objective(),
+		Fleet:          c.Fleet,
+		Goodput:        c.Goodput,
+		CacheDir:       a.cacheDir,
+		Out:            c.Out,
 	}, a.display)
 	if result == nil {
 		return err

@@ -1,54 +1,24 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
-	"slices"
 	"time"
-
-	"github.com/baton/baton/services/openaiclient"
 
 	"github.com/alecthomas/kong"
 
 	"github.com/baton/baton/cmd/baton/internal/probe"
+	"github.com/baton/baton/services/openaiclient"
 )
-
-// modelChoice is the model that a client asks for.
-type modelChoice struct {
-	Model     string `help:"Model or alias (default: the server's only model)." placeholder:"NAME"`
-	ModelName string `hidden:""` // so that the settings of `up` serve here too
-}
-
-// typed reports whether a flag is on the command line, and not only in the settings.
-func typed(line *kong.Context, flag string) bool {
-	return slices.ContainsFunc(line.Path, func(p *kong.Path) bool { return p.Flag != nil && p.Flag.Name == flag && !p.Resolved })
-}
-
-func (m modelChoice) name(line *kong.Context) string {
-	if typed(line, "model") {
-		return m.Model
-	}
-	return cmp.Or(m.ModelName, m.Model)
-}
-
-// keyFor withholds the settings' key, which is the gateway's own, from an address on the command line.
-func (a app) keyFor(line *kong.Context, addressFlag, key string) string {
-	if key != "" && typed(line, addressFlag) && !typed(line, "api-key") {
-		a.display.Say("The key in the settings is not sent to a --" + addressFlag + " on the command line; give both in the same place.")
-		return ""
-	}
-	return key
-}
 
 type probeCommand struct {
 	URL    string `name:"url" help:"Base URL of an OpenAI endpoint, as an SDK takes it." default:"http://127.0.0.1:8000/v1"`
 	APIKey string `name:"api-key" help:"The endpoint's key." placeholder:"KEY"`
 	modelChoice
-	Prompt    string        `help:"What to ask (default: a request for a story, different each time so that no cache helps)." placeholder:"TEXT"`
+	Prompt    string        `help:"@prompt" placeholder:"TEXT"`
 	MaxTokens int           `help:"Longest answer." default:"32"`
 	TTFT      time.Duration `name:"ttft" help:"Objective for the 95th percentile of TTFT; 0 is none." default:"1s"`
 	ITL       time.Duration `name:"itl" help:"Objective for the 95th percentile of ITL; 0 is none." default:"100ms"`
@@ -73,7 +43,16 @@ func (c *probeCommand) Run(ctx context.Context, a app, line *kong.Context) error
 	case c.TTFT < 0 || c.ITL < 0:
 		return errors.New("an objective cannot be negative; 0 is none")
 	}
-	p := probe.New(probe.Config{URL: base, Key: a.keyFor(line, "url", c.APIKey), Model: c.name(line), Prompt: c.Prompt, MaxTokens: c.MaxTokens, TTFT: c.TTFT, ITL: c.ITL, Timeout: c.Timeout})
+	p := probe.New(probe.Config{
+		URL:       base,
+		Key:       keyForURL(a, line, c.APIKey),
+		Model:     c.name(line),
+		Prompt:    c.Prompt,
+		MaxTokens: c.MaxTokens,
+		TTFT:      c.TTFT,
+		ITL:       c.ITL,
+		Timeout:   c.Timeout,
+	})
 	if c.Export == "" {
 		return p.Report(ctx, c.Count, c.JSON, os.Stdout)
 	}

@@ -11,13 +11,14 @@ import (
 	"github.com/baton/baton/gateway"
 )
 
-// routeFlags say who answers for a model's name.
+// routeFlags map the model name in a request to what serves it: aliases first, and fallbacks if the model cannot answer.
 type routeFlags struct {
 	Alias       []string `help:"Another name for a model." placeholder:"NAME=MODEL"`
-	Fallback    []string `help:"Who answers, in order, when MODEL (or *) has no worker or a full queue: a model, or an OpenAI base URL with an optional #model." placeholder:"MODEL=TARGET"`
+	Fallback    []string `help:"@fallback" placeholder:"MODEL=TARGET"`
 	FallbackKey []string `help:"API key of a fallback URL's host." placeholder:"HOST=KEY"`
 }
 
+// cutPair splits NAME=VALUE. It refuses a bare URL whose query holds an equals sign.
 func cutPair(pair string) (left, right string, ok bool) {
 	left, right, _ = strings.Cut(pair, "=")
 	left, right = strings.TrimSpace(left), strings.TrimSpace(right)
@@ -49,7 +50,8 @@ func (f routeFlags) setFallbacks(c *gateway.Config) error {
 	for i, pair := range f.Fallback {
 		model, target, ok := cutPair(pair)
 		if !ok {
-			return fmt.Errorf("--fallback takes MODEL=TARGET, such as *=https://api.openai.com/v1#gpt-4o-mini; number %d is not of that form", i+1)
+			return fmt.Errorf("--fallback takes MODEL=TARGET, such as *=https://api.openai.com/v1#gpt-4o-mini; "+
+				"number %d is not of that form", i+1)
 		}
 		fallback := gateway.Fallback{For: model, Model: target}
 		if strings.Contains(target, "://") {
@@ -57,7 +59,9 @@ func (f routeFlags) setFallbacks(c *gateway.Config) error {
 			if err != nil || base.Host == "" || base.Scheme != "http" && base.Scheme != "https" {
 				return fmt.Errorf("--fallback for %s has no valid http or https URL", model)
 			}
-			fallback.URL, fallback.Model, base.Fragment = base, base.Fragment, ""
+			fallback.Model = base.Fragment
+			base.Fragment = ""
+			fallback.URL = base
 		}
 		c.Fallbacks = append(c.Fallbacks, fallback)
 	}
@@ -66,7 +70,8 @@ func (f routeFlags) setFallbacks(c *gateway.Config) error {
 		used := false
 		for i, fallback := range c.Fallbacks {
 			if fallback.URL != nil && strings.EqualFold(fallback.URL.Host, host) {
-				c.Fallbacks[i].Key, used = key, key != ""
+				c.Fallbacks[i].Key = key
+				used = key != ""
 			}
 		}
 		if !used {
@@ -76,7 +81,7 @@ func (f routeFlags) setFallbacks(c *gateway.Config) error {
 	return nil
 }
 
-// checkTargets refuses an alias or a fallback that leads to no model, where all models are known.
+// checkTargets refuses an alias or a fallback that leads to no model. Only `up` knows all of its models in advance.
 func checkTargets(c gateway.Config) error {
 	names := slices.Collect(maps.Values(c.Aliases))
 	for _, fallback := range c.Fallbacks {

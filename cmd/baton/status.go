@@ -11,29 +11,15 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/term/plaintext"
-
+	"golang.org/x/term"
 	grpcstatus "google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
-
-	"golang.org/x/term"
 
 	"github.com/baton/baton/cmd/baton/internal/client"
 	"github.com/baton/baton/cmd/baton/internal/status"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/term/plaintext"
 )
-
-// clientFlags say which gateway to talk to.
-type clientFlags struct {
-	GRPC   string `name:"grpc" help:"The gateway's gRPC address." default:"127.0.0.1:9000"`
-	APIKey string `name:"api-key" help:"The gateway's key." placeholder:"KEY"`
-	TLS    bool   `name:"tls" help:"Connect with TLS."`
-	TLSCA  string `name:"tls-ca" help:"Connect with TLS, and trust this authority in place of the system's." placeholder:"FILE"`
-}
-
-func (f clientFlags) target() client.Target {
-	return client.Target{Address: f.GRPC, Key: f.APIKey, TLS: f.TLS, CA: f.TLSCA}
-}
 
 type statusCommand struct {
 	clientFlags
@@ -65,7 +51,7 @@ func (c *statusCommand) Run(ctx context.Context) error {
 			return nil
 		case <-time.After(time.Second):
 		}
-		// A watch outlasts a restart of the gateway.
+		// An error does not end the watch, so that the watch outlasts a restart of the gateway.
 		text, err = c.read(ctx)
 		if err != nil && ctx.Err() == nil {
 			fmt.Fprintln(os.Stderr, clearScreen+errorPrefix+err.Error())
@@ -77,11 +63,11 @@ func (c *statusCommand) Run(ctx context.Context) error {
 func (c *statusCommand) read(ctx context.Context) (text string, err error) {
 	var fleet *batonv1.FleetStatus
 	var activity *batonv1.Activity
-	var unseen error
+	var activityErr error
 	gateway, err := client.Open(ctx, c.target(), func(ctx context.Context, gateway *client.Client) (err error) {
 		fleet, err = gateway.GetStatus(ctx, &batonv1.GetStatusRequest{})
 		if err == nil {
-			activity, unseen = gateway.GetActivity(ctx, &batonv1.GetActivityRequest{})
+			activity, activityErr = gateway.GetActivity(ctx, &batonv1.GetActivityRequest{})
 		}
 		return err
 	})
@@ -90,16 +76,13 @@ func (c *statusCommand) read(ctx context.Context) (text string, err error) {
 	}
 	defer gateway.Close()
 	if !c.JSON {
-		return status.Latency(activity, unseen) + "\n" + status.Text(fleet), nil
+		return status.Latency(activity, activityErr) + "\n" + status.Text(fleet), nil
 	}
 	return status.JSON(fleet, activity)
 }
 
 func (c *statusCommand) check(ctx context.Context) error {
-	gateway, err := client.Open(ctx, c.target(), func(ctx context.Context, gateway *client.Client) error {
-		_, err := gateway.ListModels(ctx, &batonv1.ListModelsRequest{})
-		return err
-	})
+	gateway, err := client.Open(ctx, c.target(), client.Ping)
 	if err != nil {
 		return err
 	}
@@ -113,7 +96,8 @@ func (c *statusCommand) check(ctx context.Context) error {
 		case errors.Is(err, io.EOF) && tried == 0:
 			return errors.New("no worker is warm, so there is no link to try")
 		case errors.Is(err, io.EOF) && len(failed) > 0:
-			return fmt.Errorf("links to %s failed; if a worker was not reached, check its --listen and --advertise, and any firewall", plaintext.Printable(strings.Join(failed, ", ")))
+			const remedy = "if a worker was not reached, check its --listen and --advertise, and any firewall"
+			return fmt.Errorf("links to %s failed; %s", plaintext.Printable(strings.Join(failed, ", ")), remedy)
 		case errors.Is(err, io.EOF):
 			return nil
 		case err != nil:

@@ -16,7 +16,8 @@ var version string
 type versionCommand struct{}
 
 func buildVersion() (release, commit string) {
-	module, commit := "", "unknown"
+	var module string
+	commit = "unknown"
 	if build, ok := debug.ReadBuildInfo(); ok {
 		module = build.Main.Version
 		for _, setting := range build.Settings {
@@ -32,7 +33,11 @@ func buildVersion() (release, commit string) {
 
 func (versionCommand) Run() error {
 	release, commit := buildVersion()
-	_, err := fmt.Printf("baton %s\ncommit:    %s\nplatform:  %s/%s, %s\nllama.cpp: %s\nNVML:      %s\n", release, commit,
-		runtime.GOOS, runtime.GOARCH, runtime.Version(), llamalib.Version, map[bool]string{true: "built in", false: "not in this build"}[gpu.BuiltIn])
+	nvml := "not in this build"
+	if gpu.BuiltIn {
+		nvml = "built in"
+	}
+	_, err := fmt.Printf("baton %s\ncommit:    %s\nplatform:  %s/%s, %s\nllama.cpp: %s\nNVML:      %s\n",
+		release, commit, runtime.GOOS, runtime.GOARCH, runtime.Version(), llamalib.Version, nvml)
 	return err
 }

@@ -11,23 +11,23 @@ import (
 	"strings"
 
 	"github.com/baton/baton/kvtransfer"
-
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/host/gpu"
 	"github.com/baton/baton/services/host/supervisor"
 	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine/remote"
 )
 
 type workerCommand struct {
 	Role          string `help:"prefill or decode." enum:"prefill,decode" required:""`
 	ID            string `name:"id" help:"Name in records and lists (default: the role and a random suffix)."`
 	NATS          string `name:"nats" help:"URL of the gateway's NATS server, or of your own." default:"nats://127.0.0.1:4222"`
-	Listen        string `help:"Address for gateways and other workers; auto or auto:PORT is the one on the way to --nats." default:"127.0.0.1:0"`
+	Listen        string `help:"@listen" default:"127.0.0.1:0"`
 	Advertise     string `help:"Host, or host and port, at which others reach --listen (default: the same)." placeholder:"ADDRESS"`
 	MetricsListen string `help:"Address for /healthz, /readyz and /metrics, which gateways also export for all workers." default:"127.0.0.1:0"`
 	exposureFlags
-	memberFlags
+	credentialFlags
 	natsFlags
 	drainFlags
 	engineFlags
@@ -35,7 +35,8 @@ type workerCommand struct {
 	serverFlags
 	GPUShare  float64 `name:"gpu-memory-share" help:"Part of its GPUs' memory that the default sizes count on." default:"1"`
 	HostShare float64 `name:"host-memory-share" help:"Part of the host's free memory that the default sizes count on." default:"1"`
-	// Set by `up`, which has already found the model, checked the library and hidden the other workers' GPUs.
+	// `up` sets the hidden flags. Supervised means that it has already found the model, checked the library and hidden the other
+	// workers' GPUs, and that the worker must end when `up` does.
 	Supervised bool     `hidden:""`
 	Devices    []string `hidden:""`
 	Restarts   int      `hidden:""`
@@ -46,7 +47,7 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if c.DrainTimeout < 0 {
 		return errors.New("--drain-timeout cannot be negative")
 	}
-	members, err := c.open(c.natsFlags, false)
+	members, err := c.credentialFlags.load(c.natsFlags)
 	if err != nil {
 		return err
 	}
@@ -65,27 +66,132 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
+	config := c.workerConfig(a)
+	config.Members = members
+	config.ChatTemplate = template
+	config.Listener = listener
+	config.Advertise, err = advertisedAddress(c.Advertise, listener.Addr())
+	if err != nil {
+		return err
+	}
+	if c.external() {
+		return c.serveExternal(ctx, config)
+	}
+	return c.serveInProcess(ctx, a, config)
+}
+
+// checkEngine validates the flags for the chosen engine. It returns the chat template, if one is given.
+func (c *workerCommand) checkEngine() (template string, err error) {
+	if c.external() {
+		return "", c.checkExternal()
+	}
+	if c.EngineURL != "" || len(c.Command) > 0 {
+		return "", errors.New("--engine-url and a server's command need --engine vllm or sglang")
+	}
+	return c.engineFlags.check()
+}
+
+func (c *workerCommand) checkExternal() error {
+	inProcessOnly := []struct {
+		flag  string
+		given bool
+	}{
+		{"chat-template", c.ChatTemplate != ""},
+		{"draft-model", c.DraftModel != ""},
+		{"chunk", c.Chunk != 0},
+		{"kv-type", c.KVType != "auto"},
+		{"kv-wire", c.KVWire != "auto"},
+		{"kv-link", c.KVLink != 0},
+		{"kv-store", c.KVStore != 0},
+		{"kv-disk", c.KVDisk != 0},
+		{"cores", len(c.Cores) > 0},
+		{"threads", c.Threads != 0},
+		{"gpus", c.GPUs != nil},
+		{"gpu-layers", c.GPULayers != 0},
+	}
+	for _, f := range inProcessOnly {
+		if f.given {
+			return fmt.Errorf("--%s is not for --engine %s; give the server its own flag for that", f.flag, c.Engine)
+		}
+	}
+	if c.HangTimeout < 0 || c.EngineWait < 0 || c.Slots < 0 || c.Context < 0 || c.Batch < 0 {
+		return errors.New("--hang-timeout, --engine-wait, --slots, --context and --batch cannot be negative")
+	}
+	_, err := c.serverRoot()
+	return err
+}
+
+// workerConfig returns the part of the configuration that comes straight from the flags.
+func (c *workerCommand) workerConfig(a app) workers.Config {
 	config := workers.Config{
-		Role: c.Role, ID: c.ID, Model: c.name(), ChatTemplate: template, Listener: listener, NATS: c.NATS, Members: members,
-		DrainLimit: c.DrainTimeout, HangLimit: c.HangTimeout, Hung: exit, Restarts: c.Restarts, LastError: c.LastError,
-		Chunk: int(c.Chunk), Link: c.KVLink, Speculate: c.Speculate != "off", Quantized: c.KVWire == "q8_0", SeedTime: workers.DefaultSeedTime, Log: a.logger(slog.LevelInfo),
+		Role:       c.Role,
+		ID:         c.ID,
+		Model:      c.servedName(),
+		NATS:       c.NATS,
+		DrainLimit: c.DrainTimeout,
+		HangLimit:  c.HangTimeout,
+		Hung:       exit,
+		Restarts:   c.Restarts,
+		LastError:  c.LastError,
+		Chunk:      int(c.Chunk),
+		Link:       c.KVLink,
+		Speculate:  c.Speculate != "off",
+		Quantized:  c.KVWire == "q8_0",
+		SeedTime:   workers.DefaultSeedTime,
+		Log:        a.logger(slog.LevelInfo),
 		Cache: workers.Cache{
-			Bytes: int64(c.KVStore), HostShare: c.HostShare, RetainShare: c.KVRetainShare, DiskBytes: int64(c.KVDisk), DiskDir: cmp.Or(c.KVDiskDir, a.cacheDir),
+			Bytes:       int64(c.KVStore),
+			HostShare:   c.HostShare,
+			RetainShare: c.KVRetainShare,
+			DiskBytes:   int64(c.KVDisk),
+			DiskDir:     cmp.Or(c.KVDiskDir, a.cacheDir),
 		},
 	}
 	if c.simulated() {
 		config.Link *= kvtransfer.Rate(c.SimSpeed)
 	}
-	config.Advertise, err = advertised(c.Advertise, listener.Addr())
+	return config
+}
+
+// serveExternal runs a worker in front of a vLLM or SGLang server, and runs that server too if its command is given.
+func (c *workerCommand) serveExternal(ctx context.Context, config workers.Config) error {
+	root, err := c.serverRoot()
 	if err != nil {
 		return err
 	}
-	if c.external() {
-		return c.serveBeside(ctx, config)
+	// Other machines cannot use a loopback URL, so they reach a server on this machine at the worker's advertised host.
+	host := root.Hostname()
+	if ip := net.ParseIP(host); host == "localhost" || ip.IsLoopback() || ip.IsUnspecified() {
+		host, _, err = net.SplitHostPort(config.Advertise)
+		if err != nil {
+			return err
+		}
 	}
+	flush, err := c.observe(ctx, &config)
+	if err != nil {
+		return err
+	}
+	defer flush()
+	// Without --model-name, the worker takes the name from the server.
+	config.Model = c.ModelName
+	// A hung server blocks no call in this process, so the worker can shut down in order and need not exit at once.
+	config.Hung = nil
+	ctx, stopServer := c.startServer(ctx)
+	err = workers.ServeBeside(ctx, workers.Server{
+		Config:      remote.Config{Engine: c.Engine, URL: root, Key: c.EngineKey, Host: host},
+		StartLimit:  c.EngineWait,
+		Slots:       c.Slots,
+		KVTokens:    c.Context,
+		BatchTokens: c.Batch,
+	}, config)
+	return cmp.Or(stopServer(), err)
+}
+
+// serveInProcess runs a worker on llama.cpp or sim.
+func (c *workerCommand) serveInProcess(ctx context.Context, a app, config workers.Config) error {
 	if c.Supervised {
 		ctx = supervisor.WhileParentLives(ctx)
-	} else if err = c.prepareEngine(ctx, a); err != nil {
+	} else if err := c.prepareEngine(ctx, a); err != nil {
 		return err
 	}
 	flush, err := c.observe(ctx, &config)
@@ -96,19 +202,19 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if len(c.Cores) > 0 {
 		config.Cores = "CPU " + c.Cores.String()
 	}
-	engines := &opener{workerCommand: c, ctx: ctx, app: a}
-	defer engines.close()
+	loader := &engineLoader{workerCommand: c, ctx: ctx, app: a}
+	defer loader.close()
 	if c.Role == roles.Prefill {
 		c.DraftModel = ""
 	} else if c.DraftModel != "" {
-		config.OpenDraft = engines.openDraft
+		config.OpenDraft = loader.loadDraft
 	}
-	return workers.Serve(ctx, engines.open, config)
+	return workers.Serve(ctx, loader.load, config)
 }
 
-// prepareEngine does for a worker on its own what `up` does for its workers: it finds the library, and hides other GPUs.
+// prepareEngine does for a standalone worker what `up` does for its own: it finds the library, and hides the GPUs not in --gpus.
 func (c *workerCommand) prepareEngine(ctx context.Context, a app) error {
-	build, err := c.readyEngine(ctx, a)
+	build, err := c.fetchLibrary(ctx, a)
 	c.LlamaLib = build.Dir
 	if err != nil || c.simulated() || c.GPUs == nil {
 		return err
@@ -122,7 +228,7 @@ func (c *workerCommand) prepareEngine(ctx context.Context, a app) error {
 	return err
 }
 
-// observe gives the worker its metrics port, its GPUs and its tracer. flush sends the last spans.
+// observe gives the worker its metrics port, the GPUs to watch, and its tracer. flush sends the last spans.
 func (c *workerCommand) observe(ctx context.Context, config *workers.Config) (flush func(), err error) {
 	if err := c.allow("--metrics-listen", c.MetricsListen, false, metricsRemedy); err != nil {
 		return nil, err
@@ -141,7 +247,8 @@ func (c *workerCommand) observe(ctx context.Context, config *workers.Config) (fl
 	return flush, nil
 }
 
-func advertised(given string, listening net.Addr) (string, error) {
+// advertisedAddress returns the host and port at which others reach the worker. --advertise may give a host, or both.
+func advertisedAddress(given string, listening net.Addr) (string, error) {
 	host, port, err := net.SplitHostPort(listening.String())
 	if err != nil {
 		return "", fmt.Errorf("read the listening address: %w", err)

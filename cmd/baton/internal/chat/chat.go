@@ -11,17 +11,16 @@ import (
 	"strings"
 	"time"
 
-	"github.com/baton/baton/services/term/plaintext"
-
 	"golang.org/x/term"
 	"google.golang.org/grpc/status"
 
 	"github.com/baton/baton/cmd/baton/internal/client"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/models"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
-// Config says whom to talk to, and how.
+// Config names the gateway and the model, and holds the system message and the sampling parameters.
 type Config struct {
 	Gateway       client.Target
 	Model, System string
@@ -48,19 +47,21 @@ func Open(ctx context.Context, c Config) (*Session, error) {
 	s := &Session{config: c, client: gateway}
 	// The model may be given as it was to `up`: as a path, or with a quantization.
 	serves := func(name string) bool {
-		return slices.ContainsFunc(served.GetModels(), func(m *batonv1.Model) bool { return m.GetId() == name || slices.Contains(m.GetAliases(), name) })
+		return slices.ContainsFunc(served.GetModels(), func(m *batonv1.Model) bool {
+			return m.GetId() == name || slices.Contains(m.GetAliases(), name)
+		})
 	}
 	if name := models.Name(c.Model); c.Model != "" && !serves(c.Model) && serves(name) {
 		s.config.Model = name
 	}
-	s.forget()
+	s.clearHistory()
 	return s, nil
 }
 
 // Close ends the connection.
 func (s *Session) Close() { s.client.Close() }
 
-func (s *Session) forget() {
+func (s *Session) clearHistory() {
 	s.history = nil
 	if s.config.System != "" {
 		s.history = []*batonv1.ChatMessage{{Role: "system", Content: strings.ToValidUTF8(s.config.System, "\ufffd")}}
@@ -74,7 +75,8 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 	messages := append(slices.Clip(s.history), &batonv1.ChatMessage{Role: "user", Content: strings.ToValidUTF8(prompt, "\ufffd")})
 	var answer strings.Builder
 	var first, last time.Time
-	thinking, sent := false, time.Now()
+	thinking := false
+	sent := time.Now()
 	stream, err := s.client.ChatStream(ctx, &batonv1.ChatRequest{Model: s.config.Model, Messages: messages, Parameters: s.config.Parameters})
 	for err == nil {
 		var event *batonv1.Event
@@ -94,7 +96,8 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 		thought := delta.GetReasoning()
 		thinking = thinking || thought != ""
 		if thinking && delta.GetText() != "" {
-			thought, thinking = thought+"\n\n", false
+			thought += "\n\n"
+			thinking = false
 		}
 		answer.WriteString(delta.GetText())
 		err = errors.Join(write(os.Stderr, thought), write(os.Stdout, delta.GetText()))
@@ -105,7 +108,7 @@ func (s *Session) Ask(ctx context.Context, prompt string) error {
 	return errors.New(plaintext.Printable(status.Convert(err).Message()))
 }
 
-// summary gives the times as this client saw them.
+// summary describes an answer in one line, with the times as this client saw them. rest runs from the first token to the last.
 func summary(finish *batonv1.Event, ttft, rest time.Duration) string {
 	tokens := finish.GetFinish().GetUsage().GetCompletionTokens()
 	var facts []string
@@ -128,7 +131,7 @@ func summary(finish *batonv1.Event, ttft, rest time.Duration) string {
 	return "[" + strings.Join(facts, ", ") + "]\n"
 }
 
-// write leaves text as it is for a pipe.
+// write removes control characters from text for a terminal, and leaves text as it is for a pipe.
 func write(to *os.File, text string) error {
 	if text == "" {
 		return nil

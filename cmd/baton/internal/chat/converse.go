@@ -23,7 +23,7 @@ func (s *Session) Converse(ctx context.Context) error {
 		io.Writer
 	}{os.Stdin, os.Stderr}, "> ")
 	for {
-		prompt, err := read(ctx, editor)
+		prompt, err := readPrompt(ctx, editor)
 		switch {
 		case errors.Is(err, io.EOF) || prompt == "/exit":
 			fmt.Fprintln(os.Stderr)
@@ -31,7 +31,7 @@ func (s *Session) Converse(ctx context.Context) error {
 		case err != nil:
 			return err
 		case prompt == "/clear":
-			s.forget()
+			s.clearHistory()
 		case prompt != "":
 			answering, stop := signal.NotifyContext(ctx, os.Interrupt)
 			if err := s.Ask(answering, prompt); err != nil && answering.Err() == nil {
@@ -42,7 +42,7 @@ func (s *Session) Converse(ctx context.Context) error {
 	}
 }
 
-func read(ctx context.Context, editor *term.Terminal) (string, error) {
+func readPrompt(ctx context.Context, editor *term.Terminal) (string, error) {
 	input := int(os.Stdin.Fd())
 	before, err := term.MakeRaw(input)
 	if err != nil {
@@ -57,7 +57,7 @@ func read(ctx context.Context, editor *term.Terminal) (string, error) {
 
 	var lines []string
 	ended := make(chan error, 1)
-	// Nothing interrupts a read of standard input, so after a signal this ends with the process.
+	// Nothing interrupts a read of standard input, so after a signal this goroutine ends only with the process.
 	go func() {
 		// The lines of a paste belong to one prompt.
 		var err error = term.ErrPasteIndicator

@@ -1,4 +1,5 @@
-// Package cluster runs a gateway and its worker processes on one machine.
+// Package cluster runs a gateway in this process and its workers as child processes, for `up` and `demo`.
+// It divides the machine among the workers, and restarts a worker that crashes or freezes.
 package cluster
 
 import (
@@ -22,92 +23,97 @@ import (
 	"github.com/baton/baton/services/host/supervisor"
 )
 
-// FreePort is an address on this machine that is never in use.
+// FreePort is a loopback address for which the system picks an unused port.
 const FreePort = "127.0.0.1:0"
 
-// warmLimit allows for a very large model on a slow disk.
-const warmLimit = time.Hour
+// readyLimit is how long the workers may take to become ready. It allows for a very large model on a slow disk.
+const readyLimit = time.Hour
 
 // Worker is a `baton worker` process to start.
 type Worker struct {
 	ID, Role, Model string
+	// Args returns the process's arguments, which tell it how often it has been restarted, and how its last process ended.
+	Args func(restarts int, lastError string) []string
 	// Env is added to ChildEnvironment.
-	Args, Env []string
+	Env []string
 }
 
-// ChildEnvironment leaves out Baton's settings, which are meant for the parent and may be secret.
+// ChildEnvironment returns this process's environment without Baton's settings, which are meant for the parent and may be secret.
 func ChildEnvironment() []string {
 	return slices.DeleteFunc(os.Environ(), func(variable string) bool {
 		return strings.HasPrefix(variable, "BATON_") || strings.HasPrefix(variable, "HF_TOKEN=")
 	})
 }
 
-// Plan gets what the workers need, and returns as many as the gateway's Config counts on.
-type Plan func(context.Context) ([]Worker, error)
+// Prepare fetches what the workers need, and returns the workers. Their number must be the gateway's Config.Workers.
+type Prepare func(context.Context) ([]Worker, error)
 
-// Run starts the gateway at once, so that early requests can wait for their model.
-// It calls use once every worker is warm, and stops everything when use returns.
-// use's context ends with ctx, or when every decode worker has been given up.
-func Run(ctx context.Context, config gateway.Config, log io.Writer, plan Plan, use func(context.Context, []*batonv1.Worker) error) error {
+// Use is called once every worker is ready. Its context ends with Run's, or when Run has given up on every decode worker.
+type Use func(ctx context.Context, ready []*batonv1.Worker) error
+
+// Run starts the gateway before it calls prepare, so that requests which come during a download can wait for their model.
+// It stops the gateway and the workers when use returns. The workers' output goes to log.
+func Run(ctx context.Context, config gateway.Config, log io.Writer, prepare Prepare, use Use) error {
 	self, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("find this program to start its workers: %w", err)
 	}
-	arrived := &arrivals{restarts: map[string]int32{}}
-	config.Changed = arrived.see
+	readiness := newReadiness()
+	config.Changed = readiness.update
 	g := gateway.New(config)
 
-	running, fail := context.WithCancelCause(ctx)
-	// The workers outlast the gateway, so that clients are told of a shutdown and not of a lost worker.
-	needed, release := context.WithCancel(context.WithoutCancel(ctx))
-	var parts sync.WaitGroup
-	defer parts.Wait()
+	gatewayCtx, fail := context.WithCancelCause(ctx)
+	// The workers stop only after the gateway has, so that clients are told of a shutdown and not of a lost worker.
+	workersCtx, stopWorkers := context.WithCancel(context.WithoutCancel(ctx))
+	var running sync.WaitGroup
+	defer running.Wait()
 	defer fail(nil)
-	parts.Go(func() {
-		defer release()
-		fail(g.Serve(running))
+	running.Go(func() {
+		defer stopWorkers()
+		fail(g.Serve(gatewayCtx))
 	})
 
-	workers, err := plan(running)
+	workers, err := prepare(gatewayCtx)
 	if err != nil {
-		return cmp.Or(context.Cause(running), err)
+		return cmp.Or(context.Cause(gatewayCtx), err)
 	}
-	var warm atomic.Bool
-	var decoders atomic.Int32
+	r := restarter{gateway: g, readiness: readiness, log: config.Log, gatewayCtx: gatewayCtx, workersCtx: workersCtx}
+	var serving atomic.Bool
+	var decodeWorkersLeft atomic.Int32
 	for _, w := range workers {
 		if w.Role == roles.Decode {
-			decoders.Add(1)
+			decodeWorkersLeft.Add(1)
 		}
-		parts.Go(func() {
-			err := keeper{g, arrived, config.Log, needed, running}.keep(w, supervisor.Child{
-				Name: w.ID, Path: self, Env: append(ChildEnvironment(), w.Env...), Output: log, WatchesParent: true,
-				Args: append([]string{"worker", "--supervised", "--role=" + w.Role, "--id=" + w.ID}, w.Args...),
-			})
-			switch {
-			case err == nil:
-			case !warm.Load() || w.Role == roles.Decode && decoders.Add(-1) == 0:
-				fail(err)
-			default:
-				config.Log.Error("serving on without a worker", "error", err)
+		child := supervisor.Child{Name: w.ID, Path: self, Env: append(ChildEnvironment(), w.Env...), Output: log, WatchesParent: true}
+		running.Go(func() {
+			err := r.keepRunning(w, child)
+			if err == nil {
+				return
 			}
+			wasLastDecodeWorker := w.Role == roles.Decode && decodeWorkersLeft.Add(-1) == 0
+			if !serving.Load() || wasLastDecodeWorker {
+				fail(err)
+				return
+			}
+			config.Log.Error("serving on without a worker", "error", err)
 		})
 	}
 
 	select {
 	case <-g.Ready():
-		warm.Store(true)
-		err = use(running, g.Workers())
-	case <-running.Done():
-	case <-time.After(warmLimit):
-		err = fmt.Errorf("the workers were not warm after %s; see why with --log-level info", warmLimit)
+		serving.Store(true)
+		err = use(gatewayCtx, g.Workers())
+	case <-gatewayCtx.Done():
+	case <-time.After(readyLimit):
+		err = fmt.Errorf("the workers were not warm after %s; see why with --log-level info", readyLimit)
 	}
-	if cause := context.Cause(running); cause != nil && ctx.Err() == nil && !errors.Is(cause, context.Canceled) {
+	if cause := context.Cause(gatewayCtx); cause != nil && ctx.Err() == nil && !errors.Is(cause, context.Canceled) {
 		return cause
 	}
 	return err
 }
 
-// Describe gives each worker's placement and capacity, prefill first. Among several models it names the worker's.
+// Describe returns a line for each worker, prefill first, with its placement and capacity, and its model if there are several.
 func Describe(workers []*batonv1.Worker) string {
 	var lines []string
 	several := slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetModel() != workers[0].GetModel() })

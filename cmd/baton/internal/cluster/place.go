@@ -8,9 +8,9 @@ import (
 	"github.com/baton/baton/services/host/cores"
 )
 
-// Machine is what there is to share.
+// Machine is the cores and GPUs that the workers share.
 type Machine struct {
-	// Cores groups CPUs into physical cores; without a list, all of them.
+	// Cores groups logical CPUs into physical cores. Given nil, it takes all of the machine's CPUs.
 	Cores  func(cores.List) []cores.List
 	GPUs   int
 	CanPin bool
@@ -21,29 +21,30 @@ type Role struct {
 	Name    string
 	Count   int
 	Threads int
-	Cores   cores.List // nil leaves the choice open
-	GPUs    []int      // nil leaves the choice open
+	Cores   cores.List // nil leaves the choice to Place
+	GPUs    []int      // nil leaves the choice to Place
 }
 
 // Placement is one worker's part of the machine.
 type Placement struct {
 	ID, Role string
 	Threads  int
-	Cores    cores.List // empty if it is not pinned
+	Cores    cores.List // empty if the worker is not pinned
 	GPUs     []int
+	// GPUShare is the fraction of its GPUs' memory that the worker may use.
 	GPUShare float64
 }
 
 // Place gives each worker GPUs and cores of its own as far as there are enough.
-// The notes say where there were not.
+// The notes, which are for the user, say what has to be shared.
 func Place(machine Machine, roles ...Role) (placements []Placement, notes []string) {
 	roles = slices.DeleteFunc(slices.Clone(roles), func(r Role) bool { return r.Count == 0 })
 	allGPUs := make([][]int, machine.GPUs)
 	for i := range allGPUs {
 		allGPUs[i] = []int{i}
 	}
-	gpus := deal(roles, allGPUs, func(r Role) ([][]int, bool) { return slices.Collect(slices.Chunk(r.GPUs, 1)), r.GPUs != nil })
-	cpus := deal(roles, machine.Cores(nil), func(r Role) ([]cores.List, bool) { return machine.Cores(r.Cores), r.Cores != nil })
+	gpus := assign(roles, allGPUs, func(r Role) ([][]int, bool) { return slices.Collect(slices.Chunk(r.GPUs, 1)), r.GPUs != nil })
+	cpus := assign(roles, machine.Cores(nil), func(r Role) ([]cores.List, bool) { return machine.Cores(r.Cores), r.Cores != nil })
 
 	onCPU := 0
 	for _, role := range roles {
@@ -51,8 +52,9 @@ func Place(machine Machine, roles ...Role) (placements []Placement, notes []stri
 			index := len(placements)
 			p := Placement{ID: fmt.Sprintf("%s-%d", role.Name, i), Role: role.Name, GPUs: slices.Concat(gpus[index]...)}
 			p.Threads = cmp.Or(role.Threads, len(cpus[index]))
-			// A worker on a GPU needs little CPU, and one with more threads than its share needs the others' cores.
-			if role.Cores != nil || machine.CanPin && len(p.GPUs) == 0 && p.Threads <= len(cpus[index]) {
+			// A worker on a GPU needs little CPU, and a worker with more threads than its share needs the others' cores.
+			pinningHelps := machine.CanPin && len(p.GPUs) == 0 && p.Threads <= len(cpus[index])
+			if role.Cores != nil || pinningHelps {
 				p.Cores = slices.Sorted(slices.Values(slices.Concat(cpus[index]...)))
 			}
 			if len(p.GPUs) == 0 {
@@ -62,7 +64,8 @@ func Place(machine Machine, roles ...Role) (placements []Placement, notes []stri
 		}
 	}
 
-	if shareGPUs(placements) {
+	shared := setGPUShares(placements)
+	if shared {
 		notes = append(notes, "Some workers share a GPU, so prefill will slow decode; a split pays with a GPU for each.")
 	}
 	if available := len(machine.Cores(nil)); onCPU > available {
@@ -71,52 +74,56 @@ func Place(machine Machine, roles ...Role) (placements []Placement, notes []stri
 	return placements, notes
 }
 
-// deal gives each role's workers the things chosen for it, and divides the rest among the other workers.
-func deal[Thing ~[]int](roles []Role, all []Thing, chosen func(Role) ([]Thing, bool)) (shares [][]Thing) {
-	rest, open := slices.Clone(all), 0
+// assign returns each worker's share of the units, which are GPUs or physical cores, each given as a list of indexes.
+// The units that the user has chosen for a role are divided among that role's workers, and the rest among all other workers.
+func assign[Unit ~[]int](roles []Role, all []Unit, chosen func(Role) ([]Unit, bool)) (shares [][]Unit) {
+	rest := slices.Clone(all)
+	otherWorkers := 0
 	for _, role := range roles {
-		if things, ok := chosen(role); ok {
-			taken := slices.Concat(things...)
-			rest = slices.DeleteFunc(rest, func(t Thing) bool {
-				return slices.ContainsFunc(t, func(i int) bool { return slices.Contains(taken, i) })
+		if units, ok := chosen(role); ok {
+			taken := slices.Concat(units...)
+			rest = slices.DeleteFunc(rest, func(u Unit) bool {
+				return slices.ContainsFunc(u, func(i int) bool { return slices.Contains(taken, i) })
 			})
 		} else {
-			open += role.Count
+			otherWorkers += role.Count
 		}
 	}
 	if len(rest) == 0 {
 		rest = all
 	}
-	restShares := divide(rest, open)
+	restShares := divide(rest, otherWorkers)
 	for _, role := range roles {
-		if things, ok := chosen(role); ok {
-			shares = append(shares, divide(things, role.Count)...)
+		if units, ok := chosen(role); ok {
+			shares = append(shares, divide(units, role.Count)...)
 		} else {
-			shares, restShares = append(shares, restShares[:role.Count]...), restShares[role.Count:]
+			shares = append(shares, restShares[:role.Count]...)
+			restShares = restShares[role.Count:]
 		}
 	}
 	return shares
 }
 
-// divide deals things out in runs, which are disjoint if there are enough; otherwise workers take turns.
-// What is left over goes to the earlier workers, since prefill gains most from it.
-func divide[Thing any](things []Thing, workers int) [][]Thing {
-	shares := make([][]Thing, workers)
+// divide gives each worker a contiguous run of units. With fewer units than workers, it assigns them round-robin.
+// The remainder goes to the first workers, which are prefill workers and gain most from more compute.
+func divide[Unit any](units []Unit, workers int) [][]Unit {
+	shares := make([][]Unit, workers)
 	next := 0
 	for worker := range shares {
-		size := len(things) / workers
-		if worker < len(things)%workers || size == 0 && len(things) > 0 {
+		size := len(units) / workers
+		if worker < len(units)%workers || size == 0 && len(units) > 0 {
 			size++
 		}
 		for range size {
-			shares[worker] = append(shares[worker], things[next%len(things)])
+			shares[worker] = append(shares[worker], units[next%len(units)])
 			next++
 		}
 	}
 	return shares
 }
 
-func shareGPUs(placements []Placement) (shared bool) {
+// setGPUShares sets each worker's GPUShare by the most crowded of its GPUs, and reports whether any GPU is shared.
+func setGPUShares(placements []Placement) (shared bool) {
 	users := map[int]int{}
 	for _, p := range placements {
 		for _, gpu := range p.GPUs {

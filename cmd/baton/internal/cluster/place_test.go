@@ -12,11 +12,12 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// machine numbers the second thread of each core from 100.
+// machine has two hardware threads on each core: core n has the CPUs n and n+100.
 func machine(physical, gpus int) Machine {
 	return Machine{GPUs: gpus, CanPin: true, Cores: func(chosen cores.List) (grouped []cores.List) {
 		for core := range physical {
-			threads := slices.DeleteFunc(cores.List{core, core + 100}, func(cpu int) bool { return chosen != nil && !slices.Contains(chosen, cpu) })
+			excluded := func(cpu int) bool { return chosen != nil && !slices.Contains(chosen, cpu) }
+			threads := slices.DeleteFunc(cores.List{core, core + 100}, excluded)
 			if len(threads) > 0 {
 				grouped = append(grouped, threads)
 			}
@@ -49,7 +50,8 @@ func TestPlacements(t *testing.T) {
 				t.Errorf("%s: a worker counts on %g of its GPUs", name, p.GPUShare)
 			}
 		}
-		if said := strings.Join(notes, ""); strings.Join(got, "; ") != c.want || !strings.Contains(said, c.note) || (said == "") != (c.note == "") {
+		said := strings.Join(notes, "")
+		if strings.Join(got, "; ") != c.want || !strings.Contains(said, c.note) || (said == "") != (c.note == "") {
 			t.Errorf("%s: got %q with %q", name, got, notes)
 		}
 	}

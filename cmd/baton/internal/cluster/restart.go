@@ -18,124 +18,135 @@ import (
 )
 
 const (
-	// The pause before a restart doubles from firstPause to longestPause, until a worker has lasted for steadyTime.
-	firstPause   = 200 * time.Millisecond
-	longestPause = 10 * time.Second
-	steadyTime   = 30 * time.Second
-	// maxFailedStarts is how often in a row a worker may end before it is warm.
+	// The backoff before a restart doubles from minBackoff to maxBackoff. It is reset once a process has run for stableTime.
+	minBackoff = 200 * time.Millisecond
+	maxBackoff = 10 * time.Second
+	stableTime = 30 * time.Second
+	// maxFailedStarts is how many times in a row a worker may end before it is ready.
 	maxFailedStarts = 5
-	// A warm worker that the gateway has forgotten for lostBeats is frozen. Counting beats keeps a pause of this process from being held against it.
-	lostBeats = 10
+	// A worker is frozen if it was ready, and has then been missing from the gateway's list for frozenHeartbeats.
+	// Heartbeats are counted and not timed, so that a pause of this process is not blamed on the worker.
+	frozenHeartbeats = 10
 )
 
-// arrivals knows which workers' processes have become warm.
-type arrivals struct {
+// readiness tracks which worker processes the gateway has seen ready. A process is known by its worker's id and its restart count.
+type readiness struct {
 	mu sync.Mutex
-	// restarts has the count of each worker's latest warm process.
-	restarts map[string]int32
-	present  []*batonv1.Worker
+	// lastReady has, for each local worker, the restart count of its latest process that became ready, or notReady.
+	lastReady map[string]int32
+	// listed are the workers that the gateway knows now.
+	listed []*batonv1.Worker
 }
 
-// unseen stands for the count of a process that is not yet warm.
-const unseen = -1
+const notReady = -1
 
-func (a *arrivals) see(workers []*batonv1.Worker) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.present = workers
+func newReadiness() *readiness { return &readiness{lastReady: map[string]int32{}} }
+
+// update takes the gateway's list of ready workers, which may include workers of other machines.
+func (r *readiness) update(workers []*batonv1.Worker) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.listed = workers
 	for _, w := range workers {
-		if _, own := a.restarts[w.GetId()]; own {
-			a.restarts[w.GetId()] = w.GetRestarts()
+		if _, local := r.lastReady[w.GetId()]; local {
+			r.lastReady[w.GetId()] = w.GetRestarts()
 		}
 	}
 }
 
-// lost reports whether a worker's process was warm, and is no longer known.
-func (a *arrivals) lost(id string) bool {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.restarts[id] != unseen && !slices.ContainsFunc(a.present, func(w *batonv1.Worker) bool { return w.GetId() == id })
+// missing reports whether a worker's process was ready, and is no longer in the gateway's list.
+func (r *readiness) missing(id string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	listed := slices.ContainsFunc(r.listed, func(w *batonv1.Worker) bool { return w.GetId() == id })
+	return r.lastReady[id] != notReady && !listed
 }
 
-func (a *arrivals) swap(id string, restarts int32) int32 {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	was := a.restarts[id]
-	a.restarts[id] = restarts
-	return was
+// reset marks a worker as not ready, before a new process starts. It returns the worker's former entry in lastReady.
+func (r *readiness) reset(id string) int32 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	former := r.lastReady[id]
+	r.lastReady[id] = notReady
+	return former
 }
 
-// keeper keeps worker processes running.
-type keeper struct {
-	gateway  *gateway.Gateway
-	arrivals *arrivals
-	log      *slog.Logger
-	// Workers run while needed lasts, and are restarted while running does.
-	needed, running context.Context
+// restarter keeps worker processes running.
+type restarter struct {
+	gateway   *gateway.Gateway
+	readiness *readiness
+	log       *slog.Logger
+	// Workers are restarted until gatewayCtx ends, and are stopped when workersCtx ends, which is later.
+	gatewayCtx, workersCtx context.Context
 }
 
-// keep returns the worker's last error if it is given up. That is at once, while the gateway has never been ready.
-func (k keeper) keep(w Worker, child supervisor.Child) error {
-	k.arrivals.swap(w.ID, unseen)
-	args, pause, failedStarts := child.Args, firstPause, 0
-	for restarts := int32(0); ; restarts++ {
+// keepRunning runs a worker, and restarts it whenever it ends. It returns nil at shutdown, and the worker's last error if it gives up.
+// Before the gateway has ever been ready it gives up at once, since the cause is then most likely a wrong setting.
+func (r restarter) keepRunning(w Worker, child supervisor.Child) error {
+	r.readiness.reset(w.ID)
+	backoff := minBackoff
+	failedStarts := 0
+	lastError := ""
+	for restarts := 0; ; restarts++ {
+		child.Args = w.Args(restarts, lastError)
 		started := time.Now()
-		err := k.run(w, child)
+		err := r.runOnce(w, child)
 		select {
-		case <-k.gateway.Ready():
+		case <-r.gateway.Ready():
 		default:
 			return err
 		}
-		select {
-		case <-k.running.Done():
+		if r.gatewayCtx.Err() != nil {
 			return nil
-		default:
 		}
 		failedStarts++
-		if k.arrivals.swap(w.ID, unseen) == restarts {
+		becameReady := r.readiness.reset(w.ID) == int32(restarts)
+		if becameReady {
 			failedStarts = 0
-			if time.Since(started) > steadyTime {
-				pause = firstPause
+			if time.Since(started) > stableTime {
+				backoff = minBackoff
 			}
 		}
 		if w.Role == roles.Decode {
-			k.gateway.Expect(w.Model, failedStarts < maxFailedStarts)
+			// Requests for the model wait for the restart, unless there will be none.
+			r.gateway.Expect(w.Model, failedStarts < maxFailedStarts)
 		}
-		k.gateway.Forget(w.ID)
+		r.gateway.Forget(w.ID)
 		if failedStarts == maxFailedStarts {
 			return fmt.Errorf("%w; it failed to start %d times in a row", err, failedStarts)
 		}
-		k.log.Error("restarting a worker", "after", pause, "error", err)
+		r.log.Error("restarting a worker", "after", backoff, "error", err)
 		select {
-		case <-time.After(pause):
-		case <-k.running.Done():
+		case <-time.After(backoff):
+		case <-r.gatewayCtx.Done():
 			return nil
 		}
-		pause = min(2*pause, longestPause)
-		child.Args = slices.Concat(args, []string{fmt.Sprint("--restarts=", restarts+1), "--last-error=" + strings.ReplaceAll(err.Error(), "\x00", "")})
+		backoff = min(2*backoff, maxBackoff)
+		// The error quotes the process's output, and an argument cannot hold a NUL.
+		lastError = strings.ReplaceAll(err.Error(), "\x00", "")
 	}
 }
 
-// run returns when a worker's process has ended, and ends one that is frozen.
-func (k keeper) run(w Worker, child supervisor.Child) error {
-	ctx, end := context.WithCancelCause(k.needed)
+// runOnce returns when a worker's process has ended. It stops a process that is frozen.
+func (r restarter) runOnce(w Worker, child supervisor.Child) error {
+	ctx, stop := context.WithCancelCause(r.workersCtx)
 	frozen := fmt.Errorf("%s was frozen: it gave no sign of life, and was stopped", w.ID)
 	var watching sync.WaitGroup
 	defer watching.Wait()
-	defer end(nil)
+	defer stop(nil)
 	watching.Go(func() {
-		for lost := 0; lost < lostBeats; {
+		for missed := 0; missed < frozenHeartbeats; {
 			select {
 			case <-time.After(bus.Heartbeat):
 			case <-ctx.Done():
 				return
 			}
-			lost++
-			if !k.arrivals.lost(w.ID) {
-				lost = 0
+			missed++
+			if !r.readiness.missing(w.ID) {
+				missed = 0
 			}
 		}
-		end(frozen)
+		stop(frozen)
 	})
 	err := supervisor.Run(ctx, child)
 	if errors.Is(context.Cause(ctx), frozen) {

@@ -9,7 +9,7 @@ import (
 	"github.com/alecthomas/kong"
 )
 
-// Argument comes first when a shell asks. The words up to the cursor follow it.
+// Argument is the first argument when a shell's script asks for suggestions. The words up to the cursor follow it.
 const Argument = "__complete"
 
 // Where there is no suggestion, each script offers file names.
@@ -36,7 +36,7 @@ complete -c baton -f -a '(__baton_complete)'
 `,
 }
 
-// Script returns what a shell must load.
+// Script returns the completion script for a shell.
 func Script(shell string) string { return scripts[shell] }
 
 // Suggest returns what the last word could become.
@@ -46,7 +46,9 @@ func Suggest(root *kong.Node, words []string) []string {
 		words = append(words, "")
 	}
 	words = slices.DeleteFunc(words, func(word string) bool { return word == "=" })
-	node, flags := root, slices.Clone(root.Flags)
+	node := root
+	flags := slices.Clone(root.Flags)
+	// awaiting is the flag whose value the next word is, if any.
 	var awaiting *kong.Flag
 	find := func(word string) *kong.Flag {
 		if i := slices.IndexFunc(flags, func(f *kong.Flag) bool { return word == "--"+f.Name && !f.IsBool() }); i >= 0 {
@@ -58,7 +60,8 @@ func Suggest(root *kong.Node, words []string) []string {
 		if awaiting != nil {
 			awaiting = nil
 		} else if i := slices.IndexFunc(node.Children, func(c *kong.Node) bool { return c.Name == word }); i >= 0 {
-			node, flags = node.Children[i], append(flags, node.Children[i].Flags...)
+			node = node.Children[i]
+			flags = append(flags, node.Flags...)
 		} else {
 			awaiting = find(word)
 		}
@@ -66,7 +69,8 @@ func Suggest(root *kong.Node, words []string) []string {
 
 	current := words[len(words)-1]
 	var all []string
-	switch name, _, hasValue := strings.Cut(current, "="); {
+	name, _, hasValue := strings.Cut(current, "=")
+	switch {
 	case awaiting != nil:
 		all = awaiting.EnumSlice()
 	case hasValue && find(name) != nil:

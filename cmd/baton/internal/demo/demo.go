@@ -10,14 +10,13 @@ import (
 	"math"
 	"strings"
 
-	"github.com/baton/baton/services/term/plaintext"
-
 	"github.com/dustin/go-humanize"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 //go:embed story.txt
@@ -29,7 +28,7 @@ const (
 	barWidth  = 44
 )
 
-// Run asks prompt, or its own question if that is empty, and writes the answer as it comes.
+// Run sends prompt, or a question about a story if prompt is empty, and writes the answer as it comes.
 func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
 	if err != nil {
@@ -63,8 +62,10 @@ func Run(ctx context.Context, address, prompt string, out io.Writer) error {
 	return fmt.Errorf("the request failed: %s", status.Convert(err).Message())
 }
 
+// report describes the request's route, and draws the stages of its TTFT as a waterfall.
 func report(finish *batonv1.Finish) string {
-	record, usage := finish.GetRecord(), finish.GetUsage()
+	record := finish.GetRecord()
+	usage := finish.GetUsage()
 	var b strings.Builder
 	if record.GetSimulated() {
 		b.WriteString("Simulated. ")
@@ -82,7 +83,8 @@ func report(finish *batonv1.Finish) string {
 	}
 
 	fmt.Fprintf(&b, "\nTime to first token (TTFT): %.1f ms\n", record.GetTtftMs())
-	s, elapsed := record.GetStagesMs(), 0.0
+	s := record.GetStagesMs()
+	elapsed := 0.0
 	column := func(ms float64) int { return int(math.Round(ms / record.GetTtftMs() * barWidth)) }
 	for _, stage := range []struct {
 		name string

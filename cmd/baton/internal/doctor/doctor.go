@@ -1,5 +1,5 @@
-// Package doctor checks that this machine can run Baton's workers, and writes a report for a bug.
-// llama.cpp runs in other processes, so that a crash is a finding and not the report's end.
+// Package doctor checks that this machine can run Baton's workers, and writes a report that can go with a bug report.
+// llama.cpp runs in other processes, so that a crash becomes a failed check and the report still gets printed.
 package doctor
 
 import (
@@ -26,24 +26,25 @@ import (
 )
 
 const (
-	// mostDeviation allows for two backends' rounding. Lost or misplaced KV deviates by about 1.
-	mostDeviation = 0.2
+	// maxDeviation is how far the logits after a hand-off may differ, which allows for two backends' rounding.
+	// Lost or misplaced KV deviates by about 1.
+	maxDeviation = 0.2
 	// memorySlack allows for what no estimate counts: the vocabulary, Go's heap and a backend's pools.
 	memorySlack = 256 << 20
 	// taskLimit allows for a large model that the user has named.
 	taskLimit = 10 * time.Minute
 )
 
-// Config is what the doctor works with.
+// Config says what to check, and how to reach llama.cpp.
 type Config struct {
 	Version  string
 	Host     llamalib.Host
-	Model    string // empty for one that suits the devices
+	Model    string // empty for random weights in a shape that suits the devices
 	CacheDir string
 	Display  progress.Display
 	// Engine finds the library.
 	Engine func(context.Context) (llamalib.Library, llamacpp.Build, error)
-	// Spawn has Task.Run called in a new process with more environment variables.
+	// Spawn calls Task.Run in a new process, which has env added to its environment.
 	Spawn func(ctx context.Context, env []string, task Task) (Result, error)
 }
 
@@ -64,7 +65,8 @@ func Run(ctx context.Context, c Config) *Report {
 			r.add("devices", fail, "not checked: %v", err)
 		}
 	}
-	r.Passed, r.Seconds = len(r.Failed()) == 0, time.Since(started).Seconds()
+	r.Passed = len(r.Failed()) == 0
+	r.Seconds = time.Since(started).Seconds()
 	return r
 }
 
@@ -100,10 +102,11 @@ func checkBuild(r *Report, machine llamalib.Host, library llamalib.Library, buil
 
 // defaultModel is small enough to be written, loaded on every device and timed within two minutes.
 func defaultModel(gpus []llamacpp.GPU) string {
-	const roomy = 6 << 30
-	// Software devices report the host's memory, and are on no bus. Neither is Apple's GPU.
+	const enoughMemory = 6 << 30
+	// A software device reports the host's memory as its own, and is told from a real GPU by having no bus id.
+	// Apple's GPU has no bus id either.
 	suits := func(g llamacpp.GPU) bool {
-		return g.MemoryBytes >= roomy && (g.BusID != "" || runtime.GOOS == "darwin")
+		return g.MemoryBytes >= enoughMemory && (g.BusID != "" || runtime.GOOS == "darwin")
 	}
 	if len(gpus) > 0 && !slices.ContainsFunc(gpus, func(g llamacpp.GPU) bool { return !suits(g) }) {
 		return models.RandomPrefix + "llama-3.2-1b"
@@ -135,21 +138,21 @@ func checkDevices(ctx context.Context, r *Report, c Config, library string, buil
 	if err != nil {
 		return err
 	}
-	e := examiner{Config: c, report: r}
+	k := deviceChecker{Config: c, report: r}
 
 	c.Display.Say("Handing KV between each pair of devices")
-	devices = e.prefillOn(ctx, devices)
-	e.handOffs(ctx, devices)
+	devices = k.prefillOn(ctx, devices)
+	k.handOffs(ctx, devices)
 
 	timed := map[string]bool{}
 	for _, d := range devices {
-		// Beside a GPU, nobody serves from the CPU, and it would take most of the time.
+		// Nobody serves from the CPU of a machine that has a GPU, and timing the CPU would take most of the run.
 		if timed[d.kind] || len(d.task.GPUs) == 0 && len(build.GPUs) > 0 {
 			continue
 		}
 		timed[d.kind] = true
 		c.Display.Say("Timing " + d.name)
-		e.measure(ctx, d)
+		k.measure(ctx, d)
 	}
 	return ctx.Err()
 }
@@ -168,93 +171,101 @@ func listDevices(build llamacpp.Build, common Task) ([]device, error) {
 		if err != nil {
 			return nil, err
 		}
-		d.env, d.task.Devices, d.task.Name = isolation.Env, isolation.Devices, d.name
+		d.env = isolation.Env
+		d.task.Devices = isolation.Devices
+		d.task.Name = d.name
 	}
 	return devices, nil
 }
 
-// examiner runs tasks on devices, and reports what they find.
-type examiner struct {
+// deviceChecker runs tasks on devices, and reports what they find.
+type deviceChecker struct {
 	Config
 	report *Report
 }
 
-func (e examiner) run(ctx context.Context, d device, step step, senders []string) (Result, error) {
+func (k deviceChecker) run(ctx context.Context, d device, step step, senders []string) (Result, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, taskLimit, fmt.Errorf("it took over %s", taskLimit))
 	defer cancel()
-	d.task.Step, d.task.Senders = step, senders
-	return e.Spawn(ctx, d.env, d.task)
+	d.task.Step = step
+	d.task.Senders = senders
+	return k.Spawn(ctx, d.env, d.task)
 }
 
 // runOnAll runs a step on all devices at once, so that eight GPUs take no longer than one.
-func (e examiner) runOnAll(ctx context.Context, devices []device, step step, senders []string) ([]Result, []error) {
-	results, failures := make([]Result, len(devices)), make([]error, len(devices))
+func (k deviceChecker) runOnAll(ctx context.Context, devices []device, step step, senders []string) ([]Result, []error) {
+	results := make([]Result, len(devices))
+	failures := make([]error, len(devices))
 	var running sync.WaitGroup
 	for i, d := range devices {
-		running.Go(func() { results[i], failures[i] = e.run(ctx, d, step, senders) })
+		running.Go(func() { results[i], failures[i] = k.run(ctx, d, step, senders) })
 	}
 	running.Wait()
 	return results, failures
 }
 
 // prefillOn returns the devices that could compute and export the prompt.
-func (e examiner) prefillOn(ctx context.Context, devices []device) (working []device) {
-	results, failures := e.runOnAll(ctx, devices, prefillStep, nil)
+func (k deviceChecker) prefillOn(ctx context.Context, devices []device) (working []device) {
+	results, failures := k.runOnAll(ctx, devices, prefillStep, nil)
 	for i, d := range devices {
 		name := "prefill on " + d.name
 		switch {
 		case failures[i] != nil:
-			e.report.add(name, fail, "%v", failures[i])
+			k.report.add(name, fail, "%v", failures[i])
 		case len(d.task.GPUs) > 0 && !results[i].OnGPU:
-			e.report.add(name, fail, "no layer fits the GPU's free memory: %s", results[i].Placement)
+			k.report.add(name, fail, "no layer fits the GPU's free memory: %s", results[i].Placement)
 		default:
-			e.report.add(name, pass, "%s", strings.Join(append([]string{results[i].Placement}, results[i].Warnings...), "; "))
-			e.report.RandomWeights = results[i].RandomWeights
+			k.report.add(name, pass, "%s", strings.Join(append([]string{results[i].Placement}, results[i].Warnings...), "; "))
+			k.report.RandomWeights = results[i].RandomWeights
 			working = append(working, d)
 		}
 	}
 	return working
 }
 
-func (e examiner) handOffs(ctx context.Context, devices []device) {
+// handOffs has each device import the KV of every device, and compares the logits with those from its own KV.
+func (k deviceChecker) handOffs(ctx context.Context, devices []device) {
 	var senders []string
 	for _, d := range devices {
 		senders = append(senders, d.name)
 	}
-	results, failures := e.runOnAll(ctx, devices, receiveStep, senders)
+	results, failures := k.runOnAll(ctx, devices, receiveStep, senders)
 	for i, d := range devices {
 		name := "hand-off to " + d.name
 		if failures[i] != nil {
-			e.report.add(name, fail, "%v", failures[i])
+			k.report.add(name, fail, "%v", failures[i])
 			continue
 		}
-		outcome, details := pass, make([]string, len(senders))
+		outcome := pass
+		details := make([]string, len(senders))
 		for j, deviation := range results[i].Deviations {
 			details[j] = fmt.Sprintf("%.3f from %s", deviation, senders[j])
-			if deviation > mostDeviation {
+			if deviation > maxDeviation {
 				outcome = fail
 			}
 		}
-		e.report.add(name, outcome, "logits deviate by %s (limit %g; another prompt's: 1)", strings.Join(details, ", "), mostDeviation)
+		k.report.add(name, outcome, "logits deviate by %s (limit %g; another prompt's: 1)", strings.Join(details, ", "), maxDeviation)
 	}
 }
 
-func (e examiner) measure(ctx context.Context, d device) {
-	result, err := e.run(ctx, d, timeStep, nil)
+func (k deviceChecker) measure(ctx context.Context, d device) {
+	result, err := k.run(ctx, d, timeStep, nil)
 	if err != nil {
-		e.report.add("times on "+d.name, fail, "%v", err)
+		k.report.add("times on "+d.name, fail, "%v", err)
 		return
 	}
-	name, predicted, measured := "memory on "+d.name, result.PredictedBytes, result.MeasuredBytes
+	name := "memory on " + d.name
+	predicted := result.PredictedBytes
+	measured := result.MeasuredBytes
 	detail := fmt.Sprintf("%s predicted, %s used", bytesText(predicted), bytesText(measured))
 	switch {
 	case measured <= 0:
-		e.report.add(name, skip, "%s predicted; the driver does not report what is used", bytesText(predicted))
+		k.report.add(name, skip, "%s predicted; the driver does not report what is used", bytesText(predicted))
 	case measured > predicted/llamacpp.UsableGPUMemory+memorySlack:
-		e.report.add(name, fail, "%s, which is more than sizing leaves room for; lower --gpu-memory-share or set the context", detail)
+		k.report.add(name, fail, "%s, which is more than sizing leaves room for; lower --gpu-memory-share or set the context", detail)
 	default:
-		e.report.add(name, pass, "%s", detail)
+		k.report.add(name, pass, "%s", detail)
 	}
-	e.report.add("times on "+d.name, pass, "measured; see below")
-	e.report.Times = append(e.report.Times, DeviceTimes{Placement: result.Placement, Streams: result.Times})
+	k.report.add("times on "+d.name, pass, "measured; see below")
+	k.report.Times = append(k.report.Times, DeviceTimes{Placement: result.Placement, Streams: result.Times})
 }

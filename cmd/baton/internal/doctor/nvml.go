@@ -24,11 +24,12 @@ const mebibyte, megahertz = 1 << 20, 1e6
 type reading struct {
 	query string
 	ours  func(*batonv1.GPU) *float64
-	// unit is nvidia-smi's, in ours. The two may differ by slack, in nvidia-smi's unit, and by a share of the larger.
+	// unit is nvidia-smi's unit, expressed in Baton's. The two values may differ by slack, which is in nvidia-smi's unit,
+	// plus share times the larger value.
 	unit, slack, share float64
 }
 
-// readings that change between the two looks have wide margins, which still catch a wrong unit.
+// The readings that can change between Baton's query and nvidia-smi's have wide margins, which still catch a wrong unit.
 var readings = []reading{
 	{"memory.total", func(g *batonv1.GPU) *float64 { return g.MemoryTotalBytes }, mebibyte, 1, 0.02},
 	// NVML counts the driver's reserved memory as used, and nvidia-smi does not.
@@ -80,7 +81,7 @@ func readNVML(ctx context.Context, id string) ([]*batonv1.GPU, error) {
 		return nil, err
 	}
 	gpus, fault := monitor.State()
-	// Run closes NVML, and with this context returns at once.
+	// Only Run closes NVML. With a cancelled context it does so at once.
 	ended, end := context.WithCancel(ctx)
 	end()
 	monitor.Run(ended, func() {})
@@ -98,12 +99,14 @@ func readSMI(ctx context.Context) ([][]string, error) {
 	for _, r := range readings {
 		queries = append(queries, r.query)
 	}
-	output, err := exec.CommandContext(ctx, "nvidia-smi", "--query-gpu="+strings.Join(queries, ","), "--format=csv,noheader,nounits").Output()
+	smi := exec.CommandContext(ctx, "nvidia-smi", "--query-gpu="+strings.Join(queries, ","), "--format=csv,noheader,nounits")
+	output, err := smi.Output()
 	if err != nil {
 		return nil, fmt.Errorf("%w %.200s", err, output)
 	}
 	table := csv.NewReader(strings.NewReader(string(output)))
-	table.TrimLeadingSpace, table.FieldsPerRecord = true, len(queries)
+	table.TrimLeadingSpace = true
+	table.FieldsPerRecord = len(queries)
 	return table.ReadAll()
 }
 

@@ -72,7 +72,8 @@ func (r *Report) Print(out io.Writer) error {
 	if r.Engine != nil {
 		fmt.Fprintf(&text, "Engine:   llama.cpp %s with %s\n", r.Engine.Version, strings.Join(r.Engine.CPUFeatures, " "))
 		for i, gpu := range r.Engine.GPUs {
-			fmt.Fprintf(&text, "GPU %d:    %s, %s, %s\n", i, gpu.Description, strings.TrimSpace(gpu.Name+" "+gpu.BusID), bytesText(float64(gpu.MemoryBytes)))
+			name := strings.TrimSpace(gpu.Name + " " + gpu.BusID)
+			fmt.Fprintf(&text, "GPU %d:    %s, %s, %s\n", i, gpu.Description, name, bytesText(float64(gpu.MemoryBytes)))
 		}
 	}
 	if r.Model != "" {

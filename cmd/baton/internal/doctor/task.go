@@ -19,7 +19,7 @@ import (
 type step string
 
 const (
-	// prefillStep leaves the device's KV in the folder, and receiveStep imports each sender's from there.
+	// prefillStep writes the device's KV to the task's folder, and receiveStep imports each sender's KV from there.
 	prefillStep step = "prefill"
 	receiveStep step = "receive"
 	timeStep    step = "time"
@@ -43,15 +43,16 @@ type Result struct {
 	Placement            string
 	OnGPU, RandomWeights bool
 	Warnings             []string
-	// Deviations has one for each sender.
+	// Deviations has the deviation of the logits for each sender.
 	Deviations                    []float64
 	PredictedBytes, MeasuredBytes float64
 	Times                         []checkup.Times
 }
 
-// Run loads the model, and so may end the process.
+// Run does the task. It calls llama.cpp, which may crash the process.
 func (t Task) Run(ctx context.Context) (r Result, err error) {
-	streams, threads := 1, len(cores.Physical(nil))
+	threads := len(cores.Physical(nil))
+	streams := 1
 	if t.Step == timeStep {
 		streams = slices.Max(timedStreams)
 	}
@@ -66,7 +67,7 @@ func (t Task) Run(ctx context.Context) (r Result, err error) {
 	info := e.Info()
 	r = Result{Placement: info.Placement, OnGPU: info.OnGPU, RandomWeights: info.RandomWeights, Warnings: info.Warnings}
 	if !info.OnGPU {
-		// As a worker does, so that the times are a worker's.
+		// A worker does the same, so this makes the times representative.
 		cores.YieldTo(threads)
 	}
 

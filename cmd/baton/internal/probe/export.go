@@ -17,7 +17,7 @@ type metrics struct {
 	ttft, itl prometheus.Histogram
 	setup     *prometheus.HistogramVec
 	probes    *prometheus.CounterVec
-	// success has no labels, and no value before the first probe.
+	// success is a vector without labels, so that it has no value before the first probe.
 	success *prometheus.GaugeVec
 }
 
@@ -27,11 +27,13 @@ func newMetrics(registry prometheus.Registerer) metrics {
 		return prometheus.HistogramOpts{Name: "baton_probe_" + name + "_seconds", Help: help, Buckets: telemetry.LatencyBuckets()}
 	}
 	m := metrics{
-		ttft:    with.NewHistogram(latency("ttft", "From a ready connection to the first token.")),
-		itl:     with.NewHistogram(latency("itl", "Each gap between two chunks with output.")),
-		setup:   with.NewHistogramVec(latency("setup", "The phases of making a connection."), []string{"phase"}),
-		probes:  with.NewCounterVec(prometheus.CounterOpts{Name: "baton_probes_total", Help: "Probes, by whether they met the objectives."}, []string{"result"}),
-		success: with.NewGaugeVec(prometheus.GaugeOpts{Name: "baton_probe_success", Help: "1 if the latest probe met the objectives."}, nil),
+		ttft:  with.NewHistogram(latency("ttft", "From a ready connection to the first token.")),
+		itl:   with.NewHistogram(latency("itl", "Each gap between two chunks with output.")),
+		setup: with.NewHistogramVec(latency("setup", "The phases of making a connection."), []string{"phase"}),
+		probes: with.NewCounterVec(
+			prometheus.CounterOpts{Name: "baton_probes_total", Help: "Probes, by whether they met the objectives."}, []string{"result"}),
+		success: with.NewGaugeVec(
+			prometheus.GaugeOpts{Name: "baton_probe_success", Help: "1 if the latest probe met the objectives."}, nil),
 	}
 	for _, result := range []string{"met", "missed", "failed"} {
 		m.probes.WithLabelValues(result)
@@ -61,12 +63,14 @@ func (p *Prober) Export(ctx context.Context, listener net.Listener, interval tim
 	ticks := time.NewTicker(interval)
 	defer ticks.Stop()
 	for ctx.Err() == nil {
-		result, success := "failed", 0.0
+		result := "failed"
+		success := 0.0
 		if s, err := p.measure(ctx); err == nil {
 			m.observe(s)
 			result = "missed"
 			if len(p.judge([]sample{s}).Missed) == 0 {
-				result, success = "met", 1
+				result = "met"
+				success = 1
 			}
 		} else if ctx.Err() == nil {
 			log.Warn("a probe failed", "error", err)

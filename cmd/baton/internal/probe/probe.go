@@ -1,4 +1,4 @@
-// Package probe measures an OpenAI endpoint as a client feels it.
+// Package probe measures the latencies of an OpenAI endpoint from the client's side.
 package probe
 
 import (
@@ -24,14 +24,14 @@ type Config struct {
 	TTFT, ITL, Timeout time.Duration
 }
 
-// Prober is for one goroutine.
+// Prober sends the probes. It is not safe for concurrent use.
 type Prober struct {
 	config    Config
 	transport *http.Transport
 	client    *openaiclient.Client
 }
 
-// New returns a prober that makes a new connection for each request, so that each has its set-up measured.
+// New returns a prober that makes a new connection for each request, so that every request measures DNS, TCP and TLS too.
 func New(c Config) *Prober {
 	transport := &http.Transport{DisableKeepAlives: true}
 	return &Prober{config: c, transport: transport, client: openaiclient.New(c.URL, c.Key, transport)}
@@ -43,7 +43,7 @@ type sample struct {
 	// ttft runs from when the connection was ready.
 	ttft time.Duration
 	gaps []time.Duration
-	// server is what Baton says of the request; nil from any other server.
+	// server is Baton's record of the request. It is nil if the endpoint is not Baton.
 	server *batonv1.Record
 }
 
@@ -68,10 +68,12 @@ func (p *Prober) ask(ctx context.Context) (s sample, err error) {
 			return s, err
 		}
 	}
+	// The random name keeps the prompt out of every prefix cache.
+	prompt := cmp.Or(p.config.Prompt, rand.Text()[:8]+" is a ship. Tell a long story about it.")
 	watch := new(stopwatch)
 	answer, err := p.client.Stream(httptrace.WithClientTrace(ctx, watch.hooks()), openaiclient.Request{
 		Model: p.config.Model, MaxTokens: p.config.MaxTokens,
-		Messages: []openaiclient.Message{{Role: "user", Content: cmp.Or(p.config.Prompt, rand.Text()[:8]+" is a ship. Tell a long story about it.")}},
+		Messages: []openaiclient.Message{{Role: "user", Content: prompt}},
 	})
 	if err != nil {
 		return s, err

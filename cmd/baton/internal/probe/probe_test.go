@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/baton/baton/services/openaiclient"
-
 	"github.com/baton/baton/services/testkit"
 )
 
@@ -23,7 +22,10 @@ const (
 
 func probe(t *testing.T, server *httptest.Server, c Config) (string, error) {
 	t.Cleanup(server.Close)
-	c.URL, c.MaxTokens, c.Timeout = testkit.Must(openaiclient.ParseURL(strings.Replace(server.URL, "127.0.0.1", "localhost", 1))), 5, testkit.Patience
+	// A host name gives the probe a DNS phase.
+	c.URL = testkit.Must(openaiclient.ParseURL(strings.Replace(server.URL, "127.0.0.1", "localhost", 1)))
+	c.MaxTokens = 5
+	c.Timeout = testkit.Patience
 	p := New(c)
 	if server.TLS != nil {
 		trust := server.Client().Transport.(*http.Transport).TLSClientConfig.Clone()
@@ -37,7 +39,9 @@ func probe(t *testing.T, server *httptest.Server, c Config) (string, error) {
 
 func TestAProbeTellsThePhasesApartAndJudges(t *testing.T) {
 	hosted := http.NewServeMux()
-	hosted.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, `{"data": [{"id": "only"}]}`) })
+	hosted.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = io.WriteString(w, `{"data": [{"id": "only"}]}`)
+	})
 	hosted.HandleFunc("POST /v1/chat/completions", func(w http.ResponseWriter, r *http.Request) {
 		if !strings.Contains(string(testkit.Must(io.ReadAll(r.Body))), `"max_completion_tokens":5`) {
 			http.Error(w, `{"error": {"message": "use max_completion_tokens"}}`, http.StatusBadRequest)
@@ -65,7 +69,8 @@ func TestAFailedProbeIsNoMeasurement(t *testing.T) {
 		token + `data: {"error": {"message": "bad sesame"}}` + "\n\n": "bad [key]",
 		"data: <html>\n\n": "not OpenAI's",
 	} {
-		text, err := probe(t, httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, reply) })), Config{Model: "m", Key: "sesame"})
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, reply) }))
+		text, err := probe(t, server, Config{Model: "m", Key: "sesame"})
 		testkit.WantError(t, err, want)
 		if text != "" || errors.Is(err, ErrMissed) {
 			t.Errorf("%q printed %q", reply, text)

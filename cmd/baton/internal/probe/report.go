@@ -12,7 +12,7 @@ import (
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// ErrMissed is the cause when the endpoint answered, but too slowly.
+// ErrMissed means that the endpoint answered, but too slowly.
 var ErrMissed = errors.New("an objective was missed")
 
 // result is printed as JSON. Times are in milliseconds, and what was not measured is absent.
@@ -37,6 +37,7 @@ type percentiles struct {
 	Max float64 `json:"max"`
 }
 
+// judge computes the percentiles of the samples, and compares them with the objectives.
 func (p *Prober) judge(samples []sample) result {
 	over := func(of func(sample) []time.Duration) *percentiles {
 		var all []time.Duration
@@ -77,7 +78,7 @@ func (p *Prober) judge(samples []sample) result {
 	return r
 }
 
-// Report sends so many requests and prints their times. If an objective did not hold, the error is ErrMissed.
+// Report sends count requests and prints their times. If an objective did not hold, the error is ErrMissed.
 func (p *Prober) Report(ctx context.Context, count int, asJSON bool, out io.Writer) (err error) {
 	samples := make([]sample, count)
 	for i := range samples {

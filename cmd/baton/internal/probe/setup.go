@@ -7,21 +7,25 @@ import (
 	"time"
 )
 
-// setup is the time that a connection took. A phase that it did not have is nil.
+// setup has the time that each phase of making a connection took. A phase that did not happen is nil.
 type setup struct{ dns, connect, tls *time.Duration }
 
-// stopwatch times a connection. Its hooks run on the transport's goroutines, several at once for a name with several addresses.
+// stopwatch times the making of a connection. Its hooks run on the transport's goroutines,
+// and run concurrently if the host name has several addresses.
 type stopwatch struct {
-	mu                               sync.Mutex
-	setup                            setup
-	asked, dialled, greeted, readyAt time.Time
+	mu                                        sync.Mutex
+	setup                                     setup
+	dnsStart, connectStart, tlsStart, readyAt time.Time
 }
 
-// reset is for a request that is sent again, on another connection.
+// reset forgets an earlier connection, since the client may send a request again on a new one.
 func (w *stopwatch) reset() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.setup, w.asked, w.dialled, w.greeted, w.readyAt = setup{}, time.Time{}, time.Time{}, time.Time{}, time.Time{}
+	w.setup = setup{}
+	for _, at := range []*time.Time{&w.dnsStart, &w.connectStart, &w.tlsStart, &w.readyAt} {
+		*at = time.Time{}
+	}
 }
 
 func (w *stopwatch) begin(at *time.Time) {
@@ -43,12 +47,12 @@ func (w *stopwatch) end(phase **time.Duration, began *time.Time, err error) {
 func (w *stopwatch) hooks() *httptrace.ClientTrace {
 	return &httptrace.ClientTrace{
 		GetConn:           func(string) { w.reset() },
-		DNSStart:          func(httptrace.DNSStartInfo) { w.begin(&w.asked) },
-		DNSDone:           func(done httptrace.DNSDoneInfo) { w.end(&w.setup.dns, &w.asked, done.Err) },
-		ConnectStart:      func(_, _ string) { w.begin(&w.dialled) },
-		ConnectDone:       func(_, _ string, err error) { w.end(&w.setup.connect, &w.dialled, err) },
-		TLSHandshakeStart: func() { w.begin(&w.greeted) },
-		TLSHandshakeDone:  func(_ tls.ConnectionState, err error) { w.end(&w.setup.tls, &w.greeted, err) },
+		DNSStart:          func(httptrace.DNSStartInfo) { w.begin(&w.dnsStart) },
+		DNSDone:           func(done httptrace.DNSDoneInfo) { w.end(&w.setup.dns, &w.dnsStart, done.Err) },
+		ConnectStart:      func(_, _ string) { w.begin(&w.connectStart) },
+		ConnectDone:       func(_, _ string, err error) { w.end(&w.setup.connect, &w.connectStart, err) },
+		TLSHandshakeStart: func() { w.begin(&w.tlsStart) },
+		TLSHandshakeDone:  func(_ tls.ConnectionState, err error) { w.end(&w.setup.tls, &w.tlsStart, err) },
 		GotConn:           func(httptrace.GotConnInfo) { w.begin(&w.readyAt) },
 	}
 }

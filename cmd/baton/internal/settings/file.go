@@ -1,5 +1,5 @@
-// Package settings reads the files that operators write: the YAML that stands behind flags and
-// environment variables, API keys, and chat templates.
+// Package settings reads what operators write: the settings file, API key files, chat templates, secrets,
+// and flag values such as sizes and lists of GPUs.
 package settings
 
 import (
@@ -26,10 +26,10 @@ type Resolver struct {
 	values   map[string][]string
 }
 
-// FileError is about the whole file, though kong blames the flag that it was resolving.
+// FileError is an error in the settings file as a whole. Callers unwrap it, since kong blames whichever flag it was resolving.
 type FileError struct{ error }
 
-// NewResolver reads the file that the flag of that name points to.
+// NewResolver returns a resolver for the file that the flag called pathFlag names.
 func NewResolver(pathFlag string) *Resolver { return &Resolver{pathFlag: pathFlag} }
 
 // Validate implements kong.Resolver.
@@ -50,7 +50,7 @@ func (r *Resolver) Resolve(ctx *kong.Context, _ *kong.Path, flag *kong.Flag) (an
 	if !flag.IsSlice() || flag.Tag.Sep >= 0 {
 		return strings.Join(value, ","), nil
 	}
-	// Its values may hold commas.
+	// This flag has no separator because its values may hold commas, so kong gets them as a list.
 	items := make([]any, len(value))
 	for i := range value {
 		items[i] = value[i]
@@ -83,7 +83,7 @@ func (r *Resolver) load(ctx *kong.Context) error {
 	return nil
 }
 
-// oneDocument returns the root: a mapping, or null for an empty file.
+// oneDocument parses YAML that must be a single document. It returns the root: a mapping, or null for an empty file.
 func oneDocument(content []byte) (*yaml.Node, error) {
 	var document, second yaml.Node
 	decoder := yaml.NewDecoder(bytes.NewReader(content))
@@ -104,11 +104,12 @@ func oneDocument(content []byte) (*yaml.Node, error) {
 	return root, nil
 }
 
+// keyName normalizes a key, so that KV_Type means kv-type.
 func keyName(node *yaml.Node) string {
 	return strings.ReplaceAll(strings.ToLower(node.Value), "_", "-")
 }
 
-// parse takes the keys of every command, so that one file can serve them all.
+// parse returns the values for each key. known has the flags of every command, so that one file can serve all commands.
 func parse(content []byte, known []string) (map[string][]string, error) {
 	root, err := oneDocument(content)
 	if err != nil {
@@ -136,6 +137,7 @@ func parse(content []byte, known []string) (map[string][]string, error) {
 	return values, nil
 }
 
+// itemsOf returns a scalar as one item, or the items of a list of scalars. For anything else ok is false.
 func itemsOf(node *yaml.Node) (items []string, ok bool) {
 	if node.Kind == yaml.AliasNode {
 		node = node.Alias

@@ -7,40 +7,40 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/baton/baton/services/term/plaintext"
-
 	"go.yaml.in/yaml/v3"
 
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
 const (
 	keysVersion = "1"
-	// maxKeys bounds the comparisons that each request costs.
+	// maxKeys bounds the cost of authentication, which compares a request's key with every key.
 	maxKeys = 10_000
 )
 
 var (
 	isYAML = regexp.MustCompile(`(?mi)^[\s{]*["']?(version|keys)["']?\s*:`)
-	// bearerToken is RFC 6750's, and so refuses a key that came with quotes, a comma or a label.
+	// bearerToken is the syntax of RFC 6750. It refuses a key that came with quotes, a comma or a label.
 	bearerToken = regexp.MustCompile(`^[\w.~+/-]+=*$`)
 )
 
-// keyList gathers keys. No error holds any of the file's text, which is secret.
+// keyList collects the keys of a file. Its errors quote none of the file's text, which is secret.
 type keyList struct {
-	keys  []gateway.Key
-	lines map[string]int
-	usual gateway.Limits
+	keys []gateway.Key
+	// lines has the line number of each key, to report a duplicate.
+	lines    map[string]int
+	defaults gateway.Limits
 }
 
-// ReadKeys reads one key from each line, or YAML. A limit that the file leaves out is the usual one.
-func ReadKeys(path string, usual gateway.Limits) ([]gateway.Key, error) {
+// ReadKeys reads a file with one key on each line, or a YAML file. A limit that the file leaves out comes from defaults.
+func ReadKeys(path string, defaults gateway.Limits) ([]gateway.Key, error) {
 	text, err := plaintext.Read(path)
 	if err != nil {
 		return nil, err
 	}
-	list := keyList{lines: map[string]int{}, usual: usual}
+	list := keyList{lines: map[string]int{}, defaults: defaults}
 	if isYAML.MatchString(text) {
 		err = list.readYAML(text)
 	} else {
@@ -59,7 +59,8 @@ func (l *keyList) add(line int, key gateway.Key) error {
 	if earlier := l.lines[key.Secret]; earlier > 0 {
 		return fmt.Errorf("line %d: the key is already on line %d", line, earlier)
 	}
-	l.keys, l.lines[key.Secret] = append(l.keys, key), line
+	l.keys = append(l.keys, key)
+	l.lines[key.Secret] = line
 	return nil
 }
 
@@ -70,7 +71,7 @@ func (l *keyList) readLines(text string) error {
 		if secret == "" {
 			continue
 		}
-		if err := l.add(i+1, gateway.Key{Secret: secret, Limits: l.usual}); err != nil {
+		if err := l.add(i+1, gateway.Key{Secret: secret, Limits: l.defaults}); err != nil {
 			return err
 		}
 	}
@@ -83,7 +84,9 @@ func (l *keyList) readYAML(text string) error {
 		return err
 	}
 	for pair := range slices.Chunk(root.Content, 2) {
-		switch name, value := keyName(pair[0]), pair[1]; {
+		name := keyName(pair[0])
+		value := pair[1]
+		switch {
 		case name == "version" && value.Value == keysVersion:
 		case name == "version":
 			return fmt.Errorf("line %d: this Baton reads only version %s", value.Line, keysVersion)
@@ -101,12 +104,16 @@ func (l *keyList) readYAML(text string) error {
 }
 
 func (l *keyList) readEntry(entry *yaml.Node) error {
-	key := gateway.Key{Limits: l.usual}
+	key := gateway.Key{Limits: l.defaults}
 	if entry.Kind != yaml.MappingNode {
-		key.Secret = secretOf(entry)
+		key.Secret = scalarOf(entry)
 		return l.add(entry.Line, key)
 	}
-	limits := map[string]*int{"requests-per-minute": &key.RequestsPerMinute, "tokens-per-minute": &key.TokensPerMinute, "concurrency": &key.Concurrency}
+	limits := map[string]*int{
+		"requests-per-minute": &key.RequestsPerMinute,
+		"tokens-per-minute":   &key.TokensPerMinute,
+		"concurrency":         &key.Concurrency,
+	}
 	seen := map[string]bool{}
 	for pair := range slices.Chunk(entry.Content, 2) {
 		name := keyName(pair[0])
@@ -115,14 +122,15 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 		number, err := strconv.Atoi(value)
 		switch line := pair[0].Line; {
 		case !slices.Contains([]string{"key", "name", "tenant", "class", "operator"}, name) && limits[name] == nil:
-			return fmt.Errorf("line %d: an entry takes key, name, tenant, class, operator, requests-per-minute, tokens-per-minute and concurrency", line)
+			const fields = "key, name, tenant, class, operator, requests-per-minute, tokens-per-minute and concurrency"
+			return fmt.Errorf("line %d: an entry takes %s", line, fields)
 		case seen[name]:
 			return fmt.Errorf("line %d: %s is set twice; begin each entry with a dash", line, name)
 		case name == "key":
-			key.Secret = secretOf(pair[1])
+			key.Secret = scalarOf(pair[1])
 		case name == "name" || pair[1].Tag == "!!null":
 		case name == "tenant":
-			key.Tenant = secretOf(pair[1])
+			key.Tenant = scalarOf(pair[1])
 			if key.Tenant == "" {
 				return fmt.Errorf("line %d: tenant must be a name", line)
 			}
@@ -132,7 +140,7 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 				return fmt.Errorf("line %d: class must be realtime, interactive or batch", line)
 			}
 		case name == "operator":
-			if pair[1].Decode(&key.Operator) != nil {
+			if err := pair[1].Decode(&key.Operator); err != nil {
 				return fmt.Errorf("line %d: operator must be true or false", line)
 			}
 		case err != nil || number < 0:
@@ -145,8 +153,8 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 	return l.add(entry.Line, key)
 }
 
-// secretOf keeps `null` from becoming a key.
-func secretOf(node *yaml.Node) string {
+// scalarOf returns a scalar's text. For anything else it returns the empty string, so that `null` does not become a key.
+func scalarOf(node *yaml.Node) string {
 	if node.Kind != yaml.ScalarNode || node.Tag == "!!null" {
 		return ""
 	}

@@ -15,9 +15,9 @@ func ReadTemplate(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	// Broken JSON would compile as Jinja, and end up in every prompt.
+	// A damaged tokenizer_config.json must not pass as Jinja: it would compile, and end up in every prompt.
 	if !json.Valid([]byte(text)) && !strings.Contains(text, `"chat_template":`) {
-		// Jinja drops it too.
+		// Jinja drops a template's last newline too.
 		return strings.TrimSuffix(text, "\n"), nil
 	}
 	var config struct {
@@ -32,7 +32,7 @@ func ReadTemplate(path string) (string, error) {
 	return config.Template, nil
 }
 
-// ReadSecret reads a file of one line.
+// ReadSecret reads a file that holds a secret on one line.
 func ReadSecret(path string) (string, error) {
 	text, err := plaintext.Read(path)
 	text = strings.TrimSpace(text)

@@ -6,10 +6,9 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/baton/baton/kvtransfer"
-
 	"github.com/dustin/go-humanize"
 
+	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/host/cores"
 	"github.com/baton/baton/services/policy/sched"
 )
@@ -29,7 +28,7 @@ func (b *Bytes) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// GPUs is a list of devices. Nil leaves the choice open; "none" is the empty list.
+// GPUs is a list of devices. Nil leaves the choice to Baton; "none" is the empty list.
 type GPUs cores.List
 
 // UnmarshalText implements encoding.TextUnmarshaler.
@@ -48,12 +47,13 @@ func (g GPUs) String() string {
 	return cores.List(g).String()
 }
 
-// Chunk is "auto", "off" or a number of tokens.
+// Chunk is the size of a prefill chunk on a decode worker: "auto", "off" or a number of tokens.
 type Chunk int
 
 // UnmarshalText implements encoding.TextUnmarshaler.
 func (c *Chunk) UnmarshalText(text []byte) error {
-	switch tokens, err := strconv.Atoi(string(text)); {
+	tokens, err := strconv.Atoi(string(text))
+	switch {
 	case strings.EqualFold(string(text), "auto"):
 		*c = 0
 	case strings.EqualFold(string(text), "off"):

@@ -9,7 +9,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// reading is a dash for what is not known.
+// reading formats a value in a unit, or returns a dash if the value is not known.
 func reading(format string, value *float64, unit float64) string {
 	if value == nil {
 		return "-"
@@ -17,7 +17,7 @@ func reading(format string, value *float64, unit float64) string {
 	return fmt.Sprintf(format, *value/unit)
 }
 
-func (t table) gpus(workers []*batonv1.Worker, advice []*batonv1.GPUAdvice) {
+func addGPUs(t table, workers []*batonv1.Worker, advice []*batonv1.GPUAdvice) {
 	if !slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return len(w.GetGpus()) > 0 }) {
 		return
 	}
@@ -42,6 +42,7 @@ func (t table) gpus(workers []*batonv1.Worker, advice []*batonv1.GPUAdvice) {
 		if kind.GetSuits() == "either" {
 			verdict += " role, as no GPU of the fleet differs much"
 		}
-		t.row(fmt.Sprintf("%s (%d) %s: about %.0f FLOPs for each byte of memory bandwidth.", kind.GetName(), kind.GetCount(), verdict, kind.GetFlopsPerByte()))
+		t.row(fmt.Sprintf("%s (%d) %s: about %.0f FLOPs for each byte of memory bandwidth.",
+			kind.GetName(), kind.GetCount(), verdict, kind.GetFlopsPerByte()))
 	}
 }

@@ -11,7 +11,8 @@ import (
 
 // JSON returns one line: the fleet's fields, and "activity" unless that is nil.
 func JSON(fleet *batonv1.FleetStatus, activity *batonv1.Activity) (string, error) {
-	options, fields := protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}, map[string]json.RawMessage{}
+	options := protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}
+	fields := map[string]json.RawMessage{}
 	data, err := options.Marshal(fleet)
 	err = cmp.Or(err, json.Unmarshal(data, &fields))
 	if err == nil && activity != nil {

@@ -5,16 +5,16 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/baton/baton/services/term/plaintext"
-
 	"github.com/dustin/go-humanize"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
-// Link describes one check in a line.
+// Link describes the check of one link in a line.
 func Link(c *batonv1.LinkCheck) string {
-	verdict, text := "ok    ", ""
+	verdict := "ok    "
+	text := ""
 	if c.RoundTripMs != nil {
 		text += fmt.Sprintf("  round trip %.2f ms", c.GetRoundTripMs())
 	}
@@ -23,9 +23,11 @@ func Link(c *batonv1.LinkCheck) string {
 	}
 	switch {
 	case c.GetError() != "":
-		verdict, text = "FAILED", text+"  "+c.GetError()
+		verdict = "FAILED"
+		text += "  " + c.GetError()
 	case c.GetSkipped() != "":
-		verdict, text = "skip  ", "  "+c.GetSkipped()
+		verdict = "skip  "
+		text = "  " + c.GetSkipped()
 	case slices.Contains(c.GetHandOff().GetUnknown(), "kv_bytes"):
 		text += ", handed over by a ticket"
 	case c.GetHandOff() != nil:

@@ -1,4 +1,4 @@
-// Package status shows a gateway's latencies, its workers and their GPUs, and how many the load needs.
+// Package status shows a gateway's latencies, its workers and their GPUs, and how many workers the load needs.
 package status
 
 import (
@@ -8,16 +8,15 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/baton/baton/services/term/plaintext"
-
 	"github.com/dustin/go-humanize"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/term/plaintext"
 )
 
-// sampleTokens is the prompt that speeds are shown for.
+// sampleTokens is the prompt length for which speeds are shown.
 const sampleTokens = 1024
 
 // Text returns tables for people to read.
@@ -45,14 +44,14 @@ func Text(s *batonv1.FleetStatus) string {
 		row(r.GetModel(), r.GetRole(), fmt.Sprint(r.GetReady()), fmt.Sprint(r.GetDesired()))
 	}
 	row()
-	t.gpus(workers, s.GetGpuAdvice())
+	addGPUs(t, workers, s.GetGpuAdvice())
 	for _, w := range workers {
 		row(w.GetId() + ": " + notes(w))
 	}
 	return t.String()
 }
 
-// table lines up the cells of neighbouring rows, and keeps them from steering the terminal.
+// table lines up the cells of neighbouring rows, and removes control characters, since the cells come from other machines.
 type table struct {
 	text    *strings.Builder
 	columns *tabwriter.Writer
@@ -75,7 +74,7 @@ func (t table) String() string {
 	return plaintext.Printable(t.text.String())
 }
 
-// rate counts the tokens of a worker's role.
+// rate returns the prompt tokens a second of a prefill worker, and the generated tokens a second of a decode worker.
 func rate(w *batonv1.Worker) float64 {
 	if w.GetRole() == roles.Prefill {
 		return w.GetRates().GetPromptTokensPerSecond()

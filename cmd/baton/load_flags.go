@@ -11,28 +11,28 @@ import (
 	"github.com/baton/baton/benchmarks/workload"
 )
 
-// workloadFlags are a workload, but for its lengths.
+// workloadFlags describe a workload, apart from its prompt and answer lengths, which `compare` takes as lists to sweep.
 type workloadFlags struct {
 	Preset          string        `help:"A made-up workload: one of ${presets}." placeholder:"NAME"`
-	Trace           string        `help:"An Azure, BurstGPT, Mooncake or ShareGPT file, replayed at its own times if it has any." placeholder:"FILE"`
+	Trace           string        `help:"@trace" placeholder:"FILE"`
 	Speed           *float64      `help:"How many times as fast as recorded a trace is replayed." placeholder:"X"`
 	LengthScale     *float64      `help:"Multiplies every length." placeholder:"X"`
 	MaxInputTokens  int           `help:"Cuts longer prompts." placeholder:"N"`
 	MaxOutputTokens int           `help:"Cuts longer answers." placeholder:"N"`
-	Burst           float64       `help:"Coefficient of variation of the gaps between arrivals: 0 is even, 1 Poisson, and more is bursty." default:"1"`
+	Burst           float64       `help:"@burst" default:"1"`
 	Requests        *int          `help:"Requests in a run (default: the whole trace, or ${requests})." placeholder:"N"`
 	Duration        time.Duration `help:"Time for which a run sends." placeholder:"DURATION"`
 	Seed            int64         `help:"Seed of the lengths, arrivals and prompts." default:"1"`
 }
 
-// lengthFlags are one distribution each.
+// lengthFlags give one distribution of prompt lengths, and one of answer lengths.
 type lengthFlags struct {
-	InputTokens  workload.Lengths `help:"Prompt lengths: 512, a range such as 128-2048, or a mix such as 64*3+1024 (default: 512)." placeholder:"LENGTHS"`
+	InputTokens  workload.Lengths `help:"@length.input-tokens" placeholder:"LENGTHS"`
 	OutputTokens workload.Lengths `help:"Answer lengths, in the same form (default: the preset's or trace's, or 128)." placeholder:"LENGTHS"`
 }
 
-// given returns a flag's value, or 0 if it was left out.
-func given[T int | float64](flag string, value *T) (T, error) {
+// positiveOrUnset returns a flag's value, which must be above 0, or 0 if the flag was left out.
+func positiveOrUnset[T int | float64](flag string, value *T) (T, error) {
 	switch {
 	case value == nil:
 		return 0, nil
@@ -43,19 +43,27 @@ func given[T int | float64](flag string, value *T) (T, error) {
 	}
 }
 
-func (f workloadFlags) spec(l lengthFlags) (workload.Spec, error) {
-	s := workload.Spec{
-		Preset: f.Preset, Trace: f.Trace, Input: l.InputTokens, Output: l.OutputTokens, MaxInput: f.MaxInputTokens, MaxOutput: f.MaxOutputTokens,
-		Burst: f.Burst, Seconds: f.Duration.Seconds(), Seed: uint64(f.Seed),
-	}
-	var faults [3]error
-	s.Speed, faults[0] = given("--speed", f.Speed)
-	s.LengthScale, faults[1] = given("--length-scale", f.LengthScale)
-	s.Requests, faults[2] = given("--requests", f.Requests)
-	return s, cmp.Or(faults[:]...)
+func (f workloadFlags) spec(lengths lengthFlags) (workload.Spec, error) {
+	speed, speedErr := positiveOrUnset("--speed", f.Speed)
+	lengthScale, scaleErr := positiveOrUnset("--length-scale", f.LengthScale)
+	requests, requestsErr := positiveOrUnset("--requests", f.Requests)
+	return workload.Spec{
+		Preset:      f.Preset,
+		Trace:       f.Trace,
+		Input:       lengths.InputTokens,
+		Output:      lengths.OutputTokens,
+		MaxInput:    f.MaxInputTokens,
+		MaxOutput:   f.MaxOutputTokens,
+		Burst:       f.Burst,
+		Seconds:     f.Duration.Seconds(),
+		Seed:        uint64(f.Seed),
+		Speed:       speed,
+		LengthScale: lengthScale,
+		Requests:    requests,
+	}, cmp.Or(speedErr, scaleErr, requestsErr)
 }
 
-// goalFlags are what each request must meet.
+// goalFlags are the latency objective that each request of a benchmark must meet.
 type goalFlags struct {
 	TTFT     time.Duration `name:"ttft" help:"Objective for each request's TTFT; 0 is none." default:"1s"`
 	TPOT     time.Duration `name:"tpot" help:"Objective for each request's time per output token; 0 is none." default:"100ms"`
@@ -69,16 +77,16 @@ func (f goalFlags) objective() score.Objective {
 // loadFlags say how a workload is sent and judged.
 type loadFlags struct {
 	Rate        []float64 `help:"Requests a second, in an open loop. Several make a run each." placeholder:"RATE"`
-	Concurrency *int      `help:"Requests in flight, in a closed loop (default: 1). With --rate it is a cap, and the wait for it counts." placeholder:"N"`
+	Concurrency *int      `help:"@concurrency" placeholder:"N"`
 	goalFlags
-	Grid        []score.Objective `help:"Objectives in place of those, each as in ttft=2s+gap=300ms or tpot=50ms. All are judged from the same runs." placeholder:"OBJECTIVE"`
+	Grid        []score.Objective `help:"@grid" placeholder:"OBJECTIVE"`
 	Goodput     bool              `help:"Search for the highest rate at which 90% of requests meet the objective, beginning at --rate."`
 	GoodputRuns int               `help:"Most runs in that search." default:"10"`
 	Warmup      int               `help:"Requests sent first, which do not count." default:"1"`
 	SkipIdle    bool              `help:"Shorten an open loop by leaving out the time in which nothing is in flight."`
 	WarmCache   bool              `help:"Send each run's prompts once beforehand (default: prompts that no cache has seen)."`
 	Timeout     time.Duration     `help:"Longest time for one request." default:"10m"`
-	API         string            `name:"api" help:"completions sends token ids, and chat text; auto prefers the first." enum:"auto,completions,chat" default:"auto"`
+	API         string            `name:"api" help:"@api" enum:"auto,completions,chat" default:"auto"`
 	Temperature float64           `help:"Sampling temperature." default:"0"`
 	IgnoreEOS   bool              `name:"ignore-eos" help:"Ask for answers of the full length." default:"true" negatable:""`
 	Vocabulary  int               `help:"Size of the model's vocabulary, if it is below 10000 and the server is not Baton." placeholder:"N"`
@@ -92,7 +100,7 @@ func (f loadFlags) schedule() (s load.Schedule, err error) {
 	if len(s.Objectives) == 0 {
 		s.Objectives = []score.Objective{f.objective()}
 	}
-	s.Concurrency, err = given("--concurrency", f.Concurrency)
+	s.Concurrency, err = positiveOrUnset("--concurrency", f.Concurrency)
 	return s, err
 }
 

@@ -1,0 +1,147 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/baton/baton/cmd/baton/internal/cluster"
+	"github.com/baton/baton/cmd/baton/internal/settings"
+	"github.com/baton/baton/gateway"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/host/cores"
+	"github.com/baton/baton/services/host/gpu"
+)
+
+// fleetFlags describe the workers that `up` and `demo` start on this machine.
+type fleetFlags struct {
+	engineFlags
+	PrefillRole roleFlags  `embed:"" prefix:"prefill-" group:"Prefill workers"`
+	DecodeRole  roleFlags  `embed:"" prefix:"decode-" group:"Decode workers"`
+	PrefillKV   roleKVFlag `embed:"" prefix:"prefill-" group:"Prefill workers"`
+	DecodeKV    roleKVFlag `embed:"" prefix:"decode-" group:"Decode workers"`
+}
+
+// roleKVFlag gives the workers of one role a KV type of their own.
+type roleKVFlag struct {
+	Type string `name:"kv-type" help:"In place of --kv-type." enum:",auto,f16,q8_0" default:"" placeholder:"TYPE"`
+}
+
+// localFleet is what to run on this machine: so many workers of each role for each model.
+type localFleet struct {
+	fleetFlags
+	models                        []engineFlags
+	prefillWorkers, decodeWorkers int
+	// template has the flags with which every worker joins the cluster, and defaults for the rest.
+	template workerCommand
+	// secret goes to the workers in their environment, since other users can read a command line.
+	secret string
+}
+
+// serve runs a gateway and the workers, and calls use once every worker is ready.
+func (f *localFleet) serve(ctx context.Context, a app, config gateway.Config, use func(context.Context) error) error {
+	if _, err := f.check(); err != nil {
+		return err
+	}
+	for _, model := range f.models {
+		name := model.servedName()
+		if slices.Contains(config.Expected, name) {
+			return fmt.Errorf("two models are called %s; name the first with --model-name", name)
+		}
+		config.Expected = append(config.Expected, name)
+	}
+	if err := checkTargets(config); err != nil {
+		return err
+	}
+	config.Workers = len(f.models) * (f.prefillWorkers + f.decodeWorkers)
+	prepare := func(ctx context.Context) ([]cluster.Worker, error) { return f.prepare(ctx, a) }
+	return cluster.Run(ctx, config, a.log, prepare, func(ctx context.Context, ready []*batonv1.Worker) error {
+		a.display.Say(cluster.Describe(ready))
+		return use(ctx)
+	})
+}
+
+// prepare fetches the models and the library, divides the machine among the workers, and returns the processes to start.
+func (f *localFleet) prepare(ctx context.Context, a app) ([]cluster.Worker, error) {
+	for i := range f.models {
+		if err := f.models[i].fetchModel(ctx, a); err != nil {
+			return nil, err
+		}
+	}
+	build, err := f.fetchLibrary(ctx, a)
+	if err != nil {
+		return nil, err
+	}
+	placements := f.place(a, len(build.GPUs))
+	var workers []cluster.Worker
+	for i, placement := range placements {
+		command := f.commandFor(f.models[i%len(f.models)].withLibrary(build.Dir), placement)
+		command.HostShare = 1 / float64(len(placements))
+		env := []string{secretVariable + "=" + f.secret}
+		if !f.simulated() {
+			isolation, err := build.Isolate(placement.GPUs, os.LookupEnv)
+			if err != nil {
+				return nil, err
+			}
+			command.Devices = isolation.Devices
+			env = append(env, isolation.Env...)
+		}
+		global := globalFlags{CacheDir: a.cacheDir, LogLevel: cmp.Or(a.logLevel, "warn"), LogFormat: a.logFormat}
+		args := func(restarts int, lastError string) []string {
+			command.Restarts = restarts
+			command.LastError = lastError
+			return slices.Concat([]string{"worker"}, argsOf(command), argsOf(global))
+		}
+		workers = append(workers, cluster.Worker{ID: command.ID, Role: command.Role, Model: command.ModelName, Args: args, Env: env})
+	}
+	for _, model := range f.models {
+		a.display.Say(fmt.Sprintf("Starting %d prefill and %d decode workers for %s", f.prefillWorkers, f.decodeWorkers, model.ModelName))
+	}
+	return workers, nil
+}
+
+// place divides the cores and GPUs among the workers, and tells the user what they should know about the result.
+func (f *localFleet) place(a app, gpus int) []cluster.Placement {
+	role := func(name string, count int, flags roleFlags) cluster.Role {
+		return cluster.Role{Name: name, Count: count * len(f.models), Threads: flags.Threads, Cores: flags.Cores, GPUs: flags.GPUs}
+	}
+	placements, notes := cluster.Place(
+		cluster.Machine{Cores: cores.Physical, GPUs: gpus, CanPin: cores.CanPin && !f.simulated()},
+		role(roles.Prefill, f.prefillWorkers, f.PrefillRole),
+		role(roles.Decode, f.decodeWorkers, f.DecodeRole))
+	if f.simulated() {
+		notes = []string{"This is a simulation: its text means nothing, and its times come from a profile."}
+	}
+	if err := gpu.Check(); err != nil {
+		notes = append(notes, "Note: "+err.Error()+".")
+	}
+	for _, note := range notes {
+		a.display.Say(note)
+	}
+	return placements
+}
+
+// commandFor returns the flags of the worker that serves a model in a placement.
+func (f *localFleet) commandFor(model engineFlags, placement cluster.Placement) workerCommand {
+	command := f.template
+	command.Supervised = true
+	command.ID = placement.ID
+	command.Role = placement.Role
+	command.engineFlags = model
+	if placement.Role == roles.Prefill {
+		command.roleFlags = f.PrefillRole
+		command.KVType = cmp.Or(f.PrefillKV.Type, model.KVType)
+	} else {
+		command.roleFlags = f.DecodeRole
+		command.KVType = cmp.Or(f.DecodeKV.Type, model.KVType)
+	}
+	command.Threads = placement.Threads
+	command.Cores = placement.Cores
+	// A nil list would leave the worker free to take any GPU.
+	command.GPUs = append(settings.GPUs{}, placement.GPUs...)
+	command.GPUShare = placement.GPUShare
+	return command
+}
