@@ -35,7 +35,7 @@ need_system() {
   command -v pip3 >/dev/null || need_packages python3-pip
 }
 
-# Unpacked and not installed, since before Debian 13 it comes with a server that would start.
+# promtool's package is unpacked and not installed, since before Debian 13 it also holds a Prometheus server that would start.
 need_promtool() {
   local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/promtool"
   PATH="$PATH:$dir/usr/bin"
@@ -45,7 +45,7 @@ need_promtool() {
   (cd "$dir" && { apt-get download promtool 2>/dev/null || apt-get download prometheus; } && dpkg -x ./*.deb . && rm ./*.deb)
 }
 
-# What docs/examples, the console and the completion scripts run on.
+# Installs what docs/examples, the console and the completion scripts need to run.
 need_clients() {
   need_packages curl chromium zsh fish python3-venv node-typescript
   need_promtool
@@ -73,10 +73,11 @@ need_conda() {
 
 module_folder() { (cd / && go mod download -json "$1" | sed -n 's/.*"Dir": "\(.*\)",/\1/p'); }
 
-# What the tests of deploy/ run: Helm, an API server with the definitions of the chart's custom resources, Compose, Prometheus and NATS.
+# Installs what the tests of deploy/ run: Helm, a Kubernetes API server with the chart's CRDs, Compose, Prometheus and NATS.
 need_deploy_tools() {
   local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/deploy"
-  need_conda "$dir" kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 docker-compose=5.5.1 prometheus=2.34.0
+  need_conda "$dir" kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 \
+    kubernetes-helm=4.2.0 docker-compose=5.5.1 prometheus=2.34.0
   need_promtool
   [ -x "$dir/bin/nats-server" ] || go build -o "$dir/bin/nats-server" github.com/nats-io/nats-server/v2
   PATH="$PATH:$dir/bin"
@@ -94,6 +95,7 @@ need_software_gpus() {
   need_packages glslc libvulkan-dev
   # Debian 12's headers are too old for a build from source.
   need_conda "$dir/../vulkan-headers" libvulkan-headers=1.4.341.0 spirv-headers=1.4.350.0
-  BATON_LLAMA_LIB=$(CMAKE_PREFIX_PATH="$dir/../vulkan-headers" go run ./cmd/baton engine install --backend vulkan --cache-dir "$dir/../vulkan")
+  BATON_LLAMA_LIB=$(CMAKE_PREFIX_PATH="$dir/../vulkan-headers" \
+    go run ./cmd/baton engine install --backend vulkan --cache-dir "$dir/../vulkan")
   export BATON_LLAMA_LIB
 }

@@ -3,7 +3,8 @@
 # PLATFORMS narrows the list, as in PLATFORMS=linux/amd64.
 set -euo pipefail
 version=${1:-}
-[[ $version =~ ^v?[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$ ]] || { echo "usage: $0 VERSION [FOLDER], with a version such as 1.2.3" >&2; exit 2; }
+[[ $version =~ ^v?[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$ ]] ||
+  { echo "usage: $0 VERSION [FOLDER], with a version such as 1.2.3" >&2; exit 2; }
 version=${version#v}
 root=$(cd "$(dirname "$0")/.." && pwd)
 mkdir -p "${2:-$root/dist}"
@@ -12,7 +13,7 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 cd "$root"
 
-# Prints the C compiler for a platform, if there is one. Only NVML needs it.
+# Prints the C compiler for a platform, if there is one. Only the NVML binding needs a C compiler.
 compiler() {
   case $1 in
     darwin/*) ;;
@@ -27,7 +28,8 @@ for platform in ${PLATFORMS:-linux/amd64 linux/arm64 darwin/arm64}; do
   name=baton-$version-${platform/\//-} cc=$(compiler "$platform") cgo=1
   if [ -z "$cc" ]; then
     cgo=0
-    [[ $platform != linux/* ]] || echo "warning: $name has no NVML, since there is no C compiler for it; install gcc-aarch64-linux-gnu or gcc-x86-64-linux-gnu" >&2
+    [[ $platform != linux/* ]] ||
+      echo "warning: $name has no NVML, since there is no C compiler for it; install gcc-aarch64-linux-gnu or gcc-x86-64-linux-gnu" >&2
   fi
   mkdir "$stage/$name"
   CGO_ENABLED=$cgo CC=$cc GOOS=${platform%/*} GOARCH=${platform#*/} \

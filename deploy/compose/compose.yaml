@@ -38,7 +38,7 @@ services:
     command: [gateway, "--http=:8000", "--grpc=:9000", --insecure]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:9000:9000"]
     depends_on: [nats]
-    # It writes the secret that the workers need.
+    # The gateway writes the secret that the workers need.
     healthcheck: {test: [CMD, test, -s, /run/baton/cluster-secret], interval: 2s}
 
   prefill:

@@ -3,7 +3,7 @@ global:
   evaluation_interval: 15s
 rule_files: [alerts.yaml]
 scrape_configs:
-  # A gateway has every worker's series too.
+  # A gateway also exports every worker's series, so the workers need no scraping.
   - job_name: baton
     static_configs:
       - targets: [gateway:8000]

@@ -1,6 +1,6 @@
 rule_files: [../../deploy/helm/baton/files/alerts.yaml]
 tests:
-  # A sound fleet behind two gateways raises nothing.
+  # A healthy fleet behind two gateways raises nothing.
   - interval: 1m
     input_series:
       - {series: 'baton_attainment_total{job="baton", model="m", class="interactive", result="met"}', values: 0+97x40}
@@ -29,7 +29,7 @@ tests:
     promql_expr_test:
       - {expr: ALERTS, eval_time: 30m, exp_samples: []}
 
-  # One in which everything is wrong raises each alert once, and only after its wait.
+  # A fleet in which everything is wrong raises each alert once, and only after its wait.
   - interval: 1m
     input_series:
       - {series: 'baton_attainment_total{job="baton", model="m", class="interactive", result="met"}', values: 0+90x40}

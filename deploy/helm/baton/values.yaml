@@ -1,5 +1,5 @@
 image:
-  # Build it from deploy/Dockerfile.
+  # Build the image from deploy/Dockerfile.
   repository: baton
   # By default the chart's appVersion. A pool that runs llama.cpp on GPUs adds -cuda.
   tag: ""
@@ -24,7 +24,7 @@ gateway:
   itl: 100ms
   # More flags of `baton gateway`, by name.
   settings: {}
-  # A Secret whose keys.yaml has more API keys, and one of the type kubernetes.io/tls.
+  # keysSecret names a Secret whose keys.yaml has more API keys, and tlsSecret a Secret of the type kubernetes.io/tls.
   keysSecret: ""
   tlsSecret: ""
   service: {type: ClusterIP, annotations: {}}
@@ -74,11 +74,11 @@ server:
   # Requests in a server at once.
   slots: 256
   sharedMemory: 16Gi
-  # Of an RDMA device plugin, such as {rdma/ib: 1}.
+  # The resources of an RDMA device plugin, such as {rdma/ib: 1}.
   rdma: {}
 
 nats:
-  # Your own servers, with commas, in place of three that the chart runs. With a password, put nats-url in the Secret instead.
+  # Your own NATS servers, with commas, in place of three that the chart runs. With a password, put nats-url in the Secret instead.
   url: ""
   urlFromSecret: false
   image: nats:2.12-alpine
@@ -87,7 +87,7 @@ nats:
 
 secrets:
   # Your own Secret, with cluster-secret, api-key and operator-key, and optionally hf-token, engine-key and nats-url.
-  # Without it the chart makes those three, and keeps them on upgrades.
+  # Without your own Secret the chart generates the first three, and keeps them on upgrades.
   existing: ""
 
 # Where models are kept. With none of these, each pod downloads its own.
@@ -104,7 +104,7 @@ networkPolicy:
   clients: []
 
 monitoring:
-  # These two need the Prometheus Operator, and labels that it selects.
+  # serviceMonitor and alerts need the Prometheus Operator, and labels that it selects.
   serviceMonitor: false
   alerts: false
   labels: {}

@@ -1,4 +1,4 @@
-# SGLang beside each worker. Its decode servers cannot prefill, so keep two prefill workers.
+# Each worker runs an SGLang server. SGLang's decode servers cannot prefill, so keep two prefill workers.
 model: Qwen/Qwen2.5-7B-Instruct
 engine: sglang
 server:

@@ -1,4 +1,4 @@
-# vLLM beside each worker. NIXL moves the KV over RDMA, and KEDA sizes both pools.
+# Each worker runs a vLLM server. NIXL moves the KV over RDMA, and KEDA sizes both pools.
 model: Qwen/Qwen2.5-32B-Instruct
 engine: vllm
 server:

@@ -23,7 +23,8 @@ func main() {
 }
 
 func ask(question string) error {
-	conn, err := grpc.NewClient(cmp.Or(os.Getenv("BATON_GRPC"), "127.0.0.1:9000"), grpc.WithTransportCredentials(insecure.NewCredentials()))
+	address := cmp.Or(os.Getenv("BATON_GRPC"), "127.0.0.1:9000")
+	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return err
 	}

@@ -1,4 +1,4 @@
-# Every gateway repeats the workers' series, so those are taken by max. Objectives are for 95% of requests.
+# Every gateway repeats the workers' series, so the rules take the maximum of a worker's series. Objectives are for 95% of requests.
 groups:
   - name: baton
     rules:
@@ -9,7 +9,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of {{ $labels.class }} requests to {{ $labels.model }} miss their objective. The console names the stage."
+          summary: "{{ $value | humanizePercentage }} of {{ $labels.class }} requests to {{ $labels.model }} miss their objective.
+            The console names the stage."
       - alert: BatonFirstTokensSlow
         expr: |
           histogram_quantile(0.95, sum by (job, model, class, le) (rate(baton_ttft_seconds_bucket[5m])))
@@ -17,7 +18,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The p95 TTFT of {{ $labels.class }} requests to {{ $labels.model }} is above its objective. Add prefill workers, or see which stage grew."
+          summary: "The p95 TTFT of {{ $labels.class }} requests to {{ $labels.model }} is above its objective.
+            Add prefill workers, or see which stage grew."
       - alert: BatonTokenGapsLong
         expr: |
           histogram_quantile(0.95, sum by (job, model, class, le) (rate(baton_itl_seconds_bucket[5m])))

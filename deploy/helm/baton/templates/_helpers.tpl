@@ -1,9 +1,9 @@
-{{/* Short enough for the longest suffix. */}}
+{{/* The objects' common name, cut short enough to leave room for the longest suffix. */}}
 {{- define "baton.name" -}}
 {{- (contains "baton" .Release.Name | ternary .Release.Name (printf "%s-baton" .Release.Name)) | trunc 40 | trimSuffix "-" -}}
 {{- end -}}
 
-{{/* These two take the root and a component. */}}
+{{/* The next two templates take the root context and a component. */}}
 {{- define "baton.selector" -}}
 app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -49,14 +49,14 @@ labels:
 {{ if not (or .Values.nats.url .Values.nats.urlFromSecret) }}yes{{ end }}
 {{- end -}}
 
-{{/* The three servers' URLs: takes the root and a port. */}}
+{{/* The URLs of the three NATS servers. Takes the root context and a port. */}}
 {{- define "baton.natsURLs" -}}
 {{- $name := printf "%s-nats" (include "baton.name" (first .)) -}}
 {{- $port := last . -}}
 {{- range $i := until 3 }}{{ if $i }},{{ end }}nats://{{ $name }}-{{ $i }}.{{ $name }}:{{ $port }}{{ end -}}
 {{- end -}}
 
-{{/* A variable from the Secret: takes the root, its name, the key, and whether that may be missing. */}}
+{{/* A variable from the Secret. Takes the root context, the variable's name, the key, and whether the key may be missing. */}}
 {{- define "baton.fromSecret" -}}
 - name: {{ index . 1 }}
   valueFrom:

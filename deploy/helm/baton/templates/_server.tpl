@@ -1,4 +1,4 @@
-{{/* The command of the server in a worker's container. These take a dict of root, role, pool and engine. */}}
+{{/* The command of the server in a worker's container. These templates take a dict of root, role, pool and engine. */}}
 {{- define "baton.serverCommand" -}}
 {{- $values := .root.Values -}}
 {{- $chunk := include "baton.text" .pool.chunk -}}
@@ -20,14 +20,15 @@
 {{- if include "baton.splits" .root }}
 {{- $role := eq .role "prefill" | ternary "kv_producer" "kv_consumer" }}
 {{- $device := gt (int .pool.gpu.count) 0 | ternary "cuda" "cpu" }}
-- {{ dict "kv_connector" "NixlConnector" "kv_role" $role "kv_buffer_device" $device "kv_load_failure_policy" "fail" | toJson | printf "--kv-transfer-config=%s" | quote }}
+{{- $transfer := dict "kv_connector" "NixlConnector" "kv_role" $role "kv_buffer_device" $device "kv_load_failure_policy" "fail" }}
+- {{ $transfer | toJson | printf "--kv-transfer-config=%s" | quote }}
 {{- end }}
 {{- else -}}
 - python3
 - -m
 - sglang.launch_server
 - {{ printf "--model-path=%s" $values.model | quote }}
-{{- /* Its bootstrap server listens on the same host. */}}
+{{- /* SGLang's bootstrap server listens on the same host. */}}
 - --host=$(POD_IP)
 - --tp-size={{ $gpus }}
 - --max-running-requests={{ int $values.server.slots }}

@@ -46,7 +46,7 @@ spec:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 9000}
           {{- include "baton.probes" (list "http" (empty $gateway.tlsSecret | ternary "HTTP" "HTTPS")) | nindent 10 }}
-          # It refuses new requests as it drains, so the Service must stop sending them first.
+          # A gateway refuses new requests as it drains, so the Service must stop sending them first.
           lifecycle: {preStop: {sleep: {seconds: 5}}}
           resources: {{ toJson $gateway.resources }}
           {{- include "baton.confined" . | nindent 10 }}

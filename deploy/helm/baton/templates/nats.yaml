@@ -18,7 +18,7 @@ spec:
       containers:
         - name: nats
           image: {{ quote .Values.nats.image }}
-          # It stores nothing, and the cluster secret seals every message.
+          # NATS stores nothing, and the cluster secret seals every message.
           command: [nats-server]
           args:
             - --name=$(POD_NAME)

@@ -1,7 +1,8 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $release := dict "app.kubernetes.io/name" "baton" "app.kubernetes.io/instance" .Release.Name }}
 {{- $members := dict "matchLabels" $release }}
-{{- $workers := dict "matchLabels" $release "matchExpressions" (list (dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "prefill" "decode"))) }}
+{{- $isWorker := dict "key" "app.kubernetes.io/component" "operator" "In" "values" (list "prefill" "decode") }}
+{{- $workers := dict "matchLabels" $release "matchExpressions" (list $isWorker) }}
 {{- $engines := list (.Values.prefill.engine | default .Values.engine) (.Values.decode.engine | default .Values.engine) }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -33,7 +34,7 @@ spec:
         {{- if has "sglang" $engines }}
         - {port: 8998}
         {{- end }}
-        # The transfer libraries choose their own.
+        # The transfer libraries choose their own ports.
         - {port: 10000, endPort: 65535}
     {{- end }}
 {{- if include "baton.ownNATS" . }}

@@ -60,7 +60,9 @@ spec:
           image: {{ index $.Values.server.images $engine | quote }}
           command: [/run/baton/bin/baton]
           # RDMA pins memory.
-          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]{{ if $.Values.server.rdma }}, add: [IPC_LOCK]{{ end }}}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]{{ if $.Values.server.rdma }}, add: [IPC_LOCK]{{ end }}}
           {{- else }}
           image: {{ printf "%s%s" (include "baton.image" $) (and (gt $gpus 0) (eq $engine "llamacpp") | ternary "-cuda" "") | quote }}
           command: [baton]
@@ -74,7 +76,7 @@ spec:
             - --id=$(POD_NAME)
             - --listen=:7000
             - --advertise=$(POD_IP)
-            # The cluster secret still guards --listen. This opens only metrics and probes.
+            # The cluster secret still guards --listen. This flag opens only metrics and probes.
             - --metrics-listen=:7001
             - --insecure
             - {{ printf "--model-name=%s" (include "baton.model" $) | quote }}
@@ -139,7 +141,9 @@ spec:
 ---
 {{ include "baton.budget" $part }}
 {{- if $pool.autoscaling.enabled }}
-{{- if not $.Values.monitoring.serviceMonitor }}{{ fail "autoscaling reads the gateways' metrics, so it needs monitoring.serviceMonitor" }}{{ end }}
+{{- if not $.Values.monitoring.serviceMonitor }}
+{{- fail "autoscaling reads the gateways' metrics, so it needs monitoring.serviceMonitor" }}
+{{- end }}
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
@@ -153,8 +157,9 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: {{ required "autoscaling needs monitoring.prometheusURL" $.Values.monitoring.prometheusURL | quote }}
-        # Each gateway gives the number for the whole fleet.
-        query: {{ printf "max(baton_desired_replicas{namespace=%q, job=\"%s-gateway\", model=%q, role=%q})" $.Release.Namespace (include "baton.name" $) (include "baton.model" $) $role | quote }}
+        # Each gateway reports the replicas that the whole fleet needs, so the query takes the maximum and not the sum.
+        {{- $query := "max(baton_desired_replicas{namespace=%q, job=\"%s-gateway\", model=%q, role=%q})" }}
+        query: {{ printf $query $.Release.Namespace (include "baton.name" $) (include "baton.model" $) $role | quote }}
         threshold: "1"
         # With no reading, the pool stays as it is.
         ignoreNullValues: "false"
