@@ -14,6 +14,7 @@ import (
 
 type percentiles struct{ P50, Max float64 }
 
+// printed runs a command with --json, and decodes its output.
 func printed[T any](t *testing.T, args ...string) (result T) {
 	t.Helper()
 	b := start(t, append(args, "--json")...)
@@ -22,7 +23,7 @@ func printed[T any](t *testing.T, args ...string) (result T) {
 	return result
 }
 
-func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
+func TestBenchLoadsHTTPAndGRPCAndPlanReadsItsProfile(t *testing.T) {
 	b, s := up(t, "--engine=sim", "--sim-token-bytes=64", "--split=always", "--kv-link=10Gbit")
 	out := t.TempDir()
 	for _, url := range []string{s.url, "grpc://" + b.await(`gRPC at (\S+)\n`)} {
@@ -39,8 +40,10 @@ func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
 			t.Errorf("%s: %+v", url, got)
 		}
 	}
-	testkit.WantText(t, start(t, "plan", "--profile", out, "--rate=5", "--requests=200").wantExit(0), "A prediction", "profile is of simulated workers", "replicas:")
+	plan := start(t, "plan", "--profile", out, "--rate=5", "--requests=200").wantExit(0)
+	testkit.WantText(t, plan, "A prediction", "profile is of simulated workers", "replicas:")
 
+	prompt := testkit.Must(json.Marshal(slices.Repeat([]int{65}, 3000)))
 	record := fetch[struct {
 		Baton struct {
 			Stages map[string]float64 `json:"stages_ms"`
@@ -48,7 +51,7 @@ func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
 			Decode float64            `json:"decode_ms"`
 			Total  float64            `json:"total_ms"`
 		}
-	}](s, http.MethodPost, "/v1/completions", `{"prompt": `+string(testkit.Must(json.Marshal(slices.Repeat([]int{65}, 3000))))+`, "max_tokens": 8, "ignore_eos": true}`).Baton
+	}](s, http.MethodPost, "/v1/completions", `{"prompt": `+string(prompt)+`, "max_tokens": 8, "ignore_eos": true}`).Baton
 	sum := record.Decode
 	for _, ms := range record.Stages {
 		sum += ms
@@ -61,7 +64,10 @@ func TestBenchLoadsEitherFrontAndPlanReadsItsProfile(t *testing.T) {
 func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
 	dir := t.TempDir()
 	file := filepath.Join(dir, "experiment.yaml")
-	check(t, os.WriteFile(file, []byte("\ufeffEngine: sim\r\nsim_profile: instant\r\nchunks: [64]\r\nswitch: [\"tensor-split=1,1\"]\r\nrate: 200\r\nrequests: 5\r\nrepeats: 1\r\nout: "+dir+"\r\n"), 0o600))
+	// The file is as an editor on Windows saves it.
+	experiment := "\ufeffEngine: sim\r\nsim_profile: instant\r\nchunks: [64]\r\nswitch: [\"tensor-split=1,1\"]\r\n" +
+		"rate: 200\r\nrequests: 5\r\nrepeats: 1\r\nout: " + dir + "\r\n"
+	check(t, os.WriteFile(file, []byte(experiment), 0o600))
 	result := printed[struct {
 		Settings []struct {
 			Findings []struct {
@@ -76,12 +82,15 @@ func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
 	finding := result.Settings[0].Findings[0]
 	for i, want := range []float64{100, 0, 0} {
 		arm := finding.Arms[i]
-		if arm.Values[slices.Index(finding.Figures, "split (%)")].Value != want || arm.Values[slices.Index(finding.Figures, "cache hits (%)")].Value != 0 {
+		value := func(figure string) float64 { return arm.Values[slices.Index(finding.Figures, figure)].Value }
+		if value("split (%)") != want || value("cache hits (%)") != 0 {
 			t.Errorf("%q are %+v", finding.Figures, arm)
 		}
 	}
-	testkit.WantText(t, start(t, "compare", "--config", file).wantExit(0), "(simulated)", "Verdict: one repeat cannot decide between split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
-	testkit.WantText(t, start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0), "1:1 meets the objective")
+	testkit.WantText(t, start(t, "compare", "--config", file).wantExit(0),
+		"(simulated)", "Verdict: one repeat cannot decide between split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
+	plan := start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0)
+	testkit.WantText(t, plan, "1:1 meets the objective")
 }
 
 func TestAKilledComparisonLeavesNoServer(t *testing.T) {

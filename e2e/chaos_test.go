@@ -23,8 +23,8 @@ var (
 	chaosModel   = flag.String("chaos-model", "", "GGUF file for the real engine's chaos test (default: a tiny model)")
 )
 
-// part is a process that can be started again at its address. Others reach it through a link.
-type part struct {
+// target is a process into which faults are injected. It can be restarted at its address, and others reach it through a faulty link.
+type target struct {
 	*baton
 	id     string
 	args   []string
@@ -36,33 +36,37 @@ type part struct {
 type chaos struct {
 	server
 	grpc                 string
-	broker               *part
-	decoders, prefillers []*part
+	broker               *target
+	decoders, prefillers []*target
 	streams              *streams
 }
 
 func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
 	t.Setenv("BATON_CLUSTER_SECRET", "a secret of some length")
-	newPart := func(id string, args func(own, linked string) []string) *part {
+	newTarget := func(id string, args func(own, linked string) []string) *target {
 		own := unusedAddress(t)
-		p := &part{id: id, link: testkit.NewLink(t, own)}
+		p := &target{id: id, link: testkit.NewLink(t, own)}
 		p.args = args(own, p.link.Address)
 		p.baton = start(t, p.args...)
 		return p
 	}
-	c := &chaos{broker: newPart("the broker", func(own, _ string) []string {
+	c := &chaos{broker: newTarget("the broker", func(own, _ string) []string {
 		return []string{"gateway", "--nats-listen", own, "--http", freePort, "--grpc", freePort}
 	})}
 	nats := "--nats=nats://" + c.broker.link.Address
-	gateway := start(t, "gateway", nats, "--http", freePort, "--grpc", freePort)
-	c.server, c.grpc, c.broker.broker = server{t: t, url: "http://" + gateway.await(`http=(\S+) `)}, gateway.await(`grpc=(\S+)\n`), true
+	c.broker.broker = true
+	var gateway *baton
+	gateway, c.server = startGateway(t, nats)
+	c.grpc = gateway.await(`grpc=(\S+)\n`)
 	for i := range decoders + prefillers {
-		role, group := "decode", &c.decoders
+		role := "decode"
+		group := &c.decoders
 		if i >= decoders {
-			role, group = "prefill", &c.prefillers
+			role = "prefill"
+			group = &c.prefillers
 		}
 		id := fmt.Sprint(role, "-", i)
-		*group = append(*group, newPart(id, func(own, linked string) []string {
+		*group = append(*group, newTarget(id, func(own, linked string) []string {
 			return append([]string{"worker", "--role", role, "--id", id, nats, "--listen", own, "--advertise", linked}, engine...)
 		}))
 	}
@@ -72,13 +76,13 @@ func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
 	return c
 }
 
-func (c *chaos) awaitListed(p *part, listed bool) {
+func (c *chaos) awaitListed(p *target, listed bool) {
 	testkit.Eventually(c.t, fmt.Sprint(p.id, " is listed: ", listed), func() bool {
 		return p.broker || slices.ContainsFunc(c.workers(), func(w worker) bool { return w.PID == p.Process.Pid }) == listed
 	})
 }
 
-// awaitStreams lets a fault last for so many streams.
+// awaitStreams waits until count more streams have ended. Faults last for a number of streams, and not for a time.
 func (c *chaos) awaitStreams(count int64) {
 	from := c.streams.ended.Load()
 	testkit.Eventually(c.t, "streams go on", func() bool { return c.streams.ended.Load() >= from+count })
@@ -90,16 +94,18 @@ var faults = []struct {
 	link   testkit.Fault
 }{
 	{"SIGKILL", syscall.SIGKILL, 0}, {"SIGSTOP", syscall.SIGSTOP, 0}, {"SIGTERM", syscall.SIGTERM, 0},
-	{"a cut link", 0, testkit.Cut}, {"a corrupt link", 0, testkit.Corrupt}, {"a frozen link", 0, testkit.Frozen}, {"a slow link", 0, testkit.Slow},
+	{"a cut link", 0, testkit.Cut}, {"a corrupt link", 0, testkit.Corrupt},
+	{"a frozen link", 0, testkit.Frozen}, {"a slow link", 0, testkit.Slow},
 }
 
-// torment harms one of the parts after another, with every fault in turn, and heals each before the next.
-func (c *chaos) torment(parts []*part, random *rand.Rand, more func() bool) {
+// injectFaults applies every fault in turn to a random target, while more returns true. Each target recovers before the next fault.
+func (c *chaos) injectFaults(targets []*target, random *rand.Rand, more func() bool) {
 	for order := []int(nil); more(); order = order[1:] {
 		if len(order) == 0 {
 			order = random.Perm(len(faults))
 		}
-		p, fault := parts[random.IntN(len(parts))], faults[order[0]]
+		p := targets[random.IntN(len(targets))]
+		fault := faults[order[0]]
 		c.t.Logf("%s: %s", p.id, fault.name)
 		p.link.Set(fault.link)
 		if fault.signal != 0 {
@@ -122,31 +128,35 @@ func (c *chaos) torment(parts []*part, random *rand.Rand, more func() bool) {
 	}
 }
 
-// footprint is what a process holds.
-type footprint struct{ goroutines, descriptors, heapGoalMiB int }
+// usage is the resources that a process holds, in which a leak would show.
+type usage struct{ goroutines, descriptors, heapGoalMiB int }
 
-func footprintOf(s server) footprint {
+func usageOf(s server) usage {
 	text := s.text("/metrics")
 	read := func(name string) int {
 		return int(testkit.Must(strconv.ParseFloat(regexp.MustCompile(`\n` + name + ` (\S+)`).FindStringSubmatch(text)[1], 64)))
 	}
-	return footprint{read("go_goroutines"), read("process_open_fds"), read("go_memstats_next_gc_bytes") >> 20}
+	return usage{read("go_goroutines"), read("process_open_fds"), read("go_memstats_next_gc_bytes") >> 20}
 }
 
-// footprints waits until no worker has a slot in use or a block pinned.
-func (c *chaos) footprints() map[string]footprint {
+// idleUsage waits until no worker has a slot in use or a block pinned, and then returns each process's usage.
+func (c *chaos) idleUsage() map[string]usage {
 	type load struct {
 		Running, Waiting int
 		Reserved         int    `json:"reserved_kv_tokens"`
 		Pinned           string `json:"store_bytes"`
 	}
-	all := map[string]footprint{"the gateway": footprintOf(c.server), c.broker.id: footprintOf(server{t: c.t, url: "http://" + c.broker.await(`http=(\S+) `)})}
+	all := map[string]usage{
+		"the gateway": usageOf(c.server),
+		c.broker.id:   usageOf(server{t: c.t, url: "http://" + c.broker.await(`http=(\S+) `)}),
+	}
 	testkit.Eventually(c.t, "every worker is idle", func() bool {
 		listed := fetch[struct{ Workers []struct{ Load load } }](c.server, "GET", "/baton/v1/workers", "").Workers
-		return len(listed) == len(c.decoders)+len(c.prefillers) && !slices.ContainsFunc(listed, func(w struct{ Load load }) bool { return w.Load != load{Pinned: "0"} })
+		busy := slices.ContainsFunc(listed, func(w struct{ Load load }) bool { return w.Load != load{Pinned: "0"} })
+		return len(listed) == len(c.decoders)+len(c.prefillers) && !busy
 	})
 	for _, p := range slices.Concat(c.decoders, c.prefillers) {
-		all[p.id] = footprintOf(server{t: c.t, url: "http://" + p.await(`metrics=(\S+)\n`)})
+		all[p.id] = usageOf(server{t: c.t, url: "http://" + p.await(`metrics=(\S+)\n`)})
 	}
 	return all
 }
@@ -154,50 +164,59 @@ func (c *chaos) footprints() map[string]footprint {
 func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
 	c.streams = s
 	if *chaosStreams+*chaosFaults > 0 {
-		leastStreams, leastFaults = *chaosStreams, *chaosFaults
+		leastStreams = *chaosStreams
+		leastFaults = *chaosFaults
 	}
 	stop := s.start()
 	c.awaitStreams(4 * s.clients)
 	stop()
-	before := c.footprints()
+	before := c.idleUsage()
 
-	s.whole.Store(0)
+	s.completed.Store(0)
 	stop = s.start()
-	var made atomic.Int64
-	var lanes sync.WaitGroup
-	for lane, parts := range [][]*part{c.decoders, c.prefillers, {c.broker}} {
-		own := 0
-		lanes.Go(func() {
-			c.torment(parts, rand.New(rand.NewPCG(*chaosSeed, uint64(lane))), func() bool {
-				// The decode workers' lane tries every fault.
-				own++
-				more := (made.Load() < leastFaults || s.whole.Load() < leastStreams || lane == 0 && own <= len(faults)) && !c.t.Failed()
+	var injected atomic.Int64
+	var injecting sync.WaitGroup
+	// The decode workers, the prefill workers and the broker get their faults concurrently.
+	for group, targets := range [][]*target{c.decoders, c.prefillers, {c.broker}} {
+		rounds := 0
+		injecting.Go(func() {
+			c.injectFaults(targets, rand.New(rand.NewPCG(*chaosSeed, uint64(group))), func() bool {
+				rounds++
+				// However short the run, the decode workers get every kind of fault.
+				faultsUntried := group == 0 && rounds <= len(faults)
+				tooShort := injected.Load() < leastFaults || s.completed.Load() < leastStreams
+				more := (tooShort || faultsUntried) && !c.t.Failed()
 				if more {
-					made.Add(1)
+					injected.Add(1)
 				}
 				return more
 			})
 		})
 	}
-	lanes.Wait()
+	injecting.Wait()
 	stop()
-	c.t.Logf("%d faults; %d whole streams, of which %d migrated and %d had other fallbacks; %d cancelled", made.Load(), s.whole.Load(), s.migrated.Load(), s.fellBack.Load(), s.cancelled.Load())
+	c.t.Logf("%d faults; %d whole streams, of which %d migrated and %d had other fallbacks; %d cancelled",
+		injected.Load(), s.completed.Load(), s.migrated.Load(), s.fellBack.Load(), s.cancelled.Load())
 	if s.migrated.Load() == 0 {
 		c.t.Error("no stream was migrated")
 	}
 	c.wantBaseline(before)
 }
 
-func (c *chaos) wantBaseline(before map[string]footprint) {
+func (c *chaos) wantBaseline(before map[string]usage) {
 	// Links between workers are made when first needed, in each direction, and then kept.
 	links := 2 * (len(c.decoders) + len(c.prefillers))
 	const goroutinesOfALink, heapSlack = 7, 16
-	var after map[string]footprint
+	var after map[string]usage
 	defer func() { c.t.Logf("before: %+v\nafter:  %+v", before, after) }()
 	testkit.Eventually(c.t, "all are back at their baseline", func() bool {
-		after = c.footprints()
+		after = c.idleUsage()
 		for id, was := range before {
-			if now := after[id]; now.goroutines > was.goroutines+goroutinesOfALink*links || now.descriptors > was.descriptors+links || now.heapGoalMiB > 2*was.heapGoalMiB+heapSlack {
+			now := after[id]
+			leaked := now.goroutines > was.goroutines+goroutinesOfALink*links ||
+				now.descriptors > was.descriptors+links ||
+				now.heapGoalMiB > 2*was.heapGoalMiB+heapSlack
+			if leaked {
 				return false
 			}
 		}

@@ -98,13 +98,16 @@ func render(t *testing.T, values ...string) (all []manifest) {
 func startKubernetes(t *testing.T) (kubeconfig string) {
 	connectMachines(t)
 	dir := t.TempDir()
-	key := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(testkit.Must(rsa.GenerateKey(nil, 2048)))})
+	der := x509.MarshalPKCS1PrivateKey(testkit.Must(rsa.GenerateKey(nil, 2048)))
+	key := pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: der})
 	keyFile := writeFile(t, "key.pem", string(key))
 	tool(t, "etcd", "--data-dir", filepath.Join(dir, "etcd"))
-	tool(t, "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--bind-address=127.0.0.1", "--advertise-address=10.9.0.1", "--cert-dir="+dir,
-		"--service-account-issuer=https://127.0.0.1", "--service-account-key-file="+keyFile, "--service-account-signing-key-file="+keyFile,
+	tool(t, "kube-apiserver", "--etcd-servers=http://127.0.0.1:2379", "--bind-address=127.0.0.1", "--advertise-address=10.9.0.1",
+		"--cert-dir="+dir, "--service-account-issuer=https://127.0.0.1",
+		"--service-account-key-file="+keyFile, "--service-account-signing-key-file="+keyFile,
 		"--service-cluster-ip-range=10.96.0.0/16", "--token-auth-file="+writeFile(t, "tokens.csv", "token,admin,admin,system:masters\n"))
-	config := writeFile(t, "config", `{apiVersion: v1, kind: Config, current-context: c, contexts: [{name: c, context: {cluster: c, user: u}}], users: [{name: u, user: {token: token}}],
+	config := writeFile(t, "config", `{apiVersion: v1, kind: Config, current-context: c,
+  contexts: [{name: c, context: {cluster: c, user: u}}], users: [{name: u, user: {token: token}}],
   clusters: [{name: c, cluster: {server: "https://127.0.0.1:6443", insecure-skip-tls-verify: true}}]}`)
 	t.Setenv("KUBECACHEDIR", t.TempDir())
 	testkit.Eventually(t, "Kubernetes is ready", func() bool {
@@ -119,6 +122,7 @@ func startKubernetes(t *testing.T) (kubeconfig string) {
 	return "--kubeconfig=" + config
 }
 
+// everythingElse sets the values that no example sets.
 const everythingElse = `
 image: {tag: "1.0", pullSecrets: [{name: registry}]}
 gateway:
@@ -137,13 +141,15 @@ monitoring: {serviceMonitor: true, alerts: true, labels: {release: prometheus}, 
 `
 
 func TestDeployEveryObjectIsAcceptedByKubernetes(t *testing.T) {
-	kubeconfig, planned := startKubernetes(t), t.TempDir()
+	kubeconfig := startKubernetes(t)
+	planned := t.TempDir()
 	start(t, "plan", "--gpu-type=h100", "--rate=4", "--requests=200", "--fleet=1:1", "--out", planned).wantExit(0)
 	examples := testkit.Must(filepath.Glob("../deploy/helm/examples/*.yaml"))
-	for i, values := range append(examples, writeFile(t, "none.yaml", ""), writeFile(t, "all.yaml", everythingElse), filepath.Join(planned, "values.yaml")) {
+	others := []string{writeFile(t, "none.yaml", ""), writeFile(t, "all.yaml", everythingElse), filepath.Join(planned, "values.yaml")}
+	for i, values := range append(examples, others...) {
 		outputOf(t, "helm", "lint", "--strict", chart, "--values", values)
 		rendered := writeFile(t, "rendered.yaml", outputOf(t, "helm", "template", fmt.Sprint("fleet-", i), chart, "--values", values))
-		// The server decodes each into its type, and refuses a field that is unknown or comes twice.
+		// The API server decodes each object into its type, and refuses a field that is unknown or comes twice.
 		said := tool(t, "kubectl", kubeconfig, "create", "--validate=strict", "--warnings-as-errors", "--filename", rendered).wantExit(0)
 		testkit.WantText(t, said, "deployment.apps/", "poddisruptionbudget.policy/", "networkpolicy.networking.k8s.io/")
 	}
@@ -151,7 +157,8 @@ func TestDeployEveryObjectIsAcceptedByKubernetes(t *testing.T) {
 	outputOf(t, "kubectl", kubeconfig, "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted")
 	var secrets []string
 	for _, replicas := range []string{"1", "2"} {
-		if said := tool(t, "helm", kubeconfig, "upgrade", "--install", "kept", chart, "--set=decode.replicas="+replicas).wantExit(0); strings.Contains(said, "PodSecurity") {
+		said := tool(t, "helm", kubeconfig, "upgrade", "--install", "kept", chart, "--set=decode.replicas="+replicas).wantExit(0)
+		if strings.Contains(said, "PodSecurity") {
 			t.Error(said)
 		}
 		secrets = append(secrets, outputOf(t, "kubectl", kubeconfig, "get", "secret", "kept-baton-secrets", "--output=jsonpath={.data}"))

@@ -17,7 +17,8 @@ import (
 // upForClients serves the default model with a key, and tells clients so through their environment.
 func upForClients(t *testing.T, args ...string) {
 	t.Setenv("BATON_API_KEY", "sesame")
-	b, s := up(t, append(args, "--model", testkit.DefaultModel(t, "q8_0"), "--prefill-context=1024", "--decode-context=1024", "--split=always")...)
+	model := testkit.DefaultModel(t, "q8_0")
+	b, s := up(t, append(args, "--model", model, "--prefill-context=1024", "--decode-context=1024", "--split=always")...)
 	t.Setenv("BATON_GRPC", b.await(`gRPC at (\S+)\n`))
 	t.Setenv("BATON_HTTP", strings.TrimPrefix(s.url, "http://"))
 }
@@ -34,7 +35,10 @@ func TestChatAndTheGoExample(t *testing.T) {
 	testkit.WantText(t, launch(t, piped).wantExit(0), "Biscuit")
 	t.Setenv("BATON_MODEL_NAME", "SmolLM2-135M-Instruct-q8_0")
 	for want, args := range map[string][]string{
-		"nothing to ask": {}, "another key": {"--api-key=no", "a"}, "not served here": {"--model=gpt", "a"}, "start `baton up`": {"--grpc", unusedAddress(t), "a"},
+		"nothing to ask":   {},
+		"another key":      {"--api-key=no", "a"},
+		"not served here":  {"--model=gpt", "a"},
+		"start `baton up`": {"--grpc", unusedAddress(t), "a"},
 	} {
 		testkit.WantText(t, start(t, append([]string{"chat"}, args...)...).wantExit(1), want)
 	}
@@ -45,15 +49,17 @@ func TestUpServesSeveralModelsWithTheirOwnTemplates(t *testing.T) {
 	dir := testkit.Files{"short.jinja": []byte("{{ messages[0].content }}\r\n")}.Write(t, t.TempDir())
 	other := filepath.Join(dir, "other.gguf")
 	check(t, os.Rename(testkit.Tiny{Seed: 1}.Write(t), other))
-	_, s := up(t, "--model", testkit.Tiny{}.Write(t), "--extra-model", other, "--alias=gpt=other", "--split=always", "--chat-template", filepath.Join(dir, "short.jinja"))
+	_, s := up(t, "--model", testkit.Tiny{}.Write(t), "--extra-model", other, "--alias=gpt=other", "--split=always",
+		"--chat-template", filepath.Join(dir, "short.jinja"))
 	for name, want := range map[string]string{"tiny": "tiny split 2", "gpt": "other split 21"} {
+		body := `{"model": "` + name + `", "max_tokens": 1, "messages": [{"role": "user", "content": "hi"}]}`
 		got := fetch[struct {
 			Model string
 			Baton struct{ Route string }
 			Usage struct {
 				Prompt json.Number `json:"prompt_tokens"`
 			}
-		}](s, http.MethodPost, "/v1/chat/completions", `{"model": "`+name+`", "max_tokens": 1, "messages": [{"role": "user", "content": "hi"}]}`)
+		}](s, http.MethodPost, "/v1/chat/completions", body)
 		if got.Model+" "+got.Baton.Route+" "+got.Usage.Prompt.String() != want {
 			t.Errorf("%s gave %+v", name, got)
 		}

@@ -22,7 +22,7 @@ func TestClientExamples(t *testing.T) {
 	const examples = "../docs/examples/"
 	pages := httptest.NewServer(http.FileServer(http.Dir(examples)))
 	defer pages.Close()
-	// Keep-alives come before each first token.
+	// At this interval every client gets keep-alives before its first token, and must skip them.
 	upForClients(t, "--cors-origin", pages.URL, "--keep-alive=10ms")
 	t.Setenv("PYTHONPATH", "../proto")
 	t.Setenv("PYTHONDONTWRITEBYTECODE", "1")

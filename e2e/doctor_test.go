@@ -38,7 +38,7 @@ func TestTheDoctorPassesASoundMachine(t *testing.T) {
 
 func TestTheDoctorReportsAFaultyEngineAndFails(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
-	// The first takes KV without storing it, which only the logits can show.
+	// This library reports success for an import of KV but zeroes part of the KV, which only the logits can show.
 	const losesKV = `#define _GNU_SOURCE
 		#include <dlfcn.h>
 		#include <stdlib.h>

@@ -12,7 +12,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// libraryFiles are those of the llama.cpp in use.
+// libraryFiles lists the shared libraries of the llama.cpp that the tests use.
 func libraryFiles(t *testing.T) []string {
 	matching := func(pattern string) []string {
 		return testkit.Must(filepath.Glob(filepath.Join(testkit.Library(t), pattern)))
@@ -41,7 +41,7 @@ func useMirror(t *testing.T) (mirror *testkit.Mirror, cacheDir string) {
 	cacheDir = t.TempDir()
 	for name, value := range map[string]string{
 		"BATON_LLAMA_LIB": "", "BATON_CACHE_DIR": cacheDir, "BATON_RELEASE_URL": mirror.URL, "BATON_RELEASE_DIGEST": mirror.ManifestSHA256(),
-		// Without tools, a fault fails the test at once, and starts no build.
+		// With no compiler or pip in reach, a failed download fails the test at once, and does not fall back to a long build.
 		"PATH": "",
 		// As under systemd, only the setting names a cache.
 		"HOME": "", "XDG_CACHE_HOME": "",
@@ -68,7 +68,7 @@ func TestTwoInstallsAtOnceGiveOneReleaseThatServes(t *testing.T) {
 	}
 }
 
-// libraryFrom compiles a libllama from C. With wrapsReal set, all that it does not define comes from the library in use.
+// libraryFrom compiles a libllama from C. With wrapsReal set, every function that the source lacks comes from the real library.
 func libraryFrom(t *testing.T, source string, wrapsReal bool) string {
 	dir := t.TempDir()
 	args := []string{"-shared", "-fPIC", "-o", llamalib.File(dir, "llama"), "-x", "c", "-"}
@@ -95,13 +95,15 @@ func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
 	returning := func(function, words string) string {
 		return "struct s { long w[" + words + "]; }; struct s " + function + "(void) { struct s zero = {0}; return zero; }"
 	}
+	const trapsOnLoad = `__attribute__((constructor)) static void start(void) { __builtin_trap(); }`
+	largerModelParams := versioned("1.3.0") + returning("llama_model_default_params", "11")
 	for want, dir := range map[string]string{
 		"it is version 2.0.0, and this Baton knows only 1.x":     libraryFrom(t, versioned("2.0.0"), true),
-		"1.3.0, but its llama_model_params has 88 bytes, not 80": libraryFrom(t, versioned("1.3.0")+returning("llama_model_default_params", "11"), true),
+		"1.3.0, but its llama_model_params has 88 bytes, not 80": libraryFrom(t, largerModelParams, true),
 		"its llama_model_params has other fields":                libraryFrom(t, returning("llama_model_default_params", "10"), true),
 		"its llama_context_params has 800 bytes":                 libraryFrom(t, returning("llama_context_default_params", "100"), true),
 		"llama_model_params cannot be read":                      libraryFrom(t, versioned("1.0.0"), false),
-		"crashes when loaded":                                    libraryFrom(t, `__attribute__((constructor)) static void start(void) { __builtin_trap(); }`, false),
+		"crashes when loaded":                                    libraryFrom(t, trapsOnLoad, false),
 	} {
 		for _, command := range [][]string{{"engine", "install"}, {"worker", "--role=decode", "--model", model}, {"demo", "--model", model}} {
 			said := start(t, append(command, "--llama-lib", dir)...).wantExit(1)
@@ -119,8 +121,11 @@ func TestALaterLibraryWithTheSameStructsServes(t *testing.T) {
 	testkit.WantText(t, s.text("/baton/v1/workers"), "llama.cpp/1.7/")
 }
 
-func TestALibraryFromBefore1GivesWayInOneLine(t *testing.T) {
-	old := []string{libraryFrom(t, `const char *ggml_version(void) { return "0.12.0"; }`, false), libraryFrom(t, versioned("0.4.1"), false)}
+func TestALibraryFromBefore1IsReplacedWithOneLineOfNotice(t *testing.T) {
+	old := []string{
+		libraryFrom(t, `const char *ggml_version(void) { return "0.12.0"; }`, false),
+		libraryFrom(t, versioned("0.4.1"), false),
+	}
 	_, cacheDir := useMirror(t)
 	start(t, "engine", "install").wantExit(0)
 	for _, dir := range old {

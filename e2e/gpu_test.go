@@ -13,7 +13,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-func TestGPUsAreDealtOutAndServe(t *testing.T) {
+func TestGPUsAreDividedAmongWorkersAndServe(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
 	for _, args := range [][]string{nil, {"--prefill-gpus=1", "--decode-gpus=0"}} {
 		b, s := up(t, append(args, "--model", model, "--prefill-batch=64", "--decode-slots=2", "--split=always")...)

@@ -41,22 +41,23 @@ func TestDeployEveryMetricThatIsNamedIsInAScrape(t *testing.T) {
 	connectMachines(t)
 	f := newGPUFleet(t, map[string]string{"prefill": "GPU-l40s", "decode": "GPU-h200"})
 	f.ask(1, 4)
-	startBesideVLLM(t, f.nats)
+	startVLLMWorker(t, f.nats)
 	testkit.Eventually(t, "it has joined", func() bool { return len(f.workers()) == 3 })
-	// That model has no prefill worker, which makes for a fallback.
+	// The vLLM model has no prefill worker, so this request counts as a fallback.
 	fetch[completion](f.server, http.MethodPost, "/v1/completions", `{"model": "org/served", "prompt": "Hello"}`)
 	f.awaitMetric("baton_gpu_sm_ratio{")
 	f.awaitMetric("baton_engine_waiting{")
 	scrape := f.text("/metrics")
 
-	named := strings.Join(dashboardQueries(t), "\n") + outputOf(t, "helm", "template", chart, "--values=../deploy/helm/examples/vllm-nixl.yaml")
+	rendered := outputOf(t, "helm", "template", chart, "--values=../deploy/helm/examples/vllm-nixl.yaml")
+	named := strings.Join(dashboardQueries(t), "\n") + rendered
 	for _, selector := range regexp.MustCompile(`(baton_[a-z_]+)(\{[^}]*\})?`).FindAllStringSubmatch(named, -1) {
 		series := strings.Join(regexp.MustCompile(`(?m)^`+selector[1]+`[{ ].*`).FindAllString(scrape, -1), "\n")
 		if series == "" {
 			t.Errorf("no scrape has %s", selector[1])
 		}
 		for _, label := range regexp.MustCompile(`(\w+)!?=`).FindAllStringSubmatch(selector[2], -1) {
-			// Prometheus adds these two.
+			// Prometheus adds job and namespace when it scrapes.
 			if name := label[1]; name != "job" && name != "namespace" && !strings.Contains(series, name+`="`) {
 				t.Errorf("%s has no label %s", selector[1], name)
 			}

@@ -14,7 +14,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// gpuFleet is a gateway and simulated workers, each of which watches one of the stand-in's GPUs.
+// gpuFleet is a gateway and simulated workers, each of which watches one GPU of a stand-in for NVML.
 type gpuFleet struct {
 	server
 	nvml          testkit.NVML
@@ -23,15 +23,16 @@ type gpuFleet struct {
 }
 
 func newGPUFleet(t *testing.T, gpus map[string]string) gpuFleet {
-	f, nats := gpuFleet{nvml: testkit.BuildNVML(t), workerMetrics: map[string]server{}}, unusedAddress(t)
-	f.nats = nats
+	f := gpuFleet{nvml: testkit.BuildNVML(t), nats: unusedAddress(t), workerMetrics: map[string]server{}}
 	t.Setenv("LD_LIBRARY_PATH", string(f.nvml))
-	gateway := start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort, "--split=always")
-	f.server, f.grpc = server{t: t, url: "http://" + gateway.await(`http=(\S+) `)}, "--grpc="+gateway.await(`grpc=(\S+)\n`)
+	var gateway *baton
+	gateway, f.server = startGateway(t, "--nats-listen", f.nats, "--split=always")
+	f.grpc = "--grpc=" + gateway.await(`grpc=(\S+)\n`)
 	started := map[string]*baton{}
 	for id, gpu := range gpus {
 		role, _, _ := strings.Cut(id, "-")
-		started[id] = start(t, "worker", "--engine=sim", "--sim-token-bytes=16", "--role", role, "--id", id, "--nats", "nats://"+nats, "--nvml-gpus", gpu)
+		started[id] = start(t, "worker", "--engine=sim", "--sim-token-bytes=16",
+			"--role", role, "--id", id, "--nats", "nats://"+f.nats, "--nvml-gpus", gpu)
 	}
 	for id, w := range started {
 		f.workerMetrics[id] = server{t: t, url: "http://" + w.await(`metrics=(\S+)\n`)}
@@ -50,7 +51,8 @@ type gpuRecord struct {
 }
 
 func (s server) ask(seed, tokens int) gpuRecord {
-	return fetch[struct{ Baton gpuRecord }](s, http.MethodPost, "/v1/completions", fmt.Sprintf(`{"prompt": "%d%s", "max_tokens": %d, "ignore_eos": true}`, seed, passageOf(4000), tokens)).Baton
+	body := fmt.Sprintf(`{"prompt": "%d%s", "max_tokens": %d, "ignore_eos": true}`, seed, passageOf(4000), tokens)
+	return fetch[struct{ Baton gpuRecord }](s, http.MethodPost, "/v1/completions", body).Baton
 }
 
 func (s server) awaitMetric(line string) {
@@ -68,17 +70,20 @@ func TestGPUsAreReadAndCountedInRecords(t *testing.T) {
 		s.awaitMetric(`baton_gpu_sm_ratio{gpu="Stand-in H200",model="sim",role="decode",uuid="GPU-h200",worker="decode"} 0.02`)
 		s.awaitMetric(`baton_worker_joules_per_token{model="sim",role="decode"`)
 	}
-	if own := f.workerMetrics["prefill"].text("/metrics"); strings.Contains(own, "baton_gpu_sm_ratio") || !strings.Contains(own, "baton_gpu_busy_ratio") {
+	own := f.workerMetrics["prefill"].text("/metrics")
+	if strings.Contains(own, "baton_gpu_sm_ratio") || !strings.Contains(own, "baton_gpu_busy_ratio") {
 		t.Errorf("a GPU without GPM has the metrics\n%s", own)
 	}
-	testkit.WantText(t, start(t, "status", f.grpc).wantExit(0), "L40S (1) suits prefill", "H200 (1) suits decode", "J/TOKEN", "600 W", "Tail TTFT is")
+	testkit.WantText(t, start(t, "status", f.grpc).wantExit(0),
+		"L40S (1) suits prefill", "H200 (1) suits decode", "J/TOKEN", "600 W", "Tail TTFT is")
 
 	f.nvml.Steer(t, "throttle", 0, 0x20)
 	f.awaitMetric(`baton_gpu_throttled{gpu="Stand-in L40S",model="sim",role="prefill",uuid="GPU-l40s",worker="prefill"} 1`)
 	if r := f.ask(1, 1); fmt.Sprint(r.Throttled) != "[prefill]" {
 		t.Errorf("the record is %+v", r)
 	}
-	testkit.WantText(t, start(t, "worker", "--engine=sim", "--role=decode", "--nats=nats://"+unusedAddress(t), "--nvml-gpus=GPU-other").wantExit(1), "--nvml-gpus", "nvidia-smi -L")
+	unknownGPU := start(t, "worker", "--engine=sim", "--role=decode", "--nats=nats://"+unusedAddress(t), "--nvml-gpus=GPU-other")
+	testkit.WantText(t, unknownGPU.wantExit(1), "--nvml-gpus", "nvidia-smi -L")
 }
 
 func TestWorkAvoidsAThrottledGPUAndLeavesAFailedOne(t *testing.T) {
@@ -111,18 +116,20 @@ func TestWorkAvoidsAThrottledGPUAndLeavesAFailedOne(t *testing.T) {
 }
 
 func TestUpSaysOnceThatThereIsNoDriver(t *testing.T) {
-	// A file that is no library hides any real one.
+	// A file that is not a library hides any real NVML of this machine.
 	t.Setenv("LD_LIBRARY_PATH", testkit.Files{"libnvidia-ml.so.1": []byte(strings.Repeat("none", 100))}.Write(t, t.TempDir()))
 	b, s := up(t, "--engine=sim", "--sim-token-bytes=16", "--log-level=info", "--decode-nvml-gpus=GPU-0")
 	r := s.ask(0, 1)
 	check(t, b.Process.Signal(syscall.SIGTERM))
-	if said := b.wantExit(0); strings.Count(said, "no GPU telemetry") != 1 || r.Joules != nil {
+	said := b.wantExit(0)
+	if strings.Count(said, "no GPU telemetry") != 1 || r.Joules != nil {
 		t.Errorf("the record is %+v, and it said\n%s", r, said)
 	}
 }
 
-func TestTheDoctorHoldsNVMLAgainstNvidiaSMI(t *testing.T) {
-	model, tools := testkit.Tiny{}.Write(t), t.TempDir()
+func TestTheDoctorComparesNVMLWithNvidiaSMI(t *testing.T) {
+	model := testkit.Tiny{}.Write(t)
+	tools := t.TempDir()
 	t.Setenv("LD_LIBRARY_PATH", string(testkit.BuildNVML(t)))
 	t.Setenv("PATH", tools+":"+os.Getenv("PATH"))
 	const others = "GPU-h200, 49152, 12000, 700.00, 580.12, 61, 1980\nGPU-bare, [N/A], [N/A], [N/A], [N/A], [N/A], [N/A]\n"

@@ -22,7 +22,8 @@ func TestProbeAndStatusWatchAGateway(t *testing.T) {
 	exporter := probe("--export", freePort, "--interval=10ms", "--ttft=1us")
 	metrics := server{t: t, url: "http://" + exporter.await(`address=(\S+)\n`)}
 	testkit.Eventually(t, "a probe has missed", func() bool { return strings.Contains(metrics.text("/metrics"), "baton_probe_success{") })
-	testkit.WantText(t, metrics.text("/metrics"), `baton_probe_setup_seconds_count{phase="connect"`, "baton_probe_itl_seconds_bucket", `baton_probes_total{result="missed"`)
+	testkit.WantText(t, metrics.text("/metrics"),
+		`baton_probe_setup_seconds_count{phase="connect"`, "baton_probe_itl_seconds_bucket", `baton_probes_total{result="missed"`)
 
 	address := "--grpc=" + b.await(`gRPC at (\S+)\n`)
 	testkit.WantText(t, start(t, "status", address, "--api-key=client").wantExit(0), "needs an operator key", "decode-0")

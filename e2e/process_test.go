@@ -43,7 +43,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// sources lists the module's Go files. Looking at them also tells `go test` when its cached result is stale.
+// sources lists the module's Go files. The Stat of each file tells `go test` that its cached result depends on that file.
 var sources = sync.OnceValue(func() (paths []string) {
 	_ = filepath.WalkDir("..", func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() && entry.Name() == ".git" {
@@ -59,18 +59,21 @@ var sources = sync.OnceValue(func() (paths []string) {
 
 var givenBinary = flag.String("binary", "", "test this binary in place of a build of the source")
 
+// binary returns the path of the baton under test, and builds it on the first call.
 var binary = sync.OnceValue(func() string {
 	if *givenBinary != "" {
 		return *givenBinary
 	}
 	sources()
 	path := filepath.Join(buildDir, "baton")
-	if output, err := exec.CommandContext(context.Background(), "go", "build", "-o", path, "../cmd/baton").CombinedOutput(); err != nil {
+	build := exec.CommandContext(context.Background(), "go", "build", "-o", path, "../cmd/baton")
+	if output, err := build.CombinedOutput(); err != nil {
 		panic(fmt.Sprintf("go build: %v\n%s", err, output))
 	}
 	return path
 })
 
+// output is a buffer that a test may read while a process writes to it.
 type output struct {
 	mu   sync.Mutex
 	text bytes.Buffer
@@ -91,7 +94,8 @@ func (o *output) String() string {
 // baton is a running command, which is killed at the test's end if need be.
 type baton struct {
 	*exec.Cmd
-	t           *testing.T
+	t *testing.T
+	// all has standard output and standard error.
 	stdout, all output
 	ended       chan struct{}
 }
@@ -102,7 +106,9 @@ func start(t *testing.T, args ...string) *baton {
 
 func launch(t *testing.T, command *exec.Cmd) *baton {
 	b := &baton{Cmd: command, t: t, ended: make(chan struct{})}
-	b.Stdout, b.Stderr, b.WaitDelay = io.MultiWriter(&b.stdout, &b.all), &b.all, testkit.Patience
+	b.Stdout = io.MultiWriter(&b.stdout, &b.all)
+	b.Stderr = &b.all
+	b.WaitDelay = testkit.Patience
 	check(t, b.Start())
 	go func() {
 		defer close(b.ended)
@@ -117,7 +123,7 @@ func launch(t *testing.T, command *exec.Cmd) *baton {
 	return b
 }
 
-// wantExit returns all that the command printed.
+// wantExit waits for the command to end with a status, and returns all that the command printed.
 func (b *baton) wantExit(code int) string {
 	b.t.Helper()
 	testkit.Receive(b.t, "the command to end", b.ended)
@@ -147,12 +153,19 @@ func (b *baton) await(pattern string) (group string) {
 
 const freePort = "127.0.0.1:0"
 
+// up starts `baton up` on free ports, and waits until it is ready.
 func up(t *testing.T, args ...string) (*baton, server) {
 	testkit.Library(t)
 	b := start(t, append([]string{"up", "--http", freePort, "--grpc", freePort}, args...)...)
 	// Standard output and standard error arrive in no fixed order, so this waits for the last line of each.
 	b.await(`(The console is at)`)
 	return b, server{t: t, url: b.await(`Ready: OpenAI at (\S+)/v1, .*\n`)}
+}
+
+// startGateway starts `baton gateway` on free ports.
+func startGateway(t *testing.T, args ...string) (*baton, server) {
+	b := start(t, append([]string{"gateway", "--http", freePort, "--grpc", freePort}, args...)...)
+	return b, server{t: t, url: "http://" + b.await(`http=(\S+) `)}
 }
 
 func unusedAddress(t *testing.T) string {
@@ -175,6 +188,7 @@ func alive(t *testing.T, pid int) bool {
 	return err == nil && !slices.Contains(status, process.Zombie)
 }
 
+// server is an HTTP client of a gateway, or of a metrics port.
 type server struct {
 	t      *testing.T
 	url    string
@@ -199,7 +213,8 @@ func (s server) text(path string) string {
 
 func fetch[T any](s server, method, path, body string) (value T) {
 	s.t.Helper()
-	if status, content := s.send(method, path, body); status != http.StatusOK || json.Unmarshal(content, &value) != nil {
+	status, content := s.send(method, path, body)
+	if err := json.Unmarshal(content, &value); err != nil || status != http.StatusOK {
 		s.t.Fatalf("%s answered %d: %s", path, status, content)
 	}
 	return value
@@ -216,7 +231,7 @@ type worker struct {
 
 func (w worker) signal(t *testing.T, s syscall.Signal) { check(t, syscall.Kill(w.PID, s)) }
 
-// workers are in the order of their ids, so decode comes first.
+// workers lists the workers in the order of their ids, so decode workers come first.
 func (s server) workers() []worker {
 	return fetch[struct{ Workers []worker }](s, http.MethodGet, "/baton/v1/workers", "").Workers
 }

@@ -22,6 +22,8 @@ func TestDeployAReleaseRunsOutsideTheCheckout(t *testing.T) {
 		t.Fatalf("%v: %s", err, said)
 	}
 	unpacked := filepath.Join(out, "baton-1.2.3-linux-"+runtime.GOARCH)
-	said := outputOf(t, "sh", "-ec", `cd "$1"; sha256sum --check SHA256SUMS; tar xf *.tar.gz; cd "$2"; ./baton version; ./baton demo; helm template deploy/helm/baton`, "sh", out, unpacked)
+	const script = `cd "$1"; sha256sum --check SHA256SUMS; tar xf *.tar.gz
+		cd "$2"; ./baton version; ./baton demo; helm template deploy/helm/baton`
+	said := outputOf(t, "sh", "-ec", script, "sh", out, unpacked)
 	testkit.WantText(t, said, ".tar.gz: OK", "baton 1.2.3\n", "NVML:      built in", "Route: split", `"baton:1.2.3"`)
 }

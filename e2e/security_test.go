@@ -16,13 +16,15 @@ import (
 func TestPublicPortsTakeTLS(t *testing.T) {
 	certificates := testkit.NewCertificates(t)
 	b, s := up(t, "--engine=sim", "--sim-token-bytes=16", "--tls-cert", certificates.Cert, "--tls-key", certificates.Key)
-	address, ca := "--grpc="+b.await(`gRPC at (\S+)\n`), "--tls-ca="+certificates.CA
+	address := "--grpc=" + b.await(`gRPC at (\S+)\n`)
+	ca := "--tls-ca=" + certificates.CA
 	testkit.WantText(t, start(t, "status", address, ca, "--check").wantExit(0), "decode-0 → prefill-0", "handed over")
 	testkit.WantText(t, start(t, "status", address).wantExit(1), "--tls")
 	testkit.WantText(t, start(t, "status", address, "--tls").wantExit(1), "unknown authority")
 	start(t, "chat", address, ca, "--max-tokens=3", "Hello").wantExit(0)
 	for _, http2 := range []bool{false, true} {
-		s.client = &http.Client{Transport: &http.Transport{ForceAttemptHTTP2: http2, TLSClientConfig: &tls.Config{RootCAs: testkit.Must(auth.Roots(certificates.CA)), MinVersion: tls.VersionTLS12}}}
+		trust := &tls.Config{RootCAs: testkit.Must(auth.Roots(certificates.CA)), MinVersion: tls.VersionTLS12}
+		s.client = &http.Client{Transport: &http.Transport{ForceAttemptHTTP2: http2, TLSClientConfig: trust}}
 		_, stream := s.send(http.MethodPost, "/v1/completions", `{"prompt": "a", "stream": true}`)
 		testkit.WantText(t, string(stream), "data: [DONE]")
 	}
@@ -37,8 +39,8 @@ func TestNoSecretIsShown(t *testing.T) {
 		t.Errorf("the file has the mode %s", mode)
 	}
 	nats := b.await(`(--nats=\S+)`)
-	stranger := start(t, "worker", "--role=decode", "--engine=sim", nats, "--cluster-secret=a secret of some length")
-	stranger.await("(another cluster secret)")
+	unauthorized := start(t, "worker", "--role=decode", "--engine=sim", nats, "--cluster-secret=a secret of some length")
+	unauthorized.await("(another cluster secret)")
 	s.header = http.Header{"Authorization": {"Bearer hidden-key"}}
 	shown := s.text("/baton/v1/status") + s.text("/metrics") + start(t, "status", "--grpc="+b.await(`gRPC at (\S+)\n`)).wantExit(0) +
 		start(t, "worker", "--role=decode", "--engine=sim", "--nats=nats://user:hidden-%zz@127.0.0.1:1").wantExit(1)

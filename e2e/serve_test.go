@@ -35,8 +35,10 @@ func TestTwoUpsServeSideBySide(t *testing.T) {
 	}
 	all := split.workers()
 	decode, prefill := all[0], all[1]
-	if len(all) != 2 || decode.Role != "decode" || prefill.Role != "prefill" || decode.PID == prefill.PID || decode.PID == b.Process.Pid ||
-		decode.Capacity.Slots != 3 || prefill.Capacity.Slots == 3 || min(decode.Capacity.Context, prefill.Capacity.Context) < 4096 {
+	oneOfEachRole := len(all) == 2 && decode.Role == "decode" && prefill.Role == "prefill"
+	ownProcesses := decode.PID != prefill.PID && decode.PID != b.Process.Pid
+	ownSlots := decode.Capacity.Slots == 3 && prefill.Capacity.Slots != 3
+	if !oneOfEachRole || !ownProcesses || !ownSlots || min(decode.Capacity.Context, prefill.Capacity.Context) < 4096 {
 		t.Errorf("the workers are %+v", all)
 	}
 	testkit.WantText(t, b.all.String(), decode.Placement, prefill.Placement)
@@ -59,7 +61,8 @@ func TestNoWorkerOutlivesUp(t *testing.T) {
 func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
 	b, s := up(t, "--model", model, "--split=always", "--kv-type=f16", "--prefix-cache=off")
-	all, want := s.workers(), s.wantRoute("split")
+	all := s.workers()
+	want := s.wantRoute("split")
 	all[1].signal(t, syscall.SIGKILL)
 	testkit.Eventually(t, "prefill is back", func() bool {
 		now := s.workers()
@@ -67,10 +70,12 @@ func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
 	})
 	// A request waits for the only decode worker to come back.
 	all[0].signal(t, syscall.SIGKILL)
-	if got := s.wantRoute("split"); got.Choices[0] != want.Choices[0] {
+	got := s.wantRoute("split")
+	if got.Choices[0] != want.Choices[0] {
 		t.Errorf("got %+v", got)
 	}
-	testkit.WantText(t, start(t, "status", "--grpc="+b.await(`gRPC at (\S+)\n`)).wantExit(0), "restart 1, after decode-0 ended (signal: killed)")
+	status := start(t, "status", "--grpc="+b.await(`gRPC at (\S+)\n`)).wantExit(0)
+	testkit.WantText(t, status, "restart 1, after decode-0 ended (signal: killed)")
 
 	check(t, os.Remove(model))
 	s.workers()[0].signal(t, syscall.SIGKILL)
@@ -93,10 +98,11 @@ func TestPartsStartInAnyOrder(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
 	for _, order := range []string{"prefill decode gateway", "decode gateway prefill", "gateway prefill decode"} {
 		t.Run(order, func(t *testing.T) {
-			nats, s := unusedAddress(t), server{t: t}
+			nats := unusedAddress(t)
+			var s server
 			for part := range strings.FieldsSeq(order) {
 				if part == "gateway" {
-					s.url = "http://" + start(t, "gateway", "--nats-listen", nats, "--split=always", "--http", freePort, "--grpc", freePort).await(`http=(\S+) `)
+					_, s = startGateway(t, "--nats-listen", nats, "--split=always")
 				} else {
 					start(t, "worker", "--role", part, "--model", model, "--nats", "nats://"+nats, "--threads=1").await(`(warm and serving)`)
 				}
@@ -132,7 +138,8 @@ func TestUpSaysWhyItCannotStart(t *testing.T) {
 		"raise --prefill":       {"--prefill=0", "--split=always"},
 	} {
 		said := start(t, append([]string{"up", "--model", model, "--http", freePort, "--grpc", freePort}, args...)...).wantExit(1)
-		if lines := strings.Split(strings.TrimSpace(said), "\n"); !strings.Contains(lines[len(lines)-1], want) || strings.Contains(said, "goroutine") {
+		lines := strings.Split(strings.TrimSpace(said), "\n")
+		if !strings.Contains(lines[len(lines)-1], want) || strings.Contains(said, "goroutine") {
 			t.Errorf("want %q in the last line of:\n%s", want, said)
 		}
 	}

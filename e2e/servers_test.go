@@ -18,9 +18,10 @@ import (
 	"github.com/baton/baton/services/testkit/servers"
 )
 
+// serverNames maps the programs that start vLLM and SGLang to their engines. Under such a name, the test binary acts as that server.
 var serverNames = map[string]string{"vllm": "vllm", "python3": "sglang"}
 
-// serverCommands returns a folder in which those names lead to this test's binary.
+// serverCommands returns a folder with a link to the test binary for each of serverNames.
 func serverCommands(t *testing.T) string {
 	dir := t.TempDir()
 	for name := range serverNames {
@@ -29,18 +30,23 @@ func serverCommands(t *testing.T) string {
 	return dir
 }
 
-// runAsServer is a stand-in that takes its engine's command line and variables.
+// runAsServer runs a stand-in for vLLM or SGLang, which takes the real server's arguments and variables.
 func runAsServer(engine string) {
-	given := func(name, usual string) string {
+	given := func(name, defaultValue string) string {
 		if i := slices.IndexFunc(os.Args, func(arg string) bool { return strings.HasPrefix(arg, name+"=") }); i >= 0 {
 			return os.Args[i][len(name)+1:]
 		}
-		return usual
+		return defaultValue
 	}
 	if slices.ContainsFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "BATON_") }) {
 		log.Fatal("the server was given Baton's variables")
 	}
-	c := servers.Config{Engine: engine, Model: given("--served-model-name", "org/served"), Complain: log.Fatalf, Incremental: slices.Contains(os.Args, "--incremental-streaming-output")}
+	c := servers.Config{
+		Engine:      engine,
+		Model:       given("--served-model-name", "org/served"),
+		Complain:    log.Fatalf,
+		Incremental: slices.Contains(os.Args, "--incremental-streaming-output"),
+	}
 	host := given("--host", "127.0.0.1")
 	side := net.JoinHostPort(host, given("--disaggregation-bootstrap-port", "0"))
 	c.Role = given("--disaggregation-mode", "")
@@ -66,18 +72,19 @@ func runAsServer(engine string) {
 	<-ctx.Done()
 }
 
-func startBesideVLLM(t *testing.T, nats string) *baton {
+func startVLLMWorker(t *testing.T, nats string) *baton {
 	address := unusedAddress(t)
 	_, port, _ := net.SplitHostPort(address)
-	return start(t, "worker", "--role=decode", "--engine=vllm", "--engine-url=http://"+address+"/v1", "--nats=nats://"+nats, "--", filepath.Join(serverCommands(t), "vllm"), "--port="+port)
+	return start(t, "worker", "--role=decode", "--engine=vllm", "--engine-url=http://"+address+"/v1", "--nats=nats://"+nats,
+		"--", filepath.Join(serverCommands(t), "vllm"), "--port="+port)
 }
 
 func TestAWorkerAndItsServerEndTogether(t *testing.T) {
 	nats := unusedAddress(t)
 	t.Setenv("BATON_CLUSTER_SECRET", "no server may see this")
-	s := server{t: t, url: "http://" + start(t, "gateway", "--nats-listen", nats, "--http", freePort, "--grpc", freePort).await(`http=(\S+) `)}
+	_, s := startGateway(t, "--nats-listen", nats)
 	for _, ending := range []string{"the worker stops", "the server is killed", "the worker is killed"} {
-		w := startBesideVLLM(t, nats)
+		w := startVLLMWorker(t, nats)
 		child := testkit.Must(strconv.Atoi(w.await(`process is (\d+)\.`)))
 		probes := server{t: t, url: "http://" + w.await(`metrics=(\S+)\n`)}
 		testkit.Eventually(t, "it is ready", func() bool { return probes.text("/readyz") == "ready\n" && len(s.workers()) == 1 })
@@ -105,11 +112,14 @@ func TestAWorkerAndItsServerEndTogether(t *testing.T) {
 
 func TestFlagsThatDoNotSuitAnEngineAreNamed(t *testing.T) {
 	for want, args := range map[string][]string{
-		"baton worker --engine vllm":  {"up", "--engine=vllm", "--http", freePort, "--grpc", freePort},
-		"--engine-url must be":        {"worker", "--role=decode", "--engine=sglang"},
-		"need --engine vllm":          {"worker", "--role=decode", "--engine-url=http://127.0.0.1:1"},
-		"--kv-disk is not for":        {"worker", "--role=decode", "--engine=vllm", "--engine-url=http://127.0.0.1:1", "--kv-disk=1GiB"},
-		"start no-such-server: exec:": {"worker", "--role=decode", "--engine=vllm", "--engine-url=http://" + unusedAddress(t), "--nats=nats://" + unusedAddress(t), "--", "no-such-server"},
+		"baton worker --engine vllm": {"up", "--engine=vllm", "--http", freePort, "--grpc", freePort},
+		"--engine-url must be":       {"worker", "--role=decode", "--engine=sglang"},
+		"need --engine vllm":         {"worker", "--role=decode", "--engine-url=http://127.0.0.1:1"},
+		"--kv-disk is not for":       {"worker", "--role=decode", "--engine=vllm", "--engine-url=http://127.0.0.1:1", "--kv-disk=1GiB"},
+		"start no-such-server: exec:": {
+			"worker", "--role=decode", "--engine=vllm", "--engine-url=http://" + unusedAddress(t), "--nats=nats://" + unusedAddress(t),
+			"--", "no-such-server",
+		},
 	} {
 		testkit.WantText(t, start(t, args...).wantExit(1), want)
 	}

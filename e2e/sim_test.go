@@ -10,12 +10,16 @@ import (
 )
 
 func TestSimNeedsNoEngineAndSaysThatItIsSimulated(t *testing.T) {
-	flags := []string{"--engine=sim", "--sim-token-bytes=64", "--cache-dir=" + t.TempDir(), "--kv-disk=8MiB", "--decode-kv-type=q8_0", "--draft-model=h100-1b"}
+	flags := []string{
+		"--engine=sim", "--sim-token-bytes=64", "--cache-dir=" + t.TempDir(),
+		"--kv-disk=8MiB", "--decode-kv-type=q8_0", "--draft-model=h100-1b",
+	}
 	for _, want := range []string{" sim, simulated", " cached, simulated"} {
 		b, _ := up(t, flags...)
 		address := "--grpc=" + regexp.MustCompile(`gRPC at (\S+)`).FindStringSubmatch(b.all.String())[1]
 		testkit.WantText(t, start(t, "chat", address, "--max-tokens=5", passageOf(600)).wantExit(0), want)
-		testkit.WantText(t, start(t, "status", address).wantExit(0), "simulated h100-8b", "f16", "q8_0", "of 8.0 MiB", "DESIRED", "and a draft model")
+		testkit.WantText(t, start(t, "status", address).wantExit(0),
+			"simulated h100-8b", "f16", "q8_0", "of 8.0 MiB", "DESIRED", "and a draft model")
 		var status struct{ Replicas []struct{ Ready int } }
 		check(t, json.Unmarshal([]byte(start(t, "status", address, "--json").wantExit(0)), &status))
 		if len(status.Replicas) != 2 || status.Replicas[1].Ready != 1 {
@@ -35,6 +39,7 @@ func passageOf(length int) string {
 }
 
 func TestADraftModelOfAnotherFamilyIsRefused(t *testing.T) {
-	said := start(t, "up", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0", "--model", testkit.Tiny{}.Write(t), "--draft-model", testkit.DefaultModel(t, "q8_0")).wantExit(1)
+	said := start(t, "up", "--http=127.0.0.1:0", "--grpc=127.0.0.1:0",
+		"--model", testkit.Tiny{}.Write(t), "--draft-model", testkit.DefaultModel(t, "q8_0")).wantExit(1)
 	testkit.WantText(t, said, "--draft-model", "vocabularies differ")
 }

@@ -21,7 +21,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// streams are clients that keep asking, and hold every answer against an undisturbed one.
+// streams is a closed-loop load. Its clients compare every response with the response that the same request got without faults.
 type streams struct {
 	t       *testing.T
 	client  batonv1.InferenceServiceClient
@@ -31,11 +31,11 @@ type streams struct {
 	requests []*batonv1.GenerateRequest
 	want     [][]streamed
 
-	started                                     atomic.Uint64
-	ended, whole, cancelled, migrated, fellBack atomic.Int64
+	started                                         atomic.Uint64
+	ended, completed, cancelled, migrated, fellBack atomic.Int64
 }
 
-// streamed is one answer as its client got it.
+// streamed is one choice as its client got it.
 type streamed struct {
 	tokens []int32
 	text   string
@@ -49,13 +49,22 @@ func newStreams(t *testing.T, address string, clients int64, longestPrompt int, 
 	random := rand.New(rand.NewPCG(*chaosSeed, 0))
 	var asking sync.WaitGroup
 	for i := range s.want {
-		p := &batonv1.Parameters{MaxTokens: new(1 + random.Int32N(120)), Seed: new(random.Int64()), N: new(1 + random.Int32N(5)/2*random.Int32N(2)), IgnoreEos: i%2 == 0}
+		p := &batonv1.Parameters{
+			MaxTokens: new(1 + random.Int32N(120)),
+			Seed:      new(random.Int64()),
+			N:         new(1 + random.Int32N(5)/2*random.Int32N(2)),
+			IgnoreEos: i%2 == 0,
+		}
 		switch {
 		case !exact || i%4 == 1:
 			text := fmt.Sprintf(`"stream %d counts%s"`, i, strings.TrimPrefix(fmt.Sprint(random.Perm(3+random.IntN(20))), "["))
-			p.MaxTokens, p.IgnoreEos, p.ResponseFormat = new(int32(200)), false, &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"const": ` + text + `}`}
+			p.MaxTokens = new(int32(200))
+			p.IgnoreEos = false
+			p.ResponseFormat = &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"const": ` + text + `}`}
 		case i%4 == 2:
-			p.FrequencyPenalty, p.RepetitionPenalty, p.Stop = new(0.5), new(1.2), []string{"a b", "  e"}
+			p.FrequencyPenalty = new(0.5)
+			p.RepetitionPenalty = new(1.2)
+			p.Stop = []string{"a b", "  e"}
 		}
 		request := &batonv1.GenerateRequest{PromptTokenIds: testkit.Prompt(i, 1+random.IntN(longestPrompt)), Parameters: p}
 		s.requests = append(s.requests, request)
@@ -74,25 +83,26 @@ func newStreams(t *testing.T, address string, clients int64, longestPrompt int, 
 func (s *streams) ask(ctx context.Context, request *batonv1.GenerateRequest) ([]streamed, error) {
 	ctx, cancel := context.WithTimeout(ctx, testkit.Patience)
 	defer cancel()
-	answers := make([]streamed, request.GetParameters().GetN())
+	choices := make([]streamed, request.GetParameters().GetN())
 	stream, err := s.client.GenerateStream(ctx, request)
 	for err == nil {
 		var event *batonv1.Event
 		event, err = stream.Recv()
 		if event.GetDelta() != nil {
-			a := &answers[event.GetDelta().GetIndex()]
-			a.tokens, a.text = append(a.tokens, event.GetDelta().GetTokenIds()...), a.text+event.GetDelta().GetText()
+			a := &choices[event.GetDelta().GetIndex()]
+			a.tokens = append(a.tokens, event.GetDelta().GetTokenIds()...)
+			a.text += event.GetDelta().GetText()
 		} else if finish := event.GetFinish(); finish != nil {
-			answers[finish.GetIndex()].finish = finish
+			choices[finish.GetIndex()].finish = finish
 		}
 	}
 	if errors.Is(err, io.EOF) {
 		err = nil
 	}
-	return answers, err
+	return choices, err
 }
 
-// start returns what lets the streams under way finish, and starts no more.
+// start sets the clients going. stop starts no more streams, and waits for those under way.
 func (s *streams) start() (stop func()) {
 	var stopped atomic.Bool
 	var running sync.WaitGroup
@@ -118,11 +128,11 @@ func (s *streams) once(number uint64) {
 	if random.IntN(4) > 0 {
 		request.CacheHints = &batonv1.CacheHints{CacheSalt: fmt.Sprint(number)}
 	}
-	ctx, leave := context.WithCancel(s.t.Context())
-	defer leave()
+	ctx, cancel := context.WithCancel(s.t.Context())
+	defer cancel()
 	if random.IntN(6) == 0 {
-		// From before it is tokenized to well into its answer.
-		defer time.AfterFunc(time.Duration(random.Int64N(1<<(16+random.IntN(13)))), leave).Stop()
+		// The client cancels at any time from before the prompt is tokenized to well into the response.
+		defer time.AfterFunc(time.Duration(random.Int64N(1<<(16+random.IntN(13)))), cancel).Stop()
 	}
 	got, err := s.ask(ctx, request)
 	if err != nil && ctx.Err() == nil {
@@ -147,14 +157,15 @@ func (s *streams) once(number uint64) {
 	case len(last.GetFallbacks()) > 0:
 		s.fellBack.Add(1)
 	}
-	s.whole.Add(1)
+	s.completed.Add(1)
 }
 
-// agrees takes the beginning of an answer, unless it has a finish.
+// agrees reports whether a finished choice equals want, or a cancelled choice is a prefix of want.
 func (s *streams) agrees(got, want streamed) bool {
 	// A real model may choose other white space, and other tokens for the same text.
 	if !s.exact {
-		got, want = streamed{text: strings.TrimSpace(got.text), finish: got.finish}, streamed{text: strings.TrimSpace(want.text), finish: want.finish}
+		got = streamed{text: strings.TrimSpace(got.text), finish: got.finish}
+		want = streamed{text: strings.TrimSpace(want.text), finish: want.finish}
 	}
 	if got.finish != nil {
 		return got.text == want.text && slices.Equal(got.tokens, want.tokens) && got.finish.GetReason() == want.finish.GetReason()

@@ -25,7 +25,7 @@ import (
 
 const traceID, callerSpan = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
-// traceOneRequest runs three processes, which send their spans at the latest when they stop.
+// traceOneRequest sends a request through a gateway and two workers, and then stops them, which flushes their spans.
 func traceOneRequest(t *testing.T, endpoint, protocol string) (ttftMS float64) {
 	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
 	t.Setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
@@ -63,23 +63,25 @@ func (r *receiver) Export(_ context.Context, request *collector.ExportTraceServi
 
 func (r *receiver) ServeHTTP(w http.ResponseWriter, request *http.Request) {
 	batch := new(collector.ExportTraceServiceRequest)
-	if request.URL.Path != "/v1/traces" || proto.Unmarshal(testkit.Must(io.ReadAll(request.Body)), batch) != nil {
+	err := proto.Unmarshal(testkit.Must(io.ReadAll(request.Body)), batch)
+	if err != nil || request.URL.Path != "/v1/traces" {
 		w.WriteHeader(http.StatusBadRequest)
 	}
 	_, _ = r.Export(request.Context(), batch)
 }
 
-// span is what a receiver has of one.
+// span is the part of a received span that the tests look at.
 type span struct {
 	service, name, parent string
 	process               int64
 	ms                    float64
 }
 
-// wantWholeTrace takes spans by their ids.
+// wantWholeTrace checks the tree of spans, which are keyed by their ids, and that the stages add up to the TTFT.
 func wantWholeTrace(t *testing.T, spans map[string]span, ttftMS float64) {
 	var paths []string
-	processes, stages := map[int64]bool{}, 0.0
+	processes := map[int64]bool{}
+	stages := 0.0
 	for _, s := range spans {
 		processes[s.process] = true
 		if spans[s.parent].name == "ttft" {
@@ -101,10 +103,12 @@ func wantWholeTrace(t *testing.T, spans map[string]span, ttftMS float64) {
 		"decode:baton.v1.DecodeService/Decode", "decode:baton.v1.TokenizerService/Tokenize",
 		"gateway:send prefill job", "gateway:stream", "gateway:text_completion tiny", "gateway:ttft",
 		"send prefill job > prefill:prefill job",
-		"ttft > gateway:admit", "ttft > gateway:first_step", "ttft > gateway:prefill", "ttft > gateway:queue", "ttft > gateway:tokenize", "ttft > gateway:transfer",
+		"ttft > gateway:admit", "ttft > gateway:first_step", "ttft > gateway:prefill",
+		"ttft > gateway:queue", "ttft > gateway:tokenize", "ttft > gateway:transfer",
 	}
 	if !slices.Equal(paths, want) || len(processes) != 3 || stages < ttftMS-0.01 || stages > ttftMS+0.01 {
-		t.Errorf("the processes are %v, the stages take %.3f of %.3f ms, and the spans are\n%s", slices.Collect(maps.Keys(processes)), stages, ttftMS, strings.Join(paths, "\n"))
+		t.Errorf("the processes are %v, the stages take %.3f of %.3f ms, and the spans are\n%s",
+			slices.Collect(maps.Keys(processes)), stages, ttftMS, strings.Join(paths, "\n"))
 	}
 }
 
@@ -126,7 +130,9 @@ func (r *receiver) spans(t *testing.T) map[string]span {
 			if hex.EncodeToString(s.GetTraceId()) != traceID {
 				t.Errorf("%s is in another trace", s.GetName())
 			}
-			from.name, from.parent, from.ms = s.GetName(), hex.EncodeToString(s.GetParentSpanId()), float64(s.GetEndTimeUnixNano()-s.GetStartTimeUnixNano())/1e6
+			from.name = s.GetName()
+			from.parent = hex.EncodeToString(s.GetParentSpanId())
+			from.ms = float64(s.GetEndTimeUnixNano()-s.GetStartTimeUnixNano()) / 1e6
 			spans[hex.EncodeToString(s.GetSpanId())] = from
 		}
 	}
@@ -140,7 +146,8 @@ func TestOneTraceRunsThroughThreeProcesses(t *testing.T) {
 	ttft := traceOneRequest(t, web.URL, "")
 	wantWholeTrace(t, overHTTP.spans(t), ttft)
 
-	server, listener := grpc.NewServer(), testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
+	server := grpc.NewServer()
+	listener := testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
 	collector.RegisterTraceServiceServer(server, overGRPC)
 	go func() { _ = server.Serve(listener) }()
 	defer server.Stop()
