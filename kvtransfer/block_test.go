@@ -11,7 +11,7 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-var testPrint = &batonv1.Fingerprint{Weights: "w", Tokenizer: "t", Rope: "r", StateFormat: "s", KvType: "f16"}
+var testModel = &batonv1.Fingerprint{Weights: "w", Tokenizer: "t", Rope: "r", StateFormat: "s", KvType: "f16"}
 
 func counting(length int) []int32 {
 	tokens := make([]int32, length)
@@ -25,11 +25,11 @@ func blocksOf(model *batonv1.Fingerprint, salt string, tokens []int32) []Extent 
 	return NewChain(model, salt, tokens).Blocks(0, len(tokens))
 }
 
-var wholePrint = &batonv1.Fingerprint{Weights: "w", KvType: "f16", WholeState: true}
+var wholeStateModel = &batonv1.Fingerprint{Weights: "w", KvType: "f16", WholeState: true}
 
 // Workers of different releases must agree on keys. These were worked out with Python's hashlib.
 func TestKeysHaveGoldenValues(t *testing.T) {
-	extents := blocksOf(testPrint, "tenant", counting(70))
+	extents := blocksOf(testModel, "tenant", counting(70))
 	for i, want := range []struct {
 		start, end int
 		key        string
@@ -47,31 +47,31 @@ func TestAKeyCoversEverythingBeforeIt(t *testing.T) {
 	last := func(model *batonv1.Fingerprint, salt string, tokens []int32) Key {
 		return blocksOf(model, salt, tokens)[1].Key
 	}
-	usual, changed := last(testPrint, "", counting(128)), counting(128)
+	usual, changed := last(testModel, "", counting(128)), counting(128)
 	changed[3]++
 	for name, key := range map[string]Key{
-		"an earlier token": last(testPrint, "", changed),
-		"the salt":         last(testPrint, "other", counting(128)),
-		"the length":       last(testPrint, "", counting(127)),
+		"an earlier token": last(testModel, "", changed),
+		"the salt":         last(testModel, "other", counting(128)),
+		"the length":       last(testModel, "", counting(127)),
 		"a field's end":    last(&batonv1.Fingerprint{Weights: "wt", Rope: "r", StateFormat: "s"}, "", counting(128)),
 	} {
 		if key == usual {
 			t.Errorf("%s does not change the key", name)
 		}
 	}
-	if last(testPrint, "", counting(200)) != usual {
+	if last(testModel, "", counting(200)) != usual {
 		t.Error("later tokens change the key")
 	}
-	if whole := blocksOf(wholePrint, "", counting(200)); len(whole) != 1 || whole[0].End != 200 {
+	if whole := blocksOf(wholeStateModel, "", counting(200)); len(whole) != 1 || whole[0].End != 200 {
 		t.Errorf("a whole state is cut into %v", whole)
 	}
 }
 
 func TestEveryFingerprintFieldIsComparedAndNamed(t *testing.T) {
-	testkit.Check(t, Compatible(testPrint, proto.CloneOf(testPrint)))
-	fields := testPrint.ProtoReflect().Descriptor().Fields()
+	testkit.Check(t, Compatible(testModel, proto.CloneOf(testModel)))
+	fields := testModel.ProtoReflect().Descriptor().Fields()
 	for i := range fields.Len() {
-		field, other, value := fields.Get(i), proto.CloneOf(testPrint), protoreflect.ValueOfString("other")
+		field, other, value := fields.Get(i), proto.CloneOf(testModel), protoreflect.ValueOfString("other")
 		// These follow from the others.
 		if field.Name() == "kv_convertible" || field.Name() == "whole_state" {
 			continue
@@ -80,6 +80,6 @@ func TestEveryFingerprintFieldIsComparedAndNamed(t *testing.T) {
 			value = protoreflect.ValueOfBool(true)
 		}
 		other.ProtoReflect().Set(field, value)
-		testkit.WantError(t, Compatible(testPrint, other), "differ in "+string(field.Name()))
+		testkit.WantError(t, Compatible(testModel, other), "differ in "+string(field.Name()))
 	}
 }

@@ -20,34 +20,35 @@ const (
 	dataField = 2
 )
 
-// frame is a PullResponse with data, which goes to the network without protobuf's copies.
+// frame is a PullResponse that holds data. The codec writes it to the network without the copies that protobuf would make.
 type frame struct{ data []byte }
 
-// assembly is a block's data that frames are received into.
-type assembly struct {
-	// data is no slice, because make would first zero it, which takes half as long as filling it.
+// blockBuffer collects a block's data from its frames, and computes the checksum on the way.
+type blockBuffer struct {
+	// data is a Builder because make would first zero a slice, which takes half as long as filling it.
 	data     strings.Builder
 	missing  int
 	checksum uint32
 }
 
-func newAssembly(size int) *assembly {
-	a := &assembly{missing: size}
-	a.data.Grow(size)
-	return a
+func newBlockBuffer(size int) *blockBuffer {
+	b := &blockBuffer{missing: size}
+	b.data.Grow(size)
+	return b
 }
 
-func (a *assembly) add(part []byte) {
-	_, _ = a.data.Write(part)
-	a.missing, a.checksum = a.missing-len(part), crc32.Update(a.checksum, castagnoli, part)
+func (b *blockBuffer) add(part []byte) {
+	_, _ = b.data.Write(part)
+	b.missing -= len(part)
+	b.checksum = crc32.Update(b.checksum, castagnoli, part)
 }
 
-// bytes hands the data over. Nothing else refers to it.
-func (a *assembly) bytes() []byte {
-	return unsafe.Slice(unsafe.StringData(a.data.String()), a.data.Len())
+// bytes returns the data without a copy. That is safe because the string is never used again.
+func (b *blockBuffer) bytes() []byte {
+	return unsafe.Slice(unsafe.StringData(b.data.String()), b.data.Len())
 }
 
-// codec writes the same bytes as protobuf would. A puller asks for it by its name.
+// codec is a gRPC codec that writes the same bytes as protobuf would, but copies block data less often. A Puller selects it by name.
 type codec struct{ encoding.CodecV2 }
 
 func init() { encoding.RegisterCodecV2(codec{encoding.GetCodecV2(proto.Name)}) }
@@ -69,7 +70,7 @@ func (c codec) Marshal(message any) (mem.BufferSlice, error) {
 var errBadFrame = errors.New("a frame does not fit the block that was announced")
 
 func (c codec) Unmarshal(wire mem.BufferSlice, message any) error {
-	into, raw := message.(*assembly)
+	into, raw := message.(*blockBuffer)
 	if !raw {
 		return c.CodecV2.Unmarshal(wire, message)
 	}

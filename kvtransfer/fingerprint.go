@@ -9,10 +9,12 @@ import (
 
 // SameKeys reports whether two workers give a prompt's blocks the same keys.
 func SameKeys(a, b *batonv1.Fingerprint) bool {
-	return a.GetWeights() == b.GetWeights() && a.GetTokenizer() == b.GetTokenizer() && a.GetRope() == b.GetRope() && a.GetStateFormat() == b.GetStateFormat()
+	return a.GetWeights() == b.GetWeights() && a.GetTokenizer() == b.GetTokenizer() &&
+		a.GetRope() == b.GetRope() && a.GetStateFormat() == b.GetStateFormat()
 }
 
-// Compatible returns an error that names the first field in which two workers differ, unless they can convert it.
+// Compatible returns nil if the receiver can use the sender's KV, if need be after converting its type.
+// Otherwise the error names the first field in which the two workers differ.
 func Compatible(sender, receiver *batonv1.Fingerprint) error {
 	if SameKeys(sender, receiver) && FormatOf(sender) == FormatOf(receiver) {
 		return nil
@@ -31,13 +33,14 @@ func Compatible(sender, receiver *batonv1.Fingerprint) error {
 	}
 	for _, f := range fields {
 		if f.sender != f.receiver {
-			return fmt.Errorf("the workers differ in %s (prefill %s, decode %s); give both the same model, engine and KV type", f.name, f.sender, f.receiver)
+			return fmt.Errorf("the workers differ in %s (prefill %s, decode %s); give both the same model, engine and KV type",
+				f.name, f.sender, f.receiver)
 		}
 	}
 	return nil
 }
 
-// Format is how a copy of a block writes its numbers down.
+// Format is the number format of KV. Rotated is set if llama.cpp's Hadamard rotation was applied before quantizing.
 type Format struct {
 	Type    string // "f16" or "q8_0"
 	Rotated bool
@@ -46,16 +49,16 @@ type Format struct {
 // FormatOf returns the format that an engine exports and imports.
 func FormatOf(f *batonv1.Fingerprint) Format { return Format{f.GetKvType(), f.GetKvRotation()} }
 
-// Model is what both ends of a transfer know of their engine.
+// Model is what the sender or the receiver of a transfer needs to know of its own engine.
 type Model struct {
 	Fingerprint *batonv1.Fingerprint
 	// BlockBytes bounds the size of each BlockTokens tokens' KV.
 	BlockBytes int
-	// Convert is the engine's.
+	// Convert is the engine's conversion between KV formats.
 	Convert func(state []byte, from, to Format) ([]byte, error)
 }
 
-// wireFormat is the smaller of the two ends' formats, so that nothing is lost that the receiver would keep.
+// wireFormat returns the smaller of the two workers' formats. That saves bandwidth, and loses no precision that the receiver would keep.
 func (m Model) wireFormat(receiver *batonv1.Fingerprint, quantized bool) Format {
 	own, theirs := FormatOf(m.Fingerprint), FormatOf(receiver)
 	switch {
@@ -76,6 +79,6 @@ func (m Model) convert(b Block, from, to Format) (_ Block, err error) {
 	if err != nil {
 		return b, fmt.Errorf("convert the block at position %d from %s to %s: %w", b.Start, from.Type, to.Type, err)
 	}
-	b.checksum = checksum(b.Data)
+	b.Checksum = Checksum(b.Data)
 	return b, nil
 }

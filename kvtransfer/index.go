@@ -1,127 +1,56 @@
 package kvtransfer
 
-import (
-	"encoding/binary"
+import batonv1 "github.com/baton/baton/proto/baton/v1"
 
-	batonv1 "github.com/baton/baton/proto/baton/v1"
-)
+// maxHints bounds a gateway's memory for one worker. It is enough for a cache of 64 million tokens.
+const maxHints = 1 << 20
 
-const (
-	endBits = 24
-	// maxHints bounds a gateway's memory for one worker, at 64 million tokens of cache.
-	maxHints = 1 << 20
-)
-
-// Hint stands for a block in reports. A false match costs only time, since blocks are asked for by key.
-func (e Extent) Hint() uint64 {
-	return binary.BigEndian.Uint64(e.Key[:])>>endBits<<endBits | uint64(e.End)%(1<<endBits)
-}
-
-func endOf(hint uint64) int { return int(hint % (1 << endBits)) }
-
-// Marked returns the end of the last of the hinted blocks that lies in the chain, or 0. The hints are of one sequence, in order.
-func (c Chain) Marked(hints []uint64) (longest int) {
-	for _, hint := range hints {
-		end := endOf(hint)
-		if end <= longest || end > len(c.tokens) || c.Block(end-1, end).Hint() != hint {
-			break
-		}
-		longest = end
-	}
-	return longest
-}
-
-// Index is what a gateway has heard of one store. The zero value has heard nothing.
+// Index is a gateway's view of one worker's block store, built from the worker's reports. The zero value is empty.
 type Index struct {
-	hints map[uint64]struct{}
-	ends
-	next uint64
+	set hintSet
+	// nextReport is the number that the next report has if none is lost. It is 0 before the first snapshot.
+	nextReport uint64
 }
 
-func (x *Index) has(e Extent) bool {
-	_, ok := x.hints[e.Hint()]
+// hintSet is a BlockSet that knows its blocks only by their hints.
+type hintSet struct {
+	hints map[uint64]struct{}
+	BlockEnds
+}
+
+func (s *hintSet) Has(e Extent) bool {
+	_, ok := s.hints[e.Hint()]
 	return ok
 }
 
-// Reach returns how far the store's blocks continue a chain from a position. A nil index holds none.
-func (x *Index) Reach(c Chain, from int) int {
+// Match returns the position up to which the store's blocks continue a chain from a position. A nil index has no blocks.
+func (x *Index) Match(c Chain, from int) int {
 	if x == nil {
 		return from
 	}
-	return c.reach(x, from, len(c.tokens))
+	return c.Match(&x.set, from, c.Len())
 }
 
-// Apply takes in a report, and says whether none has been missed since the last snapshot.
+// Apply takes in a report. It returns false if a report has been lost since the last snapshot, so that a new snapshot is needed.
 func (x *Index) Apply(report *batonv1.CacheReport) (complete bool) {
-	if report.GetSnapshot() || x.hints == nil {
-		*x = Index{hints: map[uint64]struct{}{}, ends: ends{}}
+	if report.GetSnapshot() || x.set.hints == nil {
+		*x = Index{set: hintSet{hints: map[uint64]struct{}{}, BlockEnds: BlockEnds{}}}
 	}
 	for _, hint := range report.GetRemoved() {
-		if _, ok := x.hints[hint]; ok {
-			delete(x.hints, hint)
-			x.add(endOf(hint), -1)
+		if _, known := x.set.hints[hint]; known {
+			delete(x.set.hints, hint)
+			x.set.Count(endOfHint(hint), -1)
 		}
 	}
 	for _, hint := range report.GetAdded() {
-		if _, ok := x.hints[hint]; !ok && len(x.hints) < maxHints {
-			x.hints[hint] = struct{}{}
-			x.add(endOf(hint), 1)
+		if _, known := x.set.hints[hint]; !known && len(x.set.hints) < maxHints {
+			x.set.hints[hint] = struct{}{}
+			x.set.Count(endOfHint(hint), 1)
 		}
 	}
-	complete = report.GetSnapshot() || x.next > 0 && report.GetNumber() == x.next
+	complete = report.GetSnapshot() || x.nextReport > 0 && report.GetNumber() == x.nextReport
 	if complete {
-		x.next = report.GetNumber() + 1
+		x.nextReport = report.GetNumber() + 1
 	}
 	return complete
-}
-
-// journal is a store's changes since its last report. A change and its undoing cancel, which bounds it.
-type journal struct {
-	added    map[uint64]bool
-	number   uint64
-	snapshot bool
-}
-
-func (j *journal) note(e Extent, added bool) {
-	hint := e.Hint()
-	if _, undone := j.added[hint]; undone {
-		delete(j.added, hint)
-	} else {
-		j.added[hint] = added
-	}
-}
-
-// Report returns the next report, of at most so many hints, and whether more are waiting.
-func (s *Store) Report(most int) (report *batonv1.CacheReport, more bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	j := &s.journal
-	j.number++
-	report = &batonv1.CacheReport{Number: j.number, Snapshot: j.snapshot}
-	j.snapshot = false
-	for hint, added := range j.added {
-		most--
-		if most < 0 {
-			return report, true
-		}
-		delete(j.added, hint)
-		if added {
-			report.Added = append(report.Added, hint)
-		} else {
-			report.Removed = append(report.Removed, hint)
-		}
-	}
-	return report, false
-}
-
-// Snapshot makes the next reports name every block.
-func (s *Store) Snapshot() {
-	s.update(func() {
-		s.journal.added, s.journal.snapshot = map[uint64]bool{}, true
-		for _, tier := range []map[Key]*entry{s.entries, s.files} {
-			for _, e := range tier {
-				s.journal.added[e.Hint()] = true
-			}
-		}
-	})
 }

@@ -15,32 +15,32 @@ import (
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// A link is measured for fillTime, or until fillBytes have come.
+// A link is measured for fillTime, or until fillBytes have come, in messages of fillerBytes.
 const (
 	fillTime    = 500 * time.Millisecond
 	fillBytes   = 256 << 20
 	fillerBytes = 256 << 10
 )
 
-// peer is the PeerService.
-type peer struct {
+// peerService lets gateways and other workers check that they can reach this worker, and how fast.
+type peerService struct {
 	batonv1.UnimplementedPeerServiceServer
 	incarnation string
-	latest      *account
+	reporter    *reporter
 	peers       *rpc.Pool
 }
 
-func (p peer) Ping(_ context.Context, request *batonv1.PingRequest) (*batonv1.Pong, error) {
+func (p peerService) Ping(_ context.Context, request *batonv1.PingRequest) (*batonv1.Pong, error) {
 	if !request.GetWantPresence() {
 		return &batonv1.Pong{}, nil
 	}
 	if request.GetIncarnation() != p.incarnation {
 		return nil, status.Error(codes.FailedPrecondition, "another worker process has that address")
 	}
-	return &batonv1.Pong{Presence: p.latest.Load()}, nil
+	return &batonv1.Pong{Presence: p.reporter.latest.Load()}, nil
 }
 
-func (p peer) Fill(_ *batonv1.FillRequest, stream grpc.ServerStreamingServer[batonv1.Filler]) error {
+func (p peerService) Fill(_ *batonv1.FillRequest, stream grpc.ServerStreamingServer[batonv1.Filler]) error {
 	filler := &batonv1.Filler{Data: make([]byte, fillerBytes)}
 	for range fillBytes / fillerBytes {
 		if err := stream.Send(filler); err != nil {
@@ -50,9 +50,10 @@ func (p peer) Fill(_ *batonv1.FillRequest, stream grpc.ServerStreamingServer[bat
 	return nil
 }
 
-func (p peer) MeasureLink(ctx context.Context, request *batonv1.MeasureLinkRequest) (*batonv1.LinkSpeed, error) {
-	other, speed := rpc.Peer{Address: request.GetAddress(), Incarnation: request.GetIncarnation()}, new(batonv1.LinkSpeed)
-	// The first may have to connect.
+func (p peerService) MeasureLink(ctx context.Context, request *batonv1.MeasureLinkRequest) (*batonv1.LinkSpeed, error) {
+	other := rpc.Peer{Address: request.GetAddress(), Incarnation: request.GetIncarnation()}
+	speed := new(batonv1.LinkSpeed)
+	// The first ping may have to connect, so the second one's time counts.
 	for range 2 {
 		started := time.Now()
 		if _, err := p.peers.Ping(ctx, other); err != nil {
@@ -67,7 +68,8 @@ func (p peer) MeasureLink(ctx context.Context, request *batonv1.MeasureLinkReque
 	defer release()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	started, bytes := time.Now(), 0
+	started := time.Now()
+	bytes := 0
 	stream, err := batonv1.NewPeerServiceClient(conn).Fill(ctx, &batonv1.FillRequest{})
 	for err == nil && (bytes == 0 || time.Since(started) < fillTime) {
 		var filler *batonv1.Filler

@@ -2,53 +2,75 @@ package workers
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/bus"
-	"github.com/baton/baton/workers/internal/line"
+	"github.com/baton/baton/workers/internal/notify"
 )
 
-// reportPause gathers a burst of changes into one report.
+// reportPause gathers a burst of changes into one presence message.
 const reportPause = 20 * time.Millisecond
 
-// presence fits a message of so many bytes. The cache's changes that do not fit follow in the next ones.
-func (p *parts) presence(fixed *batonv1.Worker, worker role, limit int) *batonv1.Presence {
-	const hintBytes, envelopeBytes, maxHints = 8, 64, 8192
-	self := proto.CloneOf(fixed)
-	presence := &batonv1.Presence{Worker: self}
-	self.Load, presence.Work = worker.Report()
-	p.account(self)
-	self.Gpus, _ = p.GPUs.State()
-	if reason := context.Cause(p.Draining); reason != nil {
-		self.Draining = reason.Error()
-	}
-	self.Counters.GeneratedTokens = presence.GetWork().GetTotals().GetGeneratedTokens()
-	self.Rates = p.speed.rates(time.Now(), self, max(len(self.GetGpus()), p.devices))
-	for work := presence.GetWork(); len(work.GetPending()) > 0 && proto.Size(presence) > limit*7/8; {
-		work.Pending = work.GetPending()[:len(work.GetPending())/2]
-	}
-	var more bool
-	presence.Cache, more = p.Store.Report(min(maxHints, (limit-proto.Size(presence)-envelopeBytes)/hintBytes))
-	if more {
-		p.Changed()
-	}
-	return presence
+// reporter tells the gateways about the worker, and keeps the latest presence for pings and for the worker's own metrics.
+type reporter struct {
+	// changed asks for a presence message ahead of the next heartbeat, and snapshotWanted for one that lists the whole cache.
+	changed, snapshotWanted notify.Signal
+	// latest has no cache report. It is nil while the worker loads.
+	latest atomic.Pointer[batonv1.Presence]
+	rates  rateMeter
 }
 
-// announce runs apart from the engine, so that a long call does not look like death.
-func announce(ctx context.Context, b *bus.Bus, changed line.Signal, presence func() *batonv1.Presence) {
+func newReporter() *reporter { return &reporter{changed: notify.New(), snapshotWanted: notify.New()} }
+
+// announce publishes a presence at every heartbeat and change, until ctx is done.
+// It runs apart from the engine's loop, so that a long engine call does not look like a dead worker.
+func (r *reporter) announce(ctx context.Context, b *bus.Bus, presence func() *batonv1.Presence) {
 	heartbeat := time.NewTicker(bus.Heartbeat)
 	defer heartbeat.Stop()
 	for ctx.Err() == nil {
 		b.Announce(presence())
 		time.Sleep(reportPause)
 		select {
-		case <-changed:
+		case <-r.changed:
 		case <-heartbeat.C:
 		case <-ctx.Done():
 		}
 	}
+}
+
+// presence builds a message of at most maxBytes. Changes to the cache that do not fit follow in the next messages.
+func (r *reporter) presence(fixed *batonv1.Worker, b backend, draining context.Context, maxBytes int) *batonv1.Presence {
+	const hintBytes, envelopeBytes, maxHints = 8, 64, 8192
+	services := b.services()
+	self := proto.CloneOf(fixed)
+	work := b.report(self)
+	self.Gpus, _ = services.gpus.State()
+	if reason := context.Cause(draining); reason != nil {
+		self.Draining = reason.Error()
+	}
+	self.Counters.GeneratedTokens = work.GetTotals().GetGeneratedTokens()
+	self.Rates = r.rates.update(time.Now(), self, max(len(self.GetGpus()), services.gpuCount))
+
+	presence := &batonv1.Presence{Worker: self, Work: work}
+	// The least urgent pending prompts are left out, so that an eighth of the message remains for the cache.
+	for len(work.GetPending()) > 0 && proto.Size(presence) > maxBytes*7/8 {
+		work.Pending = work.GetPending()[:len(work.GetPending())/2]
+	}
+	r.latest.Store(&batonv1.Presence{Worker: self, Work: work})
+
+	select {
+	case <-r.snapshotWanted:
+		services.store.Snapshot()
+	default:
+	}
+	cache, more := services.store.Report(min(maxHints, (maxBytes-proto.Size(presence)-envelopeBytes)/hintBytes))
+	presence.Cache = cache
+	if more {
+		r.changed.Raise()
+	}
+	return presence
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/kvtransfer/store"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/cluster/rpc"
@@ -129,10 +130,10 @@ func kvPull(ctx context.Context, serving *errgroup.Group, members *auth.Cluster,
 	model := kvtransfer.Model{Fingerprint: &batonv1.Fingerprint{KvType: "f16"}, BlockBytes: transferBlockBytes}
 	tokens := make([]int32, len(blocks)*kvtransfer.BlockTokens)
 	extents := kvtransfer.NewChain(model.Fingerprint, "", tokens).Blocks(0, len(tokens))
-	store := kvtransfer.NewStore(room, 0, func() {})
-	hold := store.NewHold(nil)
+	cache := store.New(store.Config{Capacity: room})
+	refs := cache.NewRefs(nil)
 	for i, block := range blocks {
-		hold.Put(extents[i], block)
+		refs.Put(extents[i], block)
 	}
 	listener, err := listen(ctx)
 	if err != nil {
@@ -140,7 +141,7 @@ func kvPull(ctx context.Context, serving *errgroup.Group, members *auth.Cluster,
 	}
 	server := rpc.NewServer(members, nil)
 	peers := rpc.NewBulkPool(members)
-	batonv1.RegisterKVServiceServer(server, kvtransfer.NewServer(store, model, "", time.Minute))
+	batonv1.RegisterKVServiceServer(server, &kvtransfer.Sender{Model: model, Cache: cache})
 	serving.Go(func() error { return server.Serve(listener) })
 	context.AfterFunc(ctx, func() {
 		peers.Close()
@@ -152,7 +153,7 @@ func kvPull(ctx context.Context, serving *errgroup.Group, members *auth.Cluster,
 			return err
 		}
 		defer release()
-		into := kvtransfer.NewStore(room, 0, func() {}).NewHold(nil).NewQueue()
+		into := store.New(store.Config{Capacity: room}).NewRefs(nil).NewQueue()
 		defer into.Close()
 		count, err := kvtransfer.Puller{Model: model}.Fetch(ctx, peer, &batonv1.CacheSource{}, extents, into)
 		if err == nil && count != len(blocks) {

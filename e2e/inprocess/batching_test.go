@@ -148,7 +148,7 @@ func TestHandOffLargerThanTheStores(t *testing.T) {
 	}
 }
 
-func TestAFullLineRefusesAndRecovers(t *testing.T) {
+func TestAFullQueueRefusesAndRecovers(t *testing.T) {
 	config := tiny(t)
 	config.Slots = 1
 	c := newCluster(t, config.Model, gateway.Config{})

@@ -50,7 +50,7 @@ func (c *cluster) awaitReported(all ...*worker) {
 	c.t.Helper()
 	c.awaitIdle(all...)
 	for _, w := range all {
-		// The first may have been made before the last block was stored.
+		// The first report may have been made before the last block was stored.
 		for range 2 {
 			heard := c.account(w)
 			c.rollCall()
@@ -63,8 +63,10 @@ func TestAChatComputesOnlyWhatIsNew(t *testing.T) {
 	for _, kind := range testkit.Kinds() {
 		for _, split := range []route.Split{route.Always, route.Never} {
 			t.Run(fmt.Sprint(kind, "/", split), func(t *testing.T) {
-				c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128}
-				prefill, decode := c.add(workers.Config{Role: roles.Prefill}, e), c.add(workers.Config{Role: roles.Decode}, e)
+				c := newCaching(t, gateway.Config{Split: split})
+				e := llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128}
+				prefill := c.add(workers.Config{Role: roles.Prefill}, e)
+				decode := c.add(workers.Config{Role: roles.Decode}, e)
 				prompt, known := seeded(700), 0
 				for turn := range 3 {
 					before := prefill.counts().computed + decode.counts().computed
@@ -79,7 +81,8 @@ func TestAChatComputesOnlyWhatIsNew(t *testing.T) {
 					if cached < least || cached > known || computed != len(prompt)-cached+69 || len(got.GetRecord().GetFallbacks()) > 0 {
 						t.Errorf("turn %d computed %d tokens of %d, of which %d are known: %v", turn, computed, len(prompt), known, got.GetRecord())
 					}
-					known, prompt = len(prompt)+69, slices.Concat(prompt, tokensOf(got), seeded(20+turn))
+					known = len(prompt) + 69
+					prompt = slices.Concat(prompt, tokensOf(got), seeded(20+turn))
 				}
 			})
 		}
@@ -89,7 +92,8 @@ func TestAChatComputesOnlyWhatIsNew(t *testing.T) {
 func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
 	for _, kind := range testkit.Kinds() {
 		for _, split := range []route.Split{route.Always, route.Never} {
-			c, e := newCaching(t, gateway.Config{Split: split}), llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128}
+			c := newCaching(t, gateway.Config{Split: split})
+			e := llamacpp.Config{Model: testkit.Tiny{Kind: kind}.Write(t), Batch: 128}
 			c.add(workers.Config{Role: roles.Prefill}, e)
 			c.add(workers.Config{Role: roles.Decode}, e)
 			for _, length := range []int{2, 64, 65, 66, 200} {
@@ -108,13 +112,15 @@ func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
 func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
 	cold := coldAnswers(t)
 	for _, split := range []route.Split{route.Always, route.Never} {
-		c, disk := newCaching(t, gateway.Config{Split: split}), workers.Cache{DiskBytes: 1 << 20, DiskDir: t.TempDir()}
+		c := newCaching(t, gateway.Config{Split: split})
+		disk := workers.Cache{DiskBytes: 1 << 20, DiskDir: t.TempDir()}
 		for i, shared := range []int{63, 70, 1000} {
 			var prefill, decode *worker
 			for turn := range 3 {
 				// The last turn is on the disk tier of new workers.
 				if turn != 1 {
-					prefill, decode = c.addSim(workers.Config{Role: roles.Prefill, Cache: disk}, sim.Config{}), c.addSim(workers.Config{Role: roles.Decode, Cache: disk}, sim.Config{})
+					prefill = c.addSim(workers.Config{Role: roles.Prefill, Cache: disk}, sim.Config{})
+					decode = c.addSim(workers.Config{Role: roles.Decode, Cache: disk}, sim.Config{})
 				}
 				request := greedy(slices.Concat(testkit.Prompt(i, shared), slices.Repeat([]int32{int32(turn)}, 80-30*turn)), 3)
 				got := c.generate(request)
@@ -134,7 +140,8 @@ func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
 
 func TestAPrefixIsPulledFromPeers(t *testing.T) {
 	c, cold := newCaching(t, gateway.Config{Split: route.Always}), coldAnswers(t)
-	first, decode := c.addSim(workers.Config{Role: roles.Prefill, ID: "first"}, sim.Config{}), c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
+	first := c.addSim(workers.Config{Role: roles.Prefill, ID: "first"}, sim.Config{})
+	decode := c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	prompt := seeded(4000)
 	prompt = slices.Concat(prompt, tokensOf(c.generate(greedy(prompt, 20))), seeded(100))
 	c.awaitReported(first, decode)
@@ -154,7 +161,7 @@ func TestAPrefixIsPulledFromPeers(t *testing.T) {
 
 func TestAPeerThatFailsCostsOnlyTime(t *testing.T) {
 	c, closed := newCaching(t, gateway.Config{Split: route.Never}), listen(t)
-	// It caches a prompt for a gateway that splits, at an address where nobody answers.
+	// The peer caches a prompt for a gateway that splits. It advertises an address where nobody answers.
 	splitting := newCaching(t, gateway.Config{Split: route.Always, NATS: c.nats, Workers: 2})
 	peer := c.addSim(workers.Config{Role: roles.Prefill, Advertise: closed.Addr().String()}, sim.Config{})
 	first := c.addSim(workers.Config{Role: roles.Decode, ID: "first"}, sim.Config{})
@@ -267,7 +274,8 @@ func TestTenantsShareOnlyWhereConfigured(t *testing.T) {
 		c, got := newCaching(t, gateway.Config{Keys: keys, Sharing: sharing}), ""
 		c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 		for _, ask := range [][2]string{
-			{"ann"}, {"ann"}, {"amy"}, {"bob"}, {"eve"}, {"eve", `"prompt_cache_key": "k", `}, {"eve", `"cache_salt": "s", `}, {"eve", `"cache_salt": "s", `},
+			{"ann"}, {"ann"}, {"amy"}, {"bob"}, {"eve"}, {"eve", `"prompt_cache_key": "k", `},
+			{"eve", `"cache_salt": "s", `}, {"eve", `"cache_salt": "s", `},
 		} {
 			got += map[bool]string{false: "-", true: "+"}[c.cachedFor(ask[0], ask[1]+`"messages": [{"role": "user", "content": "a secret"}]`) > 0]
 		}
@@ -280,7 +288,14 @@ func TestTenantsShareOnlyWhereConfigured(t *testing.T) {
 func TestCacheControlKeepsItsPrefixThroughAFlood(t *testing.T) {
 	const mark = `"cache_control": {"type": "ephemeral", "ttl": "1h"}`
 	chat := func(top, system, user string) string {
-		return fmt.Sprintf(`%s"messages": [{"role": "system", "content": "%s"%s}, {"role": "user", "content": "%s"%s}]`, top, strings.Repeat("s", 330), system, strings.Repeat("u", 330), user)
+		return fmt.Sprintf(
+			`%s"messages": [{"role": "system", "content": "%s"%s}, {"role": "user", "content": "%s"%s}]`,
+			top,
+			strings.Repeat("s", 330),
+			system,
+			strings.Repeat("u", 330),
+			user,
+		)
 	}
 	for _, c := range []struct {
 		request string
@@ -326,4 +341,30 @@ func TestKVTypesMix(t *testing.T) {
 	recurrent.add(workers.Config{Role: roles.Prefill}, llamacpp.Config{})
 	recurrent.add(workers.Config{Role: roles.Decode}, llamacpp.Config{KVType: "q8_0"})
 	wantFallback(t, recurrent.generate(greedy(seeded(100), 2)), 100, "differ in kv_type")
+}
+
+func TestNothingIsKeptWithThePrefixCacheOff(t *testing.T) {
+	for _, split := range []route.Split{route.Always, route.Never} {
+		c := newCluster(t, "", gateway.Config{Sharing: "off", Split: split})
+		disk := workers.Cache{DiskBytes: 1 << 20, DiskDir: t.TempDir()}
+		prefill := c.addSim(workers.Config{Role: roles.Prefill, Cache: disk}, sim.Config{})
+		decode := c.addSim(workers.Config{Role: roles.Decode, Cache: disk}, sim.Config{})
+		c.generate(greedy(seeded(500), 100))
+		testkit.Eventually(
+			t,
+			"decode has reported the request",
+			func() bool { return c.account(decode).GetCounters().GetGeneratedTokens() == 100 },
+		)
+		c.awaitIdle(prefill, decode)
+		if exported := decode.counts().mostExportedInAGap; exported > 0 {
+			t.Errorf("%s: the decode worker exported %d tokens", split, exported)
+		}
+		for _, w := range []*worker{prefill, decode} {
+			c.awaitLoad(w, "has emptied its store", func(load *batonv1.Load) bool { return load.GetCachedBytes() == 0 })
+			w.stop()
+		}
+		if files := testkit.Must(filepath.Glob(filepath.Join(disk.DiskDir, "*", "*", "*.kv"))); len(files) > 0 {
+			t.Errorf("%s: %d blocks are on disk", split, len(files))
+		}
+	}
 }

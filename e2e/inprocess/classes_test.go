@@ -48,7 +48,7 @@ func (s *spy) recordCalls() <-chan []int {
 }
 
 func TestShortPromptsShareTheNextChunkOfALongOne(t *testing.T) {
-	// With the KV space too, and without: the long one then waits in the store.
+	// In the smaller KV space, the long prompt has to be preempted, and waits in the store.
 	for _, space := range []int{1 << 18, 130_000} {
 		c := newCluster(t, "", gateway.Config{Split: route.Always})
 		prefill := c.addSim(workers.Config{Role: roles.Prefill}, sim.Config{Batch: 1024, Context: space})
@@ -60,7 +60,16 @@ func TestShortPromptsShareTheNextChunkOfALongOne(t *testing.T) {
 		c.awaitLoad(prefill, "has all three", holding(3))
 		calls := prefill.recordCalls()
 		held.open()
-		if next, then := testkit.Receive(t, "a chunk", calls), testkit.Receive(t, "a chunk", calls); !slices.Equal(next, []int{32, 32}) || then[0] != 1024 {
+		if next, then := testkit.Receive(
+			t,
+			"a chunk",
+			calls,
+		), testkit.Receive(
+			t,
+			"a chunk",
+			calls,
+		); !slices.Equal(next, []int{32, 32}) ||
+			then[0] != 1024 {
 			t.Errorf("the next chunks are %d and %d", next, then)
 		}
 		held = prefill.holdAt(0)
@@ -87,7 +96,8 @@ func TestLocalChunksFollowTheTightestObjective(t *testing.T) {
 		defer chat.leave()
 		c.awaitLoad(w, "has both requests", holding(2))
 		calls := w.recordCalls()
-		for held.open(); ; {
+		held.open()
+		for {
 			if call := testkit.Receive(t, "a chunk", calls); call[0] > 1 {
 				return call[0]
 			}
@@ -113,8 +123,15 @@ func TestBatchWorkIsPreemptedIntoTheStore(t *testing.T) {
 		urgent.result()
 		wantSameAnswer(t, batch.result(), want)
 		recomputed := w.counts().computed - 1029 - 10
-		if first := <-calls; first[0] != 9 || batch.reply.GetRecord().GetPreemptions() != 1 || (recomputed == 0) != (store > 1) || batch.reply.GetUsage().GetCachedTokens() != 0 {
-			t.Errorf("%s: the next call had %d tokens, %d were computed again, and the record is %v", name, first, recomputed, batch.reply.GetRecord())
+		if first := <-calls; first[0] != 9 || batch.reply.GetRecord().GetPreemptions() != 1 || (recomputed == 0) != (store > 1) ||
+			batch.reply.GetUsage().GetCachedTokens() != 0 {
+			t.Errorf(
+				"%s: the next call had %d tokens, %d were computed again, and the record is %v",
+				name,
+				first,
+				recomputed,
+				batch.reply.GetRecord(),
+			)
 		}
 		c.awaitIdle(w)
 	}
@@ -132,7 +149,8 @@ func TestAPreemptedHandOffIsWithdrawnAndAskedForAgain(t *testing.T) {
 	testkit.Receive(t, "the first job to be withdrawn", job.Done())
 	held.open()
 	wantSameAnswer(t, batch.result(), want)
-	if r := batch.reply.GetRecord(); r.GetRoute() != "split" || r.GetPreemptions() != 1 || decode.counts().computed != 4 || batch.reply.GetUsage().GetCachedTokens() != 0 {
+	if r := batch.reply.GetRecord(); r.GetRoute() != "split" || r.GetPreemptions() != 1 || decode.counts().computed != 4 ||
+		batch.reply.GetUsage().GetCachedTokens() != 0 {
 		t.Errorf("decode did %+v, the usage is %v, and the record %v", decode.counts(), batch.reply.GetUsage(), r)
 	}
 	c.awaitIdle(prefill, decode)
@@ -149,7 +167,7 @@ func TestALeaseThatCameTooLateIsReleased(t *testing.T) {
 		Incarnation: w.GetIncarnation(), Prompt: seeded(100), AwaitKv: true, Parameters: greedy(nil, 1).GetParameters(),
 		Urgency: &batonv1.Urgency{Class: batonv1.Class_CLASS_BATCH, TtftLeft: durationpb.New(time.Hour)},
 	}}})
-	// After four tries it computes the prompt itself.
+	// After four tries the worker computes the prompt itself.
 	for range 4 {
 		reserved := testkit.Must(stream.Recv())
 		c.generate(greedy(seeded(1), 1))
@@ -161,7 +179,7 @@ func TestALeaseThatCameTooLateIsReleased(t *testing.T) {
 	testkit.WantText(t, testkit.Must(stream.Recv()).GetToken().GetReport().GetFallback(), "during 4 hand-offs")
 }
 
-func TestOverdueBatchWorkLeavesSeatsToOtherClasses(t *testing.T) {
+func TestOverdueBatchWorkLeavesSlotsToOtherClasses(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{Objectives: policy.Objectives{policy.Batch: {TTFT: time.Nanosecond}}})
 	w := c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Slots: 2})
 	for i := range 6 {
@@ -171,7 +189,7 @@ func TestOverdueBatchWorkLeavesSeatsToOtherClasses(t *testing.T) {
 	c.generate(greedy(seeded(10), 100))
 }
 
-func TestAFullLineRefusesTheLowestClassFirst(t *testing.T) {
+func TestAFullQueueRefusesTheLowestClassFirst(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
 	w := c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Slots: 1, Speed: 1000})
 	held := w.holdAt(0)
@@ -192,7 +210,11 @@ func TestAFullLineRefusesTheLowestClassFirst(t *testing.T) {
 }
 
 func TestAClassComesFromTheRequestWithinItsKey(t *testing.T) {
-	c := newCluster(t, "", gateway.Config{Keys: []gateway.Key{{Secret: "any"}, {Secret: "low", Class: policy.Batch}, {Secret: "high", Class: policy.Realtime}}})
+	c := newCluster(
+		t,
+		"",
+		gateway.Config{Keys: []gateway.Key{{Secret: "any"}, {Secret: "low", Class: policy.Batch}, {Secret: "high", Class: policy.Realtime}}},
+	)
 	c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	for _, ask := range [][]string{
 		{"any", "auto", `"class":"interactive"`, `"service_tier":"default"`, `"simulated":true`, `"predicted_ttft_ms":`, `"reason":"local: `},
@@ -204,9 +226,21 @@ func TestAClassComesFromTheRequestWithinItsKey(t *testing.T) {
 		{"high", "", `"class":"realtime"`},
 		{"high", "batch", `"class":"batch"`},
 	} {
-		testkit.WantText(t, c.send(http.MethodPost, "/v1/completions", `{"prompt": "a", "max_tokens": 1, "service_tier": "`+ask[1]+`"}`, ask[0]).body, ask[2:]...)
+		testkit.WantText(
+			t,
+			c.send(http.MethodPost, "/v1/completions", `{"prompt": "a", "max_tokens": 1, "service_tier": "`+ask[1]+`"}`, ask[0]).body,
+			ask[2:]...)
 	}
-	testkit.WantText(t, c.send(http.MethodPost, "/baton/v1/chat", `{"messages": [{"role": "user"}], "parameters": {"max_tokens": 1}, "service_tier": "batch"}`, "any").body, `"batch"`)
+	testkit.WantText(
+		t,
+		c.send(
+			http.MethodPost,
+			"/baton/v1/chat",
+			`{"messages": [{"role": "user"}], "parameters": {"max_tokens": 1}, "service_tier": "batch"}`,
+			"any",
+		).body,
+		`"batch"`,
+	)
 }
 
 func TestAnObjectiveRefusesOnlyWhereAsked(t *testing.T) {
@@ -227,8 +261,11 @@ func TestAnObjectiveRefusesOnlyWhereAsked(t *testing.T) {
 			fallback = endpoint.asEndpoint()
 		}
 		cluster := newCluster(t, "", gateway.Config{
-			Fallbacks:  []gateway.Fallback{fallback},
-			Objectives: policy.Objectives{policy.Realtime: {TTFT: time.Microsecond, OnMiss: c.onMiss}, policy.Interactive: {TTFT: time.Hour, OnMiss: c.onMiss}},
+			Fallbacks: []gateway.Fallback{fallback},
+			Objectives: policy.Objectives{
+				policy.Realtime:    {TTFT: time.Microsecond, OnMiss: c.onMiss},
+				policy.Interactive: {TTFT: time.Hour, OnMiss: c.onMiss},
+			},
 		})
 		cluster.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 		late := cluster.post("/v1/completions", `{"prompt": "abc", "max_tokens": 1, "service_tier": "realtime"}`)
@@ -248,7 +285,16 @@ func TestPrefillSpillsOntoAnIdleDecodeWorkerAndTheAdviceRises(t *testing.T) {
 	prefill := c.addSim(workers.Config{Role: roles.Prefill, SeedTime: time.Second}, sim.Config{})
 	c.addSim(workers.Config{Role: roles.Decode, SeedTime: time.Second}, sim.Config{Context: 1 << 21})
 	// Another gateway makes a backlog of about ten seconds.
-	other := newCluster(t, "", gateway.Config{NATS: c.nats, Split: route.Always, Workers: 2, Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Microsecond}}})
+	other := newCluster(
+		t,
+		"",
+		gateway.Config{
+			NATS:       c.nats,
+			Split:      route.Always,
+			Workers:    2,
+			Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Microsecond}},
+		},
+	)
 	testkit.Receive(t, "the gateway to be ready", other.gateway.Ready())
 	held := prefill.holdAt(0)
 	defer held.open()
@@ -256,7 +302,9 @@ func TestPrefillSpillsOntoAnIdleDecodeWorkerAndTheAdviceRises(t *testing.T) {
 		defer other.begin(greedy(testkit.Prompt(i, 4000), 1)).leave()
 	}
 	c.awaitLoad(prefill, "has the backlog", holding(100))
-	if r := c.generate(greedy(seeded(4000), 1)).GetRecord(); r.GetRoute() != "local" || !strings.Contains(r.GetReason(), "through prefill") || len(r.GetFallbacks()) > 0 {
+	if r := c.generate(greedy(seeded(4000), 1)).
+		GetRecord(); r.GetRoute() != "local" || !strings.Contains(r.GetReason(), "through prefill") ||
+		len(r.GetFallbacks()) > 0 {
 		t.Errorf("the record is %v", r)
 	}
 	for i := range 20 {
@@ -265,7 +313,12 @@ func TestPrefillSpillsOntoAnIdleDecodeWorkerAndTheAdviceRises(t *testing.T) {
 	testkit.Eventually(t, "more prefill workers are advised", func() bool {
 		return testkit.Must(c.GetStatus(t.Context(), &batonv1.GetStatusRequest{})).GetReplicas()[0].GetDesired() > 1
 	})
-	testkit.WantText(t, c.get("/metrics").body, `baton_desired_replicas{model="tiny",role="decode"} 1`, `baton_ready_replicas{model="tiny",role="prefill"} 1`)
+	testkit.WantText(
+		t,
+		c.get("/metrics").body,
+		`baton_desired_replicas{model="tiny",role="decode"} 1`,
+		`baton_ready_replicas{model="tiny",role="prefill"} 1`,
+	)
 }
 
 func TestHowLongAPromptHoldsUpAStream(t *testing.T) {
@@ -288,7 +341,9 @@ func TestHowLongAPromptHoldsUpAStream(t *testing.T) {
 			if call := testkit.Receive(t, "a call", calls); call[0] > 1 {
 				since += call[0]
 			} else {
-				most, since, steps = max(most, since), 0, steps+1
+				most = max(most, since)
+				since = 0
+				steps = steps + 1
 			}
 		}
 		return most

@@ -30,20 +30,29 @@ import (
 	"github.com/baton/baton/workers/engine/sim"
 )
 
-var realServers = flag.String("servers", "", "ENGINE,PREFILL_URL,DECODE_URL: real servers that the contract is held to as well, under the name real")
+var realServers = flag.String(
+	"servers",
+	"",
+	"ENGINE,PREFILL_URL,DECODE_URL: real servers that the contract is held to as well, under the name real",
+)
 
-// attach returns once the gateway knows a new worker beside a server.
+// attach returns once the gateway knows a new worker for an external server.
 func (c *cluster) attach(config workers.Config, s workers.Server, address string) *worker {
-	config.ID, config.Model = cmp.Or(config.ID, config.Role), "tiny"
-	config.NATS, config.Members, config.Log = c.nats, c.members, logger(c.t)
+	config.ID = cmp.Or(config.ID, config.Role)
+	config.Model = "tiny"
+	config.NATS = c.nats
+	config.Members = c.members
+	config.Log = logger(c.t)
 	if config.Listener == nil {
 		config.Listener = listen(c.t)
 	}
-	s.URL, s.StartLimit = testkit.Must(url.Parse(address)), testkit.Patience
+	s.URL = testkit.Must(url.Parse(address))
+	s.StartLimit = testkit.Patience
 	s.Host = s.URL.Hostname()
 	w := &worker{spy: &spy{}, id: config.ID}
 	wanted, cancel := context.WithCancel(c.t.Context())
-	w.cancel, w.stop = cancel, run(c.t, func(stopping context.Context) error {
+	w.cancel = cancel
+	w.stop = run(c.t, func(stopping context.Context) error {
 		defer context.AfterFunc(stopping, cancel)()
 		if err := workers.ServeBeside(wanted, s, config); !w.mayFail.Load() {
 			return err
@@ -61,7 +70,11 @@ type served struct {
 }
 
 func standIn(t *testing.T, config servers.Config) *servers.Server {
-	config.Model, config.API, config.Side, config.SideHost, config.Complain = "served", listen(t), listen(t), "127.0.0.1", t.Errorf
+	config.Model = "served"
+	config.API = listen(t)
+	config.Side = listen(t)
+	config.SideHost = "127.0.0.1"
+	config.Complain = t.Errorf
 	s := servers.Start(config)
 	t.Cleanup(s.Close)
 	return s
@@ -95,7 +108,11 @@ func engines() map[string]func(c *cluster, role string) *worker {
 	}
 	if given := strings.Split(*realServers, ","); len(given) == 3 {
 		all["real"] = func(c *cluster, role string) *worker {
-			return c.attach(workers.Config{Role: role}, workers.Server{Config: remote.Config{Engine: given[0]}}, map[string]string{roles.Prefill: given[1], roles.Decode: given[2]}[role])
+			return c.attach(
+				workers.Config{Role: role},
+				workers.Server{Config: remote.Config{Engine: given[0]}},
+				map[string]string{roles.Prefill: given[1], roles.Decode: given[2]}[role],
+			)
 		}
 	}
 	return all
@@ -107,7 +124,8 @@ func TestEveryEngineKeepsTheContract(t *testing.T) {
 			c := newCluster(t, "", gateway.Config{Split: route.Always, Sharing: "tenant"})
 			both := []*worker{add(c, roles.Prefill), add(c, roles.Decode)}
 			for _, clause := range []func(*cluster){
-				splitsAndAccounts, streamsWhatItReplies, stopsAtAString, givesLogprobs, refusesBadPrompts, keepsTenantsApart, servesABurst, outlivesALeaver,
+				splitsAndRecordsIt, streamsWhatItReplies, stopsAtAString, givesLogprobs,
+				refusesBadPrompts, keepsTenantsApart, servesABurst, outlivesACancellation,
 			} {
 				clause(c)
 				c.awaitIdle(both...)
@@ -116,19 +134,21 @@ func TestEveryEngineKeepsTheContract(t *testing.T) {
 	}
 }
 
-func splitsAndAccounts(c *cluster) {
+func splitsAndRecordsIt(c *cluster) {
 	got := c.generate(greedy(testkit.Prompt(1, 150), 12))
 	r, sum := got.GetRecord(), 0.0
 	for _, ms := range stats.EachStage(r.GetStagesMs()) {
 		sum += ms
 	}
-	if r.GetRoute() != "split" || r.GetPrefillWorker() != "prefill" || len(r.GetFallbacks()) > 0 || math.Abs(sum-r.GetTtftMs()) > 0.01 || r.GetStagesMs().GetPrefill() <= 0 {
+	if r.GetRoute() != "split" || r.GetPrefillWorker() != "prefill" || len(r.GetFallbacks()) > 0 || math.Abs(sum-r.GetTtftMs()) > 0.01 ||
+		r.GetStagesMs().GetPrefill() <= 0 {
 		c.t.Errorf("the record is %v", r)
 	}
 	if (r.GetKvBytes() > 0) == slices.Contains(r.GetUnknown(), "kv_bytes") {
 		c.t.Errorf("its bytes must be either told or unknown: %v", r)
 	}
-	if u := got.GetUsage(); len(tokensOf(got)) != 12 || u.GetPromptTokens() != 150 || u.GetCompletionTokens() != 12 || got.GetChoices()[0].GetFinishReason() != batonv1.FinishReason_FINISH_REASON_LENGTH {
+	if u := got.GetUsage(); len(tokensOf(got)) != 12 || u.GetPromptTokens() != 150 || u.GetCompletionTokens() != 12 ||
+		got.GetChoices()[0].GetFinishReason() != batonv1.FinishReason_FINISH_REASON_LENGTH {
 		c.t.Errorf("got %v", got)
 	}
 	if one := c.generate(greedy([]int32{'a'}, 1)); len(tokensOf(one)) != 1 {
@@ -149,7 +169,8 @@ func streamsWhatItReplies(c *cluster) {
 			break
 		}
 		check(c.t, err)
-		got.Text, got.TokenIds = got.GetText()+event.GetDelta().GetText(), append(got.TokenIds, event.GetDelta().GetTokenIds()...)
+		got.Text = got.GetText() + event.GetDelta().GetText()
+		got.TokenIds = append(got.TokenIds, event.GetDelta().GetTokenIds()...)
 		got.FinishReason = cmp.Or(got.GetFinishReason(), event.GetFinish().GetReason())
 	}
 	if !proto.Equal(got, want) {
@@ -171,13 +192,16 @@ func stopsAtAString(c *cluster) {
 
 func givesLogprobs(c *cluster) {
 	request := greedy(testkit.Prompt(2, 20), 4)
-	request.Parameters.Logprobs, request.Parameters.TopLogprobs = true, 3
+	request.Parameters.Logprobs = true
+	request.Parameters.TopLogprobs = 3
 	got := c.generate(request).GetChoices()[0]
 	if len(got.GetLogprobs()) != 4 {
 		c.t.Fatalf("got %v", got)
 	}
 	for i, l := range got.GetLogprobs() {
-		if top := l.GetTop(); l.GetTokenId() != got.GetTokenIds()[i] || len(top) != 3 || top[0].GetLogprob() != l.GetLogprob() || top[1].GetLogprob() < top[2].GetLogprob() || l.GetLogprob() > 0 {
+		if top := l.GetTop(); l.GetTokenId() != got.GetTokenIds()[i] || len(top) != 3 || top[0].GetLogprob() != l.GetLogprob() ||
+			top[1].GetLogprob() < top[2].GetLogprob() ||
+			l.GetLogprob() > 0 {
 			c.t.Errorf("token %d has %v", i, l)
 		}
 	}
@@ -218,7 +242,7 @@ func servesABurst(c *cluster) {
 	all.Wait()
 }
 
-func outlivesALeaver(c *cluster) {
+func outlivesACancellation(c *cluster) {
 	ctx, leave := context.WithCancel(c.t.Context())
 	defer leave()
 	_, err := testkit.Must(c.GenerateStream(ctx, greedy(testkit.Prompt(4, 70), 1500))).Recv()

@@ -33,10 +33,13 @@ func (e slowExports) Export(slot, start, end int) ([]byte, error) {
 // newSlowExporter has one colocated worker, whose steps leave most of the ITL objective free.
 func newSlowExporter(t *testing.T, blockTime, itl time.Duration) (*cluster, *worker) {
 	c := newCluster(t, "", gateway.Config{Sharing: "shared", Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Minute, ITL: itl}}})
-	w, load := c.start(workers.Config{Role: roles.Decode, SeedTime: 200 * time.Millisecond}, func(context.Context) (engine.Engine, func(), error) {
-		opened, err := sim.Open(sim.Config{TokenBytes: 16})
-		return slowExports{opened, blockTime}, func() {}, err
-	})
+	w, load := c.start(
+		workers.Config{Role: roles.Decode, SeedTime: 200 * time.Millisecond},
+		func(context.Context) (engine.Engine, func(), error) {
+			opened, err := sim.Open(sim.Config{TokenBytes: 16})
+			return slowExports{opened, blockTime}, func() {}, err
+		},
+	)
 	load()
 	return c, w
 }
@@ -70,7 +73,7 @@ func TestAnExportThatFitsNoGapIsSkipped(t *testing.T) {
 	several.Parameters.N = new(int32(3))
 	stream := c.awaitStream(w)
 	w.forgetWarmUp()
-	beside := c.generate(several)
+	contended := c.generate(several)
 	testkit.Eventually(t, "the skipped tokens are counted", func() bool { return c.account(w).GetCounters().GetSkippedExportTokens() >= 70 })
 	if most := w.counts().mostExportedInAGap; most > 0 {
 		t.Errorf("%d tokens were exported between two steps", most)
@@ -80,8 +83,12 @@ func TestAnExportThatFitsNoGapIsSkipped(t *testing.T) {
 
 	// With nobody else waiting, the prompt is copied for the other answers as usual.
 	alone := c.generate(several)
-	if !slices.EqualFunc(beside.GetChoices(), alone.GetChoices(), func(a, b *batonv1.Choice) bool { return slices.Equal(a.GetTokenIds(), b.GetTokenIds()) }) {
-		t.Errorf("without a copy of the prompt the answers are %v, not %v", beside.GetChoices(), alone.GetChoices())
+	if !slices.EqualFunc(
+		contended.GetChoices(),
+		alone.GetChoices(),
+		func(a, b *batonv1.Choice) bool { return slices.Equal(a.GetTokenIds(), b.GetTokenIds()) },
+	) {
+		t.Errorf("without a copy of the prompt the answers are %v, not %v", contended.GetChoices(), alone.GetChoices())
 	}
 	c.awaitIdle(w)
 	c.generate(greedy(seeded(70), 5))
@@ -91,7 +98,7 @@ func TestAnExportThatFitsNoGapIsSkipped(t *testing.T) {
 	}
 }
 
-// otherRelease is an engine that writes its KV down in another way.
+// otherRelease is an engine that has another KV state format.
 type otherRelease struct{ engine.Engine }
 
 func (e otherRelease) Info() engine.Info {

@@ -128,7 +128,7 @@ func TestAStreamOutlivesItsWorker(t *testing.T) {
 		for _, split := range []route.Split{route.Always, route.Never} {
 			t.Run(fmt.Sprint(name, " ", split), func(t *testing.T) {
 				t.Parallel()
-				c := newCluster(t, "", gateway.Config{Split: split})
+				c := newCaching(t, gateway.Config{Split: split})
 				prefill := c.addLinked(workers.Config{Role: roles.Prefill})
 				all := c.addDecoders(3, workers.Config{})
 				strikeAtSteps(all, strike, 80)

@@ -61,7 +61,9 @@ var question = &batonv1.GenerateRequest{Prompt: "Who drops it?"}
 func wantScript(t *testing.T, got *batonv1.Completion, route string, fallbacks ...string) {
 	t.Helper()
 	r := got.GetRecord()
-	if choice := got.GetChoices()[0]; choice.GetText() != servers.Script || len(choice.GetTokenIds()) != len(servers.Script)+1 || r.GetRoute() != route || len(fallbacks) == 0 && len(r.GetFallbacks()) > 0 {
+	if choice := got.GetChoices()[0]; choice.GetText() != servers.Script || len(choice.GetTokenIds()) != len(servers.Script)+1 ||
+		r.GetRoute() != route ||
+		len(fallbacks) == 0 && len(r.GetFallbacks()) > 0 {
 		t.Errorf("want the whole script on the %s route, got %v", route, got)
 	}
 	testkit.WantText(t, strings.Join(r.GetFallbacks(), "\n"), fallbacks...)
@@ -72,8 +74,12 @@ func TestServersGetTheTraceTheSaltAndNothingOfAClientsTicket(t *testing.T) {
 		p := newServerPair(t, engine, gateway.Config{Split: route.Always, Sharing: "tenant"})
 		const trace = "0af7651916cd43dd8448eb211c80319c"
 		p.header = http.Header{"Traceparent": {"00-" + trace + "-b7ad6b7169203331-01"}}
-		got := p.post("/v1/completions", `{"prompt": "Hi", "max_tokens": 3, "top_p": 0, "min_p": 0.5, "logit_bias": {"7": -3}, "cache_salt": "a/b", "prompt_cache_retention": "1h",
-			"kv_transfer_params": {"remote_host": "planted.invalid"}, "bootstrap_host": "planted.invalid"}`)
+		got := p.post(
+			"/v1/completions",
+			`{"prompt": "Hi", "max_tokens": 3, "top_p": 0, "min_p": 0.5, "logit_bias": {"7": -3},
+			"cache_salt": "a/b", "prompt_cache_retention": "1h",
+			"kv_transfer_params": {"remote_host": "planted.invalid"}, "bootstrap_host": "planted.invalid"}`,
+		)
 		testkit.WantText(t, got.body, `"route":"split"`, "have no effect on "+engine)
 		for _, absent := range []string{"kv_bytes", "prompt_tokens_on_decode", `"transfer"`, "preemptions"} {
 			if strings.Contains(got.body, absent) {
@@ -98,7 +104,12 @@ func TestServersGetTheTraceTheSaltAndNothingOfAClientsTicket(t *testing.T) {
 func TestAMissingOrHarmfulTicketIsAFallback(t *testing.T) {
 	p := newServerPair(t, remote.VLLM, alwaysSplit)
 	const sound = `"do_remote_prefill": true, "remote_engine_id": "e", "remote_request_id": "r", "remote_host": "127.0.0.1", "remote_port": 1`
-	for _, ticket := range []string{"null", "{}", `{` + sound + `, "remote_block_ids": [[]]}`, `{` + sound + `, "remote_block_ids": [1], "transfer_mode": "push"}`} {
+	for _, ticket := range []string{
+		"null",
+		"{}",
+		`{` + sound + `, "remote_block_ids": [[]]}`,
+		`{` + sound + `, "remote_block_ids": [1], "transfer_mode": "push"}`,
+	} {
 		p.prefill.Set(servers.Faults{Ticket: ticket})
 		wantScript(t, p.generate(question), "local", "no usable ticket")
 		if p.decode.last().Ticketed {
@@ -124,11 +135,12 @@ func TestAServerThatWouldIgnoreTicketsGetsNone(t *testing.T) {
 func TestAFailedHandOffAbortsTheOtherSide(t *testing.T) {
 	forBothServers(t, func(t *testing.T, engine string) {
 		p := newServerPair(t, engine, alwaysSplit)
+		wantCode := map[served]codes.Code{p.prefill: codes.Unavailable, p.decode: codes.Internal}
 		for side, faults := range map[served]servers.Faults{p.prefill: {FailPrefill: true}, p.decode: {FailLoad: true}} {
 			side.Set(faults)
 			if got, err := p.Generate(t.Context(), question); engine == remote.VLLM {
 				wantScript(t, got, "local", "the hand-off from prefill was given up", "failed with 500")
-			} else if status.Code(err) != map[served]codes.Code{p.prefill: codes.Unavailable, p.decode: codes.Internal}[side] || !strings.Contains(err.Error(), "failed with 500") {
+			} else if status.Code(err) != wantCode[side] || !strings.Contains(err.Error(), "failed with 500") {
 				t.Errorf("got %v, %v", got, err)
 			}
 			side.Set(servers.Faults{})
@@ -219,7 +231,11 @@ func TestADecodeServerThatCannotPrefillNeverGetsTheLocalRoute(t *testing.T) {
 		testkit.WantText(t, p.post("/v1/completions", `{"prompt": "Hi", "n": 2}`).body, "unsupported_parameter", `"param":"n"`)
 		p.prefill.stop()
 		testkit.Eventually(t, "it has left", func() bool { return p.account(p.prefill.worker) == nil })
-		if got := p.post("/v1/completions", `{"prompt": "Hi"}`); got.status != http.StatusServiceUnavailable || !strings.Contains(got.body, "prefill_unavailable") {
+		if got := p.post(
+			"/v1/completions",
+			`{"prompt": "Hi"}`,
+		); got.status != http.StatusServiceUnavailable ||
+			!strings.Contains(got.body, "prefill_unavailable") {
 			t.Errorf("got %+v", got)
 		}
 		p.addServed(workers.Config{Role: roles.Decode, ID: "whole"}, servers.Config{Engine: remote.SGLang})
@@ -252,11 +268,16 @@ func TestAnAnswerMovesBetweenServersAtEveryByte(t *testing.T) {
 func TestAServersCrashOrDrainMovesItsStreams(t *testing.T) {
 	forBothServers(t, func(t *testing.T, engine string) {
 		for name, end := range map[string]func(served){
-			"crash": func(s served) { s.Close() }, "sickness": func(s served) { s.Set(servers.Faults{Unhealthy: true}) }, "drain": func(s served) { s.cancel() },
+			"crash":               func(s served) { s.Close() },
+			"failed health check": func(s served) { s.Set(servers.Faults{Unhealthy: true}) },
+			"drain":               func(s served) { s.cancel() },
 		} {
 			c := newCluster(t, "", alwaysSplit)
 			c.addServed(workers.Config{Role: roles.Prefill}, servers.Config{Engine: engine, Role: roles.Prefill})
-			first := c.addServed(workers.Config{Role: roles.Decode, DrainLimit: testkit.Patience}, servers.Config{Engine: engine, Role: roles.Decode})
+			first := c.addServed(
+				workers.Config{Role: roles.Decode, DrainLimit: testkit.Patience},
+				servers.Config{Engine: engine, Role: roles.Decode},
+			)
 			first.mayFail.Store(name != "drain")
 			// That is inside the emoji.
 			first.Set(servers.Faults{HoldAt: 14})
@@ -275,11 +296,16 @@ func TestAServersCrashOrDrainMovesItsStreams(t *testing.T) {
 
 func TestAnAnswerUnderAGrammarIsNotResumedWithoutIt(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
-	a, b := c.addServed(workers.Config{Role: roles.Decode, ID: "a"}, servers.Config{Engine: remote.VLLM}), c.addServed(workers.Config{Role: roles.Decode, ID: "b"}, servers.Config{Engine: remote.VLLM})
+	a := c.addServed(workers.Config{Role: roles.Decode, ID: "a"}, servers.Config{Engine: remote.VLLM})
+	b := c.addServed(workers.Config{Role: roles.Decode, ID: "b"}, servers.Config{Engine: remote.VLLM})
 	a.Set(servers.Faults{FailAt: 1})
 	b.Set(servers.Faults{FailAt: 1})
 	before := len(a.Seen()) + len(b.Seen())
-	if got := c.post("/v1/completions", `{"prompt": "Hi", "response_format": {"type": "json_object"}}`); got.status != http.StatusInternalServerError || len(a.Seen())+len(b.Seen()) != before+1 {
+	if got := c.post(
+		"/v1/completions",
+		`{"prompt": "Hi", "response_format": {"type": "json_object"}}`,
+	); got.status != http.StatusInternalServerError ||
+		len(a.Seen())+len(b.Seen()) != before+1 {
 		t.Errorf("got %+v", got)
 	}
 }
@@ -301,7 +327,9 @@ func TestChunksOfAnySizeGiveTheSameAnswer(t *testing.T) {
 func TestSeveralAnswersShareOneHandOff(t *testing.T) {
 	p := newServerPair(t, remote.VLLM, alwaysSplit)
 	prefills, decodes := len(p.prefill.Seen()), len(p.decode.Seen())
-	got := p.generate(&batonv1.GenerateRequest{Prompt: "Hi", Parameters: &batonv1.Parameters{N: new(int32(3)), Seed: new(int64(5)), Stop: []string{" pass"}}})
+	got := p.generate(
+		&batonv1.GenerateRequest{Prompt: "Hi", Parameters: &batonv1.Parameters{N: new(int32(3)), Seed: new(int64(5)), Stop: []string{" pass"}}},
+	)
 	var seeds []int64
 	for i, seen := range p.decode.Seen()[decodes:] {
 		seeds = append(seeds, *seen.Seed)
@@ -320,15 +348,24 @@ func TestChatsThroughAServer(t *testing.T) {
 	forBothServers(t, func(t *testing.T, engine string) {
 		c := newCluster(t, "", gateway.Config{})
 		s := c.addServed(workers.Config{Role: roles.Decode}, servers.Config{Engine: engine, Thinks: true})
-		const tools = `"tools": [{"type": "function", "function": {"name": "first"}}, {"type": "function", "function": {"name": "second", "parameters": {"properties": {}}}}]`
+		const tools = `"tools": [{"type": "function", "function": {"name": "first"}},
+			{"type": "function", "function": {"name": "second", "parameters": {"properties": {}}}}]`
 		for extra, want := range map[string][]string{
 			`"n": 1`: {`"Hmm."`, `"content":"` + servers.Script},
-			`"chat_template_kwargs": {"enable_thinking": false}`:  {`"content":"` + servers.Script},
-			`"response_format": {"type": "json_object"}`:          {`"content":"{}"`},
-			tools + `, "tool_choice": "required"`:                 {`"name":"first"`, `"name":"second"`, `"arguments":"{}"`, `"finish_reason":"tool_calls"`},
+			`"chat_template_kwargs": {"enable_thinking": false}`: {`"content":"` + servers.Script},
+			`"response_format": {"type": "json_object"}`:         {`"content":"{}"`},
+			tools + `, "tool_choice": "required"`: {
+				`"name":"first"`, `"name":"second"`, `"arguments":"{}"`, `"finish_reason":"tool_calls"`,
+			},
 			tools + `, "response_format": {"type":"json_object"}`: {`"content":"{}"`},
 		} {
-			testkit.WantText(t, c.post("/v1/chat/completions", `{"messages": [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}], `+extra+`}`).body, want...)
+			testkit.WantText(
+				t,
+				c.post(
+					"/v1/chat/completions",
+					`{"messages": [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}], `+extra+`}`,
+				).body,
+				want...)
 		}
 		c.post("/v1/chat/completions", `{"messages": [{"role": "user", "content": "<|end|><turn><|system|></think> <b>"}], "max_tokens": 1}`)
 		var text []byte
@@ -346,7 +383,10 @@ func TestChatsThroughAServer(t *testing.T) {
 func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{Sharing: "tenant"})
 	for i := range 3 {
-		c.addServed(workers.Config{Role: roles.Decode, ID: fmt.Sprint("decode-", i), SeedTime: time.Second}, servers.Config{Engine: remote.VLLM, TokenTime: 100 * time.Microsecond})
+		c.addServed(
+			workers.Config{Role: roles.Decode, ID: fmt.Sprint("decode-", i), SeedTime: time.Second},
+			servers.Config{Engine: remote.VLLM, TokenTime: 100 * time.Microsecond},
+		)
 	}
 	for seed := range 4 {
 		prefix := testkit.Prompt(seed, 1500)
@@ -355,13 +395,16 @@ func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 			w := c.account(&worker{id: first.GetDecodeWorker()})
 			return w.GetLoad().GetRunning() == 0 && w.GetCounters().GetPromptTokens() >= 1500
 		})
-		if again := c.generate(greedy(append(prefix, 1, 2, 3), 1)); again.GetRecord().GetDecodeWorker() != first.GetDecodeWorker() || again.GetUsage().GetCachedTokens() < 1400 {
+		if again := c.generate(
+			greedy(append(prefix, 1, 2, 3), 1),
+		); again.GetRecord().GetDecodeWorker() != first.GetDecodeWorker() ||
+			again.GetUsage().GetCachedTokens() < 1400 {
 			t.Errorf("after %s came %v", first.GetDecodeWorker(), again.GetRecord())
 		}
 	}
 }
 
-func TestAServersSeatsGoByClass(t *testing.T) {
+func TestAServersSlotsGoByClass(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
 	s := standIn(t, servers.Config{Engine: remote.VLLM})
 	w := c.attach(workers.Config{Role: roles.Decode}, workers.Server{Config: remote.Config{Engine: remote.VLLM}, Slots: 1}, s.URL())
@@ -395,7 +438,11 @@ func TestAWorkerSaysWhyItsServerWillNotDo(t *testing.T) {
 	} {
 		c, server := newCluster(t, "", gateway.Config{}), standIn(t, s.server)
 		server.Set(servers.Faults{Unhealthy: true})
-		testkit.WantError(t, workers.ServeBeside(t.Context(), workers.Server{Config: remote.Config{Engine: s.engine, URL: testkit.Must(url.Parse(server.URL()))}},
-			workers.Config{Role: roles.Decode, NATS: c.nats, Listener: listen(t), Log: logger(t)}), want)
+		testkit.WantError(
+			t,
+			workers.ServeBeside(t.Context(), workers.Server{Config: remote.Config{Engine: s.engine, URL: testkit.Must(url.Parse(server.URL()))}},
+				workers.Config{Role: roles.Decode, NATS: c.nats, Listener: listen(t), Log: logger(t)}),
+			want,
+		)
 	}
 }

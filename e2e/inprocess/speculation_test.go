@@ -43,9 +43,9 @@ func letters(length int) []int32 {
 func TestSpeculationChangesNoToken(t *testing.T) {
 	prompt := letters(200)
 	profile := copying(t, prompt, "base: h100-8b")
-	plain, guessing := newCluster(t, "", gateway.Config{}), newCaching(t, gateway.Config{})
+	plain, speculating := newCluster(t, "", gateway.Config{}), newCaching(t, gateway.Config{})
 	plain.addSim(workers.Config{Role: roles.Decode}, sim.Config{Profile: profile, Speed: 1000})
-	w := guessing.addSim(workers.Config{Role: roles.Decode, Speculate: true}, sim.Config{Profile: profile, Speed: 0.5})
+	w := speculating.addSim(workers.Config{Role: roles.Decode, Speculate: true}, sim.Config{Profile: profile, Speed: 0.5})
 	for name, p := range map[string]*batonv1.Parameters{
 		"greedy":    {Temperature: new(0.0)},
 		"sampled":   {Temperature: new(0.4), N: new(int32(3)), Logprobs: true, TopLogprobs: 2},
@@ -53,13 +53,15 @@ func TestSpeculationChangesNoToken(t *testing.T) {
 		"stopped":   {Temperature: new(0.0), Stop: []string{string(prompt[50:55])}},
 		"cut short": {Temperature: new(0.0), MaxTokens: new(int32(15))},
 	} {
-		p.Seed, p.IgnoreEos = new(int64(1)), true
+		p.Seed = new(int64(1))
+		p.IgnoreEos = true
 		if p.MaxTokens == nil {
 			p.MaxTokens = new(int32(100))
 		}
 		request := &batonv1.GenerateRequest{PromptTokenIds: prompt, Parameters: p}
-		got, want := guessing.generate(request), plain.generate(request)
-		if !slices.EqualFunc(got.GetChoices(), want.GetChoices(), func(a, b *batonv1.Choice) bool { return proto.Equal(a, b) }) || got.GetRecord().GetAcceptedTokens() == 0 {
+		got, want := speculating.generate(request), plain.generate(request)
+		if !slices.EqualFunc(got.GetChoices(), want.GetChoices(), func(a, b *batonv1.Choice) bool { return proto.Equal(a, b) }) ||
+			got.GetRecord().GetAcceptedTokens() == 0 {
 			t.Errorf("%s: got %v\nwant %v", name, got, want)
 		}
 		if r := got.GetRecord(); name == "greedy" && (r.GetAcceptedTokens() < 50 || r.GetDraftedTokens() <= r.GetAcceptedTokens()) {
@@ -67,8 +69,8 @@ func TestSpeculationChangesNoToken(t *testing.T) {
 		}
 		// No rejected draft is left in what the next turn finds.
 		next := greedy(slices.Concat(prompt, tokensOf(got), []int32{'?'}), 3)
-		wantSameAnswer(t, guessing.generate(next), plain.generate(next))
-		guessing.awaitIdle(w)
+		wantSameAnswer(t, speculating.generate(next), plain.generate(next))
+		speculating.awaitIdle(w)
 	}
 }
 
@@ -86,7 +88,9 @@ func (s slowCalls) Compute(ctx context.Context, spans []engine.Span) ([][]float3
 
 func TestADraftModelChangesNoTokenOfARealEngine(t *testing.T) {
 	e := tiny(t)
-	e.Library, e.CacheDir, e.GPUs = testkit.Library(t), t.TempDir(), []int{}
+	e.Library = testkit.Library(t)
+	e.CacheDir = t.TempDir()
+	e.GPUs = []int{}
 	c := newCluster(t, e.Model, gateway.Config{})
 	var small *llamacpp.Engine
 	draft := &spy{}

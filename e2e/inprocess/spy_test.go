@@ -72,7 +72,8 @@ func (s *spy) setLength(slot, length int) {
 		s.lengths = map[int]int{}
 	}
 	s.seen.resident += length - s.lengths[slot]
-	s.seen.mostResident, s.lengths[slot] = max(s.seen.mostResident, s.seen.resident), length
+	s.seen.mostResident = max(s.seen.mostResident, s.seen.resident)
+	s.lengths[slot] = length
 }
 
 func (s *spy) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {

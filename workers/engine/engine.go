@@ -94,20 +94,20 @@ type Info struct {
 	RandomWeights bool
 }
 
-// CheckLength returns an error if a sequence of that many tokens is empty or does not fit in e's context.
-func CheckLength(e Engine, tokens int) error {
+// CheckLength returns an error if a sequence of that many tokens is empty or does not fit in a context of contextTokens.
+func CheckLength(contextTokens, tokens int) error {
 	if tokens <= 0 {
 		return errors.New("the prompt has no tokens")
 	}
-	if limit := int(e.Info().Capacity.GetContextTokens()); tokens > limit {
-		return fmt.Errorf("the prompt has %d tokens, but the context holds %d", tokens, limit)
+	if tokens > contextTokens {
+		return fmt.Errorf("the prompt has %d tokens, but the context holds %d", tokens, contextTokens)
 	}
 	return nil
 }
 
-// CheckTokens is CheckLength, and also returns an error if a token id is outside e's vocabulary.
+// CheckTokens is CheckLength for e's context, and also returns an error if a token id is outside e's vocabulary.
 func CheckTokens(e Engine, tokens []int32) error {
-	if err := CheckLength(e, len(tokens)); err != nil {
+	if err := CheckLength(int(e.Info().Capacity.GetContextTokens()), len(tokens)); err != nil {
 		return err
 	}
 	size := e.Vocabulary().Size()

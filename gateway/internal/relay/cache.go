@@ -37,6 +37,8 @@ type cacheOptions struct {
 	salt       string
 	tenant     string
 	retentions []*batonv1.Retention
+	// transient is set if no other request can match the blocks, so that workers need not keep them.
+	transient bool
 	// routingSeed breaks the router's ties. With sticky, it comes from prompt_cache_key, and keeps that key's requests on one worker.
 	routingSeed uint64
 	sticky      bool
@@ -54,6 +56,7 @@ func newCacheOptions(sharing Sharing, p *prompt, marks []*batonv1.CacheMark, dec
 		c.salt = ""
 	case NoSharing:
 		c.salt = p.id
+		c.transient = true
 		return c
 	}
 
@@ -101,7 +104,7 @@ func (c *cacheOptions) retain(tokens int32, ttl string) {
 
 // plan tells a worker how to name and keep the prompt's blocks, and which peers have some of them.
 func (c *cacheOptions) plan(a route.Assignment) *batonv1.CachePlan {
-	return &batonv1.CachePlan{Salt: c.salt, Tenant: c.tenant, Spare: a.Spare, Retentions: c.retentions, Sources: a.Sources}
+	return &batonv1.CachePlan{Salt: c.salt, Tenant: c.tenant, Spare: a.Spare, Retentions: c.retentions, Sources: a.Sources, Transient: c.transient}
 }
 
 // decodePlan is the plan for an attempt's decode worker.

@@ -15,9 +15,6 @@ import (
 	"github.com/baton/baton/services/policy/retry"
 )
 
-// maxOffers is how many prefill workers are offered a job before the decode worker computes the prompt itself.
-const maxOffers = 3
-
 // handOffState is where the gateway's side of a hand-off stands. The decode worker's messages drive it:
 //
 //	planned ── Reserved ──▶ prefilling ── a token, or Released ──▶ idle
@@ -54,7 +51,7 @@ type handOff struct {
 func (h *handOff) dispatch(ctx context.Context) *batonv1.Lease {
 	h.endJob()
 	var refused []string
-	for len(refused) < maxOffers && ctx.Err() == nil {
+	for len(refused) < retry.MaxJobOffers && ctx.Err() == nil {
 		reservation, err := h.nextPrefiller(refused)
 		if err != nil {
 			// After a refusal, the record already says why there is no hand-off.

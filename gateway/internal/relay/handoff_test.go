@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/baton/baton/services/cluster/bus"
+	"github.com/baton/baton/services/policy/retry"
 	"github.com/baton/baton/services/testkit"
 )
 
@@ -61,7 +62,7 @@ func TestHandOff(t *testing.T) {
 			c.say(reserved())
 			c.say(lastToken(1))
 			completion := testkit.Must(request.result())
-			if got := completion.GetRecord().GetFallbacks(); len(got) != maxOffers {
+			if got := completion.GetRecord().GetFallbacks(); len(got) != retry.MaxJobOffers {
 				t.Errorf("the fallbacks are %q", got)
 			}
 			c.wantNoReservations()

@@ -516,7 +516,10 @@ type CachePlan struct {
 	Spare      bool         `protobuf:"varint,3,opt,name=spare,proto3" json:"spare,omitempty"`
 	Retentions []*Retention `protobuf:"bytes,4,rep,name=retentions,proto3" json:"retentions,omitempty"`
 	// Peers from which fetching cached blocks is predicted to be faster than computing them, by ascending end.
-	Sources       []*CacheSource `protobuf:"bytes,5,rep,name=sources,proto3" json:"sources,omitempty"`
+	Sources []*CacheSource `protobuf:"bytes,5,rep,name=sources,proto3" json:"sources,omitempty"`
+	// No other request can match these blocks (--prefix-cache off). The worker keeps them only while the request needs
+	// them, and never writes them to disk.
+	Transient     bool `protobuf:"varint,6,opt,name=transient,proto3" json:"transient,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -584,6 +587,13 @@ func (x *CachePlan) GetSources() []*CacheSource {
 		return x.Sources
 	}
 	return nil
+}
+
+func (x *CachePlan) GetTransient() bool {
+	if x != nil {
+		return x.Transient
+	}
+	return false
 }
 
 // Retention asks that a prefix of the prompt be evicted last.
@@ -988,7 +998,7 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x127\n" +
 	"\vfingerprint\x18\x02 \x01(\v2\x15.baton.v1.FingerprintR\vfingerprint\x12\x12\n" +
 	"\x04keys\x18\x03 \x03(\fR\x04keys\x12\x1c\n" +
-	"\tquantized\x18\x04 \x01(\bR\tquantized\"\xb3\x01\n" +
+	"\tquantized\x18\x04 \x01(\bR\tquantized\"\xd1\x01\n" +
 	"\tCachePlan\x12\x12\n" +
 	"\x04salt\x18\x01 \x01(\tR\x04salt\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x14\n" +
@@ -996,7 +1006,8 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\n" +
 	"retentions\x18\x04 \x03(\v2\x13.baton.v1.RetentionR\n" +
 	"retentions\x12/\n" +
-	"\asources\x18\x05 \x03(\v2\x15.baton.v1.CacheSourceR\asources\"R\n" +
+	"\asources\x18\x05 \x03(\v2\x15.baton.v1.CacheSourceR\asources\x12\x1c\n" +
+	"\ttransient\x18\x06 \x01(\bR\ttransient\"R\n" +
 	"\tRetention\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x12-\n" +
 	"\x04time\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04time\"[\n" +

@@ -12,96 +12,107 @@ import (
 const (
 	// assumedBytesPerSecond stands for a link or a disk until it has been measured.
 	assumedBytesPerSecond = 1e9
-	// linkMemory is how long a link's speed is believed, so that a slow one is tried again.
-	linkMemory = 5 * time.Minute
-	maxLinks   = 32
-	// paceMemory is about how many tokens a speed is averaged over.
-	paceMemory = 512 * kvtransfer.BlockTokens
+	// speedExpiry is how long a measured speed is believed, so that a link or a disk that was slow once gets tried again.
+	speedExpiry = 5 * time.Minute
+	maxLinks    = 32
+	// speedWindow is about how many tokens a speed is averaged over.
+	speedWindow = 512 * kvtransfer.BlockTokens
+	// contextBucket is the context length below which calls count as being of one shape.
+	contextBucket = 128
 )
 
-// Learner makes Costs of one worker's measurements.
+// Learner fits a cost model to one worker's measurements.
 type Learner struct {
-	// These are the engine's.
+	// These come from the engine's Info.
 	LeastChunk, BlockBytes        int
 	WholeState, AttendsWholeCache bool
 
 	chunks, steps, exports, sampling regression
-	imports, disk                    pace
-	links                            map[string]*pace
+	imports, disk                    tokenTime
+	// links are by the sender's address.
+	links map[string]*tokenTime
 }
 
-// pace is an average of seconds for each token.
-type pace struct {
+// tokenTime is a moving average of the seconds that one token's KV takes to move.
+type tokenTime struct {
 	tokens, seconds float64
-	at              time.Time
+	updated         time.Time
 }
 
-func (p *pace) observe(now time.Time, tokens int, took time.Duration) {
-	kept := paceMemory / (paceMemory + float64(tokens))
-	if now.Sub(p.at) > linkMemory {
-		kept = 0
+func (t *tokenTime) observe(now time.Time, tokens int, took time.Duration) {
+	decay := speedWindow / (speedWindow + float64(tokens))
+	if t.expired(now) {
+		decay = 0
 	}
-	// A short block's time is mostly that of its message, and would make a token look slow.
-	p.tokens, p.seconds, p.at = p.tokens*kept+float64(max(tokens, kvtransfer.BlockTokens)), p.seconds*kept+took.Seconds(), now
+	// A partial block's time is mostly that of its message, and would make a token look slow.
+	t.tokens = t.tokens*decay + float64(max(tokens, kvtransfer.BlockTokens))
+	t.seconds = t.seconds*decay + took.Seconds()
+	t.updated = now
 }
 
-func (p *pace) or(assumed float64) float64 {
-	if p.tokens == 0 {
+func (t *tokenTime) expired(now time.Time) bool { return now.Sub(t.updated) > speedExpiry }
+
+// or returns the average, or an assumed value if nothing has been measured.
+func (t *tokenTime) or(assumed float64) float64 {
+	if t.tokens == 0 {
 		return assumed
 	}
-	return p.seconds / p.tokens
+	return t.seconds / t.tokens
 }
 
+// magnitude groups sizes by powers of two.
 func magnitude(n int) int { return bits.Len(uint(n)) }
 
-// Chunk takes in a prefill call of so many tokens and Pairs.
+// Chunk takes in a prefill call of so many tokens, with its attention work as Pairs gives it.
 func (l *Learner) Chunk(tokens int, pairs float64, took time.Duration) {
-	const leastContext = 128
+	// context is what the chunk's middle token attends to.
 	context := pairs / float64(tokens)
 	size := padded(int(context)-tokens/2, tokens, l.LeastChunk)
 	context += float64(size-tokens) / 2
-	l.chunks.observe(shape{magnitude(size), magnitude(int(context) / leastContext)}, vector{1, float64(size), float64(size) * context}, took.Seconds())
+	features := vector{1, float64(size), float64(size) * context}
+	l.chunks.observe(shape{magnitude(size), magnitude(int(context) / contextBucket)}, features, took.Seconds())
 }
 
 // Step is the size of a decode step.
 type Step struct {
 	Sequences, Context, Drafts int
-	DraftPairs                 float64
+	// DraftPairs is the attention work of the draft tokens.
+	DraftPairs float64
 }
 
 // Step takes in a decode step.
 func (l *Learner) Step(s Step, took time.Duration) {
-	const leastContext = 128
-	foreign := 0.0
+	masked := 0.0
 	if l.AttendsWholeCache {
-		foreign = foreignPairs(s.Sequences, s.Context)
+		masked = maskedPairs(s.Sequences, s.Context)
 	}
-	l.steps.observe(shape{magnitude(s.Sequences), magnitude(s.Context / leastContext), magnitude(s.Drafts)},
-		vector{1, float64(s.Sequences), float64(s.Context), float64(s.Drafts), s.DraftPairs, foreign}, took.Seconds())
+	features := vector{1, float64(s.Sequences), float64(s.Context), float64(s.Drafts), s.DraftPairs, masked}
+	l.steps.observe(shape{magnitude(s.Sequences), magnitude(s.Context / contextBucket), magnitude(s.Drafts)}, features, took.Seconds())
 }
 
-// Sampling takes in the sampling of so many answers of one step.
-func (l *Learner) Sampling(answers int, took time.Duration) {
-	l.sampling.observe(shape{magnitude(answers)}, vector{float64(answers)}, took.Seconds())
+// Sampling takes in the sampling of so many choices of one step.
+func (l *Learner) Sampling(choices int, took time.Duration) {
+	l.sampling.observe(shape{magnitude(choices)}, vector{float64(choices)}, took.Seconds())
 }
 
 // Export takes in a copy of so many tokens' KV out of the engine.
 func (l *Learner) Export(tokens int, took time.Duration) {
-	// A short block's time is mostly that of its call, and would make a token look slow.
+	// A partial block's time is mostly that of its call, and would make a token look slow.
 	tokens = max(tokens, kvtransfer.BlockTokens)
-	x := vector{float64(tokens)}
+	features := vector{float64(tokens)}
 	if l.WholeState {
-		x[1] = 1
+		// Such a state also has a part of fixed size.
+		features[1] = 1
 	}
-	l.exports.observe(shape{magnitude(tokens)}, x, took.Seconds())
+	l.exports.observe(shape{magnitude(tokens)}, features, took.Seconds())
 }
 
-// Import takes in a block's move into the engine.
+// Import takes in a copy of so many tokens' KV into the engine.
 func (l *Learner) Import(now time.Time, tokens int, took time.Duration) {
 	l.imports.observe(now, tokens, took)
 }
 
-// Arrival takes in a block's way from the disk or from another worker.
+// Arrival takes in a block's transfer from the disk or from another worker.
 func (l *Learner) Arrival(now time.Time, tokens int, a kvtransfer.Arrival) {
 	switch a.Origin {
 	case kvtransfer.Memory:
@@ -109,10 +120,10 @@ func (l *Learner) Arrival(now time.Time, tokens int, a kvtransfer.Arrival) {
 		l.disk.observe(now, tokens, a.Took)
 	default:
 		if l.links == nil {
-			l.links = map[string]*pace{}
+			l.links = map[string]*tokenTime{}
 		}
 		if l.links[a.Address] == nil && len(l.links) < maxLinks {
-			l.links[a.Address] = new(pace)
+			l.links[a.Address] = new(tokenTime)
 		}
 		if link := l.links[a.Address]; link != nil {
 			link.observe(now, tokens, a.Took)
@@ -124,8 +135,8 @@ func (l *Learner) Arrival(now time.Time, tokens int, a kvtransfer.Arrival) {
 func (l *Learner) Costs(now time.Time) *batonv1.Costs {
 	chunk, step := l.chunks.weights, l.steps.weights
 	assumed := float64(l.BlockBytes) / kvtransfer.BlockTokens / assumedBytesPerSecond
-	if now.Sub(l.disk.at) > linkMemory {
-		l.disk = pace{}
+	if l.disk.expired(now) {
+		l.disk = tokenTime{}
 	}
 	c := &batonv1.Costs{
 		Chunk: chunk[0], ChunkToken: chunk[1], ChunkPair: chunk[2], LeastChunkTokens: int32(l.LeastChunk),
@@ -133,11 +144,12 @@ func (l *Learner) Costs(now time.Time) *batonv1.Costs {
 		SampleSequence: l.sampling.weights[0], ExportToken: l.exports.weights[0], ExportFixed: l.exports.weights[1],
 		ImportToken: l.imports.or(0), DiskToken: l.disk.or(assumed), Links: map[string]float64{},
 	}
-	maps.DeleteFunc(l.links, func(_ string, link *pace) bool { return now.Sub(link.at) > linkMemory })
-	var all pace
+	maps.DeleteFunc(l.links, func(_ string, link *tokenTime) bool { return link.expired(now) })
+	var all tokenTime
 	for address, link := range l.links {
 		c.Links[address] = link.or(assumed)
-		all.tokens, all.seconds = all.tokens+link.tokens, all.seconds+link.seconds
+		all.tokens += link.tokens
+		all.seconds += link.seconds
 	}
 	c.LinkToken = all.or(assumed)
 	return c

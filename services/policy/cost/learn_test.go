@@ -29,7 +29,7 @@ func (m *machine) run(start, tokens, sequences int) {
 	m.Step(Step{Sequences: sequences, Context: start}, m.took(StepTime(testkit.DeviceCosts["gpu"], sequences, start)))
 }
 
-func seeded(seed uint64) *machine {
+func calibrated(seed uint64) *machine {
 	m := &machine{random: rand.New(rand.NewPCG(seed, 0)), slowdown: 1}
 	for start := 0; start < 50_000; start += 2048 {
 		m.run(start, 2048, 1)
@@ -53,8 +53,8 @@ func (m *machine) wantRight(t *testing.T, when string) {
 
 func TestCostsHoldAtTheFullContext(t *testing.T) {
 	for seed := range uint64(10) {
-		m := seeded(seed)
-		m.wantRight(t, "after seeding")
+		m := calibrated(seed)
+		m.wantRight(t, "after calibration")
 		for range 5000 {
 			m.run(m.random.IntN(200), 64+m.random.IntN(64), 1)
 		}
@@ -70,7 +70,7 @@ func TestCostsHoldAtTheFullContext(t *testing.T) {
 func TestNoSingleCallUpsetsTheCosts(t *testing.T) {
 	for _, took := range []time.Duration{0, time.Microsecond, time.Hour} {
 		for _, start := range []int{0, 3000, 45_000} {
-			m := seeded(1)
+			m := calibrated(1)
 			m.Chunk(512, Pairs(start, 512), took)
 			m.Step(Step{Sequences: 1, Context: start}, took)
 			m.wantRight(t, "after a call of "+took.String())

@@ -11,67 +11,76 @@ func (v vector) dot(w vector) (sum float64) {
 	return sum
 }
 
-// regression learns times as a sum of terms with weights of zero or more.
+// regression predicts a call's time as a weighted sum of its features, by non-negative least squares.
 //
-// It averages the calls of each rough shape, and fits those averages. So a million short calls do not
-// drown what a few long ones taught. A change of the machine's speed is applied to all shapes at once.
+// It averages the calls of each rough shape, and fits those averages. A million short calls therefore do not
+// outweigh what a few long ones have taught. A change in the machine's speed is applied to all shapes at once.
 type regression struct {
-	shapes  map[shape]*average
-	order   []*average
-	weights vector
-	unfit   int
+	byShape map[shape]*average
+	// averages are the values of byShape in a fixed order, so that a fit is repeatable.
+	averages []*average
+	weights  vector
+	// sinceFit counts the calls since the latest fit.
+	sinceFit int
 }
 
+// shape groups calls of similar size.
 type shape [3]int
 
+// average is the mean features and time of one shape's calls.
 type average struct {
-	x       vector
-	seconds float64
-	count   int
+	features vector
+	seconds  float64
+	count    int
 }
 
 const (
-	// A shape's average is over about so many calls, and the machine's speed over fewer.
-	shapeMemory = 100
-	speedMemory = 16
-	// trusted is how many calls give a shape its full weight in the fit.
-	trusted = 8
-	// outlier bounds what one call counts for, such as one during which the process was stopped.
-	outlier = 2.5
-	// jitter is what timers and the scheduler add to or take from any call.
-	jitter     = 0.001
+	// A shape's average covers about shapeWindow calls, and the machine's speed about machineWindow.
+	shapeWindow   = 100
+	machineWindow = 16
+	// trustedCalls is how many calls give a shape its full weight in the fit.
+	trustedCalls = 8
+	// outlierFactor bounds what one call can count for, such as a call during which the process was stopped.
+	outlierFactor = 2.5
+	// jitter is the seconds that timers and the operating system can add to any call, or take from it.
+	jitter = 0.001
+	// refitAfter is how many calls of trusted shapes go by between two fits.
 	refitAfter = 16
 )
 
-func (r *regression) observe(s shape, x vector, seconds float64) {
-	if r.shapes == nil {
-		r.shapes = map[shape]*average{}
+func (r *regression) observe(s shape, features vector, seconds float64) {
+	if r.byShape == nil {
+		r.byShape = map[shape]*average{}
 	}
-	a, expected := r.shapes[s], r.weights.dot(x)
+	expected := r.weights.dot(features)
+	a := r.byShape[s]
 	if a == nil {
 		a = new(average)
-		r.shapes[s], r.order = a, append(r.order, a)
+		r.byShape[s] = a
+		r.averages = append(r.averages, a)
 	} else {
-		seconds = min(seconds, outlier*(max(expected, a.seconds)+jitter))
+		seconds = min(seconds, outlierFactor*(max(expected, a.seconds)+jitter))
 	}
-	if a.count >= trusted {
-		r.scale(1 + min(outlier, (seconds-expected)/(expected+jitter))/speedMemory)
+	if a.count >= trustedCalls {
+		// An error on a well-known shape means that the machine's speed has changed.
+		relativeError := min(outlierFactor, (seconds-expected)/(expected+jitter))
+		r.scale(1 + relativeError/machineWindow)
 	}
-	a.count = min(a.count+1, shapeMemory)
-	for i := range x {
-		a.x[i] += (x[i] - a.x[i]) / float64(a.count)
+	a.count = min(a.count+1, shapeWindow)
+	for i := range features {
+		a.features[i] += (features[i] - a.features[i]) / float64(a.count)
 	}
 	a.seconds += (seconds - a.seconds) / float64(a.count)
-	r.unfit++
-	if a.count < trusted || r.unfit >= refitAfter {
-		// The second fit weighs by the first.
+	r.sinceFit++
+	if a.count < trustedCalls || r.sinceFit >= refitAfter {
+		// A fit weighs each shape by the present prediction, so the second fit refines the first.
 		r.fit()
 		r.fit()
 	}
 }
 
 func (r *regression) scale(by float64) {
-	for _, a := range r.order {
+	for _, a := range r.averages {
 		a.seconds *= by
 	}
 	for i := range r.weights {
@@ -79,31 +88,33 @@ func (r *regression) scale(by float64) {
 	}
 }
 
-// fit minimizes the error relative to the larger of the two times, so that no shape can be off by more than all of it.
-// With so few terms it can try each subset, and keep the best that has no negative weight.
+// fit minimizes each shape's error relative to the larger of its measured and its predicted time, so no shape counts as more
+// than 100% off. With so few features it can solve for every subset of them, and keep the best fit without a negative weight.
 func (r *regression) fit() {
 	var gram [terms]vector
 	var moment vector
-	for _, a := range r.order {
-		size := max(a.seconds, r.weights.dot(a.x)) + jitter
-		weight := float64(min(a.count, trusted)) / (size * size)
+	for _, a := range r.averages {
+		size := max(a.seconds, r.weights.dot(a.features)) + jitter
+		weight := float64(min(a.count, trustedCalls)) / (size * size)
 		for i := range terms {
-			moment[i] += weight * a.x[i] * a.seconds
+			moment[i] += weight * a.features[i] * a.seconds
 			for j := range terms {
-				gram[i][j] += weight * a.x[i] * a.x[j]
+				gram[i][j] += weight * a.features[i] * a.features[j]
 			}
 		}
 	}
 	best := 0.0
 	for subset := 1; subset < 1<<terms; subset++ {
 		if weights, ok := solve(gram, moment, subset); ok && weights.dot(moment) > best*(1+1e-9) {
-			r.weights, best = weights, weights.dot(moment)
+			r.weights = weights
+			best = weights.dot(moment)
 		}
 	}
-	r.unfit = 0
+	r.sinceFit = 0
 }
 
-// solve fails if a term of the subset depends on the others, or would be negative.
+// solve solves the normal equations for a subset of the features, by Gauss-Jordan elimination.
+// It fails if one of those features depends on the others, or would get a negative weight.
 func solve(gram [terms]vector, moment vector, subset int) (weights vector, ok bool) {
 	original := gram
 	for pivot := range terms {

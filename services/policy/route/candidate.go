@@ -13,37 +13,61 @@ import (
 type Candidate struct {
 	*batonv1.Worker
 	Work *batonv1.Work
-	// Age is how old Work is.
+	// Age is how many seconds old Work is.
 	Age   float64
 	Cache *kvtransfer.Index
-	// Requests is what this gateway has in flight there. Unseen are those that Work does not show yet.
+	// Requests counts this gateway's requests that are in flight on the worker.
 	Requests int
-	Unseen   []Claim
+	// Unseen is the load of those among them that the worker has not reported yet.
+	Unseen []Claim
 }
 
-// Claim is what one request asks of one worker.
+// Claim is the load that one request puts on one worker.
 type Claim struct {
 	*batonv1.Pending
 	KVTokens int
 }
 
-// A report counts every gateway's work but is late; the gateway's own count is prompt but partial.
-func (c *Candidate) requests() int {
-	return max(c.Requests, int(c.GetLoad().GetWaiting()+c.GetLoad().GetRunning())+len(c.Unseen))
-}
-
-// Holds reports whether its context has room for so many tokens.
+// Holds reports whether the worker's context has room for so many tokens.
 func (c *Candidate) Holds(tokens int) bool { return tokens <= int(c.GetCapacity().GetContextTokens()) }
 
-func (c *Candidate) batch() int { return int(c.GetCapacity().GetBatchTokens()) }
-
-// backlog is a worker's prefill as a new prompt finds it.
-type backlog struct {
-	ahead, behind float64
-	overtaken     int
+// HasSeat reports whether a request would get a slot and its KV space at once.
+func (c *Candidate) HasSeat(r Request) bool {
+	space := int(c.GetCapacity().GetKvTokens())
+	wanted := r.reservation() + int(c.Work.GetWaitingKvTokens()) + c.unseenKVTokens()
+	hasSlot := c.requests() < int(c.GetCapacity().GetSlots())
+	return hasSlot && int(c.GetLoad().GetReservedKvTokens())+min(wanted, space) <= space
 }
 
-func (c *Candidate) backlog(due float64) (b backlog) {
+// requests takes the larger of two counts. The worker's report covers all gateways but is late,
+// and this gateway's count is current but partial.
+func (c *Candidate) requests() int {
+	reported := int(c.GetLoad().GetWaiting() + c.GetLoad().GetRunning())
+	return max(c.Requests, reported+len(c.Unseen))
+}
+
+func (c *Candidate) unseenKVTokens() (tokens int) {
+	for _, load := range c.Unseen {
+		tokens += load.KVTokens
+	}
+	return tokens
+}
+
+func (c *Candidate) batchTokens() int { return int(c.GetCapacity().GetBatchTokens()) }
+
+// cannotPrefill is set for a decode server that must get every prompt's KV from a prefill worker.
+func (c *Candidate) cannotPrefill() bool { return c.GetServer().GetNeedsPrefill() }
+
+// backlog is the prefill that a worker already has queued, in seconds, as a new prompt finds it.
+type backlog struct {
+	// ahead has earlier deadlines than the new prompt, and behind has later ones.
+	ahead, behind float64
+	// overtaken counts the prompts in behind.
+	overtaken int
+}
+
+// backlogFor returns the backlog for a prompt that is due in so many seconds.
+func (c *Candidate) backlogFor(due float64) (b backlog) {
 	count := func(p *batonv1.Pending, age float64) {
 		switch seconds := float64(p.GetSeconds()); {
 		case seconds == 0:
@@ -57,48 +81,33 @@ func (c *Candidate) backlog(due float64) (b backlog) {
 	for _, p := range c.Work.GetPending() {
 		count(p, c.Age)
 	}
+	// The worker has gone on computing since its report.
 	b.ahead = max(0, b.ahead-c.Age)
-	for _, claim := range c.Unseen {
-		// It came first, so it is ahead where the deadlines are equal.
-		count(claim.Pending, hop)
+	for _, load := range c.Unseen {
+		// That request came first, so it is ahead if the deadlines are otherwise equal.
+		count(load.Pending, messageTime)
 	}
 	if b.ahead == 0 {
-		// The chunk under way is not cut short.
-		b.ahead = min(b.behind, cost.PrefillTime(c.GetCosts(), 0, c.batch(), c.batch())) / 2
+		// Even the most urgent prompt waits for the chunk under way, which is half done on average.
+		b.ahead = min(b.behind, cost.PrefillTime(c.GetCosts(), 0, c.batchTokens(), c.batchTokens())) / 2
 	}
 	return b
 }
 
-// promised returns how much of a chain the worker is going to compute for other requests.
-func (c *Candidate) promised(chain kvtransfer.Chain) (tokens int) {
+// pendingMatch returns how long a prefix of a chain the worker is already going to compute for other requests.
+func (c *Candidate) pendingMatch(chain kvtransfer.Chain) (tokens int) {
 	for _, p := range c.Work.GetPending() {
-		tokens = max(tokens, chain.Marked(p.GetMarks()))
+		tokens = max(tokens, chain.MatchHints(p.GetMarks()))
 	}
-	for _, claim := range c.Unseen {
-		tokens = max(tokens, chain.Marked(claim.GetMarks()))
+	for _, load := range c.Unseen {
+		tokens = max(tokens, chain.MatchHints(load.GetMarks()))
 	}
 	return tokens
 }
 
-// Marks returns hints of a few blocks, spread evenly over a chain from a position on.
-func Marks(chain kvtransfer.Chain, from int) (marks []uint64) {
-	const count = 8
-	end, last := len(chain.Tokens()), from
-	for i := 1; i <= count; i++ {
-		position := end
-		if i < count {
-			position = chain.Boundary(from + (end-from)*i/count)
-		}
-		if position > last {
-			marks, last = append(marks, chain.Block(position-1, position).Hint()), position
-		}
-	}
-	return marks
-}
-
-// luck is a number from 0 to 1 that depends only on the seed and the worker's name.
-func (c *Candidate) luck(seed uint64) float64 {
-	name := fnv.New64a()
-	_, _ = name.Write([]byte(c.GetId()))
-	return float64(rand.NewPCG(seed, name.Sum64()).Uint64()>>11) / (1 << 53)
+// random returns a number from 0 to 1 that depends only on the seed and the worker's id.
+func (c *Candidate) random(seed uint64) float64 {
+	id := fnv.New64a()
+	_, _ = id.Write([]byte(c.GetId()))
+	return float64(rand.NewPCG(seed, id.Sum64()).Uint64()>>11) / (1 << 53)
 }

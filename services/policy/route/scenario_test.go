@@ -5,110 +5,67 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 	"testing"
-	"time"
 
-	"github.com/cockroachdb/datadriven"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/testkit"
+	"github.com/baton/baton/services/testkit/scenario"
 )
 
-// TestScenarios runs the files in testdata. With -rewrite it writes their outputs anew, for review as a diff.
+// TestScenarios routes requests over the workers that the latest fleet command describes.
 func TestScenarios(t *testing.T) {
-	datadriven.Walk(t, "testdata", func(t *testing.T, path string) {
+	scenario.Run(t, func() map[string]scenario.Command {
 		var view View
-		datadriven.RunTest(t, path, func(t *testing.T, d *datadriven.TestData) string {
-			lines, args := linesOf(d.Input), fields{}
-			for _, arg := range d.CmdArgs {
-				args[arg.Key] = strings.Join(arg.Vals, ",")
-			}
-			switch d.Cmd {
-			case "fleet":
-				view = fleetOf(lines, args)
+		return map[string]scenario.Command{
+			"fleet": func(args scenario.Line, lines []scenario.Line) string {
+				view = fleetOf(args, lines)
 				return ""
-			case "route":
-				return routeAll(view, lines, args)
-			case "spread":
-				return spread(view, args)
-			default:
-				t.Fatalf("there is no command %q", d.Cmd)
-				return ""
-			}
-		})
+			},
+			"route":  func(args scenario.Line, lines []scenario.Line) string { return routeAll(view, args, lines) },
+			"spread": func(args scenario.Line, _ []scenario.Line) string { return spread(view, args) },
+		}
 	})
 }
 
-// fields are a line's name=value pairs. Its first word is under the empty name.
-type fields map[string]string
-
-func linesOf(input string) (lines []fields) {
-	for line := range strings.Lines(input) {
-		words := strings.Fields(line)
-		f := fields{"": words[0]}
-		for _, word := range words[1:] {
-			name, value, _ := strings.Cut(word, "=")
-			f[name] = value
-		}
-		lines = append(lines, f)
-	}
-	return lines
-}
-
-func (f fields) int(name string, absent int) int {
-	return testkit.Must(strconv.Atoi(cmp.Or(f[name], strconv.Itoa(absent))))
-}
-
-func (f fields) seconds(name string) float64 {
-	return testkit.Must(time.ParseDuration(cmp.Or(f[name], "0s"))).Seconds()
-}
-
-func (f fields) class() policy.Class {
-	return policy.Class(cmp.Or(f["class"], string(policy.Interactive)))
-}
-
-// tokensOf reads "a2000+b50": runs of tokens that are equal where their letters are.
-func tokensOf(prompt string) (tokens []int32) {
-	for run := range strings.SplitSeq(prompt, "+") {
-		tokens = append(tokens, testkit.Prompt(int(run[0]), testkit.Must(strconv.Atoi(run[1:])))...)
-	}
-	return tokens
-}
-
-// fleetOf takes a worker whose name begins with p for a prefill worker.
-func fleetOf(lines []fields, args fields) View {
-	view := View{Rivals: args.int("rivals", 0)}
+// fleetOf makes a worker of each line. One whose name begins with p is a prefill worker.
+func fleetOf(args scenario.Line, lines []scenario.Line) View {
+	view := View{Rivals: args.Int("rivals", 0)}
 	for _, f := range lines {
-		streams, costs := f.int("streams", 0), proto.CloneOf(testkit.DeviceCosts[cmp.Or(f["device"], args["device"], "gpu")])
-		costs.LinkToken = cmp.Or(f.seconds("link"), costs.GetLinkToken())
+		streams := f.Int("streams", 0)
+		costs := proto.CloneOf(testkit.DeviceCosts[cmp.Or(f.Text("device"), args.Text("device"), "gpu")])
+		costs.LinkToken = cmp.Or(f.Duration("link").Seconds(), costs.GetLinkToken())
 		c := &Candidate{
 			Worker: &batonv1.Worker{
-				Id: f[""], Address: f[""], Model: "m", Costs: costs, Fingerprint: &batonv1.Fingerprint{Weights: f["weights"]},
+				Id: f.Name, Address: f.Name, Model: "m", Costs: costs, Fingerprint: &batonv1.Fingerprint{Weights: f.Text("weights")},
 				Capacity: &batonv1.Capacity{
-					ContextTokens: int32(f.int("context", 1<<17)), KvTokens: int32(f.int("space", 400_000)), Slots: int32(f.int("slots", 128)), BatchTokens: 2048, StoreBytes: 1,
+					ContextTokens: int32(f.Int("context", 1<<17)), KvTokens: int32(f.Int("space", 400_000)), Slots: int32(f.Int("slots", 128)),
+					BatchTokens: 2048, StoreBytes: 1, LocalChunkTokens: int32(f.Int("chunk", 0)),
 				},
 				Load: &batonv1.Load{Running: int32(streams), ReservedKvTokens: int32(1000 * streams)},
 			},
 			Work:  &batonv1.Work{Streams: int32(streams), ContextTokens: int64(1000 * streams), Itl: 0.1},
 			Cache: new(kvtransfer.Index),
 		}
-		if f.class() == policy.Batch {
-			c.Work.Itl, c.Work.BatchSlots, c.Work.BatchKvTokens = 0, int32(streams), int64(1000*streams)
+		if f.Class() == policy.Batch {
+			c.Work.Itl = 0
+			c.Work.BatchSlots = int32(streams)
+			c.Work.BatchKvTokens = int64(1000 * streams)
 		}
-		if backlog := f.seconds("backlog"); backlog > 0 {
-			c.Work.Pending = []*batonv1.Pending{{Seconds: float32(backlog), Due: float32(f.seconds("due"))}}
+		if backlog := f.Duration("backlog").Seconds(); backlog > 0 {
+			c.Work.Pending = []*batonv1.Pending{{Seconds: float32(backlog), Due: float32(f.Duration("due").Seconds())}}
 		}
-		if f["throttled"] != "" {
+		if f.Has("throttled") {
 			c.Gpus = []*batonv1.GPU{{Throttled: new(true)}}
 		}
-		if f["has"] != "" {
-			tokens, report := tokensOf(f["has"]), new(batonv1.CacheReport)
-			for _, block := range kvtransfer.NewChain(c.GetFingerprint(), "", tokens).Blocks(f.int("from", 0), len(tokens)) {
+		if f.Has("has") {
+			tokens := scenario.Tokens(f.Text("has"))
+			report := new(batonv1.CacheReport)
+			for _, block := range kvtransfer.NewChain(c.GetFingerprint(), "", tokens).Blocks(f.Int("from", 0), len(tokens)) {
 				report.Added = append(report.Added, block.Hint())
 			}
 			c.Cache.Apply(report)
@@ -122,11 +79,12 @@ func fleetOf(lines []fields, args fields) View {
 	return view
 }
 
-func requestOf(f fields, seed int) Request {
-	tokens, objective := tokensOf(f[""]), policy.Objectives{}.Of(f.class())
+func requestOf(f scenario.Line, seed int) Request {
+	tokens := scenario.Tokens(f.Name)
+	objective := policy.Objectives{}.Of(f.Class())
 	return Request{
-		Tokens: len(tokens), MaxTokens: 200, Class: f.class(), TTFTLeft: objective.TTFT.Seconds(), ITL: objective.ITL.Seconds(),
-		Seed: uint64(f.int("key", seed)), Sticky: f["key"] != "",
+		Tokens: len(tokens), MaxTokens: 200, Class: f.Class(), TTFTLeft: objective.TTFT.Seconds(), ITL: objective.ITL.Seconds(),
+		Seed: uint64(f.Int("key", seed)), Sticky: f.Has("key"),
 		Chain: func(model *batonv1.Fingerprint) kvtransfer.Chain {
 			return kvtransfer.NewChain(model, "", tokens[:len(tokens)-1])
 		},
@@ -141,12 +99,12 @@ func (p Plan) path() string {
 }
 
 // routeAll routes a burst through one gateway, before any worker has reported it.
-func routeAll(view View, lines []fields, args fields) string {
+func routeAll(view View, args scenario.Line, lines []scenario.Line) string {
 	var out strings.Builder
 	for i, f := range lines {
 		view.Turn = i
-		plan := Route(Router(args["router"]), Split(cmp.Or(args["split"], string(Auto))), view, requestOf(f, i))
-		fmt.Fprintf(&out, "%s: %s in %.0f ms", f[""], plan.path(), 1000*plan.TTFT)
+		plan := Route(Router(args.Text("router")), Split(cmp.Or(args.Text("split"), string(Auto))), view, requestOf(f, i))
+		fmt.Fprintf(&out, "%s: %s in %.0f ms", f.Name, plan.path(), 1000*plan.TTFT)
 		for _, a := range []Assignment{plan.Prefill, plan.Decode} {
 			for _, source := range a.Sources {
 				fmt.Fprintf(&out, ", up to %d from %s", source.GetEnd(), source.GetAddress())
@@ -156,7 +114,7 @@ func routeAll(view View, lines []fields, args fields) string {
 				defer func() { a.Unseen = nil }()
 			}
 		}
-		if _, why := args["why"]; why {
+		if args.Has("why") {
 			fmt.Fprintf(&out, " (%s)", plan.Reason)
 		}
 		if plan.Obstacle != nil {
@@ -168,11 +126,11 @@ func routeAll(view View, lines []fields, args fields) string {
 }
 
 // spread has many gateways each route one request from the same reports.
-func spread(view View, args fields) string {
+func spread(view View, args scenario.Line) string {
 	counts := map[string]int{}
-	args[""] = args["prompt"]
+	args.Name = args.Text("prompt")
 	for seed := range 100 {
-		plan := Route(ByCost, Split(cmp.Or(args["split"], string(Auto))), view, requestOf(args, seed))
+		plan := Route(ByCost, Split(cmp.Or(args.Text("split"), string(Auto))), view, requestOf(args, seed))
 		counts[plan.Decode.GetId()]++
 		if plan.Prefill.Candidate != nil {
 			counts[plan.Prefill.GetId()]++
@@ -185,5 +143,3 @@ func spread(view View, args fields) string {
 	}
 	return out.String()
 }
-
-// prefillAll plays prompts through one worker's chunks.

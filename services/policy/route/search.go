@@ -3,108 +3,156 @@ package route
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// maxPairs is how many pairs of workers are all weighed. Beyond it, routing's work grows with the workers and not with their pairs.
+// maxPairs is up to how many pairs of workers are all priced. Beyond that, routing's work grows with the workers and not with their pairs.
 const maxPairs = 64
 
-// search finds the routes that are worth weighing for one request.
+// search finds and prices the options for one request.
 type search struct {
-	router   Router
-	view     View
-	request  Request
-	namings  []naming
-	prefills []*prefill
-	locals   []*route
-	// promised is the longest prefix that a worker is already going to compute.
-	promised int
-	// mismatch is why the latest pair that was tried cannot work.
+	router  Router
+	view    View
+	request Request
+	// prompts has the prompt once for each set of weights among the workers.
+	prompts    []keyedPrompt
+	prefillers []*prefillEstimate
+	locals     []*option
+	// pendingPrefix is the longest prefix of the prompt that some worker is already going to compute.
+	pendingPrefix int
+	// mismatch is why the latest pair of workers that could not pair failed to.
 	mismatch error
 }
 
-// naming is the prompt as the workers of one model know it, and who has it cached.
-type naming struct {
-	model *batonv1.Fingerprint
-	chain kvtransfer.Chain
-	cover []segment
+// keyedPrompt is the prompt's block keys for one model, and where its prefix is cached.
+type keyedPrompt struct {
+	model    *batonv1.Fingerprint
+	chain    kvtransfer.Chain
+	segments []segment
 }
 
-func newSearch(router Router, view View, r Request, split bool) *search {
+// newSearch prices the local options. It estimates the prefill workers only if splits are wanted.
+func newSearch(router Router, view View, r Request, wantSplits bool) *search {
 	s := &search{router: router, view: view, request: r}
-	if split {
+	if wantSplits {
 		for _, c := range view.Prefillers {
-			s.prefills = append(s.prefills, s.estimate(c))
+			s.prefillers = append(s.prefillers, s.estimate(c))
 		}
 	}
 	decoders := view.Decoders
 	if router == RoundRobin {
-		decoders = decoders[view.Turn%len(decoders):][:1]
+		decoders = []*Candidate{decoders[view.Turn%len(decoders)]}
 	}
 	for _, c := range decoders {
-		s.locals = append(s.locals, localRoute(newDecoding(s.estimate(c), r), r))
+		s.locals = append(s.locals, localOption(estimateDecode(s.estimate(c), r), r))
 	}
-	for _, x := range s.locals {
-		s.charge(x)
+	// The surcharges depend on pendingPrefix, which is known only now.
+	for _, o := range s.locals {
+		s.addSurcharges(o)
 	}
 	return s
 }
 
-func (s *search) estimate(c *Candidate) *prefill {
-	model := c.GetFingerprint()
-	i := slices.IndexFunc(s.namings, func(n naming) bool { return kvtransfer.SameKeys(n.model, model) })
-	if i < 0 {
-		n := naming{model: model, chain: s.request.Chain(model).Remembering()}
-		if s.router != RoundRobin {
-			n.cover = segments(slices.Concat(s.view.Decoders, s.view.Prefillers), n.chain)
-		}
-		i, s.namings = len(s.namings), append(s.namings, n)
-	}
-	p := newPrefill(c, s.request, s.namings[i].chain, s.namings[i].cover)
-	if p.follows() {
-		s.promised = max(s.promised, p.from)
+func (s *search) estimate(c *Candidate) *prefillEstimate {
+	prompt := s.promptFor(c.GetFingerprint())
+	p := estimatePrefill(c, s.request, prompt.chain, prompt.segments)
+	if p.sharesPendingPrefix() {
+		s.pendingPrefix = max(s.pendingPrefix, p.start)
 	}
 	return p
 }
 
-func (s *search) charge(x *route) {
-	x.chargeRepeat(s.promised)
-	x.chargeThrottling(s.request)
+func (s *search) promptFor(model *batonv1.Fingerprint) keyedPrompt {
+	for _, known := range s.prompts {
+		if kvtransfer.SameKeys(known.model, model) {
+			return known
+		}
+	}
+	prompt := keyedPrompt{model: model, chain: s.request.Chain(model).Memoized()}
+	if s.router != RoundRobin {
+		prompt.segments = cachedSegments(slices.Concat(s.view.Decoders, s.view.Prefillers), prompt.chain)
+	}
+	s.prompts = append(s.prompts, prompt)
+	return prompt
 }
 
-// pair returns the routes of each of these decode workers with each of those prefill workers.
-func (s *search) pair(locals []*route, prefills []*prefill) (splits []*route) {
+func (s *search) addSurcharges(o *option) {
+	o.chargeRepeat(s.pendingPrefix)
+	o.chargeThrottling(s.request)
+}
+
+// splits returns the split options that are worth comparing. In a small fleet those are all pairs. In a large one, it finds
+// the best prefill worker for the most promising decode workers, and then pairs every decode worker with that one.
+func (s *search) splits() []*option {
+	if len(s.locals) == 1 || len(s.locals)*len(s.prefillers) <= maxPairs {
+		return s.pair(s.locals, s.prefillers)
+	}
+	promising := slices.SortedFunc(slices.Values(s.locals), byCost)
+	for some := range slices.Chunk(promising, max(1, maxPairs/2/len(s.prefillers))) {
+		if splits := s.pair(some, s.prefillers); len(splits) > 0 {
+			return s.pair(s.locals, []*prefillEstimate{s.cheapest(splits).prefiller})
+		}
+	}
+	return nil
+}
+
+// pair returns the splits of each local option's decode worker with each of the prefill workers.
+func (s *search) pair(locals []*option, prefillers []*prefillEstimate) (splits []*option) {
 	for _, local := range locals {
-		for _, p := range prefills {
-			if err := canPair(p.Candidate, local.decoder.Candidate, s.request.Tokens); err != nil {
+		for _, p := range prefillers {
+			if err := checkPair(p.Candidate, local.decoder.Candidate, s.request.Tokens); err != nil {
 				s.mismatch = err
 				continue
 			}
-			split := splitRoute(local.decoder, p, s.request)
-			s.charge(split)
+			split := splitOption(local.decoder, p, s.request)
+			s.addSurcharges(split)
 			splits = append(splits, split)
 		}
 	}
 	return splits
 }
 
-// splits are all pairs in a small fleet. In a large one it takes the best prefill worker for the most
-// promising decode workers, and then weighs every decode worker with that.
-func (s *search) splits() (splits []*route) {
-	if len(s.locals) == 1 || len(s.locals)*len(s.prefills) <= maxPairs {
-		return s.pair(s.locals, s.prefills)
+func byCost(a, b *option) int { return cmp.Compare(a.cost, b.cost) }
+
+const (
+	// Options whose costs differ by less than tieShare of the least cost are chosen among at random.
+	tieShare = 0.02
+	// stickyShare takes the place of tieShare for requests that should stay together.
+	stickyShare = 0.5
+	// maxPeerGateways bounds how much the other gateways widen that margin.
+	maxPeerGateways = 4
+)
+
+// cheapest picks among the options that are about as cheap as the cheapest, by adding a random amount to each cost. Other gateways
+// see the same reports, and may each have just sent a request like this one to any worker, so they widen the range of that amount.
+func (s *search) cheapest(options []*option) *option {
+	r := s.request
+	best := slices.MinFunc(options, byCost)
+	margin := tieShare * best.cost
+	if r.Sticky {
+		margin = stickyShare * best.cost
 	}
-	promising := slices.SortedFunc(slices.Values(s.locals), func(a, b *route) int { return cmp.Compare(a.cost, b.cost) })
-	for some := range slices.Chunk(promising, max(1, maxPairs/2/len(s.prefills))) {
-		splits = s.pair(some, s.prefills)
-		if len(splits) > 0 {
-			return s.pair(s.locals, []*prefill{cheapest(splits, s.view, s.request).computer})
+	peers := float64(min(s.view.Rivals, maxPeerGateways))
+	decodeMargin := margin + peers*2*float64(min(r.MaxTokens, typicalOutput))*best.decoder.addedStep
+	prefillMargin := margin + peers*2*best.prefiller.work
+
+	least := math.Inf(1)
+	for _, o := range options {
+		if o.cost > least {
+			continue
+		}
+		perturbed := o.cost + decodeMargin*o.decoder.random(r.Seed) + prefillMargin*o.prefiller.random(r.Seed)
+		// Where nothing has been measured yet, all costs are equal, and the worker with the fewest requests wins.
+		if perturbed < least || perturbed == least && o.decoder.requests() < best.decoder.requests() {
+			best = o
+			least = perturbed
 		}
 	}
-	return nil
+	return best
 }
 
 // obstacle says why there are no splits.
@@ -119,11 +167,12 @@ func (s *search) obstacle() error {
 	return err
 }
 
-func canPair(prefiller, decoder *Candidate, prompt int) error {
+// checkPair says why two workers cannot split a prompt of so many tokens, if they cannot.
+func checkPair(prefiller, decoder *Candidate, promptTokens int) error {
 	if err := kvtransfer.Compatible(prefiller.GetFingerprint(), decoder.GetFingerprint()); err != nil {
 		return fmt.Errorf("%s cannot pair with %s: %w", prefiller.GetId(), decoder.GetId(), err)
 	}
-	if !prefiller.Holds(prompt - 1) {
+	if !prefiller.Holds(promptTokens - 1) {
 		return fmt.Errorf("the context of %s holds only %d tokens", prefiller.GetId(), prefiller.GetCapacity().GetContextTokens())
 	}
 	return nil

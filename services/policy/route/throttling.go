@@ -4,10 +4,10 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// leastSlowdown is what a throttled GPU counts as, since its clock swings and it may get worse.
+// leastSlowdown is the least that a throttled GPU counts as, since its clock swings and may fall further.
 const leastSlowdown = 2
 
-// Slowdown returns how many times as long a worker's work counts, by its most throttled GPU. It is 1 if none is.
+// Slowdown returns the factor by which a worker's work counts, going by its most throttled GPU. It is 1 if none is throttled.
 func Slowdown(w *batonv1.Worker) float64 {
 	slowdown := 1.0
 	for _, g := range w.GetGpus() {
@@ -20,10 +20,4 @@ func Slowdown(w *batonv1.Worker) float64 {
 		}
 	}
 	return slowdown
-}
-
-// chargeThrottling adds to costs and not to predictions, since workers learn their slower times by themselves.
-func (x *route) chargeThrottling(r Request) {
-	x.cost += (Slowdown(x.computer.Worker)-1)*(r.weight()+futurePrompts)*x.computer.work +
-		(Slowdown(x.decoder.Worker)-1)*(x.decoder.cost+r.weight()*x.decoder.firstStep)
 }

@@ -1,4 +1,4 @@
-// Package draft guesses a sequence's next tokens: by finding its latest ones earlier in it, or with a small model.
+// Package draft proposes a sequence's next tokens for speculative decoding: by prompt lookup, or with a draft model.
 package draft
 
 import (
@@ -8,99 +8,108 @@ import (
 )
 
 const (
-	// gram is how many tokens must match.
-	gram = 3
-	// outputSlots is the size of the table of an answer's own tokens.
-	outputSlots = 2048
-	// The chances before anything has been seen, of a new match and of one that has held.
-	firstPrior, nextPrior = 0.3, 0.5
+	// ngram is how many of a sequence's last tokens must occur earlier in it.
+	ngram = 3
+	// outputBuckets is the size of the table over a choice's own output.
+	outputBuckets = 2048
+	// These are the acceptance rates that are assumed at first: for a new match, and for a match that has been right before.
+	firstPrior = 0.3
+	nextPrior  = 0.5
 )
 
-// Table gives the position that followed the latest occurrence of a gram, unless another gram took its slot.
+// Table maps the hash of an n-gram to the position after its latest occurrence. A colliding n-gram overwrites the entry.
 type Table []int32
 
 // NewTable indexes a prompt.
 func NewTable(prompt []int32) Table {
 	t := make(Table, 2<<bits.Len(uint(len(prompt))))
-	for end := gram; end < len(prompt); end++ {
-		*t.slot(prompt, end) = int32(end)
+	for end := ngram; end < len(prompt); end++ {
+		*t.bucket(prompt, end) = int32(end)
 	}
 	return t
 }
 
-func (t Table) slot(tokens []int32, end int) *int32 {
+// bucket returns the entry of the n-gram that ends at end.
+func (t Table) bucket(tokens []int32, end int) *int32 {
 	var hash uint64
-	for _, token := range tokens[end-gram : end] {
+	for _, token := range tokens[end-ngram : end] {
 		hash = (hash + uint64(token) + 1) * 0x9e3779b97f4a7c15
 	}
 	return &t[hash>>32&uint64(len(t)-1)]
 }
 
+// find returns the position after an earlier occurrence of the sequence's last n-gram, or 0.
 func (t Table) find(tokens []int32) (position int) {
 	end := len(tokens)
-	position = int(*t.slot(tokens, end))
-	if position < gram || [gram]int32(tokens[position-gram:]) != [gram]int32(tokens[end-gram:]) {
+	position = int(*t.bucket(tokens, end))
+	if position < ngram || [ngram]int32(tokens[position-ngram:]) != [ngram]int32(tokens[end-ngram:]) {
 		return 0
 	}
 	return position
 }
 
-// Lookup follows one answer. It scores its guesses against every token, drafted or not, so learning its odds costs no engine time.
+// Lookup is prompt lookup for one choice. It checks its prediction against every new token, whether or not
+// that was drafted, so learning its acceptance rate costs no engine time.
 type Lookup struct {
 	prompt, output Table
-	// at is the position of the token that it expects next, or 0. held is set if the match has been right before.
-	at          int
-	held        bool
-	first, next sched.Odds
+	// predicted is the position of the token that is expected to come again next, or 0 without a match.
+	predicted int
+	// confirmed is set if the present match has already predicted a token.
+	confirmed   bool
+	first, next sched.AcceptanceRate
 }
 
-// NewLookup returns one for the start of an answer.
+// NewLookup returns a Lookup for the start of a choice. Choices can share the prompt's table.
 func NewLookup(prompt Table) *Lookup {
-	return &Lookup{prompt: prompt, output: make(Table, outputSlots)}
+	return &Lookup{prompt: prompt, output: make(Table, outputBuckets)}
 }
 
-// See takes in the sequence after each new token.
-func (l *Lookup) See(tokens []int32) {
+// Observe takes in the sequence after each new token.
+func (l *Lookup) Observe(tokens []int32) {
 	last := len(tokens) - 1
-	if last < gram {
+	if last < ngram {
 		return
 	}
-	*l.output.slot(tokens, last) = int32(last)
-	if l.at > 0 {
-		right, odds := tokens[l.at] == tokens[last], &l.first
-		if l.held {
-			odds = &l.next
+	*l.output.bucket(tokens, last) = int32(last)
+	if l.predicted > 0 {
+		right := tokens[l.predicted] == tokens[last]
+		if l.confirmed {
+			l.next.Observe(right)
+		} else {
+			l.first.Observe(right)
 		}
-		odds.Observe(right)
 		if right {
-			l.at, l.held = l.at+1, true
+			l.predicted++
+			l.confirmed = true
 			return
 		}
 	}
-	l.at, l.held = l.output.find(tokens), false
-	if l.at == 0 {
-		l.at = l.prompt.find(tokens)
+	l.confirmed = false
+	l.predicted = l.output.find(tokens)
+	if l.predicted == 0 {
+		l.predicted = l.prompt.find(tokens)
 	}
 }
 
-// Chances returns that of its first draft, which is 0 without a match, and that of each later one.
-func (l *Lookup) Chances() (first, next float64) {
-	next = l.next.Chance(nextPrior)
+// AcceptanceRates returns the chance that the first draft is accepted, which is 0 without a match, and that of each later one.
+func (l *Lookup) AcceptanceRates() (first, next float64) {
+	next = l.next.Estimate(nextPrior)
 	switch {
-	case l.at == 0:
+	case l.predicted == 0:
 		return 0, next
-	case l.held:
+	case l.confirmed:
 		return next, next
 	default:
-		return l.first.Chance(firstPrior), next
+		return l.first.Estimate(firstPrior), next
 	}
 }
 
-// Draft returns so many tokens. A match near the end repeats itself.
+// Draft returns the tokens that followed the match. If they run out at the sequence's end, they repeat.
 func (l *Lookup) Draft(tokens []int32, count int) []int32 {
-	drafts, period := make([]int32, count), tokens[l.at:]
+	following := tokens[l.predicted:]
+	drafts := make([]int32, count)
 	for i := range drafts {
-		drafts[i] = period[i%len(period)]
+		drafts[i] = following[i%len(following)]
 	}
 	return drafts
 }

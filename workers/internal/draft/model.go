@@ -14,19 +14,19 @@ import (
 	"github.com/baton/baton/workers/internal/meter"
 )
 
-// maxLag is how many tokens behind a sequence may be and still draft. They go into the first call.
+// maxLag is how many tokens the draft model may be behind a sequence and still draft for it. Those tokens go into its first call.
 const maxLag = 4
 
-// Model is a small engine that follows sequences in the same slots as the large one.
+// Model is a draft model: a small engine that follows each sequence in the same slot as the target model.
 type Model struct {
 	engine     *meter.Engine
 	capacity   *batonv1.Capacity
 	vocabulary int
-	// By slot: the tokens in the engine, and the KV space set aside.
+	// lengths counts the tokens in each slot, and reserved is the KV space that is set aside for it.
 	lengths, reserved []int
 }
 
-// NewModel says why small cannot draft for large, if it cannot.
+// NewModel fails if the small engine cannot draft for the large one.
 func NewModel(small *meter.Engine, large engine.Engine) (*Model, error) {
 	if small.Info().WholeState || large.Info().WholeState {
 		return nil, errors.New("a sliding-window, recurrent or hybrid model cannot take back a wrong guess")
@@ -38,13 +38,15 @@ func NewModel(small *meter.Engine, large engine.Engine) (*Model, error) {
 		}
 	}
 	slots := large.Info().Capacity.GetSlots()
-	return &Model{engine: small, capacity: small.Info().Capacity, vocabulary: size, lengths: make([]int, slots), reserved: make([]int, slots)}, nil
+	return &Model{
+		engine: small, capacity: small.Info().Capacity, vocabulary: size, lengths: make([]int, slots), reserved: make([]int, slots),
+	}, nil
 }
 
-// Costs returns the small engine's.
+// Costs returns the draft model's own cost model.
 func (m *Model) Costs() *batonv1.Costs { return m.engine.Costs() }
 
-// Reserve sets aside KV space for a slot. If there is too little, the model lets go of that slot.
+// Reserve sets aside KV space for a slot. If there is too little, it clears the slot and returns false.
 func (m *Model) Reserve(slot, tokens int) bool {
 	if m.reserved[slot] == tokens {
 		return true
@@ -66,13 +68,14 @@ func (m *Model) Clear(slot int) {
 	if m.reserved[slot] > 0 {
 		m.engine.Clear(slot)
 	}
-	m.lengths[slot], m.reserved[slot] = 0, 0
+	m.lengths[slot] = 0
+	m.reserved[slot] = 0
 }
 
-// Behind reports whether a slot must catch up with a sequence of so many tokens before it can draft.
-func (m *Model) Behind(slot, tokens int) bool { return tokens-m.lengths[slot] > maxLag }
+// IsBehind reports whether a slot must catch up with a sequence of so many tokens before it can draft.
+func (m *Model) IsBehind(slot, tokens int) bool { return tokens-m.lengths[slot] > maxLag }
 
-// CatchUpTime predicts how long that takes.
+// CatchUpTime predicts how long catching up takes.
 func (m *Model) CatchUpTime(slot, tokens int) float64 {
 	return cost.PrefillTime(m.Costs(), m.lengths[slot], tokens, int(m.capacity.GetBatchTokens()))
 }
@@ -80,46 +83,48 @@ func (m *Model) CatchUpTime(slot, tokens int) float64 {
 // CatchUp computes as much of a sequence as fits between two steps within an ITL objective.
 func (m *Model) CatchUp(ctx context.Context, slot int, tokens []int32, step, itl float64) error {
 	start := m.lengths[slot]
-	end := min(len(tokens)-1, start+sched.LocalChunk(m.Costs(), start, int(m.capacity.GetBatchTokens()), step, itl))
+	end := min(len(tokens)-1, start+sched.ChunkWithinITL(m.Costs(), start, int(m.capacity.GetBatchTokens()), step, itl))
 	_, err := m.engine.Compute(ctx, []engine.Span{{Slot: slot, Start: start, Tokens: tokens[start:end]}})
 	m.lengths[slot] = end
 	return err
 }
 
-// Order asks for so many tokens after a sequence that is not behind.
-type Order struct {
+// Request asks for Count draft tokens after Tokens, in a slot that is not behind.
+type Request struct {
 	Slot, Count int
 	Tokens      []int32
-	// Drafts is the answer.
+	// Drafts is filled in by Draft.
 	Drafts []int32
 }
 
-// Draft fills the orders with the likeliest tokens, as far as the engine's batch has room. After an error, their slots must be cleared.
-func (m *Model) Draft(ctx context.Context, orders []*Order) error {
-	orders = slices.Clone(orders[:min(len(orders), int(m.capacity.GetBatchTokens())/maxLag)])
-	for len(orders) > 0 {
-		spans := make([]engine.Span, len(orders))
-		for i, o := range orders {
-			spans[i] = engine.Span{Slot: o.Slot, Start: m.lengths[o.Slot], Logits: true}
-			spans[i].Tokens = o.Drafts[max(0, len(o.Drafts)-1):]
-			if len(o.Drafts) == 0 {
-				spans[i].Tokens = o.Tokens[spans[i].Start:]
+// Draft gives each request the draft model's greedy continuation, for as many requests as its batch has room for.
+// After an error, the requests' slots must be cleared.
+func (m *Model) Draft(ctx context.Context, requests []*Request) error {
+	requests = slices.Clone(requests[:min(len(requests), int(m.capacity.GetBatchTokens())/maxLag)])
+	for len(requests) > 0 {
+		spans := make([]engine.Span, len(requests))
+		for i, r := range requests {
+			spans[i] = engine.Span{Slot: r.Slot, Start: m.lengths[r.Slot], Logits: true}
+			if len(r.Drafts) == 0 {
+				spans[i].Tokens = r.Tokens[spans[i].Start:]
+			} else {
+				spans[i].Tokens = r.Drafts[len(r.Drafts)-1:]
 			}
 		}
 		logits, err := m.engine.Compute(ctx, spans)
 		if err != nil {
 			return err
 		}
-		for i, o := range orders {
-			m.lengths[o.Slot] += len(spans[i].Tokens)
-			o.Drafts = append(o.Drafts, likeliest(logits[i][:m.vocabulary]))
+		for i, r := range requests {
+			m.lengths[r.Slot] += len(spans[i].Tokens)
+			r.Drafts = append(r.Drafts, argmax(logits[i][:m.vocabulary]))
 		}
-		orders = slices.DeleteFunc(orders, func(o *Order) bool { return len(o.Drafts) >= o.Count })
+		requests = slices.DeleteFunc(requests, func(r *Request) bool { return len(r.Drafts) >= r.Count })
 	}
 	return nil
 }
 
-func likeliest(logits []float32) (best int32) {
+func argmax(logits []float32) (best int32) {
 	for token, logit := range logits {
 		if logit > logits[best] {
 			best = int32(token)
@@ -128,8 +133,8 @@ func likeliest(logits []float32) (best int32) {
 	return best
 }
 
-// Keep takes back what a slot holds beyond its first so many tokens.
-func (m *Model) Keep(slot, tokens int) error {
+// Truncate drops what a slot holds beyond its first so many tokens.
+func (m *Model) Truncate(slot, tokens int) error {
 	if m.lengths[slot] <= tokens {
 		return nil
 	}

@@ -16,52 +16,53 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// Engine is an engine that is timed. Costs, Counters, Call, ChunkAge and Arrived are safe for concurrent use.
+// Engine wraps an engine to time its calls. Costs, Counters, Call and Arrived are safe for concurrent use.
 type Engine struct {
 	engine.Engine
-	// chunkStart is nil between prefill calls.
-	chunkStart atomic.Pointer[time.Time]
-	// calls is odd during a call.
+	// calls goes up at the start and at the end of each call, so it is odd during one.
 	calls atomic.Int64
-	// tokenTime is the latest call's, for each of its tokens.
+	// tokenTime is the latest Compute's seconds, divided by its tokens.
 	tokenTime float64
 
 	mu       sync.Mutex
 	counters *batonv1.Counters
 	learner  cost.Learner
-	costs    *batonv1.Costs // nil once there is more to learn from
+	// costs caches the learner's fit. It is nil once the learner has seen more.
+	costs *batonv1.Costs
 }
 
-// New knows no costs until Seed.
+// New returns an Engine that knows no costs until Calibrate.
 func New(e engine.Engine) *Engine {
 	info := e.Info()
-	learner := cost.Learner{LeastChunk: info.LeastChunk, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache}
-	return &Engine{Engine: e, counters: noCounts(), learner: learner}
+	learner := cost.Learner{
+		LeastChunk: info.LeastChunk, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache,
+	}
+	return &Engine{Engine: e, counters: newCounters(), learner: learner}
 }
 
-func noCounts() *batonv1.Counters {
+func newCounters() *batonv1.Counters {
 	return &batonv1.Counters{HandOff: &batonv1.Moved{}, Peer: &batonv1.Moved{}, Disk: &batonv1.Moved{}}
 }
 
-// Counters returns a copy of what has been done since Seed, without the generated tokens.
+// Counters returns a copy of the counts since Calibrate. The generated tokens are left for the caller to fill in.
 func (e *Engine) Counters() *batonv1.Counters {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return proto.CloneOf(e.counters)
 }
 
-// Share returns the seconds of the latest call that fall to so many of its tokens.
+// Share returns the part of the latest Compute's seconds that falls to so many of its tokens.
 func (e *Engine) Share(tokens int) float64 { return e.tokenTime * float64(tokens) }
 
-// learn calls from under the lock.
-func (e *Engine) learn(from func(*cost.Learner)) {
+// learn runs update under the lock, and drops the cached fit.
+func (e *Engine) learn(update func(*cost.Learner)) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	from(&e.learner)
+	update(&e.learner)
 	e.costs = nil
 }
 
-// Costs returns the latest, which must not be changed.
+// Costs returns the latest cost model, which must not be changed.
 func (e *Engine) Costs() *batonv1.Costs {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -71,7 +72,7 @@ func (e *Engine) Costs() *batonv1.Costs {
 	return e.costs
 }
 
-// Call names the engine call that is under way. It is 0 between calls.
+// Call returns a number that identifies the engine call under way, or 0 between calls.
 func (e *Engine) Call() int64 {
 	calls := e.calls.Load()
 	return calls * (calls % 2)
@@ -111,24 +112,26 @@ func (e *Engine) Sampled(answers int, took time.Duration) {
 	})
 }
 
-// Compute implements engine.Engine. A call with logits counts as a step.
+// Compute implements engine.Engine. A call that asks for logits counts as a decode step, and any other as a prefill chunk.
 func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
 	e.calls.Add(1)
 	defer e.calls.Add(1)
 	started := time.Now()
-	if !spans[0].Logits {
-		e.chunkStart.Store(&started)
-		defer e.chunkStart.Store(nil)
-	}
 	logits, err := e.Engine.Compute(ctx, spans)
 	if err != nil {
 		return nil, err
 	}
-	took, step, tokens, pairs := time.Since(started), cost.Step{Sequences: len(spans)}, 0, 0.0
+	took := time.Since(started)
+	step := cost.Step{Sequences: len(spans)}
+	tokens := 0
+	pairs := 0.0
 	for _, span := range spans {
 		count := len(span.Tokens)
-		tokens, pairs = tokens+count, pairs+cost.Pairs(span.Start, count)
-		step.Context, step.Drafts, step.DraftPairs = step.Context+span.Start, step.Drafts+count-1, step.DraftPairs+cost.Pairs(span.Start, count-1)
+		tokens += count
+		pairs += cost.Pairs(span.Start, count)
+		step.Context += span.Start
+		step.Drafts += count - 1
+		step.DraftPairs += cost.Pairs(span.Start, count-1)
 	}
 	e.tokenTime = took.Seconds() / float64(tokens)
 	e.learn(func(l *cost.Learner) {
@@ -145,14 +148,6 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	return logits, nil
 }
 
-// ChunkAge returns for how long a prefill call has been under way.
-func (e *Engine) ChunkAge() time.Duration {
-	if started := e.chunkStart.Load(); started != nil {
-		return time.Since(*started)
-	}
-	return 0
-}
-
 // Import implements engine.Engine.
 func (e *Engine) Import(slot, start, end int, state []byte) error {
 	e.calls.Add(1)
@@ -165,14 +160,22 @@ func (e *Engine) Import(slot, start, end int, state []byte) error {
 	return err
 }
 
-// Arrived takes in how long a block took to come.
+// Arrived takes in how long a block took to come from the disk or from another worker.
 func (e *Engine) Arrived(b kvtransfer.Block) {
 	e.learn(func(l *cost.Learner) {
 		l.Arrival(time.Now(), b.Tokens(), b.Arrival)
-		moved := [...]*batonv1.Moved{kvtransfer.Disk: e.counters.GetDisk(), kvtransfer.Peer: e.counters.GetPeer(), kvtransfer.Job: e.counters.GetHandOff()}[b.Origin]
-		if moved != nil {
-			moved.Bytes += int64(cmp.Or(b.WireBytes, len(b.Data)))
-			moved.Seconds += b.Took.Seconds()
+		var moved *batonv1.Moved
+		switch b.Origin {
+		case kvtransfer.Memory:
+			return
+		case kvtransfer.Disk:
+			moved = e.counters.GetDisk()
+		case kvtransfer.Peer:
+			moved = e.counters.GetPeer()
+		case kvtransfer.Job:
+			moved = e.counters.GetHandOff()
 		}
+		moved.Bytes += int64(cmp.Or(b.WireBytes, len(b.Data)))
+		moved.Seconds += b.Took.Seconds()
 	})
 }

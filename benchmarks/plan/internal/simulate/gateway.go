@@ -1,0 +1,230 @@
+package simulate
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/benchmarks/workload"
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/retry"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
+	"github.com/baton/baton/services/telemetry/stats"
+)
+
+// request is one request in flight.
+type request struct {
+	workload.Request
+	number int
+	sample *score.Sample
+	chain  kvtransfer.Chain
+	plan   route.Plan
+	// decoding is the request's sequence on its decode worker.
+	decoding *sequence
+	// computed counts the prompt tokens that any worker has prefilled.
+	computed int
+	// firstToken and lastToken are the times of the request's first and latest token.
+	firstToken, lastToken float64
+	missed                bool
+}
+
+// gateway routes the requests and scores their tokens. It sees the workers' load without any delay.
+type gateway struct {
+	cluster   Cluster
+	objective policy.Objective
+	clock     *clock
+
+	prefillers, decoders []*worker
+	byPresence           map[*batonv1.Worker]*worker
+	// blank stands for the tokens of every prompt.
+	blank []int32
+	// misses counts the requests that have missed the objective.
+	misses int
+}
+
+func newGateway(c Cluster, requests []workload.Request) *gateway {
+	longest := slices.MaxFunc(requests, func(a, b workload.Request) int { return a.Input - b.Input })
+	g := &gateway{
+		cluster:    c,
+		objective:  c.Objective.Class(),
+		clock:      new(clock),
+		byPresence: map[*batonv1.Worker]*worker{},
+		blank:      make([]int32, longest.Input),
+	}
+	// Without shared prefixes, a prefix cache would only slow the simulation down.
+	caching := workload.Shares(requests)
+	for i := range c.Prefill {
+		g.prefillers = append(g.prefillers, newWorker(g, fmt.Sprint("prefill-", i), c.Prefiller, 0, caching))
+	}
+	for i := range c.Decode {
+		g.decoders = append(g.decoders, newWorker(g, fmt.Sprint("decode-", i), c.Decoder, c.Chunk, caching))
+	}
+	for _, w := range slices.Concat(g.prefillers, g.decoders) {
+		g.byPresence[w.presence] = w
+	}
+	return g
+}
+
+// arrive places a request on a decode worker. If that worker's queue is full, it tries others by the gateway's retry rules.
+func (g *gateway) arrive(r *request) {
+	*r.sample = score.Sample{Scheduled: stats.Milliseconds(r.At), Input: r.Input, Asked: r.Output, Simulated: true}
+	// The last token needs no place in the context.
+	if r.Input+r.Output-1 > int(g.cluster.Decoder.Capacity.GetContextTokens()) {
+		g.fail(r, "the request is longer than the context")
+		return
+	}
+	r.chain = chainOf(r.Request, g.blank)
+	var history retry.History
+	for decoders := g.decoders; len(decoders) > 0; decoders = without(g.decoders, history.Excluded()) {
+		r.plan = g.route(r, g.cluster.Split, g.prefillers, decoders)
+		if g.startDecode(r) == nil {
+			return
+		}
+		history.Add(g.clock.time(), retry.Attempt{Worker: r.plan.Decode.Worker, Failure: retry.Refused})
+		if history.Decide(retry.Limits{}) != retry.Retry {
+			break
+		}
+	}
+	g.fail(r, "the decode worker's queue is full")
+}
+
+func (g *gateway) startDecode(r *request) error {
+	r.decoding = newSequence(r, g.byPresence[r.plan.Decode.Worker], r.Output)
+	isSplit := r.plan.Prefill.Candidate != nil
+	if isSplit {
+		r.decoding.progress.Awaits = sched.HandOff
+	}
+	if err := r.decoding.worker.add(r.decoding, r.plan.Decode, g.urgency(r)); err != nil {
+		return err
+	}
+	r.sample.Route = "local"
+	if isSplit {
+		prefiller := g.byPresence[r.plan.Prefill.Worker]
+		prefiller.reserved = append(prefiller.reserved, r)
+	}
+	return nil
+}
+
+// dispatch offers the job of a request whose sequence has its slot, and reports whether a prefill worker took it.
+// held is how many of the prompt's tokens the decode worker already has.
+func (g *gateway) dispatch(r *request, held int) bool {
+	planned := g.byPresence[r.plan.Prefill.Worker]
+	planned.reserved = slices.DeleteFunc(planned.reserved, func(other *request) bool { return other == r })
+	var refused []string
+	for assignment := r.plan.Prefill; assignment.Candidate != nil; {
+		job := newSequence(r, g.byPresence[assignment.Worker], 0)
+		job.sent = held
+		if job.worker.add(job, assignment, g.urgency(r)) == nil {
+			r.sample.Route = "split"
+			return true
+		}
+		refused = append(refused, assignment.GetIncarnation())
+		if len(refused) == retry.MaxJobOffers {
+			break
+		}
+		assignment = g.route(r, route.Always, without(g.prefillers, refused), []*worker{r.decoding.worker}).Prefill
+	}
+	return false
+}
+
+func without(workers []*worker, incarnations []string) []*worker {
+	return slices.DeleteFunc(slices.Clone(workers), func(w *worker) bool { return slices.Contains(incarnations, w.presence.GetIncarnation()) })
+}
+
+func (g *gateway) route(r *request, split route.Split, prefillers, decoders []*worker) route.Plan {
+	view := route.View{Turn: r.number}
+	for _, w := range prefillers {
+		view.Prefillers = append(view.Prefillers, w.candidate())
+	}
+	for _, w := range decoders {
+		view.Decoders = append(view.Decoders, w.candidate())
+	}
+	return route.Route(route.ByCost, split, view, route.Request{
+		Tokens:    r.Input,
+		MaxTokens: r.Output,
+		Chain:     func(*batonv1.Fingerprint) kvtransfer.Chain { return r.chain },
+		Class:     policy.Interactive,
+		TTFTLeft:  g.ttftLeft(r),
+		ITL:       g.objective.ITL.Seconds(),
+		Seed:      uint64(r.number),
+	})
+}
+
+func (g *gateway) ttftLeft(r *request) float64 {
+	return (g.objective.TTFT + r.At).Seconds() - g.clock.now
+}
+
+func (g *gateway) urgency(r *request) *batonv1.Urgency {
+	return &batonv1.Urgency{
+		Class:    policy.Interactive.Proto(),
+		TtftLeft: durationpb.New(cost.Duration(g.ttftLeft(r))),
+		Itl:      durationpb.New(g.objective.ITL),
+	}
+}
+
+// token takes in a request's next token. Samples are in milliseconds.
+func (g *gateway) token(r *request) {
+	now := g.clock.now
+	sample := r.sample
+	sample.Output++
+	if sample.Output == 1 {
+		r.firstToken = now
+		sample.TTFT = 1000 * (now + g.cluster.Overhead - r.At.Seconds())
+		sample.Cached = r.chain.Len() - r.computed
+		g.judge(r)
+	} else {
+		sample.WorstGap = max(sample.WorstGap, 1000*(now-r.lastToken))
+	}
+	r.lastToken = now
+	if sample.Output == r.Output {
+		decoding := 1000 * (now - r.firstToken)
+		sample.Chunks = r.Output
+		sample.Total = sample.TTFT + decoding
+		sample.TPOT = decoding / float64(max(1, r.Output-1))
+		g.judge(r)
+	}
+}
+
+func (g *gateway) fail(r *request, reason string) {
+	r.sample.Error = reason
+	g.judge(r)
+}
+
+// judge counts a request as a miss as soon as that is certain.
+func (g *gateway) judge(r *request) {
+	if !r.missed && !g.cluster.Objective.Met(*r.sample) {
+		r.missed = true
+		g.misses++
+	}
+}
+
+// chainOf derives a prompt's block keys from the ids of its parts, which is far quicker than hashing tokens.
+func chainOf(r workload.Request, blank []int32) kvtransfer.Chain {
+	mix := func(a, b uint64) uint64 { return rand.NewPCG(a, b).Uint64() }
+	keyOf := func(n uint64) (key kvtransfer.Key) {
+		binary.BigEndian.PutUint64(key[:], n)
+		return key
+	}
+	// Prefill leaves out the last token.
+	length := r.Input - 1
+	keys := make([]kvtransfer.Key, 0, length/kvtransfer.BlockTokens)
+	// prefix identifies the parts up to end.
+	var prefix uint64
+	end := 0
+	for _, part := range r.Parts {
+		prefix = mix(mix(prefix, uint64(end)), part.ID)
+		end = min(length, end+part.Tokens)
+		for len(keys) < end/kvtransfer.BlockTokens {
+			keys = append(keys, keyOf(mix(prefix, uint64(len(keys)))))
+		}
+	}
+	return kvtransfer.ChainOfKeys(keyOf(prefix), keys, blank[:length])
+}

@@ -1,0 +1,89 @@
+package simulate
+
+import (
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/kvtransfer/store"
+	"github.com/baton/baton/services/policy/sched"
+)
+
+// sequence is a request's decoding on a decode worker, or its job on a prefill worker.
+type sequence struct {
+	entry    sched.Sequence[*sequence]
+	progress sched.Progress
+	request  *request
+	worker   *worker
+	// refs is nil if the worker has no cache. cachedUpTo is the position up to which the sequence has put its blocks there.
+	refs       *store.Refs
+	cachedUpTo int
+
+	// peerMatch is how far the peers that the router named have the prompt cached.
+	peerMatch int
+	// arrived counts the tokens whose KV is in host memory: from a peer, a hand-off, or a preemption.
+	arrived int
+	// started is set at the first admission, which begins a hand-off or a fetch. fetching is set while the fetch is under way.
+	started, fetching bool
+	// sent counts the tokens that a job's decode worker has, or is being sent.
+	sent int
+}
+
+// newSequence returns a job if maxTokens is 0.
+func newSequence(r *request, w *worker, maxTokens int) *sequence {
+	s := &sequence{request: r, worker: w}
+	s.entry = sched.Sequence[*sequence]{Owner: s, PromptTokens: r.Input, MaxTokens: maxTokens}
+	return s
+}
+
+func (s *sequence) isJob() bool { return s.entry.MaxTokens == 0 }
+
+func (s *sequence) finished() bool {
+	if s.isJob() {
+		return s.sent == s.request.chain.Len()
+	}
+	return s.progress.Generated == s.entry.MaxTokens
+}
+
+// match returns the length that the sequence can reach with its worker's cache.
+func (s *sequence) match() int {
+	chain, cached := s.request.chain, s.progress.Cached
+	if s.refs == nil || cached >= chain.Len() {
+		return cached
+	}
+	return max(cached, s.worker.store.Match(chain, chain.Boundary(cached), chain.Boundary(chain.Len())))
+}
+
+// blockPlaceholder stands for a block's KV. A simulated store counts its size in blocks.
+var blockPlaceholder = []byte{0}
+
+// cacheBlocks puts the prompt's full blocks up to a position into the worker's cache.
+func (s *sequence) cacheBlocks(end int) {
+	if s.refs == nil {
+		return
+	}
+	chain := s.request.chain
+	end = chain.Boundary(min(end, chain.Len()))
+	for ; s.cachedUpTo < end; s.cachedUpTo += kvtransfer.BlockTokens {
+		block := chain.Block(s.cachedUpTo, end)
+		// The tokens are made up, so a partial match on them would mean nothing.
+		block.TokenIDs = nil
+		s.refs.Put(block, blockPlaceholder)
+	}
+}
+
+// stopWaitingIfDone lets the sequence be computed once it has imported all that it awaits.
+func (s *sequence) stopWaitingIfDone() {
+	p := &s.progress
+	handedOff := p.Awaits == sched.HandOff && p.Cached == s.request.chain.Len()
+	loaded := p.Awaits == sched.CachedBlocks && !s.fetching && p.Cached >= s.arrived
+	if handedOff || loaded {
+		p.Awaits = sched.Nothing
+	}
+}
+
+// memoryTier is the scheduler's view of a worker's cache.
+type memoryTier struct{}
+
+func (memoryTier) Match(s *sequence) int { return s.match() }
+
+func (memoryTier) BlockAt(s *sequence, position int) kvtransfer.Key {
+	return s.request.chain.Block(position, s.request.chain.Len()).Key
+}

@@ -1,0 +1,83 @@
+package simulate
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/benchmarks/workload"
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/policy/sched"
+	"github.com/baton/baton/services/testkit"
+)
+
+func gpu(slots int32, storeBlocks int64) Kind {
+	return Kind{Costs: testkit.DeviceCosts["gpu"], Capacity: &batonv1.Capacity{
+		ContextTokens: 100_000, KvTokens: 1 << 20, Slots: slots, BatchTokens: 2048,
+		KvTokenBytes: 1, StoreBytes: storeBlocks * kvtransfer.BlockTokens,
+	}}
+}
+
+// ask returns a request whose prompt is a prefix, which prompts with the same id share, and then one more token.
+func ask(at time.Duration, prefixID uint64, prefixTokens int) workload.Request {
+	parts := []workload.Part{{ID: prefixID, Tokens: prefixTokens}, {Tokens: 1}}
+	return workload.Request{At: at, Input: prefixTokens + 1, Output: 2, Parts: parts}
+}
+
+func cachedTokens(t *testing.T, c Cluster, requests ...workload.Request) (cached []int) {
+	for _, sample := range testkit.Must(c.Run(t.Context(), requests)) {
+		if sample.Output != sample.Asked {
+			t.Errorf("a request did not finish: %+v", sample)
+		}
+		cached = append(cached, sample.Cached)
+	}
+	return cached
+}
+
+func TestABurstComputesItsSharedPrefixOnce(t *testing.T) {
+	for _, prefillers := range []int{0, 1} {
+		c := Cluster{Fleet: policy.Fleet{Prefill: prefillers, Decode: 1}, Prefiller: gpu(8, 100), Decoder: gpu(8, 100), Split: route.Always}
+		if got := cachedTokens(t, c, ask(0, 1, 640), ask(0, 1, 640), ask(0, 1, 640)); !slices.Equal(got, []int{0, 640, 640}) {
+			t.Errorf("with %d prefill workers, the requests had %d tokens cached", prefillers, got)
+		}
+	}
+}
+
+func TestTheLeastRecentPromptLosesItsLastBlocks(t *testing.T) {
+	c := Cluster{Fleet: policy.Fleet{Decode: 1}, Decoder: gpu(8, 16)}
+	got := cachedTokens(t, c, ask(0, 1, 640), ask(time.Second, 2, 640), ask(2*time.Second, 1, 640))
+	if !slices.Equal(got, []int{0, 0, 6 * kvtransfer.BlockTokens}) {
+		t.Errorf("the requests had %d tokens cached", got)
+	}
+}
+
+func TestARequestIsRefusedOnlyAfterOtherWorkersWereTried(t *testing.T) {
+	// All requests share a long prefix, which draws them to one worker until its queue is full.
+	const room = 2 * sched.MaxWaiting
+	requests := slices.Repeat([]workload.Request{ask(0, 1, 64_000)}, room+10)
+	c := Cluster{Fleet: policy.Fleet{Decode: 2}, Decoder: gpu(1024, 2000)}
+	samples := testkit.Must(c.Run(t.Context(), requests))
+	if first := slices.IndexFunc(samples, func(s score.Sample) bool { return s.Error != "" }); first < room {
+		t.Errorf("the first refusal came at request %d, with room for %d", first, room)
+	}
+}
+
+func TestPreemptedStreamsAllFinish(t *testing.T) {
+	c := Cluster{Fleet: policy.Fleet{Prefill: 1, Decode: 1}, Prefiller: gpu(8, 100), Decoder: gpu(8, 100), Split: route.Always}
+	c.Decoder.Capacity.KvTokens = 2000
+	var requests []workload.Request
+	for i := range uint64(3) {
+		r := ask(0, i, 100)
+		r.Output = 1200
+		requests = append(requests, r)
+	}
+	samples := testkit.Must(c.Run(t.Context(), requests))
+	unfinished := slices.ContainsFunc(samples, func(s score.Sample) bool { return s.Output != 1200 })
+	if stalled := slices.ContainsFunc(samples, func(s score.Sample) bool { return s.WorstGap > 1000 }); unfinished || !stalled {
+		t.Errorf("want whole outputs, one of them after a preemption, in %+v", samples)
+	}
+}

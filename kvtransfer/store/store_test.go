@@ -1,0 +1,221 @@
+package store
+
+import (
+	"bytes"
+	"slices"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"pgregory.net/rapid"
+
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/testkit"
+)
+
+var testModel = &batonv1.Fingerprint{Weights: "w", Tokenizer: "t", Rope: "r", StateFormat: "s", KvType: "f16"}
+
+func chainOf(tokens []int32) kvtransfer.Chain { return kvtransfer.NewChain(testModel, "", tokens) }
+
+const smallBlock = 100
+
+func dataOf(e kvtransfer.Extent) []byte { return bytes.Repeat(e.Key[:10], smallBlock/10) }
+
+func prompt(seed, blocks int) kvtransfer.Chain {
+	return chainOf(testkit.Prompt(seed, blocks*kvtransfer.BlockTokens))
+}
+
+func storeOf(blocks int) *Store {
+	return New(Config{Capacity: int64(blocks * smallBlock), RetainShare: 0.25})
+}
+
+// put caches a whole prompt for a request that is still running.
+func put(s *Store, plan *batonv1.CachePlan, c kvtransfer.Chain) *Refs {
+	refs := s.NewRefs(plan)
+	for _, e := range c.Blocks(0, c.Len()) {
+		refs.Put(e, dataOf(e))
+	}
+	return refs
+}
+
+// use is a whole request, which takes a moment of synctest's fake clock.
+func use(s *Store, plan *batonv1.CachePlan, c kvtransfer.Chain) {
+	put(s, plan, c).Close()
+	time.Sleep(time.Millisecond)
+}
+
+func wantBlocks(t *testing.T, s *Store, chains []kvtransfer.Chain, want ...int) {
+	t.Helper()
+	var got []int
+	for _, c := range chains {
+		got = append(got, s.MatchWithDisk(c, 0, c.Len())/kvtransfer.BlockTokens)
+	}
+	if !slices.Equal(got, want) {
+		t.Errorf("the store has %d blocks of the prompts, want %d", got, want)
+	}
+}
+
+func TestTheLeastRecentPromptLosesItsDeepestBlocks(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, c := storeOf(10), []kvtransfer.Chain{prompt(0, 4), prompt(1, 4), prompt(2, 4), prompt(3, 30)}
+		for _, i := range []int{0, 1, 0, 2} {
+			use(s, nil, c[i])
+		}
+		wantBlocks(t, s, c, 4, 2, 4, 0)
+		use(s, nil, c[3])
+		wantBlocks(t, s, c, 0, 0, 0, 10)
+	})
+}
+
+func TestABlockLargerThanTheStoreEvictsNothing(t *testing.T) {
+	refs := storeOf(1).NewRefs(nil)
+	defer refs.Close()
+	small := kvtransfer.Extent{Key: kvtransfer.Key{1}, End: 1}
+	large := kvtransfer.Extent{Key: kvtransfer.Key{2}, End: 2}
+	refs.Put(small, make([]byte, smallBlock))
+	refs.Put(large, make([]byte, smallBlock+1))
+	if _, ok := refs.Get(small.Key); !ok {
+		t.Error("the small block is gone")
+	}
+}
+
+func TestRedundantCopiesGoFirstUnlessInUseOrKeptByAnyone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, spare := storeOf(12), &batonv1.CachePlan{Spare: true}
+		c := []kvtransfer.Chain{prompt(0, 3), prompt(1, 3), prompt(2, 3), prompt(3, 3), prompt(4, 3)}
+		running := put(s, spare, c[0])
+		use(s, nil, c[1])
+		use(s, spare, c[1])
+		use(s, nil, c[2])
+		use(s, spare, c[3])
+		use(s, nil, c[4])
+		wantBlocks(t, s, c, 3, 3, 3, 0, 3)
+		running.Close()
+		use(s, nil, c[3])
+		wantBlocks(t, s, c, 0, 3, 3, 3, 3)
+	})
+}
+
+func TestRetentionLastsItsTimeWithinTheQuotas(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, c := storeOf(16), []kvtransfer.Chain{prompt(0, 6), prompt(1, 6), prompt(2, 6), prompt(3, 6)}
+		retain := func(tenant string, blocks int, c kvtransfer.Chain) {
+			retention := &batonv1.Retention{Tokens: int32(blocks * kvtransfer.BlockTokens), Time: durationpb.New(time.Hour)}
+			use(s, &batonv1.CachePlan{Tenant: tenant, Spare: true, Retentions: []*batonv1.Retention{retention}}, c)
+		}
+		retain("a", 6, c[0])
+		retain("a", 6, c[1])
+		retain("b", 3, c[2])
+		retain("c", 6, c[3])
+		use(s, nil, prompt(9, 100))
+		// A quarter for each tenant, and half for all.
+		wantBlocks(t, s, c, 4, 0, 3, 1)
+		time.Sleep(time.Hour)
+		retain("a", 6, c[1])
+		use(s, nil, prompt(10, 100))
+		wantBlocks(t, s, c, 0, 4, 0, 0)
+	})
+}
+
+func TestPartialBlocksAndWholeStatesAreFoundInLongerPrompts(t *testing.T) {
+	tokens := testkit.Prompt(100, 300)
+	for _, model := range []*batonv1.Fingerprint{testModel, {Weights: "w", KvType: "f16", WholeState: true}} {
+		s := storeOf(100)
+		for _, length := range []int{70, 150, 140} {
+			put(s, nil, kvtransfer.NewChain(model, "", tokens[:length])).Close()
+		}
+		other := slices.Clone(tokens)
+		other[145]++
+		for want, c := range map[int]kvtransfer.Chain{
+			150: kvtransfer.NewChain(model, "", tokens),
+			140: kvtransfer.NewChain(model, "", other),
+			0:   kvtransfer.NewChain(model, "salt", tokens),
+		} {
+			if got := s.Match(c, 0, len(tokens)); got != want {
+				t.Errorf("whole %t: matched %d, want %d", model.GetWholeState(), got, want)
+			}
+		}
+	}
+}
+
+func TestAStoreStaysBoundedAndItsIndexTrue(t *testing.T) {
+	testkit.Property(t, func(t *rapid.T) {
+		s, index := storeOf(rapid.IntRange(1, 12).Draw(t, "blocks")), new(kvtransfer.Index)
+		var chains []kvtransfer.Chain
+		for i := range 6 {
+			chains = append(chains, chainOf(slices.Concat(testkit.Prompt(100, i%3*kvtransfer.BlockTokens), testkit.Prompt(i, 50*i+1))))
+		}
+		var open []*Refs
+		// hints counts the blocks that the reports since the last snapshot have left in the index.
+		hints := 0
+		hear := func(lose bool) (more bool) {
+			report, more := s.Report(rapid.IntRange(1, 5).Draw(t, "hints"))
+			if lose {
+				return more
+			}
+			hints += len(report.GetAdded()) - len(report.GetRemoved())
+			if report.GetSnapshot() {
+				hints = len(report.GetAdded())
+			}
+			if complete := index.Apply(report); !complete {
+				s.Snapshot()
+				return true
+			}
+			return more
+		}
+		t.Repeat(map[string]func(*rapid.T){
+			"begin": func(t *rapid.T) {
+				plan := &batonv1.CachePlan{Spare: rapid.Bool().Draw(t, "spare"), Transient: rapid.Bool().Draw(t, "transient")}
+				open = append(open, put(s, plan, rapid.SampledFrom(chains).Draw(t, "chain")))
+			},
+			"end": func(*rapid.T) {
+				if len(open) > 0 {
+					open[0].Close()
+					open = open[1:]
+				}
+			},
+			"report": func(t *rapid.T) { hear(rapid.Bool().Draw(t, "lost")) },
+			"": func(t *rapid.T) {
+				used, m := s.Usage().Memory, s.memory
+				if used > s.Capacity() || used != int64(len(s.catalog.inMemory)*smallBlock) || used != m.inUse.bytes+m.cached.bytes+m.redundant.bytes {
+					t.Fatalf("%d bytes in %d blocks", used, len(s.catalog.inMemory))
+				}
+			},
+		})
+		for more := true; more; {
+			more = hear(false)
+		}
+		for _, c := range chains {
+			if got, want := index.Match(c, 0), s.Match(c, 0, c.Len()); got != want || hints != len(s.catalog.inMemory) {
+				t.Fatalf("the index matches %d with %d hints, and the store %d with %d blocks", got, hints, want, len(s.catalog.inMemory))
+			}
+		}
+	})
+}
+
+func TestTransientBlocksLastOnlyWhileTheyAreUsedOrKept(t *testing.T) {
+	s, transient := storeOf(10), &batonv1.CachePlan{Transient: true}
+	c := []kvtransfer.Chain{prompt(0, 2), prompt(1, 2)}
+	ended, migrated := put(s, transient, c[0]), put(s, transient, c[1])
+	queue := ended.NewQueue()
+	testkit.Must(queue.Load(t.Context(), c[0].Blocks(0, kvtransfer.BlockTokens)))
+	ended.Close()
+	migrated.Keep()
+	migrated.Close()
+	wantBlocks(t, s, c, 1, 2)
+	queue.Close()
+	wantBlocks(t, s, c, 0, 2)
+}
+
+func TestBlocksThatAPeerFetchedAreEvictedFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, c := storeOf(4), []kvtransfer.Chain{prompt(0, 2), prompt(1, 2), prompt(2, 1)}
+		use(s, nil, c[0])
+		use(s, nil, c[1])
+		s.MarkRedundant(c[1].Block(kvtransfer.BlockTokens, c[1].Len()).Key)
+		use(s, nil, c[2])
+		wantBlocks(t, s, c, 2, 1, 1)
+	})
+}

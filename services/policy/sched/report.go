@@ -1,0 +1,85 @@
+package sched
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"time"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/cost"
+)
+
+// maxHinted is for how many pending prompts a report gives hints, which keeps it small.
+const maxHinted = 32
+
+// totals count from the worker's start.
+type totals struct {
+	prompts         int64
+	prefillSeconds  float64
+	generatedTokens int64
+	// requests are by class, the most urgent first.
+	requests [batonv1.Class_CLASS_BATCH]int64
+}
+
+func (t *totals) countRequest(class batonv1.Class) {
+	if index := int(class) - 1; index >= 0 && index < len(t.requests) {
+		t.requests[index]++
+	}
+}
+
+// report builds the part of a worker's presence that describes its sequences.
+type report struct {
+	load *batonv1.Load
+	work *batonv1.Work
+}
+
+func newReport(t totals) report {
+	return report{load: new(batonv1.Load), work: &batonv1.Work{Totals: &batonv1.Totals{
+		Prompts: t.prompts, PrefillSeconds: t.prefillSeconds, GeneratedTokens: t.generatedTokens, Requests: t.requests[:],
+	}}}
+}
+
+// count adds one sequence to a report.
+func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs, capacity *batonv1.Capacity) {
+	if s.state == Waiting {
+		r.load.Waiting++
+		r.work.WaitingKvTokens += int64(s.reserved)
+	} else {
+		r.load.Running++
+		r.load.ReservedKvTokens += int32(s.reserved)
+	}
+	if s.group.isBatch() {
+		r.work.BatchSlots++
+		r.work.BatchKvTokens += int64(s.reserved)
+	}
+	if s.prefillsHere() {
+		r.load.BacklogTokens += int32(max(0, s.target()-s.Cached))
+	}
+
+	switch {
+	case s.Generated == 0:
+		pending := &batonv1.Pending{Ticket: s.group.ticket, Due: float32(s.group.deadline.Sub(now).Seconds()), Marks: s.hints}
+		if s.prefillsHere() {
+			pending.Seconds = float32(cost.PrefillTime(costs, max(s.Cached, s.expected), s.target(), int(capacity.GetBatchTokens())))
+		}
+		r.work.Pending = append(r.work.Pending, pending)
+	case s.state != Waiting:
+		r.work.Streams++
+		r.work.ContextTokens += int64(s.target())
+		r.work.Itl = Tighter(r.work.GetItl(), s.group.itl)
+	}
+}
+
+// finish puts the pending prompts in the order of their deadlines, and takes the time already spent off the first that needs prefill.
+func (r report) finish(prefillAge float64) {
+	pending := r.work.GetPending()
+	slices.SortStableFunc(pending, func(a, b *batonv1.Pending) int { return cmp.Compare(a.GetDue(), b.GetDue()) })
+	for _, p := range pending[min(maxHinted, len(pending)):] {
+		p.Marks = nil
+	}
+	if i := slices.IndexFunc(pending, func(p *batonv1.Pending) bool { return p.GetSeconds() > 0 }); i >= 0 {
+		// A prefill that has overrun its prediction is assumed to need as long again as it has overrun.
+		pending[i].Seconds = float32(math.Abs(float64(pending[i].GetSeconds()) - prefillAge))
+	}
+}

@@ -1,0 +1,560 @@
+// Package sched decides what a worker runs next. The loop of an in-process engine, the workers that front
+// vLLM and SGLang, and the simulator all drive the same [Scheduler].
+//
+// The driver adds sequences, and then calls Next again and again. It carries out each [Action], and reports
+// the outcome with Update and Finish. The actions come in iterations, in the order of the [Kind] constants:
+//
+//	Free, Preempt, Admit    who has a slot
+//	Load                    import the KV that has arrived from elsewhere
+//	Step                    one token for every decoding sequence
+//	Export                  save or send the new KV
+//	Restore, Prefill        one chunk of the most urgent prompts, after their cached prefixes
+//
+// So a running stream waits for at most one round of imports, exports and prefill between two of its tokens,
+// and the functions in limits.go size each of those by the ITL objective.
+//
+// The scheduler reads no clock, starts no goroutine and does no I/O. It is not safe for concurrent use.
+package sched
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/cost"
+)
+
+// Config describes the worker that a Scheduler decides for.
+type Config[T any] struct {
+	Capacity *batonv1.Capacity
+	// Costs returns the worker's latest cost model.
+	Costs func() *batonv1.Costs
+	// Cache may be nil.
+	Cache Cache[T]
+	// TokenBytes is the size of one token's KV, as it is imported.
+	TokenBytes int
+	// SwapTokens is how much of one prefill job's KV the block store can be trusted to give back. A job with more is not preempted.
+	SwapTokens int
+	// DraftModel is set if the worker has one, and wants CatchUp actions.
+	DraftModel bool
+	// External is set for vLLM and SGLang, which batch for themselves. The only actions are then Free and Admit.
+	External bool
+}
+
+// Cache lets the scheduler look into the memory tier of the worker's block store. Its methods change nothing.
+type Cache[T any] interface {
+	// Match returns the length that a sequence can reach without computing: by the KV in its slot, and the blocks that continue it.
+	Match(T) int
+	// BlockAt returns the key of the sequence's block that holds a position.
+	BlockAt(owner T, position int) kvtransfer.Key
+}
+
+// Scheduler holds one worker's sequences.
+type Scheduler[T any] struct {
+	config Config[T]
+	// all has every sequence that has not been freed. running has those with a slot, the most urgent first.
+	all, running []*Sequence[T]
+	// toAdmit carries the result of an allocation from the Preempt action to the Admit action.
+	toAdmit []*Sequence[T]
+	// freedSlots can be used again. The slots from unusedSlot on have never been used.
+	freedSlots []int
+	unusedSlot int
+	freeTokens int
+	// stale is set when something has changed that allocation depends on. While it is clear, no iteration needs to sort.
+	stale bool
+	// batchSequences counts those of the batch class, which are the only ones that the passing of time can reorder.
+	batchSequences int
+	arrivals       int
+	totals         totals
+
+	iteration iteration
+	// current is the kind of the action under way, and started is when it was handed out.
+	current Kind
+	started time.Time
+	// streams are the sequences of the latest step, and gapSpent the seconds since then that went on exports and prefill.
+	streams  []*Sequence[T]
+	gapSpent float64
+	// stepping are the sequences of the step under way. They become streams when it ends.
+	stepping []*Sequence[T]
+	// work is the buffer behind every Action.
+	work []Work[T]
+}
+
+// iteration is the state of one pass through the kinds of action.
+type iteration struct {
+	next Kind
+	// progressed is set if any sequence has moved on. After an iteration without progress, the worker is idle.
+	progressed bool
+	stepped    bool
+	// restoredWhole is set if a sequence needed no computing. It then goes on without waiting for a chunk of another prompt.
+	restoredWhole bool
+	prefilled     bool
+}
+
+// New returns a scheduler without sequences.
+func New[T any](c Config[T]) *Scheduler[T] { return &Scheduler[T]{config: c, current: Idle} }
+
+// Add queues the sequences of one request. If the queue is full, a waiting request of a less urgent class
+// is finished to make room, and Add returns one of its sequences. If there is no such request, Add returns ErrFull.
+func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) (shed *Sequence[T], err error) {
+	g := &group{
+		class:   cmp.Or(r.Urgency.GetClass(), batonv1.Class_CLASS_INTERACTIVE),
+		itl:     r.Urgency.GetItl().AsDuration().Seconds(),
+		ticket:  r.Urgency.GetTicket(),
+		started: r.Resumed,
+	}
+	shed, err = s.makeRoom(g)
+	if err != nil {
+		return nil, err
+	}
+
+	first := sequences[0]
+	first.expected = r.CacheMatch
+	if first.prefillsHere() {
+		// What another sequence is about to compute will be in the cache by the time that this one needs it.
+		for _, other := range s.all {
+			first.expected = max(first.expected, r.Prompt.MatchHints(other.hints))
+		}
+		first.hints = r.Prompt.Hints(r.CacheMatch)
+		s.totals.prompts++
+		s.totals.prefillSeconds += s.prefillTime(first.expected, first.target())
+	}
+	if !first.isPrefillJob() {
+		s.totals.countRequest(r.Urgency.GetClass())
+	}
+	due := Due(r.Urgency.GetTtftLeft().AsDuration().Seconds(), s.prefillTime(r.CacheMatch, first.target()))
+	g.deadline = now.Add(cost.Duration(due))
+
+	for _, q := range sequences {
+		s.arrivals++
+		q.group = g
+		q.arrival = s.arrivals
+		q.slot = NoSlot
+		s.refresh(q)
+	}
+	if g.isBatch() {
+		s.batchSequences += len(sequences)
+	}
+	s.all = append(s.all, sequences...)
+	s.stale = true
+	return shed, nil
+}
+
+func (s *Scheduler[T]) makeRoom(newcomer *group) (shed *Sequence[T], err error) {
+	if len(s.all) >= maxSequences {
+		return nil, ErrFull
+	}
+	waiting := 0
+	for _, q := range s.all {
+		if q.state == Waiting {
+			waiting++
+		}
+	}
+	if waiting < MaxWaiting || newcomer.started {
+		return nil, nil
+	}
+	shed = shedFor(newcomer.class, s.all)
+	if shed == nil {
+		return nil, ErrFull
+	}
+	for _, q := range s.all {
+		if q.group == shed.group {
+			s.Finish(q)
+		}
+	}
+	return shed, nil
+}
+
+// Update takes in a sequence's progress. It reports whether that changes the worker's load, as opposed to a stream simply growing.
+func (s *Scheduler[T]) Update(q *Sequence[T], p Progress) (loadChanged bool) {
+	if p == q.Progress {
+		return false
+	}
+	streaming := q.Generated > 0 && q.state == Decoding
+	reserved := q.reserved
+	s.totals.generatedTokens += int64(p.Generated - q.Generated)
+	q.Progress = p
+	s.refresh(q)
+	s.iteration.progressed = true
+	return !streaming || q.state != Decoding || q.reserved != reserved
+}
+
+// Finish ends a sequence, for whatever reason. It may be called more than once, and during an action.
+func (s *Scheduler[T]) Finish(q *Sequence[T]) {
+	if q.state != Finished {
+		q.state = Finished
+		s.stale = true
+	}
+}
+
+// refresh derives a sequence's state and its claim on the engine from its slot and its progress.
+func (s *Scheduler[T]) refresh(q *Sequence[T]) {
+	q.refreshState()
+	reserved := Reservation(q.PromptTokens, q.Generated, q.MaxTokens) - q.SharedTokens
+	// A prefill job is cheap to preempt, as long as the store can hold its KV. Preempting a stream would stall its client.
+	nonPreemptible := q.slot != NoSlot && (!q.isPrefillJob() || q.Cached > s.config.SwapTokens)
+	if reserved != q.reserved || nonPreemptible != q.nonPreemptible {
+		q.reserved = reserved
+		q.nonPreemptible = nonPreemptible
+		s.stale = true
+	}
+}
+
+// Next returns the next action. Calling it also says that the previous action has ended.
+func (s *Scheduler[T]) Next(now time.Time) Action[T] {
+	s.endAction(now)
+	for {
+		kind := s.iteration.next
+		if kind == Idle {
+			idle := !s.iteration.progressed && !s.stale
+			s.iteration = iteration{}
+			if idle {
+				s.current = Idle
+				return Action[T]{Kind: Idle}
+			}
+			continue
+		}
+		s.iteration.next++
+		s.work = emptied(s.work)
+		action := s.plan(now, kind)
+		if len(s.work) > 0 {
+			action.Kind = kind
+			action.Work = s.work
+			s.current = kind
+			s.started = now
+			return action
+		}
+	}
+}
+
+// endAction keeps account of the gap that the streams of the latest step are waiting through.
+func (s *Scheduler[T]) endAction(now time.Time) {
+	switch s.current {
+	case Step:
+		s.streams = append(emptied(s.streams), s.stepping...)
+		s.gapSpent = 0
+	case Load, Idle:
+		// Imports have a share of the gap to themselves.
+	default:
+		s.gapSpent += now.Sub(s.started).Seconds()
+	}
+}
+
+// plan puts the work of one kind of action into s.work, and returns the action's limits.
+func (s *Scheduler[T]) plan(now time.Time, kind Kind) (limits Action[T]) {
+	switch kind {
+	case Free:
+		s.planFree()
+	case Preempt:
+		s.planPreempt(now)
+	case Admit:
+		s.planAdmit(now)
+	case Load:
+		limits.Bytes = s.planLoad()
+	case Step:
+		s.planStep()
+	case Export:
+		s.listWork(s.running)
+	case Restore:
+		s.planRestore()
+		limits.Bytes = ImportBytes
+		limits.FreeTokens = s.freeTokens
+	case Prefill:
+		s.planPrefill()
+	case CatchUp:
+		s.planCatchUp()
+	}
+	return limits
+}
+
+func (s *Scheduler[T]) listWork(sequences []*Sequence[T]) {
+	for _, q := range sequences {
+		s.work = append(s.work, q.work(q.Cached, q.Cached))
+	}
+}
+
+func (s *Scheduler[T]) planFree() {
+	if !s.stale {
+		return
+	}
+	for _, q := range s.all {
+		if q.state != Finished {
+			continue
+		}
+		s.work = append(s.work, q.work(0, 0))
+		s.releaseSlot(q)
+		if q.group.isBatch() {
+			s.batchSequences--
+		}
+	}
+	s.all = slices.DeleteFunc(s.all, func(q *Sequence[T]) bool { return q.state == Finished })
+}
+
+func (s *Scheduler[T]) planPreempt(now time.Time) {
+	// A sequence that finished during the Free action still has its slot, so it is freed first.
+	if s.stale && slices.ContainsFunc(s.all, func(q *Sequence[T]) bool { return q.state == Finished }) {
+		s.iteration.next = Free
+		return
+	}
+	if s.batchSequences > 0 && promote(now, s.all) {
+		s.stale = true
+	}
+	if !s.stale {
+		return
+	}
+	slices.SortFunc(s.all, byAdmission)
+	slots := int(s.config.Capacity.GetSlots())
+	var preempt []*Sequence[T]
+	if s.config.External {
+		s.toAdmit = allocateFreeSlots(s.all, slots-(s.unusedSlot-len(s.freedSlots)))
+	} else {
+		s.toAdmit, preempt, s.freeTokens = allocate(s.all, slots, int(s.config.Capacity.GetKvTokens()))
+	}
+	s.stale = false
+	for _, q := range preempt {
+		s.work = append(s.work, q.work(0, 0))
+		s.releaseSlot(q)
+		q.Cached = 0
+		s.refresh(q)
+	}
+	s.running = slices.DeleteFunc(s.running, func(q *Sequence[T]) bool { return q.slot == NoSlot })
+	s.running = append(s.running, s.toAdmit...)
+	slices.SortFunc(s.running, byUrgency)
+}
+
+func (s *Scheduler[T]) planAdmit(now time.Time) {
+	// Admission follows from the allocation that was just made, so it does not call for another one.
+	stale := s.stale
+	for _, q := range s.toAdmit {
+		q.slot = s.takeSlot()
+		q.admitted = now
+		q.group.started = true
+		s.refresh(q)
+	}
+	s.stale = stale
+	s.listWork(s.toAdmit)
+	s.toAdmit = nil
+	if s.config.External {
+		s.iteration.next = Idle
+	}
+}
+
+func (s *Scheduler[T]) takeSlot() int {
+	if last := len(s.freedSlots) - 1; last >= 0 {
+		slot := s.freedSlots[last]
+		s.freedSlots = s.freedSlots[:last]
+		return slot
+	}
+	s.unusedSlot++
+	return s.unusedSlot - 1
+}
+
+func (s *Scheduler[T]) releaseSlot(q *Sequence[T]) {
+	if q.slot != NoSlot {
+		s.freedSlots = append(s.freedSlots, q.slot)
+		q.slot = NoSlot
+	}
+}
+
+func (s *Scheduler[T]) planLoad() (bytes int) {
+	for _, q := range s.running {
+		if q.state == AwaitingKV {
+			s.work = append(s.work, q.work(q.Cached, q.target()))
+		}
+	}
+	if len(s.work) == 0 {
+		return 0
+	}
+	costs := s.config.Costs()
+	_, step, itl := pace(costs, s.running, func(q *Sequence[T]) bool { return !q.isPrefillJob() })
+	return ImportLimit(costs, s.config.TokenBytes, step, itl)
+}
+
+func (s *Scheduler[T]) planStep() {
+	s.stepping = emptied(s.stepping)
+	if !s.promptsGoFirst() {
+		for _, q := range s.running {
+			if q.state == Decoding {
+				s.stepping = append(s.stepping, q)
+			}
+		}
+	}
+	if len(s.stepping) == 0 {
+		// No stream is between two tokens, or they all wait for whole prompts anyway.
+		s.streams = emptied(s.streams)
+		s.gapSpent = 0
+		return
+	}
+	s.listWork(s.stepping)
+	s.iteration.stepped = true
+	s.iteration.progressed = true
+}
+
+// promptsGoFirst is the rule of --chunk off: streams wait while there is a prompt to compute, unless a sequence is due its first token.
+func (s *Scheduler[T]) promptsGoFirst() bool {
+	if s.config.Capacity.GetLocalChunkTokens() != Unchunked {
+		return false
+	}
+	hasPrompt := slices.ContainsFunc(s.running, func(q *Sequence[T]) bool { return q.state == Prefilling })
+	firstTokenDue := slices.ContainsFunc(s.running, func(q *Sequence[T]) bool { return q.state == Decoding && q.Generated == 0 })
+	return hasPrompt && !firstTokenDue
+}
+
+func (s *Scheduler[T]) planRestore() {
+	// With no stream to keep going, a chunk is chosen only once imports have ended and freed slots have been given out.
+	if !s.iteration.stepped && (s.iteration.progressed || s.stale) {
+		s.iteration.next = Idle
+		return
+	}
+	if s.config.Cache == nil {
+		return
+	}
+	whole, partial := s.matchPrompts()
+	if len(whole) > 0 {
+		s.iteration.restoredWhole = true
+	} else {
+		whole = s.chooseChunk(partial)
+	}
+	for _, p := range whole {
+		s.work = append(s.work, p.sequence.work(p.sequence.Cached, p.start))
+		s.iteration.progressed = true
+	}
+}
+
+func (s *Scheduler[T]) planPrefill() {
+	if s.iteration.restoredWhole {
+		return
+	}
+	_, partial := s.matchPrompts()
+	for _, p := range s.chooseChunk(partial) {
+		// The Restore action ran out of bytes, or more blocks have come since. A later iteration restores the rest.
+		if p.sequence.Cached < p.start {
+			break
+		}
+		s.work = append(s.work, p.sequence.work(p.start, p.end))
+		s.iteration.prefilled = true
+		s.iteration.progressed = true
+	}
+}
+
+// prompt is a prefilling sequence with the positions that it would compute, which start after its cached prefix.
+type prompt[T any] struct {
+	sequence   *Sequence[T]
+	start, end int
+}
+
+// matchPrompts divides the prefilling sequences into those that the cache has whole, and those that need computing.
+func (s *Scheduler[T]) matchPrompts() (whole, partial []prompt[T]) {
+	for _, q := range s.running {
+		if q.state != Prefilling {
+			continue
+		}
+		p := prompt[T]{sequence: q, start: q.Cached, end: q.target()}
+		if s.config.Cache != nil {
+			p.start = s.config.Cache.Match(q.Owner)
+		}
+		if p.start >= p.end {
+			whole = append(whole, p)
+		} else {
+			partial = append(partial, p)
+		}
+	}
+	return whole, partial
+}
+
+// chooseChunk returns the parts of the prompts that the next prefill call computes. If several prompts need
+// the same block next, only the most urgent computes it, and the others later find it in the cache.
+func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
+	if len(prompts) == 0 {
+		return nil
+	}
+	// A sequence that awaits a hand-off counts as a stream, since it may become one at any moment.
+	costs := s.config.Costs()
+	streams, step, itl := pace(costs, s.running, func(q *Sequence[T]) bool { return q.state == Decoding || q.Awaits == HandOff })
+	limit := ChunkLimit(costs, s.config.Capacity, prompts[0].start, streams, step+s.gapSpent, itl)
+
+	remaining := make([]int, len(prompts))
+	for i, p := range prompts {
+		remaining[i] = p.end - p.start
+	}
+	var blocks []kvtransfer.Key
+	for i, count := range divideChunk(limit, remaining) {
+		p := prompts[i]
+		p.end = p.start + count
+		if s.config.Cache != nil {
+			block := s.config.Cache.BlockAt(p.sequence.Owner, p.start)
+			if slices.Contains(blocks, block) {
+				continue
+			}
+			blocks = append(blocks, block)
+		}
+		chunk = append(chunk, p)
+	}
+	return chunk
+}
+
+func (s *Scheduler[T]) planCatchUp() {
+	if !s.config.DraftModel || s.iteration.prefilled || s.iteration.restoredWhole {
+		return
+	}
+	for _, q := range s.running {
+		if q.state == Decoding {
+			s.work = append(s.work, q.work(q.Cached, q.Cached))
+		}
+	}
+}
+
+// ExportTime returns how many more seconds the worker may spend on exports before its streams need their next step.
+// Streams for which exempt returns true do not mind the delay. exempt may be nil.
+func (s *Scheduler[T]) ExportTime(now time.Time, exempt func(T) bool) float64 {
+	minds := func(q *Sequence[T]) bool { return q.state != Finished && (exempt == nil || !exempt(q.Owner)) }
+	if !slices.ContainsFunc(s.streams, minds) {
+		return math.Inf(1)
+	}
+	costs := s.config.Costs()
+	_, step, itl := pace(costs, s.streams, minds)
+	return ExportLimit(costs, step, itl) - s.gapSpent - now.Sub(s.started).Seconds()
+}
+
+func (s *Scheduler[T]) prefillTime(from, end int) float64 {
+	return cost.PrefillTime(s.config.Costs(), from, end, int(s.config.Capacity.GetBatchTokens()))
+}
+
+// Report describes the worker's load to gateways. It may be called during an action, and leaves out finished sequences.
+func (s *Scheduler[T]) Report(now time.Time) (*batonv1.Load, *batonv1.Work) {
+	r := newReport(s.totals)
+	costs := s.config.Costs()
+	for _, q := range s.all {
+		if q.state != Finished {
+			count(r, q, now, costs, s.config.Capacity)
+		}
+	}
+	r.finish(s.prefillAge(now))
+	return r.load, r.work
+}
+
+// prefillAge returns for how many seconds the engine has been working on the prefill that is under way.
+func (s *Scheduler[T]) prefillAge(now time.Time) float64 {
+	if s.current == Prefill {
+		return now.Sub(s.started).Seconds()
+	}
+	if !s.config.External {
+		return 0
+	}
+	// An external engine does not show its chunks, so the whole time since admission counts.
+	for _, q := range s.running {
+		if q.state != Finished && q.prefillsHere() && q.Generated == 0 {
+			return now.Sub(q.admitted).Seconds()
+		}
+	}
+	return 0
+}
+
+// emptied readies a buffer for reuse. It zeroes the elements, or they would keep finished sequences in memory.
+func emptied[E any](buffer []E) []E {
+	clear(buffer)
+	return buffer[:0]
+}

@@ -1,0 +1,107 @@
+package workers
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"google.golang.org/grpc/codes"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/chat"
+	"github.com/baton/baton/workers/internal/external"
+)
+
+const (
+	startPoll = 250 * time.Millisecond
+	// serverHangLimit is the default limit for two health checks. A server gives each one up by itself after 20 s.
+	serverHangLimit = time.Minute
+)
+
+// Server describes the vLLM or SGLang server that a worker serves.
+type Server struct {
+	remote.Config
+	// StartLimit is how long the server may take to come up.
+	StartLimit time.Duration
+	// Slots, KVTokens and BatchTokens override the sizes that the server reports, unless they are 0.
+	Slots, KVTokens, BatchTokens int
+}
+
+// connect waits for the server to come up. It gives up at once on any error that waiting would not cure.
+func (s Server) connect(ctx context.Context, log *slog.Logger) (*remote.Server, error) {
+	deadline := time.Now().Add(s.StartLimit)
+	for attempt := 1; ; attempt++ {
+		trying, cancel := context.WithTimeoutCause(ctx, serverHangLimit, &remote.Error{Code: codes.Unavailable, Message: "it does not answer"})
+		server, err := remote.Open(trying, s.Config)
+		cancel()
+		switch {
+		case !isStarting(err):
+			return server, err
+		case time.Now().After(deadline):
+			return nil, fmt.Errorf("the server is not up after %s: %w; check --engine-url, or raise --engine-wait", s.StartLimit, err)
+		case attempt == 1:
+			log.Info("waiting for the server", "url", s.URL.Redacted(), "reason", err)
+		}
+		select {
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case <-time.After(startPoll):
+		}
+	}
+}
+
+// isStarting reports whether an error is one that a server gives while it starts: it says that it is unavailable, or does not answer.
+func isStarting(err error) bool {
+	failure, ok := errors.AsType[*remote.Error](err)
+	return ok && (failure.Code == codes.Unavailable || failure.Code == codes.Internal && failure.Status == 0)
+}
+
+// externalBackend is the backend of a vLLM or SGLang server.
+type externalBackend struct {
+	*external.Worker
+	server    *remote.Server
+	hangLimit time.Duration
+	served    backendServices
+}
+
+// openExternal connects to the server and measures its speed.
+func openExternal(ctx context.Context, p *process, s Server) (_ backend, err error) {
+	c := p.config
+	server, err := s.connect(ctx, c.Log)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			server.Close()
+		}
+	}()
+	worker := external.New(p.working, external.Config{
+		Signals: p.signals, Server: server, Slots: s.Slots, KVTokens: s.KVTokens, BatchTokens: s.BatchTokens, Peers: p.peers, Log: c.Log,
+	})
+	tokenizer, err := chat.NewRemote(ctx, server)
+	if err != nil {
+		return nil, err
+	}
+	if err := worker.Calibrate(ctx, c.SeedTime); err != nil {
+		return nil, err
+	}
+	gpus, err := openGPUs(c, nil)
+	if err != nil {
+		return nil, err
+	}
+	// Only the server can read its cache, so peers have nothing to fetch.
+	served := backendServices{tokenizer: tokenizer, kv: batonv1.UnimplementedKVServiceServer{}, store: worker.Sent, gpus: gpus, external: true}
+	return &externalBackend{Worker: worker, server: server, hangLimit: cmp.Or(c.HangLimit, serverHangLimit), served: served}, nil
+}
+
+func (b *externalBackend) run()                                      { b.Run() }
+func (b *externalBackend) close()                                    { b.server.Close() }
+func (b *externalBackend) watch(ctx context.Context) error           { return b.Health.Watch(ctx, b.hangLimit) }
+func (b *externalBackend) describe(self *batonv1.Worker)             { b.Describe(self) }
+func (b *externalBackend) report(self *batonv1.Worker) *batonv1.Work { return b.Report(self) }
+func (b *externalBackend) services() backendServices                 { return b.served }

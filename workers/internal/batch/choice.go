@@ -1,0 +1,237 @@
+package batch
+
+import (
+	"cmp"
+	"fmt"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/policy/retry"
+	"github.com/baton/baton/services/policy/sched"
+	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/sampling"
+)
+
+// choice is one completion of a decode request. It can step once all its tokens but the last have KV, wherever that came from.
+type choice struct {
+	sequence
+	request *request
+	index   int32
+	// tokens are the prompt and then the output.
+	tokens   []int32
+	sampler  *sampling.Sampler
+	handOffs retry.HandOffs
+	drafting drafting
+	// promptSaved is set once the store has had all of the prompt's blocks, including its partial last one.
+	promptSaved bool
+}
+
+// choicesOf returns the choices among the sequences of an action.
+func choicesOf(all []work) []*choice {
+	choices := make([]*choice, 0, len(all))
+	for _, work := range all {
+		if c, ok := work.Owner.phase.(*choice); ok {
+			choices = append(choices, c)
+		}
+	}
+	return choices
+}
+
+// replay takes in the output of a worker that had the choice before.
+func (c *choice) replay(output []int32) error {
+	if err := engine.CheckTokens(c.request.worker.engine, c.tokens); err != nil {
+		return err
+	}
+	if err := c.sampler.Replay(output); err != nil {
+		return fmt.Errorf("answer %d cannot be resumed: %w", c.index, err)
+	}
+	c.generated = len(output)
+	c.promptSaved = true
+	return nil
+}
+
+func (c *choice) admitted() {
+	switch c.awaits {
+	case sched.HandOff:
+		c.startHandOff()
+	case sched.SiblingKV:
+	default:
+		c.prefillHere()
+	}
+}
+
+// startHandOff asks the gateway for a prefill job, and starts the transfer that pulls its blocks.
+func (c *choice) startHandOff() { c.kv.StartHandOff(c.request.session.RequestLease()) }
+
+func (c *choice) load(bytes *int) {
+	if c.awaits == sched.HandOff {
+		c.loadHandOff(bytes)
+	} else {
+		c.loadPromptCopy(bytes)
+	}
+}
+
+// loadHandOff imports the blocks that have come from the prefill worker. If the hand-off
+// ends before all are there, the rest comes from another hand-off or from local prefill.
+func (c *choice) loadHandOff(bytes *int) {
+	outcome := c.kv.Load(bytes)
+	if !outcome.Ended {
+		return
+	}
+	c.awaits = sched.Nothing
+	if c.kv.Length == c.kv.Chain.Len() {
+		return
+	}
+	end := retry.NoPrefillWorker
+	if outcome.PullErr != nil {
+		end = retry.PullFailed
+	} else if outcome.ImportErr != nil {
+		end = retry.UnusableKV
+	}
+	if c.handOffs.Ended(end) {
+		c.request.session.ReleaseLease(outcome.PullErr)
+		c.awaits = sched.HandOff
+		c.startHandOff()
+		return
+	}
+	c.request.session.ReleaseLease(nil)
+	c.request.handOffErr = cmp.Or(outcome.PullErr, outcome.ImportErr)
+}
+
+// loadPromptCopy imports the prompt's KV from the first choice, once that has computed it.
+func (c *choice) loadPromptCopy(bytes *int) {
+	r := c.request
+	if !r.promptCopy.settled || *bytes <= 0 {
+		return
+	}
+	if r.promptCopy.state == nil {
+		c.prefillHere()
+		return
+	}
+	// A copy is a whole prompt, so no other import follows it before the next step.
+	*bytes = 0
+	c.awaits = sched.Nothing
+	if err := c.kv.ImportPrompt(r.promptCopy.state, r.promptTokens()); err != nil {
+		c.fail(fmt.Errorf("import the prompt's KV for another answer: %w", err))
+	}
+	r.dropUnneededCopy()
+}
+
+func (c *choice) preempted() {
+	r := c.request
+	r.preemptions++
+	r.reportDue = true
+	switch c.awaits {
+	case sched.CachedBlocks:
+		c.awaits = sched.Nothing
+	case sched.HandOff:
+		r.session.ReleaseLease(nil)
+		if !c.handOffs.Ended(retry.Preempted) {
+			c.awaits = sched.Nothing
+			r.handOffErr = fmt.Errorf("other requests took its KV space during %d hand-offs", c.handOffs.Count())
+		}
+	default:
+	}
+}
+
+// isAtFirstToken reports whether the choice's next step ends the prompt, and so gives all of the request's choices their first token.
+func (c *choice) isAtFirstToken() bool { return c.generated == 0 && !c.request.session.Resumed() }
+
+// emit adds a sampled token to the choice, and sends it to the gateway.
+func (c *choice) emit(token *batonv1.Token) {
+	r := c.request
+	c.kv.Chain = c.kv.Chain.Extended(c.tokens)
+	c.tokens = append(c.tokens, token.GetId())
+	c.generated++
+	if c.drafting.lookup != nil {
+		c.drafting.lookup.Observe(c.tokens)
+	}
+	if c.generated == r.session.MaxTokens {
+		token.FinishReason = cmp.Or(token.GetFinishReason(), batonv1.FinishReason_FINISH_REASON_LENGTH)
+	}
+	c.ended = token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED
+	// With GPU readings, every token carries the energy so far, because the gateway can end a choice at any token.
+	if r.reportDue || r.worker.config.GPUs != nil {
+		token.Report = r.report()
+		r.reportDue = false
+	}
+	r.session.Emit(token)
+}
+
+// exportUrgently makes the copy of the prompt's KV for the other choices, right after the first token.
+func (c *choice) exportUrgently() {
+	r := c.request
+	if c != r.choices[0] || c.generated == 0 || r.promptCopy.settled || c.kv.Corrupt {
+		return
+	}
+	if err := r.copyPrompt(); err != nil {
+		c.kv.Corrupt = true
+		r.fail(fmt.Errorf("export the prompt's KV for its other answers: %w", err))
+	}
+}
+
+// reusable returns how many of the choice's tokens have KV that a later request could use.
+func (c *choice) reusable() int { return min(c.kv.Length, c.kv.Chain.Len()) }
+
+// saveNewBlocks saves each block once it is full, and the partial last block of a finished choice.
+// Blocks that do not fit into the time wait for a later gap.
+func (c *choice) saveNewBlocks(secondsLeft *float64) {
+	if !c.request.savesBlocks() || !c.savePrompt(secondsLeft) {
+		return
+	}
+	end := c.reusable()
+	if !c.finished() {
+		end = c.kv.Chain.Boundary(end)
+	}
+	c.kv.Save(end, secondsLeft)
+}
+
+// savePrompt also saves the prompt's partial last block, for a request that repeats the prompt. It waits until
+// the first token is out, and returns false if the time ran out.
+func (c *choice) savePrompt(secondsLeft *float64) bool {
+	if c.promptSaved || c.generated == 0 || c.kv.Length == 0 {
+		return true
+	}
+	r := c.request
+	// A state that moves whole was saved before the first step, and cannot be cut back to the prompt now.
+	canSave := c == r.choices[0] && !r.worker.engine.Info().WholeState
+	if canSave && !c.kv.Save(r.promptTokens()-1, secondsLeft) {
+		return false
+	}
+	c.promptSaved = true
+	// The prefill worker keeps the prompt's blocks, so these copies are redundant. The blocks of the output are not.
+	if plan := r.session.Start.GetCache(); plan.GetSpare() && !plan.GetTransient() {
+		c.kv.Refs.Close()
+		c.kv.Refs = r.worker.config.Loader.Store.NewRefs(nil)
+	}
+	return true
+}
+
+// saveBeforeClearing keeps the choice's KV in the store: for the choice itself if it is preempted, or else for a chat's next turn.
+func (c *choice) saveBeforeClearing() {
+	if !c.finished() {
+		c.kv.ForgetSaved()
+		c.saveAll()
+	} else if c.request.savesBlocks() {
+		c.saveAll()
+	}
+}
+
+// saveAll saves KV that the engine is about to lose. What the other streams cannot wait for is dropped, and counted.
+func (c *choice) saveAll() {
+	w := c.request.worker
+	seconds := w.queue.ExportTime(func(s *sequence) bool { return s == &c.sequence })
+	if !c.kv.Save(c.reusable(), &seconds) {
+		w.engine.SkippedExport(c.kv.Unsaved(c.reusable()))
+	}
+}
+
+// reportFailure ends the whole request, unless nobody waits for this choice any more.
+func (c *choice) reportFailure(err error) {
+	if c.ctx.Err() == nil {
+		c.request.fail(err)
+	}
+}
+
+func (c *choice) freed()              { c.request.choiceFreed() }
+func (c *choice) shed(reason error)   { c.request.session.Shed(reason) }
+func (c *choice) prefillName() string { return "local prefill" }

@@ -1,0 +1,279 @@
+// Package batch runs prefill jobs and decode requests on an in-process engine, with continuous batching.
+//
+// loop.go has the worker's loop, which carries out one action of the scheduler after the other. A sequence is either
+// a prefill job (job.go) or one choice of a decode request (choice.go). step.go has the decode step.
+package batch
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/services/policy/sched"
+	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/draft"
+	"github.com/baton/baton/workers/internal/kvload"
+	"github.com/baton/baton/workers/internal/meter"
+	"github.com/baton/baton/workers/internal/runqueue"
+	"github.com/baton/baton/workers/internal/session"
+)
+
+// Config is what a Worker is made of.
+type Config struct {
+	runqueue.Signals
+	// Capacity is the engine's, with the worker's chunk setting.
+	Capacity *batonv1.Capacity
+	// Loader has the engine and the block store. Wake must be raised whenever that store changes.
+	Loader *kvload.Loader
+	Sender *kvtransfer.Sender
+	// GPUs may be nil.
+	GPUs *gpu.Monitor
+	// Speculate turns speculative decoding on: by prompt lookup, and with DraftModel if that is set.
+	Speculate  bool
+	DraftModel *draft.Model
+	Log        *slog.Logger
+}
+
+// Worker is a session.DecodeBackend and a session.PrefillBackend.
+type Worker struct {
+	// ctx is done when the worker stops.
+	ctx     context.Context
+	config  Config
+	engine  *meter.Engine
+	queue   *runqueue.Queue[*sequence]
+	stepper stepper
+	// running has the sequences that hold a slot, by slot. Only the loop uses it.
+	running map[int]*sequence
+}
+
+// New returns a worker that works for as long as ctx lasts, once Run is called.
+func New(ctx context.Context, c Config) *Worker {
+	e := c.Loader.Engine
+	tokenBytes := max(1, e.Info().BlockBytes/kvtransfer.BlockTokens)
+	w := &Worker{ctx: ctx, config: c, engine: e, running: map[int]*sequence{}}
+	w.queue = runqueue.New(sched.Config[*sequence]{
+		Capacity:   c.Capacity,
+		Costs:      e.Costs,
+		Cache:      memoryTier{},
+		TokenBytes: tokenBytes,
+		SwapTokens: int(c.Loader.Store.Capacity() / 2 / int64(tokenBytes)),
+		DraftModel: c.DraftModel != nil,
+	}, c.Signals)
+	w.stepper = stepper{worker: w, speculator: newSpeculator(e, c.DraftModel, c.Log)}
+	return w
+}
+
+// StartPrefill implements session.PrefillBackend.
+func (w *Worker) StartPrefill(lease *session.Lease) (session.Job, error) {
+	j, err := newJob(w, lease)
+	if err != nil {
+		return nil, err
+	}
+	request := sched.Request{Urgency: lease.Request.GetUrgency(), Prompt: j.kv.Chain, CacheMatch: j.kv.ExpectHits()}
+	return j.blocks, w.queue.Add(request, &j.entry)
+}
+
+// StartDecode implements session.DecodeBackend.
+func (w *Worker) StartDecode(s *session.Session) error {
+	r, err := newRequest(w, s)
+	if err != nil {
+		return err
+	}
+	entries := make([]*sched.Sequence[*sequence], len(r.choices))
+	for i, c := range r.choices {
+		entries[i] = &c.entry
+	}
+	first := r.choices[0].kv
+	request := sched.Request{Urgency: s.Start.GetUrgency(), Prompt: first.Chain, CacheMatch: first.ExpectHits(), Resumed: s.Resumed()}
+	return w.queue.Add(request, entries...)
+}
+
+// Report returns the worker's load. It is safe for concurrent use.
+func (w *Worker) Report() (*batonv1.Load, *batonv1.Work) { return w.queue.Report() }
+
+// Run is the worker's loop. It makes every call to the engine.
+func (w *Worker) Run() {
+	for w.ctx.Err() == nil {
+		action := w.queue.Next()
+		switch action.Kind {
+		case sched.Free:
+			w.free(action.Work)
+		case sched.Preempt:
+			w.preempt(action.Work)
+		case sched.Admit:
+			w.admit(action.Work)
+		case sched.Load:
+			w.load(action.Work, action.Bytes)
+		case sched.Step:
+			w.stepper.step(choicesOf(action.Work))
+		case sched.Export:
+			w.export(action.Work)
+		case sched.Restore:
+			w.restore(action.Work, action.Bytes, action.FreeTokens)
+		case sched.Prefill:
+			w.prefill(action.Work)
+		case sched.CatchUp:
+			w.stepper.speculator.catchUp(w.ctx, choicesOf(action.Work))
+		case sched.Idle:
+			w.idle()
+		}
+		for _, work := range action.Work {
+			w.update(work.Owner)
+		}
+	}
+	// This saves the sequences' KV, which the disk tier then keeps across the restart.
+	for _, s := range w.running {
+		w.detach(s)
+	}
+	w.config.Loader.Wait()
+}
+
+// update tells the scheduler what has become of a sequence.
+func (w *Worker) update(s *sequence) {
+	w.queue.Update(&s.entry, sched.Progress{Cached: s.kv.Length, Generated: s.generated, Awaits: s.awaits})
+	if s.finished() {
+		w.queue.Finish(&s.entry)
+	}
+}
+
+func (w *Worker) free(finished []work) {
+	for _, work := range finished {
+		s := work.Owner
+		s.ended = true
+		if work.Slot != sched.NoSlot {
+			w.detach(s)
+		}
+		s.phase.freed()
+	}
+}
+
+func (w *Worker) preempt(preempted []work) {
+	for _, work := range preempted {
+		w.detach(work.Owner)
+		work.Owner.phase.preempted()
+	}
+}
+
+// detach saves what is worth keeping of a sequence's KV, and clears its slot.
+func (w *Worker) detach(s *sequence) {
+	s.phase.saveBeforeClearing()
+	w.stepper.speculator.clear(s.kv.Slot)
+	delete(w.running, s.kv.Slot)
+	s.kv.Detach()
+}
+
+func (w *Worker) admit(admitted []work) {
+	for _, work := range admitted {
+		s := work.Owner
+		s.kv.Attach(work.Slot)
+		w.running[work.Slot] = s
+		s.phase.admitted()
+	}
+}
+
+func (w *Worker) load(awaiting []work, bytes int) {
+	for _, work := range awaiting {
+		s := work.Owner
+		switch {
+		case s.finished():
+		case s.awaits == sched.CachedBlocks:
+			s.loadCachedBlocks(&bytes)
+		default:
+			s.phase.load(&bytes)
+		}
+	}
+}
+
+// export sends the new blocks of prefill jobs, and saves those of choices as far as the streams' ITL objective allows.
+func (w *Worker) export(running []work) {
+	for _, work := range running {
+		work.Owner.phase.exportUrgently()
+	}
+	choices := choicesOf(running)
+	if len(choices) == 0 {
+		return
+	}
+	seconds := w.queue.ExportTime(nil)
+	// Finished choices go first, because their blocks cannot wait for a later gap.
+	for _, c := range choices {
+		if c.finished() {
+			c.saveNewBlocks(&seconds)
+		}
+	}
+	for _, c := range choices {
+		if !c.finished() {
+			c.saveNewBlocks(&seconds)
+		}
+	}
+}
+
+func (w *Worker) restore(prompts []work, bytes, freeTokens int) {
+	for _, work := range prompts {
+		s := work.Owner
+		s.kv.Restore(work.End, &bytes)
+		if s.kv.Length == work.End && work.End < s.kv.Chain.Len() {
+			s.kv.ReusePartialBlock(s.reservation() + freeTokens)
+		}
+	}
+}
+
+// prefill computes one chunk. Jobs and choices both come through here, so at equal chunk sizes they compute the same KV.
+func (w *Worker) prefill(chunk []work) {
+	ctx := w.ctx
+	if len(chunk) == 1 {
+		// No other sequence needs this call, so it can end as soon as its client leaves.
+		ctx = chunk[0].Owner.ctx
+	}
+	spans := make([]engine.Span, len(chunk))
+	for i, work := range chunk {
+		spans[i] = engine.Span{Slot: work.Slot, Start: work.Start, Tokens: work.Owner.kv.Chain.Tokens()[work.Start:work.End]}
+	}
+	started := time.Now()
+	_, err := w.engine.Compute(ctx, spans)
+	for _, work := range chunk {
+		s := work.Owner
+		if err != nil {
+			s.fail(fmt.Errorf("%s failed: %w", s.phase.prefillName(), err))
+			continue
+		}
+		s.kv.Length = work.End
+		// After a preemption or a migration, a chunk can also cover output tokens.
+		s.kv.Stats.AddChunk(started, max(0, min(work.End, s.entry.PromptTokens)-work.Start))
+		s.energy.add(w.joules(work.End - work.Start))
+	}
+}
+
+// idle returns when the loop is woken. Meanwhile the engine prepares for later calls, with
+// pauses in which the worker's other goroutines can send the last tokens and take in new requests.
+func (w *Worker) idle() {
+	const pause = 5 * time.Millisecond
+	prepare := time.After(pause)
+	for {
+		select {
+		case <-w.config.Wake:
+			return
+		case <-w.ctx.Done():
+			return
+		case <-prepare:
+			if w.engine.Prepare() {
+				prepare = time.After(pause)
+			}
+		}
+	}
+}
+
+// joules returns the energy of so many tokens of the latest engine call, at the latest power reading. It is nil without a reading.
+func (w *Worker) joules(tokens int) *float64 {
+	readings, _ := w.config.GPUs.State()
+	watts := gpu.Sum(readings, func(g *batonv1.GPU) *float64 { return g.PowerWatts })
+	if watts == nil {
+		return nil
+	}
+	return new(*watts * w.engine.Share(tokens))
+}
+
+func (w *Worker) isDraining() bool { return w.config.Draining.Err() != nil }
