@@ -80,7 +80,7 @@ type Config struct {
 	DrainLimit time.Duration
 	// Changed, if set, is given the warm workers whenever one joins or leaves. It must not use the gateway.
 	Changed  func([]*batonv1.Worker)
-	Patience Patience
+	Timeouts Timeouts
 	Log      *slog.Logger
 	// RequestLog, if set, gets a line for each request, and Tracer its spans.
 	RequestLog *slog.Logger
@@ -89,14 +89,14 @@ type Config struct {
 	Unobserved bool
 }
 
-// Patience has the timeouts for clients. A zero value means the default.
-type Patience struct {
+// Timeouts say how long a client may take. A zero value means the default.
+type Timeouts struct {
 	// Header and Body are for sending the request. Write is for each single write, so a stream lasts as long as its client reads.
 	Header, Body, Write time.Duration
 }
 
-func (p Patience) orDefault() Patience {
-	return Patience{Header: cmp.Or(p.Header, 10*time.Second), Body: cmp.Or(p.Body, time.Minute), Write: cmp.Or(p.Write, time.Minute)}
+func (t Timeouts) orDefault() Timeouts {
+	return Timeouts{Header: cmp.Or(t.Header, 10*time.Second), Body: cmp.Or(t.Body, time.Minute), Write: cmp.Or(t.Write, time.Minute)}
 }
 
 // idleLimit is how long a client's connection may be unused before HTTP closes it or gRPC pings it.

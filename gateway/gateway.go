@@ -56,7 +56,7 @@ type Gateway struct {
 
 // New returns a gateway that knows no worker yet.
 func New(c Config) *Gateway {
-	c.Patience = c.Patience.orDefault()
+	c.Timeouts = c.Timeouts.orDefault()
 	g := &Gateway{config: c, health: health.NewServer(), firstReady: make(chan struct{}), readyTime: newReadyTime()}
 	started := time.Now()
 	g.markReady = sync.OnceFunc(func() {
@@ -131,10 +131,10 @@ func (g *Gateway) Serve(stopping context.Context) error {
 	r := g.newRelay(ctx, workers, nats, fallbacks, observer)
 
 	ring := keys.NewRing(c.Keys, c.OpenLimits)
-	grpcServer := newGRPCServer(ring, r, c.Patience, g.health)
+	grpcServer := newGRPCServer(ring, r, c.Timeouts, g.health)
 	batonv1.RegisterInferenceServiceServer(grpcServer,
-		inference{relay: r, registry: g.registry, autoscaler: g.autoscaler, writeLimit: c.Patience.Write})
-	batonv1.RegisterOperatorServiceServer(grpcServer, operator{relay: r, observer: observer, writeLimit: c.Patience.Write})
+		inference{relay: r, registry: g.registry, autoscaler: g.autoscaler, writeLimit: c.Timeouts.Write})
+	batonv1.RegisterOperatorServiceServer(grpcServer, operator{relay: r, observer: observer, writeLimit: c.Timeouts.Write})
 	rest, err := newREST(ctx, r)
 	if err != nil {
 		return err

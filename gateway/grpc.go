@@ -32,11 +32,11 @@ const maxHeaderBytes = 64 << 10
 type watchdogKey struct{}
 
 // newGRPCServer returns a server with the health and reflection services. The caller registers Baton's own services.
-func newGRPCServer(ring *keys.Ring, backend api.Backend, patience Patience, status *health.Server) *grpc.Server {
+func newGRPCServer(ring *keys.Ring, backend api.Backend, timeouts Timeouts, status *health.Server) *grpc.Server {
 	server := grpc.NewServer(
 		grpc.MaxRecvMsgSize(rpc.MaxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
-		grpc.ConnectionTimeout(patience.Header),
+		grpc.ConnectionTimeout(timeouts.Header),
 		grpc.WaitForHandlers(true),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: idleLimit}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
@@ -53,7 +53,7 @@ func newGRPCServer(ring *keys.Ring, backend api.Backend, patience Patience, stat
 			}
 			caller.Arrived = caller.Arrived.Add(-timeInREST(ctx, header))
 			ctx, cancel := context.WithCancel(caller.Attach(ctx))
-			watchdog := time.AfterFunc(patience.Body, cancel)
+			watchdog := time.AfterFunc(timeouts.Body, cancel)
 			context.AfterFunc(ctx, func() { watchdog.Stop() })
 			return context.WithValue(ctx, watchdogKey{}, watchdog), nil
 		}),

@@ -25,7 +25,7 @@ import (
 )
 
 func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, metrics http.Handler, ready func() bool) *http.Server {
-	g := guard{ring: ring, backend: backend, patience: c.Patience}
+	g := guard{ring: ring, backend: backend, timeouts: c.Timeouts}
 	mux := http.NewServeMux()
 	mux.Handle("/v1/", g.wrap(openai.Handler(backend), openai.Fail))
 	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
@@ -33,7 +33,7 @@ func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, m
 	console.Register(mux)
 	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		timed := newTimedWriter(w, c.Patience.Write)
+		timed := newTimedWriter(w, c.Timeouts.Write)
 		defer timed.close()
 		_, _ = io.WriteString(timed, openapi.Document)
 	})
@@ -47,7 +47,7 @@ func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, m
 	}
 	return &http.Server{
 		Handler: handler, MaxHeaderBytes: maxHeaderBytes, ErrorLog: slog.NewLogLogger(c.Log.Handler(), slog.LevelWarn),
-		ReadHeaderTimeout: c.Patience.Header, ReadTimeout: c.Patience.Body, IdleTimeout: idleLimit,
+		ReadHeaderTimeout: c.Timeouts.Header, ReadTimeout: c.Timeouts.Body, IdleTimeout: idleLimit,
 	}
 }
 
@@ -55,7 +55,7 @@ func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, m
 type guard struct {
 	ring     *keys.Ring
 	backend  api.Backend
-	patience Patience
+	timeouts Timeouts
 }
 
 // wrap returns a handler whose requests have an api.Caller and a body in memory. fail writes an error in the front end's format.
@@ -68,7 +68,7 @@ func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) ht
 		if err == nil {
 			body, err = g.readBody(w, r)
 		}
-		timed := newTimedWriter(w, g.patience.Write)
+		timed := newTimedWriter(w, g.timeouts.Write)
 		defer timed.close()
 		if err != nil {
 			g.backend.Rejected(r.Context(), r.URL.Path, err)
@@ -94,7 +94,7 @@ func (g guard) readBody(w http.ResponseWriter, r *http.Request) (body []byte, er
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return nil, &api.Error{
 			Code: codes.DeadlineExceeded, Reason: api.TooSlow,
-			Message: fmt.Sprintf("the body did not arrive within %s", g.patience.Body),
+			Message: fmt.Sprintf("the body did not arrive within %s", g.timeouts.Body),
 		}
 	case err != nil:
 		return nil, &api.Error{Code: codes.InvalidArgument, Message: "cannot read the body: " + err.Error()}

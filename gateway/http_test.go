@@ -56,7 +56,7 @@ func overEachProtocol(t *testing.T, handler func(http.ResponseWriter) error, che
 				accepted := make(chan net.Conn)
 				listener := pipeListener{accepted: accepted, close: sync.OnceFunc(func() { close(accepted) })}
 				ended := make(chan error, 1)
-				g := guard{ring: keys.NewRing(nil, Limits{}), patience: Patience{Write: writeLimit}}
+				g := guard{ring: keys.NewRing(nil, Limits{}), timeouts: Timeouts{Write: writeLimit}}
 				guarded := g.wrap(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { ended <- handler(w) }), nil)
 				server := &http.Server{Protocols: protocols, Handler: guarded, ReadTimeout: time.Minute}
 				go func() { _ = server.Serve(listener) }()

@@ -375,7 +375,7 @@ func TestAStreamLeavesADrainingWorkerOnlyForABetterPlace(t *testing.T) {
 func TestADrainWaitsForASlowReader(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t, "", gateway.Config{})
-	w := c.addLinked(workers.Config{Role: roles.Decode, DrainLimit: testkit.Patience})
+	w := c.addDecoders(1, workers.Config{DrainLimit: testkit.Patience})[0]
 	stream := testkit.Must(c.narrowClient().GenerateStream(t.Context(), bulky(greedy(seeded(10), 1000), 8)))
 	testkit.Eventually(t, "all is generated", func() bool { return c.account(w.worker).GetCounters().GetGeneratedTokens() == 8000 })
 	w.cancel()

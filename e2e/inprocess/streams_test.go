@@ -206,7 +206,7 @@ func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
 		// held reports whether the gateway still has the slow reader's request.
 		start := func(t *testing.T, limit time.Duration) (c *cluster, w *worker, held func() bool) {
 			c = newCluster(t, testkit.Tiny{}.Write(t), gateway.Config{
-				Patience: gateway.Patience{Write: limit}, Keys: []gateway.Key{
+				Timeouts: gateway.Timeouts{Write: limit}, Keys: []gateway.Key{
 					{Secret: "slow", Limits: gateway.Limits{Concurrency: 1}}, {Secret: "other"},
 				},
 			})
@@ -241,7 +241,7 @@ func TestASlowReaderCostsOnlyItsOwnStream(t *testing.T) {
 }
 
 func TestASlowOrHugeRequestIsRefused(t *testing.T) {
-	c := newCluster(t, "", gateway.Config{Patience: gateway.Patience{Body: 100 * time.Millisecond}})
+	c := newCluster(t, "", gateway.Config{Timeouts: gateway.Timeouts{Body: 100 * time.Millisecond}})
 	for _, path := range []string{"/v1/completions", "/baton/v1/generate"} {
 		for length, want := range map[int]string{100: " 408 ", 1 << 30: " 413 "} {
 			testkit.WantText(t, testkit.Must(bufio.NewReader(c.raw(postOf(path, "{", length))).ReadString('\n')), want)
@@ -255,7 +255,7 @@ func TestASlowOrHugeRequestIsRefused(t *testing.T) {
 	_, err := c.Generate(t.Context(), &batonv1.GenerateRequest{Prompt: strings.Repeat("a", 9<<20)})
 	testkit.WantError(t, err, "larger than max")
 
-	c = newCluster(t, "", gateway.Config{Patience: gateway.Patience{Header: 100 * time.Millisecond}})
+	c = newCluster(t, "", gateway.Config{Timeouts: gateway.Timeouts{Header: 100 * time.Millisecond}})
 	if reply, err := io.ReadAll(c.raw("POST /v1/completions HTTP/1.1\r\n")); err != nil || strings.Contains(string(reply), " 200 ") {
 		t.Errorf("half a header gave %q, %v", reply, err)
 	}

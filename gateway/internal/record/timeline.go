@@ -179,7 +179,8 @@ func (t *Timeline) AddToken(now time.Time, choice int) (gap time.Duration, hadTo
 	times := &t.tokens
 	if times.count == 0 {
 		times.first = now
-	} else if times.count == t.tokensBeforeAttempt {
+	}
+	if firstAfterResume := times.count > 0 && times.count == t.tokensBeforeAttempt; firstAfterResume {
 		t.migrations++
 	}
 	for len(times.lastByChoice) <= choice {

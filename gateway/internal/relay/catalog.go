@@ -81,7 +81,7 @@ func (c *Catalog) resolve(name string) (string, error) {
 	case name == "":
 		return "", api.Invalid("model", "must be one of: "+strings.Join(served, ", "))
 	default:
-		names := append(served, slices.Sorted(maps.Keys(c.aliases))...)
+		names := slices.Concat(served, slices.Sorted(maps.Keys(c.aliases)))
 		return "", &api.Error{
 			Code: codes.NotFound, Field: "model", Reason: "model_not_found",
 			Message: fmt.Sprintf("the model %.100q is not served here; use one of: %s", name, strings.Join(names, ", ")),

@@ -1,4 +1,4 @@
-// Calls to the gateway. The key lasts as long as the tab.
+// Calls to the gateway's REST API. The operator's key is kept only for as long as the browser tab is open.
 
 export class Refusal extends Error {
   /** @param {number} status @param {string} message */
@@ -20,7 +20,8 @@ export async function call(path, options) {
   const response = await fetch(`baton/v1/${path}`, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
   if (response.ok) return response;
   const body = await response.json().catch(() => ({}));
-  const message = response.status === 401 ? (key ? "That key is wrong." : "This gateway has keys. Its console needs the one from --operator-key.") : (body.error ?? body).message;
+  const keyProblem = key ? "That key is wrong." : "This gateway has keys. Its console needs the one from --operator-key.";
+  const message = response.status === 401 ? keyProblem : (body.error ?? body).message;
   throw new Refusal(response.status, message ?? response.statusText);
 }
 

@@ -20,7 +20,8 @@ export function histogram(d, width) {
     const height = Math.max(2, ((base - top) * count) / most);
     const late = from >= 0.999 * (d.objective_ms ?? Infinity);
     if (count > 0) {
-      chart.append(svg("rect", { x: x(from) + 0.5, y: base - height, width: Math.max(1, x(to) - x(from) - 1), height, rx: 1.5, class: late ? "late" : "" },
+      chart.append(svg("rect", { x: x(from) + 0.5, y: base - height, width: Math.max(1, x(to) - x(from) - 1), height, rx: 1.5,
+        class: late ? "late" : "" },
         svg("title", {}, `${count} from ${time(from)} to ${time(to)}`)));
     }
   });
@@ -50,11 +51,13 @@ function part(share, stage, offset = 0) {
 export const gauge = (share) => html("div", { class: "bar" }, part(share, ""));
 
 /** @param {Stages} stages @param {number} whole the milliseconds of a full bar */
-export const stageBar = (stages, whole) => html("div", { class: "bar" }, ...Object.entries(stages).map(([stage, ms]) => part(ms / whole, stage)));
+export const stageBar = (stages, whole) =>
+  html("div", { class: "bar" }, ...Object.entries(stages).map(([stage, ms]) => part(ms / whole, stage)));
 
 /** @param {Stages} stages */
 export const legend = (stages) =>
-  html("div", { class: "legend" }, ...Object.entries(stages).map(([stage, ms]) => html("span", { "data-stage": stage }, `${spaced(stage)} ${time(ms)}`)));
+  html("div", { class: "legend" },
+    ...Object.entries(stages).map(([stage, ms]) => html("span", { "data-stage": stage }, `${spaced(stage)} ${time(ms)}`)));
 
 /** @param {Stages} stages */
 export const total = (stages) => Object.values(stages).reduce((sum, ms) => sum + ms, 0);
@@ -64,7 +67,8 @@ export function waterfall(stages) {
   const [chart, whole] = [html("div", { class: "waterfall" }), total(stages)];
   let at = 0;
   for (const [stage, ms] of Object.entries(stages)) {
-    chart.append(html("span", {}, spaced(stage)), html("div", { class: "bar" }, part(ms / whole, stage, at / whole)), html("span", { class: "number" }, time(ms)));
+    chart.append(html("span", {}, spaced(stage)), html("div", { class: "bar" }, part(ms / whole, stage, at / whole)),
+      html("span", { class: "number" }, time(ms)));
     at += ms;
   }
   return chart;
@@ -76,11 +80,14 @@ export function strip(gaps, objective) {
   const [longest, step] = [Math.max(...gaps, 0.001), Math.min(14, width / gaps.length)];
   const y = (/** @type {number} */ ms) => base - ((base - top) * ms) / longest;
   const chart = svg("svg", { viewBox: `0 0 ${width} ${base + 1}`, class: "strip", role: "img", "aria-label": "Gaps between tokens" },
-    svg("text", { x: 0, y: top - 5 }, time(longest)), svg("line", { x1: 0, x2: width, y1: top, y2: top }), svg("line", { x1: 0, x2: width, y1: base, y2: base }));
+    svg("text", { x: 0, y: top - 5 }, time(longest)), svg("line", { x1: 0, x2: width, y1: top, y2: top }),
+    svg("line", { x1: 0, x2: width, y1: base, y2: base }));
   gaps.forEach((ms, i) => {
     const height = Math.max(1, base - y(ms));
-    chart.append(svg("rect", { x: i * step, y: base - height, width: 0.8 * step, height, class: ms > (objective ?? Infinity) ? "late" : "" }, svg("title", {}, time(ms))));
+    chart.append(svg("rect", { x: i * step, y: base - height, width: 0.8 * step, height,
+      class: ms > (objective ?? Infinity) ? "late" : "" }, svg("title", {}, time(ms))));
   });
-  if (objective && objective < longest) chart.append(svg("line", { x1: 0, x2: width, y1: y(objective), y2: y(objective), class: "objective" }));
+  if (objective && objective < longest) chart.append(svg("line",
+    { x1: 0, x2: width, y1: y(objective), y2: y(objective), class: "objective" }));
   return chart;
 }

@@ -1,4 +1,4 @@
-// Elements and numbers. Strings only ever become text nodes or attribute values.
+// Helpers that build elements and format numbers. A string only ever becomes a text node or an attribute value, never markup.
 
 /** @typedef {Node | string | false | undefined} Child */
 /** @typedef {{[name: string]: string | number}} Attributes */
@@ -14,12 +14,13 @@ function fill(element, attributes, children) {
 export const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
 
 /** @param {string} tag @param {Attributes} attributes @param {Child[]} children */
-export const svg = (tag, attributes, ...children) => fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 /** @param {string} id */
 export const byId = (id) => /** @type {HTMLElement & {value: string}} */ (document.getElementById(id));
 
-// Leaves equal content alone, so that a selection outlasts a refresh.
+// Replaces an element's children unless they are unchanged, so that the user's text selection survives a refresh.
 /** @param {Element} parent @param {Child[]} children */
 export function show(parent, ...children) {
   const next = fill(/** @type {Element} */ (parent.cloneNode()), {}, children);
@@ -27,7 +28,8 @@ export function show(parent, ...children) {
 }
 
 /** @param {number} value */
-export const rounded = (value) => value.toLocaleString("en", value >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: value >= 10 ? 3 : 2 });
+export const rounded = (value) =>
+  value.toLocaleString("en", value >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: value >= 10 ? 3 : 2 });
 
 /** @param {number | undefined} ms */
 export const time = (ms) => (ms === undefined ? "–" : ms >= 10_000 ? `${rounded(ms / 1000)} s` : `${rounded(ms)} ms`);

@@ -7,15 +7,15 @@ import { enablePrompt } from "./prompt.js";
 import { showRequests } from "./requests.js";
 import { showWorkers } from "./workers.js";
 
-const pause = 1000;
+const refreshIntervalMs = 1000;
 const lists = /** @type {const} */ (["recent", "slowest"]);
 
 /** @type {typeof lists[number]} */
 let list = "recent";
 /** @type {string[]} */
 const models = [];
-// Each refresh takes a number, and only the latest may draw or go on.
-let turn = 0;
+// Each refresh takes the next number. Only the latest refresh may draw, or schedule another.
+let latestRefresh = 0;
 
 /** @param {boolean} locked */
 function lock(locked) {
@@ -38,18 +38,19 @@ function draw(activity, fleet, asked) {
   showRequests(activity, list, asked);
 }
 
-/** @param {boolean} asked by the operator, and not by the clock */
+/** @param {boolean} asked is true if the operator caused this refresh, and false if the timer did */
 async function refresh(asked) {
-  const own = ++turn;
+  const own = ++latestRefresh;
   try {
     if (asked || !document.hidden) {
-      const [activity, fleet] = await Promise.all([getActivity({ model: byId("model").value, class: byId("class").value, window_seconds: byId("window").value }), getStatus()]);
-      if (own !== turn) return;
+      const filters = { model: byId("model").value, class: byId("class").value, window_seconds: byId("window").value };
+      const [activity, fleet] = await Promise.all([getActivity(filters), getStatus()]);
+      if (own !== latestRefresh) return;
       show(byId("state"));
       draw(activity, fleet, asked);
     }
   } catch (error) {
-    if (own !== turn) return;
+    if (own !== latestRefresh) return;
     if (error instanceof Refusal && (error.status === 401 || error.status === 403)) {
       show(byId("refusal"), error.message);
       lock(true);
@@ -58,7 +59,7 @@ async function refresh(asked) {
     }
     show(byId("state"), error instanceof Refusal ? error.message : "The gateway does not answer, so these figures are old.");
   }
-  setTimeout(() => own === turn && refresh(false), pause);
+  setTimeout(() => own === latestRefresh && refresh(false), refreshIntervalMs);
 }
 
 byId("login").addEventListener("submit", (event) => {
@@ -80,7 +81,8 @@ const root = document.documentElement;
 root.dataset.theme = localStorage.getItem("theme") ?? "";
 byId("theme").addEventListener("click", () => {
   const dark = root.dataset.theme ? root.dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-  localStorage.setItem("theme", (root.dataset.theme = dark ? "light" : "dark"));
+  root.dataset.theme = dark ? "light" : "dark";
+  localStorage.setItem("theme", root.dataset.theme);
 });
 
 enablePrompt(() => byId("model").value || models[0] || "");

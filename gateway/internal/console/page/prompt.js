@@ -1,4 +1,4 @@
-// The prompt box.
+// The prompt box, which sends a chat and shows the answer with its record.
 
 import { call, getActivity } from "./api.js";
 import { byId, html } from "./dom.js";
@@ -21,7 +21,8 @@ async function* lines(response) {
 /** @param {string} model @param {AbortSignal} signal */
 async function ask(model, signal) {
   const [answer, tier] = [byId("answer"), byId("class").value];
-  const body = JSON.stringify({ model, service_tier: tier, messages: [{ role: "user", content: byId("prompt").value }], parameters: { max_tokens: maxTokens } });
+  const body = JSON.stringify({ model, service_tier: tier, messages: [{ role: "user", content: byId("prompt").value }],
+    parameters: { max_tokens: maxTokens } });
   let id = "";
   for await (const { result, error } of lines(await call("chat/stream", { method: "POST", body, signal }))) {
     if (error) throw new Error(error.message);
@@ -33,7 +34,7 @@ async function ask(model, signal) {
   if (own) byId("account").append(detail(own, activity));
 }
 
-/** @param {() => string} model says which one to ask */
+/** @param {() => string} model returns the name of the model to ask */
 export function enablePrompt(model) {
   const [form, send, stop] = [/** @type {HTMLFormElement} */ (document.getElementById("ask")), byId("send"), byId("stop")];
   byId("prompt").addEventListener("keydown", (event) => {

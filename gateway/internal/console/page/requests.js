@@ -1,4 +1,4 @@
-// The lists of requests, and what one opens into.
+// The lists of recent and of slowest requests, and the details that a click on a request opens.
 
 import { stageBar, strip, waterfall } from "./charts.js";
 import { byId, bytes, html, rounded, spaced, time } from "./dom.js";
@@ -14,13 +14,17 @@ function facts(s) {
   const r = s.record;
   /** @type {[string, string | false | undefined][]} */
   const all = [
-    ["Error", s.error], ["Request", s.request_id], ["Trace", r?.trace_id], ["Model", [s.model, s.class].filter(Boolean).join(", ")], ["Route", r && (r.reason || r.route)],
+    ["Error", s.error], ["Request", s.request_id], ["Trace", r?.trace_id], ["Model", [s.model, s.class].filter(Boolean).join(", ")],
+    ["Route", r && (r.reason || r.route)],
     ["Predicted TTFT", r?.predicted_ttft_ms !== undefined && time(r.predicted_ttft_ms)], ["Whole request", time(s.duration_ms)],
-    ["Cached", s.usage && `${s.usage.cached_tokens} of ${s.usage.prompt_tokens} prompt tokens`], ["KV handed over", Number(r?.kv_bytes) > 0 && bytes(Number(r?.kv_bytes))],
-    ["Energy", r?.joules_per_token !== undefined && `${rounded(r.joules_per_token)} J/token`], ["Preemptions", !!r?.preemptions && String(r.preemptions)],
+    ["Cached", s.usage && `${s.usage.cached_tokens} of ${s.usage.prompt_tokens} prompt tokens`],
+    ["KV handed over", Number(r?.kv_bytes) > 0 && bytes(Number(r?.kv_bytes))],
+    ["Energy", r?.joules_per_token !== undefined && `${rounded(r.joules_per_token)} J/token`],
+    ["Preemptions", !!r?.preemptions && String(r.preemptions)],
     ["Throttled", r?.throttled_workers.join(", ")], ["Fallbacks", r?.fallbacks.join("; ")], ["Warnings", r?.warnings.join("; ")],
   ];
-  return html("dl", { class: "facts wide" }, ...all.flatMap(([name, value]) => (value ? [html("dt", {}, name), html("dd", {}, value)] : [])));
+  return html("dl", { class: "facts wide" }, ...all.flatMap(([name, value]) => (value ? [html("dt", {}, name),
+    html("dd", {}, value)] : [])));
 }
 
 /** @param {RequestSummary} s @param {Activity} a */
@@ -44,7 +48,8 @@ function row(s, a, longest, open) {
     html("span", { class: s.class === a.class && (ms ?? 0) > (d.objective_ms ?? Infinity) ? "number bad" : "number" }, time(ms));
   const opening = html("details", { "data-request": identity(s) }, html("summary", { class: "request" },
     html("span", { class: "quiet" }, new Date(s.arrived).toLocaleTimeString("en-GB")), html("span", { class: "id" }, s.request_id),
-    html("span", {}, s.outcome !== "ok" && html("span", { class: s.outcome === "cancelled" ? "tag quiet" : "tag bad" }, spaced(s.outcome)), r && ` ${path(r)}`),
+    html("span", {}, s.outcome !== "ok" && html("span", { class: s.outcome === "cancelled" ? "tag quiet" : "tag bad" }, spaced(s.outcome)),
+      r && ` ${path(r)}`),
     html("span", { class: "number" }, s.usage && `${s.usage.prompt_tokens} + ${s.usage.completion_tokens}`),
     against(r?.ttft_ms, a.ttft), stageBar(r ? stagesOf(r) : {}, longest), against(r?.itl_ms?.p95, a.itl)));
   const fill = () => opening.append(detail(s, a));
@@ -56,7 +61,11 @@ function row(s, a, longest, open) {
 
 let shown = "";
 
-/** @param {Activity} a @param {"recent" | "slowest"} which @param {boolean} force also while a request is open; if still listed, it stays open */
+/**
+ * @param {Activity} a
+ * @param {"recent" | "slowest"} which
+ * @param {boolean} force redraws even while a request is open. That request stays open if it is still listed.
+ */
 export function showRequests(a, which, force) {
   const [list, requests] = [byId("requests"), a[which]];
   const open = () => Array.from(list.querySelectorAll("details[open]"), (e) => e.getAttribute("data-request"));

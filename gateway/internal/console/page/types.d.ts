@@ -17,12 +17,15 @@ interface RequestSummary {
   usage?: Usage; record?: RequestRecord; gaps_ms: number[]; gaps_per_value: number;
 }
 
-interface Distribution { count: number; percentiles_ms?: Percentiles; objective_ms?: number; met?: boolean; bounds_ms: number[]; bins: number[] }
+interface Distribution {
+  count: number; percentiles_ms?: Percentiles; objective_ms?: number; met?: boolean; bounds_ms: number[]; bins: number[];
+}
 interface Diagnosis { stage: string; share: number; cause: string; advice: string; requests: number; stages_ms: Stages }
 
 interface Activity {
   class: string; ttft: Distribution; itl: Distribution; diagnosis?: Diagnosis;
-  waiting: number; longest_wait_ms: number; unanswered: number; longest_unanswered_ms: number; recent: RequestSummary[]; slowest: RequestSummary[];
+  waiting: number; longest_wait_ms: number; unanswered: number; longest_unanswered_ms: number;
+  recent: RequestSummary[]; slowest: RequestSummary[];
 }
 
 interface GPUReading {
