@@ -43,14 +43,15 @@ func (r *reporter) announce(ctx context.Context, b *bus.Bus, presence func() *ba
 }
 
 // presence builds a message of at most maxBytes. Changes to the cache that do not fit follow in the next messages.
-func (r *reporter) presence(fixed *batonv1.Worker, b backend, draining context.Context, maxBytes int) *batonv1.Presence {
+// drainReason is nil unless the worker is draining.
+func (r *reporter) presence(fixed *batonv1.Worker, b backend, drainReason error, maxBytes int) *batonv1.Presence {
 	const hintBytes, envelopeBytes, maxHints = 8, 64, 8192
 	services := b.services()
 	self := proto.CloneOf(fixed)
 	work := b.report(self)
 	self.Gpus, _ = services.gpus.State()
-	if reason := context.Cause(draining); reason != nil {
-		self.Draining = reason.Error()
+	if drainReason != nil {
+		self.Draining = drainReason.Error()
 	}
 	self.Counters.GeneratedTokens = work.GetTotals().GetGeneratedTokens()
 	self.Rates = r.rates.update(time.Now(), self, max(len(self.GetGpus()), services.gpuCount))

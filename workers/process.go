@@ -137,7 +137,7 @@ func (p *process) serve(ctx context.Context, b backend) error {
 	running.Go(func() error {
 		defer server.Stop()
 		p.reporter.announce(p.working, p.bus, func() *batonv1.Presence {
-			return p.reporter.presence(p.self, b, p.signals.Draining, p.bus.MaxBytes())
+			return p.reporter.presence(p.self, b, context.Cause(p.signals.Draining), p.bus.MaxBytes())
 		})
 		p.announceLeaving()
 		return nil

@@ -343,7 +343,7 @@ func TestHowLongAPromptHoldsUpAStream(t *testing.T) {
 			} else {
 				most = max(most, since)
 				since = 0
-				steps = steps + 1
+				steps++
 			}
 		}
 		return most

@@ -13,86 +13,112 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-// Whatever arrives and is cancelled, no slot is given out twice, the reservations fit, and every sequence is freed exactly once.
+// checkedWorker carries out a scheduler's actions, and fails if one is impossible.
+type checkedWorker struct {
+	t         *rapid.T
+	capacity  *batonv1.Capacity
+	scheduler *Scheduler[int]
+	now       time.Time
+	// A sequence's Owner is its index in sequences.
+	sequences []*Sequence[int]
+	bySlot    map[int]*Sequence[int]
+	freed     map[int]bool
+}
+
+func (w *checkedWorker) next() (idle bool) {
+	w.now = w.now.Add(time.Second)
+	action := w.scheduler.Next(w.now)
+	for _, work := range action.Work {
+		w.check(action.Kind, work)
+		w.perform(action.Kind, work)
+	}
+	used := 0
+	for _, q := range w.bySlot {
+		used += q.Cached
+	}
+	if used > int(w.capacity.GetKvTokens()) {
+		w.t.Fatalf("the slots hold %d tokens", used)
+	}
+	return action.Kind == Idle
+}
+
+func (w *checkedWorker) check(kind Kind, work Work[int]) {
+	holder := w.bySlot[work.Slot]
+	var possible bool
+	switch {
+	case kind == Admit:
+		possible = holder == nil && work.Slot >= 0 && work.Slot < int(w.capacity.GetSlots())
+	case kind == Free && work.Slot == NoSlot:
+		possible = true
+	default:
+		possible = holder == w.sequences[work.Owner]
+	}
+	if !possible || w.freed[work.Owner] {
+		w.t.Fatalf("%s has sequence %d in slot %d", kind, work.Owner, work.Slot)
+	}
+}
+
+func (w *checkedWorker) perform(kind Kind, work Work[int]) {
+	q := w.sequences[work.Owner]
+	switch kind {
+	case Free, Preempt:
+		w.freed[work.Owner] = kind == Free
+		delete(w.bySlot, work.Slot)
+	case Admit:
+		w.bySlot[work.Slot] = q
+	case Step:
+		w.scheduler.Update(q, Progress{Cached: q.Cached + 1, Generated: q.Generated + 1})
+	case Prefill:
+		w.scheduler.Update(q, Progress{Cached: work.End, Generated: q.Generated})
+	default:
+	}
+	if q.state == Sending || q.MaxTokens > 0 && q.Generated == q.MaxTokens {
+		w.scheduler.Finish(q)
+	}
+}
+
+func (w *checkedWorker) add(t *rapid.T) {
+	q := &Sequence[int]{
+		Owner:        len(w.sequences),
+		PromptTokens: rapid.IntRange(2, 700).Draw(t, "prompt"),
+		MaxTokens:    rapid.SampledFrom([]int{0, 3, 600}).Draw(t, "output"),
+	}
+	urgency := &batonv1.Urgency{Class: rapid.SampledFrom(policy.Classes()).Draw(t, "class").Proto()}
+	w.sequences = append(w.sequences, q)
+	testkit.Must(w.scheduler.Add(w.now, Request{Urgency: urgency}, q))
+}
+
+// Whatever arrives and is cancelled, no slot is given out twice, the KV fits, and every sequence is freed exactly once.
 func TestEverySequenceEndsWithinTheWorkersCapacity(t *testing.T) {
 	testkit.Property(t, func(t *rapid.T) {
-		const space = 1500
-		capacity := &batonv1.Capacity{
-			Slots: rapid.Int32Range(1, 4).Draw(t, "slots"), KvTokens: space, BatchTokens: 256,
+		w := &checkedWorker{t: t, bySlot: map[int]*Sequence[int]{}, freed: map[int]bool{}}
+		w.capacity = &batonv1.Capacity{
+			Slots: rapid.Int32Range(1, 4).Draw(t, "slots"), KvTokens: 1500, BatchTokens: 256,
 			LocalChunkTokens: rapid.SampledFrom([]int32{0, 64, Unchunked}).Draw(t, "chunk"),
 		}
-		s := New(Config[int]{Capacity: capacity, Costs: func() *batonv1.Costs { return testkit.DeviceCosts["gpu"] }, SwapTokens: 300})
-		var sequences []*Sequence[int]
-		slots := map[int]*Sequence[int]{}
-		freed := map[int]bool{}
-		now := time.Time{}
-
-		next := func() (idle bool) {
-			now = now.Add(time.Second)
-			action := s.Next(now)
-			for _, work := range action.Work {
-				q := sequences[work.Owner]
-				if freed[work.Owner] || (slots[work.Slot] == q) == (action.Kind == Admit) && work.Slot != NoSlot {
-					t.Fatalf("%s has sequence %d in slot %d", action.Kind, work.Owner, work.Slot)
-				}
-				switch action.Kind {
-				case Free, Preempt:
-					freed[work.Owner] = action.Kind == Free
-					delete(slots, work.Slot)
-				case Admit:
-					if slots[work.Slot] != nil || work.Slot >= int(capacity.GetSlots()) {
-						t.Fatalf("slot %d is not free", work.Slot)
-					}
-					slots[work.Slot] = q
-				case Step:
-					s.Update(q, Progress{Cached: q.Cached + 1, Generated: q.Generated + 1})
-				case Prefill:
-					s.Update(q, Progress{Cached: work.End, Generated: q.Generated})
-				default:
-				}
-				if action.Kind == Export && (q.state == Sending || q.MaxTokens > 0 && q.Generated == q.MaxTokens) {
-					s.Finish(q)
-				}
-			}
-			if action.Kind == Step || action.Kind == Prefill {
-				used := 0
-				for _, q := range slots {
-					used += q.Cached
-				}
-				if used > space {
-					t.Fatalf("the slots hold %d tokens", used)
-				}
-			}
-			return action.Kind == Idle
-		}
-
+		costs := func() *batonv1.Costs { return testkit.DeviceCosts["gpu"] }
+		w.scheduler = New(Config[int]{Capacity: w.capacity, Costs: costs, SwapTokens: 300})
 		t.Repeat(map[string]func(*rapid.T){
-			"add": func(t *rapid.T) {
-				q := &Sequence[int]{Owner: len(sequences), PromptTokens: rapid.IntRange(2, 700).Draw(t, "prompt")}
-				q.MaxTokens = rapid.SampledFrom([]int{0, 3, 600}).Draw(t, "output")
-				urgency := &batonv1.Urgency{Class: rapid.SampledFrom(policy.Classes()).Draw(t, "class").Proto()}
-				sequences = append(sequences, q)
-				testkit.Must(s.Add(now, Request{Urgency: urgency}, q))
-			},
+			"add": w.add,
 			"cancel": func(t *rapid.T) {
-				if len(sequences) > 0 {
-					s.Finish(rapid.SampledFrom(sequences).Draw(t, "sequence"))
+				if len(w.sequences) > 0 {
+					w.scheduler.Finish(rapid.SampledFrom(w.sequences).Draw(t, "sequence"))
 				}
 			},
 			"work": func(t *rapid.T) {
 				for range rapid.IntRange(1, 20).Draw(t, "actions") {
-					next()
+					w.next()
 				}
 			},
 		})
-		for actions := 0; !next(); actions++ {
+		for actions := 0; !w.next(); actions++ {
 			if actions > 1_000_000 {
 				t.Fatal("the worker never becomes idle")
 			}
 		}
-		for i := range sequences {
-			if !freed[i] {
-				t.Fatalf("the worker is idle while sequence %d is %s", i, sequences[i].state)
+		for i, q := range w.sequences {
+			if !w.freed[i] {
+				t.Fatalf("the worker is idle while sequence %d is %s", i, q.state)
 			}
 		}
 	})
@@ -101,7 +127,7 @@ func TestEverySequenceEndsWithinTheWorkersCapacity(t *testing.T) {
 func TestExportsGetWhatIsLeftOfTheGapAfterAStep(t *testing.T) {
 	costs := &batonv1.Costs{Step: 0.010}
 	s := New(Config[string]{Capacity: &batonv1.Capacity{Slots: 1, KvTokens: 100}, Costs: func() *batonv1.Costs { return costs }})
-	at := func(milliseconds int64) time.Time { return time.UnixMilli(milliseconds) }
+	at := time.UnixMilli
 	urgency := &batonv1.Urgency{Itl: durationpb.New(100 * time.Millisecond)}
 	testkit.Must(s.Add(at(0), Request{Urgency: urgency}, &Sequence[string]{Owner: "stream", PromptTokens: 1, MaxTokens: 10}))
 	for _, want := range []Kind{Admit, Step} {

@@ -76,7 +76,9 @@ func (l Line) Duration(key string) time.Duration {
 }
 
 // Class returns the field "class", which is interactive by default.
-func (l Line) Class() policy.Class { return cmp.Or(policy.Class(l.fields["class"]), policy.Interactive) }
+func (l Line) Class() policy.Class {
+	return cmp.Or(policy.Class(l.fields["class"]), policy.Interactive)
+}
 
 // Tokens reads a prompt such as "a2000+b50": runs of so many tokens, which are equal where their letters are.
 func Tokens(prompt string) (tokens []int32) {

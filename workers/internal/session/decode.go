@@ -93,7 +93,7 @@ func (d *DecodeService) Decode(stream decodeStream) error {
 		// This ends with the stream, which gRPC ends when Decode returns.
 		go s.receive(stream)
 	}
-	if err := s.send(stream, d.Draining); err != nil {
+	if err := s.send(stream, d.Draining.Done()); err != nil {
 		return err
 	}
 	// The gateway cancels the stream once it has read the last token. Until then, a drain has to wait.
@@ -252,9 +252,8 @@ func (s *Session) takeOutbox() ([]outgoing, error) {
 // send writes the outbox to the stream until every choice has finished. While the worker drains, it also asks
 // the gateway to migrate the request, whether that has tokens yet or not. A choice that the gateway
 // has stopped never finishes here; the gateway then cancels the stream itself.
-func (s *Session) send(stream decodeStream, draining context.Context) error {
+func (s *Session) send(stream decodeStream, drainBegins <-chan struct{}) error {
 	unfinished := len(s.Choices)
-	drainBegins := draining.Done()
 	var askToLeave <-chan time.Time
 	for {
 		select {
