@@ -55,7 +55,7 @@ func argsOfNamed[Flags any](values Flags, names ...string) (args []string) {
 func argsOfFlag(flag *kong.Flag) []string {
 	prefix := "--" + flag.Name + "="
 	value := reflect.Indirect(flag.Target)
-	_, printsItself := value.Interface().(fmt.Stringer)
+	_, printsItself := reflect.TypeAssert[fmt.Stringer](value)
 	if printsItself || value.Kind() != reflect.Slice {
 		return []string{prefix + fmt.Sprint(value.Interface())}
 	}

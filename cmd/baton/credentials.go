@@ -22,12 +22,12 @@ type credentialFlags struct {
 	ClusterCA         string `name:"cluster-ca" help:"@cluster-ca" placeholder:"FILE" group:"Cluster credentials"`
 }
 
-func (f *credentialFlags) none() bool {
+func (f *credentialFlags) noCredentials() bool {
 	return f.ClusterSecret == "" && f.ClusterSecretFile == "" && f.ClusterCert == ""
 }
 
-// load reads the credentials. It leaves the secret in ClusterSecret, even if the secret came from a file.
-func (f *credentialFlags) load(nats natsFlags) (_ *auth.Cluster, err error) {
+// loadCredentials reads the credentials. It leaves the secret in ClusterSecret, even if the secret came from a file.
+func (f *credentialFlags) loadCredentials(nats natsFlags) (_ *auth.Cluster, err error) {
 	switch {
 	case f.ClusterSecretFile == "":
 		if f.ClusterSecret != "" && strings.TrimSpace(f.ClusterSecret) == "" {
@@ -52,8 +52,8 @@ func (f *credentialFlags) load(nats natsFlags) (_ *auth.Cluster, err error) {
 	})
 }
 
-// loadOrCreate is load for a gateway, which writes a new secret to --cluster-secret-file if that file is missing.
-func (f *credentialFlags) loadOrCreate(nats natsFlags) (*auth.Cluster, error) {
+// loadOrCreateCredentials is for a gateway, which writes a new secret to --cluster-secret-file if that file is missing.
+func (f *credentialFlags) loadOrCreateCredentials(nats natsFlags) (*auth.Cluster, error) {
 	if f.ClusterSecretFile != "" && f.ClusterSecret == "" {
 		if _, err := os.Stat(f.ClusterSecretFile); errors.Is(err, fs.ErrNotExist) {
 			if err := writeNew(f.ClusterSecretFile, auth.NewSecret()+"\n"); err != nil {
@@ -61,7 +61,7 @@ func (f *credentialFlags) loadOrCreate(nats natsFlags) (*auth.Cluster, error) {
 			}
 		}
 	}
-	return f.load(nats)
+	return f.loadCredentials(nats)
 }
 
 // certificates returns the flags without the secret, which must be on no command line.

@@ -24,7 +24,7 @@ func (c *gatewayCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
-	config.Members, err = c.loadOrCreate(c.natsFlags)
+	config.Members, err = c.loadOrCreateCredentials(c.natsFlags)
 	if err != nil {
 		return err
 	}

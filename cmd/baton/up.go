@@ -90,11 +90,11 @@ func (c *upCommand) fleet() *localFleet {
 
 // startCluster starts the broker, and tells the gateway and the fleet how to join it. Without credentials it generates a secret.
 func (c *upCommand) startCluster(config *gateway.Config, fleet *localFleet) (_ *bus.Broker, _ joinHint, err error) {
-	join := joinHint{generatedSecret: c.credentialFlags.none(), advertised: c.NATSAdvertise != "", args: c.joinArgs()}
+	join := joinHint{generatedSecret: c.noCredentials(), advertised: c.NATSAdvertise != "", args: c.joinArgs()}
 	if join.generatedSecret {
 		c.ClusterSecret = auth.NewSecret()
 	}
-	config.Members, err = c.loadOrCreate(natsFlags{})
+	config.Members, err = c.loadOrCreateCredentials(natsFlags{})
 	if err != nil {
 		return nil, join, err
 	}

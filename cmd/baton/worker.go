@@ -47,7 +47,7 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if c.DrainTimeout < 0 {
 		return errors.New("--drain-timeout cannot be negative")
 	}
-	members, err := c.credentialFlags.load(c.natsFlags)
+	members, err := c.loadCredentials(c.natsFlags)
 	if err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func (c *workerCommand) checkEngine() (template string, err error) {
 	if c.EngineURL != "" || len(c.Command) > 0 {
 		return "", errors.New("--engine-url and a server's command need --engine vllm or sglang")
 	}
-	return c.engineFlags.check()
+	return c.check()
 }
 
 func (c *workerCommand) checkExternal() error {

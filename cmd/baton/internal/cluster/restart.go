@@ -96,8 +96,10 @@ func (r restarter) keepRunning(w Worker, child supervisor.Child) error {
 		default:
 			return err
 		}
-		if r.gatewayCtx.Err() != nil {
+		select {
+		case <-r.gatewayCtx.Done():
 			return nil
+		default:
 		}
 		failedStarts++
 		becameReady := r.readiness.reset(w.ID) == int32(restarts)
