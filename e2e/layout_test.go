@@ -56,13 +56,18 @@ func TestImportsRunOneWay(t *testing.T) {
 			switch {
 			case own && (to > from || acrossPeers):
 				t.Errorf("%s imports %s", path, imported)
-			case own && strings.HasPrefix(imported, "services/testkit") && !strings.HasSuffix(path, "_test.go"):
+			case own && onlyForTests(imported) && !onlyForTests(path):
 				t.Errorf("%s imports what is only for tests", path)
 			case strings.Contains(imported, "/yzma/") && !strings.HasPrefix(path, "workers/engine/llamacpp/"):
 				t.Errorf("%s calls llama.cpp past the engine's checks", path)
 			}
 		}
 	}
+}
+
+// onlyForTests reports whether a file or a package is a test, or exists to support tests.
+func onlyForTests(path string) bool {
+	return strings.HasSuffix(path, "_test.go") || strings.HasPrefix(path, "services/testkit") || strings.HasPrefix(path, "e2e/compat")
 }
 
 // A reader takes the header of an if or a switch for a question, and overlooks an assignment or a call that hides there.

@@ -178,7 +178,7 @@ func unusedAddress(t *testing.T) string {
 func running(t *testing.T) []*process.Process {
 	return slices.DeleteFunc(testkit.Must(process.ProcessesWithContext(t.Context())), func(p *process.Process) bool {
 		args, _ := p.CmdlineSliceWithContext(t.Context())
-		return len(args) == 0 || !strings.Contains(args[0], filepath.Base(buildDir))
+		return len(args) == 0 || !strings.Contains(args[0], filepath.Base(filepath.Dir(binary())))
 	})
 }
 
