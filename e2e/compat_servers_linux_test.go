@@ -96,7 +96,7 @@ func TestCompatRoutesMetricsAndRecords(t *testing.T) {
 func sendDuringColdStart(gateway server, nats string, send func(model string)) {
 	const model = "org/served"
 	t := gateway.t
-	config := servers.Config{Engine: "vllm", Model: model, Complain: t.Errorf}
+	config := servers.Config{Engine: "vllm", Model: model, OnViolation: t.Errorf}
 	config.API = testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
 	config.Side = testkit.Must(new(net.ListenConfig).Listen(t.Context(), "tcp", freePort))
 	start(t, "worker", "--role=decode", "--nats=nats://"+nats,

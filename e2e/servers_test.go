@@ -44,7 +44,7 @@ func runAsServer(engine string) {
 	c := servers.Config{
 		Engine:      engine,
 		Model:       given("--served-model-name", "org/served"),
-		Complain:    log.Fatalf,
+		OnViolation: log.Fatalf,
 		Incremental: slices.Contains(os.Args, "--incremental-streaming-output"),
 	}
 	host := given("--host", "127.0.0.1")

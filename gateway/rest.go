@@ -102,7 +102,7 @@ func callerMetadata(ctx context.Context, _ *http.Request) metadata.MD {
 	caller := api.CallerOf(ctx)
 	header := metadata.Pairs(api.RequestIDHeader, caller.RequestID, elapsedHeader, strconv.FormatInt(int64(time.Since(caller.Arrived)), 10))
 	// The trace headers are written anew and not copied, because gRPC would refuse a call with a malformed header.
-	telemetry.LinkTo(caller.Link.Attach(ctx)).Write(func(name, value string) { header.Set(name, value) })
+	telemetry.TraceContextOf(caller.Link.Attach(ctx)).Write(func(name, value string) { header.Set(name, value) })
 	return header
 }
 

@@ -5,15 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
+	"net/url"
 	"time"
 
 	"google.golang.org/grpc/codes"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/workers/internal/chat"
 	"github.com/baton/baton/workers/internal/external"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
 const (
@@ -22,9 +23,21 @@ const (
 	serverHangLimit = time.Minute
 )
 
-// Server describes the vLLM or SGLang server that a worker serves.
-type Server struct {
-	remote.Config
+// The external engines.
+const (
+	VLLM   = engineclient.VLLM
+	SGLang = engineclient.SGLang
+)
+
+// External describes the vLLM or SGLang server that a worker serves.
+type External struct {
+	// Engine is VLLM or SGLang.
+	Engine string
+	// URL is the server's root, without /v1, and Key its API key.
+	URL *url.URL
+	Key string
+	// Host is the name or address under which other servers reach this one.
+	Host string
 	// StartLimit is how long the server may take to come up.
 	StartLimit time.Duration
 	// Slots, KVTokens and BatchTokens override the sizes that the server reports, unless they are 0.
@@ -32,11 +45,13 @@ type Server struct {
 }
 
 // connect waits for the server to come up. It gives up at once on any error that waiting would not cure.
-func (s Server) connect(ctx context.Context, log *slog.Logger) (*remote.Server, error) {
+func (s External) connect(ctx context.Context, c Config) (*engineclient.Server, error) {
+	config := engineclient.Config{Engine: s.Engine, URL: s.URL, Key: s.Key, Host: s.Host, Model: c.Model, Prefill: c.Role == roles.Prefill}
+	silent := &engineclient.Error{Code: codes.Unavailable, Message: "it does not answer"}
 	deadline := time.Now().Add(s.StartLimit)
 	for attempt := 1; ; attempt++ {
-		trying, cancel := context.WithTimeoutCause(ctx, serverHangLimit, &remote.Error{Code: codes.Unavailable, Message: "it does not answer"})
-		server, err := remote.Open(trying, s.Config)
+		trying, cancel := context.WithTimeoutCause(ctx, serverHangLimit, silent)
+		server, err := engineclient.Open(trying, config)
 		cancel()
 		switch {
 		case !isStarting(err):
@@ -44,7 +59,7 @@ func (s Server) connect(ctx context.Context, log *slog.Logger) (*remote.Server, 
 		case time.Now().After(deadline):
 			return nil, fmt.Errorf("the server is not up after %s: %w; check --engine-url, or raise --engine-wait", s.StartLimit, err)
 		case attempt == 1:
-			log.Info("waiting for the server", "url", s.URL.Redacted(), "reason", err)
+			c.Log.Info("waiting for the server", "url", s.URL.Redacted(), "reason", err)
 		}
 		select {
 		case <-ctx.Done():
@@ -56,22 +71,22 @@ func (s Server) connect(ctx context.Context, log *slog.Logger) (*remote.Server, 
 
 // isStarting reports whether an error is one that a server gives while it starts: it says that it is unavailable, or does not answer.
 func isStarting(err error) bool {
-	failure, ok := errors.AsType[*remote.Error](err)
+	failure, ok := errors.AsType[*engineclient.Error](err)
 	return ok && (failure.Code == codes.Unavailable || failure.Code == codes.Internal && failure.Status == 0)
 }
 
 // externalBackend is the backend of a vLLM or SGLang server.
 type externalBackend struct {
 	*external.Worker
-	server    *remote.Server
+	server    *engineclient.Server
 	hangLimit time.Duration
 	served    backendServices
 }
 
 // openExternal connects to the server and measures its speed.
-func openExternal(ctx context.Context, p *process, s Server) (_ backend, err error) {
+func openExternal(ctx context.Context, p *process, s External) (_ backend, err error) {
 	c := p.config
-	server, err := s.connect(ctx, c.Log)
+	server, err := s.connect(ctx, c)
 	if err != nil {
 		return nil, err
 	}
@@ -83,11 +98,11 @@ func openExternal(ctx context.Context, p *process, s Server) (_ backend, err err
 	worker := external.New(p.working, external.Config{
 		Signals: p.signals, Server: server, Slots: s.Slots, KVTokens: s.KVTokens, BatchTokens: s.BatchTokens, Peers: p.peers, Log: c.Log,
 	})
-	tokenizer, err := chat.NewRemote(ctx, server)
+	tokenizer, err := chat.NewExternal(ctx, server)
 	if err != nil {
 		return nil, err
 	}
-	if err := worker.Calibrate(ctx, c.SeedTime); err != nil {
+	if err := worker.Calibrate(ctx, c.CalibrationTime); err != nil {
 		return nil, err
 	}
 	gpus, err := openGPUs(c, nil)

@@ -64,7 +64,7 @@ func openInProcess(ctx context.Context, p *process, open func() (engine.Engine, 
 	if err != nil {
 		return nil, fmt.Errorf("--draft-model: %w", err)
 	}
-	if err := meter.Calibrate(ctx, b.engine, c.SeedTime, c.Role == roles.Decode); err != nil {
+	if err := meter.Calibrate(ctx, b.engine, c.CalibrationTime, c.Role == roles.Decode); err != nil {
 		return nil, err
 	}
 	blocks, err := b.openStore(p.signals)
@@ -108,7 +108,7 @@ func (b *inProcess) openSpeculation(ctx context.Context) (*draft.Model, error) {
 	if c.Role != roles.Decode || !c.Speculate {
 		return nil, nil
 	}
-	// A state that moves whole cannot drop a rejected draft.
+	// A recurrent or sliding-window state cannot drop a rejected draft.
 	if !b.engine.Info().WholeState {
 		b.speculation = "prompt lookup"
 	}
@@ -125,7 +125,7 @@ func (b *inProcess) openSpeculation(ctx context.Context) (*draft.Model, error) {
 		return nil, err
 	}
 	b.speculation += " and a draft model"
-	return model, meter.Calibrate(ctx, small, c.SeedTime/2, true)
+	return model, meter.Calibrate(ctx, small, c.CalibrationTime/2, true)
 }
 
 func (b *inProcess) openStore(signals runqueue.Signals) (*store.Store, error) {

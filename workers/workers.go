@@ -21,7 +21,6 @@ import (
 	"github.com/baton/baton/kvtransfer/store"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/auth"
-	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/host/gpu"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/chat"
@@ -30,8 +29,8 @@ import (
 
 const (
 	defaultLeaseTime = 30 * time.Second
-	// DefaultSeedTime is about how long a worker measures its engine before it serves.
-	DefaultSeedTime = 2500 * time.Millisecond
+	// DefaultCalibrationTime is about how long a worker measures its engine before it serves.
+	DefaultCalibrationTime = 2500 * time.Millisecond
 )
 
 // Config says how to serve an engine.
@@ -60,8 +59,8 @@ type Config struct {
 	// Speculate turns on speculative decoding. OpenDraft, if set, opens a draft model for it.
 	Speculate bool
 	OpenDraft func(target engine.Info) (engine.Engine, error)
-	// SeedTime is about how long the worker measures its engine before it serves.
-	SeedTime time.Duration
+	// CalibrationTime is about how long the worker measures its engine before it serves.
+	CalibrationTime time.Duration
 	// ChatTemplate, if set, is Jinja that takes the place of the model's own template.
 	ChatTemplate string
 	// LeaseTime is how long a prefill job waits for its decode worker to pull.
@@ -93,10 +92,8 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 	return run(ctx, c, func(p *process) (backend, error) { return openInProcess(ctx, p, open) })
 }
 
-// ServeBeside is Serve for a vLLM or SGLang server. If c has no Model, clients ask for the server's own model name.
-func ServeBeside(ctx context.Context, s Server, c Config) error {
-	s.Prefill = c.Role == roles.Prefill
-	s.Model = c.Model
+// ServeExternal is Serve for a vLLM or SGLang server. If c has no Model, clients ask for the server's own model name.
+func ServeExternal(ctx context.Context, s External, c Config) error {
 	return run(ctx, c, func(p *process) (backend, error) { return openExternal(ctx, p, s) })
 }
 

@@ -39,7 +39,7 @@ func run(ctx context.Context, server *scripted.Server, c bench.Config, requests 
 	if err != nil {
 		return nil, err
 	}
-	target := testkit.Must(load.OpenAI(ctx, server.Base(), "", load.Asking{API: load.Auto}))
+	target := testkit.Must(load.OpenAI(ctx, server.Base(), "", load.RequestOptions{API: load.Auto}))
 	defer target.Close()
 	return b.Run(ctx, target, progress.Display{})
 }

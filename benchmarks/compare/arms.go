@@ -53,8 +53,8 @@ func (a *arm) open(ctx context.Context, c Config) (*load.Target, func(), error) 
 		base = server.BaseURL()
 		stop = server.Stop
 	}
-	c.Asking.Model = a.model
-	target, err := load.OpenAI(ctx, base, a.key, c.Asking)
+	c.RequestOptions.Model = a.model
+	target, err := load.OpenAI(ctx, base, a.key, c.RequestOptions)
 	if err != nil {
 		stop()
 		return nil, nil, err

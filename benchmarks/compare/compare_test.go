@@ -23,7 +23,7 @@ func experiment(t *testing.T) Config {
 		Schedule: load.Schedule{
 			Rates: []float64{1000}, SearchRuns: 2, Objectives: []score.Objective{{TTFT: time.Minute}}, TimeoutSeconds: testkit.Patience.Seconds(),
 		},
-		Asking: load.Asking{API: load.Auto}, Workload: workload.Spec{Requests: 4}, Outputs: []workload.Lengths{workload.Fixed(2)},
+		RequestOptions: load.RequestOptions{API: load.Auto}, Workload: workload.Spec{Requests: 4}, Outputs: []workload.Lengths{workload.Fixed(2)},
 		Fleets: []policy.Fleet{{Prefill: 1, Decode: 1}}, Repeats: 2, Out: t.TempDir(),
 	}
 }

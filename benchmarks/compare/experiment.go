@@ -28,13 +28,13 @@ const (
 // Config is an experiment. It sweeps every combination of Inputs, Outputs, Fleets and Links.
 type Config struct {
 	load.Schedule
-	Asking   load.Asking        `json:"asking"`
-	Workload workload.Spec      `json:"workload"`
-	Inputs   []workload.Lengths `json:"input_tokens,omitempty"`
-	Outputs  []workload.Lengths `json:"output_tokens,omitempty"`
-	Fleets   []policy.Fleet     `json:"fleets"`
-	Links    []kvtransfer.Rate  `json:"kv_links,omitempty"`
-	Repeats  int                `json:"repeats"`
+	RequestOptions load.RequestOptions `json:"asking"`
+	Workload       workload.Spec       `json:"workload"`
+	Inputs         []workload.Lengths  `json:"input_tokens,omitempty"`
+	Outputs        []workload.Lengths  `json:"output_tokens,omitempty"`
+	Fleets         []policy.Fleet      `json:"fleets"`
+	Links          []kvtransfer.Rate   `json:"kv_links,omitempty"`
+	Repeats        int                 `json:"repeats"`
 
 	// Arms are the kinds of local Baton to run, and Chunks the chunk sizes that the kind "chunked" is tried at.
 	Arms   []string `json:"arms"`

@@ -28,12 +28,12 @@ var runHeader = report.Header{Format: "baton-compare-run", Version: 1}
 type identity struct {
 	Arm *arm `json:"arm"`
 	// Binary is the digest of the program that is started.
-	Binary   string           `json:"binary_sha256,omitempty"`
-	Schedule load.Schedule    `json:"schedule"`
-	Asking   load.Asking      `json:"asking"`
-	Workload *workload.Source `json:"workload"`
-	Rate     float64          `json:"rate"`
-	Repeat   int              `json:"repeat"`
+	Binary         string              `json:"binary_sha256,omitempty"`
+	Schedule       load.Schedule       `json:"schedule"`
+	RequestOptions load.RequestOptions `json:"asking"`
+	Workload       *workload.Source    `json:"workload"`
+	Rate           float64             `json:"rate"`
+	Repeat         int                 `json:"repeat"`
 }
 
 // storedRun is the content of one run's file.
@@ -143,7 +143,7 @@ func (r *runner) readOrMeasure(ctx context.Context, a *arm, source *workload.Sou
 	schedule.Search = false
 	schedule.SearchRuns = 0
 	schedule.Objectives = nil
-	encoded, err := json.Marshal(identity{a, binary, schedule, r.config.Asking, source, rate, repeat})
+	encoded, err := json.Marshal(identity{a, binary, schedule, r.config.RequestOptions, source, rate, repeat})
 	if err != nil {
 		return storedRun{}, err
 	}

@@ -26,8 +26,8 @@ type grpcTransport struct {
 }
 
 // GRPC returns a target for Baton, over a connection that the caller owns. If no model is given, it takes the workers' only one.
-func GRPC(ctx context.Context, client batonv1.InferenceServiceClient, address, key string, a Asking) (*Target, error) {
-	t := &Target{Address: address, Protocol: "grpc", Asking: a, transport: grpcTransport{client, key}}
+func GRPC(ctx context.Context, client batonv1.InferenceServiceClient, address, key string, a RequestOptions) (*Target, error) {
+	t := &Target{Address: address, Protocol: "grpc", RequestOptions: a, transport: grpcTransport{client, key}}
 	if err := t.RefreshWorkers(ctx); err != nil {
 		return nil, fmt.Errorf("ask %s for its workers: %s", address, status.Convert(err).Message())
 	}
@@ -57,7 +57,7 @@ type eventStream = grpc.ServerStreamingClient[batonv1.Event]
 // permanentCodes are those with which every other request would fail too.
 var permanentCodes = []codes.Code{codes.InvalidArgument, codes.NotFound, codes.Unauthenticated, codes.PermissionDenied}
 
-func (g grpcTransport) prepare(a Asking, r workload.Request, salt uint64) call {
+func (g grpcTransport) prepare(a RequestOptions, r workload.Request, salt uint64) call {
 	parameters := &batonv1.Parameters{MaxTokens: new(int32(r.Output)), Temperature: &a.Temperature, IgnoreEos: a.IgnoreEOS}
 	var open func(context.Context) (eventStream, error)
 	if a.API == Chat {

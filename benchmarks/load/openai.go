@@ -19,7 +19,7 @@ type httpTransport struct {
 
 // OpenAI returns a target for an OpenAI endpoint. If no model is given, it takes the endpoint's only one.
 // If the endpoint lists no models either, requests name none.
-func OpenAI(ctx context.Context, base *url.URL, key string, a Asking) (*Target, error) {
+func OpenAI(ctx context.Context, base *url.URL, key string, a RequestOptions) (*Target, error) {
 	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
 	defer cancel()
 	client := openaiclient.New(base, key, &http.Transport{MaxIdleConnsPerHost: maxInFlight})
@@ -33,7 +33,7 @@ func OpenAI(ctx context.Context, base *url.URL, key string, a Asking) (*Target, 
 		a.Model, err = openaiclient.Only(names)
 	}
 	address := url.URL{Scheme: base.Scheme, Host: base.Host, Path: base.Path}
-	t := &Target{Address: address.String(), Protocol: "openai", Asking: a, transport: httpTransport{client, isBaton}}
+	t := &Target{Address: address.String(), Protocol: "openai", RequestOptions: a, transport: httpTransport{client, isBaton}}
 	if err == nil {
 		err = t.RefreshWorkers(ctx)
 	}
@@ -58,7 +58,7 @@ func (h httpTransport) listWorkers(ctx context.Context) ([]*batonv1.Worker, erro
 	return workers, err
 }
 
-func (h httpTransport) prepare(a Asking, r workload.Request, salt uint64) call {
+func (h httpTransport) prepare(a RequestOptions, r workload.Request, salt uint64) call {
 	request := openaiclient.Request{Model: a.Model, Temperature: &a.Temperature, IgnoreEOS: a.IgnoreEOS, MaxTokens: r.Output, Usage: true}
 	if a.API == Chat {
 		request.Messages = r.Chat(salt)

@@ -20,7 +20,7 @@ const (
 	pollInterval = time.Second
 )
 
-// These are the values of Asking.API.
+// These are the values of RequestOptions.API.
 const (
 	// Auto is Completions, unless the workload has real text or the server lacks that route.
 	Auto = "auto"
@@ -30,8 +30,8 @@ const (
 	Chat = "chat"
 )
 
-// Asking has the options that all requests to a target share.
-type Asking struct {
+// RequestOptions has the options that all requests to a target share.
+type RequestOptions struct {
 	Model       string  `json:"model"`
 	API         string  `json:"api"`
 	Temperature float64 `json:"temperature"`
@@ -45,7 +45,7 @@ type Target struct {
 	// Address is safe to show and to store: it has no password and no query.
 	Address  string `json:"address"`
 	Protocol string `json:"protocol"`
-	Asking
+	RequestOptions
 	// Workers are those that the latest RefreshWorkers found. Their engine costs are means since the first call.
 	Workers Workers `json:"workers,omitempty"`
 
@@ -59,7 +59,7 @@ type workerProcess struct{ id, incarnation string }
 // transport is gRPC or HTTP.
 type transport interface {
 	// prepare builds a request's body, so that sending it later takes as little time as possible.
-	prepare(a Asking, r workload.Request, salt uint64) call
+	prepare(a RequestOptions, r workload.Request, salt uint64) call
 	// listWorkers returns nothing for a server other than Baton.
 	listWorkers(context.Context) ([]*batonv1.Worker, error)
 	close()
@@ -69,7 +69,7 @@ type transport interface {
 func (t *Target) Close() { t.transport.close() }
 
 func (t *Target) prepare(r workload.Request, salt uint64) call {
-	return t.transport.prepare(t.Asking, r, salt)
+	return t.transport.prepare(t.RequestOptions, r, salt)
 }
 
 // RefreshWorkers sets Workers to those that serve the model, and Vocabulary to the smallest among them.

@@ -159,7 +159,7 @@ func (s search) growAndTrim(ctx context.Context, bound design) []design {
 // If prompts share prefixes, the cache could save nearly all of prefill, so its bound is 0.
 func (s search) busyWorkers(m *machine) (prefill, decode float64) {
 	c := m.kind.Costs
-	sharesPrefixes := workload.Shares(s.requests)
+	sharesPrefixes := workload.SharesPrefixes(s.requests)
 	for _, r := range s.requests {
 		if !sharesPrefixes {
 			prefill += cost.PrefillTime(c, 0, r.Input-1, r.Input) - c.GetChunk()

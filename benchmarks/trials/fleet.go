@@ -91,8 +91,8 @@ func (f *fleet) chat(ctx context.Context, request *batonv1.ChatRequest) (reply, 
 }
 
 // requestOptions are those of a load.Target for this fleet's model.
-func (f *fleet) requestOptions(api string) load.Asking {
-	return load.Asking{Model: f.workers[0].GetModel(), API: api, IgnoreEOS: true, Vocabulary: int(f.workers[0].GetVocabularySize())}
+func (f *fleet) requestOptions(api string) load.RequestOptions {
+	return load.RequestOptions{Model: f.workers[0].GetModel(), API: api, IgnoreEOS: true, Vocabulary: int(f.workers[0].GetVocabularySize())}
 }
 
 func (f *fleet) listWorkers(ctx context.Context) ([]*batonv1.Worker, error) {

@@ -20,7 +20,7 @@ func addedTrial(ctx context.Context, e *env) error {
 		shape.requests, shape.input, shape.rate)
 	server := scripted.Start(scripted.Script{})
 	defer server.Close()
-	target, err := load.OpenAI(ctx, server.Base(), "", load.Asking{API: load.Completions})
+	target, err := load.OpenAI(ctx, server.Base(), "", load.RequestOptions{API: load.Completions})
 	if err != nil {
 		return err
 	}

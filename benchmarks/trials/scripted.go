@@ -15,7 +15,7 @@ import (
 func scriptedTrial(ctx context.Context, e *env) error {
 	server := scripted.Start(scripted.Script{TTFT: 50 * time.Millisecond, Gap: 10 * time.Millisecond})
 	defer server.Close()
-	target, err := load.OpenAI(ctx, server.Base(), "", load.Asking{API: load.Completions})
+	target, err := load.OpenAI(ctx, server.Base(), "", load.RequestOptions{API: load.Completions})
 	if err != nil {
 		return err
 	}

@@ -100,8 +100,8 @@ func Rate(requests []Request) float64 {
 	return float64(len(requests)-1) / requests[len(requests)-1].At.Seconds()
 }
 
-// Shares reports whether any two prompts share a prefix.
-func Shares(requests []Request) bool {
+// SharesPrefixes reports whether any two prompts share a prefix.
+func SharesPrefixes(requests []Request) bool {
 	seen := map[uint64]bool{}
 	for _, r := range requests {
 		if seen[r.Parts[0].ID] {

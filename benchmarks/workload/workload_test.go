@@ -169,7 +169,7 @@ func TestPresetsAreSeeded(t *testing.T) {
 		if !repeatable || describe(first) == describe(generate(2, 0)) || describe(first) == describe(generate(1, 1)) {
 			t.Errorf("%s does not follow its seed and repeat", preset)
 		}
-		if workload.Shares(first) != (preset != "code") {
+		if workload.SharesPrefixes(first) != (preset != "code") {
 			t.Errorf("%s shares the wrong prefixes", preset)
 		}
 	}

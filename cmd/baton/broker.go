@@ -18,7 +18,7 @@ type brokerFlags struct {
 
 // startBroker also returns the URL at which other machines reach the broker. That URL is empty if they cannot.
 func (f brokerFlags) startBroker(address string, exposure exposureFlags, members *auth.Cluster) (*bus.Broker, string, error) {
-	if err := exposure.allow("--nats-listen", address, members.Guarded(), clusterRemedy); err != nil {
+	if err := exposure.allow("--nats-listen", address, members.Authenticated(), clusterRemedy); err != nil {
 		return nil, "", err
 	}
 	broker, err := bus.StartBroker(address, members)

@@ -76,18 +76,18 @@ func (c *compareCommand) Run(ctx context.Context, a app) error {
 
 func (c *compareCommand) config() (compare.Config, error) {
 	config := compare.Config{
-		Asking:   c.Load.asking(""),
-		Inputs:   c.Sweep.InputTokens,
-		Outputs:  c.Sweep.OutputTokens,
-		Fleets:   c.Sweep.Fleet,
-		Links:    c.Sweep.Link,
-		Repeats:  c.Arms.Repeats,
-		Arms:     c.Arms.Arms,
-		Switches: c.Arms.Switch,
-		Servers:  c.Arms.Server,
-		Commands: c.Arms.Command,
-		Keys:     c.Arms.ServerKey,
-		Out:      c.Arms.Out,
+		RequestOptions: c.Load.asking(""),
+		Inputs:         c.Sweep.InputTokens,
+		Outputs:        c.Sweep.OutputTokens,
+		Fleets:         c.Sweep.Fleet,
+		Links:          c.Sweep.Link,
+		Repeats:        c.Arms.Repeats,
+		Arms:           c.Arms.Arms,
+		Switches:       c.Arms.Switch,
+		Servers:        c.Arms.Server,
+		Commands:       c.Arms.Command,
+		Keys:           c.Arms.ServerKey,
+		Out:            c.Arms.Out,
 	}
 	for _, chunk := range c.Arms.Chunks {
 		config.Chunks = append(config.Chunks, chunk.String())

@@ -13,7 +13,6 @@ import (
 	"github.com/baton/baton/services/models"
 	"github.com/baton/baton/services/models/llamalib"
 	"github.com/baton/baton/workers"
-	"github.com/baton/baton/workers/engine/remote"
 	"github.com/baton/baton/workers/engine/sim"
 )
 
@@ -65,7 +64,7 @@ type engineFlags struct {
 
 func (f engineFlags) simulated() bool { return f.Engine == "sim" }
 
-func (f engineFlags) external() bool { return f.Engine == remote.VLLM || f.Engine == remote.SGLang }
+func (f engineFlags) external() bool { return f.Engine == workers.VLLM || f.Engine == workers.SGLang }
 
 // servedName is the model's name in requests.
 func (f engineFlags) servedName() string {

@@ -104,8 +104,8 @@ func (f loadFlags) schedule() (s load.Schedule, err error) {
 	return s, err
 }
 
-func (f loadFlags) asking(model string) load.Asking {
-	return load.Asking{Model: model, API: f.API, Temperature: f.Temperature, IgnoreEOS: f.IgnoreEOS, Vocabulary: f.Vocabulary}
+func (f loadFlags) asking(model string) load.RequestOptions {
+	return load.RequestOptions{Model: model, API: f.API, Temperature: f.Temperature, IgnoreEOS: f.IgnoreEOS, Vocabulary: f.Vocabulary}
 }
 
 // result is what bench, compare and plan print.

@@ -16,7 +16,6 @@ import (
 	"github.com/baton/baton/services/host/supervisor"
 	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers"
-	"github.com/baton/baton/workers/engine/remote"
 )
 
 type workerCommand struct {
@@ -55,7 +54,7 @@ func (c *workerCommand) Run(ctx context.Context, a app) error {
 	if err != nil {
 		return err
 	}
-	if err := c.allow("--listen", c.Listen, members.Guarded(), clusterRemedy); err != nil {
+	if err := c.allow("--listen", c.Listen, members.Authenticated(), clusterRemedy); err != nil {
 		return err
 	}
 	template, err := c.checkEngine()
@@ -124,21 +123,21 @@ func (c *workerCommand) checkExternal() error {
 // workerConfig returns the part of the configuration that comes straight from the flags.
 func (c *workerCommand) workerConfig(a app) workers.Config {
 	config := workers.Config{
-		Role:       c.Role,
-		ID:         c.ID,
-		Model:      c.servedName(),
-		NATS:       c.NATS,
-		DrainLimit: c.DrainTimeout,
-		HangLimit:  c.HangTimeout,
-		Hung:       exit,
-		Restarts:   c.Restarts,
-		LastError:  c.LastError,
-		Chunk:      int(c.Chunk),
-		Link:       c.KVLink,
-		Speculate:  c.Speculate != "off",
-		Quantized:  c.KVWire == "q8_0",
-		SeedTime:   workers.DefaultSeedTime,
-		Log:        a.logger(slog.LevelInfo),
+		Role:            c.Role,
+		ID:              c.ID,
+		Model:           c.servedName(),
+		NATS:            c.NATS,
+		DrainLimit:      c.DrainTimeout,
+		HangLimit:       c.HangTimeout,
+		Hung:            exit,
+		Restarts:        c.Restarts,
+		LastError:       c.LastError,
+		Chunk:           int(c.Chunk),
+		Link:            c.KVLink,
+		Speculate:       c.Speculate != "off",
+		Quantized:       c.KVWire == "q8_0",
+		CalibrationTime: workers.DefaultCalibrationTime,
+		Log:             a.logger(slog.LevelInfo),
 		Cache: workers.Cache{
 			Bytes:       int64(c.KVStore),
 			HostShare:   c.HostShare,
@@ -177,8 +176,11 @@ func (c *workerCommand) serveExternal(ctx context.Context, config workers.Config
 	// A hung server blocks no call in this process, so the worker can shut down in order and need not exit at once.
 	config.Hung = nil
 	ctx, stopServer := c.startServer(ctx)
-	err = workers.ServeBeside(ctx, workers.Server{
-		Config:      remote.Config{Engine: c.Engine, URL: root, Key: c.EngineKey, Host: host},
+	err = workers.ServeExternal(ctx, workers.External{
+		Engine:      c.Engine,
+		URL:         root,
+		Key:         c.EngineKey,
+		Host:        host,
 		StartLimit:  c.EngineWait,
 		Slots:       c.Slots,
 		KVTokens:    c.Context,

@@ -52,9 +52,9 @@ func (c *cluster) awaitReported(all ...*worker) {
 	for _, w := range all {
 		// The first report may have been made before the last block was stored.
 		for range 2 {
-			heard := c.account(w)
+			heard := c.presenceOf(w)
 			c.rollCall()
-			testkit.Eventually(c.t, w.id+" reports", func() bool { return c.account(w) != heard })
+			testkit.Eventually(c.t, w.id+" reports", func() bool { return c.presenceOf(w) != heard })
 		}
 	}
 }
@@ -195,7 +195,7 @@ func TestABurstComputesItsColdPrefixOnce(t *testing.T) {
 			calls = append(calls, c.begin(request(i)))
 		}
 		testkit.Eventually(t, "all are routed", func() bool {
-			a, b := c.account(all[2]).GetLoad(), c.account(all[3]).GetLoad()
+			a, b := c.presenceOf(all[2]).GetLoad(), c.presenceOf(all[3]).GetLoad()
 			return a.GetRunning()+a.GetWaiting()+b.GetRunning()+b.GetWaiting() == burst
 		})
 		for _, g := range gates {
@@ -220,7 +220,7 @@ func TestTheDiskTierOutlastsARestartAndDamage(t *testing.T) {
 	serve := func() *batonv1.Completion {
 		// So slow that any disk is faster.
 		w := c.addSim(workers.Config{Role: roles.Decode, Cache: workers.Cache{DiskBytes: 1 << 20, DiskDir: dir}}, sim.Config{Speed: 0.5})
-		defer testkit.Eventually(t, "it has left", func() bool { return c.account(w) == nil })
+		defer testkit.Eventually(t, "it has left", func() bool { return c.presenceOf(w) == nil })
 		defer w.stop()
 		return c.generate(greedy(seeded(1000), 3))
 	}
@@ -353,7 +353,7 @@ func TestNothingIsKeptWithThePrefixCacheOff(t *testing.T) {
 		testkit.Eventually(
 			t,
 			"decode has reported the request",
-			func() bool { return c.account(decode).GetCounters().GetGeneratedTokens() == 100 },
+			func() bool { return c.presenceOf(decode).GetCounters().GetGeneratedTokens() == 100 },
 		)
 		c.awaitIdle(prefill, decode)
 		if exported := decode.counts().mostExportedInAGap; exported > 0 {

@@ -159,7 +159,7 @@ func TestAPreemptedHandOffIsWithdrawnAndAskedForAgain(t *testing.T) {
 // The test plays the gateway, so that the preemption comes before the lease does.
 func TestALeaseThatCameTooLateIsReleased(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
-	w := c.account(c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Slots: 1}))
+	w := c.presenceOf(c.addSim(workers.Config{Role: roles.Decode}, sim.Config{Slots: 1}))
 	conn := testkit.Must(grpc.NewClient(w.GetAddress(), grpc.WithTransportCredentials(insecure.NewCredentials())))
 	defer func() { _ = conn.Close() }()
 	stream := testkit.Must(batonv1.NewDecodeServiceClient(conn).Decode(t.Context()))
@@ -282,8 +282,8 @@ func (c *cluster) asEndpoint() gateway.Fallback {
 
 func TestPrefillSpillsOntoAnIdleDecodeWorkerAndTheAdviceRises(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
-	prefill := c.addSim(workers.Config{Role: roles.Prefill, SeedTime: time.Second}, sim.Config{})
-	c.addSim(workers.Config{Role: roles.Decode, SeedTime: time.Second}, sim.Config{Context: 1 << 21})
+	prefill := c.addSim(workers.Config{Role: roles.Prefill, CalibrationTime: time.Second}, sim.Config{})
+	c.addSim(workers.Config{Role: roles.Decode, CalibrationTime: time.Second}, sim.Config{Context: 1 << 21})
 	// Another gateway makes a backlog of about ten seconds.
 	other := newCluster(
 		t,

@@ -159,7 +159,7 @@ func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
 	e.Prefill = config.Role == roles.Prefill
 	e.TokenBytes = cmp.Or(e.TokenBytes, 16)
 	// Without long chunks, a busy machine's noise would hide what a token costs.
-	config.SeedTime = cmp.Or(config.SeedTime, 200*time.Millisecond)
+	config.CalibrationTime = cmp.Or(config.CalibrationTime, 200*time.Millisecond)
 	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
 		opened, err := sim.Open(e)
 		return opened, func() {}, err
@@ -215,13 +215,13 @@ func (c *cluster) start(config workers.Config, open openEngine) (w *worker, load
 	return w, func() {
 		close(allowed)
 		check(c.t, <-opened)
-		testkit.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
+		testkit.Eventually(c.t, w.id+" has joined", func() bool { return c.presenceOf(w) != nil })
 		w.forgetWarmUp()
 	}
 }
 
-// account returns the gateway's latest description of a worker, or nil if the gateway does not know the worker.
-func (c *cluster) account(w *worker) *batonv1.Worker {
+// presenceOf returns the gateway's latest description of a worker, or nil if the gateway does not know the worker.
+func (c *cluster) presenceOf(w *worker) *batonv1.Worker {
 	all := c.gateway.Workers()
 	if i := slices.IndexFunc(all, func(known *batonv1.Worker) bool { return known.GetId() == w.id }); i >= 0 {
 		return all[i]
@@ -231,7 +231,7 @@ func (c *cluster) account(w *worker) *batonv1.Worker {
 
 func (c *cluster) awaitLoad(w *worker, what string, holds func(*batonv1.Load) bool) {
 	c.t.Helper()
-	testkit.Eventually(c.t, w.id+" "+what, func() bool { return holds(c.account(w).GetLoad()) })
+	testkit.Eventually(c.t, w.id+" "+what, func() bool { return holds(c.presenceOf(w).GetLoad()) })
 }
 
 // awaitIdle waits until no slot or KV space is held, and no block is pinned.

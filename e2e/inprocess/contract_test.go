@@ -26,7 +26,6 @@ import (
 	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/services/testkit/servers"
 	"github.com/baton/baton/workers"
-	"github.com/baton/baton/workers/engine/remote"
 	"github.com/baton/baton/workers/engine/sim"
 )
 
@@ -37,7 +36,7 @@ var realServers = flag.String(
 )
 
 // attach returns once the gateway knows a new worker for an external server.
-func (c *cluster) attach(config workers.Config, s workers.Server, address string) *worker {
+func (c *cluster) attach(config workers.Config, s workers.External, address string) *worker {
 	config.ID = cmp.Or(config.ID, config.Role)
 	config.Model = "tiny"
 	config.NATS = c.nats
@@ -54,12 +53,12 @@ func (c *cluster) attach(config workers.Config, s workers.Server, address string
 	w.cancel = cancel
 	w.stop = run(c.t, func(stopping context.Context) error {
 		defer context.AfterFunc(stopping, cancel)()
-		if err := workers.ServeBeside(wanted, s, config); !w.mayFail.Load() {
+		if err := workers.ServeExternal(wanted, s, config); !w.mayFail.Load() {
 			return err
 		}
 		return nil
 	})
-	testkit.Eventually(c.t, w.id+" has joined", func() bool { return c.account(w) != nil })
+	testkit.Eventually(c.t, w.id+" has joined", func() bool { return c.presenceOf(w) != nil })
 	return w
 }
 
@@ -74,7 +73,7 @@ func standIn(t *testing.T, config servers.Config) *servers.Server {
 	config.API = listen(t)
 	config.Side = listen(t)
 	config.SideHost = "127.0.0.1"
-	config.Complain = t.Errorf
+	config.OnViolation = t.Errorf
 	s := servers.Start(config)
 	t.Cleanup(s.Close)
 	return s
@@ -82,7 +81,7 @@ func standIn(t *testing.T, config servers.Config) *servers.Server {
 
 func (c *cluster) addServed(config workers.Config, server servers.Config) served {
 	s := standIn(c.t, server)
-	return served{c.attach(config, workers.Server{Config: remote.Config{Engine: server.Engine, Key: server.Key}}, s.URL()), s}
+	return served{c.attach(config, workers.External{Engine: server.Engine, Key: server.Key}, s.URL()), s}
 }
 
 // engines adds a worker of a role, for each engine that Baton has.
@@ -102,15 +101,15 @@ func engines() map[string]func(c *cluster, role string) *worker {
 		"sim": func(c *cluster, role string) *worker {
 			return c.addSim(workers.Config{Role: role}, sim.Config{Speed: 20})
 		},
-		"vllm":               server(servers.Config{Engine: remote.VLLM, Key: "engine key"}),
-		"sglang":             server(servers.Config{Engine: remote.SGLang}),
-		"sglang incremental": server(servers.Config{Engine: remote.SGLang, Incremental: true}),
+		"vllm":               server(servers.Config{Engine: workers.VLLM, Key: "engine key"}),
+		"sglang":             server(servers.Config{Engine: workers.SGLang}),
+		"sglang incremental": server(servers.Config{Engine: workers.SGLang, Incremental: true}),
 	}
 	if given := strings.Split(*realServers, ","); len(given) == 3 {
 		all["real"] = func(c *cluster, role string) *worker {
 			return c.attach(
 				workers.Config{Role: role},
-				workers.Server{Config: remote.Config{Engine: given[0]}},
+				workers.External{Engine: given[0]},
 				map[string]string{roles.Prefill: given[1], roles.Decode: given[2]}[role],
 			)
 		}

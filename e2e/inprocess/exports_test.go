@@ -34,7 +34,7 @@ func (e slowExports) Export(slot, start, end int) ([]byte, error) {
 func newSlowExporter(t *testing.T, blockTime, itl time.Duration) (*cluster, *worker) {
 	c := newCluster(t, "", gateway.Config{Sharing: "shared", Objectives: policy.Objectives{policy.Interactive: {TTFT: time.Minute, ITL: itl}}})
 	w, load := c.start(
-		workers.Config{Role: roles.Decode, SeedTime: 200 * time.Millisecond},
+		workers.Config{Role: roles.Decode, CalibrationTime: 200 * time.Millisecond},
 		func(context.Context) (engine.Engine, func(), error) {
 			opened, err := sim.Open(sim.Config{TokenBytes: 16})
 			return slowExports{opened, blockTime}, func() {}, err
@@ -46,7 +46,7 @@ func newSlowExporter(t *testing.T, blockTime, itl time.Duration) (*cluster, *wor
 
 func (c *cluster) awaitStream(w *worker) *call {
 	stream := c.begin(greedy(testkit.Prompt(9, 1), 100_000))
-	testkit.Eventually(c.t, "a stream runs", func() bool { return c.account(w).GetCounters().GetGeneratedTokens() > 1 })
+	testkit.Eventually(c.t, "a stream runs", func() bool { return c.presenceOf(w).GetCounters().GetGeneratedTokens() > 1 })
 	return stream
 }
 
@@ -62,7 +62,7 @@ func TestExportsAreSpreadOverTheGapsOfRunningStreams(t *testing.T) {
 	if again := c.generate(greedy(seeded(12*64), 1)); again.GetRecord().GetPromptTokensOnDecode() != 1 {
 		t.Errorf("the deferred blocks were not cached: %v", again.GetRecord())
 	}
-	if costs := c.account(w).GetCosts(); costs.GetExportToken() < 0.04/64 || costs.GetSampleSequence() <= 0 {
+	if costs := c.presenceOf(w).GetCosts(); costs.GetExportToken() < 0.04/64 || costs.GetSampleSequence() <= 0 {
 		t.Errorf("exports and sampling are not in the costs: %v", costs)
 	}
 }
@@ -74,7 +74,11 @@ func TestAnExportThatFitsNoGapIsSkipped(t *testing.T) {
 	stream := c.awaitStream(w)
 	w.forgetWarmUp()
 	contended := c.generate(several)
-	testkit.Eventually(t, "the skipped tokens are counted", func() bool { return c.account(w).GetCounters().GetSkippedExportTokens() >= 70 })
+	testkit.Eventually(
+		t,
+		"the skipped tokens are counted",
+		func() bool { return c.presenceOf(w).GetCounters().GetSkippedExportTokens() >= 70 },
+	)
 	if most := w.counts().mostExportedInAGap; most > 0 {
 		t.Errorf("%d tokens were exported between two steps", most)
 	}

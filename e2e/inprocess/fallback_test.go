@@ -42,7 +42,7 @@ func TestAliasesAndFallbacksBetweenModels(t *testing.T) {
 	overGRPC(t, c, ask{both: `"model": "big", "prompt": "` + strings.Repeat("a", 2000) + `"`}, false).want(t, `400 prompt: [^;]*; shorten it`)
 
 	big.stop()
-	testkit.Eventually(t, "big has left", func() bool { return c.account(big) == nil })
+	testkit.Eventually(t, "big has left", func() bool { return c.presenceOf(big) == nil })
 	onEveryFront(t, c, of("gpt"), nil, func(t *testing.T, got outcome) { got.wantFrom(t, "small", "small", "big did not", "absent did not") })
 	overGRPC(t, c, ask{both: `"model": "big", "prompt_token_ids": [1]`}, false).want(t, `503 : no decode worker.*decode.`)
 

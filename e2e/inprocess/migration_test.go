@@ -236,7 +236,7 @@ func TestARequestThatEndsWorkersEndsOnlySoMany(t *testing.T) {
 				}
 				// The gateway excuses a worker that dies sooner than its recomputation was predicted to take. Waiting out that
 				// prediction is safe on any machine, because a longer wait gives the same result.
-				time.Sleep(cost.Duration(cost.LongestCall(fleet.account(w.worker), length)))
+				time.Sleep(cost.Duration(cost.LongestCall(fleet.presenceOf(w.worker), length)))
 				return harms["a crash"](ctx, w)
 			}, c.steps...)
 			reply := fleet.post("/v1/completions", `{"prompt": [1, 2], "max_tokens": 900, "ignore_eos": true}`)
@@ -264,7 +264,7 @@ func TestTheOnlyWorkerIsTriedAgainOrAwaited(t *testing.T) {
 	c.gateway.Expect("tiny", true)
 	strikeAtSteps(all, harms["a crash"], 100)
 	started := c.begin(request)
-	testkit.Eventually(t, "the worker has left", func() bool { return c.account(all[0].worker) == nil })
+	testkit.Eventually(t, "the worker has left", func() bool { return c.presenceOf(all[0].worker) == nil })
 	next := c.addLinked(workers.Config{Role: roles.Decode, ID: "next"})
 	wantSameAnswer(t, started.result(), want)
 
@@ -330,7 +330,7 @@ func TestADrainingWorkerHandsItsStreamsOnOrFinishesThem(t *testing.T) {
 
 	next.cancel()
 	next.awaitLeaving(t)
-	testkit.Eventually(t, "the gateway knows of the drain", func() bool { return c.account(next.worker).GetDraining() != "" })
+	testkit.Eventually(t, "the gateway knows of the drain", func() bool { return c.presenceOf(next.worker).GetDraining() != "" })
 	testkit.WantError(t, c.begin(request).failure(), "no decode worker")
 	onNext.open()
 	wantSameAnswer(t, started.result(), want)
@@ -377,7 +377,7 @@ func TestADrainWaitsForASlowReader(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
 	w := c.addDecoders(1, workers.Config{DrainLimit: testkit.Patience})[0]
 	stream := testkit.Must(c.narrowClient().GenerateStream(t.Context(), bulky(greedy(seeded(10), 1000), 8)))
-	testkit.Eventually(t, "all is generated", func() bool { return c.account(w.worker).GetCounters().GetGeneratedTokens() == 8000 })
+	testkit.Eventually(t, "all is generated", func() bool { return c.presenceOf(w.worker).GetCounters().GetGeneratedTokens() == 8000 })
 	w.cancel()
 	// That is also longer than a worker with no streams left takes to exit.
 	outlastAFrozenWorker(t)
@@ -402,7 +402,7 @@ func TestADrainingGatewayFinishesItsStreams(t *testing.T) {
 	stopping.Go(c.stop)
 	stopping.Go(prefill.stop)
 	testkit.Eventually(t, "both drain", func() bool {
-		return c.get("/readyz").status == http.StatusServiceUnavailable && c.account(prefill.worker).GetDraining() != ""
+		return c.get("/readyz").status == http.StatusServiceUnavailable && c.presenceOf(prefill.worker).GetDraining() != ""
 	})
 	testkit.WantError(t, c.begin(greedy(seeded(5), 1)).failure(), "shutting down")
 	held.open()

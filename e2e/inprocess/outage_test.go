@@ -107,7 +107,7 @@ func TestRequestsAreServedWithoutNATS(t *testing.T) {
 			// By the time that the stopped worker is forgotten, the live ones would be too if the gateway did not ping them.
 			testkit.Eventually(t, "the stopped worker is forgotten", func() bool {
 				wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "NATS")
-				return c.account(doomed.worker) == nil
+				return c.presenceOf(doomed.worker) == nil
 			})
 			wantFallback(t, c.generate(greedy(seeded(100), 2)), 100, "NATS does not reach 1")
 			hurry()

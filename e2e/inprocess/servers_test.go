@@ -22,7 +22,6 @@ import (
 	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/services/testkit/servers"
 	"github.com/baton/baton/workers"
-	"github.com/baton/baton/workers/engine/remote"
 )
 
 type serverPair struct {
@@ -33,7 +32,7 @@ type serverPair struct {
 func newServerPair(t *testing.T, engine string, config gateway.Config) serverPair {
 	c := newCluster(t, "", config)
 	return serverPair{c,
-		c.addServed(workers.Config{Role: roles.Prefill}, servers.Config{Engine: engine, Role: roles.Prefill, Shortfall: 100}),
+		c.addServed(workers.Config{Role: roles.Prefill}, servers.Config{Engine: engine, Role: roles.Prefill, ContextReduction: 100}),
 		c.addServed(workers.Config{Role: roles.Decode}, servers.Config{Engine: engine, Role: roles.Decode}),
 	}
 }
@@ -41,7 +40,7 @@ func newServerPair(t *testing.T, engine string, config gateway.Config) serverPai
 var alwaysSplit = gateway.Config{Split: route.Always}
 
 func forBothServers(t *testing.T, test func(t *testing.T, engine string)) {
-	for _, engine := range []string{remote.VLLM, remote.SGLang} {
+	for _, engine := range []string{workers.VLLM, workers.SGLang} {
 		t.Run(engine, func(t *testing.T) { test(t, engine) })
 	}
 }
@@ -102,7 +101,7 @@ func TestServersGetTheTraceTheSaltAndNothingOfAClientsTicket(t *testing.T) {
 }
 
 func TestAMissingOrHarmfulTicketIsAFallback(t *testing.T) {
-	p := newServerPair(t, remote.VLLM, alwaysSplit)
+	p := newServerPair(t, workers.VLLM, alwaysSplit)
 	const sound = `"do_remote_prefill": true, "remote_engine_id": "e", "remote_request_id": "r", "remote_host": "127.0.0.1", "remote_port": 1`
 	for _, ticket := range []string{
 		"null",
@@ -138,7 +137,7 @@ func TestAFailedHandOffAbortsTheOtherSide(t *testing.T) {
 		wantCode := map[served]codes.Code{p.prefill: codes.Unavailable, p.decode: codes.Internal}
 		for side, faults := range map[served]servers.Faults{p.prefill: {FailPrefill: true}, p.decode: {FailLoad: true}} {
 			side.Set(faults)
-			if got, err := p.Generate(t.Context(), question); engine == remote.VLLM {
+			if got, err := p.Generate(t.Context(), question); engine == workers.VLLM {
 				wantScript(t, got, "local", "the hand-off from prefill was given up", "failed with 500")
 			} else if status.Code(err) != wantCode[side] || !strings.Contains(err.Error(), "failed with 500") {
 				t.Errorf("got %v, %v", got, err)
@@ -161,8 +160,8 @@ func TestAnotherPrefillServerTakesOverWithANewTicket(t *testing.T) {
 }
 
 func TestAnotherDecodeServerTakesOverFromOneThatGetsNoKV(t *testing.T) {
-	p := newServerPair(t, remote.SGLang, gateway.Config{Router: route.RoundRobin})
-	other := p.addServed(workers.Config{Role: roles.Decode, ID: "decode-2"}, servers.Config{Engine: remote.SGLang, Role: roles.Decode})
+	p := newServerPair(t, workers.SGLang, gateway.Config{Router: route.RoundRobin})
+	other := p.addServed(workers.Config{Role: roles.Decode, ID: "decode-2"}, servers.Config{Engine: workers.SGLang, Role: roles.Decode})
 	p.decode.Set(servers.Faults{FailLoad: true})
 	wantScript(t, p.generate(question), "split", "its KV did not arrive")
 	p.awaitFreed(p.prefill, p.decode, other)
@@ -195,7 +194,7 @@ func (c cutConn) Write(data []byte) (int, error) {
 
 func TestAStreamThatBreaksInsideAChunkLosesNoText(t *testing.T) {
 	c, link := newCluster(t, "", gateway.Config{}), &cutter{Listener: listen(t)}
-	c.addServed(workers.Config{Role: roles.Decode, Listener: link}, servers.Config{Engine: remote.VLLM}).Set(servers.Faults{Burst: 10})
+	c.addServed(workers.Config{Role: roles.Decode, Listener: link}, servers.Config{Engine: workers.VLLM}).Set(servers.Faults{Burst: 10})
 	migrations := int32(0)
 	for bytes := int64(200); bytes < 1200; bytes += 75 {
 		link.left.Store(bytes)
@@ -226,11 +225,11 @@ func TestALeavingClientAbortsBothSides(t *testing.T) {
 
 func TestADecodeServerThatCannotPrefillNeverGetsTheLocalRoute(t *testing.T) {
 	for _, split := range []route.Split{route.Auto, route.Never} {
-		p := newServerPair(t, remote.SGLang, gateway.Config{Split: split})
+		p := newServerPair(t, workers.SGLang, gateway.Config{Split: split})
 		wantScript(t, p.generate(&batonv1.GenerateRequest{Prompt: "?"}), "split")
 		testkit.WantText(t, p.post("/v1/completions", `{"prompt": "Hi", "n": 2}`).body, "unsupported_parameter", `"param":"n"`)
 		p.prefill.stop()
-		testkit.Eventually(t, "it has left", func() bool { return p.account(p.prefill.worker) == nil })
+		testkit.Eventually(t, "it has left", func() bool { return p.presenceOf(p.prefill.worker) == nil })
 		if got := p.post(
 			"/v1/completions",
 			`{"prompt": "Hi"}`,
@@ -238,7 +237,7 @@ func TestADecodeServerThatCannotPrefillNeverGetsTheLocalRoute(t *testing.T) {
 			!strings.Contains(got.body, "prefill_unavailable") {
 			t.Errorf("got %+v", got)
 		}
-		p.addServed(workers.Config{Role: roles.Decode, ID: "whole"}, servers.Config{Engine: remote.SGLang})
+		p.addServed(workers.Config{Role: roles.Decode, ID: "whole"}, servers.Config{Engine: workers.SGLang})
 		wantScript(t, p.generate(question), "local")
 	}
 }
@@ -282,22 +281,26 @@ func TestAServersCrashOrDrainMovesItsStreams(t *testing.T) {
 			// That is inside the emoji.
 			first.Set(servers.Faults{HoldAt: 14})
 			call := c.begin(question)
-			testkit.Eventually(t, "the answer is under way", func() bool { return c.account(first.worker).GetCounters().GetGeneratedTokens() == 14 })
+			testkit.Eventually(
+				t,
+				"the answer is under way",
+				func() bool { return c.presenceOf(first.worker).GetCounters().GetGeneratedTokens() == 14 },
+			)
 			c.addServed(workers.Config{Role: roles.Decode, ID: "second"}, servers.Config{Engine: engine, Role: roles.Decode})
 			end(first)
 			wantScript(t, call.result(), "split", "on decode failed")
 			if call.result().GetRecord().GetDecodeWorker() != "second" {
 				t.Errorf("after a %s the record is %v", name, call.result().GetRecord())
 			}
-			testkit.Eventually(t, "the worker has left", func() bool { return c.account(first.worker) == nil })
+			testkit.Eventually(t, "the worker has left", func() bool { return c.presenceOf(first.worker) == nil })
 		}
 	})
 }
 
 func TestAnAnswerUnderAGrammarIsNotResumedWithoutIt(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
-	a := c.addServed(workers.Config{Role: roles.Decode, ID: "a"}, servers.Config{Engine: remote.VLLM})
-	b := c.addServed(workers.Config{Role: roles.Decode, ID: "b"}, servers.Config{Engine: remote.VLLM})
+	a := c.addServed(workers.Config{Role: roles.Decode, ID: "a"}, servers.Config{Engine: workers.VLLM})
+	b := c.addServed(workers.Config{Role: roles.Decode, ID: "b"}, servers.Config{Engine: workers.VLLM})
 	a.Set(servers.Faults{FailAt: 1})
 	b.Set(servers.Faults{FailAt: 1})
 	before := len(a.Seen()) + len(b.Seen())
@@ -325,7 +328,7 @@ func TestChunksOfAnySizeGiveTheSameAnswer(t *testing.T) {
 }
 
 func TestSeveralAnswersShareOneHandOff(t *testing.T) {
-	p := newServerPair(t, remote.VLLM, alwaysSplit)
+	p := newServerPair(t, workers.VLLM, alwaysSplit)
 	prefills, decodes := len(p.prefill.Seen()), len(p.decode.Seen())
 	got := p.generate(
 		&batonv1.GenerateRequest{Prompt: "Hi", Parameters: &batonv1.Parameters{N: new(int32(3)), Seed: new(int64(5)), Stop: []string{" pass"}}},
@@ -384,15 +387,15 @@ func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{Sharing: "tenant"})
 	for i := range 3 {
 		c.addServed(
-			workers.Config{Role: roles.Decode, ID: fmt.Sprint("decode-", i), SeedTime: time.Second},
-			servers.Config{Engine: remote.VLLM, TokenTime: 100 * time.Microsecond},
+			workers.Config{Role: roles.Decode, ID: fmt.Sprint("decode-", i), CalibrationTime: time.Second},
+			servers.Config{Engine: workers.VLLM, TokenTime: 100 * time.Microsecond},
 		)
 	}
 	for seed := range 4 {
 		prefix := testkit.Prompt(seed, 1500)
 		first := c.generate(greedy(prefix, 1)).GetRecord()
 		testkit.Eventually(t, "the gateway has heard of it", func() bool {
-			w := c.account(&worker{id: first.GetDecodeWorker()})
+			w := c.presenceOf(&worker{id: first.GetDecodeWorker()})
 			return w.GetLoad().GetRunning() == 0 && w.GetCounters().GetPromptTokens() >= 1500
 		})
 		if again := c.generate(
@@ -406,8 +409,8 @@ func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 
 func TestAServersSlotsGoByClass(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
-	s := standIn(t, servers.Config{Engine: remote.VLLM})
-	w := c.attach(workers.Config{Role: roles.Decode}, workers.Server{Config: remote.Config{Engine: remote.VLLM}, Slots: 1}, s.URL())
+	s := standIn(t, servers.Config{Engine: workers.VLLM})
+	w := c.attach(workers.Config{Role: roles.Decode}, workers.External{Engine: workers.VLLM, Slots: 1}, s.URL())
 	s.Set(servers.Faults{HoldAt: 2})
 	before := len(s.Seen())
 	var calls []*call
@@ -431,16 +434,16 @@ func TestAWorkerSaysWhyItsServerWillNotDo(t *testing.T) {
 		server servers.Config
 		engine string
 	}{
-		"check --engine-key":            {servers.Config{Engine: remote.VLLM, Key: "k"}, remote.VLLM},
-		"is vllm, not sglang":           {servers.Config{Engine: remote.VLLM}, remote.SGLang},
-		"--disaggregation-mode prefill": {servers.Config{Engine: remote.SGLang, Role: roles.Prefill}, remote.SGLang},
-		"raise --engine-wait":           {servers.Config{Engine: remote.SGLang}, remote.SGLang},
+		"check --engine-key":            {servers.Config{Engine: workers.VLLM, Key: "k"}, workers.VLLM},
+		"is vllm, not sglang":           {servers.Config{Engine: workers.VLLM}, workers.SGLang},
+		"--disaggregation-mode prefill": {servers.Config{Engine: workers.SGLang, Role: roles.Prefill}, workers.SGLang},
+		"raise --engine-wait":           {servers.Config{Engine: workers.SGLang}, workers.SGLang},
 	} {
 		c, server := newCluster(t, "", gateway.Config{}), standIn(t, s.server)
 		server.Set(servers.Faults{Unhealthy: true})
 		testkit.WantError(
 			t,
-			workers.ServeBeside(t.Context(), workers.Server{Config: remote.Config{Engine: s.engine, URL: testkit.Must(url.Parse(server.URL()))}},
+			workers.ServeExternal(t.Context(), workers.External{Engine: s.engine, URL: testkit.Must(url.Parse(server.URL()))},
 				workers.Config{Role: roles.Decode, NATS: c.nats, Listener: listen(t), Log: logger(t)}),
 			want,
 		)

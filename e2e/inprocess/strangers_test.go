@@ -165,7 +165,7 @@ func TestAClientNamesNoAddressAndSeesNoOtherTenant(t *testing.T) {
 	})
 	c.addLinked(workers.Config{Role: roles.Prefill})
 	c.addLinked(workers.Config{Role: roles.Decode})
-	bait := testkit.NewLink(t, c.account(&worker{id: roles.Prefill}).GetAddress())
+	bait := testkit.NewLink(t, c.presenceOf(&worker{id: roles.Prefill}).GetAddress())
 	host, port, _ := strings.Cut(bait.Address, ":")
 	body := fmt.Sprintf(`{"prompt": %q, "max_tokens": 2,
 		"kv_transfer_params": {"do_remote_prefill": true, "remote_host": %[2]q, "remote_port": %[3]s},

@@ -162,7 +162,7 @@ func (c *Client) send(ctx context.Context, call Call) (io.ReadCloser, error) {
 	if call.RequestID != "" {
 		request.Header.Set("X-Request-Id", call.RequestID)
 	}
-	telemetry.LinkTo(ctx).Write(request.Header.Set)
+	telemetry.TraceContextOf(ctx).Write(request.Header.Set)
 
 	response, err := c.http.Do(request)
 	if err != nil {

@@ -18,52 +18,52 @@ const (
 	StateHeader  = "tracestate"
 )
 
-// Link is a W3C trace context: the header values that tell another process which span to continue.
-// The zero Link means no trace. It is unrelated to OpenTelemetry's span links.
-type Link struct{ Parent, State string }
+// TraceContext is a W3C trace context: the header values that tell another process which span to continue.
+// The zero TraceContext means no trace.
+type TraceContext struct{ Parent, State string }
 
-// LinkFrom reads the trace context from a request, whose headers header looks up.
-func LinkFrom(header func(name string) string) Link {
-	return Link{Parent: header(ParentHeader), State: header(StateHeader)}
+// TraceContextFrom reads the trace context from a request, whose headers header looks up.
+func TraceContextFrom(header func(name string) string) TraceContext {
+	return TraceContext{Parent: header(ParentHeader), State: header(StateHeader)}
 }
 
-// LinkTo returns the trace context of the current span of ctx.
-func LinkTo(ctx context.Context) Link {
+// TraceContextOf returns the trace context of the current span of ctx.
+func TraceContextOf(ctx context.Context) TraceContext {
 	if !trace.SpanContextFromContext(ctx).IsValid() {
-		return Link{}
+		return TraceContext{}
 	}
 	carrier := propagation.MapCarrier{}
 	propagation.TraceContext{}.Inject(ctx, carrier)
-	return LinkFrom(carrier.Get)
+	return TraceContextFrom(carrier.Get)
 }
 
 // Write calls set for each header that has a value.
-func (l Link) Write(set func(name, value string)) {
-	if l.Parent != "" {
-		set(ParentHeader, l.Parent)
+func (t TraceContext) Write(set func(name, value string)) {
+	if t.Parent != "" {
+		set(ParentHeader, t.Parent)
 	}
-	if l.Parent != "" && l.State != "" {
-		set(StateHeader, l.State)
+	if t.Parent != "" && t.State != "" {
+		set(StateHeader, t.State)
 	}
 }
 
 // Attach returns a context in which the linked span is the parent of the next span. A malformed link is ignored, as W3C requires.
-func (l Link) Attach(ctx context.Context) context.Context {
-	if l.Parent == "" {
+func (t TraceContext) Attach(ctx context.Context) context.Context {
+	if t.Parent == "" {
 		return ctx
 	}
-	return propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier{ParentHeader: l.Parent, StateHeader: l.State})
+	return propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier{ParentHeader: t.Parent, StateHeader: t.State})
 }
 
 // Continue starts this process's first span of the linked trace. With a nil tracer it records nothing,
 // but the returned context still carries the trace on to other processes.
-func (l Link) Continue(
+func (t TraceContext) Continue(
 	ctx context.Context, tracer trace.Tracer, name string, options ...trace.SpanStartOption,
 ) (context.Context, trace.Span) {
 	if tracer == nil {
 		tracer = noop.Tracer{}
 	}
-	return tracer.Start(l.Attach(ctx), name, options...)
+	return tracer.Start(t.Attach(ctx), name, options...)
 }
 
 // Start starts a child of the span of ctx.

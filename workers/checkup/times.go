@@ -84,7 +84,7 @@ func Time(ctx context.Context, e engine.Engine, p Prefilled, streams int) (Times
 // timeSteps decodes the streams, and returns how long each step and each step's sampling took.
 func timeSteps(ctx context.Context, e engine.Engine, streams int) (steps, samplings []time.Duration, err error) {
 	tokens := prompt(e, promptSeed)
-	rules, err := sampling.NewRules(e.Vocabulary(), &batonv1.DecodeStart{Prompt: tokens, Parameters: &batonv1.Parameters{IgnoreEos: true}})
+	rules, err := sampling.NewParams(e.Vocabulary(), &batonv1.DecodeStart{Prompt: tokens, Parameters: &batonv1.Parameters{IgnoreEos: true}})
 	if err != nil {
 		return nil, nil, err
 	}

@@ -76,11 +76,11 @@ type Info struct {
 	WholeState bool
 	// BlockBytes is an upper bound on the exported size of each kvtransfer.BlockTokens tokens.
 	BlockBytes int
-	// LeastChunk is the tile size of the attention kernel, or 0 if it has none. After a long context, a prefill chunk costs
+	// ChunkTile is the tile size of the attention kernel, or 0 if it has none. After a long context, a prefill chunk costs
 	// as much as if its length were rounded up to a multiple of this.
-	LeastChunk int
-	// MostDrafts is the most draft tokens that a step can check while giving the same logits as single steps. 0 means no limit.
-	MostDrafts int
+	ChunkTile int
+	// MaxDrafts is the most draft tokens that a step can check while giving the same logits as single steps. 0 means no limit.
+	MaxDrafts int
 	// KVTypeReason says why the engine chose its KV type. It is empty if the configuration named the type.
 	KVTypeReason string
 	// AttendsWholeCache is set if attention runs over the whole KV cache and masks out the other sequences, so that each

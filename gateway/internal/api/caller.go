@@ -21,7 +21,7 @@ type Caller struct {
 	RequestID string
 	Arrived   time.Time
 	// Link is the client's trace.
-	Link telemetry.Link
+	Link telemetry.TraceContext
 	// Account is the API key's. It is nil only if Identify failed.
 	Account *keys.Account
 }
@@ -38,7 +38,7 @@ func Identify(ring *keys.Ring, header func(name string) string) (Caller, error) 
 	c := Caller{
 		RequestID: header(RequestIDHeader),
 		Arrived:   time.Now(),
-		Link:      telemetry.LinkFrom(header),
+		Link:      telemetry.TraceContextFrom(header),
 		Account:   ring.Find(header("authorization")),
 	}
 	if !usableID.MatchString(c.RequestID) {

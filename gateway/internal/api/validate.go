@@ -154,8 +154,8 @@ func validateParameters(p *batonv1.Parameters) error {
 		return Invalid("max_tokens", fmt.Sprintf("must be at least 1, not %d", p.GetMaxTokens()))
 	case p.GetMinTokens() < 0 || p.MaxTokens != nil && p.GetMinTokens() > p.GetMaxTokens():
 		return Invalid("min_tokens", fmt.Sprintf("must be from 0 to max_tokens, not %d", p.GetMinTokens()))
-	case p.N != nil && (p.GetN() < 1 || p.GetN() > formats.MaxPerPrompt):
-		return Invalid("n", fmt.Sprintf("must be from 1 to %d, not %d", formats.MaxPerPrompt, p.GetN()))
+	case p.N != nil && (p.GetN() < 1 || p.GetN() > formats.MaxChoices):
+		return Invalid("n", fmt.Sprintf("must be from 1 to %d, not %d", formats.MaxChoices, p.GetN()))
 	case p.GetTopLogprobs() < 0 || p.GetTopLogprobs() > maxTopLogprobs:
 		return Invalid("top_logprobs", fmt.Sprintf("must be from 0 to %d, not %d", maxTopLogprobs, p.GetTopLogprobs()))
 	case p.GetTopLogprobs() > 0 && !p.GetLogprobs():

@@ -151,9 +151,9 @@ func TestAwaitLoaded(t *testing.T) {
 func loadsOf(r *Reservations) (loads string) {
 	_, _ = r.Reserve("m", 0, func(view route.View) (route.Plan, error) {
 		for _, c := range slices.Concat(view.Prefillers, view.Decoders) {
-			loads += fmt.Sprintf("%s:%d/%d ", c.GetId(), c.Requests, len(c.Unseen))
+			loads += fmt.Sprintf("%s:%d/%d ", c.GetId(), c.Requests, len(c.Unreported))
 		}
-		loads += fmt.Sprintf("peers:%d", view.Rivals)
+		loads += fmt.Sprintf("peers:%d", view.PeerGateways)
 		return route.Plan{}, errors.New("only looking")
 	})
 	return loads

@@ -32,7 +32,7 @@ type Reservations struct {
 type inFlightLoad struct {
 	requests int
 	// unreported are the requests that no report of the worker has shown yet, by ticket.
-	unreported map[uint64]route.Claim
+	unreported map[uint64]route.InFlightLoad
 }
 
 // NewReservations returns an empty count for the registry's workers.
@@ -73,7 +73,7 @@ func (r *Reservations) Reserve(model string, ticket uint64, plan func(route.View
 }
 
 func (r *Reservations) view(model string) route.View {
-	view := route.View{Rivals: len(r.peers), Turn: r.turns[model]}
+	view := route.View{PeerGateways: len(r.peers), Turn: r.turns[model]}
 	now := time.Now()
 	candidates := make([]route.Candidate, len(r.registry.members))
 	for i, m := range r.registry.members {
@@ -81,14 +81,14 @@ func (r *Reservations) view(model string) route.View {
 			continue
 		}
 		if m.GetRole() == roles.Prefill && m.offBus() {
-			view.Unheard++
+			view.OffBus++
 			continue
 		}
 		c := &candidates[i]
 		*c = route.Candidate{Worker: m.Worker, Work: m.work, Age: now.Sub(m.reportedAt).Seconds(), Cache: &m.cache}
 		if load := r.loads[m.GetIncarnation()]; load != nil {
 			c.Requests = load.requests
-			c.Unseen = slices.AppendSeq(c.Unseen, maps.Values(load.unreported))
+			c.Unreported = slices.AppendSeq(c.Unreported, maps.Values(load.unreported))
 		}
 		if m.GetRole() == roles.Prefill {
 			view.Prefillers = append(view.Prefillers, c)
@@ -108,11 +108,11 @@ func (r *Reservations) add(a *route.Assignment, ticket uint64) {
 	a.Candidate = &route.Candidate{Worker: a.Worker}
 	load := r.loads[a.GetIncarnation()]
 	if load == nil {
-		load = &inFlightLoad{unreported: map[uint64]route.Claim{}}
+		load = &inFlightLoad{unreported: map[uint64]route.InFlightLoad{}}
 		r.loads[a.GetIncarnation()] = load
 	}
 	load.requests++
-	load.unreported[ticket] = a.Claim
+	load.unreported[ticket] = a.InFlightLoad
 }
 
 // subtract undoes add.

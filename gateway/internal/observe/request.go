@@ -22,7 +22,7 @@ import (
 type Arrival struct {
 	ID   string
 	At   time.Time
-	Link telemetry.Link
+	Link telemetry.TraceContext
 	// Operation is "chat" or "text_completion", or empty if the request could not be read.
 	Operation string
 }

@@ -26,6 +26,7 @@ type attempt struct {
 
 // startAttempt asks the decode worker for a slot and KV space. For a split request, the worker answers Reserved once it has them,
 // and then waits for a lease. Otherwise it computes the prompt itself, and its first answer is a token. The caller closes the attempt.
+// The other end of the stream is DecodeService.Decode in workers/internal/session/decode.go.
 func startAttempt(ctx context.Context, workers Workers, gen *generation, placed *placement) (*attempt, error) {
 	call, err := workers.Decode(ctx, placed.decoder())
 	if err != nil {
@@ -39,10 +40,11 @@ func startAttempt(ctx context.Context, workers Workers, gen *generation, placed 
 		Resume:      placed.input.resume,
 		Parameters:  p.sampling,
 		SeedDrawn:   p.Parameters == nil || p.Parameters.Seed == nil,
-		Form:        p.format,
-		AwaitKv:     placed.isSplit(),
-		Cache:       p.cache.decodePlan(placed),
-		Urgency:     gen.urgency(placed.Ticket),
+		// Form is the output format, and Urgency the class and the deadlines.
+		Form:    p.format,
+		Urgency: gen.urgency(placed.Ticket),
+		AwaitKv: placed.isSplit(),
+		Cache:   p.cache.decodePlan(placed),
 	}}})
 	return a, nil
 }
@@ -78,11 +80,12 @@ func (a *attempt) fail(ctx context.Context, err error) error {
 	})
 }
 
-// stream passes a token on to the client, and reports whether all the prompt's choices have finished.
-func (a *attempt) stream(token *batonv1.Token) (finished bool, err error) {
+// forward passes a token on to the client, and reports whether all the prompt's choices have finished.
+func (a *attempt) forward(token *batonv1.Token) (finished bool, err error) {
 	decoder := a.placed.decoder()
 	// An external engine sends its tokens in chunks, with the whole chunk's text on the last token. A stream that moved in the middle
 	// of a chunk would lose that text, so a chunk is delivered only when it is whole. The context's length bounds the wait.
+	// From an in-process engine, every token is a chunk of its own.
 	a.chunk = append(a.chunk, token)
 	chunkContinues := token.GetMore() && decoder.GetServer() != nil
 	if chunkContinues && len(a.chunk) < int(decoder.GetCapacity().GetContextTokens()) {
@@ -101,6 +104,6 @@ func (a *attempt) stream(token *batonv1.Token) (finished bool, err error) {
 		}
 	}
 	a.chunk = a.chunk[:0]
-	a.gen.timeline.observeFirstToken(len(a.gen.prompt.tokens))
+	a.gen.timeline.observeFirstTokenOnce(len(a.gen.prompt.tokens))
 	return finished, err
 }

@@ -104,7 +104,14 @@ func (c *cacheOptions) retain(tokens int32, ttl string) {
 
 // plan tells a worker how to name and keep the prompt's blocks, and which peers have some of them.
 func (c *cacheOptions) plan(a route.Assignment) *batonv1.CachePlan {
-	return &batonv1.CachePlan{Salt: c.salt, Tenant: c.tenant, Spare: a.Spare, Retentions: c.retentions, Sources: a.Sources, Transient: c.transient}
+	return &batonv1.CachePlan{
+		Salt:       c.salt,
+		Tenant:     c.tenant,
+		Spare:      a.Redundant,
+		Retentions: c.retentions,
+		Sources:    a.Sources,
+		Transient:  c.transient,
+	}
 }
 
 // decodePlan is the plan for an attempt's decode worker.

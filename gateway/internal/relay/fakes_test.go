@@ -92,8 +92,8 @@ func (c *fakeCluster) wantNoReservations() {
 	c.t.Helper()
 	_, _ = c.relay.config.Reservations.Reserve("m", 0, func(view route.View) (route.Plan, error) {
 		for _, w := range slices.Concat(view.Prefillers, view.Decoders) {
-			if w.Requests > 0 || len(w.Unseen) > 0 {
-				c.t.Errorf("%s still has %d requests, %d of them unreported", w.GetId(), w.Requests, len(w.Unseen))
+			if w.Requests > 0 || len(w.Unreported) > 0 {
+				c.t.Errorf("%s still has %d requests, %d of them unreported", w.GetId(), w.Requests, len(w.Unreported))
 			}
 		}
 		return route.Plan{}, nil

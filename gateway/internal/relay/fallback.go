@@ -175,7 +175,7 @@ func forward(ctx context.Context, req *request, target target, out *output) erro
 	// charged counts the tokens that the key has paid for. The output charges one for each delta.
 	charged := 0
 	err := target.Endpoint.Stream(ctx, forwarded, func(event *api.Event) error {
-		defer timeline.observeFirstToken(0)
+		defer timeline.observeFirstTokenOnce(0)
 		now := time.Now()
 		if delta := event.GetDelta(); delta != nil {
 			timeline.addToken(now, delta.GetIndex())

@@ -82,10 +82,11 @@ func (h *handOff) nextPrefiller(refused []string) (*fleet.Reservation, error) {
 	if h.state == planned {
 		return h.placed.Reservation, nil
 	}
-	return h.router.reservePrefiller(h.placed, refused)
+	return h.router.choosePrefiller(h.placed, refused)
 }
 
 // offer sends one job over NATS, and waits for the prefill worker's lease or refusal.
+// The job is taken by Leases.Take in workers/internal/session/lease.go.
 func (h *handOff) offer(ctx context.Context, reservation *fleet.Reservation) (*batonv1.Lease, error) {
 	h.state = prefilling
 	h.job = h.gen.newJobID(reservation.Prefill.Worker)
@@ -99,15 +100,17 @@ func (h *handOff) offer(ctx context.Context, reservation *fleet.Reservation) (*b
 		Id:          h.job,
 		Fingerprint: decoder.GetFingerprint(),
 		// The decode worker runs the last token itself, because a prefill worker never samples.
-		Tokens:   tokens[:len(tokens)-1],
-		Cache:    h.gen.prompt.cache.plan(reservation.Prefill),
-		Urgency:  h.gen.urgency(h.placed.Ticket),
+		Tokens:  tokens[:len(tokens)-1],
+		Cache:   h.gen.prompt.cache.plan(reservation.Prefill),
+		Urgency: h.gen.urgency(h.placed.Ticket),
+		// Patience is added to the lease's time to live.
 		Patience: durationpb.New(cost.Duration(timeoutFactor * longestCall)),
 	})
 }
 
-// complete follows each token. The first token proves that the decode worker has the prompt's KV, however it got it.
-func (h *handOff) complete() {
+// tokenArrived acts only at the first token, which proves that the decode worker has the prompt's KV. It cancels the job even
+// after a successful pull, when that does nothing, because the gateway cannot tell how the decode worker got the KV.
+func (h *handOff) tokenArrived() {
 	h.endJob()
 	h.placed.PrefillDone()
 }

@@ -34,10 +34,10 @@ func prepareMigration(ctx context.Context, config *Config, router *router, from 
 	excluded := append(config.Registry.Suspects(), from.GetIncarnation())
 	needs := router.describe(&in)
 	allowed := func(c *route.Candidate) bool {
-		return !slices.Contains(excluded, c.GetIncarnation()) && in.stream.ShouldMigrateTo(c.Worker, c.HasSeat(needs))
+		return !slices.Contains(excluded, c.GetIncarnation()) && in.resumeRules.ShouldMigrateTo(c.Worker, c.HasFreeSlot(needs))
 	}
 	// The TTFT objective is not checked again. The request has been accepted, and staying would only get it cut off when the drain ends.
-	placed, err := router.reserve(&in, constraints{allowed: allowed})
+	placed, err := router.choose(&in, constraints{allowed: allowed})
 	if err != nil {
 		return false
 	}

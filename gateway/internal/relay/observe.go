@@ -81,8 +81,8 @@ func (t *observedTimeline) addToken(now time.Time, choice int32) {
 	}
 }
 
-// observeFirstToken is called after each token has been sent, so that the first token does not wait for its metrics and spans.
-func (t *observedTimeline) observeFirstToken(promptTokens int) {
+// observeFirstTokenOnce is called after each token has been sent, so that the first token does not wait for its metrics and spans.
+func (t *observedTimeline) observeFirstTokenOnce(promptTokens int) {
 	if t.observed == nil && t.watch != nil && t.Tokens() > 0 {
 		t.observed = t.watch.FirstToken(t.Record(), promptTokens)
 	}

@@ -94,11 +94,11 @@ func (g *generation) deliver(from *batonv1.Worker, token *batonv1.Token) (choice
 
 // changeDecoder follows a worker's first token. It warns the client if that worker was a last resort.
 func (g *generation) changeDecoder(to *batonv1.Worker) {
-	stream := g.stream()
-	if !stream.SameWeights(to) {
+	rules := g.resumeRules()
+	if !rules.SameWeights(to) {
 		g.timeline.Warn(fmt.Sprintf("%s has other weights than %s, which began the answer", to.GetId(), g.lastDecoder.GetId()))
 	}
-	if !stream.EnoughContext(to) {
+	if !rules.EnoughContext(to) {
 		g.timeline.Warn(fmt.Sprintf("%s has a shorter context than %s, which began the answer", to.GetId(), g.lastDecoder.GetId()))
 	}
 	g.lastDecoder = to
@@ -108,8 +108,8 @@ func (g *generation) finished() bool {
 	return !slices.ContainsFunc(g.choices, func(c *choice) bool { return !c.finished })
 }
 
-// stream describes the output so far for the retry policy.
-func (g *generation) stream() retry.Stream {
+// resumeRules says which workers can continue the output so far.
+func (g *generation) resumeRules() retry.Stream {
 	p := g.prompt
 	return retry.Stream{
 		Previous:     g.lastDecoder,
@@ -125,7 +125,7 @@ func (g *generation) input() *input {
 	if g.timeline.Tokens() == 0 {
 		return p.firstInput
 	}
-	in := &input{tokens: p.tokens, stream: g.stream()}
+	in := &input{tokens: p.tokens, resumeRules: g.resumeRules()}
 	for index, c := range g.choices {
 		if !c.finished {
 			in.resume = append(in.resume, &batonv1.BegunAnswer{Index: int32(index), Tokens: c.tokens, TextEnd: slices.Clone(c.textEnd)})
@@ -149,6 +149,7 @@ func (g *generation) untilNextToken() time.Duration {
 }
 
 // urgency tells a worker's scheduler where the prompt belongs in its queue.
+// The ticket is the id by which this gateway recognizes the attempt in the worker's load reports.
 func (g *generation) urgency(ticket uint64) *batonv1.Urgency {
 	return &batonv1.Urgency{
 		Class:    g.prompt.class.Proto(),
@@ -158,6 +159,7 @@ func (g *generation) urgency(ticket uint64) *batonv1.Urgency {
 	}
 }
 
+// newJobID numbers the prompt's jobs. The field is called Attempt, but one attempt can have several jobs.
 func (g *generation) newJobID(prefiller *batonv1.Worker) *batonv1.JobID {
 	g.jobs++
 	return &batonv1.JobID{RequestId: g.prompt.id, Attempt: g.jobs, Incarnation: prefiller.GetIncarnation()}

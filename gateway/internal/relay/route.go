@@ -37,8 +37,8 @@ type input struct {
 	contextTokens int
 	// resume has the output of each unfinished choice. It is empty before the prompt's first token.
 	resume []*batonv1.BegunAnswer
-	// stream says which decode workers can continue that output.
-	stream retry.Stream
+	// resumeRules says which decode workers can continue that output.
+	resumeRules retry.Stream
 	// kvSource, if set, is a draining decode worker that still has the KV of all these tokens.
 	kvSource *batonv1.Worker
 }
@@ -71,7 +71,7 @@ func (r *router) place(excluded []string) (*placement, error) {
 	r.migration = nil
 	if placed == nil {
 		var err error
-		placed, err = r.reserve(r.gen.input(), constraints{
+		placed, err = r.choose(r.gen.input(), constraints{
 			allowed:  func(c *route.Candidate) bool { return !slices.Contains(excluded, c.GetIncarnation()) },
 			suspects: r.config.Registry.Suspects(),
 			// The first prompt decides for the whole request, and only until the client has part of an answer.
@@ -99,8 +99,8 @@ type constraints struct {
 	checkObjective bool
 }
 
-// reserve plans an attempt, and counts it against the chosen workers.
-func (r *router) reserve(in *input, limits constraints) (*placement, error) {
+// choose plans an attempt, and counts it against the chosen workers in this gateway's own view of their load.
+func (r *router) choose(in *input, limits constraints) (*placement, error) {
 	reservation, err := r.config.Reservations.Reserve(r.gen.prompt.target.Model, rand.Uint64(), func(view route.View) (route.Plan, error) {
 		return r.plan(view, in, limits)
 	})
@@ -113,7 +113,7 @@ func (r *router) reserve(in *input, limits constraints) (*placement, error) {
 func (r *router) plan(view route.View, in *input, limits constraints) (route.Plan, error) {
 	var decoders []*batonv1.Worker
 	for _, c := range view.Decoders {
-		if limits.allowed(c) && in.stream.CanResumeOn(c.Worker) {
+		if limits.allowed(c) && in.resumeRules.CanResumeOn(c.Worker) {
 			decoders = append(decoders, c.Worker)
 		}
 	}
@@ -122,8 +122,8 @@ func (r *router) plan(view route.View, in *input, limits constraints) (route.Pla
 		return route.Plan{}, err
 	}
 	decoders = preferUnsuspected(decoders, limits.suspects)
-	decoders = prefer(decoders, in.stream.SameWeights)
-	decoders = prefer(decoders, in.stream.EnoughContext)
+	decoders = prefer(decoders, in.resumeRules.SameWeights)
+	decoders = prefer(decoders, in.resumeRules.EnoughContext)
 	if len(decoders) < len(view.Decoders) {
 		view.Decoders = slices.DeleteFunc(view.Decoders, func(c *route.Candidate) bool { return !slices.Contains(decoders, c.Worker) })
 	}
@@ -147,8 +147,8 @@ func (r *router) plan(view route.View, in *input, limits constraints) (route.Pla
 	return plan, nil
 }
 
-// reservePrefiller chooses another prefill worker for an attempt whose decode worker has already reserved its slot.
-func (r *router) reservePrefiller(placed *placement, excluded []string) (*fleet.Reservation, error) {
+// choosePrefiller chooses another prefill worker for an attempt whose decode worker has already reserved its slot.
+func (r *router) choosePrefiller(placed *placement, excluded []string) (*fleet.Reservation, error) {
 	return r.config.Reservations.Reserve(r.gen.prompt.target.Model, placed.Ticket, func(view route.View) (route.Plan, error) {
 		view.Decoders = []*route.Candidate{{Worker: placed.decoder()}}
 		view.Prefillers = r.usablePrefillers(view.Prefillers, excluded)

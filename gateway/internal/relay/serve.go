@@ -9,6 +9,9 @@
 //  5. Hand off (handoff.go): give the prefill worker its job, and tell the decode worker where to pull the KV.
 //  6. Stream (output.go): turn the decode worker's tokens into the client's events.
 //
+// The workers' half of steps 4 to 6 is laid out, goroutine by goroutine, at the top of workers/internal/batch/loop.go.
+// Workers are identified by their incarnation, a random id that is new at every start of a worker's process.
+//
 // Steps 3 to 6 are one attempt. When an attempt fails, retry.go starts another on a different decode worker, which resumes after the
 // tokens that the client already has. migrate.go moves a prompt off a worker that drains, and fallback.go asks another model or
 // endpoint when a model cannot answer at all. Package policy/retry makes the decisions for the first two.
@@ -91,9 +94,9 @@ func (r *Relay) Stream(ctx context.Context, asked api.Request, emit api.Emit) (e
 
 	out := newOutput(req, emit, r.config.KeepAlive)
 	defer func() { usage = out.close() }()
-	chain := newFallbackChain(r.config, req, req.targets)
+	fallbacks := newFallbackChain(r.config, req, req.targets)
 	for {
-		if target := chain.current(); target.Endpoint != nil {
+		if target := fallbacks.current(); target.Endpoint != nil {
 			err = forward(ctx, req, target, out)
 		} else {
 			err = r.generate(ctx, req, target, out)
@@ -102,7 +105,7 @@ func (r *Relay) Stream(ctx context.Context, asked api.Request, emit api.Emit) (e
 		if err == nil || out.started() {
 			return err
 		}
-		if err := chain.advance(ctx, err); err != nil {
+		if err := fallbacks.advance(ctx, err); err != nil {
 			return err
 		}
 	}
@@ -206,8 +209,8 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 
 		case *batonv1.DecodeResponse_Token:
 			// Step 6: stream.
-			finished, err := attempt.stream(kind.Token)
-			handOff.complete()
+			finished, err := attempt.forward(kind.Token)
+			handOff.tokenArrived()
 			if finished || err != nil {
 				return err
 			}
@@ -330,13 +333,13 @@ func (r *Relay) Tokenize(ctx context.Context, asked api.Request) ([]int32, error
 	}
 	defer release()
 	// Another model's tokens would be of no use, so this chain has no fallback. It only waits for a model that is loading.
-	chain := newFallbackChain(r.config, req, req.targets[:1])
+	fallbacks := newFallbackChain(r.config, req, req.targets[:1])
 	for {
 		tokenized, _, err := tokenize(ctx, r.config, req, req.Model, 0)
 		if err == nil {
 			return tokenized.GetTokenIds(), nil
 		}
-		if err := chain.advance(ctx, err); err != nil {
+		if err := fallbacks.advance(ctx, err); err != nil {
 			return nil, err
 		}
 	}

@@ -74,12 +74,12 @@ func Open(config Config) (c *Cluster, err error) {
 	return c, nil
 }
 
-// Guarded reports whether the cluster authenticates its members.
-func (c *Cluster) Guarded() bool { return c != nil && c.certificate != nil }
+// Authenticated reports whether the cluster authenticates its members.
+func (c *Cluster) Authenticated() bool { return c != nil && c.certificate != nil }
 
 // TLS returns the mutual TLS configuration for either end of a connection between members, or nil without authentication.
 func (c *Cluster) TLS() *tls.Config {
-	if !c.Guarded() {
+	if !c.Authenticated() {
 		return nil
 	}
 	return &tls.Config{

@@ -33,7 +33,7 @@ func StartBroker(address string, members *auth.Cluster) (*Broker, error) {
 		return nil, fmt.Errorf("start NATS: %w", err)
 	}
 	options := &server.Options{Port: resolved.Port, NoSigs: true, NoLog: true}
-	if members.Guarded() {
+	if members.Authenticated() {
 		options.TLSConfig = members.TLS()
 		options.TLSVerify = true
 		options.TLSTimeout = brokerStartTimeout.Seconds()

@@ -84,7 +84,7 @@ func (b *Bus) Dispatch(ctx context.Context, job *batonv1.PrefillJob) (_ *batonv1
 		trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(attribute.String("messaging.system", "nats")))
 	defer func() { telemetry.End(span, err) }()
 
-	traceContext := telemetry.LinkTo(ctx)
+	traceContext := telemetry.TraceContextOf(ctx)
 	job.Traceparent = traceContext.Parent
 	job.Tracestate = traceContext.State
 	job.TokenCount = int32(len(job.GetTokens()))

@@ -51,7 +51,7 @@ func NewServer(members *auth.Cluster, tracer trace.Tracer) *grpc.Server {
 }
 
 func credentialsOf(members *auth.Cluster) credentials.TransportCredentials {
-	if !members.Guarded() {
+	if !members.Authenticated() {
 		return insecure.NewCredentials()
 	}
 	return credentials.NewTLS(members.TLS())

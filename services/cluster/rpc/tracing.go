@@ -18,7 +18,7 @@ import (
 // clientTracing sends the caller's trace context with each call.
 func clientTracing() []grpc.DialOption {
 	withTraceContext := func(ctx context.Context) context.Context {
-		telemetry.LinkTo(ctx).Write(func(name, value string) { ctx = metadata.AppendToOutgoingContext(ctx, name, value) })
+		telemetry.TraceContextOf(ctx).Write(func(name, value string) { ctx = metadata.AppendToOutgoingContext(ctx, name, value) })
 		return ctx
 	}
 	return []grpc.DialOption{
@@ -38,7 +38,7 @@ func clientTracing() []grpc.DialOption {
 // serverTracing continues the caller's trace with a span for each call. Liveness pings get no span.
 func serverTracing(tracer trace.Tracer) []grpc.ServerOption {
 	start := func(ctx context.Context, method string) (context.Context, trace.Span) {
-		link := telemetry.LinkFrom(func(name string) string { return strings.Join(metadata.ValueFromIncomingContext(ctx, name), ",") })
+		link := telemetry.TraceContextFrom(func(name string) string { return strings.Join(metadata.ValueFromIncomingContext(ctx, name), ",") })
 		return link.Continue(ctx, tracer, strings.TrimPrefix(method, "/"), trace.WithSpanKind(trace.SpanKindServer))
 	}
 	return []grpc.ServerOption{

@@ -29,8 +29,8 @@ const (
 	Required = "required"
 )
 
-// MaxPerPrompt is the most choices that a request can ask for with n.
-const MaxPerPrompt = 128
+// MaxChoices is the most choices that a request can ask for with n.
+const MaxChoices = 128
 
 // maxCalls bounds the tool calls in one choice, for a model that would go on calling for ever.
 const maxCalls = 128

@@ -24,7 +24,7 @@ const (
 // Learner fits a cost model to one worker's measurements.
 type Learner struct {
 	// These come from the engine's Info.
-	LeastChunk, BlockBytes        int
+	ChunkTile, BlockBytes         int
 	WholeState, AttendsWholeCache bool
 
 	chunks, steps, exports, sampling regression
@@ -67,7 +67,7 @@ func magnitude(n int) int { return bits.Len(uint(n)) }
 func (l *Learner) Chunk(tokens int, pairs float64, took time.Duration) {
 	// context is what the chunk's middle token attends to.
 	context := pairs / float64(tokens)
-	size := padded(int(context)-tokens/2, tokens, l.LeastChunk)
+	size := padded(int(context)-tokens/2, tokens, l.ChunkTile)
 	context += float64(size-tokens) / 2
 	features := vector{1, float64(size), float64(size) * context}
 	l.chunks.observe(shape{magnitude(size), magnitude(int(context) / contextBucket)}, features, took.Seconds())
@@ -139,7 +139,7 @@ func (l *Learner) Costs(now time.Time) *batonv1.Costs {
 		l.disk = tokenTime{}
 	}
 	c := &batonv1.Costs{
-		Chunk: chunk[0], ChunkToken: chunk[1], ChunkPair: chunk[2], LeastChunkTokens: int32(l.LeastChunk),
+		Chunk: chunk[0], ChunkToken: chunk[1], ChunkPair: chunk[2], LeastChunkTokens: int32(l.ChunkTile),
 		Step: step[0], StepSequence: step[1], StepContextToken: step[2], StepDraft: step[3], StepDraftPair: step[4], StepForeignPair: step[5],
 		SampleSequence: l.sampling.weights[0], ExportToken: l.exports.weights[0], ExportFixed: l.exports.weights[1],
 		ImportToken: l.imports.or(0), DiskToken: l.disk.or(assumed), Links: map[string]float64{},

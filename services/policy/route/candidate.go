@@ -18,12 +18,12 @@ type Candidate struct {
 	Cache *kvtransfer.Index
 	// Requests counts this gateway's requests that are in flight on the worker.
 	Requests int
-	// Unseen is the load of those among them that the worker has not reported yet.
-	Unseen []Claim
+	// Unreported is the load of those among them that the worker has not reported yet.
+	Unreported []InFlightLoad
 }
 
-// Claim is the load that one request puts on one worker.
-type Claim struct {
+// InFlightLoad is the load that one request puts on one worker.
+type InFlightLoad struct {
 	*batonv1.Pending
 	KVTokens int
 }
@@ -31,10 +31,10 @@ type Claim struct {
 // Holds reports whether the worker's context has room for so many tokens.
 func (c *Candidate) Holds(tokens int) bool { return tokens <= int(c.GetCapacity().GetContextTokens()) }
 
-// HasSeat reports whether a request would get a slot and its KV space at once.
-func (c *Candidate) HasSeat(r Request) bool {
+// HasFreeSlot reports whether a request would get a slot and its KV space at once.
+func (c *Candidate) HasFreeSlot(r Request) bool {
 	space := int(c.GetCapacity().GetKvTokens())
-	wanted := r.reservation() + int(c.Work.GetWaitingKvTokens()) + c.unseenKVTokens()
+	wanted := r.reservation() + int(c.Work.GetWaitingKvTokens()) + c.unreportedKVTokens()
 	hasSlot := c.requests() < int(c.GetCapacity().GetSlots())
 	return hasSlot && int(c.GetLoad().GetReservedKvTokens())+min(wanted, space) <= space
 }
@@ -43,11 +43,11 @@ func (c *Candidate) HasSeat(r Request) bool {
 // and this gateway's count is current but partial.
 func (c *Candidate) requests() int {
 	reported := int(c.GetLoad().GetWaiting() + c.GetLoad().GetRunning())
-	return max(c.Requests, reported+len(c.Unseen))
+	return max(c.Requests, reported+len(c.Unreported))
 }
 
-func (c *Candidate) unseenKVTokens() (tokens int) {
-	for _, load := range c.Unseen {
+func (c *Candidate) unreportedKVTokens() (tokens int) {
+	for _, load := range c.Unreported {
 		tokens += load.KVTokens
 	}
 	return tokens
@@ -83,7 +83,7 @@ func (c *Candidate) backlogFor(due float64) (b backlog) {
 	}
 	// The worker has gone on computing since its report.
 	b.ahead = max(0, b.ahead-c.Age)
-	for _, load := range c.Unseen {
+	for _, load := range c.Unreported {
 		// That request came first, so it is ahead if the deadlines are otherwise equal.
 		count(load.Pending, messageTime)
 	}
@@ -99,7 +99,7 @@ func (c *Candidate) pendingMatch(chain kvtransfer.Chain) (tokens int) {
 	for _, p := range c.Work.GetPending() {
 		tokens = max(tokens, chain.MatchHints(p.GetMarks()))
 	}
-	for _, load := range c.Unseen {
+	for _, load := range c.Unreported {
 		tokens = max(tokens, chain.MatchHints(load.GetMarks()))
 	}
 	return tokens

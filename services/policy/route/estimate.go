@@ -146,7 +146,7 @@ func estimateDecode(p *prefillEstimate, r Request) *decodeEstimate {
 	}
 
 	// laterStep is the step once all of the worker's requests are streaming.
-	tokens := int(p.GetLoad().GetReservedKvTokens()) + int(work.GetWaitingKvTokens()) + p.unseenKVTokens()
+	tokens := int(p.GetLoad().GetReservedKvTokens()) + int(work.GetWaitingKvTokens()) + p.unreportedKVTokens()
 	laterStep := cost.StepTime(costs, min(requests, int(capacity.GetSlots())), min(tokens, int(capacity.GetKvTokens()))) + d.addedStep
 	if r.Class != policy.Batch {
 		// Batch requests would be preempted, so they hold nothing up.

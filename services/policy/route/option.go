@@ -62,7 +62,7 @@ func localOption(d *decodeEstimate, r Request) *option {
 		work = now.work
 		slowdown += now.count * d.step / work
 		lateness = now.lateness
-	} else if len(d.Unseen)+len(d.Work.GetPending()) > 0 {
+	} else if len(d.Unreported)+len(d.Work.GetPending()) > 0 {
 		// The worker has no stream yet, but soon will.
 		lateness = withOwnStream.lateness
 	}
@@ -127,18 +127,18 @@ func (o *option) chargeThrottling(r Request) {
 func (o *option) plan(r Request, reason string) Plan {
 	p, d := o.prefiller, o.decoder
 	pending := &batonv1.Pending{Due: float32(p.due), Seconds: float32(p.work), Marks: p.chain.Hints(p.cached)}
-	prefill := Assignment{Candidate: p.Candidate, Sources: p.sources, Claim: Claim{Pending: pending}}
+	prefill := Assignment{Candidate: p.Candidate, Sources: p.sources, InFlightLoad: InFlightLoad{Pending: pending}}
 	plan := Plan{Decode: prefill, TTFT: o.ttft, Reason: reason}
 	if isSplit := p != d.prefillEstimate; isSplit {
 		plan.Prefill = prefill
-		plan.Decode = Assignment{Candidate: d.Candidate, Claim: Claim{Pending: &batonv1.Pending{}}}
+		plan.Decode = Assignment{Candidate: d.Candidate, InFlightLoad: InFlightLoad{Pending: &batonv1.Pending{}}}
 		// vLLM and SGLang decide for themselves what to keep.
 		if d.GetServer() == nil {
-			plan.Prefill.Spare = o.decoderKeepsBlocks(r.Seed)
-			plan.Decode.Spare = !plan.Prefill.Spare
+			plan.Prefill.Redundant = o.decoderKeepsBlocks(r.Seed)
+			plan.Decode.Redundant = !plan.Prefill.Redundant
 		}
 	}
-	plan.Decode.Claim.KVTokens = r.reservation()
+	plan.Decode.InFlightLoad.KVTokens = r.reservation()
 	return plan
 }
 

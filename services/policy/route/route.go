@@ -62,22 +62,22 @@ func (r Request) reservation() int { return sched.Reservation(r.Tokens, 0, r.Max
 // View is the workers of one model at one moment.
 type View struct {
 	Prefillers, Decoders []*Candidate
-	// Rivals counts the other gateways.
-	Rivals int
+	// PeerGateways counts the other gateways.
+	PeerGateways int
 	// Turn counts the requests that this gateway has routed.
 	Turn int
-	// Unheard counts the prefill workers that NATS does not reach.
-	Unheard int
+	// OffBus counts the prefill workers that NATS does not reach.
+	OffBus int
 }
 
 // Assignment is one worker's part in a request.
 type Assignment struct {
 	*Candidate
-	Claim Claim
+	InFlightLoad InFlightLoad
 	// Sources are the peers from which the worker should fetch cached blocks.
 	Sources []*batonv1.CacheSource
-	// Spare is set if the other worker keeps the prompt's blocks, so that this worker's copies are redundant.
-	Spare bool
+	// Redundant is set if the other worker keeps the prompt's blocks, so that this worker's copies are redundant.
+	Redundant bool
 }
 
 // Plan says who serves a request.
@@ -98,7 +98,7 @@ const queueMargin = 1.25
 // SafeTTFT returns the prediction to compare with a 95th-percentile objective. The plain prediction would be exceeded half the time.
 func (p Plan) SafeTTFT() float64 {
 	prefiller := cmp.Or(p.Prefill.Candidate, p.Decode.Candidate)
-	if len(prefiller.Work.GetPending())+len(prefiller.Unseen) > 0 {
+	if len(prefiller.Work.GetPending())+len(prefiller.Unreported) > 0 {
 		return queueMargin * p.TTFT
 	}
 	return p.TTFT
@@ -108,7 +108,7 @@ func (p Plan) SafeTTFT() float64 {
 // If no decode worker can prefill and no prefill worker can take the prompt, the plan has nothing but an Obstacle.
 func Route(router Router, mode Split, view View, r Request) Plan {
 	// Prefill leaves out the last token, so a prompt of one token has nothing to split.
-	hasPrefillers := len(view.Prefillers)+view.Unheard > 0
+	hasPrefillers := len(view.Prefillers)+view.OffBus > 0
 	wantSplits := r.Tokens > 1 && (mode == Always || mode != Never && hasPrefillers)
 	if slices.ContainsFunc(view.Decoders, (*Candidate).cannotPrefill) {
 		selfSufficient := slices.DeleteFunc(slices.Clone(view.Decoders), (*Candidate).cannotPrefill)
@@ -133,8 +133,8 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 		}
 	case router == RoundRobin:
 		plan = splits[view.Turn%len(splits)].plan(r, "split: --router round-robin")
-		plan.Decode.Spare = false
-		plan.Prefill.Spare = false
+		plan.Decode.Redundant = false
+		plan.Prefill.Redundant = false
 	case mode == Always:
 		plan = s.cheapest(splits).plan(r, "split: --split always")
 	case len(locals) == 0:

@@ -34,7 +34,7 @@ func TestScenarios(t *testing.T) {
 
 // fleetOf makes a worker of each line. One whose name begins with p is a prefill worker.
 func fleetOf(args scenario.Line, lines []scenario.Line) View {
-	view := View{Rivals: args.Int("rivals", 0)}
+	view := View{PeerGateways: args.Int("gateways", 0)}
 	for _, f := range lines {
 		streams := f.Int("streams", 0)
 		costs := proto.CloneOf(testkit.DeviceCosts[cmp.Or(f.Text("device"), args.Text("device"), "gpu")])
@@ -110,8 +110,8 @@ func routeAll(view View, args scenario.Line, lines []scenario.Line) string {
 				fmt.Fprintf(&out, ", up to %d from %s", source.GetEnd(), source.GetAddress())
 			}
 			if a.Candidate != nil {
-				a.Unseen = append(a.Unseen, a.Claim)
-				defer func() { a.Unseen = nil }()
+				a.Unreported = append(a.Unreported, a.InFlightLoad)
+				defer func() { a.Unreported = nil }()
 			}
 		}
 		if args.Has("why") {
@@ -134,7 +134,7 @@ func spread(view View, args scenario.Line) string {
 		counts[plan.Decode.GetId()]++
 		if plan.Prefill.Candidate != nil {
 			counts[plan.Prefill.GetId()]++
-			counts[map[bool]string{true: "kept by prefill", false: "kept by decode"}[plan.Decode.Spare]]++
+			counts[map[bool]string{true: "kept by prefill", false: "kept by decode"}[plan.Decode.Redundant]]++
 		}
 	}
 	var out strings.Builder

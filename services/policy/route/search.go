@@ -136,7 +136,7 @@ func (s *search) cheapest(options []*option) *option {
 	if r.Sticky {
 		margin = stickyShare * best.cost
 	}
-	peers := float64(min(s.view.Rivals, maxPeerGateways))
+	peers := float64(min(s.view.PeerGateways, maxPeerGateways))
 	decodeMargin := margin + peers*2*float64(min(r.MaxTokens, typicalOutput))*best.decoder.addedStep
 	prefillMargin := margin + peers*2*best.prefiller.work
 
@@ -161,8 +161,8 @@ func (s *search) obstacle() error {
 		return s.mismatch
 	}
 	err := fmt.Errorf("no prefill worker of %s is available", s.locals[0].decoder.GetModel())
-	if s.view.Unheard > 0 {
-		return fmt.Errorf("%w: NATS does not reach %d", err, s.view.Unheard)
+	if s.view.OffBus > 0 {
+		return fmt.Errorf("%w: NATS does not reach %d", err, s.view.OffBus)
 	}
 	return err
 }

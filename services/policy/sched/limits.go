@@ -27,7 +27,7 @@ func pace[T any](c *batonv1.Costs, sequences []*Sequence[T], counts func(*Sequen
 	for _, s := range sequences {
 		if counts(s) {
 			streams++
-			context += s.Cached
+			context += s.Computed
 			itl = Tighter(itl, s.group.itl)
 		}
 	}

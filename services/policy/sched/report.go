@@ -54,14 +54,14 @@ func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs,
 		r.work.BatchKvTokens += int64(s.reserved)
 	}
 	if s.prefillsHere() {
-		r.load.BacklogTokens += int32(max(0, s.target()-s.Cached))
+		r.load.BacklogTokens += int32(max(0, s.target()-s.Computed))
 	}
 
 	switch {
 	case s.Generated == 0:
 		pending := &batonv1.Pending{Ticket: s.group.ticket, Due: float32(s.group.deadline.Sub(now).Seconds()), Marks: s.hints}
 		if s.prefillsHere() {
-			pending.Seconds = float32(cost.PrefillTime(costs, max(s.Cached, s.expected), s.target(), int(capacity.GetBatchTokens())))
+			pending.Seconds = float32(cost.PrefillTime(costs, max(s.Computed, s.expected), s.target(), int(capacity.GetBatchTokens())))
 		}
 		r.work.Pending = append(r.work.Pending, pending)
 	case s.state != Waiting:

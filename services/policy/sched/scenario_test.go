@@ -79,7 +79,7 @@ func newWorker(args scenario.Line) *worker {
 }
 
 func (w *worker) Match(s *scripted) int {
-	length := s.progress.Cached
+	length := s.progress.Computed
 	for length < s.chain.Len() && w.cache[w.BlockAt(s, length)] {
 		length = s.chain.Block(length, s.chain.Len()).End
 	}
@@ -169,23 +169,23 @@ func (w *worker) perform(action Action[*scripted]) {
 		case action.Kind == Preempt:
 			changes = append(changes, s.Name)
 			w.export(s)
-			p.Cached = 0
+			p.Computed = 0
 		case action.Kind == Load && s.Duration("kv") <= w.now:
 			changes = append(changes, span)
-			*p = Progress{Cached: work.End}
+			*p = Progress{Computed: work.End}
 		case action.Kind == Step:
 			changes = append(changes, s.Name)
-			context += p.Cached
+			context += p.Computed
 			seconds = cost.StepTime(w.costs, len(action.Work), context)
-			p.Cached++
+			p.Computed++
 			p.Generated++
 		case action.Kind == Restore && work.Start < work.End:
 			changes = append(changes, span)
-			p.Cached = work.End
+			p.Computed = work.End
 		case action.Kind == Prefill:
 			changes = append(changes, span)
 			seconds += cost.PrefillTime(w.costs, work.Start, work.End, work.End-work.Start)
-			p.Cached = work.End
+			p.Computed = work.End
 		case action.Kind == Export:
 			w.export(s)
 		}
@@ -203,7 +203,7 @@ func (w *worker) perform(action Action[*scripted]) {
 
 func (w *worker) export(s *scripted) {
 	for _, block := range s.chain.Blocks(0, s.chain.Len()) {
-		if w.args.Has("cache") && block.End <= s.progress.Cached {
+		if w.args.Has("cache") && block.End <= s.progress.Computed {
 			w.cache[block.Key] = true
 		}
 	}

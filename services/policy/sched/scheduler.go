@@ -195,7 +195,7 @@ func (s *Scheduler[T]) refresh(q *Sequence[T]) {
 	q.refreshState()
 	reserved := Reservation(q.PromptTokens, q.Generated, q.MaxTokens) - q.SharedTokens
 	// A prefill job is cheap to preempt, as long as the store can hold its KV. Preempting a stream would stall its client.
-	nonPreemptible := q.slot != NoSlot && (!q.isPrefillJob() || q.Cached > s.config.SwapTokens)
+	nonPreemptible := q.slot != NoSlot && (!q.isPrefillJob() || q.Computed > s.config.SwapTokens)
 	if reserved != q.reserved || nonPreemptible != q.nonPreemptible {
 		q.reserved = reserved
 		q.nonPreemptible = nonPreemptible
@@ -272,7 +272,7 @@ func (s *Scheduler[T]) plan(now time.Time, kind Kind) (limits Action[T]) {
 
 func (s *Scheduler[T]) listWork(sequences []*Sequence[T]) {
 	for _, q := range sequences {
-		s.work = append(s.work, q.work(q.Cached, q.Cached))
+		s.work = append(s.work, q.work(q.Computed, q.Computed))
 	}
 }
 
@@ -317,7 +317,7 @@ func (s *Scheduler[T]) planPreempt(now time.Time) {
 	for _, q := range preempt {
 		s.work = append(s.work, q.work(0, 0))
 		s.releaseSlot(q)
-		q.Cached = 0
+		q.Computed = 0
 		s.refresh(q)
 	}
 	s.running = slices.DeleteFunc(s.running, func(q *Sequence[T]) bool { return q.slot == NoSlot })
@@ -362,7 +362,7 @@ func (s *Scheduler[T]) releaseSlot(q *Sequence[T]) {
 func (s *Scheduler[T]) planLoad() (bytes int) {
 	for _, q := range s.running {
 		if q.state == AwaitingKV {
-			s.work = append(s.work, q.work(q.Cached, q.target()))
+			s.work = append(s.work, q.work(q.Computed, q.target()))
 		}
 	}
 	if len(s.work) == 0 {
@@ -419,7 +419,7 @@ func (s *Scheduler[T]) planRestore() {
 		whole = s.chooseChunk(partial)
 	}
 	for _, p := range whole {
-		s.work = append(s.work, p.sequence.work(p.sequence.Cached, p.start))
+		s.work = append(s.work, p.sequence.work(p.sequence.Computed, p.start))
 		s.iteration.progressed = true
 	}
 }
@@ -431,7 +431,7 @@ func (s *Scheduler[T]) planPrefill() {
 	_, partial := s.matchPrompts()
 	for _, p := range s.chooseChunk(partial) {
 		// The Restore action ran out of bytes, or more blocks have come since. A later iteration restores the rest.
-		if p.sequence.Cached < p.start {
+		if p.sequence.Computed < p.start {
 			break
 		}
 		s.work = append(s.work, p.sequence.work(p.start, p.end))
@@ -452,7 +452,7 @@ func (s *Scheduler[T]) matchPrompts() (whole, partial []prompt[T]) {
 		if q.state != Prefilling {
 			continue
 		}
-		p := prompt[T]{sequence: q, start: q.Cached, end: q.target()}
+		p := prompt[T]{sequence: q, start: q.Computed, end: q.target()}
 		if s.config.Cache != nil {
 			p.start = s.config.Cache.Match(q.Owner)
 		}
@@ -502,7 +502,7 @@ func (s *Scheduler[T]) planCatchUp() {
 	}
 	for _, q := range s.running {
 		if q.state == Decoding {
-			s.work = append(s.work, q.work(q.Cached, q.Cached))
+			s.work = append(s.work, q.work(q.Computed, q.Computed))
 		}
 	}
 }

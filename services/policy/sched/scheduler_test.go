@@ -34,7 +34,7 @@ func (w *checkedWorker) next() (idle bool) {
 	}
 	used := 0
 	for _, q := range w.bySlot {
-		used += q.Cached
+		used += q.Computed
 	}
 	if used > int(w.capacity.GetKvTokens()) {
 		w.t.Fatalf("the slots hold %d tokens", used)
@@ -67,9 +67,9 @@ func (w *checkedWorker) perform(kind Kind, work Work[int]) {
 	case Admit:
 		w.bySlot[work.Slot] = q
 	case Step:
-		w.scheduler.Update(q, Progress{Cached: q.Cached + 1, Generated: q.Generated + 1})
+		w.scheduler.Update(q, Progress{Computed: q.Computed + 1, Generated: q.Generated + 1})
 	case Prefill:
-		w.scheduler.Update(q, Progress{Cached: work.End, Generated: q.Generated})
+		w.scheduler.Update(q, Progress{Computed: work.End, Generated: q.Generated})
 	default:
 	}
 	if q.state == Sending || q.MaxTokens > 0 && q.Generated == q.MaxTokens {

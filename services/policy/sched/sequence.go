@@ -20,7 +20,8 @@ const (
 	Prefilling
 	// Decoding sequences have KV for all tokens but the last, and are part of every step.
 	Decoding
-	// Sending sequences are prefill jobs that have all their KV, and wait for the decode worker to pull it.
+	// Sending sequences are prefill jobs that have all their KV.
+	// They finish at the next Export, unless the store has no room for their blocks.
 	Sending
 	// Finished sequences are freed at the start of the next iteration.
 	Finished
@@ -49,8 +50,8 @@ const (
 
 // Progress is the part of a sequence that changes as the worker runs it.
 type Progress struct {
-	// Cached counts the tokens whose KV is in the sequence's slot.
-	Cached int
+	// Computed counts the tokens whose KV is in the sequence's slot, wherever that was computed. It is vLLM's num_computed_tokens.
+	Computed int
 	// Generated counts the output tokens, including those from a worker that had the request before.
 	Generated int
 	Awaits    Input
@@ -72,7 +73,7 @@ type Request struct {
 type Sequence[T any] struct {
 	Owner        T
 	PromptTokens int
-	// MaxTokens bounds the output. It is 0 for a prefill job, which computes the KV of all prompt tokens but the last.
+	// MaxTokens bounds the output. It is PrefillOnly for a prefill job.
 	MaxTokens int
 	// SharedTokens take no KV space of their own, because the engine shares them with another sequence.
 	SharedTokens int
@@ -108,6 +109,9 @@ type group struct {
 
 func (g *group) isBatch() bool { return g.class == batonv1.Class_CLASS_BATCH }
 
+// PrefillOnly is the MaxTokens of a prefill job, which computes the KV of all prompt tokens but the last, and generates nothing.
+const PrefillOnly = 0
+
 // NoSlot is the slot of a sequence that has none.
 const NoSlot = -1
 
@@ -125,7 +129,7 @@ func Reservation(prompt, generated, maxTokens int) int {
 // target is how many tokens' KV the sequence needs before it can step, or before a prefill job is done.
 func (s *Sequence[T]) target() int { return s.PromptTokens + s.Generated - 1 }
 
-func (s *Sequence[T]) isPrefillJob() bool { return s.MaxTokens == 0 }
+func (s *Sequence[T]) isPrefillJob() bool { return s.MaxTokens == PrefillOnly }
 
 // prefillsHere reports whether this worker computes whatever KV the caches do not have.
 func (s *Sequence[T]) prefillsHere() bool { return s.Awaits != HandOff && s.Awaits != SiblingKV }
@@ -138,7 +142,7 @@ func (s *Sequence[T]) refreshState() {
 		s.state = Waiting
 	case s.Awaits != Nothing:
 		s.state = AwaitingKV
-	case s.Cached < s.target():
+	case s.Computed < s.target():
 		s.state = Prefilling
 	case s.isPrefillJob():
 		s.state = Sending

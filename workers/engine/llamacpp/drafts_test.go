@@ -51,8 +51,8 @@ func TestOnlyChunksArePadded(t *testing.T) {
 	for kvType, tile := range map[string]int{kvF16: tileTokens, kvQ8: 0} {
 		e := open(t, Config{Model: model, KVType: kvType, Context: 1024})
 		prefill(t, e, 0, testkit.Prompt(2, 512))
-		if e.Info().LeastChunk != tile {
-			t.Errorf("%s: the tile size is %d", kvType, e.Info().LeastChunk)
+		if e.Info().ChunkTile != tile {
+			t.Errorf("%s: the tile size is %d", kvType, e.Info().ChunkTile)
 		}
 		for drafts, want := range map[int]int{49: 50, 48: max(50, tile)} {
 			span := draftSpan(e, testkit.Prompt(1, 50))

@@ -56,7 +56,7 @@ func TestAutoUsesTheKVTypeThatItReports(t *testing.T) {
 				auto := open(t, Config{Model: model, KVType: kvAuto, Slots: 1})
 				testkit.WantText(t, auto.Info().KVTypeReason, "a step at "+length+" tokens takes")
 				explicit := open(t, Config{Model: model, KVType: formatOf(auto).Type, Slots: 1})
-				if !auto.Info().Fingerprint.GetKvConvertible() || auto.Info().LeastChunk != explicit.Info().LeastChunk {
+				if !auto.Info().Fingerprint.GetKvConvertible() || auto.Info().ChunkTile != explicit.Info().ChunkTile {
 					t.Errorf("auto gave %+v, and its type gives %+v", auto.Info(), explicit.Info())
 				}
 				prefill(t, explicit, 0, testkit.Prompt(1, 10))

@@ -272,12 +272,12 @@ func (l *loader) configure(e *Engine) {
 	usesTiledKernel := a.gpuLayers < size.layers && !a.quantized && attention.flash
 	if usesTiledKernel && !l.model.traits.recurrent {
 		e.padShortChunks = true
-		e.info.LeastChunk = tileTokens
+		e.info.ChunkTile = tileTokens
 	}
 	// For four or more tokens, the CPU rotates KV with another kernel, which rounds differently. Drafts would then change
 	// the output of a seeded request even when it runs alone.
 	if a.gpuLayers == 0 && nativeFormat(a.kvType()).Rotated {
-		e.info.MostDrafts = 2
+		e.info.MaxDrafts = 2
 	}
 	switch {
 	case attention.flash:

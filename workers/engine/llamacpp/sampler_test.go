@@ -66,7 +66,7 @@ func BenchmarkDraw(b *testing.B) {
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			c.ours.IgnoreEos = true
-			ours := testkit.Must(sampling.NewRules(e.Vocabulary(), &batonv1.DecodeStart{Parameters: c.ours})).Sampler(0)
+			ours := testkit.Must(sampling.NewParams(e.Vocabulary(), &batonv1.DecodeStart{Parameters: c.ours})).Sampler(0)
 			theirs := llama.SamplerChainInit(llama.SamplerChainDefaultParams())
 			defer llama.SamplerFree(theirs)
 			for _, link := range append(c.filters(), llama.SamplerInitDist(1)) {

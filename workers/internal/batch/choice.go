@@ -29,7 +29,7 @@ type choice struct {
 func choicesOf(all []work) []*choice {
 	choices := make([]*choice, 0, len(all))
 	for _, work := range all {
-		if c, ok := work.Owner.phase.(*choice); ok {
+		if c, ok := work.Owner.kind.(*choice); ok {
 			choices = append(choices, c)
 		}
 	}
@@ -55,12 +55,16 @@ func (c *choice) admitted() {
 		c.startHandOff()
 	case sched.SiblingKV:
 	default:
-		c.prefillHere()
+		c.prepareLocalPrefill()
 	}
 }
 
-// startHandOff asks the gateway for a prefill job, and starts the transfer that pulls its blocks.
-func (c *choice) startHandOff() { c.kv.StartHandOff(c.request.session.RequestLease()) }
+// startHandOff sends the gateway the Reserved message, at which it dispatches a prefill job.
+// It then starts the goroutine that waits for that job's lease and pulls its blocks.
+func (c *choice) startHandOff() {
+	lease := c.request.session.SendReserved()
+	c.kv.StartHandOff(lease)
+}
 
 func (c *choice) load(bytes *int) {
 	if c.awaits == sched.HandOff {
@@ -79,6 +83,7 @@ func (c *choice) loadHandOff(bytes *int) {
 	}
 	c.awaits = sched.Nothing
 	if c.kv.Length == c.kv.Chain.Len() {
+		// The hand-off has succeeded. The choice has all its KV and awaits nothing, so the scheduler puts it into the next step.
 		return
 	}
 	end := retry.NoPrefillWorker
@@ -88,12 +93,12 @@ func (c *choice) loadHandOff(bytes *int) {
 		end = retry.UnusableKV
 	}
 	if c.handOffs.Ended(end) {
-		c.request.session.ReleaseLease(outcome.PullErr)
+		c.request.session.SendReleased(outcome.PullErr)
 		c.awaits = sched.HandOff
 		c.startHandOff()
 		return
 	}
-	c.request.session.ReleaseLease(nil)
+	c.request.session.SendReleased(nil)
 	c.request.handOffErr = cmp.Or(outcome.PullErr, outcome.ImportErr)
 }
 
@@ -104,7 +109,7 @@ func (c *choice) loadPromptCopy(bytes *int) {
 		return
 	}
 	if r.promptCopy.state == nil {
-		c.prefillHere()
+		c.prepareLocalPrefill()
 		return
 	}
 	// A copy is a whole prompt, so no other import follows it before the next step.
@@ -124,7 +129,7 @@ func (c *choice) preempted() {
 	case sched.CachedBlocks:
 		c.awaits = sched.Nothing
 	case sched.HandOff:
-		r.session.ReleaseLease(nil)
+		r.session.SendReleased(nil)
 		if !c.handOffs.Ended(retry.Preempted) {
 			c.awaits = sched.Nothing
 			r.handOffErr = fmt.Errorf("other requests took its KV space during %d hand-offs", c.handOffs.Count())
@@ -157,8 +162,8 @@ func (c *choice) emit(token *batonv1.Token) {
 	r.session.Emit(token)
 }
 
-// exportUrgently makes the copy of the prompt's KV for the other choices, right after the first token.
-func (c *choice) exportUrgently() {
+// exportAwaitedKV makes the copy of the prompt's KV for the other choices, right after the first token.
+func (c *choice) exportAwaitedKV() {
 	r := c.request
 	if c != r.choices[0] || c.generated == 0 || r.promptCopy.settled || c.kv.Corrupt {
 		return
@@ -173,7 +178,7 @@ func (c *choice) exportUrgently() {
 func (c *choice) reusable() int { return min(c.kv.Length, c.kv.Chain.Len()) }
 
 // saveNewBlocks saves each block once it is full, and the partial last block of a finished choice.
-// Blocks that do not fit into the time wait for a later gap.
+// Blocks that do not fit into the time wait until after a later step.
 func (c *choice) saveNewBlocks(secondsLeft *float64) {
 	if !c.request.savesBlocks() || !c.savePrompt(secondsLeft) {
 		return
@@ -192,7 +197,7 @@ func (c *choice) savePrompt(secondsLeft *float64) bool {
 		return true
 	}
 	r := c.request
-	// A state that moves whole was saved before the first step, and cannot be cut back to the prompt now.
+	// A recurrent or sliding-window state was saved before the first step, and cannot be cut back to the prompt now.
 	canSave := c == r.choices[0] && !r.worker.engine.Info().WholeState
 	if canSave && !c.kv.Save(r.promptTokens()-1, secondsLeft) {
 		return false

@@ -19,7 +19,8 @@ type job struct {
 	sequence
 	engine *meter.Engine
 	lease  *session.Lease
-	blocks *session.BlockJob
+	// outgoing streams the blocks to the decode worker.
+	outgoing *session.BlockStream
 }
 
 func newJob(w *Worker, lease *session.Lease) (*job, error) {
@@ -28,7 +29,7 @@ func newJob(w *Worker, lease *session.Lease) (*job, error) {
 		return nil, err
 	}
 	kv := w.config.Loader.New(lease.Context(), lease.Request.GetCache())
-	blocks, err := session.NewBlockJob(lease, session.BlockJobConfig{
+	outgoing, err := session.NewBlockStream(lease, session.BlockStreamConfig{
 		Sender:        w.config.Sender,
 		Refs:          kv.Refs,
 		CheckTokens:   func(tokens []int32) error { return engine.CheckTokens(w.engine, tokens) },
@@ -37,35 +38,38 @@ func newJob(w *Worker, lease *session.Lease) (*job, error) {
 	if err != nil {
 		return nil, err
 	}
-	j := &job{sequence: sequence{ctx: lease.Context(), kv: kv}, engine: w.engine, lease: lease, blocks: blocks}
-	kv.Chain = blocks.Chain()
+	j := &job{sequence: sequence{ctx: lease.Context(), kv: kv}, engine: w.engine, lease: lease, outgoing: outgoing}
+	kv.Chain = outgoing.Chain()
 	if kv.Chain.Len() == 0 {
 		j.awaits = sched.PromptTokens
 	}
-	j.register(j, tokens+1, 0)
+	// The scheduler counts the whole prompt, of which a job leaves out the last token.
+	j.register(j, tokens+1, sched.PrefillOnly)
 	return j, nil
 }
 
 func (j *job) admitted() {
+	// Users' traces know admission by this name.
 	trace.SpanFromContext(j.ctx).AddEvent("seated")
 	if j.awaits != sched.PromptTokens {
-		j.prefillHere()
+		j.prepareLocalPrefill()
 	}
 }
 
 // load looks whether the pull has brought the prompt.
 func (j *job) load(*int) {
-	j.kv.Chain = j.blocks.Chain()
+	j.kv.Chain = j.outgoing.Chain()
 	if j.kv.Chain.Len() > 0 {
-		j.prefillHere()
+		j.prepareLocalPrefill()
 	}
 }
 
-// exportUrgently offers the job's next blocks, from the store if it has them and otherwise from the engine.
+// exportAwaitedKV is how KV leaves a prefill worker. After each chunk it offers the new blocks to the decode worker's
+// pull, from the store if that has them and otherwise from the engine. The job ends with its last block.
 // Blocks for which the store has no room stay in the engine until the decode worker has pulled earlier ones.
-func (j *job) exportUrgently() {
+func (j *job) exportAwaitedKV() {
 	for !j.finished() && j.awaits != sched.PromptTokens {
-		next, ok := j.blocks.Next()
+		next, ok := j.outgoing.Next()
 		inSlot := next.End <= j.kv.Length
 		// A prefetched block is offered only once it is imported, because that is when the stats count its origin.
 		if !ok || !inSlot && j.awaits == sched.CachedBlocks {
@@ -92,7 +96,7 @@ func (j *job) exportUrgently() {
 			}
 			progress.Computed = stats.LastGain
 		}
-		j.blocks.Offer(data, progress)
+		j.outgoing.Offer(data, progress)
 		j.ended = next.End == j.kv.Chain.Len()
 	}
 }

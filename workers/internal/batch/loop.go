@@ -1,7 +1,26 @@
 // Package batch runs prefill jobs and decode requests on an in-process engine, with continuous batching.
 //
-// loop.go has the worker's loop, which carries out one action of the scheduler after the other. A sequence is either
-// a prefill job (job.go) or one choice of a decode request (choice.go). step.go has the decode step.
+// [Worker.Run] is the worker's loop, and the only goroutine that calls the engine. It asks the scheduler for an action,
+// carries it out, and reports the progress. The scheduler repeats the actions in the order of Run's switch, and skips those with
+// nothing to do. A sequence is either a prefill job (job.go) or one of the n choices of a decode request (choice.go).
+//
+// A split request passes through the decode worker (D) and the prefill worker (P) like this:
+//
+//	   Goroutine        Function                      What happens
+//	D  Decode handler   Worker.StartDecode            The choice is queued, and awaits a hand-off.
+//	D  loop, Admit      choice.startHandOff           It has a slot. Reserved goes to the gateway, which dispatches a job.
+//	P  NATS callback    Worker.StartPrefill           The job is queued. Its lease goes through the gateway to D.
+//	D  transfer         kvload's fetcher.handOff      With the lease, D opens a Pull stream to P.
+//	P  loop, Prefill    Worker.prefill                A chunk of the prompt is computed.
+//	P  loop, Export     job.exportAwaitedKV           Its blocks go into P's block store.
+//	P  Pull handler     session.BlockStream.Serve     They are sent while the next chunk is computed.
+//	D  transfer         kvtransfer.Puller.Pull        Each block is verified and goes into D's block store, which wakes D's loop.
+//	D  loop, Load       choice.loadHandOff            The blocks are imported into the engine, between other requests' steps.
+//	D  loop, Step       stepper.step                  The prompt's last token is run, and the first output token is sampled.
+//	D  Decode handler   session.Session.send          The token goes to the gateway.
+//
+// Off that path, request.go has what the n choices share and the report for the record, sequence.go has the
+// fields that jobs and choices have in common, and speculate.go makes draft tokens.
 package batch
 
 import (
@@ -68,13 +87,13 @@ func New(ctx context.Context, c Config) *Worker {
 }
 
 // StartPrefill implements session.PrefillBackend.
-func (w *Worker) StartPrefill(lease *session.Lease) (session.Job, error) {
+func (w *Worker) StartPrefill(lease *session.Lease) (session.PullHandler, error) {
 	j, err := newJob(w, lease)
 	if err != nil {
 		return nil, err
 	}
 	request := sched.Request{Urgency: lease.Request.GetUrgency(), Prompt: j.kv.Chain, CacheMatch: j.kv.ExpectHits()}
-	return j.blocks, w.queue.Add(request, &j.entry)
+	return j.outgoing, w.queue.Add(request, &j.entry)
 }
 
 // StartDecode implements session.DecodeBackend.
@@ -134,7 +153,7 @@ func (w *Worker) Run() {
 
 // update tells the scheduler what has become of a sequence.
 func (w *Worker) update(s *sequence) {
-	w.queue.Update(&s.entry, sched.Progress{Cached: s.kv.Length, Generated: s.generated, Awaits: s.awaits})
+	w.queue.Update(&s.entry, sched.Progress{Computed: s.kv.Length, Generated: s.generated, Awaits: s.awaits})
 	if s.finished() {
 		w.queue.Finish(&s.entry)
 	}
@@ -147,20 +166,20 @@ func (w *Worker) free(finished []work) {
 		if work.Slot != sched.NoSlot {
 			w.detach(s)
 		}
-		s.phase.freed()
+		s.kind.freed()
 	}
 }
 
 func (w *Worker) preempt(preempted []work) {
 	for _, work := range preempted {
 		w.detach(work.Owner)
-		work.Owner.phase.preempted()
+		work.Owner.kind.preempted()
 	}
 }
 
 // detach saves what is worth keeping of a sequence's KV, and clears its slot.
 func (w *Worker) detach(s *sequence) {
-	s.phase.saveBeforeClearing()
+	s.kind.saveBeforeClearing()
 	w.stepper.speculator.clear(s.kv.Slot)
 	delete(w.running, s.kv.Slot)
 	s.kv.Detach()
@@ -171,10 +190,11 @@ func (w *Worker) admit(admitted []work) {
 		s := work.Owner
 		s.kv.Attach(work.Slot)
 		w.running[work.Slot] = s
-		s.phase.admitted()
+		s.kind.admitted()
 	}
 }
 
+// load imports the KV that has arrived from a prefill worker, a peer, the disk or another choice.
 func (w *Worker) load(awaiting []work, bytes int) {
 	for _, work := range awaiting {
 		s := work.Owner
@@ -183,7 +203,7 @@ func (w *Worker) load(awaiting []work, bytes int) {
 		case s.awaits == sched.CachedBlocks:
 			s.loadCachedBlocks(&bytes)
 		default:
-			s.phase.load(&bytes)
+			s.kind.load(&bytes)
 		}
 	}
 }
@@ -191,14 +211,14 @@ func (w *Worker) load(awaiting []work, bytes int) {
 // export sends the new blocks of prefill jobs, and saves those of choices as far as the streams' ITL objective allows.
 func (w *Worker) export(running []work) {
 	for _, work := range running {
-		work.Owner.phase.exportUrgently()
+		work.Owner.kind.exportAwaitedKV()
 	}
 	choices := choicesOf(running)
 	if len(choices) == 0 {
 		return
 	}
 	seconds := w.queue.ExportTime(nil)
-	// Finished choices go first, because their blocks cannot wait for a later gap.
+	// Finished choices go first, because their blocks cannot wait for a later step.
 	for _, c := range choices {
 		if c.finished() {
 			c.saveNewBlocks(&seconds)
@@ -211,6 +231,7 @@ func (w *Worker) export(running []work) {
 	}
 }
 
+// restore imports the prefixes of prompts that this worker's own memory tier has cached.
 func (w *Worker) restore(prompts []work, bytes, freeTokens int) {
 	for _, work := range prompts {
 		s := work.Owner
@@ -237,7 +258,7 @@ func (w *Worker) prefill(chunk []work) {
 	for _, work := range chunk {
 		s := work.Owner
 		if err != nil {
-			s.fail(fmt.Errorf("%s failed: %w", s.phase.prefillName(), err))
+			s.fail(fmt.Errorf("%s failed: %w", s.kind.prefillName(), err))
 			continue
 		}
 		s.kv.Length = work.End

@@ -58,7 +58,7 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 	if err := engine.CheckTokens(w.engine, prompt); err != nil {
 		return nil, err
 	}
-	rules, err := sampling.NewRules(w.engine.Vocabulary(), start)
+	params, err := sampling.NewParams(w.engine.Vocabulary(), start)
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +70,7 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 	r := &request{worker: w, session: s, unfreed: len(s.Choices), reportDue: true}
 	var chain kvtransfer.Chain
 	for i, asked := range s.Choices {
-		c := &choice{request: r, index: asked.Index, tokens: asked.Tokens, sampler: rules.Sampler(asked.Index)}
+		c := &choice{request: r, index: asked.Index, tokens: asked.Tokens, sampler: params.Sampler(asked.Index)}
 		c.ctx = asked.Context
 		if s.Resumed() {
 			if err := c.replay(asked.Tokens[len(prompt):]); err != nil {
@@ -124,7 +124,7 @@ func (r *request) copyPrompt() error {
 	}
 	w := r.worker
 	ownChoice := func(s *sequence) bool {
-		c, ok := s.phase.(*choice)
+		c, ok := s.kind.(*choice)
 		return ok && c.request == r
 	}
 	if cost.ExportTime(w.engine.Costs(), r.promptTokens()) > w.queue.ExportTime(ownChoice) {

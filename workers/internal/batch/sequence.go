@@ -14,7 +14,7 @@ type work = sched.Work[*sequence]
 type sequence struct {
 	// entry is the scheduler's record. The loop reads only its fields that never change.
 	entry sched.Sequence[*sequence]
-	phase phase
+	kind  kind
 	// ctx is done once nobody waits for the sequence any more.
 	ctx context.Context
 	kv  *kvload.KV
@@ -27,16 +27,16 @@ type sequence struct {
 	energy energy
 }
 
-// phase is where a job and a choice differ.
-type phase interface {
+// kind is implemented by job and by choice, and has the methods in which the two differ.
+type kind interface {
 	// admitted, preempted and freed are called after the sequence has got a slot, has lost it, and has left the scheduler.
 	admitted()
 	preempted()
 	freed()
 	// load takes in the Input that the sequence awaits, as far as that has arrived and the budget of bytes lasts.
 	load(bytes *int)
-	// exportUrgently copies KV out of the engine that another sequence is waiting for.
-	exportUrgently()
+	// exportAwaitedKV copies KV out of the engine that another sequence is waiting for.
+	exportAwaitedKV()
 	saveBeforeClearing()
 	// reportFailure and shed tell whoever waits for the sequence. shed is called from any goroutine.
 	reportFailure(error)
@@ -46,8 +46,8 @@ type phase interface {
 }
 
 // register completes the scheduler's record, before the sequence is added to the queue.
-func (s *sequence) register(p phase, promptTokens, maxTokens int) {
-	s.phase = p
+func (s *sequence) register(k kind, promptTokens, maxTokens int) {
+	s.kind = k
 	s.entry = sched.Sequence[*sequence]{
 		Owner: s, PromptTokens: promptTokens, MaxTokens: maxTokens, Progress: sched.Progress{Generated: s.generated, Awaits: s.awaits},
 	}
@@ -57,7 +57,7 @@ func (s *sequence) register(p phase, promptTokens, maxTokens int) {
 func (s *sequence) Context() context.Context { return s.ctx }
 
 // Shed implements runqueue.Sequence.
-func (s *sequence) Shed(reason error) { s.phase.shed(reason) }
+func (s *sequence) Shed(reason error) { s.kind.shed(reason) }
 
 func (s *sequence) finished() bool { return s.ended || s.ctx.Err() != nil }
 
@@ -70,11 +70,12 @@ func (s *sequence) reservation() int {
 func (s *sequence) fail(err error) {
 	s.kv.Corrupt = true
 	s.ended = true
-	s.phase.reportFailure(err)
+	s.kind.reportFailure(err)
 }
 
-// prefillHere lets this worker compute the sequence, after any blocks that the disk or a peer has for it.
-func (s *sequence) prefillHere() {
+// prepareLocalPrefill makes the sequence ready for the scheduler's Prefill actions: at once, or after
+// a prefetch if the disk or a peer has blocks for it.
+func (s *sequence) prepareLocalPrefill() {
 	s.awaits = sched.Nothing
 	if s.kv.StartPrefetch() {
 		s.awaits = sched.CachedBlocks

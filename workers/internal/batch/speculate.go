@@ -35,7 +35,7 @@ type speculator struct {
 }
 
 func newSpeculator(target *meter.Engine, model *draft.Model, log *slog.Logger) *speculator {
-	return &speculator{target: target, model: model, maxDrafts: cmp.Or(target.Info().MostDrafts, sched.MaxDrafts), log: log}
+	return &speculator{target: target, model: model, maxDrafts: cmp.Or(target.Info().MaxDrafts, sched.MaxDrafts), log: log}
 }
 
 // canSpeculate is false for a step that gives any choice its first token, so that drafts never add to a TTFT.

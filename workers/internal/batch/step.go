@@ -22,7 +22,7 @@ func (s stepper) step(batch []*choice) {
 	spans := make([]engine.Span, len(batch))
 	for i, c := range batch {
 		if c.generated == 0 && w.engine.Info().WholeState && c.request.savesBlocks() {
-			// After this step, a state that moves whole cannot be cut back to the prompt.
+			// After this step, a recurrent or sliding-window state cannot be cut back to the prompt.
 			c.saveAll()
 		}
 		tokens := slices.Concat(c.tokens[c.kv.Length:], drafts[i])

@@ -6,7 +6,7 @@
 // detected from the template itself (detect.go), so no model needs a parser of its own. Tools and system messages that a
 // template does not support are written into ordinary turns (conversation.go).
 //
-// [Service] serves an in-process engine, and [Remote] an external one.
+// [Service] serves an in-process engine, and [External] an external one.
 package chat
 
 import (

@@ -17,7 +17,7 @@ import (
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy/retry"
 	"github.com/baton/baton/services/policy/sched"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
 // choice is one completion of a decode request. It runs in a goroutine of its own.
@@ -25,7 +25,7 @@ type choice struct {
 	*sequence
 	request *request
 	index   int32
-	prompt  remote.Request
+	prompt  engineclient.Request
 	earlier earlierOutput
 	// output has the tokens from this worker's server. hasOutput says whether there are any, to other goroutines too.
 	output    []int32
@@ -70,7 +70,7 @@ func (c *choice) runFirst() error {
 	case !canFallBack || c.ctx.Err() != nil:
 		return failure
 	case !w.server.NeedsPeer:
-		w.queue.Update(&c.entry, sched.Progress{Cached: c.cached})
+		w.queue.Update(&c.entry, sched.Progress{Computed: c.cached})
 		return c.generate(c.ctx, nil, func() {})
 	case lastHandOff.byOwnServer:
 		return status.Error(codes.Internal, lastHandOff.reason)
@@ -90,7 +90,7 @@ func (c *choice) tryHandOffs(failure error) error {
 	for {
 		var lease *batonv1.Lease
 		select {
-		case lease = <-s.RequestLease():
+		case lease = <-s.SendReserved():
 		case <-c.ctx.Done():
 		}
 		if lease == nil {
@@ -110,10 +110,10 @@ func (c *choice) tryHandOffs(failure error) error {
 		}
 		if !handOffs.Ended(end) {
 			c.request.report.Fallback = failure.Error()
-			s.ReleaseLease(nil)
+			s.SendReleased(nil)
 			return failure
 		}
-		s.ReleaseLease(failure)
+		s.SendReleased(failure)
 	}
 }
 
@@ -137,7 +137,7 @@ func (c *choice) generate(ctx context.Context, ticket *batonv1.Ticket, atFirstTo
 	prompt := c.prompt
 	prompt.Ticket = ticket.GetData()
 	sent := time.Now()
-	err = w.server.Generate(ctx, prompt, func(chunk remote.Chunk) error {
+	err = w.server.Generate(ctx, prompt, func(chunk engineclient.Chunk) error {
 		if err := text.correct(ctx, &chunk); err != nil {
 			return err
 		}
@@ -156,7 +156,7 @@ func (c *choice) generate(ctx context.Context, ticket *batonv1.Ticket, atFirstTo
 		report := c.updateReport(chunk, ticket, time.Since(sent))
 		c.output = append(c.output, chunk.Tokens...)
 		steps.observe(len(chunk.Tokens))
-		w.queue.Update(&c.entry, sched.Progress{Cached: len(prompt.Prompt) + len(c.output) - 1, Generated: len(c.output)})
+		w.queue.Update(&c.entry, sched.Progress{Computed: len(prompt.Prompt) + len(c.output) - 1, Generated: len(c.output)})
 		c.emit(chunk, report)
 		if isFirstChunk && c.isFirst() {
 			close(r.promptCached)
@@ -173,7 +173,7 @@ func (c *choice) generate(ctx context.Context, ticket *batonv1.Ticket, atFirstTo
 }
 
 // updateReport returns the request's report if a chunk adds to it, or else nil. sinceSent is the time since the server was asked.
-func (c *choice) updateReport(chunk remote.Chunk, ticket *batonv1.Ticket, sinceSent time.Duration) *batonv1.DecodeReport {
+func (c *choice) updateReport(chunk engineclient.Chunk, ticket *batonv1.Ticket, sinceSent time.Duration) *batonv1.DecodeReport {
 	isFirstChunk := len(c.output) == 0
 	if !c.isFirst() || !isFirstChunk && chunk.Cache == nil {
 		return nil
@@ -199,7 +199,7 @@ func (c *choice) updateReport(chunk remote.Chunk, ticket *batonv1.Ticket, sinceS
 }
 
 // emit sends a chunk's tokens together. The first has the report, and the last has the whole chunk's text.
-func (c *choice) emit(chunk remote.Chunk, report *batonv1.DecodeReport) {
+func (c *choice) emit(chunk engineclient.Chunk, report *batonv1.DecodeReport) {
 	tokens := make([]*batonv1.Token, max(1, len(chunk.Tokens)))
 	for i := range tokens {
 		tokens[i] = &batonv1.Token{Index: c.index, Bare: len(chunk.Tokens) == 0}

@@ -9,7 +9,7 @@ import (
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy/cost"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
 // costLearner learns a server's costs from the outside, by timing requests. It is safe for concurrent use.
@@ -61,7 +61,7 @@ func (l *costLearner) startStream(promptTokens int) *stepTimer {
 
 // calibrate times prompts of growing length for about as long as budget. It must not run beside any other method.
 // A server that needs a peer for every request is timed only by real requests.
-func (l *costLearner) calibrate(ctx context.Context, server *remote.Server, budget time.Duration) error {
+func (l *costLearner) calibrate(ctx context.Context, server *engineclient.Server, budget time.Duration) error {
 	const shortest, growth, leastRounds = 16, 4, 3
 	if server.NeedsPeer {
 		return nil
@@ -92,11 +92,11 @@ func (l *costLearner) calibrate(ctx context.Context, server *remote.Server, budg
 const calibrationTokens = 4
 
 // timeRequest runs one uncached prompt, and teaches its times to a learner.
-func timeRequest(ctx context.Context, server *remote.Server, prompt []int32, learner *cost.Learner) (ttft time.Duration, err error) {
+func timeRequest(ctx context.Context, server *engineclient.Server, prompt []int32, learner *cost.Learner) (ttft time.Duration, err error) {
 	parameters := &batonv1.Parameters{MaxTokens: new(int32(calibrationTokens)), IgnoreEos: true}
-	request := remote.Request{Prompt: prompt, Salt: rand.Text(), Sampling: &batonv1.Sampling{Parameters: parameters}}
+	request := engineclient.Request{Prompt: prompt, Salt: rand.Text(), Sampling: &batonv1.Sampling{Parameters: parameters}}
 	previous := time.Now()
-	err = server.Generate(ctx, request, func(chunk remote.Chunk) error {
+	err = server.Generate(ctx, request, func(chunk engineclient.Chunk) error {
 		gap := time.Since(previous)
 		previous = time.Now()
 		if ttft == 0 {

@@ -7,7 +7,7 @@ import (
 	"unicode/utf8"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
 // resumeWindow bounds how many tokens before and after a resume are detokenized together.
@@ -24,7 +24,7 @@ type earlierOutput struct {
 // The server that began the choice held that character's first bytes back, and this server takes them
 // for part of the prompt, so the character would be missing from the text of both.
 type resumedText struct {
-	server *remote.Server
+	server *engineclient.Server
 	// tokens span the point of the resume. They are nil once the server's own text is right.
 	tokens []int32
 	// sent is the start of their text, which the client already has.
@@ -33,7 +33,7 @@ type resumedText struct {
 
 func endsInPartialCharacter(text string) bool { return strings.HasSuffix(text, string(utf8.RuneError)) }
 
-func newResumedText(ctx context.Context, server *remote.Server, earlier earlierOutput) (*resumedText, error) {
+func newResumedText(ctx context.Context, server *engineclient.Server, earlier earlierOutput) (*resumedText, error) {
 	tail := slices.Clone(earlier.tokens[max(0, len(earlier.tokens)-resumeWindow):])
 	if len(tail) == 0 {
 		return new(resumedText), nil
@@ -54,7 +54,7 @@ func newResumedText(ctx context.Context, server *remote.Server, earlier earlierO
 }
 
 // correct replaces a chunk's text with its own, until both its text and the server's end in a whole character.
-func (r *resumedText) correct(ctx context.Context, chunk *remote.Chunk) error {
+func (r *resumedText) correct(ctx context.Context, chunk *engineclient.Chunk) error {
 	if r.tokens == nil {
 		return nil
 	}

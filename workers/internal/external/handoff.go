@@ -14,7 +14,7 @@ import (
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/rpc"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
 // prefillGrace is how long a prefill server may take to end its request after the choice has ended.
@@ -89,7 +89,7 @@ func runHandOff(c *choice, lease *batonv1.Lease) error {
 	watching.Wait()
 
 	// Neither server tells a failed KV transfer apart from its other errors.
-	answered, ok := errors.AsType[*remote.Error](err)
+	answered, ok := errors.AsType[*engineclient.Error](err)
 	if ok && answered.Code == codes.Internal && answered.Status != 0 && !c.hasOutput.Load() {
 		return handOffError{reason: fmt.Sprintf("its KV did not arrive: %v", err), byOwnServer: true}
 	}

@@ -13,7 +13,7 @@ import (
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/bus"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 	"github.com/baton/baton/workers/internal/notify"
 )
 
@@ -26,14 +26,14 @@ const (
 
 // Health watches a server: whether it still works, and how loaded it is.
 type Health struct {
-	server *remote.Server
+	server *engineclient.Server
 	log    *slog.Logger
 	latest atomic.Pointer[batonv1.EngineServer]
 	// checkNow asks for a check ahead of time.
 	checkNow notify.Signal
 }
 
-func newHealth(server *remote.Server, log *slog.Logger) *Health {
+func newHealth(server *engineclient.Server, log *slog.Logger) *Health {
 	h := &Health{server: server, log: log, checkNow: notify.New()}
 	h.latest.Store(new(batonv1.EngineServer))
 	return h
@@ -68,14 +68,14 @@ func (h *Health) Watch(ctx context.Context, limit time.Duration) error {
 func (h *Health) check(ctx context.Context, limit time.Duration) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, limit/2, fmt.Errorf("it did not answer within %s", limit))
 	defer cancel()
-	return h.server.Check(ctx)
+	return h.server.CheckHealth(ctx)
 }
 
 // readLoad reads the server's metrics at every heartbeat, and warns at the first of each run of failures.
 func (h *Health) readLoad(ctx context.Context) {
 	failing := false
 	for ctx.Err() == nil {
-		reading, err := h.server.Read(ctx)
+		reading, err := h.server.ReadLoad(ctx)
 		if err != nil {
 			reading = new(batonv1.EngineServer)
 		}
@@ -96,7 +96,7 @@ func (h *Health) reading() *batonv1.EngineServer { return proto.CloneOf(h.latest
 
 // checkAfter has the server checked at once if a request to it failed without an HTTP status, as it does when the server has died.
 func (h *Health) checkAfter(err error) {
-	if failure, ok := errors.AsType[*remote.Error](err); ok && failure.Status == 0 {
+	if failure, ok := errors.AsType[*engineclient.Error](err); ok && failure.Status == 0 {
 		h.checkNow.Raise()
 	}
 }

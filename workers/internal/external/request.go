@@ -10,7 +10,7 @@ import (
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy/sched"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 	"github.com/baton/baton/workers/internal/session"
 )
 
@@ -31,7 +31,7 @@ type request struct {
 // newRequest fails only for a fault of the request's own.
 func newRequest(w *Worker, s *session.Session) (*request, error) {
 	start := s.Start
-	rule := remote.RuleOf(start.GetForm(), start.GetParameters().GetResponseFormat())
+	rule := engineclient.ConstraintOf(start.GetForm(), start.GetParameters().GetResponseFormat())
 	if s.Resumed() && rule.GetSchema()+rule.GetStructuralTag() != "" {
 		return nil, errors.New("a server cannot go on with an answer that a grammar holds")
 	}
@@ -55,7 +55,7 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 			request:  r,
 			index:    asked.Index,
 			earlier:  earlierOutput{tokens: earlier, textEnd: string(asked.TextEnd)},
-			prompt: remote.Request{
+			prompt: engineclient.Request{
 				Prompt:   asked.Tokens,
 				Salt:     start.GetCache().GetSalt(),
 				Sampling: &batonv1.Sampling{Parameters: parameters, Rule: rule},

@@ -18,7 +18,7 @@ import (
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/engine"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 	"github.com/baton/baton/workers/internal/runqueue"
 	"github.com/baton/baton/workers/internal/session"
 )
@@ -34,7 +34,7 @@ const (
 // Config is what a Worker is made of.
 type Config struct {
 	runqueue.Signals
-	Server *remote.Server
+	Server *engineclient.Server
 	// Slots, KVTokens and BatchTokens override the server's own sizes, unless they are 0.
 	Slots, KVTokens, BatchTokens int
 	Peers                        *rpc.Pool
@@ -51,7 +51,7 @@ type Worker struct {
 	// ctx is done when the worker stops.
 	ctx      context.Context
 	config   Config
-	server   *remote.Server
+	server   *engineclient.Server
 	capacity *batonv1.Capacity
 	queue    *runqueue.Queue[*sequence]
 	costs    *costLearner
@@ -107,14 +107,14 @@ func (w *Worker) StartDecode(s *session.Session) error {
 }
 
 // StartPrefill implements session.PrefillBackend.
-func (w *Worker) StartPrefill(lease *session.Lease) (session.Job, error) {
+func (w *Worker) StartPrefill(lease *session.Lease) (session.PullHandler, error) {
 	request := lease.Request
 	// A job leaves out the prompt's last token, but a server computes the whole prompt.
 	promptTokens := int(request.GetTokenCount()) + 1
 	if err := engine.CheckLength(w.server.ContextTokens, promptTokens); err != nil {
 		return nil, err
 	}
-	j := &job{worker: w, lease: lease, sequence: newSequence(lease.Context(), lease.Fail, promptTokens, 0)}
+	j := &job{worker: w, lease: lease, sequence: newSequence(lease.Context(), lease.Fail, promptTokens, sched.PrefillOnly)}
 	prompt := kvtransfer.NewChain(w.server.Fingerprint, request.GetCache().GetSalt(), request.GetTokens())
 	return j, w.enqueue(sched.Request{Urgency: request.GetUrgency(), Prompt: prompt}, j.sequence)
 }
@@ -124,7 +124,7 @@ func (w *Worker) enqueue(r sched.Request, sequences ...*sequence) error {
 	entries := make([]*sched.Sequence[*sequence], len(sequences))
 	for i, s := range sequences {
 		s.cached = r.CacheMatch
-		s.entry.Cached = r.CacheMatch
+		s.entry.Computed = r.CacheMatch
 		entries[i] = &s.entry
 	}
 	return w.queue.Add(r, entries...)

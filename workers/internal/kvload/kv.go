@@ -31,6 +31,7 @@ type Loader struct {
 	Puller kvtransfer.Puller
 	Peers  *rpc.Pool
 	// Wake is called when a transfer ends, so that an idle loop notices. It must not block.
+	// The loop learns of each single block from the Store's own change notification.
 	Wake func()
 
 	transfers sync.WaitGroup
@@ -46,7 +47,7 @@ func (l *Loader) New(ctx context.Context, plan *batonv1.CachePlan) *KV {
 
 // KV is one sequence's KV in the engine and in the store. Only the worker's loop may use it.
 type KV struct {
-	// Chain has the tokens whose KV the sequence needs.
+	// Chain has the tokens whose KV the sequence needs, and the prefix hashes that are the keys of their blocks.
 	Chain kvtransfer.Chain
 	Refs  *store.Refs
 	// Slot is the engine's slot, and Length counts the tokens whose KV is in it.
@@ -259,6 +260,7 @@ func (kv *KV) StartHandOff(lease <-chan *batonv1.Lease) {
 	kv.transfer.isHandOff = true
 }
 
+// startTransfer runs fill in a goroutine. Each block that it queues changes the store, which wakes the loop to import it with Load.
 func (kv *KV) startTransfer(useDisk bool, fill func(context.Context, *fetcher)) {
 	ctx, cancel := context.WithCancel(kv.ctx)
 	f := &fetcher{loader: kv.loader, chain: kv.Chain, useDisk: useDisk, into: kv.Refs.NewQueue(), position: kv.Length}

@@ -87,7 +87,7 @@ func (c *calibration) skipToLongContext(filler engine.Filler) {
 	}
 	c.err = err
 	c.length = longContext
-	c.chunk(max(blockTokens/2, c.info.LeastChunk))
+	c.chunk(max(blockTokens/2, c.info.ChunkTile))
 	c.steps()
 }
 

@@ -35,7 +35,7 @@ type Engine struct {
 func New(e engine.Engine) *Engine {
 	info := e.Info()
 	learner := cost.Learner{
-		LeastChunk: info.LeastChunk, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache,
+		ChunkTile: info.ChunkTile, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache,
 	}
 	return &Engine{Engine: e, counters: newCounters(), learner: learner}
 }

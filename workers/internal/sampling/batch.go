@@ -27,17 +27,17 @@ func DrawAll(draws []Draw) {
 	// A job is one goroutine's work. Choices of one prompt that are under a grammar share its matcher's state, so they form
 	// one job. Every other draw is a job of its own.
 	var jobs [][]*Draw
-	jobOfPrompt := map[*Rules]int{}
+	jobOfPrompt := map[*Params]int{}
 	logits := 0
 	for i := range draws {
 		d := &draws[i]
 		logits += len(d.Logits)
-		if job, shared := jobOfPrompt[d.Sampler.Rules]; shared {
+		if job, shared := jobOfPrompt[d.Sampler.Params]; shared {
 			jobs[job] = append(jobs[job], d)
 			continue
 		}
 		if d.Sampler.matcher != nil {
-			jobOfPrompt[d.Sampler.Rules] = len(jobs)
+			jobOfPrompt[d.Sampler.Params] = len(jobs)
 		}
 		jobs = append(jobs, []*Draw{d})
 	}

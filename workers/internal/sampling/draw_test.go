@@ -115,7 +115,7 @@ func TestParallelSamplingGivesEachChoiceItsOwnTokens(t *testing.T) {
 	step := func() (draws []Draw) {
 		for seed, format := range []*batonv1.ResponseFormat{nil, schema, nil, schema} {
 			start := &batonv1.DecodeStart{Parameters: &parameters{Seed: new(int64(seed)), ResponseFormat: format}}
-			rules := testkit.Must(NewRules(digits{end: noEnd}, start))
+			rules := testkit.Must(NewParams(digits{end: noEnd}, start))
 			for index := range int32(4) {
 				draws = append(draws, Draw{Sampler: rules.Sampler(index), Logits: normalLogits(uint64(seed), minParallelLogits/8, 0, 2)})
 			}

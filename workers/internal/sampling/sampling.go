@@ -17,9 +17,9 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// Rules are the sampling parameters and the compiled grammar that all choices of one prompt share. Gateways validate the
+// Params are the sampling parameters and the compiled grammar that all choices of one prompt share. Gateways validate the
 // parameters' ranges; this package only promises not to panic or hang on any value.
-type Rules struct {
+type Params struct {
 	parameters *batonv1.Parameters
 	prompt     []int32
 	vocabulary engine.Vocabulary
@@ -30,9 +30,9 @@ type Rules struct {
 	markerPieces map[int32][]byte
 }
 
-// NewRules returns the rules for a request, and compiles its grammar if it has one.
-func NewRules(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (*Rules, error) {
-	r := &Rules{
+// NewParams returns the rules for a request, and compiles its grammar if it has one.
+func NewParams(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (*Params, error) {
+	r := &Params{
 		parameters:   cmp.Or(start.GetParameters(), &batonv1.Parameters{}),
 		prompt:       start.GetPrompt(),
 		vocabulary:   vocabulary,
@@ -51,7 +51,7 @@ func NewRules(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (*Rules,
 }
 
 // piece returns the text that a token adds to the output.
-func (r *Rules) piece(token int32) []byte {
+func (r *Params) piece(token int32) []byte {
 	if piece := r.vocabulary.Piece(token); len(piece) > 0 {
 		return piece
 	}
@@ -60,7 +60,7 @@ func (r *Rules) piece(token int32) []byte {
 
 // Sampler samples the tokens of one choice.
 type Sampler struct {
-	*Rules
+	*Params
 	index   int32
 	sampled int
 	// counts has how often each token occurs in the output. With a repetition penalty it also has the prompt's tokens, with a
@@ -72,8 +72,8 @@ type Sampler struct {
 
 // Sampler returns a sampler for the choice with that index, at the start of its output. Under a grammar, the samplers of
 // one prompt share state, so only one goroutine at a time may use them.
-func (r *Rules) Sampler(index int32) *Sampler {
-	s := &Sampler{Rules: r, index: index, counts: map[int32]int{}}
+func (r *Params) Sampler(index int32) *Sampler {
+	s := &Sampler{Params: r, index: index, counts: map[int32]int{}}
 	if r.parameters.RepetitionPenalty != nil {
 		for _, token := range r.prompt {
 			s.counts[token] = 0

@@ -27,7 +27,7 @@ func (v digits) Specials() []engine.Special { return nil }
 const noEnd = -1
 
 func sampler(p *parameters, prompt []int32, end int32) *Sampler {
-	return testkit.Must(NewRules(digits{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(0)
+	return testkit.Must(NewParams(digits{end: end}, &batonv1.DecodeStart{Parameters: p, Prompt: prompt})).Sampler(0)
 }
 
 func sampleMany(p *parameters, prompt []int32, logits []float32, count int) (tokens []int32) {
@@ -129,7 +129,7 @@ func TestAGrammarKeepsTheRelativeProbabilitiesOfAllowedTokens(t *testing.T) {
 	const draws = 10_000
 	logits := []float32{float32(math.Log(0.5)), float32(math.Log(0.1)), float32(math.Log(0.3)), float32(math.Log(0.1))}
 	p := &parameters{ResponseFormat: &batonv1.ResponseFormat{Type: "json_schema", Schema: `{"enum": [1, 2]}`}}
-	rules := testkit.Must(NewRules(digits{end: 3}, &batonv1.DecodeStart{Parameters: p}))
+	rules := testkit.Must(NewParams(digits{end: 3}, &batonv1.DecodeStart{Parameters: p}))
 	counts := map[int32]int{}
 	for index := range int32(draws) {
 		token := testkit.Must(rules.Sampler(index).Next(logits))

@@ -13,8 +13,8 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// BlockJobConfig is what a BlockJob needs of its worker.
-type BlockJobConfig struct {
+// BlockStreamConfig is what a BlockStream needs of its worker.
+type BlockStreamConfig struct {
 	Sender *kvtransfer.Sender
 	// Refs are the job's references in the block store.
 	Refs *store.Refs
@@ -24,107 +24,107 @@ type BlockJobConfig struct {
 	TokensArrived func()
 }
 
-// BlockJob is the Job of an in-process engine. The worker's loop offers the blocks as it computes them,
+// BlockStream is the PullHandler of an in-process engine. The worker's loop offers the blocks as it computes them,
 // and Serve streams them to the decode worker meanwhile. Blocks wait in between in a store.Queue.
-type BlockJob struct {
-	config BlockJobConfig
+type BlockStream struct {
+	config BlockStreamConfig
 	lease  *Lease
 	queue  *store.Queue
 
 	mu sync.Mutex
-	// chain and blocks are empty until the prompt is known.
+	// chain and extents are empty until the prompt is known.
 	chain   kvtransfer.Chain
-	blocks  []kvtransfer.Extent
+	extents []kvtransfer.Extent
 	offered int
 }
 
-// NewBlockJob returns the job of a lease. Its blocks are unpinned when the lease ends.
-func NewBlockJob(lease *Lease, c BlockJobConfig) (*BlockJob, error) {
-	j := &BlockJob{config: c, lease: lease, queue: c.Refs.NewQueue()}
+// NewBlockStream returns the stream of a lease. Its blocks are unpinned when the lease ends.
+func NewBlockStream(lease *Lease, c BlockStreamConfig) (*BlockStream, error) {
+	s := &BlockStream{config: c, lease: lease, queue: c.Refs.NewQueue()}
 	if tokens := lease.Request.GetTokens(); len(tokens) > 0 {
-		if err := j.setTokens(tokens); err != nil {
+		if err := s.setTokens(tokens); err != nil {
 			return nil, err
 		}
 	}
-	context.AfterFunc(lease.ctx, j.queue.Close)
-	return j, nil
+	context.AfterFunc(lease.ctx, s.queue.Close)
+	return s, nil
 }
 
-func (j *BlockJob) setTokens(tokens []int32) error {
-	request := j.lease.Request
+func (s *BlockStream) setTokens(tokens []int32) error {
+	request := s.lease.Request
 	if len(tokens) != int(request.GetTokenCount()) {
 		return fmt.Errorf("the job announced %d tokens and has %d", request.GetTokenCount(), len(tokens))
 	}
-	if err := j.config.CheckTokens(tokens); err != nil {
+	if err := s.config.CheckTokens(tokens); err != nil {
 		return err
 	}
-	chain := kvtransfer.NewChain(j.config.Sender.Fingerprint, request.GetCache().GetSalt(), tokens)
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.chain = chain
-	j.blocks = chain.Blocks(0, chain.Len())
+	chain := kvtransfer.NewChain(s.config.Sender.Fingerprint, request.GetCache().GetSalt(), tokens)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.chain = chain
+	s.extents = chain.Blocks(0, chain.Len())
 	return nil
 }
 
 // Chain returns the job's prompt, which is empty until it is known.
-func (j *BlockJob) Chain() kvtransfer.Chain {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.chain
+func (s *BlockStream) Chain() kvtransfer.Chain {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.chain
 }
 
 // Next returns the block to offer next. ok is false if there is none, or if the store has no room for it yet.
-func (j *BlockJob) Next() (next kvtransfer.Extent, ok bool) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if j.offered == len(j.blocks) || !j.queue.HasRoom() {
+func (s *BlockStream) Next() (next kvtransfer.Extent, ok bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.offered == len(s.extents) || !s.queue.HasRoom() {
 		return next, false
 	}
-	return j.blocks[j.offered], true
+	return s.extents[s.offered], true
 }
 
 // Offer queues the block that Next named for the decode worker.
-func (j *BlockJob) Offer(data []byte, progress kvtransfer.Progress) {
-	j.mu.Lock()
-	block := kvtransfer.Block{Extent: j.blocks[j.offered], Data: data, Progress: progress}
-	j.offered++
-	j.mu.Unlock()
-	j.queue.Offer(block)
+func (s *BlockStream) Offer(data []byte, progress kvtransfer.Progress) {
+	s.mu.Lock()
+	block := kvtransfer.Block{Extent: s.extents[s.offered], Data: data, Progress: progress}
+	s.offered++
+	s.mu.Unlock()
+	s.queue.Offer(block)
 }
 
-// Accept implements Job. It takes the prompt from the pull if the job came without one.
-func (j *BlockJob) Accept(request *batonv1.PullRequest) error {
-	if j.Chain().Len() > 0 {
+// Accept implements PullHandler. It takes the prompt from the pull if the job came without one.
+func (s *BlockStream) Accept(request *batonv1.PullRequest) error {
+	if s.Chain().Len() > 0 {
 		return nil
 	}
-	if err := j.setTokens(request.GetTokens()); err != nil {
+	if err := s.setTokens(request.GetTokens()); err != nil {
 		return err
 	}
-	j.config.TokensArrived()
+	s.config.TokensArrived()
 	return nil
 }
 
-// Serve implements Job. It sends each block as soon as it is offered, except those that the decode worker already has.
-func (j *BlockJob) Serve(request *batonv1.PullRequest, stream kvtransfer.Stream) error {
-	transfer, err := j.config.Sender.NewTransfer(stream, request.GetFingerprint(), request.GetQuantized())
+// Serve implements PullHandler. It sends each block as soon as it is offered, except those that the decode worker already has.
+func (s *BlockStream) Serve(request *batonv1.PullRequest, stream kvtransfer.Stream) error {
+	transfer, err := s.config.Sender.NewTransfer(stream, request.GetFingerprint(), request.GetQuantized())
 	if err != nil {
 		return err
 	}
 	// The lease expires only while the puller is the one that holds the transfer up.
-	transfer.BeforeSend = func() { j.lease.expiry.Reset(j.lease.timeToLive) }
-	for sent, end := 0, j.Chain().Len(); sent < end; {
-		block, err := j.queue.Await(j.lease.ctx)
+	transfer.BeforeSend = func() { s.lease.expiry.Reset(s.lease.timeToLive) }
+	for sent, end := 0, s.Chain().Len(); sent < end; {
+		block, err := s.queue.Await(s.lease.ctx)
 		if err != nil {
 			return status.Error(codes.Aborted, err.Error())
 		}
 		if block.End > int(request.GetHeldTokens()) {
 			err := transfer.Send(block)
-			j.lease.expiry.Stop()
+			s.lease.expiry.Stop()
 			if err != nil {
 				return fmt.Errorf("send a block: %w", err)
 			}
 		}
-		j.queue.Pop()
+		s.queue.Pop()
 		sent = block.End
 	}
 	return nil

@@ -159,8 +159,8 @@ func (s *Session) makeChoices(contextTokens int) error {
 	}
 	resumed := s.Start.GetResume()
 	count := cmp.Or(len(resumed), max(1, int(s.Start.GetParameters().GetN())))
-	if count > formats.MaxPerPrompt {
-		return fmt.Errorf("n is %d, but a worker takes %d at most", count, formats.MaxPerPrompt)
+	if count > formats.MaxChoices {
+		return fmt.Errorf("n is %d, but a worker takes %d at most", count, formats.MaxChoices)
 	}
 	for i := range count {
 		c := Choice{Index: int32(i), Tokens: prompt}
@@ -185,9 +185,9 @@ func (s *Session) Resumed() bool { return len(s.Start.GetResume()) > 0 }
 // Go runs f in a goroutine that the session waits for. f must return once the choices' contexts are done.
 func (s *Session) Go(f func()) { s.goroutines.Go(f) }
 
-// RequestLease tells the gateway that the sequence has its slot, so that the gateway dispatches a prefill job.
+// SendReserved tells the gateway that the sequence has its slot, so that the gateway dispatches a prefill job.
 // The channel gets the job's lease, or nil if no prefill worker took the job.
-func (s *Session) RequestLease() <-chan *batonv1.Lease {
+func (s *Session) SendReserved() <-chan *batonv1.Lease {
 	reply := make(chan *batonv1.Lease, 1)
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -196,9 +196,9 @@ func (s *Session) RequestLease() <-chan *batonv1.Lease {
 	return reply
 }
 
-// ReleaseLease tells the gateway to cancel the latest job, which would otherwise pin its blocks until its lease expires.
-// failure says why the pull failed if another RequestLease follows for that reason, and is nil otherwise.
-func (s *Session) ReleaseLease(failure error) {
+// SendReleased tells the gateway to cancel the latest job, which would otherwise pin its blocks until its lease expires.
+// failure says why the pull failed if another SendReserved follows for that reason, and is nil otherwise.
+func (s *Session) SendReleased(failure error) {
 	released := new(batonv1.Released)
 	if failure != nil {
 		released.Failure = failure.Error()

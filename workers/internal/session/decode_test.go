@@ -83,9 +83,9 @@ func TestEachLeaseReachesTheHandOffThatAskedForIt(t *testing.T) {
 	c := startCall(t, &batonv1.DecodeStart{Prompt: shortPrompt, AwaitKv: true}, nil)
 	s := c.session()
 	// The sequence is preempted before the gateway has answered, and then its next pull fails.
-	preempted := s.RequestLease()
-	s.ReleaseLease(nil)
-	failed := s.RequestLease()
+	preempted := s.SendReserved()
+	s.SendReleased(nil)
+	failed := s.SendReserved()
 	c.want(`reserved {}`, `released {}`, `reserved {}`)
 	c.sendLease(&batonv1.Lease{Address: "first"})
 	c.sendLease(&batonv1.Lease{Address: "second"})
@@ -95,8 +95,8 @@ func TestEachLeaseReachesTheHandOffThatAskedForIt(t *testing.T) {
 		}
 	}
 
-	s.ReleaseLease(errors.New("the link broke"))
-	refused := s.RequestLease()
+	s.SendReleased(errors.New("the link broke"))
+	refused := s.SendReserved()
 	c.want(`released {failure: "the link broke"}`, `reserved {}`)
 	c.sendLease(nil)
 	if lease := testkit.Receive(t, "the gateway's answer", refused); lease != nil {
@@ -108,11 +108,11 @@ func TestADrainingWorkerAsksToMigrateInEveryState(t *testing.T) {
 	for name, reach := range map[string]func(*call, *Session){
 		"waiting for a slot": func(*call, *Session) {},
 		"waiting for a lease": func(c *call, s *Session) {
-			s.RequestLease()
+			s.SendReserved()
 			c.want(`reserved {}`)
 		},
 		"waiting for KV": func(c *call, s *Session) {
-			lease := s.RequestLease()
+			lease := s.SendReserved()
 			c.want(`reserved {}`)
 			c.sendLease(new(batonv1.Lease))
 			testkit.Receive(c.t, "the lease", lease)

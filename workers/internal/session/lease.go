@@ -27,11 +27,11 @@ var (
 // PrefillBackend runs prefill jobs on an engine.
 type PrefillBackend interface {
 	// StartPrefill queues the job of a new lease, and returns without waiting for it.
-	StartPrefill(*Lease) (Job, error)
+	StartPrefill(*Lease) (PullHandler, error)
 }
 
-// Job is a backend's side of a lease.
-type Job interface {
+// PullHandler is a backend's side of a lease: it answers the decode worker's pull.
+type PullHandler interface {
 	// Accept checks a pull. If it fails, the lease stays open for another pull.
 	Accept(*batonv1.PullRequest) error
 	// Serve answers the accepted pull. The lease ends when it returns.
@@ -74,7 +74,8 @@ func NewLeases(ctx context.Context, c LeaseConfig) *Leases {
 	return &Leases{ctx: ctx, config: c, leases: map[jobKey]*Lease{}}
 }
 
-// Take implements bus.JobTaker. The bus calls Take and Cancel from one goroutine.
+// Take implements bus.JobTaker. It queues a job from a gateway, and returns the message with which a decode worker can claim
+// the job's Lease. Nothing has been computed by then. The bus calls Take and Cancel from one goroutine.
 func (t *Leases) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 	id := request.GetId()
 	if err := t.checkPeer(id, request.GetFingerprint()); err != nil {
@@ -84,12 +85,12 @@ func (t *Leases) Take(request *batonv1.PrefillJob) (*batonv1.Lease, error) {
 		return nil, errors.New("the job already has a lease")
 	}
 	lease := t.newLease(request)
-	job, err := t.config.Backend.StartPrefill(lease)
+	handler, err := t.config.Backend.StartPrefill(lease)
 	if err != nil {
 		lease.Fail(err)
 		return nil, err
 	}
-	lease.job = job
+	lease.handler = handler
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -105,7 +106,7 @@ func (t *Leases) newLease(request *batonv1.PrefillJob) *Lease {
 	if left := request.GetTimeLeft(); left != nil {
 		ctx, releaseTimer = context.WithTimeout(ctx, left.AsDuration())
 	}
-	parent := telemetry.Link{Parent: request.GetTraceparent(), State: request.GetTracestate()}
+	parent := telemetry.TraceContext{Parent: request.GetTraceparent(), State: request.GetTracestate()}
 	ctx, span := parent.Continue(ctx, t.config.Tracer, "prefill job",
 		trace.WithSpanKind(trace.SpanKindConsumer), trace.WithAttributes(attribute.Int("baton.tokens", int(request.GetTokenCount()))))
 
@@ -148,7 +149,7 @@ func (t *Leases) pull(request *batonv1.PullRequest, stream kvtransfer.Stream) er
 	// The job stops as soon as its puller leaves, even if Serve is waiting for something else.
 	stopWatching := context.AfterFunc(stream.Context(), func() { t.remove(lease, errCancelled) })
 	defer stopWatching()
-	return lease.job.Serve(request, stream)
+	return lease.handler.Serve(request, stream)
 }
 
 // Busy reports whether any job has yet to be pulled.
@@ -204,7 +205,7 @@ type Lease struct {
 
 	ctx        context.Context
 	end        context.CancelCauseFunc
-	job        Job
+	handler    PullHandler
 	timeToLive time.Duration
 	// expiry runs until the lease is claimed, and afterwards while a message waits for the puller to read it.
 	expiry *time.Timer
@@ -225,7 +226,7 @@ func (l *Lease) claim(request *batonv1.PullRequest) error {
 	if l.claimed {
 		return errors.New("the lease already has a puller")
 	}
-	if err := l.job.Accept(request); err != nil {
+	if err := l.handler.Accept(request); err != nil {
 		return err
 	}
 	l.claimed = true

@@ -84,8 +84,8 @@ func TestEqualBlocksShareOneCopy(t *testing.T) {
 	first, second := l.grant("first", testkit.Prompt(0, 64)), l.grant("second", testkit.Prompt(0, 64))
 	l.offer(first)
 	l.offer(second)
-	first.job.(*BlockJob).queue.Close()
-	if block, _ := second.job.(*BlockJob).queue.Peek(); l.from.Usage().Pinned != 1000 || len(block.Data) != 1000 {
+	first.handler.(*BlockStream).queue.Close()
+	if block, _ := second.handler.(*BlockStream).queue.Peek(); l.from.Usage().Pinned != 1000 || len(block.Data) != 1000 {
 		t.Errorf("the store holds %d bytes, and the block has %d", l.from.Usage().Pinned, len(block.Data))
 	}
 }

@@ -46,9 +46,9 @@ func newLink(t *testing.T, blockBytes int, capacity int64, timeToLive time.Durat
 	return l
 }
 
-func (l *link) StartPrefill(lease *Lease) (Job, error) {
+func (l *link) StartPrefill(lease *Lease) (PullHandler, error) {
 	l.latest = lease
-	return NewBlockJob(lease, BlockJobConfig{
+	return NewBlockStream(lease, BlockStreamConfig{
 		Sender: l.sender, Refs: l.from.NewRefs(nil), CheckTokens: func([]int32) error { return nil }, TokensArrived: func() {},
 	})
 }
@@ -71,7 +71,7 @@ func (l *link) content(e kvtransfer.Extent) []byte {
 
 // offer hands on the lease's next block, if there is one and the store has room.
 func (l *link) offer(lease *Lease) bool {
-	job := lease.job.(*BlockJob)
+	job := lease.handler.(*BlockStream)
 	next, ok := job.Next()
 	if ok {
 		job.Offer(l.content(next), kvtransfer.Progress{})

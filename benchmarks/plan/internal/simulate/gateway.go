@@ -60,7 +60,7 @@ func newGateway(c Cluster, requests []workload.Request) *gateway {
 		blank:      make([]int32, longest.Input),
 	}
 	// Without shared prefixes, a prefix cache would only slow the simulation down.
-	caching := workload.Shares(requests)
+	caching := workload.SharesPrefixes(requests)
 	for i := range c.Prefill {
 		g.prefillers = append(g.prefillers, newWorker(g, fmt.Sprint("prefill-", i), c.Prefiller, 0, caching))
 	}
@@ -120,7 +120,7 @@ func (g *gateway) dispatch(r *request, held int) bool {
 	planned.reserved = slices.DeleteFunc(planned.reserved, func(other *request) bool { return other == r })
 	var refused []string
 	for assignment := r.plan.Prefill; assignment.Candidate != nil; {
-		job := newSequence(r, g.byPresence[assignment.Worker], 0)
+		job := newSequence(r, g.byPresence[assignment.Worker], sched.PrefillOnly)
 		job.sent = held
 		if job.worker.add(job, assignment, g.urgency(r)) == nil {
 			r.sample.Route = "split"

@@ -26,14 +26,14 @@ type sequence struct {
 	sent int
 }
 
-// newSequence returns a job if maxTokens is 0.
+// newSequence returns a job if maxTokens is sched.PrefillOnly.
 func newSequence(r *request, w *worker, maxTokens int) *sequence {
 	s := &sequence{request: r, worker: w}
 	s.entry = sched.Sequence[*sequence]{Owner: s, PromptTokens: r.Input, MaxTokens: maxTokens}
 	return s
 }
 
-func (s *sequence) isJob() bool { return s.entry.MaxTokens == 0 }
+func (s *sequence) isJob() bool { return s.entry.MaxTokens == sched.PrefillOnly }
 
 func (s *sequence) finished() bool {
 	if s.isJob() {
@@ -44,7 +44,7 @@ func (s *sequence) finished() bool {
 
 // match returns the length that the sequence can reach with its worker's cache.
 func (s *sequence) match() int {
-	chain, cached := s.request.chain, s.progress.Cached
+	chain, cached := s.request.chain, s.progress.Computed
 	if s.refs == nil || cached >= chain.Len() {
 		return cached
 	}
@@ -72,8 +72,8 @@ func (s *sequence) cacheBlocks(end int) {
 // stopWaitingIfDone lets the sequence be computed once it has imported all that it awaits.
 func (s *sequence) stopWaitingIfDone() {
 	p := &s.progress
-	handedOff := p.Awaits == sched.HandOff && p.Cached == s.request.chain.Len()
-	loaded := p.Awaits == sched.CachedBlocks && !s.fetching && p.Cached >= s.arrived
+	handedOff := p.Awaits == sched.HandOff && p.Computed == s.request.chain.Len()
+	loaded := p.Awaits == sched.CachedBlocks && !s.fetching && p.Computed >= s.arrived
 	if handedOff || loaded {
 		p.Awaits = sched.Nothing
 	}

@@ -71,7 +71,7 @@ func (w *worker) candidate() *route.Candidate {
 		w.index.Apply(report)
 	}
 	for _, r := range w.reserved {
-		c.Unseen = append(c.Unseen, r.plan.Prefill.Claim)
+		c.Unreported = append(c.Unreported, r.plan.Prefill.InFlightLoad)
 	}
 	return c
 }
@@ -79,7 +79,7 @@ func (w *worker) candidate() *route.Candidate {
 // add queues a sequence, or returns sched.ErrFull.
 func (w *worker) add(s *sequence, a route.Assignment, urgency *batonv1.Urgency) error {
 	if w.store != nil {
-		s.refs = w.store.NewRefs(&batonv1.CachePlan{Spare: a.Spare})
+		s.refs = w.store.NewRefs(&batonv1.CachePlan{Spare: a.Redundant})
 	}
 	for _, peer := range a.Sources {
 		s.peerMatch = max(s.peerMatch, int(peer.GetEnd()))
@@ -156,7 +156,7 @@ func (w *worker) endAction() {
 		if w.action.Kind == sched.Step {
 			w.gateway.token(s.request)
 		} else {
-			s.cacheBlocks(s.progress.Cached)
+			s.cacheBlocks(s.progress.Computed)
 			s.stopWaitingIfDone()
 		}
 		w.scheduler.Update(&s.entry, s.progress)
@@ -178,8 +178,8 @@ func (w *worker) free(finished []work) {
 func (w *worker) preempt(preempted []work) {
 	for _, work := range preempted {
 		s := work.Owner
-		s.arrived = max(s.arrived, s.progress.Cached)
-		s.progress.Cached = 0
+		s.arrived = max(s.arrived, s.progress.Computed)
+		s.progress.Computed = 0
 	}
 }
 
@@ -225,8 +225,8 @@ func (w *worker) importKV(all []work, available func(work) int) (seconds float64
 	budget := w.tokensIn(w.action.Bytes)
 	for _, work := range all {
 		p := &work.Owner.progress
-		tokens := max(0, min(budget, available(work)-p.Cached))
-		p.Cached += tokens
+		tokens := max(0, min(budget, available(work)-p.Computed))
+		p.Computed += tokens
 		budget -= tokens
 		seconds += float64(tokens) * w.presence.GetCosts().GetImportToken()
 	}
@@ -243,8 +243,8 @@ func (w *worker) step(batch []work) (seconds float64) {
 	context := 0
 	for _, work := range batch {
 		p := &work.Owner.progress
-		context += p.Cached
-		p.Cached++
+		context += p.Computed
+		p.Computed++
 		p.Generated++
 	}
 	return cost.StepTime(w.presence.GetCosts(), len(batch), context)
@@ -257,7 +257,7 @@ func (w *worker) prefill(chunk []work) (seconds float64) {
 		count := work.End - work.Start
 		tokens += count
 		pairs += cost.Pairs(work.Start, count)
-		work.Owner.progress.Cached = work.End
+		work.Owner.progress.Computed = work.End
 		work.Owner.request.computed += count
 	}
 	// The call is priced as one prompt from its start, and its attention is then corrected to that of the real positions.

@@ -1,8 +1,8 @@
-// Package remote drives an external engine: a vLLM or SGLang server that a worker talks to over HTTP.
+// Package engineclient drives an external engine: a vLLM or SGLang server that a worker talks to over HTTP.
 //
 // Unlike an in-process engine, such a server does its own batching, and moves KV straight to another server of its kind.
 // Baton only carries a ticket from the prefill server to the decode server, which tells the latter where to get the KV.
-package remote
+package engineclient
 
 import (
 	"context"
@@ -80,10 +80,10 @@ type protocol interface {
 	Prefill(ctx context.Context, r Request, sendTicket func(*batonv1.Ticket) error) (*batonv1.CacheHits, error)
 	// Detokenize returns the text of tokens, including that of special tokens.
 	Detokenize(ctx context.Context, tokens []int32) (string, error)
-	// Check is a health check. It fails unless the server can compute.
-	Check(ctx context.Context) error
-	// Read returns the server's current load.
-	Read(ctx context.Context) (*batonv1.EngineServer, error)
+	// CheckHealth fails unless the server can compute.
+	CheckHealth(ctx context.Context) error
+	// ReadLoad returns the server's current load.
+	ReadLoad(ctx context.Context) (*batonv1.EngineServer, error)
 }
 
 // Server is a running vLLM or SGLang. It is safe for concurrent use.
@@ -151,7 +151,7 @@ func (s *Server) readInfo(ctx context.Context) error {
 		return err
 	}
 	s.Fingerprint.Tokenizer = fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(nil, tokens)))
-	return s.Check(ctx)
+	return s.CheckHealth(ctx)
 }
 
 // tokenizeBody is the body of /tokenize, which is the same for both engines.

@@ -1,4 +1,4 @@
-package remote
+package engineclient
 
 import (
 	"cmp"
@@ -34,9 +34,9 @@ func schemaFormat(schema string) structuralTag {
 	return structuralTag{Type: "json_schema", Schema: json.RawMessage(schema)}
 }
 
-// RuleOf translates a request's tool calls and response format into a constraint that an external engine understands.
+// ConstraintOf translates a request's tool calls and response format into a constraint that an external engine understands.
 // It allows the same outputs as formats.Grammar does for in-process engines. The schemas must have passed formats.CheckSchemas.
-func RuleOf(form *batonv1.AnswerForm, response *batonv1.ResponseFormat) *batonv1.AnswerRule {
+func ConstraintOf(form *batonv1.AnswerForm, response *batonv1.ResponseFormat) *batonv1.AnswerRule {
 	c := form.GetCalls()
 	// The markers of reasoning and of tool calls may be special tokens, and the gateway needs their text to find them.
 	rule := &batonv1.AnswerRule{KeepControls: form.GetReasoning() != nil || c != nil}

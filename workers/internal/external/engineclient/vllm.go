@@ -1,4 +1,4 @@
-package remote
+package engineclient
 
 import (
 	"cmp"
@@ -56,7 +56,7 @@ func (v *vllm) describe(ctx context.Context) error {
 	return err
 }
 
-func (v *vllm) Check(ctx context.Context) error {
+func (v *vllm) CheckHealth(ctx context.Context) error {
 	if !v.plainHealth.Load() {
 		err := v.conn.send(ctx, "health_generate", nil)
 		if !hasStatus(err, http.StatusNotFound) {
@@ -67,7 +67,7 @@ func (v *vllm) Check(ctx context.Context) error {
 	return v.conn.send(ctx, "health", nil)
 }
 
-func (v *vllm) Read(ctx context.Context) (*batonv1.EngineServer, error) {
+func (v *vllm) ReadLoad(ctx context.Context) (*batonv1.EngineServer, error) {
 	m, err := v.conn.scrape(ctx)
 	return &batonv1.EngineServer{
 		Waiting: m.gauge(add, "vllm:num_requests_waiting"), Running: m.gauge(add, "vllm:num_requests_running"),

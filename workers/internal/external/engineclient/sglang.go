@@ -1,4 +1,4 @@
-package remote
+package engineclient
 
 import (
 	"cmp"
@@ -89,11 +89,11 @@ func (s *sglang) findVocabularySize(ctx context.Context) (size int, err error) {
 	return size, err
 }
 
-func (s *sglang) Check(ctx context.Context) error {
+func (s *sglang) CheckHealth(ctx context.Context) error {
 	return s.conn.send(ctx, "health", nil)
 }
 
-func (s *sglang) Read(ctx context.Context) (*batonv1.EngineServer, error) {
+func (s *sglang) ReadLoad(ctx context.Context) (*batonv1.EngineServer, error) {
 	m, err := s.conn.scrape(ctx)
 	return &batonv1.EngineServer{
 		Waiting: m.gauge(add, "sglang:num_queue_reqs", "sglang:num_prefill_bootstrap_queue_reqs", "sglang:num_decode_prealloc_queue_reqs"),

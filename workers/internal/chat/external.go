@@ -12,14 +12,14 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/workers/engine/remote"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
-// Remote is the TokenizerService of a worker with an external engine. The engine's server renders and tokenizes, and does
+// External is the TokenizerService of a worker with an external engine. The engine's server renders and tokenizes, and does
 // not reveal its chat template or its vocabulary, so tool calls always use the generic format.
-type Remote struct {
+type External struct {
 	batonv1.UnimplementedTokenizerServiceServer
-	server *remote.Server
+	server *engineclient.Server
 	// supportsSystem is set if the server's template renders system messages.
 	supportsSystem bool
 	// structuralTags are the tags that the server's template puts around turns and reasoning.
@@ -32,9 +32,9 @@ type Remote struct {
 // tagPattern matches text that looks like a special token, such as <|im_end|> or [INST].
 var tagPattern = regexp.MustCompile(`<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
 
-// NewRemote probes the server's chat template. If the model has none, the service still tokenizes plain prompts.
-func NewRemote(ctx context.Context, server *remote.Server) (*Remote, error) {
-	r := &Remote{server: server}
+// NewExternal probes the server's chat template. If the model has none, the service still tokenizes plain prompts.
+func NewExternal(ctx context.Context, server *engineclient.Server) (*External, error) {
+	r := &External{server: server}
 	if err := r.detectTags(ctx); err != nil {
 		return nil, err
 	}
@@ -42,7 +42,7 @@ func NewRemote(ctx context.Context, server *remote.Server) (*Remote, error) {
 }
 
 // detectTags has the server render probe conversations, and finds the template's tags and its system role in the results.
-func (r *Remote) detectTags(ctx context.Context) error {
+func (r *External) detectTags(ctx context.Context) error {
 	probeSystem := &batonv1.ChatMessage{Role: "system", Content: probeDescription}
 	for _, probe := range [][]*batonv1.ChatMessage{{probeSystem, probeUser}, {probeUser, probeAssistant, probeUser}} {
 		tokens, err := r.server.TokenizeChat(ctx, probe, nil)
@@ -63,7 +63,7 @@ func (r *Remote) detectTags(ctx context.Context) error {
 }
 
 // detectReasoning assumes that the model reasons if both markers of a known format are single tokens in its vocabulary.
-func (r *Remote) detectReasoning(ctx context.Context) error {
+func (r *External) detectReasoning(ctx context.Context) error {
 	for _, format := range reasoningFormats {
 		tokens, err := r.server.Tokenize(ctx, format.GetOpen()+format.GetClose(), false)
 		if err != nil {
@@ -80,7 +80,7 @@ func (r *Remote) detectReasoning(ctx context.Context) error {
 }
 
 // Tokenize implements TokenizerService.
-func (r *Remote) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
+func (r *External) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
 	chat := request.GetChat()
 	if chat == nil {
 		tokens, err := r.server.Tokenize(ctx, request.GetPrompt(), true)
@@ -119,7 +119,7 @@ func (r *Remote) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest)
 
 // escape keeps a client's text from being tokenized as the special tokens that structure a chat. The server tokenizes the
 // prompt in one piece, so an escaper cannot be used. Instead an invisible word joiner goes inside each such tag.
-func (r *Remote) escape(text string) string {
+func (r *External) escape(text string) string {
 	const wordJoiner = "\u2060"
 	return tagPattern.ReplaceAllStringFunc(text, func(tag string) string {
 		if hasBar(tag) || slices.Contains(r.structuralTags, tag) {
@@ -133,7 +133,7 @@ func (r *Remote) escape(text string) string {
 //
 // If the output is constrained, the server enforces its grammar from the first token, which leaves no room for reasoning.
 // Reasoning that the template has opened is then closed in the prompt.
-func (r *Remote) setReasoning(prompt *batonv1.TokenizedPrompt, constrained bool) {
+func (r *External) setReasoning(prompt *batonv1.TokenizedPrompt, constrained bool) {
 	// A marker may be followed by one token of white space.
 	const tailTokens = 2
 	tokens := prompt.GetTokenIds()
