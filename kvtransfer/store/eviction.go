@@ -1,6 +1,7 @@
 package store
 
 import (
+	"bytes"
 	"container/heap"
 	"time"
 
@@ -85,7 +86,15 @@ func (h *evictionHeap) Len() int { return len(h.nodes) }
 
 func (h *evictionHeap) Less(i, j int) bool {
 	a, b := &h.nodes[i], &h.nodes[j]
-	return a.lastUse < b.lastUse || a.lastUse == b.lastUse && a.end > b.end
+	switch {
+	case a.lastUse != b.lastUse:
+		return a.lastUse < b.lastUse
+	case a.end != b.end:
+		return a.end > b.end
+	default:
+		// Entries are put back in the order of a map, so only a total order keeps a simulation repeatable.
+		return bytes.Compare(a.entry.Key[:], b.entry.Key[:]) < 0
+	}
 }
 
 func (h *evictionHeap) Swap(i, j int) {

@@ -92,9 +92,13 @@ func allocateFreeSlots[T any](sequences []*Sequence[T], free int) (admit []*Sequ
 
 // promote lets the most overdue batch request queue as an interactive one that has just arrived, and reports whether there was one.
 // Only one is promoted at a time, so batch work never starves, and a backlog of it never buries the other classes.
-func promote[T any](now time.Time, sequences []*Sequence[T]) bool {
+// On an external engine a request with a slot keeps it anyway, so only waiting requests count there.
+func promote[T any](now time.Time, sequences []*Sequence[T], external bool) bool {
 	var oldest *group
 	for _, s := range sequences {
+		if external && s.slot != NoSlot {
+			continue
+		}
 		g := s.group
 		if g.promoted {
 			return false

@@ -32,10 +32,12 @@ func (t *totals) countRequest(class batonv1.Class) {
 type report struct {
 	load *batonv1.Load
 	work *batonv1.Work
+	// external is the Config's.
+	external bool
 }
 
-func newReport(t totals) report {
-	return report{load: new(batonv1.Load), work: &batonv1.Work{Totals: &batonv1.Totals{
+func newReport(t totals, external bool) report {
+	return report{external: external, load: new(batonv1.Load), work: &batonv1.Work{Totals: &batonv1.Totals{
 		Prompts: t.prompts, PrefillSeconds: t.prefillSeconds, GeneratedTokens: t.generatedTokens, Requests: t.requests[:],
 	}}}
 }
@@ -49,7 +51,8 @@ func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs,
 		r.load.Running++
 		r.load.ReservedKvTokens += int32(s.reserved)
 	}
-	if s.group.isBatch() {
+	// Routers take this load for one that a more urgent request would displace, and an external engine does not preempt.
+	if s.group.isBatch() && (s.state == Waiting || !r.external) {
 		r.work.BatchSlots++
 		r.work.BatchKvTokens += int64(s.reserved)
 	}
@@ -78,8 +81,16 @@ func (r report) finish(prefillAge float64) {
 	for _, p := range pending[min(maxHinted, len(pending)):] {
 		p.Marks = nil
 	}
-	if i := slices.IndexFunc(pending, func(p *batonv1.Pending) bool { return p.GetSeconds() > 0 }); i >= 0 {
-		// A prefill that has overrun its prediction is assumed to need as long again as it has overrun.
-		pending[i].Seconds = float32(math.Abs(float64(pending[i].GetSeconds()) - prefillAge))
+	i := slices.IndexFunc(pending, func(p *batonv1.Pending) bool { return p.GetSeconds() > 0 })
+	if i < 0 {
+		return
+	}
+	predicted := float64(pending[i].GetSeconds())
+	if r.external {
+		// The age includes the wait in the server's own queue, so an overrun does not mean that the prefill is slow.
+		pending[i].Seconds = float32(max(predicted-prefillAge, predicted/10))
+	} else {
+		// A chunk that has overrun its prediction is assumed to need as long again as it has overrun.
+		pending[i].Seconds = float32(math.Abs(predicted - prefillAge))
 	}
 }

@@ -219,6 +219,7 @@ func (w *worker) printReport() {
 	load, work := w.scheduler.Report(w.time())
 	fmt.Fprintf(&w.trace, "%d running in %d tokens, %d waiting for %d, %d streams, %d tokens of backlog\n",
 		load.GetRunning(), load.GetReservedKvTokens(), load.GetWaiting(), work.GetWaitingKvTokens(), work.GetStreams(), load.GetBacklogTokens())
+	fmt.Fprintf(&w.trace, "%d slots would go to a more urgent class\n", work.GetBatchSlots())
 	for _, p := range work.GetPending() {
 		fmt.Fprintf(&w.trace, "pending: %.0f ms of prefill, due in %.0f ms\n", 1000*p.GetSeconds(), 1000*p.GetDue())
 	}

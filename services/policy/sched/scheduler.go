@@ -299,7 +299,7 @@ func (s *Scheduler[T]) planPreempt(now time.Time) {
 		s.iteration.next = Free
 		return
 	}
-	if s.batchSequences > 0 && promote(now, s.all) {
+	if s.batchSequences > 0 && promote(now, s.all, s.config.External) {
 		s.stale = true
 	}
 	if !s.stale {
@@ -525,7 +525,7 @@ func (s *Scheduler[T]) prefillTime(from, end int) float64 {
 
 // Report describes the worker's load to gateways. It may be called during an action, and leaves out finished sequences.
 func (s *Scheduler[T]) Report(now time.Time) (*batonv1.Load, *batonv1.Work) {
-	r := newReport(s.totals)
+	r := newReport(s.totals, s.config.External)
 	costs := s.config.Costs()
 	for _, q := range s.all {
 		if q.state != Finished {

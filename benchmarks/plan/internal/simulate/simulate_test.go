@@ -81,3 +81,18 @@ func TestPreemptedStreamsAllFinish(t *testing.T) {
 		t.Errorf("want whole outputs, one of them after a preemption, in %+v", samples)
 	}
 }
+
+func TestARunIsRepeatableWhileBlocksAreEvicted(t *testing.T) {
+	// Requests come in groups that end at the same instant, so their blocks are last used together.
+	var requests []workload.Request
+	for i := range 200 {
+		requests = append(requests, ask(time.Duration(i/8)*time.Second, uint64(i*7%13), 192))
+	}
+	c := Cluster{Fleet: policy.Fleet{Decode: 1}, Decoder: gpu(8, 31)}
+	want := cachedTokens(t, c, requests...)
+	for range 10 {
+		if got := cachedTokens(t, c, requests...); !slices.Equal(got, want) {
+			t.Fatalf("one run had %d tokens cached, and another %d", want, got)
+		}
+	}
+}
