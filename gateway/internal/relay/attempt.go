@@ -20,8 +20,8 @@ type attempt struct {
 	tokensAtStart int
 	// draining is set once the worker has asked the prompt to move.
 	draining bool
-	// chunk has the tokens of an external engine's chunk, until its last token arrives.
-	chunk []*batonv1.Token
+	// undelivered has the tokens that collect holds back.
+	undelivered []*batonv1.Token
 }
 
 // startAttempt asks the decode worker for a slot and KV space. For a split request, the worker answers Reserved once it has them,
@@ -39,7 +39,8 @@ func startAttempt(ctx context.Context, workers Workers, gen *generation, placed 
 		Prompt:      p.tokens,
 		Resume:      placed.input.resume,
 		Parameters:  p.sampling,
-		SeedDrawn:   p.Parameters == nil || p.Parameters.Seed == nil,
+		// SeedDrawn says that the gateway chose the seed, since the client gave none.
+		SeedDrawn: p.Parameters == nil || p.Parameters.Seed == nil,
 		// Form is the output format, and Urgency the class and the deadlines.
 		Form:    p.format,
 		Urgency: gen.urgency(placed.Ticket),
@@ -83,15 +84,10 @@ func (a *attempt) fail(ctx context.Context, err error) error {
 // forward passes a token on to the client, and reports whether all the prompt's choices have finished.
 func (a *attempt) forward(token *batonv1.Token) (finished bool, err error) {
 	decoder := a.placed.decoder()
-	// An external engine sends its tokens in chunks, with the whole chunk's text on the last token. A stream that moved in the middle
-	// of a chunk would lose that text, so a chunk is delivered only when it is whole. The context's length bounds the wait.
-	// From an in-process engine, every token is a chunk of its own.
-	a.chunk = append(a.chunk, token)
-	chunkContinues := token.GetMore() && decoder.GetServer() != nil
-	if chunkContinues && len(a.chunk) < int(decoder.GetCapacity().GetContextTokens()) {
+	if !a.collect(token) {
 		return false, nil
 	}
-	for _, token := range a.chunk {
+	for _, token := range a.undelivered {
 		var choiceFinished bool
 		choiceFinished, err = a.gen.deliver(decoder, token)
 		finished = choiceFinished && a.gen.finished()
@@ -103,7 +99,17 @@ func (a *attempt) forward(token *batonv1.Token) (finished bool, err error) {
 			a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Stop{Stop: token.GetIndex()}})
 		}
 	}
-	a.chunk = a.chunk[:0]
+	a.undelivered = a.undelivered[:0]
 	a.gen.timeline.observeFirstTokenOnce(len(a.gen.prompt.tokens))
 	return finished, err
+}
+
+// collect adds a token to undelivered, and reports whether those can be delivered now, as they always can from an in-process engine.
+// An external engine sends tokens in groups, with the whole group's text on the last one. A stream that moved in the middle of a
+// group would lose that text, so a group is delivered only when it is whole. The context's length bounds the wait.
+func (a *attempt) collect(token *batonv1.Token) (ready bool) {
+	decoder := a.placed.decoder()
+	a.undelivered = append(a.undelivered, token)
+	groupContinues := token.GetMore() && decoder.GetServer() != nil
+	return !groupContinues || len(a.undelivered) >= int(decoder.GetCapacity().GetContextTokens())
 }

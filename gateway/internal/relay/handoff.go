@@ -97,9 +97,10 @@ func (h *handOff) offer(ctx context.Context, reservation *fleet.Reservation) (*b
 	// The decode worker pulls only between its engine calls, so the prefill worker must keep the blocks for longer than such a call.
 	longestCall := cost.LongestCall(decoder, int(decoder.GetCapacity().GetContextTokens()))
 	return h.config.Jobs.Dispatch(ctx, &batonv1.PrefillJob{
-		Id:          h.job,
+		Id: h.job,
+		// The prefill worker refuses the job unless its model and KV format match this fingerprint.
 		Fingerprint: decoder.GetFingerprint(),
-		// The decode worker runs the last token itself, because a prefill worker never samples.
+		// The decode worker runs the last token itself, because a prefill worker never samples. Dispatch fills in TokenCount.
 		Tokens:  tokens[:len(tokens)-1],
 		Cache:   h.gen.prompt.cache.plan(reservation.Prefill),
 		Urgency: h.gen.urgency(h.placed.Ticket),
@@ -108,8 +109,8 @@ func (h *handOff) offer(ctx context.Context, reservation *fleet.Reservation) (*b
 	})
 }
 
-// tokenArrived acts only at the first token, which proves that the decode worker has the prompt's KV. It cancels the job even
-// after a successful pull, when that does nothing, because the gateway cannot tell how the decode worker got the KV.
+// tokenArrived ends the hand-off, since a token proves that the decode worker has the prompt's KV. Later calls do nothing.
+// The job is cancelled even after a successful pull, because the gateway cannot tell how the decode worker got the KV.
 func (h *handOff) tokenArrived() {
 	h.endJob()
 	h.placed.PrefillDone()
@@ -133,8 +134,8 @@ func (h *handOff) decoderFailed(err error) {
 	}
 }
 
-// endJob cancels the running job, if there is one. The end of the decode worker's pull cancels a job too, but that pull may never
-// have started.
+// endJob cancels the running job, if there is one. A prefill worker also drops a job when the decode worker
+// closes its pull, but the decode worker may never have opened one.
 func (h *handOff) endJob() {
 	if h.state != prefilling {
 		return

@@ -5,11 +5,13 @@
 //  1. Admit (serve.go): check the limits and the request, and settle its model and class.
 //  2. Tokenize (tokenize.go): have a decode worker turn each prompt into tokens.
 //  3. Route (route.go): choose a decode worker, and for a split request a prefill worker.
-//  4. Reserve (attempt.go): open a stream to the decode worker, which reserves a slot and KV space.
-//  5. Hand off (handoff.go): give the prefill worker its job, and tell the decode worker where to pull the KV.
+//  4. Reserve (attempt.go): open a stream to the decode worker, which reserves a slot (a place in its batch) and KV space.
+//  5. Hand off (handoff.go): give the prefill worker its job, and pass its lease on to the decode worker.
+//     The lease is the prefill worker's address and its promise to keep the KV until the decode worker has pulled it.
 //  6. Stream (output.go): turn the decode worker's tokens into the client's events.
 //
 // The workers' half of steps 4 to 6 is laid out, goroutine by goroutine, at the top of workers/internal/batch/loop.go.
+// A prompt's record is the account of its route and times that the client gets with the last token.
 // Workers are identified by their incarnation, a random id that is new at every start of a worker's process.
 //
 // Steps 3 to 6 are one attempt. When an attempt fails, retry.go starts another on a different decode worker, which resumes after the

@@ -55,15 +55,15 @@ func (c *choice) admitted() {
 		c.startHandOff()
 	case sched.SiblingKV:
 	default:
-		c.prepareLocalPrefill()
+		c.preparePrefill()
 	}
 }
 
 // startHandOff sends the gateway the Reserved message, at which it dispatches a prefill job.
 // It then starts the goroutine that waits for that job's lease and pulls its blocks.
 func (c *choice) startHandOff() {
-	lease := c.request.session.SendReserved()
-	c.kv.StartHandOff(lease)
+	leaseReply := c.request.session.SendReserved()
+	c.kv.StartHandOff(leaseReply)
 }
 
 func (c *choice) load(bytes *int) {
@@ -109,7 +109,7 @@ func (c *choice) loadPromptCopy(bytes *int) {
 		return
 	}
 	if r.promptCopy.state == nil {
-		c.prepareLocalPrefill()
+		c.preparePrefill()
 		return
 	}
 	// A copy is a whole prompt, so no other import follows it before the next step.

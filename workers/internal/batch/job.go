@@ -52,7 +52,8 @@ func (j *job) admitted() {
 	// Users' traces know admission by this name.
 	trace.SpanFromContext(j.ctx).AddEvent("seated")
 	if j.awaits != sched.PromptTokens {
-		j.prepareLocalPrefill()
+		// Unless the disk or a peer has some of the prompt, the scheduler prefills the job from now on.
+		j.preparePrefill()
 	}
 }
 
@@ -60,45 +61,54 @@ func (j *job) admitted() {
 func (j *job) load(*int) {
 	j.kv.Chain = j.outgoing.Chain()
 	if j.kv.Chain.Len() > 0 {
-		j.prepareLocalPrefill()
+		j.preparePrefill()
 	}
 }
 
-// exportAwaitedKV is how KV leaves a prefill worker. After each chunk it offers the new blocks to the decode worker's
-// pull, from the store if that has them and otherwise from the engine. The job ends with its last block.
-// Blocks for which the store has no room stay in the engine until the decode worker has pulled earlier ones.
-func (j *job) exportAwaitedKV() {
+func (j *job) exportAwaitedKV() { j.offerBlocks() }
+
+// offerBlocks is how KV leaves a prefill worker. After each chunk it queues the new blocks for the decode worker's pull, and
+// the job ends with its last block. Blocks for which the store has no room stay in the engine until earlier ones have been pulled.
+func (j *job) offerBlocks() {
 	for !j.finished() && j.awaits != sched.PromptTokens {
 		next, ok := j.outgoing.Next()
-		inSlot := next.End <= j.kv.Length
-		// A prefetched block is offered only once it is imported, because that is when the stats count its origin.
-		if !ok || !inSlot && j.awaits == sched.CachedBlocks {
+		if !ok {
 			return
 		}
-		data, stored := j.kv.Refs.Get(next.Key)
-		if !stored && !inSlot {
+		data, computedAt, ready := j.blockData(next)
+		if !ready {
 			return
 		}
 		stats := &j.kv.Stats
-		progress := kvtransfer.Progress{
+		j.outgoing.Offer(data, kvtransfer.Progress{
 			Prefill:  stats.LastChunk.Sub(stats.FirstChunk),
-			Computed: time.Now(),
+			Computed: computedAt,
 			Hits:     stats.Hits(next.End),
 			Loading:  stats.Loading,
 			Joules:   j.energy.joules(),
-		}
-		if !stored {
-			var err error
-			data, err = j.engine.Export(j.kv.Slot, next.Start, next.End)
-			if err != nil {
-				j.fail(fmt.Errorf("export failed: %w", err))
-				return
-			}
-			progress.Computed = stats.LastGain
-		}
-		j.outgoing.Offer(data, progress)
+		})
 		j.ended = next.End == j.kv.Chain.Len()
 	}
+}
+
+// blockData exports a block that has been computed. A block that the store already has needs no export, and not even a prefill.
+func (j *job) blockData(block kvtransfer.Extent) (data []byte, computedAt time.Time, ready bool) {
+	inSlot := block.End <= j.kv.Length
+	// A prefetched block is offered only once it is imported, because that is when the stats count its origin.
+	if j.awaits == sched.CachedBlocks && !inSlot {
+		return nil, computedAt, false
+	}
+	if data, stored := j.kv.Refs.Get(block.Key); stored {
+		return data, time.Now(), true
+	}
+	if !inSlot {
+		return nil, computedAt, false
+	}
+	data, err := j.engine.Export(j.kv.Slot, block.Start, block.End)
+	if err != nil {
+		j.fail(fmt.Errorf("export failed: %w", err))
+	}
+	return data, j.kv.Stats.LastGain, err == nil
 }
 
 // saveBeforeClearing keeps a preempted job's KV in the store. A prefill worker has no streams, so that may take any time.

@@ -4,23 +4,27 @@
 // carries it out, and reports the progress. The scheduler repeats the actions in the order of Run's switch, and skips those with
 // nothing to do. A sequence is either a prefill job (job.go) or one of the n choices of a decode request (choice.go).
 //
+// A slot holds one sequence's KV in the engine. The block store is a cache in host memory, outside the engine.
+//
 // A split request passes through the decode worker (D) and the prefill worker (P) like this:
 //
-//	   Goroutine        Function                      What happens
-//	D  Decode handler   Worker.StartDecode            The choice is queued, and awaits a hand-off.
-//	D  loop, Admit      choice.startHandOff           It has a slot. Reserved goes to the gateway, which dispatches a job.
-//	P  NATS callback    Worker.StartPrefill           The job is queued. Its lease goes through the gateway to D.
-//	D  transfer         kvload's fetcher.handOff      With the lease, D opens a Pull stream to P.
-//	P  loop, Prefill    Worker.prefill                A chunk of the prompt is computed.
-//	P  loop, Export     job.exportAwaitedKV           Its blocks go into P's block store.
-//	P  Pull handler     session.BlockStream.Serve     They are sent while the next chunk is computed.
-//	D  transfer         kvtransfer.Puller.Pull        Each block is verified and goes into D's block store, which wakes D's loop.
-//	D  loop, Load       choice.loadHandOff            The blocks are imported into the engine, between other requests' steps.
-//	D  loop, Step       stepper.step                  The prompt's last token is run, and the first output token is sampled.
-//	D  Decode handler   session.Session.send          The token goes to the gateway.
+//	   Goroutine        Where                                  What happens
+//	D  Decode handler   StartDecode                            The choice is queued. With AwaitKv, it awaits sched.HandOff.
+//	D  loop, Admit      startHandOff in choice.go              It has a slot. Reserved makes the gateway dispatch a job.
+//	P  NATS callback    Take in session/lease.go               The job is queued, and its lease goes to the gateway.
+//	D  Decode reader    receive in session/decode.go           The lease comes from the gateway, and goes to the transfer.
+//	D  transfer         handOff in kvload/transfer.go          With the lease, D opens a Pull stream to P.
+//	P  loop, Admit      admitted in job.go                     The job has a slot. With nothing cached, it is ready for prefill.
+//	P  loop, Prefill    prefill                                A chunk of the prompt is computed.
+//	P  loop, Export     offerBlocks in job.go                  Its blocks are queued in P's block store.
+//	P  Pull handler     Serve in session/blocks.go             They are sent while the next chunk is computed.
+//	D  transfer         Pull in kvtransfer/pull.go             Each is verified and queued in D's block store, which wakes the loop.
+//	D  loop, Load       loadHandOff in choice.go               They are imported into the slot, between other requests' steps.
+//	D  loop, Step       step in step.go                        The prompt's last token is run, and the first output token is sampled.
+//	D  Decode handler   send in session/decode.go              The token goes to the gateway.
 //
-// Off that path, request.go has what the n choices share and the report for the record, sequence.go has the
-// fields that jobs and choices have in common, and speculate.go makes draft tokens.
+// Where the loop calls a method of a sequence's kind, job.go and choice.go each have their version of that method.
+// sequence.go only declares what the two share. request.go builds a request's choices and its statistics, and speculate.go drafts tokens.
 package batch
 
 import (
@@ -208,7 +212,8 @@ func (w *Worker) load(awaiting []work, bytes int) {
 	}
 }
 
-// export sends the new blocks of prefill jobs, and saves those of choices as far as the streams' ITL objective allows.
+// export queues the new blocks of prefill jobs for their pulls. It then saves
+// the new blocks of choices in the prefix cache, as far as the streams' ITL objective allows.
 func (w *Worker) export(running []work) {
 	for _, work := range running {
 		work.Owner.kind.exportAwaitedKV()

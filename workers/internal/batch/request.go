@@ -82,7 +82,7 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 		}
 		c.kv = w.config.Loader.New(c.ctx, start.GetCache())
 		c.kv.Chain = chain
-		c.awaits = r.firstInput(i, chain)
+		c.awaits = r.initiallyAwaits(i, chain)
 		if promptIndex != nil {
 			c.drafting.lookup = draft.NewLookup(promptIndex)
 		}
@@ -92,8 +92,8 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 	return r, nil
 }
 
-// firstInput returns what the choice at a position in the request starts out waiting for.
-func (r *request) firstInput(position int, chain kvtransfer.Chain) sched.Input {
+// initiallyAwaits returns what the choice at a position in the request starts out waiting for.
+func (r *request) initiallyAwaits(position int, chain kvtransfer.Chain) sched.Input {
 	s := r.session
 	switch {
 	case s.Resumed() && len(s.Choices) > 1:

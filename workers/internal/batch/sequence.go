@@ -73,9 +73,9 @@ func (s *sequence) fail(err error) {
 	s.kind.reportFailure(err)
 }
 
-// prepareLocalPrefill makes the sequence ready for the scheduler's Prefill actions: at once, or after
+// preparePrefill makes the sequence ready for the scheduler's Prefill actions: at once, or after
 // a prefetch if the disk or a peer has blocks for it.
-func (s *sequence) prepareLocalPrefill() {
+func (s *sequence) preparePrefill() {
 	s.awaits = sched.Nothing
 	if s.kv.StartPrefetch() {
 		s.awaits = sched.CachedBlocks

@@ -254,9 +254,9 @@ func (kv *KV) StartPrefetch() bool {
 
 // StartHandOff starts a transfer from the prefill worker whose lease comes on a channel. With a nil lease, the transfer
 // ends after the blocks that this worker has cached.
-func (kv *KV) StartHandOff(lease <-chan *batonv1.Lease) {
+func (kv *KV) StartHandOff(leaseReply <-chan *batonv1.Lease) {
 	useDisk := sched.DiskBeatsLink(kv.loader.Engine.Costs())
-	kv.startTransfer(useDisk, func(ctx context.Context, f *fetcher) { f.handOff(ctx, lease) })
+	kv.startTransfer(useDisk, func(ctx context.Context, f *fetcher) { f.handOff(ctx, leaseReply) })
 	kv.transfer.isHandOff = true
 }
 

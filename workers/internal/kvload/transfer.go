@@ -65,13 +65,13 @@ type fetcher struct {
 }
 
 // handOff queues the blocks that this worker has cached, and then pulls the rest from the prefill worker.
-func (f *fetcher) handOff(ctx context.Context, leases <-chan *batonv1.Lease) {
+func (f *fetcher) handOff(ctx context.Context, leaseReply <-chan *batonv1.Lease) {
 	// The last block always comes from the job, because its header has the job's final times and cache hits.
 	f.loadLocal(ctx, f.chain.Boundary(f.match(f.position, f.chain.Len()-1)))
 
 	var lease *batonv1.Lease
 	select {
-	case lease = <-leases:
+	case lease = <-leaseReply:
 	case <-ctx.Done():
 	}
 	if lease == nil {

@@ -88,7 +88,7 @@ func (d *DecodeService) Decode(stream decodeStream) error {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
 
-	// Otherwise the gateway sends nothing more, and the goroutine is saved.
+	// Only a split request gets a lease, and only one with several choices gets a stop, so only those need a reader.
 	if s.Start.GetAwaitKv() || len(s.Choices) > 1 {
 		// This ends with the stream, which gRPC ends when Decode returns.
 		go s.receive(stream)
@@ -112,7 +112,7 @@ func tokenMessage(token *batonv1.Token) *batonv1.DecodeResponse {
 // outgoing is a message that waits to be sent.
 type outgoing struct {
 	message *batonv1.DecodeResponse
-	// mayJoinNext is set for a token that can form one chunk with its choice's next token.
+	// mayJoinNext is set for a token that is marked More if its choice's next token is sent right behind it.
 	mayJoinNext bool
 }
 
@@ -208,7 +208,7 @@ func (s *Session) SendReleased(failure error) {
 	s.post(outgoing{message: &batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Released{Released: released}}})
 }
 
-// Emit sends a token to the gateway. If the choice's next token is ready by then, the gateway passes both on as one chunk.
+// Emit sends a token to the gateway. If the choice's next token is ready by then, the gateway sends both to the client in one write.
 func (s *Session) Emit(token *batonv1.Token) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
