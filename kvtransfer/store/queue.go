@@ -69,8 +69,8 @@ func (q *Queue) Push(b kvtransfer.Block, reserved int64) {
 	})
 }
 
-// Offer appends a block of this worker's own, whose checksum has yet to be filled in. The caller should have checked HasRoom.
-func (q *Queue) Offer(b kvtransfer.Block) {
+// PushOwn appends a block of this worker's own, whose checksum has yet to be filled in. The caller should have checked HasRoom.
+func (q *Queue) PushOwn(b kvtransfer.Block) {
 	q.store.mu.Lock()
 	e := q.store.catalog.inMemory[b.Key]
 	// Data that came from the store need not be read again.

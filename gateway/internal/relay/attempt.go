@@ -81,8 +81,8 @@ func (a *attempt) fail(ctx context.Context, err error) error {
 	})
 }
 
-// forward passes a token on to the client, and reports whether all the prompt's choices have finished.
-func (a *attempt) forward(token *batonv1.Token) (finished bool, err error) {
+// passOn passes a token on to the client, and reports whether all the prompt's choices have finished.
+func (a *attempt) passOn(token *batonv1.Token) (finished bool, err error) {
 	decoder := a.placed.decoder()
 	if !a.collect(token) {
 		return false, nil

@@ -110,7 +110,7 @@ func (h *handOff) offer(ctx context.Context, reservation *fleet.Reservation) (*b
 }
 
 // tokenArrived ends the hand-off, since a token proves that the decode worker has the prompt's KV. Later calls do nothing.
-// The job is cancelled even after a successful pull, because the gateway cannot tell how the decode worker got the KV.
+// The job is cancelled even after a successful pull, when that does nothing, because the decode worker may have computed the KV itself.
 func (h *handOff) tokenArrived() {
 	h.endJob()
 	h.placed.PrefillDone()

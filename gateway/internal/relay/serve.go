@@ -5,6 +5,7 @@
 //  1. Admit (serve.go): check the limits and the request, and settle its model and class.
 //  2. Tokenize (tokenize.go): have a decode worker turn each prompt into tokens.
 //  3. Route (route.go): choose a decode worker, and for a split request a prefill worker.
+//     Package policy/route makes that choice, by the predicted time that each option costs all requests together.
 //  4. Reserve (attempt.go): open a stream to the decode worker, which reserves a slot (a place in its batch) and KV space.
 //  5. Hand off (handoff.go): give the prefill worker its job, and pass its lease on to the decode worker.
 //     The lease is the prefill worker's address and its promise to keep the KV until the decode worker has pulled it.
@@ -211,7 +212,7 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 
 		case *batonv1.DecodeResponse_Token:
 			// Step 6: stream.
-			finished, err := attempt.forward(kind.Token)
+			finished, err := attempt.passOn(kind.Token)
 			handOff.tokenArrived()
 			if finished || err != nil {
 				return err

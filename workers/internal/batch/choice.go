@@ -83,7 +83,7 @@ func (c *choice) loadHandOff(bytes *int) {
 	}
 	c.awaits = sched.Nothing
 	if c.kv.Length == c.kv.Chain.Len() {
-		// The hand-off has succeeded. The choice has all its KV and awaits nothing, so the scheduler puts it into the next step.
+		// The hand-off has succeeded. The choice has KV for all its tokens but the last, so the scheduler puts it into the next step.
 		return
 	}
 	end := retry.NoPrefillWorker
@@ -203,7 +203,8 @@ func (c *choice) savePrompt(secondsLeft *float64) bool {
 		return false
 	}
 	c.promptSaved = true
-	// The prefill worker keeps the prompt's blocks, so these copies are redundant. The blocks of the output are not.
+	// Spare says that the prefill worker keeps the prompt's blocks, so these copies are redundant. Those of the output are not.
+	// With the prefix cache off (Transient), closing the references would delete blocks that the request may still need.
 	if plan := r.session.Start.GetCache(); plan.GetSpare() && !plan.GetTransient() {
 		c.kv.Refs.Close()
 		c.kv.Refs = r.worker.config.Loader.Store.NewRefs(nil)

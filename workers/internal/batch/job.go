@@ -65,11 +65,11 @@ func (j *job) load(*int) {
 	}
 }
 
-func (j *job) exportAwaitedKV() { j.offerBlocks() }
+func (j *job) exportAwaitedKV() { j.enqueueBlocks() }
 
-// offerBlocks is how KV leaves a prefill worker. After each chunk it queues the new blocks for the decode worker's pull, and
+// enqueueBlocks is how KV leaves a prefill worker. After each chunk it queues the new blocks for the decode worker's pull, and
 // the job ends with its last block. Blocks for which the store has no room stay in the engine until earlier ones have been pulled.
-func (j *job) offerBlocks() {
+func (j *job) enqueueBlocks() {
 	for !j.finished() && j.awaits != sched.PromptTokens {
 		next, ok := j.outgoing.Next()
 		if !ok {
@@ -80,7 +80,7 @@ func (j *job) offerBlocks() {
 			return
 		}
 		stats := &j.kv.Stats
-		j.outgoing.Offer(data, kvtransfer.Progress{
+		j.outgoing.Enqueue(data, kvtransfer.Progress{
 			Prefill:  stats.LastChunk.Sub(stats.FirstChunk),
 			Computed: computedAt,
 			Hits:     stats.Hits(next.End),
@@ -108,7 +108,7 @@ func (j *job) blockData(block kvtransfer.Extent) (data []byte, computedAt time.T
 	if err != nil {
 		j.fail(fmt.Errorf("export failed: %w", err))
 	}
-	return data, j.kv.Stats.LastGain, err == nil
+	return data, j.kv.Stats.LastGrowth, err == nil
 }
 
 // saveBeforeClearing keeps a preempted job's KV in the store. A prefill worker has no streams, so that may take any time.

@@ -4,24 +4,27 @@
 // carries it out, and reports the progress. The scheduler repeats the actions in the order of Run's switch, and skips those with
 // nothing to do. A sequence is either a prefill job (job.go) or one of the n choices of a decode request (choice.go).
 //
-// A slot holds one sequence's KV in the engine. The block store is a cache in host memory, outside the engine.
+// A slot holds one sequence's KV in the engine. A block is the KV of 64 tokens, copied out to host memory and keyed by
+// a hash of its prefix. The block store caches blocks, and buffers those in transfer.
 //
-// A split request passes through the decode worker (D) and the prefill worker (P) like this:
+// A split request passes through the decode worker (D) and the prefill worker (P) as below. P computes without
+// waiting for the pull, and the five rows from Prefill to Load overlap, chunk by chunk.
 //
-//	   Goroutine        Where                                  What happens
-//	D  Decode handler   StartDecode                            The choice is queued. With AwaitKv, it awaits sched.HandOff.
-//	D  loop, Admit      startHandOff in choice.go              It has a slot. Reserved makes the gateway dispatch a job.
-//	P  NATS callback    Take in session/lease.go               The job is queued, and its lease goes to the gateway.
-//	D  Decode reader    receive in session/decode.go           The lease comes from the gateway, and goes to the transfer.
-//	D  transfer         handOff in kvload/transfer.go          With the lease, D opens a Pull stream to P.
-//	P  loop, Admit      admitted in job.go                     The job has a slot. With nothing cached, it is ready for prefill.
-//	P  loop, Prefill    prefill                                A chunk of the prompt is computed.
-//	P  loop, Export     offerBlocks in job.go                  Its blocks are queued in P's block store.
-//	P  Pull handler     Serve in session/blocks.go             They are sent while the next chunk is computed.
-//	D  transfer         Pull in kvtransfer/pull.go             Each is verified and queued in D's block store, which wakes the loop.
-//	D  loop, Load       loadHandOff in choice.go               They are imported into the slot, between other requests' steps.
-//	D  loop, Step       step in step.go                        The prompt's last token is run, and the first output token is sampled.
-//	D  Decode handler   send in session/decode.go              The token goes to the gateway.
+//	   Goroutine        Where                              What happens
+//	D  Decode handler   Decode in session/decode.go        StartDecode queues the choice. With AwaitKv, it awaits sched.HandOff.
+//	D  loop, Admit      startHandOff in choice.go          It has a slot. Reserved makes the gateway dispatch a job.
+//	P  NATS callback    Take in session/lease.go           The job is queued, and its lease goes to the gateway.
+//	D  Decode reader    receive in session/decode.go       The lease comes from the gateway, and goes to the fetcher.
+//	D  fetcher          handOff in kvload/transfer.go      With the lease, D opens a Pull stream to P.
+//	P  Pull handler     pull in session/lease.go           The lease is claimed.
+//	P  loop, Admit      admitted in job.go                 The job has a slot. With nothing cached, it is ready for prefill.
+//	P  loop, Prefill    prefill in this file               A chunk of the prompt, which lacks its last token, is computed.
+//	P  loop, Export     enqueueBlocks in job.go            In the next iteration, the chunk's blocks are queued in P's block store.
+//	P  Pull handler     Serve in session/blocks.go         They are sent while the next chunk is computed.
+//	D  fetcher          Pull in kvtransfer/pull.go         Each is verified and queued in D's block store, which wakes the loop.
+//	D  loop, Load       Load in kvload/kv.go               They are imported into the slot, between other requests' steps.
+//	D  loop, Step       step in step.go                    The prompt's last token is run, and the first output token is sampled.
+//	D  Decode handler   send in session/decode.go          The token goes to the gateway.
 //
 // Where the loop calls a method of a sequence's kind, job.go and choice.go each have their version of that method.
 // sequence.go only declares what the two share. request.go builds a request's choices and its statistics, and speculate.go drafts tokens.

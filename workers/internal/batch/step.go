@@ -74,7 +74,7 @@ func (s stepper) emitFirstTokens(first *choice, draws []sampling.Draw) {
 	r := first.request
 	// The step computed the prompt's last token.
 	first.kv.Stats.Computed++
-	r.firstStep = time.Since(first.kv.Stats.LastGain)
+	r.firstStep = time.Since(first.kv.Stats.LastGrowth)
 	for i, c := range r.choices {
 		if draws[i].Err != nil {
 			c.fail(draws[i].Err)

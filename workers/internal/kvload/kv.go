@@ -47,7 +47,8 @@ func (l *Loader) New(ctx context.Context, plan *batonv1.CachePlan) *KV {
 
 // KV is one sequence's KV in the engine and in the store. Only the worker's loop may use it.
 type KV struct {
-	// Chain has the tokens whose KV the sequence needs, and the prefix hashes that are the keys of their blocks.
+	// Chain has the tokens whose KV the sequence needs, with the prefix hashes that are the keys of their blocks.
+	// Those are all its tokens but the last, which the next decode step runs.
 	Chain kvtransfer.Chain
 	Refs  *store.Refs
 	// Slot is the engine's slot, and Length counts the tokens whose KV is in it.
@@ -90,7 +91,7 @@ func (kv *KV) ExpectHits() int {
 // Attach gives the sequence an empty slot.
 func (kv *KV) Attach(slot int) {
 	kv.Slot = slot
-	kv.Stats.LastGain = time.Now()
+	kv.Stats.LastGrowth = time.Now()
 }
 
 // Detach ends any transfer, and clears the slot.
@@ -227,8 +228,8 @@ func (kv *KV) importBlock(block kvtransfer.Extent, data []byte) error {
 		kv.saved = block.End
 	}
 	kv.Length = block.End
-	kv.Stats.LastGain = time.Now()
-	kv.Stats.Importing += kv.Stats.LastGain.Sub(started)
+	kv.Stats.LastGrowth = time.Now()
+	kv.Stats.Importing += kv.Stats.LastGrowth.Sub(started)
 	return nil
 }
 
@@ -260,7 +261,8 @@ func (kv *KV) StartHandOff(leaseReply <-chan *batonv1.Lease) {
 	kv.transfer.isHandOff = true
 }
 
-// startTransfer runs fill in a goroutine. Each block that it queues changes the store, which wakes the loop to import it with Load.
+// startTransfer runs fill in the fetcher's goroutine.
+// Each block that it queues changes the store, which wakes the loop to import it with Load.
 func (kv *KV) startTransfer(useDisk bool, fill func(context.Context, *fetcher)) {
 	ctx, cancel := context.WithCancel(kv.ctx)
 	f := &fetcher{loader: kv.loader, chain: kv.Chain, useDisk: useDisk, into: kv.Refs.NewQueue(), position: kv.Length}
@@ -307,7 +309,7 @@ func (kv *KV) Load(budget *int) Outcome {
 		return Outcome{}
 	}
 	if !t.isHandOff && kv.Stats.FirstChunk.IsZero() {
-		kv.Stats.LastGain = time.Now()
+		kv.Stats.LastGrowth = time.Now()
 		kv.Stats.addLoading(t.started)
 	}
 	kv.endTransfer()

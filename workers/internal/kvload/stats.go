@@ -16,8 +16,8 @@ type Stats struct {
 	Computed int
 	// FirstChunk is the start of the sequence's first prefill chunk on this worker, and LastChunk the end of its latest.
 	FirstChunk, LastChunk time.Time
-	// LastGain is when the sequence last got KV in any way, or else when it got its slot.
-	LastGain time.Time
+	// LastGrowth is when the sequence last got KV in any way, or else when it got its slot.
+	LastGrowth time.Time
 	// Loading is the time spent on cached blocks before the first chunk.
 	Loading time.Duration
 	// Importing is the engine's time for importing blocks, since it last had to wait for a prefill worker to compute one.
@@ -74,7 +74,7 @@ func (s *Stats) AddChunk(started time.Time, promptTokens int) {
 		s.FirstChunk = started
 	}
 	s.LastChunk = time.Now()
-	s.LastGain = s.LastChunk
+	s.LastGrowth = s.LastChunk
 }
 
 // capHits limits later hits to those expected at arrival, or those among the first so many tokens if that is more.
@@ -98,7 +98,7 @@ func (s *Stats) addFailure(err error) {
 
 // beforeImport restarts Importing if the engine had to wait for this block, since the earlier imports then delayed nothing.
 func (s *Stats) beforeImport(b kvtransfer.Block) {
-	if b.Origin == kvtransfer.Job && b.Computed.After(s.LastGain) {
+	if b.Origin == kvtransfer.Job && b.Computed.After(s.LastGrowth) {
 		s.Importing = 0
 	}
 }
@@ -112,7 +112,7 @@ func (s *Stats) afterImport(b kvtransfer.Block) {
 		s.peerTokens += b.Tokens()
 	case kvtransfer.Job:
 		s.HandOff = HandOffStats{
-			Progress: b.Progress, End: b.End, Wire: b.Wire, Bytes: s.HandOff.Bytes + b.WireBytes, Lag: max(0, s.LastGain.Sub(b.Computed)),
+			Progress: b.Progress, End: b.End, Wire: b.Wire, Bytes: s.HandOff.Bytes + b.WireBytes, Lag: max(0, s.LastGrowth.Sub(b.Computed)),
 		}
 	}
 }

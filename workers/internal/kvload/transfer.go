@@ -17,7 +17,7 @@ import (
 	"github.com/baton/baton/services/telemetry"
 )
 
-// transfer is the loop's side of blocks that a goroutine is getting for one sequence. It is a source.
+// transfer is the loop's side of blocks that a fetcher is getting for one sequence. It implements the source interface.
 type transfer struct {
 	// Of the fetcher's fields, the loop uses only the queue until done is closed.
 	fetcher   *fetcher

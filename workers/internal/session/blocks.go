@@ -24,7 +24,7 @@ type BlockStreamConfig struct {
 	TokensArrived func()
 }
 
-// BlockStream is the PullHandler of an in-process engine. The worker's loop offers the blocks as it computes them,
+// BlockStream is the PullHandler of an in-process engine. The worker's loop enqueues the blocks as it computes them,
 // and Serve streams them to the decode worker meanwhile. Blocks wait in between in a store.Queue.
 type BlockStream struct {
 	config BlockStreamConfig
@@ -33,9 +33,9 @@ type BlockStream struct {
 
 	mu sync.Mutex
 	// chain and extents are empty until the prompt is known.
-	chain   kvtransfer.Chain
-	extents []kvtransfer.Extent
-	offered int
+	chain    kvtransfer.Chain
+	extents  []kvtransfer.Extent
+	enqueued int
 }
 
 // NewBlockStream returns the stream of a lease. Its blocks are unpinned when the lease ends.
@@ -73,23 +73,23 @@ func (s *BlockStream) Chain() kvtransfer.Chain {
 	return s.chain
 }
 
-// Next returns the block to offer next. ok is false if there is none, or if the store has no room for it yet.
+// Next returns the block to enqueue next. ok is false if there is none, or if the store has no room for it yet.
 func (s *BlockStream) Next() (next kvtransfer.Extent, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.offered == len(s.extents) || !s.queue.HasRoom() {
+	if s.enqueued == len(s.extents) || !s.queue.HasRoom() {
 		return next, false
 	}
-	return s.extents[s.offered], true
+	return s.extents[s.enqueued], true
 }
 
-// Offer queues the block that Next named for the decode worker.
-func (s *BlockStream) Offer(data []byte, progress kvtransfer.Progress) {
+// Enqueue queues the block that Next named for the decode worker.
+func (s *BlockStream) Enqueue(data []byte, progress kvtransfer.Progress) {
 	s.mu.Lock()
-	block := kvtransfer.Block{Extent: s.extents[s.offered], Data: data, Progress: progress}
-	s.offered++
+	block := kvtransfer.Block{Extent: s.extents[s.enqueued], Data: data, Progress: progress}
+	s.enqueued++
 	s.mu.Unlock()
-	s.queue.Offer(block)
+	s.queue.PushOwn(block)
 }
 
 // Accept implements PullHandler. It takes the prompt from the pull if the job came without one.
@@ -104,7 +104,7 @@ func (s *BlockStream) Accept(request *batonv1.PullRequest) error {
 	return nil
 }
 
-// Serve implements PullHandler. It sends each block as soon as it is offered, except those that the decode worker already has.
+// Serve implements PullHandler. It sends each block as soon as it is enqueued, except those that the decode worker already has.
 func (s *BlockStream) Serve(request *batonv1.PullRequest, stream kvtransfer.Stream) error {
 	transfer, err := s.config.Sender.NewTransfer(stream, request.GetFingerprint(), request.GetQuantized())
 	if err != nil {

@@ -112,7 +112,7 @@ func tokenMessage(token *batonv1.Token) *batonv1.DecodeResponse {
 // outgoing is a message that waits to be sent.
 type outgoing struct {
 	message *batonv1.DecodeResponse
-	// mayJoinNext is set for a token that is marked More if its choice's next token is sent right behind it.
+	// mayJoinNext is set for a token that gets the flag More, which says that its choice's next token is right behind it.
 	mayJoinNext bool
 }
 

@@ -20,7 +20,7 @@ import (
 var (
 	errUnclaimed = errors.New("the lease expired before anyone pulled")
 	errStalled   = errors.New("the lease expired because its puller stopped reading")
-	// errCancelled wraps context.Canceled, so that a trace does not show it as a failure.
+	// errCancelled wraps context.Canceled without printing it (%.0w), so that a trace does not show it as a failure.
 	errCancelled = fmt.Errorf("the job was cancelled%.0w", context.Canceled)
 )
 

@@ -74,7 +74,7 @@ func (l *link) offer(lease *Lease) bool {
 	job := lease.handler.(*BlockStream)
 	next, ok := job.Next()
 	if ok {
-		job.Offer(l.content(next), kvtransfer.Progress{})
+		job.Enqueue(l.content(next), kvtransfer.Progress{})
 	}
 	return ok
 }
