@@ -38,10 +38,13 @@ type chaos struct {
 	grpc                 string
 	broker               *target
 	decoders, prefillers []*target
-	streams              *streams
+	// partners counts the prefill workers that run in the decode workers' processes.
+	partners int
+	streams  *streams
 }
 
-func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
+// newChaos starts so many workers of each role. If prefillers is 0, each decode worker shares its process with a prefill worker.
+func newChaos(t *testing.T, gatewayFlag string, decoders, prefillers int, engine ...string) *chaos {
 	t.Setenv("BATON_CLUSTER_SECRET", "a secret of some length")
 	newTarget := func(id string, args func(own, linked string) []string) *target {
 		own := unusedAddress(t)
@@ -56,7 +59,7 @@ func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
 	nats := "--nats=nats://" + c.broker.link.Address
 	c.broker.broker = true
 	var gateway *baton
-	gateway, c.server = startGateway(t, nats)
+	gateway, c.server = startGateway(t, nats, gatewayFlag)
 	c.grpc = gateway.await(`grpc=(\S+)\n`)
 	for i := range decoders + prefillers {
 		role := "decode"
@@ -67,7 +70,14 @@ func newChaos(t *testing.T, decoders, prefillers int, engine ...string) *chaos {
 		}
 		id := fmt.Sprint(role, "-", i)
 		*group = append(*group, newTarget(id, func(own, linked string) []string {
-			return append([]string{"worker", "--role", role, "--id", id, nats, "--listen", own, "--advertise", linked}, engine...)
+			args := append([]string{"worker", "--role", role, "--id", id, nats, "--listen", own, "--advertise", linked}, engine...)
+			if prefillers == 0 {
+				c.partners++
+				for _, arg := range append([]string{"--role=prefill", fmt.Sprint("--id=prefill-", i), nats, "--listen=" + freePort}, engine...) {
+					args = append(args, "--partner-arg="+arg)
+				}
+			}
+			return args
 		}))
 	}
 	for _, p := range slices.Concat(c.decoders, c.prefillers) {
@@ -153,7 +163,7 @@ func (c *chaos) idleUsage() map[string]usage {
 	testkit.Eventually(c.t, "every worker is idle", func() bool {
 		listed := fetch[struct{ Workers []struct{ Load load } }](c.server, "GET", "/baton/v1/workers", "").Workers
 		busy := slices.ContainsFunc(listed, func(w struct{ Load load }) bool { return w.Load != load{Pinned: "0"} })
-		return len(listed) == len(c.decoders)+len(c.prefillers) && !busy
+		return len(listed) == len(c.decoders)+len(c.prefillers)+c.partners && !busy
 	})
 	for _, p := range slices.Concat(c.decoders, c.prefillers) {
 		all[p.id] = usageOf(server{t: c.t, url: "http://" + p.await(`metrics=(\S+)\n`)})
@@ -178,6 +188,9 @@ func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
 	var injecting sync.WaitGroup
 	// The decode workers, the prefill workers and the broker get their faults concurrently.
 	for group, targets := range [][]*target{c.decoders, c.prefillers, {c.broker}} {
+		if len(targets) == 0 {
+			continue
+		}
 		rounds := 0
 		injecting.Go(func() {
 			c.injectFaults(targets, rand.New(rand.NewPCG(*chaosSeed, uint64(group))), func() bool {
@@ -195,8 +208,8 @@ func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
 	}
 	injecting.Wait()
 	stop()
-	c.t.Logf("%d faults; %d whole streams, of which %d migrated and %d had other fallbacks; %d cancelled",
-		injected.Load(), s.completed.Load(), s.migrated.Load(), s.fellBack.Load(), s.cancelled.Load())
+	c.t.Logf("%d faults; %d whole streams, of which %d migrated and %d had other fallbacks; %d cancelled; %d borrowed a worker",
+		injected.Load(), s.completed.Load(), s.migrated.Load(), s.fellBack.Load(), s.cancelled.Load(), s.borrowed.Load())
 	if s.migrated.Load() == 0 {
 		c.t.Error("no stream was migrated")
 	}
@@ -205,7 +218,7 @@ func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
 
 func (c *chaos) wantBaseline(before map[string]usage) {
 	// Links between workers are made when first needed, in each direction, and then kept.
-	links := 2 * (len(c.decoders) + len(c.prefillers))
+	links := 2 * (len(c.decoders) + len(c.prefillers) + c.partners)
 	const goroutinesOfALink, heapSlack = 7, 16
 	var after map[string]usage
 	defer func() { c.t.Logf("before: %+v\nafter:  %+v", before, after) }()
@@ -225,8 +238,16 @@ func (c *chaos) wantBaseline(before map[string]usage) {
 }
 
 func TestChaosChangesNoTokenOnSim(t *testing.T) {
-	c := newChaos(t, 3, 2, "--engine=sim", "--sim-speed=4", "--sim-token-bytes=64", "--kv-store=2MiB", "--context=16384", "--slots=16")
-	c.run(newStreams(t, c.grpc, 40, 2000, true), 500, 15)
+	for _, roles := range []string{"elastic", "fixed"} {
+		t.Run(roles, func(t *testing.T) {
+			c := newChaos(t, "--roles="+roles, 3, 2,
+				"--engine=sim", "--sim-speed=4", "--sim-token-bytes=64", "--kv-store=2MiB", "--context=16384", "--slots=16")
+			c.run(newStreams(t, c.grpc, 40, 2000, true), 500, 15)
+			if borrowed := c.streams.borrowed.Load(); (borrowed > 0) != (roles == "elastic") {
+				t.Errorf("%d streams borrowed a worker", borrowed)
+			}
+		})
+	}
 }
 
 func TestChaosRepeatsNoTokenOnTheRealEngine(t *testing.T) {
@@ -235,6 +256,13 @@ func TestChaosRepeatsNoTokenOnTheRealEngine(t *testing.T) {
 	if model == "" {
 		model = testkit.Tiny{}.Write(t)
 	}
-	c := newChaos(t, 2, 1, "--model", model, "--threads=1", "--kv-type=f16", "--kv-store=16MiB", "--context=4096")
-	c.run(newStreams(t, c.grpc, 4, 200, false), 40, 7)
+	engine := []string{"--model=" + model, "--threads=1", "--kv-type=f16", "--kv-store=16MiB", "--context=4096"}
+	t.Run("apart", func(t *testing.T) {
+		c := newChaos(t, "--roles=elastic", 2, 1, engine...)
+		c.run(newStreams(t, c.grpc, 4, 200, false), 40, 7)
+	})
+	t.Run("on one device", func(t *testing.T) {
+		c := newChaos(t, "--split=always", 2, 0, engine...)
+		c.run(newStreams(t, c.grpc, 4, 200, false), 40, 7)
+	})
 }

@@ -40,3 +40,13 @@ func TestGPUsPassTheDoctor(t *testing.T) {
 	testkit.WantText(t, start(t, "doctor", "--model", testkit.Tiny{}.Write(t)).wantExit(0),
 		"pass  hand-off to GPU 1", "from CPU", "from GPU 0", "memory on GPU 0", "Median times in ms on 3 of 3 layers on GPU 0")
 }
+
+func TestGPUIsSharedByOneProcess(t *testing.T) {
+	_, s := up(t, "--model", testkit.Tiny{}.Write(t), "--prefill-gpus=0", "--decode-gpus=0", "--prefill-batch=64", "--split=always")
+	s.wantRoute("split")
+	all := s.workers()
+	testkit.WantText(t, all[1].Placement, "3 of 3 layers on GPU 0")
+	if all[0].PID != all[1].PID {
+		t.Errorf("the workers are %+v", all)
+	}
+}

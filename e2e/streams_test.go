@@ -31,8 +31,8 @@ type streams struct {
 	requests []*batonv1.GenerateRequest
 	want     [][]streamed
 
-	started                                         atomic.Uint64
-	ended, completed, cancelled, migrated, fellBack atomic.Int64
+	started                                                   atomic.Uint64
+	ended, completed, cancelled, migrated, fellBack, borrowed atomic.Int64
 }
 
 // streamed is one choice as its client got it.
@@ -156,6 +156,9 @@ func (s *streams) once(number uint64) {
 		s.migrated.Add(1)
 	case len(last.GetFallbacks()) > 0:
 		s.fellBack.Add(1)
+	}
+	if len(last.GetBorrowedWorkers()) > 0 {
+		s.borrowed.Add(1)
 	}
 	s.completed.Add(1)
 }

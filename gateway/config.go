@@ -16,6 +16,7 @@ import (
 	"github.com/baton/baton/gateway/internal/upstream"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/auth"
+	"github.com/baton/baton/services/cluster/bus"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/route"
 )
@@ -45,10 +46,14 @@ type Fallback struct {
 // Config says how to serve.
 type Config struct {
 	HTTP, GRPC net.Listener
-	NATS       string
-	Members    *auth.Cluster
-	Router     route.Router
-	Split      route.Split
+	// Broker is set if NATS runs in this process. Otherwise NATS has its URLs.
+	Broker  *bus.Broker
+	NATS    string
+	Members *auth.Cluster
+	Router  route.Router
+	Split   route.Split
+	// Roles is by default fixed.
+	Roles      route.Roles
 	Sharing    Sharing
 	Objectives policy.Objectives
 	// DefaultClass is the class of a request when neither the request nor its key names one. By default it is interactive.
@@ -66,7 +71,7 @@ type Config struct {
 	Fallbacks []Fallback
 	// Expected models count as loading until their first decode worker comes.
 	Expected []string
-	// Workers is how many workers must be warm for the gateway to be ready. At least one of them must be a decode worker.
+	// Workers is how many workers must be warm for the gateway to be ready. At least one of them must be able to decode.
 	Workers int
 
 	// StallLimit is the longest wait for a request's next token, and ColdStartLimit for its model to load.
@@ -127,4 +132,12 @@ func (c Config) observer(registry prometheus.Registerer) *observe.Observer {
 		return nil
 	}
 	return observe.New(observe.Config{Tracer: c.Tracer, Log: c.RequestLog, Registry: registry, Objectives: c.Objectives})
+}
+
+func (c Config) connect() (*bus.Bus, error) {
+	const name = "gateway"
+	if c.Broker != nil {
+		return c.Broker.Connect(name, c.Members, c.Log)
+	}
+	return bus.Connect(c.NATS, name, c.Members, c.Log)
 }

@@ -26,8 +26,6 @@ import (
 	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/cluster/bus"
-	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy/retry"
 	"github.com/baton/baton/services/telemetry"
@@ -64,6 +62,7 @@ func New(c Config) *Gateway {
 		close(g.firstReady)
 	})
 	g.registry = fleet.NewRegistry(c.Log, c.Expected, g.updateReadiness)
+	g.registry.Lends = c.Roles.Lends(c.Router, c.Split)
 	g.reservations = fleet.NewReservations(g.registry)
 	g.autoscaler = fleet.NewAutoscaler(g.registry, c.Split, c.Objectives)
 	g.updateReadiness(nil)
@@ -74,7 +73,7 @@ func (g *Gateway) updateReadiness(workers []*batonv1.Worker) {
 	if g.config.Changed != nil {
 		g.config.Changed(workers)
 	}
-	hasDecoder := slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetRole() == roles.Decode && w.GetDraining() == "" })
+	hasDecoder := slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return g.registry.CanDecode(w) && w.GetDraining() == "" })
 	ready := hasDecoder && len(workers) >= g.config.Workers
 	g.ready.Store(ready)
 	status := healthpb.HealthCheckResponse_NOT_SERVING
@@ -109,7 +108,7 @@ func (g *Gateway) Serve(stopping context.Context) error {
 	defer func() { _ = c.HTTP.Close() }()
 	defer func() { _ = c.GRPC.Close() }()
 
-	nats, err := bus.Connect(c.NATS, "gateway", c.Members, c.Log)
+	nats, err := c.connect()
 	if err != nil {
 		return err
 	}

@@ -37,9 +37,9 @@ func (h *heartbeat) subscribe() error {
 	return errors.Join(h.nats.WatchGateways(h.onGateway), h.nats.WatchPresence(h.onPresence))
 }
 
-func (h *heartbeat) onGateway(incarnation string) {
-	if incarnation != h.incarnation {
-		h.reservations.SeePeer(incarnation)
+func (h *heartbeat) onGateway(peer *batonv1.GatewayPresence) {
+	if peer.GetIncarnation() != h.incarnation {
+		h.reservations.SeePeer(peer.GetIncarnation())
 	}
 }
 
@@ -57,7 +57,7 @@ func (h *heartbeat) run(ctx context.Context) {
 	var pings sync.WaitGroup
 	defer pings.Wait()
 	for {
-		h.nats.AnnounceGateway(h.incarnation)
+		h.nats.AnnounceGateway(&batonv1.GatewayPresence{Incarnation: h.incarnation, Workers: int32(len(h.registry.Workers()))})
 		select {
 		case <-ctx.Done():
 			return

@@ -30,6 +30,8 @@ type Puller struct {
 	Quantized bool
 	// Link, if set, limits the rate of receiving.
 	Link *Link
+	// Partner, if set, is reached without the connection that Pull and Fetch are given.
+	Partner *Partner
 }
 
 // Pull claims a prefill job's lease, and receives the chain's blocks as the job computes them.
@@ -41,9 +43,15 @@ func (p Puller) Pull(ctx context.Context, peer grpc.ClientConnInterface, lease *
 	if lease.GetNeedsTokens() {
 		request.Tokens = chain.tokens
 	}
+	from := Arrival{Origin: Job, Address: lease.GetAddress()}
+	blocks := chain.Blocks(held, chain.Len())
+	if p.Partner.is(lease.GetJob().GetIncarnation()) {
+		_, err := p.receiveDirectly(ctx, func(s Stream) error { return p.Partner.Service.Pull(request, s) }, from, blocks, into)
+		return pullError(err, lease.GetAddress())
+	}
 	stream, err := batonv1.NewKVServiceClient(peer).Pull(ctx, request, grpc.CallContentSubtype(codecName))
 	if err == nil {
-		_, err = p.receive(ctx, stream, Arrival{Origin: Job, Address: lease.GetAddress()}, chain.Blocks(held, chain.Len()), into)
+		_, err = p.receive(ctx, stream, from, blocks, into)
 	}
 	return pullError(err, lease.GetAddress())
 }
@@ -58,9 +66,15 @@ func (p Puller) Fetch(
 	for i := range blocks {
 		request.Keys = append(request.Keys, blocks[i].Key[:])
 	}
-	stream, err := batonv1.NewKVServiceClient(peer).Fetch(ctx, request, grpc.CallContentSubtype(codecName))
-	if err == nil {
-		fetched, err = p.receive(ctx, stream, Arrival{Origin: Peer, Address: source.GetAddress()}, blocks, into)
+	from := Arrival{Origin: Peer, Address: source.GetAddress()}
+	if p.Partner.is(source.GetIncarnation()) {
+		fetched, err = p.receiveDirectly(ctx, func(s Stream) error { return p.Partner.Service.Fetch(request, s) }, from, blocks, into)
+	} else {
+		var stream pullStream
+		stream, err = batonv1.NewKVServiceClient(peer).Fetch(ctx, request, grpc.CallContentSubtype(codecName))
+		if err == nil {
+			fetched, err = p.receive(ctx, stream, from, blocks, into)
+		}
 	}
 	if errors.Is(err, io.EOF) {
 		return fetched, nil

@@ -103,6 +103,10 @@ func (t *Transfer) Send(b Block) error {
 	if err != nil {
 		return err
 	}
+	if direct, ok := t.stream.(*directStream); ok {
+		t.BeforeSend()
+		return direct.deliver(b, t.wire)
+	}
 	header := &batonv1.BlockHeader{
 		Key:                b.Key[:],
 		Start:              int32(b.Start),

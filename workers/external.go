@@ -83,8 +83,8 @@ type externalBackend struct {
 	served    backendServices
 }
 
-// openExternal connects to the server and measures its speed.
-func openExternal(ctx context.Context, p *process, s External) (_ backend, err error) {
+// openExternal connects to the server and measures its speed, and makes it the backend of a process.
+func openExternal(ctx context.Context, p *process, s External) (_ *externalBackend, err error) {
 	c := p.config
 	server, err := s.connect(ctx, c)
 	if err != nil {
@@ -111,10 +111,11 @@ func openExternal(ctx context.Context, p *process, s External) (_ backend, err e
 	}
 	// Only the server can read its cache, so peers have nothing to fetch.
 	served := backendServices{tokenizer: tokenizer, kv: batonv1.UnimplementedKVServiceServer{}, store: worker.Sent, gpus: gpus, external: true}
-	return &externalBackend{Worker: worker, server: server, hangLimit: cmp.Or(c.HangLimit, serverHangLimit), served: served}, nil
+	b := &externalBackend{Worker: worker, server: server, hangLimit: cmp.Or(c.HangLimit, serverHangLimit), served: served}
+	p.backend = b
+	return b, nil
 }
 
-func (b *externalBackend) run()                                      { b.Run() }
 func (b *externalBackend) close()                                    { b.server.Close() }
 func (b *externalBackend) watch(ctx context.Context) error           { return b.Health.Watch(ctx, b.hangLimit) }
 func (b *externalBackend) describe(self *batonv1.Worker)             { b.Describe(self) }

@@ -39,19 +39,16 @@ type inProcess struct {
 	engine   *meter.Engine
 	capacity *batonv1.Capacity
 	served   backendServices
-	// disk is nil without a disk tier.
-	disk *store.Disk
+	loader   *kvload.Loader
+	// stopDisk returns once the disk tier has written its last blocks. It is nil without a disk tier.
+	stopDisk func()
 	// speculation says how the worker drafts tokens. It is empty if it does not.
 	speculation string
 }
 
-// openInProcess opens the engine and any draft model, measures their speed, and opens the block store.
-func openInProcess(ctx context.Context, p *process, open func() (engine.Engine, error)) (backend, error) {
+// openInProcess makes an engine the backend of a process. It opens any draft model, measures both, and opens the block store.
+func openInProcess(ctx context.Context, p *process, e engine.Engine) (*inProcess, error) {
 	c := p.config
-	e, err := open()
-	if err != nil {
-		return nil, err
-	}
 	info := e.Info()
 	for _, warning := range info.Warnings {
 		c.Log.Warn(warning)
@@ -64,14 +61,14 @@ func openInProcess(ctx context.Context, p *process, open func() (engine.Engine, 
 	if err != nil {
 		return nil, fmt.Errorf("--draft-model: %w", err)
 	}
-	if err := meter.Calibrate(ctx, b.engine, c.CalibrationTime, c.Role == roles.Decode); err != nil {
-		return nil, err
-	}
-	blocks, err := b.openStore(p.signals)
-	if err != nil {
+	if err := meter.Calibrate(ctx, b.engine, c.CalibrationTime, c.decodes()); err != nil {
 		return nil, err
 	}
 	gpus, err := openGPUs(c, info.GPUs)
+	if err != nil {
+		return nil, err
+	}
+	blocks, err := b.openStore(p.signals)
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +77,7 @@ func openInProcess(ctx context.Context, p *process, open func() (engine.Engine, 
 	b.capacity.StoreBytes = blocks.Capacity()
 	b.capacity.DiskBytes = c.Cache.DiskBytes
 	b.capacity.KvTokenBytes = tokenBytes(info)
-	if c.Role == roles.Decode {
+	if c.decodes() {
 		b.capacity.LocalChunkTokens = int32(c.Chunk)
 	}
 	model := kvtransfer.Model{Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, Convert: e.Convert}
@@ -89,16 +86,18 @@ func openInProcess(ctx context.Context, p *process, open func() (engine.Engine, 
 	b.served = backendServices{
 		tokenizer: chat.New(e.Vocabulary(), c.ChatTemplate), kv: sender, store: blocks, gpus: gpus, gpuCount: len(info.GPUs),
 	}
+	b.loader = &kvload.Loader{Engine: b.engine, Store: blocks, Puller: puller, Peers: p.peers, Wake: p.signals.Wake.Raise}
 	b.Worker = batch.New(p.working, batch.Config{
 		Signals:    p.signals,
 		Capacity:   b.capacity,
-		Loader:     &kvload.Loader{Engine: b.engine, Store: blocks, Puller: puller, Peers: p.peers, Wake: p.signals.Wake.Raise},
+		Loader:     b.loader,
 		Sender:     sender,
 		GPUs:       gpus,
 		Speculate:  b.speculation != "",
 		DraftModel: draftModel,
 		Log:        c.Log,
 	})
+	p.backend = b
 	return b, nil
 }
 
@@ -142,10 +141,18 @@ func (b *inProcess) openStore(signals runqueue.Signals) (*store.Store, error) {
 		return blocks, nil
 	}
 	name := fmt.Sprintf("%s-%.4x", c.Role, sha256.Sum256([]byte(c.Model)))
-	var err error
-	b.disk, err = store.OpenDisk(blocks, c.Cache.DiskDir, name, c.Cache.DiskBytes, b.engine.Info().Fingerprint)
+	disk, err := store.OpenDisk(blocks, c.Cache.DiskDir, name, c.Cache.DiskBytes, b.engine.Info().Fingerprint)
 	if err != nil {
 		return nil, fmt.Errorf("open the disk tier: %w; check --kv-disk-dir", err)
+	}
+	var writing sync.WaitGroup
+	ctx, stopWriting := context.WithCancel(context.Background())
+	writing.Go(func() {
+		disk.Run(ctx, func(err error) { c.Log.Warn("cannot write to the disk tier; check --kv-disk-dir", "error", err) })
+	})
+	b.stopDisk = func() {
+		stopWriting()
+		writing.Wait()
 	}
 	return blocks, nil
 }
@@ -163,21 +170,11 @@ func newLink(rate kvtransfer.Rate, info engine.Info) *kvtransfer.Link {
 
 func (b *inProcess) services() backendServices { return b.served }
 
-// close has nothing to do, since the engine belongs to Serve's caller.
-func (b *inProcess) close() {}
-
-// run keeps the disk tier writing until the loop has saved its last blocks.
-func (b *inProcess) run() {
-	if b.disk != nil {
-		var writing sync.WaitGroup
-		defer writing.Wait()
-		ctx, stopWriting := context.WithCancel(context.Background())
-		defer stopWriting()
-		writing.Go(func() {
-			b.disk.Run(ctx, func(err error) { b.config.Log.Warn("cannot write to the disk tier; check --kv-disk-dir", "error", err) })
-		})
+// close leaves the engine open, since that belongs to Serve's caller.
+func (b *inProcess) close() {
+	if b.stopDisk != nil {
+		b.stopDisk()
 	}
-	b.Run()
 }
 
 func (b *inProcess) describe(self *batonv1.Worker) {
@@ -194,6 +191,8 @@ func (b *inProcess) describe(self *batonv1.Worker) {
 	self.RandomWeights = info.RandomWeights
 	self.KvTypeReason = info.KVTypeReason
 	self.Speculation = b.speculation
+	self.Elastic = b.config.Elastic
+	self.MigratesLive = !info.WholeState
 }
 
 func (b *inProcess) report(self *batonv1.Worker) *batonv1.Work {
@@ -205,6 +204,13 @@ func (b *inProcess) report(self *batonv1.Worker) *batonv1.Work {
 	self.Load = load
 	self.Costs = b.engine.Costs()
 	self.Counters = b.engine.Counters()
+	if b.config.Role == roles.Prefill {
+		load.Borrowed = load.GetRunning() + load.GetWaiting() - work.GetJobs()
+		self.Counters.BorrowedSequences = work.GetTotals().GetChoices()
+	} else {
+		load.Borrowed = work.GetJobs()
+		self.Counters.BorrowedSequences = work.GetTotals().GetJobs()
+	}
 	return work
 }
 

@@ -12,8 +12,13 @@ import (
 	"github.com/baton/baton/workers/internal/notify"
 )
 
-// reportPause gathers a burst of changes into one presence message.
-const reportPause = 20 * time.Millisecond
+// reportPause returns the least time between two presence messages, which gathers a burst of changes into one. Every gateway reads
+// every worker's messages, so the pause grows with the fleet: up to 125 workers send at most 500 a second together.
+// A gateway counts its own requests meanwhile.
+func reportPause(workers int32) time.Duration {
+	const shortest, forEachWorker, longest = 20 * time.Millisecond, 2 * time.Millisecond, 250 * time.Millisecond
+	return min(max(shortest, time.Duration(workers)*forEachWorker), longest)
+}
 
 // reporter tells the gateways about the worker, and keeps the latest presence for pings and for the worker's own metrics.
 type reporter struct {
@@ -22,9 +27,15 @@ type reporter struct {
 	// latest has no cache report. It is nil while the worker loads.
 	latest atomic.Pointer[batonv1.Presence]
 	rates  rateMeter
+	// fleetSize is from the latest heartbeat of a gateway.
+	fleetSize atomic.Int32
 }
 
 func newReporter() *reporter { return &reporter{changed: notify.New(), snapshotWanted: notify.New()} }
+
+func (r *reporter) onGateway(heartbeat *batonv1.GatewayPresence) {
+	r.fleetSize.Store(heartbeat.GetWorkers())
+}
 
 // announce publishes a presence at every heartbeat and change, until ctx is done.
 // It runs apart from the engine's loop, so that a long engine call does not look like a dead worker.
@@ -33,7 +44,7 @@ func (r *reporter) announce(ctx context.Context, b *bus.Bus, presence func() *ba
 	defer heartbeat.Stop()
 	for ctx.Err() == nil {
 		b.Announce(presence())
-		time.Sleep(reportPause)
+		time.Sleep(reportPause(r.fleetSize.Load()))
 		select {
 		case <-r.changed:
 		case <-heartbeat.C:

@@ -13,10 +13,11 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
+	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/bus"
-	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/host/gpu"
 	"github.com/baton/baton/workers/internal/notify"
@@ -34,7 +35,11 @@ const (
 type process struct {
 	config Config
 	// self has the parts of the worker's presence that never change.
-	self     *batonv1.Worker
+	self    *batonv1.Worker
+	started time.Time
+	// backend is nil until it has been opened, and kv is its KVService once that is registered.
+	backend  backend
+	kv       batonv1.KVServiceServer
 	bus      *bus.Bus
 	peers    *rpc.Pool
 	reporter *reporter
@@ -44,40 +49,104 @@ type process struct {
 	// working is done when the worker stops for good: after the drain, or at a fault.
 	working     context.Context
 	stopWorking context.CancelFunc
+	stopMetrics func()
 }
 
-// run works until ctx is done and the worker has drained.
-func run(ctx context.Context, c Config, open func(*process) (backend, error)) error {
-	defer func() { _ = c.Listener.Close() }()
-	started := time.Now()
-	p := &process{config: c, self: identify(c), peers: rpc.NewBulkPool(c.Members), reporter: newReporter()}
-	defer p.peers.Close()
-	stopMetrics := serveMetrics(ctx, c, p.reporter)
-	defer stopMetrics()
-	p.working, p.stopWorking = context.WithCancel(context.WithoutCancel(ctx))
-	defer p.stopWorking()
-	p.signals = runqueue.Signals{Wake: notify.New(), LoadChanged: p.reporter.changed.Raise}
-	p.signals.Draining, p.beginDraining = context.WithCancelCause(context.WithoutCancel(ctx))
-
-	var err error
-	p.bus, err = bus.Connect(c.NATS, p.self.GetId(), c.Members, c.Log)
+// run works until ctx is done and the workers have drained. There are two workers if they share a device, and otherwise one.
+// open gives each process its backend, and returns their loop, which ends once all have stopped working.
+func run(ctx context.Context, configs []Config, open func([]*process) (loop func(), err error)) error {
+	var all []*process
+	for _, c := range configs {
+		p := newProcess(ctx, c)
+		defer p.close()
+		all = append(all, p)
+	}
+	for _, p := range all {
+		if err := p.join(); err != nil {
+			return err
+		}
+	}
+	loop, err := load(ctx, all, open)
 	if err != nil {
 		return err
 	}
-	defer p.bus.Close()
+
+	stopping, stopAll := context.WithCancel(ctx)
+	defer stopAll()
+	// The watchers go on until the loop has returned, since its last engine call can hang too.
+	looping, loopEnded := context.WithCancel(context.WithoutCancel(ctx))
+	var running errgroup.Group
+	for _, p := range all {
+		context.AfterFunc(p.working, stopAll)
+		p.serve(stopping, looping, &running)
+	}
+	loop()
+	loopEnded()
+	return running.Wait()
+}
+
+// load calls open, and meanwhile tells the gateways that the workers are on their way.
+func load(ctx context.Context, all []*process, open func([]*process) (func(), error)) (loop func(), err error) {
+	var announcing sync.WaitGroup
+	loading, loaded := context.WithCancel(ctx)
+	for _, p := range all {
+		// A worker that takes the model's name from its server does not know it yet.
+		if p.config.Model != "" {
+			presence := &batonv1.Presence{Worker: proto.CloneOf(p.self), Loading: true}
+			announcing.Go(func() { p.reporter.announce(loading, p.bus, func() *batonv1.Presence { return presence }) })
+		}
+	}
+	loop, err = open(all)
+	loaded()
+	announcing.Wait()
+	if err != nil {
+		for _, p := range all {
+			p.announceLeaving()
+		}
+	}
+	return loop, err
+}
+
+// newProcess returns a process that the caller must close.
+func newProcess(ctx context.Context, c Config) *process {
+	p := &process{config: c, self: identify(c), started: time.Now(), peers: rpc.NewBulkPool(c.Members), reporter: newReporter()}
+	p.stopMetrics = serveMetrics(ctx, c, p.reporter)
+	p.working, p.stopWorking = context.WithCancel(context.WithoutCancel(ctx))
+	p.signals = runqueue.Signals{Wake: notify.New(), LoadChanged: p.reporter.changed.Raise}
+	p.signals.Draining, p.beginDraining = context.WithCancelCause(context.WithoutCancel(ctx))
+	return p
+}
+
+// join connects the process to NATS.
+func (p *process) join() (err error) {
+	p.bus, err = bus.Connect(p.config.NATS, p.self.GetId(), p.config.Members, p.config.Log)
+	if err != nil {
+		return err
+	}
 	if err := p.bus.OnRollCall(p.self.GetIncarnation(), p.reporter.changed.Raise, p.reporter.snapshotWanted.Raise); err != nil {
 		return fmt.Errorf("subscribe to roll calls: %w", err)
 	}
-
-	b, err := p.load(ctx, open)
-	if err != nil {
-		p.announceLeaving()
-		return err
+	if err := p.bus.WatchGateways(p.reporter.onGateway); err != nil {
+		return fmt.Errorf("subscribe to the gateways' heartbeats: %w", err)
 	}
-	defer b.close()
-	b.describe(p.self)
-	p.self.ReadySeconds = time.Since(started).Seconds()
-	return p.serve(ctx, b)
+	return nil
+}
+
+func (p *process) close() {
+	p.stopWorking()
+	if p.backend != nil {
+		p.backend.close()
+	}
+	if p.bus != nil {
+		p.bus.Close()
+	}
+	p.stopMetrics()
+	p.peers.Close()
+	_ = p.config.Listener.Close()
+}
+
+func (p *process) asPartner() *kvtransfer.Partner {
+	return &kvtransfer.Partner{Incarnation: p.self.GetIncarnation(), Service: p.kv}
 }
 
 func identify(c Config) *batonv1.Worker {
@@ -99,31 +168,19 @@ func identify(c Config) *batonv1.Worker {
 	return self
 }
 
-// load opens the backend, and meanwhile tells the gateways that a worker of the model is on its way.
-func (p *process) load(ctx context.Context, open func(*process) (backend, error)) (backend, error) {
-	var announcing sync.WaitGroup
-	defer announcing.Wait()
-	loading, loaded := context.WithCancel(ctx)
-	defer loaded()
-	// A worker that takes the model's name from its server does not know it yet.
-	if p.config.Model != "" {
-		announcing.Go(func() {
-			p.reporter.announce(loading, p.bus, func() *batonv1.Presence { return &batonv1.Presence{Worker: p.self, Loading: true} })
-		})
-	}
-	return open(p)
-}
-
-// serve runs the backend's loop on this goroutine, and everything else beside it.
-func (p *process) serve(ctx context.Context, b backend) error {
+// serve starts, in running, everything that goes on beside the backend's loop. The worker drains when ctx is done.
+// looping is done once that loop has returned.
+func (p *process) serve(ctx, looping context.Context, running *errgroup.Group) {
 	c := p.config
+	b := p.backend
+	b.describe(p.self)
+	p.self.ReadySeconds = time.Since(p.started).Seconds()
 	server := rpc.NewServer(c.Members, c.Tracer)
-	busy, err := p.register(server, b)
+	busy, err := p.register(server)
 	if err != nil {
-		// The loop returns at once, and releases what the backend holds.
 		p.stopWorking()
-		b.run()
-		return err
+		running.Go(func() error { return err })
+		return
 	}
 	capacity := p.self.GetCapacity()
 	c.Log.Info("warm and serving",
@@ -131,9 +188,6 @@ func (p *process) serve(ctx context.Context, b backend) error {
 		"context", capacity.GetContextTokens(), "kv_tokens", capacity.GetKvTokens(), "kv_type", p.self.GetFingerprint().GetKvType(),
 		"slots", capacity.GetSlots(), "batch", capacity.GetBatchTokens(), "metrics", p.self.GetMetricsAddress())
 
-	// The watchers go on until the loop has returned, since its last engine call can hang too.
-	looping, loopEnded := context.WithCancel(context.WithoutCancel(ctx))
-	var running errgroup.Group
 	running.Go(func() error {
 		defer server.Stop()
 		p.reporter.announce(p.working, p.bus, func() *batonv1.Presence {
@@ -170,40 +224,39 @@ func (p *process) serve(ctx context.Context, b backend) error {
 		}
 		return err
 	})
-	b.run()
-	loopEnded()
-	return running.Wait()
 }
 
-// register offers the services of the worker's role. busy reports whether any of their requests is unfinished.
-func (p *process) register(server *grpc.Server, b backend) (busy func() bool, err error) {
-	services := b.services()
+// register offers the services of the phases that the worker runs. busy reports whether any of their requests is unfinished.
+func (p *process) register(server *grpc.Server) (busy func() bool, err error) {
+	services := p.backend.services()
 	incarnation := p.self.GetIncarnation()
-	batonv1.RegisterPeerServiceServer(server, peerService{incarnation: incarnation, reporter: p.reporter, peers: p.peers})
-	batonv1.RegisterTokenizerServiceServer(server, services.tokenizer)
-	if p.config.Role == roles.Decode {
-		decode := &session.DecodeService{
-			Backend:       b,
-			Incarnation:   incarnation,
-			ContextTokens: int(p.self.GetCapacity().GetContextTokens()),
-			Draining:      p.signals.Draining,
-		}
-		batonv1.RegisterDecodeServiceServer(server, decode)
-		batonv1.RegisterKVServiceServer(server, services.kv)
-		return decode.Busy, nil
+	decode := &session.DecodeService{
+		Backend:       p.backend,
+		Incarnation:   incarnation,
+		ContextTokens: int(p.self.GetCapacity().GetContextTokens()),
+		Draining:      p.signals.Draining,
+		Wake:          p.signals.Wake,
 	}
 	leases := session.NewLeases(p.working, session.LeaseConfig{
-		Backend:    b,
+		Backend:    p.backend,
 		Self:       p.self,
 		TimeToLive: cmp.Or(p.config.LeaseTime, defaultLeaseTime),
 		External:   services.external,
 		Tracer:     p.config.Tracer,
 	})
-	batonv1.RegisterKVServiceServer(server, leases.Serving(services.kv))
-	if err := p.bus.ServeJobs(incarnation, leases); err != nil {
-		return nil, fmt.Errorf("subscribe to jobs: %w", err)
+	p.kv = leases.Serving(services.kv)
+	batonv1.RegisterPeerServiceServer(server, peerService{incarnation: incarnation, reporter: p.reporter, peers: p.peers})
+	batonv1.RegisterTokenizerServiceServer(server, services.tokenizer)
+	batonv1.RegisterKVServiceServer(server, p.kv)
+	if p.config.decodes() {
+		batonv1.RegisterDecodeServiceServer(server, decode)
 	}
-	return leases.Busy, nil
+	if p.config.takesJobs() {
+		if err := p.bus.ServeJobs(incarnation, leases); err != nil {
+			return nil, fmt.Errorf("subscribe to jobs: %w", err)
+		}
+	}
+	return func() bool { return decode.Busy() || leases.Busy() }, nil
 }
 
 // drain takes no new work. It returns once the rest has finished or migrated, or the limit has passed.

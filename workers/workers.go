@@ -21,8 +21,10 @@ import (
 	"github.com/baton/baton/kvtransfer/store"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/auth"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/host/gpu"
 	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/batch"
 	"github.com/baton/baton/workers/internal/chat"
 	"github.com/baton/baton/workers/internal/session"
 )
@@ -37,6 +39,8 @@ const (
 type Config struct {
 	// Role is roles.Prefill or roles.Decode.
 	Role string
+	// Elastic lets a worker on an in-process engine run the other role's phase too, for gateways that ask it to.
+	Elastic bool
 	// ID is by default the role and a random suffix.
 	ID string
 	// Model is the name that clients ask for.
@@ -83,26 +87,72 @@ type Config struct {
 	LastError string
 }
 
+func (c Config) decodes() bool   { return c.Role == roles.Decode || c.Elastic }
+func (c Config) takesJobs() bool { return c.Role == roles.Prefill || c.Elastic }
+
 // CheckTemplate says why a chat template does not compile.
 func CheckTemplate(source string) error { return chat.CheckTemplate(source) }
 
 // Serve opens an in-process engine, and works until ctx is done and the worker has drained. While the engine opens,
 // gateways are told that the worker is loading. Serve closes the listeners. It calls open and the engine on the caller's goroutine.
 func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) error {
-	return run(ctx, c, func(p *process) (backend, error) { return openInProcess(ctx, p, open) })
+	return run(ctx, []Config{c}, func(all []*process) (func(), error) {
+		e, err := open()
+		if err != nil {
+			return nil, err
+		}
+		b, err := openInProcess(ctx, all[0], e)
+		if err != nil {
+			return nil, err
+		}
+		return b.Run, nil
+	})
+}
+
+// ServePair is Serve for a prefill and a decode worker whose engines share a device. They are two workers to the gateways, but
+// take turns on one loop, and hand KV over without a socket. When one of them stops, the other drains. Neither is elastic.
+func ServePair(ctx context.Context, open func() (prefill engine.Pauser, decode engine.Engine, err error), prefill, decode Config) error {
+	prefill.Elastic = false
+	decode.Elastic = false
+	return run(ctx, []Config{prefill, decode}, func(all []*process) (func(), error) {
+		prefillEngine, decodeEngine, err := open()
+		if err != nil {
+			return nil, err
+		}
+		prefiller, err := openInProcess(ctx, all[0], prefillEngine)
+		if err != nil {
+			return nil, err
+		}
+		decoder, err := openInProcess(ctx, all[1], decodeEngine)
+		if err != nil {
+			return nil, err
+		}
+		all[0].self.Partner = all[1].self.GetIncarnation()
+		all[1].self.Partner = all[0].self.GetIncarnation()
+		return func() {
+			prefiller.loader.Puller.Partner = all[1].asPartner()
+			decoder.loader.Puller.Partner = all[0].asPartner()
+			batch.RunPair(prefiller.Worker, decoder.Worker)
+		}, nil
+	})
 }
 
 // ServeExternal is Serve for a vLLM or SGLang server. If c has no Model, clients ask for the server's own model name.
 func ServeExternal(ctx context.Context, s External, c Config) error {
-	return run(ctx, c, func(p *process) (backend, error) { return openExternal(ctx, p, s) })
+	c.Elastic = false
+	return run(ctx, []Config{c}, func(all []*process) (func(), error) {
+		b, err := openExternal(ctx, all[0], s)
+		if err != nil {
+			return nil, err
+		}
+		return b.Run, nil
+	})
 }
 
 // backend is where an in-process engine and an external one differ.
 type backend interface {
 	session.DecodeBackend
 	session.PrefillBackend
-	// run is the worker's loop. It returns once the process has stopped working.
-	run()
 	// watch returns an error once the engine cannot go on, or nil when ctx is done.
 	watch(ctx context.Context) error
 	// describe fills in the parts of the worker's presence that never change.
@@ -110,7 +160,7 @@ type backend interface {
 	// report fills in the parts that do change, and returns the rest of the load.
 	report(self *batonv1.Worker) *batonv1.Work
 	services() backendServices
-	// close releases what run does not, once all requests have ended.
+	// close releases the backend, once its loop has returned.
 	close()
 }
 

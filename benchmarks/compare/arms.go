@@ -15,6 +15,8 @@ import (
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/services/host/supervisor"
 	"github.com/baton/baton/services/openaiclient"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // arm is one way of serving. It has either the Flags of a local Baton, the Command of another server, or the URL of a running server.
@@ -99,31 +101,29 @@ func armsFor(c Config, s Setting) ([]*arm, error) {
 
 // localArms returns the arms of --arms and --switch, which all run `baton up`.
 func localArms(c Config, s Setting) (arms []*arm, _ error) {
-	split := func(mode string) []string {
-		return slices.Concat(c.Local.Split, []string{
+	split := func(name string, mode route.Split, roles route.Roles) *arm {
+		return &arm{Name: name, Flags: slices.Concat(c.Local.Split, []string{
 			"--prefill=" + strconv.Itoa(s.Fleet.Prefill), "--decode=" + strconv.Itoa(s.Fleet.Decode),
-			"--split=" + mode, "--kv-link=" + s.Link.String(),
-		})
-	}
-	colocated := func(chunk string) []string {
-		workers := s.Fleet.Prefill + s.Fleet.Decode
-		return slices.Concat(c.Local.Colocated, []string{"--prefill=0", "--decode=" + strconv.Itoa(workers), "--chunk=" + chunk})
+			"--split=" + string(mode), "--roles=" + string(roles), "--kv-link=" + s.Link.String(),
+		})}
 	}
 	for _, kind := range c.Arms {
 		switch kind {
 		case "split":
-			arms = append(arms, &arm{Name: kind, Flags: split("always")})
+			arms = append(arms, split(kind, route.Always, route.Fixed))
 		case "auto":
-			arms = append(arms, &arm{Name: kind, Flags: split(kind)})
+			arms = append(arms, split(kind, route.Auto, route.Fixed))
+		case "elastic":
+			arms = append(arms, split(kind, route.Auto, route.Elastic))
 		case "chunked":
 			for _, chunk := range c.Chunks {
-				arms = append(arms, &arm{Name: kind + "/" + chunk, Flags: colocated(chunk)})
+				arms = append(arms, colocatedArms(c.Local, s.Fleet, kind+"/"+chunk, chunk)...)
 			}
 		case "unchunked":
-			arms = append(arms, &arm{Name: kind, Flags: colocated("off")})
+			arms = append(arms, colocatedArms(c.Local, s.Fleet, kind, "off")...)
 		case "none":
 		default:
-			return nil, fmt.Errorf("--arms takes split, auto, chunked, unchunked or none, not %q", kind)
+			return nil, fmt.Errorf("--arms takes split, auto, elastic, chunked, unchunked or none, not %q", kind)
 		}
 	}
 	for _, change := range c.Switches {
@@ -136,6 +136,21 @@ func localArms(c Config, s Setting) (arms []*arm, _ error) {
 		arms = append(arms, &arm{Name: name, Flags: append(slices.Clone(arms[0].Flags), "--"+change)})
 	}
 	return arms, nil
+}
+
+// colocatedArms returns an arm with as many workers as the fleet has. On one device, it adds an arm of
+// the same family in which a single worker has all of that device, since either can be the better one.
+func colocatedArms(local Local, fleet policy.Fleet, name, chunk string) []*arm {
+	withWorkers := func(name string, workers int) *arm {
+		flags := []string{"--prefill=0", "--decode=" + strconv.Itoa(workers), "--chunk=" + chunk}
+		return &arm{Name: name, Flags: slices.Concat(local.Colocated, flags)}
+	}
+	workers := fleet.Prefill + fleet.Decode
+	arms := []*arm{withWorkers(name, workers)}
+	if local.OneDevice && workers > 1 {
+		arms = append(arms, withWorkers(name+"/single", 1))
+	}
+	return arms
 }
 
 // cutName splits a flag's NAME=VALUE. Its error does not quote the value, which may be a secret.

@@ -53,6 +53,8 @@ type Local struct {
 	Env  []string
 	// Split has the flags for a fleet with both roles. Colocated has the flags that give decode workers all of the same hardware.
 	Split, Colocated []string
+	// OneDevice is set if that hardware is the CPU or a single GPU.
+	OneDevice bool
 }
 
 // Check reports a fault in the experiment. It starts and downloads nothing.

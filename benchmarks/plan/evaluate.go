@@ -32,6 +32,7 @@ type design struct {
 	// prefillOn is not used by a colocated fleet.
 	prefillOn, decodeOn *machine
 	split               route.Split
+	roles               route.Roles
 	chunk               int
 	// link is 0 for a link that takes no time.
 	link kvtransfer.Rate
@@ -108,7 +109,8 @@ func (e *evaluator) requestsAt(rate float64) []workload.Request {
 
 func (e *evaluator) cluster(d design) simulate.Cluster {
 	c := simulate.Cluster{
-		Fleet: d.Fleet, Decoder: d.decodeOn.kind, Split: d.split, Chunk: d.chunk, Overhead: e.overheadMS / 1000, Objective: e.objective,
+		Fleet: d.Fleet, Decoder: d.decodeOn.kind, Split: d.split, Roles: d.roles, Chunk: d.chunk,
+		Overhead: e.overheadMS / 1000, Objective: e.objective,
 	}
 	if d.Prefill > 0 {
 		c.Prefiller = d.prefillOn.kind
@@ -175,6 +177,7 @@ func (e *evaluator) goodput(ctx context.Context, d design) *float64 {
 }
 
 // slowestLink returns the slowest KV link over which a split design meets the objective at a rate, or nil if no link is fast enough.
+// The result is 0 if any link will do, as it can when the router stops splitting on a slow one.
 func (e *evaluator) slowestLink(ctx context.Context, d design, rate float64) *kvtransfer.Rate {
 	const slowest, fastest, precision = 1e6 / 8, 10e12 / 8, 0.05
 	requests := e.requestsAt(rate)
@@ -184,6 +187,9 @@ func (e *evaluator) slowestLink(ctx context.Context, d design, rate float64) *kv
 	}
 	if !passes(fastest) {
 		return nil
+	}
+	if passes(slowest) {
+		return new(kvtransfer.Rate)
 	}
 	return new(roundUpLink(kvtransfer.Rate(bisect(fastest, slowest, precision, passes))))
 }

@@ -82,7 +82,7 @@ var kvValueBytes = map[string]float64{"f16": 2, "q8_0": 34.0 / 32}
 
 // estimateWorker derives a worker's costs and capacity from data sheets. An engine call takes the time to read the weights once,
 // plus the time for its arithmetic, plus the time to read its sequences' KV.
-func estimateWorker(m models.Shape, g gpu, gpuCount int, kvType, role string) simulate.Kind {
+func estimateWorker(m models.Shape, g gpu, gpuCount int, kvType string) simulate.Kind {
 	n := float64(gpuCount)
 	flops := n * g.TFLOPs * 1e12 * g.ComputeShare
 	bandwidth := n * g.Bandwidth * giga * g.BandwidthShare
@@ -106,9 +106,6 @@ func estimateWorker(m models.Shape, g gpu, gpuCount int, kvType, role string) si
 	capacity := &batonv1.Capacity{
 		ContextTokens: int32(min(kvTokens, m.Context)), KvTokens: int32(kvTokens), Slots: 256, BatchTokens: 2048,
 		StoreBytes: int64(kvTokens * tokenBytes), KvTokenBytes: int32(max(1, min(tokenBytes, maxKVTokens))),
-	}
-	if role == roles.Prefill {
-		capacity.Slots = 16
 	}
 	return simulate.Kind{Capacity: capacity, Costs: &batonv1.Costs{
 		Chunk: perCall, ChunkToken: perToken, ChunkPair: perAttentionPair,
@@ -165,7 +162,7 @@ func hardwareFromCatalogue(ctx context.Context, c Config, longest int, display p
 			g.Price = cmp.Or(prices[name], g.Price)
 			h.GPUs[name] = g
 			if !slices.ContainsFunc(*pool.machines, func(m *machine) bool { return m.Name == name }) {
-				*pool.machines = append(*pool.machines, machinesThatFit(c, m.Shape, name, g, pool.role, longest)...)
+				*pool.machines = append(*pool.machines, machinesThatFit(c, m.Shape, name, g, longest)...)
 			}
 		}
 		if len(*pool.machines) == 0 {
@@ -195,9 +192,9 @@ func firstNonEmpty[T any](lists ...[]T) []T {
 }
 
 // machinesThatFit returns a machine for each size in --tensor-parallel that has room, or by default for the two smallest sizes that do.
-func machinesThatFit(c Config, m models.Shape, name string, g gpu, role string, longest int) (fitting []*machine) {
+func machinesThatFit(c Config, m models.Shape, name string, g gpu, longest int) (fitting []*machine) {
 	for _, count := range firstNonEmpty(c.TensorParallel, []int{1, 2, 4, 8}) {
-		kind := estimateWorker(m, g, count, c.KVType, role)
+		kind := estimateWorker(m, g, count, c.KVType)
 		fits := int(kind.Capacity.GetContextTokens()) >= longest
 		wanted := len(c.TensorParallel) > 0 || len(fitting) < 2
 		if fits && wanted {

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -18,6 +19,7 @@ type helmValues struct {
 	KVType  string `yaml:"kvType"`
 	Gateway struct {
 		Split route.Split `yaml:"split"`
+		Roles route.Roles `yaml:"roles,omitempty"`
 		TTFT  string      `yaml:"ttft"`
 		ITL   string      `yaml:"itl"`
 	} `yaml:"gateway"`
@@ -46,6 +48,7 @@ func helmValuesOf(d design, h *hardware, objective score.Objective) string {
 	v.Gateway.TTFT = objective.Class().TTFT.String()
 	v.Gateway.ITL = objective.Class().ITL.String()
 	if d.Prefill > 0 {
+		v.Gateway.Roles = cmp.Or(d.roles, route.Fixed)
 		v.Prefill = helmPool{Replicas: d.Prefill, GPU: &helmGPU{d.prefillOn.product, d.prefillOn.GPUs}}
 	}
 	var text strings.Builder

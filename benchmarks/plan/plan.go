@@ -48,6 +48,9 @@ type Config struct {
 	Objective score.Objective `json:"objective"`
 	// Fleet, if it has workers, is evaluated instead of searching for one.
 	Fleet policy.Fleet `json:"fleet,omitzero"`
+	// Split and Roles are the gateway's settings in a fleet with prefill workers. They are by default always and fixed.
+	Split route.Split `json:"split,omitempty"`
+	Roles route.Roles `json:"roles,omitempty"`
 	// Goodput asks for the given Fleet's goodput and break-even link too. A search always finds them.
 	Goodput bool `json:"-"`
 
@@ -172,17 +175,32 @@ func (p *planner) plan(ctx context.Context) *Result {
 func (p *planner) candidates(ctx context.Context) (split *design, colocated []design) {
 	if p.config.searches() {
 		s := search{evaluator: p.eval, link: p.link}
-		split = s.cheapestSplit(ctx, p.hardware.prefill, p.hardware.decode)
+		if p.config.Split != route.Never {
+			split = s.cheapestSplit(ctx, p.hardware.prefill, p.hardware.decode)
+		}
+		if split != nil && p.config.Split == route.Auto {
+			split = s.resize(ctx, p.withSettings(*split))
+		}
 		if cheapest := s.cheapestColocated(ctx, p.hardware.colocated); cheapest != nil {
 			colocated = []design{*cheapest}
 		}
 		return split, colocated
 	}
-	given := design{Fleet: p.config.Fleet, prefillOn: p.hardware.prefill[0], decodeOn: p.hardware.decode[0], split: route.Always, link: p.link}
+	given := design{Fleet: p.config.Fleet, prefillOn: p.hardware.prefill[0], decodeOn: p.hardware.decode[0], link: p.link}
+	given = p.withSettings(given)
 	if given.Prefill > 0 {
 		split = &given
 	}
 	return split, p.colocatedForCostOf(given)
+}
+
+// withSettings gives a design the gateway's settings that the plan is for.
+func (p *planner) withSettings(d design) design {
+	d.split = cmp.Or(p.config.Split, route.Always)
+	if p.config.Roles.Lends(route.ByCost, d.split) {
+		d.roles = route.Elastic
+	}
+	return d
 }
 
 // colocatedForCostOf returns the colocated fleets that cost no more than a given fleet: one for each kind of machine in that fleet.
@@ -201,8 +219,8 @@ func (p *planner) colocatedForCostOf(given design) (designs []design) {
 
 func (p *planner) evaluate(ctx context.Context, d design) Fleet {
 	f := Fleet{
-		Prefill: d.Prefill, Decode: d.Decode, Prefiller: d.prefillOn, Decoder: d.decodeOn, Split: d.split, Chunk: sched.ChunkName(d.chunk),
-		Cost: d.cost(), Summary: p.eval.summarize(ctx, d, p.eval.requests), design: d,
+		Prefill: d.Prefill, Decode: d.Decode, Prefiller: d.prefillOn, Decoder: d.decodeOn, Split: d.split, Roles: d.roles,
+		Chunk: sched.ChunkName(d.chunk), Cost: d.cost(), Summary: p.eval.summarize(ctx, d, p.eval.requests), design: d,
 	}
 	if p.config.searches() || p.config.Goodput {
 		f.Goodput = p.eval.goodput(ctx, d)

@@ -22,7 +22,7 @@ type Result struct {
 	CostGain *float64 `json:"cost_gain,omitempty"`
 	// GoodputGain is the split fleet's goodput per unit of cost, divided by the colocated fleet's.
 	GoodputGain *float64 `json:"goodput_gain,omitempty"`
-	// BreakEven is the link speed below which GoodputGain falls under 1. It is nil if the gain is under 1 at any speed.
+	// BreakEven is the link speed below which GoodputGain falls under 1. It is nil if the gain is under 1 at any speed, and 0 if at none.
 	BreakEven *kvtransfer.Rate `json:"break_even_link,omitempty"`
 	Helm      string           `json:"helm_values"`
 	Notes     []string         `json:"notes"`
@@ -36,9 +36,11 @@ type Fleet struct {
 	Prefiller *machine    `json:"prefill_on,omitempty"`
 	Decoder   *machine    `json:"decode_on"`
 	Split     route.Split `json:"split"`
-	Chunk     string      `json:"chunk"`
-	Cost      float64     `json:"cost_per_hour"`
-	Goodput   *float64    `json:"goodput,omitempty"`
+	// Roles is elastic if workers are lent to the other role, and otherwise empty.
+	Roles   route.Roles `json:"roles,omitempty"`
+	Chunk   string      `json:"chunk"`
+	Cost    float64     `json:"cost_per_hour"`
+	Goodput *float64    `json:"goodput,omitempty"`
 	score.Summary
 
 	design design
@@ -55,7 +57,11 @@ func (f Fleet) name() string {
 	if f.Prefill == 0 {
 		return fmt.Sprintf("colocated: %d on %s, chunk %s", f.Decode, f.Decoder, f.Chunk)
 	}
-	return fmt.Sprintf("split %d:%d: prefill on %s, decode on %s", f.Prefill, f.Decode, f.Prefiller, f.Decoder)
+	kind := "split"
+	if f.Roles == route.Elastic {
+		kind = "elastic split"
+	}
+	return fmt.Sprintf("%s %d:%d: prefill on %s, decode on %s", kind, f.Prefill, f.Decode, f.Prefiller, f.Decoder)
 }
 
 // Setup is everything that a result depends on.
@@ -130,6 +136,8 @@ func (r *Result) conclusions() (lines []string) {
 	case r.GoodputGain == nil:
 	case r.BreakEven == nil:
 		say("With both at their goodput, the split serves %.2f times as much for its cost. It pays at no link speed.", *r.GoodputGain)
+	case *r.BreakEven == 0:
+		say("With both at their goodput, the split serves %.2f times as much for its cost. No link is too slow for it.", *r.GoodputGain)
 	default:
 		say("With both at their goodput, the split serves %.2f times as much for its cost. That falls below 1 on a link slower than %s.",
 			*r.GoodputGain, r.BreakEven)

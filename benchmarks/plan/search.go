@@ -74,9 +74,18 @@ func (s search) cheapestSplit(ctx context.Context, prefillMachines, decodeMachin
 		if searchedEnough || bound.cost() > costToBeat(best) {
 			break
 		}
-		for _, d := range s.growAndTrim(ctx, bound) {
+		for _, d := range s.growAndTrim(ctx, bound, bound.Fleet) {
 			best = s.cheaper(ctx, best, d)
 		}
+	}
+	return best
+}
+
+// resize returns the cheapest fleet near one that was found for --split always, under the design's own settings. It may need fewer
+// workers than either role's lower bound, since the router can give the roles each other's work.
+func (s search) resize(ctx context.Context, from design) (best *design) {
+	for _, d := range s.growAndTrim(ctx, from, policy.Fleet{Prefill: 1, Decode: 1}) {
+		best = s.cheaper(ctx, best, d)
 	}
 	return best
 }
@@ -126,11 +135,10 @@ func (s search) smallestPools(ctx context.Context, role string, machines []*mach
 	return pools
 }
 
-// growAndTrim enlarges both roles of a lower bound until the fleet meets the objective, and then removes the workers that it can spare.
-// The result depends on which role is trimmed first, so it returns both orders' fleets.
-func (s search) growAndTrim(ctx context.Context, bound design) []design {
+// growAndTrim enlarges both roles of a design until the fleet meets the objective, and then removes the workers that it can spare,
+// down to a lower bound. The result depends on which role is trimmed first, so it returns both orders' fleets.
+func (s search) growAndTrim(ctx context.Context, ample design, bound policy.Fleet) []design {
 	grow := func(workers int) int { return min(policy.MaxFleet, int(growth*float64(workers))+1) }
-	ample := bound
 	for growths := 0; !s.meets(ctx, ample); growths++ {
 		if growths == maxGrowths {
 			return nil

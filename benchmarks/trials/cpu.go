@@ -12,7 +12,6 @@ import (
 	"github.com/shirou/gopsutil/v4/process"
 
 	"github.com/baton/baton/benchmarks/internal/servers"
-	"github.com/baton/baton/benchmarks/internal/spread"
 	"github.com/baton/baton/benchmarks/internal/wait"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/services/host/supervisor"
@@ -154,7 +153,7 @@ func scalingTrial(ctx context.Context, e *env) error {
 	}
 	r.rounds("10 workers, 512 + 128 tokens (µs)", costs[0][1:])
 	r.rounds("100 workers (µs)", costs[1][1:])
-	r.row("100 ÷ 10", "%s  target: flat", spread.Summary(spread.Ratios(costs[1][1:], costs[0][1:]), 2))
+	r.ratios("100 ÷ 10", costs[1][1:], costs[0][1:], atMost(1.15))
 	arms[1].stop()
 	for _, input := range []int{1000, 8000, 32_000, 128_000} {
 		each, err := cost(arms[0], loadShape{input: input, output: 1, requests: min(2000, 12_800_000/input), clients: 4})

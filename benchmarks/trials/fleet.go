@@ -136,6 +136,15 @@ func (f *fleet) placements() string {
 	return strings.Join(parts, "; ")
 }
 
+// workerPIDs lists each process once, since two workers on one device share theirs.
+func (f *fleet) workerPIDs() (pids []int32) {
+	for _, w := range f.workers {
+		pids = append(pids, w.GetPid())
+	}
+	slices.Sort(pids)
+	return slices.Compact(pids)
+}
+
 // gatewayProcess returns the workers' parent, which runs the gateway and the embedded broker.
 func (f *fleet) gatewayProcess(ctx context.Context) (*process.Process, error) {
 	return (&process.Process{Pid: f.workers[0].GetPid()}).ParentWithContext(ctx)
@@ -157,8 +166,8 @@ func (f *fleet) residentMiB(ctx context.Context) (mebibytes float64, err error) 
 		return 0, err
 	}
 	all := []*process.Process{gateway}
-	for _, w := range f.workers {
-		all = append(all, &process.Process{Pid: w.GetPid()})
+	for _, pid := range f.workerPIDs() {
+		all = append(all, &process.Process{Pid: pid})
 	}
 	for _, p := range all {
 		memory, err := p.MemoryInfoWithContext(ctx)

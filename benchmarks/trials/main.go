@@ -103,6 +103,8 @@ var trials = []trial{
 	{"speculation", speculationTrial},
 	{"telemetry", telemetryTrial},
 	{"failover", failoverTrial},
+	{"migration", migrationTrial},
+	{"weights", weightsTrial},
 	{"overload", overloadTrial},
 	{"scripted", scriptedTrial},
 	{"added", addedTrial},

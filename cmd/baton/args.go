@@ -39,6 +39,12 @@ func argsOf[Flags any](values Flags) (args []string) {
 	return args
 }
 
+// parseArgs undoes argsOf.
+func parseArgs[Flags any](args []string) (values Flags, err error) {
+	_, err = kong.Must(&values, tagVariables, kong.NoDefaultHelp()).Parse(args)
+	return values, err
+}
+
 // argsOfNamed returns the arguments for some of a struct's flags, even if they have their default value. Empty strings are left out.
 func argsOfNamed[Flags any](values Flags, names ...string) (args []string) {
 	flags := flagsOf(&values)

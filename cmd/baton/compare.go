@@ -63,6 +63,7 @@ func (c *compareCommand) Run(ctx context.Context, a app) error {
 			return err
 		}
 		c.Engine = c.Engine.withLibrary(found.Dir)
+		config.Local.OneDevice = !c.Engine.simulated() && c.gpuCount(len(found.GPUs)) <= 1
 		config.Local.Env = cluster.ChildEnvironment()
 		config.Local.Split, config.Local.Colocated = c.upArgs(a, config.Objectives[0])
 	}
@@ -126,6 +127,14 @@ func (c *compareCommand) upArgs(a app, objective score.Objective) (split, coloca
 	colocatedUp.DecodeRole.Cores = union(c.PrefillRole.Cores, c.DecodeRole.Cores)
 	colocatedUp.DecodeRole.GPUs = union(c.PrefillRole.GPUs, c.DecodeRole.GPUs)
 	return append(argsOf(splitUp), global...), append(argsOf(colocatedUp), global...)
+}
+
+// gpuCount returns how many of the machine's GPUs the local arms use.
+func (c *compareCommand) gpuCount(all int) int {
+	if chosen := union(c.PrefillRole.GPUs, c.DecodeRole.GPUs); chosen != nil {
+		return len(chosen)
+	}
+	return all
 }
 
 // union joins two lists of cores or GPUs. If either is nil, which leaves the choice to `up`, so is the result.

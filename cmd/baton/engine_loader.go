@@ -7,6 +7,7 @@ import (
 
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/host/cores"
+	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/engine/llamacpp"
 	"github.com/baton/baton/workers/engine/sim"
@@ -19,28 +20,21 @@ const draftShare = 0.25
 // The worker calls load only after it has announced itself, so gateways know that the model is loading during a long download.
 type engineLoader struct {
 	*workerCommand
-	ctx    context.Context
-	app    app
-	loaded []*llamacpp.Engine
+	ctx context.Context
+	app app
+	// closers free what has been loaded.
+	closers []func()
 }
 
 func (l *engineLoader) close() {
-	for _, e := range l.loaded {
-		e.Close()
+	for _, closeEngine := range l.closers {
+		closeEngine()
 	}
 }
 
 func (l *engineLoader) load() (engine.Engine, error) {
-	if !l.Supervised {
-		if err := l.fetchModel(l.ctx, l.app); err != nil {
-			return nil, err
-		}
-	}
-	l.Threads = cmp.Or(l.Threads, len(cores.Physical(l.Cores)))
-	if len(l.Cores) > 0 {
-		if err := cores.Pin(l.Cores); err != nil {
-			return nil, err
-		}
+	if err := l.prepare(); err != nil {
+		return nil, err
 	}
 	if l.simulated() {
 		return l.loadSim(l.SimProfile, sim.Config{
@@ -52,21 +46,60 @@ func (l *engineLoader) load() (engine.Engine, error) {
 			TokenBytes: l.SimTokenBytes,
 		})
 	}
+	e, err := l.loadLlama(l.modelConfig())
+	if err == nil && !e.Info().OnGPU {
+		cores.YieldTo(l.Threads)
+	}
+	return e, err
+}
+
+// loadPair is load for a decode worker and the prefill worker that shares its weights.
+func (l *engineLoader) loadPair(prefill *workerCommand) (engine.Pauser, engine.Engine, error) {
+	if err := l.prepare(); err != nil {
+		return nil, nil, err
+	}
+	prefillLoader := &engineLoader{workerCommand: prefill, app: l.app}
+	decode := l.modelConfig()
+	// Both contexts are sized within the decode engine's share of the host's memory.
+	decode.HostShare = min(1, decode.HostShare+prefill.HostShare)
+	pair, err := llamacpp.OpenPair(l.ctx, prefillLoader.modelConfig(), decode)
+	if err != nil {
+		return nil, nil, err
+	}
+	l.closers = append(l.closers, pair.Close)
+	if !pair.Decode().Info().OnGPU {
+		cores.YieldTo(max(l.Threads, prefill.Threads))
+	}
+	return pair.Prefill(), pair.Decode(), nil
+}
+
+// prepare fetches the model unless `up` has, and moves the process to its cores.
+func (l *engineLoader) prepare() error {
+	if !l.Supervised {
+		if err := l.fetchModel(l.ctx, l.app); err != nil {
+			return err
+		}
+	}
+	l.Threads = cmp.Or(l.Threads, len(cores.Physical(l.Cores)))
+	if len(l.Cores) == 0 {
+		return nil
+	}
+	return cores.Pin(l.Cores)
+}
+
+func (l *engineLoader) modelConfig() llamacpp.Config {
 	memoryShare := 1.0
 	if l.DraftModel != "" {
 		memoryShare -= draftShare
 	}
 	config := l.llamaConfig(l.Model, memoryShare)
+	config.Elastic = l.Roles == route.Elastic
 	config.Context = l.Context
 	config.GPULayers = l.GPULayers
 	config.CPUMoE = l.CPUMoE
 	config.GPUSplitMode = l.GPUSplitMode
 	config.TensorSplit = l.TensorSplit
-	e, err := l.loadLlama(config)
-	if err == nil && !e.Info().OnGPU {
-		cores.YieldTo(l.Threads)
-	}
-	return e, err
+	return config
 }
 
 func (l *engineLoader) loadDraft(target engine.Info) (engine.Engine, error) {
@@ -104,7 +137,7 @@ func (l *engineLoader) loadLlama(config llamacpp.Config) (engine.Engine, error) 
 	if err != nil {
 		return nil, err
 	}
-	l.loaded = append(l.loaded, e)
+	l.closers = append(l.closers, e.Close)
 	return e, nil
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/host/cores"
 	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/services/policy/route"
 )
 
 // fleetFlags describe the workers that `up` and `demo` start on this machine.
@@ -77,25 +78,25 @@ func (f *localFleet) prepare(ctx context.Context, a app) ([]cluster.Worker, erro
 	}
 	placements := f.place(a, len(build.GPUs))
 	var workers []cluster.Worker
+	commands := make([]workerCommand, len(placements))
 	for i, placement := range placements {
-		command := f.commandFor(f.models[i%len(f.models)].withLibrary(build.Dir), placement)
-		command.HostShare = 1 / float64(len(placements))
-		env := []string{secretVariable + "=" + f.secret}
-		if !f.simulated() {
-			isolation, err := build.Isolate(placement.GPUs, os.LookupEnv)
-			if err != nil {
-				return nil, err
-			}
-			command.Devices = isolation.Devices
-			env = append(env, isolation.Env...)
+		commands[i] = f.commandFor(f.models[i%len(f.models)].withLibrary(build.Dir), placement)
+		commands[i].HostShare = 1 / float64(len(placements))
+	}
+	for i, placement := range placements {
+		// A prefill worker with a partner runs in that partner's process.
+		if placement.Partner != "" && placement.Role == roles.Prefill {
+			continue
 		}
-		global := globalFlags{CacheDir: a.cacheDir, LogLevel: cmp.Or(a.logLevel, "warn"), LogFormat: a.logFormat}
-		args := func(restarts int, lastError string) []string {
-			command.Restarts = restarts
-			command.LastError = lastError
-			return slices.Concat([]string{"worker"}, argsOf(command), argsOf(global))
+		var partner *workerCommand
+		if j := slices.IndexFunc(placements, func(p cluster.Placement) bool { return p.ID == placement.Partner }); j >= 0 {
+			partner = &commands[j]
 		}
-		workers = append(workers, cluster.Worker{ID: command.ID, Role: command.Role, Model: command.ModelName, Args: args, Env: env})
+		w, err := f.processFor(a, build, commands[i], partner)
+		if err != nil {
+			return nil, err
+		}
+		workers = append(workers, w)
 	}
 	for _, model := range f.models {
 		a.display.Say(fmt.Sprintf("Starting %d prefill and %d decode workers for %s", f.prefillWorkers, f.decodeWorkers, model.ModelName))
@@ -103,13 +104,46 @@ func (f *localFleet) prepare(ctx context.Context, a app) ([]cluster.Worker, erro
 	return workers, nil
 }
 
+// processFor returns the process that runs a worker, and also its partner unless that is nil.
+func (f *localFleet) processFor(a app, build engineBuild, command workerCommand, partner *workerCommand) (cluster.Worker, error) {
+	w := cluster.Worker{
+		ID: command.ID, Role: command.Role, Model: command.ModelName, Elastic: command.Roles == route.Elastic,
+		Env: []string{secretVariable + "=" + f.secret},
+	}
+	if partner != nil {
+		w.Partner = partner.ID
+	}
+	if !f.simulated() {
+		isolation, err := build.Isolate(command.GPUs, os.LookupEnv)
+		if err != nil {
+			return w, err
+		}
+		command.Devices = isolation.Devices
+		w.Env = append(w.Env, isolation.Env...)
+	}
+	global := globalFlags{CacheDir: a.cacheDir, LogLevel: cmp.Or(a.logLevel, "warn"), LogFormat: a.logFormat}
+	w.Args = func(restarts int, lastError string) []string {
+		command.Restarts = restarts
+		command.LastError = lastError
+		if partner != nil {
+			partner.Restarts = restarts
+			partner.LastError = lastError
+			command.PartnerArg = argsOf(*partner)
+		}
+		return slices.Concat([]string{"worker"}, argsOf(command), argsOf(global))
+	}
+	return w, nil
+}
+
 // place divides the cores and GPUs among the workers, and tells the user what they should know about the result.
 func (f *localFleet) place(a app, gpus int) []cluster.Placement {
 	role := func(name string, count int, flags roleFlags) cluster.Role {
 		return cluster.Role{Name: name, Count: count * len(f.models), Threads: flags.Threads, Cores: flags.Cores, GPUs: flags.GPUs}
 	}
+	// A simulated worker stands for a device of its own.
+	pairs := f.prefillWorkers == 1 && f.decodeWorkers == 1 && !f.simulated()
 	placements, notes := cluster.Place(
-		cluster.Machine{Cores: cores.Physical, GPUs: gpus, CanPin: cores.CanPin && !f.simulated()},
+		cluster.Machine{Cores: cores.Physical, GPUs: gpus, CanPin: cores.CanPin && !f.simulated(), Pairs: pairs},
 		role(roles.Prefill, f.prefillWorkers, f.PrefillRole),
 		role(roles.Decode, f.decodeWorkers, f.DecodeRole))
 	if f.simulated() {
@@ -143,5 +177,8 @@ func (f *localFleet) commandFor(model engineFlags, placement cluster.Placement) 
 	// A nil list would leave the worker free to take any GPU.
 	command.GPUs = append(settings.GPUs{}, placement.GPUs...)
 	command.GPUShare = placement.GPUShare
+	if placement.Partner != "" {
+		command.Roles = route.Fixed
+	}
 	return command
 }

@@ -37,7 +37,7 @@ func (c *gatewayCommand) Run(ctx context.Context, a app) error {
 			return err
 		}
 		defer broker.Close()
-		config.NATS = broker.URL()
+		config.Broker = broker
 		log.Info("workers can join", "nats", cmp.Or(join.nats, broker.URL()))
 	}
 	join.print()

@@ -29,6 +29,7 @@ type gatewayFlags struct {
 	Migrations       int             `help:"@migrations" default:"3"`
 	TLSCert          string          `name:"tls-cert" help:"Certificate in PEM, for TLS on --http and --grpc." placeholder:"FILE"`
 	TLSKey           string          `name:"tls-key" help:"That certificate's key." placeholder:"FILE"`
+	rolesFlag
 	drainFlags
 	keyFlags
 	routeFlags
@@ -47,6 +48,7 @@ func (f gatewayFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err err
 	c = gateway.Config{
 		Router:         f.Router,
 		Split:          f.Split,
+		Roles:          f.Roles,
 		Sharing:        f.PrefixCache,
 		ColdStartLimit: f.ColdStartTimeout,
 		KeepAlive:      f.KeepAlive,
@@ -126,4 +128,9 @@ func (f gatewayFlags) setOrigins(c *gateway.Config) error {
 
 type drainFlags struct {
 	DrainTimeout time.Duration `help:"How long work may go on after SIGTERM or Ctrl-C." default:"20s"`
+}
+
+// rolesFlag is for a gateway, which lends workers to the other role, and for a worker, which has to be ready for that.
+type rolesFlag struct {
+	Roles route.Roles `help:"@roles" enum:"elastic,fixed" default:"elastic"`
 }

@@ -42,7 +42,7 @@ var longHelp = map[string]string{
 	"on-miss": "For a request predicted to miss its TTFT: serve, refuse, or fallback (see --fallback).",
 
 	// armFlags
-	"arms":        "Local arms: split, auto, chunked, unchunked, or none. The verdict is about the first.",
+	"arms":        "Local arms: split, auto, elastic, chunked, unchunked, or none. The verdict is about the first.",
 	"switch":      "One more arm: the first with one flag of 'up' changed, such as kv-type=q8_0.",
 	"server":      "One more arm: a running server, with an optional #model. Of the names NAME/A and NAME/B the best counts.",
 	"arm.command": "One more arm: a server started for each run, on the port written {port}.",
@@ -129,6 +129,9 @@ var longHelp = map[string]string{
 	// routeFlags
 	"fallback": "Who answers, in order, when MODEL (or *) has no worker or a full queue: a model, " +
 		"or an OpenAI base URL with an optional #model.",
+
+	// rolesFlag
+	"roles": "elastic lends a worker to the other role under --split auto, where that pays; fixed keeps each to its role.",
 
 	// upCommand
 	"nats-listen": "Address of the NATS server, for workers on other machines (default: a free port on loopback).",

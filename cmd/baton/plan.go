@@ -8,6 +8,7 @@ import (
 	"github.com/baton/baton/benchmarks/plan"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/route"
 )
 
 type hardwareFlags struct {
@@ -32,6 +33,8 @@ type planCommand struct {
 	Workload workloadFlags `embed:"" group:"Workload" set:"requests=two minutes of them and at least 2000"`
 	Goal     goalFlags     `embed:"" group:"Objective"`
 	Fleet    policy.Fleet  `help:"@fleet" placeholder:"P:D" group:"Output"`
+	Split    route.Split   `help:"The gateway's --split in a fleet with prefill workers." enum:"auto,always,never" default:"auto" group:"Output"`
+	Roles    route.Roles   `help:"Its --roles." enum:"elastic,fixed" default:"elastic" group:"Output"`
 	Goodput  bool          `help:"With --fleet, find the goodputs and the break-even link too." group:"Output"`
 	Out      string        `help:"Folder for plan.json and the Helm values.yaml." placeholder:"DIR" group:"Output"`
 	JSON     bool          `name:"json" help:"Print JSON." group:"Output"`
@@ -67,6 +70,8 @@ func (c *planCommand) Run(ctx context.Context, a app) error {
 		Rate:           rate,
 		Objective:      c.Goal.objective(),
 		Fleet:          c.Fleet,
+		Split:          c.Split,
+		Roles:          c.Roles,
 		Goodput:        c.Goodput,
 		CacheDir:       a.cacheDir,
 		Out:            c.Out,

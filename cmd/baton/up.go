@@ -71,6 +71,9 @@ func (c *upCommand) fleet() *localFleet {
 		template:       defaults[workerCommand](),
 	}
 	fleet.template.drainFlags = c.drainFlags
+	if !c.Roles.Lends(c.Router, c.Split) {
+		fleet.template.Roles = route.Fixed
+	}
 	fleet.template.credentialFlags = c.certificates()
 	for _, model := range c.ExtraModel {
 		// The name, the chat template and the draft model belong to the first model alone.
@@ -104,7 +107,7 @@ func (c *upCommand) startCluster(config *gateway.Config, fleet *localFleet) (_ *
 	}
 	join.nats = publicURL
 	join.credentials = c.credentialFlags
-	config.NATS = broker.URL()
+	config.Broker = broker
 	fleet.template.NATS = broker.URL()
 	fleet.secret = c.ClusterSecret
 	// If workers on other machines can join, they must be able to pull KV from the local workers, so those listen beyond loopback too.

@@ -14,8 +14,10 @@ import (
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/host/gpu"
 	"github.com/baton/baton/services/host/supervisor"
+	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/services/telemetry"
 	"github.com/baton/baton/workers"
+	"github.com/baton/baton/workers/engine"
 )
 
 type workerCommand struct {
@@ -29,6 +31,7 @@ type workerCommand struct {
 	credentialFlags
 	natsFlags
 	drainFlags
+	rolesFlag
 	engineFlags
 	roleFlags
 	serverFlags
@@ -40,43 +43,51 @@ type workerCommand struct {
 	Devices    []string `hidden:""`
 	Restarts   int      `hidden:""`
 	LastError  string   `hidden:""`
+	// PartnerArg has the arguments of a prefill worker that shares this decode worker's process and device.
+	PartnerArg []string `hidden:"" sep:"none"`
 }
 
 func (c *workerCommand) Run(ctx context.Context, a app) error {
-	if c.DrainTimeout < 0 {
-		return errors.New("--drain-timeout cannot be negative")
-	}
-	members, err := c.loadCredentials(c.natsFlags)
-	if err != nil {
+	config, err := c.configure(a)
+	switch {
+	case err != nil:
 		return err
+	case c.external():
+		return c.serveExternal(ctx, config)
+	case len(c.PartnerArg) > 0:
+		return c.servePair(ctx, a, config)
+	default:
+		return c.serveInProcess(ctx, a, config)
+	}
+}
+
+// configure checks the flags, and opens the worker's port.
+func (c *workerCommand) configure(a app) (config workers.Config, err error) {
+	if c.DrainTimeout < 0 {
+		return config, errors.New("--drain-timeout cannot be negative")
+	}
+	config = c.workerConfig(a)
+	config.Members, err = c.loadCredentials(c.natsFlags)
+	if err != nil {
+		return config, err
 	}
 	c.Listen, err = resolveListen(c.Listen, c.NATS)
 	if err != nil {
-		return err
+		return config, err
 	}
-	if err := c.allow("--listen", c.Listen, members.Authenticated(), clusterRemedy); err != nil {
-		return err
+	if err := c.allow("--listen", c.Listen, config.Members.Authenticated(), clusterRemedy); err != nil {
+		return config, err
 	}
-	template, err := c.checkEngine()
+	config.ChatTemplate, err = c.checkEngine()
 	if err != nil {
-		return err
+		return config, err
 	}
-	listener, err := listen("--listen", c.Listen)
+	config.Listener, err = listen("--listen", c.Listen)
 	if err != nil {
-		return err
+		return config, err
 	}
-	config := c.workerConfig(a)
-	config.Members = members
-	config.ChatTemplate = template
-	config.Listener = listener
-	config.Advertise, err = advertisedAddress(c.Advertise, listener.Addr())
-	if err != nil {
-		return err
-	}
-	if c.external() {
-		return c.serveExternal(ctx, config)
-	}
-	return c.serveInProcess(ctx, a, config)
+	config.Advertise, err = advertisedAddress(c.Advertise, config.Listener.Addr())
+	return config, err
 }
 
 // checkEngine validates the flags for the chosen engine. It returns the chat template, if one is given.
@@ -124,6 +135,7 @@ func (c *workerCommand) checkExternal() error {
 func (c *workerCommand) workerConfig(a app) workers.Config {
 	config := workers.Config{
 		Role:            c.Role,
+		Elastic:         c.Roles == route.Elastic,
 		ID:              c.ID,
 		Model:           c.servedName(),
 		NATS:            c.NATS,
@@ -145,6 +157,9 @@ func (c *workerCommand) workerConfig(a app) workers.Config {
 			DiskBytes:   int64(c.KVDisk),
 			DiskDir:     cmp.Or(c.KVDiskDir, a.cacheDir),
 		},
+	}
+	if len(c.Cores) > 0 {
+		config.Cores = "CPU " + c.Cores.String()
 	}
 	if c.simulated() {
 		config.Link *= kvtransfer.Rate(c.SimSpeed)
@@ -201,9 +216,6 @@ func (c *workerCommand) serveInProcess(ctx context.Context, a app, config worker
 		return err
 	}
 	defer flush()
-	if len(c.Cores) > 0 {
-		config.Cores = "CPU " + c.Cores.String()
-	}
 	loader := &engineLoader{workerCommand: c, ctx: ctx, app: a}
 	defer loader.close()
 	if c.Role == roles.Prefill {
@@ -212,6 +224,44 @@ func (c *workerCommand) serveInProcess(ctx context.Context, a app, config worker
 		config.OpenDraft = loader.loadDraft
 	}
 	return workers.Serve(ctx, loader.load, config)
+}
+
+// servePair runs this decode worker and its partner on one copy of the weights. Only `up` and `demo` start such a pair.
+func (c *workerCommand) servePair(ctx context.Context, a app, decode workers.Config) error {
+	if c.Supervised {
+		ctx = supervisor.WhileParentLives(ctx)
+	} else if err := c.prepareEngine(ctx, a); err != nil {
+		return err
+	}
+	partner, err := parseArgs[workerCommand](c.PartnerArg)
+	if err != nil {
+		return fmt.Errorf("the prefill worker's arguments: %w", err)
+	}
+	// The secret came in the environment, which parseArgs does not read.
+	partner.credentialFlags = c.credentialFlags
+	prefill, err := partner.configure(a)
+	if err != nil {
+		return err
+	}
+	flushPrefill, err := partner.observe(ctx, &prefill)
+	if err != nil {
+		return err
+	}
+	defer flushPrefill()
+	flushDecode, err := c.observe(ctx, &decode)
+	if err != nil {
+		return err
+	}
+	defer flushDecode()
+
+	// The two are measured one after the other, and each has the whole device.
+	prefill.CalibrationTime /= 2
+	loader := &engineLoader{workerCommand: c, ctx: ctx, app: a}
+	defer loader.close()
+	if c.DraftModel != "" {
+		decode.OpenDraft = loader.loadDraft
+	}
+	return workers.ServePair(ctx, func() (engine.Pauser, engine.Engine, error) { return loader.loadPair(&partner) }, prefill, decode)
 }
 
 // prepareEngine does for a standalone worker what `up` does for its own: it finds the library, and hides the GPUs not in --gpus.

@@ -123,7 +123,7 @@ func TestBatchWorkIsPreemptedIntoTheStore(t *testing.T) {
 		urgent.result()
 		wantSameAnswer(t, batch.result(), want)
 		recomputed := w.counts().computed - 1029 - 10
-		if first := <-calls; first[0] != 9 || batch.reply.GetRecord().GetPreemptions() != 1 || (recomputed == 0) != (store > 1) ||
+		if first := <-calls; first[0] != 10 || batch.reply.GetRecord().GetPreemptions() != 1 || (recomputed == 0) != (store > 1) ||
 			batch.reply.GetUsage().GetCachedTokens() != 0 {
 			t.Errorf(
 				"%s: the next call had %d tokens, %d were computed again, and the record is %v",
@@ -349,7 +349,7 @@ func TestHowLongAPromptHoldsUpAStream(t *testing.T) {
 		return most
 	}
 	got := []int{stall(route.Always, 0), stall(route.Never, 64), stall(route.Never, 256), stall(route.Never, sched.Unchunked)}
-	if !slices.Equal(got, []int{0, 64, 256, prompt - 1}) {
+	if !slices.Equal(got, []int{0, 64, 256, prompt}) {
 		t.Errorf("split, in chunks of 64 and 256, and unchunked: %d", got)
 	}
 }

@@ -168,11 +168,8 @@ func (c *cluster) addSim(config workers.Config, e sim.Config) *worker {
 	return w
 }
 
-// openEngine also returns what closes the engine.
-type openEngine func(context.Context) (_ engine.Engine, release func(), _ error)
-
-// start starts a worker that opens its engine only when load is called. load returns once the gateway knows the warm worker.
-func (c *cluster) start(config workers.Config, open openEngine) (w *worker, load func()) {
+// complete fills in what a test leaves out of a worker's config.
+func (c *cluster) complete(config workers.Config) workers.Config {
 	config.ID = cmp.Or(config.ID, config.Role)
 	config.Model = cmp.Or(config.Model, "tiny")
 	config.Cache.Bytes = cmp.Or(config.Cache.Bytes, 64<<20)
@@ -182,6 +179,15 @@ func (c *cluster) start(config workers.Config, open openEngine) (w *worker, load
 	if config.Listener == nil {
 		config.Listener = listen(c.t)
 	}
+	return config
+}
+
+// openEngine also returns what closes the engine.
+type openEngine func(context.Context) (_ engine.Engine, release func(), _ error)
+
+// start starts a worker that opens its engine only when load is called. load returns once the gateway knows the warm worker.
+func (c *cluster) start(config workers.Config, open openEngine) (w *worker, load func()) {
+	config = c.complete(config)
 	w = &worker{spy: &spy{ctx: c.t.Context()}, id: config.ID}
 	allowed, opened := make(chan struct{}), make(chan error, 1)
 	wanted, cancel := context.WithCancel(c.t.Context())

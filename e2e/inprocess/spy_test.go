@@ -79,7 +79,7 @@ func (s *spy) setLength(slot, length int) {
 func (s *spy) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
 	s.mu.Lock()
 	s.seen.calls++
-	if spans[0].Logits {
+	if spans[0].IsStep() {
 		s.seen.exported = 0
 	}
 	s.seen.widestBatch = max(s.seen.widestBatch, len(spans))
@@ -108,9 +108,9 @@ func (s *spy) say(text string) {
 	first := -1
 	s.set(hooks{logits: func(span engine.Span, logits []float32) {
 		if first < 0 {
-			first = span.Start
+			first = span.Start + len(span.Tokens) - span.Drafts - 1
 		}
-		if at := span.Start - first; at < len(text) {
+		if at := span.Start + len(span.Tokens) - span.Drafts - 1 - first; at < len(text) {
 			logits[text[at]] += 1000
 		} else {
 			logits[testkit.EndToken] += 1000

@@ -83,6 +83,7 @@ func (s seriesWriter) load(w *batonv1.Worker) {
 	capacity := w.GetCapacity()
 	s.gauge("worker_waiting", "Sequences without a slot.", float64(load.GetWaiting()))
 	s.gauge("worker_running", "Sequences with a slot.", float64(load.GetRunning()))
+	s.gauge("worker_borrowed", "Sequences of the other role's phase, with a slot or without.", float64(load.GetBorrowed()))
 	s.gauge("worker_slots", "Sequences that the engine holds at most.", float64(capacity.GetSlots()))
 	s.gauge("worker_backlog_tokens", "Prompt tokens that are yet to be computed.", float64(load.GetBacklogTokens()))
 	kvUsage := float64(load.GetReservedKvTokens()) / float64(max(1, capacity.GetKvTokens()))
@@ -125,6 +126,8 @@ func (s seriesWriter) work(w *batonv1.Worker) {
 	if w.GetServer() != nil {
 		return
 	}
+	s.counter("worker_borrowed_sequences", "Sequences of the other role's phase that the worker took.",
+		float64(counters.GetBorrowedSequences()))
 	s.counter("worker_steps", "Decode steps.", float64(counters.GetSteps()))
 	s.counter("worker_step_sequences", "Sequences of all decode steps; divided by the steps, the batch size.",
 		float64(counters.GetStepSequences()))

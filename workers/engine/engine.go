@@ -47,6 +47,14 @@ type Preparer interface {
 	Prepare() bool
 }
 
+// Pauser is an engine that can let another engine use its device in the middle of a call.
+type Pauser interface {
+	Engine
+	// OnPause has Compute call pause between the model's layers, on the goroutine that called Compute.
+	// pause may use other engines, but not this one.
+	OnPause(pause func())
+}
+
 // Span is one sequence's part of a batch: a prefill chunk, or a decode step's token and its drafts.
 type Span struct {
 	Slot int
@@ -59,6 +67,9 @@ type Span struct {
 	// of its last Drafts+1 tokens, and each row is as long as the vocabulary.
 	Drafts int
 }
+
+// IsStep reports whether the span is part of a decode step, and not of a prefill chunk. A prompt's last chunk asks for logits too.
+func (s Span) IsStep() bool { return s.Logits && len(s.Tokens) == s.Drafts+1 }
 
 // Info describes a loaded, warm engine.
 type Info struct {
@@ -79,6 +90,8 @@ type Info struct {
 	// ChunkTile is the tile size of the attention kernel, or 0 if it has none. After a long context, a prefill chunk costs
 	// as much as if its length were rounded up to a multiple of this.
 	ChunkTile int
+	// Pauses is at how many places, at most, a Pauser's Compute pauses.
+	Pauses int
 	// MaxDrafts is the most draft tokens that a step can check while giving the same logits as single steps. 0 means no limit.
 	MaxDrafts int
 	// KVTypeReason says why the engine chose its KV type. It is empty if the configuration named the type.

@@ -13,7 +13,8 @@ import (
 )
 
 // These index the list of arms: colocated Baton, llama-server and Baton at their defaults, and then the tuned llama-servers.
-const colocatedArm, peerArm, batonArm, firstTunedArm = 0, 1, 2, 3
+// The last of those has several replicas, and is left out on a GPU.
+const colocatedArm, peerArm, batonArm, firstTunedArm, replicasArm = 0, 1, 2, 3, 4
 
 // row has one measure's times, by arm and then by round.
 type row struct {
@@ -31,9 +32,9 @@ func (r row) ratio(above, below int) string {
 	return fmt.Sprintf("%.2f (%.2f–%.2f)", math.Exp(mean.Value), math.Exp(*mean.Low), math.Exp(*mean.High))
 }
 
-// bestPeer is the llama-server arm with the lowest median.
-func (r row) bestPeer() int {
-	medians := r.medians()
+// bestPeer is the llama-server arm with the lowest median, among so many of the first arms.
+func (r row) bestPeer(arms int) int {
+	medians := r.medians()[:arms]
 	best := peerArm
 	for arm := firstTunedArm; arm < len(medians); arm++ {
 		if medians[arm] < medians[best] {
@@ -75,7 +76,8 @@ func (s scorecard) String() string {
 // defaults is the main table: Baton at its defaults beside each llama-server.
 func (s scorecard) defaults() [][]string {
 	heading := slices.Concat(
-		[]string{"", s.arms[batonArm], s.arms[peerArm]}, s.arms[firstTunedArm:], []string{"Baton ÷ defaults", "Baton ÷ the best"})
+		[]string{"", s.arms[batonArm], s.arms[peerArm]}, s.arms[firstTunedArm:],
+		[]string{"Baton ÷ defaults", "Baton ÷ the best single server", "Baton ÷ the best"})
 	table := [][]string{heading}
 	for _, r := range s.rows {
 		if r.name == tokenAfterLongPrompt {
@@ -86,7 +88,10 @@ func (s scorecard) defaults() [][]string {
 		for _, median := range medians[firstTunedArm:] {
 			cells = append(cells, formatTime(median))
 		}
-		table = append(table, append(cells, r.ratio(batonArm, peerArm), r.ratio(batonArm, r.bestPeer())))
+		for _, peer := range []int{peerArm, r.bestPeer(replicasArm), r.bestPeer(len(s.arms))} {
+			cells = append(cells, r.ratio(batonArm, peer))
+		}
+		table = append(table, cells)
 	}
 	return table
 }

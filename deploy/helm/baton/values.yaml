@@ -19,6 +19,8 @@ drainSeconds: 20
 gateway:
   replicas: 2
   split: auto
+  # elastic lends a worker to the other role where that pays; fixed keeps each to its role.
+  roles: elastic
   # The interactive class's objectives.
   ttft: 1s
   itl: 100ms

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -15,6 +16,7 @@ import (
 )
 
 // Autoscaler advises how many workers each model needs. It reads the workers' own totals, so it sees the load of all gateways.
+// Work counts toward the role of its phase, whichever worker ran it, so a role that borrows workers is advised more of its own.
 type Autoscaler struct {
 	registry   *Registry
 	split      route.Split
@@ -55,6 +57,9 @@ func (a *Autoscaler) addDemand(w *batonv1.Worker, previous, current *batonv1.Wor
 		load.decoder = w
 	} else {
 		load.splits = a.split != route.Never
+		if w.GetElastic() {
+			load.decoder = cmp.Or(load.decoder, w)
+		}
 	}
 	before, after := previous.GetTotals(), current.GetTotals()
 	if before == nil || after == nil {
@@ -77,10 +82,12 @@ func (a *Autoscaler) Tick(now time.Time) {
 	defer a.mu.Unlock()
 	maps.DeleteFunc(a.models, func(model string, _ *modelLoad) bool { return !slices.Contains(a.registry.known, model) })
 	for _, m := range a.registry.members {
-		if load := a.models[m.GetModel()]; load != nil && m.GetRole() == roles.Decode {
+		if load := a.models[m.GetModel()]; load != nil && a.registry.CanDecode(m.Worker) {
 			load.demand.Streams += float64(m.work.GetStreams())
 			load.demand.Context += float64(m.work.GetContextTokens())
-			load.demand.Waiting += float64(m.GetLoad().GetWaiting())
+			// The waiting sequences of an elastic worker may be prefill jobs.
+			notStreaming := m.GetLoad().GetWaiting() + m.GetLoad().GetRunning() - m.work.GetJobs() - m.work.GetStreams()
+			load.demand.Waiting += float64(max(0, min(m.GetLoad().GetWaiting(), notStreaming)))
 		}
 	}
 	for _, load := range a.models {

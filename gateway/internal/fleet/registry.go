@@ -37,6 +37,8 @@ const maxModels = 1024
 type Registry struct {
 	log     *slog.Logger
 	changed func(workers []*batonv1.Worker)
+	// Lends makes elastic prefill workers count as workers that can decode. It is set before the registry is used.
+	Lends bool
 
 	mu      sync.Mutex
 	members []*member // sorted by id
@@ -306,11 +308,36 @@ func (r *Registry) workers() (workers []*batonv1.Worker) {
 	return workers
 }
 
-// Decoders returns a model's decode workers that take new work.
+// Work returns a worker's latest report of its load, or nil if there is none. It must not be changed.
+func (r *Registry) Work(incarnation string) *batonv1.Work {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if m := r.find(incarnation); m != nil {
+		return m.work
+	}
+	return nil
+}
+
+// CanDecode reports whether a worker may be given streams.
+func (r *Registry) CanDecode(w *batonv1.Worker) bool {
+	return w.GetRole() == roles.Decode || r.Lends && w.GetElastic()
+}
+
+// Decoders returns a model's workers that can decode and take new work.
 func (r *Registry) Decoders(model string) []*batonv1.Worker {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.ready(model, roles.Decode)
+	return r.decoders(model)
+}
+
+func (r *Registry) decoders(model string) []*batonv1.Worker {
+	workers := make([]*batonv1.Worker, 0, len(r.members))
+	for _, m := range r.members {
+		if m.takesWork() && m.GetModel() == model && r.CanDecode(m.Worker) {
+			workers = append(workers, m.Worker)
+		}
+	}
+	return workers
 }
 
 // ready returns the workers that are warm and not draining.
@@ -342,17 +369,17 @@ func (r *Registry) Models() (models []*batonv1.Model) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, name := range slices.Sorted(slices.Values(r.known)) {
-		decoders := r.ready(name, roles.Decode)
+		decoders := r.decoders(name)
 		model := &batonv1.Model{
 			Id:             name,
 			PrefillWorkers: int32(len(r.ready(name, roles.Prefill))),
-			DecodeWorkers:  int32(len(decoders)),
+			DecodeWorkers:  int32(len(r.ready(name, roles.Decode))),
 			Loading:        r.loading(name),
 		}
 		for _, decoder := range decoders {
 			model.ContextTokens = max(model.ContextTokens, decoder.GetCapacity().GetContextTokens())
 		}
-		if model.GetDecodeWorkers() > 0 || model.GetLoading() {
+		if len(decoders) > 0 || model.GetLoading() {
 			models = append(models, model)
 		}
 	}
@@ -384,7 +411,7 @@ func (r *Registry) Loading(model string) bool {
 func (r *Registry) loading(model string) bool {
 	coming := slices.Contains(r.expected, model)
 	for _, m := range r.members {
-		if m.GetModel() != model || m.GetRole() != roles.Decode {
+		if m.GetModel() != model || !r.CanDecode(m.Worker) {
 			continue
 		}
 		if m.takesWork() && !m.suspect {
@@ -400,7 +427,7 @@ func (r *Registry) loading(model string) bool {
 func (r *Registry) AwaitLoaded(ctx context.Context, limit time.Duration, models ...string) bool {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	loaded := func(model string) bool { return len(r.ready(model, roles.Decode)) > 0 && !r.loading(model) }
+	loaded := func(model string) bool { return len(r.decoders(model)) > 0 && !r.loading(model) }
 	for {
 		r.mu.Lock()
 		done := slices.ContainsFunc(models, loaded) || !slices.ContainsFunc(models, r.loading)

@@ -30,7 +30,8 @@ type Reservations struct {
 
 // inFlightLoad is this gateway's work on one worker.
 type inFlightLoad struct {
-	requests int
+	// jobs counts the prefill jobs among the requests.
+	requests, jobs int
 	// unreported are the requests that no report of the worker has shown yet, by ticket.
 	unreported map[uint64]route.InFlightLoad
 }
@@ -69,6 +70,7 @@ func (r *Reservations) Reserve(model string, ticket uint64, plan func(route.View
 	reservation := &Reservation{Plan: planned, Ticket: ticket, owner: r}
 	r.add(&reservation.Decode, ticket)
 	r.add(&reservation.Prefill, ticket)
+	r.countJobs(reservation.Prefill, 1)
 	return reservation, nil
 }
 
@@ -85,9 +87,10 @@ func (r *Reservations) view(model string) route.View {
 			continue
 		}
 		c := &candidates[i]
-		*c = route.Candidate{Worker: m.Worker, Work: m.work, Age: now.Sub(m.reportedAt).Seconds(), Cache: &m.cache}
+		*c = route.Candidate{Worker: m.Worker, Work: m.work, Age: now.Sub(m.reportedAt).Seconds(), Cache: &m.cache, OffBus: m.offBus()}
 		if load := r.loads[m.GetIncarnation()]; load != nil {
 			c.Requests = load.requests
+			c.Jobs = load.jobs
 			c.Unreported = slices.AppendSeq(c.Unreported, maps.Values(load.unreported))
 		}
 		if m.GetRole() == roles.Prefill {
@@ -113,6 +116,12 @@ func (r *Reservations) add(a *route.Assignment, ticket uint64) {
 	}
 	load.requests++
 	load.unreported[ticket] = a.InFlightLoad
+}
+
+func (r *Reservations) countJobs(prefill route.Assignment, change int) {
+	if prefill.Candidate != nil {
+		r.loads[prefill.GetIncarnation()].jobs += change
+	}
 }
 
 // subtract undoes add.
@@ -169,6 +178,7 @@ func (r *Reservation) PrefillDone() {
 	r.prefillDone = true
 	r.owner.mu.Lock()
 	defer r.owner.mu.Unlock()
+	r.owner.countJobs(r.Prefill, -1)
 	r.owner.subtract(r.Prefill, r.Ticket)
 	if r.Decode.Candidate != nil {
 		delete(r.owner.loads[r.Decode.GetIncarnation()].unreported, r.Ticket)

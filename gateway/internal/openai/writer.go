@@ -5,6 +5,8 @@ import (
 	"cmp"
 	"encoding/json"
 
+	"github.com/go-json-experiment/json/jsontext"
+
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/sse"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -83,6 +85,8 @@ type streamWriter struct {
 	format       replyFormat
 	includeUsage bool
 	choices      map[int32]*streamedChoice
+	// quoted is writeText's buffer.
+	quoted []byte
 }
 
 // streamedChoice is what has been sent of one choice.
@@ -196,11 +200,9 @@ func (s *streamWriter) writeText(streamed *streamedChoice, model string, delta *
 		streamed.prefix = empty[:at]
 		streamed.suffix = empty[at+len(`""`):]
 	}
-	quoted, err := json.Marshal(delta.GetText())
-	if err != nil {
-		return err
-	}
-	s.events.Event("", streamed.prefix, quoted, streamed.suffix)
+	// The only error is for invalid UTF-8, which is then replaced, as encoding/json does.
+	s.quoted, _ = jsontext.AppendQuote(s.quoted[:0], delta.GetText())
+	s.events.Event("", streamed.prefix, s.quoted, streamed.suffix)
 	return nil
 }
 

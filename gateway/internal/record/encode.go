@@ -73,6 +73,7 @@ func (f *fields) addRecord(r *batonv1.Record) {
 	f.number("energy_joules", r.EnergyJoules)
 	f.number("joules_per_token", r.JoulesPerToken)
 	f.list("throttled_workers", r.GetThrottledWorkers(), ifSet)
+	f.list("borrowed_workers", r.GetBorrowedWorkers(), ifSet)
 	// The JSON shows that a count is unknown by leaving it out. The log line leaves out every zero, so it has to name them.
 	if !f.keepZeros {
 		f.list("unknown", r.GetUnknown(), ifSet)

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/route"
@@ -88,6 +89,15 @@ type routing struct {
 	predictedTTFTMs *float64
 	// throttled has the ids of the chosen workers whose GPUs were throttled.
 	throttled []string
+	// borrowed has the ids of the workers that ran the other role's phase, over all attempts.
+	borrowed []string
+}
+
+// noteBorrowed counts a worker as borrowed if it has the given role.
+func (r *routing) noteBorrowed(w *batonv1.Worker, otherRole string) {
+	if w.GetRole() == otherRole && !slices.Contains(r.borrowed, w.GetId()) {
+		r.borrowed = append(r.borrowed, w.GetId())
+	}
 }
 
 // reports has what the decode workers said about the prompt. A worker's later report replaces its earlier one.
@@ -133,6 +143,7 @@ func (t *Timeline) Routed(now time.Time, plan route.Plan) {
 		r.reason = plan.Reason
 		r.predictedTTFTMs = new(stats.Milliseconds(now.Sub(t.origin.Arrived) + cost.Duration(plan.TTFT)))
 	}
+	r.noteBorrowed(r.decoder, roles.Prefill)
 	r.throttled = nil
 	for _, c := range []*route.Candidate{plan.Prefill.Candidate, plan.Decode.Candidate} {
 		if c != nil && route.Slowdown(c.Worker) > 1 {
@@ -144,8 +155,11 @@ func (t *Timeline) Routed(now time.Time, plan route.Plan) {
 	}
 }
 
-// JobAccepted notes which prefill worker took the current attempt's job.
-func (t *Timeline) JobAccepted(prefiller *batonv1.Worker) { t.routing.prefiller = prefiller.GetId() }
+// JobAccepted notes which worker took the current attempt's job.
+func (t *Timeline) JobAccepted(prefiller *batonv1.Worker) {
+	t.routing.prefiller = prefiller.GetId()
+	t.routing.noteBorrowed(prefiller, roles.Decode)
+}
 
 // HandOffFailed notes why the decode worker gave up pulling KV from the worker that took the job.
 func (t *Timeline) HandOffFailed(reason string) {
@@ -210,6 +224,12 @@ func (t *Timeline) AttemptFailed(reason string) {
 	t.FallBack(kind, reason)
 }
 
+// Moved notes that the stream leaves its worker as planned, which is no fallback.
+func (t *Timeline) Moved() {
+	t.EndAttempt()
+	t.tokensBeforeAttempt = t.tokens.count
+}
+
 // EndAttempt closes the current decode worker's report: it counts the report's fallbacks, and adds its figures to the sums.
 func (t *Timeline) EndAttempt() {
 	r := &t.reports
@@ -243,6 +263,7 @@ func (t *Timeline) Record() *batonv1.Record {
 		Reason:           t.routing.reason,
 		PredictedTtftMs:  t.routing.predictedTTFTMs,
 		ThrottledWorkers: t.routing.throttled,
+		BorrowedWorkers:  t.routing.borrowed,
 		Migrations:       t.migrations,
 		Warnings:         t.warnings,
 	}

@@ -28,13 +28,23 @@ type attempt struct {
 // and then waits for a lease. Otherwise it computes the prompt itself, and its first answer is a token. The caller closes the attempt.
 // The other end of the stream is DecodeService.Decode in workers/internal/session/decode.go.
 func startAttempt(ctx context.Context, workers Workers, gen *generation, placed *placement) (*attempt, error) {
-	call, err := workers.Decode(ctx, placed.decoder())
+	a := &attempt{gen: gen, placed: placed, call: placed.standby, started: time.Now(), tokensAtStart: gen.timeline.Tokens()}
+	if placed.standby != nil {
+		a.takeOver()
+		return a, nil
+	}
+	var err error
+	a.call, err = workers.Decode(ctx, placed.decoder())
 	if err != nil {
 		return nil, classify(ctx, "decode", placed.decoder(), err, retry.Call{Connected: false})
 	}
-	a := &attempt{gen: gen, placed: placed, call: call, started: time.Now(), tokensAtStart: gen.timeline.Tokens()}
+	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: decodeStart(gen, placed)}})
+	return a, nil
+}
+
+func decodeStart(gen *generation, placed *placement) *batonv1.DecodeStart {
 	p := gen.prompt
-	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: &batonv1.DecodeStart{
+	return &batonv1.DecodeStart{
 		Incarnation: placed.decoder().GetIncarnation(),
 		Prompt:      p.tokens,
 		Resume:      placed.input.resume,
@@ -46,8 +56,21 @@ func startAttempt(ctx context.Context, workers Workers, gen *generation, placed 
 		Urgency: gen.urgency(placed.Ticket),
 		AwaitKv: placed.isSplit(),
 		Cache:   p.cache.decodePlan(placed),
-	}}})
-	return a, nil
+
+		AcceptsTokens: true,
+	}
+}
+
+// takeOver gives the target of a live migration the tokens that came while it stood by.
+func (a *attempt) takeOver() {
+	known := a.placed.input.resume[0]
+	tokens := a.gen.choices[known.GetIndex()].tokens[len(known.GetTokens()):]
+	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_TakeOver{TakeOver: &batonv1.TakeOver{Tokens: tokens}}})
+}
+
+// askToSave asks the source of a live migration to make its KV ready to be fetched, and perhaps to stop.
+func (a *attempt) askToSave(stop bool) {
+	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_SaveKv{SaveKv: &batonv1.SaveKV{Stop: stop}}})
 }
 
 // close ends the stream, which makes the worker free the prompt's slot.
@@ -79,6 +102,14 @@ func (a *attempt) fail(ctx context.Context, err error) error {
 		Elapsed:       time.Since(a.started),
 		PredictedTTFT: cost.Duration(a.placed.TTFT),
 	})
+}
+
+// tokensIn returns the tokens of a message that has one or several.
+func tokensIn(message *batonv1.DecodeResponse) []*batonv1.Token {
+	if token := message.GetToken(); token != nil {
+		return []*batonv1.Token{token}
+	}
+	return message.GetTokens().GetTokens()
 }
 
 // passOn passes a token on to the client, and reports whether all the prompt's choices have finished.

@@ -110,8 +110,12 @@ func (h *handOff) offer(ctx context.Context, reservation *fleet.Reservation) (*b
 }
 
 // tokenArrived ends the hand-off, since a token proves that the decode worker has the prompt's KV. Later calls do nothing.
-// The job is cancelled even after a successful pull, when that does nothing, because the decode worker may have computed the KV itself.
-func (h *handOff) tokenArrived() {
+// A job whose blocks the worker has pulled has ended with that pull, so only another job needs to be cancelled.
+func (h *handOff) tokenArrived(report *batonv1.DecodeReport) {
+	if h.state == prefilling && report.GetKvBytes() > 0 && report.GetFallback() == "" {
+		h.state = idle
+		h.reservation.PrefillDone()
+	}
 	h.endJob()
 	h.placed.PrefillDone()
 }

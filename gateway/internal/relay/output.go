@@ -113,7 +113,7 @@ func (g *generation) resumeRules() retry.Stream {
 	p := g.prompt
 	return retry.Stream{
 		Previous:     g.lastDecoder,
-		TargetLength: len(p.tokens) + p.maxTokens() - 1,
+		TargetLength: p.targetLength(),
 		HasGrammar:   p.format.GetCalls() != nil || formats.IsJSON(p.Parameters.GetResponseFormat()),
 	}
 }

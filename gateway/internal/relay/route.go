@@ -13,6 +13,7 @@ import (
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/fleet"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/cost"
@@ -39,7 +40,7 @@ type input struct {
 	resume []*batonv1.BegunAnswer
 	// resumeRules says which decode workers can continue that output.
 	resumeRules retry.Stream
-	// kvSource, if set, is a draining decode worker that still has the KV of all these tokens.
+	// kvSource, if set, is the worker that the stream is leaving, which still has the KV of all these tokens.
 	kvSource *batonv1.Worker
 }
 
@@ -47,6 +48,16 @@ type input struct {
 type placement struct {
 	*fleet.Reservation
 	input *input
+	// standby, if set, is a stream to the decode worker that a live migration has opened, and that waits to take over.
+	standby DecodeCall
+}
+
+// release ends a placement that no attempt has taken up.
+func (p *placement) release() {
+	if p.standby != nil {
+		p.standby.Close()
+	}
+	p.Release()
 }
 
 func (p *placement) decoder() *batonv1.Worker { return p.Decode.Worker }
@@ -61,8 +72,10 @@ type router struct {
 	gen    *generation
 	// failedPrefillers has the incarnations whose hand-offs of this prompt failed.
 	failedPrefillers []string
-	// migration, if set, is where the next attempt goes. prepareMigration chose it before the previous attempt was given up.
+	// migration, if set, is where the next attempt goes. The migrator chose it before the previous attempt was given up.
 	migration *placement
+	// triedMoveBack is set once a move back has begun. A prompt gets only one, so it can neither flap nor return to a worker that failed.
+	triedMoveBack bool
 }
 
 // place chooses the workers for the attempt that starts now, leaving out the excluded incarnations. The caller releases the result.
@@ -111,7 +124,8 @@ func (r *router) choose(in *input, limits constraints) (*placement, error) {
 }
 
 func (r *router) plan(view route.View, in *input, limits constraints) (route.Plan, error) {
-	var decoders []*batonv1.Worker
+	view = r.lend(view)
+	decoders := make([]*batonv1.Worker, 0, len(view.Decoders))
 	for _, c := range view.Decoders {
 		if limits.allowed(c) && in.resumeRules.CanResumeOn(c.Worker) {
 			decoders = append(decoders, c.Worker)
@@ -147,11 +161,21 @@ func (r *router) plan(view route.View, in *input, limits constraints) (route.Pla
 	return plan, nil
 }
 
+// lend offers elastic workers to the other role, if the operator's settings allow that.
+// A request that is pinned tests the link between two workers, and so needs each in its role.
+func (r *router) lend(view route.View) route.View {
+	if !r.config.Registry.Lends || r.gen.prompt.pinnedTo != nil {
+		return view
+	}
+	return view.Lend(r.gen.prompt.targetLength())
+}
+
 // choosePrefiller chooses another prefill worker for an attempt whose decode worker has already reserved its slot.
 func (r *router) choosePrefiller(placed *placement, excluded []string) (*fleet.Reservation, error) {
 	return r.config.Reservations.Reserve(r.gen.prompt.target.Model, placed.Ticket, func(view route.View) (route.Plan, error) {
+		view = r.lend(view)
 		view.Decoders = []*route.Candidate{{Worker: placed.decoder()}}
-		view.Prefillers = r.usablePrefillers(view.Prefillers, excluded)
+		view.Prefillers = r.usablePrefillers(view.Prefillers, append(excluded, placed.decoder().GetIncarnation()))
 		plan := route.Route(r.config.Router, route.Always, view, r.describe(placed.input))
 		return route.Plan{Prefill: plan.Prefill}, plan.Obstacle
 	})
@@ -180,6 +204,39 @@ func (r *router) describe(in *input) route.Request {
 	}
 }
 
+// chooseMoveBack returns a place for a stream that should leave the worker that it has borrowed, or else nil.
+// The placement has no input yet.
+func (r *router) chooseMoveBack(from *batonv1.Worker) *placement {
+	if !route.MayMoveBack(from, r.config.Registry.Work(from.GetIncarnation())) {
+		return nil
+	}
+	p := r.gen.prompt
+	generated := r.gen.timeline.Tokens()
+	stream := route.Request{
+		Tokens: len(p.tokens) + generated, MaxTokens: p.maxTokens() - generated, Class: p.class, ITL: p.objective.ITL.Seconds(),
+	}
+	rules := r.gen.resumeRules()
+	suspects := r.config.Registry.Suspects()
+	reservation, err := r.config.Reservations.Reserve(p.target.Model, rand.Uint64(), func(view route.View) (route.Plan, error) {
+		view = r.lend(view)
+		view.Decoders = slices.DeleteFunc(view.Decoders, func(c *route.Candidate) bool {
+			return !rules.CanMigrateLiveTo(c.Worker) || slices.Contains(suspects, c.GetIncarnation())
+		})
+		to := route.MoveBack(view, from.GetIncarnation(), stream)
+		if to == nil {
+			return route.Plan{}, errStay
+		}
+		return route.PlanMove(to, stream), nil
+	})
+	if err != nil {
+		return nil
+	}
+	r.triedMoveBack = true
+	return &placement{Reservation: reservation}
+}
+
+var errStay = errors.New("the stream stays where it is")
+
 // objectiveMissed is the reason of the error that checkObjective returns.
 const objectiveMissed = "objective_missed"
 
@@ -204,7 +261,7 @@ func missesObjective(err error) bool {
 // close releases a migration that no attempt took up.
 func (r *router) close() {
 	if r.migration != nil {
-		r.migration.Release()
+		r.migration.release()
 	}
 }
 
@@ -224,3 +281,5 @@ func prefer(workers []*batonv1.Worker, good func(*batonv1.Worker) bool) []*baton
 func preferUnsuspected(workers []*batonv1.Worker, suspects []string) []*batonv1.Worker {
 	return prefer(workers, func(w *batonv1.Worker) bool { return !slices.Contains(suspects, w.GetIncarnation()) })
 }
+
+func hasDecodeRole(w *batonv1.Worker) bool { return w.GetRole() == roles.Decode }

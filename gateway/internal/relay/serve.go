@@ -16,13 +16,15 @@
 // Workers are identified by their incarnation, a random id that is new at every start of a worker's process.
 //
 // Steps 3 to 6 are one attempt. When an attempt fails, retry.go starts another on a different decode worker, which resumes after the
-// tokens that the client already has. migrate.go moves a prompt off a worker that drains, and fallback.go asks another model or
-// endpoint when a model cannot answer at all. Package policy/retry makes the decisions for the first two.
+// tokens that the client already has. migrate.go moves a prompt off a worker that drains or that it has borrowed, and fallback.go
+// asks another model or endpoint when a model cannot answer at all.
+// Package policy/retry makes the decisions for the first two.
 package relay
 
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -180,6 +182,10 @@ func (r *Relay) servePrompt(ctx context.Context, p *prompt, since time.Time, out
 		if err == nil {
 			return nil
 		}
+		if errors.Is(err, errMovedBack) {
+			gen.timeline.Moved()
+			continue
+		}
 		if err := retries.afterFailure(ctx, err, gen.timeline.Timeline); err != nil {
 			return err
 		}
@@ -196,6 +202,8 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 	defer attempt.close()
 	handOff := &handOff{config: r.config, gen: gen, router: router, placed: placed}
 	defer handOff.endJob()
+	migrator := &migrator{config: r.config, router: router, attempt: attempt}
+	defer migrator.abandon()
 
 	for {
 		message, err := attempt.receive(ctx)
@@ -210,13 +218,16 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 				attempt.sendLease(handOff.dispatch(ctx))
 			}
 
-		case *batonv1.DecodeResponse_Token:
+		case *batonv1.DecodeResponse_Token, *batonv1.DecodeResponse_Tokens:
 			// Step 6: stream.
-			finished, err := attempt.passOn(kind.Token)
-			handOff.tokenArrived()
-			if finished || err != nil {
-				return err
+			for _, token := range tokensIn(message) {
+				finished, err := attempt.passOn(token)
+				handOff.tokenArrived(token.GetReport())
+				if finished || err != nil {
+					return err
+				}
 			}
+			migrator.afterToken()
 
 		case *batonv1.DecodeResponse_Released:
 			// The decode worker gave the lease up. It sends Reserved again if it wants another.
@@ -224,9 +235,14 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 
 		case *batonv1.DecodeResponse_Leaving:
 			// The decode worker is draining. It goes on serving the prompt, and asks again, until there is a better place.
-			attempt.draining = true
-			if prepareMigration(ctx, r.config, router, placed.decoder()) {
-				return attempt.fail(ctx, errDraining)
+			if err := migrator.leaving(ctx); err != nil {
+				return err
+			}
+
+		case *batonv1.DecodeResponse_Saved:
+			// A live migration goes a step further, or has reached the point at which its target takes over.
+			if err := migrator.saved(ctx); err != nil {
+				return err
 			}
 		}
 	}

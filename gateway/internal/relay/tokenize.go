@@ -82,7 +82,7 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 	if err != nil {
 		return nil, err
 	}
-	typical := decoders[0]
+	typical := prefer(decoders, hasDecodeRole)[0]
 	if index == 0 {
 		if err := api.ValidateTokenIDs("logit_bias", maps.Keys(req.Parameters.GetLogitBias()), typical.GetVocabularySize()); err != nil {
 			return nil, err
@@ -109,6 +109,8 @@ func tokenize(
 	for {
 		decoders := without(config.Registry.Decoders(model), retries.excluded())
 		decoders = preferUnsuspected(decoders, config.Registry.Suspects())
+		// A prefill worker may have been started without the chat template that the operator gave the decode workers.
+		decoders = prefer(decoders, hasDecodeRole)
 		if len(decoders) == 0 {
 			if err := retries.afterNoWorker(ctx, errNoDecoder, !req.hasFallback()); err != nil {
 				return nil, nil, err
@@ -162,6 +164,9 @@ func (p *prompt) eligibleDecoders(decoders []*batonv1.Worker, contextTokens int)
 	}
 	return slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return contextTokens > int(w.GetCapacity().GetContextTokens()) }), nil
 }
+
+// targetLength is the context that the prompt and its longest allowed output need.
+func (p *prompt) targetLength() int { return len(p.tokens) + p.maxTokens() - 1 }
 
 // mayUse is false only for the other workers of a request that is pinned.
 func (p *prompt) mayUse(w *batonv1.Worker) bool {

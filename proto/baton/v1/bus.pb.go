@@ -124,8 +124,16 @@ type Work struct {
 	// The KV tokens that the waiting requests will reserve when they are admitted.
 	WaitingKvTokens int64   `protobuf:"varint,7,opt,name=waiting_kv_tokens,json=waitingKvTokens,proto3" json:"waiting_kv_tokens,omitempty"`
 	Totals          *Totals `protobuf:"bytes,8,opt,name=totals,proto3" json:"totals,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The prefill jobs among the worker's waiting and running sequences.
+	Jobs int32 `protobuf:"varint,9,opt,name=jobs,proto3" json:"jobs,omitempty"`
+	// The predicted seconds of prefill that the worker was given in a second, over the last few seconds.
+	PrefillDemand float32 `protobuf:"fixed32,10,opt,name=prefill_demand,json=prefillDemand,proto3" json:"prefill_demand,omitempty"`
+	// The tokens whose KV hand-offs have yet to bring. They share the worker's link and its time for imports.
+	AwaitedTokens int64 `protobuf:"varint,11,opt,name=awaited_tokens,json=awaitedTokens,proto3" json:"awaited_tokens,omitempty"`
+	// The tokens that hand-offs were asked to bring in a second, over the last few seconds.
+	HandOffRate   float32 `protobuf:"fixed32,12,opt,name=hand_off_rate,json=handOffRate,proto3" json:"hand_off_rate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Work) Reset() {
@@ -214,6 +222,34 @@ func (x *Work) GetTotals() *Totals {
 	return nil
 }
 
+func (x *Work) GetJobs() int32 {
+	if x != nil {
+		return x.Jobs
+	}
+	return 0
+}
+
+func (x *Work) GetPrefillDemand() float32 {
+	if x != nil {
+		return x.PrefillDemand
+	}
+	return 0
+}
+
+func (x *Work) GetAwaitedTokens() int64 {
+	if x != nil {
+		return x.AwaitedTokens
+	}
+	return 0
+}
+
+func (x *Work) GetHandOffRate() float32 {
+	if x != nil {
+		return x.HandOffRate
+	}
+	return 0
+}
+
 // Pending is a request on one worker that has no first token yet.
 type Pending struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -297,7 +333,10 @@ type Totals struct {
 	PrefillSeconds  float64 `protobuf:"fixed64,2,opt,name=prefill_seconds,json=prefillSeconds,proto3" json:"prefill_seconds,omitempty"`
 	GeneratedTokens int64   `protobuf:"varint,3,opt,name=generated_tokens,json=generatedTokens,proto3" json:"generated_tokens,omitempty"`
 	// Decode requests by class, in the order realtime, interactive, batch.
-	Requests      []int64 `protobuf:"varint,4,rep,packed,name=requests,proto3" json:"requests,omitempty"`
+	Requests []int64 `protobuf:"varint,4,rep,packed,name=requests,proto3" json:"requests,omitempty"`
+	// The prefill jobs, and the choices of decode requests.
+	Jobs          int64 `protobuf:"varint,5,opt,name=jobs,proto3" json:"jobs,omitempty"`
+	Choices       int64 `protobuf:"varint,6,opt,name=choices,proto3" json:"choices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -358,6 +397,20 @@ func (x *Totals) GetRequests() []int64 {
 		return x.Requests
 	}
 	return nil
+}
+
+func (x *Totals) GetJobs() int64 {
+	if x != nil {
+		return x.Jobs
+	}
+	return 0
+}
+
+func (x *Totals) GetChoices() int64 {
+	if x != nil {
+		return x.Choices
+	}
+	return 0
 }
 
 // CacheReport lists the blocks that have entered and left a worker's prefix cache since its previous report. A
@@ -439,7 +492,9 @@ func (x *CacheReport) GetRemoved() []uint64 {
 type GatewayPresence struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// An id that is new with every start of the gateway.
-	Incarnation   string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Incarnation string `protobuf:"bytes,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// How many workers the gateway knows. The more there are, the longer each waits between two presence messages.
+	Workers       int32 `protobuf:"varint,2,opt,name=workers,proto3" json:"workers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -479,6 +534,13 @@ func (x *GatewayPresence) GetIncarnation() string {
 		return x.Incarnation
 	}
 	return ""
+}
+
+func (x *GatewayPresence) GetWorkers() int32 {
+	if x != nil {
+		return x.Workers
+	}
+	return 0
 }
 
 // PrefillCommand goes from a gateway to one prefill worker. Jobs and cancellations share a NATS subject, so that a
@@ -783,7 +845,7 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"\aleaving\x18\x02 \x01(\bR\aleaving\x12\x18\n" +
 	"\aloading\x18\x03 \x01(\bR\aloading\x12\"\n" +
 	"\x04work\x18\x04 \x01(\v2\x0e.baton.v1.WorkR\x04work\x12+\n" +
-	"\x05cache\x18\x05 \x01(\v2\x15.baton.v1.CacheReportR\x05cache\"\xa5\x02\n" +
+	"\x05cache\x18\x05 \x01(\v2\x15.baton.v1.CacheReportR\x05cache\"\xab\x03\n" +
 	"\x04Work\x12+\n" +
 	"\apending\x18\x01 \x03(\v2\x11.baton.v1.PendingR\apending\x12\x18\n" +
 	"\astreams\x18\x02 \x01(\x05R\astreams\x12%\n" +
@@ -793,24 +855,32 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"batchSlots\x12&\n" +
 	"\x0fbatch_kv_tokens\x18\x06 \x01(\x03R\rbatchKvTokens\x12*\n" +
 	"\x11waiting_kv_tokens\x18\a \x01(\x03R\x0fwaitingKvTokens\x12(\n" +
-	"\x06totals\x18\b \x01(\v2\x10.baton.v1.TotalsR\x06totals\"c\n" +
+	"\x06totals\x18\b \x01(\v2\x10.baton.v1.TotalsR\x06totals\x12\x12\n" +
+	"\x04jobs\x18\t \x01(\x05R\x04jobs\x12%\n" +
+	"\x0eprefill_demand\x18\n" +
+	" \x01(\x02R\rprefillDemand\x12%\n" +
+	"\x0eawaited_tokens\x18\v \x01(\x03R\rawaitedTokens\x12\"\n" +
+	"\rhand_off_rate\x18\f \x01(\x02R\vhandOffRate\"c\n" +
 	"\aPending\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x06R\x06ticket\x12\x10\n" +
 	"\x03due\x18\x02 \x01(\x02R\x03due\x12\x18\n" +
 	"\aseconds\x18\x03 \x01(\x02R\aseconds\x12\x14\n" +
-	"\x05marks\x18\x04 \x03(\x06R\x05marks\"\x92\x01\n" +
+	"\x05marks\x18\x04 \x03(\x06R\x05marks\"\xc0\x01\n" +
 	"\x06Totals\x12\x18\n" +
 	"\aprompts\x18\x01 \x01(\x03R\aprompts\x12'\n" +
 	"\x0fprefill_seconds\x18\x02 \x01(\x01R\x0eprefillSeconds\x12)\n" +
 	"\x10generated_tokens\x18\x03 \x01(\x03R\x0fgeneratedTokens\x12\x1a\n" +
-	"\brequests\x18\x04 \x03(\x03R\brequests\"q\n" +
+	"\brequests\x18\x04 \x03(\x03R\brequests\x12\x12\n" +
+	"\x04jobs\x18\x05 \x01(\x03R\x04jobs\x12\x18\n" +
+	"\achoices\x18\x06 \x01(\x03R\achoices\"q\n" +
 	"\vCacheReport\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\x04R\x06number\x12\x1a\n" +
 	"\bsnapshot\x18\x02 \x01(\bR\bsnapshot\x12\x14\n" +
 	"\x05added\x18\x03 \x03(\x06R\x05added\x12\x18\n" +
-	"\aremoved\x18\x04 \x03(\x06R\aremoved\"3\n" +
+	"\aremoved\x18\x04 \x03(\x06R\aremoved\"M\n" +
 	"\x0fGatewayPresence\x12 \n" +
-	"\vincarnation\x18\x01 \x01(\tR\vincarnation\"m\n" +
+	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x18\n" +
+	"\aworkers\x18\x02 \x01(\x05R\aworkers\"m\n" +
 	"\x0ePrefillCommand\x12(\n" +
 	"\x03job\x18\x01 \x01(\v2\x14.baton.v1.PrefillJobH\x00R\x03job\x12)\n" +
 	"\x06cancel\x18\x02 \x01(\v2\x0f.baton.v1.JobIDH\x00R\x06cancelB\x06\n" +

@@ -1765,9 +1765,12 @@ type Record struct {
 	TotalMs *float64 `protobuf:"fixed64,30,opt,name=total_ms,json=totalMs,proto3,oneof" json:"total_ms,omitempty"`
 	// The names of the fields that an external engine does not reveal. They are 0 here, and absent on the OpenAI
 	// routes.
-	Unknown       []string `protobuf:"bytes,31,rep,name=unknown,proto3" json:"unknown,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Unknown []string `protobuf:"bytes,31,rep,name=unknown,proto3" json:"unknown,omitempty"`
+	// The ids of the request's workers that ran the phase of the other role: a prefill worker that generated tokens, or
+	// a decode worker that took the prefill job.
+	BorrowedWorkers []string `protobuf:"bytes,32,rep,name=borrowed_workers,json=borrowedWorkers,proto3" json:"borrowed_workers,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Record) Reset() {
@@ -2013,6 +2016,13 @@ func (x *Record) GetTotalMs() float64 {
 func (x *Record) GetUnknown() []string {
 	if x != nil {
 		return x.Unknown
+	}
+	return nil
+}
+
+func (x *Record) GetBorrowedWorkers() []string {
+	if x != nil {
+		return x.BorrowedWorkers
 	}
 	return nil
 }
@@ -2891,6 +2901,12 @@ type Worker struct {
 	Server *EngineServer `protobuf:"bytes,26,opt,name=server,proto3" json:"server,omitempty"`
 	// The model's weights are random, so its times are real but its text means nothing.
 	RandomWeights bool `protobuf:"varint,27,opt,name=random_weights,json=randomWeights,proto3" json:"random_weights,omitempty"`
+	// The worker can run either phase, and its role is only its preference.
+	Elastic bool `protobuf:"varint,28,opt,name=elastic,proto3" json:"elastic,omitempty"`
+	// The incarnation of the worker with which this one shares a process, a device and its weights; empty if none.
+	Partner string `protobuf:"bytes,29,opt,name=partner,proto3" json:"partner,omitempty"`
+	// The worker can be either end of a live migration (see worker.proto).
+	MigratesLive  bool `protobuf:"varint,30,opt,name=migrates_live,json=migratesLive,proto3" json:"migrates_live,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3114,6 +3130,27 @@ func (x *Worker) GetRandomWeights() bool {
 	return false
 }
 
+func (x *Worker) GetElastic() bool {
+	if x != nil {
+		return x.Elastic
+	}
+	return false
+}
+
+func (x *Worker) GetPartner() string {
+	if x != nil {
+		return x.Partner
+	}
+	return ""
+}
+
+func (x *Worker) GetMigratesLive() bool {
+	if x != nil {
+		return x.MigratesLive
+	}
+	return false
+}
+
 // EngineServer describes a worker's external engine, a vLLM or SGLang server. A metric that the server does not
 // export is absent.
 type EngineServer struct {
@@ -3216,8 +3253,10 @@ type Counters struct {
 	SamplingSeconds float64 `protobuf:"fixed64,10,opt,name=sampling_seconds,json=samplingSeconds,proto3" json:"sampling_seconds,omitempty"`
 	// Tokens whose KV was not cached, because exporting it would have broken an ITL objective.
 	SkippedExportTokens int64 `protobuf:"varint,11,opt,name=skipped_export_tokens,json=skippedExportTokens,proto3" json:"skipped_export_tokens,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// The sequences of the other role's phase that the worker has taken.
+	BorrowedSequences int64 `protobuf:"varint,12,opt,name=borrowed_sequences,json=borrowedSequences,proto3" json:"borrowed_sequences,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Counters) Reset() {
@@ -3323,6 +3362,13 @@ func (x *Counters) GetSamplingSeconds() float64 {
 func (x *Counters) GetSkippedExportTokens() int64 {
 	if x != nil {
 		return x.SkippedExportTokens
+	}
+	return 0
+}
+
+func (x *Counters) GetBorrowedSequences() int64 {
+	if x != nil {
+		return x.BorrowedSequences
 	}
 	return 0
 }
@@ -4128,7 +4174,9 @@ type Load struct {
 	// The bytes in use in the block store's memory tier, including store_bytes.
 	CachedBytes int64 `protobuf:"varint,6,opt,name=cached_bytes,json=cachedBytes,proto3" json:"cached_bytes,omitempty"`
 	// The bytes in use in the block store's disk tier.
-	DiskBytes     int64 `protobuf:"varint,7,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	DiskBytes int64 `protobuf:"varint,7,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// The waiting and running sequences of the other role's phase: streams on a prefill worker, jobs on a decode worker.
+	Borrowed      int32 `protobuf:"varint,8,opt,name=borrowed,proto3" json:"borrowed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -4208,6 +4256,13 @@ func (x *Load) GetCachedBytes() int64 {
 func (x *Load) GetDiskBytes() int64 {
 	if x != nil {
 		return x.DiskBytes
+	}
+	return 0
+}
+
+func (x *Load) GetBorrowed() int32 {
+	if x != nil {
+		return x.Borrowed
 	}
 	return 0
 }
@@ -4379,7 +4434,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
-	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xc2\t\n" +
+	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xed\t\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -4416,7 +4471,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\timport_ms\x18\x1c \x01(\x01H\x04R\bimportMs\x88\x01\x01\x12 \n" +
 	"\tdecode_ms\x18\x1d \x01(\x01H\x05R\bdecodeMs\x88\x01\x01\x12\x1e\n" +
 	"\btotal_ms\x18\x1e \x01(\x01H\x06R\atotalMs\x88\x01\x01\x12\x18\n" +
-	"\aunknown\x18\x1f \x03(\tR\aunknownB\x10\n" +
+	"\aunknown\x18\x1f \x03(\tR\aunknown\x12)\n" +
+	"\x10borrowed_workers\x18  \x03(\tR\x0fborrowedWorkersB\x10\n" +
 	"\x0e_cold_start_msB\x14\n" +
 	"\x12_predicted_ttft_msB\x10\n" +
 	"\x0e_energy_joulesB\x13\n" +
@@ -4488,7 +4544,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\x05R\x05ready\x12\x18\n" +
-	"\adesired\x18\x04 \x01(\x05R\adesired\"\x99\a\n" +
+	"\adesired\x18\x04 \x01(\x05R\adesired\"\xf2\a\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -4518,7 +4574,10 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"last_error\x18\x19 \x01(\tR\tlastError\x12.\n" +
 	"\x06server\x18\x1a \x01(\v2\x16.baton.v1.EngineServerR\x06server\x12%\n" +
-	"\x0erandom_weights\x18\x1b \x01(\bR\rrandomWeights\"\xe1\x01\n" +
+	"\x0erandom_weights\x18\x1b \x01(\bR\rrandomWeights\x12\x18\n" +
+	"\aelastic\x18\x1c \x01(\bR\aelastic\x12\x18\n" +
+	"\apartner\x18\x1d \x01(\tR\apartner\x12#\n" +
+	"\rmigrates_live\x18\x1e \x01(\bR\fmigratesLive\"\xe1\x01\n" +
 	"\fEngineServer\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12#\n" +
 	"\rneeds_prefill\x18\x02 \x01(\bR\fneedsPrefill\x12\x1d\n" +
@@ -4529,7 +4588,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\b_waitingB\n" +
 	"\n" +
 	"\b_runningB\x11\n" +
-	"\x0f_kv_usage_ratio\"\xba\x03\n" +
+	"\x0f_kv_usage_ratio\"\xe9\x03\n" +
 	"\bCounters\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x03R\fpromptTokens\x12)\n" +
 	"\x10generated_tokens\x18\x02 \x01(\x03R\x0fgeneratedTokens\x12\x14\n" +
@@ -4542,7 +4601,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x0eexport_seconds\x18\t \x01(\x01R\rexportSeconds\x12)\n" +
 	"\x10sampling_seconds\x18\n" +
 	" \x01(\x01R\x0fsamplingSeconds\x122\n" +
-	"\x15skipped_export_tokens\x18\v \x01(\x03R\x13skippedExportTokens\"7\n" +
+	"\x15skipped_export_tokens\x18\v \x01(\x03R\x13skippedExportTokens\x12-\n" +
+	"\x12borrowed_sequences\x18\f \x01(\x03R\x11borrowedSequences\"7\n" +
 	"\x05Moved\x12\x14\n" +
 	"\x05bytes\x18\x01 \x01(\x03R\x05bytes\x12\x18\n" +
 	"\aseconds\x18\x02 \x01(\x01R\aseconds\"\x83\x02\n" +
@@ -4655,7 +4715,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"disk_bytes\x18\x06 \x01(\x03R\tdiskBytes\x12$\n" +
 	"\x0ekv_token_bytes\x18\a \x01(\x05R\fkvTokenBytes\x12,\n" +
-	"\x12local_chunk_tokens\x18\b \x01(\x11R\x10localChunkTokens\"\xf2\x01\n" +
+	"\x12local_chunk_tokens\x18\b \x01(\x11R\x10localChunkTokens\"\x8e\x02\n" +
 	"\x04Load\x12\x18\n" +
 	"\awaiting\x18\x01 \x01(\x05R\awaiting\x12\x18\n" +
 	"\arunning\x18\x02 \x01(\x05R\arunning\x12,\n" +
@@ -4665,7 +4725,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"storeBytes\x12!\n" +
 	"\fcached_bytes\x18\x06 \x01(\x03R\vcachedBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\a \x01(\x03R\tdiskBytes*\x9f\x01\n" +
+	"disk_bytes\x18\a \x01(\x03R\tdiskBytes\x12\x1a\n" +
+	"\bborrowed\x18\b \x01(\x05R\bborrowed*\x9f\x01\n" +
 	"\fFinishReason\x12\x1d\n" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +

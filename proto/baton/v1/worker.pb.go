@@ -16,6 +16,17 @@
 //
 // A draining worker also sends Leaving, at any point after step 1, to ask for the request to be migrated.
 //
+// A live migration moves a stream with one unfinished choice from a source to a target worker, during step 5:
+//
+//   gateway
+//   a. SaveKV           ->     source          The source puts the stream's KV into its block store, and goes on.
+//   b. Saved            <-     source
+//   c. DecodeStart      ->     target          With standby. The target fetches those blocks and imports them.
+//   d. Ready            <-     target
+//   e. SaveKV with stop ->     source          The source stops after its step, and saves the rest.
+//   f. Saved            <-     source          All of the source's tokens have come before this.
+//   g. TakeOver         ->     target          The tokens since c. The target fetches their blocks, and goes on at step 5.
+//
 // The worker ends a stream that it cannot serve with a status: INVALID_ARGUMENT if the request is at fault,
 // RESOURCE_EXHAUSTED if its queue is full, UNAVAILABLE if it is draining, is shutting down or is not the process that
 // the gateway meant, and INTERNAL if its engine failed.
@@ -458,6 +469,8 @@ type DecodeRequest struct {
 	//	*DecodeRequest_Start
 	//	*DecodeRequest_Source
 	//	*DecodeRequest_Stop
+	//	*DecodeRequest_SaveKv
+	//	*DecodeRequest_TakeOver
 	Kind          isDecodeRequest_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -527,6 +540,24 @@ func (x *DecodeRequest) GetStop() int32 {
 	return 0
 }
 
+func (x *DecodeRequest) GetSaveKv() *SaveKV {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeRequest_SaveKv); ok {
+			return x.SaveKv
+		}
+	}
+	return nil
+}
+
+func (x *DecodeRequest) GetTakeOver() *TakeOver {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeRequest_TakeOver); ok {
+			return x.TakeOver
+		}
+	}
+	return nil
+}
+
 type isDecodeRequest_Kind interface {
 	isDecodeRequest_Kind()
 }
@@ -546,11 +577,115 @@ type DecodeRequest_Stop struct {
 	Stop int32 `protobuf:"varint,3,opt,name=stop,proto3,oneof"`
 }
 
+type DecodeRequest_SaveKv struct {
+	SaveKv *SaveKV `protobuf:"bytes,4,opt,name=save_kv,json=saveKv,proto3,oneof"`
+}
+
+type DecodeRequest_TakeOver struct {
+	TakeOver *TakeOver `protobuf:"bytes,5,opt,name=take_over,json=takeOver,proto3,oneof"`
+}
+
 func (*DecodeRequest_Start) isDecodeRequest_Kind() {}
 
 func (*DecodeRequest_Source) isDecodeRequest_Kind() {}
 
 func (*DecodeRequest_Stop) isDecodeRequest_Kind() {}
+
+func (*DecodeRequest_SaveKv) isDecodeRequest_Kind() {}
+
+func (*DecodeRequest_TakeOver) isDecodeRequest_Kind() {}
+
+// SaveKV asks the source of a live migration to make the stream's KV ready for the target to fetch.
+type SaveKV struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The worker also stops generating, and saves the partial last block.
+	Stop          bool `protobuf:"varint,1,opt,name=stop,proto3" json:"stop,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SaveKV) Reset() {
+	*x = SaveKV{}
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SaveKV) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SaveKV) ProtoMessage() {}
+
+func (x *SaveKV) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SaveKV.ProtoReflect.Descriptor instead.
+func (*SaveKV) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *SaveKV) GetStop() bool {
+	if x != nil {
+		return x.Stop
+	}
+	return false
+}
+
+// TakeOver tells the target of a live migration to go on with the stream.
+type TakeOver struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The output tokens that follow those of DecodeStart.resume.
+	Tokens        []int32 `protobuf:"varint,1,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TakeOver) Reset() {
+	*x = TakeOver{}
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TakeOver) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TakeOver) ProtoMessage() {}
+
+func (x *TakeOver) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TakeOver.ProtoReflect.Descriptor instead.
+func (*TakeOver) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *TakeOver) GetTokens() []int32 {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
 
 // DecodeStart is the request.
 type DecodeStart struct {
@@ -573,14 +708,19 @@ type DecodeStart struct {
 	Resume []*BegunAnswer `protobuf:"bytes,8,rep,name=resume,proto3" json:"resume,omitempty"`
 	// The gateway drew the seed because the client gave none. An external engine is then given no seed, which lets it
 	// use its fastest sampler.
-	SeedDrawn     bool `protobuf:"varint,9,opt,name=seed_drawn,json=seedDrawn,proto3" json:"seed_drawn,omitempty"`
+	SeedDrawn bool `protobuf:"varint,9,opt,name=seed_drawn,json=seedDrawn,proto3" json:"seed_drawn,omitempty"`
+	// The worker is the target of a live migration, and resume has one choice. The worker loads that choice's KV from
+	// the plan's source, sends Ready, and generates nothing before TakeOver.
+	Standby bool `protobuf:"varint,10,opt,name=standby,proto3" json:"standby,omitempty"`
+	// The gateway understands DecodeResponse.tokens.
+	AcceptsTokens bool `protobuf:"varint,11,opt,name=accepts_tokens,json=acceptsTokens,proto3" json:"accepts_tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DecodeStart) Reset() {
 	*x = DecodeStart{}
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -592,7 +732,7 @@ func (x *DecodeStart) String() string {
 func (*DecodeStart) ProtoMessage() {}
 
 func (x *DecodeStart) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -605,7 +745,7 @@ func (x *DecodeStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeStart.ProtoReflect.Descriptor instead.
 func (*DecodeStart) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *DecodeStart) GetIncarnation() string {
@@ -671,6 +811,20 @@ func (x *DecodeStart) GetSeedDrawn() bool {
 	return false
 }
 
+func (x *DecodeStart) GetStandby() bool {
+	if x != nil {
+		return x.Standby
+	}
+	return false
+}
+
+func (x *DecodeStart) GetAcceptsTokens() bool {
+	if x != nil {
+		return x.AcceptsTokens
+	}
+	return false
+}
+
 // BegunAnswer is an unfinished choice that another worker started.
 type BegunAnswer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -687,7 +841,7 @@ type BegunAnswer struct {
 
 func (x *BegunAnswer) Reset() {
 	*x = BegunAnswer{}
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -699,7 +853,7 @@ func (x *BegunAnswer) String() string {
 func (*BegunAnswer) ProtoMessage() {}
 
 func (x *BegunAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -712,7 +866,7 @@ func (x *BegunAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BegunAnswer.ProtoReflect.Descriptor instead.
 func (*BegunAnswer) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *BegunAnswer) GetIndex() int32 {
@@ -755,7 +909,7 @@ type Urgency struct {
 
 func (x *Urgency) Reset() {
 	*x = Urgency{}
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -767,7 +921,7 @@ func (x *Urgency) String() string {
 func (*Urgency) ProtoMessage() {}
 
 func (x *Urgency) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -780,7 +934,7 @@ func (x *Urgency) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Urgency.ProtoReflect.Descriptor instead.
 func (*Urgency) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Urgency) GetClass() Class {
@@ -822,7 +976,7 @@ type KVSource struct {
 
 func (x *KVSource) Reset() {
 	*x = KVSource{}
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -834,7 +988,7 @@ func (x *KVSource) String() string {
 func (*KVSource) ProtoMessage() {}
 
 func (x *KVSource) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -847,7 +1001,7 @@ func (x *KVSource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KVSource.ProtoReflect.Descriptor instead.
 func (*KVSource) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *KVSource) GetLease() *Lease {
@@ -866,6 +1020,9 @@ type DecodeResponse struct {
 	//	*DecodeResponse_Token
 	//	*DecodeResponse_Released
 	//	*DecodeResponse_Leaving
+	//	*DecodeResponse_Saved
+	//	*DecodeResponse_Ready
+	//	*DecodeResponse_Tokens
 	Kind          isDecodeResponse_Kind `protobuf_oneof:"kind"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -873,7 +1030,7 @@ type DecodeResponse struct {
 
 func (x *DecodeResponse) Reset() {
 	*x = DecodeResponse{}
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -885,7 +1042,7 @@ func (x *DecodeResponse) String() string {
 func (*DecodeResponse) ProtoMessage() {}
 
 func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -898,7 +1055,7 @@ func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeResponse.ProtoReflect.Descriptor instead.
 func (*DecodeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DecodeResponse) GetKind() isDecodeResponse_Kind {
@@ -944,6 +1101,33 @@ func (x *DecodeResponse) GetLeaving() *Leaving {
 	return nil
 }
 
+func (x *DecodeResponse) GetSaved() *Saved {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeResponse_Saved); ok {
+			return x.Saved
+		}
+	}
+	return nil
+}
+
+func (x *DecodeResponse) GetReady() *Ready {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeResponse_Ready); ok {
+			return x.Ready
+		}
+	}
+	return nil
+}
+
+func (x *DecodeResponse) GetTokens() *Tokens {
+	if x != nil {
+		if x, ok := x.Kind.(*DecodeResponse_Tokens); ok {
+			return x.Tokens
+		}
+	}
+	return nil
+}
+
 type isDecodeResponse_Kind interface {
 	isDecodeResponse_Kind()
 }
@@ -964,6 +1148,18 @@ type DecodeResponse_Leaving struct {
 	Leaving *Leaving `protobuf:"bytes,4,opt,name=leaving,proto3,oneof"`
 }
 
+type DecodeResponse_Saved struct {
+	Saved *Saved `protobuf:"bytes,5,opt,name=saved,proto3,oneof"`
+}
+
+type DecodeResponse_Ready struct {
+	Ready *Ready `protobuf:"bytes,6,opt,name=ready,proto3,oneof"`
+}
+
+type DecodeResponse_Tokens struct {
+	Tokens *Tokens `protobuf:"bytes,7,opt,name=tokens,proto3,oneof"`
+}
+
 func (*DecodeResponse_Reserved) isDecodeResponse_Kind() {}
 
 func (*DecodeResponse_Token) isDecodeResponse_Kind() {}
@@ -971,6 +1167,140 @@ func (*DecodeResponse_Token) isDecodeResponse_Kind() {}
 func (*DecodeResponse_Released) isDecodeResponse_Kind() {}
 
 func (*DecodeResponse_Leaving) isDecodeResponse_Kind() {}
+
+func (*DecodeResponse_Saved) isDecodeResponse_Kind() {}
+
+func (*DecodeResponse_Ready) isDecodeResponse_Kind() {}
+
+func (*DecodeResponse_Tokens) isDecodeResponse_Kind() {}
+
+// Tokens are tokens that were ready at the same time, in order. One message for all costs both ends less than one for each.
+type Tokens struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tokens        []*Token               `protobuf:"bytes,1,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tokens) Reset() {
+	*x = Tokens{}
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tokens) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tokens) ProtoMessage() {}
+
+func (x *Tokens) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tokens.ProtoReflect.Descriptor instead.
+func (*Tokens) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Tokens) GetTokens() []*Token {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
+
+// Saved answers each SaveKV, once the blocks can be fetched.
+type Saved struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Saved) Reset() {
+	*x = Saved{}
+	mi := &file_baton_v1_worker_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Saved) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Saved) ProtoMessage() {}
+
+func (x *Saved) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Saved.ProtoReflect.Descriptor instead.
+func (*Saved) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{14}
+}
+
+// Ready says that the target of a live migration has imported all the KV that it could get.
+type Ready struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The tokens whose KV is in the target's engine.
+	KvTokens      int32 `protobuf:"varint,1,opt,name=kv_tokens,json=kvTokens,proto3" json:"kv_tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ready) Reset() {
+	*x = Ready{}
+	mi := &file_baton_v1_worker_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ready) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ready) ProtoMessage() {}
+
+func (x *Ready) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ready.ProtoReflect.Descriptor instead.
+func (*Ready) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Ready) GetKvTokens() int32 {
+	if x != nil {
+		return x.KvTokens
+	}
+	return 0
+}
 
 // Reserved says that the sequence has a slot and KV space, so the gateway may dispatch a prefill job. The gateway
 // replies to each Reserved with one KVSource.
@@ -982,7 +1312,7 @@ type Reserved struct {
 
 func (x *Reserved) Reset() {
 	*x = Reserved{}
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -994,7 +1324,7 @@ func (x *Reserved) String() string {
 func (*Reserved) ProtoMessage() {}
 
 func (x *Reserved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1007,7 +1337,7 @@ func (x *Reserved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reserved.ProtoReflect.Descriptor instead.
 func (*Reserved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{16}
 }
 
 // Released says that the worker will pull no more from the latest lease, so the gateway should cancel that job. If
@@ -1024,7 +1354,7 @@ type Released struct {
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1036,7 +1366,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1049,7 +1379,7 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Released) GetFailure() string {
@@ -1069,7 +1399,7 @@ type Leaving struct {
 
 func (x *Leaving) Reset() {
 	*x = Leaving{}
-	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	mi := &file_baton_v1_worker_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1081,7 +1411,7 @@ func (x *Leaving) String() string {
 func (*Leaving) ProtoMessage() {}
 
 func (x *Leaving) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	mi := &file_baton_v1_worker_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1094,7 +1424,7 @@ func (x *Leaving) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leaving.ProtoReflect.Descriptor instead.
 func (*Leaving) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{13}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{18}
 }
 
 // Token is one generated token.
@@ -1124,7 +1454,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_baton_v1_worker_proto_msgTypes[14]
+	mi := &file_baton_v1_worker_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1136,7 +1466,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[14]
+	mi := &file_baton_v1_worker_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1149,7 +1479,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{14}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Token) GetId() int32 {
@@ -1244,7 +1574,7 @@ type DecodeReport struct {
 
 func (x *DecodeReport) Reset() {
 	*x = DecodeReport{}
-	mi := &file_baton_v1_worker_proto_msgTypes[15]
+	mi := &file_baton_v1_worker_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1256,7 +1586,7 @@ func (x *DecodeReport) String() string {
 func (*DecodeReport) ProtoMessage() {}
 
 func (x *DecodeReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[15]
+	mi := &file_baton_v1_worker_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1269,7 +1599,7 @@ func (x *DecodeReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeReport.ProtoReflect.Descriptor instead.
 func (*DecodeReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{15}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DecodeReport) GetKvBytes() int64 {
@@ -1406,12 +1736,18 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"after_text\x18\x06 \x01(\bR\tafterText\x12\x1a\n" +
 	"\brequired\x18\a \x01(\bR\brequired\x12$\n" +
-	"\x05tools\x18\b \x03(\v2\x0e.baton.v1.ToolR\x05tools\"\x8a\x01\n" +
+	"\x05tools\x18\b \x03(\v2\x0e.baton.v1.ToolR\x05tools\"\xea\x01\n" +
 	"\rDecodeRequest\x12-\n" +
 	"\x05start\x18\x01 \x01(\v2\x15.baton.v1.DecodeStartH\x00R\x05start\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x12.baton.v1.KVSourceH\x00R\x06source\x12\x14\n" +
-	"\x04stop\x18\x03 \x01(\x05H\x00R\x04stopB\x06\n" +
-	"\x04kind\"\xe8\x02\n" +
+	"\x04stop\x18\x03 \x01(\x05H\x00R\x04stop\x12+\n" +
+	"\asave_kv\x18\x04 \x01(\v2\x10.baton.v1.SaveKVH\x00R\x06saveKv\x121\n" +
+	"\ttake_over\x18\x05 \x01(\v2\x12.baton.v1.TakeOverH\x00R\btakeOverB\x06\n" +
+	"\x04kind\"\x1c\n" +
+	"\x06SaveKV\x12\x12\n" +
+	"\x04stop\x18\x01 \x01(\bR\x04stop\"\"\n" +
+	"\bTakeOver\x12\x16\n" +
+	"\x06tokens\x18\x01 \x03(\x05R\x06tokens\"\xa9\x03\n" +
 	"\vDecodeStart\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12\x16\n" +
 	"\x06prompt\x18\x02 \x03(\x05R\x06prompt\x124\n" +
@@ -1424,7 +1760,10 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\aurgency\x18\a \x01(\v2\x11.baton.v1.UrgencyR\aurgency\x12-\n" +
 	"\x06resume\x18\b \x03(\v2\x15.baton.v1.BegunAnswerR\x06resume\x12\x1d\n" +
 	"\n" +
-	"seed_drawn\x18\t \x01(\bR\tseedDrawn\"V\n" +
+	"seed_drawn\x18\t \x01(\bR\tseedDrawn\x12\x18\n" +
+	"\astandby\x18\n" +
+	" \x01(\bR\astandby\x12%\n" +
+	"\x0eaccepts_tokens\x18\v \x01(\bR\racceptsTokens\"V\n" +
 	"\vBegunAnswer\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x16\n" +
 	"\x06tokens\x18\x02 \x03(\x05R\x06tokens\x12\x19\n" +
@@ -1435,13 +1774,21 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x03itl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03itl\x12\x16\n" +
 	"\x06ticket\x18\x04 \x01(\x06R\x06ticket\"1\n" +
 	"\bKVSource\x12%\n" +
-	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"\xd4\x01\n" +
+	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"\xd2\x02\n" +
 	"\x0eDecodeResponse\x120\n" +
 	"\breserved\x18\x01 \x01(\v2\x12.baton.v1.ReservedH\x00R\breserved\x12'\n" +
 	"\x05token\x18\x02 \x01(\v2\x0f.baton.v1.TokenH\x00R\x05token\x120\n" +
 	"\breleased\x18\x03 \x01(\v2\x12.baton.v1.ReleasedH\x00R\breleased\x12-\n" +
-	"\aleaving\x18\x04 \x01(\v2\x11.baton.v1.LeavingH\x00R\aleavingB\x06\n" +
-	"\x04kind\"\n" +
+	"\aleaving\x18\x04 \x01(\v2\x11.baton.v1.LeavingH\x00R\aleaving\x12'\n" +
+	"\x05saved\x18\x05 \x01(\v2\x0f.baton.v1.SavedH\x00R\x05saved\x12'\n" +
+	"\x05ready\x18\x06 \x01(\v2\x0f.baton.v1.ReadyH\x00R\x05ready\x12*\n" +
+	"\x06tokens\x18\a \x01(\v2\x10.baton.v1.TokensH\x00R\x06tokensB\x06\n" +
+	"\x04kind\"1\n" +
+	"\x06Tokens\x12'\n" +
+	"\x06tokens\x18\x01 \x03(\v2\x0f.baton.v1.TokenR\x06tokens\"\a\n" +
+	"\x05Saved\"$\n" +
+	"\x05Ready\x12\x1b\n" +
+	"\tkv_tokens\x18\x01 \x01(\x05R\bkvTokens\"\n" +
 	"\n" +
 	"\bReserved\"$\n" +
 	"\bReleased\x12\x18\n" +
@@ -1499,7 +1846,7 @@ func file_baton_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_baton_v1_worker_proto_goTypes = []any{
 	(Class)(0),                  // 0: baton.v1.Class
 	(*TokenizedPrompt)(nil),     // 1: baton.v1.TokenizedPrompt
@@ -1508,66 +1855,77 @@ var file_baton_v1_worker_proto_goTypes = []any{
 	(*ReasoningForm)(nil),       // 4: baton.v1.ReasoningForm
 	(*CallForm)(nil),            // 5: baton.v1.CallForm
 	(*DecodeRequest)(nil),       // 6: baton.v1.DecodeRequest
-	(*DecodeStart)(nil),         // 7: baton.v1.DecodeStart
-	(*BegunAnswer)(nil),         // 8: baton.v1.BegunAnswer
-	(*Urgency)(nil),             // 9: baton.v1.Urgency
-	(*KVSource)(nil),            // 10: baton.v1.KVSource
-	(*DecodeResponse)(nil),      // 11: baton.v1.DecodeResponse
-	(*Reserved)(nil),            // 12: baton.v1.Reserved
-	(*Released)(nil),            // 13: baton.v1.Released
-	(*Leaving)(nil),             // 14: baton.v1.Leaving
-	(*Token)(nil),               // 15: baton.v1.Token
-	(*DecodeReport)(nil),        // 16: baton.v1.DecodeReport
-	(*CacheControl)(nil),        // 17: baton.v1.CacheControl
-	(*Tool)(nil),                // 18: baton.v1.Tool
-	(*Parameters)(nil),          // 19: baton.v1.Parameters
-	(*CachePlan)(nil),           // 20: baton.v1.CachePlan
-	(*durationpb.Duration)(nil), // 21: google.protobuf.Duration
-	(*Lease)(nil),               // 22: baton.v1.Lease
-	(FinishReason)(0),           // 23: baton.v1.FinishReason
-	(*TokenLogprob)(nil),        // 24: baton.v1.TokenLogprob
-	(*CacheHits)(nil),           // 25: baton.v1.CacheHits
-	(*TokenizeRequest)(nil),     // 26: baton.v1.TokenizeRequest
+	(*SaveKV)(nil),              // 7: baton.v1.SaveKV
+	(*TakeOver)(nil),            // 8: baton.v1.TakeOver
+	(*DecodeStart)(nil),         // 9: baton.v1.DecodeStart
+	(*BegunAnswer)(nil),         // 10: baton.v1.BegunAnswer
+	(*Urgency)(nil),             // 11: baton.v1.Urgency
+	(*KVSource)(nil),            // 12: baton.v1.KVSource
+	(*DecodeResponse)(nil),      // 13: baton.v1.DecodeResponse
+	(*Tokens)(nil),              // 14: baton.v1.Tokens
+	(*Saved)(nil),               // 15: baton.v1.Saved
+	(*Ready)(nil),               // 16: baton.v1.Ready
+	(*Reserved)(nil),            // 17: baton.v1.Reserved
+	(*Released)(nil),            // 18: baton.v1.Released
+	(*Leaving)(nil),             // 19: baton.v1.Leaving
+	(*Token)(nil),               // 20: baton.v1.Token
+	(*DecodeReport)(nil),        // 21: baton.v1.DecodeReport
+	(*CacheControl)(nil),        // 22: baton.v1.CacheControl
+	(*Tool)(nil),                // 23: baton.v1.Tool
+	(*Parameters)(nil),          // 24: baton.v1.Parameters
+	(*CachePlan)(nil),           // 25: baton.v1.CachePlan
+	(*durationpb.Duration)(nil), // 26: google.protobuf.Duration
+	(*Lease)(nil),               // 27: baton.v1.Lease
+	(FinishReason)(0),           // 28: baton.v1.FinishReason
+	(*TokenLogprob)(nil),        // 29: baton.v1.TokenLogprob
+	(*CacheHits)(nil),           // 30: baton.v1.CacheHits
+	(*TokenizeRequest)(nil),     // 31: baton.v1.TokenizeRequest
 }
 var file_baton_v1_worker_proto_depIdxs = []int32{
 	3,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
 	2,  // 1: baton.v1.TokenizedPrompt.marks:type_name -> baton.v1.CacheMark
-	17, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
+	22, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
 	4,  // 3: baton.v1.AnswerForm.reasoning:type_name -> baton.v1.ReasoningForm
 	5,  // 4: baton.v1.AnswerForm.calls:type_name -> baton.v1.CallForm
-	18, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
-	7,  // 6: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
-	10, // 7: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
-	19, // 8: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
-	3,  // 9: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
-	20, // 10: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
-	9,  // 11: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
-	8,  // 12: baton.v1.DecodeStart.resume:type_name -> baton.v1.BegunAnswer
-	0,  // 13: baton.v1.Urgency.class:type_name -> baton.v1.Class
-	21, // 14: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
-	21, // 15: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
-	22, // 16: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
-	12, // 17: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
-	15, // 18: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
-	13, // 19: baton.v1.DecodeResponse.released:type_name -> baton.v1.Released
-	14, // 20: baton.v1.DecodeResponse.leaving:type_name -> baton.v1.Leaving
-	23, // 21: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
-	16, // 22: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
-	24, // 23: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
-	21, // 24: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
-	21, // 25: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
-	21, // 26: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
-	25, // 27: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
-	21, // 28: baton.v1.DecodeReport.importing:type_name -> google.protobuf.Duration
-	26, // 29: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	6,  // 30: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	1,  // 31: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
-	11, // 32: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	31, // [31:33] is the sub-list for method output_type
-	29, // [29:31] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	23, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
+	9,  // 6: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
+	12, // 7: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
+	7,  // 8: baton.v1.DecodeRequest.save_kv:type_name -> baton.v1.SaveKV
+	8,  // 9: baton.v1.DecodeRequest.take_over:type_name -> baton.v1.TakeOver
+	24, // 10: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
+	3,  // 11: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
+	25, // 12: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
+	11, // 13: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
+	10, // 14: baton.v1.DecodeStart.resume:type_name -> baton.v1.BegunAnswer
+	0,  // 15: baton.v1.Urgency.class:type_name -> baton.v1.Class
+	26, // 16: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
+	26, // 17: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
+	27, // 18: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
+	17, // 19: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
+	20, // 20: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
+	18, // 21: baton.v1.DecodeResponse.released:type_name -> baton.v1.Released
+	19, // 22: baton.v1.DecodeResponse.leaving:type_name -> baton.v1.Leaving
+	15, // 23: baton.v1.DecodeResponse.saved:type_name -> baton.v1.Saved
+	16, // 24: baton.v1.DecodeResponse.ready:type_name -> baton.v1.Ready
+	14, // 25: baton.v1.DecodeResponse.tokens:type_name -> baton.v1.Tokens
+	20, // 26: baton.v1.Tokens.tokens:type_name -> baton.v1.Token
+	28, // 27: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
+	21, // 28: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
+	29, // 29: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
+	26, // 30: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
+	26, // 31: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
+	26, // 32: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
+	30, // 33: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
+	26, // 34: baton.v1.DecodeReport.importing:type_name -> google.protobuf.Duration
+	31, // 35: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	6,  // 36: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	1,  // 37: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	13, // 38: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	37, // [37:39] is the sub-list for method output_type
+	35, // [35:37] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_worker_proto_init() }
@@ -1581,21 +1939,26 @@ func file_baton_v1_worker_proto_init() {
 		(*DecodeRequest_Start)(nil),
 		(*DecodeRequest_Source)(nil),
 		(*DecodeRequest_Stop)(nil),
+		(*DecodeRequest_SaveKv)(nil),
+		(*DecodeRequest_TakeOver)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[10].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[12].OneofWrappers = []any{
 		(*DecodeResponse_Reserved)(nil),
 		(*DecodeResponse_Token)(nil),
 		(*DecodeResponse_Released)(nil),
 		(*DecodeResponse_Leaving)(nil),
+		(*DecodeResponse_Saved)(nil),
+		(*DecodeResponse_Ready)(nil),
+		(*DecodeResponse_Tokens)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[15].OneofWrappers = []any{}
+	file_baton_v1_worker_proto_msgTypes[20].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_worker_proto_rawDesc), len(file_baton_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -16,6 +16,17 @@
 //
 // A draining worker also sends Leaving, at any point after step 1, to ask for the request to be migrated.
 //
+// A live migration moves a stream with one unfinished choice from a source to a target worker, during step 5:
+//
+//   gateway
+//   a. SaveKV           ->     source          The source puts the stream's KV into its block store, and goes on.
+//   b. Saved            <-     source
+//   c. DecodeStart      ->     target          With standby. The target fetches those blocks and imports them.
+//   d. Ready            <-     target
+//   e. SaveKV with stop ->     source          The source stops after its step, and saves the rest.
+//   f. Saved            <-     source          All of the source's tokens have come before this.
+//   g. TakeOver         ->     target          The tokens since c. The target fetches their blocks, and goes on at step 5.
+//
 // The worker ends a stream that it cannot serve with a status: INVALID_ARGUMENT if the request is at fault,
 // RESOURCE_EXHAUSTED if its queue is full, UNAVAILABLE if it is draining, is shutting down or is not the process that
 // the gateway meant, and INTERNAL if its engine failed.

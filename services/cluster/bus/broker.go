@@ -3,10 +3,12 @@ package bus
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"time"
 
 	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
 
 	"github.com/baton/baton/services/cluster/auth"
 )
@@ -67,6 +69,11 @@ func (b *Broker) URL() string {
 		local.IP = net.IPv4(127, 0, 0, 1)
 	}
 	return "nats://" + local.String()
+}
+
+// Connect is the package's Connect for a client in the broker's own process. Its messages pass no socket and need no TLS.
+func (b *Broker) Connect(name string, members *auth.Cluster, log *slog.Logger) (*Bus, error) {
+	return connectOver(b.URL(), name, members, log, nats.InProcessServer(b.server))
 }
 
 // Close stops the server and waits until it has shut down.

@@ -201,20 +201,20 @@ func (b *Bus) OnRollCall(incarnation string, announce, snapshot func()) error {
 	return err
 }
 
-// AnnounceGateway publishes a gateway's heartbeat, by which gateways count each other.
-func (b *Bus) AnnounceGateway(incarnation string) {
-	b.publish(gatewaySubject, &batonv1.GatewayPresence{Incarnation: incarnation})
+// AnnounceGateway publishes a gateway's heartbeat, by which gateways count each other and workers learn the size of the fleet.
+func (b *Bus) AnnounceGateway(heartbeat *batonv1.GatewayPresence) {
+	b.publish(gatewaySubject, heartbeat)
 }
 
-// WatchGateways calls onHeartbeat for every gateway's heartbeat, including this gateway's own.
-func (b *Bus) WatchGateways(onHeartbeat func(incarnation string)) error {
+// WatchGateways calls onHeartbeat for every gateway's heartbeat, including this process's own.
+func (b *Bus) WatchGateways(onHeartbeat func(*batonv1.GatewayPresence)) error {
 	_, err := b.conn.Subscribe(gatewaySubject, func(m *nats.Msg) {
 		presence := new(batonv1.GatewayPresence)
 		if err := b.unmarshal(m, presence); err != nil {
 			b.warnUnreadable(m, err)
 			return
 		}
-		onHeartbeat(presence.GetIncarnation())
+		onHeartbeat(presence)
 	})
 	return err
 }

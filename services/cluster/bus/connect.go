@@ -27,13 +27,17 @@ const (
 // Connect returns a Bus at once, even if no broker answers yet, so that processes can start in any order.
 // urls is a comma-separated list of the servers of one NATS cluster, and name identifies this client to them.
 func Connect(urls, name string, members *auth.Cluster, log *slog.Logger) (*Bus, error) {
-	b := &Bus{members: members, log: log, unreadableWarnings: rate.Sometimes{Interval: warningInterval}}
 	security, err := securityOptions(members.Broker(urls))
 	if err != nil {
 		return nil, err
 	}
+	return connectOver(urls, name, members, log, security...)
+}
+
+func connectOver(urls, name string, members *auth.Cluster, log *slog.Logger, transport ...nats.Option) (*Bus, error) {
+	b := &Bus{members: members, log: log, unreadableWarnings: rate.Sometimes{Interval: warningInterval}}
 	options := []nats.Option{nats.Name(name), nats.ConnectHandler(b.handleConnect), nats.ReconnectHandler(b.handleConnect)}
-	conn, err := nats.Connect(urls, slices.Concat(options, reconnectOptions(log), security)...)
+	conn, err := nats.Connect(urls, slices.Concat(options, reconnectOptions(log), transport)...)
 	// A url.Error is not passed on, because its text would put the URL's password in the log.
 	if _, ok := errors.AsType[*url.Error](err); ok {
 		return nil, errors.New("--nats must be URLs such as nats://host:4222, with any password percent-encoded")

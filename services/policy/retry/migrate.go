@@ -43,3 +43,9 @@ func (s Stream) EnoughContext(w *batonv1.Worker) bool {
 func (s Stream) ShouldMigrateTo(w *batonv1.Worker, hasFreeSlot bool) bool {
 	return hasFreeSlot && s.CanResumeOn(w) && s.SameWeights(w) && s.EnoughContext(w)
 }
+
+// CanMigrateLiveTo reports whether a stream with one choice can go on while w copies its KV, and then give the same output there.
+func (s Stream) CanMigrateLiveTo(w *batonv1.Worker) bool {
+	bothCan := s.Previous.GetMigratesLive() && w.GetMigratesLive()
+	return bothCan && kvtransfer.Compatible(s.Previous.GetFingerprint(), w.GetFingerprint()) == nil && s.EnoughContext(w)
+}

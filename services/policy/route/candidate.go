@@ -6,6 +6,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy/cost"
 )
 
@@ -16,16 +17,25 @@ type Candidate struct {
 	// Age is how many seconds old Work is.
 	Age   float64
 	Cache *kvtransfer.Index
-	// Requests counts this gateway's requests that are in flight on the worker.
-	Requests int
+	// Requests counts this gateway's requests that are in flight on the worker, and Jobs the prefill jobs among them.
+	Requests, Jobs int
 	// Unreported is the load of those among them that the worker has not reported yet.
 	Unreported []InFlightLoad
+	// OffBus is set for a decode worker that NATS does not reach, and that therefore can take no prefill job.
+	OffBus bool
+
+	// prefillPoolDepth is 0 outside the prefill pool of an elastic fleet, and a fraction for a worker that prompts need only in part.
+	// It grows by 1 with each further worker of the pool.
+	prefillPoolDepth float64
 }
 
 // InFlightLoad is the load that one request puts on one worker.
 type InFlightLoad struct {
 	*batonv1.Pending
+	// KVTokens is 0 for a prefill job.
 	KVTokens int
+	// AwaitedTokens is what a hand-off has to bring to a decode worker.
+	AwaitedTokens int
 }
 
 // Holds reports whether the worker's context has room for so many tokens.
@@ -46,9 +56,39 @@ func (c *Candidate) requests() int {
 	return max(c.Requests, reported+len(c.Unreported))
 }
 
+// choices is requests without the prefill jobs.
+func (c *Candidate) choices() int {
+	reported := int(c.GetLoad().GetWaiting() + c.GetLoad().GetRunning() - c.Work.GetJobs())
+	for _, load := range c.Unreported {
+		if load.KVTokens > 0 {
+			reported++
+		}
+	}
+	return max(c.Requests-c.Jobs, reported)
+}
+
+// prefersPrefill reports whether the worker has the prefill role.
+func (c *Candidate) prefersPrefill() bool { return c.GetRole() == roles.Prefill }
+
+func (c *Candidate) inPrefillPool() bool { return c.prefillPoolDepth >= 1 }
+
+// contextTokens is the KV space that the worker's requests hold or wait for.
+func (c *Candidate) contextTokens() int {
+	return int(c.GetLoad().GetReservedKvTokens()) + int(c.Work.GetWaitingKvTokens()) + c.unreportedKVTokens()
+}
+
 func (c *Candidate) unreportedKVTokens() (tokens int) {
 	for _, load := range c.Unreported {
 		tokens += load.KVTokens
+	}
+	return tokens
+}
+
+// awaitedTokens counts the tokens that other requests' hand-offs have yet to bring to the worker.
+func (c *Candidate) awaitedTokens() int {
+	tokens := int(c.Work.GetAwaitedTokens())
+	for _, load := range c.Unreported {
+		tokens += load.AwaitedTokens
 	}
 	return tokens
 }
@@ -67,7 +107,17 @@ type backlog struct {
 }
 
 // backlogFor returns the backlog for a prompt that is due in so many seconds.
-func (c *Candidate) backlogFor(due float64) (b backlog) {
+func (c *Candidate) backlogFor(due float64) backlog {
+	b := c.queuedAround(due)
+	if b.ahead == 0 {
+		// Even the most urgent prompt waits for the chunk under way, which is half done on average.
+		b.ahead = min(b.behind, cost.PrefillTime(c.GetCosts(), 0, c.batchTokens(), c.batchTokens())) / 2
+	}
+	return b
+}
+
+// queuedAround divides the worker's pending prompts into those that are due before and after so many seconds.
+func (c *Candidate) queuedAround(due float64) (b backlog) {
 	count := func(p *batonv1.Pending, age float64) {
 		switch seconds := float64(p.GetSeconds()); {
 		case seconds == 0:
@@ -86,10 +136,6 @@ func (c *Candidate) backlogFor(due float64) (b backlog) {
 	for _, load := range c.Unreported {
 		// That request came first, so it is ahead if the deadlines are otherwise equal.
 		count(load.Pending, messageTime)
-	}
-	if b.ahead == 0 {
-		// Even the most urgent prompt waits for the chunk under way, which is half done on average.
-		b.ahead = min(b.behind, cost.PrefillTime(c.GetCosts(), 0, c.batchTokens(), c.batchTokens())) / 2
 	}
 	return b
 }

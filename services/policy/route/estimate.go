@@ -56,6 +56,8 @@ type prefillEstimate struct {
 	// due is the time until the prompt's deadline.
 	due float64
 	backlog
+	// partnerAhead is the prefill with earlier deadlines on the other worker of this one's device.
+	partnerAhead float64
 }
 
 func estimatePrefill(c *Candidate, r Request, chain kvtransfer.Chain, segments []segment) *prefillEstimate {
@@ -78,6 +80,13 @@ func estimatePrefill(c *Candidate, r Request, chain kvtransfer.Chain, segments [
 	// The prefix that is shared with another request has yet to be computed, whichever of the two goes first.
 	p.ahead = max(p.ahead, p.computeTime(p.cached)-p.work)
 	return p
+}
+
+// shareDeviceWith takes in the prompts of the worker's partner, since the two compute in one order of urgency.
+func (p *prefillEstimate) shareDeviceWith(partner *Candidate) {
+	b := partner.queuedAround(p.due)
+	p.partnerAhead = b.ahead
+	p.overtaken += b.overtaken
 }
 
 // planFetch adds a peer's segment to the sources if fetching it beats computing it, and reports whether it did.
@@ -114,14 +123,16 @@ func (p *prefillEstimate) sharesPendingPrefix() bool {
 	return p.start > p.cached && 2*(p.start-p.cached) >= p.end()-p.cached
 }
 
-// decodeEstimate is what a request would find on a decode worker, whoever prefills it.
+// decodeEstimate is what a request would find on the worker that decodes it, whoever prefills it.
 type decodeEstimate struct {
 	// The embedded estimate is for prefilling on this worker.
 	*prefillEstimate
-	// others counts the worker's other requests, each by its weight.
+	// others counts the worker's other requests that generate tokens, each by its weight.
 	others float64
 	// step is the time of the worker's step now, and addedStep what this request would add to it.
 	step, addedStep float64
+	// laterStep is the step once all of the worker's requests are streaming, and this one too.
+	laterStep float64
 	// firstStep is the time from when the request has its KV until its first token.
 	firstStep float64
 	// slotWait is the time until the request gets a slot and KV space.
@@ -132,9 +143,9 @@ type decodeEstimate struct {
 
 func estimateDecode(p *prefillEstimate, r Request) *decodeEstimate {
 	costs, work, capacity := p.GetCosts(), p.Work, p.GetCapacity()
-	requests := p.requests()
-	batchRequests := min(requests, int(work.GetBatchSlots()))
-	d := &decodeEstimate{prefillEstimate: p, others: float64(requests-batchRequests) + batchWeight*float64(batchRequests)}
+	choices := p.choices()
+	batchRequests := min(choices, int(work.GetBatchSlots()))
+	d := &decodeEstimate{prefillEstimate: p, others: float64(choices-batchRequests) + batchWeight*float64(batchRequests)}
 
 	streams, context := int(work.GetStreams()), int(work.GetContextTokens())
 	d.step = cost.StepTime(costs, streams, context)
@@ -145,18 +156,16 @@ func estimateDecode(p *prefillEstimate, r Request) *decodeEstimate {
 		d.firstStep += d.step / 2
 	}
 
-	// laterStep is the step once all of the worker's requests are streaming.
-	tokens := int(p.GetLoad().GetReservedKvTokens()) + int(work.GetWaitingKvTokens()) + p.unreportedKVTokens()
-	laterStep := cost.StepTime(costs, min(requests, int(capacity.GetSlots())), min(tokens, int(capacity.GetKvTokens()))) + d.addedStep
+	tokens := p.contextTokens()
+	d.laterStep = cost.StepTime(costs, min(choices, int(capacity.GetSlots())), min(tokens, int(capacity.GetKvTokens()))) + d.addedStep
+	requests := p.requests()
 	if r.Class != policy.Batch {
 		// Batch requests would be preempted, so they hold nothing up.
 		requests -= batchRequests
 		tokens -= int(work.GetBatchKvTokens())
 	}
-	d.slotWait = slotWait(capacity, requests, tokens+r.reservation(), laterStep)
-
-	output := float64(min(r.MaxTokens, typicalOutput) - 1)
-	d.decodeCost = output * (r.weight()*(laterStep+latenessCost(laterStep, r.ITL)) + d.others*d.addedStep)
+	d.slotWait = slotWait(capacity, requests, tokens+r.reservation(), d.laterStep)
+	d.decodeCost = r.steps() * (r.weight()*(d.laterStep+latenessCost(d.laterStep, r.ITL)) + d.others*d.addedStep)
 	return d
 }
 
@@ -178,8 +187,12 @@ func slotWait(capacity *batonv1.Capacity, others, tokens int, step float64) floa
 type chunked struct {
 	// work is the time of all chunks, and count their number.
 	work, count float64
+	// between is the time of the step and the imports between two chunks.
+	between float64
 	// lateness is the cost, for each stream, of the gaps that the chunks push beyond the ITL objective.
 	lateness float64
+	// overrun is how far one chunk pushes a gap beyond the ITL objective, as a share of that objective.
+	overrun float64
 }
 
 // chunkedPrefill predicts a local prefill between steps of a given time, with the worker's own --chunk setting.
@@ -189,14 +202,68 @@ func (d *decodeEstimate) chunkedPrefill(step, itl float64) chunked {
 	}
 	// vLLM and SGLang fill their batch whatever the objective.
 	chunk := d.batchTokens()
+	imports := sched.ImportTime(d.GetCosts(), int(d.GetCapacity().GetKvTokenBytes()), d.awaitedTokens(), step, itl)
 	if d.GetServer() == nil {
-		chunk = sched.ChunkLimit(d.GetCosts(), d.GetCapacity(), (d.start+d.end())/2, 1, step, itl)
+		chunk = sched.ChunkLimit(d.GetCosts(), d.GetCapacity(), (d.start+d.end())/2, 1, sched.Gap{Step: step, ITL: itl, Taken: imports})
 	}
 	c := chunked{work: cost.PrefillTime(d.GetCosts(), d.start, d.end(), chunk), count: float64(cost.Chunks(d.end()-d.start, chunk))}
 	if d.GetCapacity().GetLocalChunkTokens() == sched.Unchunked {
 		// No step runs between the calls, so the streams feel the whole prompt as one gap.
 		c.count = 1
 	}
+	c.between = step + imports
 	c.lateness = c.count * (latenessCost(step+c.work/c.count, itl) - latenessCost(step, itl))
+	if step < itl {
+		c.overrun = max(0, (step+c.work/c.count)/itl-1)
+	}
 	return c
+}
+
+// interference is how a prefill and the streams on its device hold each other up.
+type interference struct {
+	// work is the time of the prefill's chunks, and slowdown the factor by which the steps between them stretch it.
+	work, slowdown float64
+	// lateness is the cost of gaps beyond the ITL objective for each present stream, and futureLateness that for a later stream.
+	lateness, futureLateness float64
+	// overrun is that of the chunks, for the present streams.
+	overrun float64
+	// backlogSlowdown is the factor by which small chunks and the steps between them stretch the worker's other prompts.
+	backlogSlowdown float64
+}
+
+// betweenSteps predicts a prefill on this worker, in chunks between its own steps.
+func (d *decodeEstimate) betweenSteps(r Request) interference {
+	withOwnStream := d.chunkedPrefill(d.firstStep, r.ITL)
+	i := interference{work: d.work, slowdown: 1, backlogSlowdown: 1, futureLateness: withOwnStream.lateness}
+	if d.GetPartner() != "" && withOwnStream.count > 0 {
+		// A stream that does not exist yet cannot be in the way of the first chunk. So an idle pair keeps a short prompt local.
+		i.futureLateness *= 1 - 1/withOwnStream.count
+	}
+	if d.Work.GetStreams() > 0 && d.work > 0 {
+		now := d.chunkedPrefill(d.step, d.Work.GetItl())
+		i.work = now.work
+		i.slowdown += now.count * now.between / now.work
+		i.backlogSlowdown = i.slowdown * now.work / d.work
+		i.lateness = now.lateness
+		i.overrun = now.overrun
+	} else if len(d.Unreported)+len(d.Work.GetPending()) > 0 {
+		// The worker has no stream yet, but soon will.
+		i.lateness = withOwnStream.lateness
+	}
+	return i
+}
+
+// aroundPauses predicts a prefill of so many seconds on this worker's partner, which pauses for this worker's steps.
+func (d *decodeEstimate) aroundPauses(work float64) interference {
+	i := interference{work: work, slowdown: 1}
+	if d.Work.GetStreams() > 0 && d.step > 0 {
+		i.slowdown += d.step / sched.TimeBetweenSteps(d.step, d.Work.GetItl())
+	}
+	i.backlogSlowdown = i.slowdown
+	return i
+}
+
+// samplesInChunk reports whether a local prefill gives the first token with no step of its own.
+func (d *decodeEstimate) samplesInChunk() bool {
+	return d.work > 0 && d.GetServer() == nil && !d.GetFingerprint().GetWholeState()
 }

@@ -16,13 +16,18 @@ import (
 //	+ futureStreams × prefill                   later streams, if it is prefilled on the decode worker
 //
 // weight is 1, or batchWeight for a batch request, and others counts the decode worker's requests by their weight.
-// Time beyond a TTFT or ITL objective is added again, times lateWeight.
+// A prefill on a worker that has streams, or whose partner has, is charged for those in the same way. elastic.go has more terms.
+// Time beyond a TTFT or ITL objective is added again, times lateWeight. The risk of missing one costs up to missCost,
+// since a request that is a little late is lost to goodput just as one that is very late.
 //
 // For example, take a prefill of 100 ms and a decode worker with 8 streams, and leave out the steps, which are the same either way.
 // Local prefill costs 100 + 8 × 0.25 × 100 + 0.5 × 100 + 0.25 × 100 = 375 ms. A split with a transfer of 10 ms, of which 2 are
 // the import, costs 110 + 8 × 0.25 × 2 + 0.5 × 100 = 164 ms, and wins unless the prefill worker has 211 ms of work ahead of it.
 const (
-	lateWeight  = 4
+	lateWeight = 4
+	missCost   = 50
+	// safeSlack is the share of its slack that a request can wait with no risk. Later prompts may overtake it, and predictions err.
+	safeSlack   = 0.25
 	batchWeight = 0.1
 	// stallWeight is low because a stall within the ITL objective is spread over many gaps, and is hardly felt.
 	stallWeight   = 0.25
@@ -50,37 +55,70 @@ type option struct {
 	stall float64
 }
 
-// localOption prefills on the decode worker.
+// localOption prefills on the worker that decodes.
 func localOption(d *decodeEstimate, r Request) *option {
-	withOwnStream := d.chunkedPrefill(d.firstStep, r.ITL)
-	work := d.work
-	// slowdown is the factor by which the steps between the chunks stretch a prefill.
-	slowdown := 1.0
-	lateness := 0.0
-	if d.Work.GetStreams() > 0 && work > 0 {
-		now := d.chunkedPrefill(d.step, d.Work.GetItl())
-		work = now.work
-		slowdown += now.count * d.step / work
-		lateness = now.lateness
-	} else if len(d.Unreported)+len(d.Work.GetPending()) > 0 {
-		// The worker has no stream yet, but soon will.
-		lateness = withOwnStream.lateness
+	prefill := d.betweenSteps(r)
+	o := &option{decoder: d, prefiller: d.prefillEstimate, stall: prefill.work + d.importTime(d.start)}
+	o.ttft = d.slotWait + d.loading + prefill.work*prefill.slowdown
+	if !d.samplesInChunk() {
+		o.ttft += d.firstStep
 	}
-
-	o := &option{decoder: d, prefiller: d.prefillEstimate, stall: work + d.importTime(d.start)}
-	o.ttft = d.slotWait + d.loading + work*slowdown + d.firstStep
 	// A prompt that needs computing waits for the backlog ahead of it. The rest of the backlog stalls its stream later.
 	stalledBy := d.ahead + d.behind
 	if d.cached < d.end() {
-		o.ttft += d.ahead * slowdown
+		o.ttft += (d.ahead + d.partnerAhead) * prefill.backlogSlowdown
 		stalledBy = d.behind
 	}
-	o.cost = o.commonCost(r, work, stalledBy) + d.others*lateness + futureStreams*(work+withOwnStream.lateness)
+	o.cost = o.commonCost(r, prefill.work, stalledBy) + d.latenessCost(prefill) + d.futureCost(prefill)
 	return o
 }
 
-// splitOption prefills on a prefill worker, and hands the KV over.
-func splitOption(d *decodeEstimate, p *prefillEstimate, r Request) *option {
+// latenessCost is what a prefill on the worker's device costs its streams by making them miss their ITL objective.
+func (d *decodeEstimate) latenessCost(prefill interference) float64 {
+	return d.others*prefill.lateness + missCost*min(1, d.others*prefill.overrun)
+}
+
+// futureCost is what a prefill on the worker's device costs the streams that come while it runs.
+// A prefill worker expects none, since it gets streams only while it has little to prefill.
+func (d *decodeEstimate) futureCost(prefill interference) float64 {
+	if d.prefersPrefill() {
+		return 0
+	}
+	return futureStreams * (prefill.work + prefill.futureLateness)
+}
+
+// jobEstimate is what a prefill job would meet on a worker, and what it would do to the streams on that worker's device.
+type jobEstimate struct {
+	*prefillEstimate
+	// time is from when the job is queued until it is computed, and streamCost is the cost for those streams.
+	time, streamCost float64
+	// chunks is the engine's time for the job.
+	chunks float64
+}
+
+// estimateJob takes the estimate of the worker that has the streams on p's device: p itself, or its partner. That is nil if none can.
+func estimateJob(p *prefillEstimate, streams *decodeEstimate, r Request) *jobEstimate {
+	prefill := interference{work: p.work, slowdown: 1, backlogSlowdown: 1}
+	j := &jobEstimate{prefillEstimate: p}
+	if streams != nil {
+		prefill = streams.aroundPauses(p.work)
+		if streams.prefillEstimate == p {
+			prefill = streams.betweenSteps(r)
+			j.time = streams.slotWait
+		}
+		j.streamCost = streams.others*stallWeight*prefill.work + streams.latenessCost(prefill) + streams.futureCost(prefill)
+	}
+	j.chunks = prefill.work
+	j.time += p.loading + prefill.work*prefill.slowdown
+	if p.cached < p.end() {
+		j.time += (p.ahead + p.partnerAhead) * prefill.backlogSlowdown
+	}
+	return j
+}
+
+// splitOption prefills on another worker, and hands the KV over.
+func splitOption(d *decodeEstimate, job *jobEstimate, r Request) *option {
+	p := job.prefillEstimate
 	moveTime := func(tokens int) float64 {
 		return cost.LinkTime(d.GetCosts(), p.GetAddress(), tokens) + d.importTime(tokens)
 	}
@@ -90,21 +128,35 @@ func splitOption(d *decodeEstimate, p *prefillEstimate, r Request) *option {
 	// Blocks travel while later chunks are computed, so only those of the last chunk add to the prefill's time.
 	lastChunk := min(p.end()-p.start, p.batchTokens())
 	afterPrefill := p.end() - max(held, p.chain.Boundary(p.end()-lastChunk))
-	computeBound := p.loading + p.work + moveTime(afterPrefill)
-	if p.cached < p.end() {
-		computeBound += p.ahead
-	}
-	linkBound := d.importTime(held) + moveTime(p.end()-held)
+	computeBound := job.time + moveTime(afterPrefill)
+	// Earlier hand-offs keep the link or the imports busy, whichever is slower.
+	awaited := d.awaitedTokens()
+	earlier := max(cost.LinkTime(d.GetCosts(), p.GetAddress(), awaited), d.importTime(awaited))
+	linkBound := earlier + d.importTime(held) + moveTime(p.end()-held)
 
 	o := &option{decoder: d, prefiller: p, stall: d.importTime(d.end())}
 	o.ttft = d.slotWait + 2*messageTime + max(computeBound, linkBound) + d.firstStep
-	o.cost = o.commonCost(r, p.work, d.ahead+d.behind)
+	o.cost = o.commonCost(r, job.chunks, d.ahead+d.behind) + job.streamCost
 	return o
 }
 
+// missRisk says how likely the option is to miss the TTFT objective, from 0 to 1. It grows with the share of the slack that
+// waiting uses up. A prompt that is too long for the objective misses it on every route, so the risk then decides nothing.
+func (o *option) missRisk(r Request) float64 {
+	unhindered := o.prefiller.computeTime(o.prefiller.cached)
+	slack := r.TTFTLeft - unhindered
+	if slack <= 0 {
+		return 1
+	}
+	return ramp((o.ttft-unhindered)/slack, safeSlack)
+}
+
+// ramp is 0 for a share up to from, and rises evenly to 1 for a share of 1 or more.
+func ramp(share, from float64) float64 { return min(1, max(0, share-from)/(1-from)) }
+
 // commonCost has the terms that both routes share. stalledBy is the backlog that would stall the request's own stream.
 func (o *option) commonCost(r Request, prefill, stalledBy float64) float64 {
-	own := r.weight() * (o.ttft + lateWeight*max(0, o.ttft-r.TTFTLeft) + stallWeight*stalledBy)
+	own := r.weight() * (o.ttft + missCost*o.missRisk(r) + lateWeight*max(0, o.ttft-r.TTFTLeft) + stallWeight*stalledBy)
 	streams := o.decoder.others * stallWeight * o.stall
 	prompts := (futurePrompts + float64(o.prefiller.overtaken)) * prefill
 	return own + o.decoder.decodeCost + streams + prompts
@@ -131,7 +183,7 @@ func (o *option) plan(r Request, reason string) Plan {
 	plan := Plan{Decode: prefill, TTFT: o.ttft, Reason: reason}
 	if isSplit := p != d.prefillEstimate; isSplit {
 		plan.Prefill = prefill
-		plan.Decode = Assignment{Candidate: d.Candidate, InFlightLoad: InFlightLoad{Pending: &batonv1.Pending{}}}
+		plan.Decode = Assignment{Candidate: d.Candidate, InFlightLoad: InFlightLoad{Pending: &batonv1.Pending{}, AwaitedTokens: d.end() - d.own}}
 		// vLLM and SGLang decide for themselves what to keep.
 		if d.GetServer() == nil {
 			plan.Prefill.Redundant = o.decoderKeepsBlocks(r.Seed)

@@ -1,12 +1,14 @@
 // Package route chooses the workers for a request, and whether its prefill runs apart from its decode.
 //
 // [Route] is the whole decision. estimate.go predicts what a request would meet on each worker, option.go
-// has the cost formula, and search.go finds the cheapest option. Times in this package are in seconds.
+// has the cost formula, and search.go finds the cheapest option among the workers of shortlist.go.
+// elastic.go lends workers to the other role, and pool.go says how many prefill needs. Times in this package are in seconds.
 package route
 
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/baton/baton/kvtransfer"
@@ -57,6 +59,9 @@ func (r Request) weight() float64 {
 	return 1
 }
 
+// steps is how many decode steps the request is assumed to take.
+func (r Request) steps() float64 { return float64(min(r.MaxTokens, typicalOutput) - 1) }
+
 func (r Request) reservation() int { return sched.Reservation(r.Tokens, 0, r.MaxTokens) }
 
 // View is the workers of one model at one moment.
@@ -68,6 +73,33 @@ type View struct {
 	Turn int
 	// OffBus counts the prefill workers that NATS does not reach.
 	OffBus int
+	// everyWorker is set by Lend if some workers are in both lists, and has each worker once.
+	everyWorker []*Candidate
+}
+
+// all returns the workers whose caches can be fetched from.
+func (v View) all() []*Candidate {
+	if v.everyWorker != nil {
+		return v.everyWorker
+	}
+	return slices.Concat(v.Decoders, v.Prefillers)
+}
+
+func (v View) elastic() bool { return v.everyWorker != nil }
+
+// partnerOf returns the worker that shares a worker's device, or nil if the view has none.
+func (v View) partnerOf(c *Candidate) *Candidate {
+	if c.GetPartner() == "" {
+		return nil
+	}
+	others := v.Prefillers
+	if c.prefersPrefill() {
+		others = v.Decoders
+	}
+	if i := slices.IndexFunc(others, func(other *Candidate) bool { return other.GetIncarnation() == c.GetPartner() }); i >= 0 {
+		return others[i]
+	}
+	return nil
 }
 
 // Assignment is one worker's part in a request.
@@ -109,6 +141,10 @@ func (p Plan) SafeTTFT() float64 {
 func Route(router Router, mode Split, view View, r Request) Plan {
 	// Prefill leaves out the last token, so a prompt of one token has nothing to split.
 	hasPrefillers := len(view.Prefillers)+view.OffBus > 0
+	if len(view.Decoders) == 1 && slices.Equal(view.Decoders, view.Prefillers) {
+		// The last worker of an elastic fleet has nobody to split with.
+		hasPrefillers = false
+	}
 	wantSplits := r.Tokens > 1 && (mode == Always || mode != Never && hasPrefillers)
 	if slices.ContainsFunc(view.Decoders, (*Candidate).cannotPrefill) {
 		selfSufficient := slices.DeleteFunc(slices.Clone(view.Decoders), (*Candidate).cannotPrefill)
@@ -118,8 +154,16 @@ func Route(router Router, mode Split, view View, r Request) Plan {
 			wantSplits = true
 		}
 	}
-	s := newSearch(router, view, r, wantSplits)
+	if view.elastic() {
+		sizePrefillPool(view.everyWorker, r.ITL)
+	}
+	s := newSearch(router, view, r, wantSplits, shortlistSize)
 	splits := s.splits()
+	if len(splits) == 0 && s.shortened && s.mismatch != nil {
+		// Workers that can pair may be among those that were left out.
+		s = newSearch(router, view, r, wantSplits, math.MaxInt)
+		splits = s.splits()
+	}
 	locals := slices.DeleteFunc(slices.Clone(s.locals), func(o *option) bool { return o.decoder.cannotPrefill() })
 
 	var plan Plan
@@ -169,7 +213,7 @@ func planCheaper(local, split *option, r Request) Plan {
 	}
 	reason := fmt.Sprintf("%s: %.1f ms to the first token through %s, or %.1f ms on %s alone",
 		name, 1000*split.ttft, split.prefiller.GetId(), 1000*local.ttft, local.decoder.GetId())
-	if others := local.decoder.requests(); others > 0 {
+	if others := local.decoder.choices(); others > 0 {
 		reason += fmt.Sprintf(", where it stalls %d more for %.1f ms", others, 1000*local.stall)
 	}
 	return chosen.plan(r, reason)

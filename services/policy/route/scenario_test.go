@@ -12,6 +12,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/services/testkit/scenario"
@@ -27,12 +28,14 @@ func TestScenarios(t *testing.T) {
 				return ""
 			},
 			"route":  func(args scenario.Line, lines []scenario.Line) string { return routeAll(view, args, lines) },
+			"move":   func(args scenario.Line, _ []scenario.Line) string { return moveBack(view, args) },
 			"spread": func(args scenario.Line, _ []scenario.Line) string { return spread(view, args) },
 		}
 	})
 }
 
 // fleetOf makes a worker of each line. One whose name begins with p is a prefill worker.
+// With the argument elastic, all can be lent, and prefilling=N says what percentage of a worker's time its prompts ask for.
 func fleetOf(args scenario.Line, lines []scenario.Line) View {
 	view := View{PeerGateways: args.Int("gateways", 0)}
 	for _, f := range lines {
@@ -42,6 +45,7 @@ func fleetOf(args scenario.Line, lines []scenario.Line) View {
 		c := &Candidate{
 			Worker: &batonv1.Worker{
 				Id: f.Name, Address: f.Name, Model: "m", Costs: costs, Fingerprint: &batonv1.Fingerprint{Weights: f.Text("weights")},
+				Incarnation: f.Name, Role: roles.Decode, Partner: f.Text("partner"), Elastic: args.Has("elastic") && !f.Has("fixed"),
 				Capacity: &batonv1.Capacity{
 					ContextTokens: int32(f.Int("context", 1<<17)), KvTokens: int32(f.Int("space", 400_000)), Slots: int32(f.Int("slots", 128)),
 					BatchTokens: 2048, StoreBytes: 1, LocalChunkTokens: int32(f.Int("chunk", 0)),
@@ -51,6 +55,8 @@ func fleetOf(args scenario.Line, lines []scenario.Line) View {
 			Work:  &batonv1.Work{Streams: int32(streams), ContextTokens: int64(1000 * streams), Itl: 0.1},
 			Cache: new(kvtransfer.Index),
 		}
+		c.Work.PrefillDemand = float32(f.Int("prefilling", 0)) / 100
+		c.Work.AwaitedTokens = int64(f.Int("awaited", 0))
 		if f.Class() == policy.Batch {
 			c.Work.Itl = 0
 			c.Work.BatchSlots = int32(streams)
@@ -71,6 +77,7 @@ func fleetOf(args scenario.Line, lines []scenario.Line) View {
 			c.Cache.Apply(report)
 		}
 		if c.GetId()[0] == 'p' {
+			c.Role = roles.Prefill
 			view.Prefillers = append(view.Prefillers, c)
 		} else {
 			view.Decoders = append(view.Decoders, c)
@@ -83,7 +90,7 @@ func requestOf(f scenario.Line, seed int) Request {
 	tokens := scenario.Tokens(f.Name)
 	objective := policy.Objectives{}.Of(f.Class())
 	return Request{
-		Tokens: len(tokens), MaxTokens: 200, Class: f.Class(), TTFTLeft: objective.TTFT.Seconds(), ITL: objective.ITL.Seconds(),
+		Tokens: len(tokens), MaxTokens: 200, Class: f.Class(), TTFTLeft: objective.TTFT.Seconds(), ITL: cmp.Or(f.Duration("itl"), objective.ITL).Seconds(),
 		Seed: uint64(f.Int("key", seed)), Sticky: f.Has("key"),
 		Chain: func(model *batonv1.Fingerprint) kvtransfer.Chain {
 			return kvtransfer.NewChain(model, "", tokens[:len(tokens)-1])
@@ -103,7 +110,13 @@ func routeAll(view View, args scenario.Line, lines []scenario.Line) string {
 	var out strings.Builder
 	for i, f := range lines {
 		view.Turn = i
-		plan := Route(Router(args.Text("router")), Split(cmp.Or(args.Text("split"), string(Auto))), view, requestOf(f, i))
+		router, split := Router(args.Text("router")), Split(cmp.Or(args.Text("split"), string(Auto)))
+		request := requestOf(f, i)
+		offered := view
+		if Elastic.Lends(router, split) {
+			offered = view.Lend(request.Tokens + request.MaxTokens)
+		}
+		plan := Route(router, split, offered, request)
 		fmt.Fprintf(&out, "%s: %s in %.0f ms", f.Name, plan.path(), 1000*plan.TTFT)
 		for _, a := range []Assignment{plan.Prefill, plan.Decode} {
 			for _, source := range a.Sources {
@@ -123,6 +136,15 @@ func routeAll(view View, args scenario.Line, lines []scenario.Line) string {
 		out.WriteString("\n")
 	}
 	return out.String()
+}
+
+// moveBack says where a stream goes from the named worker, or else from the first prefill worker.
+func moveBack(view View, args scenario.Line) string {
+	stream := Request{Tokens: 1000, MaxTokens: args.Int("left", 200), Class: policy.Interactive, ITL: 0.1}
+	if to := MoveBack(view.Lend(0), cmp.Or(args.Text("from"), view.Prefillers[0].GetId()), stream); to != nil {
+		return "to " + to.GetId() + "\n"
+	}
+	return "it stays\n"
 }
 
 // spread has many gateways each route one request from the same reports.

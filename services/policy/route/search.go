@@ -10,18 +10,19 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// maxPairs is up to how many pairs of workers are all priced. Beyond that, routing's work grows with the workers and not with their pairs.
-const maxPairs = 64
-
 // search finds and prices the options for one request.
 type search struct {
 	router  Router
 	view    View
 	request Request
 	// prompts has the prompt once for each set of weights among the workers.
-	prompts    []keyedPrompt
-	prefillers []*prefillEstimate
-	locals     []*option
+	prompts []keyedPrompt
+	// decoders has an estimate for each worker that was considered for its streams.
+	decoders []*decodeEstimate
+	jobs     []*jobEstimate
+	locals   []*option
+	// shortened is set if some workers were left out.
+	shortened bool
 	// pendingPrefix is the longest prefix of the prompt that some worker is already going to compute.
 	pendingPrefix int
 	// mismatch is why the latest pair of workers that could not pair failed to.
@@ -36,19 +37,26 @@ type keyedPrompt struct {
 }
 
 // newSearch prices the local options. It estimates the prefill workers only if splits are wanted.
-func newSearch(router Router, view View, r Request, wantSplits bool) *search {
+// Of each list of workers it considers about as many as limit says.
+func newSearch(router Router, view View, r Request, wantSplits bool, limit int) *search {
 	s := &search{router: router, view: view, request: r}
-	if wantSplits {
-		for _, c := range view.Prefillers {
-			s.prefillers = append(s.prefillers, s.estimate(c))
-		}
+	decoders, prefillers := view.Decoders, view.Prefillers
+	if !wantSplits {
+		prefillers = nil
 	}
-	decoders := view.Decoders
 	if router == RoundRobin {
 		decoders = []*Candidate{decoders[view.Turn%len(decoders)]}
+	} else if max(len(decoders), len(prefillers)) > limit {
+		chain := s.promptFor(decoders[0].GetFingerprint()).chain
+		decoders = shortlist(decoders, limit, r, chain, decodeLoad)
+		prefillers = shortlist(prefillers, limit, r, chain, prefillLoad)
+		s.shortened = true
 	}
 	for _, c := range decoders {
-		s.locals = append(s.locals, localOption(estimateDecode(s.estimate(c), r), r))
+		s.locals = append(s.locals, localOption(s.estimateDecode(c), r))
+	}
+	for _, c := range prefillers {
+		s.jobs = append(s.jobs, s.estimateJob(c))
 	}
 	// The surcharges depend on pendingPrefix, which is known only now.
 	for _, o := range s.locals {
@@ -57,9 +65,36 @@ func newSearch(router Router, view View, r Request, wantSplits bool) *search {
 	return s
 }
 
+func (s *search) estimateDecode(c *Candidate) *decodeEstimate {
+	if i := slices.IndexFunc(s.decoders, func(d *decodeEstimate) bool { return d.Candidate == c }); i >= 0 {
+		return s.decoders[i]
+	}
+	d := estimateDecode(s.estimate(c), s.request)
+	if s.view.elastic() {
+		d.decodeCost += d.elasticCost(s.request)
+	}
+	s.decoders = append(s.decoders, d)
+	return d
+}
+
+func (s *search) estimateJob(c *Candidate) *jobEstimate {
+	if s.view.elastic() && c.GetElastic() {
+		own := s.estimateDecode(c)
+		return estimateJob(own.prefillEstimate, own, s.request)
+	}
+	var streams *decodeEstimate
+	if partner := s.view.partnerOf(c); partner != nil {
+		streams = s.estimateDecode(partner)
+	}
+	return estimateJob(s.estimate(c), streams, s.request)
+}
+
 func (s *search) estimate(c *Candidate) *prefillEstimate {
 	prompt := s.promptFor(c.GetFingerprint())
 	p := estimatePrefill(c, s.request, prompt.chain, prompt.segments)
+	if partner := s.view.partnerOf(c); partner != nil {
+		p.shareDeviceWith(partner)
+	}
 	if p.sharesPendingPrefix() {
 		s.pendingPrefix = max(s.pendingPrefix, p.start)
 	}
@@ -74,7 +109,7 @@ func (s *search) promptFor(model *batonv1.Fingerprint) keyedPrompt {
 	}
 	prompt := keyedPrompt{model: model, chain: s.request.Chain(model).Memoized()}
 	if s.router != RoundRobin {
-		prompt.segments = cachedSegments(slices.Concat(s.view.Decoders, s.view.Prefillers), prompt.chain)
+		prompt.segments = cachedSegments(s.view.all(), prompt.chain)
 	}
 	s.prompts = append(s.prompts, prompt)
 	return prompt
@@ -85,30 +120,18 @@ func (s *search) addSurcharges(o *option) {
 	o.chargeThrottling(s.request)
 }
 
-// splits returns the split options that are worth comparing. In a small fleet those are all pairs. In a large one, it finds
-// the best prefill worker for the most promising decode workers, and then pairs every decode worker with that one.
-func (s *search) splits() []*option {
-	if len(s.locals) == 1 || len(s.locals)*len(s.prefillers) <= maxPairs {
-		return s.pair(s.locals, s.prefillers)
-	}
-	promising := slices.SortedFunc(slices.Values(s.locals), byCost)
-	for some := range slices.Chunk(promising, max(1, maxPairs/2/len(s.prefillers))) {
-		if splits := s.pair(some, s.prefillers); len(splits) > 0 {
-			return s.pair(s.locals, []*prefillEstimate{s.cheapest(splits).prefiller})
-		}
-	}
-	return nil
-}
-
-// pair returns the splits of each local option's decode worker with each of the prefill workers.
-func (s *search) pair(locals []*option, prefillers []*prefillEstimate) (splits []*option) {
-	for _, local := range locals {
-		for _, p := range prefillers {
-			if err := checkPair(p.Candidate, local.decoder.Candidate, s.request.Tokens); err != nil {
+// splits returns the split of each local option's worker with each worker that could take the job.
+func (s *search) splits() (splits []*option) {
+	for _, local := range s.locals {
+		for _, job := range s.jobs {
+			if job.Candidate == local.decoder.Candidate {
+				continue
+			}
+			if err := checkPair(job.Candidate, local.decoder.Candidate, s.request.Tokens); err != nil {
 				s.mismatch = err
 				continue
 			}
-			split := splitOption(local.decoder, p, s.request)
+			split := splitOption(local.decoder, job, s.request)
 			s.addSurcharges(split)
 			splits = append(splits, split)
 		}

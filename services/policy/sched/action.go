@@ -21,7 +21,7 @@ const (
 	// Restore imports the positions from Start to End from the worker's memory tier, up to Bytes in all.
 	// It also lists the sequences that are about to be prefilled, so that the worker can reuse part of a block for them.
 	Restore
-	// Prefill computes the positions from Start to End of each sequence, in one engine call.
+	// Prefill computes the positions from Start to End of each sequence, in one engine call, and samples where FirstToken is set.
 	Prefill
 	// CatchUp leaves the time of a prefill chunk to the draft model, which may be behind the sequences.
 	CatchUp
@@ -50,4 +50,6 @@ type Work[T any] struct {
 	Slot  int
 	// Start and End are the positions to restore or prefill, without End.
 	Start, End int
+	// FirstToken is set for a prefill that ends with the prompt's last token, whose logits give the first output token.
+	FirstToken bool
 }

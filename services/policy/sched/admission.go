@@ -3,6 +3,7 @@ package sched
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -78,6 +79,24 @@ func allocate[T any](sequences []*Sequence[T], slots, tokens int) (admit, preemp
 		tokens -= s.reserved
 	}
 	return admit, preempt, tokens
+}
+
+// unblockJob prevents a deadlock between elastic workers, in which all slots of each await KV from jobs that are queued on the other.
+// If no running sequence can get on without a hand-off, the most urgent waiting job goes first, and keeps its slot.
+// The sequences are in the order of byAdmission.
+func unblockJob[T any](sequences []*Sequence[T]) {
+	i := slices.IndexFunc(sequences, (*Sequence[T]).isPrefillJob)
+	getsOn := func(s *Sequence[T]) bool { return s.slot != NoSlot && s.prefillsHere() }
+	if i < 0 || slices.ContainsFunc(sequences, getsOn) {
+		return
+	}
+	job := sequences[i]
+	blocksJob := func(s *Sequence[T]) bool { return s.Awaits == HandOff && classRank(s.group) >= classRank(job.group) }
+	if slices.ContainsFunc(sequences[:i], blocksJob) {
+		job.unblocks = true
+		copy(sequences[1:], sequences[:i])
+		sequences[0] = job
+	}
 }
 
 // allocateFreeSlots is allocate for an external engine, which manages its own KV space and cannot be told to preempt.

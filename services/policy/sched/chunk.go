@@ -23,9 +23,16 @@ func ChunkName(setting int) string {
 	}
 }
 
+// Gap describes the time between two tokens of a worker's streams.
+type Gap struct {
+	// Step is the time of their step, and ITL their tightest objective.
+	Step, ITL float64
+	// Taken is what exports, imports and earlier chunks take of it.
+	Taken float64
+}
+
 // ChunkLimit returns the most tokens that a worker prefills in one call from position start on, while it has so many streams.
-// step is how much of the gap between two tokens is already taken, and itl is the streams' tightest objective.
-func ChunkLimit(c *batonv1.Costs, capacity *batonv1.Capacity, start, streams int, step, itl float64) int {
+func ChunkLimit(c *batonv1.Costs, capacity *batonv1.Capacity, start, streams int, gap Gap) int {
 	batch := int(capacity.GetBatchTokens())
 	setting := int(capacity.GetLocalChunkTokens())
 	switch {
@@ -34,7 +41,7 @@ func ChunkLimit(c *batonv1.Costs, capacity *batonv1.Capacity, start, streams int
 	case setting > 0:
 		return min(batch, setting)
 	default:
-		return ChunkWithinITL(c, start, batch, step, itl)
+		return ChunkWithinITL(c, start, batch, gap)
 	}
 }
 
@@ -46,14 +53,18 @@ const (
 )
 
 // ChunkWithinITL returns how many tokens from position start on can be prefilled between two steps without missing an ITL objective.
-// If the step leaves too little time, prefill gets as much time as the step takes, so that it does not starve.
-func ChunkWithinITL(c *batonv1.Costs, start, batch int, step, itl float64) int {
-	if itl <= 0 {
+func ChunkWithinITL(c *batonv1.Costs, start, batch int, gap Gap) int {
+	if gap.ITL <= 0 {
 		return batch
 	}
+	return chunkWithin(c, start, batch, TimeBetweenSteps(gap.Step, gap.ITL)-gap.Taken)
+}
+
+// chunkWithin returns how many tokens from position start on can be prefilled in so many seconds, or else the shortest useful chunk.
+func chunkWithin(c *batonv1.Costs, start, batch int, seconds float64) int {
 	chunkTime := func(tokens int) float64 { return cost.PrefillTime(c, start, start+tokens, tokens) }
 	least := max(shortestChunk, int(c.GetLeastChunkTokens()))
-	budget := max(headroom*itl-step, step, nearlyFree*chunkTime(least))
+	budget := max(seconds, nearlyFree*chunkTime(least))
 	tokens := batch
 	for tokens > least && chunkTime(tokens) > budget {
 		// The chunk shrinks by whole blocks, and then to half a block.

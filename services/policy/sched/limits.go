@@ -49,6 +49,12 @@ func ImportLimit(c *batonv1.Costs, tokenBytes int, step, itl float64) int {
 	return int(min(most, max(ImportBytes, bytes)))
 }
 
+// ImportTime returns the most seconds that a worker spends on imports between two steps, while it awaits so many tokens.
+func ImportTime(c *batonv1.Costs, tokenBytes, awaited int, step, itl float64) float64 {
+	most := ImportLimit(c, tokenBytes, step, itl) / max(1, tokenBytes)
+	return float64(min(awaited, most)) * c.GetImportToken()
+}
+
 // ExportLimit returns how long a worker may export KV between two steps. Exports get the half of the time that imports leave.
 // If the step alone misses the objective, skipping exports would not save it, so they get a quarter of a step, or one block's time.
 func ExportLimit(c *batonv1.Costs, step, itl float64) float64 {

@@ -19,7 +19,7 @@ func TestALocalChunkIsNeverCutForATrifle(t *testing.T) {
 		step := costs.GetChunk() * (0.5 + random.Float64())
 		itl := 0.1 * random.Float64()
 		took := func(tokens int) float64 { return cost.PrefillTime(costs, start, start+tokens, tokens) }
-		got := ChunkWithinITL(costs, start, batch, step, itl)
+		got := ChunkWithinITL(costs, start, batch, Gap{Step: step, ITL: itl})
 		if got < batch && took(got+kvtransfer.BlockTokens) < 1.05*took(shortestChunk) {
 			t.Fatalf("%v, step %g: only %d tokens, though more take no longer", costs, step, got)
 		}

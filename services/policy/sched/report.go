@@ -18,14 +18,34 @@ type totals struct {
 	prompts         int64
 	prefillSeconds  float64
 	generatedTokens int64
+	jobs, choices   int64
 	// requests are by class, the most urgent first.
 	requests [batonv1.Class_CLASS_BATCH]int64
 }
 
-func (t *totals) countRequest(class batonv1.Class) {
+func (t *totals) countRequest(class batonv1.Class, choices int) {
+	t.choices += int64(choices)
 	if index := int(class) - 1; index >= 0 && index < len(t.requests) {
 		t.requests[index]++
 	}
+}
+
+// rateWindow is the time constant of a movingRate, in seconds.
+const rateWindow = 2.0
+
+// movingRate is an exponential moving average of an amount for each second.
+type movingRate struct {
+	rate    float64
+	updated time.Time
+}
+
+func (m *movingRate) add(now time.Time, amount float64) {
+	m.rate = m.at(now) + amount/rateWindow
+	m.updated = now
+}
+
+func (m *movingRate) at(now time.Time) float64 {
+	return m.rate * math.Exp(-now.Sub(m.updated).Seconds()/rateWindow)
 }
 
 // report builds the part of a worker's presence that describes its sequences.
@@ -39,6 +59,7 @@ type report struct {
 func newReport(t totals, external bool) report {
 	return report{external: external, load: new(batonv1.Load), work: &batonv1.Work{Totals: &batonv1.Totals{
 		Prompts: t.prompts, PrefillSeconds: t.prefillSeconds, GeneratedTokens: t.generatedTokens, Requests: t.requests[:],
+		Jobs: t.jobs, Choices: t.choices,
 	}}}
 }
 
@@ -51,6 +72,9 @@ func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs,
 		r.load.Running++
 		r.load.ReservedKvTokens += int32(s.reserved)
 	}
+	if s.isPrefillJob() {
+		r.work.Jobs++
+	}
 	// Routers take this load for one that a more urgent request would displace, and an external engine does not preempt.
 	if s.group.isBatch() && (s.state == Waiting || !r.external) {
 		r.work.BatchSlots++
@@ -58,6 +82,10 @@ func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs,
 	}
 	if s.prefillsHere() {
 		r.load.BacklogTokens += int32(max(0, s.target()-s.Computed))
+	}
+
+	if s.Awaits == HandOff {
+		r.work.AwaitedTokens += int64(max(0, s.target()-s.Computed))
 	}
 
 	switch {

@@ -22,9 +22,12 @@ import (
 // TestScenarios plays sequences through one worker, and prints the scheduler's actions.
 //
 //	run [slots=N] [space=N] [batch=N] [chunk=N] [swap=N] [device=cpu] [step=TIME] [cache] [external] [show=(KIND,...)] [until=TIME]
+//	    [samples] [pauses=TIME due=TIME]
 //	NAME prompt=a100+b20 [output=N] [class=CLASS] [at=TIME] [waited=TIME] [kv=TIME] [cancel=TIME]
 //
 // A sequence without output is a prefill job. With kv, it awaits a hand-off that is complete at that time.
+// With samples, a prompt's last chunk gives its first token. With pauses, the worker
+// shares its device with a prefill that has its deadline at due, and that pauses at that interval.
 // With until, the run ends there and prints each sequence's state and the worker's report.
 func TestScenarios(t *testing.T) {
 	scenario.Run(t, func() map[string]scenario.Command {
@@ -66,10 +69,11 @@ func newWorker(args scenario.Line) *worker {
 			BatchTokens:      int32(args.Int("batch", 1024)),
 			LocalChunkTokens: int32(args.Int("chunk", 0)),
 		},
-		Costs:      func() *batonv1.Costs { return w.costs },
-		TokenBytes: 1,
-		SwapTokens: args.Int("swap", 100_000),
-		External:   args.Has("external"),
+		Costs:          func() *batonv1.Costs { return w.costs },
+		TokenBytes:     1,
+		SwapTokens:     args.Int("swap", 100_000),
+		External:       args.Has("external"),
+		SamplesInChunk: args.Has("samples"),
 	}
 	if args.Has("cache") {
 		config.Cache = w
@@ -97,19 +101,31 @@ func (w *worker) run(lines []scenario.Line) string {
 		w.sequences = append(w.sequences, &scripted{Line: line})
 	}
 	until := cmp.Or(w.args.Duration("until"), time.Hour)
+	w.pause()
 	for w.now < until {
 		w.addAndCancel()
 		action := w.scheduler.Next(w.time())
-		if action.Kind == Idle {
-			w.now = w.nextEvent(until)
-		} else {
+		switch {
+		case action.Kind != Idle:
 			w.perform(action)
+		case w.args.Has("pauses"):
+			w.now += w.args.Duration("pauses")
+			w.pause()
+		default:
+			w.now = w.nextEvent(until)
 		}
 	}
 	if w.args.Has("until") {
 		w.printReport()
 	}
 	return w.trace.String()
+}
+
+func (w *worker) pause() {
+	if w.args.Has("pauses") {
+		partner := Priority{deadline: time.Time{}.Add(w.args.Duration("due"))}
+		w.scheduler.SetPause(&Pause{Began: w.time(), Next: w.args.Duration("pauses").Seconds(), Priority: partner})
+	}
 }
 
 func (w *worker) addAndCancel() {
@@ -186,6 +202,10 @@ func (w *worker) perform(action Action[*scripted]) {
 			changes = append(changes, span)
 			seconds += cost.PrefillTime(w.costs, work.Start, work.End, work.End-work.Start)
 			p.Computed = work.End
+			if work.FirstToken {
+				changes = append(changes, "and its first token")
+				p.Generated++
+			}
 		case action.Kind == Export:
 			w.export(s)
 		}

@@ -13,6 +13,8 @@
 // So a running stream waits for at most one round of imports, exports and prefill between two of its tokens,
 // and the functions in limits.go size each of those by the ITL objective.
 //
+// A prefill and a decode worker that share a device have a scheduler each. device.go has the rules by which they take turns.
+//
 // The scheduler reads no clock, starts no goroutine and does no I/O. It is not safe for concurrent use.
 package sched
 
@@ -40,6 +42,9 @@ type Config[T any] struct {
 	SwapTokens int
 	// DraftModel is set if the worker has one, and wants CatchUp actions.
 	DraftModel bool
+	// SamplesInChunk is set if a prompt's last chunk can give its first token. An engine whose state cannot be cut back has to
+	// save that state before the last token, and so needs a step for it.
+	SamplesInChunk bool
 	// External is set for vLLM and SGLang, which batch for themselves. The only actions are then Free and Admit.
 	External bool
 }
@@ -69,6 +74,9 @@ type Scheduler[T any] struct {
 	batchSequences int
 	arrivals       int
 	totals         totals
+	// prefillDemand counts the predicted seconds of new prompts, and handOffRate the tokens that hand-offs have to bring.
+	prefillDemand, handOffRate movingRate
+	device                     sharedDevice
 
 	iteration iteration
 	// current is the kind of the action under way, and started is when it was handed out.
@@ -120,10 +128,17 @@ func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) 
 		}
 		first.hints = r.Prompt.Hints(r.CacheMatch)
 		s.totals.prompts++
-		s.totals.prefillSeconds += s.prefillTime(first.expected, first.target())
+		seconds := s.prefillTime(first.expected, first.target())
+		s.totals.prefillSeconds += seconds
+		s.prefillDemand.add(now, seconds)
 	}
-	if !first.isPrefillJob() {
-		s.totals.countRequest(r.Urgency.GetClass())
+	if first.Awaits == HandOff {
+		s.handOffRate.add(now, float64(first.target()-r.CacheMatch))
+	}
+	if first.isPrefillJob() {
+		s.totals.jobs++
+	} else {
+		s.totals.countRequest(r.Urgency.GetClass(), len(sequences))
 	}
 	due := Due(r.Urgency.GetTtftLeft().AsDuration().Seconds(), s.prefillTime(r.CacheMatch, first.target()))
 	g.deadline = now.Add(cost.Duration(due))
@@ -175,7 +190,10 @@ func (s *Scheduler[T]) Update(q *Sequence[T], p Progress) (loadChanged bool) {
 	}
 	streaming := q.Generated > 0 && q.state == Decoding
 	reserved := q.reserved
-	s.totals.generatedTokens += int64(p.Generated - q.Generated)
+	// The tokens that come with a take-over were counted by the worker that generated them.
+	if q.Awaits != TakeOver {
+		s.totals.generatedTokens += int64(p.Generated - q.Generated)
+	}
 	q.Progress = p
 	s.refresh(q)
 	s.iteration.progressed = true
@@ -195,7 +213,7 @@ func (s *Scheduler[T]) refresh(q *Sequence[T]) {
 	q.refreshState()
 	reserved := Reservation(q.PromptTokens, q.Generated, q.MaxTokens) - q.SharedTokens
 	// A prefill job is cheap to preempt, as long as the store can hold its KV. Preempting a stream would stall its client.
-	nonPreemptible := q.slot != NoSlot && (!q.isPrefillJob() || q.Computed > s.config.SwapTokens)
+	nonPreemptible := q.slot != NoSlot && (!q.isPrefillJob() || q.unblocks || q.Computed > s.config.SwapTokens)
 	if reserved != q.reserved || nonPreemptible != q.nonPreemptible {
 		q.reserved = reserved
 		q.nonPreemptible = nonPreemptible
@@ -236,8 +254,12 @@ func (s *Scheduler[T]) endAction(now time.Time) {
 	case Step:
 		s.streams = append(emptied(s.streams), s.stepping...)
 		s.gapSpent = 0
+		s.device.stepped(now)
 	case Load, Idle:
 		// Imports have a share of the gap to themselves.
+	case Prefill:
+		s.gapSpent += now.Sub(s.started).Seconds()
+		s.device.gapHasPrefill = true
 	default:
 		s.gapSpent += now.Sub(s.started).Seconds()
 	}
@@ -255,9 +277,11 @@ func (s *Scheduler[T]) plan(now time.Time, kind Kind) (limits Action[T]) {
 	case Load:
 		limits.Bytes = s.planLoad()
 	case Step:
-		s.planStep()
+		s.planStep(now)
 	case Export:
-		s.listWork(s.running)
+		if !s.holdsBack() {
+			s.listWork(s.running)
+		}
 	case Restore:
 		s.planRestore()
 		limits.Bytes = ImportBytes
@@ -311,6 +335,7 @@ func (s *Scheduler[T]) planPreempt(now time.Time) {
 	if s.config.External {
 		s.toAdmit = allocateFreeSlots(s.all, slots-(s.unusedSlot-len(s.freedSlots)))
 	} else {
+		unblockJob(s.all)
 		s.toAdmit, preempt, s.freeTokens = allocate(s.all, slots, int(s.config.Capacity.GetKvTokens()))
 	}
 	s.stale = false
@@ -373,7 +398,7 @@ func (s *Scheduler[T]) planLoad() (bytes int) {
 	return ImportLimit(costs, s.config.TokenBytes, step, itl)
 }
 
-func (s *Scheduler[T]) planStep() {
+func (s *Scheduler[T]) planStep(now time.Time) {
 	s.stepping = emptied(s.stepping)
 	if !s.promptsGoFirst() {
 		for _, q := range s.running {
@@ -388,9 +413,48 @@ func (s *Scheduler[T]) planStep() {
 		s.gapSpent = 0
 		return
 	}
+	if s.device.pause != nil && !s.stepsInPause(now) {
+		return
+	}
 	s.listWork(s.stepping)
 	s.iteration.stepped = true
 	s.iteration.progressed = true
+}
+
+// stepsInPause reports whether the stepping sequences get the device while the partner's prefill waits for it.
+func (s *Scheduler[T]) stepsInPause(now time.Time) bool {
+	// A first token never waits, and a prompt that overtakes the partner's has steps between its chunks as on any worker.
+	isUrgent := func(q *Sequence[T]) bool {
+		return q.state == Decoding && q.Generated == 0 || q.state == Prefilling && s.device.admits(q.group)
+	}
+	return slices.ContainsFunc(s.running, isUrgent) || s.device.stepIsDue(now, s.TimeBetweenSteps())
+}
+
+// holdsBack reports whether work that can wait has to, because the partner needs the device and the streams did not.
+func (s *Scheduler[T]) holdsBack() bool { return s.device.pause != nil && !s.iteration.stepped }
+
+// SetPause tells a decode worker's scheduler that its partner has paused a prefill. Until it is called with nil,
+// Next hands out only what cannot wait for the next pause, and then says Idle.
+func (s *Scheduler[T]) SetPause(p *Pause) { s.device.pause = p }
+
+// SetChunkTime bounds the predicted seconds of a prefill worker's chunks, for the sake of its partner's streams. 0 means no bound.
+func (s *Scheduler[T]) SetChunkTime(seconds float64) { s.device.chunkTime = seconds }
+
+// TimeBetweenSteps returns for how many seconds the partner may have the device between two steps. It is 0 without streams.
+func (s *Scheduler[T]) TimeBetweenSteps() float64 {
+	streams, step, itl := pace(s.config.Costs(), s.running, func(q *Sequence[T]) bool { return q.state == Decoding })
+	if streams == 0 {
+		return 0
+	}
+	return TimeBetweenSteps(step, itl)
+}
+
+// Priority returns that of the most urgent sequence with a slot, for a Pause. Without one, nothing is more urgent.
+func (s *Scheduler[T]) Priority() Priority {
+	if len(s.running) == 0 {
+		return Priority{}
+	}
+	return priorityOf(s.running[0].group)
 }
 
 // promptsGoFirst is the rule of --chunk off: streams wait while there is a prompt to compute, unless a sequence is due its first token.
@@ -434,7 +498,9 @@ func (s *Scheduler[T]) planPrefill() {
 		if p.sequence.Computed < p.start {
 			break
 		}
-		s.work = append(s.work, p.sequence.work(p.start, p.end))
+		work := p.sequence.work(p.start, p.end)
+		work.FirstToken = p.end > p.sequence.target()
+		s.work = append(s.work, work)
 		s.iteration.prefilled = true
 		s.iteration.progressed = true
 	}
@@ -458,11 +524,23 @@ func (s *Scheduler[T]) matchPrompts() (whole, partial []prompt[T]) {
 		}
 		if p.start >= p.end {
 			whole = append(whole, p)
-		} else {
+			continue
+		}
+		if s.samplesInChunk(q) {
+			p.end++
+		}
+		if s.device.admits(q.group) {
 			partial = append(partial, p)
 		}
 	}
 	return whole, partial
+}
+
+// samplesInChunk reports whether a sequence's last chunk should take in the prompt's last token too.
+func (s *Scheduler[T]) samplesInChunk(q *Sequence[T]) bool {
+	// Such a sequence would be freed before the streams' next step, which is when there is time to save its blocks.
+	losesBlocks := q.MaxTokens == 1 && len(s.streams) > 0
+	return s.config.SamplesInChunk && !q.isPrefillJob() && q.Generated == 0 && !losesBlocks
 }
 
 // chooseChunk returns the parts of the prompts that the next prefill call computes. If several prompts need
@@ -474,7 +552,12 @@ func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
 	// A sequence that awaits a hand-off counts as a stream, since it may become one at any moment.
 	costs := s.config.Costs()
 	streams, step, itl := pace(costs, s.running, func(q *Sequence[T]) bool { return q.state == Decoding || q.Awaits == HandOff })
-	limit := ChunkLimit(costs, s.config.Capacity, prompts[0].start, streams, step+s.gapSpent, itl)
+	// The chunk leaves time for the imports that may follow it in the same gap.
+	gap := Gap{Step: step, ITL: itl, Taken: s.gapSpent + ImportTime(costs, s.config.TokenBytes, s.awaitedTokens(), step, itl)}
+	limit := ChunkLimit(costs, s.config.Capacity, prompts[0].start, streams, gap)
+	if s.device.chunkTime > 0 {
+		limit = chunkWithin(costs, prompts[0].start, limit, s.device.chunkTime)
+	}
 
 	remaining := make([]int, len(prompts))
 	for i, p := range prompts {
@@ -496,8 +579,18 @@ func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
 	return chunk
 }
 
+// awaitedTokens counts the tokens whose KV the running sequences have yet to import.
+func (s *Scheduler[T]) awaitedTokens() (tokens int) {
+	for _, q := range s.running {
+		if q.state == AwaitingKV {
+			tokens += max(0, q.target()-q.Computed)
+		}
+	}
+	return tokens
+}
+
 func (s *Scheduler[T]) planCatchUp() {
-	if !s.config.DraftModel || s.iteration.prefilled || s.iteration.restoredWhole {
+	if !s.config.DraftModel || s.iteration.prefilled || s.iteration.restoredWhole || s.holdsBack() {
 		return
 	}
 	for _, q := range s.running {
@@ -533,6 +626,8 @@ func (s *Scheduler[T]) Report(now time.Time) (*batonv1.Load, *batonv1.Work) {
 		}
 	}
 	r.finish(s.prefillAge(now))
+	r.work.PrefillDemand = float32(s.prefillDemand.at(now))
+	r.work.HandOffRate = float32(s.handOffRate.at(now))
 	return r.load, r.work
 }
 

@@ -46,6 +46,8 @@ const (
 	HandOff
 	// SiblingKV is the prompt's KV from the first choice of the same request.
 	SiblingKV
+	// TakeOver is the word to go on with a stream that another worker is still generating, and the tokens that it has added.
+	TakeOver
 )
 
 // Progress is the part of a sequence that changes as the worker runs it.
@@ -88,6 +90,8 @@ type Sequence[T any] struct {
 	// reserved and nonPreemptible are what admission depends on. They are stored so that a change in them can be noticed.
 	reserved       int
 	nonPreemptible bool
+	// unblocks is set for a job that was admitted ahead of its turn; see unblockJob.
+	unblocks bool
 	// expected is how many tokens the sequence should not have to compute. hints describe the rest to routers and later requests.
 	expected int
 	hints    []uint64

@@ -33,7 +33,7 @@ func Run(t *testing.T, newCommands func() map[string]Command) {
 			}
 			var lines []Line
 			for text := range strings.Lines(d.Input) {
-				lines = append(lines, parse(text))
+				lines = append(lines, Parse(text))
 			}
 			return command(args, lines)
 		})
@@ -46,7 +46,8 @@ type Line struct {
 	fields map[string]string
 }
 
-func parse(text string) Line {
+// Parse reads one line of a scenario.
+func Parse(text string) Line {
 	words := strings.Fields(text)
 	line := Line{Name: words[0], fields: map[string]string{}}
 	for _, word := range words[1:] {

@@ -19,6 +19,8 @@ type Config struct {
 	CacheDir string
 	// Prefill selects the defaults for a prefill worker instead of those for a decode worker.
 	Prefill bool
+	// Elastic gives a prefill worker the KV space and the slots of a decode worker, since it may get streams too.
+	Elastic bool
 
 	// Context is the size of the KV cache in tokens, which all sequences share.
 	Context int

@@ -42,6 +42,8 @@ type Engine struct {
 	padShortChunks               bool
 	abort                        *abortFlag
 	buffers                      exportBuffers
+	// pauser is set for the prefill engine of a Pair.
+	pauser *pauser
 
 	// lengths has the number of tokens in each slot.
 	lengths []int
@@ -240,6 +242,9 @@ func (e *Engine) shouldPad(spans []engine.Span) bool {
 func (e *Engine) decode(ctx context.Context) error {
 	reset := e.abort.setWhenDone(ctx)
 	defer reset()
+	if e.pauser != nil {
+		e.pauser.reset()
+	}
 	if code, _ := llama.Decode(e.context, e.batch); code != 0 {
 		if ctx.Err() != nil {
 			return ctx.Err()

@@ -112,3 +112,7 @@ func TestGPUSaysHowItsAttentionWorks(t *testing.T) {
 	handOff(t, cpu, 0, gpu, 0, nil)
 	wantClose(t, "without flash attention", step(t, gpu, 0, 5), step(t, cpu, 0, 5), backendTolerance)
 }
+
+func TestGPUStepsInsideAPrefillChangeNoLogit(t *testing.T) {
+	wantPausesToChangeNothing(t, Config{Model: testkit.Tiny{}.Write(t), GPUs: []int{0}})
+}

@@ -26,6 +26,7 @@ var native struct {
 	// yzma's wrapper accepts only a callback in Go; see abortFlag.
 	setAbortCallback func(context llama.Context, callback uintptr, data unsafe.Pointer)
 	strlen           uintptr
+	tensorName       func(tensor uintptr) string
 }
 
 // library records the directory that llama.cpp was loaded from. A process can load only one build.
@@ -83,6 +84,7 @@ func bind(dir string) error {
 		bindFunction(&native.deviceProperties, main, "ggml_backend_dev_get_props"),
 		bindFunction(&native.backendFunction, main, "ggml_backend_reg_get_proc_address"),
 		bindFunction(&native.onAssertion, main, "ggml_set_abort_callback"),
+		bindFunction(&native.tensorName, main, "ggml_get_name"),
 		bindFunction(&native.tokenize, main, "llama_tokenize"),
 		bindFunction(&native.setAbortCallback, main, "llama_set_abort_callback"),
 	)

@@ -32,6 +32,8 @@ type memoryBudget struct {
 	file    *gguf.File
 	arch    parser.GGUFArchitecture
 	prefill bool
+	// partner, if set, returns the allocation of the prefill context that goes with a decode context's.
+	partner func(allocation) allocation
 	// layers includes the output layer.
 	layers      int
 	expertBytes float64
@@ -83,9 +85,24 @@ type usage struct{ weights, kv, compute float64 }
 
 func (u usage) total() float64 { return u.weights + u.kv + u.compute }
 
-// estimate returns the memory that an allocation takes on the host, and on all GPUs together. It is gguf-parser-go's
-// estimate, corrected where llama.cpp behaves differently.
+// withContext adds another context on the same weights.
+func (u usage) withContext(other usage) usage {
+	return usage{weights: u.weights, kv: u.kv + other.kv, compute: u.compute + other.compute}
+}
+
+// estimate returns the memory that an allocation and any partner's take on the host, and on all GPUs together.
 func (b *memoryBudget) estimate(a allocation) (host, gpu usage) {
+	host, gpu = b.estimateContext(a, b.prefill)
+	if b.partner != nil {
+		partnerHost, partnerGPU := b.estimateContext(b.partner(a), true)
+		host = host.withContext(partnerHost)
+		gpu = gpu.withContext(partnerGPU)
+	}
+	return host, gpu
+}
+
+// estimateContext is gguf-parser-go's estimate for the weights and one context, corrected where llama.cpp behaves differently.
+func (b *memoryBudget) estimateContext(a allocation, prefill bool) (host, gpu usage) {
 	kvType := parser.GGMLTypeF16
 	if a.quantized {
 		kvType = parser.GGMLTypeQ8_0
@@ -118,7 +135,7 @@ func (b *memoryBudget) estimate(a allocation) (host, gpu usage) {
 	// gguf-parser-go counts the logits on the host. llama.cpp reserves them on the device of the output layer, which is the
 	// first layer to be offloaded.
 	const logitBytes = 4
-	logits := float64(b.arch.VocabularyLength) * float64(a.maxLogitRows(b.prefill)) * logitBytes
+	logits := float64(b.arch.VocabularyLength) * float64(a.maxLogitRows(prefill)) * logitBytes
 	if a.gpuLayers > 0 {
 		gpu.compute += logits
 	} else {

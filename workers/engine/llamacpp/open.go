@@ -20,7 +20,10 @@ import (
 //
 // It locks the calling goroutine to its OS thread until Close. That goroutine should make all of the engine's calls, because
 // OpenMP keeps a separate thread pool for each thread that calls it.
-func Open(ctx context.Context, c Config) (*Engine, error) {
+func Open(ctx context.Context, c Config) (*Engine, error) { return openWithPartner(ctx, c, nil) }
+
+// openWithPartner also creates the partner's context, unless partner is nil.
+func openWithPartner(ctx context.Context, c Config, partner *partnerContext) (*Engine, error) {
 	c.setDefaults()
 	if err := c.validate(); err != nil {
 		return nil, err
@@ -38,7 +41,7 @@ func Open(ctx context.Context, c Config) (*Engine, error) {
 	}
 	c.Model = file.Shards[0]
 	runtime.LockOSThread()
-	l := &loader{config: c, file: file, identity: identity}
+	l := &loader{config: c, file: file, identity: identity, partner: partner}
 	e, err := l.open(ctx)
 	if err != nil {
 		l.unloadModel()
@@ -66,6 +69,8 @@ type loader struct {
 	config   Config
 	file     *gguf.File
 	identity gguf.Identity
+	// partner is nil unless a Pair is being opened.
+	partner *partnerContext
 
 	gpus   []GPU
 	budget *memoryBudget
@@ -96,19 +101,49 @@ func (l *loader) open(ctx context.Context) (*Engine, error) {
 		return nil, err
 	}
 	e.footprint = footprint{gpus: l.gpus, predicted: l.budget.predictedBytes(l.allocation), usedBefore: usedBefore}
-	l.configure(e)
-
-	block, err := warmUp(ctx, e)
+	err = l.finish(ctx, e, l.config, l.allocation)
+	e.info.KVTypeReason = l.kvTypeReason
+	e.info.Warnings = l.warnings
+	if err == nil && l.partner != nil {
+		err = l.finishPartner(ctx)
+	}
 	if err != nil {
 		e.freeContext()
-		return nil, fmt.Errorf("warm up: %w", err)
+		if l.partner != nil {
+			l.partner.engine.freeContext()
+		}
+		return nil, err
+	}
+	return e, nil
+}
+
+func (l *loader) finishPartner(ctx context.Context) error {
+	p := l.partner
+	if err := l.finish(ctx, p.engine, p.config, p.allocation); err != nil {
+		return err
+	}
+	info := &p.engine.info
+	info.KVTypeReason = p.kvTypeReason
+	info.Pauses = p.pauser.boundaries
+	if info.Pauses == 0 {
+		info.Warnings = []string{"this model's graph does not name its layers, so prefill yields to decode only between short chunks"}
+	}
+	return nil
+}
+
+// finish warms a new context up, and completes its Info.
+func (l *loader) finish(ctx context.Context, e *Engine, c Config, a allocation) error {
+	l.configure(e, c, a)
+	block, err := warmUp(ctx, e)
+	if err != nil {
+		return fmt.Errorf("warm up: %w", err)
 	}
 	e.info.BlockBytes = len(block)
 	if !e.info.WholeState {
 		e.buffers.blockBytes = len(block)
 	}
 	// A model's metadata does not reveal every way in which its state can be laid out, so the converter must parse a real one.
-	format := nativeFormat(l.allocation.kvType())
+	format := nativeFormat(a.kvType())
 	if converter := &l.model.converter; converter.unsupported == nil {
 		_, _, converter.unsupported = converter.parse(block, format)
 	}
@@ -122,8 +157,7 @@ func (l *loader) open(ctx context.Context) (*Engine, error) {
 		KvConvertible: l.model.converter.unsupported == nil,
 		WholeState:    e.info.WholeState,
 	}
-	e.info.Warnings = l.warnings
-	return e, nil
+	return nil
 }
 
 func (l *loader) warn(format string, values ...any) {
@@ -163,6 +197,9 @@ func (l *loader) setUpSizing() (err error) {
 		return fmt.Errorf("%s has one KV head, which llama.cpp cannot split by tensor; use --gpu-split-mode layer", c.Model)
 	}
 	l.sizer = sizer{config: c, model: l.budget.modelSize(), onGPU: len(l.gpus) > 0, fitsGPUs: l.budget.fitsGPUs, fitsHost: l.budget.fitsHost}
+	if l.partner != nil {
+		l.budget.partner = sizer{config: l.partner.config, model: l.sizer.model, onGPU: l.sizer.onGPU}.beside
+	}
 	return nil
 }
 
@@ -220,7 +257,15 @@ func (l *loader) tryAllocation(ctx context.Context, grow bool) (*Engine, error) 
 	if grow {
 		l.allocation = l.sizer.grow(l.allocation)
 	}
-	return newEngine(l.model, contextParams(l.config, l.allocation), l.allocation)
+	e, err := newEngine(l.model, contextParams(l.config, l.allocation), l.allocation)
+	if err != nil || l.partner == nil {
+		return e, err
+	}
+	if err := l.partner.create(l.model, l.budget.partner(l.allocation)); err != nil {
+		e.freeContext()
+		return nil, err
+	}
+	return e, nil
 }
 
 // prepareModel loads the weights, and sets the KV type in l.allocation.
@@ -239,6 +284,10 @@ func (l *loader) prepareModel(ctx context.Context) (err error) {
 	kvType, reason := chooseKVType(ctx, l.model, l.config, contextTokens)
 	l.allocation.quantized = kvType == kvQ8
 	l.kvTypeReason = reason
+	if l.partner != nil {
+		// A prefill context has f16 unless its config says otherwise. This only explains that, or checks the converter.
+		_, l.partner.kvTypeReason = chooseKVType(ctx, l.model, l.partner.config, contextTokens)
+	}
 	return ctx.Err()
 }
 
@@ -250,8 +299,7 @@ func (l *loader) unloadModel() {
 }
 
 // configure sets the engine's options and the parts of its Info that follow from the allocation and the backend.
-func (l *loader) configure(e *Engine) {
-	a := l.allocation
+func (l *loader) configure(e *Engine, c Config, a allocation) {
 	size := l.sizer.model
 	attention := l.model.attention
 
@@ -262,10 +310,9 @@ func (l *loader) configure(e *Engine) {
 			e.info.GPUs = append(e.info.GPUs, gpu.BusID)
 		}
 	}
-	e.info.Placement = describePlacement(l.config, l.gpus, a, size)
+	e.info.Placement = describePlacement(c, l.gpus, a, size)
 	e.info.Capacity.ContextTokens = int32(min(a.cells, size.context))
 	e.info.AttendsWholeCache = !attention.perSequence
-	e.info.KVTypeReason = l.kvTypeReason
 	e.info.RandomWeights = l.file.HasRandomWeights()
 
 	// Only the CPU's flash attention kernel for f16 is tiled. Recurrent layers would run the padding as a separate batch.

@@ -72,16 +72,35 @@ type sizer struct {
 
 // ceiling returns the default sizes where memory is plentiful.
 func (z sizer) ceiling() allocation {
-	switch {
-	case z.config.Prefill && z.onGPU:
-		return allocation{cells: 32 << 10, slots: 16, batch: 2048}
-	case z.config.Prefill:
-		return allocation{cells: 8 << 10, slots: 8, batch: 512}
-	case z.onGPU:
-		return allocation{cells: 1 << 20, slots: 128, batch: 512}
-	default:
-		return allocation{cells: 32 << 10, slots: 16, batch: 512}
+	prefill := allocation{cells: 8 << 10, slots: 8, batch: 512}
+	decode := allocation{cells: 32 << 10, slots: 16, batch: 512}
+	if z.onGPU {
+		prefill = allocation{cells: 32 << 10, slots: 16, batch: 2048}
+		decode = allocation{cells: 1 << 20, slots: 128, batch: 512}
 	}
+	switch {
+	case z.config.Prefill && z.config.Elastic:
+		decode.batch = prefill.batch
+		return decode
+	case z.config.Prefill:
+		return prefill
+	default:
+		return decode
+	}
+}
+
+// maxCells returns the default size of the KV cache where memory is plentiful.
+func (z sizer) maxCells() int {
+	return min(max(z.ceiling().cells, z.model.context), z.maxUsefulCells())
+}
+
+// beside returns the allocation of a prefill context that shares its weights with a decode context. Its KV cache grows and
+// shrinks with that context's, since it needs room for any prompt that the other can take.
+func (z sizer) beside(decode allocation) allocation {
+	a := decode
+	a.quantized = z.config.KVType == kvQ8
+	a.batch = cmp.Or(z.config.Batch, z.ceiling().batch)
+	return z.withCells(a, cmp.Or(z.config.Context, min(decode.cells, z.maxCells())))
 }
 
 // slotsFor returns the configured number of slots, or else one slot for every cellsEach cells.
@@ -139,7 +158,7 @@ func (z sizer) fits(a allocation) bool {
 func (z sizer) grow(a allocation) allocation {
 	if z.config.Context == 0 {
 		startCells := a.cells
-		maxCells := min(max(z.ceiling().cells, z.model.context), z.maxUsefulCells())
+		maxCells := z.maxCells()
 		maxSteps := (maxCells - startCells + cellStep - 1) / cellStep
 		cellsAt := func(step int) int { return min(maxCells, startCells+step*cellStep) }
 		steps := sort.Search(maxSteps, func(step int) bool { return !z.fits(z.withCells(a, cellsAt(step+1))) })

@@ -3,6 +3,7 @@ package batch
 import (
 	"cmp"
 	"fmt"
+	"math"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy/retry"
@@ -17,12 +18,21 @@ type choice struct {
 	request *request
 	index   int32
 	// tokens are the prompt and then the output.
-	tokens   []int32
-	sampler  *sampling.Sampler
-	handOffs retry.HandOffs
-	drafting drafting
+	tokens    []int32
+	sampler   *sampling.Sampler
+	handOffs  retry.HandOffs
+	drafting  drafting
+	migration migration
 	// promptSaved is set once the store has had all of the prompt's blocks, including its partial last one.
 	promptSaved bool
+}
+
+// migration is how far a choice has got in a live migration, whose messages worker.proto lists.
+type migration struct {
+	// begun and answered are the latest SaveKV messages that the source has begun to save for, and has answered.
+	begun, answered *batonv1.SaveKV
+	// ready is set once the target has sent Ready.
+	ready bool
 }
 
 // choicesOf returns the choices among the sequences of an action.
@@ -44,7 +54,7 @@ func (c *choice) replay(output []int32) error {
 	if err := c.sampler.Replay(output); err != nil {
 		return fmt.Errorf("answer %d cannot be resumed: %w", c.index, err)
 	}
-	c.generated = len(output)
+	c.generated += len(output)
 	c.promptSaved = true
 	return nil
 }
@@ -67,9 +77,12 @@ func (c *choice) startHandOff() {
 }
 
 func (c *choice) load(bytes *int) {
-	if c.awaits == sched.HandOff {
+	switch c.awaits {
+	case sched.HandOff:
 		c.loadHandOff(bytes)
-	} else {
+	case sched.TakeOver:
+		c.standBy(bytes)
+	default:
 		c.loadPromptCopy(bytes)
 	}
 }
@@ -127,7 +140,7 @@ func (c *choice) preempted() {
 	r.reportDue = true
 	switch c.awaits {
 	case sched.CachedBlocks:
-		c.awaits = sched.Nothing
+		c.endPrefetch()
 	case sched.HandOff:
 		r.session.SendReleased(nil)
 		if !c.handOffs.Ended(retry.Preempted) {
@@ -138,7 +151,7 @@ func (c *choice) preempted() {
 	}
 }
 
-// isAtFirstToken reports whether the choice's next step ends the prompt, and so gives all of the request's choices their first token.
+// isAtFirstToken reports whether the choice's next step or chunk ends the prompt, and so gives all of the request's choices their first token.
 func (c *choice) isAtFirstToken() bool { return c.generated == 0 && !c.request.session.Resumed() }
 
 // emit adds a sampled token to the choice, and sends it to the gateway.
@@ -214,6 +227,8 @@ func (c *choice) savePrompt(secondsLeft *float64) bool {
 
 // saveBeforeClearing keeps the choice's KV in the store: for the choice itself if it is preempted, or else for a chat's next turn.
 func (c *choice) saveBeforeClearing() {
+	// A choice that got its first token from a chunk can lose its slot before the next Export action.
+	c.exportAwaitedKV()
 	if !c.finished() {
 		c.kv.ForgetSaved()
 		c.saveAll()
@@ -226,9 +241,65 @@ func (c *choice) saveBeforeClearing() {
 func (c *choice) saveAll() {
 	w := c.request.worker
 	seconds := w.queue.ExportTime(func(s *sequence) bool { return s == &c.sequence })
-	if !c.kv.Save(c.reusable(), &seconds) {
+	if !c.savePrompt(&seconds) || !c.kv.Save(c.reusable(), &seconds) {
 		w.engine.SkippedExport(c.kv.Unsaved(c.reusable()))
 	}
+}
+
+// saveForMigration is the source's part in a live migration. It answers each SaveKV once the blocks are in the store.
+func (c *choice) saveForMigration(secondsLeft *float64) {
+	session := c.request.session
+	asked := session.SaveAsked()
+	if asked == c.migration.answered || c.finished() {
+		return
+	}
+	if asked.GetStop() {
+		// The stream pauses from here on, and only its last block or two are missing, so they wait for nothing.
+		c.ended = true
+		c.kv.Save(c.reusable(), new(math.Inf(1)))
+		c.kv.Refs.Keep()
+	} else {
+		if asked != c.migration.begun {
+			c.migration.begun = asked
+			c.kv.ForgetSaved()
+		}
+		if !c.kv.Save(c.kv.Chain.Boundary(c.reusable()), secondsLeft) {
+			return
+		}
+	}
+	c.migration.answered = asked
+	session.SendSaved()
+}
+
+// standBy is the target's part in a live migration, after its prefetch. It says that it is ready, and waits to take the stream over.
+func (c *choice) standBy(bytes *int) {
+	session := c.request.session
+	if !c.migration.ready {
+		c.kv.Restore(c.kv.Match(), bytes)
+		if c.kv.Length < c.kv.Match() {
+			return
+		}
+		c.migration.ready = true
+		session.SendReady(c.kv.Length)
+	}
+	takeOver := session.TakeOver()
+	if takeOver == nil {
+		return
+	}
+	c.tokens = append(c.tokens, takeOver.GetTokens()...)
+	err := c.replay(takeOver.GetTokens())
+	if err == nil && c.generated >= session.MaxTokens {
+		err = fmt.Errorf("the answer already has all its %d tokens", session.MaxTokens)
+	}
+	if err == nil {
+		err = c.kv.Extend(c.tokens[:len(c.tokens)-1])
+	}
+	if err != nil {
+		c.fail(fmt.Errorf("take the stream over: %w", err))
+		return
+	}
+	c.standby = false
+	c.preparePrefill()
 }
 
 // reportFailure ends the whole request, unless nobody waits for this choice any more.
@@ -238,6 +309,7 @@ func (c *choice) reportFailure(err error) {
 	}
 }
 
+func (c *choice) input() []int32      { return c.tokens }
 func (c *choice) freed()              { c.request.choiceFreed() }
 func (c *choice) shed(reason error)   { c.request.session.Shed(reason) }
 func (c *choice) prefillName() string { return "local prefill" }

@@ -2,7 +2,6 @@ package batch
 
 import (
 	"fmt"
-	"math"
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
@@ -10,14 +9,13 @@ import (
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/engine"
-	"github.com/baton/baton/workers/internal/meter"
 	"github.com/baton/baton/workers/internal/session"
 )
 
 // job is a prefill job: it computes a prompt's KV without the last token, and offers the blocks to a decode worker. It never samples.
 type job struct {
 	sequence
-	engine *meter.Engine
+	worker *Worker
 	lease  *session.Lease
 	// outgoing streams the blocks to the decode worker.
 	outgoing *session.BlockStream
@@ -38,7 +36,7 @@ func newJob(w *Worker, lease *session.Lease) (*job, error) {
 	if err != nil {
 		return nil, err
 	}
-	j := &job{sequence: sequence{ctx: lease.Context(), kv: kv}, engine: w.engine, lease: lease, outgoing: outgoing}
+	j := &job{sequence: sequence{ctx: lease.Context(), kv: kv}, worker: w, lease: lease, outgoing: outgoing}
 	kv.Chain = outgoing.Chain()
 	if kv.Chain.Len() == 0 {
 		j.awaits = sched.PromptTokens
@@ -104,27 +102,28 @@ func (j *job) blockData(block kvtransfer.Extent) (data []byte, computedAt time.T
 	if !inSlot {
 		return nil, computedAt, false
 	}
-	data, err := j.engine.Export(j.kv.Slot, block.Start, block.End)
+	data, err := j.worker.engine.Export(j.kv.Slot, block.Start, block.End)
 	if err != nil {
 		j.fail(fmt.Errorf("export failed: %w", err))
 	}
 	return data, j.kv.Stats.LastGrowth, err == nil
 }
 
-// saveBeforeClearing keeps a preempted job's KV in the store. A prefill worker has no streams, so that may take any time.
+// saveBeforeClearing keeps a preempted job's KV in the store. What the worker's streams cannot wait for is computed again.
 func (j *job) saveBeforeClearing() {
 	if !j.finished() {
 		j.kv.ForgetSaved()
-		j.kv.Save(j.kv.Length, new(math.Inf(1)))
+		j.kv.Save(j.kv.Length, new(j.worker.queue.ExportTime(nil)))
 	}
 }
 
 func (j *job) preempted() {
 	if j.awaits == sched.CachedBlocks {
-		j.awaits = sched.Nothing
+		j.endPrefetch()
 	}
 }
 
+func (j *job) input() []int32          { return j.kv.Chain.Tokens() }
 func (j *job) freed()                  { j.kv.Refs.Close() }
 func (j *job) reportFailure(err error) { j.lease.Fail(err) }
 func (j *job) shed(reason error)       { j.lease.Fail(reason) }

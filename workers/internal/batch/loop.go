@@ -1,7 +1,7 @@
 // Package batch runs prefill jobs and decode requests on an in-process engine, with continuous batching.
 //
 // [Worker.Run] is the worker's loop, and the only goroutine that calls the engine. It asks the scheduler for an action,
-// carries it out, and reports the progress. The scheduler repeats the actions in the order of Run's switch, and skips those with
+// carries it out, and reports the progress. The scheduler repeats the actions in the order of perform's switch, and skips those with
 // nothing to do. A sequence is either a prefill job (job.go) or one of the n choices of a decode request (choice.go).
 //
 // A slot holds one sequence's KV in the engine. A block is the KV of 64 tokens, copied out to host memory and keyed by
@@ -28,9 +28,11 @@
 //
 // Where the loop calls a method of a sequence's kind, job.go and choice.go each have their version of that method.
 // sequence.go only declares what the two share. request.go builds a request's choices and its statistics, and speculate.go drafts tokens.
+// pair.go has the loop of two workers that share a device.
 package batch
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -82,12 +84,13 @@ func New(ctx context.Context, c Config) *Worker {
 	tokenBytes := max(1, e.Info().BlockBytes/kvtransfer.BlockTokens)
 	w := &Worker{ctx: ctx, config: c, engine: e, running: map[int]*sequence{}}
 	w.queue = runqueue.New(sched.Config[*sequence]{
-		Capacity:   c.Capacity,
-		Costs:      e.Costs,
-		Cache:      memoryTier{},
-		TokenBytes: tokenBytes,
-		SwapTokens: int(c.Loader.Store.Capacity() / 2 / int64(tokenBytes)),
-		DraftModel: c.DraftModel != nil,
+		Capacity:       c.Capacity,
+		Costs:          e.Costs,
+		Cache:          memoryTier{},
+		TokenBytes:     tokenBytes,
+		SwapTokens:     int(c.Loader.Store.Capacity() / 2 / int64(tokenBytes)),
+		DraftModel:     c.DraftModel != nil,
+		SamplesInChunk: !e.Info().WholeState,
 	}, c.Signals)
 	w.stepper = stepper{worker: w, speculator: newSpeculator(e, c.DraftModel, c.Log)}
 	return w
@@ -124,34 +127,46 @@ func (w *Worker) Report() (*batonv1.Load, *batonv1.Work) { return w.queue.Report
 // Run is the worker's loop. It makes every call to the engine.
 func (w *Worker) Run() {
 	for w.ctx.Err() == nil {
-		action := w.queue.Next()
-		switch action.Kind {
-		case sched.Free:
-			w.free(action.Work)
-		case sched.Preempt:
-			w.preempt(action.Work)
-		case sched.Admit:
-			w.admit(action.Work)
-		case sched.Load:
-			w.load(action.Work, action.Bytes)
-		case sched.Step:
-			w.stepper.step(choicesOf(action.Work))
-		case sched.Export:
-			w.export(action.Work)
-		case sched.Restore:
-			w.restore(action.Work, action.Bytes, action.FreeTokens)
-		case sched.Prefill:
-			w.prefill(action.Work)
-		case sched.CatchUp:
-			w.stepper.speculator.catchUp(w.ctx, choicesOf(action.Work))
-		case sched.Idle:
-			w.idle()
-		}
-		for _, work := range action.Work {
-			w.update(work.Owner)
+		if !w.perform() {
+			w.idle(nil)
 		}
 	}
-	// This saves the sequences' KV, which the disk tier then keeps across the restart.
+	w.stop()
+}
+
+// perform carries out the scheduler's next action, and reports whether there was one.
+func (w *Worker) perform() bool {
+	action := w.queue.Next()
+	switch action.Kind {
+	case sched.Free:
+		w.free(action.Work)
+	case sched.Preempt:
+		w.preempt(action.Work)
+	case sched.Admit:
+		w.admit(action.Work)
+	case sched.Load:
+		w.load(action.Work, action.Bytes)
+	case sched.Step:
+		w.stepper.step(choicesOf(action.Work))
+	case sched.Export:
+		w.export(action.Work)
+	case sched.Restore:
+		w.restore(action.Work, action.Bytes, action.FreeTokens)
+	case sched.Prefill:
+		w.prefill(action.Work)
+	case sched.CatchUp:
+		w.stepper.speculator.catchUp(w.ctx, choicesOf(action.Work))
+	case sched.Idle:
+		return false
+	}
+	for _, work := range action.Work {
+		w.update(work.Owner)
+	}
+	return true
+}
+
+// stop ends the loop's work. It saves the sequences' KV, which the disk tier then keeps across the restart.
+func (w *Worker) stop() {
 	for _, s := range w.running {
 		w.detach(s)
 	}
@@ -226,6 +241,9 @@ func (w *Worker) export(running []work) {
 		return
 	}
 	seconds := w.queue.ExportTime(nil)
+	for _, c := range choices {
+		c.saveForMigration(&seconds)
+	}
 	// Finished choices go first, because their blocks cannot wait for a later step.
 	for _, c := range choices {
 		if c.finished() {
@@ -259,11 +277,11 @@ func (w *Worker) prefill(chunk []work) {
 	}
 	spans := make([]engine.Span, len(chunk))
 	for i, work := range chunk {
-		spans[i] = engine.Span{Slot: work.Slot, Start: work.Start, Tokens: work.Owner.kv.Chain.Tokens()[work.Start:work.End]}
+		spans[i] = engine.Span{Slot: work.Slot, Start: work.Start, Tokens: work.Owner.kind.input()[work.Start:work.End], Logits: work.FirstToken}
 	}
 	started := time.Now()
-	_, err := w.engine.Compute(ctx, spans)
-	for _, work := range chunk {
+	logits, err := w.engine.Compute(ctx, spans)
+	for i, work := range chunk {
 		s := work.Owner
 		if err != nil {
 			s.fail(fmt.Errorf("%s failed: %w", s.kind.prefillName(), err))
@@ -273,22 +291,30 @@ func (w *Worker) prefill(chunk []work) {
 		// After a preemption or a migration, a chunk can also cover output tokens.
 		s.kv.Stats.AddChunk(started, max(0, min(work.End, s.entry.PromptTokens)-work.Start))
 		s.energy.add(w.joules(work.End - work.Start))
+		if work.FirstToken {
+			w.stepper.sampleFirstTokens(choicesOf(chunk[i : i+1])[0], logits[i])
+		}
 	}
 }
 
-// idle returns when the loop is woken. Meanwhile the engine prepares for later calls, with
-// pauses in which the worker's other goroutines can send the last tokens and take in new requests.
-func (w *Worker) idle() {
+// idle returns when the loop is woken, or the worker or its partner stops. partner may be nil. Meanwhile the engines prepare for
+// later calls, with pauses in which the worker's other goroutines can send the last tokens and take in new requests.
+func (w *Worker) idle(partner *Worker) {
 	const pause = 5 * time.Millisecond
+	partner = cmp.Or(partner, w)
 	prepare := time.After(pause)
 	for {
 		select {
 		case <-w.config.Wake:
 			return
+		case <-partner.config.Wake:
+			return
 		case <-w.ctx.Done():
 			return
+		case <-partner.ctx.Done():
+			return
 		case <-prepare:
-			if w.engine.Prepare() {
+			if partner.engine.Prepare() || w.engine.Prepare() {
 				prepare = time.After(pause)
 			}
 		}

@@ -72,6 +72,7 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 	for i, asked := range s.Choices {
 		c := &choice{request: r, index: asked.Index, tokens: asked.Tokens, sampler: params.Sampler(asked.Index)}
 		c.ctx = asked.Context
+		c.standby = start.GetStandby()
 		if s.Resumed() {
 			if err := c.replay(asked.Tokens[len(prompt):]); err != nil {
 				return nil, err
@@ -96,6 +97,8 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 func (r *request) initiallyAwaits(position int, chain kvtransfer.Chain) sched.Input {
 	s := r.session
 	switch {
+	case s.Start.GetStandby():
+		return sched.TakeOver
 	case s.Resumed() && len(s.Choices) > 1:
 		return sched.Nothing
 	case position > 0:
@@ -112,7 +115,8 @@ func (r *request) promptTokens() int { return len(r.session.Start.GetPrompt()) }
 // savesBlocks reports whether anything could use the request's blocks. With the prefix cache off,
 // only its own choices could, or the worker that takes it over from this one.
 func (r *request) savesBlocks() bool {
-	return !r.session.Start.GetCache().GetTransient() || len(r.choices) > 1 || r.worker.isDraining()
+	mayMove := r.worker.isDraining() || r.session.SaveAsked() != nil
+	return !r.session.Start.GetCache().GetTransient() || len(r.choices) > 1 || mayMove
 }
 
 // copyPrompt exports the prompt's KV for the later choices. If the streams of other requests

@@ -23,6 +23,8 @@ type sequence struct {
 	generated int
 	awaits    sched.Input
 	ended     bool
+	// standby is set for the target of a live migration, until it takes the stream over.
+	standby bool
 
 	energy energy
 }
@@ -33,6 +35,8 @@ type kind interface {
 	admitted()
 	preempted()
 	freed()
+	// input returns the tokens that a prefill runs.
+	input() []int32
 	// load takes in the Input that the sequence awaits, as far as that has arrived and the budget of bytes lasts.
 	load(bytes *int)
 	// exportAwaitedKV copies KV out of the engine that another sequence is waiting for.
@@ -76,7 +80,7 @@ func (s *sequence) fail(err error) {
 // preparePrefill makes the sequence ready for the scheduler's Prefill actions: at once, or after
 // a prefetch if the disk or a peer has blocks for it.
 func (s *sequence) preparePrefill() {
-	s.awaits = sched.Nothing
+	s.endPrefetch()
 	if s.kv.StartPrefetch() {
 		s.awaits = sched.CachedBlocks
 	}
@@ -84,7 +88,14 @@ func (s *sequence) preparePrefill() {
 
 func (s *sequence) loadCachedBlocks(bytes *int) {
 	if s.kv.Load(bytes).Ended {
-		s.awaits = sched.Nothing
+		s.endPrefetch()
+	}
+}
+
+func (s *sequence) endPrefetch() {
+	s.awaits = sched.Nothing
+	if s.standby {
+		s.awaits = sched.TakeOver
 	}
 }
 

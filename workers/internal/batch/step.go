@@ -41,6 +41,8 @@ func (s stepper) step(batch []*choice) {
 		c.kv.Length += len(spans[i].Tokens)
 		c.energy.add(w.joules(len(spans[i].Tokens)))
 		if c.isAtFirstToken() {
+			// The step computed the prompt's last token.
+			c.kv.Stats.Computed++
 			count := len(c.request.choices)
 			s.emitFirstTokens(c, draws[:count])
 			draws = draws[count:]
@@ -49,6 +51,11 @@ func (s stepper) step(batch []*choice) {
 			draws = draws[1:]
 		}
 	}
+}
+
+// sampleFirstTokens gives a request its first tokens from the logits of its prompt's last chunk.
+func (s stepper) sampleFirstTokens(first *choice, logits []float32) {
+	s.emitFirstTokens(first, s.sample([]*choice{first}, nil, [][]float32{logits}))
 }
 
 // sample draws the step's tokens in parallel. A choice at its first token has a draw for each of its request's choices.
@@ -72,8 +79,6 @@ func (s stepper) sample(batch []*choice, drafts [][]int32, logits [][]float32) [
 // emitFirstTokens gives every choice of the first choice's request its first token.
 func (s stepper) emitFirstTokens(first *choice, draws []sampling.Draw) {
 	r := first.request
-	// The step computed the prompt's last token.
-	first.kv.Stats.Computed++
 	r.firstStep = time.Since(first.kv.Stats.LastGrowth)
 	for i, c := range r.choices {
 		if draws[i].Err != nil {

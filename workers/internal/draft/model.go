@@ -83,7 +83,8 @@ func (m *Model) CatchUpTime(slot, tokens int) float64 {
 // CatchUp computes as much of a sequence as fits between two steps within an ITL objective.
 func (m *Model) CatchUp(ctx context.Context, slot int, tokens []int32, step, itl float64) error {
 	start := m.lengths[slot]
-	end := min(len(tokens)-1, start+sched.ChunkWithinITL(m.Costs(), start, int(m.capacity.GetBatchTokens()), step, itl))
+	limit := sched.ChunkWithinITL(m.Costs(), start, int(m.capacity.GetBatchTokens()), sched.Gap{Step: step, ITL: itl})
+	end := min(len(tokens)-1, start+limit)
 	_, err := m.engine.Compute(ctx, []engine.Span{{Slot: slot, Start: start, Tokens: tokens[start:end]}})
 	m.lengths[slot] = end
 	return err

@@ -167,6 +167,16 @@ func (kv *KV) ReusePartialBlock(maxLength int) {
 	}
 }
 
+// Extend lengthens the chain by the tokens that a live migration's source has generated meanwhile. That source is the sequence's
+// peer, and has their blocks too. The slot is cut back to whole blocks, since nothing can be imported after a partial one.
+func (kv *KV) Extend(tokens []int32) error {
+	kv.Chain = kv.Chain.Extended(tokens)
+	for _, peer := range kv.peers {
+		peer.End = int32(len(tokens))
+	}
+	return kv.Truncate(kv.Chain.Boundary(kv.Length))
+}
+
 // ImportPrompt fills the empty slot with the KV of a whole prompt, which another choice of the same request has exported.
 func (kv *KV) ImportPrompt(state []byte, tokens int) error {
 	if err := kv.loader.Engine.Import(kv.Slot, 0, tokens, state); err != nil {
@@ -237,14 +247,17 @@ func (kv *KV) importBlock(block kvtransfer.Extent, data []byte) error {
 func (kv *KV) StartPrefetch() bool {
 	blocks := kv.loader.Store
 	end := kv.Chain.Len()
-	inMemory := blocks.Match(kv.Chain, 0, end)
-	onDisk := blocks.MatchWithDisk(kv.Chain, 0, end)
+	if kv.Length != kv.Chain.Boundary(kv.Length) {
+		return false
+	}
+	inMemory := blocks.Match(kv.Chain, kv.Length, end)
+	onDisk := blocks.MatchWithDisk(kv.Chain, kv.Length, end)
 	batch := int(kv.loader.Engine.Info().Capacity.GetBatchTokens())
 	useDisk := sched.DiskBeatsPrefill(kv.loader.Engine.Costs(), batch, inMemory, onDisk, end)
 
 	diskHasMore := useDisk && onDisk > inMemory
 	peerHasMore := slices.ContainsFunc(kv.peers, func(peer *batonv1.CacheSource) bool { return int(peer.GetEnd()) > inMemory })
-	if kv.Length > 0 || !diskHasMore && !peerHasMore {
+	if !diskHasMore && !peerHasMore {
 		return false
 	}
 	peers := kv.peers

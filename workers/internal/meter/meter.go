@@ -23,6 +23,8 @@ type Engine struct {
 	calls atomic.Int64
 	// tokenTime is the latest Compute's seconds, divided by its tokens.
 	tokenTime float64
+	// pauses is nil unless the engine shares its device.
+	pauses *pauses
 
 	mu       sync.Mutex
 	counters *batonv1.Counters
@@ -38,6 +40,20 @@ func New(e engine.Engine) *Engine {
 		ChunkTile: info.ChunkTile, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache,
 	}
 	return &Engine{Engine: e, counters: newCounters(), learner: learner}
+}
+
+// OnPause makes the engine share its device. It calls pause before each call that takes time, and between the layers of
+// a Compute if it is an engine.Pauser. pause gets the predicted seconds until the next pause, and its own time is not measured.
+func (e *Engine) OnPause(pause func(next float64)) {
+	e.pauses = &pauses{pause: pause}
+	if pauser, ok := e.Engine.(engine.Pauser); ok {
+		pauser.OnPause(func() {
+			// The time of a pause must not look like a call that hangs.
+			e.calls.Add(1)
+			defer e.calls.Add(1)
+			e.pauses.betweenLayers()
+		})
+	}
 }
 
 func newCounters() *batonv1.Counters {
@@ -80,6 +96,9 @@ func (e *Engine) Call() int64 {
 
 // Export implements engine.Engine.
 func (e *Engine) Export(slot, start, end int) ([]byte, error) {
+	if e.pauses != nil {
+		e.pauses.pause(cost.ExportTime(e.Costs(), end-start))
+	}
 	e.calls.Add(1)
 	defer e.calls.Add(1)
 	started := time.Now()
@@ -112,8 +131,11 @@ func (e *Engine) Sampled(answers int, took time.Duration) {
 	})
 }
 
-// Compute implements engine.Engine. A call that asks for logits counts as a decode step, and any other as a prefill chunk.
+// Compute implements engine.Engine.
 func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
+	if e.pauses != nil {
+		e.pauses.beforeCompute(chunkTime(e.Costs(), spans) / float64(1+e.Info().Pauses))
+	}
 	e.calls.Add(1)
 	defer e.calls.Add(1)
 	started := time.Now()
@@ -122,6 +144,9 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		return nil, err
 	}
 	took := time.Since(started)
+	if e.pauses != nil {
+		took -= e.pauses.total
+	}
 	step := cost.Step{Sequences: len(spans)}
 	tokens := 0
 	pairs := 0.0
@@ -136,7 +161,7 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	e.tokenTime = took.Seconds() / float64(tokens)
 	e.learn(func(l *cost.Learner) {
 		e.counters.EngineSeconds += took.Seconds()
-		if spans[0].Logits {
+		if spans[0].IsStep() {
 			l.Step(step, took)
 			e.counters.Steps++
 			e.counters.StepSequences += int64(len(spans))
@@ -148,8 +173,18 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 	return logits, nil
 }
 
+func chunkTime(costs *batonv1.Costs, spans []engine.Span) (seconds float64) {
+	for _, span := range spans {
+		seconds += cost.PrefillTime(costs, span.Start, span.Start+len(span.Tokens), len(span.Tokens))
+	}
+	return seconds
+}
+
 // Import implements engine.Engine.
 func (e *Engine) Import(slot, start, end int, state []byte) error {
+	if e.pauses != nil {
+		e.pauses.pause(e.Costs().GetImportToken() * float64(end-start))
+	}
 	e.calls.Add(1)
 	defer e.calls.Add(1)
 	started := time.Now()

@@ -114,3 +114,31 @@ func (q *Queue[T]) Report() (*batonv1.Load, *batonv1.Work) {
 	defer q.mu.Unlock()
 	return q.scheduler.Report(time.Now())
 }
+
+// SetPause is the scheduler's SetPause.
+func (q *Queue[T]) SetPause(p *sched.Pause) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.scheduler.SetPause(p)
+}
+
+// SetChunkTime is the scheduler's SetChunkTime.
+func (q *Queue[T]) SetChunkTime(seconds float64) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.scheduler.SetChunkTime(seconds)
+}
+
+// TimeBetweenSteps is the scheduler's TimeBetweenSteps.
+func (q *Queue[T]) TimeBetweenSteps() float64 {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.scheduler.TimeBetweenSteps()
+}
+
+// Priority is the scheduler's Priority.
+func (q *Queue[T]) Priority() sched.Priority {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.scheduler.Priority()
+}

@@ -50,6 +50,8 @@ type DecodeService struct {
 	ContextTokens int
 	// Draining is done once the worker takes no new work.
 	Draining context.Context
+	// Wake is raised when a session has got a message of a live migration. It may be nil.
+	Wake notify.Signal
 
 	streams atomic.Int64
 }
@@ -88,11 +90,8 @@ func (d *DecodeService) Decode(stream decodeStream) error {
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
 
-	// Only a split request gets a lease, and only one with several choices gets a stop, so only those need a reader.
-	if s.Start.GetAwaitKv() || len(s.Choices) > 1 {
-		// This ends with the stream, which gRPC ends when Decode returns.
-		go s.receive(stream)
-	}
+	// This ends with the stream, which gRPC ends when Decode returns.
+	go s.receive(stream, d.Wake)
 	if err := s.send(stream, d.Draining.Done()); err != nil {
 		return err
 	}
@@ -107,13 +106,6 @@ func leaving() *batonv1.DecodeResponse {
 
 func tokenMessage(token *batonv1.Token) *batonv1.DecodeResponse {
 	return &batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Token{Token: token}}
-}
-
-// outgoing is a message that waits to be sent.
-type outgoing struct {
-	message *batonv1.DecodeResponse
-	// mayJoinNext is set for a token that gets the flag More, which says that its choice's next token is right behind it.
-	mayJoinNext bool
 }
 
 // Choice is one of the n completions of a prompt.
@@ -140,6 +132,9 @@ type Session struct {
 	goroutines sync.WaitGroup
 	// posted is raised when the outbox or failure has changed.
 	posted notify.Signal
+	// saveAsked and takeOver are the latest such messages of a live migration.
+	saveAsked atomic.Pointer[batonv1.SaveKV]
+	takeOver  atomic.Pointer[batonv1.TakeOver]
 
 	mu sync.Mutex
 	// outbox has the messages that are yet to be sent. MaxTokens and the number of choices bound it.
@@ -158,6 +153,9 @@ func (s *Session) makeChoices(contextTokens int) error {
 		s.MaxTokens = min(s.MaxTokens, asked)
 	}
 	resumed := s.Start.GetResume()
+	if s.Start.GetStandby() && len(resumed) != 1 {
+		return errors.New("a live migration moves exactly one answer")
+	}
 	count := cmp.Or(len(resumed), max(1, int(s.Start.GetParameters().GetN())))
 	if count > formats.MaxChoices {
 		return fmt.Errorf("n is %d, but a worker takes %d at most", count, formats.MaxChoices)
@@ -207,6 +205,26 @@ func (s *Session) SendReleased(failure error) {
 	defer s.mu.Unlock()
 	s.post(outgoing{message: &batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Released{Released: released}}})
 }
+
+// SaveAsked returns the gateway's latest SaveKV, or nil. SendSaved answers it.
+func (s *Session) SaveAsked() *batonv1.SaveKV { return s.saveAsked.Load() }
+
+// SendSaved tells the gateway that the target of a live migration can fetch the blocks.
+func (s *Session) SendSaved() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.post(outgoing{message: &batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Saved{Saved: &batonv1.Saved{}}}})
+}
+
+// SendReady tells the gateway that this worker, the target of a live migration, has the KV of so many tokens.
+func (s *Session) SendReady(kvTokens int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.post(outgoing{message: &batonv1.DecodeResponse{Kind: &batonv1.DecodeResponse_Ready{Ready: &batonv1.Ready{KvTokens: int32(kvTokens)}}}})
+}
+
+// TakeOver returns the gateway's answer to SendReady, or nil while there is none.
+func (s *Session) TakeOver() *batonv1.TakeOver { return s.takeOver.Load() }
 
 // Emit sends a token to the gateway. If the choice's next token is ready by then, the gateway sends both to the client in one write.
 func (s *Session) Emit(token *batonv1.Token) {
@@ -271,18 +289,17 @@ func (s *Session) send(stream decodeStream, drainBegins <-chan struct{}) error {
 		}
 
 		messages, failure := s.takeOutbox()
-		for i, out := range messages {
-			token := out.message.GetToken()
-			if out.mayJoinNext && i+1 < len(messages) {
-				next := messages[i+1].message.GetToken()
-				token.More = next != nil && next.GetIndex() == token.GetIndex()
-			}
-			if token.GetFinishReason() != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED {
-				unfinished--
-			}
-			if err := stream.Send(out.message); err != nil || unfinished == 0 {
+		unfinished -= countFinishes(messages)
+		markMore(messages)
+		for len(messages) > 0 {
+			message, used := nextMessage(messages, s.Start.GetAcceptsTokens())
+			if err := stream.Send(message); err != nil {
 				return err
 			}
+			messages = messages[used:]
+		}
+		if unfinished == 0 {
+			return nil
 		}
 		if failure != nil {
 			return failure
@@ -291,7 +308,7 @@ func (s *Session) send(stream decodeStream, drainBegins <-chan struct{}) error {
 }
 
 // receive handles the gateway's messages until the stream ends.
-func (s *Session) receive(stream decodeStream) {
+func (s *Session) receive(stream decodeStream, wake notify.Signal) {
 	for {
 		message, err := stream.Recv()
 		if err != nil {
@@ -304,6 +321,12 @@ func (s *Session) receive(stream decodeStream) {
 			if i := slices.IndexFunc(s.Choices, func(c Choice) bool { return c.Index == kind.Stop }); i >= 0 {
 				s.Choices[i].stop()
 			}
+		case *batonv1.DecodeRequest_SaveKv:
+			s.saveAsked.Store(kind.SaveKv)
+			wake.Raise()
+		case *batonv1.DecodeRequest_TakeOver:
+			s.takeOver.Store(kind.TakeOver)
+			wake.Raise()
 		}
 	}
 }

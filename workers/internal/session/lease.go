@@ -46,7 +46,7 @@ type LeaseConfig struct {
 	// TimeToLive is how long a lease waits for its puller. A job can ask for more.
 	TimeToLive time.Duration
 	// External is set for vLLM and SGLang. The pull then always brings the prompt, and a job that is being pulled cannot
-	// be cancelled: gateways cancel every job at the first token, and SGLang's prefill may not have ended by then.
+	// be cancelled: earlier gateways cancel every job at the first token, and SGLang's prefill may not have ended by then.
 	External bool
 	// Tracer may be nil.
 	Tracer trace.Tracer

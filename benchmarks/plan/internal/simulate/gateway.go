@@ -2,7 +2,6 @@ package simulate
 
 import (
 	"encoding/binary"
-	"fmt"
 	"math/rand/v2"
 	"slices"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/retry"
@@ -34,6 +34,11 @@ type request struct {
 	// firstToken and lastToken are the times of the request's first and latest token.
 	firstToken, lastToken float64
 	missed                bool
+	// moveChecked is when the request was last considered for a move back, and triedMove is set once one has begun.
+	moveChecked float64
+	triedMove   bool
+	// standby is the request's sequence on the target of a live migration, until that takes over.
+	standby *sequence
 }
 
 // gateway routes the requests and scores their tokens. It sees the workers' load without any delay.
@@ -44,6 +49,9 @@ type gateway struct {
 
 	prefillers, decoders []*worker
 	byPresence           map[*batonv1.Worker]*worker
+	// recent is recentView's result, as of recentAt.
+	recent   route.View
+	recentAt float64
 	// blank stands for the tokens of every prompt.
 	blank []int32
 	// misses counts the requests that have missed the objective.
@@ -62,10 +70,10 @@ func newGateway(c Cluster, requests []workload.Request) *gateway {
 	// Without shared prefixes, a prefix cache would only slow the simulation down.
 	caching := workload.SharesPrefixes(requests)
 	for i := range c.Prefill {
-		g.prefillers = append(g.prefillers, newWorker(g, fmt.Sprint("prefill-", i), c.Prefiller, 0, caching))
+		g.prefillers = append(g.prefillers, newWorker(g, roles.Prefill, i, c.Prefiller, c.Chunk, caching))
 	}
 	for i := range c.Decode {
-		g.decoders = append(g.decoders, newWorker(g, fmt.Sprint("decode-", i), c.Decoder, c.Chunk, caching))
+		g.decoders = append(g.decoders, newWorker(g, roles.Decode, i, c.Decoder, c.Chunk, caching))
 	}
 	for _, w := range slices.Concat(g.prefillers, g.decoders) {
 		g.byPresence[w.presence] = w
@@ -83,8 +91,13 @@ func (g *gateway) arrive(r *request) {
 	}
 	r.chain = chainOf(r.Request, g.blank)
 	var history retry.History
-	for decoders := g.decoders; len(decoders) > 0; decoders = without(g.decoders, history.Excluded()) {
-		r.plan = g.route(r, g.cluster.Split, g.prefillers, decoders)
+	for {
+		view := g.view(r)
+		view.Decoders = without(view.Decoders, history.Excluded())
+		if len(view.Decoders) == 0 {
+			break
+		}
+		r.plan = route.Route(route.ByCost, g.cluster.Split, view, g.describe(r))
 		if g.startDecode(r) == nil {
 			return
 		}
@@ -108,7 +121,7 @@ func (g *gateway) startDecode(r *request) error {
 	r.sample.Route = "local"
 	if isSplit {
 		prefiller := g.byPresence[r.plan.Prefill.Worker]
-		prefiller.reserved = append(prefiller.reserved, r)
+		prefiller.reserved[r.number] = r.plan.Prefill.InFlightLoad
 	}
 	return nil
 }
@@ -117,7 +130,7 @@ func (g *gateway) startDecode(r *request) error {
 // held is how many of the prompt's tokens the decode worker already has.
 func (g *gateway) dispatch(r *request, held int) bool {
 	planned := g.byPresence[r.plan.Prefill.Worker]
-	planned.reserved = slices.DeleteFunc(planned.reserved, func(other *request) bool { return other == r })
+	delete(planned.reserved, r.number)
 	var refused []string
 	for assignment := r.plan.Prefill; assignment.Candidate != nil; {
 		job := newSequence(r, g.byPresence[assignment.Worker], sched.PrefillOnly)
@@ -130,32 +143,102 @@ func (g *gateway) dispatch(r *request, held int) bool {
 		if len(refused) == retry.MaxJobOffers {
 			break
 		}
-		assignment = g.route(r, route.Always, without(g.prefillers, refused), []*worker{r.decoding.worker}).Prefill
+		view := g.view(r)
+		view.Decoders = []*route.Candidate{r.decoding.worker.candidate()}
+		view.Prefillers = without(view.Prefillers, append(refused, r.decoding.worker.presence.GetIncarnation()))
+		assignment = route.Route(route.ByCost, route.Always, view, g.describe(r)).Prefill
 	}
 	return false
 }
 
-func without(workers []*worker, incarnations []string) []*worker {
-	return slices.DeleteFunc(slices.Clone(workers), func(w *worker) bool { return slices.Contains(incarnations, w.presence.GetIncarnation()) })
+func without(workers []*route.Candidate, incarnations []string) []*route.Candidate {
+	return slices.DeleteFunc(workers, func(c *route.Candidate) bool { return slices.Contains(incarnations, c.GetIncarnation()) })
 }
 
-func (g *gateway) route(r *request, split route.Split, prefillers, decoders []*worker) route.Plan {
-	view := route.View{Turn: r.number}
-	for _, w := range prefillers {
-		view.Prefillers = append(view.Prefillers, w.candidate())
+func candidates(workers []*worker) []*route.Candidate {
+	all := make([]*route.Candidate, len(workers))
+	for i, w := range workers {
+		all[i] = w.candidate()
 	}
-	for _, w := range decoders {
-		view.Decoders = append(view.Decoders, w.candidate())
+	return all
+}
+
+func (g *gateway) view(r *request) route.View {
+	view := route.View{Turn: r.number, Prefillers: candidates(g.prefillers), Decoders: candidates(g.decoders)}
+	if g.cluster.Roles.Lends(route.ByCost, g.cluster.Split) {
+		return view.Lend(r.Input + r.Output - 1)
 	}
-	return route.Route(route.ByCost, split, view, route.Request{
-		Tokens:    r.Input,
-		MaxTokens: r.Output,
+	return view
+}
+
+func (g *gateway) describe(r *request) route.Request {
+	return route.Request{
+		Tokens:    r.Input + r.sample.Output,
+		MaxTokens: r.Output - r.sample.Output,
 		Chain:     func(*batonv1.Fingerprint) kvtransfer.Chain { return r.chain },
 		Class:     policy.Interactive,
 		TTFTLeft:  g.ttftLeft(r),
 		ITL:       g.objective.ITL.Seconds(),
 		Seed:      uint64(r.number),
-	})
+	}
+}
+
+// moveBack follows each token of a request in an elastic fleet, and plays a live migration: the KV is copied over the link
+// and imported while the stream goes on. The tokens that come meanwhile cost the target nothing, unlike real ones.
+func (g *gateway) moveBack(r *request) {
+	now := g.clock.now
+	switch target := r.standby; {
+	case target == nil:
+		if !r.decoding.finished() && !r.triedMove && now >= max(r.firstToken, r.moveChecked)+route.MoveBackInterval.Seconds() {
+			r.moveChecked = now
+			g.beginMove(r)
+		}
+	case r.decoding.finished():
+		r.standby = nil
+		target.worker.scheduler.Finish(&target.entry)
+		target.worker.wake()
+	case target.arrived > 0 && target.progress.Computed >= target.arrived:
+		r.standby = nil
+		target.progress = r.decoding.progress
+		target.worker.scheduler.Update(&target.entry, target.progress)
+		target.worker.wake()
+		r.decoding.movedAway = true
+		r.decoding = target
+	}
+}
+
+func (g *gateway) beginMove(r *request) {
+	source := r.decoding
+	to := route.MoveBack(g.recentView().Lend(r.Input+r.Output-1), source.worker.presence.GetIncarnation(), g.describe(r))
+	if to == nil {
+		return
+	}
+	r.triedMove = true
+	g.recent = route.View{}
+	target := newSequence(r, g.byPresence[to.Worker], r.Output)
+	target.progress = sched.Progress{Generated: source.progress.Generated, Awaits: sched.TakeOver}
+	target.started = true
+	urgency := g.urgency(r)
+	urgency.TtftLeft = urgency.GetItl()
+	if target.worker.add(target, route.Assignment{}, urgency) != nil {
+		return
+	}
+	r.standby = target
+	tokens := source.progress.Computed
+	g.clock.schedule(source.worker.copyTo(target.worker, tokens), &event{do: func() {
+		target.arrived = tokens
+		target.worker.wake()
+	}})
+}
+
+// recentView returns a view that is as old as a real gateway's may be. A fresh one for every borrowed stream would be slow.
+func (g *gateway) recentView() route.View {
+	const maxAge = 0.02
+	if g.recent.Decoders == nil || g.clock.now > g.recentAt+maxAge {
+		g.recent = route.View{Prefillers: candidates(g.prefillers), Decoders: candidates(g.decoders)}
+		g.recentAt = g.clock.now
+	}
+	return g.recent
 }
 
 func (g *gateway) ttftLeft(r *request) float64 {
@@ -178,7 +261,7 @@ func (g *gateway) token(r *request) {
 	if sample.Output == 1 {
 		r.firstToken = now
 		sample.TTFT = 1000 * (now + g.cluster.Overhead - r.At.Seconds())
-		sample.Cached = r.chain.Len() - r.computed
+		sample.Cached = max(0, r.chain.Len()-r.computed)
 		g.judge(r)
 	} else {
 		sample.WorstGap = max(sample.WorstGap, 1000*(now-r.lastToken))
@@ -190,6 +273,9 @@ func (g *gateway) token(r *request) {
 		sample.Total = sample.TTFT + decoding
 		sample.TPOT = decoding / float64(max(1, r.Output-1))
 		g.judge(r)
+	}
+	if len(g.prefillers) > 0 && g.cluster.Roles.Lends(route.ByCost, g.cluster.Split) {
+		g.moveBack(r)
 	}
 }
 

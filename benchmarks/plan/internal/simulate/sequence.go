@@ -6,7 +6,7 @@ import (
 	"github.com/baton/baton/services/policy/sched"
 )
 
-// sequence is a request's decoding on a decode worker, or its job on a prefill worker.
+// sequence is a request's decoding on one worker, or its prefill job.
 type sequence struct {
 	entry    sched.Sequence[*sequence]
 	progress sched.Progress
@@ -24,6 +24,8 @@ type sequence struct {
 	started, fetching bool
 	// sent counts the tokens that a job's decode worker has, or is being sent.
 	sent int
+	// movedAway is set once another worker has taken the stream over.
+	movedAway bool
 }
 
 // newSequence returns a job if maxTokens is sched.PrefillOnly.
@@ -39,7 +41,7 @@ func (s *sequence) finished() bool {
 	if s.isJob() {
 		return s.sent == s.request.chain.Len()
 	}
-	return s.progress.Generated == s.entry.MaxTokens
+	return s.movedAway || s.progress.Generated == s.entry.MaxTokens
 }
 
 // match returns the length that the sequence can reach with its worker's cache.

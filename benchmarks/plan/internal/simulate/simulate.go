@@ -27,6 +27,7 @@ type Cluster struct {
 	policy.Fleet
 	Prefiller, Decoder Kind
 	Split              route.Split
+	Roles              route.Roles
 	// Chunk is the decode workers' --chunk setting, as Capacity.local_chunk_tokens has it.
 	Chunk int
 	// LinkToken is the time for one token's KV on a worker's link.

@@ -1,7 +1,10 @@
 package simulate
 
 import (
+	"fmt"
+	"maps"
 	"math"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -25,8 +28,8 @@ type worker struct {
 	// store is nil if no prompts share a prefix. index is the gateway's view of it.
 	store *store.Store
 	index *kvtransfer.Index
-	// reserved are the requests that have been routed to this prefill worker, and whose jobs have yet to come.
-	reserved []*request
+	// reserved has the load of the requests that have been routed to this worker and have yet to come, by their numbers.
+	reserved map[int]route.InFlightLoad
 
 	// action is under way until actionEnds happens. busy is set while that event is scheduled.
 	action     sched.Action[*sequence]
@@ -38,20 +41,23 @@ type worker struct {
 	sendingUntil, receivingUntil float64
 }
 
-func newWorker(g *gateway, id string, kind Kind, chunk int, caching bool) *worker {
+func newWorker(g *gateway, role string, number int, kind Kind, chunk int, caching bool) *worker {
+	id := fmt.Sprint(role, "-", number)
 	costs := proto.CloneOf(kind.Costs)
 	costs.LinkToken = g.cluster.LinkToken
 	capacity := proto.CloneOf(kind.Capacity)
 	capacity.LocalChunkTokens = int32(chunk)
-	w := &worker{gateway: g, clock: g.clock, presence: &batonv1.Worker{Id: id, Incarnation: id, Costs: costs, Capacity: capacity}}
+	w := &worker{gateway: g, clock: g.clock, reserved: map[int]route.InFlightLoad{}}
+	w.presence = &batonv1.Worker{Id: id, Incarnation: id, Role: role, Elastic: true, Costs: costs, Capacity: capacity}
 	w.actionEnds = &event{do: w.run}
 
 	storeTokens := capacity.GetStoreBytes() / int64(capacity.GetKvTokenBytes())
 	config := sched.Config[*sequence]{
-		Capacity:   capacity,
-		Costs:      w.presence.GetCosts,
-		TokenBytes: int(capacity.GetKvTokenBytes()),
-		SwapTokens: int(storeTokens / 2),
+		Capacity:       capacity,
+		Costs:          w.presence.GetCosts,
+		TokenBytes:     int(capacity.GetKvTokenBytes()),
+		SwapTokens:     int(storeTokens / 2),
+		SamplesInChunk: true,
 	}
 	if caching {
 		w.store = store.New(store.Config{Capacity: storeTokens / kvtransfer.BlockTokens, Now: g.clock.time})
@@ -70,8 +76,10 @@ func (w *worker) candidate() *route.Candidate {
 		report, _ := w.store.Report(math.MaxInt)
 		w.index.Apply(report)
 	}
-	for _, r := range w.reserved {
-		c.Unreported = append(c.Unreported, r.plan.Prefill.InFlightLoad)
+	if len(w.reserved) > 0 {
+		for _, number := range slices.Sorted(maps.Keys(w.reserved)) {
+			c.Unreported = append(c.Unreported, w.reserved[number])
+		}
 	}
 	return c
 }
@@ -153,11 +161,12 @@ func (w *worker) endAction() {
 	}
 	for _, work := range w.action.Work {
 		s := work.Owner
-		if w.action.Kind == sched.Step {
-			w.gateway.token(s.request)
-		} else {
+		if w.action.Kind != sched.Step {
 			s.cacheBlocks(s.progress.Computed)
 			s.stopWaitingIfDone()
+		}
+		if w.action.Kind == sched.Step || work.FirstToken {
+			w.gateway.token(s.request)
 		}
 		w.scheduler.Update(&s.entry, s.progress)
 		if s.finished() {
@@ -259,6 +268,11 @@ func (w *worker) prefill(chunk []work) (seconds float64) {
 		pairs += cost.Pairs(work.Start, count)
 		work.Owner.progress.Computed = work.End
 		work.Owner.request.computed += count
+		if work.FirstToken {
+			work.Owner.progress.Generated++
+			// The last token is never cached, so it does not count against the hits.
+			work.Owner.request.computed--
+		}
 	}
 	// The call is priced as one prompt from its start, and its attention is then corrected to that of the real positions.
 	costs := w.presence.GetCosts()
@@ -269,9 +283,8 @@ func (w *worker) prefill(chunk []work) (seconds float64) {
 func (w *worker) sendBlocks(running []work) {
 	for _, work := range running {
 		job := work.Owner
-		// A worker's sequences are all jobs, or none is.
 		if !job.isJob() {
-			return
+			continue
 		}
 		end := job.match()
 		job.cacheBlocks(end)
@@ -288,15 +301,19 @@ func (w *worker) sendBlocks(running []work) {
 	}
 }
 
-// send makes so many tokens arrive at a sequence, which then has those up to end. The link of each end is a queue of its own.
+// send makes so many tokens arrive at a sequence, which then has those up to end.
 func (w *worker) send(receiver *sequence, tokens, end int) {
 	decoder := receiver.worker
 	receiver.request.sample.KVBytes += int64(tokens) * int64(decoder.presence.GetCapacity().GetKvTokenBytes())
-	arrival := max(w.occupyLink(&w.sendingUntil, tokens), w.occupyLink(&decoder.receivingUntil, tokens))
-	w.clock.schedule(arrival, &event{do: func() {
+	w.clock.schedule(w.copyTo(decoder, tokens), &event{do: func() {
 		receiver.arrived = max(receiver.arrived, end)
 		decoder.wake()
 	}})
+}
+
+// copyTo returns when so many tokens' KV will have reached another worker. The link of each end is a queue of its own.
+func (w *worker) copyTo(receiver *worker, tokens int) float64 {
+	return max(w.occupyLink(&w.sendingUntil, tokens), w.occupyLink(&receiver.receivingUntil, tokens))
 }
 
 // occupyLink queues so many tokens on one direction of a link, and returns when they have passed.

@@ -32,11 +32,17 @@ const readyLimit = time.Hour
 // Worker is a `baton worker` process to start.
 type Worker struct {
 	ID, Role, Model string
+	// Partner is the id of a prefill worker in the same process, if there is one.
+	Partner string
+	// Elastic is set if the worker can decode whatever its role.
+	Elastic bool
 	// Args returns the process's arguments, which tell it how often it has been restarted, and how its last process ended.
 	Args func(restarts int, lastError string) []string
 	// Env is added to ChildEnvironment.
 	Env []string
 }
+
+func (w Worker) decodes() bool { return w.Role == roles.Decode || w.Elastic }
 
 // ChildEnvironment returns this process's environment without Baton's settings, which are meant for the parent and may be secret.
 func ChildEnvironment() []string {
@@ -45,7 +51,7 @@ func ChildEnvironment() []string {
 	})
 }
 
-// Prepare fetches what the workers need, and returns the workers. Their number must be the gateway's Config.Workers.
+// Prepare fetches what the workers need, and returns the workers. Their number, with their partners, must be the gateway's Config.Workers.
 type Prepare func(context.Context) ([]Worker, error)
 
 // Use is called once every worker is ready. Its context ends with Run's, or when Run has given up on every decode worker.
@@ -81,7 +87,7 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, prepare Prep
 	var serving atomic.Bool
 	var decodeWorkersLeft atomic.Int32
 	for _, w := range workers {
-		if w.Role == roles.Decode {
+		if w.decodes() {
 			decodeWorkersLeft.Add(1)
 		}
 		child := supervisor.Child{Name: w.ID, Path: self, Env: append(ChildEnvironment(), w.Env...), Output: log, WatchesParent: true}
@@ -90,7 +96,7 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, prepare Prep
 			if err == nil {
 				return
 			}
-			wasLastDecodeWorker := w.Role == roles.Decode && decodeWorkersLeft.Add(-1) == 0
+			wasLastDecodeWorker := w.decodes() && decodeWorkersLeft.Add(-1) == 0
 			if !serving.Load() || wasLastDecodeWorker {
 				fail(err)
 				return
@@ -129,6 +135,9 @@ func Describe(workers []*batonv1.Worker) string {
 					humanize.Comma(int64(c.GetKvTokens())), c.GetSlots(), c.GetBatchTokens()))
 			}
 		}
+	}
+	if slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return w.GetPartner() != "" }) {
+		lines = append(lines, "Prefill and decode share their device and one copy of the weights; prefill pauses between layers for decode.")
 	}
 	if slices.ContainsFunc(workers, (*batonv1.Worker).GetRandomWeights) {
 		lines = append(lines, "The model has random weights: its times are real, and its text means nothing.")

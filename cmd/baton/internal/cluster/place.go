@@ -14,6 +14,8 @@ type Machine struct {
 	Cores  func(cores.List) []cores.List
 	GPUs   int
 	CanPin bool
+	// Pairs is set if each model has one prefill and one decode worker, which can then share a process.
+	Pairs bool
 }
 
 // Role is the workers of one role, and whatever the user has chosen for them.
@@ -31,11 +33,14 @@ type Placement struct {
 	Threads  int
 	Cores    cores.List // empty if the worker is not pinned
 	GPUs     []int
-	// GPUShare is the fraction of its GPUs' memory that the worker may use.
+	// GPUShare is the fraction of its GPUs' memory that the worker's process may use.
 	GPUShare float64
+	// Partner is the id of the worker that shares this one's process, if there is one. Both then have the same cores and GPUs.
+	Partner string
 }
 
 // Place gives each worker GPUs and cores of its own as far as there are enough.
+// A model's prefill and decode worker become partners if they would be on one device.
 // The notes, which are for the user, say what has to be shared.
 func Place(machine Machine, roles ...Role) (placements []Placement, notes []string) {
 	roles = slices.DeleteFunc(slices.Clone(roles), func(r Role) bool { return r.Count == 0 })
@@ -46,7 +51,11 @@ func Place(machine Machine, roles ...Role) (placements []Placement, notes []stri
 	gpus := assign(roles, allGPUs, func(r Role) ([][]int, bool) { return slices.Collect(slices.Chunk(r.GPUs, 1)), r.GPUs != nil })
 	cpus := assign(roles, machine.Cores(nil), func(r Role) ([]cores.List, bool) { return machine.Cores(r.Cores), r.Cores != nil })
 
-	onCPU := 0
+	partners := map[int]int{}
+	if machine.Pairs && len(roles) == 2 && roles[0].Cores == nil && roles[1].Cores == nil {
+		partners = pairUp(gpus, cpus)
+	}
+
 	for _, role := range roles {
 		for i := range role.Count {
 			index := len(placements)
@@ -57,10 +66,18 @@ func Place(machine Machine, roles ...Role) (placements []Placement, notes []stri
 			if role.Cores != nil || pinningHelps {
 				p.Cores = slices.Sorted(slices.Values(slices.Concat(cpus[index]...)))
 			}
-			if len(p.GPUs) == 0 {
-				onCPU += p.Threads
-			}
 			placements = append(placements, p)
+		}
+	}
+	onCPU := 0
+	for i, p := range placements {
+		partner, paired := partners[i]
+		if paired {
+			placements[i].Partner = placements[partner].ID
+		}
+		// Partners take turns, so their threads count once.
+		if len(p.GPUs) == 0 && (!paired || partner < i) {
+			onCPU += p.Threads
 		}
 	}
 
@@ -72,6 +89,26 @@ func Place(machine Machine, roles ...Role) (placements []Placement, notes []stri
 		notes = append(notes, fmt.Sprintf("The workers' %d threads share %d cores, so they will slow each other.", onCPU, available))
 	}
 	return placements, notes
+}
+
+// pairUp finds the models whose two workers have the same single GPU or none, and gives each such worker its partner's cores too.
+// The shares are those of all prefill workers, and then those of all decode workers. The result maps each partner's index to the other's.
+func pairUp(gpus [][][]int, cpus [][]cores.List) (partners map[int]int) {
+	partners = map[int]int{}
+	models := len(gpus) / 2
+	for prefill := range models {
+		decode := prefill + models
+		if len(gpus[prefill]) > 1 || !slices.EqualFunc(gpus[prefill], gpus[decode], slices.Equal) {
+			continue
+		}
+		partners[prefill] = decode
+		partners[decode] = prefill
+		both := slices.Concat(cpus[prefill], cpus[decode])
+		slices.SortFunc(both, slices.Compare)
+		cpus[prefill] = slices.CompactFunc(both, slices.Equal)
+		cpus[decode] = cpus[prefill]
+	}
+	return partners
 }
 
 // assign returns each worker's share of the units, which are GPUs or physical cores, each given as a list of indexes.
@@ -124,18 +161,22 @@ func divide[Unit any](units []Unit, workers int) [][]Unit {
 
 // setGPUShares sets each worker's GPUShare by the most crowded of its GPUs, and reports whether any GPU is shared.
 func setGPUShares(placements []Placement) (shared bool) {
-	users := map[int]int{}
+	// Each of two partners counts as half a process.
+	processes := map[int]float64{}
 	for _, p := range placements {
 		for _, gpu := range p.GPUs {
-			users[gpu]++
+			processes[gpu]++
+			if p.Partner != "" {
+				processes[gpu] -= 0.5
+			}
 		}
 	}
 	for i, p := range placements {
-		most := 1
+		most := 1.0
 		for _, gpu := range p.GPUs {
-			most = max(most, users[gpu])
+			most = max(most, processes[gpu])
 		}
-		placements[i].GPUShare = 1 / float64(most)
+		placements[i].GPUShare = 1 / most
 		shared = shared || most > 1
 	}
 	return shared

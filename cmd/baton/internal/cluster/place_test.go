@@ -76,3 +76,33 @@ func TestNothingIsSharedWithoutANote(t *testing.T) {
 		}
 	})
 }
+
+func TestWorkersOnOneDeviceBecomePartners(t *testing.T) {
+	prefill, decode := Role{Name: "prefill", Count: 1}, Role{Name: "decode", Count: 1}
+	with := func(r Role, change func(*Role)) Role {
+		change(&r)
+		return r
+	}
+	for name, c := range map[string]struct {
+		gpus            int
+		prefill, decode Role
+		partners        bool
+	}{
+		"the CPU":           {0, prefill, decode, true},
+		"one GPU":           {1, prefill, decode, true},
+		"a GPU each":        {2, prefill, decode, false},
+		"chosen cores":      {0, with(prefill, func(r *Role) { r.Cores = cores.List{0} }), decode, false},
+		"decode on the CPU": {1, prefill, with(decode, func(r *Role) { r.GPUs = []int{} }), false},
+	} {
+		m := machine(2, c.gpus)
+		m.Pairs = true
+		placements, notes := Place(m, c.prefill, c.decode)
+		p, d := placements[0], placements[1]
+		if (p.Partner == d.ID && d.Partner == p.ID) != c.partners {
+			t.Errorf("%s: got %+v", name, placements)
+		}
+		if c.partners && (p.Threads != 2 || d.Threads != 2 || d.GPUShare != 1 || len(notes) > 0) {
+			t.Errorf("%s: partners do not have the whole device: %+v, %q", name, placements, notes)
+		}
+	}
+}

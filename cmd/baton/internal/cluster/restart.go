@@ -114,6 +114,9 @@ func (r restarter) keepRunning(w Worker, child supervisor.Child) error {
 			r.gateway.Expect(w.Model, failedStarts < maxFailedStarts)
 		}
 		r.gateway.Forget(w.ID)
+		if w.Partner != "" {
+			r.gateway.Forget(w.Partner)
+		}
 		if failedStarts == maxFailedStarts {
 			return fmt.Errorf("%w; it failed to start %d times in a row", err, failedStarts)
 		}

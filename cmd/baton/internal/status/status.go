@@ -85,7 +85,7 @@ func rate(w *batonv1.Worker) float64 {
 func milliseconds(seconds float64) string { return fmt.Sprintf("%.1f ms", 1000*seconds) }
 
 func step(w *batonv1.Worker) string {
-	if w.GetRole() != roles.Decode {
+	if w.GetRole() != roles.Decode && !w.GetElastic() {
 		return "-"
 	}
 	return milliseconds(cost.StepTime(w.GetCosts(), 1, sampleTokens))
@@ -110,6 +110,12 @@ func notes(w *batonv1.Worker) string {
 	if fault := w.GetDraining(); fault != "" {
 		parts = append(parts, "DRAINING, since "+fault)
 	}
+	if w.GetPartner() != "" {
+		parts = append(parts, "shares its device and weights with the other role")
+	}
+	if total := w.GetCounters().GetBorrowedSequences(); total > 0 {
+		parts = append(parts, fmt.Sprintf("borrowed for %s: %d now, %d in all", borrowedFor(w), w.GetLoad().GetBorrowed(), total))
+	}
 	if w.GetRestarts() > 0 {
 		parts = append(parts, fmt.Sprintf("restart %d, after %s", w.GetRestarts(), w.GetLastError()))
 	}
@@ -120,4 +126,11 @@ func notes(w *batonv1.Worker) string {
 		parts = append(parts, "speculates by "+how)
 	}
 	return strings.Join(parts, "; ")
+}
+
+func borrowedFor(w *batonv1.Worker) string {
+	if w.GetRole() == roles.Prefill {
+		return "streams"
+	}
+	return "prefill jobs"
 }

@@ -27,6 +27,9 @@ spec:
             - --http=:8000
             - --grpc=:9000
             - --split={{ $gateway.split }}
+            {{- if eq $gateway.roles "fixed" }}
+            - --roles=fixed
+            {{- end }}
             - --interactive-ttft={{ $gateway.ttft }}
             - --interactive-itl={{ $gateway.itl }}
             {{- if $gateway.keysSecret }}

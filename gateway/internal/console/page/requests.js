@@ -21,6 +21,7 @@ function facts(s) {
     ["KV handed over", Number(r?.kv_bytes) > 0 && bytes(Number(r?.kv_bytes))],
     ["Energy", r?.joules_per_token !== undefined && `${rounded(r.joules_per_token)} J/token`],
     ["Preemptions", !!r?.preemptions && String(r.preemptions)],
+    ["Borrowed", r?.borrowed_workers.join(", ")],
     ["Throttled", r?.throttled_workers.join(", ")], ["Fallbacks", r?.fallbacks.join("; ")], ["Warnings", r?.warnings.join("; ")],
   ];
   return html("dl", { class: "facts wide" }, ...all.flatMap(([name, value]) => (value ? [html("dt", {}, name),

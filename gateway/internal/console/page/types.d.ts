@@ -7,7 +7,7 @@ interface RequestRecord {
   route: string; prefill_worker: string; decode_worker: string; answered_by: string; reason: string; trace_id: string;
   ttft_ms: number; predicted_ttft_ms?: number; stages_ms?: Stages; itl_ms?: Percentiles;
   kv_bytes: string; preemptions: number; joules_per_token?: number;
-  fallbacks: string[]; warnings: string[]; throttled_workers: string[];
+  fallbacks: string[]; warnings: string[]; throttled_workers: string[]; borrowed_workers: string[];
 }
 
 interface Usage { prompt_tokens: number; completion_tokens: number; cached_tokens: number }
@@ -37,7 +37,7 @@ interface GPUReading {
 interface FleetWorker {
   id: string; role: string; model: string; placement: string; simulated: boolean; draining: string; gpus: GPUReading[];
   capacity?: { kv_tokens: number; store_bytes: string };
-  load?: { running: number; waiting: number; reserved_kv_tokens: number; cached_bytes: string };
+  load?: { running: number; waiting: number; borrowed: number; reserved_kv_tokens: number; cached_bytes: string };
   rates?: { prompt_tokens_per_second: number; generated_tokens_per_second: number; joules_per_token?: number };
 }
 

@@ -25,8 +25,9 @@ function row(w) {
   const [kv, space] = [w.load?.reserved_kv_tokens ?? 0, w.capacity?.kv_tokens || 1];
   const [cached, store] = [Number(w.load?.cached_bytes ?? 0), Number(w.capacity?.store_bytes ?? 0)];
   const rate = w.role === "prefill" ? w.rates?.prompt_tokens_per_second : w.rates?.generated_tokens_per_second;
+  const borrowed = w.load?.borrowed ? `${w.load.borrowed} for ${w.role === "prefill" ? "decode" : "prefill"}` : "";
   return html("tr", {},
-    html("td", {}, w.id, html("small", {}, w.model)), html("td", {}, w.role),
+    html("td", {}, w.id, html("small", {}, w.model)), html("td", {}, w.role, html("small", {}, borrowed)),
     html("td", { class: "number" }, String(w.load?.running ?? 0)),
     html("td", { class: w.load?.waiting ? "number warn" : "number" }, String(w.load?.waiting ?? 0)),
     use(kv, space, percent(kv / space)), store ? use(cached, store, `${bytes(cached)} of ${bytes(store)}`) : html("td", {}, "–"),

@@ -10,7 +10,7 @@ kv_bytes_per_token: 32768 # K and V × 16 layers × 8 × 64 × 2 bytes
 agreement: 0.7
 prefill:
   kv_tokens: 425984 # the same as the target model
-  slots: 16
+  slots: 128
   batch: 4096
   call_seconds: &call 0.92e-3 # the weights are read once
   token_seconds: &token 3.3e-6 # 2 × 0.97e9 FLOP

@@ -9,7 +9,7 @@ context: 131072
 kv_bytes_per_token: 131072 # K and V × 32 layers × 8 × 128 × 2 bytes
 prefill:
   kv_tokens: 425984 # (90% of 80 GB - the weights) / KV bytes
-  slots: 16
+  slots: 128 # as many as for decode, since an elastic worker may get streams
   batch: 4096
   call_seconds: &call 6.0e-3 # the weights are read once
   token_seconds: &token 23.6e-6 # 2 × 7.0e9 FLOP

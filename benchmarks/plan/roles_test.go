@@ -1,0 +1,139 @@
+package plan
+
+import (
+	"flag"
+	"maps"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/baton/baton/benchmarks/score"
+	"github.com/baton/baton/benchmarks/workload"
+	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
+	"github.com/baton/baton/services/policy/route"
+	"github.com/baton/baton/services/testkit"
+)
+
+var traces = flag.String("traces", "", "more loads for BenchmarkRoles: trace `files`, with commas between them")
+
+// lengths are the means of a kind of request. Each request has from half to one and a half times as many tokens.
+type lengths struct{ input, output int }
+
+var promptHeavy, answerHeavy = lengths{4096, 64}, lengths{256, 768}
+
+// answersPerPrompt is how many answer-heavy requests keep a fleet about as busy as one prompt-heavy request.
+const answersPerPrompt = 2
+
+// arrivals returns Poisson arrivals over a period. at says which kind of request comes at a time, and how many times the rate those have.
+func arrivals(period time.Duration, at func(*rand.Rand, time.Duration) (lengths, float64)) func(rate float64) []workload.Request {
+	return func(rate float64) (requests []workload.Request) {
+		random := rand.New(rand.NewPCG(1, 1))
+		around := func(mean int) int { return mean/2 + random.IntN(mean) }
+		for now := time.Duration(0); now < period; {
+			kind, factor := at(random, now)
+			input := around(kind.input)
+			parts := []workload.Part{{ID: random.Uint64(), Tokens: input}}
+			requests = append(requests, workload.Request{At: now, Input: input, Output: around(kind.output), Parts: parts})
+			now += cost.Duration(random.ExpFloat64() / (rate * factor))
+		}
+		return requests
+	}
+}
+
+type rolesLoad struct {
+	name       string
+	requestsAt func(rate float64) []workload.Request
+}
+
+func rolesLoads(b *testing.B) []rolesLoad {
+	steady := func(promptHeavyShare float64) func(float64) []workload.Request {
+		return arrivals(time.Minute, func(random *rand.Rand, _ time.Duration) (lengths, float64) {
+			if random.Float64() < promptHeavyShare {
+				return promptHeavy, 1
+			}
+			return answerHeavy, 1
+		})
+	}
+	swing := arrivals(4*time.Minute, func(_ *rand.Rand, now time.Duration) (lengths, float64) {
+		if now/time.Minute%2 == 0 {
+			return promptHeavy, 1
+		}
+		return answerHeavy, answersPerPrompt
+	})
+	loads := []rolesLoad{{"prompt-heavy", steady(1)}, {"answer-heavy", steady(0)}, {"mixed", steady(0.5)}, {"swing", swing}}
+	for path := range strings.FieldsFuncSeq(*traces, func(r rune) bool { return r == ',' }) {
+		const requests = 6000
+		e, err := newEvaluator(Config{Workload: workload.Spec{Trace: path, Requests: requests}})
+		testkit.Check(b, err)
+		loads = append(loads, rolesLoad{filepath.Base(path), e.requestsAt})
+	}
+	return loads
+}
+
+// BenchmarkRoles simulates eight H100s with Llama-3.1-8B, and compares the goodput of elastic roles, from each ratio,
+// with that of the best colocated fleet and of the best fixed ratio.
+func BenchmarkRoles(b *testing.B) {
+	objectives := map[string]score.Objective{
+		"gap=100ms": {TTFT: time.Second, Gap: 100 * time.Millisecond},
+		"gap=30ms":  {TTFT: time.Second, Gap: 30 * time.Millisecond},
+	}
+	for _, load := range rolesLoads(b) {
+		for _, name := range slices.Sorted(maps.Keys(objectives)) {
+			b.Run(load.name+"/"+name, func(b *testing.B) { compareRoles(b, load, objectives[name]) })
+		}
+	}
+}
+
+func compareRoles(b *testing.B, load rolesLoad, objective score.Objective) {
+	const workers, lowestRate, highestRate, precision = 8, 2, 250, 0.02
+	all := testkit.Must(readCatalogue(""))
+	h100 := &machine{kind: estimateWorker(all.models["llama-3.1-8b"].Shape, all.gpus["h100"], 1, "f16")}
+	e := &evaluator{objective: objective, overheadMS: defaultOverheadMS}
+	passes := func(d design) func(float64) bool {
+		return func(rate float64) bool { return testkit.Must(e.cluster(d).Meets(b.Context(), load.requestsAt(rate))) }
+	}
+	// improve returns the goodput of a design if that is above the best so far.
+	improve := func(best float64, d design) float64 {
+		if !passes(d)(best * (1 + precision)) {
+			return best
+		}
+		return bisect(best*(1+precision), highestRate, precision, passes(d))
+	}
+	fleet := func(prefill int, split route.Split, roles route.Roles) design {
+		sizes := policy.Fleet{Prefill: prefill, Decode: workers - prefill}
+		return design{Fleet: sizes, prefillOn: h100, decodeOn: h100, split: split, roles: roles, link: defaultLink}
+	}
+
+	colocated, always, auto := float64(lowestRate), float64(lowestRate), float64(lowestRate)
+	for _, chunk := range chunkSizes {
+		d := colocatedDesign(h100, workers, defaultLink)
+		d.chunk = chunk
+		colocated = improve(colocated, d)
+	}
+	for _, prefill := range []int{4, 5, 3, 6, 2, 7, 1} {
+		always = improve(always, fleet(prefill, route.Always, route.Fixed))
+		auto = improve(auto, fleet(prefill, route.Auto, route.Fixed))
+	}
+	best := max(colocated, always, auto)
+	// The rate rises while an even ratio passes, and then falls until every ratio has passed.
+	elastic := best
+	for passes(fleet(workers/2, route.Auto, route.Elastic))(elastic * (1 + 2*precision)) {
+		elastic *= 1 + 2*precision
+	}
+	for prefill := 1; prefill < workers; prefill++ {
+		for elastic > lowestRate && !passes(fleet(prefill, route.Auto, route.Elastic))(elastic) {
+			elastic /= 1 + precision
+		}
+	}
+	b.ReportMetric(0, "ns/op")
+	b.ReportMetric(colocated, "colocated/s")
+	b.ReportMetric(always, "fixed-always/s")
+	b.ReportMetric(auto, "fixed-auto/s")
+	b.ReportMetric(elastic, "worst-elastic/s")
+	b.ReportMetric(elastic/best, "worst-elastic÷best")
+	b.ReportMetric(elastic/max(always, auto), "worst-elastic÷fixed")
+}
