@@ -47,7 +47,8 @@ type inProcess struct {
 }
 
 // openInProcess makes an engine the backend of a process. It opens any draft model, measures both, and opens the block store.
-func openInProcess(ctx context.Context, p *process, e engine.Engine) (*inProcess, error) {
+// twin, if set, is an equally fast engine that has already been measured.
+func openInProcess(ctx context.Context, p *process, e engine.Engine, twin *meter.Engine) (*inProcess, error) {
 	c := p.config
 	info := e.Info()
 	for _, warning := range info.Warnings {
@@ -57,12 +58,17 @@ func openInProcess(ctx context.Context, p *process, e engine.Engine) (*inProcess
 		c.Log.Warn("this model's KV cannot be converted, so it travels as f16 in spite of --kv-wire")
 	}
 	b := &inProcess{config: c, engine: meter.New(e)}
+	if twin != nil {
+		b.engine = meter.NewTwin(e, twin)
+	}
 	draftModel, err := b.openSpeculation(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("--draft-model: %w", err)
 	}
-	if err := meter.Calibrate(ctx, b.engine, c.CalibrationTime, c.decodes()); err != nil {
-		return nil, err
+	if twin == nil {
+		if err := meter.Calibrate(ctx, b.engine, c.CalibrationTime, c.decodes()); err != nil {
+			return nil, err
+		}
 	}
 	gpus, err := openGPUs(c, info.GPUs)
 	if err != nil {

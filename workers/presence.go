@@ -12,11 +12,14 @@ import (
 	"github.com/baton/baton/workers/internal/notify"
 )
 
+// reportDelay keeps a presence message from competing for cores and sockets with the messages of the request that has caused it.
+const reportDelay = 5 * time.Millisecond
+
 // reportPause returns the least time between two presence messages, which gathers a burst of changes into one. Every gateway reads
 // every worker's messages, so the pause grows with the fleet: up to 125 workers send at most 500 a second together.
 // A gateway counts its own requests meanwhile.
 func reportPause(workers int32) time.Duration {
-	const shortest, forEachWorker, longest = 20 * time.Millisecond, 2 * time.Millisecond, 250 * time.Millisecond
+	const shortest, forEachWorker, longest = 15 * time.Millisecond, 2 * time.Millisecond, 250 * time.Millisecond
 	return min(max(shortest, time.Duration(workers)*forEachWorker), longest)
 }
 
@@ -47,6 +50,7 @@ func (r *reporter) announce(ctx context.Context, b *bus.Bus, presence func() *ba
 		time.Sleep(reportPause(r.fleetSize.Load()))
 		select {
 		case <-r.changed:
+			time.Sleep(reportDelay)
 		case <-heartbeat.C:
 		case <-ctx.Done():
 		}

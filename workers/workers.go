@@ -26,6 +26,7 @@ import (
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/batch"
 	"github.com/baton/baton/workers/internal/chat"
+	"github.com/baton/baton/workers/internal/meter"
 	"github.com/baton/baton/workers/internal/session"
 )
 
@@ -101,7 +102,7 @@ func Serve(ctx context.Context, open func() (engine.Engine, error), c Config) er
 		if err != nil {
 			return nil, err
 		}
-		b, err := openInProcess(ctx, all[0], e)
+		b, err := openInProcess(ctx, all[0], e, nil)
 		if err != nil {
 			return nil, err
 		}
@@ -119,11 +120,15 @@ func ServePair(ctx context.Context, open func() (prefill engine.Pauser, decode e
 		if err != nil {
 			return nil, err
 		}
-		prefiller, err := openInProcess(ctx, all[0], prefillEngine)
+		decoder, err := openInProcess(ctx, all[1], decodeEngine, nil)
 		if err != nil {
 			return nil, err
 		}
-		decoder, err := openInProcess(ctx, all[1], decodeEngine)
+		var twin *meter.Engine
+		if equallyFast(prefillEngine.Info(), decodeEngine.Info()) {
+			twin = decoder.engine
+		}
+		prefiller, err := openInProcess(ctx, all[0], prefillEngine, twin)
 		if err != nil {
 			return nil, err
 		}
@@ -136,6 +141,9 @@ func ServePair(ctx context.Context, open func() (prefill engine.Pauser, decode e
 		}, nil
 	})
 }
+
+// equallyFast compares the threads and the KV type of two engines on one device.
+func equallyFast(a, b engine.Info) bool { return a.Placement == b.Placement && a.BlockBytes == b.BlockBytes }
 
 // ServeExternal is Serve for a vLLM or SGLang server. If c has no Model, clients ask for the server's own model name.
 func ServeExternal(ctx context.Context, s External, c Config) error {

@@ -65,7 +65,7 @@ func relayTrial(ctx context.Context, e *env) error {
 // relayOn returns each round's microseconds of CPU time for a token, in the gateway and in the router.
 func relayOn(ctx context.Context, e *env, profile string, shape loadShape) (ours, theirs []float64, _ error) {
 	const rounds = 3
-	f, err := startFleet(ctx, e.baton, simFlags(profile, 1, 1, "--speculate", "off"))
+	f, err := startFleet(ctx, e.baton, simFlags(profile, 1, 1, "--speculate", "off", "--roles", "fixed"))
 	if err != nil {
 		return nil, nil, err
 	}

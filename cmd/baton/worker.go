@@ -254,8 +254,6 @@ func (c *workerCommand) servePair(ctx context.Context, a app, decode workers.Con
 	}
 	defer flushDecode()
 
-	// The two are measured one after the other, and each has the whole device.
-	prefill.CalibrationTime /= 2
 	loader := &engineLoader{workerCommand: c, ctx: ctx, app: a}
 	defer loader.close()
 	if c.DraftModel != "" {

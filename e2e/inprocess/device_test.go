@@ -157,6 +157,15 @@ func TestAShortPromptGetsInBetweenTheLayersOfALongOne(t *testing.T) {
 	}
 }
 
+func TestWorkersOnOneDeviceReportTheSameSpeed(t *testing.T) {
+	s := newSharing(t, gateway.Config{}, testkit.Tiny{}.Write(t))
+	wantSplit(t, s.generate(greedy(seeded(900), 2)))
+	testkit.Eventually(t, "the costs agree", func() bool {
+		prefill, decode := s.presenceOf(s.prefill).GetCosts(), s.presenceOf(s.decode).GetCosts()
+		return prefill.GetChunkToken() > 0 && prefill.GetChunkToken() == decode.GetChunkToken()
+	})
+}
+
 func TestAPrefillOnOneDeviceEndsWhenItsClientLeaves(t *testing.T) {
 	s := newSharing(t, gateway.Config{}, testkit.Tiny{}.Write(t))
 	long, resume := s.holdInPause(greedy(seeded(900), 2))

@@ -90,6 +90,8 @@ func run(ctx context.Context, model string, rounds int, only string, colocated b
 			return err
 		}
 		card.rows = append(card.rows, rows...)
+		// A run that is cut short then still leaves its figures so far.
+		fmt.Fprintln(os.Stderr, scorecard{arms: card.arms, rows: rows})
 	}
 	_, err = fmt.Print(card)
 	return err

@@ -145,8 +145,13 @@ func readLogprobs(value json.RawMessage, chat bool, into *batonv1.Parameters) er
 }
 
 func readPrompts(value json.RawMessage) (prompts []*batonv1.Prompt, err error) {
-	texts, isText := oneOrList[string](value)
+	var texts []string
 	var lists [][]int32
+	isText := false
+	// Trying to read ids as text would make an error of each, which takes longer than reading them.
+	if !beginsWithDigit(bytes.TrimLeft(value, "[ \t\r\n")) {
+		texts, isText = oneOrList[string](value)
+	}
 	if !isText {
 		var isTokens bool
 		// encoding/json would read a null among the ids as 0.
@@ -167,6 +172,8 @@ func readPrompts(value json.RawMessage) (prompts []*batonv1.Prompt, err error) {
 	}
 	return prompts, nil
 }
+
+func beginsWithDigit(text []byte) bool { return len(text) > 0 && '0' <= text[0] && text[0] <= '9' }
 
 func (b body) readMessages(request *batonv1.ChatRequest) error {
 	for i, m := range b.Messages {

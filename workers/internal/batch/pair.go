@@ -16,8 +16,9 @@ func RunPair(prefill, decode *Worker) {
 			runInPause(decode, &sched.Pause{Began: time.Now(), Next: next, Priority: prefill.queue.Priority()})
 		}
 	})
-	// The parts between two pauses are not equal, so a chunk is sized for an average part to take half of the time between two steps.
-	gapsInChunk := max(1, float64(prefill.engine.Info().Pauses)/2)
+	// A step comes early by half a part on average, so a chunk is sized for several parts to fit between two steps.
+	const partsInGap = 6
+	gapsInChunk := max(1, float64(prefill.engine.Info().Pauses)/partsInGap)
 	for prefill.ctx.Err() == nil && decode.ctx.Err() == nil {
 		prefill.queue.SetChunkTime(gapsInChunk * decode.queue.TimeBetweenSteps())
 		if !prefill.perform() && !decode.perform() {

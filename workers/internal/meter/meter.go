@@ -26,9 +26,15 @@ type Engine struct {
 	// pauses is nil unless the engine shares its device.
 	pauses *pauses
 
-	mu       sync.Mutex
+	*learning
+	// counters is guarded by learning's lock.
 	counters *batonv1.Counters
-	learner  cost.Learner
+}
+
+// learning is what one engine, or two equal ones on the same device, have learned about their costs.
+type learning struct {
+	mu      sync.Mutex
+	learner cost.Learner
 	// costs caches the learner's fit. It is nil once the learner has seen more.
 	costs *batonv1.Costs
 }
@@ -39,7 +45,13 @@ func New(e engine.Engine) *Engine {
 	learner := cost.Learner{
 		ChunkTile: info.ChunkTile, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache,
 	}
-	return &Engine{Engine: e, counters: newCounters(), learner: learner}
+	return &Engine{Engine: e, counters: newCounters(), learning: &learning{learner: learner}}
+}
+
+// NewTwin returns an Engine that shares the costs of an equally fast one. If each measured itself, the router
+// would take their noise for a difference in speed, and the one that it then avoids would never correct that.
+func NewTwin(e engine.Engine, twin *Engine) *Engine {
+	return &Engine{Engine: e, counters: newCounters(), learning: twin.learning}
 }
 
 // OnPause makes the engine share its device. It calls pause before each call that takes time, and between the layers of
