@@ -13,8 +13,8 @@ import (
 )
 
 func TestWorkersKeepToCoresOfTheirOwnOrSayOtherwise(t *testing.T) {
-	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--prefill-gpus=none", "--decode-gpus=none", "--split=always")
-	s.wantRoute("split")
+	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--prefill=0", "--decode=2", "--decode-gpus=none")
+	s.wantRoute("local")
 	var used [2]unix.CPUSet
 	for i, w := range s.workers() {
 		for _, thread := range testkit.Must(os.ReadDir(fmt.Sprintf("/proc/%d/task", w.PID))) {

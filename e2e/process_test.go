@@ -24,6 +24,7 @@ import (
 
 	"github.com/shirou/gopsutil/v4/process"
 
+	"github.com/baton/baton/services/host/cores"
 	"github.com/baton/baton/services/testkit"
 )
 
@@ -219,6 +220,9 @@ func fetch[T any](s server, method, path, body string) (value T) {
 	}
 	return value
 }
+
+// apart is the flag that gives the prefill and the decode worker of `up` a process each, by choosing cores for one of them.
+func apart() string { return "--prefill-cores=" + cores.Physical(nil)[0].String() }
 
 type worker struct {
 	ID, Role, Placement string

@@ -36,9 +36,9 @@ func TestTwoUpsServeSideBySide(t *testing.T) {
 	all := split.workers()
 	decode, prefill := all[0], all[1]
 	oneOfEachRole := len(all) == 2 && decode.Role == "decode" && prefill.Role == "prefill"
-	ownProcesses := decode.PID != prefill.PID && decode.PID != b.Process.Pid
+	oneProcess := decode.PID == prefill.PID && decode.PID != b.Process.Pid
 	ownSlots := decode.Capacity.Slots == 3 && prefill.Capacity.Slots != 3
-	if !oneOfEachRole || !ownProcesses || !ownSlots || min(decode.Capacity.Context, prefill.Capacity.Context) < 4096 {
+	if !oneOfEachRole || !oneProcess || !ownSlots || min(decode.Capacity.Context, prefill.Capacity.Context) < 4096 {
 		t.Errorf("the workers are %+v", all)
 	}
 	testkit.WantText(t, b.all.String(), decode.Placement, prefill.Placement)
@@ -47,7 +47,7 @@ func TestTwoUpsServeSideBySide(t *testing.T) {
 func TestNoWorkerOutlivesUp(t *testing.T) {
 	for signal, code := range map[syscall.Signal]int{syscall.SIGINT: 0, syscall.SIGTERM: 0, syscall.SIGKILL: -1} {
 		t.Run(signal.String(), func(t *testing.T) {
-			b, _ := up(t, "--model", testkit.Tiny{}.Write(t))
+			b, _ := up(t, "--model", testkit.Tiny{}.Write(t), apart())
 			if count := len(running(t)); count != 3 {
 				t.Fatalf("%d processes run", count)
 			}
@@ -60,7 +60,7 @@ func TestNoWorkerOutlivesUp(t *testing.T) {
 
 func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
-	b, s := up(t, "--model", model, "--split=always", "--kv-type=f16", "--prefix-cache=off")
+	b, s := up(t, "--model", model, "--split=always", "--kv-type=f16", "--prefix-cache=off", apart())
 	all := s.workers()
 	want := s.wantRoute("split")
 	all[1].signal(t, syscall.SIGKILL)
@@ -82,8 +82,25 @@ func TestUpRestartsAWorkerUntilItCannotStart(t *testing.T) {
 	testkit.WantText(t, b.wantExit(1), "after=1.6s", "decode-0 ended (exit status 1)", "5 times in a row")
 }
 
+func TestUpRestartsBothWorkersOfADevice(t *testing.T) {
+	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--kv-type=f16", "--prefix-cache=off")
+	before := s.workers()
+	want := s.wantRoute("split")
+	before[0].signal(t, syscall.SIGKILL)
+	testkit.Eventually(t, "both are back", func() bool {
+		now := s.workers()
+		return len(now) == 2 && now[0].PID != before[0].PID && now[1].PID == now[0].PID
+	})
+	if got := s.wantRoute("split"); got.Choices[0] != want.Choices[0] {
+		t.Errorf("got %+v", got)
+	}
+	check(t, b.Process.Signal(syscall.SIGKILL))
+	b.wantExit(-1)
+	testkit.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
+}
+
 func TestUpReplacesAFrozenWorkerAndNoOther(t *testing.T) {
-	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--kv-type=f16")
+	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--kv-type=f16", apart())
 	before := s.workers()
 	before[0].signal(t, syscall.SIGSTOP)
 	b.await(`(decode-0 was frozen)`)

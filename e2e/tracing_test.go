@@ -29,7 +29,7 @@ const traceID, callerSpan = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b
 func traceOneRequest(t *testing.T, endpoint, protocol string) (ttftMS float64) {
 	t.Setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
 	t.Setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
-	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--log-format=json")
+	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--log-format=json", apart())
 	s.header = http.Header{"Traceparent": {"00-" + traceID + "-" + callerSpan + "-01"}}
 	got := fetch[struct {
 		Baton struct {
