@@ -26,7 +26,7 @@ type lengths struct{ input, output int }
 var promptHeavy, answerHeavy = lengths{4096, 64}, lengths{256, 768}
 
 // answersPerPrompt is how many answer-heavy requests keep a fleet about as busy as one prompt-heavy request.
-const answersPerPrompt = 2
+const answersPerPrompt = 2.5
 
 // arrivals returns Poisson arrivals over a period. at says which kind of request comes at a time, and how many times the rate those have.
 func arrivals(period time.Duration, at func(*rand.Rand, time.Duration) (lengths, float64)) func(rate float64) []workload.Request {

@@ -60,7 +60,8 @@ const (
 	prefillPoolCost = 0.8 * missCost
 	// From crowdedStep of the ITL objective on, a step leaves ever less time for imports, and its streams risk a miss.
 	crowdedStep = 0.55
-	// roleMargin is how much better a prefill worker must be for a stream than a decode worker. It keeps roles where nothing is gained.
+	// roleMargin is how much better a prefill worker must be for its first stream than a decode worker.
+	// It keeps roles where nothing is gained.
 	roleMargin = 0.1
 )
 
@@ -69,10 +70,9 @@ func (d *decodeEstimate) elasticCost(r Request) float64 {
 	// The square keeps a worker cheap while prompts need only a small part of it.
 	cost := prefillPoolCost * d.prefillPoolDepth * min(1, d.prefillPoolDepth)
 	if r.ITL > 0 {
-		// The miss counts twice, since it is also that of the worker's other streams.
-		cost += 2 * missCost * ramp(d.laterStep/r.ITL, crowdedStep)
+		cost += missCost * ramp(d.laterStep/r.ITL, crowdedStep)
 	}
-	if d.prefersPrefill() {
+	if d.prefersPrefill() && d.others == 0 {
 		cost += roleMargin * r.steps() * r.weight() * d.laterStep
 	}
 	return cost

@@ -16,7 +16,7 @@ const (
 	prefillUtilization = 0.8
 	backlogSeconds     = 0.5
 	// The other workers are planned to fill spaceUtilization of their slots and KV space, and stepUtilization of the ITL objective.
-	spaceUtilization = 0.85
+	spaceUtilization = 0.8
 	stepUtilization  = 0.6
 	// roundDownBelow is the fraction of a worker that streams may lack, so that a brief peak does not take one out of the pool.
 	roundDownBelow = 0.3
@@ -28,16 +28,20 @@ const (
 
 // sizePrefillPool sets each worker's prefillPoolDepth. The workers with the prefill role must come last.
 func sizePrefillPool(workers []*Candidate, itl float64) {
-	var forPrefill, forStreams, stepShares float64
+	var forNewPrompts, forBacklog, forStreams, stepShares float64
 	for _, c := range workers {
-		backlog := c.queuedAround(math.Inf(1)).ahead
-		forPrefill += (float64(c.Work.GetPrefillDemand()) + backlog/backlogSeconds) / prefillUtilization
+		forNewPrompts += float64(c.Work.GetPrefillDemand()) / prefillUtilization
+		forBacklog += c.queuedAround(math.Inf(1)).ahead / backlogSeconds / prefillUtilization
 		emptyStep := cost.StepTime(c.GetCosts(), 1, 0)
 		forStreams += streamDemand(c, emptyStep)
 		stepShares += emptyStep / (emptyStep + sched.TimeBetweenSteps(emptyStep, itl))
 	}
 	count := float64(len(workers))
-	depth := min(forPrefill, count-max(1, math.Ceil(forStreams-roundDownBelow)))
+	forPrefill := forNewPrompts + forBacklog
+	// Prefill may have what the streams leave. If the two need more than the whole fleet, it may have its share of that.
+	left := count - max(1, math.Ceil(forStreams-roundDownBelow))
+	share := math.Floor(count * forNewPrompts / (forNewPrompts + max(1, forStreams)))
+	depth := min(forPrefill, max(left, share))
 	if stepShares < cheapSteps*count && forPrefill+forStreams > busyFleet*count {
 		depth = 0
 	}
@@ -48,18 +52,15 @@ func sizePrefillPool(workers []*Candidate, itl float64) {
 }
 
 // streamDemand returns how much of a worker its streams need: by slots, KV space, the time of a step, or the link for their hand-offs.
+// Requests that wait for their prefill do not count, or a backlog of prompts would take workers away from prefill.
 func streamDemand(c *Candidate, emptyStep float64) float64 {
-	demand := cost.LinkTime(c.GetCosts(), "", int(c.Work.GetHandOffRate()))
-	choices := c.choices()
-	if choices == 0 {
-		return demand
-	}
-	slots := float64(choices) / float64(max(1, c.GetCapacity().GetSlots()))
-	space := float64(c.contextTokens()) / float64(max(1, c.GetCapacity().GetKvTokens()))
-	demand = max(demand, max(slots, space)/spaceUtilization)
+	streams, context := int(c.Work.GetStreams()), int(c.Work.GetContextTokens())
+	slots := float64(streams) / float64(max(1, c.GetCapacity().GetSlots()))
+	space := float64(context) / float64(max(1, c.GetCapacity().GetKvTokens()))
+	link := cost.LinkTime(c.GetCosts(), "", int(c.Work.GetHandOffRate()))
+	demand := max(max(slots, space)/spaceUtilization, link)
 	if room := stepUtilization*c.Work.GetItl() - emptyStep; room > 0 {
-		step := cost.StepTime(c.GetCosts(), int(c.Work.GetStreams()), int(c.Work.GetContextTokens()))
-		demand = max(demand, (step-emptyStep)/room)
+		demand = max(demand, (cost.StepTime(c.GetCosts(), streams, context)-emptyStep)/room)
 	}
 	return demand
 }
