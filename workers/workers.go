@@ -143,7 +143,9 @@ func ServePair(ctx context.Context, open func() (prefill engine.Pauser, decode e
 }
 
 // equallyFast compares the threads and the KV type of two engines on one device.
-func equallyFast(a, b engine.Info) bool { return a.Placement == b.Placement && a.BlockBytes == b.BlockBytes }
+func equallyFast(a, b engine.Info) bool {
+	return a.Placement == b.Placement && a.BlockBytes == b.BlockBytes
+}
 
 // ServeExternal is Serve for a vLLM or SGLang server. If c has no Model, clients ask for the server's own model name.
 func ServeExternal(ctx context.Context, s External, c Config) error {

@@ -29,7 +29,8 @@ func weightsTrial(ctx context.Context, e *env) error {
 		{"Two in one process", nil},
 		{"Two processes", []string{"--prefill-cores", "0", "--decode-cores", "1"}},
 	} {
-		flags := e.realFlags(append(arm.flags, "--context", "512", "--kv-tokens", "512", "--batch", "64", "--kv-store", "32MiB")...)
+		flags := e.realFlags(append(arm.flags,
+			"--prefill-context", "512", "--decode-context", "512", "--prefill-batch", "64", "--decode-batch", "64", "--kv-store", "32MiB")...)
 		mebibytes, placements, err := workersMemory(ctx, e, flags)
 		if err != nil {
 			return err

@@ -33,7 +33,7 @@ type planCommand struct {
 	Workload workloadFlags `embed:"" group:"Workload" set:"requests=two minutes of them and at least 2000"`
 	Goal     goalFlags     `embed:"" group:"Objective"`
 	Fleet    policy.Fleet  `help:"@fleet" placeholder:"P:D" group:"Output"`
-	Split    route.Split   `help:"The gateway's --split in a fleet with prefill workers." enum:"auto,always,never" default:"auto" group:"Output"`
+	Split    route.Split   `help:"The gateway's --split, if it has prefill workers." enum:"auto,always,never" default:"auto" group:"Output"`
 	Roles    route.Roles   `help:"Its --roles." enum:"elastic,fixed" default:"elastic" group:"Output"`
 	Goodput  bool          `help:"With --fleet, find the goodputs and the break-even link too." group:"Output"`
 	Out      string        `help:"Folder for plan.json and the Helm values.yaml." placeholder:"DIR" group:"Output"`

@@ -103,7 +103,7 @@ func TestStreamsStepBetweenTheLayersOfAPrefill(t *testing.T) {
 	objectives := policy.Objectives{policy.Interactive: {TTFT: time.Second, ITL: time.Microsecond}}
 	s := newSharing(t, gateway.Config{Objectives: objectives}, testkit.Tiny{Context: 8192}.Write(t))
 	var stepsInPauses atomic.Int64
-	s.decode.set(hooks{compute: func(ctx context.Context, _ []engine.Span) error {
+	s.decode.set(hooks{compute: func(context.Context, []engine.Span) error {
 		if s.pauses.inPause.Load() {
 			stepsInPauses.Add(1)
 		}

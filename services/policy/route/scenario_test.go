@@ -90,7 +90,8 @@ func requestOf(f scenario.Line, seed int) Request {
 	tokens := scenario.Tokens(f.Name)
 	objective := policy.Objectives{}.Of(f.Class())
 	return Request{
-		Tokens: len(tokens), MaxTokens: 200, Class: f.Class(), TTFTLeft: objective.TTFT.Seconds(), ITL: cmp.Or(f.Duration("itl"), objective.ITL).Seconds(),
+		Tokens: len(tokens), MaxTokens: 200, Class: f.Class(), TTFTLeft: objective.TTFT.Seconds(),
+		ITL:  cmp.Or(f.Duration("itl"), objective.ITL).Seconds(),
 		Seed: uint64(f.Int("key", seed)), Sticky: f.Has("key"),
 		Chain: func(model *batonv1.Fingerprint) kvtransfer.Chain {
 			return kvtransfer.NewChain(model, "", tokens[:len(tokens)-1])

@@ -151,7 +151,7 @@ func (c *choice) preempted() {
 	}
 }
 
-// isAtFirstToken reports whether the choice's next step or chunk ends the prompt, and so gives all of the request's choices their first token.
+// isAtFirstToken reports whether the choice's next step or chunk ends the prompt, and so gives every choice its first token.
 func (c *choice) isAtFirstToken() bool { return c.generated == 0 && !c.request.session.Resumed() }
 
 // emit adds a sampled token to the choice, and sends it to the gateway.
