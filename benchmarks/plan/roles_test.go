@@ -18,7 +18,10 @@ import (
 	"github.com/baton/baton/services/testkit"
 )
 
-var traces = flag.String("traces", "", "more loads for BenchmarkRoles: trace `files`, with commas between them")
+var (
+	traces = flag.String("traces", "", "more loads for BenchmarkRoles: trace `files`, with commas between them")
+	ttft   = flag.Duration("ttft", time.Second, "BenchmarkRoles's TTFT objective")
+)
 
 // lengths are the means of a kind of request. Each request has from half to one and a half times as many tokens.
 type lengths struct{ input, output int }
@@ -78,8 +81,8 @@ func rolesLoads(b *testing.B) []rolesLoad {
 // with that of the best colocated fleet and of the best fixed ratio.
 func BenchmarkRoles(b *testing.B) {
 	objectives := map[string]score.Objective{
-		"gap=100ms": {TTFT: time.Second, Gap: 100 * time.Millisecond},
-		"gap=30ms":  {TTFT: time.Second, Gap: 30 * time.Millisecond},
+		"gap=100ms": {TTFT: *ttft, Gap: 100 * time.Millisecond},
+		"gap=30ms":  {TTFT: *ttft, Gap: 30 * time.Millisecond},
 	}
 	for _, load := range rolesLoads(b) {
 		for _, name := range slices.Sorted(maps.Keys(objectives)) {
@@ -119,6 +122,9 @@ func compareRoles(b *testing.B, load rolesLoad, objective score.Objective) {
 		auto = improve(auto, fleet(prefill, route.Auto, route.Fixed))
 	}
 	best := max(colocated, always, auto)
+	if best == lowestRate {
+		b.Fatal("no fleet meets the objective at any rate; raise -ttft")
+	}
 	// The rate rises while an even ratio passes, and then falls until every ratio has passed.
 	elastic := best
 	for passes(fleet(workers/2, route.Auto, route.Elastic))(elastic * (1 + 2*precision)) {
