@@ -59,7 +59,7 @@ const (
 	// a stream goes there only to keep an objective. Each further worker of the pool costs as much again.
 	prefillPoolCost = 0.8 * missCost
 	// From crowdedStep of the ITL objective on, a step leaves ever less time for imports, and its streams risk a miss.
-	crowdedStep = 0.55
+	crowdedStep = 0.4
 	// roleMargin is how much better a prefill worker must be for its first stream than a decode worker.
 	// It keeps roles where nothing is gained.
 	roleMargin = 0.1
@@ -70,7 +70,8 @@ func (d *decodeEstimate) elasticCost(r Request) float64 {
 	// The square keeps a worker cheap while prompts need only a small part of it.
 	cost := prefillPoolCost * d.prefillPoolDepth * min(1, d.prefillPoolDepth)
 	if r.ITL > 0 {
-		cost += missCost * ramp(d.laterStep/r.ITL, crowdedStep)
+		// As in streamDemand, only the running streams count.
+		cost += missCost * ramp((d.step+d.addedStep)/r.ITL, crowdedStep)
 	}
 	if d.prefersPrefill() && d.others == 0 {
 		cost += roleMargin * r.steps() * r.weight() * d.laterStep
@@ -85,6 +86,8 @@ const (
 	leastTokensToMove = 32
 	// moveBackGain is the share of its cost that a stream must save by moving. It is well above roleMargin, so nothing flaps.
 	moveBackGain = 0.3
+	// moveSteps is the gap in which a stream moves, in the target's steps: most of the step under way, and then its own.
+	moveSteps = 1.7
 	// lentPrefillDemand is the prefill demand from which a decode worker counts as lent to the prefill pool.
 	lentPrefillDemand = 0.3
 )
@@ -106,18 +109,23 @@ func MoveBack(view View, source string, r Request) *Candidate {
 	}
 	from := view.everyWorker[i]
 	sizePrefillPool(view.everyWorker, r.ITL)
-	streamCost := func(c *Candidate) float64 {
-		d := estimateDecode(&prefillEstimate{Candidate: c}, r)
-		return (d.decodeCost + d.elasticCost(r)) * Slowdown(c.Worker)
-	}
+	estimate := func(c *Candidate) *decodeEstimate { return estimateDecode(&prefillEstimate{Candidate: c}, r) }
+	streamCost := func(d *decodeEstimate) float64 { return (d.decodeCost + d.elasticCost(r)) * Slowdown(d.Worker) }
+	staying := estimate(from)
+	keepsObjective := staying.laterStep <= r.ITL
+
 	var best *Candidate
-	least := (1 - moveBackGain) * streamCost(from)
+	least := (1 - moveBackGain) * streamCost(staying)
 	for _, c := range view.Decoders {
 		isBack := !c.inPrefillPool() && (from.inPrefillPool() || from.prefersPrefill() && !c.prefersPrefill())
 		if !isBack || !c.HasFreeSlot(r) {
 			continue
 		}
-		if cost := streamCost(c); cost < least {
+		moved := estimate(c)
+		if keepsObjective && moveSteps*moved.laterStep > r.ITL {
+			continue
+		}
+		if cost := streamCost(moved); cost < least {
 			best = c
 			least = cost
 		}

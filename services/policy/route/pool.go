@@ -17,7 +17,7 @@ const (
 	backlogSeconds     = 0.5
 	// The other workers are planned to fill spaceUtilization of their slots and KV space, and stepUtilization of the ITL objective.
 	spaceUtilization = 0.8
-	stepUtilization  = 0.6
+	stepUtilization  = 0.55
 	// roundDownBelow is the fraction of a worker that streams may lack, so that a brief peak does not take one out of the pool.
 	roundDownBelow = 0.3
 	// If steps would take less than cheapSteps of a prefill's time, colocated workers serve more than two pools do: they import nothing,

@@ -142,6 +142,7 @@ func routeAll(view View, args scenario.Line, lines []scenario.Line) string {
 // moveBack says where a stream goes from the named worker, or else from the first prefill worker.
 func moveBack(view View, args scenario.Line) string {
 	stream := Request{Tokens: 1000, MaxTokens: args.Int("left", 200), Class: policy.Interactive, ITL: 0.1}
+	stream.ITL = cmp.Or(args.Duration("itl").Seconds(), stream.ITL)
 	if to := MoveBack(view.Lend(0), cmp.Or(args.Text("from"), view.Prefillers[0].GetId()), stream); to != nil {
 		return "to " + to.GetId() + "\n"
 	}
