@@ -194,7 +194,9 @@ func (c cutConn) Write(data []byte) (int, error) {
 
 func TestAStreamThatBreaksInsideAChunkLosesNoText(t *testing.T) {
 	c, link := newCluster(t, "", gateway.Config{}), &cutter{Listener: listen(t)}
-	c.addServed(workers.Config{Role: roles.Decode, Listener: link}, servers.Config{Engine: workers.VLLM}).Set(servers.Faults{Burst: 10})
+	w := c.addServed(workers.Config{Role: roles.Decode, Listener: link}, servers.Config{Engine: workers.VLLM})
+	// A server that took no time would let the worker send the whole answer in one message.
+	w.Set(servers.Faults{Burst: 10, StepTime: 10 * time.Millisecond})
 	migrations := int32(0)
 	for bytes := int64(200); bytes < 1200; bytes += 75 {
 		link.left.Store(bytes)
