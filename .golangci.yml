@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [gpu, clients, netns, deploy]
+  build-tags: [gpu, clients, netns, deploy, templates]
 
 linters:
   default: standard

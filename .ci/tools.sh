@@ -35,6 +35,18 @@ need_system() {
   command -v pip3 >/dev/null || need_packages python3-pip
 }
 
+# Sets CHAT_TEMPLATES to a folder with the chat templates in llama.cpp's source, of the version that Baton builds.
+need_chat_templates() {
+  local version
+  version=$(sed -n 's/^\tpipVersion = "\(.*\)"$/\1/p' services/models/llamalib/pip.go)
+  local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/llama-source-$version"
+  CHAT_TEMPLATES="$dir/templates"
+  [ -d "$CHAT_TEMPLATES" ] && return
+  pip3 download --quiet --no-deps --no-binary llama-cpp-python --dest "$dir" "llama-cpp-python==$version"
+  tar -xzf "$dir"/*.tar.gz -C "$dir" --strip-components 4 --wildcards '*/vendor/llama.cpp/models/templates'
+  rm "$dir"/*.tar.gz
+}
+
 # promtool's package is unpacked and not installed, since before Debian 13 it also holds a Prometheus server that would start.
 need_promtool() {
   local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/promtool"

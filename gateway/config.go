@@ -58,6 +58,8 @@ type Config struct {
 	Objectives policy.Objectives
 	// DefaultClass is the class of a request when neither the request nor its key names one. By default it is interactive.
 	DefaultClass policy.Class
+	// ModelSampling takes the sampling parameters that a request leaves out from its model's recommendations.
+	ModelSampling bool
 
 	// Without Keys everyone is let in, and OpenLimits hold for all clients together.
 	Keys       []Key

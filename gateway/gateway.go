@@ -164,20 +164,21 @@ func (g *Gateway) newRelay(
 ) *relay.Relay {
 	c := g.config
 	return relay.New(serving, relay.Config{
-		Catalog:      relay.NewCatalog(g.registry, c.Aliases, fallbacks),
-		Registry:     g.registry,
-		Reservations: g.reservations,
-		Workers:      workers,
-		Jobs:         jobs,
-		Observer:     observer,
-		Router:       c.Router,
-		Split:        c.Split,
-		Sharing:      c.Sharing,
-		Objectives:   c.Objectives,
-		DefaultClass: c.DefaultClass,
-		Retry:        retry.Limits{Migrations: c.Migrations, ColdStart: c.ColdStartLimit},
-		StallLimit:   c.StallLimit,
-		KeepAlive:    c.KeepAlive,
+		Catalog:       relay.NewCatalog(g.registry, c.Aliases, fallbacks),
+		Registry:      g.registry,
+		Reservations:  g.reservations,
+		Workers:       workers,
+		Jobs:          jobs,
+		Observer:      observer,
+		Router:        c.Router,
+		Split:         c.Split,
+		Sharing:       c.Sharing,
+		ModelSampling: c.ModelSampling,
+		Objectives:    c.Objectives,
+		DefaultClass:  c.DefaultClass,
+		Retry:         retry.Limits{Migrations: c.Migrations, ColdStart: c.ColdStartLimit},
+		StallLimit:    c.StallLimit,
+		KeepAlive:     c.KeepAlive,
 	})
 }
 

@@ -14,6 +14,7 @@ import (
 	"github.com/baton/baton/kvtransfer/store"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/roles"
+	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/batch"
@@ -199,6 +200,8 @@ func (b *inProcess) describe(self *batonv1.Worker) {
 	self.Speculation = b.speculation
 	self.Elastic = b.config.Elastic
 	self.MigratesLive = !info.WholeState
+	self.FormatVersion = formats.Version
+	self.SamplingDefaults = info.SamplingDefaults
 }
 
 func (b *inProcess) report(self *batonv1.Worker) *batonv1.Work {

@@ -21,6 +21,7 @@ type gatewayFlags struct {
 	Split            route.Split     `help:"@split" enum:"auto,always,never" default:"auto"`
 	Router           route.Router    `help:"@router" enum:"cost,round-robin" default:"cost"`
 	PrefixCache      gateway.Sharing `help:"@prefix-cache" enum:"tenant,shared,off" default:"tenant"`
+	ModelSampling    bool            `help:"Take the sampling parameters that a request leaves out from the model's GGUF file."`
 	StallTimeout     *time.Duration  `help:"@stall-timeout" placeholder:"DURATION"`
 	ColdStartTimeout time.Duration   `help:"Longest wait of a request for its model to load." default:"1m"`
 	KeepAlive        time.Duration   `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
@@ -50,6 +51,7 @@ func (f gatewayFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err err
 		Split:          f.Split,
 		Roles:          f.Roles,
 		Sharing:        f.PrefixCache,
+		ModelSampling:  f.ModelSampling,
 		ColdStartLimit: f.ColdStartTimeout,
 		KeepAlive:      f.KeepAlive,
 		Log:            log,

@@ -119,3 +119,45 @@ func TestAMarkerMayBeAControlToken(t *testing.T) {
 	a := withTools(ask{both: hello + `, "parallel_tool_calls": false`, parameters: `"logit_bias": {"257": 100, "110": 60}, "temperature": 0`})
 	overOpenAI(t, c, a, true).want(t, `\d+\+7 nop\{\} \|tool_calls`)
 }
+
+// toolUse writes each argument of a call in tags of its own.
+const toolUse = `{{ tools | tojson }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% for c in m.tool_calls %}` +
+	`<call>{{ c.function.name }}{% for k, v in c.function.arguments | items %}<p {{ k }}>{{ v if v is string else v | tojson }}</p>` +
+	`{% endfor %}</call>{% endfor %}<|im_end|>{% endfor %}{{ "assistant:" if add_generation_prompt }}`
+
+func TestCallsInTheFormatOfTheModelsToolTemplateArriveAsJSON(t *testing.T) {
+	c := newCluster(t, testkit.Tiny{ToolTemplate: toolUse}.Write(t), gateway.Config{})
+	w := c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{})
+	for _, stream := range []bool{false, true} {
+		w.say("So:<call>sum<p a>é</p><p b>1</p></call><call>nop</call>")
+		overOpenAI(t, c, withTools(ask{}), stream).want(t, `\d+\+\d+ So:sum\{"a": "é", "b": 1\};nop\{\} \|tool_calls`)
+	}
+	// A chat without tools has the default template.
+	w.say("a")
+	overOpenAI(t, c, ask{both: hello}, false).want(t, `21\+.*`)
+}
+
+func TestReasoningTokensAreCounted(t *testing.T) {
+	c := newCluster(t, testkit.Tiny{Template: thinker}.Write(t), gateway.Config{})
+	c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{}).say("abc</think>de")
+	reply := c.post("/v1/chat/completions", `{`+hello+`, "chat_template_kwargs": {"think": true}, "service_tier": "fast"}`)
+	testkit.WantText(t, reply.body, `"reasoning_tokens":11`, `"completion_tokens":14`, `"class":"realtime"`)
+}
+
+func TestTheModelsSamplingDefaultsHoldOnlyWhenAskedFor(t *testing.T) {
+	model := testkit.Tiny{Temperature: new(0.0)}.Write(t)
+	for _, asked := range []bool{false, true} {
+		c := newCluster(t, model, gateway.Config{ModelSampling: asked})
+		c.add(workers.Config{Role: roles.Decode}, llamacpp.Config{})
+		request := greedy(seeded(5), 30)
+		greedyTokens := tokensOf(c.generate(request))
+		request.Parameters.Temperature = nil
+		if slices.Equal(tokensOf(c.generate(request)), greedyTokens) != asked {
+			t.Errorf("whether a request without a temperature is greedy should be %t", asked)
+		}
+		request.Parameters.Temperature = new(2.0)
+		if slices.Equal(tokensOf(c.generate(request)), greedyTokens) {
+			t.Error("the request's own temperature does not hold")
+		}
+	}
+}

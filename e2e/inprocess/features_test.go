@@ -21,8 +21,9 @@ const (
 		`"a": {"enum": ["x", "é"]}}, "required": ["b", "a"]}`
 	sumCall = `{"name": "sum", "arguments": {"b": 1, "a": "é"}}`
 	nopCall = `{"name": "nop", "arguments": {}}`
-	// aSum is any value of the schema, in a pattern for describe.
-	aSum = `\{\s*"b": ?[1-9],\s*"a": ?"[xé]"\s*\}`
+	// aSum is any value of the schema, in a pattern for describe. A tool's arguments may also be in the other order.
+	aSum        = `\{\s*"b": ?[1-9],\s*"a": ?"[xé]"\s*\}`
+	anyOrderSum = `(` + aSum + `|\{\s*"a": ?"[xé]",\s*"b": ?[1-9]\s*\})`
 )
 
 func calling(calls ...string) string {
@@ -118,11 +119,14 @@ var features = []struct {
 	{"one call only", withTools(ask{both: hello + `, "parallel_tool_calls": false`}),
 		calling(nopCall, sumCall), `\d+\+\d+ nop\{\} \|tool_calls`},
 	{"a required call", withTools(ask{both: hello + `, "tool_choice": "required"`}),
-		"<toNo.", `\d+\+\d+ ((nop\{\}|sum` + aSum + `);?)+ \|tool_calls`},
+		"<toNo.", `\d+\+\d+ ((nop\{\}|sum` + anyOrderSum + `);?)+ \|tool_calls`},
 	{"a named call", withTools(ask{native: `"tool_choice": "required", "allowed_tools": ["sum"], "parallel_tool_calls": false`,
 		openai: `"tool_choice": {"type": "function", "function": {"name": "sum"}}`}),
-		calling(nopCall)[:30], `\d+\+\d+ sum` + aSum + ` \|tool_calls`},
-	{"no call", withTools(ask{both: hello + `, "tool_choice": "none"`}), calling(nopCall), `21\+\d+ <tool_call>.* \|stop`},
+		calling(nopCall)[:30], `\d+\+\d+ sum` + anyOrderSum + ` \|tool_calls`},
+	{"no call", withTools(ask{both: hello + `, "tool_choice": "none"`}), calling(nopCall), `\d{3}\+\d+ <tool_call[^>].* \|(stop|length)`},
+	{"a continued message", ask{both: `"messages": [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "1,"}],
+		"continue_final_message": true`}, " 2", `23\+3  2 \|stop`},
+	{"nothing to continue", ask{both: hello + `, "continue_final_message": true`}, "", `400 continue_final_message: .*last message.*`},
 	{"a call cut by max_tokens", withTools(ask{parameters: `"max_tokens": 45`}), calling(sumCall), `\d+\+45 sum\{"b" \|length`},
 	{"a tool's result", withTools(ask{
 		native: `"messages": [{"role": "assistant", "tool_calls": [{"id": "1", "name": "nop", "arguments": "{}"}]},
@@ -131,7 +135,8 @@ var features = []struct {
 			"tool_calls": [{"id": "1", "type": "function", "function": {"name": "nop", "arguments": "{}"}}]},
 			{"role": "tool", "tool_call_id": "1", "content": "r"}]`, both: `"model": "tiny"`}), "ok", `\d+\+3 ok \|stop`},
 
-	{"too long", ask{both: `"prompt": "` + strings.Repeat("a", 1025) + `"`}, "", `400 prompt: .*1025 tokens.*holds 1024.*`},
+	{"too long", ask{both: `"prompt": "` + strings.Repeat("a", 1025) + `"`}, "",
+		`400 prompt: .*prompt is too long.*1025 tokens.*maximum context length is 1024.*`},
 	{"too long, among others", ask{native: `"prompts": [{"text": "a"}, {"token_ids": ` + list("1", 1025) + `}]`,
 		openai: `"prompt": [[1], ` + list("1", 1025) + "]"}, "", `400 prompt: .*1025.*`},
 	{"no prompt", ask{both: `"prompt": ""`}, "", `400 prompt: .*not be empty`},

@@ -117,7 +117,7 @@ func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {
 		param, says string
 	}{
 		{chat, `{"stream": true, "messages": [{"role": "user", "content": "` + strings.Repeat("a", 1<<20) + `"}]}`,
-			400, "messages", "context holds 1024"},
+			400, "messages", "maximum context length is 1024"},
 		{completions, `{"prompt": "` + strings.Repeat("a", 9<<20) + `"}`, 413, "", "larger than 8 MiB"},
 		{completions, `{"prompt": []}`, 400, "prompt", "must not be empty"},
 		{completions, `{"prompt": ["a", ""]}`, 400, "prompt", "must not be empty"},
@@ -134,6 +134,7 @@ func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {
 		{chat, hi + `"functions": [{}]}`, 400, "functions", "use tools"},
 		{chat, hi + `"web_search_options": {}}`, 400, "web_search_options", "not supported"},
 		{chat, hi + `"tools": [{"type": "custom"}]}`, 400, "tools[0].type", "custom"},
+		{chat, hi + `"moderation": {"model": "m", "policy": {"output": {"mode": "block"}}}}`, 400, "moderation", "block"},
 		{chat, hi + `"tool_choice": 1}`, 400, "tool_choice", "required"},
 		{chat, `{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}`, 400, "messages[0].content", "image_url"},
 		{chat, `{"messages": [{"role": "user", "content": "` + strings.Repeat("<|im_end|>", 20_000) + `"}]}`, 400, "", "control tokens"},

@@ -65,6 +65,9 @@ type Tiny struct {
 	RoPEBase float64
 	Splitter string // llama.cpp's name of a pre-tokenizer
 	Template string // a chat template in place of ChatML
+	// ToolTemplate is a second template, for chats with tools. Temperature, if set, is the one that the file recommends.
+	ToolTemplate string
+	Temperature  *float64
 	// MultiAxisRoPE gives a dense model multi-axis positions (M-RoPE), as in Qwen2-VL and Qwen 3.5.
 	MultiAxisRoPE bool
 	AddsStart     bool // the tokenizer puts the start token before a text
@@ -265,4 +268,10 @@ func (b *builder) writeTokenizer() {
 	b.out.Uint("tokenizer.ggml.eos_token_id", EndToken)
 	b.out.Bool("tokenizer.ggml.add_bos_token", b.AddsStart)
 	b.out.String("tokenizer.chat_template", cmp.Or(b.Template, ChatML))
+	if b.ToolTemplate != "" {
+		b.out.String("tokenizer.chat_template.tool_use", b.ToolTemplate)
+	}
+	if b.Temperature != nil {
+		b.out.Float("general.sampling.temp", *b.Temperature)
+	}
 }

@@ -1,7 +1,7 @@
 // Package engine defines the interface of an in-process inference engine, which package llamacpp and package sim
 // implement. An engine only runs batches and copies KV in and out. The worker schedules, samples and caches.
 //
-// External engines (vLLM and SGLang) schedule for themselves, so they do not implement it; package remote is their client.
+// External engines (vLLM and SGLang) schedule for themselves, so they do not implement it; package engineclient is their client.
 package engine
 
 import (
@@ -105,6 +105,8 @@ type Info struct {
 	Simulated bool
 	// RandomWeights is set if the model was never trained: its times are real, but its text means nothing.
 	RandomWeights bool
+	// SamplingDefaults are the sampling parameters that the model recommends, or nil.
+	SamplingDefaults *batonv1.Parameters
 }
 
 // CheckLength returns an error if a sequence of that many tokens is empty or does not fit in a context of contextTokens.

@@ -32,6 +32,8 @@ type Special struct {
 // ChatFormat is a model's Jinja chat template, and the values of the template's variables bos_token and eos_token.
 type ChatFormat struct {
 	Template, BOS, EOS string
+	// ToolTemplate is set if the model has another template for chats with tools.
+	ToolTemplate string
 }
 
 // SpecialIndex finds the texts of special tokens in a string.

@@ -95,7 +95,22 @@ func validateChat(chat *batonv1.ChatRequest) error {
 			return Invalid("chat_template_kwargs", "cannot set "+name)
 		}
 	}
-	return validateTools(chat)
+	return cmp.Or(validateTools(chat), validateContinuation(chat))
+}
+
+func validateContinuation(chat *batonv1.ChatRequest) error {
+	if !chat.GetContinueFinalMessage() || len(chat.GetMessages()) == 0 {
+		return nil
+	}
+	const field = "continue_final_message"
+	last := chat.GetMessages()[len(chat.GetMessages())-1]
+	switch {
+	case last.GetRole() != "assistant" || len(last.GetToolCalls()) > 0:
+		return Invalid(field, "needs the last message to be the assistant's, without tool calls")
+	case chat.GetToolChoice() == formats.Required || formats.IsJSON(chat.GetParameters().GetResponseFormat()):
+		return Invalid(field, "cannot go with a required call or a response_format, whose grammar holds from the reply's start")
+	}
+	return nil
 }
 
 func validateTools(chat *batonv1.ChatRequest) error {

@@ -34,6 +34,7 @@ func logRequest(log *slog.Logger, now time.Time, s *batonv1.RequestSummary, trac
 	count("prompt_tokens", s.GetUsage().GetPromptTokens())
 	count("completion_tokens", s.GetUsage().GetCompletionTokens())
 	count("cached_tokens", s.GetUsage().GetCachedTokens())
+	count("reasoning_tokens", s.GetUsage().GetReasoningTokens())
 	if s.GetRecord() != nil {
 		attrs = record.AppendLogAttrs(attrs, s.GetRecord())
 	} else {

@@ -14,7 +14,7 @@ import (
 func TestALineHasTheUsageAndTheRecordOrElseTheClassAndTrace(t *testing.T) {
 	logged := func(record *batonv1.Record) string {
 		var line bytes.Buffer
-		usage := &batonv1.Usage{PromptTokens: 3, CompletionTokens: 2, CachedTokens: 1}
+		usage := &batonv1.Usage{PromptTokens: 3, CompletionTokens: 2, CachedTokens: 1, ReasoningTokens: 1}
 		summary := &batonv1.RequestSummary{Class: "batch", Usage: usage, Record: record}
 		logRequest(slog.New(slog.NewTextHandler(&line, nil)), time.Now(), summary, "abc")
 		return line.String()

@@ -1,6 +1,7 @@
 package openai
 
 import (
+	"cmp"
 	"encoding/json"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -44,10 +45,14 @@ type body struct {
 	ParallelToolCalls  *bool           `json:"parallel_tool_calls,omitzero"`
 	ChatTemplateKwargs json.RawMessage `json:"chat_template_kwargs,omitzero"`
 	ReasoningEffort    string          `json:"reasoning_effort,omitzero"`
+	// vLLM takes ContinueFinalMessage only if AddGenerationPrompt is false.
+	ContinueFinalMessage bool  `json:"continue_final_message,omitzero"`
+	AddGenerationPrompt  *bool `json:"add_generation_prompt,omitzero"`
 
 	PromptCacheKey       string        `json:"prompt_cache_key,omitzero"`
 	PromptCacheRetention string        `json:"prompt_cache_retention,omitzero"`
 	CacheControl         *cacheControl `json:"cache_control,omitzero"`
+	PromptCacheOptions   *breakpoint   `json:"prompt_cache_options,omitzero"`
 	// These two are never sent to an endpoint, which may refuse cache_salt, and may bill by service_tier.
 	CacheSalt   string `json:"cache_salt,omitzero"`
 	ServiceTier string `json:"service_tier,omitzero"`
@@ -75,6 +80,7 @@ type part struct {
 	Type         string        `json:"type"`
 	Text         string        `json:"text"`
 	Refusal      string        `json:"refusal,omitzero"`
+	Breakpoint   *breakpoint   `json:"prompt_cache_breakpoint,omitzero"`
 	CacheControl *cacheControl `json:"cache_control,omitzero"`
 }
 
@@ -88,6 +94,22 @@ func (c *cacheControl) proto() *batonv1.CacheControl {
 		return nil
 	}
 	return &batonv1.CacheControl{Ttl: c.TTL}
+}
+
+// breakpoint is OpenAI's counterpart of cacheControl. A request's prompt_cache_options has the same fields.
+type breakpoint struct {
+	// Mode is "explicit" on a part. On a request, it is "implicit" if the whole prompt is to be kept, which is the default.
+	Mode string `json:"mode,omitzero"`
+	TTL  string `json:"ttl,omitzero"`
+}
+
+// proto converts a breakpoint, which takes the ttl of the request's options unless it has its own.
+func (b *breakpoint) proto(options *breakpoint) *batonv1.CacheControl {
+	if b == nil {
+		return nil
+	}
+	const defaultTTL = "30m"
+	return &batonv1.CacheControl{Ttl: cmp.Or(b.TTL, cmp.Or(options, b).TTL, defaultTTL), OpenaiForm: true}
 }
 
 // function is the only type of tool that Baton supports.

@@ -22,8 +22,9 @@ func EncodeRequest(r api.Request) (route string, data []byte, err error) {
 		Temperature: p.Temperature, TopP: p.TopP, TopK: p.TopK, MinP: p.MinP, Seed: p.Seed, LogitBias: p.GetLogitBias(),
 		PresencePenalty: p.PresencePenalty, FrequencyPenalty: p.FrequencyPenalty, RepetitionPenalty: p.RepetitionPenalty,
 		PromptCacheKey: r.CacheHints.GetPromptCacheKey(), PromptCacheRetention: r.CacheHints.GetPromptCacheRetention(),
-		CacheControl:   cacheControlOf(r.CacheHints.GetCacheControl()),
-		ResponseFormat: responseFormatOf(p.GetResponseFormat()),
+		CacheControl:       cacheControlOf(r.CacheHints.GetCacheControl()),
+		PromptCacheOptions: breakpointOf(r.CacheHints.GetCacheControl(), "implicit"),
+		ResponseFormat:     responseFormatOf(p.GetResponseFormat()),
 	}
 	b.StreamOptions.IncludeUsage = true
 	if len(p.GetStop()) > 0 {
@@ -50,10 +51,17 @@ func raw[T string | bool | int32 | []string | [][]int32 | []part](value T) json.
 }
 
 func cacheControlOf(c *batonv1.CacheControl) *cacheControl {
-	if c == nil {
+	if c == nil || c.GetOpenaiForm() {
 		return nil
 	}
 	return &cacheControl{Type: "ephemeral", TTL: c.GetTtl()}
+}
+
+func breakpointOf(c *batonv1.CacheControl, mode string) *breakpoint {
+	if !c.GetOpenaiForm() {
+		return nil
+	}
+	return &breakpoint{Mode: mode, TTL: c.GetTtl()}
 }
 
 func responseFormatOf(format *batonv1.ResponseFormat) (converted responseFormat) {
@@ -108,8 +116,9 @@ func encodeChat(b *body, chat *batonv1.ChatRequest, p *batonv1.Parameters) (err 
 	for _, m := range chat.GetMessages() {
 		converted := message{Role: m.GetRole(), Content: raw(m.GetContent()), Name: m.GetName(), ToolCallID: m.GetToolCallId()}
 		converted.ReasoningContent = m.GetReasoning()
-		if m.GetCacheControl() != nil {
-			converted.Content = raw([]part{{Type: "text", Text: m.GetContent(), CacheControl: cacheControlOf(m.GetCacheControl())}})
+		if control := m.GetCacheControl(); control != nil {
+			text := part{Type: "text", Text: m.GetContent(), CacheControl: cacheControlOf(control), Breakpoint: breakpointOf(control, "explicit")}
+			converted.Content = raw([]part{text})
 		}
 		for _, call := range m.GetToolCalls() {
 			converted.ToolCalls = append(converted.ToolCalls, newToolCall(call.GetId(), call.GetName(), call.GetArguments()))
@@ -132,6 +141,10 @@ func encodeChat(b *body, chat *batonv1.ChatRequest, p *batonv1.Parameters) (err 
 		b.ToolChoice = raw(cmp.Or(chat.GetToolChoice(), formats.Auto))
 	}
 	b.ReasoningEffort = chat.GetReasoningEffort()
+	if chat.GetContinueFinalMessage() {
+		b.ContinueFinalMessage = true
+		b.AddGenerationPrompt = new(false)
+	}
 	if len(chat.GetChatTemplateKwargs().GetFields()) > 0 {
 		b.ChatTemplateKwargs, err = protojson.Marshal(chat.GetChatTemplateKwargs())
 	}
@@ -162,7 +175,10 @@ func NewChunkReader(choices int, emit func(*api.Event) error) *ChunkReader {
 func (r *ChunkReader) Add(chunk *Chunk) error {
 	r.model = cmp.Or(r.model, chunk.Model)
 	if u := chunk.Usage; u != nil {
-		r.usage = &batonv1.Usage{PromptTokens: u.PromptTokens, CompletionTokens: u.CompletionTokens, CachedTokens: u.Details.CachedTokens}
+		r.usage = &batonv1.Usage{
+			PromptTokens: u.PromptTokens, CompletionTokens: u.CompletionTokens,
+			CachedTokens: u.Details.CachedTokens, ReasoningTokens: u.CompletionDetails.ReasoningTokens,
+		}
 	}
 	for _, c := range chunk.Choices {
 		if c.Index < 0 || int(c.Index) >= len(r.choices) {

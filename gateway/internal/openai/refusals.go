@@ -25,7 +25,7 @@ var refusals = []struct {
 	{[]string{"stop_token_ids"}, "", "use stop"},
 	{[]string{"bad_words", "allowed_token_ids"}, "", "use logit_bias"},
 	{[]string{
-		"echo", "suffix", "prompt_logprobs", "use_beam_search", "continue_final_message", "truncate_prompt_tokens",
+		"echo", "suffix", "prompt_logprobs", "use_beam_search", "truncate_prompt_tokens",
 		"include_stop_str_in_output", "documents",
 	}, "", "leave it out"},
 }
@@ -43,8 +43,21 @@ func Refusal(fields map[string]json.RawMessage) error {
 	if !absent(fields["web_search_options"]) {
 		return api.Unsupported("web_search_options", "leave it out")
 	}
-	if compact(fields["add_generation_prompt"]) == "false" {
-		return api.Unsupported("add_generation_prompt", "leave it out")
+	if compact(fields["add_generation_prompt"]) == "false" && compact(fields["continue_final_message"]) != "true" {
+		return api.Unsupported("add_generation_prompt", "leave it out, or use continue_final_message")
+	}
+	return refuseBlocking(fields["moderation"])
+}
+
+// refuseBlocking refuses a moderation that would block the input or the output. One that only scores them changes no answer.
+func refuseBlocking(value json.RawMessage) error {
+	var moderation struct {
+		Policy struct{ Input, Output struct{ Mode string } }
+	}
+	// A value of another shape asks for no blocking.
+	_ = json.Unmarshal(value, &moderation)
+	if moderation.Policy.Input.Mode == "block" || moderation.Policy.Output.Mode == "block" {
+		return api.Unsupported("moderation", "Baton moderates nothing, so leave out the mode \"block\"")
 	}
 	return nil
 }

@@ -48,10 +48,15 @@ type replyMessage struct {
 }
 
 type usage struct {
-	PromptTokens     int32         `json:"prompt_tokens"`
-	CompletionTokens int32         `json:"completion_tokens"`
-	TotalTokens      int32         `json:"total_tokens"`
-	Details          promptDetails `json:"prompt_tokens_details"`
+	PromptTokens      int32             `json:"prompt_tokens"`
+	CompletionTokens  int32             `json:"completion_tokens"`
+	TotalTokens       int32             `json:"total_tokens"`
+	Details           promptDetails     `json:"prompt_tokens_details"`
+	CompletionDetails completionDetails `json:"completion_tokens_details"`
+}
+
+type completionDetails struct {
+	ReasoningTokens int32 `json:"reasoning_tokens"`
 }
 
 type promptDetails struct {
@@ -63,10 +68,11 @@ func usageOf(u *batonv1.Usage) *usage {
 		return nil
 	}
 	return &usage{
-		PromptTokens:     u.GetPromptTokens(),
-		CompletionTokens: u.GetCompletionTokens(),
-		TotalTokens:      u.GetPromptTokens() + u.GetCompletionTokens(),
-		Details:          promptDetails{CachedTokens: u.GetCachedTokens()},
+		PromptTokens:      u.GetPromptTokens(),
+		CompletionTokens:  u.GetCompletionTokens(),
+		TotalTokens:       u.GetPromptTokens() + u.GetCompletionTokens(),
+		Details:           promptDetails{CachedTokens: u.GetCachedTokens()},
+		CompletionDetails: completionDetails{ReasoningTokens: u.GetReasoningTokens()},
 	}
 }
 

@@ -85,10 +85,13 @@ func (b body) request(chat bool) (api.Request, error) {
 		PromptCacheKey: b.PromptCacheKey, PromptCacheRetention: b.PromptCacheRetention,
 		CacheControl: b.CacheControl.proto(), CacheSalt: b.CacheSalt,
 	}
+	if options := b.PromptCacheOptions; options != nil && options.Mode != "explicit" {
+		hints.CacheControl = cmp.Or(hints.GetCacheControl(), options.proto(nil))
+	}
 	if chat {
 		request := &batonv1.ChatRequest{
 			Model: b.Model, Parameters: parameters, CacheHints: hints, ServiceTier: b.ServiceTier,
-			ParallelToolCalls: b.ParallelToolCalls, ReasoningEffort: b.ReasoningEffort,
+			ParallelToolCalls: b.ParallelToolCalls, ReasoningEffort: b.ReasoningEffort, ContinueFinalMessage: b.ContinueFinalMessage,
 		}
 		err := cmp.Or(b.readMessages(request), b.readTools(request), b.readToolChoice(request), b.readVariables(request))
 		return api.FromChat(request), err
@@ -188,7 +191,7 @@ func (b body) readMessages(request *batonv1.ChatRequest) error {
 			Reasoning:    cmp.Or(m.ReasoningContent, m.Reasoning),
 			CacheControl: m.CacheControl.proto(),
 		}
-		if err := readContent(m.Content, field+"content", converted); err != nil {
+		if err := b.readContent(m.Content, field+"content", converted); err != nil {
 			return err
 		}
 		for _, call := range m.ToolCalls {
@@ -203,7 +206,7 @@ func (b body) readMessages(request *batonv1.ChatRequest) error {
 	return nil
 }
 
-func readContent(content json.RawMessage, field string, into *batonv1.ChatMessage) error {
+func (b body) readContent(content json.RawMessage, field string, into *batonv1.ChatMessage) error {
 	if absent(content) {
 		return nil
 	}
@@ -220,7 +223,7 @@ func readContent(content json.RawMessage, field string, into *batonv1.ChatMessag
 			return api.Unsupported(field, fmt.Sprintf(`it has a part of type %.40q, and Baton reads only "text"`, p.Type))
 		}
 		texts[i] = p.Text + p.Refusal
-		into.CacheControl = cmp.Or(p.CacheControl.proto(), into.GetCacheControl())
+		into.CacheControl = cmp.Or(p.CacheControl.proto(), p.Breakpoint.proto(b.PromptCacheOptions), into.GetCacheControl())
 	}
 	into.Content = strings.Join(texts, "\n")
 	return nil

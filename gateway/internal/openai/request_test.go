@@ -10,6 +10,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/api"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/testkit"
 )
 
 // Any body is either refused as the client's fault, or can be sent on to a worker and to a fallback endpoint.
@@ -44,4 +45,21 @@ func FuzzRequest(f *testing.F) {
 			t.Fatal(err)
 		}
 	})
+}
+
+func TestOpenAIsCacheFieldsBecomeBreakpointsAndAreForwardedAsTheyCame(t *testing.T) {
+	const messages = `"messages": [{"role": "user", "content": [
+		{"type": "text", "text": "a", "prompt_cache_breakpoint": {"mode": "explicit"}}]}]`
+	for options, want := range map[string][2]string{
+		`null`: {"30m", ""}, `{}`: {"30m", "30m"}, `{"mode": "explicit", "ttl": "1h"}`: {"1h", ""},
+	} {
+		_, request, err := readRequest(strings.NewReader(`{`+messages+`, "prompt_cache_options": `+options+"}"), true)
+		testkit.Check(t, err)
+		got := [2]string{request.Chat.GetMessages()[0].GetCacheControl().GetTtl(), request.CacheHints.GetCacheControl().GetTtl()}
+		_, body, err := EncodeRequest(request)
+		if got != want || err != nil || bytes.Contains(body, []byte("cache_control")) {
+			t.Errorf("%s: got %q and %s, %v", options, got, body, err)
+		}
+		testkit.WantText(t, string(body), `"prompt_cache_breakpoint":{"mode":"explicit","ttl":"`+want[0])
+	}
 }

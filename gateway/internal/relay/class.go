@@ -13,7 +13,7 @@ func parseTier(tier string) (class policy.Class, known bool) {
 	switch strings.ToLower(tier) {
 	case "", "auto", "default", "standard_only":
 		return "", true
-	case "realtime", "priority":
+	case "realtime", "priority", "fast":
 		return policy.Realtime, true
 	case "interactive", "scale":
 		return policy.Interactive, true

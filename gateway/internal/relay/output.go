@@ -40,7 +40,7 @@ type generation struct {
 func newGeneration(p *prompt, since time.Time, out *output) *generation {
 	origin := originOf(p.request, p.target)
 	origin.Tokenizing = p.tokenizeTime
-	origin.Warnings = slices.Concat(origin.Warnings, p.cache.warnings)
+	origin.Warnings = slices.Concat(origin.Warnings, p.warnings, p.cache.warnings)
 	g := &generation{prompt: p, out: out, timeline: newObservedTimeline(origin, p.watch), firstTokenDue: since.Add(p.objective.TTFT)}
 	for range p.ChoicesPerPrompt() {
 		g.choices = append(g.choices, &choice{
@@ -75,6 +75,9 @@ func (g *generation) deliver(from *batonv1.Worker, token *batonv1.Token) (choice
 	}
 
 	event, reason := c.add(token)
+	if count := c.text.NewReasoningTokens(); count > 0 {
+		g.out.addReasoning(count)
+	}
 	now := time.Now()
 	// A bare token carries only text or a finish reason from an external engine, and is not a generated token.
 	if !token.GetBare() {
@@ -214,6 +217,7 @@ func (c *choice) add(token *batonv1.Token) (*api.Event, batonv1.FinishReason) {
 	reason := token.GetFinishReason()
 	parts, stopped := c.text.Add(text.Piece{
 		Bytes:       token.GetPiece(),
+		NotAToken:   token.GetBare(),
 		Last:        reason != batonv1.FinishReason_FINISH_REASON_UNSPECIFIED,
 		IgnoreStops: len(c.tokens) <= c.minTokens,
 	})
@@ -288,7 +292,7 @@ type output struct {
 	sentAny    bool
 
 	// promptTokens is 0 while a fallback endpoint answers, because only that endpoint knows the usage.
-	promptTokens, cachedTokens, completionTokens int32
+	promptTokens, cachedTokens, completionTokens, reasoningTokens int32
 	// deltas stands in for an endpoint's completion tokens, until the endpoint tells its usage.
 	deltas int32
 	// lastUsage is the usage in the latest finish.
@@ -361,8 +365,16 @@ func (o *output) addCached(hits *batonv1.CacheHits) {
 	o.cachedTokens += stats.Cached(hits)
 }
 
+func (o *output) addReasoning(tokens int) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.reasoningTokens += int32(tokens)
+}
+
 func (o *output) countedUsage() *batonv1.Usage {
-	return &batonv1.Usage{PromptTokens: o.promptTokens, CompletionTokens: o.completionTokens, CachedTokens: o.cachedTokens}
+	return &batonv1.Usage{
+		PromptTokens: o.promptTokens, CompletionTokens: o.completionTokens, CachedTokens: o.cachedTokens, ReasoningTokens: o.reasoningTokens,
+	}
 }
 
 // started reports whether the client has any part of an answer.

@@ -64,6 +64,8 @@ type Config struct {
 	Objectives   policy.Objectives
 	DefaultClass policy.Class
 	Retry        retry.Limits
+	// ModelSampling takes the sampling parameters that a request leaves out from its model's recommendations.
+	ModelSampling bool
 	// StallLimit is the longest wait for a request's next token. At 0, the limit grows with the predicted wait.
 	StallLimit time.Duration
 	// KeepAlive is the longest silence of a stream before a keep-alive event; 0 sends none.

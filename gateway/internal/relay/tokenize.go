@@ -15,6 +15,7 @@ import (
 
 	"github.com/baton/baton/gateway/internal/api"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/services/policy/retry"
 )
 
@@ -35,6 +36,8 @@ type prompt struct {
 	// tokenizer is the fingerprint of the tokenizer that made the tokens. It is empty if the client sent token ids.
 	tokenizer    string
 	tokenizeTime time.Duration
+	// warnings say how the chat could not be rendered as asked.
+	warnings []string
 
 	cache cacheOptions
 	// firstInput is what an attempt gives its workers until the prompt has a token.
@@ -75,6 +78,7 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 		p.tokenizer = by.GetFingerprint().GetTokenizer()
 		p.tokens = tokenized.GetTokenIds()
 		p.format = tokenized.GetForm()
+		p.warnings = tokenized.GetWarnings()
 		cacheMarks = tokenized.GetMarks()
 	}
 
@@ -92,6 +96,10 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 		return nil, err
 	}
 
+	if defaults := typical.GetSamplingDefaults(); defaults != nil && config.ModelSampling {
+		p.sampling = proto.CloneOf(defaults)
+		proto.Merge(p.sampling, sampling)
+	}
 	p.cache = newCacheOptions(config.Sharing, p, cacheMarks, typical)
 	p.firstInput = &input{tokens: p.tokens, contextTokens: len(p.tokens), blocks: newBlockKeys(p.cache.salt, p.tokens, typical)}
 	return p, nil
@@ -108,6 +116,7 @@ func tokenize(
 	retries := &retrier{config: config, model: model}
 	for {
 		decoders := without(config.Registry.Decoders(model), retries.excluded())
+		question.FormatVersion = commonFormatVersion(decoders)
 		decoders = preferUnsuspected(decoders, config.Registry.Suspects())
 		// A prefill worker may have been started without the chat template that the operator gave the decode workers.
 		decoders = prefer(decoders, hasDecodeRole)
@@ -116,6 +125,9 @@ func tokenize(
 				return nil, nil, err
 			}
 			continue
+		}
+		if req.Chat.GetContinueFinalMessage() && question.GetFormatVersion() < 2 {
+			return nil, nil, api.Unsupported("continue_final_message", "this model has workers on vLLM or SGLang, or of an older release")
 		}
 		decoder := decoders[rand.IntN(len(decoders))]
 		tokenized, connected, err := config.Workers.Tokenize(ctx, decoder, question)
@@ -129,6 +141,18 @@ func tokenize(
 	}
 }
 
+// formatVersion returns the latest version of output formats that a worker can enforce.
+func formatVersion(w *batonv1.Worker) int32 { return max(1, w.GetFormatVersion()) }
+
+// commonFormatVersion returns the latest version that this gateway and all the workers can follow, so that a request can run on any.
+func commonFormatVersion(workers []*batonv1.Worker) int32 {
+	version := int32(formats.Version)
+	for _, w := range workers {
+		version = min(version, formatVersion(w))
+	}
+	return version
+}
+
 var errNoDecoder = &api.Error{
 	Code: codes.Unavailable, Reason: "model_unavailable",
 	Message: "no decode worker is ready for this model; wait for one to load, or start `baton worker --role decode`",
@@ -137,9 +161,10 @@ var errNoDecoder = &api.Error{
 // eligibleDecoders keeps the decode workers that can serve the prompt with a context of that many tokens.
 // If none is left, the error says why.
 func (p *prompt) eligibleDecoders(decoders []*batonv1.Worker, contextTokens int) ([]*batonv1.Worker, error) {
+	version := formats.VersionOf(p.format)
 	decoders = slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool {
 		otherTokenizer := p.tokenizer != "" && w.GetFingerprint().GetTokenizer() != p.tokenizer
-		return otherTokenizer || !p.mayUse(w)
+		return otherTokenizer || formatVersion(w) < version || !p.mayUse(w)
 	})
 	if len(decoders) == 0 {
 		return nil, errNoDecoder
@@ -159,7 +184,9 @@ func (p *prompt) eligibleDecoders(decoders []*batonv1.Worker, contextTokens int)
 	if contextTokens > int(largest) {
 		return nil, &api.Error{
 			Code: codes.InvalidArgument, Field: p.PromptField(), Reason: "context_length_exceeded",
-			Message: fmt.Sprintf("the prompt has %d tokens, but the model's context holds %d; shorten it", len(p.tokens), largest),
+			// Agent libraries recognize an overflow by these two phrases, which are Anthropic's and OpenAI's.
+			Message: fmt.Sprintf("the prompt is too long: it has %d tokens, and the model's maximum context length is %d tokens; shorten it",
+				len(p.tokens), largest),
 		}
 	}
 	return slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return contextTokens > int(w.GetCapacity().GetContextTokens()) }), nil

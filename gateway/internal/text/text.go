@@ -19,6 +19,8 @@ type Detokenizer struct {
 	partial []byte
 	// held is content that may turn out to be the start of a stop string. After a stop, it is the text from that string on.
 	held string
+	// unsorted counts the tokens that may yet turn out to open reasoning. reasoningTokens counts those that belong to it.
+	unsorted, reasoningTokens int
 }
 
 // NewDetokenizer returns a detokenizer whose content ends before any of the stop strings, none of which may be empty.
@@ -30,6 +32,8 @@ func NewDetokenizer(form *batonv1.AnswerForm, stops []string) *Detokenizer {
 // Piece is a token's bytes.
 type Piece struct {
 	Bytes []byte
+	// NotAToken is set for text that an external engine sends without a token.
+	NotAToken bool
 	// Last is set for the choice's last token.
 	Last bool
 	// IgnoreStops keeps a stop string that ends in this piece from counting, as min_tokens asks.
@@ -45,7 +49,7 @@ func (d *Detokenizer) Add(piece Piece) (parts []formats.Part, stopped bool) {
 			d.held = d.held[length:]
 		}
 	}
-	for _, part := range d.splitter.Add(d.characters(piece), piece.Last) {
+	for _, part := range d.split(piece) {
 		if part.Kind != formats.Content {
 			release(len(d.held))
 			parts = append(parts, part)
@@ -64,6 +68,30 @@ func (d *Detokenizer) Add(piece Piece) (parts []formats.Part, stopped bool) {
 	}
 	release(certain)
 	return parts, false
+}
+
+// split passes a piece to the splitter, and counts the tokens of reasoning.
+func (d *Detokenizer) split(piece Piece) []formats.Part {
+	wasReasoning := d.splitter.InReasoning()
+	parts := d.splitter.Add(d.characters(piece), piece.Last)
+	if !piece.NotAToken {
+		d.unsorted++
+	}
+	switch {
+	case wasReasoning || d.splitter.InReasoning():
+		d.reasoningTokens += d.unsorted
+		d.unsorted = 0
+	case len(parts) > 0:
+		d.unsorted = 0
+	}
+	return parts
+}
+
+// NewReasoningTokens returns how many tokens have turned out to be reasoning, or its markers, since the last call.
+func (d *Detokenizer) NewReasoningTokens() int {
+	count := d.reasoningTokens
+	d.reasoningTokens = 0
+	return count
 }
 
 // characters returns the characters that the piece completes.

@@ -248,13 +248,16 @@ type ChatRequest struct {
 	// Variables for the chat template, such as enable_thinking.
 	ChatTemplateKwargs *structpb.Struct `protobuf:"bytes,8,opt,name=chat_template_kwargs,json=chatTemplateKwargs,proto3" json:"chat_template_kwargs,omitempty"`
 	CacheHints         *CacheHints      `protobuf:"bytes,9,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
-	// Passed to the chat template as the variable reasoning_effort.
+	// Passed to the chat template as the variable reasoning_effort. If the template has a switch for reasoning, "none"
+	// turns it off and any other value turns it on.
 	ReasoningEffort string `protobuf:"bytes,10,opt,name=reasoning_effort,json=reasoningEffort,proto3" json:"reasoning_effort,omitempty"`
-	// The priority class: "realtime" (or "priority"), "interactive" or "batch" (or "flex"). Empty, "auto" and
-	// "default" take the API key's class, or else the gateway's default.
-	ServiceTier   string `protobuf:"bytes,11,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// The priority class: "realtime" (or "priority" or "fast"), "interactive" or "batch" (or "flex"). Empty, "auto"
+	// and "default" take the API key's class, or else the gateway's default.
+	ServiceTier string `protobuf:"bytes,11,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
+	// The last message is the start of the assistant's reply, and the output goes on from its content.
+	ContinueFinalMessage bool `protobuf:"varint,12,opt,name=continue_final_message,json=continueFinalMessage,proto3" json:"continue_final_message,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *ChatRequest) Reset() {
@@ -362,6 +365,13 @@ func (x *ChatRequest) GetServiceTier() string {
 		return x.ServiceTier
 	}
 	return ""
+}
+
+func (x *ChatRequest) GetContinueFinalMessage() bool {
+	if x != nil {
+		return x.ContinueFinalMessage
+	}
+	return false
 }
 
 // ChatMessage is one turn of a conversation. Special tokens that it spells out are escaped, and stay ordinary text.
@@ -682,7 +692,10 @@ func (x *CacheHints) GetCacheSalt() string {
 type CacheControl struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// For how long, such as "5m" (the default) or "1h"; 24 hours at most.
-	Ttl           string `protobuf:"bytes,1,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Ttl string `protobuf:"bytes,1,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// The breakpoint came as OpenAI's prompt_cache_options or prompt_cache_breakpoint, and a fallback endpoint gets it
+	// in that form.
+	OpenaiForm    bool `protobuf:"varint,2,opt,name=openai_form,json=openaiForm,proto3" json:"openai_form,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -722,6 +735,13 @@ func (x *CacheControl) GetTtl() string {
 		return x.Ttl
 	}
 	return ""
+}
+
+func (x *CacheControl) GetOpenaiForm() bool {
+	if x != nil {
+		return x.OpenaiForm
+	}
+	return false
 }
 
 // Parameters are the sampling parameters. An absent field takes its default; an explicit zero means zero.
@@ -1646,9 +1666,11 @@ type Usage struct {
 	// Every sampled token, including an EOS token.
 	CompletionTokens int32 `protobuf:"varint,2,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
 	// The prompt tokens that came from the prefix cache, so that no worker computed them for this request.
-	CachedTokens  int32 `protobuf:"varint,3,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CachedTokens int32 `protobuf:"varint,3,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	// The completion tokens that are reasoning, with its markers.
+	ReasoningTokens int32 `protobuf:"varint,4,opt,name=reasoning_tokens,json=reasoningTokens,proto3" json:"reasoning_tokens,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Usage) Reset() {
@@ -1698,6 +1720,13 @@ func (x *Usage) GetCompletionTokens() int32 {
 func (x *Usage) GetCachedTokens() int32 {
 	if x != nil {
 		return x.CachedTokens
+	}
+	return 0
+}
+
+func (x *Usage) GetReasoningTokens() int32 {
+	if x != nil {
+		return x.ReasoningTokens
 	}
 	return 0
 }
@@ -2265,7 +2294,9 @@ type TokenizeRequest struct {
 	Prompt   string         `protobuf:"bytes,2,opt,name=prompt,proto3" json:"prompt,omitempty"`
 	Messages []*ChatMessage `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
 	// A whole chat request, so that its tools and template variables are rendered too.
-	Chat          *ChatRequest `protobuf:"bytes,4,opt,name=chat,proto3" json:"chat,omitempty"`
+	Chat *ChatRequest `protobuf:"bytes,4,opt,name=chat,proto3" json:"chat,omitempty"`
+	// For workers only: the latest version of output formats that the gateway and all the model's workers can follow.
+	FormatVersion int32 `protobuf:"varint,5,opt,name=format_version,json=formatVersion,proto3" json:"format_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2326,6 +2357,13 @@ func (x *TokenizeRequest) GetChat() *ChatRequest {
 		return x.Chat
 	}
 	return nil
+}
+
+func (x *TokenizeRequest) GetFormatVersion() int32 {
+	if x != nil {
+		return x.FormatVersion
+	}
+	return 0
 }
 
 type TokenizeResponse struct {
@@ -2906,9 +2944,14 @@ type Worker struct {
 	// The incarnation of the worker with which this one shares a process, a device and its weights; empty if none.
 	Partner string `protobuf:"bytes,29,opt,name=partner,proto3" json:"partner,omitempty"`
 	// The worker can be either end of a live migration (see worker.proto).
-	MigratesLive  bool `protobuf:"varint,30,opt,name=migrates_live,json=migratesLive,proto3" json:"migrates_live,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	MigratesLive bool `protobuf:"varint,30,opt,name=migrates_live,json=migratesLive,proto3" json:"migrates_live,omitempty"`
+	// The latest version of output formats that the worker can enforce; 0 stands for 1. With version 2 it can also
+	// continue a chat's final message.
+	FormatVersion int32 `protobuf:"varint,31,opt,name=format_version,json=formatVersion,proto3" json:"format_version,omitempty"`
+	// The sampling parameters that the model's file recommends; absent if it has none.
+	SamplingDefaults *Parameters `protobuf:"bytes,32,opt,name=sampling_defaults,json=samplingDefaults,proto3" json:"sampling_defaults,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Worker) Reset() {
@@ -3149,6 +3192,20 @@ func (x *Worker) GetMigratesLive() bool {
 		return x.MigratesLive
 	}
 	return false
+}
+
+func (x *Worker) GetFormatVersion() int32 {
+	if x != nil {
+		return x.FormatVersion
+	}
+	return 0
+}
+
+func (x *Worker) GetSamplingDefaults() *Parameters {
+	if x != nil {
+		return x.SamplingDefaults
+	}
+	return nil
 }
 
 // EngineServer describes a worker's external engine, a vLLM or SGLang server. A metric that the server does not
@@ -4285,7 +4342,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\fservice_tier\x18\a \x01(\tR\vserviceTier\"9\n" +
 	"\x06Prompt\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\x12\x1b\n" +
-	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\"\x95\x04\n" +
+	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\"\xcb\x04\n" +
 	"\vChatRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x121\n" +
 	"\bmessages\x18\x02 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\x124\n" +
@@ -4302,7 +4359,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"cacheHints\x12)\n" +
 	"\x10reasoning_effort\x18\n" +
 	" \x01(\tR\x0freasoningEffort\x12!\n" +
-	"\fservice_tier\x18\v \x01(\tR\vserviceTierB\x16\n" +
+	"\fservice_tier\x18\v \x01(\tR\vserviceTier\x124\n" +
+	"\x16continue_final_message\x18\f \x01(\bR\x14continueFinalMessageB\x16\n" +
 	"\x14_parallel_tool_calls\"\xff\x01\n" +
 	"\vChatMessage\x12\x12\n" +
 	"\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n" +
@@ -4332,9 +4390,11 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x16prompt_cache_retention\x18\x02 \x01(\tR\x14promptCacheRetention\x12;\n" +
 	"\rcache_control\x18\x03 \x01(\v2\x16.baton.v1.CacheControlR\fcacheControl\x12\x1d\n" +
 	"\n" +
-	"cache_salt\x18\x04 \x01(\tR\tcacheSalt\" \n" +
+	"cache_salt\x18\x04 \x01(\tR\tcacheSalt\"A\n" +
 	"\fCacheControl\x12\x10\n" +
-	"\x03ttl\x18\x01 \x01(\tR\x03ttl\"\xcb\x06\n" +
+	"\x03ttl\x18\x01 \x01(\tR\x03ttl\x12\x1f\n" +
+	"\vopenai_form\x18\x02 \x01(\bR\n" +
+	"openaiForm\"\xcb\x06\n" +
 	"\n" +
 	"Parameters\x12\"\n" +
 	"\n" +
@@ -4430,11 +4490,12 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\treasoning\x18\x05 \x01(\tR\treasoning\x121\n" +
 	"\n" +
 	"tool_calls\x18\x06 \x03(\v2\x12.baton.v1.ToolCallR\ttoolCalls\x122\n" +
-	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"~\n" +
+	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"\xa9\x01\n" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
-	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\"\xed\t\n" +
+	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\x12)\n" +
+	"\x10reasoning_tokens\x18\x04 \x01(\x05R\x0freasoningTokens\"\xed\t\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -4508,12 +4569,13 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x03p90\x18\x02 \x01(\x01R\x03p90\x12\x10\n" +
 	"\x03p95\x18\x03 \x01(\x01R\x03p95\x12\x10\n" +
 	"\x03p99\x18\x04 \x01(\x01R\x03p99\x12\x10\n" +
-	"\x03max\x18\x05 \x01(\x01R\x03max\"\x9d\x01\n" +
+	"\x03max\x18\x05 \x01(\x01R\x03max\"\xc4\x01\n" +
 	"\x0fTokenizeRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x121\n" +
 	"\bmessages\x18\x03 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\x12)\n" +
-	"\x04chat\x18\x04 \x01(\v2\x15.baton.v1.ChatRequestR\x04chat\"/\n" +
+	"\x04chat\x18\x04 \x01(\v2\x15.baton.v1.ChatRequestR\x04chat\x12%\n" +
+	"\x0eformat_version\x18\x05 \x01(\x05R\rformatVersion\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"\x13\n" +
 	"\x11ListModelsRequest\"=\n" +
@@ -4544,7 +4606,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x14\n" +
 	"\x05ready\x18\x03 \x01(\x05R\x05ready\x12\x18\n" +
-	"\adesired\x18\x04 \x01(\x05R\adesired\"\xf2\a\n" +
+	"\adesired\x18\x04 \x01(\x05R\adesired\"\xdc\b\n" +
 	"\x06Worker\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -4577,7 +4639,9 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x0erandom_weights\x18\x1b \x01(\bR\rrandomWeights\x12\x18\n" +
 	"\aelastic\x18\x1c \x01(\bR\aelastic\x12\x18\n" +
 	"\apartner\x18\x1d \x01(\tR\apartner\x12#\n" +
-	"\rmigrates_live\x18\x1e \x01(\bR\fmigratesLive\"\xe1\x01\n" +
+	"\rmigrates_live\x18\x1e \x01(\bR\fmigratesLive\x12%\n" +
+	"\x0eformat_version\x18\x1f \x01(\x05R\rformatVersion\x12A\n" +
+	"\x11sampling_defaults\x18  \x01(\v2\x14.baton.v1.ParametersR\x10samplingDefaults\"\xe1\x01\n" +
 	"\fEngineServer\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12#\n" +
 	"\rneeds_prefill\x18\x02 \x01(\bR\fneedsPrefill\x12\x1d\n" +
@@ -4858,32 +4922,33 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	37, // 44: baton.v1.Worker.counters:type_name -> baton.v1.Counters
 	39, // 45: baton.v1.Worker.rates:type_name -> baton.v1.Rates
 	36, // 46: baton.v1.Worker.server:type_name -> baton.v1.EngineServer
-	38, // 47: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
-	38, // 48: baton.v1.Counters.peer:type_name -> baton.v1.Moved
-	38, // 49: baton.v1.Counters.disk:type_name -> baton.v1.Moved
-	46, // 50: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
-	47, // 51: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
-	1,  // 52: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
-	1,  // 53: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
-	3,  // 54: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
-	3,  // 55: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
-	24, // 56: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	26, // 57: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
-	29, // 58: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
-	31, // 59: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
-	17, // 60: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
-	11, // 61: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
-	17, // 62: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
-	11, // 63: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
-	25, // 64: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	27, // 65: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
-	30, // 66: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
-	32, // 67: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
-	60, // [60:68] is the sub-list for method output_type
-	52, // [52:60] is the sub-list for method input_type
-	52, // [52:52] is the sub-list for extension type_name
-	52, // [52:52] is the sub-list for extension extendee
-	0,  // [0:52] is the sub-list for field type_name
+	9,  // 47: baton.v1.Worker.sampling_defaults:type_name -> baton.v1.Parameters
+	38, // 48: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
+	38, // 49: baton.v1.Counters.peer:type_name -> baton.v1.Moved
+	38, // 50: baton.v1.Counters.disk:type_name -> baton.v1.Moved
+	46, // 51: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
+	47, // 52: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
+	1,  // 53: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
+	1,  // 54: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
+	3,  // 55: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
+	3,  // 56: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
+	24, // 57: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	26, // 58: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
+	29, // 59: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
+	31, // 60: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
+	17, // 61: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
+	11, // 62: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
+	17, // 63: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
+	11, // 64: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
+	25, // 65: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
+	27, // 66: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
+	30, // 67: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
+	32, // 68: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
+	61, // [61:69] is the sub-list for method output_type
+	53, // [53:61] is the sub-list for method input_type
+	53, // [53:53] is the sub-list for extension type_name
+	53, // [53:53] is the sub-list for extension extendee
+	0,  // [0:53] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_inference_proto_init() }

@@ -116,7 +116,9 @@ type TokenizedPrompt struct {
 	// The output format that the chat template implies. Absent for a plain prompt.
 	Form *AnswerForm `protobuf:"bytes,2,opt,name=form,proto3" json:"form,omitempty"`
 	// The chat's cache breakpoints: for each distinct ttl, the last cache_control that has it; four at most.
-	Marks         []*CacheMark `protobuf:"bytes,3,rep,name=marks,proto3" json:"marks,omitempty"`
+	Marks []*CacheMark `protobuf:"bytes,3,rep,name=marks,proto3" json:"marks,omitempty"`
+	// Each way in which the chat could not be rendered as asked, for the request's record.
+	Warnings      []string `protobuf:"bytes,4,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -168,6 +170,13 @@ func (x *TokenizedPrompt) GetForm() *AnswerForm {
 func (x *TokenizedPrompt) GetMarks() []*CacheMark {
 	if x != nil {
 		return x.Marks
+	}
+	return nil
+}
+
+func (x *TokenizedPrompt) GetWarnings() []string {
+	if x != nil {
+		return x.Warnings
 	}
 	return nil
 }
@@ -236,7 +245,10 @@ type AnswerForm struct {
 	// Absent if the model does not reason, or the chat template turned reasoning off.
 	Reasoning *ReasoningForm `protobuf:"bytes,1,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
 	// Absent if the model may not call a tool.
-	Calls         *CallForm `protobuf:"bytes,2,opt,name=calls,proto3" json:"calls,omitempty"`
+	Calls *CallForm `protobuf:"bytes,2,opt,name=calls,proto3" json:"calls,omitempty"`
+	// Texts that the model puts around its content, such as "<|channel|>final". They are dropped wherever they occur.
+	// Format version 2.
+	Markers       []string `protobuf:"bytes,3,rep,name=markers,proto3" json:"markers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -281,6 +293,13 @@ func (x *AnswerForm) GetReasoning() *ReasoningForm {
 func (x *AnswerForm) GetCalls() *CallForm {
 	if x != nil {
 		return x.Calls
+	}
+	return nil
+}
+
+func (x *AnswerForm) GetMarkers() []string {
+	if x != nil {
+		return x.Markers
 	}
 	return nil
 }
@@ -349,10 +368,12 @@ func (x *ReasoningForm) GetBegun() bool {
 	return false
 }
 
-// CallForm is the format of tool calls. Two calls are written as this concatenation, where each ARGUMENTS is a JSON
-// object:
+// CallForm is the format of tool calls. Two calls are written as this concatenation:
 //
 // trigger open NAME middle ARGUMENTS between NAME middle ARGUMENTS close
+//
+// ARGUMENTS is a JSON object, unless string_quote or tags is set. From format version 2, the character U+FDD1 in any
+// text but the trigger stands for a word that the model chooses, such as a call's id or index.
 type CallForm struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The text by which the start of the calls is recognized, such as "<tool_call>".
@@ -369,8 +390,16 @@ type CallForm struct {
 	AfterText bool `protobuf:"varint,6,opt,name=after_text,json=afterText,proto3" json:"after_text,omitempty"`
 	// The model must call a tool (tool_choice is "required").
 	Required bool `protobuf:"varint,7,opt,name=required,proto3" json:"required,omitempty"`
-	// The tools that may be called, without their descriptions.
-	Tools         []*Tool `protobuf:"bytes,8,rep,name=tools,proto3" json:"tools,omitempty"`
+	// The tools that may be called, without their descriptions. With none, the trigger is forbidden.
+	Tools []*Tool `protobuf:"bytes,8,rep,name=tools,proto3" json:"tools,omitempty"`
+	// Texts that may come right before the trigger, and then belong to it, such as "to=NAME" for each tool.
+	Headers []string `protobuf:"bytes,9,rep,name=headers,proto3" json:"headers,omitempty"`
+	// Other spellings of middle. Each ends with middle.
+	OtherMiddles []string `protobuf:"bytes,10,rep,name=other_middles,json=otherMiddles,proto3" json:"other_middles,omitempty"`
+	// The arguments are like JSON, but keys have no quotes, and strings have this text on both sides and no escapes.
+	StringQuote string `protobuf:"bytes,11,opt,name=string_quote,json=stringQuote,proto3" json:"string_quote,omitempty"`
+	// Each argument has tags of its own.
+	Tags          *ArgumentTags `protobuf:"bytes,12,opt,name=tags,proto3" json:"tags,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -461,6 +490,135 @@ func (x *CallForm) GetTools() []*Tool {
 	return nil
 }
 
+func (x *CallForm) GetHeaders() []string {
+	if x != nil {
+		return x.Headers
+	}
+	return nil
+}
+
+func (x *CallForm) GetOtherMiddles() []string {
+	if x != nil {
+		return x.OtherMiddles
+	}
+	return nil
+}
+
+func (x *CallForm) GetStringQuote() string {
+	if x != nil {
+		return x.StringQuote
+	}
+	return ""
+}
+
+func (x *CallForm) GetTags() *ArgumentTags {
+	if x != nil {
+		return x.Tags
+	}
+	return nil
+}
+
+// ArgumentTags is the format of arguments that are not one JSON object. Two are written as this concatenation:
+//
+// first KEY OPEN VALUE close next KEY OPEN VALUE close
+//
+// A string has no quotes and no escapes. Any other value is JSON or a Python literal, unless item_key is set.
+type ArgumentTags struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	First string                 `protobuf:"bytes,1,opt,name=first,proto3" json:"first,omitempty"`
+	Next  string                 `protobuf:"bytes,2,opt,name=next,proto3" json:"next,omitempty"`
+	// OPEN for a string.
+	StringOpen string `protobuf:"bytes,3,opt,name=string_open,json=stringOpen,proto3" json:"string_open,omitempty"`
+	// The spellings of OPEN for other values. If string_open is among them, only the tool's schema tells a value's type.
+	OtherOpens []string `protobuf:"bytes,4,rep,name=other_opens,json=otherOpens,proto3" json:"other_opens,omitempty"`
+	Close      string   `protobuf:"bytes,5,opt,name=close,proto3" json:"close,omitempty"`
+	// What stands in place of the arguments if there are none.
+	Empty string `protobuf:"bytes,6,opt,name=empty,proto3" json:"empty,omitempty"`
+	// The members of an object or an array have tags too, and an array's have this key.
+	ItemKey       string `protobuf:"bytes,7,opt,name=item_key,json=itemKey,proto3" json:"item_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ArgumentTags) Reset() {
+	*x = ArgumentTags{}
+	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ArgumentTags) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ArgumentTags) ProtoMessage() {}
+
+func (x *ArgumentTags) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ArgumentTags.ProtoReflect.Descriptor instead.
+func (*ArgumentTags) Descriptor() ([]byte, []int) {
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ArgumentTags) GetFirst() string {
+	if x != nil {
+		return x.First
+	}
+	return ""
+}
+
+func (x *ArgumentTags) GetNext() string {
+	if x != nil {
+		return x.Next
+	}
+	return ""
+}
+
+func (x *ArgumentTags) GetStringOpen() string {
+	if x != nil {
+		return x.StringOpen
+	}
+	return ""
+}
+
+func (x *ArgumentTags) GetOtherOpens() []string {
+	if x != nil {
+		return x.OtherOpens
+	}
+	return nil
+}
+
+func (x *ArgumentTags) GetClose() string {
+	if x != nil {
+		return x.Close
+	}
+	return ""
+}
+
+func (x *ArgumentTags) GetEmpty() string {
+	if x != nil {
+		return x.Empty
+	}
+	return ""
+}
+
+func (x *ArgumentTags) GetItemKey() string {
+	if x != nil {
+		return x.ItemKey
+	}
+	return ""
+}
+
 // DecodeRequest is a message from the gateway to the decode worker.
 type DecodeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -478,7 +636,7 @@ type DecodeRequest struct {
 
 func (x *DecodeRequest) Reset() {
 	*x = DecodeRequest{}
-	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -490,7 +648,7 @@ func (x *DecodeRequest) String() string {
 func (*DecodeRequest) ProtoMessage() {}
 
 func (x *DecodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[5]
+	mi := &file_baton_v1_worker_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -503,7 +661,7 @@ func (x *DecodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeRequest.ProtoReflect.Descriptor instead.
 func (*DecodeRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DecodeRequest) GetKind() isDecodeRequest_Kind {
@@ -606,7 +764,7 @@ type SaveKV struct {
 
 func (x *SaveKV) Reset() {
 	*x = SaveKV{}
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -618,7 +776,7 @@ func (x *SaveKV) String() string {
 func (*SaveKV) ProtoMessage() {}
 
 func (x *SaveKV) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[6]
+	mi := &file_baton_v1_worker_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -631,7 +789,7 @@ func (x *SaveKV) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SaveKV.ProtoReflect.Descriptor instead.
 func (*SaveKV) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SaveKV) GetStop() bool {
@@ -652,7 +810,7 @@ type TakeOver struct {
 
 func (x *TakeOver) Reset() {
 	*x = TakeOver{}
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -664,7 +822,7 @@ func (x *TakeOver) String() string {
 func (*TakeOver) ProtoMessage() {}
 
 func (x *TakeOver) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[7]
+	mi := &file_baton_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -677,7 +835,7 @@ func (x *TakeOver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeOver.ProtoReflect.Descriptor instead.
 func (*TakeOver) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *TakeOver) GetTokens() []int32 {
@@ -720,7 +878,7 @@ type DecodeStart struct {
 
 func (x *DecodeStart) Reset() {
 	*x = DecodeStart{}
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -732,7 +890,7 @@ func (x *DecodeStart) String() string {
 func (*DecodeStart) ProtoMessage() {}
 
 func (x *DecodeStart) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[8]
+	mi := &file_baton_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -745,7 +903,7 @@ func (x *DecodeStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeStart.ProtoReflect.Descriptor instead.
 func (*DecodeStart) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *DecodeStart) GetIncarnation() string {
@@ -841,7 +999,7 @@ type BegunAnswer struct {
 
 func (x *BegunAnswer) Reset() {
 	*x = BegunAnswer{}
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -853,7 +1011,7 @@ func (x *BegunAnswer) String() string {
 func (*BegunAnswer) ProtoMessage() {}
 
 func (x *BegunAnswer) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[9]
+	mi := &file_baton_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -866,7 +1024,7 @@ func (x *BegunAnswer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BegunAnswer.ProtoReflect.Descriptor instead.
 func (*BegunAnswer) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{9}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *BegunAnswer) GetIndex() int32 {
@@ -909,7 +1067,7 @@ type Urgency struct {
 
 func (x *Urgency) Reset() {
 	*x = Urgency{}
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -921,7 +1079,7 @@ func (x *Urgency) String() string {
 func (*Urgency) ProtoMessage() {}
 
 func (x *Urgency) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[10]
+	mi := &file_baton_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -934,7 +1092,7 @@ func (x *Urgency) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Urgency.ProtoReflect.Descriptor instead.
 func (*Urgency) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{10}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Urgency) GetClass() Class {
@@ -976,7 +1134,7 @@ type KVSource struct {
 
 func (x *KVSource) Reset() {
 	*x = KVSource{}
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -988,7 +1146,7 @@ func (x *KVSource) String() string {
 func (*KVSource) ProtoMessage() {}
 
 func (x *KVSource) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[11]
+	mi := &file_baton_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1001,7 +1159,7 @@ func (x *KVSource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KVSource.ProtoReflect.Descriptor instead.
 func (*KVSource) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{11}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *KVSource) GetLease() *Lease {
@@ -1030,7 +1188,7 @@ type DecodeResponse struct {
 
 func (x *DecodeResponse) Reset() {
 	*x = DecodeResponse{}
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1042,7 +1200,7 @@ func (x *DecodeResponse) String() string {
 func (*DecodeResponse) ProtoMessage() {}
 
 func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[12]
+	mi := &file_baton_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1055,7 +1213,7 @@ func (x *DecodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeResponse.ProtoReflect.Descriptor instead.
 func (*DecodeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{12}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DecodeResponse) GetKind() isDecodeResponse_Kind {
@@ -1184,7 +1342,7 @@ type Tokens struct {
 
 func (x *Tokens) Reset() {
 	*x = Tokens{}
-	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	mi := &file_baton_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1196,7 +1354,7 @@ func (x *Tokens) String() string {
 func (*Tokens) ProtoMessage() {}
 
 func (x *Tokens) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[13]
+	mi := &file_baton_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1209,7 +1367,7 @@ func (x *Tokens) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tokens.ProtoReflect.Descriptor instead.
 func (*Tokens) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{13}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Tokens) GetTokens() []*Token {
@@ -1228,7 +1386,7 @@ type Saved struct {
 
 func (x *Saved) Reset() {
 	*x = Saved{}
-	mi := &file_baton_v1_worker_proto_msgTypes[14]
+	mi := &file_baton_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1240,7 +1398,7 @@ func (x *Saved) String() string {
 func (*Saved) ProtoMessage() {}
 
 func (x *Saved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[14]
+	mi := &file_baton_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1253,7 +1411,7 @@ func (x *Saved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Saved.ProtoReflect.Descriptor instead.
 func (*Saved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{14}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{15}
 }
 
 // Ready says that the target of a live migration has imported all the KV that it could get.
@@ -1267,7 +1425,7 @@ type Ready struct {
 
 func (x *Ready) Reset() {
 	*x = Ready{}
-	mi := &file_baton_v1_worker_proto_msgTypes[15]
+	mi := &file_baton_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1279,7 +1437,7 @@ func (x *Ready) String() string {
 func (*Ready) ProtoMessage() {}
 
 func (x *Ready) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[15]
+	mi := &file_baton_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1292,7 +1450,7 @@ func (x *Ready) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ready.ProtoReflect.Descriptor instead.
 func (*Ready) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{15}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Ready) GetKvTokens() int32 {
@@ -1312,7 +1470,7 @@ type Reserved struct {
 
 func (x *Reserved) Reset() {
 	*x = Reserved{}
-	mi := &file_baton_v1_worker_proto_msgTypes[16]
+	mi := &file_baton_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1324,7 +1482,7 @@ func (x *Reserved) String() string {
 func (*Reserved) ProtoMessage() {}
 
 func (x *Reserved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[16]
+	mi := &file_baton_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1337,7 +1495,7 @@ func (x *Reserved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reserved.ProtoReflect.Descriptor instead.
 func (*Reserved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{16}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{17}
 }
 
 // Released says that the worker will pull no more from the latest lease, so the gateway should cancel that job. If
@@ -1354,7 +1512,7 @@ type Released struct {
 
 func (x *Released) Reset() {
 	*x = Released{}
-	mi := &file_baton_v1_worker_proto_msgTypes[17]
+	mi := &file_baton_v1_worker_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1366,7 +1524,7 @@ func (x *Released) String() string {
 func (*Released) ProtoMessage() {}
 
 func (x *Released) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[17]
+	mi := &file_baton_v1_worker_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1379,7 +1537,7 @@ func (x *Released) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Released.ProtoReflect.Descriptor instead.
 func (*Released) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{17}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Released) GetFailure() string {
@@ -1399,7 +1557,7 @@ type Leaving struct {
 
 func (x *Leaving) Reset() {
 	*x = Leaving{}
-	mi := &file_baton_v1_worker_proto_msgTypes[18]
+	mi := &file_baton_v1_worker_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1411,7 +1569,7 @@ func (x *Leaving) String() string {
 func (*Leaving) ProtoMessage() {}
 
 func (x *Leaving) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[18]
+	mi := &file_baton_v1_worker_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1424,7 +1582,7 @@ func (x *Leaving) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Leaving.ProtoReflect.Descriptor instead.
 func (*Leaving) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{18}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{19}
 }
 
 // Token is one generated token.
@@ -1454,7 +1612,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_baton_v1_worker_proto_msgTypes[19]
+	mi := &file_baton_v1_worker_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1466,7 +1624,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[19]
+	mi := &file_baton_v1_worker_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1479,7 +1637,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{19}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Token) GetId() int32 {
@@ -1574,7 +1732,7 @@ type DecodeReport struct {
 
 func (x *DecodeReport) Reset() {
 	*x = DecodeReport{}
-	mi := &file_baton_v1_worker_proto_msgTypes[20]
+	mi := &file_baton_v1_worker_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1586,7 +1744,7 @@ func (x *DecodeReport) String() string {
 func (*DecodeReport) ProtoMessage() {}
 
 func (x *DecodeReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_worker_proto_msgTypes[20]
+	mi := &file_baton_v1_worker_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1599,7 +1757,7 @@ func (x *DecodeReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DecodeReport.ProtoReflect.Descriptor instead.
 func (*DecodeReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_worker_proto_rawDescGZIP(), []int{20}
+	return file_baton_v1_worker_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DecodeReport) GetKvBytes() int64 {
@@ -1711,22 +1869,24 @@ var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"\x83\x01\n" +
+	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"\x9f\x01\n" +
 	"\x0fTokenizedPrompt\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12(\n" +
 	"\x04form\x18\x02 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\x12)\n" +
-	"\x05marks\x18\x03 \x03(\v2\x13.baton.v1.CacheMarkR\x05marks\"U\n" +
+	"\x05marks\x18\x03 \x03(\v2\x13.baton.v1.CacheMarkR\x05marks\x12\x1a\n" +
+	"\bwarnings\x18\x04 \x03(\tR\bwarnings\"U\n" +
 	"\tCacheMark\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x120\n" +
-	"\acontrol\x18\x02 \x01(\v2\x16.baton.v1.CacheControlR\acontrol\"m\n" +
+	"\acontrol\x18\x02 \x01(\v2\x16.baton.v1.CacheControlR\acontrol\"\x87\x01\n" +
 	"\n" +
 	"AnswerForm\x125\n" +
 	"\treasoning\x18\x01 \x01(\v2\x17.baton.v1.ReasoningFormR\treasoning\x12(\n" +
-	"\x05calls\x18\x02 \x01(\v2\x12.baton.v1.CallFormR\x05calls\"O\n" +
+	"\x05calls\x18\x02 \x01(\v2\x12.baton.v1.CallFormR\x05calls\x12\x18\n" +
+	"\amarkers\x18\x03 \x03(\tR\amarkers\"O\n" +
 	"\rReasoningForm\x12\x12\n" +
 	"\x04open\x18\x01 \x01(\tR\x04open\x12\x14\n" +
 	"\x05close\x18\x02 \x01(\tR\x05close\x12\x14\n" +
-	"\x05begun\x18\x03 \x01(\bR\x05begun\"\xe1\x01\n" +
+	"\x05begun\x18\x03 \x01(\bR\x05begun\"\xef\x02\n" +
 	"\bCallForm\x12\x18\n" +
 	"\atrigger\x18\x01 \x01(\tR\atrigger\x12\x12\n" +
 	"\x04open\x18\x02 \x01(\tR\x04open\x12\x16\n" +
@@ -1736,7 +1896,22 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"after_text\x18\x06 \x01(\bR\tafterText\x12\x1a\n" +
 	"\brequired\x18\a \x01(\bR\brequired\x12$\n" +
-	"\x05tools\x18\b \x03(\v2\x0e.baton.v1.ToolR\x05tools\"\xea\x01\n" +
+	"\x05tools\x18\b \x03(\v2\x0e.baton.v1.ToolR\x05tools\x12\x18\n" +
+	"\aheaders\x18\t \x03(\tR\aheaders\x12#\n" +
+	"\rother_middles\x18\n" +
+	" \x03(\tR\fotherMiddles\x12!\n" +
+	"\fstring_quote\x18\v \x01(\tR\vstringQuote\x12*\n" +
+	"\x04tags\x18\f \x01(\v2\x16.baton.v1.ArgumentTagsR\x04tags\"\xc1\x01\n" +
+	"\fArgumentTags\x12\x14\n" +
+	"\x05first\x18\x01 \x01(\tR\x05first\x12\x12\n" +
+	"\x04next\x18\x02 \x01(\tR\x04next\x12\x1f\n" +
+	"\vstring_open\x18\x03 \x01(\tR\n" +
+	"stringOpen\x12\x1f\n" +
+	"\vother_opens\x18\x04 \x03(\tR\n" +
+	"otherOpens\x12\x14\n" +
+	"\x05close\x18\x05 \x01(\tR\x05close\x12\x14\n" +
+	"\x05empty\x18\x06 \x01(\tR\x05empty\x12\x19\n" +
+	"\bitem_key\x18\a \x01(\tR\aitemKey\"\xea\x01\n" +
 	"\rDecodeRequest\x12-\n" +
 	"\x05start\x18\x01 \x01(\v2\x15.baton.v1.DecodeStartH\x00R\x05start\x12,\n" +
 	"\x06source\x18\x02 \x01(\v2\x12.baton.v1.KVSourceH\x00R\x06source\x12\x14\n" +
@@ -1846,7 +2021,7 @@ func file_baton_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_baton_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_baton_v1_worker_proto_goTypes = []any{
 	(Class)(0),                  // 0: baton.v1.Class
 	(*TokenizedPrompt)(nil),     // 1: baton.v1.TokenizedPrompt
@@ -1854,78 +2029,80 @@ var file_baton_v1_worker_proto_goTypes = []any{
 	(*AnswerForm)(nil),          // 3: baton.v1.AnswerForm
 	(*ReasoningForm)(nil),       // 4: baton.v1.ReasoningForm
 	(*CallForm)(nil),            // 5: baton.v1.CallForm
-	(*DecodeRequest)(nil),       // 6: baton.v1.DecodeRequest
-	(*SaveKV)(nil),              // 7: baton.v1.SaveKV
-	(*TakeOver)(nil),            // 8: baton.v1.TakeOver
-	(*DecodeStart)(nil),         // 9: baton.v1.DecodeStart
-	(*BegunAnswer)(nil),         // 10: baton.v1.BegunAnswer
-	(*Urgency)(nil),             // 11: baton.v1.Urgency
-	(*KVSource)(nil),            // 12: baton.v1.KVSource
-	(*DecodeResponse)(nil),      // 13: baton.v1.DecodeResponse
-	(*Tokens)(nil),              // 14: baton.v1.Tokens
-	(*Saved)(nil),               // 15: baton.v1.Saved
-	(*Ready)(nil),               // 16: baton.v1.Ready
-	(*Reserved)(nil),            // 17: baton.v1.Reserved
-	(*Released)(nil),            // 18: baton.v1.Released
-	(*Leaving)(nil),             // 19: baton.v1.Leaving
-	(*Token)(nil),               // 20: baton.v1.Token
-	(*DecodeReport)(nil),        // 21: baton.v1.DecodeReport
-	(*CacheControl)(nil),        // 22: baton.v1.CacheControl
-	(*Tool)(nil),                // 23: baton.v1.Tool
-	(*Parameters)(nil),          // 24: baton.v1.Parameters
-	(*CachePlan)(nil),           // 25: baton.v1.CachePlan
-	(*durationpb.Duration)(nil), // 26: google.protobuf.Duration
-	(*Lease)(nil),               // 27: baton.v1.Lease
-	(FinishReason)(0),           // 28: baton.v1.FinishReason
-	(*TokenLogprob)(nil),        // 29: baton.v1.TokenLogprob
-	(*CacheHits)(nil),           // 30: baton.v1.CacheHits
-	(*TokenizeRequest)(nil),     // 31: baton.v1.TokenizeRequest
+	(*ArgumentTags)(nil),        // 6: baton.v1.ArgumentTags
+	(*DecodeRequest)(nil),       // 7: baton.v1.DecodeRequest
+	(*SaveKV)(nil),              // 8: baton.v1.SaveKV
+	(*TakeOver)(nil),            // 9: baton.v1.TakeOver
+	(*DecodeStart)(nil),         // 10: baton.v1.DecodeStart
+	(*BegunAnswer)(nil),         // 11: baton.v1.BegunAnswer
+	(*Urgency)(nil),             // 12: baton.v1.Urgency
+	(*KVSource)(nil),            // 13: baton.v1.KVSource
+	(*DecodeResponse)(nil),      // 14: baton.v1.DecodeResponse
+	(*Tokens)(nil),              // 15: baton.v1.Tokens
+	(*Saved)(nil),               // 16: baton.v1.Saved
+	(*Ready)(nil),               // 17: baton.v1.Ready
+	(*Reserved)(nil),            // 18: baton.v1.Reserved
+	(*Released)(nil),            // 19: baton.v1.Released
+	(*Leaving)(nil),             // 20: baton.v1.Leaving
+	(*Token)(nil),               // 21: baton.v1.Token
+	(*DecodeReport)(nil),        // 22: baton.v1.DecodeReport
+	(*CacheControl)(nil),        // 23: baton.v1.CacheControl
+	(*Tool)(nil),                // 24: baton.v1.Tool
+	(*Parameters)(nil),          // 25: baton.v1.Parameters
+	(*CachePlan)(nil),           // 26: baton.v1.CachePlan
+	(*durationpb.Duration)(nil), // 27: google.protobuf.Duration
+	(*Lease)(nil),               // 28: baton.v1.Lease
+	(FinishReason)(0),           // 29: baton.v1.FinishReason
+	(*TokenLogprob)(nil),        // 30: baton.v1.TokenLogprob
+	(*CacheHits)(nil),           // 31: baton.v1.CacheHits
+	(*TokenizeRequest)(nil),     // 32: baton.v1.TokenizeRequest
 }
 var file_baton_v1_worker_proto_depIdxs = []int32{
 	3,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
 	2,  // 1: baton.v1.TokenizedPrompt.marks:type_name -> baton.v1.CacheMark
-	22, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
+	23, // 2: baton.v1.CacheMark.control:type_name -> baton.v1.CacheControl
 	4,  // 3: baton.v1.AnswerForm.reasoning:type_name -> baton.v1.ReasoningForm
 	5,  // 4: baton.v1.AnswerForm.calls:type_name -> baton.v1.CallForm
-	23, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
-	9,  // 6: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
-	12, // 7: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
-	7,  // 8: baton.v1.DecodeRequest.save_kv:type_name -> baton.v1.SaveKV
-	8,  // 9: baton.v1.DecodeRequest.take_over:type_name -> baton.v1.TakeOver
-	24, // 10: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
-	3,  // 11: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
-	25, // 12: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
-	11, // 13: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
-	10, // 14: baton.v1.DecodeStart.resume:type_name -> baton.v1.BegunAnswer
-	0,  // 15: baton.v1.Urgency.class:type_name -> baton.v1.Class
-	26, // 16: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
-	26, // 17: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
-	27, // 18: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
-	17, // 19: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
-	20, // 20: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
-	18, // 21: baton.v1.DecodeResponse.released:type_name -> baton.v1.Released
-	19, // 22: baton.v1.DecodeResponse.leaving:type_name -> baton.v1.Leaving
-	15, // 23: baton.v1.DecodeResponse.saved:type_name -> baton.v1.Saved
-	16, // 24: baton.v1.DecodeResponse.ready:type_name -> baton.v1.Ready
-	14, // 25: baton.v1.DecodeResponse.tokens:type_name -> baton.v1.Tokens
-	20, // 26: baton.v1.Tokens.tokens:type_name -> baton.v1.Token
-	28, // 27: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
-	21, // 28: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
-	29, // 29: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
-	26, // 30: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
-	26, // 31: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
-	26, // 32: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
-	30, // 33: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
-	26, // 34: baton.v1.DecodeReport.importing:type_name -> google.protobuf.Duration
-	31, // 35: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	6,  // 36: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	1,  // 37: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
-	13, // 38: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	37, // [37:39] is the sub-list for method output_type
-	35, // [35:37] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	24, // 5: baton.v1.CallForm.tools:type_name -> baton.v1.Tool
+	6,  // 6: baton.v1.CallForm.tags:type_name -> baton.v1.ArgumentTags
+	10, // 7: baton.v1.DecodeRequest.start:type_name -> baton.v1.DecodeStart
+	13, // 8: baton.v1.DecodeRequest.source:type_name -> baton.v1.KVSource
+	8,  // 9: baton.v1.DecodeRequest.save_kv:type_name -> baton.v1.SaveKV
+	9,  // 10: baton.v1.DecodeRequest.take_over:type_name -> baton.v1.TakeOver
+	25, // 11: baton.v1.DecodeStart.parameters:type_name -> baton.v1.Parameters
+	3,  // 12: baton.v1.DecodeStart.form:type_name -> baton.v1.AnswerForm
+	26, // 13: baton.v1.DecodeStart.cache:type_name -> baton.v1.CachePlan
+	12, // 14: baton.v1.DecodeStart.urgency:type_name -> baton.v1.Urgency
+	11, // 15: baton.v1.DecodeStart.resume:type_name -> baton.v1.BegunAnswer
+	0,  // 16: baton.v1.Urgency.class:type_name -> baton.v1.Class
+	27, // 17: baton.v1.Urgency.ttft_left:type_name -> google.protobuf.Duration
+	27, // 18: baton.v1.Urgency.itl:type_name -> google.protobuf.Duration
+	28, // 19: baton.v1.KVSource.lease:type_name -> baton.v1.Lease
+	18, // 20: baton.v1.DecodeResponse.reserved:type_name -> baton.v1.Reserved
+	21, // 21: baton.v1.DecodeResponse.token:type_name -> baton.v1.Token
+	19, // 22: baton.v1.DecodeResponse.released:type_name -> baton.v1.Released
+	20, // 23: baton.v1.DecodeResponse.leaving:type_name -> baton.v1.Leaving
+	16, // 24: baton.v1.DecodeResponse.saved:type_name -> baton.v1.Saved
+	17, // 25: baton.v1.DecodeResponse.ready:type_name -> baton.v1.Ready
+	15, // 26: baton.v1.DecodeResponse.tokens:type_name -> baton.v1.Tokens
+	21, // 27: baton.v1.Tokens.tokens:type_name -> baton.v1.Token
+	29, // 28: baton.v1.Token.finish_reason:type_name -> baton.v1.FinishReason
+	22, // 29: baton.v1.Token.report:type_name -> baton.v1.DecodeReport
+	30, // 30: baton.v1.Token.logprob:type_name -> baton.v1.TokenLogprob
+	27, // 31: baton.v1.DecodeReport.prefill:type_name -> google.protobuf.Duration
+	27, // 32: baton.v1.DecodeReport.transfer:type_name -> google.protobuf.Duration
+	27, // 33: baton.v1.DecodeReport.first_step:type_name -> google.protobuf.Duration
+	31, // 34: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
+	27, // 35: baton.v1.DecodeReport.importing:type_name -> google.protobuf.Duration
+	32, // 36: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	7,  // 37: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	1,  // 38: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	14, // 39: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	38, // [38:40] is the sub-list for method output_type
+	36, // [36:38] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_worker_proto_init() }
@@ -1935,14 +2112,14 @@ func file_baton_v1_worker_proto_init() {
 	}
 	file_baton_v1_inference_proto_init()
 	file_baton_v1_kv_proto_init()
-	file_baton_v1_worker_proto_msgTypes[5].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[6].OneofWrappers = []any{
 		(*DecodeRequest_Start)(nil),
 		(*DecodeRequest_Source)(nil),
 		(*DecodeRequest_Stop)(nil),
 		(*DecodeRequest_SaveKv)(nil),
 		(*DecodeRequest_TakeOver)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[12].OneofWrappers = []any{
+	file_baton_v1_worker_proto_msgTypes[13].OneofWrappers = []any{
 		(*DecodeResponse_Reserved)(nil),
 		(*DecodeResponse_Token)(nil),
 		(*DecodeResponse_Released)(nil),
@@ -1951,14 +2128,14 @@ func file_baton_v1_worker_proto_init() {
 		(*DecodeResponse_Ready)(nil),
 		(*DecodeResponse_Tokens)(nil),
 	}
-	file_baton_v1_worker_proto_msgTypes[20].OneofWrappers = []any{}
+	file_baton_v1_worker_proto_msgTypes[21].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_worker_proto_rawDesc), len(file_baton_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   21,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -8,6 +8,7 @@ package formats
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -29,13 +30,16 @@ const (
 	Required = "required"
 )
 
+// Version is the latest version of output formats. worker.proto says which fields each version added.
+const Version = 2
+
 // MaxChoices is the most choices that a request can ask for with n.
 const MaxChoices = 128
 
 // maxCalls bounds the tool calls in one choice, for a model that would go on calling for ever.
 const maxCalls = 128
 
-// gap is the white space allowed before and after reasoning.
+// gap is the white space allowed next to a marker.
 var gap = g.Repeat(g.Alt(g.Text(" "), g.Text("\n")), 0, 4)
 
 // SchemaError reports a JSON Schema that cannot be compiled, and the field of the request that holds it.
@@ -53,10 +57,11 @@ func IsJSON(format *batonv1.ResponseFormat) bool {
 }
 
 // compileSchemas returns the rule for each tool's arguments, and the rule for the content, which is nil unless it must be JSON.
-func compileSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) (arguments []*g.Rule, text *g.Rule, err error) {
+func compileSchemas(calls *batonv1.CallForm, format *batonv1.ResponseFormat) (arguments []*g.Rule, text *g.Rule, err error) {
 	var compiler schema.Compiler
-	for i, tool := range tools {
-		options := schema.Options{Object: true, Lenient: !tool.GetStrict()}
+	notation := notationOf(calls)
+	for i, tool := range calls.GetTools() {
+		options := schema.Options{Object: true, Lenient: !tool.GetStrict(), Notation: notation}
 		rule, err := compiler.Compile(cmp.Or(tool.GetParameters(), `{"properties": {}}`), options)
 		if err != nil {
 			return nil, nil, &SchemaError{fmt.Sprintf("tools[%d].parameters", i), err}
@@ -67,7 +72,8 @@ func compileSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) (argu
 	case JSONObject:
 		text, err = compiler.Compile("{}", schema.Options{Object: true})
 	case JSONSchema:
-		text, err = compiler.Compile(format.GetSchema(), schema.Options{})
+		// The model does not see this schema, and its author may rely on the order, as in a reason before a verdict.
+		text, err = compiler.Compile(format.GetSchema(), schema.Options{InOrder: true})
 	}
 	if err != nil {
 		return nil, nil, &SchemaError{"response_format", err}
@@ -77,7 +83,7 @@ func compileSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) (argu
 
 // CheckSchemas returns a *SchemaError for the first schema that Grammar would refuse.
 func CheckSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) error {
-	_, _, err := compileSchemas(tools, format)
+	_, _, err := compileSchemas(&batonv1.CallForm{Tools: tools}, format)
 	return err
 }
 
@@ -86,17 +92,23 @@ func CheckSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) error {
 func Grammar(output *batonv1.AnswerForm, response *batonv1.ResponseFormat) (*g.Grammar, error) {
 	c := output.GetCalls()
 	// body is the rule for everything after the reasoning.
-	arguments, body, err := compileSchemas(c.GetTools(), response)
+	arguments, body, err := compileSchemas(c, response)
 	if err != nil || c == nil && body == nil {
 		return nil, err
 	}
+	markers := g.Repeat(g.Seq(gap, g.Texts(output.GetMarkers()...)), 1, maxMarkers)
+	if body != nil {
+		body = g.Seq(g.Optional(g.Seq(markers, gap)), body, g.Optional(markers))
+	}
+	lead := g.Seq(g.Optional(markers), gap)
 	if c != nil {
 		calls := callsRule(c, arguments)
+		onlyCalls := g.Seq(lead, g.Optional(g.Texts(c.GetHeaders()...)), g.Text(c.GetTrigger()), calls)
 		switch {
 		case c.GetRequired():
-			body = g.Seq(g.Text(c.GetTrigger()), calls)
+			body = onlyCalls
 		case body != nil:
-			body = g.Alt(body, g.Seq(g.Text(c.GetTrigger()), calls))
+			body = g.Alt(body, onlyCalls)
 		case c.GetAfterText():
 			body = g.Until(c.GetTrigger(), calls, true)
 		default:
@@ -108,34 +120,52 @@ func Grammar(output *batonv1.AnswerForm, response *batonv1.ResponseFormat) (*g.G
 		if r.GetBegun() {
 			return g.New(rest)
 		}
-		body = g.Alt(body, g.Seq(gap, g.Text(r.GetOpen()), rest))
+		body = g.Alt(body, g.Seq(lead, g.Text(r.GetOpen()), rest))
 	}
 	return g.New(body)
 }
 
+// maxMarkers bounds the markers in a row, so that a model cannot repeat them for ever.
+const maxMarkers = 8
+
 // callsRule matches the tool calls that follow the trigger. arguments has the rule for each of the format's tools.
+// Without tools it matches nothing, which forbids the trigger.
 func callsRule(c *batonv1.CallForm, arguments []*g.Rule) *g.Rule {
+	middle := g.Alt(patternRule(c.GetMiddle()), patternsRule(c.GetOtherMiddles()...))
 	options := make([]*g.Rule, len(arguments))
 	for i, tool := range c.GetTools() {
-		options[i] = g.Seq(g.Text(tool.GetName()+c.GetMiddle()), arguments[i])
+		options[i] = g.Seq(g.Text(tool.GetName()), middle, arguments[i])
 	}
 	call := g.Alt(options...)
 	more := maxCalls - 1
 	if c.GetBetween() == "" {
 		more = 0
 	}
-	return g.Seq(g.Text(c.GetOpen()), call, g.Repeat(g.Seq(g.Text(c.GetBetween()), call), 0, more), g.Text(c.GetClose()))
+	return g.Seq(patternRule(c.GetOpen()), call, g.Repeat(g.Seq(patternRule(c.GetBetween()), call), 0, more), patternRule(c.GetClose()))
 }
 
-// Uses reports whether a special token, given by its text, is part of one of the format's markers.
-// The worker must then include that text in its output, so that the grammar and the Splitter see the marker.
-func Uses(output *batonv1.AnswerForm, spelling string) bool {
+// Texts returns all the fixed texts of a format, one on each line. A worker must put the text of each control token
+// that occurs there in its output, so that the grammar and the Splitter see it.
+func Texts(output *batonv1.AnswerForm) string {
 	r := output.GetReasoning()
 	c := output.GetCalls()
-	for _, marker := range []string{r.GetOpen(), r.GetClose(), c.GetTrigger() + c.GetOpen(), c.GetMiddle(), c.GetBetween(), c.GetClose()} {
-		if strings.Contains(marker, spelling) {
-			return true
-		}
+	tags := c.GetTags()
+	texts := []string{
+		r.GetOpen(), r.GetClose(), c.GetTrigger() + c.GetOpen(), c.GetMiddle(), c.GetBetween(), c.GetClose(), c.GetStringQuote(),
+		tags.GetFirst(), tags.GetNext(), tags.GetStringOpen(), tags.GetClose(), tags.GetEmpty(),
 	}
-	return false
+	return strings.Join(slices.Concat(texts, output.GetMarkers(), c.GetHeaders(), c.GetOtherMiddles(), tags.GetOtherOpens()), "\n")
+}
+
+// VersionOf returns the earliest version that has everything that a format uses.
+func VersionOf(output *batonv1.AnswerForm) int32 {
+	c := output.GetCalls()
+	hasLists := len(output.GetMarkers())+len(c.GetHeaders())+len(c.GetOtherMiddles()) > 0
+	hasWord := strings.Contains(c.GetOpen()+c.GetMiddle()+c.GetBetween()+c.GetClose(), AnyWord)
+	// A gateway of version 1 finds the end of a tool's name by the middle.
+	lacksMiddle := c != nil && c.GetMiddle() == ""
+	if hasLists || hasWord || lacksMiddle || c.GetTags() != nil || c.GetStringQuote() != "" {
+		return 2
+	}
+	return 1
 }

@@ -1,9 +1,12 @@
 package formats
 
 import (
+	"cmp"
+	"slices"
 	"strings"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/output/schema"
 )
 
 // Kind says what a Part is.
@@ -15,7 +18,7 @@ const (
 	Content
 	// Call begins a tool call. Its text is the tool's name.
 	Call
-	// Arguments is a piece of the JSON arguments of the latest call.
+	// Arguments is a piece of the latest call's arguments. They are JSON, however the model writes them.
 	Arguments
 )
 
@@ -25,211 +28,132 @@ type Part struct {
 	Text string
 }
 
-const whitespace = " \t\r\n"
-
 // Splitter parses the streamed text of one choice into reasoning, content and tool calls. The result does not depend
 // on how the text is cut into chunks. White space next to a marker is dropped with the marker.
 type Splitter struct {
+	scanner
 	format *batonv1.AnswerForm
-	state  state
-	// pending is text that is not emitted yet, because it may turn out to belong to a marker.
-	pending string
-	// last is set once no more text will come.
-	last bool
-	// parts collects the result of the current call of Add.
-	parts []Part
-	// afterMarker is set from a marker until the first character that is not white space.
-	afterMarker bool
-
-	// These track the JSON of a call's arguments, to find where it ends.
-	depth            int
-	inString, escape bool
+	// branches are those of the markers that count in the current state, longest first.
+	branches  []branch
+	reasoning bool
 }
-
-// A state consumes what it can of the pending text. It returns true if it has switched to another state,
-// which should run next, and false if it needs more text.
-type state func() (switched bool)
 
 // NewSplitter returns a Splitter at the start of a choice. With a nil format, all text is Content.
 func NewSplitter(format *batonv1.AnswerForm) *Splitter {
 	s := &Splitter{format: format}
-	switch r := format.GetReasoning(); {
-	case r == nil:
-		s.state = s.beforeBody
-	case r.GetBegun():
-		s.state = s.inReasoning
-		s.afterMarker = true
-	default:
-		s.state = s.beforeReasoning
+	if format.GetReasoning().GetBegun() {
+		s.reasoning = true
+		s.state = s.skipWhitespace(s.inReasoning)
+		return s
 	}
+	s.watch(s.beforeContent, true, true)
+	s.state = s.beforeContent
 	return s
 }
 
 // Add takes the next chunk of text, which must consist of whole characters, and returns the parts whose kind
 // has become certain. With last set, it returns everything that is left.
-func (s *Splitter) Add(text string, last bool) []Part {
-	s.pending += text
-	s.last = last
-	s.parts = nil
-	for switched := true; switched; {
-		if s.afterMarker {
-			s.pending = strings.TrimLeft(s.pending, whitespace)
-			s.afterMarker = s.pending == ""
-		}
-		switched = s.pending != "" && s.state()
-	}
-	return s.parts
-}
+func (s *Splitter) Add(text string, last bool) []Part { return s.scan(text, last) }
 
 // Held returns how many bytes of text the Splitter is holding back.
 func (s *Splitter) Held() int { return len(s.pending) }
 
-func (s *Splitter) emit(kind Kind, text string) {
-	if text != "" {
-		s.parts = append(s.parts, Part{kind, text})
-	}
-}
+// InReasoning reports whether the text so far ends inside reasoning.
+func (s *Splitter) InReasoning() bool { return s.reasoning }
 
-// switchTo moves to the next state, with rest as the pending text. It returns true, for a state to return in turn.
-func (s *Splitter) switchTo(next state, rest string) bool {
-	s.state = next
-	s.pending = rest
-	return true
-}
-
-// ifLeading switches to then if text, a suffix of the pending text, begins with marker. It switches to otherwise
-// if text cannot begin with marker, and waits if it is too early to tell.
-func (s *Splitter) ifLeading(text, marker string, then, otherwise state) bool {
-	rest, found := strings.CutPrefix(text, marker)
-	switch {
-	case found:
-		return s.switchTo(then, rest)
-	case !s.last && strings.HasPrefix(marker, text):
-		return false
-	default:
-		return s.switchTo(otherwise, s.pending)
+// watch sets the markers that count from here on. After one that is only dropped, the text goes on in the state same.
+func (s *Splitter) watch(same state, reasoning, calls bool) {
+	s.branches = nil
+	for _, marker := range s.format.GetMarkers() {
+		s.branches = append(s.branches, branch{marker, s.skipWhitespace(same)})
 	}
-}
-
-// emitUntil emits the text before marker, and switches to then once the marker has come.
-func (s *Splitter) emitUntil(marker string, kind Kind, then state) bool {
-	if before, after, found := strings.Cut(s.pending, marker); found {
-		s.emit(kind, strings.TrimRight(before, whitespace))
-		return s.switchTo(then, after)
+	// A format with markers is a series of messages, of which any can be reasoning.
+	if r := s.format.GetReasoning(); r != nil && (reasoning || len(s.format.GetMarkers()) > 0) {
+		s.branches = append(s.branches, branch{r.GetOpen(), s.startReasoning})
 	}
-	certain := s.pending
-	if !s.last {
-		// Hold back the longest suffix that could be the start of the marker, and the white space before it.
-		end := max(0, len(s.pending)-len(marker))
-		for !strings.HasPrefix(marker, s.pending[end:]) {
-			end++
+	if c := s.format.GetCalls(); c != nil && calls {
+		start := s.skipPast(c.GetOpen(), s.inToolName)
+		for _, header := range slices.Concat(c.GetHeaders(), []string{""}) {
+			s.branches = append(s.branches, branch{header + c.GetTrigger(), start})
 		}
-		certain = strings.TrimRight(s.pending[:end], whitespace)
 	}
-	s.emit(kind, certain)
-	s.pending = s.pending[len(certain):]
-	return false
-}
-
-// skipPast returns a state that drops everything up to and including marker, and then switches to then.
-func (s *Splitter) skipPast(marker string, then state) state {
-	return func() bool {
-		if _, after, found := strings.Cut(s.pending, marker); found {
-			return s.switchTo(then, after)
-		}
-		s.pending = s.pending[max(0, len(s.pending)-len(marker)):]
-		return false
-	}
-}
-
-// skipWhitespace returns a state that switches to then, and has Add drop leading white space first.
-func (s *Splitter) skipWhitespace(then state) state {
-	return func() bool {
-		s.afterMarker = true
-		return s.switchTo(then, s.pending)
-	}
+	slices.SortStableFunc(s.branches, func(a, b branch) int { return cmp.Compare(len(b.marker), len(a.marker)) })
 }
 
 // The states follow, in the order in which a choice passes through them.
 
-func (s *Splitter) beforeReasoning() bool {
-	text := strings.TrimLeft(s.pending, whitespace)
-	return s.ifLeading(text, s.format.GetReasoning().GetOpen(), s.skipWhitespace(s.inReasoning), s.beforeBody)
+// beforeContent lasts as long as the text has had only markers and white space.
+func (s *Splitter) beforeContent() bool {
+	then, rest, v := s.branchAt(strings.TrimLeft(s.pending, whitespace), s.branches)
+	switch v {
+	case match:
+		return s.switchTo(then, rest)
+	case tooEarly:
+		return false
+	default:
+		c := s.format.GetCalls()
+		s.watch(s.inContent, false, c.GetAfterText() || c.GetRequired())
+		return s.switchTo(s.inContent, s.pending)
+	}
+}
+
+func (s *Splitter) startReasoning() bool {
+	s.reasoning = true
+	return s.switchTo(s.skipWhitespace(s.inReasoning), s.pending)
 }
 
 func (s *Splitter) inReasoning() bool {
-	return s.emitUntil(s.format.GetReasoning().GetClose(), Reasoning, s.skipWhitespace(s.beforeBody))
+	return s.emitUntil(Reasoning, branch{s.format.GetReasoning().GetClose(), s.endReasoning})
 }
 
-// beforeBody decides how to read what follows the reasoning: as content, as tool calls, or as content and then calls.
-func (s *Splitter) beforeBody() bool {
-	c := s.format.GetCalls()
-	calls := s.skipPast(c.GetOpen(), s.inToolName)
-	switch {
-	case c == nil:
-		s.state = s.inContent
-	case c.GetRequired():
-		s.state = s.skipPast(c.GetTrigger(), calls)
-	case c.GetAfterText():
-		s.state = func() bool { return s.emitUntil(c.GetTrigger(), Content, calls) }
-	default:
-		return s.ifLeading(s.pending, c.GetTrigger(), calls, s.inContent)
-	}
-	return true
+func (s *Splitter) endReasoning() bool {
+	s.reasoning = false
+	s.watch(s.beforeContent, false, true)
+	return s.switchTo(s.skipWhitespace(s.beforeContent), s.pending)
 }
 
 func (s *Splitter) inContent() bool {
+	if len(s.branches) > 0 {
+		return s.emitUntil(Content, s.branches...)
+	}
 	s.emit(Content, s.pending)
 	s.pending = ""
 	return false
 }
 
+// inToolName emits the call as soon as its name has ended.
 func (s *Splitter) inToolName() bool {
-	name, after, found := strings.Cut(s.pending, s.format.GetCalls().GetMiddle())
-	if !found {
+	c := s.format.GetCalls()
+	afterWord := strings.TrimLeft(s.pending, wordCharacters)
+	if afterWord == "" {
 		return false
 	}
+	// The word can go on past the name, as in "get_weather:0", so the longest name with which it begins counts.
+	word := s.pending[:len(s.pending)-len(afterWord)]
+	var called *batonv1.Tool
+	for _, tool := range c.GetTools() {
+		if strings.HasPrefix(word, tool.GetName()) && len(tool.GetName()) > len(called.GetName()) {
+			called = tool
+		}
+	}
+	name := cmp.Or(called.GetName(), word)
 	s.parts = append(s.parts, Part{Call, name})
-	return s.switchTo(s.inArguments, after)
+	return s.switchTo(s.skipPast(c.GetMiddle(), s.arguments(called)), s.pending[len(name):])
 }
 
-// inArguments emits text up to the brace that closes the arguments' JSON object.
-func (s *Splitter) inArguments() bool {
-	length := len(s.pending)
-	ended := false
-	for i, r := range s.pending {
-		switch {
-		case s.escape:
-			s.escape = false
-		case s.inString:
-			s.inString = r != '"'
-			s.escape = r == '\\'
-		case r == '"':
-			s.inString = true
-		case r == '{':
-			s.depth++
-		case r == '}':
-			s.depth = max(0, s.depth-1)
-			ended = s.depth == 0
+// arguments returns the state that reads a tool's arguments, and goes on to the next call.
+func (s *Splitter) arguments(tool *batonv1.Tool) state {
+	c := s.format.GetCalls()
+	if c.GetTags() == nil {
+		afterwards := s.discard
+		if c.GetBetween() != "" {
+			afterwards = s.skipPast(c.GetBetween(), s.inToolName)
 		}
-		if ended {
-			length = i + 1
-			break
-		}
+		return readLiteral(&s.scanner, c.GetStringQuote(), afterwards)
 	}
-	s.emit(Arguments, s.pending[:length])
-	s.pending = s.pending[length:]
-	if ended {
-		s.state = s.afterCalls
-		if between := s.format.GetCalls().GetBetween(); between != "" {
-			s.state = s.skipPast(between, s.inToolName)
-		}
+	endings := []branch{{c.GetClose(), s.discard}}
+	if c.GetBetween() != "" {
+		endings = slices.Insert(endings, 0, branch{c.GetBetween(), s.inToolName})
 	}
-	return ended
-}
-
-// afterCalls drops the closing marker and anything after it.
-func (s *Splitter) afterCalls() bool {
-	s.pending = ""
-	return false
+	return tagReader{&s.scanner, c.GetTags()}.arguments(schema.TypesOf(tool.GetParameters()), endings)
 }

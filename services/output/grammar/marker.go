@@ -19,11 +19,7 @@ func Until(marker string, then *Rule, optional bool) *Rule {
 	for i := range len(marker) {
 		options := []*Rule{Seq(bytesExcept(letters...), after[0])}
 		for _, letter := range letters {
-			seen := marker[:i] + string([]byte{letter})
-			for !strings.HasPrefix(marker, seen) {
-				seen = seen[1:]
-			}
-			options = append(options, Seq(Bytes(letter, letter), after[len(seen)]))
+			options = append(options, Seq(Bytes(letter, letter), after[matchedAfter(marker, i, letter)]))
 		}
 		if optional {
 			options = append(options, Seq())
@@ -33,13 +29,40 @@ func Until(marker string, then *Rule, optional bool) *Rule {
 	return after[0]
 }
 
+// matchedAfter returns how many of the marker's first bytes a text ends in, if it ended in matched of them before its last byte.
+func matchedAfter(marker string, matched int, last byte) int {
+	end := marker[:matched] + string([]byte{last})
+	for !strings.HasPrefix(marker, end) {
+		end = end[1:]
+	}
+	return len(end)
+}
+
 // IfLeading matches the marker followed by the rule then, or any text that does not begin with the marker.
+// White space before the marker does not count.
 func IfLeading(marker string, then *Rule) *Rule {
 	anything := Repeat(Bytes(0, math.MaxUint8), 0, Unbounded)
-	for _, letter := range slices.Backward([]byte(marker)) {
+	for _, letter := range slices.Backward([]byte(marker[1:])) {
 		then = Alt(Seq(), Seq(Bytes(letter, letter), then), Seq(bytesExcept(letter), anything))
 	}
-	return then
+	const whitespace = "\t\n\r "
+	otherStart := bytesExcept(slices.Sorted(slices.Values([]byte(whitespace + marker[:1])))...)
+	skipped := Repeat(Texts(strings.Split(whitespace, "")...), 0, Unbounded)
+	return Seq(skipped, Alt(Seq(), Seq(Text(marker[:1]), then), Seq(otherStart, anything)))
+}
+
+// NotCompleting matches the same characters as a rule that is made of Runes, except where one would be the end of the terminator.
+// A string that has no escapes is made of such characters, whatever else constrains it. A grammar can have only one terminator.
+func NotCompleting(terminator string, characters *Rule) *Rule {
+	guarded := *characters
+	if guarded.kind == byteRange {
+		guarded.terminator = terminator
+	}
+	guarded.items = make([]*Rule, len(characters.items))
+	for i, item := range characters.items {
+		guarded.items[i] = NotCompleting(terminator, item)
+	}
+	return &guarded
 }
 
 // bytesExcept matches any one byte but the given ones, which must be sorted.

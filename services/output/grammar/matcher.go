@@ -42,9 +42,17 @@ type frame struct {
 type position struct {
 	rule *Rule
 	// index counts the bytes of a literal, the items of a sequence, or the repetitions that are already matched.
+	// In an unordered rule it is beforeMember or afterMember.
 	index  int
 	parent *frame
+	// used has the members of an unordered rule that have come.
+	used bitSet
 }
+
+const (
+	beforeMember = iota
+	afterMember
+)
 
 // state is a state of the automaton: the set of all possible parses of a text.
 type state struct {
@@ -52,6 +60,8 @@ type state struct {
 	waiting []*frame
 	// complete is set if some parse has reached the end of the grammar.
 	complete bool
+	// terminatorBytes is how many of the first bytes of the grammar's terminator the text ends in.
+	terminatorBytes int
 	// next caches the state that each byte leads to. An entry is nil until it is needed.
 	next [256]*state
 }
@@ -101,7 +111,7 @@ func (m *Matcher) Accept(piece []byte) error {
 	m.workLimit = min(m.workLimit+workPerToken, m.work+maxBurstWork)
 	if m.work-m.workAtReset > maxCachedWork {
 		// The current state is copied without its transitions, which would keep the old states alive.
-		m.current = &state{waiting: next.waiting, complete: next.complete}
+		m.current = &state{waiting: next.waiting, complete: next.complete, terminatorBytes: next.terminatorBytes}
 		m.frames = map[position]*frame{}
 		m.states = map[string]*state{}
 		m.workAtReset = m.work
@@ -159,8 +169,20 @@ func (m *automaton) advance(from *state, b int) (next *state, first, last int) {
 	if m.Err() != nil {
 		return m.dead, first, last
 	}
+	terminator := m.grammar.terminator
+	// Each byte of the terminator may lead to a state of its own.
+	for _, letter := range []byte(terminator) {
+		if int(letter) <= b {
+			first = max(first, min(b, int(letter)+1))
+		}
+		if int(letter) >= b {
+			last = min(last, max(b, int(letter)-1))
+		}
+	}
+	terminatorBytes := matchedAfter(terminator, from.terminatorBytes, byte(b))
+
 	var moved []*frame
-	var key []byte
+	key := binary.AppendUvarint(nil, uint64(terminatorBytes))
 	for _, f := range from.waiting {
 		low, high := f.rule.min, f.rule.max
 		if f.rule.kind == literal {
@@ -172,6 +194,8 @@ func (m *automaton) advance(from *state, b int) (next *state, first, last int) {
 			continue
 		case low > b:
 			last = min(last, low-1)
+			continue
+		case f.rule.terminator != "" && terminatorBytes == len(terminator):
 			continue
 		case f.rule.kind == literal:
 			f = m.frame(f.rule, f.index+1, f.parent)
@@ -193,6 +217,7 @@ func (m *automaton) advance(from *state, b int) (next *state, first, last int) {
 	next = m.states[string(key)]
 	if next == nil {
 		next = m.expand(moved)
+		next.terminatorBytes = terminatorBytes
 		m.states[string(key)] = next
 	}
 	return next, first, last
@@ -209,23 +234,28 @@ func (m *automaton) frame(rule *Rule, index int, parent *frame) *frame {
 	case rule.kind == repetition && rule.max == Unbounded:
 		index = min(index, rule.min)
 	}
-	m.work += frameWork
-	p := position{rule, index, parent}
+	return m.intern(position{rule: rule, index: index, parent: parent})
+}
+
+func (m *automaton) intern(p position) *frame {
+	m.work += frameWork + len(p.used)/frameWork
 	f := m.frames[p]
-	if f == nil {
-		m.serial++
-		f = &frame{position: p, id: m.serial}
-		f.canonical = f
-		m.frames[p] = f
-		if rule.kind == repetition {
-			index = min(index, rule.min)
-		}
-		if parent != nil {
-			parent = parent.canonical
-		}
-		if (position{rule, index, parent}) != p {
-			f.canonical = m.frame(rule, index, parent)
-		}
+	if f != nil {
+		return f
+	}
+	m.serial++
+	f = &frame{position: p, id: m.serial}
+	f.canonical = f
+	m.frames[p] = f
+	canonical := p
+	if p.rule.kind == repetition {
+		canonical.index = min(p.index, p.rule.min)
+	}
+	if p.parent != nil {
+		canonical.parent = p.parent.canonical
+	}
+	if canonical != p {
+		f.canonical = m.intern(canonical)
 	}
 	return f
 }
@@ -264,10 +294,39 @@ func (m *automaton) expand(open []*frame) *state {
 			if m.grammar.productive[r.items[0]] {
 				open = append(open, m.frame(r.items[0], 0, m.frame(r, f.index+1, f.parent)))
 			}
+		case unordered:
+			open = append(open, m.continuations(f)...)
 		}
 	}
 	s.waiting = m.withoutDominated(s.waiting)
 	return s
+}
+
+// continuations returns the stacks with which a parse in an unordered rule can go on.
+func (m *automaton) continuations(f *frame) (stacks []*frame) {
+	separator, members := f.rule.items[0], f.rule.items[1].items
+	m.work += len(members)
+	var unused []int
+	for i, member := range members {
+		if !f.used.has(i) && m.grammar.productive[member] {
+			unused = append(unused, i)
+		}
+	}
+	if f.index == beforeMember {
+		for _, i := range unused {
+			after := m.intern(position{rule: f.rule, index: afterMember, parent: f.parent, used: f.used.with(i)})
+			stacks = append(stacks, m.frame(members[i], 0, after))
+		}
+		return stacks
+	}
+	if !slices.ContainsFunc(unused, f.rule.required.has) {
+		stacks = append(stacks, f.parent)
+	}
+	if len(unused) > 0 {
+		before := m.intern(position{rule: f.rule, index: beforeMember, parent: f.parent, used: f.used})
+		stacks = append(stacks, m.frame(separator, 0, before))
+	}
+	return stacks
 }
 
 // withoutDominated drops each parse that differs from another only in having used up more repetitions, since the other

@@ -6,6 +6,7 @@
 package grammar
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"unicode/utf8"
@@ -22,6 +23,9 @@ const (
 	repetition
 	literal
 	byteRange
+	// unordered has these items: the separator, a choice of the members, and then the required members again.
+	// So it is productive, as a sequence is, if all of its items are.
+	unordered
 )
 
 // Rule matches a set of texts. The zero Rule matches nothing until Define is called.
@@ -31,6 +35,10 @@ type Rule struct {
 	text     string
 	items    []*Rule
 	min, max int // the bounds of a repetition's count, or of a byteRange
+	// required has the members that an unordered rule cannot do without.
+	required bitSet
+	// terminator is the text that a byteRange must not complete.
+	terminator string
 }
 
 // Text matches exactly one text.
@@ -86,6 +94,41 @@ func Repeat(item *Rule, least, most int) *Rule {
 // Optional matches item or the empty text.
 func Optional(item *Rule) *Rule { return Repeat(item, 0, 1) }
 
+// Member is one item of an Unordered rule.
+type Member struct {
+	Rule     *Rule
+	Required bool
+}
+
+// Unordered matches one member or more, in any order, with the separator between them. No member comes twice, and each required one comes.
+// A plain grammar would need a rule for each subset of the members, so the Matcher keeps track of the subset itself.
+func Unordered(separator *Rule, members ...Member) *Rule {
+	options := Alt()
+	rule := &Rule{kind: unordered, items: []*Rule{separator, options}}
+	required := make([]byte, (len(members)+7)/8)
+	for i, member := range members {
+		options.items = append(options.items, member.Rule)
+		if member.Required {
+			rule.items = append(rule.items, member.Rule)
+			required[i/8] |= 1 << (i % 8)
+		}
+	}
+	rule.required = bitSet(required)
+	return rule
+}
+
+// bitSet is a set of small numbers. It is a string so that it can be part of a map's key.
+type bitSet string
+
+func (s bitSet) has(i int) bool { return i/8 < len(s) && s[i/8]&(1<<(i%8)) != 0 }
+
+func (s bitSet) with(i int) bitSet {
+	bits := make([]byte, max(len(s), i/8+1))
+	copy(bits, s)
+	bits[i/8] |= 1 << (i % 8)
+	return bitSet(bits)
+}
+
 // Define gives a zero Rule its meaning. Other rules may refer to the zero Rule before that, which allows recursion.
 func (r *Rule) Define(as *Rule) { r.items = []*Rule{as} }
 
@@ -123,6 +166,8 @@ type Grammar struct {
 	// productive holds the rules that match at least one text.
 	productive map[*Rule]bool
 	size       int
+	// terminator is the one that the grammar's NotCompleting rules have, if it has any.
+	terminator string
 }
 
 // ErrEmpty is returned for a rule that matches no text.
@@ -137,6 +182,7 @@ func New(root *Rule) (*Grammar, error) {
 	var proved []*Rule
 	for unseen := []*Rule{root}; len(unseen) > 0; {
 		rule := pop(&unseen)
+		g.terminator = cmp.Or(g.terminator, rule.terminator)
 		if rule.requiredItems() == 0 {
 			proved = append(proved, rule)
 		}

@@ -1,32 +1,19 @@
 package schema
 
 import (
+	"cmp"
 	"slices"
 
 	g "github.com/baton/baton/services/output/grammar"
 	"github.com/baton/baton/services/output/jsontree"
 )
 
-// longestIndent bounds indentation, so that a model cannot generate white space for ever.
-const longestIndent = 32
-
-var (
-	space = g.Optional(g.Alt(g.Text(" "), g.Seq(g.Text("\n"), g.Repeat(g.Alt(g.Text(" "), g.Text("\t")), 0, longestIndent))))
-	comma = g.Seq(g.Text(","), space)
-	colon = g.Seq(g.Text(":"), g.Optional(g.Text(" ")))
-)
-
-// enclose puts brackets around the members of an object or array.
-func enclose(open string, members *g.Rule, mayBeEmpty bool, end string) *g.Rule {
-	inside := g.Seq(space, members, space)
-	if mayBeEmpty {
-		inside = g.Optional(inside)
-	}
-	return g.Seq(g.Text(open), inside, g.Text(end))
-}
-
-// objectRule matches an object whose properties come in the schema's order.
+// objectRule matches an object.
+//
+// Its properties may come in any order. If they had to follow the schema's, a model that wrote a later one first could
+// no longer write an earlier optional one, and the grammar would have changed what the answer means.
 func objectRule(c *compilation, all conjunction) *g.Rule {
+	n := c.notation
 	var names []string
 	required := map[string]bool{}
 	add := func(name string, needed bool) {
@@ -57,45 +44,67 @@ func objectRule(c *compilation, all conjunction) *g.Rule {
 		}
 		schemas := make([]*node, len(all))
 		for i, s := range all {
-			schemas[i] = s.Get("properties").Get(name)
-			if schemas[i] == nil {
-				schemas[i] = s.Get("additionalProperties")
-			}
+			schemas[i] = propertySchema(s, name)
 		}
-		return c.value(schemas)
+		return c.valueIn(n.Members, schemas)
+	}
+	keySchemas := []*node{stringSchema}
+	for _, s := range all {
+		keySchemas = append(keySchemas, s.Get("propertyNames"))
 	}
 	// The model may invent keys only if the schema names no property.
 	if len(names) == 0 && (!all.has("properties") || all.has("additionalProperties")) {
-		member := g.Seq(quoted(anyText), colon, valueOf(""))
-		return enclose("{", g.Seq(member, g.Repeat(g.Seq(comma, member), 0, g.Unbounded)), true, "}")
+		member := g.Seq(c.valueIn(n.Keys, keySchemas), n.Colon, valueOf(""))
+		return n.Object.enclose(g.Seq(member, g.Repeat(g.Seq(n.Object.Next, member), 0, g.Unbounded)), true)
 	}
 
-	// The rule is built from the last property to the first. For the properties from i on, first matches one member
-	// or more, and later matches what may follow an earlier member: a comma and first, or nothing if none is required.
-	first := g.Alt()
-	later := g.Seq()
-	members := make([]*g.Rule, len(names))
+	members := make([]g.Member, len(names))
+	requiredCount := 0
+	outer := c.property
 	for i, name := range names {
-		members[i] = g.Seq(g.Text(jsontree.Quote(name)), colon, valueOf(name))
-	}
-	mayEnd := true
-	for i, member := range slices.Backward(members) {
-		if required[names[i]] {
-			first = g.Seq(member, later)
-			mayEnd = false
-		} else {
-			first = g.Alt(g.Seq(member, later), first)
+		key := n.Keys.texts(name)
+		if all.has("propertyNames") {
+			key = c.valueIn(n.Keys, append(slices.Clone(keySchemas), constSchema(name)))
 		}
-		later = g.Seq(comma, first)
-		if mayEnd {
-			later = g.Optional(later)
+		c.property = name
+		members[i] = g.Member{Rule: g.Seq(key, n.Colon, valueOf(name)), Required: required[name]}
+		c.property = outer
+		if required[name] {
+			requiredCount++
 		}
 	}
-	return enclose("{", first, mayEnd, "}")
+	if c.InOrder && len(names) > 0 && requiredCount == len(names) {
+		return n.Object.enclose(inOrder(n.Object.Next, members), false)
+	}
+	return n.Object.enclose(g.Unordered(n.Object.Next, members...), requiredCount == 0)
+}
+
+var (
+	stringSchema, _ = jsontree.Parse(`{"type": "string"}`)
+	objectSchema, _ = jsontree.Parse(`{"type": "object"}`)
+)
+
+func constSchema(text string) *node {
+	schema, _ := jsontree.Parse(`{"const": ` + jsontree.Quote(text) + "}")
+	return schema
+}
+
+// propertySchema returns what the schema s asks of an object's property, or nil.
+func propertySchema(s *node, name string) *node {
+	return cmp.Or(s.Get("properties").Get(name), s.Get("additionalProperties"))
+}
+
+// itemSchema returns what the schema s asks of an array's item, or nil.
+func itemSchema(s *node, index int) *node {
+	if prefix := s.Get("prefixItems"); prefix != nil && index < len(prefix.Items) {
+		return prefix.Items[index]
+	}
+	return s.Get("items")
 }
 
 // arrayRule matches an array. The first items, which may have schemas of their own, get a rule each, and the rest share one.
 func arrayRule(c *compilation, all conjunction) *g.Rule {
+	n := c.notation
 	fixed := 0
 	for _, prefix := range c.find(all, "prefixItems", jsontree.Array) {
 		fixed = max(fixed, len(prefix.Items))
@@ -106,19 +115,15 @@ func arrayRule(c *compilation, all conjunction) *g.Rule {
 		}
 		schemas := make([]*node, len(all))
 		for i, s := range all {
-			if prefix := s.Get("prefixItems"); prefix != nil && index < len(prefix.Items) {
-				schemas[i] = prefix.Items[index]
-				continue
-			}
-			schemas[i] = s.Get("items")
+			schemas[i] = itemSchema(s, index)
 			if schemas[i].Is(jsontree.Array) {
 				c.refuse("items", ` as a list; use "prefixItems"`)
 			}
 		}
 		if index == 0 {
-			return c.value(schemas)
+			return c.valueIn(n.Members, schemas)
 		}
-		return g.Seq(comma, c.value(schemas))
+		return g.Seq(n.Array.Next, c.valueIn(n.Members, schemas))
 	}
 	least, most := lengthBounds(c, all, "minItems", "maxItems")
 	fixed = max(1, fixed)
@@ -129,7 +134,7 @@ func arrayRule(c *compilation, all conjunction) *g.Rule {
 	case least > most:
 		return g.Alt()
 	case most == 0:
-		return g.Text("[]")
+		return n.Array.Empty
 	case most > fixed:
 		rest = g.Repeat(itemAt(fixed), max(0, least-fixed), most-fixed)
 	default:
@@ -141,5 +146,5 @@ func arrayRule(c *compilation, all conjunction) *g.Rule {
 			rest = g.Optional(rest)
 		}
 	}
-	return enclose("[", rest, least == 0, "]")
+	return n.Array.enclose(rest, least == 0)
 }

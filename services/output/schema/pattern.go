@@ -13,7 +13,7 @@ import (
 // infiniteLength stands for an unbounded length in a fragment.
 const infiniteLength = 1<<31 - 1
 
-// fragment is a compiled part of a regular expression. Its rule matches text as it is escaped inside a JSON string.
+// fragment is a compiled part of a regular expression. Its rule matches text as the current quoting spells it.
 type fragment struct {
 	rule        *g.Rule
 	least, most int // the bounds of its length in characters
@@ -21,10 +21,12 @@ type fragment struct {
 	unit *g.Rule
 }
 
-var (
-	emptyFragment = fragment{rule: g.Seq()}
-	anyFragment   = fragment{rule: anyText, most: infiniteLength, unit: anyCharacter}
-)
+var emptyFragment = fragment{rule: g.Seq()}
+
+func anyFragment(c *compilation) fragment {
+	character := anyCharacter(c)
+	return fragment{rule: g.Repeat(character, 0, g.Unbounded), most: infiniteLength, unit: character}
+}
 
 // then concatenates two fragments.
 func (f fragment) then(next fragment) fragment {
@@ -99,10 +101,10 @@ func compileRegexp(c *compilation, e *syntax.Regexp, openStart, openEnd bool) (f
 		}
 	}
 	if openStart {
-		f = anyFragment.then(f)
+		f = anyFragment(c).then(f)
 	}
 	if openEnd {
-		f = f.then(anyFragment)
+		f = f.then(anyFragment(c))
 	}
 	return f, nil
 }
@@ -125,7 +127,7 @@ func compileAtom(c *compilation, e *syntax.Regexp) (fragment, error) {
 	case syntax.OpCharClass:
 		return compileClass(c, e.Rune), nil
 	case syntax.OpAnyChar:
-		return compileClass(c, []rune{0, unicode.MaxRune}), nil
+		return compileClass(c, allCharacters), nil
 	case syntax.OpAnyCharNotNL:
 		// ECMAScript's dot excludes more line terminators than Go's.
 		return compileClass(c, []rune{0, '\n' - 1, '\n' + 1, '\r' - 1, '\r' + 1, '\u2027', '\u202a', unicode.MaxRune}), nil
@@ -143,7 +145,8 @@ func compileAtom(c *compilation, e *syntax.Regexp) (fragment, error) {
 }
 
 func compileClass(c *compilation, ranges []rune) fragment {
-	rule := c.cachedRule(fmt.Sprint("class ", ranges), 2*len(ranges), func() *g.Rule { return characters(ranges) })
+	key := fmt.Sprintf("class %p %v", c.quoting, ranges)
+	rule := c.cachedRule(key, 2*len(ranges), func() *g.Rule { return c.quoting.characters(ranges) })
 	return fragment{rule: rule, least: 1, most: 1}
 }
 

@@ -1,14 +1,15 @@
 // Package schema compiles a JSON Schema into a grammar for constrained decoding.
 //
-// Every text that the grammar matches is valid under the schema. The reverse need not hold: keys must come in the
-// schema's order, and numbers and white space have bounded lengths.
+// Every text that the grammar matches is valid under the schema. The reverse need not hold: an object that names
+// properties gets no others, and numbers and white space have bounded lengths.
 //
 // Clients supply the schemas, and a small schema can expand into a huge grammar. So each step charges its cost to a
 // budget for the whole request. This file has that budget and resolves $ref, allOf, anyOf and oneOf. values.go then
-// chooses a rule by type, from containers.go, text.go or number.go.
+// chooses a rule by type, from containers.go, text.go or number.go. notation.go says how the values are written.
 package schema
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/url"
@@ -35,21 +36,6 @@ var (
 	errNoObjectFits = errors.New("no JSON object fits it")
 )
 
-// unsupported lists the keywords that constrain a value in a way that this package cannot enforce. A keyword that is
-// neither compiled nor listed here is an annotation and is ignored, as the specification requires.
-var unsupported = []string{
-	"not", "if", "dependencies", "dependentRequired", "dependentSchemas", "patternProperties", "propertyNames",
-	"minProperties", "maxProperties", "unevaluatedProperties", "unevaluatedItems", "additionalItems",
-	"contains", "uniqueItems", "multipleOf", "$dynamicRef", "$recursiveRef",
-}
-
-// UnsupportedError names a keyword that cannot be enforced.
-type UnsupportedError struct{ Keyword, Detail string }
-
-func (e UnsupportedError) Error() string {
-	return fmt.Sprintf("the keyword %q cannot be enforced%s", e.Keyword, e.Detail)
-}
-
 type node = jsontree.Value
 
 // Compiler compiles the schemas of one request within one budget. Its zero value is ready to use.
@@ -57,7 +43,7 @@ type Compiler struct {
 	work int
 	// rulesByKey and patterns cache costly results across the request's schemas.
 	rulesByKey map[string]*g.Rule
-	patterns   map[string]fragment
+	patterns   map[quotedPattern]fragment
 }
 
 // Options say how a schema is read.
@@ -66,6 +52,10 @@ type Options struct {
 	Lenient bool
 	// Object allows only an object at the top.
 	Object bool
+	// InOrder has an object's properties come in the schema's order, if all of them are required.
+	InOrder bool
+	// Notation is how the value is written; nil means JSON.
+	Notation *Notation
 }
 
 // compilation is the state of compiling one schema. It keeps the first error, after which no more rules are made.
@@ -81,16 +71,21 @@ type compilation struct {
 	rules map[string]*g.Rule
 	depth int
 	err   error
+
+	// These say where in the schema the compilation is: how the value and its characters are written, and under which property.
+	notation *Notation
+	quoting  *Quoting
+	property string
 }
 
-// Compile returns a rule that matches the JSON texts of a schema's values.
+// Compile returns a rule that matches the texts of a schema's values.
 func (c *Compiler) Compile(text string, options Options) (*g.Rule, error) {
 	if len(text) > MaxBytes {
 		return nil, fmt.Errorf("it has %d bytes, and may have %d", len(text), MaxBytes)
 	}
 	if c.rulesByKey == nil {
 		c.rulesByKey = map[string]*g.Rule{}
-		c.patterns = map[string]fragment{}
+		c.patterns = map[quotedPattern]fragment{}
 	}
 	root, err := jsontree.Parse(text)
 	if err != nil {
@@ -98,12 +93,11 @@ func (c *Compiler) Compile(text string, options Options) (*g.Rule, error) {
 	}
 	run := &compilation{
 		Compiler: c, Options: options, root: root, hasReferences: strings.Contains(text, "$ref"),
-		ids: map[*node]int{}, rules: map[string]*g.Rule{},
+		ids: map[*node]int{}, rules: map[string]*g.Rule{}, notation: cmp.Or(options.Notation, plainJSON),
 	}
 	schemas := []*node{root}
 	if options.Object {
-		object, _ := jsontree.Parse(`{"type": "object"}`)
-		schemas = append(schemas, object)
+		schemas = append(schemas, objectSchema)
 	}
 	rule := run.value(schemas)
 	compiled := run.grammarOf(rule)
@@ -152,7 +146,7 @@ func (c *compilation) malformed(keyword, must string) {
 // refuse fails for a keyword that cannot be enforced, unless the compilation is lenient.
 func (c *compilation) refuse(keyword, detail string) {
 	if !c.Lenient {
-		c.fail(UnsupportedError{keyword, detail})
+		c.fail(UnsupportedError{Keyword: keyword, Property: c.property, Detail: detail})
 	}
 }
 
@@ -289,7 +283,21 @@ func (c *compilation) value(schemas []*node, decided ...*node) *g.Rule {
 	return c.rules[key]
 }
 
-// keyOf returns a key for a set of nodes that does not depend on their order.
+// valueIn is value for a part of the current value that has its own notation.
+func (c *compilation) valueIn(notation *Notation, schemas []*node) *g.Rule {
+	return c.in(notation, func() *g.Rule { return c.value(schemas) })
+}
+
+// in builds a rule in another notation than the current one.
+func (c *compilation) in(notation *Notation, build func() *g.Rule) *g.Rule {
+	outer := c.notation
+	c.notation = notation
+	rule := build()
+	c.notation = outer
+	return rule
+}
+
+// keyOf returns a key for a set of nodes in the current notation. It does not depend on their order.
 func (c *compilation) keyOf(nodes []*node) string {
 	ids := make([]int, len(nodes))
 	for i, n := range nodes {
@@ -299,26 +307,34 @@ func (c *compilation) keyOf(nodes []*node) string {
 		ids[i] = c.ids[n]
 	}
 	slices.Sort(ids)
-	return fmt.Sprint(ids)
+	return fmt.Sprintf("%p %v", c.notation, ids)
 }
 
-// alternatives branches on the first anyOf or oneOf that is not decided yet. Each branch goes on to the remaining ones.
-func (c *compilation) alternatives(all conjunction, decided []*node) *g.Rule {
+// undecided returns the first anyOf or oneOf list of a conjunction that is not decided yet, or nil.
+func (c *compilation) undecided(all conjunction, decided []*node) (keyword string, list *node) {
 	for _, keyword := range []string{"anyOf", "oneOf"} {
 		for _, list := range c.find(all, keyword, jsontree.Array) {
-			if slices.Contains(decided, list) {
-				continue
+			if !slices.Contains(decided, list) {
+				return keyword, list
 			}
-			mayOverlap := keyword == "oneOf" && !c.Lenient && !mutuallyExclusive(c, all, list.Items)
-			if mayOverlap {
-				c.refuse(keyword, ` where a value could fit two options; use "anyOf"`)
-			}
-			var options []*g.Rule
-			for _, option := range list.Items {
-				options = append(options, c.value(append(slices.Clone(all), option), append(slices.Clone(decided), list)...))
-			}
-			return g.Alt(options...)
 		}
 	}
-	return plainRule(c, all)
+	return "", nil
+}
+
+// alternatives branches on the first undecided list. Each branch goes on to the remaining ones.
+func (c *compilation) alternatives(all conjunction, decided []*node) *g.Rule {
+	keyword, list := c.undecided(all, decided)
+	if list == nil {
+		return plainRule(c, all)
+	}
+	mayOverlap := keyword == "oneOf" && !c.Lenient && !mutuallyExclusive(c, all, list.Items)
+	if mayOverlap {
+		c.refuse(keyword, ` where a value could fit two options; use "anyOf"`)
+	}
+	var options []*g.Rule
+	for _, option := range list.Items {
+		options = append(options, c.value(append(slices.Clone(all), option), append(slices.Clone(decided), list)...))
+	}
+	return g.Alt(options...)
 }

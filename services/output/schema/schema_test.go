@@ -85,6 +85,11 @@ var examples = [][]string{
 		`{"is": "dog", "age": 2}`, "|", `{"is": "cow"}`},
 	{`{"format": "uri", "minLength": 1, "maxLength": 2083}`, `"https://a.io/b?c"`, "|", `"a"`},
 	{`{"format": "email", "maxLength": 254}`, `"a.b@c.org"`, "|", `"a"`},
+	{`{"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "string"}}`, `{"a": "b"}`, "|", `{"a": 1}`},
+	{`{"propertyNames": {"pattern": "^x"}}`, `{"xy": 1}`, "|", `{"y": 1}`},
+	{`{"propertyNames": {"enum": ["a"]}, "properties": {"a": {}, "b": {}}}`, `{"a": 1}`, "|", `{"b": 1}`},
+	{`{"type": "string", "multipleOf": 2, "maxProperties": 1, "if": {}, "not": false}`, `"a"`, "|", `2`},
+	{`{"type": ["integer", "array"], "additionalItems": false, "minProperties": 1}`, `[1]`, "|", `{}`},
 	{`{"format": "date-time", "title": "x", "x-own": {"not": 1}, "uniqueItems": false}`,
 		`"2024-02-29T23:59:59.5+01:00"`, "|", `"2023-02-29T00:00:00Z"`},
 }
@@ -116,6 +121,15 @@ func TestEveryFormatIsValid(t *testing.T) {
 	}
 }
 
+func TestAFormatStandsForAPatternWithALookahead(t *testing.T) {
+	for _, lenient := range []bool{false, true} {
+		m := testkit.Must(compile(`{"type": "string", "format": "email", "pattern": "^(?!\\.).+@.+$"}`, Options{Lenient: lenient})).Matcher()
+		if !m.Fits(`"a@b.org"`) || m.Fits(`"a"`) {
+			t.Errorf("with Lenient %t, the format does not hold", lenient)
+		}
+	}
+}
+
 // randomSchema mixes keywords freely, to reach combinations that the examples miss.
 func randomSchema(t *rapid.T, depth int) string {
 	of := func(options ...string) func() string {
@@ -139,7 +153,7 @@ func randomSchema(t *rapid.T, depth int) string {
 	}
 	if depth > 0 {
 		keywords = append(keywords, keyword{"items", child}, keyword{"prefixItems", children}, keyword{"additionalProperties", child},
-			keyword{"anyOf", children}, keyword{"allOf", children}, keyword{"oneOf", children},
+			keyword{"anyOf", children}, keyword{"allOf", children}, keyword{"oneOf", children}, keyword{"propertyNames", child},
 			keyword{"properties", func() string { return `{"a": ` + child() + `, "b": ` + of(child(), `{"$ref": "#"}`, "false")() + "}" }})
 	}
 	var members []string
@@ -202,7 +216,7 @@ func doubling(levels int) string {
 
 func TestRefusalsSayWhy(t *testing.T) {
 	for text, want := range map[string]string{
-		`{"properties": {"a": {"not": {}}}}`:                   `"not" cannot`,
+		`{"properties": {"a": {"not": {}}}}`:                   `in the property "a", the keyword "not" cannot`,
 		`{"type": "array", "uniqueItems": true}`:               `"uniqueItems"`,
 		`{"type": "integer", "multipleOf": 2}`:                 `"multipleOf"`,
 		`{"oneOf": [{"type": "number"}, {"type": "integer"}]}`: `"oneOf"`,

@@ -8,7 +8,6 @@ import (
 	"regexp/syntax"
 	"slices"
 	"strings"
-	"unicode"
 
 	g "github.com/baton/baton/services/output/grammar"
 	"github.com/baton/baton/services/output/jsontree"
@@ -41,70 +40,40 @@ var formats = map[string]string{
 
 var (
 	hex = g.Alt(digit, g.Bytes('a', 'f'), g.Bytes('A', 'F'))
-	// anyCharacter matches one character of a JSON string. It forbids the \u escape of a surrogate, which is half a character.
-	anyCharacter = g.Alt(characters([]rune{0, unicode.MaxRune}), g.Text(`\/`), g.Seq(g.Text(`\u`),
+	// anyInJSON matches one character of a JSON string. It forbids the \u escape of a surrogate, which is half a character.
+	anyInJSON = g.Alt(doubleQuote.characters(allCharacters), g.Text(`\/`), g.Seq(g.Text(`\u`),
 		g.Alt(g.Seq(g.Alt(digit, g.Bytes('a', 'c'), g.Bytes('A', 'C'), g.Bytes('e', 'f'), g.Bytes('E', 'F')), hex),
 			g.Seq(g.Alt(g.Text("d"), g.Text("D")), g.Bytes('0', '7'))), hex, hex))
-	anyText = g.Repeat(anyCharacter, 0, g.Unbounded)
 )
 
-func quoted(content *g.Rule) *g.Rule { return g.Seq(g.Text(`"`), content, g.Text(`"`)) }
-
-// characters matches one character from some ranges, escaped as a JSON string requires. ranges holds pairs of first and last.
-func characters(ranges []rune) *g.Rule {
-	var options []*g.Rule
-	var escapes []string
-	for pair := range slices.Chunk(ranges, 2) {
-		first := pair[0]
-		for r := first; r <= min(pair[1], '\\'); r++ {
-			if r < ' ' || r == '"' || r == '\\' {
-				options = append(options, g.Runes(first, r-1))
-				escapes = append(escapes, escaped(string(r)))
-				first = r + 1
-			}
-		}
-		options = append(options, g.Runes(first, pair[1]))
+// anyCharacter matches one character in the current quoting.
+func anyCharacter(c *compilation) *g.Rule {
+	if c.quoting == doubleQuote {
+		return anyInJSON
 	}
-	return g.Alt(append(options, g.Texts(escapes...))...)
-}
-
-func escaped(text string) string {
-	withQuotes := jsontree.Quote(text)
-	return withQuotes[1 : len(withQuotes)-1]
+	return compileClass(c, allCharacters).rule
 }
 
 func stringRule(c *compilation, all conjunction) *g.Rule {
+	options := make([]*g.Rule, len(c.notation.Strings))
+	for i, quoting := range c.notation.Strings {
+		c.quoting = quoting
+		options[i] = quoting.enclose(contentRule(c, all))
+	}
+	return g.Alt(options...)
+}
+
+// contentRule matches what is between a string's quotes.
+func contentRule(c *compilation, all conjunction) *g.Rule {
 	least, most := lengthBounds(c, all, "minLength", "maxLength")
-	free := quoted(g.Repeat(anyCharacter, least, most))
-	// A pattern takes precedence over a format, since the specification does not require a format to be enforced.
-	keyword := "pattern"
-	values := c.find(all, keyword, jsontree.String)
-	if len(values) == 0 {
-		keyword = "format"
-		values = c.find(all, keyword, jsontree.String)
+	keyword, p, found := patternOf(c, all)
+	if !found {
+		return g.Repeat(anyCharacter(c), least, most)
 	}
-	if len(values) == 0 {
-		return free
-	}
-	source := values[0].Text
-	if slices.ContainsFunc(values, func(v *node) bool { return v.Text != source }) {
-		c.refuse(keyword, " twice on one string")
-	}
-	if keyword == "format" {
-		if formats[source] == "" {
-			c.refuse(keyword, fmt.Sprintf(" as %.40q; use one of: %s", source, strings.Join(slices.Sorted(maps.Keys(formats)), ", ")))
-			return free
-		}
-		source = "^(?:" + formats[source] + ")$"
-	}
-	p, err := compilePattern(c, source)
 	if most == g.Unbounded {
 		most = infiniteLength
 	}
 	switch {
-	case err != nil:
-		c.refuse(keyword, ": "+err.Error())
-		return free
 	case p.least >= least && p.most <= most:
 		// The pattern keeps within the lengths by itself.
 	case p.unit != nil:
@@ -112,7 +81,45 @@ func stringRule(c *compilation, all conjunction) *g.Rule {
 	default:
 		c.refuse(keyword, ` beside a "minLength" or "maxLength" that it can break; put the lengths in a pattern`)
 	}
-	return quoted(p.rule)
+	return p.rule
+}
+
+// patternOf compiles a string's "pattern", or else its "format", and says which of the two that was.
+//
+// A pattern takes precedence, since the specification does not require a format to be enforced. But schema generators
+// spell a format out as a pattern too, often with a lookahead. If such a pattern cannot be compiled, the format stands for it.
+func patternOf(c *compilation, all conjunction) (keyword string, p fragment, found bool) {
+	pattern, hasPattern := onlyText(c, all, "pattern")
+	var patternErr error
+	if hasPattern {
+		p, patternErr = compilePattern(c, pattern)
+		if patternErr == nil {
+			return "pattern", p, true
+		}
+	}
+	format, hasFormat := onlyText(c, all, "format")
+	switch {
+	case formats[format] != "":
+		p, err := compilePattern(c, "^(?:"+formats[format]+")$")
+		return "format", p, err == nil
+	case hasPattern:
+		c.refuse("pattern", ": "+patternErr.Error())
+	case hasFormat:
+		c.refuse("format", fmt.Sprintf(" as %.40q; use one of: %s", format, strings.Join(slices.Sorted(maps.Keys(formats)), ", ")))
+	}
+	return "", fragment{}, false
+}
+
+// onlyText returns the value of a keyword that one string can have only once.
+func onlyText(c *compilation, all conjunction, keyword string) (text string, found bool) {
+	values := c.find(all, keyword, jsontree.String)
+	if len(values) == 0 {
+		return "", false
+	}
+	if slices.ContainsFunc(values, func(v *node) bool { return v.Text != values[0].Text }) {
+		c.refuse(keyword, " twice on one string")
+	}
+	return values[0].Text, true
 }
 
 var (
@@ -120,12 +127,18 @@ var (
 	beyondASCII = regexp.MustCompile(`[^\x00-\x7f]|\\x\{`)
 )
 
+type quotedPattern struct {
+	source  string
+	quoting *Quoting
+}
+
 func compilePattern(c *compilation, source string) (fragment, error) {
 	const longest = 4096
 	if len(source) > longest {
 		return fragment{}, fmt.Errorf("it has more than %d bytes", longest)
 	}
-	if known, ok := c.patterns[source]; ok {
+	key := quotedPattern{source, c.quoting}
+	if known, ok := c.patterns[key]; ok {
 		return known, nil
 	}
 	respelled := fromECMAScript(source)
@@ -143,7 +156,7 @@ func compilePattern(c *compilation, source string) (fragment, error) {
 	}
 	f, err := compileRegexp(c, expression, true, true)
 	if err == nil {
-		c.patterns[source] = f
+		c.patterns[key] = f
 	}
 	return f, err
 }

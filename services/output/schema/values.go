@@ -14,7 +14,7 @@ var allTypes = []jsontree.Kind{jsontree.Object, jsontree.Array, jsontree.String,
 
 // typeKeywords lists, for each type, the keywords that constrain only values of that type.
 var typeKeywords = map[jsontree.Kind][]string{
-	jsontree.Object: {"properties", "required", "additionalProperties"},
+	jsontree.Object: {"properties", "required", "additionalProperties", "propertyNames"},
 	jsontree.Array:  {"items", "prefixItems", "minItems", "maxItems"},
 	jsontree.String: {"pattern", "format", "minLength", "maxLength"},
 	jsontree.Number: {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"},
@@ -22,46 +22,45 @@ var typeKeywords = map[jsontree.Kind][]string{
 
 // plainRule compiles a conjunction in which every anyOf and oneOf is decided.
 func plainRule(c *compilation, all conjunction) *g.Rule {
-	for _, s := range all {
-		for _, keyword := range unsupported {
-			if value := s.Get(keyword); value != nil && (keyword != "uniqueItems" || value.Text != "false") {
-				c.refuse(keyword, "")
-			}
-		}
-	}
 	types := allowedTypes(c, all)
+	refuseUnsupported(c, all, types)
 	values, listed := listedValues(c, all)
 	if listed {
 		return enumRule(c, all, types, values)
 	}
-	// Without "type" any type is valid, but keywords such as "properties" show which types the author meant.
+	return typesRule(c, all, meantTypes(all, types))
+}
+
+// meantTypes narrows the allowed types. Without "type" any is valid, but keywords such as "properties" show which the author meant.
+func meantTypes(all conjunction, types []jsontree.Kind) []jsontree.Kind {
 	meant := slices.DeleteFunc(slices.Clone(types), func(t jsontree.Kind) bool { return all.keywordFor(t) == "" })
 	if len(types) == len(allTypes) && len(meant) > 0 {
-		types = meant
+		return meant
 	}
-	return typesRule(c, all, types)
+	return types
 }
 
 func typesRule(c *compilation, all conjunction, types []jsontree.Kind) *g.Rule {
+	n := c.notation
 	var options []*g.Rule
 	for _, t := range types {
 		switch t {
 		case jsontree.Object:
-			options = append(options, objectRule(c, all))
+			options = append(options, n.enclose(objectRule(c, all)))
 		case jsontree.Array:
-			options = append(options, arrayRule(c, all))
+			options = append(options, n.enclose(arrayRule(c, all)))
 		case jsontree.String:
 			options = append(options, stringRule(c, all))
 		case jsontree.Number:
-			options = append(options, numberRule(c, all, fractionDigits))
+			options = append(options, n.enclose(numberRule(c, all, fractionDigits)))
 		case integer:
 			if !slices.Contains(types, jsontree.Number) {
-				options = append(options, numberRule(c, all, 0))
+				options = append(options, n.enclose(numberRule(c, all, 0)))
 			}
 		case jsontree.Boolean:
-			options = append(options, g.Text("true"), g.Text("false"))
+			options = append(options, n.enclose(n.scalars("true", "false")))
 		case jsontree.Null:
-			options = append(options, g.Text("null"))
+			options = append(options, n.enclose(n.scalars("null")))
 		}
 	}
 	return g.Alt(options...)
@@ -137,7 +136,7 @@ func canonicalText(value *node) string {
 // A scalar is tested by matching it against the rule for its type.
 func enumRule(c *compilation, all conjunction, types []jsontree.Kind, values []*node) *g.Rule {
 	checks := map[jsontree.Kind]*g.Matcher{}
-	var texts []string
+	var fitting []*node
 	for _, value := range values {
 		keyword := all.keywordFor(value.Kind)
 		composite := value.Is(jsontree.Object) || value.Is(jsontree.Array)
@@ -153,7 +152,7 @@ func enumRule(c *compilation, all conjunction, types []jsontree.Kind, values []*
 		default:
 			m, made := checks[value.Kind]
 			if !made {
-				compiled := c.grammarOf(typesRule(c, all, []jsontree.Kind{value.Kind}))
+				compiled := c.grammarOf(c.in(plainJSON, func() *g.Rule { return typesRule(c, all, []jsontree.Kind{value.Kind}) }))
 				if compiled != nil {
 					m = compiled.Matcher()
 				}
@@ -166,7 +165,7 @@ func enumRule(c *compilation, all conjunction, types []jsontree.Kind, values []*
 			break
 		}
 		if fits {
-			texts = append(texts, value.String())
+			fitting = append(fitting, value)
 		}
 	}
 	for _, m := range checks {
@@ -178,7 +177,7 @@ func enumRule(c *compilation, all conjunction, types []jsontree.Kind, values []*
 			c.charge(maxWork)
 		}
 	}
-	return g.Texts(texts...)
+	return c.notation.constants(c, fitting...)
 }
 
 // tightestCount combines a keyword's values with pick, which is min or max. It returns absent if there are none.

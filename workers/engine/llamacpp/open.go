@@ -314,6 +314,7 @@ func (l *loader) configure(e *Engine, c Config, a allocation) {
 	e.info.Capacity.ContextTokens = int32(min(a.cells, size.context))
 	e.info.AttendsWholeCache = !attention.perSequence
 	e.info.RandomWeights = l.file.HasRandomWeights()
+	e.info.SamplingDefaults = samplingDefaults(l.model.handle)
 
 	// Only the CPU's flash attention kernel for f16 is tiled. Recurrent layers would run the padding as a separate batch.
 	usesTiledKernel := a.gpuLayers < size.layers && !a.quantized && attention.flash

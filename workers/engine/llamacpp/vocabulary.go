@@ -72,7 +72,10 @@ func newVocabulary(model llama.Model) *vocabulary {
 		return llama.VocabGetText(handle, token)
 	}
 	bos := llama.VocabBOS(handle)
-	v.format = engine.ChatFormat{Template: llama.ModelChatTemplate(model, ""), BOS: text(bos), EOS: text(llama.VocabEOS(handle))}
+	v.format = engine.ChatFormat{
+		Template: llama.ModelChatTemplate(model, ""), ToolTemplate: llama.ModelChatTemplate(model, "tool_use"),
+		BOS: text(bos), EOS: text(llama.VocabEOS(handle)),
+	}
 	if llama.VocabGetAddBOS(handle) && v.format.BOS != "" {
 		v.bos = []int32{int32(bos)}
 	}

@@ -6,14 +6,12 @@ import (
 	"strings"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/services/output/jsontree"
 )
 
 // conversation is a template's input. Its methods rewrite it for templates that lack a feature.
 type conversation struct {
-	messages []*batonv1.ChatMessage
-	// tools is empty if the model may not call any.
+	messages  history
 	tools     []*batonv1.Tool
 	variables *jsontree.Value
 	// noGenerationPrompt leaves out the opening of the assistant's next turn.
@@ -23,10 +21,7 @@ type conversation struct {
 // newConversation takes a request's messages and tools, and modifies the messages to be as templates expect them.
 // reasoning is nil if the model does not reason.
 func newConversation(request *batonv1.ChatRequest, reasoning *batonv1.ReasoningForm) conversation {
-	c := conversation{messages: request.GetMessages()}
-	if request.GetToolChoice() != formats.None {
-		c.tools = request.GetTools()
-	}
+	c := conversation{messages: request.GetMessages(), tools: request.GetTools()}
 	toolOfCall := map[string]string{}
 	for _, m := range c.messages {
 		for _, call := range m.GetToolCalls() {
@@ -52,46 +47,26 @@ func extractReasoning(m *batonv1.ChatMessage, format *batonv1.ReasoningForm) {
 		return
 	}
 	reasoning, content, found := strings.Cut(m.GetContent(), format.GetClose())
-	if !found {
+	if !found || endsAnyMessage(format) {
 		return
 	}
 	m.Reasoning = strings.TrimSpace(strings.TrimPrefix(strings.TrimSpace(reasoning), format.GetOpen()))
 	m.Content = strings.TrimLeft(content, "\n")
 }
 
-// inlineSystem moves each system message to the start of the next user turn, for a template without a system role.
-func (c *conversation) inlineSystem() {
-	var messages []*batonv1.ChatMessage
-	var pending []string
-	for _, m := range c.messages {
-		switch m.GetRole() {
-		case "system":
-			pending = append(pending, m.GetContent())
-			continue
-		case "user":
-			m.Content = joinNonEmpty("\n\n", append(pending, m.GetContent())...)
-			pending = nil
-		}
-		messages = append(messages, m)
-	}
-	if pending != nil {
-		messages = append(messages, &batonv1.ChatMessage{Role: "user", Content: joinNonEmpty("\n\n", pending...)})
-	}
-	c.messages = messages
+func usesTools(h history) bool {
+	return slices.ContainsFunc(h, func(m *batonv1.ChatMessage) bool { return m.GetRole() == "tool" || len(m.GetToolCalls()) > 0 })
 }
 
 // inlineTools rewrites the conversation for the format genericCalls, so that the template sees no tools. The tool
 // definitions become text in the system turn, calls become text in assistant turns, and results become user turns.
-func (c *conversation) inlineTools() {
-	var messages []*batonv1.ChatMessage
+func (c *conversation) inlineTools(callsForbidden bool) {
+	var messages history
 	for rest := c.messages; len(rest) > 0; {
 		// Consecutive results become a single turn, because many templates require the roles to alternate.
-		results := 0
-		for results < len(rest) && rest[results].GetRole() == "tool" {
-			results++
-		}
+		results := countRole(rest, "tool")
 		if results > 0 {
-			messages = append(messages, &batonv1.ChatMessage{Role: "user", Content: resultsAsText(rest[:results])})
+			messages = append(messages, userMessage(resultsAsText(rest[:results])))
 			rest = rest[results:]
 			continue
 		}
@@ -106,14 +81,24 @@ func (c *conversation) inlineTools() {
 		m.ToolCalls = nil
 		messages = append(messages, m)
 	}
-	if len(c.tools) > 0 {
-		if len(messages) == 0 || messages[0].GetRole() != "system" {
-			messages = slices.Insert(messages, 0, &batonv1.ChatMessage{Role: "system"})
-		}
-		messages[0].Content = joinNonEmpty("\n\n", messages[0].GetContent(), genericInstructions(c.tools))
-	}
 	c.messages = messages
+	if len(c.tools) == 0 {
+		return
+	}
+	c.addInstructions(toolInstructions(c.tools, genericExample))
 	c.tools = nil
+	// This comes at the prompt's end, so that all before it is still cached.
+	if last := c.messages[len(c.messages)-1]; callsForbidden && last.GetRole() == "user" {
+		last.Content = joinNonEmpty("\n\n", last.GetContent(), noCallNow)
+	}
+}
+
+// addInstructions adds a text to the system turn.
+func (c *conversation) addInstructions(text string) {
+	if roleAt(c.messages, 0) != "system" {
+		c.messages = slices.Insert(c.messages, 0, &batonv1.ChatMessage{Role: "system"})
+	}
+	c.messages[0].Content = joinNonEmpty("\n\n", c.messages[0].GetContent(), text)
 }
 
 func joinNonEmpty(separator string, texts ...string) string {

@@ -3,15 +3,14 @@ package chat
 import (
 	"context"
 	"encoding/json"
-	"regexp"
 	"slices"
-	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
@@ -20,8 +19,7 @@ import (
 type External struct {
 	batonv1.UnimplementedTokenizerServiceServer
 	server *engineclient.Server
-	// supportsSystem is set if the server's template renders system messages.
-	supportsSystem bool
+	fitter fitter
 	// structuralTags are the tags that the server's template puts around turns and reasoning.
 	structuralTags []string
 	// reasoning is nil if the model does not reason. Otherwise openToken and closeToken are the ids of its two markers.
@@ -29,42 +27,41 @@ type External struct {
 	openToken, closeToken int32
 }
 
-// tagPattern matches text that looks like a special token, such as <|im_end|> or [INST].
-var tagPattern = regexp.MustCompile(`<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
-
 // NewExternal probes the server's chat template. If the model has none, the service still tokenizes plain prompts.
 func NewExternal(ctx context.Context, server *engineclient.Server) (*External, error) {
 	r := &External{server: server}
-	if err := r.detectTags(ctx); err != nil {
+	if err := r.probeTemplate(ctx); err != nil {
 		return nil, err
 	}
 	return r, r.detectReasoning(ctx)
 }
 
-// detectTags has the server render probe conversations, and finds the template's tags and its system role in the results.
-func (r *External) detectTags(ctx context.Context) error {
-	probeSystem := &batonv1.ChatMessage{Role: "system", Content: probeDescription}
-	for _, probe := range [][]*batonv1.ChatMessage{{probeSystem, probeUser}, {probeUser, probeAssistant, probeUser}} {
-		tokens, err := r.server.TokenizeChat(ctx, probe, nil)
+// probeTemplate has the server render probe conversations, and finds the template's tags and the repairs that it needs.
+func (r *External) probeTemplate(ctx context.Context) (failure error) {
+	r.fitter = newFitter(false, func(h history, texts []string) bool {
+		if failure != nil {
+			return false
+		}
+		tokens, err := r.server.TokenizeChat(ctx, h, nil)
 		if status.Code(err) == codes.InvalidArgument {
-			continue // The template refuses this conversation, or there is no template.
+			return false // The template refuses this conversation, or there is no template.
 		}
-		if err != nil {
-			return err
+		var text string
+		if err == nil {
+			text, err = r.server.Detokenize(ctx, tokens)
 		}
-		text, err := r.server.Detokenize(ctx, tokens)
-		if err != nil {
-			return err
-		}
-		r.supportsSystem = r.supportsSystem || strings.Contains(text, probeDescription)
+		failure = err
 		r.structuralTags = append(r.structuralTags, tagPattern.FindAllString(text, -1)...)
-	}
-	return nil
+		return containsAll(text, texts)
+	})
+	slices.Sort(r.structuralTags)
+	r.structuralTags = slices.Compact(r.structuralTags)
+	return failure
 }
 
 // detectReasoning assumes that the model reasons if both markers of a known format are single tokens in its vocabulary.
 func (r *External) detectReasoning(ctx context.Context) error {
-	for _, format := range reasoningFormats {
+	for _, format := range pairedReasoning {
 		tokens, err := r.server.Tokenize(ctx, format.GetOpen()+format.GetClose(), false)
 		if err != nil {
 			return err
@@ -91,18 +88,20 @@ func (r *External) Tokenize(ctx context.Context, request *batonv1.TokenizeReques
 		// Breakpoints have no effect on an external engine. This empty one only lets the gateway warn the client of that.
 		prompt.Marks = []*batonv1.CacheMark{{}}
 	}
-	variables, err := templateVariables(chat)
+	variables, err := templateVariables(chat, reasoningSwitches[0], true)
 	if err != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "chat_template_kwargs cannot be read: %.500v", err)
 	}
 	input := newConversation(chat, r.reasoning)
+	// The server is not asked to forbid calls, so the model must not see the tools.
+	if chat.GetToolChoice() == formats.None {
+		input.tools = nil
+	}
 	if len(input.tools) > 0 {
 		prompt.Form.Calls = allowedCalls(genericCalls, chat)
 	}
-	input.inlineTools()
-	if !r.supportsSystem {
-		input.inlineSystem()
-	}
+	input.inlineTools(false)
+	input.messages = r.fitter.fit(input.messages)
 	for _, m := range input.messages {
 		m.Content = r.escape(m.GetContent())
 		m.Name = r.escape(m.GetName())

@@ -20,19 +20,24 @@ var genericCalls = &batonv1.CallForm{
 	AfterText: true,
 }
 
-// afterResults follows tool results. Without it, a model that was not trained on tool use makes the same call again.
-const afterResults = "Do not repeat a call. If you have what you need, tell me the answer in plain words."
+// noCallNow ends the prompt if tool_choice is "none". Without it, or if it mentions calls, a small model tries to call all the same.
+const noCallNow = "Tell me the answer in plain words."
 
-// genericInstructions returns the text that describes the tools and genericCalls to the model.
-func genericInstructions(tools []*batonv1.Tool) string {
+// These are the placeholders in the call that shows a model its format.
+const exampleName, exampleKey, exampleValue = "function_name", "argument_name", "value"
+
+var genericExample = callsInGenericFormat(&batonv1.ToolCall{Name: exampleName, Arguments: `{"` + exampleKey + `": "` + exampleValue + `"}`})
+
+// toolInstructions returns the text that describes the tools to the model, with an example of a call.
+func toolInstructions(tools []*batonv1.Tool, example string) string {
 	lines := []string{"You can call these functions:", "<tools>"}
 	for _, tool := range tools {
 		lines = append(lines, toolJSON(tool))
 	}
 	lines = append(lines,
 		"</tools>",
-		"If none is needed, answer in plain text. To call functions, list the calls in this form:",
-		callsInGenericFormat(&batonv1.ToolCall{Name: "function_name", Arguments: `{"argument_name": "value"}`}),
+		"If none is needed, answer in plain text. Do not repeat a call. To call functions, list the calls in this form:",
+		example,
 	)
 	return strings.Join(lines, "\n")
 }
@@ -63,5 +68,5 @@ func resultsAsText(results []*batonv1.ChatMessage) string {
 		name := cmp.Or(result.GetName(), "the function")
 		texts = append(texts, "The call to "+name+" has been made, and returned:\n"+result.GetContent()+"\n")
 	}
-	return strings.Join(append(texts, afterResults), "\n")
+	return strings.Join(texts, "\n")
 }

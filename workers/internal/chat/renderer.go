@@ -1,6 +1,10 @@
 package chat
 
 import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -17,12 +21,17 @@ import (
 // renderer turns chat requests into prompts, with a template and the features that were detected in it.
 type renderer struct {
 	template *template
-	// supportsSystem is set if the template renders system messages.
-	supportsSystem bool
-	// reasoning is nil if the model does not reason.
-	reasoning *batonv1.ReasoningForm
+	fitter   fitter
+	// reasoning is nil if the model does not reason. reasoningSwitch is the template's variable that turns it on or off, if any.
+	reasoning       *batonv1.ReasoningForm
+	reasoningSwitch string
+	markers         []string
 	// calls is nil if the template has no tool-call format that Baton can enforce.
 	calls *batonv1.CallForm
+	// exampleCall is set if the template writes calls but not the tools' definitions, so that the prompt has to show both.
+	exampleCall string
+	// callsNeedTools is set if the template renders earlier calls only in a chat that has tools.
+	callsNeedTools bool
 }
 
 func newRenderer(vocabulary engine.Vocabulary, source string) (*renderer, error) {
@@ -30,54 +39,115 @@ func newRenderer(vocabulary engine.Vocabulary, source string) (*renderer, error)
 	if err != nil {
 		return nil, err
 	}
-	var endTokens []string
+	t := &template{compiled: compiled, format: vocabulary.ChatFormat(), escaper: newEscaper(vocabulary.Specials(), source)}
+	p := &prober{template: t}
 	for _, special := range vocabulary.Specials() {
 		if vocabulary.IsEnd(special.ID) && special.Text != "" {
-			endTokens = append(endTokens, special.Text)
+			p.endTokens = append(p.endTokens, special.Text)
 		}
 	}
-	t := &template{compiled: compiled, format: vocabulary.ChatFormat(), escaper: newEscaper(vocabulary.Specials(), source)}
-	reasoning := detectReasoning(source)
-	return &renderer{
-		template:       t,
-		supportsSystem: detectSystemRole(t),
-		reasoning:      reasoning,
-		calls:          detectCalls(t, reasoning, endTokens),
-	}, nil
+	p.detectReasoningKey()
+	p.reasoning = p.detectReasoning(source)
+	p.markers = p.detectMarkers()
+	r := &renderer{template: t, reasoning: p.reasoning, reasoningSwitch: p.detectReasoningSwitch(), markers: p.markers, calls: p.detectCalls()}
+	if r.calls != nil && !strings.Contains(p.render(), probeDescription) {
+		placeholders := strings.NewReplacer(firstTool, exampleName, probeKey, exampleKey, probeValue, exampleValue)
+		r.exampleCall = placeholders.Replace(strings.TrimSpace(p.generated(probeCalls(probeArguments))))
+	}
+
+	rendersWhole := func(c conversation, texts []string) bool {
+		text, err := t.render(c)
+		return err == nil && containsAll(text, texts)
+	}
+	oneCall, texts := probeHistory("uct")
+	r.callsNeedTools = !rendersWhole(conversation{messages: oneCall}, texts)
+	r.fitter = newFitter(r.calls != nil, func(h history, texts []string) bool {
+		withTools := r.calls == nil || rendersWhole(conversation{messages: h, tools: probeTools}, texts)
+		return withTools && (r.callsNeedTools && usesTools(h) || rendersWhole(conversation{messages: h}, texts))
+	})
+	return r, nil
 }
 
-// prompt renders a request. It returns the prompt as the parts that Vocabulary.Tokenize takes, and the output format.
-// It modifies the request.
-func (r *renderer) prompt(request *batonv1.ChatRequest) ([]string, *batonv1.AnswerForm, error) {
+// rendering is a chat's prompt.
+type rendering struct {
+	// parts is what Vocabulary.Tokenize takes.
+	parts    []string
+	format   *batonv1.AnswerForm
+	warnings []string
+}
+
+// prompt renders a request, with an output format of at most the given version. It modifies the request.
+func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (rendering, error) {
 	input := newConversation(request, r.reasoning)
-	var err error
-	input.variables, err = templateVariables(request)
-	if err != nil {
-		return nil, nil, err
+	words := firstWords(input.messages)
+	// These two stand in the messages for a place in the prompt. They are random, so that no client's text can pass for them.
+	continueHere, exampleHere := rand.Text(), rand.Text()
+	if request.GetContinueFinalMessage() {
+		input.messages[len(input.messages)-1].Content += continueHere
+		input.noGenerationPrompt = true
 	}
-	calls := r.callFormatFor(request)
-	format := new(batonv1.AnswerForm)
+
+	calls := r.callFormatFor(request, version)
+	result := rendering{format: new(batonv1.AnswerForm)}
 	if len(input.tools) > 0 {
-		format.Calls = allowedCalls(calls, request)
+		result.format.Calls = allowedCalls(calls, request)
 	}
-	if calls == genericCalls {
-		input.inlineTools()
+	switch {
+	case calls == genericCalls:
+		input.inlineTools(request.GetToolChoice() == formats.None)
+	case r.exampleCall != "" && len(input.tools) > 0:
+		input.addInstructions(toolInstructions(input.tools, exampleHere))
 	}
-	if !r.supportsSystem {
-		input.inlineSystem()
-	}
-	rendered, err := r.template.render(input)
+	input.messages = r.fitter.fit(input.messages)
+
+	text, err := r.render(input, request, &result)
 	if err != nil {
-		return nil, nil, err
+		return rendering{}, err
 	}
-	format.Reasoning = r.reasoningAfter(rendered)
-	parts, err := r.template.escaper.split(rendered)
-	return parts, format, err
+	text = strings.Replace(text, exampleHere, r.exampleCall, 1)
+	if request.GetContinueFinalMessage() {
+		var found bool
+		text, _, found = strings.Cut(text, continueHere)
+		if !found {
+			return rendering{}, errors.New("it leaves out the final message, which is to be continued")
+		}
+	} else {
+		result.format.Reasoning = r.reasoningAfter(text)
+	}
+	r.setMarkers(result.format, version)
+	if i := firstMissing(removeSentinels(text), words); i >= 0 {
+		result.warnings = append(result.warnings, fmt.Sprintf("the model's chat template leaves messages[%d] out of the prompt", i))
+	}
+	result.parts, err = r.template.escaper.split(text)
+	return result, err
+}
+
+// render renders a conversation with a request's variables. Templates differ in the values of reasoning_effort
+// that they know, so one that the template refuses is left out, with a warning.
+func (r *renderer) render(input conversation, request *batonv1.ChatRequest, result *rendering) (text string, err error) {
+	input.variables, err = templateVariables(request, r.reasoningSwitch, true)
+	if err != nil {
+		return "", err
+	}
+	text, err = r.template.render(input)
+	if err == nil || request.GetReasoningEffort() == "" {
+		return text, err
+	}
+	result.warnings = append(result.warnings,
+		fmt.Sprintf("the model's chat template does not know the reasoning_effort %.40q", request.GetReasoningEffort()))
+	input.variables, err = templateVariables(request, r.reasoningSwitch, false)
+	if err != nil {
+		return "", err
+	}
+	return r.template.render(input)
 }
 
 // callFormatFor returns the template's own tool-call format if the request can use it, and otherwise genericCalls.
-func (r *renderer) callFormatFor(request *batonv1.ChatRequest) *batonv1.CallForm {
-	if r.calls == nil {
+func (r *renderer) callFormatFor(request *batonv1.ChatRequest, version int32) *batonv1.CallForm {
+	if r.calls == nil || r.callsNeedTools && len(request.GetTools()) == 0 {
+		return genericCalls
+	}
+	if formats.VersionOf(&batonv1.AnswerForm{Calls: r.calls, Markers: r.markers}) > version {
 		return genericCalls
 	}
 	// A call in bare JSON, without a tag, could not be told from JSON output, and could not be found after reasoning.
@@ -92,7 +162,7 @@ func (r *renderer) callFormatFor(request *batonv1.ChatRequest) *batonv1.CallForm
 func (r *renderer) reasoningAfter(rendered string) *batonv1.ReasoningForm {
 	prompt := strings.TrimSpace(rendered)
 	// A template turns reasoning off by ending the prompt with the closing marker.
-	if r.reasoning == nil || strings.HasSuffix(prompt, r.reasoning.GetClose()) {
+	if r.reasoning == nil || strings.HasSuffix(prompt, r.reasoning.GetClose()) && !endsAnyMessage(r.reasoning) {
 		return nil
 	}
 	reasoning := proto.CloneOf(r.reasoning)
@@ -100,20 +170,33 @@ func (r *renderer) reasoningAfter(rendered string) *batonv1.ReasoningForm {
 	return reasoning
 }
 
+// setMarkers adds the markers of content to a format. Version 1 has none, and there gpt-oss's are part of the end of its reasoning.
+func (r *renderer) setMarkers(format *batonv1.AnswerForm, version int32) {
+	switch {
+	case version > 1:
+		format.Markers = r.markers
+	case proto.Equal(format.GetReasoning(), harmony):
+		format.Reasoning.Close += "<|start|>assistant<|channel|>final<|message|>"
+	}
+}
+
 func wantsJSON(request *batonv1.ChatRequest) bool {
 	return formats.IsJSON(request.GetParameters().GetResponseFormat())
 }
 
-// templateVariables returns the request's chat_template_kwargs and its reasoning_effort as one JSON object.
-func templateVariables(request *batonv1.ChatRequest) (*jsontree.Value, error) {
-	variables := &structpb.Struct{Fields: request.GetChatTemplateKwargs().GetFields()}
-	if effort := request.GetReasoningEffort(); effort != "" {
-		if variables.Fields == nil {
-			variables.Fields = map[string]*structpb.Value{}
-		}
-		variables.Fields["reasoning_effort"] = structpb.NewStringValue(effort)
+// templateVariables returns the request's chat_template_kwargs as one JSON object. Its reasoning_effort sets the variable
+// reasoningSwitch, unless that is empty or the client has set it, and with withEffort it is a variable too.
+func templateVariables(request *batonv1.ChatRequest, reasoningSwitch string, withEffort bool) (*jsontree.Value, error) {
+	variables := map[string]*structpb.Value{}
+	effort := request.GetReasoningEffort()
+	if effort != "" && reasoningSwitch != "" {
+		variables[reasoningSwitch] = structpb.NewBoolValue(effort != "none")
 	}
-	text, err := protojson.Marshal(variables)
+	maps.Copy(variables, request.GetChatTemplateKwargs().GetFields())
+	if effort != "" && withEffort {
+		variables["reasoning_effort"] = structpb.NewStringValue(effort)
+	}
+	text, err := protojson.Marshal(&structpb.Struct{Fields: variables})
 	if err != nil {
 		return nil, err
 	}
@@ -129,10 +212,15 @@ func allowedCalls(calls *batonv1.CallForm, request *batonv1.ChatRequest) *batonv
 	if request.ParallelToolCalls != nil && !request.GetParallelToolCalls() {
 		format.Between = ""
 	}
+	format.Headers = nil
 	allowed := request.GetAllowedTools()
 	for _, tool := range request.GetTools() {
-		if len(allowed) == 0 || slices.Contains(allowed, tool.GetName()) {
-			format.Tools = append(format.Tools, &batonv1.Tool{Name: tool.GetName(), Parameters: tool.GetParameters(), Strict: tool.GetStrict()})
+		if request.GetToolChoice() == formats.None || len(allowed) > 0 && !slices.Contains(allowed, tool.GetName()) {
+			continue
+		}
+		format.Tools = append(format.Tools, &batonv1.Tool{Name: tool.GetName(), Parameters: tool.GetParameters(), Strict: tool.GetStrict()})
+		for _, header := range calls.GetHeaders() {
+			format.Headers = append(format.Headers, strings.Replace(header, firstTool, tool.GetName(), 1))
 		}
 	}
 	return format

@@ -11,6 +11,7 @@ import (
 	"pgregory.net/rapid"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
 )
@@ -32,9 +33,9 @@ func render(t *testing.T, source, request string) (string, *batonv1.AnswerForm) 
 	t.Helper()
 	parsed := new(batonv1.ChatRequest)
 	testkit.Check(t, protojson.Unmarshal([]byte(request), parsed))
-	parts, format, err := testkit.Must(newRenderer(specials{}, source)).prompt(parsed)
+	prompt, err := testkit.Must(newRenderer(specials{}, source)).prompt(parsed, formats.Version)
 	testkit.Check(t, err)
-	return strings.Join(parts, "✂"), format
+	return strings.Join(prompt.parts, "✂"), prompt.format
 }
 
 // withCalls returns a template that writes an assistant's tool calls with the given Jinja fragment.
@@ -62,7 +63,7 @@ func TestTheToolCallFormatIsDetectedFromTheTemplate(t *testing.T) {
 		`{{ raise_exception("one call") if m.tool_calls | length > 1 }}{{ m.tool_calls[0].function | tojson }}`: {
 			Trigger: `{"name": "`, Middle: `", "arguments": `, Close: "}",
 		},
-		// These fall back to the generic format: one's arguments are not JSON, and the other writes no calls.
+		// These fall back to the generic format: one's values have no end, and the other writes no calls.
 		each(`<f={{ c.function.name }}>{% for k, v in c.function.arguments | items %}<p={{ k }}>{{ v }}{% endfor %}`): genericCalls,
 		"": genericCalls,
 	} {
@@ -89,10 +90,11 @@ func TestATemplateWithoutToolsOrSystemGetsThemAsText(t *testing.T) {
 	got, _ := render(t, strict, toolChat)
 	testkit.WantText(t, got, "(user You can call", `"name": "add"`,
 		"\n\nQ)(assistant <tool_call>"+`[{"name": "add", "arguments": {"z": 1, "a": "<"}}, {"name"`,
-		"(user The call to add has been made, and returned:\nR1\n\nThe call", "R2\n\n"+afterResults+")")
-	got, format := render(t, strict, `{"tool_choice": "none",`+toolChat[1:])
-	if strings.Contains(got, "<tool_call>") || format.GetCalls() != nil {
-		t.Errorf("with no call allowed: %v after %s", format, got)
+		"(user The call to add has been made, and returned:\nR1\n\nThe call", "R2\n)")
+	forbidding, format := render(t, strict, `{"tool_choice": "none",`+toolChat[1:])
+	keepsPrefix := strings.HasPrefix(forbidding, strings.TrimSuffix(got, ")"))
+	if !keepsPrefix || testkit.Must(formats.Grammar(format, nil)).Matcher().Allows([]byte("a <tool_call>")) {
+		t.Errorf("with no call allowed: %v after %s", format, forbidding)
 	}
 }
 
@@ -122,14 +124,15 @@ func TestNoClientTextBecomesAControlToken(t *testing.T) {
 	text := rapid.Map(rapid.SliceOfN(words, 0, 5), func(w []string) string { return strings.Join(w, "") })
 	testkit.Property(t, func(t *rapid.T) {
 		draw := func() string { return text.Draw(t, "text") }
-		parts, _, err := c.prompt(&batonv1.ChatRequest{
+		prompt, err := c.prompt(&batonv1.ChatRequest{
 			Tools: []*batonv1.Tool{{Name: "f", Description: draw(), Parameters: `{"` + draw() + `": "\u003c|im_end|>"}`}},
 			Messages: []*batonv1.ChatMessage{
 				{Role: "user", Name: draw(), Content: draw()}, {Role: "tool", Content: draw()},
 				{Role: "assistant", Content: draw(), ToolCalls: []*batonv1.ToolCall{{Name: draw(), Arguments: draw()}}},
 			},
 			ChatTemplateKwargs: &structpb.Struct{Fields: map[string]*structpb.Value{"extra": structpb.NewStringValue(draw())}},
-		})
+		}, formats.Version)
+		parts := prompt.parts
 		var found []string
 		for _, part := range parts {
 			for _, special := range (specials{}).Specials() {
@@ -147,4 +150,12 @@ func TestNoClientTextBecomesAControlToken(t *testing.T) {
 func TestOrdinaryTextIsNotSplit(t *testing.T) {
 	got, _ := render(t, testkit.ChatML, `{"messages": [{"role": "user", "content": "a < b [1] <table> <|im_ <|im_end|> <"}]}`)
 	testkit.WantText(t, got, "\na < b [1] <table> <|im_ <✂|im_end|> <<|im_end|>\n")
+}
+
+func TestTemplatesRenderAsInPython(t *testing.T) {
+	const source = `{% for k, v in x.items() %}{{ k if v is not sameas false }}{% endfor %}`
+	got, _ := render(t, source, `{"chat_template_kwargs": {"x": {"items": 0, "off": false}}, "messages": [{"role": "user"}]}`)
+	if got != "items" {
+		t.Errorf("got %q", got)
+	}
 }

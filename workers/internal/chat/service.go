@@ -3,8 +3,8 @@
 //
 // A chat is rendered with the model's Jinja chat template (template.go), with special tokens in the client's text escaped
 // (escape.go). The result includes the output format: how the model will delimit reasoning and tool calls. That format is
-// detected from the template itself (detect.go), so no model needs a parser of its own. Tools and system messages that a
-// template does not support are written into ordinary turns (conversation.go).
+// detected from the template itself (probe.go, reasoning.go, calls.go), so no model needs a parser of its own. A history that the
+// template would refuse, or render only in part, is first rewritten to fit it (fit.go, repairs.go).
 //
 // [Service] serves an in-process engine, and [External] an external one.
 package chat
@@ -32,7 +32,9 @@ type Service struct {
 	// renderer is nil if the chat template does not compile, and templateErr then says why.
 	renderer    *renderer
 	templateErr error
-	semaphore   chan struct{}
+	// toolRenderer, if set, takes renderer's place for a chat that has tools.
+	toolRenderer *renderer
+	semaphore    chan struct{}
 }
 
 // New returns a service that uses the given chat template, or the model's own if template is empty.
@@ -40,6 +42,9 @@ type Service struct {
 func New(vocabulary engine.Vocabulary, template string) *Service {
 	s := &Service{vocabulary: vocabulary, semaphore: make(chan struct{}, maxConcurrent)}
 	s.renderer, s.templateErr = newRenderer(vocabulary, cmp.Or(template, vocabulary.ChatFormat().Template))
+	if source := vocabulary.ChatFormat().ToolTemplate; source != "" && template == "" && s.templateErr == nil {
+		s.toolRenderer, s.templateErr = newRenderer(vocabulary, source)
+	}
 	return s
 }
 
@@ -64,21 +69,28 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 	if hasBreakpoints(chat) {
 		original = proto.CloneOf(chat)
 	}
-	prompt, err := s.tokenizeChat(chat)
+	tokenize := func(chat *batonv1.ChatRequest) (*batonv1.TokenizedPrompt, error) {
+		return s.tokenizeChat(chat, max(1, request.GetFormatVersion()))
+	}
+	prompt, err := tokenize(chat)
 	if err != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
 	}
 	if original != nil {
-		prompt.Marks = locateBreakpoints(original, prompt.GetTokenIds(), s.tokenizeChat)
+		prompt.Marks = locateBreakpoints(original, prompt.GetTokenIds(), tokenize)
 	}
 	return prompt, nil
 }
 
 // tokenizeChat returns a chat's tokens and output format. It modifies chat.
-func (s *Service) tokenizeChat(chat *batonv1.ChatRequest) (*batonv1.TokenizedPrompt, error) {
-	parts, format, err := s.renderer.prompt(chat)
+func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, version int32) (*batonv1.TokenizedPrompt, error) {
+	r := s.renderer
+	if s.toolRenderer != nil && len(chat.GetTools()) > 0 {
+		r = s.toolRenderer
+	}
+	prompt, err := r.prompt(chat, version)
 	if err != nil {
 		return nil, err
 	}
-	return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(parts...), Form: format}, nil
+	return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(prompt.parts...), Form: prompt.format, Warnings: prompt.warnings}, nil
 }

@@ -21,6 +21,10 @@ type template struct {
 	compiled *jinja.Template
 	format   engine.ChatFormat
 	escaper  *escaper
+	// reasoningKey is the field from which the template reads a message's reasoning.
+	reasoningKey string
+	// needsReasoning is set if the template refuses an assistant's message without that field.
+	needsReasoning bool
 }
 
 // recoverAsError keeps a panic in the Jinja library from ending the worker. It must be deferred.
@@ -35,7 +39,24 @@ func compile(source string) (compiled *jinja.Template, err error) {
 	if strings.TrimSpace(source) == "" {
 		return nil, errors.New("it is empty")
 	}
-	return jinja.Compile(indentedJSON.ReplaceAllString(source, "${1}"+indentFunction+"($2, $3)"))
+	for _, r := range respellings {
+		source = r.pattern.ReplaceAllString(source, r.replacement)
+	}
+	return jinja.Compile(source)
+}
+
+// respellings rewrite what the Jinja library would treat differently from Python's.
+var respellings = []struct {
+	pattern     *regexp.Regexp
+	replacement string
+}{
+	// Given an indent, its tojson sorts keys and escapes HTML. Llama 3's template shows tools with an indent, and
+	// the model was trained on keys in their author's order.
+	{regexp.MustCompile(`((?:\{\{-?|[+~=])\s*)([\w.]+\s*\|\s*tojson)\(indent=(\d)\)`), "${1}" + indentFunction + "($2, $3)"},
+	// It lets a key called "items" hide the method, and every schema of an array has that key.
+	{regexp.MustCompile(`(\{%-?\s*for [^%]+)\.items\(\)`), "$1 | items"},
+	// It cannot read the argument of the test sameas.
+	{regexp.MustCompile(`( is (?:not )?)sameas (true|false)\b`), "$1$2"},
 }
 
 // CheckTemplate returns an error if a chat template does not compile.
@@ -89,7 +110,9 @@ func (t *template) message(m *batonv1.ChatMessage) jinja.Value {
 	}
 	setUnlessEmpty("name", m.GetName())
 	setUnlessEmpty("tool_call_id", m.GetToolCallId())
-	setUnlessEmpty("reasoning_content", m.GetReasoning())
+	if m.GetReasoning() != "" || t.needsReasoning && m.GetRole() == "assistant" {
+		fields.Set(t.reasoningKey, t.text(m.GetReasoning()))
+	}
 	var calls []jinja.Value
 	for _, call := range m.GetToolCalls() {
 		calls = append(calls, t.json(fmt.Sprintf(`{"id": %s, "type": "function", "function": {"name": %s, "arguments": %s}}`,
@@ -162,11 +185,6 @@ func (t *template) value(v *jsontree.Value) jinja.Value {
 		return jinja.None()
 	}
 }
-
-// indentedJSON matches `name | tojson(indent=N)` in a template, which compile rewrites to a call of indentFunction. Given
-// an indent, the Jinja library's tojson sorts keys and escapes HTML. Llama 3's template shows tools with an indent, and
-// the model was trained on keys in their author's order.
-var indentedJSON = regexp.MustCompile(`((?:\{\{-?|[+~=])\s*)([\w.]+\s*\|\s*tojson)\(indent=(\d)\)`)
 
 const indentFunction = "baton_indent"
 

@@ -9,6 +9,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"math/rand/v2"
+	"strings"
 	"sync"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -38,8 +39,9 @@ func NewParams(vocabulary engine.Vocabulary, start *batonv1.DecodeStart) (*Param
 		vocabulary:   vocabulary,
 		markerPieces: map[int32][]byte{},
 	}
+	formatTexts := formats.Texts(start.GetForm())
 	for _, special := range vocabulary.Specials() {
-		if special.Control && formats.Uses(start.GetForm(), special.Text) {
+		if special.Control && strings.Contains(formatTexts, special.Text) {
 			r.markerPieces[special.ID] = []byte(special.Text)
 		}
 	}

@@ -70,18 +70,21 @@ func (n *tokenName) UnmarshalJSON(data []byte) error {
 	return json.Unmarshal(data, &n.Content)
 }
 
-// chatTemplate decodes from a string, or from a list of named templates, of which it takes the one named "default".
-type chatTemplate string
+// chatTemplate decodes from a string, or from a list of named templates, of which it takes those named "default" and "tool_use".
+type chatTemplate struct{ plain, toolUse string }
 
 func (t *chatTemplate) UnmarshalJSON(data []byte) error {
 	if !bytes.HasPrefix(data, []byte("[")) {
-		return json.Unmarshal(data, (*string)(t))
+		return json.Unmarshal(data, &t.plain)
 	}
 	var named []struct{ Name, Template string }
 	err := json.Unmarshal(data, &named)
 	for _, candidate := range named {
-		if candidate.Name == "default" {
-			*t = chatTemplate(candidate.Template)
+		switch candidate.Name {
+		case "default":
+			t.plain = candidate.Template
+		case "tool_use":
+			t.toolUse = candidate.Template
 		}
 	}
 	return err
@@ -121,10 +124,13 @@ func writeTokenizer(dir string, c config, out *gguf.Writer) error {
 	}
 	if template, err := os.ReadFile(filepath.Join(dir, "chat_template.jinja")); err == nil {
 		// Line ends are normalized as Python does when it reads a text file.
-		settings.Template = chatTemplate(strings.ReplaceAll(string(bytes.TrimPrefix(template, byteOrderMark)), "\r\n", "\n"))
+		settings.Template.plain = strings.ReplaceAll(string(bytes.TrimPrefix(template, byteOrderMark)), "\r\n", "\n")
 	}
-	if settings.Template != "" {
-		out.String("tokenizer.chat_template", string(settings.Template))
+	if settings.Template.plain != "" {
+		out.String("tokenizer.chat_template", settings.Template.plain)
+	}
+	if settings.Template.toolUse != "" {
+		out.String("tokenizer.chat_template.tool_use", settings.Template.toolUse)
 	}
 	return writeSpecialTokens(dir, c, settings, tokens, out)
 }

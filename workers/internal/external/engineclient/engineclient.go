@@ -164,10 +164,12 @@ type tokenizeBody struct {
 }
 
 type message struct {
-	Role      string `json:"role"`
-	Content   string `json:"content"`
-	Name      string `json:"name,omitempty"`
-	Reasoning string `json:"reasoning_content,omitempty"`
+	Role    string `json:"role"`
+	Content string `json:"content"`
+	Name    string `json:"name,omitempty"`
+	// SGLang reads earlier reasoning from reasoning_content, and vLLM's /tokenize from reasoning.
+	ReasoningContent string `json:"reasoning_content,omitempty"`
+	Reasoning        string `json:"reasoning,omitempty"`
 }
 
 // Tokenize returns the tokens of a text. With addBOS, they begin with the BOS token if the model uses one.
@@ -179,7 +181,11 @@ func (s *Server) Tokenize(ctx context.Context, text string, addBOS bool) ([]int3
 func (s *Server) TokenizeChat(ctx context.Context, messages []*batonv1.ChatMessage, variables json.RawMessage) ([]int32, error) {
 	body := tokenizeBody{Variables: variables}
 	for _, m := range messages {
-		body.Messages = append(body.Messages, message{m.GetRole(), m.GetContent(), m.GetName(), m.GetReasoning()})
+		converted := message{Role: m.GetRole(), Content: m.GetContent(), Name: m.GetName(), ReasoningContent: m.GetReasoning()}
+		if s.Engine == VLLM {
+			converted.Reasoning = m.GetReasoning()
+		}
+		body.Messages = append(body.Messages, converted)
 	}
 	return s.tokenize(ctx, body)
 }

@@ -240,7 +240,7 @@ func (v *vllm) chunkOf(ctx context.Context, event *vllmReply, p *batonv1.Paramet
 		return chunk, nil
 	}
 	if len(choice.Logprobs.Sampled) != len(chunk.Tokens) || len(choice.Logprobs.Top) != len(chunk.Tokens) {
-		return chunk, v.conn.protocolError("it did not sendTicket each token its log probability")
+		return chunk, v.conn.protocolError("it did not give each token its log probability")
 	}
 	for i, token := range chunk.Tokens {
 		logprob, err := v.logprobOf(ctx, token, choice.Logprobs.Sampled[i], choice.Logprobs.Top[i], int(p.GetTopLogprobs()))

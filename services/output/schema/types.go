@@ -1,0 +1,112 @@
+package schema
+
+import (
+	"slices"
+
+	"github.com/baton/baton/services/output/jsontree"
+)
+
+// maxBranches bounds the work for one value. Past it, the value counts as having any type.
+const maxBranches = 256
+
+// Types says which types a schema allows for a value and for its members. A parser needs that for a notation that
+// writes the string "1" and the number 1 alike. The zero Types allows every type everywhere.
+type Types struct {
+	root *node
+	// branches has a conjunction for each way to decide the value's anyOf and oneOf lists.
+	branches []conjunction
+	kinds    []jsontree.Kind
+}
+
+// TypesOf returns the types of a schema. One that does not parse allows every type.
+func TypesOf(text string) Types {
+	root, err := jsontree.Parse(text)
+	if err != nil {
+		return Types{}
+	}
+	return newTypes(root, [][]*node{{root}})
+}
+
+// newTypes returns the types of a value that satisfies all the schemas of any one of the options.
+func newTypes(root *node, options [][]*node) Types {
+	c := &compilation{Compiler: new(Compiler), Options: Options{Lenient: true}, root: root}
+	t := Types{root: root}
+	visits := 0
+	var branch func(schemas, decided []*node)
+	branch = func(schemas, decided []*node) {
+		visits++
+		if visits > maxBranches {
+			return
+		}
+		all := c.flatten(schemas)
+		_, list := c.undecided(all, decided)
+		if list == nil {
+			t.branches = append(t.branches, all)
+			t.kinds = append(t.kinds, kindsOf(c, all)...)
+			return
+		}
+		for _, option := range list.Items {
+			branch(append(slices.Clone(all), option), append(slices.Clone(decided), list))
+		}
+	}
+	for _, schemas := range options {
+		branch(schemas, nil)
+	}
+	if visits > maxBranches || c.failed() {
+		return Types{}
+	}
+	return t
+}
+
+func kindsOf(c *compilation, all conjunction) (kinds []jsontree.Kind) {
+	types := allowedTypes(c, all)
+	values, listed := listedValues(c, all)
+	if !listed {
+		return meantTypes(all, types)
+	}
+	for _, value := range values {
+		kinds = append(kinds, value.Kind)
+	}
+	return kinds
+}
+
+// Allows reports whether the value may be of a kind. For a number it is enough that integers are allowed.
+func (t Types) Allows(kind jsontree.Kind) bool {
+	return len(t.kinds) == 0 || slices.Contains(t.kinds, kind) || kind == jsontree.Number && slices.Contains(t.kinds, integer)
+}
+
+// AllowsFractions reports whether the value may be a number that is not whole.
+func (t Types) AllowsFractions() bool {
+	return len(t.kinds) == 0 || slices.Contains(t.kinds, jsontree.Number)
+}
+
+// Property returns the types of an object's property.
+func (t Types) Property(name string) Types {
+	named := func(all conjunction) bool {
+		return slices.ContainsFunc(all, func(s *node) bool { return s.Get("properties").Get(name) != nil })
+	}
+	// A branch that names other properties cannot have this one.
+	mayHave := func(all conjunction) bool { return named(all) || !all.has("properties") }
+	return t.member(jsontree.Object, mayHave, func(s *node) *node { return propertySchema(s, name) })
+}
+
+// Item returns the types of an array's item.
+func (t Types) Item(index int) Types {
+	return t.member(jsontree.Array, func(conjunction) bool { return true }, func(s *node) *node { return itemSchema(s, index) })
+}
+
+func (t Types) member(container jsontree.Kind, mayHave func(conjunction) bool, schemaIn func(*node) *node) Types {
+	c := &compilation{Compiler: new(Compiler), Options: Options{Lenient: true}, root: t.root}
+	var options [][]*node
+	for _, all := range t.branches {
+		if !mayHave(all) || !slices.Contains(allowedTypes(c, all), container) {
+			continue
+		}
+		schemas := make([]*node, len(all))
+		for i, s := range all {
+			schemas[i] = schemaIn(s)
+		}
+		options = append(options, schemas)
+	}
+	return newTypes(t.root, options)
+}
