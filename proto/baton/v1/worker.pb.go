@@ -248,7 +248,9 @@ type AnswerForm struct {
 	Calls *CallForm `protobuf:"bytes,2,opt,name=calls,proto3" json:"calls,omitempty"`
 	// Texts that the model puts around its content, such as "<|channel|>final". They are dropped wherever they occur.
 	// Format version 2.
-	Markers       []string `protobuf:"bytes,3,rep,name=markers,proto3" json:"markers,omitempty"`
+	Markers []string `protobuf:"bytes,3,rep,name=markers,proto3" json:"markers,omitempty"`
+	// The content is JSON, so markers count only before it. Format version 2.
+	JsonContent   bool `protobuf:"varint,4,opt,name=json_content,json=jsonContent,proto3" json:"json_content,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -302,6 +304,13 @@ func (x *AnswerForm) GetMarkers() []string {
 		return x.Markers
 	}
 	return nil
+}
+
+func (x *AnswerForm) GetJsonContent() bool {
+	if x != nil {
+		return x.JsonContent
+	}
+	return false
 }
 
 // ReasoningForm is the format of the reasoning at the start of an output: open, then the reasoning, then close.
@@ -1877,12 +1886,13 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\bwarnings\x18\x04 \x03(\tR\bwarnings\"U\n" +
 	"\tCacheMark\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x120\n" +
-	"\acontrol\x18\x02 \x01(\v2\x16.baton.v1.CacheControlR\acontrol\"\x87\x01\n" +
+	"\acontrol\x18\x02 \x01(\v2\x16.baton.v1.CacheControlR\acontrol\"\xaa\x01\n" +
 	"\n" +
 	"AnswerForm\x125\n" +
 	"\treasoning\x18\x01 \x01(\v2\x17.baton.v1.ReasoningFormR\treasoning\x12(\n" +
 	"\x05calls\x18\x02 \x01(\v2\x12.baton.v1.CallFormR\x05calls\x12\x18\n" +
-	"\amarkers\x18\x03 \x03(\tR\amarkers\"O\n" +
+	"\amarkers\x18\x03 \x03(\tR\amarkers\x12!\n" +
+	"\fjson_content\x18\x04 \x01(\bR\vjsonContent\"O\n" +
 	"\rReasoningForm\x12\x12\n" +
 	"\x04open\x18\x01 \x01(\tR\x04open\x12\x14\n" +
 	"\x05close\x18\x02 \x01(\tR\x05close\x12\x14\n" +

@@ -81,7 +81,8 @@ func compileSchemas(calls *batonv1.CallForm, format *batonv1.ResponseFormat) (ar
 	return arguments, text, nil
 }
 
-// CheckSchemas returns a *SchemaError for the first schema that Grammar would refuse.
+// CheckSchemas returns a *SchemaError for the first schema that cannot be compiled for JSON.
+// Grammar can still refuse a tool if its format cannot write the name of a required property.
 func CheckSchemas(tools []*batonv1.Tool, format *batonv1.ResponseFormat) error {
 	_, _, err := compileSchemas(&batonv1.CallForm{Tools: tools}, format)
 	return err
@@ -98,7 +99,7 @@ func Grammar(output *batonv1.AnswerForm, response *batonv1.ResponseFormat) (*g.G
 	}
 	markers := g.Repeat(g.Seq(gap, g.Texts(output.GetMarkers()...)), 1, maxMarkers)
 	if body != nil {
-		body = g.Seq(g.Optional(g.Seq(markers, gap)), body, g.Optional(markers))
+		body = g.Seq(g.Optional(g.Seq(markers, gap)), body)
 	}
 	lead := g.Seq(g.Optional(markers), gap)
 	if c != nil {

@@ -47,16 +47,19 @@ func taggedNotation(tags *batonv1.ArgumentTags) *schema.Notation {
 	next := patternRule(tags.GetNext())
 	keyEndStart, _ := utf8.DecodeRuneInString(keyEnd(tags))
 	key := bare(keyEndStart)
+	key.KeyEnd = keyEnd(tags)
 	keys := &schema.Notation{Strings: []*schema.Quoting{key}, Open: nothing, Close: nothing}
 
 	// An argument's value is a literal between its tags, but a string has no quotes.
-	value := *schema.JSONOrPython()
+	value := *schema.JSONOrPython(terminator(tags))
 	value.Open = patternsRule(tags.GetOtherOpens()...)
 	value.Close = patternRule(tags.GetClose())
 	value.Strings = []*schema.Quoting{{Open: patternRule(tags.GetStringOpen()), Close: value.Close, Terminator: terminator(tags)}}
 	if tags.GetItemKey() != "" {
 		// The key is the tag's name, so one with a slash could pass for a closing tag.
 		key.Escapes['/'] = ""
+		// A string with the start of an opening tag could pass for an object.
+		value.Strings[0].Terminator = CommonPrefix(terminator(tags), tags.GetNext())
 		item := g.Seq(next, g.Text(tags.GetItemKey()))
 		value.Object = schema.Brackets{First: next, Next: next, Last: nothing, Empty: nothing}
 		value.Array = schema.Brackets{First: item, Next: item, Last: nothing, Empty: nothing}

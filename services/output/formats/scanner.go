@@ -88,8 +88,10 @@ func (s *scanner) choose(otherwise state, branches ...branch) bool {
 
 // search returns the pending text that is certain to come before the first marker of any branch.
 // If that marker is complete, it also returns the branch's state and the text after the marker.
-func (s *scanner) search(branches ...branch) (before string, then state, rest string) {
-	for i := range s.pending {
+// No marker is looked for in the first bytes that skip counts.
+func (s *scanner) search(skip int, branches ...branch) (before string, then state, rest string) {
+	for offset := range s.pending[skip:] {
+		i := skip + offset
 		then, rest, v := s.branchAt(s.pending[i:], branches)
 		switch v {
 		case match:
@@ -103,7 +105,9 @@ func (s *scanner) search(branches ...branch) (before string, then state, rest st
 
 // emitUntil emits the text before the first marker, without the white space next to it, and then takes that marker's branch.
 func (s *scanner) emitUntil(kind Kind, branches ...branch) bool {
-	before, then, rest := s.search(branches...)
+	// Any amount of white space can be held back, and none of these markers begins with it.
+	held := len(s.pending) - len(strings.TrimLeft(s.pending, whitespace))
+	before, then, rest := s.search(held, branches...)
 	if then != nil || !s.last && len(branches) > 0 {
 		before = strings.TrimRight(before, whitespace)
 	}
@@ -152,7 +156,7 @@ func (s *scanner) emitting(arguments string, then state) state {
 // rawString returns a state that emits the text up to a terminator as a JSON string. It drops the terminator.
 func (s *scanner) rawString(terminator string, then state) state {
 	return s.emitting(`"`, func() bool {
-		before, next, rest := s.search(branch{terminator, s.emitting(`"`, then)})
+		before, next, rest := s.search(0, branch{terminator, s.emitting(`"`, then)})
 		quoted := jsontree.Quote(before)
 		s.emit(Arguments, quoted[1:len(quoted)-1])
 		if next != nil {

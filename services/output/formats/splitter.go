@@ -61,11 +61,11 @@ func (s *Splitter) Held() int { return len(s.pending) }
 // InReasoning reports whether the text so far ends inside reasoning.
 func (s *Splitter) InReasoning() bool { return s.reasoning }
 
-// watch sets the markers that count from here on. After one that is only dropped, the text goes on in the state same.
-func (s *Splitter) watch(same state, reasoning, calls bool) {
+// watch sets the markers that count from here on. afterMarker is the state that follows one of the format's Markers.
+func (s *Splitter) watch(afterMarker state, reasoning, calls bool) {
 	s.branches = nil
 	for _, marker := range s.format.GetMarkers() {
-		s.branches = append(s.branches, branch{marker, s.skipWhitespace(same)})
+		s.branches = append(s.branches, branch{marker, s.skipWhitespace(afterMarker)})
 	}
 	// A format with markers is a series of messages, of which any can be reasoning.
 	if r := s.format.GetReasoning(); r != nil && (reasoning || len(s.format.GetMarkers()) > 0) {
@@ -93,6 +93,9 @@ func (s *Splitter) beforeContent() bool {
 	default:
 		c := s.format.GetCalls()
 		s.watch(s.inContent, false, c.GetAfterText() || c.GetRequired())
+		if s.format.GetJsonContent() {
+			s.branches = nil
+		}
 		return s.switchTo(s.inContent, s.pending)
 	}
 }

@@ -144,7 +144,7 @@ func (r tagReader) nested(types schema.Types, then state) state {
 	}
 }
 
-// textOrLiteral reads a value that may be a string. It is one unless it spells a value of another allowed type,
+// textOrLiteral reads a value that may be a string. It is one unless it spells a valid value of another type,
 // so its text is held back only for as long as it could.
 func (r tagReader) textOrLiteral(types schema.Types, then state) state {
 	// searched keeps a long value from being searched again from its start for each token.
@@ -178,7 +178,7 @@ func mayBeLiteral(text, end string, types schema.Types) bool {
 	return allowsScalar && len(afterScalar) < len(text) && strings.HasPrefix(end, afterScalar)
 }
 
-// isLiteral reports whether text is one whole value of an allowed type, other than a string.
+// isLiteral reports whether text is one whole valid value, other than a string.
 func isLiteral(text string, types schema.Types) bool {
 	if text == "" || !mayBeLiteral(text, "", types) {
 		return false
@@ -194,8 +194,5 @@ func isLiteral(text string, types schema.Types) bool {
 		return false
 	}
 	value, err := jsontree.Parse(parts[0].Text)
-	if err != nil || !types.Allows(value.Kind) {
-		return false
-	}
-	return !value.Is(jsontree.Number) || types.AllowsFractions() || !strings.ContainsAny(value.Text, ".eE")
+	return err == nil && types.Accepts(value)
 }

@@ -23,8 +23,8 @@ const (
 	repetition
 	literal
 	byteRange
-	// unordered has these items: the separator, a choice of the members, and then the required members again.
-	// So it is productive, as a sequence is, if all of its items are.
+	// unordered has these items: the separator, a choice of the members, and then the required members again. Those are
+	// listed twice only for New, which can then treat the rule as a sequence: it matches some text if all of its items do.
 	unordered
 )
 

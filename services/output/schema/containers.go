@@ -58,11 +58,20 @@ func objectRule(c *compilation, all conjunction) *g.Rule {
 		return n.Object.enclose(g.Seq(member, g.Repeat(g.Seq(n.Object.Next, member), 0, g.Unbounded)), true)
 	}
 
+	keys, brackets := n.Keys, n.Object
+	if len(keys.Strings) == 1 && !all.has("propertyNames") {
+		// The keys' opening quote moves into the brackets. Otherwise the matcher would try every key after each space of indentation.
+		unopened := *keys.Strings[0]
+		brackets.First = g.Seq(brackets.First, unopened.Open)
+		brackets.Next = g.Seq(brackets.Next, unopened.Open)
+		unopened.Open = g.Seq()
+		keys = &Notation{Strings: []*Quoting{&unopened}}
+	}
 	members := make([]g.Member, len(names))
 	requiredCount := 0
 	outer := c.property
 	for i, name := range names {
-		key := n.Keys.texts(name)
+		key := keys.texts(name)
 		if all.has("propertyNames") {
 			key = c.valueIn(n.Keys, append(slices.Clone(keySchemas), constSchema(name)))
 		}
@@ -74,9 +83,9 @@ func objectRule(c *compilation, all conjunction) *g.Rule {
 		}
 	}
 	if c.InOrder && len(names) > 0 && requiredCount == len(names) {
-		return n.Object.enclose(inOrder(n.Object.Next, members), false)
+		return brackets.enclose(inOrder(brackets.Next, members), false)
 	}
-	return n.Object.enclose(g.Unordered(n.Object.Next, members...), requiredCount == 0)
+	return brackets.enclose(g.Unordered(brackets.Next, members...), requiredCount == 0)
 }
 
 var (

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 	"unicode"
-	"unicode/utf8"
 
 	g "github.com/baton/baton/services/output/grammar"
 	"github.com/baton/baton/services/output/jsontree"
@@ -38,6 +37,11 @@ type Quoting struct {
 	Escapes map[rune]string
 	// Terminator, if set, is a text that the string cannot contain.
 	Terminator string
+	// KeyEnd is set for keys without quotes, and is the text that follows one. A key that the schema names can
+	// have any character after its first, as long as it does not contain that text.
+	KeyEnd string
+	// unicodeEscapes allows \u and \/, as JSON does.
+	unicodeEscapes bool
 }
 
 // longestIndent bounds indentation, so that a model cannot generate white space for ever.
@@ -45,7 +49,7 @@ const longestIndent = 32
 
 var (
 	space       = g.Optional(g.Alt(g.Text(" "), g.Seq(g.Text("\n"), g.Repeat(g.Alt(g.Text(" "), g.Text("\t")), 0, longestIndent))))
-	doubleQuote = quotedBy('"')
+	doubleQuote = quotedBy('"', "")
 	// plainJSON is the default notation.
 	plainJSON = JSON(doubleQuote)
 )
@@ -66,20 +70,21 @@ func JSON(quotings ...*Quoting) *Notation {
 	return n
 }
 
-// JSONOrPython returns a notation that takes both JSON and Python's literals.
-func JSONOrPython() *Notation {
-	n := JSON(doubleQuote, quotedBy('\''))
+// JSONOrPython returns a notation that takes both JSON and Python's literals. No string can contain the terminator, except in escapes.
+func JSONOrPython(terminator string) *Notation {
+	n := JSON(quotedBy('"', terminator), quotedBy('\'', terminator))
 	n.PythonWords = true
 	return n
 }
 
 // quotedBy returns the quoting that has JSON's escapes, with the given quotation mark.
-func quotedBy(mark rune) *Quoting {
+func quotedBy(mark rune, terminator string) *Quoting {
 	escapes := map[rune]string{mark: `\` + string(mark), '\\': `\\`}
 	for r := range ' ' {
 		escapes[r] = strings.Trim(jsontree.Quote(string(r)), `"`)
 	}
-	return &Quoting{Open: g.Text(string(mark)), Close: g.Text(string(mark)), Escapes: escapes}
+	quote := g.Text(string(mark))
+	return &Quoting{Open: quote, Close: quote, Escapes: escapes, Terminator: terminator, unicodeEscapes: true}
 }
 
 // enclose puts the brackets around the members of an object or array.
@@ -118,21 +123,19 @@ func (q *Quoting) characters(ranges []rune) *g.Rule {
 // spell returns a text as it is written between the quotes. It reports false if the quoting cannot write it.
 func (q *Quoting) spell(text string) (string, bool) {
 	var spelled strings.Builder
-	for _, r := range text {
-		escape, special := "", false
-		if r < utf8.RuneSelf {
-			escape, special = q.Escapes[r]
-		}
+	for i, r := range text {
+		escape, special := q.Escapes[r]
 		switch {
-		case !special:
-			spelled.WriteRune(r)
-		case escape == "":
+		case escape != "":
+			spelled.WriteString(escape)
+		case special && (i == 0 || q.KeyEnd == ""):
 			return "", false
 		default:
-			spelled.WriteString(escape)
+			spelled.WriteRune(r)
 		}
 	}
-	return spelled.String(), q.Terminator == "" || !strings.Contains(text, q.Terminator)
+	contains := func(marker string) bool { return marker != "" && strings.Contains(text, marker) }
+	return spelled.String(), !contains(q.Terminator) && !contains(q.KeyEnd)
 }
 
 // texts matches any one of the strings.

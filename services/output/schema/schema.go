@@ -78,23 +78,28 @@ type compilation struct {
 	property string
 }
 
+func newCompilation(c *Compiler, root *node, options Options) *compilation {
+	if c.rulesByKey == nil {
+		c.rulesByKey = map[string]*g.Rule{}
+		c.patterns = map[quotedPattern]fragment{}
+	}
+	return &compilation{
+		Compiler: c, Options: options, root: root,
+		ids: map[*node]int{}, rules: map[string]*g.Rule{}, notation: cmp.Or(options.Notation, plainJSON),
+	}
+}
+
 // Compile returns a rule that matches the texts of a schema's values.
 func (c *Compiler) Compile(text string, options Options) (*g.Rule, error) {
 	if len(text) > MaxBytes {
 		return nil, fmt.Errorf("it has %d bytes, and may have %d", len(text), MaxBytes)
 	}
-	if c.rulesByKey == nil {
-		c.rulesByKey = map[string]*g.Rule{}
-		c.patterns = map[quotedPattern]fragment{}
-	}
 	root, err := jsontree.Parse(text)
 	if err != nil {
 		return nil, err
 	}
-	run := &compilation{
-		Compiler: c, Options: options, root: root, hasReferences: strings.Contains(text, "$ref"),
-		ids: map[*node]int{}, rules: map[string]*g.Rule{}, notation: cmp.Or(options.Notation, plainJSON),
-	}
+	run := newCompilation(c, root, options)
+	run.hasReferences = strings.Contains(text, "$ref")
 	schemas := []*node{root}
 	if options.Object {
 		schemas = append(schemas, objectSchema)

@@ -7,6 +7,7 @@ import (
 	"math/big"
 	"math/rand/v2"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"unicode/utf8"
@@ -287,6 +288,18 @@ func TestLargeOrdinarySchemasStayWithinTheirWork(t *testing.T) {
 		names = append(names, fmt.Sprintf(`"category_%d"`, i))
 	}
 	words := `"` + strings.Repeat("word ", 29) + `word"`
+	var properties, members []string
+	for _, name := range names[:300] {
+		properties = append(properties, name+`: {"type": "null"}`)
+		members = append(members, name+": null")
+	}
+	m := testkit.Must(compile(`{"properties": {`+strings.Join(properties, ",")+"}}", Options{})).Matcher()
+	for token := range slices.Chunk([]byte("{\n  "+strings.Join(members, ",\n  ")+"}"), 4) {
+		for indent := range longestIndent {
+			m.Allows([]byte(strings.Repeat(" ", indent) + `"`))
+		}
+		testkit.Check(t, m.Accept(token))
+	}
 	for schema, text := range map[string]string{
 		`{"enum": [` + strings.Join(names, ",") + "]}": `"category_9999"`,
 		`{"pattern": ".{1,50}"}`:                       words,

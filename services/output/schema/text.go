@@ -40,18 +40,19 @@ var formats = map[string]string{
 
 var (
 	hex = g.Alt(digit, g.Bytes('a', 'f'), g.Bytes('A', 'F'))
-	// anyInJSON matches one character of a JSON string. It forbids the \u escape of a surrogate, which is half a character.
-	anyInJSON = g.Alt(doubleQuote.characters(allCharacters), g.Text(`\/`), g.Seq(g.Text(`\u`),
+	// unicodeEscape matches JSON's optional escapes. It forbids the \u escape of a surrogate, which is half a character.
+	unicodeEscape = g.Alt(g.Text(`\/`), g.Seq(g.Text(`\u`),
 		g.Alt(g.Seq(g.Alt(digit, g.Bytes('a', 'c'), g.Bytes('A', 'C'), g.Bytes('e', 'f'), g.Bytes('E', 'F')), hex),
 			g.Seq(g.Alt(g.Text("d"), g.Text("D")), g.Bytes('0', '7'))), hex, hex))
 )
 
 // anyCharacter matches one character in the current quoting.
 func anyCharacter(c *compilation) *g.Rule {
-	if c.quoting == doubleQuote {
-		return anyInJSON
+	character := compileClass(c, allCharacters).rule
+	if c.quoting.unicodeEscapes {
+		return g.Alt(character, unicodeEscape)
 	}
-	return compileClass(c, allCharacters).rule
+	return character
 }
 
 func stringRule(c *compilation, all conjunction) *g.Rule {

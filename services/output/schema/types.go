@@ -3,10 +3,11 @@ package schema
 import (
 	"slices"
 
+	g "github.com/baton/baton/services/output/grammar"
 	"github.com/baton/baton/services/output/jsontree"
 )
 
-// maxBranches bounds the work for one value. Past it, the value counts as having any type.
+// maxBranches bounds the work for one value. Past it, its anyOf and oneOf lists are ignored.
 const maxBranches = 256
 
 // Types says which types a schema allows for a value and for its members. A parser needs that for a notation that
@@ -29,18 +30,15 @@ func TypesOf(text string) Types {
 
 // newTypes returns the types of a value that satisfies all the schemas of any one of the options.
 func newTypes(root *node, options [][]*node) Types {
-	c := &compilation{Compiler: new(Compiler), Options: Options{Lenient: true}, root: root}
+	c := newLookup(root)
 	t := Types{root: root}
 	visits := 0
 	var branch func(schemas, decided []*node)
 	branch = func(schemas, decided []*node) {
 		visits++
-		if visits > maxBranches {
-			return
-		}
 		all := c.flatten(schemas)
 		_, list := c.undecided(all, decided)
-		if list == nil {
+		if list == nil || visits+len(list.Items) > maxBranches {
 			t.branches = append(t.branches, all)
 			t.kinds = append(t.kinds, kindsOf(c, all)...)
 			return
@@ -52,10 +50,16 @@ func newTypes(root *node, options [][]*node) Types {
 	for _, schemas := range options {
 		branch(schemas, nil)
 	}
-	if visits > maxBranches || c.failed() {
+	if c.failed() {
 		return Types{}
 	}
 	return t
+}
+
+// newLookup returns a compilation for one question about a value. A parser asks about every value, so its budget is small.
+func newLookup(root *node) *compilation {
+	const lookupWork = 20_000
+	return newCompilation(&Compiler{work: maxWork - lookupWork}, root, Options{Lenient: true})
 }
 
 func kindsOf(c *compilation, all conjunction) (kinds []jsontree.Kind) {
@@ -75,18 +79,38 @@ func (t Types) Allows(kind jsontree.Kind) bool {
 	return len(t.kinds) == 0 || slices.Contains(t.kinds, kind) || kind == jsontree.Number && slices.Contains(t.kinds, integer)
 }
 
-// AllowsFractions reports whether the value may be a number that is not whole.
-func (t Types) AllowsFractions() bool {
-	return len(t.kinds) == 0 || slices.Contains(t.kinds, jsontree.Number)
+// Accepts reports whether a value is valid under the schema. If that takes too much work to tell, only the value's type counts.
+func (t Types) Accepts(value *jsontree.Value) bool {
+	if !t.Allows(value.Kind) || len(t.branches) == 0 {
+		return t.Allows(value.Kind)
+	}
+	c := newLookup(t.root)
+	options := make([]*g.Rule, len(t.branches))
+	for i, all := range t.branches {
+		options[i] = c.value(all)
+	}
+	compiled := c.grammarOf(g.Alt(options...))
+	if compiled == nil {
+		return c.failed()
+	}
+	m := compiled.Matcher()
+	return m.Fits(value.String()) || m.Err() != nil
 }
 
 // Property returns the types of an object's property.
 func (t Types) Property(name string) Types {
-	named := func(all conjunction) bool {
-		return slices.ContainsFunc(all, func(s *node) bool { return s.Get("properties").Get(name) != nil })
-	}
 	// A branch that names other properties cannot have this one.
-	mayHave := func(all conjunction) bool { return named(all) || !all.has("properties") }
+	mayHave := func(all conjunction) bool {
+		namesAny := false
+		for _, s := range all {
+			properties := s.Get("properties")
+			if properties.Get(name) != nil {
+				return true
+			}
+			namesAny = namesAny || properties != nil && len(properties.Keys) > 0
+		}
+		return !namesAny || all.has("additionalProperties")
+	}
 	return t.member(jsontree.Object, mayHave, func(s *node) *node { return propertySchema(s, name) })
 }
 
@@ -96,7 +120,7 @@ func (t Types) Item(index int) Types {
 }
 
 func (t Types) member(container jsontree.Kind, mayHave func(conjunction) bool, schemaIn func(*node) *node) Types {
-	c := &compilation{Compiler: new(Compiler), Options: Options{Lenient: true}, root: t.root}
+	c := newLookup(t.root)
 	var options [][]*node
 	for _, all := range t.branches {
 		if !mayHave(all) || !slices.Contains(allowedTypes(c, all), container) {

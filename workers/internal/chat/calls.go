@@ -13,7 +13,7 @@ import (
 )
 
 // detectCalls returns the format in which a template writes tool calls, which is the format that its model was trained to
-// generate. A header has the first probe tool's name where a tool's name belongs.
+// generate. In the result's Headers, the first probe tool's name stands for the name of any tool.
 //
 // It returns nil unless the template's own calls pass the format's grammar and parse back to what they were.
 func (p *prober) detectCalls() *batonv1.CallForm {
@@ -52,14 +52,14 @@ func (p *prober) cutAtName(reply *batonv1.ChatMessage) (before, after string, fo
 	return text[:at], trimTrailingSpace(text[at+len(firstTool):]), true
 }
 
-// afterName is the second result of cutAtName for calls with these arguments.
+// afterName returns what the model would generate after the first call's name, for calls with these arguments.
 func (p *prober) afterName(arguments ...string) string {
 	_, after, _ := p.cutAtName(probeCalls(arguments...))
 	return after
 }
 
-// tagPattern matches text that looks like a special token, such as <|im_end|> or [INST].
-var tagPattern = regexp.MustCompile(`<[^<>\[\]\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
+// triggerTag is like tagPattern, but does not take the brackets of MiniMax's separator "]<]minimax[>[" for a tag.
+var triggerTag = regexp.MustCompile(`<[^<>\[\]\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
 
 // splitOpening returns a format with the fields that follow from the text before the first tool's name: Headers, Trigger,
 // Open and AfterText. It returns nil if that text has nothing by which a call could be recognized.
@@ -75,7 +75,7 @@ func (p *prober) splitOpening(opening string) *batonv1.CallForm {
 	format.Trigger = fixed
 	// A tag is a sure sign of a call wherever it occurs. Other text, such as bare JSON, counts as a call only at the start.
 	format.AfterText = strings.HasPrefix(fixed, "<")
-	for _, tag := range tagPattern.FindAllStringIndex(fixed, -1) {
+	for _, tag := range triggerTag.FindAllStringIndex(fixed, -1) {
 		trigger := fixed[:tag[1]]
 		if !slices.ContainsFunc(p.markers, func(marker string) bool { return strings.Contains(marker, trigger) }) {
 			format.Trigger = trigger
@@ -135,10 +135,11 @@ func (p *prober) detectObject(format *batonv1.CallForm) bool {
 }
 
 // addHarmonySpellings adds the ways in which gpt-oss itself writes a call, which differ from its template's.
-// The channel may come before the recipient, where it is among the markers, and the content type may be missing.
+// The channel may come before the recipient, and the content type may be missing.
 func addHarmonySpellings(format *batonv1.CallForm) {
 	const message = "<|message|>"
 	format.AfterText = true
+	format.Headers = []string{"<|channel|>analysis "}
 	format.Middle = message
 	for _, channel := range []string{"", "<|channel|>commentary", "<|channel|>analysis"} {
 		for _, contentType := range []string{"", " json", " code", " <|constrain|>json", "<|constrain|>json", " <|constrain|> json"} {
@@ -181,6 +182,7 @@ func (p *prober) detectTags(format *batonv1.CallForm) bool {
 }
 
 // closingTag returns the whole tags at the start of the text that follows every value. If one has the key, they end with that one.
+// For example, "</value>\n<" gives "</value>".
 func closingTag(text string) string {
 	if key := strings.Index(text, formats.AnyWord); key >= 0 {
 		return text[:key+strings.Index(text[key:], ">")+1]
@@ -200,7 +202,7 @@ func (p *prober) otherOpens(stringOpen string) []string {
 	if numberOpen == stringOpen {
 		return opens
 	}
-	// Every opening tag ends as these two do.
+	// Every opening tag ends as these two do: with `">` if they are ` type="string">` and ` type="number">`.
 	end := numberOpen
 	for !strings.HasSuffix(stringOpen, end) {
 		end = end[1:]

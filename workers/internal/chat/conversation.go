@@ -60,7 +60,7 @@ func usesTools(h history) bool {
 
 // inlineTools rewrites the conversation for the format genericCalls, so that the template sees no tools. The tool
 // definitions become text in the system turn, calls become text in assistant turns, and results become user turns.
-func (c *conversation) inlineTools(callsForbidden bool) {
+func (c *conversation) inlineTools(askForWords bool) {
 	var messages history
 	for rest := c.messages; len(rest) > 0; {
 		// Consecutive results become a single turn, because many templates require the roles to alternate.
@@ -88,7 +88,7 @@ func (c *conversation) inlineTools(callsForbidden bool) {
 	c.addInstructions(toolInstructions(c.tools, genericExample))
 	c.tools = nil
 	// This comes at the prompt's end, so that all before it is still cached.
-	if last := c.messages[len(c.messages)-1]; callsForbidden && last.GetRole() == "user" {
+	if last := c.messages[len(c.messages)-1]; askForWords && last.GetRole() == "user" {
 		last.Content = joinNonEmpty("\n\n", last.GetContent(), noCallNow)
 	}
 }

@@ -3,6 +3,7 @@ package chat
 import (
 	"context"
 	"encoding/json"
+	"regexp"
 	"slices"
 
 	"google.golang.org/grpc/codes"
@@ -26,6 +27,9 @@ type External struct {
 	reasoning             *batonv1.ReasoningForm
 	openToken, closeToken int32
 }
+
+// tagPattern matches text that looks like a special token, such as <|im_end|> or [INST].
+var tagPattern = regexp.MustCompile(`<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
 
 // NewExternal probes the server's chat template. If the model has none, the service still tokenizes plain prompts.
 func NewExternal(ctx context.Context, server *engineclient.Server) (*External, error) {

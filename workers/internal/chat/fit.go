@@ -100,7 +100,7 @@ func containsAll(text string, parts []string) bool {
 // firstWord matches the start of a text's first word, which no template's trimming or escaping changes.
 var firstWord = regexp.MustCompile(`[a-zA-Z0-9]{3,32}`)
 
-// firstWords returns that word of each message's content. It is empty if the content has none near its start.
+// firstWords returns the start of the first word in each message's content. It is empty if the content has none near its start.
 func firstWords(h history) []string {
 	const searched = 256
 	words := make([]string, len(h))
@@ -114,17 +114,21 @@ func firstWords(h history) []string {
 // firstMissing returns the index of the first word that a prompt lacks, or -1. It catches what no repair knows of.
 func firstMissing(prompt string, words []string) int {
 	// The words nearly always come in order, so each search starts where the last one ended.
-	offset := 0
+	// A word that is out of order costs a pass over the prompt, so only a few of those are looked for.
+	offset, passesLeft := 0, 8
 	for i, word := range words {
-		at := strings.Index(prompt[offset:], word)
-		if at < 0 {
-			offset = 0
-			at = strings.Index(prompt, word)
+		if at := strings.Index(prompt[offset:], word); at >= 0 {
+			offset += at
+			continue
 		}
-		if at < 0 {
+		offset = strings.Index(prompt, word)
+		if offset < 0 {
 			return i
 		}
-		offset += at
+		passesLeft--
+		if passesLeft == 0 {
+			break
+		}
 	}
 	return -1
 }

@@ -97,6 +97,14 @@ func TestTheFinalMessageCanBeContinued(t *testing.T) {
 	}
 }
 
+func TestAContinuedMessageIsReasoningIfTheTemplateOpensThat(t *testing.T) {
+	const source = `{% for m in messages %}{{ "<think>\n" if m.role == "assistant" }}{{ m.content }}<|im_end|>{% endfor %}`
+	_, format := render(t, source, `{"continue_final_message": true, "messages": [{"role": "assistant", "content": "So "}]}`)
+	if !format.GetReasoning().GetBegun() {
+		t.Errorf("got %v", format)
+	}
+}
+
 func TestTheReasoningEffortSetsTheTemplatesSwitch(t *testing.T) {
 	const source = `{{ raise_exception("unknown") if reasoning_effort == "minimal" }}{{ "on" if thinking else "off" }}`
 	for fields, want := range map[string]string{

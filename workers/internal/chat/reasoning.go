@@ -15,8 +15,9 @@ import (
 var harmony = &batonv1.ReasoningForm{Open: "<|channel|>analysis<|message|>", Close: "<|end|>"}
 
 // harmonyMarkers are the parts of its messages' headers. The model writes more of them than its template shows.
+// The analysis channel is not among them, since markers must not be able to spell the start of reasoning.
 var harmonyMarkers = []string{
-	"<|start|>assistant", "<|channel|>final", "<|channel|>commentary", "<|channel|>analysis", "<|message|>", "<|end|>",
+	"<|start|>assistant", "<|channel|>final", "<|channel|>commentary", "<|message|>", "<|end|>",
 	"<|constrain|>json", "<|constrain|> json", "<|constrain|>JSON", "<|constrain|>",
 }
 

@@ -78,12 +78,17 @@ type rendering struct {
 
 // prompt renders a request, with an output format of at most the given version. It modifies the request.
 func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (rendering, error) {
+	if len(request.GetMessages()) == 0 {
+		return rendering{}, errors.New("there are none")
+	}
 	input := newConversation(request, r.reasoning)
 	words := firstWords(input.messages)
 	// These two stand in the messages for a place in the prompt. They are random, so that no client's text can pass for them.
 	continueHere, exampleHere := rand.Text(), rand.Text()
+	final := input.messages[len(input.messages)-1]
+	finalContent := final.GetContent()
 	if request.GetContinueFinalMessage() {
-		input.messages[len(input.messages)-1].Content += continueHere
+		final.Content += continueHere
 		input.noGenerationPrompt = true
 	}
 
@@ -94,7 +99,7 @@ func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (renderin
 	}
 	switch {
 	case calls == genericCalls:
-		input.inlineTools(request.GetToolChoice() == formats.None)
+		input.inlineTools(request.GetToolChoice() == formats.None && !wantsJSON(request))
 	case r.exampleCall != "" && len(input.tools) > 0:
 		input.addInstructions(toolInstructions(input.tools, exampleHere))
 	}
@@ -111,10 +116,15 @@ func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (renderin
 		if !found {
 			return rendering{}, errors.New("it leaves out the final message, which is to be continued")
 		}
+		// A template may open reasoning before any reply, and the message is then the start of that reasoning.
+		beforeFinal := strings.TrimSuffix(trimTrailingSpace(removeSentinels(text)), strings.TrimSpace(finalContent))
+		if reasoning := r.reasoningAfter(beforeFinal); reasoning.GetBegun() {
+			result.format.Reasoning = reasoning
+		}
 	} else {
 		result.format.Reasoning = r.reasoningAfter(text)
 	}
-	r.setMarkers(result.format, version)
+	r.setMarkers(result.format, request, version)
 	if i := firstMissing(removeSentinels(text), words); i >= 0 {
 		result.warnings = append(result.warnings, fmt.Sprintf("the model's chat template leaves messages[%d] out of the prompt", i))
 	}
@@ -170,11 +180,13 @@ func (r *renderer) reasoningAfter(rendered string) *batonv1.ReasoningForm {
 	return reasoning
 }
 
-// setMarkers adds the markers of content to a format. Version 1 has none, and there gpt-oss's are part of the end of its reasoning.
-func (r *renderer) setMarkers(format *batonv1.AnswerForm, version int32) {
+// setMarkers adds the markers of content to a format. Version 1 has no such field. To hide gpt-oss's markers at that
+// version, they are made part of the marker that closes its reasoning.
+func (r *renderer) setMarkers(format *batonv1.AnswerForm, request *batonv1.ChatRequest, version int32) {
 	switch {
 	case version > 1:
 		format.Markers = r.markers
+		format.JsonContent = r.markers != nil && wantsJSON(request)
 	case proto.Equal(format.GetReasoning(), harmony):
 		format.Reasoning.Close += "<|start|>assistant<|channel|>final<|message|>"
 	}
@@ -223,5 +235,6 @@ func allowedCalls(calls *batonv1.CallForm, request *batonv1.ChatRequest) *batonv
 			format.Headers = append(format.Headers, strings.Replace(header, firstTool, tool.GetName(), 1))
 		}
 	}
+	format.Headers = slices.Compact(format.GetHeaders())
 	return format
 }

@@ -159,3 +159,25 @@ func TestTemplatesRenderAsInPython(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestTagsWithBracketsAreEscapedForAnExternalEngine(t *testing.T) {
+	const tag = "<[end▁of▁sentence]>"
+	r := &External{structuralTags: tagPattern.FindAllString("a"+tag, -1)}
+	if got := r.escape(tag); strings.Contains(got, tag) {
+		t.Errorf("got %q", got)
+	}
+}
+
+type brokenToolTemplate struct{ specials }
+
+func (brokenToolTemplate) Tokenize(...string) []int32 { return nil }
+func (brokenToolTemplate) ChatFormat() engine.ChatFormat {
+	return engine.ChatFormat{Template: testkit.ChatML, ToolTemplate: "{% if %}"}
+}
+
+func TestABrokenToolTemplateGivesWayWithAWarning(t *testing.T) {
+	chat := &batonv1.ChatRequest{Messages: history{userMessage("Q")}, Tools: probeTools}
+	prompt, err := New(brokenToolTemplate{}, "").Tokenize(t.Context(), &batonv1.TokenizeRequest{Chat: chat})
+	testkit.Check(t, err)
+	testkit.WantText(t, strings.Join(prompt.GetWarnings(), ""), "tool_use template is unusable")
+}

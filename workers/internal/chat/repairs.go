@@ -34,7 +34,9 @@ var repairs = []repair{
 	{[]string{"uCt", "uCtau"}, separateContent},
 	{[]string{"ssu"}, mergeNeighbours("system")},
 	{[]string{"su", "suau", "sua"}, inlineSystems},
-	{[]string{"au", "sau", "s", "ct"}, startWithUser},
+	{[]string{"s", "a"}, ensureUser},
+	{[]string{"ctu", "sctu"}, askForFirstCall},
+	{[]string{"au", "sau"}, startWithUser},
 	{[]string{"uu", "uuau", "uauu"}, mergeNeighbours("user")},
 	{[]string{"uaau", "uactau"}, separateAssistants},
 	{[]string{"uctu", "uctuau"}, replyToResults},
@@ -100,7 +102,7 @@ func shortenIDs(h history) history {
 	return h
 }
 
-// wrapArguments makes an object of arguments that are none, as those of a call that was cut short.
+// wrapArguments wraps arguments that are not a JSON object in one. A call that was cut short has such arguments.
 func wrapArguments(h history) history {
 	for _, m := range h {
 		for _, call := range m.GetToolCalls() {
@@ -265,6 +267,22 @@ func startWithUser(h history) history {
 		return h
 	}
 	return slices.Insert(h, first, userMessage(userFiller))
+}
+
+// ensureUser is startWithUser for a history in which the user never speaks.
+func ensureUser(h history) history {
+	if slices.ContainsFunc(h, func(m *batonv1.ChatMessage) bool { return m.GetRole() == "user" }) {
+		return h
+	}
+	return startWithUser(h)
+}
+
+// askForFirstCall is startWithUser for a history that starts with a call.
+func askForFirstCall(h history) history {
+	if first := countRole(h, "system"); first == len(h) || len(h[first].GetToolCalls()) == 0 {
+		return h
+	}
+	return startWithUser(h)
 }
 
 // fillBetween puts a message with a role and a content between each two neighbours of the given roles.

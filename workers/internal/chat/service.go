@@ -12,6 +12,7 @@ package chat
 import (
 	"cmp"
 	"context"
+	"fmt"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -33,7 +34,9 @@ type Service struct {
 	renderer    *renderer
 	templateErr error
 	// toolRenderer, if set, takes renderer's place for a chat that has tools.
+	// toolErr is set instead if the model has such a template, and it does not compile.
 	toolRenderer *renderer
+	toolErr      error
 	semaphore    chan struct{}
 }
 
@@ -43,7 +46,7 @@ func New(vocabulary engine.Vocabulary, template string) *Service {
 	s := &Service{vocabulary: vocabulary, semaphore: make(chan struct{}, maxConcurrent)}
 	s.renderer, s.templateErr = newRenderer(vocabulary, cmp.Or(template, vocabulary.ChatFormat().Template))
 	if source := vocabulary.ChatFormat().ToolTemplate; source != "" && template == "" && s.templateErr == nil {
-		s.toolRenderer, s.templateErr = newRenderer(vocabulary, source)
+		s.toolRenderer, s.toolErr = newRenderer(vocabulary, source)
 	}
 	return s
 }
@@ -91,6 +94,10 @@ func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, version int32) (*baton
 	prompt, err := r.prompt(chat, version)
 	if err != nil {
 		return nil, err
+	}
+	if s.toolErr != nil && len(chat.GetTools()) > 0 {
+		warning := fmt.Sprintf("the model's tool_use template is unusable (%.200v), so its default one was used", s.toolErr)
+		prompt.warnings = append(prompt.warnings, warning)
 	}
 	return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(prompt.parts...), Form: prompt.format, Warnings: prompt.warnings}, nil
 }

@@ -175,8 +175,12 @@ func TestShippedHarmonyIsReadAsTheModelWritesIt(t *testing.T) {
 			request.Parameters.ResponseFormat = &batonv1.ResponseFormat{Type: formats.JSONObject}
 		}
 		format := testkit.Must(r.prompt(request, formats.Version)).format
-		if !testkit.Must(formats.Grammar(format, request.GetParameters().GetResponseFormat())).Matcher().Fits(c.text) {
+		m := testkit.Must(formats.Grammar(format, request.GetParameters().GetResponseFormat())).Matcher()
+		if !m.Fits(c.text) {
 			t.Errorf("the grammar forbids %q", c.text)
+		}
+		if c.json && m.Fits(harmony.GetOpen()+"{}") {
+			t.Error("JSON output can end inside the reasoning")
 		}
 		got := ""
 		for _, part := range splitIn(format, c.text, 1) {
