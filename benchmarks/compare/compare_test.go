@@ -95,7 +95,7 @@ func TestArmsHaveEqualHardwareAndDifferInOneThing(t *testing.T) {
 	for _, a := range testkit.Must(armsFor(c, Setting{Fleet: policy.Fleet{Prefill: 2, Decode: 1}, Link: kvtransfer.Rate(125e6)})) {
 		got = append(got, strings.Join(a.Flags, " "))
 	}
-	const split = "--prefill=2 --decode=1 --split=always --kv-link=1Gbit"
+	const split = "--prefill=2 --decode=1 --split=always --roles=fixed --kv-link=1Gbit"
 	want := []string{split, "--prefill=0 --decode=3 --chunk=64", "--prefill=0 --decode=3 --chunk=off", split + " --kv-type=q8_0"}
 	if !slices.Equal(got, want) {
 		t.Errorf("the arms are %q", got)
