@@ -41,6 +41,9 @@ type chaos struct {
 	// partners counts the prefill workers that run in the decode workers' processes.
 	partners int
 	streams  *streams
+	// With elastic roles, dying is held while a worker is dead or cut off.
+	elastic bool
+	dying   sync.Mutex
 }
 
 // newChaos starts so many workers of each role. If prefillers is 0, each decode worker shares its process with a prefill worker.
@@ -58,6 +61,7 @@ func newChaos(t *testing.T, gatewayFlag string, decoders, prefillers int, engine
 	})}
 	nats := "--nats=nats://" + c.broker.link.Address
 	c.broker.broker = true
+	c.elastic = gatewayFlag == "--roles=elastic"
 	var gateway *baton
 	gateway, c.server = startGateway(t, nats, gatewayFlag)
 	c.grpc = gateway.await(`grpc=(\S+)\n`)
@@ -98,11 +102,13 @@ func (c *chaos) awaitStreams(count int64) {
 	testkit.Eventually(c.t, "streams go on", func() bool { return c.streams.ended.Load() >= from+count })
 }
 
-var faults = []struct {
+type fault struct {
 	name   string
 	signal syscall.Signal
 	link   testkit.Fault
-}{
+}
+
+var faults = []fault{
 	{"SIGKILL", syscall.SIGKILL, 0}, {"SIGSTOP", syscall.SIGSTOP, 0}, {"SIGTERM", syscall.SIGTERM, 0},
 	{"a cut link", 0, testkit.Cut}, {"a corrupt link", 0, testkit.Corrupt},
 	{"a frozen link", 0, testkit.Frozen}, {"a slow link", 0, testkit.Slow},
@@ -114,28 +120,37 @@ func (c *chaos) injectFaults(targets []*target, random *rand.Rand, more func() b
 		if len(order) == 0 {
 			order = random.Perm(len(faults))
 		}
-		p := targets[random.IntN(len(targets))]
-		fault := faults[order[0]]
-		c.t.Logf("%s: %s", p.id, fault.name)
-		p.link.Set(fault.link)
-		if fault.signal != 0 {
-			check(c.t, p.Process.Signal(fault.signal))
-		}
-		c.awaitStreams(1 + random.Int64N(2*c.streams.clients))
-		if fault.signal == syscall.SIGSTOP && random.IntN(2) == 0 {
-			c.awaitListed(p, false)
-		}
-		p.link.Set(testkit.Sound)
-		switch fault.signal {
-		case syscall.SIGSTOP:
-			check(c.t, p.Process.Signal(syscall.SIGCONT))
-		case syscall.SIGKILL, syscall.SIGTERM:
-			testkit.Receive(c.t, p.id+" to end", p.ended)
-			p.baton = launch(c.t, exec.CommandContext(c.t.Context(), binary(), p.args...))
-		}
-		c.awaitListed(p, true)
-		c.awaitStreams(c.streams.clients)
+		c.inject(targets[random.IntN(len(targets))], faults[order[0]], random)
 	}
+}
+
+func (c *chaos) inject(p *target, fault fault, random *rand.Rand) {
+	// A request is given up if two workers seem to die under it within moments, since it may be the cause.
+	// With elastic roles, one of each role could be those two.
+	looksLikeDeath := fault.signal == syscall.SIGKILL || fault.link == testkit.Cut || fault.link == testkit.Corrupt
+	if c.elastic && looksLikeDeath && !p.broker {
+		c.dying.Lock()
+		defer c.dying.Unlock()
+	}
+	c.t.Logf("%s: %s", p.id, fault.name)
+	p.link.Set(fault.link)
+	if fault.signal != 0 {
+		check(c.t, p.Process.Signal(fault.signal))
+	}
+	c.awaitStreams(1 + random.Int64N(2*c.streams.clients))
+	if fault.signal == syscall.SIGSTOP && random.IntN(2) == 0 {
+		c.awaitListed(p, false)
+	}
+	p.link.Set(testkit.Sound)
+	switch fault.signal {
+	case syscall.SIGSTOP:
+		check(c.t, p.Process.Signal(syscall.SIGCONT))
+	case syscall.SIGKILL, syscall.SIGTERM:
+		testkit.Receive(c.t, p.id+" to end", p.ended)
+		p.baton = launch(c.t, exec.CommandContext(c.t.Context(), binary(), p.args...))
+	}
+	c.awaitListed(p, true)
+	c.awaitStreams(c.streams.clients)
 }
 
 // usage is the resources that a process holds, in which a leak would show.
