@@ -212,8 +212,10 @@ func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
 				rounds++
 				// However short the run, the decode workers get every kind of fault.
 				faultsUntried := group == 0 && rounds <= len(faults)
+				// A fault can miss every stream that is under way, so they go on for a while until one has had to move.
+				noneMoved := group == 0 && s.migrated.Load() == 0 && rounds <= 10*len(faults)
 				tooShort := injected.Load() < leastFaults || s.completed.Load() < leastStreams
-				more := (tooShort || faultsUntried) && !c.t.Failed()
+				more := (tooShort || faultsUntried || noneMoved) && !c.t.Failed()
 				if more {
 					injected.Add(1)
 				}
