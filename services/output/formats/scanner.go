@@ -88,10 +88,10 @@ func (s *scanner) choose(otherwise state, branches ...branch) bool {
 
 // search returns the pending text that is certain to come before the first marker of any branch.
 // If that marker is complete, it also returns the branch's state and the text after the marker.
-// No marker is looked for in the first bytes that skip counts.
-func (s *scanner) search(skip int, branches ...branch) (before string, then state, rest string) {
-	for offset := range s.pending[skip:] {
-		i := skip + offset
+// The search begins at the byte offset start.
+func (s *scanner) search(start int, branches ...branch) (before string, then state, rest string) {
+	for offset := range s.pending[start:] {
+		i := start + offset
 		then, rest, v := s.branchAt(s.pending[i:], branches)
 		switch v {
 		case match:
@@ -108,7 +108,7 @@ func (s *scanner) emitUntil(kind Kind, branches ...branch) bool {
 	// Any amount of white space can be held back, and none of these markers begins with it.
 	held := len(s.pending) - len(strings.TrimLeft(s.pending, whitespace))
 	before, then, rest := s.search(held, branches...)
-	if then != nil || !s.last && len(branches) > 0 {
+	if then != nil || !s.last {
 		before = strings.TrimRight(before, whitespace)
 	}
 	s.emit(kind, before)

@@ -49,7 +49,7 @@ func (p *prober) detectReasoning(source string) *batonv1.ReasoningForm {
 	text := source + p.afterQuestion() + p.afterQuestion(probeThinker)
 	for _, format := range messageReasoning {
 		if strings.Contains(text, format.GetOpen()) {
-			// The generation prompt has the start of the message already.
+			// Solar is recognized by a marker with the turn's opening, which the generation prompt has and the model does not repeat.
 			return &batonv1.ReasoningForm{Open: strings.TrimPrefix(format.GetOpen(), "<|begin|>assistant"), Close: format.GetClose()}
 		}
 	}
@@ -94,11 +94,15 @@ func (p *prober) detectReasoningKey() {
 	caller := probeCalls(probeArguments)
 	caller.Reasoning = probeReasoning
 	result := probeResultOf(caller.GetToolCalls()[0])
-	shows := func(key string) bool {
+	found := reasoningKeys[0]
+	for _, key := range reasoningKeys {
 		t.reasoningKey = key
-		return strings.Contains(p.render(caller, result)+p.render(probeThinker), probeReasoning)
+		if strings.Contains(p.render(caller, result)+p.render(probeThinker), probeReasoning) {
+			found = key
+			break
+		}
 	}
-	t.reasoningKey = reasoningKeys[max(0, slices.IndexFunc(reasoningKeys, shows))]
+	t.reasoningKey = found
 	t.needsReasoning = p.render(probeAssistant) == "" && p.render(probeThinker) != ""
 }
 

@@ -83,7 +83,8 @@ func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (renderin
 	}
 	input := newConversation(request, r.reasoning)
 	words := firstWords(input.messages)
-	// These two stand in the messages for a place in the prompt. They are random, so that no client's text can pass for them.
+	// These placeholders pass through the template, to mark where the output continues and where the example call goes.
+	// They are random, so that no client's text can pass for them.
 	continueHere, exampleHere := rand.Text(), rand.Text()
 	final := input.messages[len(input.messages)-1]
 	finalContent := final.GetContent()
@@ -109,18 +110,16 @@ func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (renderin
 	if err != nil {
 		return rendering{}, err
 	}
-	text = strings.Replace(text, exampleHere, r.exampleCall, 1)
+	if r.exampleCall != "" {
+		text = strings.Replace(text, exampleHere, r.exampleCall, 1)
+	}
 	if request.GetContinueFinalMessage() {
 		var found bool
 		text, _, found = strings.Cut(text, continueHere)
 		if !found {
 			return rendering{}, errors.New("it leaves out the final message, which is to be continued")
 		}
-		// A template may open reasoning before any reply, and the message is then the start of that reasoning.
-		beforeFinal := strings.TrimSuffix(trimTrailingSpace(removeSentinels(text)), strings.TrimSpace(finalContent))
-		if reasoning := r.reasoningAfter(beforeFinal); reasoning.GetBegun() {
-			result.format.Reasoning = reasoning
-		}
+		result.format.Reasoning = r.reasoningAround(text, finalContent)
 	} else {
 		result.format.Reasoning = r.reasoningAfter(text)
 	}
@@ -177,6 +176,17 @@ func (r *renderer) reasoningAfter(rendered string) *batonv1.ReasoningForm {
 	}
 	reasoning := proto.CloneOf(r.reasoning)
 	reasoning.Begun = strings.HasSuffix(prompt, reasoning.GetOpen())
+	return reasoning
+}
+
+// reasoningAround returns the format of the reasoning inside which a continued prompt ends, or nil if it ends in content.
+// A template may open reasoning before any reply, and the final message is then the start of that reasoning.
+func (r *renderer) reasoningAround(rendered, finalContent string) *batonv1.ReasoningForm {
+	prompt := trimTrailingSpace(removeSentinels(rendered))
+	reasoning := r.reasoningAfter(strings.TrimSuffix(prompt, strings.TrimSpace(finalContent)))
+	if !reasoning.GetBegun() {
+		return nil
+	}
 	return reasoning
 }
 

@@ -15,7 +15,8 @@ type history = []*batonv1.ChatMessage
 
 // repair rewrites one kind of valid history that some templates refuse, or render only in part. It may modify the messages.
 //
-// A repair changes a message only because of its neighbours, so a chat's earlier turns stay the same as it grows, and stay cached.
+// Except for ensureUser, a repair changes a message only because of its neighbours. So a chat's earlier turns stay the same
+// as it grows, and stay cached.
 type repair struct {
 	// probes are such histories, in the letters of probeHistory. A template that renders them all whole does not need the repair.
 	probes []string
