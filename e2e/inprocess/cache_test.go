@@ -129,9 +129,7 @@ func TestAPromptMatchesToTheTokenAfterItsFirstBlock(t *testing.T) {
 					t.Errorf("%s, turn %d: of %d shared tokens, %v", split, turn, shared, got.GetRecord())
 				}
 				if turn > 0 {
-					prefill.stop()
-					decode.stop()
-					testkit.Eventually(t, "both have left", func() bool { return len(c.gateway.Workers()) == 0 })
+					c.remove(prefill, decode)
 				}
 			}
 		}
@@ -145,7 +143,7 @@ func TestAPrefixIsPulledFromPeers(t *testing.T) {
 	prompt := seeded(4000)
 	prompt = slices.Concat(prompt, tokensOf(c.generate(greedy(prompt, 20))), seeded(100))
 	c.awaitReported(first, decode)
-	first.stop()
+	c.remove(first)
 	second := c.addSim(workers.Config{Role: roles.Prefill, ID: "second"}, sim.Config{})
 	// A gateway that starts now learns the caches from snapshots.
 	late := newCaching(t, gateway.Config{Split: route.Always, NATS: c.nats, Workers: 2})
@@ -170,7 +168,7 @@ func TestAPeerThatFailsCostsOnlyTime(t *testing.T) {
 	c.awaitLoad(peer, "has the prompt", func(load *batonv1.Load) bool { return load.GetCachedBytes() > 62*simBlock })
 	check(t, closed.Close())
 	want := seeding.result()
-	first.stop()
+	c.remove(first)
 	c.awaitReported(peer, c.addSim(workers.Config{Role: roles.Decode}, sim.Config{}))
 	got := c.generate(greedy(seeded(4000), 1))
 	wantSameAnswer(t, got, want)
@@ -220,8 +218,7 @@ func TestTheDiskTierOutlastsARestartAndDamage(t *testing.T) {
 	serve := func() *batonv1.Completion {
 		// So slow that any disk is faster.
 		w := c.addSim(workers.Config{Role: roles.Decode, Cache: workers.Cache{DiskBytes: 1 << 20, DiskDir: dir}}, sim.Config{Speed: 0.5})
-		defer testkit.Eventually(t, "it has left", func() bool { return c.presenceOf(w) == nil })
-		defer w.stop()
+		defer c.remove(w)
 		return c.generate(greedy(seeded(1000), 3))
 	}
 	cold, warm := serve(), serve()
@@ -361,7 +358,7 @@ func TestNothingIsKeptWithThePrefixCacheOff(t *testing.T) {
 		}
 		for _, w := range []*worker{prefill, decode} {
 			c.awaitLoad(w, "has emptied its store", func(load *batonv1.Load) bool { return load.GetCachedBytes() == 0 })
-			w.stop()
+			c.remove(w)
 		}
 		if files := testkit.Must(filepath.Glob(filepath.Join(disk.DiskDir, "*", "*", "*.kv"))); len(files) > 0 {
 			t.Errorf("%s: %d blocks are on disk", split, len(files))

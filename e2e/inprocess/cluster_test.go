@@ -226,6 +226,15 @@ func (c *cluster) start(config workers.Config, open openEngine) (w *worker, load
 	}
 }
 
+// remove stops workers, and returns once the gateway has forgotten them. Until then, it may still route a request to one.
+func (c *cluster) remove(all ...*worker) {
+	c.t.Helper()
+	for _, w := range all {
+		w.stop()
+		testkit.Eventually(c.t, w.id+" has left", func() bool { return c.presenceOf(w) == nil })
+	}
+}
+
 // presenceOf returns the gateway's latest description of a worker, or nil if the gateway does not know the worker.
 func (c *cluster) presenceOf(w *worker) *batonv1.Worker {
 	all := c.gateway.Workers()

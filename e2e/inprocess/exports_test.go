@@ -136,6 +136,6 @@ func TestWorkersOfTwoEngineVersionsShareAGateway(t *testing.T) {
 			t.Errorf("KV crossed versions: %v", r)
 		}
 	}
-	oldDecode.stop()
+	c.remove(oldDecode)
 	wantSplit(t, c.generate(greedy(testkit.Prompt(0, 300), 20)))
 }

@@ -41,8 +41,7 @@ func TestAliasesAndFallbacksBetweenModels(t *testing.T) {
 	// A request that is itself at fault goes to no fallback.
 	overGRPC(t, c, ask{both: `"model": "big", "prompt": "` + strings.Repeat("a", 2000) + `"`}, false).want(t, `400 prompt: [^;]*; shorten it`)
 
-	big.stop()
-	testkit.Eventually(t, "big has left", func() bool { return c.presenceOf(big) == nil })
+	c.remove(big)
 	onEveryFront(t, c, of("gpt"), nil, func(t *testing.T, got outcome) { got.wantFrom(t, "small", "small", "big did not", "absent did not") })
 	overGRPC(t, c, ask{both: `"model": "big", "prompt_token_ids": [1]`}, false).want(t, `503 : no decode worker.*decode.`)
 

@@ -92,8 +92,7 @@ func TestDecodeFinishesWhatTheHandOffLeft(t *testing.T) {
 		})
 	}
 	try("no prefill worker", 385, "no prefill worker", func(t *testing.T, p pair) *call {
-		p.prefill.stop()
-		testkit.Eventually(t, "it has left", func() bool { return p.presenceOf(p.prefill) == nil })
+		p.remove(p.prefill)
 		return p.begin(request)
 	})
 	try("prefill fails", 385, "prefill failed: out of order", func(_ *testing.T, p pair) *call {

@@ -43,8 +43,7 @@ func TestMetricsCountWhatHappened(t *testing.T) {
 	kvBytes := c.generate(request).GetRecord().GetKvBytes()
 	c.awaitMetrics(fmt.Sprint(`baton_kv_transfer_bytes_total{model="tiny",role="decode",source="hand_off",worker="decode"} `, kvBytes),
 		`baton_worker_tokens_total{kind="prompt",model="tiny",role="prefill",worker="prefill"} 128`)
-	prefill.stop()
-	testkit.Eventually(t, "the worker has left", func() bool { return c.presenceOf(prefill) == nil })
+	c.remove(prefill)
 	c.generate(inClass("realtime", request))
 	c.post("/v1/completions", `{"prompt": 1`)
 	c.awaitMetrics(
