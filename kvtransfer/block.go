@@ -4,6 +4,9 @@
 // the block's end, and a [Chain] computes those keys. A [Sender] streams blocks over gRPC, and a [Puller]
 // receives and verifies them. Gateways track which blocks each worker has in an [Index].
 // Package store keeps the blocks.
+//
+// A sliding window or a recurrent state cannot be cut into blocks. It is saved as a checkpoint at one position, and the
+// sequence can be continued only from there. A checkpoint is named, stored and sent as a block without tokens.
 package kvtransfer
 
 import (
@@ -33,6 +36,9 @@ type Extent struct {
 // Tokens returns the block's length.
 func (e Extent) Tokens() int { return e.End - e.Start }
 
+// IsCheckpoint reports whether the block is the checkpoint at End. Its Parent is then the block that ends there.
+func (e Extent) IsCheckpoint() bool { return e.Start == e.End }
+
 // AppendPreimage appends the bytes whose SHA-256 is the block's key.
 func (e Extent) AppendPreimage(to []byte) []byte {
 	return appendTokens(append(to, e.Parent[:]...), e.TokenIDs)
@@ -61,6 +67,18 @@ func (e Extent) Hint() uint64 {
 }
 
 func endOfHint(hint uint64) int { return int(hint % (1 << hintEndBits)) }
+
+// CheckpointSize bounds the size of a model's checkpoints. It is zero for a model that has none.
+type CheckpointSize struct {
+	// Bytes is the size after one block's tokens. It grows by at most that for each further block, up to GrowsFor tokens.
+	Bytes, GrowsFor int
+}
+
+// At returns the bound for the checkpoint at a position.
+func (s CheckpointSize) At(position int) int64 {
+	blocks := (min(position, s.GrowsFor) + BlockTokens - 1) / BlockTokens
+	return int64(s.Bytes) * int64(blocks)
+}
 
 // Block is a block's KV, in the format of this worker's engine.
 type Block struct {

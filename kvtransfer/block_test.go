@@ -25,8 +25,6 @@ func blocksOf(model *batonv1.Fingerprint, salt string, tokens []int32) []Extent 
 	return NewChain(model, salt, tokens).Blocks(0, len(tokens))
 }
 
-var wholeStateModel = &batonv1.Fingerprint{Weights: "w", KvType: "f16", WholeState: true}
-
 // Workers of different releases must agree on keys. These were worked out with Python's hashlib.
 func TestKeysHaveGoldenValues(t *testing.T) {
 	extents := blocksOf(testModel, "tenant", counting(70))
@@ -62,8 +60,9 @@ func TestAKeyCoversEverythingBeforeIt(t *testing.T) {
 	if last(testModel, "", counting(200)) != usual {
 		t.Error("later tokens change the key")
 	}
-	if whole := blocksOf(wholeStateModel, "", counting(200)); len(whole) != 1 || whole[0].End != 200 {
-		t.Errorf("a whole state is cut into %v", whole)
+	chain := NewChain(testModel, "", counting(200))
+	if key := chain.Checkpoint(128).Key; key == usual || key == chain.Checkpoint(127).Key || key == NewChain(testModel, "", changed).Checkpoint(128).Key {
+		t.Error("a checkpoint's key does not depend on its position and all tokens before it")
 	}
 }
 
@@ -73,7 +72,7 @@ func TestEveryFingerprintFieldIsComparedAndNamed(t *testing.T) {
 	for i := range fields.Len() {
 		field, other, value := fields.Get(i), proto.CloneOf(testModel), protoreflect.ValueOfString("other")
 		// These follow from the others.
-		if field.Name() == "kv_convertible" || field.Name() == "whole_state" {
+		if field.Name() == "kv_convertible" || field.Name() == "whole_state" || field.Name() == "checkpoints" {
 			continue
 		}
 		if field.Kind() == protoreflect.BoolKind {

@@ -1,10 +1,30 @@
 package kvtransfer
 
+import (
+	"iter"
+	"math/bits"
+)
+
 // BlockSet is a collection of blocks that a Chain can be matched against.
 type BlockSet interface {
 	Has(Extent) bool
 	// EndMask is that of the set's BlockEnds.
 	EndMask(position int) uint64
+}
+
+// endsDownFrom yields the positions at which some block of a set ends, from highest down to, but not including, above.
+func endsDownFrom(set BlockSet, highest, above int) iter.Seq[int] {
+	return func(yield func(int) bool) {
+		for boundary := highest - highest%BlockTokens; boundary+BlockTokens-1 > above; boundary -= BlockTokens {
+			for mask := set.EndMask(boundary); mask != 0; {
+				offset := bits.Len64(mask) - 1
+				mask &^= 1 << offset
+				if end := boundary + offset; end <= highest && end > above && !yield(end) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // BlockEnds counts the blocks of a set by their end position. A partial block can have any of 63 lengths,

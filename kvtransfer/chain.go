@@ -3,7 +3,6 @@ package kvtransfer
 import (
 	"crypto/sha256"
 	"encoding/binary"
-	"math/bits"
 	"slices"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -13,11 +12,10 @@ import (
 const keyDomain = "baton kv block 1"
 
 // Chain computes the block keys of a token sequence and of each of its prefixes.
-// For a model whose state cannot be cut into ranges, a prefix of any length is one block.
 type Chain struct {
-	root       Key
-	wholeState bool
-	tokens     []int32
+	root        Key
+	checkpoints bool
+	tokens      []int32
 	// keys are those of the full blocks.
 	keys []Key
 	// partialKeys memoizes the keys of partial blocks by their end position. It is nil unless Memoized made the chain.
@@ -36,7 +34,7 @@ func Root(model *batonv1.Fingerprint, salt string) Key {
 
 // NewChain hashes tokens, which must not change afterwards.
 func NewChain(model *batonv1.Fingerprint, salt string, tokens []int32) Chain {
-	c := Chain{root: Root(model, salt), wholeState: model.GetWholeState()}.Extended(tokens)
+	c := Chain{root: Root(model, salt), checkpoints: model.GetCheckpoints()}.Extended(tokens)
 	// Clipping lets every copy of the new chain be extended without writing into the others' keys.
 	c.keys = slices.Clip(c.keys)
 	return c
@@ -51,7 +49,7 @@ func ChainOfKeys(root Key, keys []Key, tokens []int32) Chain {
 // The result appends to its keys in place, so only one copy of it may be extended again.
 func (c Chain) Extended(tokens []int32) Chain {
 	c.tokens = tokens
-	for !c.wholeState && (len(c.keys)+1)*BlockTokens <= len(tokens) {
+	for (len(c.keys)+1)*BlockTokens <= len(tokens) {
 		start := len(c.keys) * BlockTokens
 		c.keys = append(c.keys, c.extent(start, start+BlockTokens).Key)
 	}
@@ -64,6 +62,15 @@ func (c Chain) Memoized() Chain {
 	return c
 }
 
+// HasCheckpoints reports whether the sequence can be continued only from a checkpoint.
+func (c Chain) HasCheckpoints() bool { return c.checkpoints }
+
+// WithCheckpoints returns a copy that has checkpoints or not. One without them serves to move only the blocks of a sequence.
+func (c Chain) WithCheckpoints(has bool) Chain {
+	c.checkpoints = has
+	return c
+}
+
 // Tokens returns the sequence.
 func (c Chain) Tokens() []int32 { return c.tokens }
 
@@ -71,12 +78,7 @@ func (c Chain) Tokens() []int32 { return c.tokens }
 func (c Chain) Len() int { return len(c.tokens) }
 
 // Boundary returns the start of the block that holds a position. An engine can import KV only from such a position.
-func (c Chain) Boundary(position int) int {
-	if c.wholeState {
-		return 0
-	}
-	return position - position%BlockTokens
-}
+func (c Chain) Boundary(position int) int { return position - position%BlockTokens }
 
 // Parent returns the key that precedes the block which starts at a boundary.
 func (c Chain) Parent(boundary int) Key {
@@ -106,10 +108,16 @@ func (c Chain) extent(start, end int) Extent {
 // Block returns the block that holds a position, in the prefix of the sequence that ends at end.
 func (c Chain) Block(position, end int) Extent {
 	start := c.Boundary(position)
-	if !c.wholeState {
-		end = min(end, start+BlockTokens)
-	}
-	return c.extent(start, end)
+	return c.extent(start, min(end, start+BlockTokens))
+}
+
+// Checkpoint returns the checkpoint at a position above 0.
+func (c Chain) Checkpoint(position int) Extent { return checkpointAfter(c.Block(position-1, position)) }
+
+func checkpointAfter(block Extent) Extent {
+	e := Extent{Start: block.End, End: block.End, Parent: block.Key}
+	e.Key = e.hash()
+	return e
 }
 
 // Blocks returns the blocks from the one that holds a position up to end.
@@ -118,6 +126,15 @@ func (c Chain) Blocks(position, end int) (blocks []Extent) {
 		block := c.Block(position, end)
 		blocks = append(blocks, block)
 		position = block.End
+	}
+	return blocks
+}
+
+// HandOff returns what a prefill job sends to a worker that holds the blocks before a position: the other blocks, and any checkpoint.
+func (c Chain) HandOff(held int) []Extent {
+	blocks := c.Blocks(held, c.Len())
+	if c.checkpoints {
+		blocks = append(blocks, c.Checkpoint(c.Len()))
 	}
 	return blocks
 }
@@ -152,43 +169,50 @@ func (c Chain) MatchHints(hints []uint64) (length int) {
 	return length
 }
 
-// Match returns the position up to which a set's blocks continue the sequence from a position, without passing limit.
+// Match returns the farthest position, up to limit, from which a set lets the sequence be continued. The set must have
+// the blocks that lead there from the position from, and any checkpoint. Without such a position, Match returns from.
 func (c Chain) Match(set BlockSet, from, limit int) int {
-	if from != c.Boundary(from) {
-		return from
+	if !c.checkpoints || from != c.Boundary(from) {
+		return c.matchBlocks(set, from, limit)
 	}
-	if c.wholeState {
-		return c.matchWholeState(set, limit)
-	}
-	for from+BlockTokens <= limit && set.Has(c.Block(from, limit)) {
-		from += BlockTokens
-	}
-	// A partial block may follow. Each bit is a length that one could have; the longest is tried first.
-	lengths := set.EndMask(from) &^ 1
-	for lengths != 0 {
-		longest := bits.Len64(lengths) - 1
-		if end := from + longest; end <= limit && set.Has(c.Block(from, end)) {
+	fullBlocks := c.matchFullBlocks(set, from, limit)
+	for end := range endsDownFrom(set, min(limit, fullBlocks+BlockTokens-1), from) {
+		if last := c.Block(end-1, end); set.Has(last) && set.Has(checkpointAfter(last)) {
 			return end
 		}
-		lengths &^= 1 << longest
 	}
 	return from
 }
 
-// matchWholeState tries every length at which the set has a state, and hashes each token only once.
-func (c Chain) matchWholeState(set BlockSet, limit int) (longest int) {
-	digest := sha256.New()
-	digest.Write(c.root[:])
-	hashed := 0
-	for end := 1; end <= limit; end++ {
-		if set.EndMask(end)>>(end%BlockTokens)&1 == 0 {
-			continue
-		}
-		digest.Write(appendTokens(nil, c.tokens[hashed:end]))
-		hashed = end
-		if set.Has(Extent{Key: Key(digest.Sum(nil)), End: end}) {
-			longest = end
+// matchBlocks is Match without regard to checkpoints.
+func (c Chain) matchBlocks(set BlockSet, from, limit int) int {
+	if from != c.Boundary(from) {
+		return from
+	}
+	from = c.matchFullBlocks(set, from, limit)
+	// A partial block may follow.
+	for end := range endsDownFrom(set, min(limit, from+BlockTokens-1), from) {
+		if set.Has(c.Block(from, end)) {
+			return end
 		}
 	}
-	return longest
+	return from
+}
+
+func (c Chain) matchFullBlocks(set BlockSet, from, limit int) int {
+	for from+BlockTokens <= limit && set.Has(c.Block(from, limit)) {
+		from += BlockTokens
+	}
+	return from
+}
+
+// LastCheckpoint returns the position of a set's last checkpoint up to limit, whether or not the set has the blocks before it.
+// It returns 0 if there is none.
+func (c Chain) LastCheckpoint(set BlockSet, limit int) int {
+	for end := range endsDownFrom(set, limit, 0) {
+		if set.Has(c.Checkpoint(end)) {
+			return end
+		}
+	}
+	return 0
 }

@@ -53,7 +53,8 @@ func FormatOf(f *batonv1.Fingerprint) Format { return Format{f.GetKvType(), f.Ge
 type Model struct {
 	Fingerprint *batonv1.Fingerprint
 	// BlockBytes bounds the size of each BlockTokens tokens' KV.
-	BlockBytes int
+	BlockBytes     int
+	CheckpointSize CheckpointSize
 	// Convert is the engine's conversion between KV formats.
 	Convert func(state []byte, from, to Format) ([]byte, error)
 }

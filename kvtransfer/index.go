@@ -23,7 +23,7 @@ func (s *hintSet) Has(e Extent) bool {
 	return ok
 }
 
-// Match returns the position up to which the store's blocks continue a chain from a position. A nil index has no blocks.
+// Match is Chain.Match over the store. A nil index has no blocks.
 func (x *Index) Match(c Chain, from int) int {
 	if x == nil {
 		return from

@@ -44,7 +44,7 @@ func (p Puller) Pull(ctx context.Context, peer grpc.ClientConnInterface, lease *
 		request.Tokens = chain.tokens
 	}
 	from := Arrival{Origin: Job, Address: lease.GetAddress()}
-	blocks := chain.Blocks(held, chain.Len())
+	blocks := chain.HandOff(held)
 	if p.Partner.is(lease.GetJob().GetIncarnation()) {
 		_, err := p.receiveDirectly(ctx, func(s Stream) error { return p.Partner.Service.Pull(request, s) }, from, blocks, into)
 		return pullError(err, lease.GetAddress())
@@ -154,7 +154,10 @@ func (p Puller) receiveData(ctx context.Context, stream pullStream, b Block) (Bl
 // checkHeader refuses any block but the one that is expected. The size of this worker's own blocks is
 // a valid upper bound, because the wire format is never larger than the receiver's.
 func (p Puller) checkHeader(header *batonv1.BlockHeader, want Extent) error {
-	largest := int64(p.BlockBytes) * int64((want.Tokens()+BlockTokens-1)/BlockTokens)
+	largest := int64(p.BlockBytes)
+	if want.IsCheckpoint() {
+		largest = p.CheckpointSize.At(want.End)
+	}
 	switch {
 	case int(header.GetStart()) != want.Start || int(header.GetEnd()) != want.End:
 		return fmt.Errorf("positions %d to %d came in place of %d to %d", header.GetStart(), header.GetEnd(), want.Start, want.End)

@@ -39,5 +39,9 @@ func (c Cache) memoryBytes(info engine.Info) int64 {
 		free = min(free, limit)
 	}
 	kvSpace := int64(info.Capacity.GetKvTokens()) / kvtransfer.BlockTokens * int64(info.BlockBytes)
+	// A chat leaves a checkpoint after its system prompt, its last message and its answer.
+	const checkpointsPerSlot = 3
+	slots := int(info.Capacity.GetSlots())
+	kvSpace += int64(checkpointsPerSlot*slots) * info.CheckpointSize.At(int(info.Capacity.GetKvTokens())/max(1, slots))
 	return max(leastDefaultStore, min(kvSpace, int64(float64(free)*c.HostShare*storeShare)))
 }

@@ -87,12 +87,12 @@ func openInProcess(ctx context.Context, p *process, e engine.Engine, twin *meter
 	if c.decodes() {
 		b.capacity.LocalChunkTokens = int32(c.Chunk)
 	}
-	model := kvtransfer.Model{Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, Convert: e.Convert}
+	model := kvtransfer.Model{Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, CheckpointSize: info.CheckpointSize, Convert: e.Convert}
 	sender := &kvtransfer.Sender{Model: model, Incarnation: p.self.GetIncarnation(), Cache: blocks, Link: newLink(c.Link, info)}
 	puller := kvtransfer.Puller{Model: model, Quantized: c.Quantized, Link: newLink(c.Link, info)}
-	b.served = backendServices{
-		tokenizer: chat.New(e.Vocabulary(), c.ChatTemplate), kv: sender, store: blocks, gpus: gpus, gpuCount: len(info.GPUs),
-	}
+	tokenizer := chat.New(e.Vocabulary(), c.ChatTemplate)
+	tokenizer.Checkpoints = info.Fingerprint.GetCheckpoints()
+	b.served = backendServices{tokenizer: tokenizer, kv: sender, store: blocks, gpus: gpus, gpuCount: len(info.GPUs)}
 	b.loader = &kvload.Loader{Engine: b.engine, Store: blocks, Puller: puller, Peers: p.peers, Wake: p.signals.Wake.Raise}
 	b.Worker = batch.New(p.working, batch.Config{
 		Signals:    p.signals,
@@ -114,8 +114,7 @@ func (b *inProcess) openSpeculation(ctx context.Context) (*draft.Model, error) {
 	if c.Role != roles.Decode || !c.Speculate {
 		return nil, nil
 	}
-	// A recurrent or sliding-window state cannot drop a rejected draft.
-	if !b.engine.Info().WholeState {
+	if b.engine.Info().Rollback != engine.NeverRollsBack {
 		b.speculation = "prompt lookup"
 	}
 	if c.OpenDraft == nil {
@@ -199,7 +198,7 @@ func (b *inProcess) describe(self *batonv1.Worker) {
 	self.KvTypeReason = info.KVTypeReason
 	self.Speculation = b.speculation
 	self.Elastic = b.config.Elastic
-	self.MigratesLive = !info.WholeState
+	self.MigratesLive = true
 	self.FormatVersion = formats.Version
 	self.SamplingDefaults = info.SamplingDefaults
 }

@@ -70,7 +70,7 @@ type meanCosts struct {
 func (m meanCosts) update(c *batonv1.Costs, engineSeconds float64) meanCosts {
 	terms := []*float64{
 		&c.Chunk, &c.ChunkToken, &c.ChunkPair, &c.Step, &c.StepSequence, &c.StepContextToken, &c.StepDraft, &c.StepDraftPair,
-		&c.StepForeignPair, &c.SampleSequence, &c.ExportToken, &c.ExportFixed,
+		&c.StepForeignPair, &c.SampleSequence, &c.ExportToken, &c.CheckpointCopy,
 	}
 	if m.terms == nil {
 		m = meanCosts{terms: make([]float64, len(terms)), firstWork: engineSeconds, latestWork: engineSeconds}

@@ -110,6 +110,7 @@ func (l *engineLoader) loadDraft(target engine.Info) (engine.Engine, error) {
 	}
 	config := l.llamaConfig(l.DraftModel, draftShare)
 	config.Slots = slots
+	config.Speculate = false
 	config.KVType = "auto"
 	return l.loadLlama(config)
 }
@@ -121,6 +122,7 @@ func (l *engineLoader) llamaConfig(model string, memoryShare float64) llamacpp.C
 		Model:     model,
 		CacheDir:  l.app.cacheDir,
 		Prefill:   l.Role == roles.Prefill,
+		Speculate: l.Speculate != "off",
 		Slots:     l.Slots,
 		Batch:     l.Batch,
 		Threads:   l.Threads,

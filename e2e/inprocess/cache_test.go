@@ -99,7 +99,10 @@ func TestARepeatedPromptGivesTheSameAnswerForOneStep(t *testing.T) {
 			for _, length := range []int{2, 64, 65, 66, 200} {
 				cold, warm := c.generate(greedy(seeded(length), 8)), c.generate(greedy(seeded(length), 8))
 				wantHits(t, cold, 0, 0, 0)
-				wantHits(t, warm, int32(length-1), 0, 0)
+				// A checkpoint is taken only for a block's tokens or more, unless a hand-off needs it anyway.
+				if length > 64 || split == route.Always || kind == testkit.Dense || kind == testkit.Experts {
+					wantHits(t, warm, int32(length-1), 0, 0)
+				}
 				wantSameAnswer(t, warm, cold)
 				if split == route.Always {
 					wantSplit(t, warm)

@@ -68,7 +68,11 @@ func TestSplitEqualsColocatedUnlessABlockIsDamaged(t *testing.T) {
 					t.Errorf("the tokens differ for prompts of %d", differing)
 				}
 				// The damage comes after the checksum's check, as if the prefill engine had exported a wrong block.
-				split.decode.set(damageFirstBlock(1, 4000))
+				damage := damageFirstBlock(1, 4000)
+				if split.decode.Info().Fingerprint.GetCheckpoints() {
+					damage = hooks{checkpoints: func(state []byte) error { return damageFirstBlock(1, 4000).imports(0, state) }}
+				}
+				split.decode.set(damage)
 				if len(lengthsThatDiffer(t, split, colocated, []int{65, 66, 97}, seeded)) == 0 {
 					t.Error("the check passes with a damaged block")
 				}

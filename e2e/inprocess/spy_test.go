@@ -22,8 +22,9 @@ type spy struct {
 
 // hooks run before the engine's call. An error takes the call's place.
 type hooks struct {
-	compute func(context.Context, []engine.Span) error
-	imports func(start int, state []byte) error
+	compute     func(context.Context, []engine.Span) error
+	imports     func(start int, state []byte) error
+	checkpoints func(state []byte) error
 	// logits runs after the call, and may change them.
 	logits func(engine.Span, []float32)
 }
@@ -129,6 +130,15 @@ func (s *spy) Import(slot, start, end int, state []byte) error {
 	s.setLength(slot, end)
 	s.mu.Unlock()
 	return s.Engine.Import(slot, start, end, state)
+}
+
+func (s *spy) ImportCheckpoint(slot, position int, state []byte) error {
+	if hook := s.current().checkpoints; hook != nil {
+		if err := hook(state); err != nil {
+			return err
+		}
+	}
+	return s.Engine.ImportCheckpoint(slot, position, state)
 }
 
 func (s *spy) Export(slot, start, end int) ([]byte, error) {

@@ -1,6 +1,7 @@
 package inprocess
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"flag"
@@ -14,6 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/gateway"
+	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy/route"
@@ -23,26 +25,75 @@ import (
 	"github.com/baton/baton/workers/engine/sim"
 )
 
-// wholeState makes an engine behave as a recurrent model does.
-type wholeState struct{ engine.Engine }
+// recurrent makes the sim engine need checkpoints as a hybrid model does. A checkpoint is the export
+// of the slot's last token, which has a hash of all tokens before it. So one from another prompt or position is refused.
+type recurrent struct {
+	engine.Engine
+	lengths map[int]int
+	lacks   map[int]bool
+}
 
-func (e wholeState) Info() engine.Info {
+func (e recurrent) Info() engine.Info {
 	info := e.Engine.Info()
 	info.Fingerprint = proto.CloneOf(info.Fingerprint)
-	info.WholeState = true
-	info.Fingerprint.WholeState = true
+	info.Fingerprint.Checkpoints = true
+	info.CheckpointSize = kvtransfer.CheckpointSize{Bytes: info.BlockBytes, GrowsFor: 1}
 	return info
 }
 
-func (wholeState) Truncate(int, int) error { return errors.New("the state moves only whole") }
+func (e recurrent) Compute(ctx context.Context, spans []engine.Span) ([][]float32, error) {
+	for _, span := range spans {
+		if e.lacks[span.Slot] {
+			return nil, errors.New("the slot lacks its checkpoint")
+		}
+		e.lengths[span.Slot] = span.Start + len(span.Tokens)
+	}
+	return e.Engine.Compute(ctx, spans)
+}
 
-func (c *cluster) addStressed(config workers.Config, e sim.Config, whole bool) *worker {
+func (e recurrent) Import(slot, start, end int, state []byte) error {
+	e.lengths[slot] = end
+	e.lacks[slot] = true
+	return e.Engine.Import(slot, start, end, state)
+}
+
+// Truncate takes back one token, and loses the checkpoint if it has to go further, as a window whose cells are gone does.
+func (e recurrent) Truncate(slot, length int) error {
+	e.lacks[slot] = length > 0 && (e.lacks[slot] || length < e.lengths[slot]-1)
+	e.lengths[slot] = length
+	return e.Engine.Truncate(slot, length)
+}
+
+func (e recurrent) Clear(slot int) {
+	e.lengths[slot] = 0
+	e.lacks[slot] = false
+	e.Engine.Clear(slot)
+}
+
+func (e recurrent) NeedsCheckpoint(slot int) bool { return e.lacks[slot] }
+
+func (e recurrent) ExportCheckpoint(slot int) ([]byte, error) {
+	if e.lacks[slot] {
+		panic("a checkpoint was asked of a slot that has none")
+	}
+	return e.Export(slot, e.lengths[slot]-1, e.lengths[slot])
+}
+
+func (e recurrent) ImportCheckpoint(slot, position int, state []byte) error {
+	e.lacks[slot] = false
+	if want, err := e.ExportCheckpoint(slot); err != nil || position != e.lengths[slot] || !bytes.Equal(state, want) {
+		panic("a checkpoint was imported in the wrong place")
+	}
+	return nil
+}
+
+func (c *cluster) addStressed(config workers.Config, e sim.Config, checkpoints bool) *worker {
 	e.Prefill = config.Role == roles.Prefill
 	e.TokenBytes = 16
 	w, load := c.start(config, func(context.Context) (engine.Engine, func(), error) {
 		opened, err := sim.Open(e)
-		if whole {
-			return wholeState{opened}, func() {}, err
+		if checkpoints {
+			return recurrent{opened, map[int]int{}, map[int]bool{}}, func() {}, err
 		}
 		return opened, func() {}, err
 	})
@@ -57,15 +108,14 @@ var stressSeeds = flag.Int("stress-seeds", 4, "how many random fleets TestRandom
 // Mixed classes, shared prefixes and clients that leave meet small stores and few slots.
 func TestRandomFleetsAnswerAsAColdWorkerDoes(t *testing.T) {
 	for seed := range *stressSeeds {
-		t.Run(fmt.Sprint(seed), func(t *testing.T) { stress(t, rand.New(rand.NewPCG(uint64(seed), 4))) })
+		t.Run(fmt.Sprint(seed), func(t *testing.T) { stress(t, rand.New(rand.NewPCG(uint64(seed), 4)), seed%2 == 1) })
 	}
 }
 
-func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
+func randomFleet(t *testing.T, r *rand.Rand, checkpoints bool) (*cluster, []*worker) {
 	split := pick(r, route.Always, route.Always, route.Auto, route.Never)
-	whole := r.IntN(4) == 0
 	c := newCaching(t, gateway.Config{Split: split})
-	setup := fmt.Sprintf("split %s, whole %t", split, whole)
+	setup := fmt.Sprintf("split %s, checkpoints %t", split, checkpoints)
 	var all []*worker
 	for _, role := range []string{roles.Prefill, roles.Decode} {
 		for i := range 1 + r.IntN(2) {
@@ -76,13 +126,13 @@ func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
 				config.Cache.DiskBytes = pick[int64](r, 5000, 1<<20)
 				config.Cache.DiskDir = t.TempDir()
 			}
-			if role == roles.Decode && !whole && r.IntN(2) == 0 {
+			if role == roles.Decode && r.IntN(2) == 0 {
 				config.OpenDraft = func(engine.Info) (engine.Engine, error) {
 					return sim.Open(sim.Config{Speed: 1e5, TokenBytes: 4, Context: 2048})
 				}
 			}
 			e := sim.Config{Context: pick(r, 1536, 2048, 8192), Slots: pick(r, 1, 2, 4, 16), Batch: pick(r, 64, 256), Speed: pick(r, 30.0, 100)}
-			all = append(all, c.addStressed(config, e, whole))
+			all = append(all, c.addStressed(config, e, checkpoints))
 			setup += fmt.Sprintf("; %s store %d disk %d draft %t space %d slots %d", config.ID, config.Cache.Bytes, config.Cache.DiskBytes,
 				config.OpenDraft != nil, e.Context, e.Slots)
 		}
@@ -91,10 +141,10 @@ func randomFleet(t *testing.T, r *rand.Rand) (*cluster, []*worker) {
 	return c, all
 }
 
-func stress(t *testing.T, r *rand.Rand) {
+func stress(t *testing.T, r *rand.Rand, checkpoints bool) {
 	cold := newCluster(t, "", gateway.Config{})
 	cold.addSim(workers.Config{Role: roles.Decode}, sim.Config{Speed: 1e5})
-	c, all := randomFleet(t, r)
+	c, all := randomFleet(t, r, checkpoints)
 	text := func(length int) (tokens []int32) {
 		for range length {
 			tokens = append(tokens, 'a'+r.Int32N(4))

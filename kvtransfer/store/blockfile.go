@@ -24,7 +24,8 @@ import (
 //	the CRC-32C of the data
 //	the data, as the engine exported it
 //
-// Numbers have four bytes, little-endian. The file's modification time is the block's last use.
+// A checkpoint's START equals its END, and it has no token ids. Numbers have four bytes, little-endian.
+// The file's modification time is the block's last use.
 const fileVersion = "1"
 
 const checksumBytes = 4
@@ -71,7 +72,8 @@ func readHeader(path string, e kvtransfer.Extent) (kvtransfer.Extent, error) {
 	if e.Start == 0 {
 		return e, nil
 	}
-	if e.Start%kvtransfer.BlockTokens != 0 || e.Tokens() < 1 || e.Tokens() > kvtransfer.BlockTokens {
+	isBlock := e.Start%kvtransfer.BlockTokens == 0 && e.Tokens() >= 1 && e.Tokens() <= kvtransfer.BlockTokens
+	if !isBlock && !e.IsCheckpoint() {
 		return e, errDamaged
 	}
 	file, err := os.Open(path)

@@ -62,7 +62,7 @@ func TestTheDiskIsWarmAfterARestart(t *testing.T) {
 	index := new(kvtransfer.Index)
 	report, _ := s.Report(100)
 	index.Apply(report)
-	if index.Match(c, 0) != 200 || s.Match(c, 0, 200) != 0 || testkit.Must(load(t, s, c)) != 4 || s.Match(c, 0, 200) != 200 {
+	if index.Match(c, 0) != 200 || s.Match(InMemory, c, 0, 200) != 0 || testkit.Must(load(t, s, c)) != 4 || s.Match(InMemory, c, 0, 200) != 200 {
 		t.Errorf("reported %v", report)
 	}
 	second, stop := onDisk(t, root, 1<<20, f16)
@@ -172,8 +172,8 @@ func TestTheDiskStaysWithinItsSizeAndKeepsFirstBlocks(t *testing.T) {
 		for _, file := range testkit.Must(os.ReadDir(s.disk.folder.path)) {
 			used += testkit.Must(file.Info()).Size()
 		}
-		if used != s.Usage().Disk || used > capacity/int64(size+1) || s.MatchWithDisk(c, 0, c.Len()) < blocks*kvtransfer.BlockTokens {
-			t.Errorf("%d bytes are on disk, and match %d", used, s.MatchWithDisk(c, 0, c.Len()))
+		if used != s.Usage().Disk || used > capacity/int64(size+1) || s.Match(InMemoryOrOnDisk, c, 0, c.Len()) < blocks*kvtransfer.BlockTokens {
+			t.Errorf("%d bytes are on disk, and match %d", used, s.Match(InMemoryOrOnDisk, c, 0, c.Len()))
 		}
 	}
 }

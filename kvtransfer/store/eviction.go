@@ -2,6 +2,7 @@ package store
 
 import (
 	"bytes"
+	"cmp"
 	"container/heap"
 	"time"
 
@@ -80,6 +81,17 @@ func (h *evictionHeap) first() *entry {
 		return nil
 	}
 	return h.nodes[0].entry
+}
+
+// older returns the entry that an evictionHeap would order first, or a if neither is. Either may be nil.
+func older(a, b *entry) *entry {
+	if a == nil || b == nil {
+		return cmp.Or(a, b)
+	}
+	if cmp.Or(a.lastUse.Compare(b.lastUse), cmp.Compare(b.End, a.End)) <= 0 {
+		return a
+	}
+	return b
 }
 
 func (h *evictionHeap) Len() int { return len(h.nodes) }

@@ -7,8 +7,13 @@ import (
 	"github.com/baton/baton/kvtransfer"
 )
 
-// redundantShare is the part of a full store that redundant copies may keep, so that hot prefixes stay on every worker.
-const redundantShare = 1.0 / 32
+const (
+	// redundantShare is the part of a full store that redundant copies may keep, so that hot prefixes stay on every worker.
+	redundantShare = 1.0 / 32
+	// checkpointShare is the most of the store that checkpoints keep. One can be as large as the blocks of thousands of tokens,
+	// so a burst of short prompts would otherwise evict every block, and with them every long prefix.
+	checkpointShare = 0.75
+)
 
 // memoryTier decides which blocks stay in host memory. It has no lock and reads no clock.
 //
@@ -19,13 +24,19 @@ type memoryTier struct {
 	capacity int64
 	// used counts all bytes, and pinned those that cannot be evicted. Both include room that is reserved for blocks on their way.
 	used, pinned int64
-	// Every unpinned entry is on one of these heaps: inUse while a request refers to it, and afterwards cached or redundant.
-	inUse, cached, redundant evictionHeap
-	quotas                   quotas
+	// checkpointBytes is the part of used that checkpoints take.
+	checkpointBytes, checkpointBudget int64
+	blocks, checkpoints               evictable
+	quotas                            quotas
 }
 
+// evictable has unpinned entries. Each is on one of the heaps: inUse while a request refers to it, and afterwards cached or redundant.
+type evictable struct{ inUse, cached, redundant evictionHeap }
+
 func newMemoryTier(blocks *catalog, capacity int64, retainShare float64) *memoryTier {
-	return &memoryTier{catalog: blocks, capacity: capacity, quotas: newQuotas(capacity, retainShare)}
+	return &memoryTier{
+		catalog: blocks, capacity: capacity, checkpointBudget: int64(checkpointShare * float64(capacity)), quotas: newQuotas(capacity, retainShare),
+	}
 }
 
 // Has implements kvtransfer.BlockSet.
@@ -42,8 +53,16 @@ func (m *memoryTier) insert(b kvtransfer.Block) *entry {
 	// The entry stays redundant only if every request that refers to it says so.
 	e := &entry{Extent: b.Extent, size: int64(len(b.Data)), data: b.Data, checksum: b.Checksum, redundant: true}
 	m.catalog.add(m.catalog.inMemory, e)
-	m.used += e.size
+	m.count(e, e.size)
 	return e
+}
+
+// count adds to the bytes that are held for entries of e's kind.
+func (m *memoryTier) count(e *entry, bytes int64) {
+	m.used += bytes
+	if e.IsCheckpoint() {
+		m.checkpointBytes += bytes
+	}
 }
 
 // reserve counts bytes that are on their way. A negative amount gives them back.
@@ -70,47 +89,59 @@ func (m *memoryTier) unpin(e *entry) {
 
 // classify puts an entry on the heap that fits its present use, or drops it if it has no further use.
 func (m *memoryTier) classify(e *entry) {
+	heaps := &m.blocks
+	if e.IsCheckpoint() {
+		heaps = &m.checkpoints
+	}
 	switch {
 	case e.evicted || e.pins > 0:
 	case m.quotas.retains(e):
-		m.cached.put(e)
+		heaps.cached.put(e)
 	case e.refs > 0:
-		m.inUse.put(e)
+		heaps.inUse.put(e)
 	case e.transient:
 		m.drop(e)
 	case e.redundant:
-		m.redundant.put(e)
+		heaps.redundant.put(e)
 	default:
-		m.cached.put(e)
+		heaps.cached.put(e)
 	}
 }
 
-// evict drops entries until the tier is within its capacity, or only pinned ones are left.
+// evict drops entries until the checkpoints are within their budget and the tier is within its capacity, or only pinned ones are left.
 func (m *memoryTier) evict(now time.Time) {
-	for m.used > m.capacity {
-		victim := m.victim(now)
-		if victim == nil {
-			return
-		}
+	for m.checkpointBytes > m.checkpointBudget && m.dropVictim(now, &m.checkpoints) {
+	}
+	for m.used > m.capacity && m.dropVictim(now, &m.checkpoints, &m.blocks) {
+	}
+}
+
+// dropVictim drops one entry, and returns false if there is none. It prefers, in this order: redundant copies beyond
+// their share, cached entries that are not retained, the other redundant copies, entries in use, and retained entries.
+func (m *memoryTier) dropVictim(now time.Time, among ...*evictable) bool {
+	var inUse, cached, redundant *entry
+	var redundantBytes int64
+	for _, heaps := range among {
+		inUse = older(inUse, heaps.inUse.first())
+		cached = older(cached, heaps.cached.first())
+		redundant = older(redundant, heaps.redundant.first())
+		redundantBytes += heaps.redundant.bytes
+	}
+	victim := cmp.Or(redundant, inUse, cached)
+	tooManyRedundant := float64(redundantBytes) > redundantShare*float64(m.capacity)
+	if cached != nil && !cached.lastUse.After(now) && !tooManyRedundant {
+		victim = cached
+	}
+	if victim != nil {
 		m.drop(victim)
 	}
-}
-
-// victim prefers, in this order: redundant copies beyond their share, cached blocks that are not retained,
-// the other redundant copies, blocks in use, and retained blocks.
-func (m *memoryTier) victim(now time.Time) *entry {
-	oldest := m.cached.first()
-	tooManyRedundant := float64(m.redundant.bytes) > redundantShare*float64(m.capacity)
-	if oldest != nil && !oldest.lastUse.After(now) && !tooManyRedundant {
-		return oldest
-	}
-	return cmp.Or(m.redundant.first(), m.inUse.first(), oldest)
+	return victim != nil
 }
 
 func (m *memoryTier) drop(e *entry) {
 	m.catalog.remove(m.catalog.inMemory, e)
 	m.quotas.release(e)
-	m.used -= e.size
+	m.count(e, -e.size)
 	e.data = nil
 	e.evicted = true
 }

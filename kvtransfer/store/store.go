@@ -56,6 +56,9 @@ func New(c Config) *Store {
 // Capacity returns the size of the memory tier in bytes.
 func (s *Store) Capacity() int64 { return s.config.Capacity }
 
+// CheckpointBudget returns how many bytes of the memory tier checkpoints may take.
+func (s *Store) CheckpointBudget() int64 { return s.memory.checkpointBudget }
+
 // Usage is in bytes. Memory includes Pinned, which is the blocks in transfer.
 type Usage struct{ Pinned, Memory, Disk int64 }
 
@@ -70,18 +73,39 @@ func (s *Store) Usage() Usage {
 	return usage
 }
 
-// Match returns the position up to which the blocks in memory continue a chain from a position, without passing limit.
-func (s *Store) Match(c kvtransfer.Chain, from, limit int) int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return c.Match(s.memory, from, limit)
+// Tiers says where to look for a chain's blocks.
+type Tiers int
+
+// The choices.
+const (
+	InMemory Tiers = iota
+	InMemoryOrOnDisk
+)
+
+func (s *Store) blocks(in Tiers) kvtransfer.BlockSet {
+	if in == InMemory {
+		return s.memory
+	}
+	return s.catalog
 }
 
-// MatchWithDisk is Match over both tiers.
-func (s *Store) MatchWithDisk(c kvtransfer.Chain, from, limit int) int {
+// Match is Chain.Match over the store.
+func (s *Store) Match(in Tiers, c kvtransfer.Chain, from, limit int) int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return c.Match(s.catalog, from, limit)
+	return c.Match(s.blocks(in), from, limit)
+}
+
+// MatchBlocks is Match without regard to checkpoints.
+func (s *Store) MatchBlocks(in Tiers, c kvtransfer.Chain, from, limit int) int {
+	return s.Match(in, c.WithCheckpoints(false), from, limit)
+}
+
+// LastCheckpoint is Chain.LastCheckpoint over the store.
+func (s *Store) LastCheckpoint(in Tiers, c kvtransfer.Chain, limit int) int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return c.LastCheckpoint(s.blocks(in), limit)
 }
 
 // PartialMatch returns the block in memory that starts at a boundary and agrees with the chain for the longest, and the

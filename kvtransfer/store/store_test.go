@@ -50,7 +50,7 @@ func wantBlocks(t *testing.T, s *Store, chains []kvtransfer.Chain, want ...int) 
 	t.Helper()
 	var got []int
 	for _, c := range chains {
-		got = append(got, s.MatchWithDisk(c, 0, c.Len())/kvtransfer.BlockTokens)
+		got = append(got, s.Match(InMemoryOrOnDisk, c, 0, c.Len())/kvtransfer.BlockTokens)
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("the store has %d blocks of the prompts, want %d", got, want)
@@ -119,25 +119,76 @@ func TestRetentionLastsItsTimeWithinTheQuotas(t *testing.T) {
 	})
 }
 
-func TestPartialBlocksAndWholeStatesAreFoundInLongerPrompts(t *testing.T) {
+func TestPartialBlocksAreFoundInLongerPrompts(t *testing.T) {
 	tokens := testkit.Prompt(100, 300)
-	for _, model := range []*batonv1.Fingerprint{testModel, {Weights: "w", KvType: "f16", WholeState: true}} {
-		s := storeOf(100)
-		for _, length := range []int{70, 150, 140} {
-			put(s, nil, kvtransfer.NewChain(model, "", tokens[:length])).Close()
-		}
-		other := slices.Clone(tokens)
-		other[145]++
-		for want, c := range map[int]kvtransfer.Chain{
-			150: kvtransfer.NewChain(model, "", tokens),
-			140: kvtransfer.NewChain(model, "", other),
-			0:   kvtransfer.NewChain(model, "salt", tokens),
-		} {
-			if got := s.Match(c, 0, len(tokens)); got != want {
-				t.Errorf("whole %t: matched %d, want %d", model.GetWholeState(), got, want)
-			}
+	s := storeOf(100)
+	for _, length := range []int{70, 150, 140} {
+		put(s, nil, chainOf(tokens[:length])).Close()
+	}
+	other := slices.Clone(tokens)
+	other[145]++
+	for want, c := range map[int]kvtransfer.Chain{150: chainOf(tokens), 140: chainOf(other), 0: kvtransfer.NewChain(testModel, "salt", tokens)} {
+		if got := s.Match(InMemory, c, 0, len(tokens)); got != want {
+			t.Errorf("matched %d, want %d", got, want)
 		}
 	}
+}
+
+// The store, and a gateway's index of it, are compared with a search of every position.
+func TestAPrefixMatchesUpToItsLastCheckpoint(t *testing.T) {
+	chain := prompt(1, 5).WithCheckpoints(true)
+	testkit.Property(t, func(t *rapid.T) {
+		s, index, stored := storeOf(1000), new(kvtransfer.Index), map[kvtransfer.Key]bool{}
+		refs := s.NewRefs(nil)
+		for _, end := range rapid.SliceOfN(rapid.OneOf(rapid.IntRange(1, chain.Len()), rapid.SampledFrom([]int{64, 128})), 0, 6).Draw(t, "ends") {
+			for _, e := range append(chain.Blocks(0, end), chain.Checkpoint(end)) {
+				if rapid.IntRange(0, 4).Draw(t, "evicted") > 0 {
+					refs.Put(e, dataOf(e))
+					stored[e.Key] = true
+				}
+			}
+		}
+		want, wantLast := 0, 0
+		for end := 1; end <= chain.Len(); end++ {
+			if !stored[chain.Checkpoint(end).Key] {
+				continue
+			}
+			wantLast = end
+			if !slices.ContainsFunc(chain.Blocks(0, end), func(e kvtransfer.Extent) bool { return !stored[e.Key] }) {
+				want = end
+			}
+		}
+		report, _ := s.Report(1000)
+		index.Apply(report)
+		got, last := s.Match(InMemory, chain, 0, chain.Len()), s.LastCheckpoint(InMemory, chain, chain.Len())
+		if got != want || index.Match(chain, 0) != want || last != wantLast {
+			t.Fatalf("matched %d and %d, want %d; the last checkpoint is at %d, want %d", got, index.Match(chain, 0), want, last, wantLast)
+		}
+	})
+}
+
+func TestCheckpointsKeepToTheirBudget(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, long := storeOf(20), prompt(0, 5)
+		use(s, nil, long)
+		var checkpoints []kvtransfer.Extent
+		for seed := range 30 {
+			checkpoint := prompt(1+seed, 1).Checkpoint(64)
+			refs := s.NewRefs(nil)
+			refs.Put(checkpoint, dataOf(checkpoint))
+			refs.Close()
+			time.Sleep(time.Millisecond)
+			checkpoints = append(checkpoints, checkpoint)
+		}
+		wantBlocks(t, s, []kvtransfer.Chain{long}, 5)
+		// Newer blocks evict the older blocks, and then the oldest checkpoints.
+		use(s, nil, prompt(100, 10))
+		for i, checkpoint := range checkpoints {
+			if _, err := s.Find(checkpoint.Key); (err == nil) != (i >= 20) {
+				t.Errorf("checkpoint %d: %v", i, err)
+			}
+		}
+	})
 }
 
 func TestAStoreStaysBoundedAndItsIndexTrue(t *testing.T) {
@@ -178,7 +229,7 @@ func TestAStoreStaysBoundedAndItsIndexTrue(t *testing.T) {
 			},
 			"report": func(t *rapid.T) { hear(rapid.Bool().Draw(t, "lost")) },
 			"": func(t *rapid.T) {
-				used, m := s.Usage().Memory, s.memory
+				used, m := s.Usage().Memory, s.memory.blocks
 				if used > s.Capacity() || used != int64(len(s.catalog.inMemory)*smallBlock) || used != m.inUse.bytes+m.cached.bytes+m.redundant.bytes {
 					t.Fatalf("%d bytes in %d blocks", used, len(s.catalog.inMemory))
 				}
@@ -188,7 +239,7 @@ func TestAStoreStaysBoundedAndItsIndexTrue(t *testing.T) {
 			more = hear(false)
 		}
 		for _, c := range chains {
-			if got, want := index.Match(c, 0), s.Match(c, 0, c.Len()); got != want || hints != len(s.catalog.inMemory) {
+			if got, want := index.Match(c, 0), s.Match(InMemory, c, 0, c.Len()); got != want || hints != len(s.catalog.inMemory) {
 				t.Fatalf("the index matches %d with %d hints, and the store %d with %d blocks", got, hints, want, len(s.catalog.inMemory))
 			}
 		}

@@ -23,9 +23,11 @@ const (
 	SlidingWindow Kind = "sliding-window"
 	Recurrent     Kind = "recurrent"
 	Hybrid        Kind = "hybrid"
+	// Convolutional is a hybrid whose recurrent state llama.cpp can roll back. Only tests of that use it, so Kinds leaves it out.
+	Convolutional Kind = "convolutional"
 )
 
-// Kinds lists every Kind.
+// Kinds lists the kinds that keep their state in different ways.
 func Kinds() []Kind { return []Kind{Dense, Experts, SlidingWindow, Recurrent, Hybrid} }
 
 // Window is the attention window, in tokens, of the first layer of a SlidingWindow model.
@@ -100,16 +102,23 @@ func (m Tiny) build(tensorsEach int) []*gguf.Writer {
 	b.writeMetadata()
 	b.writeTokenizer()
 	b.matrix("token_embd", 1, VocabularySize, width)
-	b.norm("output_norm", width)
+	if m.Kind == Convolutional {
+		b.norm("token_embd_norm", width)
+	} else {
+		b.norm("output_norm", width)
+	}
 	if m.Kind != SlidingWindow {
 		b.matrix("output", 4, VocabularySize, width)
 	}
 	for i := range layers {
 		b.prefix = fmt.Sprintf("blk.%d.", i)
 		b.norm("attn_norm", width)
-		if m.Kind == Recurrent || m.Kind == Hybrid && i == 0 {
+		switch {
+		case m.Kind == Recurrent || m.Kind == Hybrid && i == 0:
 			b.stateSpace()
-		} else {
+		case m.Kind == Convolutional && i == 0:
+			b.convolution()
+		default:
 			b.attention()
 		}
 		if m.Kind != Recurrent {
@@ -141,7 +150,9 @@ type builder struct {
 }
 
 func (b *builder) writeMetadata() {
-	arch := map[Kind]string{Dense: "llama", Experts: "llama", SlidingWindow: "gemma2", Recurrent: "mamba", Hybrid: "jamba"}[b.Kind]
+	arch := map[Kind]string{
+		Dense: "llama", Experts: "llama", SlidingWindow: "gemma2", Recurrent: "mamba", Hybrid: "jamba", Convolutional: "lfm2",
+	}[b.Kind]
 	if b.MultiAxisRoPE {
 		arch = "qwen2vl"
 		b.out.Ints(arch+".rope.dimension_sections", []int32{8, 12, 12, 0})
@@ -168,7 +179,10 @@ func (b *builder) writeMetadata() {
 		count("attention.value_length", b.HeadSize)
 	}
 	b.out.Float(arch+".rope.freq_base", cmp.Or(b.RoPEBase, 10000))
-	if b.Kind == Hybrid {
+	if b.Kind == Convolutional {
+		count("shortconv.l_cache", ssmKernel)
+	}
+	if b.Kind == Hybrid || b.Kind == Convolutional {
 		b.out.Ints(arch+".attention.head_count_kv", []int32{0, int32(b.KVHeads)})
 		return
 	}
@@ -207,6 +221,10 @@ func (b *builder) attention() {
 	b.matrix("attn_k", 2, b.KVHeads*b.HeadSize, width)
 	b.matrix("attn_v", 1, b.KVHeads*b.HeadSize, width)
 	b.matrix("attn_output", 2, width, heads*b.HeadSize)
+	if b.Kind == Convolutional {
+		b.norm("attn_q_norm", b.HeadSize)
+		b.norm("attn_k_norm", b.HeadSize)
+	}
 	if b.Kind == SlidingWindow {
 		// This model's output layer is tied to its embedding, so without a large gain it would repeat the last token.
 		b.add("post_attention_norm.weight", constant(8), width)
@@ -244,6 +262,12 @@ func (b *builder) stateSpace() {
 		b.norm("ssm_b_norm", ssmState)
 		b.norm("ssm_c_norm", ssmState)
 	}
+}
+
+func (b *builder) convolution() {
+	b.matrix("shortconv.in_proj", 1, 3*width, width)
+	b.matrix("shortconv.conv", 1, width, ssmKernel)
+	b.matrix("shortconv.out_proj", 1, width, width)
 }
 
 func (b *builder) writeTokenizer() {

@@ -30,7 +30,7 @@ type Prefilled struct {
 	Blocks []Block
 }
 
-// Block is the KV of the positions from Start up to, but not including, End.
+// Block is the KV of the positions from Start up to, but not including, End. If the two are equal, it is the checkpoint there.
 type Block struct {
 	Start, End int
 	State      []byte
@@ -61,7 +61,7 @@ func prefillSlot(ctx context.Context, e engine.Engine, tokens []int32) error {
 
 // blocksOf divides a sequence of that many tokens into the blocks that a hand-off would send.
 func blocksOf(model *batonv1.Fingerprint, tokens int) []kvtransfer.Extent {
-	return kvtransfer.NewChain(model, "", make([]int32, tokens)).Blocks(0, tokens)
+	return kvtransfer.NewChain(model, "", make([]int32, tokens)).HandOff(0)
 }
 
 // Prefill computes the test prompt and exports its KV.
@@ -70,7 +70,7 @@ func Prefill(ctx context.Context, e engine.Engine) (p Prefilled, err error) {
 		return p, err
 	}
 	for _, extent := range blocksOf(e.Info().Fingerprint, promptTokens) {
-		state, err := e.Export(0, extent.Start, extent.End)
+		state, err := engine.ExportBlock(e, 0, extent)
 		if err != nil {
 			return p, fmt.Errorf("export: %w", err)
 		}
@@ -82,7 +82,7 @@ func Prefill(ctx context.Context, e engine.Engine) (p Prefilled, err error) {
 func (p Prefilled) importInto(e engine.Engine, slot int) error {
 	e.Clear(slot)
 	for _, block := range p.Blocks {
-		if err := e.Import(slot, block.Start, block.End, block.State); err != nil {
+		if err := engine.ImportBlock(e, slot, kvtransfer.Extent{Start: block.Start, End: block.End}, block.State); err != nil {
 			return fmt.Errorf("import: %w", err)
 		}
 	}

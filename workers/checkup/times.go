@@ -59,13 +59,9 @@ func Time(ctx context.Context, e engine.Engine, p Prefilled, streams int) (Times
 	if err != nil {
 		return Times{}, err
 	}
-	exportStart := promptTokens
-	if e.Info().WholeState {
-		exportStart = 0
-	}
 	for i := range max(streams, minExports) {
 		started := time.Now()
-		if _, err := e.Export(i%streams, exportStart, promptTokens+len(steps)); err != nil {
+		if _, err := e.Export(i%streams, promptTokens, promptTokens+len(steps)); err != nil {
 			return Times{}, fmt.Errorf("export: %w", err)
 		}
 		exports = append(exports, time.Since(started))

@@ -25,15 +25,65 @@ type Engine interface {
 	Compute(ctx context.Context, spans []Span) ([][]float32, error)
 	// Export serializes a slot's KV for the positions from start up to, but not including, end.
 	Export(slot, start, end int) ([]byte, error)
-	// Import appends exported KV to a slot that holds exactly start tokens. After an error, the slot is unchanged.
+	// Import appends exported KV to a slot that holds exactly start tokens. After an error, the slot holds the same tokens as before.
 	Import(slot, start, end int, state []byte) error
-	// Truncate drops a slot's positions from length on. It fails if Info.WholeState is set.
+	// Truncate drops a slot's positions from length on.
 	Truncate(slot, length int) error
+	// ExportCheckpoint serializes what Export leaves out of a slot, as of the slot's last position.
+	ExportCheckpoint(slot int) ([]byte, error)
+	// ImportCheckpoint completes a slot that holds exactly position tokens. After an error, the caller must clear the slot.
+	ImportCheckpoint(slot, position int, state []byte) error
+	// NeedsCheckpoint reports whether a slot cannot be computed until ImportCheckpoint. If the fingerprint
+	// has Checkpoints, that is so after an Import, and after a Truncate that goes further than Info.Rollback allows.
+	NeedsCheckpoint(slot int) bool
 	// Clear empties a slot.
 	Clear(slot int)
 	// Convert returns a copy of exported KV in another KV type or rotation. It fails unless the fingerprint has KvConvertible.
 	Convert(state []byte, from, to kvtransfer.Format) ([]byte, error)
 }
+
+// ExportBlock exports a block, or a checkpoint at the end of the slot.
+func ExportBlock(e Engine, slot int, block kvtransfer.Extent) ([]byte, error) {
+	if block.IsCheckpoint() {
+		return e.ExportCheckpoint(slot)
+	}
+	return e.Export(slot, block.Start, block.End)
+}
+
+// ImportBlock imports a block or a checkpoint.
+func ImportBlock(e Engine, slot int, block kvtransfer.Extent, state []byte) error {
+	if block.IsCheckpoint() {
+		return e.ImportCheckpoint(slot, block.End, state)
+	}
+	return e.Import(slot, block.Start, block.End, state)
+}
+
+// NoCheckpoints gives an Engine whose blocks are the whole of a sequence's state its methods for checkpoints.
+type NoCheckpoints struct{}
+
+// ErrNoCheckpoints refuses a checkpoint of a model that has none.
+var ErrNoCheckpoints = errors.New("this model has no checkpoints")
+
+// ExportCheckpoint implements Engine.
+func (NoCheckpoints) ExportCheckpoint(int) ([]byte, error) { return nil, ErrNoCheckpoints }
+
+// ImportCheckpoint implements Engine.
+func (NoCheckpoints) ImportCheckpoint(int, int, []byte) error { return ErrNoCheckpoints }
+
+// NeedsCheckpoint implements Engine.
+func (NoCheckpoints) NeedsCheckpoint(int) bool { return false }
+
+// Rollback says which tokens an engine can drop from a slot, and go on without a checkpoint. Speculative decoding depends on that.
+type Rollback int
+
+// The kinds of rollback.
+const (
+	// RollsBackRecent is for attention. A sliding window can go back for as long as its cache has not overwritten the older tokens.
+	RollsBackRecent Rollback = iota
+	// RollsBackDrafts is for a recurrent state of which the engine keeps a copy for each draft of the latest Compute.
+	RollsBackDrafts
+	NeverRollsBack
+)
 
 // Filler is an engine that can fake a long context, so that calibration can time it there without computing a long prompt.
 type Filler interface {
@@ -82,11 +132,10 @@ type Info struct {
 	GPUs        []string
 	Fingerprint *batonv1.Fingerprint
 	Capacity    *batonv1.Capacity
-	// WholeState is set if a sequence's state can be exported and imported only in one piece, as in sliding-window,
-	// recurrent and hybrid models.
-	WholeState bool
+	Rollback    Rollback
 	// BlockBytes is an upper bound on the exported size of each kvtransfer.BlockTokens tokens.
-	BlockBytes int
+	BlockBytes     int
+	CheckpointSize kvtransfer.CheckpointSize
 	// ChunkTile is the tile size of the attention kernel, or 0 if it has none. After a long context, a prefill chunk costs
 	// as much as if its length were rounded up to a multiple of this.
 	ChunkTile int

@@ -95,7 +95,7 @@ func Read(path string) (Profile, error) {
 		size := w.GetCapacity()
 		costs := []float64{
 			c.GetChunk(), c.GetChunkToken(), c.GetChunkPair(), c.GetStep(), c.GetStepSequence(), c.GetStepContextToken(),
-			c.GetImportToken(), c.GetLinkToken(), c.GetStepForeignPair(), c.GetSampleSequence(), c.GetExportToken(), c.GetExportFixed(),
+			c.GetImportToken(), c.GetLinkToken(), c.GetStepForeignPair(), c.GetSampleSequence(), c.GetExportToken(),
 		}
 		validCosts := c != nil && slices.Min(costs) >= 0 && slices.Max(costs) < maxCostSeconds
 		validCapacity := min(size.GetContextTokens(), size.GetKvTokens(), size.GetSlots(), size.GetBatchTokens(), size.GetKvTokenBytes()) > 0

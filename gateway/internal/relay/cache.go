@@ -34,9 +34,10 @@ const (
 // cacheOptions say how one prompt's KV blocks are named and kept in the prefix cache.
 type cacheOptions struct {
 	// salt goes into every block's key, so only prompts with the same salt share blocks.
-	salt       string
-	tenant     string
-	retentions []*batonv1.Retention
+	salt        string
+	tenant      string
+	retentions  []*batonv1.Retention
+	checkpoints []int32
 	// transient is set if no other request can match the blocks, so that workers need not keep them.
 	transient bool
 	// routingSeed breaks the router's ties. With sticky, it comes from prompt_cache_key, and keeps that key's requests on one worker.
@@ -46,9 +47,9 @@ type cacheOptions struct {
 	warnings []string
 }
 
-// newCacheOptions applies the operator's sharing rule and the client's hints. The marks are the cache_control marks of a chat.
+// newCacheOptions applies the operator's sharing rule and the client's hints. tokenized is nil if the client sent token ids.
 // decoder is any decode worker that can serve the prompt.
-func newCacheOptions(sharing Sharing, p *prompt, marks []*batonv1.CacheMark, decoder *batonv1.Worker) cacheOptions {
+func newCacheOptions(sharing Sharing, p *prompt, tokenized *batonv1.TokenizedPrompt, decoder *batonv1.Worker) cacheOptions {
 	tenant := p.caller.Account.Tenant
 	c := cacheOptions{salt: tenant, tenant: tenant, routingSeed: rand.Uint64()}
 	switch sharing {
@@ -72,7 +73,8 @@ func newCacheOptions(sharing Sharing, p *prompt, marks []*batonv1.CacheMark, dec
 		c.sticky = true
 	}
 
-	for _, mark := range marks {
+	c.checkpoints = tokenized.GetCheckpoints()
+	for _, mark := range tokenized.GetMarks() {
 		c.retain(mark.GetTokens(), mark.GetControl().GetTtl())
 	}
 	if control := hints.GetCacheControl(); control != nil {
@@ -105,12 +107,13 @@ func (c *cacheOptions) retain(tokens int32, ttl string) {
 // plan tells a worker how to name and keep the prompt's blocks, and which peers have some of them.
 func (c *cacheOptions) plan(a route.Assignment) *batonv1.CachePlan {
 	return &batonv1.CachePlan{
-		Salt:       c.salt,
-		Tenant:     c.tenant,
-		Spare:      a.Redundant,
-		Retentions: c.retentions,
-		Sources:    a.Sources,
-		Transient:  c.transient,
+		Salt:        c.salt,
+		Tenant:      c.tenant,
+		Spare:       a.Redundant,
+		Retentions:  c.retentions,
+		Sources:     a.Sources,
+		Transient:   c.transient,
+		Checkpoints: c.checkpoints,
 	}
 }
 

@@ -67,10 +67,12 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 	if req.Chat == nil {
 		p.tokens = req.Prompts[index].GetTokenIds()
 	}
-	var cacheMarks []*batonv1.CacheMark
+	var tokenized *batonv1.TokenizedPrompt
 	if len(p.tokens) == 0 {
 		started := time.Now()
-		tokenized, by, err := tokenize(ctx, config, req, target.Model, index)
+		var by *batonv1.Worker
+		var err error
+		tokenized, by, err = tokenize(ctx, config, req, target.Model, index)
 		if err != nil {
 			return nil, err
 		}
@@ -79,7 +81,6 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 		p.tokens = tokenized.GetTokenIds()
 		p.format = tokenized.GetForm()
 		p.warnings = tokenized.GetWarnings()
-		cacheMarks = tokenized.GetMarks()
 	}
 
 	decoders, err := p.eligibleDecoders(config.Registry.Decoders(target.Model), len(p.tokens))
@@ -100,7 +101,7 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 		p.sampling = proto.CloneOf(defaults)
 		proto.Merge(p.sampling, sampling)
 	}
-	p.cache = newCacheOptions(config.Sharing, p, cacheMarks, typical)
+	p.cache = newCacheOptions(config.Sharing, p, tokenized, typical)
 	p.firstInput = &input{tokens: p.tokens, contextTokens: len(p.tokens), blocks: newBlockKeys(p.cache.salt, p.tokens, typical)}
 	return p, nil
 }

@@ -3830,9 +3830,11 @@ type Costs struct {
 	Links map[string]float64 `protobuf:"bytes,13,rep,name=links,proto3" json:"links,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"fixed64,2,opt,name=value"`
 	// Copying one token's KV from the engine into the block store.
 	ExportToken float64 `protobuf:"fixed64,14,opt,name=export_token,json=exportToken,proto3" json:"export_token,omitempty"`
-	// The fixed cost of each export, for the part of a state that does not grow: a sliding window or a recurrent
-	// state.
-	ExportFixed float64 `protobuf:"fixed64,17,opt,name=export_fixed,json=exportFixed,proto3" json:"export_fixed,omitempty"`
+	// Copying one checkpoint out of the engine, or into it. It is 0 for a model without checkpoints.
+	CheckpointCopy float64 `protobuf:"fixed64,17,opt,name=checkpoint_copy,json=checkpointCopy,proto3" json:"checkpoint_copy,omitempty"`
+	// Reading one checkpoint from the disk, and pulling one from another worker.
+	CheckpointDisk float64 `protobuf:"fixed64,18,opt,name=checkpoint_disk,json=checkpointDisk,proto3" json:"checkpoint_disk,omitempty"`
+	CheckpointLink float64 `protobuf:"fixed64,19,opt,name=checkpoint_link,json=checkpointLink,proto3" json:"checkpoint_link,omitempty"`
 	// Sampling one sequence's token in a step.
 	SampleSequence float64 `protobuf:"fixed64,15,opt,name=sample_sequence,json=sampleSequence,proto3" json:"sample_sequence,omitempty"`
 	// The cost of each pair of a sequence and a context token of another sequence in the same step. With a unified KV
@@ -3971,9 +3973,23 @@ func (x *Costs) GetExportToken() float64 {
 	return 0
 }
 
-func (x *Costs) GetExportFixed() float64 {
+func (x *Costs) GetCheckpointCopy() float64 {
 	if x != nil {
-		return x.ExportFixed
+		return x.CheckpointCopy
+	}
+	return 0
+}
+
+func (x *Costs) GetCheckpointDisk() float64 {
+	if x != nil {
+		return x.CheckpointDisk
+	}
+	return 0
+}
+
+func (x *Costs) GetCheckpointLink() float64 {
+	if x != nil {
+		return x.CheckpointLink
 	}
 	return 0
 }
@@ -4011,9 +4027,12 @@ type Fingerprint struct {
 	KvRotation bool `protobuf:"varint,6,opt,name=kv_rotation,json=kvRotation,proto3" json:"kv_rotation,omitempty"`
 	// The worker can convert KV from and to another kv_type or kv_rotation.
 	KvConvertible bool `protobuf:"varint,7,opt,name=kv_convertible,json=kvConvertible,proto3" json:"kv_convertible,omitempty"`
-	// A sequence's state cannot be cut into blocks, as in sliding-window, recurrent and hybrid models, so it is
-	// transferred and cached in one piece.
-	WholeState    bool `protobuf:"varint,8,opt,name=whole_state,json=wholeState,proto3" json:"whole_state,omitempty"`
+	// The engine cannot cut a sequence's state into blocks, so the state is transferred and cached in one piece. With
+	// checkpoints, that piece is the checkpoint, and the blocks are empty.
+	WholeState bool `protobuf:"varint,8,opt,name=whole_state,json=wholeState,proto3" json:"whole_state,omitempty"`
+	// Part of a sequence's state cannot be cut into blocks: a sliding window, or a recurrent state. That part is a
+	// checkpoint, and a sequence can be continued only from a position that has one.
+	Checkpoints   bool `protobuf:"varint,9,opt,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -4100,6 +4119,13 @@ func (x *Fingerprint) GetKvConvertible() bool {
 func (x *Fingerprint) GetWholeState() bool {
 	if x != nil {
 		return x.WholeState
+	}
+	return false
+}
+
+func (x *Fingerprint) GetCheckpoints() bool {
+	if x != nil {
+		return x.Checkpoints
 	}
 	return false
 }
@@ -4729,7 +4755,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\v_peak_flopsB\"\n" +
 	" _peak_bandwidth_bytes_per_secondB\f\n" +
 	"\n" +
-	"_throttled\"\xa1\x05\n" +
+	"_throttled\"\xf9\x05\n" +
 	"\x05Costs\x12\x14\n" +
 	"\x05chunk\x18\x01 \x01(\x01R\x05chunk\x12\x1f\n" +
 	"\vchunk_token\x18\x02 \x01(\x01R\n" +
@@ -4750,14 +4776,16 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"link_token\x18\f \x01(\x01R\tlinkToken\x120\n" +
 	"\x05links\x18\r \x03(\v2\x1a.baton.v1.Costs.LinksEntryR\x05links\x12!\n" +
-	"\fexport_token\x18\x0e \x01(\x01R\vexportToken\x12!\n" +
-	"\fexport_fixed\x18\x11 \x01(\x01R\vexportFixed\x12'\n" +
+	"\fexport_token\x18\x0e \x01(\x01R\vexportToken\x12'\n" +
+	"\x0fcheckpoint_copy\x18\x11 \x01(\x01R\x0echeckpointCopy\x12'\n" +
+	"\x0fcheckpoint_disk\x18\x12 \x01(\x01R\x0echeckpointDisk\x12'\n" +
+	"\x0fcheckpoint_link\x18\x13 \x01(\x01R\x0echeckpointLink\x12'\n" +
 	"\x0fsample_sequence\x18\x0f \x01(\x01R\x0esampleSequence\x12*\n" +
 	"\x11step_foreign_pair\x18\x10 \x01(\x01R\x0fstepForeignPair\x1a8\n" +
 	"\n" +
 	"LinksEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\xfe\x01\n" +
+	"\x05value\x18\x02 \x01(\x01R\x05value:\x028\x01\"\xa0\x02\n" +
 	"\vFingerprint\x12\x18\n" +
 	"\aweights\x18\x01 \x01(\tR\aweights\x12\x1c\n" +
 	"\ttokenizer\x18\x02 \x01(\tR\ttokenizer\x12\x12\n" +
@@ -4768,7 +4796,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"kvRotation\x12%\n" +
 	"\x0ekv_convertible\x18\a \x01(\bR\rkvConvertible\x12\x1f\n" +
 	"\vwhole_state\x18\b \x01(\bR\n" +
-	"wholeState\"\x9b\x02\n" +
+	"wholeState\x12 \n" +
+	"\vcheckpoints\x18\t \x01(\bR\vcheckpoints\"\x9b\x02\n" +
 	"\bCapacity\x12%\n" +
 	"\x0econtext_tokens\x18\x01 \x01(\x05R\rcontextTokens\x12\x1b\n" +
 	"\tkv_tokens\x18\x02 \x01(\x05R\bkvTokens\x12\x14\n" +

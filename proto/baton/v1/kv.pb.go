@@ -164,7 +164,8 @@ type PullRequest struct {
 	Fingerprint *Fingerprint `protobuf:"bytes,2,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
 	// Set if Lease.needs_tokens is: the prompt without its last token, or the whole prompt for an external engine.
 	Tokens []int32 `protobuf:"varint,3,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
-	// The puller already has the blocks that end at or before this position, so they are not sent.
+	// The puller already has the blocks that end at or before this position, so they are not sent. A checkpoint
+	// is sent in any case.
 	HeldTokens int32 `protobuf:"varint,4,opt,name=held_tokens,json=heldTokens,proto3" json:"held_tokens,omitempty"`
 	// Send the KV as q8_0 even if both workers keep it as f16.
 	Quantized bool `protobuf:"varint,5,opt,name=quantized,proto3" json:"quantized,omitempty"`
@@ -519,7 +520,9 @@ type CachePlan struct {
 	Sources []*CacheSource `protobuf:"bytes,5,rep,name=sources,proto3" json:"sources,omitempty"`
 	// No other request can match these blocks (--prefix-cache off). The worker keeps them only while the request needs
 	// them, and never writes them to disk.
-	Transient     bool `protobuf:"varint,6,opt,name=transient,proto3" json:"transient,omitempty"`
+	Transient bool `protobuf:"varint,6,opt,name=transient,proto3" json:"transient,omitempty"`
+	// Positions at which the worker that computes them should take a checkpoint, as in TokenizedPrompt.
+	Checkpoints   []int32 `protobuf:"varint,7,rep,packed,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -594,6 +597,13 @@ func (x *CachePlan) GetTransient() bool {
 		return x.Transient
 	}
 	return false
+}
+
+func (x *CachePlan) GetCheckpoints() []int32 {
+	if x != nil {
+		return x.Checkpoints
+	}
+	return nil
 }
 
 // Retention asks that a prefix of the prompt be evicted last.
@@ -819,7 +829,8 @@ func (*PullResponse_Ticket) isPullResponse_Kind() {}
 type BlockHeader struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// The block holds the positions from start up to, but not including, end.
+	// The block holds the positions from start up to, but not including, end. If the two are equal, it is the checkpoint
+	// at that position, which follows the last block of a Pull.
 	Start int32 `protobuf:"varint,2,opt,name=start,proto3" json:"start,omitempty"`
 	End   int32 `protobuf:"varint,3,opt,name=end,proto3" json:"end,omitempty"`
 	// The total bytes of the data frames that follow.
@@ -998,7 +1009,7 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x127\n" +
 	"\vfingerprint\x18\x02 \x01(\v2\x15.baton.v1.FingerprintR\vfingerprint\x12\x12\n" +
 	"\x04keys\x18\x03 \x03(\fR\x04keys\x12\x1c\n" +
-	"\tquantized\x18\x04 \x01(\bR\tquantized\"\xd1\x01\n" +
+	"\tquantized\x18\x04 \x01(\bR\tquantized\"\xf3\x01\n" +
 	"\tCachePlan\x12\x12\n" +
 	"\x04salt\x18\x01 \x01(\tR\x04salt\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x14\n" +
@@ -1007,7 +1018,8 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"retentions\x18\x04 \x03(\v2\x13.baton.v1.RetentionR\n" +
 	"retentions\x12/\n" +
 	"\asources\x18\x05 \x03(\v2\x15.baton.v1.CacheSourceR\asources\x12\x1c\n" +
-	"\ttransient\x18\x06 \x01(\bR\ttransient\"R\n" +
+	"\ttransient\x18\x06 \x01(\bR\ttransient\x12 \n" +
+	"\vcheckpoints\x18\a \x03(\x05R\vcheckpoints\"R\n" +
 	"\tRetention\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x12-\n" +
 	"\x04time\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x04time\"[\n" +

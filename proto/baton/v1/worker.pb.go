@@ -115,10 +115,14 @@ type TokenizedPrompt struct {
 	TokenIds []int32                `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	// The output format that the chat template implies. Absent for a plain prompt.
 	Form *AnswerForm `protobuf:"bytes,2,opt,name=form,proto3" json:"form,omitempty"`
-	// The chat's cache breakpoints: for each distinct ttl, the last cache_control that has it; four at most.
+	// The chat's cache breakpoints, four at most: the last cache_control of each ttl, or for a model with checkpoints,
+	// the last ones of any ttl.
 	Marks []*CacheMark `protobuf:"bytes,3,rep,name=marks,proto3" json:"marks,omitempty"`
 	// Each way in which the chat could not be rendered as asked, for the request's record.
-	Warnings      []string `protobuf:"bytes,4,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	Warnings []string `protobuf:"bytes,4,rep,name=warnings,proto3" json:"warnings,omitempty"`
+	// For a model with checkpoints, the positions up to which later chats are likely to have the same tokens: the end of
+	// the system prompt and the tools, and the end of the last message.
+	Checkpoints   []int32 `protobuf:"varint,5,rep,packed,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -177,6 +181,13 @@ func (x *TokenizedPrompt) GetMarks() []*CacheMark {
 func (x *TokenizedPrompt) GetWarnings() []string {
 	if x != nil {
 		return x.Warnings
+	}
+	return nil
+}
+
+func (x *TokenizedPrompt) GetCheckpoints() []int32 {
+	if x != nil {
+		return x.Checkpoints
 	}
 	return nil
 }
@@ -765,7 +776,7 @@ func (*DecodeRequest_TakeOver) isDecodeRequest_Kind() {}
 // SaveKV asks the source of a live migration to make the stream's KV ready for the target to fetch.
 type SaveKV struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The worker also stops generating, and saves the partial last block.
+	// The worker also stops generating, and saves the partial last block and any checkpoint.
 	Stop          bool `protobuf:"varint,1,opt,name=stop,proto3" json:"stop,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1878,12 +1889,13 @@ var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"\x9f\x01\n" +
+	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"\xc1\x01\n" +
 	"\x0fTokenizedPrompt\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12(\n" +
 	"\x04form\x18\x02 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\x12)\n" +
 	"\x05marks\x18\x03 \x03(\v2\x13.baton.v1.CacheMarkR\x05marks\x12\x1a\n" +
-	"\bwarnings\x18\x04 \x03(\tR\bwarnings\"U\n" +
+	"\bwarnings\x18\x04 \x03(\tR\bwarnings\x12 \n" +
+	"\vcheckpoints\x18\x05 \x03(\x05R\vcheckpoints\"U\n" +
 	"\tCacheMark\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x120\n" +
 	"\acontrol\x18\x02 \x01(\v2\x16.baton.v1.CacheControlR\acontrol\"\xaa\x01\n" +

@@ -61,7 +61,7 @@ func maskedPairs(sequences, context int) float64 {
 
 // ExportTime predicts one copy of so many tokens' KV out of the engine.
 func ExportTime(c *batonv1.Costs, tokens int) float64 {
-	return c.GetExportFixed() + float64(max(tokens, kvtransfer.BlockTokens))*c.GetExportToken()
+	return float64(max(tokens, kvtransfer.BlockTokens)) * c.GetExportToken()
 }
 
 // LongestCall predicts a worker's slowest engine call: a whole batch at the end of a prompt

@@ -24,13 +24,21 @@ const (
 // Learner fits a cost model to one worker's measurements.
 type Learner struct {
 	// These come from the engine's Info.
-	ChunkTile, BlockBytes         int
-	WholeState, AttendsWholeCache bool
+	ChunkTile, BlockBytes int
+	CheckpointSize        kvtransfer.CheckpointSize
+	AttendsWholeCache     bool
 
 	chunks, steps, exports, sampling regression
 	imports, disk                    tokenTime
 	// links are by the sender's address.
-	links map[string]*tokenTime
+	links       map[string]*tokenTime
+	checkpoints checkpointTimes
+}
+
+// checkpointTimes are the times of one checkpoint. In disk and link, it counts as a block's tokens.
+type checkpointTimes struct {
+	copy       float64
+	disk, link tokenTime
 }
 
 // tokenTime is a moving average of the seconds that one token's KV takes to move.
@@ -99,12 +107,18 @@ func (l *Learner) Sampling(choices int, took time.Duration) {
 func (l *Learner) Export(tokens int, took time.Duration) {
 	// A partial block's time is mostly that of its call, and would make a token look slow.
 	tokens = max(tokens, kvtransfer.BlockTokens)
-	features := vector{float64(tokens)}
-	if l.WholeState {
-		// Such a state also has a part of fixed size.
-		features[1] = 1
+	l.exports.observe(shape{magnitude(tokens)}, vector{float64(tokens)}, took.Seconds())
+}
+
+// CheckpointCopy takes in a copy of a checkpoint out of the engine, or into it. One slow copy counts for little,
+// because a worker that takes copies to be too slow makes none, and would never learn better.
+func (l *Learner) CheckpointCopy(took time.Duration) {
+	const weight, mostGrowth = 0.2, 3
+	seconds := took.Seconds()
+	if known := l.checkpoints.copy; known > 0 {
+		seconds = known + weight*(min(seconds, mostGrowth*known)-known)
 	}
-	l.exports.observe(shape{magnitude(tokens)}, features, took.Seconds())
+	l.checkpoints.copy = seconds
 }
 
 // Import takes in a copy of so many tokens' KV into the engine.
@@ -112,12 +126,16 @@ func (l *Learner) Import(now time.Time, tokens int, took time.Duration) {
 	l.imports.observe(now, tokens, took)
 }
 
-// Arrival takes in a block's transfer from the disk or from another worker.
+// Arrival takes in a block's transfer from the disk or from another worker. A checkpoint has 0 tokens.
 func (l *Learner) Arrival(now time.Time, tokens int, a kvtransfer.Arrival) {
-	switch a.Origin {
-	case kvtransfer.Memory:
-	case kvtransfer.Disk:
+	switch {
+	case a.Origin == kvtransfer.Memory:
+	case a.Origin == kvtransfer.Disk && tokens == 0:
+		l.checkpoints.disk.observe(now, tokens, a.Took)
+	case a.Origin == kvtransfer.Disk:
 		l.disk.observe(now, tokens, a.Took)
+	case tokens == 0:
+		l.checkpoints.link.observe(now, tokens, a.Took)
 	default:
 		if l.links == nil {
 			l.links = map[string]*tokenTime{}
@@ -135,14 +153,20 @@ func (l *Learner) Arrival(now time.Time, tokens int, a kvtransfer.Arrival) {
 func (l *Learner) Costs(now time.Time) *batonv1.Costs {
 	chunk, step := l.chunks.weights, l.steps.weights
 	assumed := float64(l.BlockBytes) / kvtransfer.BlockTokens / assumedBytesPerSecond
-	if l.disk.expired(now) {
-		l.disk = tokenTime{}
+	for _, speed := range []*tokenTime{&l.disk, &l.checkpoints.disk, &l.checkpoints.link} {
+		if speed.expired(now) {
+			*speed = tokenTime{}
+		}
 	}
+	const typicalPosition = 2048
+	assumedForCheckpoint := float64(l.CheckpointSize.At(typicalPosition)) / kvtransfer.BlockTokens / assumedBytesPerSecond
 	c := &batonv1.Costs{
 		Chunk: chunk[0], ChunkToken: chunk[1], ChunkPair: chunk[2], LeastChunkTokens: int32(l.ChunkTile),
 		Step: step[0], StepSequence: step[1], StepContextToken: step[2], StepDraft: step[3], StepDraftPair: step[4], StepForeignPair: step[5],
-		SampleSequence: l.sampling.weights[0], ExportToken: l.exports.weights[0], ExportFixed: l.exports.weights[1],
-		ImportToken: l.imports.or(0), DiskToken: l.disk.or(assumed), Links: map[string]float64{},
+		SampleSequence: l.sampling.weights[0], ExportToken: l.exports.weights[0], CheckpointCopy: l.checkpoints.copy,
+		CheckpointDisk: kvtransfer.BlockTokens * l.checkpoints.disk.or(assumedForCheckpoint),
+		CheckpointLink: kvtransfer.BlockTokens * l.checkpoints.link.or(assumedForCheckpoint),
+		ImportToken:    l.imports.or(0), DiskToken: l.disk.or(assumed), Links: map[string]float64{},
 	}
 	maps.DeleteFunc(l.links, func(_ string, link *tokenTime) bool { return link.expired(now) })
 	var all tokenTime

@@ -110,14 +110,16 @@ func TestAStepOverTheWholeCacheIsLearnedOnlyWhereTheEngineHasOne(t *testing.T) {
 	}
 }
 
-// Taken as a cost for each token, a short prompt's recurrent state would keep every long one from being saved.
-func TestAWholeStatesFixedPartIsNotChargedForEachToken(t *testing.T) {
-	truth := &batonv1.Costs{ExportFixed: 0.01, ExportToken: 2e-6}
-	l := Learner{WholeState: true}
-	for _, tokens := range []int{64, 300, 1000} {
-		l.Export(tokens, Duration(ExportTime(truth, tokens)))
-	}
-	if ratio := ExportTime(l.Costs(time.Time{}), 20_000) / ExportTime(truth, 20_000); math.Abs(ratio-1) > 0.05 {
-		t.Errorf("a long state's export is predicted at %g times its length", ratio)
+// Taken as a cost for each token, a recurrent state would make every link look slow.
+func TestCheckpointsAreTimedApartFromBlocks(t *testing.T) {
+	var l Learner
+	now := time.Now()
+	l.Arrival(now, 64, kvtransfer.Arrival{Origin: kvtransfer.Peer, Took: 64 * time.Microsecond})
+	l.Arrival(now, 0, kvtransfer.Arrival{Origin: kvtransfer.Peer, Took: time.Second})
+	l.CheckpointCopy(10 * time.Millisecond)
+	l.CheckpointCopy(time.Minute)
+	c := l.Costs(now)
+	if c.GetLinkToken() > 2e-6 || math.Abs(c.GetCheckpointLink()-1) > 1e-9 || c.GetCheckpointCopy() < 0.01 || c.GetCheckpointCopy() > 0.015 {
+		t.Errorf("the costs are %v", c)
 	}
 }

@@ -76,6 +76,9 @@ func estimatePrefill(c *Candidate, r Request, chain kvtransfer.Chain, segments [
 	p.work = p.computeTime(p.start)
 	p.due = sched.Due(r.TTFTLeft, p.computeTime(p.cached))
 	p.loading += p.importTime(p.start)
+	if p.start > 0 {
+		p.loading += c.GetCosts().GetCheckpointCopy()
+	}
 	p.backlog = c.backlogFor(p.due)
 	// The prefix that is shared with another request has yet to be computed, whichever of the two goes first.
 	p.ahead = max(p.ahead, p.computeTime(p.cached)-p.work)
@@ -96,6 +99,7 @@ func (p *prefillEstimate) planFetch(s segment) bool {
 		return false
 	}
 	fetch := messageTime + cost.LinkTime(p.GetCosts(), s.holder.GetAddress(), s.end-p.chain.Boundary(p.cached))
+	fetch += p.GetCosts().GetCheckpointLink()
 	saved := p.computeTime(p.cached) - p.computeTime(s.end) - p.importTime(s.end-p.cached)
 	if fetch >= saved || kvtransfer.Compatible(s.holder.GetFingerprint(), p.GetFingerprint()) != nil {
 		return false
@@ -265,5 +269,5 @@ func (d *decodeEstimate) aroundPauses(work float64) interference {
 
 // samplesInChunk reports whether a local prefill gives the first token with no step of its own.
 func (d *decodeEstimate) samplesInChunk() bool {
-	return d.work > 0 && d.GetServer() == nil && !d.GetFingerprint().GetWholeState()
+	return d.work > 0 && d.GetServer() == nil
 }

@@ -134,8 +134,11 @@ func splitOption(d *decodeEstimate, job *jobEstimate, r Request) *option {
 	earlier := max(cost.LinkTime(d.GetCosts(), p.GetAddress(), awaited), d.importTime(awaited))
 	linkBound := earlier + d.importTime(held) + moveTime(p.end()-held)
 
-	o := &option{decoder: d, prefiller: p, stall: d.importTime(d.end())}
-	o.ttft = d.slotWait + 2*messageTime + max(computeBound, linkBound) + d.firstStep
+	// A checkpoint is exported, sent and imported only after all that.
+	checkpoint := p.GetCosts().GetCheckpointCopy() + d.GetCosts().GetCheckpointLink() + d.GetCosts().GetCheckpointCopy()
+
+	o := &option{decoder: d, prefiller: p, stall: d.importTime(d.end()) + d.GetCosts().GetCheckpointCopy()}
+	o.ttft = d.slotWait + 2*messageTime + max(computeBound, linkBound) + checkpoint + d.firstStep
 	o.cost = o.commonCost(r, job.chunks, d.ahead+d.behind) + job.streamCost
 	return o
 }
@@ -198,6 +201,10 @@ func (o *option) plan(r Request, reason string) Plan {
 // the fleet's cache. It is the worker that already has more of them, or else a random one, weighted by the size of its store.
 func (o *option) decoderKeepsBlocks(seed uint64) bool {
 	p, d := o.prefiller, o.decoder
+	// Only the prefill worker gets the checkpoints inside the prompt, and they are of no use without the blocks.
+	if p.chain.HasCheckpoints() {
+		return false
+	}
 	if p.own != d.own {
 		return d.own > p.own
 	}

@@ -19,6 +19,7 @@ const (
 	// It lists finished sequences too, since this is the last chance to save their KV.
 	Export
 	// Restore imports the positions from Start to End from the worker's memory tier, up to Bytes in all.
+	// If the sequence lacks its checkpoint, End can lie before Start, and the worker goes back to there.
 	// It also lists the sequences that are about to be prefilled, so that the worker can reuse part of a block for them.
 	Restore
 	// Prefill computes the positions from Start to End of each sequence, in one engine call, and samples where FirstToken is set.
@@ -52,4 +53,6 @@ type Work[T any] struct {
 	Start, End int
 	// FirstToken is set for a prefill that ends with the prompt's last token, whose logits give the first output token.
 	FirstToken bool
+	// Checkpoint is set for a prefill after which the worker takes a checkpoint.
+	Checkpoint bool
 }

@@ -22,12 +22,12 @@ import (
 // TestScenarios plays sequences through one worker, and prints the scheduler's actions.
 //
 //	run [slots=N] [space=N] [batch=N] [chunk=N] [swap=N] [device=cpu] [step=TIME] [cache] [external] [show=(KIND,...)] [until=TIME]
-//	    [samples] [pauses=TIME due=TIME]
-//	NAME prompt=a100+b20 [output=N] [class=CLASS] [at=TIME] [waited=TIME] [kv=TIME] [cancel=TIME]
+//	    [pauses=TIME due=TIME]
+//	NAME prompt=a100+b20 [output=N] [class=CLASS] [at=TIME] [waited=TIME] [kv=TIME] [cancel=TIME] [checkpoint=N]
 //
 // A sequence without output is a prefill job. With kv, it awaits a hand-off that is complete at that time.
-// With samples, a prompt's last chunk gives its first token. With pauses, the worker
-// shares its device with a prefill that has its deadline at due, and that pauses at that interval.
+// With checkpoint, on a worker with a cache, it wants a checkpoint there.
+// With pauses, the worker shares its device with a prefill that has its deadline at due, and that pauses at that interval.
 // With until, the run ends there and prints each sequence's state and the worker's report.
 func TestScenarios(t *testing.T) {
 	scenario.Run(t, func() map[string]scenario.Command {
@@ -69,11 +69,10 @@ func newWorker(args scenario.Line) *worker {
 			BatchTokens:      int32(args.Int("batch", 1024)),
 			LocalChunkTokens: int32(args.Int("chunk", 0)),
 		},
-		Costs:          func() *batonv1.Costs { return w.costs },
-		TokenBytes:     1,
-		SwapTokens:     args.Int("swap", 100_000),
-		External:       args.Has("external"),
-		SamplesInChunk: args.Has("samples"),
+		Costs:      func() *batonv1.Costs { return w.costs },
+		TokenBytes: 1,
+		SwapTokens: args.Int("swap", 100_000),
+		External:   args.Has("external"),
 	}
 	if args.Has("cache") {
 		config.Cache = w
@@ -88,6 +87,13 @@ func (w *worker) Match(s *scripted) int {
 		length = s.chain.Block(length, s.chain.Len()).End
 	}
 	return length
+}
+
+func (w *worker) NextCheckpoint(s *scripted, start int) int {
+	if position := s.Int("checkpoint", 0); position > start {
+		return position
+	}
+	return 0
 }
 
 func (w *worker) BlockAt(s *scripted, position int) kvtransfer.Key {
@@ -180,8 +186,11 @@ func (w *worker) perform(action Action[*scripted]) {
 		p := &s.progress
 		span := fmt.Sprintf("%s %d-%d", s.Name, work.Start, work.End)
 		switch {
-		case action.Kind == Free || action.Kind == Admit:
+		case action.Kind == Admit:
 			changes = append(changes, s.Name)
+		case action.Kind == Free:
+			changes = append(changes, s.Name)
+			w.export(s)
 		case action.Kind == Preempt:
 			changes = append(changes, s.Name)
 			w.export(s)
@@ -202,6 +211,9 @@ func (w *worker) perform(action Action[*scripted]) {
 			changes = append(changes, span)
 			seconds += cost.PrefillTime(w.costs, work.Start, work.End, work.End-work.Start)
 			p.Computed = work.End
+			if work.Checkpoint {
+				changes = append(changes, "and a checkpoint")
+			}
 			if work.FirstToken {
 				changes = append(changes, "and its first token")
 				p.Generated++

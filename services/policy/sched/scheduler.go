@@ -42,17 +42,17 @@ type Config[T any] struct {
 	SwapTokens int
 	// DraftModel is set if the worker has one, and wants CatchUp actions.
 	DraftModel bool
-	// SamplesInChunk is set if a prompt's last chunk can give its first token. An engine whose state cannot be cut back has to
-	// save that state before the last token, and so needs a step for it.
-	SamplesInChunk bool
 	// External is set for vLLM and SGLang, which batch for themselves. The only actions are then Free and Admit.
 	External bool
 }
 
 // Cache lets the scheduler look into the memory tier of the worker's block store. Its methods change nothing.
 type Cache[T any] interface {
-	// Match returns the length that a sequence can reach without computing: by the KV in its slot, and the blocks that continue it.
+	// Match returns the length from which a sequence can be computed: by the KV in its slot, and the blocks and any checkpoint that
+	// continue it. For a sequence that lacks its checkpoint, that can be less than its slot holds.
 	Match(T) int
+	// NextCheckpoint returns the position at which a prefill from start on should stop for a checkpoint, or 0 for none.
+	NextCheckpoint(owner T, start int) int
 	// BlockAt returns the key of the sequence's block that holds a position.
 	BlockAt(owner T, position int) kvtransfer.Key
 }
@@ -343,6 +343,7 @@ func (s *Scheduler[T]) planPreempt(now time.Time) {
 		s.work = append(s.work, q.work(0, 0))
 		s.releaseSlot(q)
 		q.Computed = 0
+		q.LacksCheckpoint = false
 		s.refresh(q)
 	}
 	s.running = slices.DeleteFunc(s.running, func(q *Sequence[T]) bool { return q.slot == NoSlot })
@@ -495,11 +496,12 @@ func (s *Scheduler[T]) planPrefill() {
 	_, partial := s.matchPrompts()
 	for _, p := range s.chooseChunk(partial) {
 		// The Restore action ran out of bytes, or more blocks have come since. A later iteration restores the rest.
-		if p.sequence.Computed < p.start {
+		if p.sequence.Computed != p.start || p.sequence.LacksCheckpoint {
 			break
 		}
 		work := p.sequence.work(p.start, p.end)
 		work.FirstToken = p.end > p.sequence.target()
+		work.Checkpoint = p.end == p.checkpoint
 		s.work = append(s.work, work)
 		s.iteration.prefilled = true
 		s.iteration.progressed = true
@@ -510,6 +512,8 @@ func (s *Scheduler[T]) planPrefill() {
 type prompt[T any] struct {
 	sequence   *Sequence[T]
 	start, end int
+	// checkpoint is where the prompt stops for a checkpoint, or 0. Its end is no later than that.
+	checkpoint int
 }
 
 // matchPrompts divides the prefilling sequences into those that the cache has whole, and those that need computing.
@@ -526,7 +530,12 @@ func (s *Scheduler[T]) matchPrompts() (whole, partial []prompt[T]) {
 			whole = append(whole, p)
 			continue
 		}
-		if s.samplesInChunk(q) {
+		if s.config.Cache != nil {
+			p.checkpoint = s.config.Cache.NextCheckpoint(q.Owner, p.start)
+		}
+		if p.checkpoint > 0 {
+			p.end = p.checkpoint
+		} else if s.samplesInChunk(q) {
 			p.end++
 		}
 		if s.device.admits(q.group) {
@@ -540,7 +549,7 @@ func (s *Scheduler[T]) matchPrompts() (whole, partial []prompt[T]) {
 func (s *Scheduler[T]) samplesInChunk(q *Sequence[T]) bool {
 	// Such a sequence would be freed before the streams' next step, which is when there is time to save its blocks.
 	losesBlocks := q.MaxTokens == 1 && len(s.streams) > 0
-	return s.config.SamplesInChunk && !q.isPrefillJob() && q.Generated == 0 && !losesBlocks
+	return !q.isPrefillJob() && q.Generated == 0 && !losesBlocks
 }
 
 // chooseChunk returns the parts of the prompts that the next prefill call computes. If several prompts need
@@ -555,6 +564,10 @@ func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
 	// The chunk leaves time for the imports that may follow it in the same gap.
 	gap := Gap{Step: step, ITL: itl, Taken: s.gapSpent + ImportTime(costs, s.config.TokenBytes, s.awaitedTokens(), step, itl)}
 	limit := ChunkLimit(costs, s.config.Capacity, prompts[0].start, streams, gap)
+	if first := prompts[0]; first.checkpoint > 0 && first.checkpoint <= first.start+limit {
+		gap.Taken += costs.GetCheckpointCopy()
+		limit = ChunkLimit(costs, s.config.Capacity, first.start, streams, gap)
+	}
 	if s.device.chunkTime > 0 {
 		limit = chunkWithin(costs, prompts[0].start, limit, s.device.chunkTime)
 	}
@@ -575,6 +588,10 @@ func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
 			blocks = append(blocks, block)
 		}
 		chunk = append(chunk, p)
+		// The prompt goes on after its checkpoint, so a less urgent one in the same call would delay it.
+		if p.checkpoint > 0 {
+			break
+		}
 	}
 	return chunk
 }

@@ -54,6 +54,8 @@ const (
 type Progress struct {
 	// Computed counts the tokens whose KV is in the sequence's slot, wherever that was computed. It is vLLM's num_computed_tokens.
 	Computed int
+	// LacksCheckpoint is set if the slot has those tokens' blocks, but not the checkpoint without which it cannot be computed.
+	LacksCheckpoint bool
 	// Generated counts the output tokens, including those from a worker that had the request before.
 	Generated int
 	Awaits    Input
@@ -146,7 +148,7 @@ func (s *Sequence[T]) refreshState() {
 		s.state = Waiting
 	case s.Awaits != Nothing:
 		s.state = AwaitingKV
-	case s.Computed < s.target():
+	case s.Computed < s.target() || s.LacksCheckpoint:
 		s.state = Prefilling
 	case s.isPrefillJob():
 		s.state = Sending

@@ -11,7 +11,7 @@ import (
 // for a prompt that ends at end.
 func DiskBeatsPrefill(c *batonv1.Costs, batch, inMemory, onDisk, end int) bool {
 	saved := cost.PrefillTime(c, inMemory, end, batch) - cost.PrefillTime(c, onDisk, end, batch)
-	return float64(onDisk-inMemory)*c.GetDiskToken() <= saved
+	return float64(onDisk-inMemory)*c.GetDiskToken()+c.GetCheckpointDisk() <= saved
 }
 
 // DiskBeatsLink reports whether a hand-off should read the blocks that this worker has on disk, rather than pull them.

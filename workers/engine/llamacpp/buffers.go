@@ -9,7 +9,7 @@ const maxReadyBytes, maxReadyBlocks = 64 << 20, 32
 // export would otherwise write to fresh pages, and in a virtual machine the page faults take ten times as long as the
 // copy.
 type exportBuffers struct {
-	// blockBytes is the size of a full block. It is 0 if the model's state is not cut into blocks.
+	// blockBytes is the size of a full block. It is 0 until that is known.
 	blockBytes int
 	ready      [][]byte
 }

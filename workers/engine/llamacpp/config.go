@@ -21,6 +21,8 @@ type Config struct {
 	Prefill bool
 	// Elastic gives a prefill worker the KV space and the slots of a decode worker, since it may get streams too.
 	Elastic bool
+	// Speculate asks for the memory in which a recurrent state can take back draft tokens.
+	Speculate bool
 
 	// Context is the size of the KV cache in tokens, which all sequences share.
 	Context int

@@ -59,22 +59,43 @@ func newConverter(arch parser.GGUFArchitecture, traits modelTraits) converter {
 	return c
 }
 
-// convert returns a copy of a state in another format. It decodes each tensor to float32, rotates it if the formats differ
-// in that, and encodes it again.
-func (c *converter) convert(state []byte, from, to kvtransfer.Format) ([]byte, error) {
+// convertExported returns a copy of a block or a checkpoint in another format.
+func (c *converter) convertExported(exported []byte, layout stateLayout, from, to kvtransfer.Format) ([]byte, error) {
+	if layout == blocksOnly {
+		return c.convert(nil, exported, fullState, from, to)
+	}
+	start, end, err := readLabel(exported)
+	if err != nil {
+		return nil, err
+	}
+	label, state := exported[:labelBytes], exported[labelBytes:]
+	isCheckpoint := start == end
+	switch {
+	case layout == wholeCheckpoint && !isCheckpoint:
+		return slices.Clone(label), nil
+	case layout == blocksAndCheckpoint && isCheckpoint:
+		return c.convert(label, state, partialState, from, to)
+	default:
+		return c.convert(label, state, fullState, from, to)
+	}
+}
+
+// convert returns a label and then a copy of a full or a partial state in another format. It decodes each tensor
+// to float32, rotates it if the formats differ in that, and encodes it again.
+func (c *converter) convert(label, state []byte, part uint32, from, to kvtransfer.Format) ([]byte, error) {
 	target, err := encodingOf(to)
 	if err != nil {
 		return nil, err
 	}
-	caches, rest, err := c.parse(state, from)
+	caches, rest, err := c.parse(state, part, from)
 	if err != nil {
 		return nil, err
 	}
 	if from == to {
-		return slices.Clone(state), nil
+		return slices.Concat(label, state), nil
 	}
 	source := encodings[from.Type]
-	size := len(state)
+	size := len(label) + len(state)
 	for _, cache := range caches {
 		for _, tensor := range cache.tensors {
 			dataBytes := len(tensor) - tensorHeaderBytes
@@ -83,9 +104,13 @@ func (c *converter) convert(state []byte, from, to kvtransfer.Format) ([]byte, e
 	}
 	// The buffer is small enough to stay in the L1 cache, and holds a whole number of rotations.
 	values := make([]float32, max(2048, c.key.rotation))
-	out := append(make([]byte, 0, size), state[:stateHeaderBytes]...)
+	out := append(make([]byte, 0, size), label...)
+	out = append(out, state[:stateHeaderBytes]...)
 	for _, cache := range caches {
 		out = append(out, cache.prefix...)
+		if cache.cellCount == 0 {
+			continue
+		}
 		if len(cache.tensors) > 0 {
 			cache.keyRotation = c.key.rotationIn(to)
 			cache.valueRotation = c.value.rotationIn(to)
@@ -124,7 +149,7 @@ var errLayout = errors.New("the KV is not laid out as expected")
 
 // parse splits a state into its caches and the recurrent state that follows them. It fails unless the state is laid out as
 // this model's should be in that format.
-func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []savedCache, rest []byte, err error) {
+func (c *converter) parse(state []byte, part uint32, format kvtransfer.Format) (caches []savedCache, rest []byte, err error) {
 	if c.unsupported != nil {
 		return nil, nil, fmt.Errorf("this model's KV cannot be converted: %w; give all workers one KV type", c.unsupported)
 	}
@@ -136,14 +161,23 @@ func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []save
 	if c.traits.multiAxisRoPE {
 		cellBytes = multiAxisCellBytes
 	}
-	first, rest, ok := parseCache(state[min(stateHeaderBytes, len(state)):], cellBytes)
-	caches = []savedCache{first}
-	if second, after, found := parseCache(rest, cellBytes); found && c.traits.window {
-		caches = append(caches, second)
+	if len(state) < stateHeaderBytes {
+		return nil, nil, errLayout
+	}
+	rest = state[stateHeaderBytes:]
+	// A partial state lacks the cache of the full-attention layers.
+	for _, present := range []bool{part == fullState, c.traits.window > 0} {
+		if !present {
+			continue
+		}
+		cache, after, ok := parseCache(rest, cellBytes)
+		if !ok {
+			return nil, nil, errLayout
+		}
+		caches = append(caches, cache)
 		rest = after
 	}
-	hasRecurrentState := len(rest) > 0
-	if !ok || hasRecurrentState != c.traits.recurrent {
+	if hasRecurrentState := len(rest) > 0; hasRecurrentState != c.traits.recurrent {
 		return nil, nil, errLayout
 	}
 	for _, cache := range caches {
@@ -152,7 +186,7 @@ func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []save
 				return nil, nil, fmt.Errorf("the KV is not in %s", format.Type)
 			}
 			headBytes := uint64(source.bytes(c.headOf(cache, i).size))
-			if cache.cellCount == 0 || rowBytes(tensor)%headBytes != 0 {
+			if rowBytes(tensor)%headBytes != 0 {
 				return nil, nil, errLayout
 			}
 		}
@@ -169,15 +203,15 @@ func (c *converter) parse(state []byte, format kvtransfer.Format) (caches []save
 // converting the second gives about the same numbers as the first.
 func (c *converter) verify(f16, q8 []byte) error {
 	plain := kvtransfer.Format{Type: kvF16}
-	converted, err := c.convert(q8, nativeFormat(kvQ8), plain)
+	converted, err := c.convert(nil, q8, fullState, nativeFormat(kvQ8), plain)
 	if err != nil {
 		return err
 	}
-	want, _, err := c.parse(f16, plain)
+	want, _, err := c.parse(f16, fullState, plain)
 	if err != nil {
 		return err
 	}
-	got, _, err := c.parse(converted, plain)
+	got, _, err := c.parse(converted, fullState, plain)
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/testkit"
+	"github.com/baton/baton/workers/engine"
 )
 
 var (
@@ -31,7 +32,7 @@ func handOffAs(t testing.TB, from, to *Engine, path ...kvtransfer.Format) {
 	t.Helper()
 	to.Clear(0)
 	for _, block := range blocksOf(from, 0) {
-		state, err := from.Export(0, block.Start, block.End)
+		state, err := engine.ExportBlock(from, 0, block)
 		check(t, err)
 		format := formatOf(from)
 		for _, next := range path {
@@ -39,8 +40,23 @@ func handOffAs(t testing.TB, from, to *Engine, path ...kvtransfer.Format) {
 			check(t, err)
 			format = next
 		}
-		check(t, to.Import(0, block.Start, block.End, state))
+		check(t, engine.ImportBlock(to, 0, block, state))
 	}
+}
+
+// cachesOf returns the caches that have cells in an exported block or checkpoint.
+func cachesOf(t testing.TB, e *Engine, block kvtransfer.Extent, state []byte, format kvtransfer.Format) []savedCache {
+	t.Helper()
+	part := uint32(fullState)
+	if block.IsCheckpoint() {
+		part = partialState
+	}
+	if e.layout != blocksOnly {
+		state = state[labelBytes:]
+	}
+	caches, _, err := e.model.converter.parse(state, part, format)
+	check(t, err)
+	return slices.DeleteFunc(caches, func(c savedCache) bool { return c.cellCount == 0 })
 }
 
 func openAs(t *testing.T, model string, format kvtransfer.Format) *Engine {
@@ -83,15 +99,13 @@ func TestConvertedKVGivesTheSameLogits(t *testing.T) {
 			from, to := receivers[0], receivers[2]
 			to.Clear(0)
 			for _, block := range blocksOf(from, 0) {
-				state := testkit.Must(to.Convert(testkit.Must(from.Export(0, block.Start, block.End)), plainF16, plainQ8))
-				caches, _, err := to.model.converter.parse(state, plainQ8)
-				check(t, err)
-				for _, cache := range caches {
+				state := testkit.Must(to.Convert(testkit.Must(engine.ExportBlock(from, 0, block)), plainF16, plainQ8))
+				for _, cache := range cachesOf(t, to, block, state, plainQ8) {
 					rotations := cache.prefix[len(cache.prefix):][:8]
 					le.PutUint32(rotations, uint32(to.model.converter.key.rotation))
 					le.PutUint32(rotations[4:], uint32(to.model.converter.value.rotation))
 				}
-				check(t, to.Import(0, block.Start, block.End, state))
+				check(t, engine.ImportBlock(to, 0, block, state))
 			}
 			off := distance(step(t, to, 0, 7), step(t, from, 0, 7))
 			if rotates := tiny.HeadSize%minRotation == 0; rotates != (off > 2*quantizationTolerance) {

@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"testing"
@@ -70,8 +71,9 @@ func TestTruncateForgetsRejectedDrafts(t *testing.T) {
 		e, untouched := open(t, c), open(t, c)
 		prompt := testkit.Prompt(1, 70)
 		prefill(t, e, 0, prompt)
-		if e.Info().WholeState {
-			testkit.WantError(t, e.Truncate(0, 60), "only in one piece")
+		if e.Info().Rollback == engine.NeverRollsBack {
+			check(t, e.Truncate(0, 69))
+			wantNoCompute(t, e)
 			return
 		}
 		testkit.WantError(t, e.Truncate(4, 0), "no slot 4")
@@ -91,6 +93,32 @@ func TestTruncateForgetsRejectedDrafts(t *testing.T) {
 		check(t, e.Truncate(0, 0))
 		wantClose(t, "after cutting all", step(t, e, 0, 1), step(t, untouched, 1, 1), roundingTolerance)
 	})
+}
+
+// Other sequences keep the sliding window's cache full, so that its cells are overwritten as soon as they can be.
+func TestEveryStepCanTakeItsDraftsBack(t *testing.T) {
+	for _, kind := range []testkit.Kind{testkit.SlidingWindow, testkit.Convolutional} {
+		c := Config{Model: testkit.Tiny{Kind: kind}.Write(t), Context: 2048, Slots: 3, Batch: 64, Speculate: true}
+		e, untouched := open(t, c), open(t, c)
+		if e.Info().Rollback == engine.NeverRollsBack {
+			t.Fatalf("%s cannot speculate", kind)
+		}
+		for round := range 200 {
+			tokens, accepted := testkit.Prompt(round, 1+cmp.Or(e.Info().MaxDrafts, 5)), round%3
+			other := engine.Span{Slot: 1 + round%2, Start: e.lengths[1+round%2], Tokens: tokens[:1+round%3], Logits: true, Drafts: round % 3}
+			got := slices.Clone(testkit.Must(e.Compute(t.Context(), []engine.Span{draftSpan(e, tokens), other}))[0])
+			want := steps(t, untouched, tokens[:1+accepted])
+			wantClose(t, fmt.Sprint(kind, ", round ", round), got[:len(want)], want, roundingTolerance)
+			check(t, e.Truncate(0, untouched.lengths[0]))
+			if round%10 == 0 {
+				// What is exported right after a rollback must be the state that it went back to.
+				untouched.Clear(0)
+				handOff(t, e, 0, untouched, 0, nil)
+			}
+		}
+		check(t, e.Truncate(0, 100))
+		wantNoCompute(t, e)
+	}
 }
 
 // BenchmarkDrafts compares, on the default model, one batch that checks drafts with as many single steps.

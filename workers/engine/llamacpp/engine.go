@@ -24,32 +24,21 @@ const (
 	minPaddedTokens = 40
 )
 
-var errWholeState = errors.New("this model's state moves only in one piece")
-
 // Engine is a llama.cpp context on a loaded model. It implements engine.Engine. Slot i is llama.cpp's sequence i.
 type Engine struct {
 	model     *model
 	info      engine.Info
 	footprint footprint
 
-	context llama.Context
-	// memory is llama.cpp's handle for the context's KV cache.
-	memory llama.Memory
+	*slots
 	// batch is reused by every call to Compute.
 	batch llama.Batch
 	// maxBatchTokens and maxLogitRows are the limits for one call to Compute.
 	maxBatchTokens, maxLogitRows int
 	padShortChunks               bool
 	abort                        *abortFlag
-	buffers                      exportBuffers
 	// pauser is set for the prefill engine of a Pair.
 	pauser *pauser
-
-	// lengths has the number of tokens in each slot.
-	lengths []int
-	// scratch is one more sequence, which is empty between calls. Exported and imported ranges pass through it, and padding
-	// tokens belong to it.
-	scratch llama.SeqId
 }
 
 // newEngine creates a context on a model. If llama.cpp cannot, the error is an *allocationError.
@@ -66,7 +55,6 @@ func newEngine(m *model, params llama.ContextParams, a allocation) (*Engine, err
 	return &Engine{
 		model: m,
 		info: engine.Info{
-			WholeState: m.traits.recurrent || m.traits.window,
 			Capacity: &batonv1.Capacity{
 				ContextTokens: int32(a.cells),
 				KvTokens:      int32(a.cells),
@@ -74,14 +62,11 @@ func newEngine(m *model, params llama.ContextParams, a allocation) (*Engine, err
 				BatchTokens:   int32(a.batch),
 			},
 		},
-		context:        handle,
-		memory:         memory,
+		slots:          newSlots(handle, memory, a, m.traits),
 		batch:          llama.BatchInit(int32(params.NBatch), 0, 1),
 		maxBatchTokens: int(params.NBatch),
 		maxLogitRows:   int(params.NOutputsMax),
 		abort:          newAbortFlag(handle),
-		lengths:        make([]int, a.slots),
-		scratch:        llama.SeqId(a.slots),
 	}, nil
 }
 
@@ -94,6 +79,7 @@ func contextParams(c Config, a allocation) llama.ContextParams {
 	// The extra cells are for padding. The context is never smaller than the batch, or llama.cpp would shrink the batch.
 	params.NCtx = max(uint32(a.cells+tileTokens), params.NBatch)
 	params.NSeqMax = uint32(a.slots + 1) // One more is the scratch sequence.
+	params.NRsSeq = uint32(a.snapshots)
 	params.NThreads = int32(c.Threads)
 	params.NThreadsBatch = int32(c.Threads)
 	// Auto turns flash attention off where a GPU has no kernel for it, and keeps the same KV layout if it does.
@@ -177,6 +163,9 @@ func (e *Engine) checkSpans(spans []engine.Span) error {
 		if err := e.checkAppend(span.Slot, span.Start, span.Start+len(span.Tokens)); err != nil {
 			return err
 		}
+		if e.NeedsCheckpoint(span.Slot) {
+			return fmt.Errorf("slot %d lacks its checkpoint at position %d", span.Slot, span.Start)
+		}
 		if span.Drafts < 0 || span.Drafts >= len(span.Tokens) {
 			return fmt.Errorf("a span of %d tokens holds 0 to %d drafts, not %d", len(span.Tokens), len(span.Tokens)-1, span.Drafts)
 		}
@@ -196,20 +185,6 @@ func (e *Engine) checkSpans(spans []engine.Span) error {
 	}
 	if logitRows > e.maxLogitRows {
 		return fmt.Errorf("a batch gives the logits of at most %d tokens, not %d", e.maxLogitRows, logitRows)
-	}
-	return nil
-}
-
-// checkAppend returns an error unless the positions from start to end directly follow a slot's tokens. llama.cpp would
-// silently accept a gap or an overlap.
-func (e *Engine) checkAppend(slot, start, end int) error {
-	switch {
-	case slot < 0 || slot >= len(e.lengths):
-		return fmt.Errorf("there is no slot %d", slot)
-	case start != e.lengths[slot] || end <= start:
-		return fmt.Errorf("positions %d to %d do not continue a sequence of %d tokens", start, end, e.lengths[slot])
-	case end > int(e.info.Capacity.GetContextTokens()):
-		return fmt.Errorf("position %d is past the context of %d tokens", end, e.info.Capacity.GetContextTokens())
 	}
 	return nil
 }
@@ -274,106 +249,9 @@ func (e *Engine) logits(first, count int) ([]float32, error) {
 	return unsafe.Slice(start, count*size), nil
 }
 
-// Truncate implements engine.Engine.
-func (e *Engine) Truncate(slot, length int) error {
-	switch {
-	case e.info.WholeState:
-		return errWholeState
-	case slot < 0 || slot >= len(e.lengths):
-		return fmt.Errorf("there is no slot %d", slot)
-	case length < 0 || length > e.lengths[slot]:
-		return fmt.Errorf("a sequence of %d tokens cannot be cut to %d", e.lengths[slot], length)
-	}
-	if removed, _ := llama.MemorySeqRm(e.memory, llama.SeqId(slot), llama.Pos(length), -1); !removed {
-		return fmt.Errorf("llama.cpp cannot drop the positions from %d on%s; clear the slot", length, engineLog.take())
-	}
-	e.lengths[slot] = length
-	return nil
-}
-
-// Clear implements engine.Engine.
-func (e *Engine) Clear(slot int) {
-	e.lengths[slot] = 0
-	e.removeSequence(llama.SeqId(slot))
-}
-
-// removeSequence frees all of a sequence's cells. That cannot fail; only removing part of a sequence can.
-func (e *Engine) removeSequence(sequence llama.SeqId) {
-	_, _ = llama.MemorySeqRm(e.memory, sequence, -1, -1)
-}
-
-// Export implements engine.Engine.
-func (e *Engine) Export(slot, start, end int) ([]byte, error) {
-	if slot < 0 || slot >= len(e.lengths) || start < 0 || end <= start || end > e.lengths[slot] {
-		return nil, fmt.Errorf("slot %d does not hold positions %d to %d", slot, start, end)
-	}
-	if e.info.WholeState && (start != 0 || end != e.lengths[slot]) {
-		return nil, errWholeState
-	}
-	source := llama.SeqId(slot)
-	if !e.info.WholeState {
-		// llama.cpp serializes only whole sequences, so the range is first given to the scratch sequence. In a unified cache the
-		// two then share the cells, and nothing is copied.
-		_ = llama.MemorySeqCp(e.memory, source, e.scratch, llama.Pos(start), llama.Pos(end))
-		defer e.removeSequence(e.scratch)
-		source = e.scratch
-	}
-	return e.save(source)
-}
-
-// save serializes a whole sequence.
-func (e *Engine) save(sequence llama.SeqId) ([]byte, error) {
-	state := e.buffers.take(int(llama.StateSeqGetSize(e.context, sequence)))
-	if len(state) == 0 || llama.StateSeqGetData(e.context, state, sequence) != uint64(len(state)) {
-		return nil, fmt.Errorf("llama.cpp cannot export KV%s", engineLog.take())
-	}
-	return state, nil
-}
-
-// Import implements engine.Engine.
-func (e *Engine) Import(slot, start, end int, state []byte) error {
-	if err := e.checkAppend(slot, start, end); err != nil {
-		return err
-	}
-	if e.info.WholeState && start != 0 {
-		return errWholeState
-	}
-	sequence := llama.SeqId(slot)
-	target := sequence
-	if !e.info.WholeState {
-		// Restoring replaces a whole sequence, so the range is restored into the scratch sequence and then added to the slot.
-		target = e.scratch
-		defer e.removeSequence(e.scratch)
-	}
-	if err := e.restore(target, start, end, state); err != nil {
-		e.removeSequence(target)
-		return err
-	}
-	if target != sequence {
-		_ = llama.MemorySeqCp(e.memory, target, sequence, -1, -1)
-	}
-	e.lengths[slot] = end
-	return nil
-}
-
-// restore replaces a sequence with a state, and checks that the state held the positions from start to end.
-func (e *Engine) restore(sequence llama.SeqId, start, end int, state []byte) error {
-	if len(state) == 0 || llama.StateSeqSetData(e.context, state, sequence) != uint64(len(state)) {
-		return fmt.Errorf("llama.cpp refused the KV%s", engineLog.take())
-	}
-	first, _ := llama.MemorySeqPosMin(e.memory, sequence)
-	last, _ := llama.MemorySeqPosMax(e.memory, sequence)
-	// A sliding window or a recurrent state no longer has its first positions.
-	startMatches := e.info.WholeState || int(first) == start
-	if !startMatches || int(last) != end-1 {
-		return fmt.Errorf("the KV holds positions %d to %d, not %d to %d", first, last+1, start, end)
-	}
-	return nil
-}
-
 // Convert implements engine.Engine.
 func (e *Engine) Convert(state []byte, from, to kvtransfer.Format) ([]byte, error) {
-	return e.model.converter.convert(state, from, to)
+	return e.model.converter.convertExported(state, e.layout, from, to)
 }
 
 // Prepare implements engine.Preparer.
@@ -381,7 +259,7 @@ func (e *Engine) Prepare() bool { return e.buffers.prepare() }
 
 // Fill implements engine.Filler.
 func (e *Engine) Fill(length int) error {
-	if e.info.WholeState {
+	if e.layout != blocksOnly {
 		return errors.ErrUnsupported
 	}
 	return e.fill(context.Background(), length)
@@ -398,12 +276,12 @@ func (e *Engine) fill(ctx context.Context, length int) error {
 	if _, err := e.Compute(ctx, []engine.Span{{Start: length - count, Tokens: e.model.vocabulary.sampleText(count)}}); err != nil {
 		return err
 	}
-	state, err := e.save(0)
+	state, err := e.save(0, fullState, nil)
 	if err != nil {
 		return err
 	}
 	for range length/count - 1 {
-		err := e.restore(e.scratch, length-count, length, state)
+		err := e.restore(e.scratch, fullState, state)
 		if err == nil {
 			_ = llama.MemorySeqCp(e.memory, e.scratch, 0, -1, -1)
 		}

@@ -60,24 +60,27 @@ func step(t testing.TB, e *Engine, slot int, token int32) []float32 {
 // blocksOf divides a slot's tokens into the blocks that a hand-off sends.
 func blocksOf(e *Engine, slot int) []kvtransfer.Extent {
 	length := e.lengths[slot]
-	return kvtransfer.NewChain(e.Info().Fingerprint, "", make([]int32, length)).Blocks(0, length)
+	return kvtransfer.NewChain(e.Info().Fingerprint, "", make([]int32, length)).HandOff(0)
 }
 
 // handOff copies a slot's KV to another engine, block by block as workers do. change, if set, alters each block on the
 // way.
-func handOff(t testing.TB, from *Engine, fromSlot int, to *Engine, toSlot int, change func(start int, state []byte)) {
+func handOff(t testing.TB, from *Engine, fromSlot int, to *Engine, toSlot int, change func(kvtransfer.Extent, []byte)) {
 	t.Helper()
 	for _, block := range blocksOf(from, fromSlot) {
-		state, err := from.Export(fromSlot, block.Start, block.End)
+		state, err := engine.ExportBlock(from, fromSlot, block)
 		check(t, err)
-		blocks := (block.End - block.Start + kvtransfer.BlockTokens - 1) / kvtransfer.BlockTokens
-		if bound := blocks * to.Info().BlockBytes; len(state) > bound {
-			t.Fatalf("positions %d to %d take %d bytes, and a puller allows %d", block.Start, block.End, len(state), bound)
+		bound := to.Info().BlockBytes
+		if block.IsCheckpoint() {
+			bound = int(to.Info().CheckpointSize.At(block.End))
+		}
+		if len(state) > bound || cap(state) != len(state) {
+			t.Fatalf("positions %d to %d take %d bytes, and a puller allows %d", block.Start, block.End, cap(state), bound)
 		}
 		if change != nil {
-			change(block.Start, state)
+			change(block, state)
 		}
-		check(t, to.Import(toSlot, block.Start, block.End, state))
+		check(t, engine.ImportBlock(to, toSlot, block, state))
 	}
 }
 

@@ -194,7 +194,7 @@ func (t trial) timeCalls(ctx context.Context, tokens, rounds int) (callTimes, er
 // trialContext is one half of a trial.
 type trialContext struct {
 	engine *Engine
-	// sample is the exported KV of sampleTokens tokens, which are the same in both halves.
+	// sample is llama.cpp's state of sampleTokens tokens, which are the same in both halves.
 	sample []byte
 }
 
@@ -210,7 +210,7 @@ func newTrialContext(ctx context.Context, m *model, c Config, kvType string, len
 	t := &trialContext{engine: e}
 	_, err = e.Compute(ctx, []engine.Span{{Tokens: m.vocabulary.sampleText(sampleTokens)}})
 	if err == nil {
-		t.sample, err = e.Export(0, 0, sampleTokens)
+		t.sample, err = e.save(0, fullState, nil)
 	}
 	if err != nil {
 		e.freeContext()

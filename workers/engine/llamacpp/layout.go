@@ -10,7 +10,7 @@ import (
 // A state is a header and a cache. Sliding-window layers add a second cache, and recurrent layers add their own state at
 // the end. Each cache is, in little-endian order:
 //
-//	u32 streams (1), u32 cells
+//	u32 streams (1), u32 cells, and nothing more if there are no cells
 //	for each cell: i32 position, u32 sequences (1), with M-RoPE three more i32, then i32 sequence
 //	u32 whether V is transposed (0), u32 layers, u32 width of K's rotation, u32 width of V's rotation (0 for none)
 //	for each layer's K, then each layer's V: i32 type, u64 row bytes, and a row for each cell
@@ -41,6 +41,9 @@ func parseCache(state []byte, cellBytes int) (c savedCache, rest []byte, ok bool
 	r := stateReader{rest: state}
 	streams := r.uint32()
 	cells := uint64(r.uint32())
+	if !r.failed && streams == 1 && cells == 0 {
+		return savedCache{prefix: r.since(state)}, r.rest, true
+	}
 	cellList := r.take(cells, uint64(cellBytes))
 	transposed := r.uint32()
 	layers := uint64(r.uint32())

@@ -110,8 +110,8 @@ func (b *memoryBudget) estimateContext(a allocation, prefill bool) (host, gpu us
 	options := []parser.GGUFRunEstimateOption{
 		parser.WithLLaMACppOffloadLayers(uint64(a.gpuLayers)),
 		parser.WithLLaMACppContextSize(int32(a.cells)),
-		// The scratch sequence has a sliding window and a recurrent state too.
-		parser.WithParallelSize(int32(a.slots + 1)),
+		// The scratch sequence has a sliding window and a recurrent state too, and each snapshot is another recurrent state.
+		parser.WithParallelSize(int32((a.slots + 1) * (1 + a.snapshots))),
 		parser.WithLLaMACppLogicalBatchSize(int32(a.batch)),
 		parser.WithLLaMACppPhysicalBatchSize(int32(a.batch)),
 		parser.WithLLaMACppCacheKeyType(kvType),

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -145,18 +146,22 @@ func (m *model) inspect(c Config, arch parser.GGUFArchitecture) error {
 	m.vocabulary = newVocabulary(m.handle)
 	rope := llama.ModelRopeType(m.handle)
 	m.traits = modelTraits{
-		window:        llama.ModelNSWA(m.handle) > 0,
+		window:        int(llama.ModelNSWA(m.handle)),
 		recurrent:     llama.ModelIsRecurrent(m.handle) || llama.ModelIsHybrid(m.handle),
+		noRanges:      slices.Contains(noRangeArchitectures, arch.Architecture),
 		multiAxisRoPE: rope == llama.RoPETypeMROPE || rope == llama.RoPETypeIMROPE,
 	}
 	m.converter = newConverter(arch, m.traits)
 
 	// llama.cpp reports missing kernels only in warnings that it logs while it creates a context, so create a small one.
 	engineLog.takeWarnings()
-	probe, err := newEngine(m, contextParams(c, smallestAllocation), smallestAllocation)
+	a := smallestAllocation
+	a.snapshots = draftSnapshots
+	probe, err := newEngine(m, contextParams(c, a), a)
 	if err != nil {
 		return err
 	}
+	m.traits.snapshots = llama.NRsSeq(probe.context) > 0
 	probe.freeContext()
 	m.attention = readAttentionSupport(engineLog.takeWarnings())
 	return nil
@@ -164,13 +169,20 @@ func (m *model) inspect(c Config, arch parser.GGUFArchitecture) error {
 
 // modelTraits are the features of an architecture that change the layout of a sequence's state.
 type modelTraits struct {
-	// window is set if some layers have sliding-window attention. Their cache follows that of the other layers.
-	window bool
+	// window is the length of the sliding window that some layers have, or 0. Their cache follows that of the other layers.
+	window int
 	// recurrent is set if some layers are recurrent. Their state follows the caches, and is the same in every KV type.
 	recurrent bool
 	// multiAxisRoPE is set for M-RoPE, with which each cell has more coordinates than its position.
 	multiAxisRoPE bool
+	// noRanges is set if llama.cpp cannot copy a range of a sequence.
+	noRanges bool
+	// snapshots is set if llama.cpp can keep earlier copies of the recurrent state, and go back to them.
+	snapshots bool
 }
+
+// noRangeArchitectures have caches that abort the process when they are asked to copy a range, so warm-up cannot try that.
+var noRangeArchitectures = []string{"deepseek4", "deepseek41", "glm5-next", "qwen4exp", "kimi-k31"}
 
 // attentionSupport says which attention kernels the backend has for a model's heads.
 type attentionSupport struct {

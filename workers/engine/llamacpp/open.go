@@ -1,6 +1,7 @@
 package llamacpp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,9 +9,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
-	"unicode"
 
-	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/models/gguf"
 	"github.com/baton/baton/workers/engine"
@@ -134,30 +133,64 @@ func (l *loader) finishPartner(ctx context.Context) error {
 // finish warms a new context up, and completes its Info.
 func (l *loader) finish(ctx context.Context, e *Engine, c Config, a allocation) error {
 	l.configure(e, c, a)
-	block, err := warmUp(ctx, e)
+	sample, wholeBecause, err := warmUp(ctx, e)
 	if err != nil {
 		return fmt.Errorf("warm up: %w", err)
 	}
-	e.info.BlockBytes = len(block)
-	if !e.info.WholeState {
-		e.buffers.blockBytes = len(block)
+	if wholeBecause != nil && (l.partner == nil || e != l.partner.engine) {
+		l.warn("this model's KV moves whole, and only once a prompt has been computed: %v", wholeBecause)
 	}
+	e.info.BlockBytes = len(sample.block)
+	e.buffers.blockBytes = len(sample.block)
+	e.info.CheckpointSize = sample.checkpointSize(e.slots)
+	l.setRollback(e, c, a)
 	// A model's metadata does not reveal every way in which its state can be laid out, so the converter must parse a real one.
 	format := nativeFormat(a.kvType())
-	if converter := &l.model.converter; converter.unsupported == nil {
-		_, _, converter.unsupported = converter.parse(block, format)
+	for _, state := range [][]byte{sample.block, sample.checkpoint} {
+		if converter := &l.model.converter; converter.unsupported == nil && state != nil {
+			_, converter.unsupported = e.Convert(state, format, format)
+		}
 	}
 	e.info.Fingerprint = &batonv1.Fingerprint{
 		Weights:       l.identity.Weights,
 		Tokenizer:     l.identity.Tokenizer,
 		Rope:          l.identity.RoPE,
-		StateFormat:   stateFormat(),
+		StateFormat:   stateFormat() + layoutSuffixes[e.layout],
 		KvType:        format.Type,
 		KvRotation:    format.Rotated,
 		KvConvertible: l.model.converter.unsupported == nil,
-		WholeState:    e.info.WholeState,
+		WholeState:    e.layout == wholeCheckpoint,
+		Checkpoints:   e.layout != blocksOnly,
 	}
 	return nil
+}
+
+// layoutSuffixes keep workers of different layouts from exchanging KV.
+var layoutSuffixes = map[stateLayout]string{blocksAndCheckpoint: "/checkpoints", wholeCheckpoint: "/whole"}
+
+// setRollback says in the engine's Info which tokens it can take back.
+func (l *loader) setRollback(e *Engine, c Config, a allocation) {
+	switch {
+	case e.layout == wholeCheckpoint:
+		e.info.Rollback = engine.NeverRollsBack
+	case !l.model.traits.recurrent:
+		e.info.Rollback = engine.RollsBackRecent
+	case a.snapshots > 0:
+		e.info.Rollback = engine.RollsBackDrafts
+		e.info.MaxDrafts = min(a.snapshots, cmp.Or(e.info.MaxDrafts, a.snapshots))
+	default:
+		e.info.Rollback = engine.NeverRollsBack
+		if l.wantsSnapshots(c) {
+			l.warn("speculation is off, since copies of the recurrent state would take too much memory; lower --slots to turn it on")
+		}
+	}
+}
+
+// wantsSnapshots reports whether snapshots of the recurrent state would let the engine speculate. With a sliding window beside
+// that state, llama.cpp does not show whether the window could go back too.
+func (l *loader) wantsSnapshots(c Config) bool {
+	traits := l.model.traits
+	return c.Speculate && !c.Prefill && traits.snapshots && traits.window == 0 && !traits.noRanges
 }
 
 func (l *loader) warn(format string, values ...any) {
@@ -254,7 +287,9 @@ func (l *loader) tryAllocation(ctx context.Context, grow bool) (*Engine, error) 
 			return nil, err
 		}
 	}
-	if grow {
+	if grow && l.wantsSnapshots(l.config) {
+		l.allocation = l.sizer.growWithSnapshots(l.allocation)
+	} else if grow {
 		l.allocation = l.sizer.grow(l.allocation)
 	}
 	e, err := newEngine(l.model, contextParams(l.config, l.allocation), l.allocation)
@@ -311,7 +346,8 @@ func (l *loader) configure(e *Engine, c Config, a allocation) {
 		}
 	}
 	e.info.Placement = describePlacement(c, l.gpus, a, size)
-	e.info.Capacity.ContextTokens = int32(min(a.cells, size.context))
+	e.contextTokens = min(a.cells, size.context)
+	e.info.Capacity.ContextTokens = int32(e.contextTokens)
 	e.info.AttendsWholeCache = !attention.perSequence
 	e.info.RandomWeights = l.file.HasRandomWeights()
 	e.info.SamplingDefaults = samplingDefaults(l.model.handle)
@@ -360,32 +396,4 @@ func describePlacement(c Config, gpus []GPU, a allocation, model modelSize) stri
 		parts = append(parts, "experts spilled to the CPU")
 	}
 	return strings.Join(append(parts, threads), ", ")
-}
-
-// warmUp takes a request's whole path: prefill, export, import and a decode step. That pages the weights in, builds the
-// kernels, and makes a setup that cannot move KV fail at startup. It returns the block that it exported.
-func warmUp(ctx context.Context, e *Engine) (block []byte, err error) {
-	// llama.cpp aborts on a byte that a SentencePiece vocabulary lacks. These characters cover the bytes that UTF-8 uses, so
-	// such a model fails at startup instead of in a request.
-	var characters []rune
-	for r := rune(0); r <= unicode.MaxRune; r += max(1, r/64) {
-		characters = append(characters, r)
-	}
-	count := min(kvtransfer.BlockTokens, int(e.info.Capacity.GetContextTokens())-1)
-	tokens := e.model.vocabulary.repeatText(string(characters), count)
-
-	defer e.Clear(0)
-	if _, err := e.Compute(ctx, []engine.Span{{Tokens: tokens}}); err != nil {
-		return nil, err
-	}
-	block, err = e.Export(0, 0, count)
-	if err != nil {
-		return nil, err
-	}
-	e.Clear(0)
-	if err := e.Import(0, 0, count, block); err != nil {
-		return nil, err
-	}
-	_, err = e.Compute(ctx, []engine.Span{{Start: count, Tokens: tokens[:1], Logits: true}})
-	return block, err
 }

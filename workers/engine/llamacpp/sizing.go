@@ -13,6 +13,8 @@ const (
 	cellsPerSlot = 512
 	// cellStep is the granularity of the default KV cache's size.
 	cellStep = 256
+	// draftSnapshots is how many drafts a recurrent state can take back. Each takes another copy of every slot's state.
+	draftSnapshots = 2
 )
 
 // allocation is one choice of the sizes that decide how much memory an engine takes, and on which devices.
@@ -26,6 +28,8 @@ type allocation struct {
 	cells int
 	slots int
 	batch int
+	// snapshots is how many earlier copies of its recurrent state each slot keeps.
+	snapshots int
 }
 
 // smallestAllocation is for contexts that are created only to see how llama.cpp reacts.
@@ -98,6 +102,7 @@ func (z sizer) maxCells() int {
 // shrinks with that context's, since it needs room for any prompt that the other can take.
 func (z sizer) beside(decode allocation) allocation {
 	a := decode
+	a.snapshots = 0
 	a.quantized = z.config.KVType == kvQ8
 	a.batch = cmp.Or(z.config.Batch, z.ceiling().batch)
 	return z.withCells(a, cmp.Or(z.config.Context, min(decode.cells, z.maxCells())))
@@ -172,12 +177,26 @@ func (z sizer) grow(a allocation) allocation {
 	return a
 }
 
+// growWithSnapshots is grow for a recurrent model that is to speculate. Speculation pays only at light load,
+// so it gets no snapshots if they would cost a slot, or more than a quarter of the KV cache.
+func (z sizer) growWithSnapshots(a allocation) allocation {
+	without := z.grow(a)
+	a.snapshots = draftSnapshots
+	with := z.grow(a)
+	if z.fits(with) && with.slots >= without.slots && 4*with.cells >= 3*without.cells {
+		return with
+	}
+	return without
+}
+
 // shrink returns the allocation to try after one that did not fit, or false if the config allows no smaller one. It gives
-// up KV cache and the slots that go with it first, then batch size, then more slots, and only then weights on the GPUs. If
-// the weights themselves did not load, the context's size is irrelevant, so it goes straight to the weights.
+// up snapshots first, then KV cache and the slots that go with it, batch size, more slots, and only then weights on the GPUs.
+// If the weights themselves did not load, the context's size is irrelevant, so it goes straight to the weights.
 func (z sizer) shrink(a allocation, weightsFailed bool) (allocation, bool) {
 	c := z.config
 	switch {
+	case !weightsFailed && a.snapshots > 0:
+		a.snapshots = 0
 	case !weightsFailed && c.Context == 0 && a.cells > minCells:
 		a = z.withCells(a, max(minCells, a.cells*3/4))
 	case !weightsFailed && c.Batch == 0 && a.batch > tileTokens:

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/testkit"
 )
 
@@ -13,20 +14,6 @@ func forEachKind(t *testing.T, test func(t *testing.T, c Config)) {
 		t.Run(string(kind), func(t *testing.T) {
 			test(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t), Context: 1024, Slots: 4, Batch: 128})
 		})
-	}
-}
-
-func TestWhichModelsHaveWholeState(t *testing.T) {
-	for _, kind := range testkit.Kinds() {
-		e := open(t, Config{Model: testkit.Tiny{Kind: kind}.Write(t)})
-		want := kind != testkit.Dense && kind != testkit.Experts
-		if e.Info().WholeState != want || e.Info().Fingerprint.GetWholeState() != want {
-			t.Errorf("%s: WholeState is %t", kind, !want)
-		}
-		prefill(t, e, 0, testkit.Prompt(1, 100))
-		if _, err := e.Export(0, 0, 64); (err != nil) != want {
-			t.Errorf("%s: exporting a part gave %v", kind, err)
-		}
 	}
 }
 
@@ -41,7 +28,7 @@ func TestImportedKVGivesTheSameLogits(t *testing.T) {
 					handOff(t, from, 1, to, 2, nil)
 					// Importing reorders a sliding window's cells, so attention sums them in another order.
 					within := 0.0
-					if from.model.traits.window && length > testkit.Window {
+					if from.model.traits.window > 0 && length > testkit.Window {
 						within = roundingTolerance
 					}
 					for token := range int32(3) {
@@ -60,8 +47,8 @@ func TestDamagedKVGivesOtherLogits(t *testing.T) {
 	forEachKind(t, func(t *testing.T, c Config) {
 		from, to := open(t, c), open(t, c)
 		prefill(t, from, 0, testkit.Prompt(1, 128))
-		handOff(t, from, 0, to, 0, func(start int, state []byte) {
-			if start == 0 {
+		handOff(t, from, 0, to, 0, func(block kvtransfer.Extent, state []byte) {
+			if block.IsCheckpoint() || block.Start == 0 && from.layout == blocksOnly {
 				clear(state[len(state)-8000:])
 			}
 		})
@@ -113,7 +100,7 @@ func TestARefusedImportLeavesTheEngineUsable(t *testing.T) {
 				t.Errorf("%s: the import was accepted", name)
 			}
 		}
-		check(t, to.Import(0, 0, 64, state))
+		handOff(t, from, 0, to, 0, nil)
 		wantClose(t, "the next import", step(t, to, 0, 3), step(t, from, 0, 3), roundingTolerance)
 		wantClose(t, "a sequence that was already there", step(t, to, 1, 3), step(t, from, 1, 3), roundingTolerance)
 	})
@@ -156,7 +143,7 @@ func TestPreparedBuffersAreBoundedAndNeverShared(t *testing.T) {
 		}
 		first, second := testkit.Must(e.Export(0, 0, 64)), testkit.Must(e.Export(0, 0, 64))
 		clear(first)
-		if !slices.Equal(second, want) || prepared > maxReadyBlocks || e.Prepare() == e.Info().WholeState {
+		if !slices.Equal(second, want) || prepared > maxReadyBlocks || !e.Prepare() {
 			t.Errorf("after %d buffers, an export differs or none was used", prepared)
 		}
 	})

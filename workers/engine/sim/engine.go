@@ -11,6 +11,7 @@ import (
 
 // Engine is a simulated model on a simulated device. It implements engine.Engine.
 type Engine struct {
+	engine.NoCheckpoints
 	info       engine.Info
 	vocabulary *vocabulary
 	predictor  predictor

@@ -83,7 +83,9 @@ func (c *choice) load(bytes *int) {
 	case sched.TakeOver:
 		c.standBy(bytes)
 	default:
-		c.loadPromptCopy(bytes)
+		if c.request.promptShared {
+			c.preparePrefill()
+		}
 	}
 }
 
@@ -95,7 +97,7 @@ func (c *choice) loadHandOff(bytes *int) {
 		return
 	}
 	c.awaits = sched.Nothing
-	if c.kv.Length == c.kv.Chain.Len() {
+	if c.kv.IsComplete() {
 		// The hand-off has succeeded. The choice has KV for all its tokens but the last, so the scheduler puts it into the next step.
 		return
 	}
@@ -113,25 +115,6 @@ func (c *choice) loadHandOff(bytes *int) {
 	}
 	c.request.session.SendReleased(nil)
 	c.request.handOffErr = cmp.Or(outcome.PullErr, outcome.ImportErr)
-}
-
-// loadPromptCopy imports the prompt's KV from the first choice, once that has computed it.
-func (c *choice) loadPromptCopy(bytes *int) {
-	r := c.request
-	if !r.promptCopy.settled || *bytes <= 0 {
-		return
-	}
-	if r.promptCopy.state == nil {
-		c.preparePrefill()
-		return
-	}
-	// A copy is a whole prompt, so no other import follows it before the next step.
-	*bytes = 0
-	c.awaits = sched.Nothing
-	if err := c.kv.ImportPrompt(r.promptCopy.state, r.promptTokens()); err != nil {
-		c.fail(fmt.Errorf("import the prompt's KV for another answer: %w", err))
-	}
-	r.dropUnneededCopy()
 }
 
 func (c *choice) preempted() {
@@ -175,18 +158,6 @@ func (c *choice) emit(token *batonv1.Token) {
 	r.session.Emit(token)
 }
 
-// exportAwaitedKV makes the copy of the prompt's KV for the other choices, right after the first token.
-func (c *choice) exportAwaitedKV() {
-	r := c.request
-	if c != r.choices[0] || c.generated == 0 || r.promptCopy.settled || c.kv.Corrupt {
-		return
-	}
-	if err := r.copyPrompt(); err != nil {
-		c.kv.Corrupt = true
-		r.fail(fmt.Errorf("export the prompt's KV for its other answers: %w", err))
-	}
-}
-
 // reusable returns how many of the choice's tokens have KV that a later request could use.
 func (c *choice) reusable() int { return min(c.kv.Length, c.kv.Chain.Len()) }
 
@@ -210,9 +181,7 @@ func (c *choice) savePrompt(secondsLeft *float64) bool {
 		return true
 	}
 	r := c.request
-	// A recurrent or sliding-window state was saved before the first step, and cannot be cut back to the prompt now.
-	canSave := c == r.choices[0] && !r.worker.engine.Info().WholeState
-	if canSave && !c.kv.Save(r.promptTokens()-1, secondsLeft) {
+	if c == r.choices[0] && !c.kv.Save(r.promptTokens()-1, secondsLeft) {
 		return false
 	}
 	c.promptSaved = true
@@ -227,8 +196,6 @@ func (c *choice) savePrompt(secondsLeft *float64) bool {
 
 // saveBeforeClearing keeps the choice's KV in the store: for the choice itself if it is preempted, or else for a chat's next turn.
 func (c *choice) saveBeforeClearing() {
-	// A choice that got its first token from a chunk can lose its slot before the next Export action.
-	c.exportAwaitedKV()
 	if !c.finished() {
 		c.kv.ForgetSaved()
 		c.saveAll()
@@ -243,6 +210,12 @@ func (c *choice) saveAll() {
 	seconds := w.queue.ExportTime(func(s *sequence) bool { return s == &c.sequence })
 	if !c.savePrompt(&seconds) || !c.kv.Save(c.reusable(), &seconds) {
 		w.engine.SkippedExport(c.kv.Unsaved(c.reusable()))
+		return
+	}
+	goesOn := !c.finished() || c.request.mayMove()
+	servesNextTurn := !c.request.session.Start.GetCache().GetTransient() && c.kv.CheckpointPays()
+	if goesOn || servesNextTurn {
+		c.kv.SaveCheckpoint(&seconds)
 	}
 }
 
@@ -254,9 +227,10 @@ func (c *choice) saveForMigration(secondsLeft *float64) {
 		return
 	}
 	if asked.GetStop() {
-		// The stream pauses from here on, and only its last block or two are missing, so they wait for nothing.
+		// The stream pauses from here on, and only its last block or two and any checkpoint are missing, so they wait for nothing.
 		c.ended = true
 		c.kv.Save(c.reusable(), new(math.Inf(1)))
+		c.kv.SaveCheckpoint(new(math.Inf(1)))
 		c.kv.Refs.Keep()
 	} else {
 		if asked != c.migration.begun {

@@ -26,7 +26,7 @@ func newJob(w *Worker, lease *session.Lease) (*job, error) {
 	if err := engine.CheckLength(int(w.config.Capacity.GetContextTokens()), tokens); err != nil {
 		return nil, err
 	}
-	kv := w.config.Loader.New(lease.Context(), lease.Request.GetCache())
+	kv := w.config.Loader.New(lease.Context(), lease.Request.GetCache(), tokens+1)
 	outgoing, err := session.NewBlockStream(lease, session.BlockStreamConfig{
 		Sender:        w.config.Sender,
 		Refs:          kv.Refs,
@@ -63,10 +63,9 @@ func (j *job) load(*int) {
 	}
 }
 
-func (j *job) exportAwaitedKV() { j.enqueueBlocks() }
-
 // enqueueBlocks is how KV leaves a prefill worker. After each chunk it queues the new blocks for the decode worker's pull, and
-// the job ends with its last block. Blocks for which the store has no room stay in the engine until earlier ones have been pulled.
+// the job ends with its last block, or with the checkpoint after that.
+// Blocks for which the store has no room stay in the engine until earlier ones have been pulled.
 func (j *job) enqueueBlocks() {
 	for !j.finished() && j.awaits != sched.PromptTokens {
 		next, ok := j.outgoing.Next()
@@ -78,20 +77,22 @@ func (j *job) enqueueBlocks() {
 			return
 		}
 		stats := &j.kv.Stats
-		j.outgoing.Enqueue(data, kvtransfer.Progress{
+		j.ended = j.outgoing.Enqueue(data, kvtransfer.Progress{
 			Prefill:  stats.LastChunk.Sub(stats.FirstChunk),
 			Computed: computedAt,
 			Hits:     stats.Hits(next.End),
 			Loading:  stats.Loading,
 			Joules:   j.energy.joules(),
 		})
-		j.ended = next.End == j.kv.Chain.Len()
 	}
 }
 
 // blockData exports a block that has been computed. A block that the store already has needs no export, and not even a prefill.
 func (j *job) blockData(block kvtransfer.Extent) (data []byte, computedAt time.Time, ready bool) {
 	inSlot := block.End <= j.kv.Length
+	if block.IsCheckpoint() {
+		inSlot = j.kv.IsComplete()
+	}
 	// A prefetched block is offered only once it is imported, because that is when the stats count its origin.
 	if j.awaits == sched.CachedBlocks && !inSlot {
 		return nil, computedAt, false
@@ -102,7 +103,7 @@ func (j *job) blockData(block kvtransfer.Extent) (data []byte, computedAt time.T
 	if !inSlot {
 		return nil, computedAt, false
 	}
-	data, err := j.worker.engine.Export(j.kv.Slot, block.Start, block.End)
+	data, err := engine.ExportBlock(j.worker.engine, j.kv.Slot, block)
 	if err != nil {
 		j.fail(fmt.Errorf("export failed: %w", err))
 	}
@@ -113,7 +114,10 @@ func (j *job) blockData(block kvtransfer.Extent) (data []byte, computedAt time.T
 func (j *job) saveBeforeClearing() {
 	if !j.finished() {
 		j.kv.ForgetSaved()
-		j.kv.Save(j.kv.Length, new(j.worker.queue.ExportTime(nil)))
+		seconds := j.worker.queue.ExportTime(nil)
+		if j.kv.Save(j.kv.Length, &seconds) {
+			j.kv.SaveCheckpoint(&seconds)
+		}
 	}
 }
 
@@ -123,8 +127,15 @@ func (j *job) preempted() {
 	}
 }
 
+func (j *job) freed() {
+	j.kv.Refs.Close()
+	// The checkpoint that the hand-off ended with serves a later prompt only if the job's request expects one to diverge there.
+	if end := j.kv.Chain.Len(); j.kv.Chain.HasCheckpoints() && end > 0 && !j.kv.IsMarked(end) {
+		j.worker.config.Loader.Store.MarkRedundant(j.kv.Chain.Checkpoint(end).Key)
+	}
+}
+
 func (j *job) input() []int32          { return j.kv.Chain.Tokens() }
-func (j *job) freed()                  { j.kv.Refs.Close() }
 func (j *job) reportFailure(err error) { j.lease.Fail(err) }
 func (j *job) shed(reason error)       { j.lease.Fail(reason) }
 func (j *job) prefillName() string     { return "prefill" }

@@ -5,7 +5,8 @@
 // nothing to do. A sequence is either a prefill job (job.go) or one of the n choices of a decode request (choice.go).
 //
 // A slot holds one sequence's KV in the engine. A block is the KV of 64 tokens, copied out to host memory and keyed by
-// a hash of its prefix. The block store caches blocks, and buffers those in transfer.
+// a hash of its prefix. The block store caches blocks, and buffers those in transfer. For a sliding-window
+// or recurrent model it also has checkpoints, and a hand-off ends with one.
 //
 // A split request passes through the decode worker (D) and the prefill worker (P) as below. P computes without
 // waiting for the pull, and the five rows from Prefill to Load overlap, chunk by chunk.
@@ -36,6 +37,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"math"
 	"time"
 
 	"github.com/baton/baton/kvtransfer"
@@ -82,15 +84,15 @@ type Worker struct {
 func New(ctx context.Context, c Config) *Worker {
 	e := c.Loader.Engine
 	tokenBytes := max(1, e.Info().BlockBytes/kvtransfer.BlockTokens)
+	checkpointBytes := e.Info().CheckpointSize.At(int(c.Capacity.GetContextTokens()))
 	w := &Worker{ctx: ctx, config: c, engine: e, running: map[int]*sequence{}}
 	w.queue = runqueue.New(sched.Config[*sequence]{
-		Capacity:       c.Capacity,
-		Costs:          e.Costs,
-		Cache:          memoryTier{},
-		TokenBytes:     tokenBytes,
-		SwapTokens:     int(c.Loader.Store.Capacity() / 2 / int64(tokenBytes)),
-		DraftModel:     c.DraftModel != nil,
-		SamplesInChunk: !e.Info().WholeState,
+		Capacity:   c.Capacity,
+		Costs:      e.Costs,
+		Cache:      memoryTier{},
+		TokenBytes: tokenBytes,
+		SwapTokens: int(max(0, c.Loader.Store.Capacity()/2-checkpointBytes) / int64(tokenBytes)),
+		DraftModel: c.DraftModel != nil,
 	}, c.Signals)
 	w.stepper = stepper{worker: w, speculator: newSpeculator(e, c.DraftModel, c.Log)}
 	return w
@@ -147,7 +149,9 @@ func (w *Worker) perform() bool {
 	case sched.Load:
 		w.load(action.Work, action.Bytes)
 	case sched.Step:
-		w.stepper.step(choicesOf(action.Work))
+		choices := choicesOf(action.Work)
+		w.stepper.step(choices)
+		sharePrompts(choices)
 	case sched.Export:
 		w.export(action.Work)
 	case sched.Restore:
@@ -175,7 +179,7 @@ func (w *Worker) stop() {
 
 // update tells the scheduler what has become of a sequence.
 func (w *Worker) update(s *sequence) {
-	w.queue.Update(&s.entry, sched.Progress{Computed: s.kv.Length, Generated: s.generated, Awaits: s.awaits})
+	w.queue.Update(&s.entry, sched.Progress{Computed: s.kv.Length, LacksCheckpoint: s.kv.LacksCheckpoint, Generated: s.generated, Awaits: s.awaits})
 	if s.finished() {
 		w.queue.Finish(&s.entry)
 	}
@@ -230,11 +234,22 @@ func (w *Worker) load(awaiting []work, bytes int) {
 	}
 }
 
+// sharePrompts follows each engine call that can give first tokens, because the next call would move a checkpoint past the prompt.
+func sharePrompts(choices []*choice) {
+	for _, c := range choices {
+		if c.generated > 0 && !c.request.promptShared {
+			c.request.sharePrompt()
+		}
+	}
+}
+
 // export queues the new blocks of prefill jobs for their pulls. It then saves
 // the new blocks of choices in the prefix cache, as far as the streams' ITL objective allows.
 func (w *Worker) export(running []work) {
 	for _, work := range running {
-		work.Owner.kind.exportAwaitedKV()
+		if j, ok := work.Owner.kind.(*job); ok {
+			j.enqueueBlocks()
+		}
 	}
 	choices := choicesOf(running)
 	if len(choices) == 0 {
@@ -294,7 +309,12 @@ func (w *Worker) prefill(chunk []work) {
 		if work.FirstToken {
 			w.stepper.sampleFirstTokens(choicesOf(chunk[i : i+1])[0], logits[i])
 		}
+		if work.Checkpoint {
+			// The scheduler has left time for it.
+			s.kv.SaveCheckpoint(new(math.Inf(1)))
+		}
 	}
+	sharePrompts(choicesOf(chunk))
 }
 
 // idle returns when the loop is woken, or the worker or its partner stops. partner may be nil. Meanwhile the engines prepare for

@@ -12,7 +12,6 @@ import (
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/output/grammar"
-	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/draft"
@@ -22,8 +21,8 @@ import (
 
 // request is what the choices of one Decode stream share.
 //
-// The first choice gets the prompt's KV, and its logits give every choice its first token. The other choices then start
-// from a copy of that KV. The choices of a resumed request are independent instead, like preempted ones.
+// The first choice gets the prompt's KV, and its logits give every choice its first token. The other choices then get
+// that KV from the block store. The choices of a resumed request are independent instead, like preempted ones.
 type request struct {
 	worker  *Worker
 	session *session.Session
@@ -31,8 +30,8 @@ type request struct {
 	// unfreed counts the choices that are still in the scheduler.
 	unfreed int
 
-	// promptCopy is the KV that the later choices start from.
-	promptCopy promptCopy
+	// promptShared is set once the later choices need not wait for the first one's KV any more.
+	promptShared bool
 
 	// These go into the report, beside the stats of the first choice.
 	preemptions, drafted, accepted int
@@ -41,14 +40,6 @@ type request struct {
 	handOffErr error
 	// reportDue is set while the gateway lacks the latest report.
 	reportDue bool
-}
-
-// promptCopy is a prompt's KV in host memory, where it outlasts the first choice, and where the others need no slot to get it.
-type promptCopy struct {
-	// settled is set once the first choice has made the copy, or has found that other requests cannot wait for that.
-	settled bool
-	// state is nil if there is no copy.
-	state []byte
 }
 
 // newRequest fails only for a fault of the request's own.
@@ -81,8 +72,12 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 		if i == 0 || s.Resumed() {
 			chain = kvtransfer.NewChain(w.engine.Info().Fingerprint, start.GetCache().GetSalt(), c.tokens[:len(c.tokens)-1])
 		}
-		c.kv = w.config.Loader.New(c.ctx, start.GetCache())
+		c.kv = w.config.Loader.New(c.ctx, start.GetCache(), len(prompt))
 		c.kv.Chain = chain
+		if c.standby {
+			// The source takes its checkpoint only when it stops.
+			c.kv.Chain = chain.WithCheckpoints(false)
+		}
 		c.awaits = r.initiallyAwaits(i, chain)
 		if promptIndex != nil {
 			c.drafting.lookup = draft.NewLookup(promptIndex)
@@ -115,44 +110,32 @@ func (r *request) promptTokens() int { return len(r.session.Start.GetPrompt()) }
 // savesBlocks reports whether anything could use the request's blocks. With the prefix cache off,
 // only its own choices could, or the worker that takes it over from this one.
 func (r *request) savesBlocks() bool {
-	mayMove := r.worker.isDraining() || r.session.SaveAsked() != nil
-	return !r.session.Start.GetCache().GetTransient() || len(r.choices) > 1 || mayMove
+	return !r.session.Start.GetCache().GetTransient() || len(r.choices) > 1 || r.mayMove()
 }
 
-// copyPrompt exports the prompt's KV for the later choices. If the streams of other requests
-// cannot wait for that, the later choices get their KV as preempted ones do: from the store, or by prefill.
-func (r *request) copyPrompt() error {
-	r.promptCopy.settled = true
-	if !r.awaitsCopy() {
-		return nil
+// mayMove reports whether another worker may be about to take the request over.
+func (r *request) mayMove() bool { return r.worker.isDraining() || r.session.SaveAsked() != nil }
+
+// sharePrompt puts the prompt's KV into the store for the later choices, right after the first token. What the
+// streams of other requests cannot wait for, or the store has no room for, the later choices compute again.
+func (r *request) sharePrompt() {
+	r.promptShared = true
+	if !slices.ContainsFunc(r.choices, func(c *choice) bool { return c.awaits == sched.SiblingKV && !c.finished() }) {
+		return
 	}
-	w := r.worker
-	ownChoice := func(s *sequence) bool {
+	seconds := r.worker.queue.ExportTime(func(s *sequence) bool {
 		c, ok := s.kind.(*choice)
 		return ok && c.request == r
-	}
-	if cost.ExportTime(w.engine.Costs(), r.promptTokens()) > w.queue.ExportTime(ownChoice) {
-		return nil
-	}
-	var err error
-	r.promptCopy.state, err = w.engine.Export(r.choices[0].kv.Slot, 0, r.promptTokens())
-	return err
-}
-
-func (r *request) awaitsCopy() bool {
-	return slices.ContainsFunc(r.choices, func(c *choice) bool { return c.awaits == sched.SiblingKV && !c.finished() })
-}
-
-// dropUnneededCopy frees the copy's memory once every choice has imported it or finished.
-func (r *request) dropUnneededCopy() {
-	if r.promptCopy.state != nil && !r.awaitsCopy() {
-		r.promptCopy.state = nil
+	})
+	first := r.choices[0]
+	// Only now can the checkpoint be taken. Blocks can also be saved after later steps.
+	if first.kv.SaveCheckpoint(&seconds) {
+		first.kv.Save(first.reusable(), &seconds)
 	}
 }
 
 // choiceFreed closes the references of all choices with the last of them, since a choice that still waits may need an earlier one's blocks.
 func (r *request) choiceFreed() {
-	r.dropUnneededCopy()
 	r.unfreed--
 	if r.unfreed > 0 {
 		return

@@ -39,8 +39,6 @@ type kind interface {
 	input() []int32
 	// load takes in the Input that the sequence awaits, as far as that has arrived and the budget of bytes lasts.
 	load(bytes *int)
-	// exportAwaitedKV copies KV out of the engine that another sequence is waiting for.
-	exportAwaitedKV()
 	saveBeforeClearing()
 	// reportFailure and shed tell whoever waits for the sequence. shed is called from any goroutine.
 	reportFailure(error)
@@ -81,6 +79,7 @@ func (s *sequence) fail(err error) {
 // a prefetch if the disk or a peer has blocks for it.
 func (s *sequence) preparePrefill() {
 	s.endPrefetch()
+	s.kv.RenewCheckpoints()
 	if s.kv.StartPrefetch() {
 		s.awaits = sched.CachedBlocks
 	}
@@ -103,6 +102,8 @@ func (s *sequence) endPrefetch() {
 type memoryTier struct{}
 
 func (memoryTier) Match(s *sequence) int { return s.kv.Match() }
+
+func (memoryTier) NextCheckpoint(s *sequence, start int) int { return s.kv.NextCheckpoint(start) }
 
 func (memoryTier) BlockAt(s *sequence, position int) kvtransfer.Key {
 	return s.kv.Chain.Block(position, s.kv.Chain.Len()).Key

@@ -21,10 +21,6 @@ func (s stepper) step(batch []*choice) {
 	drafts := s.speculator.draft(w.ctx, batch)
 	spans := make([]engine.Span, len(batch))
 	for i, c := range batch {
-		if c.generated == 0 && w.engine.Info().WholeState && c.request.savesBlocks() {
-			// After this step, a recurrent or sliding-window state cannot be cut back to the prompt.
-			c.saveAll()
-		}
 		tokens := slices.Concat(c.tokens[c.kv.Length:], drafts[i])
 		spans[i] = engine.Span{Slot: c.kv.Slot, Start: c.kv.Length, Tokens: tokens, Logits: true, Drafts: len(drafts[i])}
 	}

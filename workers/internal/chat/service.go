@@ -38,6 +38,8 @@ type Service struct {
 	toolRenderer *renderer
 	toolErr      error
 	semaphore    chan struct{}
+	// Checkpoints is set for a model that has checkpoints, whose places the service then finds in each chat.
+	Checkpoints bool
 }
 
 // New returns a service that uses the given chat template, or the model's own if template is empty.
@@ -67,10 +69,13 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 		return nil, status.Errorf(codes.InvalidArgument,
 			"the model's chat template is unusable (%v); send a plain prompt, or give its workers --chat-template", s.templateErr)
 	}
-	// Rendering modifies the chat, and locating breakpoints needs the original.
-	var original *batonv1.ChatRequest
+	// Rendering modifies the chat, and locating breakpoints and checkpoints needs the original.
+	var original, short *batonv1.ChatRequest
 	if hasBreakpoints(chat) {
 		original = proto.CloneOf(chat)
+	}
+	if s.Checkpoints {
+		short = preamble(chat)
 	}
 	tokenize := func(chat *batonv1.ChatRequest) (*batonv1.TokenizedPrompt, error) {
 		return s.tokenizeChat(chat, max(1, request.GetFormatVersion()))
@@ -80,7 +85,10 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
 	}
 	if original != nil {
-		prompt.Marks = locateBreakpoints(original, prompt.GetTokenIds(), tokenize)
+		prompt.Marks = locateBreakpoints(original, prompt.GetTokenIds(), s.Checkpoints, tokenize)
+	}
+	if short != nil {
+		prompt.Checkpoints = locateCheckpoints(short, prompt.GetTokenIds(), tokenize)
 	}
 	return prompt, nil
 }

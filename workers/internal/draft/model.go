@@ -28,8 +28,12 @@ type Model struct {
 
 // NewModel fails if the small engine cannot draft for the large one.
 func NewModel(small *meter.Engine, large engine.Engine) (*Model, error) {
-	if small.Info().WholeState || large.Info().WholeState {
-		return nil, errors.New("a sliding-window, recurrent or hybrid model cannot take back a wrong guess")
+	if large.Info().Rollback == engine.NeverRollsBack {
+		return nil, errors.New("llama.cpp cannot take a wrong guess back out of the model's state, or lacks the memory to; leave it out")
+	}
+	// The draft model makes a call for each draft, so it has to go back over several calls.
+	if small.Info().Rollback != engine.RollsBackRecent {
+		return nil, errors.New("a recurrent or hybrid model cannot take back its wrong guesses; use one with only attention")
 	}
 	size := min(small.Vocabulary().Size(), large.Vocabulary().Size())
 	for token := range int32(size) {
@@ -140,5 +144,10 @@ func (m *Model) Truncate(slot, tokens int) error {
 		return nil
 	}
 	m.lengths[slot] = tokens
-	return m.engine.Truncate(slot, tokens)
+	err := m.engine.Truncate(slot, tokens)
+	if m.engine.NeedsCheckpoint(slot) {
+		// The sliding window no longer reaches back so far. The slot starts again, and catches up.
+		m.Clear(slot)
+	}
+	return err
 }

@@ -120,7 +120,7 @@ func (w *Worker) StartPrefill(lease *session.Lease) (session.PullHandler, error)
 }
 
 func (w *Worker) enqueue(r sched.Request, sequences ...*sequence) error {
-	r.CacheMatch = w.Sent.Match(r.Prompt, 0, r.Prompt.Len())
+	r.CacheMatch = w.Sent.Match(store.InMemory, r.Prompt, 0, r.Prompt.Len())
 	entries := make([]*sched.Sequence[*sequence], len(sequences))
 	for i, s := range sequences {
 		s.cached = r.CacheMatch

@@ -3,6 +3,7 @@ package kvload
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -53,10 +54,11 @@ func (t *transfer) pop(block kvtransfer.Block) {
 
 // fetcher is the goroutine's side of a transfer. It fills a queue with a chain's blocks, in order.
 type fetcher struct {
-	loader  *Loader
-	chain   kvtransfer.Chain
-	useDisk bool
-	into    *store.Queue
+	loader *Loader
+	chain  kvtransfer.Chain
+	// tiers are where this worker's own blocks are read from.
+	tiers store.Tiers
+	into  *store.Queue
 	// position is the end of the blocks that have been queued.
 	position int
 	// cacheErrs are failures to get cached blocks, and pullErr is the failure of a hand-off.
@@ -67,7 +69,7 @@ type fetcher struct {
 // handOff queues the blocks that this worker has cached, and then pulls the rest from the prefill worker.
 func (f *fetcher) handOff(ctx context.Context, leaseReply <-chan *batonv1.Lease) {
 	// The last block always comes from the job, because its header has the job's final times and cache hits.
-	f.loadLocal(ctx, f.chain.Boundary(f.match(f.position, f.chain.Len()-1)))
+	f.loadLocal(ctx, f.chain.Boundary(f.matchBlocks(f.position, f.chain.Len()-1)))
 
 	var lease *batonv1.Lease
 	select {
@@ -84,33 +86,70 @@ func (f *fetcher) handOff(ctx context.Context, leaseReply <-chan *batonv1.Lease)
 }
 
 // prefetch queues as much of the chain as this worker and the peers have between them. The peers are in the order of their ends.
-func (f *fetcher) prefetch(ctx context.Context, peers []*batonv1.CacheSource, refs *store.Refs) {
+// marks are the positions at which the request's earlier workers may have taken checkpoints.
+func (f *fetcher) prefetch(ctx context.Context, peers []*batonv1.CacheSource, refs *store.Refs, marks []int) {
 	limit := f.chain.Len()
+	// answering are the peers that have been asked for blocks, and have not failed.
+	var answering []*batonv1.CacheSource
 	for i, peer := range peers {
-		local := f.match(f.position, limit)
 		end := min(int(peer.GetEnd()), limit)
-		if end <= local {
+		if end <= f.match(f.position, limit) {
 			continue
 		}
 		// Nothing can follow a partial block, so a peer's is taken only if no other source goes on from there.
 		if i+1 < len(peers) || f.match(f.chain.Boundary(end), limit) >= end {
 			end = f.chain.Boundary(end)
 		}
-		f.loadLocal(ctx, f.chain.Boundary(local))
-		f.fetchFrom(ctx, peer, end)
+		f.loadLocal(ctx, f.chain.Boundary(f.matchBlocks(f.position, end)))
+		blocks := f.blocksUpTo(end)
+		count, err := f.fetchFrom(ctx, peer, blocks)
+		f.advance(blocks[:count], err)
+		if err == nil {
+			answering = append(answering, peer)
+		}
 	}
 	f.loadLocal(ctx, f.match(f.position, limit))
-	if f.position < limit {
+	if f.chain.HasCheckpoints() {
+		f.loadCheckpoint(ctx, answering, marks)
+	} else if f.position < limit {
 		refs.LoadPartialMatch(f.chain, f.chain.Boundary(f.position))
 	}
 }
 
-// match returns how far this worker's own store continues the chain.
-func (f *fetcher) match(from, limit int) int {
-	if f.useDisk {
-		return f.loader.Store.MatchWithDisk(f.chain, from, limit)
+// loadCheckpoint queues the last checkpoint that the queued blocks lead to. That is usually at their end. But a peer may have
+// evicted that one, and a worker that drains may have gone past it, so the peers are also asked for those at the marks.
+func (f *fetcher) loadCheckpoint(ctx context.Context, peers []*batonv1.CacheSource, marks []int) {
+	local := f.loader.Store.LastCheckpoint(f.tiers, f.chain, f.position)
+	for _, peer := range slices.Backward(peers) {
+		positions := append(slices.Clone(marks), int(peer.GetEnd()))
+		slices.Sort(positions)
+		for _, position := range slices.Backward(slices.Compact(positions)) {
+			if position <= local || position > f.position {
+				continue
+			}
+			count, err := f.fetchFrom(ctx, peer, []kvtransfer.Extent{f.chain.Checkpoint(position)})
+			if count > 0 {
+				return
+			}
+			if err != nil {
+				f.advance(nil, err)
+				break
+			}
+		}
 	}
-	return f.loader.Store.Match(f.chain, from, limit)
+	if local > 0 {
+		_, err := f.into.Load(ctx, []kvtransfer.Extent{f.chain.Checkpoint(local)})
+		f.advance(nil, err)
+	}
+}
+
+// match returns how far this worker's own store continues the chain, and matchBlocks how far its blocks alone do.
+func (f *fetcher) match(from, limit int) int {
+	return f.loader.Store.Match(f.tiers, f.chain, from, limit)
+}
+
+func (f *fetcher) matchBlocks(from, limit int) int {
+	return f.loader.Store.MatchBlocks(f.tiers, f.chain, from, limit)
 }
 
 // loadLocal queues blocks from this worker's own store, up to end.
@@ -120,22 +159,25 @@ func (f *fetcher) loadLocal(ctx context.Context, end int) {
 	f.advance(blocks[:count], err)
 }
 
-// fetchFrom queues blocks from a peer's cache, up to end.
-func (f *fetcher) fetchFrom(ctx context.Context, source *batonv1.CacheSource, end int) {
-	blocks := f.blocksUpTo(end)
+// fetchFrom queues blocks from a peer's cache, and returns how many came.
+func (f *fetcher) fetchFrom(ctx context.Context, source *batonv1.CacheSource, blocks []kvtransfer.Extent) (count int, err error) {
 	if len(blocks) == 0 {
-		return
+		return 0, nil
+	}
+	start, end := blocks[0].Start, blocks[len(blocks)-1].End
+	if start == end {
+		// A checkpoint saves computing all the tokens before it.
+		start = 0
 	}
 	engine := f.loader.Engine
-	ctx, cancel := context.WithTimeout(ctx, sched.FetchTimeout(engine.Costs(), int(engine.Info().Capacity.GetBatchTokens()), f.position, end))
+	ctx, cancel := context.WithTimeout(ctx, sched.FetchTimeout(engine.Costs(), int(engine.Info().Capacity.GetBatchTokens()), start, end))
 	defer cancel()
-	count := 0
 	peer := rpc.Peer{Address: source.GetAddress(), Incarnation: source.GetIncarnation()}
-	err := f.callPeer(ctx, "fetch cached KV", peer, func(ctx context.Context, conn grpc.ClientConnInterface) (err error) {
+	err = f.callPeer(ctx, "fetch cached KV", peer, func(ctx context.Context, conn grpc.ClientConnInterface) (err error) {
 		count, err = f.loader.Puller.Fetch(ctx, conn, source, blocks, f.into)
 		return err
 	})
-	f.advance(blocks[:count], err)
+	return count, err
 }
 
 // blocksUpTo returns the blocks that can be queued next. There are none after a partial block.

@@ -71,7 +71,6 @@ func (c *calibration) run(budget time.Duration) {
 		// A short chunk after long ones separates the cost of the context from the cost of a call.
 		c.chunk(blockTokens)
 		c.steps()
-		c.exportWholeState()
 	}
 }
 
@@ -118,7 +117,7 @@ func (c *calibration) steps() {
 	for range 2 {
 		c.compute(engine.Span{Tokens: c.tokens(1), Logits: true})
 	}
-	if !c.info.WholeState {
+	if c.info.Rollback != engine.NeverRollsBack {
 		c.compute(engine.Span{Tokens: c.tokens(1 + calibrationDrafts), Logits: true, Drafts: calibrationDrafts})
 	}
 	if c.info.AttendsWholeCache {
@@ -151,13 +150,6 @@ func (c *calibration) firstTokens(width int) []engine.Span {
 	return spans
 }
 
-// exportWholeState is called at several lengths, to separate a state's fixed part from the part that grows.
-func (c *calibration) exportWholeState() {
-	if c.err == nil && c.info.WholeState {
-		_, c.err = c.engine.Export(0, 0, c.length)
-	}
-}
-
 // wideSteps times steps of ever more sequences, each one token long.
 func (c *calibration) wideSteps(deadline time.Time) {
 	widest := int(min(c.info.Capacity.GetSlots(), c.info.Capacity.GetKvTokens()))
@@ -177,25 +169,40 @@ func (c *calibration) exportAndImport() {
 	if c.err != nil || c.length == 0 {
 		return
 	}
-	untimed := c.engine.Engine
-	bestExport, bestImport := time.Hour, time.Hour
-	for range tries {
-		started := time.Now()
-		state, err := untimed.Export(0, 0, c.length)
-		bestExport = min(bestExport, time.Since(started))
-		if err == nil {
-			untimed.Clear(0)
-			started = time.Now()
-			err = untimed.Import(0, 0, c.length, state)
-			bestImport = min(bestImport, time.Since(started))
-		}
-		if err != nil {
-			c.err = err
-			return
+	bestExport, bestImport, bestCheckpoint := time.Hour, time.Hour, time.Hour
+	// timed makes a call unless an earlier one has failed, and keeps its time if that is the best so far.
+	timed := func(best *time.Duration, call func() error) {
+		if c.err == nil {
+			started := time.Now()
+			c.err = call()
+			*best = min(*best, time.Since(started))
 		}
 	}
-	c.engine.learn(func(l *cost.Learner) {
+	untimed := c.engine.Engine
+	hasCheckpoints := c.info.Fingerprint.GetCheckpoints()
+	for range tries {
+		var block, checkpoint []byte
+		timed(&bestExport, func() (err error) {
+			block, err = untimed.Export(0, 0, c.length)
+			return err
+		})
+		if hasCheckpoints {
+			timed(&bestCheckpoint, func() (err error) {
+				checkpoint, err = untimed.ExportCheckpoint(0)
+				return err
+			})
+		}
+		untimed.Clear(0)
+		timed(&bestImport, func() error { return untimed.Import(0, 0, c.length, block) })
+		if hasCheckpoints {
+			timed(&bestCheckpoint, func() error { return untimed.ImportCheckpoint(0, c.length, checkpoint) })
+		}
+	}
+	c.engine.Learn(func(l *cost.Learner) {
 		l.Export(c.length, bestExport)
 		l.Import(time.Now(), c.length, bestImport)
+		if hasCheckpoints {
+			l.CheckpointCopy(bestCheckpoint)
+		}
 	})
 }

@@ -43,7 +43,7 @@ type learning struct {
 func New(e engine.Engine) *Engine {
 	info := e.Info()
 	learner := cost.Learner{
-		ChunkTile: info.ChunkTile, BlockBytes: info.BlockBytes, WholeState: info.WholeState, AttendsWholeCache: info.AttendsWholeCache,
+		ChunkTile: info.ChunkTile, BlockBytes: info.BlockBytes, CheckpointSize: info.CheckpointSize, AttendsWholeCache: info.AttendsWholeCache,
 	}
 	return &Engine{Engine: e, counters: newCounters(), learning: &learning{learner: learner}}
 }
@@ -82,8 +82,8 @@ func (e *Engine) Counters() *batonv1.Counters {
 // Share returns the part of the latest Compute's seconds that falls to so many of its tokens.
 func (e *Engine) Share(tokens int) float64 { return e.tokenTime * float64(tokens) }
 
-// learn runs update under the lock, and drops the cached fit.
-func (e *Engine) learn(update func(*cost.Learner)) {
+// Learn runs update under the lock, and drops the cached fit.
+func (e *Engine) Learn(update func(*cost.Learner)) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	update(&e.learner)
@@ -116,12 +116,44 @@ func (e *Engine) Export(slot, start, end int) ([]byte, error) {
 	started := time.Now()
 	state, err := e.Engine.Export(slot, start, end)
 	if took := time.Since(started); err == nil {
-		e.learn(func(l *cost.Learner) {
+		e.Learn(func(l *cost.Learner) {
 			l.Export(end-start, took)
 			e.counters.ExportSeconds += took.Seconds()
 		})
 	}
 	return state, err
+}
+
+// ExportCheckpoint implements engine.Engine.
+func (e *Engine) ExportCheckpoint(slot int) (state []byte, err error) {
+	took, err := e.copyCheckpoint(func() error {
+		state, err = e.Engine.ExportCheckpoint(slot)
+		return err
+	})
+	e.Learn(func(*cost.Learner) { e.counters.ExportSeconds += took.Seconds() })
+	return state, err
+}
+
+// ImportCheckpoint implements engine.Engine.
+func (e *Engine) ImportCheckpoint(slot, position int, state []byte) error {
+	_, err := e.copyCheckpoint(func() error { return e.Engine.ImportCheckpoint(slot, position, state) })
+	return err
+}
+
+// copyCheckpoint times an engine call that copies a checkpoint in either direction.
+func (e *Engine) copyCheckpoint(call func() error) (took time.Duration, err error) {
+	if e.pauses != nil {
+		e.pauses.pause(e.Costs().GetCheckpointCopy())
+	}
+	e.calls.Add(1)
+	defer e.calls.Add(1)
+	started := time.Now()
+	err = call()
+	took = time.Since(started)
+	if err == nil {
+		e.Learn(func(l *cost.Learner) { l.CheckpointCopy(took) })
+	}
+	return took, err
 }
 
 // Prepare implements engine.Preparer, also for an engine that has nothing to prepare.
@@ -132,12 +164,12 @@ func (e *Engine) Prepare() bool {
 
 // SkippedExport counts tokens whose KV was dropped, because saving it would have made streams late.
 func (e *Engine) SkippedExport(tokens int) {
-	e.learn(func(*cost.Learner) { e.counters.SkippedExportTokens += int64(tokens) })
+	e.Learn(func(*cost.Learner) { e.counters.SkippedExportTokens += int64(tokens) })
 }
 
 // Sampled takes in how long it took to sample so many answers of a step.
 func (e *Engine) Sampled(answers int, took time.Duration) {
-	e.learn(func(l *cost.Learner) {
+	e.Learn(func(l *cost.Learner) {
 		l.Sampling(answers, took)
 		e.counters.SamplingSeconds += took.Seconds()
 	})
@@ -171,7 +203,7 @@ func (e *Engine) Compute(ctx context.Context, spans []engine.Span) ([][]float32,
 		step.DraftPairs += cost.Pairs(span.Start, count-1)
 	}
 	e.tokenTime = took.Seconds() / float64(tokens)
-	e.learn(func(l *cost.Learner) {
+	e.Learn(func(l *cost.Learner) {
 		e.counters.EngineSeconds += took.Seconds()
 		if spans[0].IsStep() {
 			l.Step(step, took)
@@ -202,14 +234,14 @@ func (e *Engine) Import(slot, start, end int, state []byte) error {
 	started := time.Now()
 	err := e.Engine.Import(slot, start, end, state)
 	if now := time.Now(); err == nil {
-		e.learn(func(l *cost.Learner) { l.Import(now, end-start, now.Sub(started)) })
+		e.Learn(func(l *cost.Learner) { l.Import(now, end-start, now.Sub(started)) })
 	}
 	return err
 }
 
 // Arrived takes in how long a block took to come from the disk or from another worker.
 func (e *Engine) Arrived(b kvtransfer.Block) {
-	e.learn(func(l *cost.Learner) {
+	e.Learn(func(l *cost.Learner) {
 		l.Arrival(time.Now(), b.Tokens(), b.Arrival)
 		var moved *batonv1.Moved
 		switch b.Origin {

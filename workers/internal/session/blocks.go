@@ -62,7 +62,7 @@ func (s *BlockStream) setTokens(tokens []int32) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.chain = chain
-	s.extents = chain.Blocks(0, chain.Len())
+	s.extents = chain.HandOff(0)
 	return nil
 }
 
@@ -83,13 +83,15 @@ func (s *BlockStream) Next() (next kvtransfer.Extent, ok bool) {
 	return s.extents[s.enqueued], true
 }
 
-// Enqueue queues the block that Next named for the decode worker.
-func (s *BlockStream) Enqueue(data []byte, progress kvtransfer.Progress) {
+// Enqueue queues the block that Next named for the decode worker, and reports whether it was the last.
+func (s *BlockStream) Enqueue(data []byte, progress kvtransfer.Progress) (last bool) {
 	s.mu.Lock()
 	block := kvtransfer.Block{Extent: s.extents[s.enqueued], Data: data, Progress: progress}
 	s.enqueued++
+	last = s.enqueued == len(s.extents)
 	s.mu.Unlock()
 	s.queue.PushOwn(block)
+	return last
 }
 
 // Accept implements PullHandler. It takes the prompt from the pull if the job came without one.
@@ -112,12 +114,15 @@ func (s *BlockStream) Serve(request *batonv1.PullRequest, stream kvtransfer.Stre
 	}
 	// The lease expires only while the puller is the one that holds the transfer up.
 	transfer.BeforeSend = func() { s.lease.expiry.Reset(s.lease.timeToLive) }
-	for sent, end := 0, s.Chain().Len(); sent < end; {
+	s.mu.Lock()
+	count := len(s.extents)
+	s.mu.Unlock()
+	for range count {
 		block, err := s.queue.Await(s.lease.ctx)
 		if err != nil {
 			return status.Error(codes.Aborted, err.Error())
 		}
-		if block.End > int(request.GetHeldTokens()) {
+		if block.End > int(request.GetHeldTokens()) || block.IsCheckpoint() {
 			err := transfer.Send(block)
 			s.lease.expiry.Stop()
 			if err != nil {
@@ -125,7 +130,6 @@ func (s *BlockStream) Serve(request *batonv1.PullRequest, stream kvtransfer.Stre
 			}
 		}
 		s.queue.Pop()
-		sent = block.End
 	}
 	return nil
 }

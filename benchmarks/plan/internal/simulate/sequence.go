@@ -50,7 +50,7 @@ func (s *sequence) match() int {
 	if s.refs == nil || cached >= chain.Len() {
 		return cached
 	}
-	return max(cached, s.worker.store.Match(chain, chain.Boundary(cached), chain.Boundary(chain.Len())))
+	return max(cached, s.worker.store.Match(store.InMemory, chain, chain.Boundary(cached), chain.Boundary(chain.Len())))
 }
 
 // blockPlaceholder stands for a block's KV. A simulated store counts its size in blocks.
@@ -85,6 +85,9 @@ func (s *sequence) stopWaitingIfDone() {
 type memoryTier struct{}
 
 func (memoryTier) Match(s *sequence) int { return s.match() }
+
+// NextCheckpoint implements sched.Cache. The simulated models have no checkpoints.
+func (memoryTier) NextCheckpoint(*sequence, int) int { return 0 }
 
 func (memoryTier) BlockAt(s *sequence, position int) kvtransfer.Key {
 	return s.request.chain.Block(position, s.request.chain.Len()).Key

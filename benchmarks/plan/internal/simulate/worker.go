@@ -53,11 +53,10 @@ func newWorker(g *gateway, role string, number int, kind Kind, chunk int, cachin
 
 	storeTokens := capacity.GetStoreBytes() / int64(capacity.GetKvTokenBytes())
 	config := sched.Config[*sequence]{
-		Capacity:       capacity,
-		Costs:          w.presence.GetCosts,
-		TokenBytes:     int(capacity.GetKvTokenBytes()),
-		SwapTokens:     int(storeTokens / 2),
-		SamplesInChunk: true,
+		Capacity:   capacity,
+		Costs:      w.presence.GetCosts,
+		TokenBytes: int(capacity.GetKvTokenBytes()),
+		SwapTokens: int(storeTokens / 2),
 	}
 	if caching {
 		w.store = store.New(store.Config{Capacity: storeTokens / kvtransfer.BlockTokens, Now: g.clock.time})

@@ -75,6 +75,13 @@ func (m *Model) writeMetadata() {
 	count("feed_forward_length", m.hidden)
 	count("attention.head_count", m.heads)
 	count("attention.head_count_kv", m.kvHeads)
+	if m.headSize != m.width/m.heads {
+		count("attention.key_length", m.headSize)
+		count("attention.value_length", m.headSize)
+	}
+	if m.window > 0 {
+		count("attention.sliding_window", m.window)
+	}
 	m.out.Float(m.architecture+".attention.layer_norm_rms_epsilon", 1e-5)
 	m.out.Float(m.architecture+".rope.freq_base", m.ropeBase)
 }
@@ -84,16 +91,22 @@ func (m *Model) layer(prefix string) {
 	scaling := func(name string, gain float64, rows, columns int) {
 		m.matrix(prefix+name, gain/math.Sqrt(float64(columns)), rows, columns)
 	}
-	kvWidth := m.width / m.heads * m.kvHeads
+	queryWidth, kvWidth := m.headSize*m.heads, m.headSize*m.kvHeads
 	m.vector(prefix+"attn_norm.weight", 1, m.width)
-	scaling("attn_q", attentionGain, m.width, m.width)
+	scaling("attn_q", attentionGain, queryWidth, m.width)
 	scaling("attn_k", attentionGain, kvWidth, m.width)
 	scaling("attn_v", 1, kvWidth, m.width)
-	scaling("attn_output", residualGain, m.width, m.width)
+	scaling("attn_output", residualGain, m.width, queryWidth)
 	if m.architecture == "qwen2" {
 		m.vector(prefix+"attn_q.bias", 0, m.width)
 		m.vector(prefix+"attn_k.bias", 0, kvWidth)
 		m.vector(prefix+"attn_v.bias", 0, kvWidth)
+	}
+	if m.architecture == "gemma3" {
+		m.vector(prefix+"attn_q_norm.weight", attentionGain, m.headSize)
+		m.vector(prefix+"attn_k_norm.weight", attentionGain, m.headSize)
+		m.vector(prefix+"post_attention_norm.weight", 1, m.width)
+		m.vector(prefix+"post_ffw_norm.weight", 1, m.width)
 	}
 	m.vector(prefix+"ffn_norm.weight", 1, m.width)
 	scaling("ffn_gate", 1, m.hidden, m.width)
