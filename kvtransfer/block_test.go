@@ -61,7 +61,8 @@ func TestAKeyCoversEverythingBeforeIt(t *testing.T) {
 		t.Error("later tokens change the key")
 	}
 	chain := NewChain(testModel, "", counting(200))
-	if key := chain.Checkpoint(128).Key; key == usual || key == chain.Checkpoint(127).Key || key == NewChain(testModel, "", changed).Checkpoint(128).Key {
+	key := chain.Checkpoint(128).Key
+	if key == usual || key == chain.Checkpoint(127).Key || key == NewChain(testModel, "", changed).Checkpoint(128).Key {
 		t.Error("a checkpoint's key does not depend on its position and all tokens before it")
 	}
 }

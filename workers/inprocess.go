@@ -87,7 +87,9 @@ func openInProcess(ctx context.Context, p *process, e engine.Engine, twin *meter
 	if c.decodes() {
 		b.capacity.LocalChunkTokens = int32(c.Chunk)
 	}
-	model := kvtransfer.Model{Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, CheckpointSize: info.CheckpointSize, Convert: e.Convert}
+	model := kvtransfer.Model{
+		Fingerprint: info.Fingerprint, BlockBytes: info.BlockBytes, CheckpointSize: info.CheckpointSize, Convert: e.Convert,
+	}
 	sender := &kvtransfer.Sender{Model: model, Incarnation: p.self.GetIncarnation(), Cache: blocks, Link: newLink(c.Link, info)}
 	puller := kvtransfer.Puller{Model: model, Quantized: c.Quantized, Link: newLink(c.Link, info)}
 	tokenizer := chat.New(e.Vocabulary(), c.ChatTemplate)

@@ -91,7 +91,7 @@ func TestDecodeFinishesWhatTheHandOffLeft(t *testing.T) {
 			p.awaitIdle(p.decode)
 		})
 	}
-	try("no prefill worker", 385, "no prefill worker", func(t *testing.T, p pair) *call {
+	try("no prefill worker", 385, "no prefill worker", func(_ *testing.T, p pair) *call {
 		p.remove(p.prefill)
 		return p.begin(request)
 	})

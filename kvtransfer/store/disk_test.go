@@ -62,7 +62,8 @@ func TestTheDiskIsWarmAfterARestart(t *testing.T) {
 	index := new(kvtransfer.Index)
 	report, _ := s.Report(100)
 	index.Apply(report)
-	if index.Match(c, 0) != 200 || s.Match(InMemory, c, 0, 200) != 0 || testkit.Must(load(t, s, c)) != 4 || s.Match(InMemory, c, 0, 200) != 200 {
+	if index.Match(c, 0) != 200 || s.Match(InMemory, c, 0, 200) != 0 ||
+		testkit.Must(load(t, s, c)) != 4 || s.Match(InMemory, c, 0, 200) != 200 {
 		t.Errorf("reported %v", report)
 	}
 	second, stop := onDisk(t, root, 1<<20, f16)

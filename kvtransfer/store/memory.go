@@ -34,9 +34,8 @@ type memoryTier struct {
 type evictable struct{ inUse, cached, redundant evictionHeap }
 
 func newMemoryTier(blocks *catalog, capacity int64, retainShare float64) *memoryTier {
-	return &memoryTier{
-		catalog: blocks, capacity: capacity, checkpointBudget: int64(checkpointShare * float64(capacity)), quotas: newQuotas(capacity, retainShare),
-	}
+	budget := int64(checkpointShare * float64(capacity))
+	return &memoryTier{catalog: blocks, capacity: capacity, checkpointBudget: budget, quotas: newQuotas(capacity, retainShare)}
 }
 
 // Has implements kvtransfer.BlockSet.
@@ -110,15 +109,24 @@ func (m *memoryTier) classify(e *entry) {
 
 // evict drops entries until the checkpoints are within their budget and the tier is within its capacity, or only pinned ones are left.
 func (m *memoryTier) evict(now time.Time) {
-	for m.checkpointBytes > m.checkpointBudget && m.dropVictim(now, &m.checkpoints) {
-	}
-	for m.used > m.capacity && m.dropVictim(now, &m.checkpoints, &m.blocks) {
+	for {
+		var victim *entry
+		if m.checkpointBytes > m.checkpointBudget {
+			victim = m.victim(now, &m.checkpoints)
+		}
+		if victim == nil && m.used > m.capacity {
+			victim = m.victim(now, &m.checkpoints, &m.blocks)
+		}
+		if victim == nil {
+			return
+		}
+		m.drop(victim)
 	}
 }
 
-// dropVictim drops one entry, and returns false if there is none. It prefers, in this order: redundant copies beyond
-// their share, cached entries that are not retained, the other redundant copies, entries in use, and retained entries.
-func (m *memoryTier) dropVictim(now time.Time, among ...*evictable) bool {
+// victim prefers, in this order: redundant copies beyond their share, cached entries that are not retained,
+// the other redundant copies, entries in use, and retained entries.
+func (m *memoryTier) victim(now time.Time, among ...*evictable) *entry {
 	var inUse, cached, redundant *entry
 	var redundantBytes int64
 	for _, heaps := range among {
@@ -127,15 +135,11 @@ func (m *memoryTier) dropVictim(now time.Time, among ...*evictable) bool {
 		redundant = older(redundant, heaps.redundant.first())
 		redundantBytes += heaps.redundant.bytes
 	}
-	victim := cmp.Or(redundant, inUse, cached)
 	tooManyRedundant := float64(redundantBytes) > redundantShare*float64(m.capacity)
 	if cached != nil && !cached.lastUse.After(now) && !tooManyRedundant {
-		victim = cached
+		return cached
 	}
-	if victim != nil {
-		m.drop(victim)
-	}
-	return victim != nil
+	return cmp.Or(redundant, inUse, cached)
 }
 
 func (m *memoryTier) drop(e *entry) {

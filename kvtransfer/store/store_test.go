@@ -127,7 +127,8 @@ func TestPartialBlocksAreFoundInLongerPrompts(t *testing.T) {
 	}
 	other := slices.Clone(tokens)
 	other[145]++
-	for want, c := range map[int]kvtransfer.Chain{150: chainOf(tokens), 140: chainOf(other), 0: kvtransfer.NewChain(testModel, "salt", tokens)} {
+	salted := kvtransfer.NewChain(testModel, "salt", tokens)
+	for want, c := range map[int]kvtransfer.Chain{150: chainOf(tokens), 140: chainOf(other), 0: salted} {
 		if got := s.Match(InMemory, c, 0, len(tokens)); got != want {
 			t.Errorf("matched %d, want %d", got, want)
 		}

@@ -112,7 +112,7 @@ func TestAModelThatFailsTheRoundTripMovesWhole(t *testing.T) {
 		damage func(*Engine)
 		want   string
 	}{
-		"an import fails":                   {testkit.Hybrid, func(e *Engine) { e.emptyPartial = e.emptyPartial[:stateHeaderBytes] }, "refused the KV"},
+		"an import fails":                   {testkit.Hybrid, func(e *Engine) { e.emptyPartial = nil }, "refused the KV"},
 		"the blocks lack part of the state": {testkit.Hybrid, func(e *Engine) { e.layout = blocksOnly }, "positions"},
 		"ranges cannot be copied":           {testkit.SlidingWindow, func(e *Engine) { e.layout = wholeCheckpoint }, "cannot copy a range"},
 	} {

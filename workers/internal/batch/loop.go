@@ -179,7 +179,8 @@ func (w *Worker) stop() {
 
 // update tells the scheduler what has become of a sequence.
 func (w *Worker) update(s *sequence) {
-	w.queue.Update(&s.entry, sched.Progress{Computed: s.kv.Length, LacksCheckpoint: s.kv.LacksCheckpoint, Generated: s.generated, Awaits: s.awaits})
+	progress := sched.Progress{Computed: s.kv.Length, LacksCheckpoint: s.kv.LacksCheckpoint, Generated: s.generated, Awaits: s.awaits}
+	w.queue.Update(&s.entry, progress)
 	if s.finished() {
 		w.queue.Finish(&s.entry)
 	}
