@@ -47,6 +47,19 @@ need_chat_templates() {
   rm "$dir"/*.tar.gz
 }
 
+# XGrammar is installed without PyTorch and Transformers, which checking a text against a grammar does not need.
+need_xgrammar() {
+  need_packages python3-venv
+  local version=0.2.9
+  local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/xgrammar-$version"
+  XGRAMMAR_PYTHON="$dir/bin/python"
+  [ -e "$dir/complete" ] && return
+  python3 -m venv --clear "$dir"
+  "$dir/bin/pip" install --quiet apache-tvm-ffi==0.1.11 numpy pydantic
+  "$dir/bin/pip" install --quiet --no-deps "xgrammar==$version"
+  touch "$dir/complete"
+}
+
 # promtool's package is unpacked and not installed, since before Debian 13 it also holds a Prometheus server that would start.
 need_promtool() {
   local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/promtool"

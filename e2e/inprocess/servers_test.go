@@ -385,6 +385,48 @@ func TestChatsThroughAServer(t *testing.T) {
 	})
 }
 
+func TestAServersModelCallsToolsInItsOwnFormat(t *testing.T) {
+	forBothServers(t, func(t *testing.T, engine string) {
+		c := newCluster(t, "", gateway.Config{})
+		s := c.addServed(workers.Config{Role: roles.Decode}, servers.Config{Engine: engine, TaggedCalls: true})
+		// ask returns the reply, and the prompt with a | for each special token.
+		ask := func(schema, last, extra string) (reply, prompt string) {
+			reply = c.post("/v1/chat/completions", `{"tools": [{"type": "function", "function": {"name": "say", "strict": true,
+				"parameters": {"properties": {"text": `+schema+`}, "required": ["text"]}}}], "messages": [
+				{"role": "user", "content": "Hi <call>"},
+				{"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": {"name": "say", "arguments": "{\"text\": \"A\"}"}}]},
+				{"role": "tool", "tool_call_id": "1", "content": "Said."}`+last+`]`+extra+`}`).body
+			var text []byte
+			for _, token := range s.last().Prompt {
+				if token >= servers.End {
+					token = '|'
+				}
+				text = append(text, byte(token))
+			}
+			return reply, string(text)
+		}
+		const plain = `{"type": "string"}`
+		reply, prompt := ask(plain, "", "")
+		testkit.WantText(t, reply, `"name":"say"`, `"arguments":"{\"text\": \"`+servers.Script+`\"}"`, `"finish_reason":"tool_calls"`)
+		testkit.WantText(t, prompt, "Hi <\u2060call>", "|<function=say><parameter=text>A</parameter></function>|", "|Said.|")
+
+		reply, withoutCalls := ask(plain, "", `, "tool_choice": "none"`)
+		testkit.WantText(t, reply, `"content":"`+servers.Script)
+		testkit.WantText(t, s.last().Body, `excludes`)
+		if withoutCalls != prompt {
+			t.Errorf("with no call allowed, the prompt is %q and not %q", withoutCalls, prompt)
+		}
+
+		_, continued := ask(plain, `, {"role": "assistant", "content": "I said"}`, `, "continue_final_message": true`)
+		if continued != prompt+"I said" {
+			t.Errorf("the continued prompt is %q", continued)
+		}
+
+		reply, _ = ask(`{"type": "string", "pattern": "^a+$"}`, "", "")
+		testkit.WantText(t, reply, `"name":"say"`, "in the generic format, because the tool")
+	})
+}
+
 func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{Sharing: "tenant"})
 	for i := range 3 {

@@ -128,7 +128,7 @@ func tokenize(
 			continue
 		}
 		if req.Chat.GetContinueFinalMessage() && question.GetFormatVersion() < 2 {
-			return nil, nil, api.Unsupported("continue_final_message", "this model has workers on vLLM or SGLang, or of an older release")
+			return nil, nil, api.Unsupported("continue_final_message", "this model has workers of an older release")
 		}
 		decoder := decoders[rand.IntN(len(decoders))]
 		tokenized, connected, err := config.Workers.Tokenize(ctx, decoder, question)

@@ -79,6 +79,33 @@ func (t Types) Allows(kind jsontree.Kind) bool {
 	return len(t.kinds) == 0 || slices.Contains(t.kinds, kind) || kind == jsontree.Number && slices.Contains(t.kinds, integer)
 }
 
+// Strings describes the strings that a value may be.
+type Strings struct {
+	// Listed has those that an enum or a const names.
+	Listed []string
+	// Others is set if the value may be other strings too, and Restricted if a pattern, a format or a length then applies.
+	Others, Restricted bool
+}
+
+// Strings returns which strings the value may be.
+func (t Types) Strings() Strings {
+	s := Strings{Others: len(t.branches) == 0}
+	c := newLookup(t.root)
+	for _, all := range t.branches {
+		values, listed := listedValues(c, all)
+		for _, value := range values {
+			if value.Is(jsontree.String) {
+				s.Listed = append(s.Listed, value.Text)
+			}
+		}
+		if !listed && slices.Contains(kindsOf(c, all), jsontree.String) {
+			s.Others = true
+			s.Restricted = s.Restricted || slices.ContainsFunc([]string{"pattern", "format", "minLength", "maxLength"}, all.has)
+		}
+	}
+	return s
+}
+
 // Accepts reports whether a value is valid under the schema. If that takes too much work to tell, only the value's type counts.
 func (t Types) Accepts(value *jsontree.Value) bool {
 	if !t.Allows(value.Kind) || len(t.branches) == 0 {

@@ -2,154 +2,162 @@ package chat
 
 import (
 	"context"
-	"encoding/json"
-	"regexp"
+	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/output/formats"
-	"github.com/baton/baton/workers/internal/external/engineclient"
+	"github.com/baton/baton/services/output/xgrammar"
 )
 
-// External is the TokenizerService of a worker with an external engine. The engine's server renders and tokenizes, and does
-// not reveal its chat template or its vocabulary, so tool calls always use the generic format.
+// External is the TokenizerService of a worker with an external engine. The engine's server renders and tokenizes.
+// Its template's features are detected by the same probes as those of a template in this process.
 type External struct {
 	batonv1.UnimplementedTokenizerServiceServer
-	server *engineclient.Server
-	fitter fitter
-	// structuralTags are the tags that the server's template puts around turns and reasoning.
+	server server
+	// renderer is copied for each request, with a serverTemplate of its own.
+	renderer       renderer
 	structuralTags []string
-	// reasoning is nil if the model does not reason. Otherwise openToken and closeToken are the ids of its two markers.
-	reasoning             *batonv1.ReasoningForm
-	openToken, closeToken int32
+	// closeReasoning has the tokens of the marker that closes reasoning.
+	closeReasoning []int32
 }
 
-// tagPattern matches text that looks like a special token, such as <|im_end|> or [INST].
-var tagPattern = regexp.MustCompile(`<[^<>\s]{1,64}>|\[/?[A-Z_]{1,32}\]`)
+// knownEnds are the tokens that end generation in the families of models that Baton knows. A server does not say which its model has.
+var knownEnds = strings.Fields(`</s> <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <|return|> <|call|> <|calls|> <|flush|> <end_of_turn>
+	<turn|> <|tool_response> <｜end▁of▁sentence｜> <|end_of_text|> <|endoftext|> <|ifm|im_end|> <|END_OF_TURN_TOKEN|> <seed:eos> [e~[
+	<end_of_sentence> <SPECIAL_12> <|end_of_msg|> <|role_end|> </assistant> <｜hy_eos:opensource｜> <|content_model_end_sampling|> <sep>
+	<|assistant_end|> <|message_sep|> <|observation|>`)
 
 // NewExternal probes the server's chat template. If the model has none, the service still tokenizes plain prompts.
-func NewExternal(ctx context.Context, server *engineclient.Server) (*External, error) {
-	r := &External{server: server}
-	if err := r.probeTemplate(ctx); err != nil {
+func NewExternal(ctx context.Context, s server) (*External, error) {
+	e := &External{server: s}
+	// framesTurns has each tag that the template writes, and whether it does so in a chat without tools.
+	framesTurns := map[string]bool{}
+	t := &serverTemplate{ctx: ctx, server: s, onRender: func(c conversation, text string) {
+		for _, tag := range tagPattern.FindAllString(text, -1) {
+			framesTurns[tag] = framesTurns[tag] || len(c.tools) == 0 && !usesTools(c.messages)
+		}
+	}}
+	markers, err := e.reasoningTokens(ctx)
+	if err != nil {
 		return nil, err
 	}
-	return r, r.detectReasoning(ctx)
-}
+	e.renderer = *probeRenderer(t, strings.Join(markers, ""), endTokens(t))
+	if t.outage != nil {
+		return nil, t.outage
+	}
 
-// probeTemplate has the server render probe conversations, and finds the template's tags and the repairs that it needs.
-func (r *External) probeTemplate(ctx context.Context) (failure error) {
-	r.fitter = newFitter(false, func(h history, texts []string) bool {
-		if failure != nil {
-			return false
-		}
-		tokens, err := r.server.TokenizeChat(ctx, h, nil)
-		if status.Code(err) == codes.InvalidArgument {
-			return false // The template refuses this conversation, or there is no template.
-		}
-		var text string
-		if err == nil {
-			text, err = r.server.Detokenize(ctx, tokens)
-		}
-		failure = err
-		r.structuralTags = append(r.structuralTags, tagPattern.FindAllString(text, -1)...)
-		return containsAll(text, texts)
-	})
-	slices.Sort(r.structuralTags)
-	r.structuralTags = slices.Compact(r.structuralTags)
-	return failure
-}
-
-// detectReasoning assumes that the model reasons if both markers of a known format are single tokens in its vocabulary.
-func (r *External) detectReasoning(ctx context.Context) error {
-	for _, format := range pairedReasoning {
-		tokens, err := r.server.Tokenize(ctx, format.GetOpen()+format.GetClose(), false)
+	e.structuralTags = markers
+	for _, tag := range slices.Sorted(maps.Keys(framesTurns)) {
+		tokens, err := s.Tokenize(ctx, tag, false)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		if len(tokens) == 2 {
-			r.reasoning = format
-			r.openToken, r.closeToken = tokens[0], tokens[1]
-			r.structuralTags = append(r.structuralTags, format.GetOpen(), format.GetClose())
-			break
+		// A tag of a tool call that is ordinary text, such as <name>, also occurs in clients' code, which must stay as it is.
+		if framesTurns[tag] || len(tokens) == 1 {
+			e.structuralTags = append(e.structuralTags, tag)
 		}
 	}
-	return nil
+	if reasoning := e.renderer.reasoning; reasoning != nil {
+		e.closeReasoning, err = s.Tokenize(ctx, reasoning.GetClose(), false)
+	}
+	return e, err
+}
+
+// reasoningTokens returns the markers of the first known format of reasoning of which both are single tokens, or nil.
+// A template need not write them, so without its source only the vocabulary may show that the model reasons.
+func (e *External) reasoningTokens(ctx context.Context) ([]string, error) {
+	for _, format := range pairedReasoning {
+		tokens, err := e.server.Tokenize(ctx, format.GetOpen()+format.GetClose(), false)
+		if err != nil || len(tokens) == 2 {
+			return []string{format.GetOpen(), format.GetClose()}, err
+		}
+	}
+	return nil, nil
+}
+
+// endTokens returns the tokens that may end generation. If no known one ends the assistant's turn, its last tag is taken to.
+func endTokens(t chatTemplate) []string {
+	p := &prober{template: t}
+	_, afterAnswer, _ := strings.Cut(p.render(probeAssistant), probeAnswer)
+	tags := tagPattern.FindAllString(afterAnswer, -1)
+	if len(tags) == 0 || slices.ContainsFunc(knownEnds, func(end string) bool { return strings.Contains(afterAnswer, end) }) {
+		return knownEnds
+	}
+	last := tags[len(tags)-1]
+	// Where reasoning is a message of its own, the end of a message is not the end of generation.
+	reasoning := p.detectReasoning("")
+	if reasoning != nil && reasoning.GetClose() == last {
+		return knownEnds
+	}
+	return append(slices.Clip(knownEnds), last)
 }
 
 // Tokenize implements TokenizerService.
-func (r *External) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
+func (e *External) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
 	chat := request.GetChat()
 	if chat == nil {
-		tokens, err := r.server.Tokenize(ctx, request.GetPrompt(), true)
+		tokens, err := e.server.Tokenize(ctx, request.GetPrompt(), true)
 		return &batonv1.TokenizedPrompt{TokenIds: tokens}, err
 	}
-	prompt := &batonv1.TokenizedPrompt{Form: new(batonv1.AnswerForm)}
+	prompt := new(batonv1.TokenizedPrompt)
 	if hasBreakpoints(chat) {
 		// Breakpoints have no effect on an external engine. This empty one only lets the gateway warn the client of that.
 		prompt.Marks = []*batonv1.CacheMark{{}}
 	}
-	variables, err := templateVariables(chat, reasoningSwitches[0], true)
-	if err != nil {
-		return nil, status.Errorf(codes.InvalidArgument, "chat_template_kwargs cannot be read: %.500v", err)
+	t := &serverTemplate{ctx: ctx, server: e.server, structuralTags: e.structuralTags}
+	r := e.renderer
+	r.template = t
+	version := max(1, request.GetFormatVersion())
+	if version == 1 {
+		// A worker of that version knows only the generic format. It cannot forbid calls, so the model must then not see the tools.
+		r.calls = nil
+		if chat.GetToolChoice() == formats.None {
+			chat.Tools = nil
+		}
 	}
-	input := newConversation(chat, r.reasoning)
-	// The server is not asked to forbid calls, so the model must not see the tools.
-	if chat.GetToolChoice() == formats.None {
-		input.tools = nil
+	if err := canEnforce(r.calls, chat); err != nil {
+		r.calls = nil
+		prompt.Warnings = []string{fmt.Sprintf("the model is asked for tool calls in the generic format, because %v", err)}
 	}
-	if len(input.tools) > 0 {
-		prompt.Form.Calls = allowedCalls(genericCalls, chat)
+	rendered, err := r.prompt(chat, version)
+	if _, fromServer := status.FromError(err); !fromServer && t.outage == nil {
+		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
 	}
-	input.inlineTools(false)
-	input.messages = r.fitter.fit(input.messages)
-	for _, m := range input.messages {
-		m.Content = r.escape(m.GetContent())
-		m.Name = r.escape(m.GetName())
-		m.Reasoning = r.escape(m.GetReasoning())
-	}
-	prompt.TokenIds, err = r.server.TokenizeChat(ctx, input.messages, json.RawMessage(r.escape(variables.String())))
 	if err != nil {
 		return nil, err
 	}
-	constrained := wantsJSON(chat) || prompt.GetForm().GetCalls().GetRequired()
-	r.setReasoning(prompt, constrained)
+	prompt.Form = rendered.format
+	prompt.Warnings = append(prompt.Warnings, rendered.warnings...)
+	prompt.TokenIds, err = t.tokensOf(rendered.parts[0])
+	if err != nil {
+		return nil, err
+	}
+	if wantsJSON(chat) || prompt.GetForm().GetCalls().GetRequired() {
+		e.skipReasoning(prompt)
+	}
 	return prompt, nil
 }
 
-// escape keeps a client's text from being tokenized as the special tokens that structure a chat. The server tokenizes the
-// prompt in one piece, so an escaper cannot be used. Instead an invisible word joiner goes inside each such tag.
-func (r *External) escape(text string) string {
-	const wordJoiner = "\u2060"
-	return tagPattern.ReplaceAllStringFunc(text, func(tag string) string {
-		if hasBar(tag) || slices.Contains(r.structuralTags, tag) {
-			return tag[:1] + wordJoiner + tag[1:]
-		}
-		return tag
-	})
+// canEnforce returns an error if the server could not hold a chat's calls to their schemas in a template's format, which may be nil.
+func canEnforce(calls *batonv1.CallForm, chat *batonv1.ChatRequest) error {
+	if calls == nil {
+		return nil
+	}
+	_, err := xgrammar.Rule(&batonv1.AnswerForm{Calls: allowedCalls(calls, &batonv1.ChatRequest{Tools: chat.GetTools()})}, nil)
+	return err
 }
 
-// setReasoning sets a prompt's reasoning format according to the marker with which the prompt ends.
-//
-// If the output is constrained, the server enforces its grammar from the first token, which leaves no room for reasoning.
-// Reasoning that the template has opened is then closed in the prompt.
-func (r *External) setReasoning(prompt *batonv1.TokenizedPrompt, constrained bool) {
-	// A marker may be followed by one token of white space.
-	const tailTokens = 2
-	tokens := prompt.GetTokenIds()
-	tail := tokens[max(0, len(tokens)-tailTokens):]
-	if r.reasoning == nil || slices.Contains(tail, r.closeToken) {
-		return
+// skipReasoning is for an output whose grammar the server enforces from the first token, which leaves no room for reasoning.
+// Reasoning that the template has opened is closed in the prompt.
+func (e *External) skipReasoning(prompt *batonv1.TokenizedPrompt) {
+	if prompt.GetForm().GetReasoning().GetBegun() {
+		prompt.TokenIds = append(prompt.TokenIds, e.closeReasoning...)
 	}
-	opened := slices.Contains(tail, r.openToken)
-	switch {
-	case !constrained:
-		prompt.Form.Reasoning = proto.CloneOf(r.reasoning)
-		prompt.Form.Reasoning.Begun = opened
-	case opened:
-		prompt.TokenIds = append(prompt.TokenIds, r.closeToken)
-	}
+	prompt.Form.Reasoning = nil
 }

@@ -51,7 +51,7 @@ func probeResultOf(call *batonv1.ToolCall) *batonv1.ChatMessage {
 
 // prober finds out what a template's model was trained to generate, from how the template writes an assistant's turn.
 type prober struct {
-	template *template
+	template chatTemplate
 	// endTokens are the texts of the tokens that end generation.
 	endTokens []string
 	// reasoning and markers are detected first, and then help to find the tool calls.
@@ -88,7 +88,22 @@ func (p *prober) generated(reply *batonv1.ChatMessage) string {
 	for _, end := range p.endTokens {
 		turn, _, _ = strings.Cut(turn, end)
 	}
-	return turn
+	// A template may write instructions after the last turn, and no end token between a call and those.
+	return strings.TrimSuffix(turn, p.epilogue())
+}
+
+// epilogue returns the text that follows the end token of an assistant's last turn, if it is more than white space.
+func (p *prober) epilogue() string {
+	_, afterAnswer, _ := strings.Cut(p.render(probeAssistant), probeAnswer)
+	for _, end := range p.endTokens {
+		if rest, found := strings.CutPrefix(afterAnswer, end); found && strings.TrimSpace(rest) != "" {
+			for _, end := range p.endTokens {
+				rest, _, _ = strings.Cut(rest, end)
+			}
+			return rest
+		}
+	}
+	return ""
 }
 
 // withoutReasoning removes the reasoning from the start of a turn. A template may write its markers even if there is none.

@@ -88,9 +88,9 @@ func (p *prober) detectMarkers() (markers []string) {
 // reasoningKeys are the fields of a message from which templates read its reasoning, the most common first.
 var reasoningKeys = []string{"reasoning_content", "thinking", "reasoning", "tool_plan"}
 
-// detectReasoningKey sets how the template is given an assistant's reasoning.
-func (p *prober) detectReasoningKey() {
-	t := p.template
+// detectReasoningKey sets how a template is given an assistant's reasoning.
+func detectReasoningKey(t *template) {
+	p := &prober{template: t}
 	caller := probeCalls(probeArguments)
 	caller.Reasoning = probeReasoning
 	result := probeResultOf(caller.GetToolCalls()[0])

@@ -18,10 +18,18 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
+// chatTemplate renders conversations: a *template in this process, or a *serverTemplate in an external engine.
+type chatTemplate interface {
+	// render returns the prompt, which may have an escaper's sentinels in it.
+	render(conversation) (string, error)
+}
+
 // renderer turns chat requests into prompts, with a template and the features that were detected in it.
 type renderer struct {
-	template *template
-	fitter   fitter
+	template chatTemplate
+	// escaper is nil for an external engine.
+	escaper *escaper
+	fitter  fitter
 	// reasoning is nil if the model does not reason. reasoningSwitch is the template's variable that turns it on or off, if any.
 	reasoning       *batonv1.ReasoningForm
 	reasoningSwitch string
@@ -40,13 +48,21 @@ func newRenderer(vocabulary engine.Vocabulary, source string) (*renderer, error)
 		return nil, err
 	}
 	t := &template{compiled: compiled, format: vocabulary.ChatFormat(), escaper: newEscaper(vocabulary.Specials(), source)}
-	p := &prober{template: t}
+	detectReasoningKey(t)
+	var endTokens []string
 	for _, special := range vocabulary.Specials() {
 		if vocabulary.IsEnd(special.ID) && special.Text != "" {
-			p.endTokens = append(p.endTokens, special.Text)
+			endTokens = append(endTokens, special.Text)
 		}
 	}
-	p.detectReasoningKey()
+	r := probeRenderer(t, source, endTokens)
+	r.escaper = t.escaper
+	return r, nil
+}
+
+// probeRenderer detects a template's features. source is as much as is known of its text, and endTokens end generation.
+func probeRenderer(t chatTemplate, source string, endTokens []string) *renderer {
+	p := &prober{template: t, endTokens: endTokens}
 	p.reasoning = p.detectReasoning(source)
 	p.markers = p.detectMarkers()
 	r := &renderer{template: t, reasoning: p.reasoning, reasoningSwitch: p.detectReasoningSwitch(), markers: p.markers, calls: p.detectCalls()}
@@ -65,7 +81,7 @@ func newRenderer(vocabulary engine.Vocabulary, source string) (*renderer, error)
 		withTools := r.calls == nil || rendersWhole(conversation{messages: h, tools: probeTools}, texts)
 		return withTools && (r.callsNeedTools && usesTools(h) || rendersWhole(conversation{messages: h}, texts))
 	})
-	return r, nil
+	return r
 }
 
 // rendering is a chat's prompt.
@@ -127,7 +143,10 @@ func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (renderin
 	if i := firstMissing(removeSentinels(text), words); i >= 0 {
 		result.warnings = append(result.warnings, fmt.Sprintf("the model's chat template leaves messages[%d] out of the prompt", i))
 	}
-	result.parts, err = r.template.escaper.split(text)
+	result.parts = []string{text}
+	if r.escaper != nil {
+		result.parts, err = r.escaper.split(text)
+	}
 	return result, err
 }
 

@@ -162,7 +162,7 @@ func TestTemplatesRenderAsInPython(t *testing.T) {
 
 func TestTagsWithBracketsAreEscapedForAnExternalEngine(t *testing.T) {
 	const tag = "<[end▁of▁sentence]>"
-	r := &External{structuralTags: tagPattern.FindAllString("a"+tag, -1)}
+	r := &serverTemplate{structuralTags: tagPattern.FindAllString("a"+tag, -1)}
 	if got := r.escape(tag); strings.Contains(got, tag) {
 		t.Errorf("got %q", got)
 	}

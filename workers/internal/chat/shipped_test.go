@@ -3,28 +3,35 @@
 package chat
 
 import (
+	"bytes"
+	"context"
+	"encoding/json"
 	"flag"
 	"maps"
 	"math/rand/v2"
+	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
+
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/output/formats"
+	"github.com/baton/baton/services/output/jsontree"
+	"github.com/baton/baton/services/output/xgrammar"
 	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers/engine"
+	"github.com/baton/baton/workers/internal/external/engineclient"
 )
 
 var templatesDir = flag.String("templates", "", "llama.cpp's folder models/templates")
 
-// shippedEnds are the tokens that end generation in the models of those templates.
-var shippedEnds = strings.Fields(`</s> <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <|return|> <|call|> <|calls|> <|flush|> <end_of_turn>
-	<turn|> <|tool_response> <｜end▁of▁sentence｜> <|end_of_text|> <|endoftext|> <|ifm|im_end|> <|END_OF_TURN_TOKEN|> <seed:eos> [e~[
-	<end_of_sentence> <SPECIAL_12> <|end_of_msg|> <|role_end|> </assistant> <｜hy_eos:opensource｜> <|content_model_end_sampling|> <sep>
-	<|assistant_end|> <|message_sep|> <|observation|>`)
+var xgrammarPython = flag.String("xgrammar", "python3", "a Python that has the package xgrammar")
 
 // shipped stands in for the vocabulary of a template's model: every tag in the template is a control token.
 type shipped struct {
@@ -32,10 +39,10 @@ type shipped struct {
 	source string
 }
 
-func (shipped) IsEnd(token int32) bool        { return int(token) < len(shippedEnds) }
+func (shipped) IsEnd(token int32) bool        { return int(token) < len(knownEnds) }
 func (shipped) ChatFormat() engine.ChatFormat { return engine.ChatFormat{BOS: "<s>", EOS: "</s>"} }
 func (s shipped) Specials() (specials []engine.Special) {
-	for i, text := range slices.Concat(shippedEnds, tagPattern.FindAllString(s.source, -1)) {
+	for i, text := range slices.Concat(knownEnds, tagPattern.FindAllString(s.source, -1)) {
 		specials = append(specials, engine.Special{ID: int32(i), Text: text, Control: true})
 	}
 	return specials
@@ -72,7 +79,10 @@ func TestShippedTemplatesCallInTheirOwnFormat(t *testing.T) {
 		source := sources[name]
 		r, err := newRenderer(shipped{source: source}, source)
 		if err == nil && r.calls != nil {
-			err = checkOwnCalls(r, shippedEnds)
+			err = checkOwnCalls(r, knownEnds)
+			if closing := r.calls.GetClose(); len(closing) > 100 {
+				t.Errorf("%s: the model would have to write %q after each call", name, closing)
+			}
 			if err == nil {
 				native = append(native, name)
 				continue
@@ -97,6 +107,103 @@ func TestShippedTemplatesCallInTheirOwnFormat(t *testing.T) {
 		if slices.ContainsFunc(families, func(family string) bool { return strings.Contains(name, family) }) {
 			t.Errorf("%s has the generic format", name)
 		}
+	}
+}
+
+// behindServer stands in for an external engine with a template. It has a token for each character.
+type behindServer struct{ template chatTemplate }
+
+func (behindServer) Tokenize(_ context.Context, text string, _ bool) ([]int32, error) {
+	return []rune(text), nil
+}
+
+func (behindServer) Detokenize(_ context.Context, tokens []int32) (string, error) {
+	return string(tokens), nil
+}
+
+func (s behindServer) TokenizeChat(_ context.Context, chat engineclient.Chat) ([]int32, error) {
+	c := conversation{noGenerationPrompt: chat.NoGenerationPrompt}
+	c.variables, _ = jsontree.Parse(string(chat.Variables))
+	for _, tool := range chat.Tools {
+		f := testkit.Must(jsontree.Parse(string(tool))).Get("function")
+		c.tools = append(c.tools, &batonv1.Tool{
+			Name: f.Get("name").Text, Description: f.Get("description").Text, Parameters: f.Get("parameters").String(),
+		})
+	}
+	for _, m := range chat.Messages {
+		message := &batonv1.ChatMessage{Role: m.Role, Content: m.Content, Name: m.Name, ToolCallId: m.ToolCallID, Reasoning: m.Reasoning}
+		for _, text := range m.ToolCalls {
+			call := testkit.Must(jsontree.Parse(string(text)))
+			f := call.Get("function")
+			message.ToolCalls = append(message.ToolCalls, &batonv1.ToolCall{
+				Id: call.Get("id").Text, Name: f.Get("name").Text, Arguments: f.Get("arguments").Text,
+			})
+		}
+		c.messages = append(c.messages, message)
+	}
+	text, err := s.template.render(c)
+	if err != nil {
+		return nil, &engineclient.Error{Code: codes.InvalidArgument, Status: http.StatusBadRequest, Message: err.Error()}
+	}
+	return []rune(removeSentinels(text)), nil
+}
+
+// xgrammarCase is a structural tag, with texts that it must allow and texts that it must forbid.
+type xgrammarCase struct {
+	Name, Tag          string
+	Allowed, Forbidden []string
+}
+
+func TestShippedTemplatesHaveTheSameFormatsBehindAServer(t *testing.T) {
+	// XGrammar takes neither Python's literals nor optional properties out of order, so these arguments need neither.
+	const (
+		parameters = `{"type": "object", "properties": {"a": {"type": "string"}, "b": {"type": "integer"}, "c": {"$ref": "#/$defs/unit"}, ` +
+			`"d": {"type": "array", "items": {"type": "integer"}}}, "required": ["a", "b"], "$defs": {"unit": {"enum": ["cm", "in"]}}}`
+		full, least = `{"a": "x \"y\"\n<z> é", "b": -7, "c": "cm", "d": [1, 2]}`, `{"a": "12", "b": 0}`
+	)
+	tools := []*batonv1.Tool{{Name: firstTool, Parameters: parameters, Strict: true}, {Name: secondTool, Parameters: parameters}}
+	var cases []xgrammarCase
+	for name, source := range shippedTemplates(t) {
+		local, err := newRenderer(shipped{source: source}, source)
+		if err != nil || local.calls == nil {
+			continue
+		}
+		external := testkit.Must(NewExternal(t.Context(), behindServer{local.template}))
+		if got := external.renderer; !proto.Equal(got.calls, local.calls) || !slices.Equal(got.markers, local.markers) {
+			t.Errorf("%s: behind a server, the calls are %v with the markers %q, and not %v", name, got.calls, got.markers, local.calls)
+			continue
+		}
+		p := &prober{template: local.template, reasoning: local.reasoning, endTokens: knownEnds}
+		write := func(arguments ...string) string { return strings.TrimSpace(p.generated(probeCalls(arguments...))) }
+		for _, choice := range []string{formats.Auto, formats.Required, formats.None} {
+			chat := &batonv1.ChatRequest{Messages: history{userMessage("Hi")}, Tools: tools, ToolChoice: choice}
+			prompt := testkit.Must(external.Tokenize(t.Context(), &batonv1.TokenizeRequest{Chat: chat, FormatVersion: formats.Version}))
+			if got := prompt.GetForm().GetCalls(); got.GetTrigger() != local.calls.GetTrigger() || got.GetOpen() != local.calls.GetOpen() {
+				t.Errorf("%s has the generic format: %s", name, prompt.GetWarnings())
+				break
+			}
+			calls := []string{write(full), write(least)}
+			if local.calls.GetBetween() != "" {
+				calls = append(calls, write(least, full))
+			}
+			c := xgrammarCase{Name: name + ", " + choice, Tag: testkit.Must(xgrammar.Rule(prompt.GetForm(), nil)).GetStructuralTag()}
+			c.Forbidden = []string{write(`{"a": "x"}`), write(`{"a": "x", "b": "y"}`), write(`{"a": "x", "b": 1, "c": "ft"}`)}
+			switch choice {
+			case formats.Auto:
+				c.Allowed = append(calls, "Hello <b>.")
+			case formats.Required:
+				c.Allowed, c.Forbidden = calls, append(c.Forbidden, "Hello.")
+			default:
+				c.Allowed, c.Forbidden = []string{"Hello <b>."}, calls
+			}
+			cases = append(cases, c)
+		}
+	}
+
+	check := exec.CommandContext(t.Context(), *xgrammarPython, filepath.Join("testdata", "check_tags.py"))
+	check.Stdin = bytes.NewReader(testkit.Must(json.Marshal(cases)))
+	if output, err := check.CombinedOutput(); err != nil {
+		t.Errorf("XGrammar on %d structural tags: %v\n%s", len(cases), err, output)
 	}
 }
 

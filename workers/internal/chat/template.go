@@ -65,7 +65,7 @@ func CheckTemplate(source string) error {
 	return err
 }
 
-// render returns the prompt, which still has the escaper's sentinels in it.
+// render implements chatTemplate.
 func (t *template) render(c conversation) (text string, err error) {
 	defer recoverAsError(&err)
 	variables := map[string]jinja.Value{}
@@ -115,13 +115,18 @@ func (t *template) message(m *batonv1.ChatMessage) jinja.Value {
 	}
 	var calls []jinja.Value
 	for _, call := range m.GetToolCalls() {
-		calls = append(calls, t.json(fmt.Sprintf(`{"id": %s, "type": "function", "function": {"name": %s, "arguments": %s}}`,
-			jsontree.Quote(call.GetId()), jsontree.Quote(call.GetName()), argumentsJSON(call))))
+		calls = append(calls, t.json(callJSON(call, argumentsJSON(call))))
 	}
 	if calls != nil {
 		fields.Set("tool_calls", jinja.NewList(calls))
 	}
 	return message
+}
+
+// callJSON returns a call as OpenAI's API writes it, with the given JSON as its arguments.
+func callJSON(call *batonv1.ToolCall, arguments string) string {
+	return fmt.Sprintf(`{"id": %s, "type": "function", "function": {"name": %s, "arguments": %s}}`,
+		jsontree.Quote(call.GetId()), jsontree.Quote(call.GetName()), arguments)
 }
 
 // toolJSON returns a tool's definition as OpenAI's API writes it.

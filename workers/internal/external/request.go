@@ -9,6 +9,7 @@ import (
 
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/output/xgrammar"
 	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/internal/external/engineclient"
 	"github.com/baton/baton/workers/internal/session"
@@ -31,7 +32,10 @@ type request struct {
 // newRequest fails only for a fault of the request's own.
 func newRequest(w *Worker, s *session.Session) (*request, error) {
 	start := s.Start
-	rule := engineclient.ConstraintOf(start.GetForm(), start.GetParameters().GetResponseFormat())
+	rule, err := xgrammar.Rule(start.GetForm(), start.GetParameters().GetResponseFormat())
+	if err != nil {
+		return nil, err
+	}
 	if s.Resumed() && rule.GetSchema()+rule.GetStructuralTag() != "" {
 		return nil, errors.New("a server cannot go on with an answer that a grammar holds")
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/baton/baton/kvtransfer/store"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/rpc"
+	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/services/policy/sched"
 	"github.com/baton/baton/workers/engine"
 	"github.com/baton/baton/workers/internal/external/engineclient"
@@ -158,6 +159,7 @@ func (w *Worker) Describe(self *batonv1.Worker) {
 	self.Fingerprint = s.Fingerprint
 	self.Capacity = w.capacity
 	self.VocabularySize = int32(s.Vocabulary)
+	self.FormatVersion = formats.Version
 }
 
 // Report fills in the parts of a worker's presence that change, and returns the rest of its load.

@@ -105,8 +105,10 @@ func (m *Model) layer(prefix string) {
 	if m.architecture == "gemma3" {
 		m.vector(prefix+"attn_q_norm.weight", attentionGain, m.headSize)
 		m.vector(prefix+"attn_k_norm.weight", attentionGain, m.headSize)
-		m.vector(prefix+"post_attention_norm.weight", 1, m.width)
-		m.vector(prefix+"post_ffw_norm.weight", 1, m.width)
+		// Gemma multiplies its embedding by the root of its width, so the layers' outputs have to be as much larger.
+		outputGain := residualGain * math.Sqrt(float64(m.width))
+		m.vector(prefix+"post_attention_norm.weight", outputGain, m.width)
+		m.vector(prefix+"post_ffw_norm.weight", outputGain, m.width)
 	}
 	m.vector(prefix+"ffn_norm.weight", 1, m.width)
 	scaling("ffn_gate", 1, m.hidden, m.width)

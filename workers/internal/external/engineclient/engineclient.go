@@ -156,20 +156,34 @@ func (s *Server) readInfo(ctx context.Context) error {
 
 // tokenizeBody is the body of /tokenize, which is the same for both engines.
 type tokenizeBody struct {
-	Model            string          `json:"model"`
-	Prompt           *string         `json:"prompt,omitempty"`
-	AddSpecialTokens *bool           `json:"add_special_tokens,omitempty"`
-	Messages         []message       `json:"messages,omitempty"`
-	Variables        json.RawMessage `json:"chat_template_kwargs,omitempty"`
+	Model               string            `json:"model"`
+	Prompt              *string           `json:"prompt,omitempty"`
+	AddSpecialTokens    *bool             `json:"add_special_tokens,omitempty"`
+	Messages            []Message         `json:"messages,omitempty"`
+	Tools               []json.RawMessage `json:"tools,omitempty"`
+	Variables           json.RawMessage   `json:"chat_template_kwargs,omitempty"`
+	AddGenerationPrompt *bool             `json:"add_generation_prompt,omitempty"`
 }
 
-type message struct {
-	Role    string `json:"role"`
-	Content string `json:"content"`
-	Name    string `json:"name,omitempty"`
-	// SGLang reads earlier reasoning from reasoning_content, and vLLM's /tokenize from reasoning.
-	ReasoningContent string `json:"reasoning_content,omitempty"`
-	Reasoning        string `json:"reasoning,omitempty"`
+// Chat is the input of the server's chat template. Tools and calls are JSON as in OpenAI's API.
+type Chat struct {
+	Messages  []Message
+	Tools     []json.RawMessage
+	Variables json.RawMessage
+	// NoGenerationPrompt leaves out the opening of the assistant's next turn.
+	NoGenerationPrompt bool
+}
+
+// Message is one message of a Chat.
+type Message struct {
+	Role       string            `json:"role"`
+	Content    string            `json:"content"`
+	Name       string            `json:"name,omitempty"`
+	ToolCallID string            `json:"tool_call_id,omitempty"`
+	ToolCalls  []json.RawMessage `json:"tool_calls,omitempty"`
+	// SGLang reads earlier reasoning from reasoning_content, and vLLM's /tokenize from reasoning. TokenizeChat fills that in.
+	Reasoning     string `json:"reasoning_content,omitempty"`
+	VLLMReasoning string `json:"reasoning,omitempty"`
 }
 
 // Tokenize returns the tokens of a text. With addBOS, they begin with the BOS token if the model uses one.
@@ -177,15 +191,17 @@ func (s *Server) Tokenize(ctx context.Context, text string, addBOS bool) ([]int3
 	return s.tokenize(ctx, tokenizeBody{Prompt: &text, AddSpecialTokens: &addBOS})
 }
 
-// TokenizeChat applies the server's own chat template, including the generation prompt. The messages' tool calls are left out.
-func (s *Server) TokenizeChat(ctx context.Context, messages []*batonv1.ChatMessage, variables json.RawMessage) ([]int32, error) {
-	body := tokenizeBody{Variables: variables}
-	for _, m := range messages {
-		converted := message{Role: m.GetRole(), Content: m.GetContent(), Name: m.GetName(), ReasoningContent: m.GetReasoning()}
+// TokenizeChat applies the server's own chat template.
+func (s *Server) TokenizeChat(ctx context.Context, chat Chat) ([]int32, error) {
+	body := tokenizeBody{Messages: slices.Clone(chat.Messages), Tools: chat.Tools, Variables: chat.Variables}
+	if chat.NoGenerationPrompt {
+		// SGLang takes this field only with a Jinja template, so it is sent only when it is needed.
+		body.AddGenerationPrompt = new(false)
+	}
+	for i, m := range body.Messages {
 		if s.Engine == VLLM {
-			converted.Reasoning = m.GetReasoning()
+			body.Messages[i].VLLMReasoning = m.Reasoning
 		}
-		body.Messages = append(body.Messages, converted)
 	}
 	return s.tokenize(ctx, body)
 }
