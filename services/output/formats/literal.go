@@ -45,7 +45,7 @@ func (r *literalReader) token() bool {
 	first, size := utf8.DecodeRuneInString(r.pending)
 	afterScalar := strings.TrimLeft(r.pending, scalarCharacters)
 	switch {
-	case r.atKey && r.stringQuote != "" && first != '}':
+	case r.atKey && r.stringQuote != "" && !strings.ContainsRune("}"+whitespace, first):
 		return r.bareKey()
 	case first == '"' || first == '\'':
 		r.emit(Arguments, `"`)
@@ -66,7 +66,7 @@ func (r *literalReader) bareKey() bool {
 	if !found {
 		return false
 	}
-	r.emit(Arguments, jsontree.Quote(key))
+	r.emit(Arguments, jsontree.Quote(strings.TrimRight(key, whitespace)))
 	return r.switchTo(r.afterValue, r.pending[len(key):])
 }
 

@@ -171,3 +171,20 @@ func TestMarkersInsideJSONOutputStay(t *testing.T) {
 		t.Errorf("got %v", got)
 	}
 }
+
+func TestWhiteSpaceThatXGrammarAllowsChangesNoArgument(t *testing.T) {
+	const parameters = `{"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}`
+	for _, c := range []struct {
+		calls      *batonv1.CallForm
+		text, want string
+	}{
+		{quoted, "<c>f{ a :1,\n b:2}", `{"a":1,"b":2}`},
+		{quoted, "<c>f{ }", `{}`},
+		{nestedTags, "<c>f~<a>1 ~</a>\n~<b>2~</b>\n~</c>", `{"a":1,"b":2}`},
+	} {
+		parts := split(withTool(c.calls, parameters), c.text, 1)
+		if len(parts) != 2 || strings.Join(strings.Fields(parts[1].Text), "") != c.want {
+			t.Errorf("%q: got %v", c.text, parts)
+		}
+	}
+}

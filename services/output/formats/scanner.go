@@ -86,6 +86,18 @@ func (s *scanner) choose(otherwise state, branches ...branch) bool {
 	}
 }
 
+// chooseAfterSpace returns a state that is like choose, but drops white space that does not begin a branch, and all other text.
+// XGrammar lets a model put white space between the parts of its arguments.
+func (s *scanner) chooseAfterSpace(branches ...branch) (self state) {
+	dropSpace := func() bool {
+		if s.pending == "" || !strings.Contains(whitespace, s.pending[:1]) {
+			return s.switchTo(s.discard, s.pending)
+		}
+		return s.switchTo(self, s.pending[1:])
+	}
+	return func() bool { return s.choose(dropSpace, branches...) }
+}
+
 // search returns the pending text that is certain to come before the first marker of any branch.
 // If that marker is complete, it also returns the branch's state and the text after the marker.
 // The search begins at the byte offset start.

@@ -47,7 +47,7 @@ func (r tagReader) arguments(types schema.Types, endings []branch) state {
 		start = append(start, branch{r.tags.GetEmpty() + ending.marker, closing})
 	}
 	start = append(start, branch{r.tags.GetFirst(), r.member(c)})
-	return r.emitting("{", func() bool { return r.choose(r.discard, start...) })
+	return r.emitting("{", r.chooseAfterSpace(start...))
 }
 
 // member reads a key and its value, and goes on to the container's next member or its end.
@@ -69,8 +69,7 @@ func (r tagReader) member(c *container) state {
 		}
 		c.count++
 		following := slices.Concat(c.endings, []branch{{r.tags.GetNext(), r.member(c)}})
-		afterValue := func() bool { return r.choose(r.discard, following...) }
-		return r.switchTo(r.value(types, afterValue), r.pending[len(key):])
+		return r.switchTo(r.value(types, r.chooseAfterSpace(following...)), r.pending[len(key):])
 	}
 }
 
@@ -94,7 +93,7 @@ func (r tagReader) text(then state) state {
 
 // literal reads a value that is not a string, and its closing tag.
 func (r tagReader) literal(then state) state {
-	return readLiteral(r.scanner, "", func() bool { return r.choose(r.discard, branch{r.tags.GetClose(), then}) })
+	return readLiteral(r.scanner, "", r.chooseAfterSpace(branch{r.tags.GetClose(), then}))
 }
 
 // unmarked reads a value whose opening tag does not tell its type, and its closing tag.

@@ -19,10 +19,14 @@ var (
 	errNotation   = errors.New("would take its arguments in a notation that XGrammar does not have")
 	errRoot       = errors.New("has a schema that is more than a list of properties")
 	errRestricted = errors.New("is strict, and has a pattern, a format or a length for a string that would be written without quotes")
+	errTooLarge   = errors.New("has more definitions than can be repeated for each of the arguments that refer to them")
 )
 
-// argumentsFormat matches the arguments of a call.
-func argumentsFormat(c *batonv1.CallForm, tool *batonv1.Tool) (format, error) {
+// maxDefinitionBytes bounds the definitions in one structural tag. Each argument has its own copy of those that it needs.
+const maxDefinitionBytes = 512 << 10
+
+// argumentsFormat matches the arguments of a call. It takes the definitions that it copies from bytesLeft.
+func argumentsFormat(c *batonv1.CallForm, tool *batonv1.Tool, bytesLeft *int) (format, error) {
 	parameters := objectSchema(tool.GetParameters())
 	tags := c.GetTags()
 	switch {
@@ -31,7 +35,7 @@ func argumentsFormat(c *batonv1.CallForm, tool *batonv1.Tool) (format, error) {
 	case tags == nil && styles[c.GetStringQuote()] != "":
 		return ofSchema(parameters, styles[c.GetStringQuote()]), nil
 	case tags != nil && tags.GetItemKey() == "":
-		return taggedArguments(tags, parameters, tool.GetStrict())
+		return taggedArguments(tags, parameters, tool.GetStrict(), bytesLeft)
 	}
 	lead, isTag := strings.CutSuffix(tags.GetFirst(), tags.GetNext())
 	if !isTag || styles[tags.GetNext()] == "" {
@@ -55,14 +59,14 @@ func objectSchema(schema string) string {
 
 // taggedArguments matches arguments that each have tags of their own. The required ones come first, in the schema's order.
 // The others follow in any order, since a tag that had each of them at most once would grow with the square of their number.
-func taggedArguments(tags *batonv1.ArgumentTags, parameters string, strict bool) (format, error) {
+func taggedArguments(tags *batonv1.ArgumentTags, parameters string, strict bool, bytesLeft *int) (format, error) {
 	root, err := jsontree.Parse(parameters)
 	if err != nil {
 		return format{}, err
 	}
 	properties := root.Get("properties")
 	combined := slices.ContainsFunc([]string{"$ref", "allOf", "anyOf", "oneOf"}, func(key string) bool { return root.Get(key) != nil })
-	if combined || !properties.Is(jsontree.Object) {
+	if combined || !properties.Is(jsontree.Object) || root.Get("additionalProperties").Is(jsontree.Object) && len(properties.Keys) == 0 {
 		return format{}, errRoot
 	}
 
@@ -73,7 +77,11 @@ func taggedArguments(tags *batonv1.ArgumentTags, parameters string, strict bool)
 		if strict && property.Strings().Restricted {
 			return format{}, errRestricted
 		}
-		argument := sequence(literal(name), taggedValue(tags, property, withDefinitions(properties.Items[i], root)))
+		valueSchema, err := withDefinitions(properties.Items[i], root, bytesLeft)
+		if err != nil {
+			return format{}, err
+		}
+		argument := sequence(literal(name), taggedValue(tags, property, valueSchema))
 		if isRequired(root, name) {
 			required = append(required, argument)
 		} else {
@@ -127,13 +135,52 @@ func taggedValue(tags *batonv1.ArgumentTags, types schema.Types, valueSchema str
 	return anyOf(options...)
 }
 
-// withDefinitions returns a property's schema with the definitions of its tool's, to which it may refer.
-func withDefinitions(property, root *jsontree.Value) string {
+// withDefinitions returns a property's schema with those of its tool's definitions to which it refers, directly or not.
+func withDefinitions(property, root *jsontree.Value, bytesLeft *int) (string, error) {
+	// members has the definitions that are needed, as JSON, by the keyword that they are under.
+	members := map[string][]string{}
+	copied := map[*jsontree.Value]bool{}
+	for open := references(property); len(open) > 0; open = open[1:] {
+		steps := strings.Split(open[0], "/")
+		if len(steps) < 3 || steps[0] != "#" || !slices.Contains(definitionKeywords, steps[1]) || property.Get(steps[1]) != nil {
+			return "", errRoot
+		}
+		keyword, name := steps[1], steps[2]
+		definition := root.Get(keyword).Get(name)
+		if definition == nil {
+			return "", errRoot
+		}
+		if copied[definition] {
+			continue
+		}
+		copied[definition] = true
+		member := jsontree.Quote(name) + ": " + definition.String()
+		*bytesLeft -= len(member)
+		if *bytesLeft < 0 {
+			return "", errTooLarge
+		}
+		members[keyword] = append(members[keyword], member)
+		open = append(open, references(definition)...)
+	}
+
 	text := property.String()
-	for _, key := range []string{"$defs", "definitions"} {
-		if definitions := root.Get(key); definitions != nil && len(property.Keys) > 0 && property.Get(key) == nil {
-			text = "{" + jsontree.Quote(key) + ": " + definitions.String() + ", " + text[1:]
+	for _, keyword := range definitionKeywords {
+		if len(members[keyword]) > 0 {
+			text = "{" + jsontree.Quote(keyword) + ": {" + strings.Join(members[keyword], ", ") + "}, " + text[1:]
 		}
 	}
-	return text
+	return text, nil
+}
+
+var definitionKeywords = []string{"$defs", "definitions"}
+
+// references returns the value of each $ref in a schema.
+func references(schema *jsontree.Value) (pointers []string) {
+	if reference := schema.Get("$ref"); reference.Is(jsontree.String) {
+		pointers = append(pointers, reference.Text)
+	}
+	for _, item := range schema.Items {
+		pointers = append(pointers, references(item)...)
+	}
+	return pointers
 }

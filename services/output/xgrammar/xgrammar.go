@@ -89,9 +89,10 @@ func afterMarkers(output *batonv1.AnswerForm, then format) format {
 // callsFormat matches the trigger and the calls after it. It is a tag, or a sequence that begins with the trigger.
 func callsFormat(c *batonv1.CallForm) (format, error) {
 	arguments := make([]format, len(c.GetTools()))
+	bytesLeft := maxDefinitionBytes
 	for i, tool := range c.GetTools() {
 		var err error
-		arguments[i], err = argumentsFormat(c, tool)
+		arguments[i], err = argumentsFormat(c, tool, &bytesLeft)
 		if err != nil {
 			return format{}, fmt.Errorf("the tool %.64q %w", tool.GetName(), err)
 		}
