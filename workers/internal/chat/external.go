@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -38,7 +39,12 @@ func NewExternal(ctx context.Context, s server) (*External, error) {
 	e := &External{server: s}
 	// framesTurns has each tag that the template writes, and whether it does so in a chat without tools.
 	framesTurns := map[string]bool{}
-	t := &serverTemplate{ctx: ctx, server: s, onRender: func(c conversation, text string) {
+	// written has the tokens of all that the template writes.
+	written := map[int32]bool{}
+	t := &serverTemplate{ctx: ctx, server: s, onRender: func(c conversation, text string, tokens []int32) {
+		for _, token := range tokens {
+			written[token] = true
+		}
 		for _, tag := range tagPattern.FindAllString(text, -1) {
 			framesTurns[tag] = framesTurns[tag] || len(c.tools) == 0 && !usesTools(c.messages)
 		}
@@ -52,7 +58,11 @@ func NewExternal(ctx context.Context, s server) (*External, error) {
 		return nil, t.outage
 	}
 
-	e.structuralTags = markers
+	brackets, err := e.bracketedTokens(ctx, slices.Sorted(maps.Keys(written)))
+	if err != nil {
+		return nil, err
+	}
+	e.structuralTags = append(markers, brackets...)
 	for _, tag := range slices.Sorted(maps.Keys(framesTurns)) {
 		tokens, err := s.Tokenize(ctx, tag, false)
 		if err != nil {
@@ -79,6 +89,23 @@ func (e *External) reasoningTokens(ctx context.Context) ([]string, error) {
 		}
 	}
 	return nil, nil
+}
+
+// bracketedPattern matches the text of a special token that need not look like a tag, such as MiniMax's [e~[ and ]~b].
+var bracketedPattern = regexp.MustCompile(`^[<\[\]]\S{2,64}[>\[\]]$`)
+
+// bracketedTokens returns the texts of those tokens that begin and end with a bracket.
+func (e *External) bracketedTokens(ctx context.Context, tokens []int32) (texts []string, err error) {
+	for _, token := range tokens {
+		text, err := e.server.Detokenize(ctx, []int32{token})
+		if err != nil {
+			return nil, err
+		}
+		if bracketedPattern.MatchString(text) {
+			texts = append(texts, text)
+		}
+	}
+	return texts, nil
 }
 
 // endTokens returns the tokens that may end generation. If no known one ends the assistant's turn, its last tag is taken to.
@@ -124,6 +151,10 @@ func (e *External) Tokenize(ctx context.Context, request *batonv1.TokenizeReques
 	if err := canEnforce(r.calls, chat); err != nil {
 		r.calls = nil
 		prompt.Warnings = []string{fmt.Sprintf("the model is asked for tool calls in the generic format, because %v", err)}
+	}
+	if r.callFormatFor(chat, version) == genericCalls && len(chat.GetTools()) > 0 {
+		// The model must see the generic format's tags as it is to write them, and they reach the template as a message's text.
+		t.structuralTags = slices.DeleteFunc(slices.Clone(t.structuralTags), func(tag string) bool { return slices.Contains(genericTags, tag) })
 	}
 	rendered, err := r.prompt(chat, version)
 	if _, fromServer := status.FromError(err); !fromServer && t.outage == nil {

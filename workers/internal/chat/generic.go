@@ -20,6 +20,9 @@ var genericCalls = &batonv1.CallForm{
 	AfterText: true,
 }
 
+// genericTags are the tags of the generic format and of its instructions.
+var genericTags = []string{"<tool_call>", "</tool_call>", "<tools>", "</tools>"}
+
 // noCallNow ends the prompt if tool_choice is "none". Without it, or if it mentions calls, a small model tries to call all the same.
 const noCallNow = "Tell me the answer in plain words."
 

@@ -161,10 +161,15 @@ func TestTemplatesRenderAsInPython(t *testing.T) {
 }
 
 func TestTagsWithBracketsAreEscapedForAnExternalEngine(t *testing.T) {
-	const tag = "<[end▁of▁sentence]>"
-	r := &serverTemplate{structuralTags: tagPattern.FindAllString("a"+tag, -1)}
-	if got := r.escape(tag); strings.Contains(got, tag) {
-		t.Errorf("got %q", got)
+	tags := []string{"<[end▁of▁sentence]>", "[/INST]", "[e~[", "]~b]"}
+	r := &serverTemplate{structuralTags: tags}
+	for _, tag := range tags {
+		if got := r.escape("a <" + tag + "> " + tag); strings.Contains(got, tag) || r.escape(got) != got {
+			t.Errorf("got %q", got)
+		}
+		if tag != "[/INST]" && !bracketedPattern.MatchString(tag) {
+			t.Errorf("the token %s would not be found", tag)
+		}
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"regexp"
-	"slices"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -31,8 +30,8 @@ type serverTemplate struct {
 	server server
 	// structuralTags are the tags that the template puts around turns, reasoning and tool calls.
 	structuralTags []string
-	// onRender, if set, is called with each conversation that the template takes, and with its text.
-	onRender func(conversation, string)
+	// onRender, if set, is called with each conversation that the template takes, and with its text and tokens.
+	onRender func(conversation, string, []int32)
 
 	// text and tokens are the latest rendering.
 	text   string
@@ -61,7 +60,7 @@ func (t *serverTemplate) render(c conversation) (text string, err error) {
 	t.text = text
 	t.tokens = tokens
 	if t.onRender != nil {
-		t.onRender(c, text)
+		t.onRender(c, text, tokens)
 	}
 	return text, nil
 }
@@ -101,9 +100,11 @@ func (t *serverTemplate) chat(c conversation) engineclient.Chat {
 // prompt in one piece, so an escaper cannot be used. Instead an invisible word joiner goes inside each such tag.
 func (t *serverTemplate) escape(text string) string {
 	const wordJoiner = "\u2060"
+	for _, tag := range t.structuralTags {
+		text = strings.ReplaceAll(text, tag, tag[:1]+wordJoiner+tag[1:])
+	}
 	return tagPattern.ReplaceAllStringFunc(text, func(tag string) string {
-		isEscaped := strings.HasPrefix(tag[1:], wordJoiner)
-		if !isEscaped && (hasBar(tag) || slices.Contains(t.structuralTags, tag)) {
+		if hasBar(tag) && !strings.HasPrefix(tag[1:], wordJoiner) {
 			return tag[:1] + wordJoiner + tag[1:]
 		}
 		return tag

@@ -298,3 +298,20 @@ func TestShippedHarmonyIsReadAsTheModelWritesIt(t *testing.T) {
 		}
 	}
 }
+
+// oneTokenTags has each tag of the generic format as one token, as Qwen's vocabulary does.
+type oneTokenTags struct{ behindServer }
+
+func (s oneTokenTags) Tokenize(ctx context.Context, text string, addBOS bool) ([]int32, error) {
+	if slices.Contains(genericTags, text) {
+		return []int32{1}, nil
+	}
+	return s.behindServer.Tokenize(ctx, text, addBOS)
+}
+
+func TestShippedTemplatesShowTheGenericFormatUnescapedBehindAServer(t *testing.T) {
+	external := testkit.Must(NewExternal(t.Context(), oneTokenTags{behindServer{shippedRenderer(t, "Qwen3.5-4B").template}}))
+	chat := &batonv1.ChatRequest{Messages: history{userMessage("Hi")}, Tools: []*batonv1.Tool{{Name: "f", Parameters: `{"type": "object"}`}}}
+	prompt := testkit.Must(external.Tokenize(t.Context(), &batonv1.TokenizeRequest{Chat: chat, FormatVersion: formats.Version}))
+	testkit.WantText(t, string(prompt.GetTokenIds()), genericExample)
+}
