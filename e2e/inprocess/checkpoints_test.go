@@ -251,3 +251,26 @@ func TestAModelThatCanRollBackSpeculates(t *testing.T) {
 		}
 	}
 }
+
+func TestChoicesShareAPulledPromptInAFullStore(t *testing.T) {
+	for _, kind := range []testkit.Kind{testkit.Dense, testkit.Hybrid} {
+		e := checkpointModel(t, kind)
+		e.Slots = 1
+		c := newCaching(t, gateway.Config{Split: route.Never})
+		prefill := c.add(workers.Config{Role: roles.Prefill}, e)
+		decode := c.add(workers.Config{Role: roles.Decode, Cache: workers.Cache{Bytes: 2 << 20}}, e)
+		for i := range 10 {
+			c.generate(greedy(testkit.Prompt(100+i, 1000), 2))
+		}
+		split := newCaching(t, gateway.Config{Split: route.Always, NATS: c.nats, Workers: 2})
+		testkit.Receive(t, "the second gateway", split.gateway.Ready())
+		request := greedy(testkit.Prompt(1, 1000), 100)
+		request.Parameters.N = new(int32(4))
+		before := decode.counts().computed
+		split.generate(request)
+		split.awaitIdle(prefill, decode)
+		if computed := decode.counts().computed - before; computed > 4*100 {
+			t.Errorf("%v: the decode worker computed %d tokens for four answers of 100", kind, computed)
+		}
+	}
+}

@@ -114,7 +114,7 @@ func (d *Disk) write(extent kvtransfer.Extent) error {
 
 	if file == nil {
 		name := fileName(extent, d.format)
-		size := fileSize(name, block)
+		size := max(fileSize(name, block), s.config.MinBlockBytes)
 		if inMemory == nil || size > d.capacity {
 			return nil
 		}
@@ -185,7 +185,7 @@ func (d *Disk) adopt(file os.DirEntry) {
 		_ = os.Remove(path)
 		return
 	}
-	d.add(&entry{Extent: extent, size: info.Size(), lastUse: info.ModTime()})
+	d.add(&entry{Extent: extent, size: max(info.Size(), d.store.config.MinBlockBytes), lastUse: info.ModTime()})
 }
 
 func (d *Disk) add(file *entry) {

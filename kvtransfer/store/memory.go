@@ -20,8 +20,8 @@ const (
 // A transfer can pin another block whenever the pinned bytes are below the capacity. A block of any size
 // can therefore pass through, and the tier exceeds its capacity by one block at most.
 type memoryTier struct {
-	catalog  *catalog
-	capacity int64
+	catalog                 *catalog
+	capacity, minBlockBytes int64
 	// used counts all bytes, and pinned those that cannot be evicted. Both include room that is reserved for blocks on their way.
 	used, pinned int64
 	// checkpointBytes is the part of used that checkpoints take.
@@ -33,9 +33,11 @@ type memoryTier struct {
 // evictable has unpinned entries. Each is on one of the heaps: inUse while a request refers to it, and afterwards cached or redundant.
 type evictable struct{ inUse, cached, redundant evictionHeap }
 
-func newMemoryTier(blocks *catalog, capacity int64, retainShare float64) *memoryTier {
-	budget := int64(checkpointShare * float64(capacity))
-	return &memoryTier{catalog: blocks, capacity: capacity, checkpointBudget: budget, quotas: newQuotas(capacity, retainShare)}
+func newMemoryTier(blocks *catalog, c Config) *memoryTier {
+	return &memoryTier{
+		catalog: blocks, capacity: c.Capacity, minBlockBytes: c.MinBlockBytes,
+		checkpointBudget: int64(checkpointShare * float64(c.Capacity)), quotas: newQuotas(c.Capacity, c.RetainShare),
+	}
 }
 
 // Has implements kvtransfer.BlockSet.
@@ -50,7 +52,7 @@ func (m *memoryTier) insert(b kvtransfer.Block) *entry {
 		return e
 	}
 	// The entry stays redundant only if every request that refers to it says so.
-	e := &entry{Extent: b.Extent, size: int64(len(b.Data)), data: b.Data, checksum: b.Checksum, redundant: true}
+	e := &entry{Extent: b.Extent, size: max(int64(len(b.Data)), m.minBlockBytes), data: b.Data, checksum: b.Checksum, redundant: true}
 	m.catalog.add(m.catalog.inMemory, e)
 	m.count(e, e.size)
 	return e

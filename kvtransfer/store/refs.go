@@ -41,9 +41,13 @@ func (r *Refs) Get(key kvtransfer.Key) (data []byte, ok bool) {
 	return data, true
 }
 
-// Put caches a block, unless it is larger than the whole store and would only evict everything else.
+// Put caches a block, unless it is larger than all the room for its kind and would only evict everything else.
 func (r *Refs) Put(extent kvtransfer.Extent, data []byte) {
-	if int64(len(data)) > r.store.Capacity() {
+	room := r.store.Capacity()
+	if extent.IsCheckpoint() {
+		room = r.store.CheckpointBudget()
+	}
+	if int64(len(data)) > room {
 		return
 	}
 	b := kvtransfer.Block{Extent: extent, Data: data, Checksum: kvtransfer.Checksum(data)}

@@ -20,6 +20,9 @@ import (
 type Config struct {
 	// Capacity is the size of the memory tier in bytes.
 	Capacity int64
+	// MinBlockBytes is the least that a block counts for in either tier. A recurrent model's blocks are all but empty,
+	// and yet each has an entry in memory and a file on disk.
+	MinBlockBytes int64
 	// RetainShare is the part of the capacity that one tenant can have retained by cache_control.
 	RetainShare float64
 	// Changed, if set, is called whenever blocks come or go. It must not block.
@@ -50,7 +53,7 @@ func New(c Config) *Store {
 		c.Now = time.Now
 	}
 	blocks := newCatalog()
-	return &Store{config: c, catalog: blocks, memory: newMemoryTier(blocks, c.Capacity, c.RetainShare)}
+	return &Store{config: c, catalog: blocks, memory: newMemoryTier(blocks, c)}
 }
 
 // Capacity returns the size of the memory tier in bytes.

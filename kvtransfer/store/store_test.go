@@ -271,3 +271,26 @@ func TestBlocksThatAPeerFetchedAreEvictedFirst(t *testing.T) {
 		wantBlocks(t, s, c, 2, 1, 1)
 	})
 }
+
+func TestEmptyBlocksCountTowardTheCapacity(t *testing.T) {
+	s := New(Config{Capacity: 3 * smallBlock, MinBlockBytes: smallBlock})
+	c := prompt(1, 10)
+	refs := s.NewRefs(nil)
+	for _, block := range c.Blocks(0, c.Len()) {
+		refs.Put(block, nil)
+	}
+	refs.Close()
+	wantBlocks(t, s, []kvtransfer.Chain{c}, 3)
+}
+
+func TestACheckpointBeyondTheBudgetEvictsNothing(t *testing.T) {
+	s := storeOf(10)
+	c := prompt(1, 2).WithCheckpoints(true)
+	refs := put(s, nil, c)
+	refs.Put(c.Checkpoint(c.Len()), make([]byte, smallBlock))
+	refs.Close()
+	s.NewRefs(nil).Put(prompt(2, 1).Checkpoint(kvtransfer.BlockTokens), make([]byte, 8*smallBlock))
+	if got := s.LastCheckpoint(InMemory, c, c.Len()); got != c.Len() {
+		t.Errorf("the last checkpoint is at %d", got)
+	}
+}

@@ -187,7 +187,8 @@ func (c *choice) savePrompt(secondsLeft *float64) bool {
 	c.promptSaved = true
 	// Spare says that the prefill worker keeps the prompt's blocks, so these copies are redundant. Those of the output are not.
 	// With the prefix cache off (Transient), closing the references would delete blocks that the request may still need.
-	if plan := r.session.Start.GetCache(); plan.GetSpare() && !plan.GetTransient() {
+	// A request's other choices may have to import the prompt yet.
+	if plan := r.session.Start.GetCache(); plan.GetSpare() && !plan.GetTransient() && len(r.choices) == 1 {
 		c.kv.Refs.Close()
 		c.kv.Refs = r.worker.config.Loader.Store.NewRefs(nil)
 	}

@@ -166,15 +166,18 @@ func (kv *KV) Match() int {
 	if kv.importFailed {
 		return kv.Length
 	}
-	boundary := kv.Chain.Boundary(kv.Length)
-	cached := kv.loader.Store.Match(store.InMemory, kv.Chain, boundary, kv.Chain.Len())
+	return kv.matchIn(store.InMemory)
+}
+
+func (kv *KV) matchIn(tiers store.Tiers) int {
+	cached := kv.loader.Store.Match(tiers, kv.Chain, kv.Chain.Boundary(kv.Length), kv.Chain.Len())
 	switch {
 	case !kv.awaitsCheckpoint():
 		return max(kv.Length, cached)
 	case cached > kv.Length:
 		return cached
 	default:
-		return kv.loader.Store.LastCheckpoint(store.InMemory, kv.Chain, kv.Length)
+		return kv.loader.Store.LastCheckpoint(tiers, kv.Chain, kv.Length)
 	}
 }
 
@@ -313,13 +316,12 @@ func (kv *KV) importBlock(block kvtransfer.Extent, data []byte) error {
 
 // StartPrefetch starts a transfer if the disk or a peer has more of the prompt than memory does, and reports whether it did.
 func (kv *KV) StartPrefetch() bool {
-	blocks := kv.loader.Store
 	end := kv.Chain.Len()
 	if kv.Length != kv.Chain.Boundary(kv.Length) {
 		return false
 	}
-	inMemory := blocks.Match(store.InMemory, kv.Chain, kv.Length, end)
-	onDisk := blocks.Match(store.InMemoryOrOnDisk, kv.Chain, kv.Length, end)
+	inMemory := kv.matchIn(store.InMemory)
+	onDisk := kv.matchIn(store.InMemoryOrOnDisk)
 	batch := int(kv.loader.Engine.Info().Capacity.GetBatchTokens())
 	useDisk := sched.DiskBeatsPrefill(kv.loader.Engine.Costs(), batch, inMemory, onDisk, end)
 

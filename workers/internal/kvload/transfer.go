@@ -89,11 +89,12 @@ func (f *fetcher) handOff(ctx context.Context, leaseReply <-chan *batonv1.Lease)
 // marks are the positions at which the request's earlier workers may have taken checkpoints.
 func (f *fetcher) prefetch(ctx context.Context, peers []*batonv1.CacheSource, refs *store.Refs, marks []int) {
 	limit := f.chain.Len()
-	// answering are the peers that have been asked for blocks, and have not failed.
+	// answering are the peers that have not failed. One that has no further block may still have a checkpoint.
 	var answering []*batonv1.CacheSource
 	for i, peer := range peers {
 		end := min(int(peer.GetEnd()), limit)
 		if end <= f.match(f.position, limit) {
+			answering = append(answering, peer)
 			continue
 		}
 		// Nothing can follow a partial block, so a peer's is taken only if no other source goes on from there.
