@@ -216,3 +216,12 @@ func (c Chain) LastCheckpoint(set BlockSet, limit int) int {
 	}
 	return 0
 }
+
+// CommonPrefixLen returns how many tokens two sequences share from their start.
+func CommonPrefixLen(a, b []int32) int {
+	length := 0
+	for length < min(len(a), len(b)) && a[length] == b[length] {
+		length++
+	}
+	return length
+}

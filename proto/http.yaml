@@ -18,6 +18,12 @@ http:
     - selector: baton.v1.InferenceService.Tokenize
       post: /baton/v1/tokenize
       body: "*"
+    - selector: baton.v1.InferenceService.Detokenize
+      post: /baton/v1/detokenize
+      body: "*"
+    - selector: baton.v1.InferenceService.Prefill
+      post: /baton/v1/prefill
+      body: "*"
     - selector: baton.v1.InferenceService.ListModels
       get: /baton/v1/models
     - selector: baton.v1.InferenceService.ListWorkers

@@ -140,8 +140,9 @@ func (b *inProcess) openStore(signals runqueue.Signals) (*store.Store, error) {
 	blocks := store.New(store.Config{
 		Capacity:    c.Cache.memoryBytes(b.engine.Info()),
 		RetainShare: c.Cache.RetainShare,
-		// A file takes at least one page of the disk.
-		MinBlockBytes: 4 << 10,
+		// These are about the size of a block's entry, and of a page of the disk.
+		MinBlockBytes: 1 << 10,
+		MinFileBytes:  4 << 10,
 		Changed: func() {
 			signals.Wake.Raise()
 			signals.LoadChanged()

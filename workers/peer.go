@@ -10,6 +10,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/kvtransfer/store"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/telemetry/stats"
@@ -28,6 +30,18 @@ type peerService struct {
 	incarnation string
 	reporter    *reporter
 	peers       *rpc.Pool
+	// store is nil beside an external engine.
+	store *store.Store
+	model *batonv1.Fingerprint
+}
+
+func (p peerService) Retain(_ context.Context, request *batonv1.RetainRequest) (*batonv1.RetainResponse, error) {
+	if p.store == nil {
+		return nil, status.Error(codes.Unimplemented, "an external engine evicts by its own rules")
+	}
+	chain := kvtransfer.NewChain(p.model, request.GetSalt(), request.GetTokens())
+	p.store.Retain(chain, request.GetTenant(), request.GetTime().AsDuration())
+	return &batonv1.RetainResponse{}, nil
 }
 
 func (p peerService) Ping(_ context.Context, request *batonv1.PingRequest) (*batonv1.Pong, error) {

@@ -245,7 +245,9 @@ func (p *process) register(server *grpc.Server) (busy func() bool, err error) {
 		Tracer:     p.config.Tracer,
 	})
 	p.kv = leases.Serving(services.kv)
-	batonv1.RegisterPeerServiceServer(server, peerService{incarnation: incarnation, reporter: p.reporter, peers: p.peers})
+	batonv1.RegisterPeerServiceServer(server, peerService{
+		incarnation: incarnation, reporter: p.reporter, peers: p.peers, store: services.store, model: p.self.GetFingerprint(),
+	})
 	batonv1.RegisterTokenizerServiceServer(server, services.tokenizer)
 	batonv1.RegisterKVServiceServer(server, p.kv)
 	if p.config.decodes() {

@@ -114,7 +114,7 @@ func (d *Disk) write(extent kvtransfer.Extent) error {
 
 	if file == nil {
 		name := fileName(extent, d.format)
-		size := max(fileSize(name, block), s.config.MinBlockBytes)
+		size := max(fileSize(name, block), s.config.MinFileBytes)
 		if inMemory == nil || size > d.capacity {
 			return nil
 		}
@@ -185,7 +185,7 @@ func (d *Disk) adopt(file os.DirEntry) {
 		_ = os.Remove(path)
 		return
 	}
-	d.add(&entry{Extent: extent, size: max(info.Size(), d.store.config.MinBlockBytes), lastUse: info.ModTime()})
+	d.add(&entry{Extent: extent, size: max(info.Size(), d.store.config.MinFileBytes), lastUse: info.ModTime()})
 }
 
 func (d *Disk) add(file *entry) {

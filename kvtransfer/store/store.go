@@ -20,9 +20,9 @@ import (
 type Config struct {
 	// Capacity is the size of the memory tier in bytes.
 	Capacity int64
-	// MinBlockBytes is the least that a block counts for in either tier. A recurrent model's blocks are all but empty,
+	// MinBlockBytes is the least that a block counts for in memory, and MinFileBytes on disk. A recurrent model's blocks are all but empty,
 	// and yet each has an entry in memory and a file on disk.
-	MinBlockBytes int64
+	MinBlockBytes, MinFileBytes int64
 	// RetainShare is the part of the capacity that one tenant can have retained by cache_control.
 	RetainShare float64
 	// Changed, if set, is called whenever blocks come or go. It must not block.
@@ -142,6 +142,26 @@ func (s *Store) MarkRedundant(key kvtransfer.Key) {
 		e.redundant = true
 		s.memory.classify(e)
 	}
+}
+
+// Retain keeps what memory has of a chain for a time, within the tenant's quota: its blocks, and the last checkpoint that they lead to.
+// It leaves out redundant copies, which another worker keeps.
+func (s *Store) Retain(c kvtransfer.Chain, tenant string, duration time.Duration) {
+	s.update(func() {
+		now := s.config.Now()
+		s.memory.quotas.expire(now)
+		var extents []kvtransfer.Extent
+		if position := c.LastCheckpoint(s.memory, c.Len()); c.HasCheckpoints() && position > 0 {
+			extents = append(extents, c.Checkpoint(position))
+		}
+		for _, extent := range append(extents, c.Blocks(0, c.Len())...) {
+			e := s.catalog.inMemory[extent.Key]
+			if e != nil && !e.redundant && s.memory.quotas.retain(e, tenant) {
+				e.touch(now.Add(duration))
+				s.memory.classify(e)
+			}
+		}
+	})
 }
 
 // Delete drops a block that the engine has refused, so that it is computed anew.

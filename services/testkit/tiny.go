@@ -74,6 +74,7 @@ type Tiny struct {
 	MultiAxisRoPE bool
 	AddsStart     bool // the tokenizer puts the start token before a text
 	AddsSpace     bool // the tokenizer puts a space before a text, as some SentencePiece models do
+	Infill        bool // the bytes 1 to 3 give way to the tokens for fill-in-the-middle
 }
 
 // Write returns the path of a new file called tiny.gguf.
@@ -286,8 +287,13 @@ func (b *builder) writeTokenizer() {
 		b.out.String("tokenizer.ggml.pre", cmp.Or(b.Splitter, "gpt-2"))
 		b.out.Strings("tokenizer.ggml.merges", []string{"t h"})
 	}
+	kinds := append(slices.Repeat([]int32{kind}, byteTokens), normal, control, control)
+	if b.Infill {
+		copy(letters[1:], []string{"<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"})
+		copy(kinds[1:], []int32{control, control, control})
+	}
 	b.out.Strings("tokenizer.ggml.tokens", append(letters, "th", "<|im_start|>", "<|im_end|>"))
-	b.out.Ints("tokenizer.ggml.token_type", append(slices.Repeat([]int32{kind}, byteTokens), normal, control, control))
+	b.out.Ints("tokenizer.ggml.token_type", kinds)
 	b.out.Uint("tokenizer.ggml.bos_token_id", StartToken)
 	b.out.Uint("tokenizer.ggml.eos_token_id", EndToken)
 	b.out.Bool("tokenizer.ggml.add_bos_token", b.AddsStart)

@@ -34,7 +34,12 @@ type ChatFormat struct {
 	Template, BOS, EOS string
 	// ToolTemplate is set if the model has another template for chats with tools.
 	ToolTemplate string
+	// Infill is empty unless the model can fill in the middle.
+	Infill Infill
 }
+
+// Infill has the texts of the special tokens for fill-in-the-middle. Each comes before the part of the text that it is named for.
+type Infill struct{ Prefix, Suffix, Middle string }
 
 // SpecialIndex finds the texts of special tokens in a string.
 type SpecialIndex struct {

@@ -95,7 +95,10 @@ type GenerateRequest struct {
 	Prompts    []*Prompt   `protobuf:"bytes,5,rep,name=prompts,proto3" json:"prompts,omitempty"`
 	CacheHints *CacheHints `protobuf:"bytes,6,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
 	// As in ChatRequest.
-	ServiceTier   string `protobuf:"bytes,7,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
+	ServiceTier string `protobuf:"bytes,7,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
+	// Fill-in-the-middle: the text that follows the output. The model must have tokens for that. The prompt may then be
+	// empty, and special tokens that it or the suffix spells out stay ordinary text.
+	Suffix        string `protobuf:"bytes,8,opt,name=suffix,proto3" json:"suffix,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -179,6 +182,422 @@ func (x *GenerateRequest) GetServiceTier() string {
 	return ""
 }
 
+func (x *GenerateRequest) GetSuffix() string {
+	if x != nil {
+		return x.Suffix
+	}
+	return ""
+}
+
+// PrefillRequest has the fields of either a ChatRequest or a GenerateRequest. Send those of the request that will
+// follow, since they decide its tokens and its workers.
+type PrefillRequest struct {
+	state                protoimpl.MessageState `protogen:"open.v1"`
+	Model                string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	Messages             []*ChatMessage         `protobuf:"bytes,2,rep,name=messages,proto3" json:"messages,omitempty"`
+	Parameters           *Parameters            `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
+	Tools                []*Tool                `protobuf:"bytes,4,rep,name=tools,proto3" json:"tools,omitempty"`
+	ToolChoice           string                 `protobuf:"bytes,5,opt,name=tool_choice,json=toolChoice,proto3" json:"tool_choice,omitempty"`
+	AllowedTools         []string               `protobuf:"bytes,6,rep,name=allowed_tools,json=allowedTools,proto3" json:"allowed_tools,omitempty"`
+	ParallelToolCalls    *bool                  `protobuf:"varint,7,opt,name=parallel_tool_calls,json=parallelToolCalls,proto3,oneof" json:"parallel_tool_calls,omitempty"`
+	ChatTemplateKwargs   *structpb.Struct       `protobuf:"bytes,8,opt,name=chat_template_kwargs,json=chatTemplateKwargs,proto3" json:"chat_template_kwargs,omitempty"`
+	CacheHints           *CacheHints            `protobuf:"bytes,9,opt,name=cache_hints,json=cacheHints,proto3" json:"cache_hints,omitempty"`
+	ReasoningEffort      string                 `protobuf:"bytes,10,opt,name=reasoning_effort,json=reasoningEffort,proto3" json:"reasoning_effort,omitempty"`
+	ServiceTier          string                 `protobuf:"bytes,11,opt,name=service_tier,json=serviceTier,proto3" json:"service_tier,omitempty"`
+	ContinueFinalMessage bool                   `protobuf:"varint,12,opt,name=continue_final_message,json=continueFinalMessage,proto3" json:"continue_final_message,omitempty"`
+	Prompt               string                 `protobuf:"bytes,13,opt,name=prompt,proto3" json:"prompt,omitempty"`
+	PromptTokenIds       []int32                `protobuf:"varint,14,rep,packed,name=prompt_token_ids,json=promptTokenIds,proto3" json:"prompt_token_ids,omitempty"`
+	Prompts              []*Prompt              `protobuf:"bytes,15,rep,name=prompts,proto3" json:"prompts,omitempty"`
+	Suffix               string                 `protobuf:"bytes,16,opt,name=suffix,proto3" json:"suffix,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *PrefillRequest) Reset() {
+	*x = PrefillRequest{}
+	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PrefillRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PrefillRequest) ProtoMessage() {}
+
+func (x *PrefillRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PrefillRequest.ProtoReflect.Descriptor instead.
+func (*PrefillRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *PrefillRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *PrefillRequest) GetMessages() []*ChatMessage {
+	if x != nil {
+		return x.Messages
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetParameters() *Parameters {
+	if x != nil {
+		return x.Parameters
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetTools() []*Tool {
+	if x != nil {
+		return x.Tools
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetToolChoice() string {
+	if x != nil {
+		return x.ToolChoice
+	}
+	return ""
+}
+
+func (x *PrefillRequest) GetAllowedTools() []string {
+	if x != nil {
+		return x.AllowedTools
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetParallelToolCalls() bool {
+	if x != nil && x.ParallelToolCalls != nil {
+		return *x.ParallelToolCalls
+	}
+	return false
+}
+
+func (x *PrefillRequest) GetChatTemplateKwargs() *structpb.Struct {
+	if x != nil {
+		return x.ChatTemplateKwargs
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetCacheHints() *CacheHints {
+	if x != nil {
+		return x.CacheHints
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetReasoningEffort() string {
+	if x != nil {
+		return x.ReasoningEffort
+	}
+	return ""
+}
+
+func (x *PrefillRequest) GetServiceTier() string {
+	if x != nil {
+		return x.ServiceTier
+	}
+	return ""
+}
+
+func (x *PrefillRequest) GetContinueFinalMessage() bool {
+	if x != nil {
+		return x.ContinueFinalMessage
+	}
+	return false
+}
+
+func (x *PrefillRequest) GetPrompt() string {
+	if x != nil {
+		return x.Prompt
+	}
+	return ""
+}
+
+func (x *PrefillRequest) GetPromptTokenIds() []int32 {
+	if x != nil {
+		return x.PromptTokenIds
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetPrompts() []*Prompt {
+	if x != nil {
+		return x.Prompts
+	}
+	return nil
+}
+
+func (x *PrefillRequest) GetSuffix() string {
+	if x != nil {
+		return x.Suffix
+	}
+	return ""
+}
+
+type PrefillResponse struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	RequestId string                 `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	Model     string                 `protobuf:"bytes,2,opt,name=model,proto3" json:"model,omitempty"`
+	// The whole prompt is in the cache now.
+	Prefilled bool `protobuf:"varint,3,opt,name=prefilled,proto3" json:"prefilled,omitempty"`
+	// Why it is not, for people to read. What was computed before the work was dropped stays cached.
+	Dropped      string `protobuf:"bytes,4,opt,name=dropped,proto3" json:"dropped,omitempty"`
+	PromptTokens int32  `protobuf:"varint,5,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
+	// The part of prompt_tokens that was in the cache before.
+	CachedTokens  int32 `protobuf:"varint,6,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PrefillResponse) Reset() {
+	*x = PrefillResponse{}
+	mi := &file_baton_v1_inference_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PrefillResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PrefillResponse) ProtoMessage() {}
+
+func (x *PrefillResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PrefillResponse.ProtoReflect.Descriptor instead.
+func (*PrefillResponse) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PrefillResponse) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *PrefillResponse) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *PrefillResponse) GetPrefilled() bool {
+	if x != nil {
+		return x.Prefilled
+	}
+	return false
+}
+
+func (x *PrefillResponse) GetDropped() string {
+	if x != nil {
+		return x.Dropped
+	}
+	return ""
+}
+
+func (x *PrefillResponse) GetPromptTokens() int32 {
+	if x != nil {
+		return x.PromptTokens
+	}
+	return 0
+}
+
+func (x *PrefillResponse) GetCachedTokens() int32 {
+	if x != nil {
+		return x.CachedTokens
+	}
+	return 0
+}
+
+// ChatUpdate is one message of a ChatAhead stream: a start, then any appends and revisions, then a commit. Each must
+// come within a minute of the one before, and the commit within ten minutes of the start.
+type ChatUpdate struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Kind:
+	//
+	//	*ChatUpdate_Start
+	//	*ChatUpdate_Append
+	//	*ChatUpdate_Revise
+	//	*ChatUpdate_Commit
+	Kind          isChatUpdate_Kind `protobuf_oneof:"kind"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChatUpdate) Reset() {
+	*x = ChatUpdate{}
+	mi := &file_baton_v1_inference_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChatUpdate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChatUpdate) ProtoMessage() {}
+
+func (x *ChatUpdate) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChatUpdate.ProtoReflect.Descriptor instead.
+func (*ChatUpdate) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ChatUpdate) GetKind() isChatUpdate_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return nil
+}
+
+func (x *ChatUpdate) GetStart() *ChatRequest {
+	if x != nil {
+		if x, ok := x.Kind.(*ChatUpdate_Start); ok {
+			return x.Start
+		}
+	}
+	return nil
+}
+
+func (x *ChatUpdate) GetAppend() string {
+	if x != nil {
+		if x, ok := x.Kind.(*ChatUpdate_Append); ok {
+			return x.Append
+		}
+	}
+	return ""
+}
+
+func (x *ChatUpdate) GetRevise() string {
+	if x != nil {
+		if x, ok := x.Kind.(*ChatUpdate_Revise); ok {
+			return x.Revise
+		}
+	}
+	return ""
+}
+
+func (x *ChatUpdate) GetCommit() *Commit {
+	if x != nil {
+		if x, ok := x.Kind.(*ChatUpdate_Commit); ok {
+			return x.Commit
+		}
+	}
+	return nil
+}
+
+type isChatUpdate_Kind interface {
+	isChatUpdate_Kind()
+}
+
+type ChatUpdate_Start struct {
+	// The chat so far. Its last message is the unfinished one, and may be empty.
+	Start *ChatRequest `protobuf:"bytes,1,opt,name=start,proto3,oneof"`
+}
+
+type ChatUpdate_Append struct {
+	// Text to add to the last message.
+	Append string `protobuf:"bytes,2,opt,name=append,proto3,oneof"`
+}
+
+type ChatUpdate_Revise struct {
+	// Text to replace the last message's content with.
+	Revise string `protobuf:"bytes,3,opt,name=revise,proto3,oneof"`
+}
+
+type ChatUpdate_Commit struct {
+	Commit *Commit `protobuf:"bytes,4,opt,name=commit,proto3,oneof"`
+}
+
+func (*ChatUpdate_Start) isChatUpdate_Kind() {}
+
+func (*ChatUpdate_Append) isChatUpdate_Kind() {}
+
+func (*ChatUpdate_Revise) isChatUpdate_Kind() {}
+
+func (*ChatUpdate_Commit) isChatUpdate_Kind() {}
+
+// Commit says that the last message is finished.
+type Commit struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Commit) Reset() {
+	*x = Commit{}
+	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Commit) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Commit) ProtoMessage() {}
+
+func (x *Commit) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Commit.ProtoReflect.Descriptor instead.
+func (*Commit) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{4}
+}
+
 // Prompt has either text or token_ids.
 type Prompt struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -190,7 +609,7 @@ type Prompt struct {
 
 func (x *Prompt) Reset() {
 	*x = Prompt{}
-	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	mi := &file_baton_v1_inference_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -202,7 +621,7 @@ func (x *Prompt) String() string {
 func (*Prompt) ProtoMessage() {}
 
 func (x *Prompt) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[1]
+	mi := &file_baton_v1_inference_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -215,7 +634,7 @@ func (x *Prompt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Prompt.ProtoReflect.Descriptor instead.
 func (*Prompt) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Prompt) GetText() string {
@@ -262,7 +681,7 @@ type ChatRequest struct {
 
 func (x *ChatRequest) Reset() {
 	*x = ChatRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[2]
+	mi := &file_baton_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -274,7 +693,7 @@ func (x *ChatRequest) String() string {
 func (*ChatRequest) ProtoMessage() {}
 
 func (x *ChatRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[2]
+	mi := &file_baton_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -287,7 +706,7 @@ func (x *ChatRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatRequest.ProtoReflect.Descriptor instead.
 func (*ChatRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ChatRequest) GetModel() string {
@@ -396,7 +815,7 @@ type ChatMessage struct {
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_baton_v1_inference_proto_msgTypes[3]
+	mi := &file_baton_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -408,7 +827,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[3]
+	mi := &file_baton_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -421,7 +840,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -491,7 +910,7 @@ type Tool struct {
 
 func (x *Tool) Reset() {
 	*x = Tool{}
-	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	mi := &file_baton_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -503,7 +922,7 @@ func (x *Tool) String() string {
 func (*Tool) ProtoMessage() {}
 
 func (x *Tool) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[4]
+	mi := &file_baton_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -516,7 +935,7 @@ func (x *Tool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tool.ProtoReflect.Descriptor instead.
 func (*Tool) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Tool) GetName() string {
@@ -566,7 +985,7 @@ type ToolCall struct {
 
 func (x *ToolCall) Reset() {
 	*x = ToolCall{}
-	mi := &file_baton_v1_inference_proto_msgTypes[5]
+	mi := &file_baton_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -578,7 +997,7 @@ func (x *ToolCall) String() string {
 func (*ToolCall) ProtoMessage() {}
 
 func (x *ToolCall) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[5]
+	mi := &file_baton_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -591,7 +1010,7 @@ func (x *ToolCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolCall.ProtoReflect.Descriptor instead.
 func (*ToolCall) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ToolCall) GetId() string {
@@ -632,7 +1051,7 @@ type CacheHints struct {
 
 func (x *CacheHints) Reset() {
 	*x = CacheHints{}
-	mi := &file_baton_v1_inference_proto_msgTypes[6]
+	mi := &file_baton_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -644,7 +1063,7 @@ func (x *CacheHints) String() string {
 func (*CacheHints) ProtoMessage() {}
 
 func (x *CacheHints) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[6]
+	mi := &file_baton_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -657,7 +1076,7 @@ func (x *CacheHints) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheHints.ProtoReflect.Descriptor instead.
 func (*CacheHints) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *CacheHints) GetPromptCacheKey() string {
@@ -702,7 +1121,7 @@ type CacheControl struct {
 
 func (x *CacheControl) Reset() {
 	*x = CacheControl{}
-	mi := &file_baton_v1_inference_proto_msgTypes[7]
+	mi := &file_baton_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -714,7 +1133,7 @@ func (x *CacheControl) String() string {
 func (*CacheControl) ProtoMessage() {}
 
 func (x *CacheControl) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[7]
+	mi := &file_baton_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -727,7 +1146,7 @@ func (x *CacheControl) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheControl.ProtoReflect.Descriptor instead.
 func (*CacheControl) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CacheControl) GetTtl() string {
@@ -786,7 +1205,7 @@ type Parameters struct {
 
 func (x *Parameters) Reset() {
 	*x = Parameters{}
-	mi := &file_baton_v1_inference_proto_msgTypes[8]
+	mi := &file_baton_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -798,7 +1217,7 @@ func (x *Parameters) String() string {
 func (*Parameters) ProtoMessage() {}
 
 func (x *Parameters) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[8]
+	mi := &file_baton_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -811,7 +1230,7 @@ func (x *Parameters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parameters.ProtoReflect.Descriptor instead.
 func (*Parameters) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Parameters) GetMaxTokens() int32 {
@@ -950,7 +1369,7 @@ type ResponseFormat struct {
 
 func (x *ResponseFormat) Reset() {
 	*x = ResponseFormat{}
-	mi := &file_baton_v1_inference_proto_msgTypes[9]
+	mi := &file_baton_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -962,7 +1381,7 @@ func (x *ResponseFormat) String() string {
 func (*ResponseFormat) ProtoMessage() {}
 
 func (x *ResponseFormat) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[9]
+	mi := &file_baton_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -975,7 +1394,7 @@ func (x *ResponseFormat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResponseFormat.ProtoReflect.Descriptor instead.
 func (*ResponseFormat) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ResponseFormat) GetType() string {
@@ -1032,7 +1451,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_baton_v1_inference_proto_msgTypes[10]
+	mi := &file_baton_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1044,7 +1463,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[10]
+	mi := &file_baton_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1057,7 +1476,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Event) GetRequestId() string {
@@ -1139,7 +1558,7 @@ type KeepAlive struct {
 
 func (x *KeepAlive) Reset() {
 	*x = KeepAlive{}
-	mi := &file_baton_v1_inference_proto_msgTypes[11]
+	mi := &file_baton_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1151,7 +1570,7 @@ func (x *KeepAlive) String() string {
 func (*KeepAlive) ProtoMessage() {}
 
 func (x *KeepAlive) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[11]
+	mi := &file_baton_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1164,7 +1583,7 @@ func (x *KeepAlive) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepAlive.ProtoReflect.Descriptor instead.
 func (*KeepAlive) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 // Delta is the next piece of one choice. Its strings are valid UTF-8. They can be empty, because text is held back
@@ -1183,14 +1602,16 @@ type Delta struct {
 	ToolCalls []*ToolCallDelta `protobuf:"bytes,6,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
 	// A token's log probability is sent with the token's text. An EOS token and the tokens of a stop string therefore
 	// have none.
-	Logprobs      []*TokenLogprob `protobuf:"bytes,7,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
+	Logprobs []*TokenLogprob `protobuf:"bytes,7,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
+	// In a request's first delta, the usage so far. Absent if a fallback endpoint generates the output.
+	Usage         *Usage `protobuf:"bytes,8,opt,name=usage,proto3" json:"usage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Delta) Reset() {
 	*x = Delta{}
-	mi := &file_baton_v1_inference_proto_msgTypes[12]
+	mi := &file_baton_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1202,7 +1623,7 @@ func (x *Delta) String() string {
 func (*Delta) ProtoMessage() {}
 
 func (x *Delta) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[12]
+	mi := &file_baton_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1215,7 +1636,7 @@ func (x *Delta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Delta.ProtoReflect.Descriptor instead.
 func (*Delta) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Delta) GetIndex() int32 {
@@ -1267,6 +1688,13 @@ func (x *Delta) GetLogprobs() []*TokenLogprob {
 	return nil
 }
 
+func (x *Delta) GetUsage() *Usage {
+	if x != nil {
+		return x.Usage
+	}
+	return nil
+}
+
 // ToolCallDelta is the next piece of a tool call. The first piece with each index has the id and the name.
 type ToolCallDelta struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1280,7 +1708,7 @@ type ToolCallDelta struct {
 
 func (x *ToolCallDelta) Reset() {
 	*x = ToolCallDelta{}
-	mi := &file_baton_v1_inference_proto_msgTypes[13]
+	mi := &file_baton_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1292,7 +1720,7 @@ func (x *ToolCallDelta) String() string {
 func (*ToolCallDelta) ProtoMessage() {}
 
 func (x *ToolCallDelta) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[13]
+	mi := &file_baton_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1305,7 +1733,7 @@ func (x *ToolCallDelta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolCallDelta.ProtoReflect.Descriptor instead.
 func (*ToolCallDelta) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ToolCallDelta) GetIndex() int32 {
@@ -1352,7 +1780,7 @@ type TokenLogprob struct {
 
 func (x *TokenLogprob) Reset() {
 	*x = TokenLogprob{}
-	mi := &file_baton_v1_inference_proto_msgTypes[14]
+	mi := &file_baton_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1364,7 +1792,7 @@ func (x *TokenLogprob) String() string {
 func (*TokenLogprob) ProtoMessage() {}
 
 func (x *TokenLogprob) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[14]
+	mi := &file_baton_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1377,7 +1805,7 @@ func (x *TokenLogprob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenLogprob.ProtoReflect.Descriptor instead.
 func (*TokenLogprob) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TokenLogprob) GetTokenId() int32 {
@@ -1418,14 +1846,16 @@ type Finish struct {
 	// How this choice's prompt was served.
 	Record *Record `protobuf:"bytes,4,opt,name=record,proto3" json:"record,omitempty"`
 	// This is the request's last choice to finish, so usage is final.
-	Last          bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
+	Last bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
+	// The stop string that ended the choice, if one did. A fallback endpoint does not tell it.
+	StopString    string `protobuf:"bytes,6,opt,name=stop_string,json=stopString,proto3" json:"stop_string,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Finish) Reset() {
 	*x = Finish{}
-	mi := &file_baton_v1_inference_proto_msgTypes[15]
+	mi := &file_baton_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1437,7 +1867,7 @@ func (x *Finish) String() string {
 func (*Finish) ProtoMessage() {}
 
 func (x *Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[15]
+	mi := &file_baton_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1450,7 +1880,7 @@ func (x *Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finish.ProtoReflect.Descriptor instead.
 func (*Finish) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Finish) GetIndex() int32 {
@@ -1488,6 +1918,13 @@ func (x *Finish) GetLast() bool {
 	return false
 }
 
+func (x *Finish) GetStopString() string {
+	if x != nil {
+		return x.StopString
+	}
+	return ""
+}
+
 // Completion is the whole response: what a stream's events add up to.
 type Completion struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -1503,7 +1940,7 @@ type Completion struct {
 
 func (x *Completion) Reset() {
 	*x = Completion{}
-	mi := &file_baton_v1_inference_proto_msgTypes[16]
+	mi := &file_baton_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1515,7 +1952,7 @@ func (x *Completion) String() string {
 func (*Completion) ProtoMessage() {}
 
 func (x *Completion) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[16]
+	mi := &file_baton_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1528,7 +1965,7 @@ func (x *Completion) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Completion.ProtoReflect.Descriptor instead.
 func (*Completion) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Completion) GetRequestId() string {
@@ -1568,21 +2005,23 @@ func (x *Completion) GetRecord() *Record {
 
 // Choice is one of the n outputs for a prompt.
 type Choice struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Index         int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	Text          string                 `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
-	TokenIds      []int32                `protobuf:"varint,3,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
-	FinishReason  FinishReason           `protobuf:"varint,4,opt,name=finish_reason,json=finishReason,proto3,enum=baton.v1.FinishReason" json:"finish_reason,omitempty"`
-	Reasoning     string                 `protobuf:"bytes,5,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
-	ToolCalls     []*ToolCall            `protobuf:"bytes,6,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
-	Logprobs      []*TokenLogprob        `protobuf:"bytes,7,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Index        int32                  `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	Text         string                 `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	TokenIds     []int32                `protobuf:"varint,3,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
+	FinishReason FinishReason           `protobuf:"varint,4,opt,name=finish_reason,json=finishReason,proto3,enum=baton.v1.FinishReason" json:"finish_reason,omitempty"`
+	Reasoning    string                 `protobuf:"bytes,5,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	ToolCalls    []*ToolCall            `protobuf:"bytes,6,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
+	Logprobs     []*TokenLogprob        `protobuf:"bytes,7,rep,name=logprobs,proto3" json:"logprobs,omitempty"`
+	// As in Finish.
+	StopString    string `protobuf:"bytes,8,opt,name=stop_string,json=stopString,proto3" json:"stop_string,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_baton_v1_inference_proto_msgTypes[17]
+	mi := &file_baton_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1594,7 +2033,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[17]
+	mi := &file_baton_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1607,7 +2046,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Choice) GetIndex() int32 {
@@ -1659,6 +2098,13 @@ func (x *Choice) GetLogprobs() []*TokenLogprob {
 	return nil
 }
 
+func (x *Choice) GetStopString() string {
+	if x != nil {
+		return x.StopString
+	}
+	return ""
+}
+
 type Usage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each prompt counts once, however many choices it has.
@@ -1675,7 +2121,7 @@ type Usage struct {
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_baton_v1_inference_proto_msgTypes[18]
+	mi := &file_baton_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1687,7 +2133,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[18]
+	mi := &file_baton_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1700,7 +2146,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Usage) GetPromptTokens() int32 {
@@ -1798,13 +2244,16 @@ type Record struct {
 	// The ids of the request's workers that ran the phase of the other role: a prefill worker that generated tokens, or
 	// a decode worker that took the prefill job.
 	BorrowedWorkers []string `protobuf:"bytes,32,rep,name=borrowed_workers,json=borrowedWorkers,proto3" json:"borrowed_workers,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The time from arrival at the gateway to the first delta with text, reasoning or a call's name. It is later than
+	// ttft_ms if the first tokens are markers or are held back, and absent if the output is empty.
+	FirstDeltaMs  *float64 `protobuf:"fixed64,33,opt,name=first_delta_ms,json=firstDeltaMs,proto3,oneof" json:"first_delta_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Record) Reset() {
 	*x = Record{}
-	mi := &file_baton_v1_inference_proto_msgTypes[19]
+	mi := &file_baton_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1816,7 +2265,7 @@ func (x *Record) String() string {
 func (*Record) ProtoMessage() {}
 
 func (x *Record) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[19]
+	mi := &file_baton_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1829,7 +2278,7 @@ func (x *Record) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Record.ProtoReflect.Descriptor instead.
 func (*Record) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Record) GetRoute() string {
@@ -2056,6 +2505,13 @@ func (x *Record) GetBorrowedWorkers() []string {
 	return nil
 }
 
+func (x *Record) GetFirstDeltaMs() float64 {
+	if x != nil && x.FirstDeltaMs != nil {
+		return *x.FirstDeltaMs
+	}
+	return 0
+}
+
 // CacheHits counts a prompt's cached tokens by where the worker that prefilled it found them: in its own memory, on
 // its own disk, or on another worker.
 type CacheHits struct {
@@ -2069,7 +2525,7 @@ type CacheHits struct {
 
 func (x *CacheHits) Reset() {
 	*x = CacheHits{}
-	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	mi := &file_baton_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2081,7 +2537,7 @@ func (x *CacheHits) String() string {
 func (*CacheHits) ProtoMessage() {}
 
 func (x *CacheHits) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[20]
+	mi := &file_baton_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2094,7 +2550,7 @@ func (x *CacheHits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheHits.ProtoReflect.Descriptor instead.
 func (*CacheHits) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *CacheHits) GetMemoryTokens() int32 {
@@ -2140,7 +2596,7 @@ type Stages struct {
 
 func (x *Stages) Reset() {
 	*x = Stages{}
-	mi := &file_baton_v1_inference_proto_msgTypes[21]
+	mi := &file_baton_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2152,7 +2608,7 @@ func (x *Stages) String() string {
 func (*Stages) ProtoMessage() {}
 
 func (x *Stages) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[21]
+	mi := &file_baton_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2165,7 +2621,7 @@ func (x *Stages) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stages.ProtoReflect.Descriptor instead.
 func (*Stages) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Stages) GetAdmit() float64 {
@@ -2224,7 +2680,7 @@ type Percentiles struct {
 
 func (x *Percentiles) Reset() {
 	*x = Percentiles{}
-	mi := &file_baton_v1_inference_proto_msgTypes[22]
+	mi := &file_baton_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2236,7 +2692,7 @@ func (x *Percentiles) String() string {
 func (*Percentiles) ProtoMessage() {}
 
 func (x *Percentiles) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[22]
+	mi := &file_baton_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2249,7 +2705,7 @@ func (x *Percentiles) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Percentiles.ProtoReflect.Descriptor instead.
 func (*Percentiles) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Percentiles) GetP50() float64 {
@@ -2297,13 +2753,19 @@ type TokenizeRequest struct {
 	Chat *ChatRequest `protobuf:"bytes,4,opt,name=chat,proto3" json:"chat,omitempty"`
 	// For workers only: the latest version of output formats that the gateway and all the model's workers can follow.
 	FormatVersion int32 `protobuf:"varint,5,opt,name=format_version,json=formatVersion,proto3" json:"format_version,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// As in GenerateRequest.
+	Suffix string `protobuf:"bytes,6,opt,name=suffix,proto3" json:"suffix,omitempty"`
+	// Put no BOS token before a prompt.
+	OmitSpecialTokens bool `protobuf:"varint,7,opt,name=omit_special_tokens,json=omitSpecialTokens,proto3" json:"omit_special_tokens,omitempty"`
+	// End a chat with its last message, without the opening of the assistant's reply.
+	OmitGenerationPrompt bool `protobuf:"varint,8,opt,name=omit_generation_prompt,json=omitGenerationPrompt,proto3" json:"omit_generation_prompt,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[23]
+	mi := &file_baton_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2315,7 +2777,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[23]
+	mi := &file_baton_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2328,7 +2790,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *TokenizeRequest) GetModel() string {
@@ -2366,6 +2828,27 @@ func (x *TokenizeRequest) GetFormatVersion() int32 {
 	return 0
 }
 
+func (x *TokenizeRequest) GetSuffix() string {
+	if x != nil {
+		return x.Suffix
+	}
+	return ""
+}
+
+func (x *TokenizeRequest) GetOmitSpecialTokens() bool {
+	if x != nil {
+		return x.OmitSpecialTokens
+	}
+	return false
+}
+
+func (x *TokenizeRequest) GetOmitGenerationPrompt() bool {
+	if x != nil {
+		return x.OmitGenerationPrompt
+	}
+	return false
+}
+
 type TokenizeResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	TokenIds      []int32                `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
@@ -2375,7 +2858,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[24]
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2387,7 +2870,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[24]
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2400,12 +2883,126 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
 	if x != nil {
 		return x.TokenIds
+	}
+	return nil
+}
+
+type DetokenizeRequest struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Model    string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	TokenIds []int32                `protobuf:"varint,2,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
+	// Also return each token's own text.
+	Pieces        bool `protobuf:"varint,3,opt,name=pieces,proto3" json:"pieces,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DetokenizeRequest) Reset() {
+	*x = DetokenizeRequest{}
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DetokenizeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DetokenizeRequest) ProtoMessage() {}
+
+func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
+func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *DetokenizeRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *DetokenizeRequest) GetTokenIds() []int32 {
+	if x != nil {
+		return x.TokenIds
+	}
+	return nil
+}
+
+func (x *DetokenizeRequest) GetPieces() bool {
+	if x != nil {
+		return x.Pieces
+	}
+	return false
+}
+
+type DetokenizeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Bytes that are not valid UTF-8 become U+FFFD, here and in pieces.
+	Text          string   `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	Pieces        []string `protobuf:"bytes,2,rep,name=pieces,proto3" json:"pieces,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DetokenizeResponse) Reset() {
+	*x = DetokenizeResponse{}
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DetokenizeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DetokenizeResponse) ProtoMessage() {}
+
+func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
+func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *DetokenizeResponse) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *DetokenizeResponse) GetPieces() []string {
+	if x != nil {
+		return x.Pieces
 	}
 	return nil
 }
@@ -2418,7 +3015,7 @@ type ListModelsRequest struct {
 
 func (x *ListModelsRequest) Reset() {
 	*x = ListModelsRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[25]
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2430,7 +3027,7 @@ func (x *ListModelsRequest) String() string {
 func (*ListModelsRequest) ProtoMessage() {}
 
 func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[25]
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2443,7 +3040,7 @@ func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsRequest.ProtoReflect.Descriptor instead.
 func (*ListModelsRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{31}
 }
 
 type ListModelsResponse struct {
@@ -2455,7 +3052,7 @@ type ListModelsResponse struct {
 
 func (x *ListModelsResponse) Reset() {
 	*x = ListModelsResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[26]
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2467,7 +3064,7 @@ func (x *ListModelsResponse) String() string {
 func (*ListModelsResponse) ProtoMessage() {}
 
 func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[26]
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2480,7 +3077,7 @@ func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsResponse.ProtoReflect.Descriptor instead.
 func (*ListModelsResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ListModelsResponse) GetModels() []*Model {
@@ -2506,7 +3103,7 @@ type Model struct {
 
 func (x *Model) Reset() {
 	*x = Model{}
-	mi := &file_baton_v1_inference_proto_msgTypes[27]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2518,7 +3115,7 @@ func (x *Model) String() string {
 func (*Model) ProtoMessage() {}
 
 func (x *Model) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[27]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2531,7 +3128,7 @@ func (x *Model) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Model.ProtoReflect.Descriptor instead.
 func (*Model) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{27}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *Model) GetId() string {
@@ -2584,7 +3181,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2596,7 +3193,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2609,7 +3206,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{28}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{34}
 }
 
 type ListWorkersResponse struct {
@@ -2621,7 +3218,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2633,7 +3230,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2646,7 +3243,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{29}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -2664,7 +3261,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2676,7 +3273,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2689,7 +3286,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{30}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
 }
 
 type FleetStatus struct {
@@ -2703,7 +3300,7 @@ type FleetStatus struct {
 
 func (x *FleetStatus) Reset() {
 	*x = FleetStatus{}
-	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2715,7 +3312,7 @@ func (x *FleetStatus) String() string {
 func (*FleetStatus) ProtoMessage() {}
 
 func (x *FleetStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2728,7 +3325,7 @@ func (x *FleetStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FleetStatus.ProtoReflect.Descriptor instead.
 func (*FleetStatus) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{31}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *FleetStatus) GetWorkers() []*Worker {
@@ -2767,7 +3364,7 @@ type GPUAdvice struct {
 
 func (x *GPUAdvice) Reset() {
 	*x = GPUAdvice{}
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2779,7 +3376,7 @@ func (x *GPUAdvice) String() string {
 func (*GPUAdvice) ProtoMessage() {}
 
 func (x *GPUAdvice) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2792,7 +3389,7 @@ func (x *GPUAdvice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GPUAdvice.ProtoReflect.Descriptor instead.
 func (*GPUAdvice) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *GPUAdvice) GetName() string {
@@ -2837,7 +3434,7 @@ type Replicas struct {
 
 func (x *Replicas) Reset() {
 	*x = Replicas{}
-	mi := &file_baton_v1_inference_proto_msgTypes[33]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2849,7 +3446,7 @@ func (x *Replicas) String() string {
 func (*Replicas) ProtoMessage() {}
 
 func (x *Replicas) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[33]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2862,7 +3459,7 @@ func (x *Replicas) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Replicas.ProtoReflect.Descriptor instead.
 func (*Replicas) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{33}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *Replicas) GetModel() string {
@@ -2946,7 +3543,7 @@ type Worker struct {
 	// The worker can be either end of a live migration (see worker.proto).
 	MigratesLive bool `protobuf:"varint,30,opt,name=migrates_live,json=migratesLive,proto3" json:"migrates_live,omitempty"`
 	// The latest version of output formats that the worker can enforce; 0 stands for 1. With version 2 it can also
-	// continue a chat's final message.
+	// continue a chat's final message, fill in the middle, and detokenize.
 	FormatVersion int32 `protobuf:"varint,31,opt,name=format_version,json=formatVersion,proto3" json:"format_version,omitempty"`
 	// The sampling parameters that the model's file recommends; absent if it has none.
 	SamplingDefaults *Parameters `protobuf:"bytes,32,opt,name=sampling_defaults,json=samplingDefaults,proto3" json:"sampling_defaults,omitempty"`
@@ -2956,7 +3553,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2968,7 +3565,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2981,7 +3578,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{34}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Worker) GetId() string {
@@ -3226,7 +3823,7 @@ type EngineServer struct {
 
 func (x *EngineServer) Reset() {
 	*x = EngineServer{}
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3238,7 +3835,7 @@ func (x *EngineServer) String() string {
 func (*EngineServer) ProtoMessage() {}
 
 func (x *EngineServer) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3251,7 +3848,7 @@ func (x *EngineServer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EngineServer.ProtoReflect.Descriptor instead.
 func (*EngineServer) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *EngineServer) GetVersion() string {
@@ -3318,7 +3915,7 @@ type Counters struct {
 
 func (x *Counters) Reset() {
 	*x = Counters{}
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3330,7 +3927,7 @@ func (x *Counters) String() string {
 func (*Counters) ProtoMessage() {}
 
 func (x *Counters) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3343,7 +3940,7 @@ func (x *Counters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counters.ProtoReflect.Descriptor instead.
 func (*Counters) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Counters) GetPromptTokens() int64 {
@@ -3441,7 +4038,7 @@ type Moved struct {
 
 func (x *Moved) Reset() {
 	*x = Moved{}
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3453,7 +4050,7 @@ func (x *Moved) String() string {
 func (*Moved) ProtoMessage() {}
 
 func (x *Moved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3466,7 +4063,7 @@ func (x *Moved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Moved.ProtoReflect.Descriptor instead.
 func (*Moved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *Moved) GetBytes() int64 {
@@ -3499,7 +4096,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	mi := &file_baton_v1_inference_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3511,7 +4108,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	mi := &file_baton_v1_inference_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3524,7 +4121,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{38}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Rates) GetPromptTokensPerSecond() float64 {
@@ -3596,7 +4193,7 @@ type GPU struct {
 
 func (x *GPU) Reset() {
 	*x = GPU{}
-	mi := &file_baton_v1_inference_proto_msgTypes[39]
+	mi := &file_baton_v1_inference_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3608,7 +4205,7 @@ func (x *GPU) String() string {
 func (*GPU) ProtoMessage() {}
 
 func (x *GPU) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[39]
+	mi := &file_baton_v1_inference_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3621,7 +4218,7 @@ func (x *GPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GPU.ProtoReflect.Descriptor instead.
 func (*GPU) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{39}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *GPU) GetUuid() string {
@@ -3847,7 +4444,7 @@ type Costs struct {
 
 func (x *Costs) Reset() {
 	*x = Costs{}
-	mi := &file_baton_v1_inference_proto_msgTypes[40]
+	mi := &file_baton_v1_inference_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3859,7 +4456,7 @@ func (x *Costs) String() string {
 func (*Costs) ProtoMessage() {}
 
 func (x *Costs) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[40]
+	mi := &file_baton_v1_inference_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3872,7 +4469,7 @@ func (x *Costs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Costs.ProtoReflect.Descriptor instead.
 func (*Costs) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{40}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *Costs) GetChunk() float64 {
@@ -4039,7 +4636,7 @@ type Fingerprint struct {
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_baton_v1_inference_proto_msgTypes[41]
+	mi := &file_baton_v1_inference_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4051,7 +4648,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[41]
+	mi := &file_baton_v1_inference_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4064,7 +4661,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{41}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *Fingerprint) GetWeights() string {
@@ -4157,7 +4754,7 @@ type Capacity struct {
 
 func (x *Capacity) Reset() {
 	*x = Capacity{}
-	mi := &file_baton_v1_inference_proto_msgTypes[42]
+	mi := &file_baton_v1_inference_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4169,7 +4766,7 @@ func (x *Capacity) String() string {
 func (*Capacity) ProtoMessage() {}
 
 func (x *Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[42]
+	mi := &file_baton_v1_inference_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4182,7 +4779,7 @@ func (x *Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
 func (*Capacity) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{42}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *Capacity) GetContextTokens() int32 {
@@ -4266,7 +4863,7 @@ type Load struct {
 
 func (x *Load) Reset() {
 	*x = Load{}
-	mi := &file_baton_v1_inference_proto_msgTypes[43]
+	mi := &file_baton_v1_inference_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4278,7 +4875,7 @@ func (x *Load) String() string {
 func (*Load) ProtoMessage() {}
 
 func (x *Load) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[43]
+	mi := &file_baton_v1_inference_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4291,7 +4888,7 @@ func (x *Load) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Load.ProtoReflect.Descriptor instead.
 func (*Load) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{43}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *Load) GetWaiting() int32 {
@@ -4354,7 +4951,7 @@ var File_baton_v1_inference_proto protoreflect.FileDescriptor
 
 const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x18baton/v1/inference.proto\x12\bbaton.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xa5\x02\n" +
+	"\x18baton/v1/inference.proto\x12\bbaton.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xbd\x02\n" +
 	"\x0fGenerateRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x12(\n" +
@@ -4365,7 +4962,47 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\aprompts\x18\x05 \x03(\v2\x10.baton.v1.PromptR\aprompts\x125\n" +
 	"\vcache_hints\x18\x06 \x01(\v2\x14.baton.v1.CacheHintsR\n" +
 	"cacheHints\x12!\n" +
-	"\fservice_tier\x18\a \x01(\tR\vserviceTier\"9\n" +
+	"\fservice_tier\x18\a \x01(\tR\vserviceTier\x12\x16\n" +
+	"\x06suffix\x18\b \x01(\tR\x06suffix\"\xd4\x05\n" +
+	"\x0ePrefillRequest\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x121\n" +
+	"\bmessages\x18\x02 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\x124\n" +
+	"\n" +
+	"parameters\x18\x03 \x01(\v2\x14.baton.v1.ParametersR\n" +
+	"parameters\x12$\n" +
+	"\x05tools\x18\x04 \x03(\v2\x0e.baton.v1.ToolR\x05tools\x12\x1f\n" +
+	"\vtool_choice\x18\x05 \x01(\tR\n" +
+	"toolChoice\x12#\n" +
+	"\rallowed_tools\x18\x06 \x03(\tR\fallowedTools\x123\n" +
+	"\x13parallel_tool_calls\x18\a \x01(\bH\x00R\x11parallelToolCalls\x88\x01\x01\x12I\n" +
+	"\x14chat_template_kwargs\x18\b \x01(\v2\x17.google.protobuf.StructR\x12chatTemplateKwargs\x125\n" +
+	"\vcache_hints\x18\t \x01(\v2\x14.baton.v1.CacheHintsR\n" +
+	"cacheHints\x12)\n" +
+	"\x10reasoning_effort\x18\n" +
+	" \x01(\tR\x0freasoningEffort\x12!\n" +
+	"\fservice_tier\x18\v \x01(\tR\vserviceTier\x124\n" +
+	"\x16continue_final_message\x18\f \x01(\bR\x14continueFinalMessage\x12\x16\n" +
+	"\x06prompt\x18\r \x01(\tR\x06prompt\x12(\n" +
+	"\x10prompt_token_ids\x18\x0e \x03(\x05R\x0epromptTokenIds\x12*\n" +
+	"\aprompts\x18\x0f \x03(\v2\x10.baton.v1.PromptR\aprompts\x12\x16\n" +
+	"\x06suffix\x18\x10 \x01(\tR\x06suffixB\x16\n" +
+	"\x14_parallel_tool_calls\"\xc8\x01\n" +
+	"\x0fPrefillResponse\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tR\trequestId\x12\x14\n" +
+	"\x05model\x18\x02 \x01(\tR\x05model\x12\x1c\n" +
+	"\tprefilled\x18\x03 \x01(\bR\tprefilled\x12\x18\n" +
+	"\adropped\x18\x04 \x01(\tR\adropped\x12#\n" +
+	"\rprompt_tokens\x18\x05 \x01(\x05R\fpromptTokens\x12#\n" +
+	"\rcached_tokens\x18\x06 \x01(\x05R\fcachedTokens\"\xa3\x01\n" +
+	"\n" +
+	"ChatUpdate\x12-\n" +
+	"\x05start\x18\x01 \x01(\v2\x15.baton.v1.ChatRequestH\x00R\x05start\x12\x18\n" +
+	"\x06append\x18\x02 \x01(\tH\x00R\x06append\x12\x18\n" +
+	"\x06revise\x18\x03 \x01(\tH\x00R\x06revise\x12*\n" +
+	"\x06commit\x18\x04 \x01(\v2\x10.baton.v1.CommitH\x00R\x06commitB\x06\n" +
+	"\x04kind\"\b\n" +
+	"\x06Commit\"9\n" +
 	"\x06Prompt\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\x12\x1b\n" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\"\xcb\x04\n" +
@@ -4473,7 +5110,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"keep_alive\x18\x05 \x01(\v2\x13.baton.v1.KeepAliveH\x00R\tkeepAliveB\x06\n" +
 	"\x04kind\"\v\n" +
-	"\tKeepAlive\"\xf7\x01\n" +
+	"\tKeepAlive\"\x9e\x02\n" +
 	"\x05Delta\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x1b\n" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x12\n" +
@@ -4483,7 +5120,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\treasoning\x18\x05 \x01(\tR\treasoning\x126\n" +
 	"\n" +
 	"tool_calls\x18\x06 \x03(\v2\x17.baton.v1.ToolCallDeltaR\ttoolCalls\x122\n" +
-	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"g\n" +
+	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\x12%\n" +
+	"\x05usage\x18\b \x01(\v2\x0f.baton.v1.UsageR\x05usage\"g\n" +
 	"\rToolCallDelta\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
@@ -4493,13 +5131,15 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x14\n" +
 	"\x05piece\x18\x02 \x01(\fR\x05piece\x12\x18\n" +
 	"\alogprob\x18\x03 \x01(\x01R\alogprob\x12(\n" +
-	"\x03top\x18\x04 \x03(\v2\x16.baton.v1.TokenLogprobR\x03top\"\xb3\x01\n" +
+	"\x03top\x18\x04 \x03(\v2\x16.baton.v1.TokenLogprobR\x03top\"\xd4\x01\n" +
 	"\x06Finish\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12.\n" +
 	"\x06reason\x18\x02 \x01(\x0e2\x16.baton.v1.FinishReasonR\x06reason\x12%\n" +
 	"\x05usage\x18\x03 \x01(\v2\x0f.baton.v1.UsageR\x05usage\x12(\n" +
 	"\x06record\x18\x04 \x01(\v2\x10.baton.v1.RecordR\x06record\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\bR\x04last\"\xbe\x01\n" +
+	"\x04last\x18\x05 \x01(\bR\x04last\x12\x1f\n" +
+	"\vstop_string\x18\x06 \x01(\tR\n" +
+	"stopString\"\xbe\x01\n" +
 	"\n" +
 	"Completion\x12\x1d\n" +
 	"\n" +
@@ -4507,7 +5147,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x05model\x18\x02 \x01(\tR\x05model\x12*\n" +
 	"\achoices\x18\x03 \x03(\v2\x10.baton.v1.ChoiceR\achoices\x12%\n" +
 	"\x05usage\x18\x04 \x01(\v2\x0f.baton.v1.UsageR\x05usage\x12(\n" +
-	"\x06record\x18\x05 \x01(\v2\x10.baton.v1.RecordR\x06record\"\x91\x02\n" +
+	"\x06record\x18\x05 \x01(\v2\x10.baton.v1.RecordR\x06record\"\xb2\x02\n" +
 	"\x06Choice\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x12\x1b\n" +
@@ -4516,12 +5156,15 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\treasoning\x18\x05 \x01(\tR\treasoning\x121\n" +
 	"\n" +
 	"tool_calls\x18\x06 \x03(\v2\x12.baton.v1.ToolCallR\ttoolCalls\x122\n" +
-	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\"\xa9\x01\n" +
+	"\blogprobs\x18\a \x03(\v2\x16.baton.v1.TokenLogprobR\blogprobs\x12\x1f\n" +
+	"\vstop_string\x18\b \x01(\tR\n" +
+	"stopString\"\xa9\x01\n" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
 	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\x12)\n" +
-	"\x10reasoning_tokens\x18\x04 \x01(\x05R\x0freasoningTokens\"\xed\t\n" +
+	"\x10reasoning_tokens\x18\x04 \x01(\x05R\x0freasoningTokens\"\xab\n" +
+	"\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
 	"\x0eprefill_worker\x18\x02 \x01(\tR\rprefillWorker\x12#\n" +
@@ -4559,7 +5202,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\tdecode_ms\x18\x1d \x01(\x01H\x05R\bdecodeMs\x88\x01\x01\x12\x1e\n" +
 	"\btotal_ms\x18\x1e \x01(\x01H\x06R\atotalMs\x88\x01\x01\x12\x18\n" +
 	"\aunknown\x18\x1f \x03(\tR\aunknown\x12)\n" +
-	"\x10borrowed_workers\x18  \x03(\tR\x0fborrowedWorkersB\x10\n" +
+	"\x10borrowed_workers\x18  \x03(\tR\x0fborrowedWorkers\x12)\n" +
+	"\x0efirst_delta_ms\x18! \x01(\x01H\aR\ffirstDeltaMs\x88\x01\x01B\x10\n" +
 	"\x0e_cold_start_msB\x14\n" +
 	"\x12_predicted_ttft_msB\x10\n" +
 	"\x0e_energy_joulesB\x13\n" +
@@ -4568,7 +5212,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"_import_msB\f\n" +
 	"\n" +
 	"_decode_msB\v\n" +
-	"\t_total_ms\"r\n" +
+	"\t_total_msB\x11\n" +
+	"\x0f_first_delta_ms\"r\n" +
 	"\tCacheHits\x12#\n" +
 	"\rmemory_tokens\x18\x01 \x01(\x05R\fmemoryTokens\x12\x1f\n" +
 	"\vdisk_tokens\x18\x02 \x01(\x05R\n" +
@@ -4595,15 +5240,25 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x03p90\x18\x02 \x01(\x01R\x03p90\x12\x10\n" +
 	"\x03p95\x18\x03 \x01(\x01R\x03p95\x12\x10\n" +
 	"\x03p99\x18\x04 \x01(\x01R\x03p99\x12\x10\n" +
-	"\x03max\x18\x05 \x01(\x01R\x03max\"\xc4\x01\n" +
+	"\x03max\x18\x05 \x01(\x01R\x03max\"\xc2\x02\n" +
 	"\x0fTokenizeRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x121\n" +
 	"\bmessages\x18\x03 \x03(\v2\x15.baton.v1.ChatMessageR\bmessages\x12)\n" +
 	"\x04chat\x18\x04 \x01(\v2\x15.baton.v1.ChatRequestR\x04chat\x12%\n" +
-	"\x0eformat_version\x18\x05 \x01(\x05R\rformatVersion\"/\n" +
+	"\x0eformat_version\x18\x05 \x01(\x05R\rformatVersion\x12\x16\n" +
+	"\x06suffix\x18\x06 \x01(\tR\x06suffix\x12.\n" +
+	"\x13omit_special_tokens\x18\a \x01(\bR\x11omitSpecialTokens\x124\n" +
+	"\x16omit_generation_prompt\x18\b \x01(\bR\x14omitGenerationPrompt\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
-	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"\x13\n" +
+	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"^\n" +
+	"\x11DetokenizeRequest\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x12\x1b\n" +
+	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x16\n" +
+	"\x06pieces\x18\x03 \x01(\bR\x06pieces\"@\n" +
+	"\x12DetokenizeResponse\x12\x12\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text\x12\x16\n" +
+	"\x06pieces\x18\x02 \x03(\tR\x06pieces\"\x13\n" +
 	"\x11ListModelsRequest\"=\n" +
 	"\x12ListModelsResponse\x12'\n" +
 	"\x06models\x18\x01 \x03(\v2\x0f.baton.v1.ModelR\x06models\"\xc2\x01\n" +
@@ -4825,14 +5480,18 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
 	"\x14FINISH_REASON_LENGTH\x10\x02\x12\x1c\n" +
 	"\x18FINISH_REASON_TOOL_CALLS\x10\x03\x12 \n" +
-	"\x1cFINISH_REASON_CONTENT_FILTER\x10\x042\x94\x04\n" +
+	"\x1cFINISH_REASON_CONTENT_FILTER\x10\x042\xd5\x05\n" +
 	"\x10InferenceService\x12;\n" +
 	"\bGenerate\x12\x19.baton.v1.GenerateRequest\x1a\x14.baton.v1.Completion\x12>\n" +
 	"\x0eGenerateStream\x12\x19.baton.v1.GenerateRequest\x1a\x0f.baton.v1.Event0\x01\x123\n" +
 	"\x04Chat\x12\x15.baton.v1.ChatRequest\x1a\x14.baton.v1.Completion\x126\n" +
 	"\n" +
-	"ChatStream\x12\x15.baton.v1.ChatRequest\x1a\x0f.baton.v1.Event0\x01\x12A\n" +
+	"ChatStream\x12\x15.baton.v1.ChatRequest\x1a\x0f.baton.v1.Event0\x01\x12>\n" +
+	"\aPrefill\x12\x18.baton.v1.PrefillRequest\x1a\x19.baton.v1.PrefillResponse\x126\n" +
+	"\tChatAhead\x12\x14.baton.v1.ChatUpdate\x1a\x0f.baton.v1.Event(\x010\x01\x12A\n" +
 	"\bTokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x1a.baton.v1.TokenizeResponse\x12G\n" +
+	"\n" +
+	"Detokenize\x12\x1b.baton.v1.DetokenizeRequest\x1a\x1c.baton.v1.DetokenizeResponse\x12G\n" +
 	"\n" +
 	"ListModels\x12\x1b.baton.v1.ListModelsRequest\x1a\x1c.baton.v1.ListModelsResponse\x12J\n" +
 	"\vListWorkers\x12\x1c.baton.v1.ListWorkersRequest\x1a\x1d.baton.v1.ListWorkersResponse\x12>\n" +
@@ -4851,133 +5510,154 @@ func file_baton_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 47)
+var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
 var file_baton_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),           // 0: baton.v1.FinishReason
 	(*GenerateRequest)(nil),     // 1: baton.v1.GenerateRequest
-	(*Prompt)(nil),              // 2: baton.v1.Prompt
-	(*ChatRequest)(nil),         // 3: baton.v1.ChatRequest
-	(*ChatMessage)(nil),         // 4: baton.v1.ChatMessage
-	(*Tool)(nil),                // 5: baton.v1.Tool
-	(*ToolCall)(nil),            // 6: baton.v1.ToolCall
-	(*CacheHints)(nil),          // 7: baton.v1.CacheHints
-	(*CacheControl)(nil),        // 8: baton.v1.CacheControl
-	(*Parameters)(nil),          // 9: baton.v1.Parameters
-	(*ResponseFormat)(nil),      // 10: baton.v1.ResponseFormat
-	(*Event)(nil),               // 11: baton.v1.Event
-	(*KeepAlive)(nil),           // 12: baton.v1.KeepAlive
-	(*Delta)(nil),               // 13: baton.v1.Delta
-	(*ToolCallDelta)(nil),       // 14: baton.v1.ToolCallDelta
-	(*TokenLogprob)(nil),        // 15: baton.v1.TokenLogprob
-	(*Finish)(nil),              // 16: baton.v1.Finish
-	(*Completion)(nil),          // 17: baton.v1.Completion
-	(*Choice)(nil),              // 18: baton.v1.Choice
-	(*Usage)(nil),               // 19: baton.v1.Usage
-	(*Record)(nil),              // 20: baton.v1.Record
-	(*CacheHits)(nil),           // 21: baton.v1.CacheHits
-	(*Stages)(nil),              // 22: baton.v1.Stages
-	(*Percentiles)(nil),         // 23: baton.v1.Percentiles
-	(*TokenizeRequest)(nil),     // 24: baton.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 25: baton.v1.TokenizeResponse
-	(*ListModelsRequest)(nil),   // 26: baton.v1.ListModelsRequest
-	(*ListModelsResponse)(nil),  // 27: baton.v1.ListModelsResponse
-	(*Model)(nil),               // 28: baton.v1.Model
-	(*ListWorkersRequest)(nil),  // 29: baton.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil), // 30: baton.v1.ListWorkersResponse
-	(*GetStatusRequest)(nil),    // 31: baton.v1.GetStatusRequest
-	(*FleetStatus)(nil),         // 32: baton.v1.FleetStatus
-	(*GPUAdvice)(nil),           // 33: baton.v1.GPUAdvice
-	(*Replicas)(nil),            // 34: baton.v1.Replicas
-	(*Worker)(nil),              // 35: baton.v1.Worker
-	(*EngineServer)(nil),        // 36: baton.v1.EngineServer
-	(*Counters)(nil),            // 37: baton.v1.Counters
-	(*Moved)(nil),               // 38: baton.v1.Moved
-	(*Rates)(nil),               // 39: baton.v1.Rates
-	(*GPU)(nil),                 // 40: baton.v1.GPU
-	(*Costs)(nil),               // 41: baton.v1.Costs
-	(*Fingerprint)(nil),         // 42: baton.v1.Fingerprint
-	(*Capacity)(nil),            // 43: baton.v1.Capacity
-	(*Load)(nil),                // 44: baton.v1.Load
-	nil,                         // 45: baton.v1.Parameters.LogitBiasEntry
-	nil,                         // 46: baton.v1.GPU.XidsEntry
-	nil,                         // 47: baton.v1.Costs.LinksEntry
-	(*structpb.Struct)(nil),     // 48: google.protobuf.Struct
+	(*PrefillRequest)(nil),      // 2: baton.v1.PrefillRequest
+	(*PrefillResponse)(nil),     // 3: baton.v1.PrefillResponse
+	(*ChatUpdate)(nil),          // 4: baton.v1.ChatUpdate
+	(*Commit)(nil),              // 5: baton.v1.Commit
+	(*Prompt)(nil),              // 6: baton.v1.Prompt
+	(*ChatRequest)(nil),         // 7: baton.v1.ChatRequest
+	(*ChatMessage)(nil),         // 8: baton.v1.ChatMessage
+	(*Tool)(nil),                // 9: baton.v1.Tool
+	(*ToolCall)(nil),            // 10: baton.v1.ToolCall
+	(*CacheHints)(nil),          // 11: baton.v1.CacheHints
+	(*CacheControl)(nil),        // 12: baton.v1.CacheControl
+	(*Parameters)(nil),          // 13: baton.v1.Parameters
+	(*ResponseFormat)(nil),      // 14: baton.v1.ResponseFormat
+	(*Event)(nil),               // 15: baton.v1.Event
+	(*KeepAlive)(nil),           // 16: baton.v1.KeepAlive
+	(*Delta)(nil),               // 17: baton.v1.Delta
+	(*ToolCallDelta)(nil),       // 18: baton.v1.ToolCallDelta
+	(*TokenLogprob)(nil),        // 19: baton.v1.TokenLogprob
+	(*Finish)(nil),              // 20: baton.v1.Finish
+	(*Completion)(nil),          // 21: baton.v1.Completion
+	(*Choice)(nil),              // 22: baton.v1.Choice
+	(*Usage)(nil),               // 23: baton.v1.Usage
+	(*Record)(nil),              // 24: baton.v1.Record
+	(*CacheHits)(nil),           // 25: baton.v1.CacheHits
+	(*Stages)(nil),              // 26: baton.v1.Stages
+	(*Percentiles)(nil),         // 27: baton.v1.Percentiles
+	(*TokenizeRequest)(nil),     // 28: baton.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 29: baton.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),   // 30: baton.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),  // 31: baton.v1.DetokenizeResponse
+	(*ListModelsRequest)(nil),   // 32: baton.v1.ListModelsRequest
+	(*ListModelsResponse)(nil),  // 33: baton.v1.ListModelsResponse
+	(*Model)(nil),               // 34: baton.v1.Model
+	(*ListWorkersRequest)(nil),  // 35: baton.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil), // 36: baton.v1.ListWorkersResponse
+	(*GetStatusRequest)(nil),    // 37: baton.v1.GetStatusRequest
+	(*FleetStatus)(nil),         // 38: baton.v1.FleetStatus
+	(*GPUAdvice)(nil),           // 39: baton.v1.GPUAdvice
+	(*Replicas)(nil),            // 40: baton.v1.Replicas
+	(*Worker)(nil),              // 41: baton.v1.Worker
+	(*EngineServer)(nil),        // 42: baton.v1.EngineServer
+	(*Counters)(nil),            // 43: baton.v1.Counters
+	(*Moved)(nil),               // 44: baton.v1.Moved
+	(*Rates)(nil),               // 45: baton.v1.Rates
+	(*GPU)(nil),                 // 46: baton.v1.GPU
+	(*Costs)(nil),               // 47: baton.v1.Costs
+	(*Fingerprint)(nil),         // 48: baton.v1.Fingerprint
+	(*Capacity)(nil),            // 49: baton.v1.Capacity
+	(*Load)(nil),                // 50: baton.v1.Load
+	nil,                         // 51: baton.v1.Parameters.LogitBiasEntry
+	nil,                         // 52: baton.v1.GPU.XidsEntry
+	nil,                         // 53: baton.v1.Costs.LinksEntry
+	(*structpb.Struct)(nil),     // 54: google.protobuf.Struct
 }
 var file_baton_v1_inference_proto_depIdxs = []int32{
-	9,  // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
-	2,  // 1: baton.v1.GenerateRequest.prompts:type_name -> baton.v1.Prompt
-	7,  // 2: baton.v1.GenerateRequest.cache_hints:type_name -> baton.v1.CacheHints
-	4,  // 3: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
-	9,  // 4: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
-	5,  // 5: baton.v1.ChatRequest.tools:type_name -> baton.v1.Tool
-	48, // 6: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
-	7,  // 7: baton.v1.ChatRequest.cache_hints:type_name -> baton.v1.CacheHints
-	6,  // 8: baton.v1.ChatMessage.tool_calls:type_name -> baton.v1.ToolCall
-	8,  // 9: baton.v1.ChatMessage.cache_control:type_name -> baton.v1.CacheControl
-	8,  // 10: baton.v1.Tool.cache_control:type_name -> baton.v1.CacheControl
-	8,  // 11: baton.v1.CacheHints.cache_control:type_name -> baton.v1.CacheControl
-	45, // 12: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
-	10, // 13: baton.v1.Parameters.response_format:type_name -> baton.v1.ResponseFormat
-	13, // 14: baton.v1.Event.delta:type_name -> baton.v1.Delta
-	16, // 15: baton.v1.Event.finish:type_name -> baton.v1.Finish
-	12, // 16: baton.v1.Event.keep_alive:type_name -> baton.v1.KeepAlive
-	14, // 17: baton.v1.Delta.tool_calls:type_name -> baton.v1.ToolCallDelta
-	15, // 18: baton.v1.Delta.logprobs:type_name -> baton.v1.TokenLogprob
-	15, // 19: baton.v1.TokenLogprob.top:type_name -> baton.v1.TokenLogprob
-	0,  // 20: baton.v1.Finish.reason:type_name -> baton.v1.FinishReason
-	19, // 21: baton.v1.Finish.usage:type_name -> baton.v1.Usage
-	20, // 22: baton.v1.Finish.record:type_name -> baton.v1.Record
-	18, // 23: baton.v1.Completion.choices:type_name -> baton.v1.Choice
-	19, // 24: baton.v1.Completion.usage:type_name -> baton.v1.Usage
-	20, // 25: baton.v1.Completion.record:type_name -> baton.v1.Record
-	0,  // 26: baton.v1.Choice.finish_reason:type_name -> baton.v1.FinishReason
-	6,  // 27: baton.v1.Choice.tool_calls:type_name -> baton.v1.ToolCall
-	15, // 28: baton.v1.Choice.logprobs:type_name -> baton.v1.TokenLogprob
-	22, // 29: baton.v1.Record.stages_ms:type_name -> baton.v1.Stages
-	23, // 30: baton.v1.Record.itl_ms:type_name -> baton.v1.Percentiles
-	21, // 31: baton.v1.Record.cache:type_name -> baton.v1.CacheHits
-	4,  // 32: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
-	3,  // 33: baton.v1.TokenizeRequest.chat:type_name -> baton.v1.ChatRequest
-	28, // 34: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
-	35, // 35: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
-	35, // 36: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
-	34, // 37: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
-	33, // 38: baton.v1.FleetStatus.gpu_advice:type_name -> baton.v1.GPUAdvice
-	42, // 39: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
-	43, // 40: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
-	44, // 41: baton.v1.Worker.load:type_name -> baton.v1.Load
-	41, // 42: baton.v1.Worker.costs:type_name -> baton.v1.Costs
-	40, // 43: baton.v1.Worker.gpus:type_name -> baton.v1.GPU
-	37, // 44: baton.v1.Worker.counters:type_name -> baton.v1.Counters
-	39, // 45: baton.v1.Worker.rates:type_name -> baton.v1.Rates
-	36, // 46: baton.v1.Worker.server:type_name -> baton.v1.EngineServer
-	9,  // 47: baton.v1.Worker.sampling_defaults:type_name -> baton.v1.Parameters
-	38, // 48: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
-	38, // 49: baton.v1.Counters.peer:type_name -> baton.v1.Moved
-	38, // 50: baton.v1.Counters.disk:type_name -> baton.v1.Moved
-	46, // 51: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
-	47, // 52: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
-	1,  // 53: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
-	1,  // 54: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
-	3,  // 55: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
-	3,  // 56: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
-	24, // 57: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	26, // 58: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
-	29, // 59: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
-	31, // 60: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
-	17, // 61: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
-	11, // 62: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
-	17, // 63: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
-	11, // 64: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
-	25, // 65: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	27, // 66: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
-	30, // 67: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
-	32, // 68: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
-	61, // [61:69] is the sub-list for method output_type
-	53, // [53:61] is the sub-list for method input_type
-	53, // [53:53] is the sub-list for extension type_name
-	53, // [53:53] is the sub-list for extension extendee
-	0,  // [0:53] is the sub-list for field type_name
+	13, // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
+	6,  // 1: baton.v1.GenerateRequest.prompts:type_name -> baton.v1.Prompt
+	11, // 2: baton.v1.GenerateRequest.cache_hints:type_name -> baton.v1.CacheHints
+	8,  // 3: baton.v1.PrefillRequest.messages:type_name -> baton.v1.ChatMessage
+	13, // 4: baton.v1.PrefillRequest.parameters:type_name -> baton.v1.Parameters
+	9,  // 5: baton.v1.PrefillRequest.tools:type_name -> baton.v1.Tool
+	54, // 6: baton.v1.PrefillRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	11, // 7: baton.v1.PrefillRequest.cache_hints:type_name -> baton.v1.CacheHints
+	6,  // 8: baton.v1.PrefillRequest.prompts:type_name -> baton.v1.Prompt
+	7,  // 9: baton.v1.ChatUpdate.start:type_name -> baton.v1.ChatRequest
+	5,  // 10: baton.v1.ChatUpdate.commit:type_name -> baton.v1.Commit
+	8,  // 11: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
+	13, // 12: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
+	9,  // 13: baton.v1.ChatRequest.tools:type_name -> baton.v1.Tool
+	54, // 14: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	11, // 15: baton.v1.ChatRequest.cache_hints:type_name -> baton.v1.CacheHints
+	10, // 16: baton.v1.ChatMessage.tool_calls:type_name -> baton.v1.ToolCall
+	12, // 17: baton.v1.ChatMessage.cache_control:type_name -> baton.v1.CacheControl
+	12, // 18: baton.v1.Tool.cache_control:type_name -> baton.v1.CacheControl
+	12, // 19: baton.v1.CacheHints.cache_control:type_name -> baton.v1.CacheControl
+	51, // 20: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
+	14, // 21: baton.v1.Parameters.response_format:type_name -> baton.v1.ResponseFormat
+	17, // 22: baton.v1.Event.delta:type_name -> baton.v1.Delta
+	20, // 23: baton.v1.Event.finish:type_name -> baton.v1.Finish
+	16, // 24: baton.v1.Event.keep_alive:type_name -> baton.v1.KeepAlive
+	18, // 25: baton.v1.Delta.tool_calls:type_name -> baton.v1.ToolCallDelta
+	19, // 26: baton.v1.Delta.logprobs:type_name -> baton.v1.TokenLogprob
+	23, // 27: baton.v1.Delta.usage:type_name -> baton.v1.Usage
+	19, // 28: baton.v1.TokenLogprob.top:type_name -> baton.v1.TokenLogprob
+	0,  // 29: baton.v1.Finish.reason:type_name -> baton.v1.FinishReason
+	23, // 30: baton.v1.Finish.usage:type_name -> baton.v1.Usage
+	24, // 31: baton.v1.Finish.record:type_name -> baton.v1.Record
+	22, // 32: baton.v1.Completion.choices:type_name -> baton.v1.Choice
+	23, // 33: baton.v1.Completion.usage:type_name -> baton.v1.Usage
+	24, // 34: baton.v1.Completion.record:type_name -> baton.v1.Record
+	0,  // 35: baton.v1.Choice.finish_reason:type_name -> baton.v1.FinishReason
+	10, // 36: baton.v1.Choice.tool_calls:type_name -> baton.v1.ToolCall
+	19, // 37: baton.v1.Choice.logprobs:type_name -> baton.v1.TokenLogprob
+	26, // 38: baton.v1.Record.stages_ms:type_name -> baton.v1.Stages
+	27, // 39: baton.v1.Record.itl_ms:type_name -> baton.v1.Percentiles
+	25, // 40: baton.v1.Record.cache:type_name -> baton.v1.CacheHits
+	8,  // 41: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
+	7,  // 42: baton.v1.TokenizeRequest.chat:type_name -> baton.v1.ChatRequest
+	34, // 43: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
+	41, // 44: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
+	41, // 45: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
+	40, // 46: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
+	39, // 47: baton.v1.FleetStatus.gpu_advice:type_name -> baton.v1.GPUAdvice
+	48, // 48: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
+	49, // 49: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
+	50, // 50: baton.v1.Worker.load:type_name -> baton.v1.Load
+	47, // 51: baton.v1.Worker.costs:type_name -> baton.v1.Costs
+	46, // 52: baton.v1.Worker.gpus:type_name -> baton.v1.GPU
+	43, // 53: baton.v1.Worker.counters:type_name -> baton.v1.Counters
+	45, // 54: baton.v1.Worker.rates:type_name -> baton.v1.Rates
+	42, // 55: baton.v1.Worker.server:type_name -> baton.v1.EngineServer
+	13, // 56: baton.v1.Worker.sampling_defaults:type_name -> baton.v1.Parameters
+	44, // 57: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
+	44, // 58: baton.v1.Counters.peer:type_name -> baton.v1.Moved
+	44, // 59: baton.v1.Counters.disk:type_name -> baton.v1.Moved
+	52, // 60: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
+	53, // 61: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
+	1,  // 62: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
+	1,  // 63: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
+	7,  // 64: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
+	7,  // 65: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
+	2,  // 66: baton.v1.InferenceService.Prefill:input_type -> baton.v1.PrefillRequest
+	4,  // 67: baton.v1.InferenceService.ChatAhead:input_type -> baton.v1.ChatUpdate
+	28, // 68: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	30, // 69: baton.v1.InferenceService.Detokenize:input_type -> baton.v1.DetokenizeRequest
+	32, // 70: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
+	35, // 71: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
+	37, // 72: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
+	21, // 73: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
+	15, // 74: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
+	21, // 75: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
+	15, // 76: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
+	3,  // 77: baton.v1.InferenceService.Prefill:output_type -> baton.v1.PrefillResponse
+	15, // 78: baton.v1.InferenceService.ChatAhead:output_type -> baton.v1.Event
+	29, // 79: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
+	31, // 80: baton.v1.InferenceService.Detokenize:output_type -> baton.v1.DetokenizeResponse
+	33, // 81: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
+	36, // 82: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
+	38, // 83: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
+	73, // [73:84] is the sub-list for method output_type
+	62, // [62:73] is the sub-list for method input_type
+	62, // [62:62] is the sub-list for extension type_name
+	62, // [62:62] is the sub-list for extension extendee
+	0,  // [0:62] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_inference_proto_init() }
@@ -4985,25 +5665,32 @@ func file_baton_v1_inference_proto_init() {
 	if File_baton_v1_inference_proto != nil {
 		return
 	}
-	file_baton_v1_inference_proto_msgTypes[2].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[10].OneofWrappers = []any{
+	file_baton_v1_inference_proto_msgTypes[1].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[3].OneofWrappers = []any{
+		(*ChatUpdate_Start)(nil),
+		(*ChatUpdate_Append)(nil),
+		(*ChatUpdate_Revise)(nil),
+		(*ChatUpdate_Commit)(nil),
+	}
+	file_baton_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[12].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[14].OneofWrappers = []any{
 		(*Event_Delta)(nil),
 		(*Event_Finish)(nil),
 		(*Event_KeepAlive)(nil),
 	}
-	file_baton_v1_inference_proto_msgTypes[19].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[35].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[38].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[39].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[23].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[25].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[41].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[44].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[45].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_inference_proto_rawDesc), len(file_baton_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   47,
+			NumMessages:   53,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

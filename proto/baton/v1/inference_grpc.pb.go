@@ -23,7 +23,10 @@ const (
 	InferenceService_GenerateStream_FullMethodName = "/baton.v1.InferenceService/GenerateStream"
 	InferenceService_Chat_FullMethodName           = "/baton.v1.InferenceService/Chat"
 	InferenceService_ChatStream_FullMethodName     = "/baton.v1.InferenceService/ChatStream"
+	InferenceService_Prefill_FullMethodName        = "/baton.v1.InferenceService/Prefill"
+	InferenceService_ChatAhead_FullMethodName      = "/baton.v1.InferenceService/ChatAhead"
 	InferenceService_Tokenize_FullMethodName       = "/baton.v1.InferenceService/Tokenize"
+	InferenceService_Detokenize_FullMethodName     = "/baton.v1.InferenceService/Detokenize"
 	InferenceService_ListModels_FullMethodName     = "/baton.v1.InferenceService/ListModels"
 	InferenceService_ListWorkers_FullMethodName    = "/baton.v1.InferenceService/ListWorkers"
 	InferenceService_GetStatus_FullMethodName      = "/baton.v1.InferenceService/GetStatus"
@@ -43,8 +46,16 @@ type InferenceServiceClient interface {
 	Chat(ctx context.Context, in *ChatRequest, opts ...grpc.CallOption) (*Completion, error)
 	// ChatStream is Chat with the reply streamed.
 	ChatStream(ctx context.Context, in *ChatRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Event], error)
+	// Prefill puts a prompt or chat that is not finished yet into the prefix cache of the workers that would serve it. It
+	// uses only idle capacity, and returns when the work is done or dropped.
+	Prefill(ctx context.Context, in *PrefillRequest, opts ...grpc.CallOption) (*PrefillResponse, error)
+	// ChatAhead is ChatStream for a chat whose last message is still being typed or spoken. The text so far is prefilled
+	// as it arrives, and the commit starts the reply. The reply's times count from the commit.
+	ChatAhead(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ChatUpdate, Event], error)
 	// Tokenize returns the tokens that Generate or Chat would give the model.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
+	// Detokenize returns the text of tokens, special ones included.
+	Detokenize(ctx context.Context, in *DetokenizeRequest, opts ...grpc.CallOption) (*DetokenizeResponse, error)
 	// ListModels lists the models that have a decode worker, or are loading one.
 	ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
@@ -119,10 +130,43 @@ func (c *inferenceServiceClient) ChatStream(ctx context.Context, in *ChatRequest
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type InferenceService_ChatStreamClient = grpc.ServerStreamingClient[Event]
 
+func (c *inferenceServiceClient) Prefill(ctx context.Context, in *PrefillRequest, opts ...grpc.CallOption) (*PrefillResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PrefillResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Prefill_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) ChatAhead(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ChatUpdate, Event], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &InferenceService_ServiceDesc.Streams[2], InferenceService_ChatAhead_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ChatUpdate, Event]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type InferenceService_ChatAheadClient = grpc.BidiStreamingClient[ChatUpdate, Event]
+
 func (c *inferenceServiceClient) Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(TokenizeResponse)
 	err := c.cc.Invoke(ctx, InferenceService_Tokenize_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) Detokenize(ctx context.Context, in *DetokenizeRequest, opts ...grpc.CallOption) (*DetokenizeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DetokenizeResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Detokenize_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -173,8 +217,16 @@ type InferenceServiceServer interface {
 	Chat(context.Context, *ChatRequest) (*Completion, error)
 	// ChatStream is Chat with the reply streamed.
 	ChatStream(*ChatRequest, grpc.ServerStreamingServer[Event]) error
+	// Prefill puts a prompt or chat that is not finished yet into the prefix cache of the workers that would serve it. It
+	// uses only idle capacity, and returns when the work is done or dropped.
+	Prefill(context.Context, *PrefillRequest) (*PrefillResponse, error)
+	// ChatAhead is ChatStream for a chat whose last message is still being typed or spoken. The text so far is prefilled
+	// as it arrives, and the commit starts the reply. The reply's times count from the commit.
+	ChatAhead(grpc.BidiStreamingServer[ChatUpdate, Event]) error
 	// Tokenize returns the tokens that Generate or Chat would give the model.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
+	// Detokenize returns the text of tokens, special ones included.
+	Detokenize(context.Context, *DetokenizeRequest) (*DetokenizeResponse, error)
 	// ListModels lists the models that have a decode worker, or are loading one.
 	ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error)
 	// ListWorkers lists the workers that this gateway knows.
@@ -203,8 +255,17 @@ func (UnimplementedInferenceServiceServer) Chat(context.Context, *ChatRequest) (
 func (UnimplementedInferenceServiceServer) ChatStream(*ChatRequest, grpc.ServerStreamingServer[Event]) error {
 	return status.Error(codes.Unimplemented, "method ChatStream not implemented")
 }
+func (UnimplementedInferenceServiceServer) Prefill(context.Context, *PrefillRequest) (*PrefillResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Prefill not implemented")
+}
+func (UnimplementedInferenceServiceServer) ChatAhead(grpc.BidiStreamingServer[ChatUpdate, Event]) error {
+	return status.Error(codes.Unimplemented, "method ChatAhead not implemented")
+}
 func (UnimplementedInferenceServiceServer) Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Tokenize not implemented")
+}
+func (UnimplementedInferenceServiceServer) Detokenize(context.Context, *DetokenizeRequest) (*DetokenizeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Detokenize not implemented")
 }
 func (UnimplementedInferenceServiceServer) ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListModels not implemented")
@@ -294,6 +355,31 @@ func _InferenceService_ChatStream_Handler(srv interface{}, stream grpc.ServerStr
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type InferenceService_ChatStreamServer = grpc.ServerStreamingServer[Event]
 
+func _InferenceService_Prefill_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PrefillRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Prefill(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Prefill_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Prefill(ctx, req.(*PrefillRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_ChatAhead_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(InferenceServiceServer).ChatAhead(&grpc.GenericServerStream[ChatUpdate, Event]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type InferenceService_ChatAheadServer = grpc.BidiStreamingServer[ChatUpdate, Event]
+
 func _InferenceService_Tokenize_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(TokenizeRequest)
 	if err := dec(in); err != nil {
@@ -308,6 +394,24 @@ func _InferenceService_Tokenize_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(InferenceServiceServer).Tokenize(ctx, req.(*TokenizeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_Detokenize_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DetokenizeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Detokenize(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Detokenize_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Detokenize(ctx, req.(*DetokenizeRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -382,8 +486,16 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _InferenceService_Chat_Handler,
 		},
 		{
+			MethodName: "Prefill",
+			Handler:    _InferenceService_Prefill_Handler,
+		},
+		{
 			MethodName: "Tokenize",
 			Handler:    _InferenceService_Tokenize_Handler,
+		},
+		{
+			MethodName: "Detokenize",
+			Handler:    _InferenceService_Detokenize_Handler,
 		},
 		{
 			MethodName: "ListModels",
@@ -408,6 +520,12 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "ChatStream",
 			Handler:       _InferenceService_ChatStream_Handler,
 			ServerStreams: true,
+		},
+		{
+			StreamName:    "ChatAhead",
+			Handler:       _InferenceService_ChatAhead_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
 		},
 	},
 	Metadata: "baton/v1/inference.proto",

@@ -9,6 +9,7 @@ package batonv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -20,6 +21,111 @@ const (
 	// Verify that runtime/protoimpl is sufficiently up-to-date.
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
+
+type RetainRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in CachePlan.
+	Salt          string               `protobuf:"bytes,1,opt,name=salt,proto3" json:"salt,omitempty"`
+	Tenant        string               `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Tokens        []int32              `protobuf:"varint,3,rep,packed,name=tokens,proto3" json:"tokens,omitempty"`
+	Time          *durationpb.Duration `protobuf:"bytes,4,opt,name=time,proto3" json:"time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RetainRequest) Reset() {
+	*x = RetainRequest{}
+	mi := &file_baton_v1_peer_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RetainRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RetainRequest) ProtoMessage() {}
+
+func (x *RetainRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_peer_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RetainRequest.ProtoReflect.Descriptor instead.
+func (*RetainRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *RetainRequest) GetSalt() string {
+	if x != nil {
+		return x.Salt
+	}
+	return ""
+}
+
+func (x *RetainRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *RetainRequest) GetTokens() []int32 {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
+
+func (x *RetainRequest) GetTime() *durationpb.Duration {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+type RetainResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RetainResponse) Reset() {
+	*x = RetainResponse{}
+	mi := &file_baton_v1_peer_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RetainResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RetainResponse) ProtoMessage() {}
+
+func (x *RetainResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_peer_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RetainResponse.ProtoReflect.Descriptor instead.
+func (*RetainResponse) Descriptor() ([]byte, []int) {
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{1}
+}
 
 type PingRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -33,7 +139,7 @@ type PingRequest struct {
 
 func (x *PingRequest) Reset() {
 	*x = PingRequest{}
-	mi := &file_baton_v1_peer_proto_msgTypes[0]
+	mi := &file_baton_v1_peer_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -45,7 +151,7 @@ func (x *PingRequest) String() string {
 func (*PingRequest) ProtoMessage() {}
 
 func (x *PingRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_peer_proto_msgTypes[0]
+	mi := &file_baton_v1_peer_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -58,7 +164,7 @@ func (x *PingRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PingRequest.ProtoReflect.Descriptor instead.
 func (*PingRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_peer_proto_rawDescGZIP(), []int{0}
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *PingRequest) GetIncarnation() string {
@@ -85,7 +191,7 @@ type Pong struct {
 
 func (x *Pong) Reset() {
 	*x = Pong{}
-	mi := &file_baton_v1_peer_proto_msgTypes[1]
+	mi := &file_baton_v1_peer_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -97,7 +203,7 @@ func (x *Pong) String() string {
 func (*Pong) ProtoMessage() {}
 
 func (x *Pong) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_peer_proto_msgTypes[1]
+	mi := &file_baton_v1_peer_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -110,7 +216,7 @@ func (x *Pong) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pong.ProtoReflect.Descriptor instead.
 func (*Pong) Descriptor() ([]byte, []int) {
-	return file_baton_v1_peer_proto_rawDescGZIP(), []int{1}
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Pong) GetPresence() *Presence {
@@ -131,7 +237,7 @@ type MeasureLinkRequest struct {
 
 func (x *MeasureLinkRequest) Reset() {
 	*x = MeasureLinkRequest{}
-	mi := &file_baton_v1_peer_proto_msgTypes[2]
+	mi := &file_baton_v1_peer_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -143,7 +249,7 @@ func (x *MeasureLinkRequest) String() string {
 func (*MeasureLinkRequest) ProtoMessage() {}
 
 func (x *MeasureLinkRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_peer_proto_msgTypes[2]
+	mi := &file_baton_v1_peer_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -156,7 +262,7 @@ func (x *MeasureLinkRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MeasureLinkRequest.ProtoReflect.Descriptor instead.
 func (*MeasureLinkRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_peer_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *MeasureLinkRequest) GetAddress() string {
@@ -183,7 +289,7 @@ type LinkSpeed struct {
 
 func (x *LinkSpeed) Reset() {
 	*x = LinkSpeed{}
-	mi := &file_baton_v1_peer_proto_msgTypes[3]
+	mi := &file_baton_v1_peer_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -195,7 +301,7 @@ func (x *LinkSpeed) String() string {
 func (*LinkSpeed) ProtoMessage() {}
 
 func (x *LinkSpeed) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_peer_proto_msgTypes[3]
+	mi := &file_baton_v1_peer_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -208,7 +314,7 @@ func (x *LinkSpeed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkSpeed.ProtoReflect.Descriptor instead.
 func (*LinkSpeed) Descriptor() ([]byte, []int) {
-	return file_baton_v1_peer_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *LinkSpeed) GetRoundTripMs() float64 {
@@ -233,7 +339,7 @@ type FillRequest struct {
 
 func (x *FillRequest) Reset() {
 	*x = FillRequest{}
-	mi := &file_baton_v1_peer_proto_msgTypes[4]
+	mi := &file_baton_v1_peer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -245,7 +351,7 @@ func (x *FillRequest) String() string {
 func (*FillRequest) ProtoMessage() {}
 
 func (x *FillRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_peer_proto_msgTypes[4]
+	mi := &file_baton_v1_peer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -258,7 +364,7 @@ func (x *FillRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FillRequest.ProtoReflect.Descriptor instead.
 func (*FillRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_peer_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{6}
 }
 
 // Filler is one frame of Fill.
@@ -271,7 +377,7 @@ type Filler struct {
 
 func (x *Filler) Reset() {
 	*x = Filler{}
-	mi := &file_baton_v1_peer_proto_msgTypes[5]
+	mi := &file_baton_v1_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -283,7 +389,7 @@ func (x *Filler) String() string {
 func (*Filler) ProtoMessage() {}
 
 func (x *Filler) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_peer_proto_msgTypes[5]
+	mi := &file_baton_v1_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -296,7 +402,7 @@ func (x *Filler) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Filler.ProtoReflect.Descriptor instead.
 func (*Filler) Descriptor() ([]byte, []int) {
-	return file_baton_v1_peer_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Filler) GetData() []byte {
@@ -310,7 +416,13 @@ var File_baton_v1_peer_proto protoreflect.FileDescriptor
 
 const file_baton_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x13baton/v1/peer.proto\x12\bbaton.v1\x1a\x12baton/v1/bus.proto\"T\n" +
+	"\x13baton/v1/peer.proto\x12\bbaton.v1\x1a\x12baton/v1/bus.proto\x1a\x1egoogle/protobuf/duration.proto\"\x82\x01\n" +
+	"\rRetainRequest\x12\x12\n" +
+	"\x04salt\x18\x01 \x01(\tR\x04salt\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x16\n" +
+	"\x06tokens\x18\x03 \x03(\x05R\x06tokens\x12-\n" +
+	"\x04time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x04time\"\x10\n" +
+	"\x0eRetainResponse\"T\n" +
 	"\vPingRequest\x12 \n" +
 	"\vincarnation\x18\x01 \x01(\tR\vincarnation\x12#\n" +
 	"\rwant_presence\x18\x02 \x01(\bR\fwantPresence\"6\n" +
@@ -324,11 +436,12 @@ const file_baton_v1_peer_proto_rawDesc = "" +
 	"\x10bytes_per_second\x18\x02 \x01(\x01R\x0ebytesPerSecond\"\r\n" +
 	"\vFillRequest\"\x1c\n" +
 	"\x06Filler\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\xb1\x01\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\xee\x01\n" +
 	"\vPeerService\x12-\n" +
 	"\x04Ping\x12\x15.baton.v1.PingRequest\x1a\x0e.baton.v1.Pong\x12@\n" +
 	"\vMeasureLink\x12\x1c.baton.v1.MeasureLinkRequest\x1a\x13.baton.v1.LinkSpeed\x121\n" +
-	"\x04Fill\x12\x15.baton.v1.FillRequest\x1a\x10.baton.v1.Filler0\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
+	"\x04Fill\x12\x15.baton.v1.FillRequest\x1a\x10.baton.v1.Filler0\x01\x12;\n" +
+	"\x06Retain\x12\x17.baton.v1.RetainRequest\x1a\x18.baton.v1.RetainResponseB7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
 
 var (
 	file_baton_v1_peer_proto_rawDescOnce sync.Once
@@ -342,29 +455,35 @@ func file_baton_v1_peer_proto_rawDescGZIP() []byte {
 	return file_baton_v1_peer_proto_rawDescData
 }
 
-var file_baton_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_baton_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_baton_v1_peer_proto_goTypes = []any{
-	(*PingRequest)(nil),        // 0: baton.v1.PingRequest
-	(*Pong)(nil),               // 1: baton.v1.Pong
-	(*MeasureLinkRequest)(nil), // 2: baton.v1.MeasureLinkRequest
-	(*LinkSpeed)(nil),          // 3: baton.v1.LinkSpeed
-	(*FillRequest)(nil),        // 4: baton.v1.FillRequest
-	(*Filler)(nil),             // 5: baton.v1.Filler
-	(*Presence)(nil),           // 6: baton.v1.Presence
+	(*RetainRequest)(nil),       // 0: baton.v1.RetainRequest
+	(*RetainResponse)(nil),      // 1: baton.v1.RetainResponse
+	(*PingRequest)(nil),         // 2: baton.v1.PingRequest
+	(*Pong)(nil),                // 3: baton.v1.Pong
+	(*MeasureLinkRequest)(nil),  // 4: baton.v1.MeasureLinkRequest
+	(*LinkSpeed)(nil),           // 5: baton.v1.LinkSpeed
+	(*FillRequest)(nil),         // 6: baton.v1.FillRequest
+	(*Filler)(nil),              // 7: baton.v1.Filler
+	(*durationpb.Duration)(nil), // 8: google.protobuf.Duration
+	(*Presence)(nil),            // 9: baton.v1.Presence
 }
 var file_baton_v1_peer_proto_depIdxs = []int32{
-	6, // 0: baton.v1.Pong.presence:type_name -> baton.v1.Presence
-	0, // 1: baton.v1.PeerService.Ping:input_type -> baton.v1.PingRequest
-	2, // 2: baton.v1.PeerService.MeasureLink:input_type -> baton.v1.MeasureLinkRequest
-	4, // 3: baton.v1.PeerService.Fill:input_type -> baton.v1.FillRequest
-	1, // 4: baton.v1.PeerService.Ping:output_type -> baton.v1.Pong
-	3, // 5: baton.v1.PeerService.MeasureLink:output_type -> baton.v1.LinkSpeed
-	5, // 6: baton.v1.PeerService.Fill:output_type -> baton.v1.Filler
-	4, // [4:7] is the sub-list for method output_type
-	1, // [1:4] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	8, // 0: baton.v1.RetainRequest.time:type_name -> google.protobuf.Duration
+	9, // 1: baton.v1.Pong.presence:type_name -> baton.v1.Presence
+	2, // 2: baton.v1.PeerService.Ping:input_type -> baton.v1.PingRequest
+	4, // 3: baton.v1.PeerService.MeasureLink:input_type -> baton.v1.MeasureLinkRequest
+	6, // 4: baton.v1.PeerService.Fill:input_type -> baton.v1.FillRequest
+	0, // 5: baton.v1.PeerService.Retain:input_type -> baton.v1.RetainRequest
+	3, // 6: baton.v1.PeerService.Ping:output_type -> baton.v1.Pong
+	5, // 7: baton.v1.PeerService.MeasureLink:output_type -> baton.v1.LinkSpeed
+	7, // 8: baton.v1.PeerService.Fill:output_type -> baton.v1.Filler
+	1, // 9: baton.v1.PeerService.Retain:output_type -> baton.v1.RetainResponse
+	6, // [6:10] is the sub-list for method output_type
+	2, // [2:6] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_peer_proto_init() }
@@ -379,7 +498,7 @@ func file_baton_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_peer_proto_rawDesc), len(file_baton_v1_peer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -22,13 +22,14 @@ const (
 	PeerService_Ping_FullMethodName        = "/baton.v1.PeerService/Ping"
 	PeerService_MeasureLink_FullMethodName = "/baton.v1.PeerService/MeasureLink"
 	PeerService_Fill_FullMethodName        = "/baton.v1.PeerService/Fill"
+	PeerService_Retain_FullMethodName      = "/baton.v1.PeerService/Retain"
 )
 
 // PeerServiceClient is the client API for PeerService service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// PeerService lets gateways and other workers probe a worker. It answers even during an engine call.
+// PeerService lets gateways and other workers probe a worker, and retain its cached KV. It answers even during an engine call.
 type PeerServiceClient interface {
 	// Ping shows that the worker is reachable. With want_presence, it fails if another process has taken the address.
 	Ping(ctx context.Context, in *PingRequest, opts ...grpc.CallOption) (*Pong, error)
@@ -37,6 +38,8 @@ type PeerServiceClient interface {
 	MeasureLink(ctx context.Context, in *MeasureLinkRequest, opts ...grpc.CallOption) (*LinkSpeed, error)
 	// Fill streams zeros, 256 MiB at most, for MeasureLink.
 	Fill(ctx context.Context, in *FillRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Filler], error)
+	// Retain has the worker evict what it has cached of a prefix last, as a Retention in a request's CachePlan does.
+	Retain(ctx context.Context, in *RetainRequest, opts ...grpc.CallOption) (*RetainResponse, error)
 }
 
 type peerServiceClient struct {
@@ -86,11 +89,21 @@ func (c *peerServiceClient) Fill(ctx context.Context, in *FillRequest, opts ...g
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type PeerService_FillClient = grpc.ServerStreamingClient[Filler]
 
+func (c *peerServiceClient) Retain(ctx context.Context, in *RetainRequest, opts ...grpc.CallOption) (*RetainResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RetainResponse)
+	err := c.cc.Invoke(ctx, PeerService_Retain_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PeerServiceServer is the server API for PeerService service.
 // All implementations must embed UnimplementedPeerServiceServer
 // for forward compatibility.
 //
-// PeerService lets gateways and other workers probe a worker. It answers even during an engine call.
+// PeerService lets gateways and other workers probe a worker, and retain its cached KV. It answers even during an engine call.
 type PeerServiceServer interface {
 	// Ping shows that the worker is reachable. With want_presence, it fails if another process has taken the address.
 	Ping(context.Context, *PingRequest) (*Pong, error)
@@ -99,6 +112,8 @@ type PeerServiceServer interface {
 	MeasureLink(context.Context, *MeasureLinkRequest) (*LinkSpeed, error)
 	// Fill streams zeros, 256 MiB at most, for MeasureLink.
 	Fill(*FillRequest, grpc.ServerStreamingServer[Filler]) error
+	// Retain has the worker evict what it has cached of a prefix last, as a Retention in a request's CachePlan does.
+	Retain(context.Context, *RetainRequest) (*RetainResponse, error)
 	mustEmbedUnimplementedPeerServiceServer()
 }
 
@@ -117,6 +132,9 @@ func (UnimplementedPeerServiceServer) MeasureLink(context.Context, *MeasureLinkR
 }
 func (UnimplementedPeerServiceServer) Fill(*FillRequest, grpc.ServerStreamingServer[Filler]) error {
 	return status.Error(codes.Unimplemented, "method Fill not implemented")
+}
+func (UnimplementedPeerServiceServer) Retain(context.Context, *RetainRequest) (*RetainResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Retain not implemented")
 }
 func (UnimplementedPeerServiceServer) mustEmbedUnimplementedPeerServiceServer() {}
 func (UnimplementedPeerServiceServer) testEmbeddedByValue()                     {}
@@ -186,6 +204,24 @@ func _PeerService_Fill_Handler(srv interface{}, stream grpc.ServerStream) error 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type PeerService_FillServer = grpc.ServerStreamingServer[Filler]
 
+func _PeerService_Retain_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RetainRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PeerServiceServer).Retain(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: PeerService_Retain_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PeerServiceServer).Retain(ctx, req.(*RetainRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // PeerService_ServiceDesc is the grpc.ServiceDesc for PeerService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -200,6 +236,10 @@ var PeerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "MeasureLink",
 			Handler:    _PeerService_MeasureLink_Handler,
+		},
+		{
+			MethodName: "Retain",
+			Handler:    _PeerService_Retain_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -122,9 +122,11 @@ type TokenizedPrompt struct {
 	Warnings []string `protobuf:"bytes,4,rep,name=warnings,proto3" json:"warnings,omitempty"`
 	// For a model with checkpoints, the positions up to which later chats are likely to have the same tokens: the end of
 	// the system prompt and the tools, and the end of the last message.
-	Checkpoints   []int32 `protobuf:"varint,5,rep,packed,name=checkpoints,proto3" json:"checkpoints,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Checkpoints []int32 `protobuf:"varint,5,rep,packed,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	// In the chat's next turn, the template may render this turn's reply otherwise than the model generates it.
+	RewritesReplies bool `protobuf:"varint,6,opt,name=rewrites_replies,json=rewritesReplies,proto3" json:"rewrites_replies,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *TokenizedPrompt) Reset() {
@@ -190,6 +192,13 @@ func (x *TokenizedPrompt) GetCheckpoints() []int32 {
 		return x.Checkpoints
 	}
 	return nil
+}
+
+func (x *TokenizedPrompt) GetRewritesReplies() bool {
+	if x != nil {
+		return x.RewritesReplies
+	}
+	return false
 }
 
 // CacheMark is a cache breakpoint: the position in the prompt at which a message or tool with a cache_control ends.
@@ -1080,7 +1089,10 @@ type Urgency struct {
 	// The id of the gateway's reservation for this request. The worker repeats it in Pending.ticket, from which the
 	// gateway learns that the worker's reported load includes the request. It has nothing to do with the message
 	// Ticket.
-	Ticket        uint64 `protobuf:"fixed64,4,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	Ticket uint64 `protobuf:"fixed64,4,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	// The request only fills the prefix cache, ahead of a real one. A busy worker refuses it, and drops it as soon as a
+	// real prompt arrives. Its class is batch.
+	Ahead         bool `protobuf:"varint,5,opt,name=ahead,proto3" json:"ahead,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1141,6 +1153,13 @@ func (x *Urgency) GetTicket() uint64 {
 		return x.Ticket
 	}
 	return 0
+}
+
+func (x *Urgency) GetAhead() bool {
+	if x != nil {
+		return x.Ahead
+	}
+	return false
 }
 
 // KVSource tells the decode worker where to pull the prompt's KV from.
@@ -1889,13 +1908,14 @@ var File_baton_v1_worker_proto protoreflect.FileDescriptor
 
 const file_baton_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"\xc1\x01\n" +
+	"\x15baton/v1/worker.proto\x12\bbaton.v1\x1a\x18baton/v1/inference.proto\x1a\x11baton/v1/kv.proto\x1a\x1egoogle/protobuf/duration.proto\"\xec\x01\n" +
 	"\x0fTokenizedPrompt\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12(\n" +
 	"\x04form\x18\x02 \x01(\v2\x14.baton.v1.AnswerFormR\x04form\x12)\n" +
 	"\x05marks\x18\x03 \x03(\v2\x13.baton.v1.CacheMarkR\x05marks\x12\x1a\n" +
 	"\bwarnings\x18\x04 \x03(\tR\bwarnings\x12 \n" +
-	"\vcheckpoints\x18\x05 \x03(\x05R\vcheckpoints\"U\n" +
+	"\vcheckpoints\x18\x05 \x03(\x05R\vcheckpoints\x12)\n" +
+	"\x10rewrites_replies\x18\x06 \x01(\bR\x0frewritesReplies\"U\n" +
 	"\tCacheMark\x12\x16\n" +
 	"\x06tokens\x18\x01 \x01(\x05R\x06tokens\x120\n" +
 	"\acontrol\x18\x02 \x01(\v2\x16.baton.v1.CacheControlR\acontrol\"\xaa\x01\n" +
@@ -1964,12 +1984,13 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\vBegunAnswer\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x16\n" +
 	"\x06tokens\x18\x02 \x03(\x05R\x06tokens\x12\x19\n" +
-	"\btext_end\x18\x03 \x01(\fR\atextEnd\"\xad\x01\n" +
+	"\btext_end\x18\x03 \x01(\fR\atextEnd\"\xc3\x01\n" +
 	"\aUrgency\x12%\n" +
 	"\x05class\x18\x01 \x01(\x0e2\x0f.baton.v1.ClassR\x05class\x126\n" +
 	"\tttft_left\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bttftLeft\x12+\n" +
 	"\x03itl\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x03itl\x12\x16\n" +
-	"\x06ticket\x18\x04 \x01(\x06R\x06ticket\"1\n" +
+	"\x06ticket\x18\x04 \x01(\x06R\x06ticket\x12\x14\n" +
+	"\x05ahead\x18\x05 \x01(\bR\x05ahead\"1\n" +
 	"\bKVSource\x12%\n" +
 	"\x05lease\x18\x01 \x01(\v2\x0f.baton.v1.LeaseR\x05lease\"\xd2\x02\n" +
 	"\x0eDecodeResponse\x120\n" +
@@ -2024,9 +2045,11 @@ const file_baton_v1_worker_proto_rawDesc = "" +
 	"\x11CLASS_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eCLASS_REALTIME\x10\x01\x12\x15\n" +
 	"\x11CLASS_INTERACTIVE\x10\x02\x12\x0f\n" +
-	"\vCLASS_BATCH\x10\x032T\n" +
+	"\vCLASS_BATCH\x10\x032\x9d\x01\n" +
 	"\x10TokenizerService\x12@\n" +
-	"\bTokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x19.baton.v1.TokenizedPrompt2P\n" +
+	"\bTokenize\x12\x19.baton.v1.TokenizeRequest\x1a\x19.baton.v1.TokenizedPrompt\x12G\n" +
+	"\n" +
+	"Detokenize\x12\x1b.baton.v1.DetokenizeRequest\x1a\x1c.baton.v1.DetokenizeResponse2P\n" +
 	"\rDecodeService\x12?\n" +
 	"\x06Decode\x12\x17.baton.v1.DecodeRequest\x1a\x18.baton.v1.DecodeResponse(\x010\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
 
@@ -2078,6 +2101,8 @@ var file_baton_v1_worker_proto_goTypes = []any{
 	(*TokenLogprob)(nil),        // 30: baton.v1.TokenLogprob
 	(*CacheHits)(nil),           // 31: baton.v1.CacheHits
 	(*TokenizeRequest)(nil),     // 32: baton.v1.TokenizeRequest
+	(*DetokenizeRequest)(nil),   // 33: baton.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),  // 34: baton.v1.DetokenizeResponse
 }
 var file_baton_v1_worker_proto_depIdxs = []int32{
 	3,  // 0: baton.v1.TokenizedPrompt.form:type_name -> baton.v1.AnswerForm
@@ -2117,11 +2142,13 @@ var file_baton_v1_worker_proto_depIdxs = []int32{
 	31, // 34: baton.v1.DecodeReport.cache:type_name -> baton.v1.CacheHits
 	27, // 35: baton.v1.DecodeReport.importing:type_name -> google.protobuf.Duration
 	32, // 36: baton.v1.TokenizerService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	7,  // 37: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
-	1,  // 38: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
-	14, // 39: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
-	38, // [38:40] is the sub-list for method output_type
-	36, // [36:38] is the sub-list for method input_type
+	33, // 37: baton.v1.TokenizerService.Detokenize:input_type -> baton.v1.DetokenizeRequest
+	7,  // 38: baton.v1.DecodeService.Decode:input_type -> baton.v1.DecodeRequest
+	1,  // 39: baton.v1.TokenizerService.Tokenize:output_type -> baton.v1.TokenizedPrompt
+	34, // 40: baton.v1.TokenizerService.Detokenize:output_type -> baton.v1.DetokenizeResponse
+	14, // 41: baton.v1.DecodeService.Decode:output_type -> baton.v1.DecodeResponse
+	39, // [39:42] is the sub-list for method output_type
+	36, // [36:39] is the sub-list for method input_type
 	36, // [36:36] is the sub-list for extension type_name
 	36, // [36:36] is the sub-list for extension extendee
 	0,  // [0:36] is the sub-list for field type_name

@@ -52,7 +52,8 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	TokenizerService_Tokenize_FullMethodName = "/baton.v1.TokenizerService/Tokenize"
+	TokenizerService_Tokenize_FullMethodName   = "/baton.v1.TokenizerService/Tokenize"
+	TokenizerService_Detokenize_FullMethodName = "/baton.v1.TokenizerService/Detokenize"
 )
 
 // TokenizerServiceClient is the client API for TokenizerService service.
@@ -63,6 +64,8 @@ const (
 type TokenizerServiceClient interface {
 	// Tokenize turns the request's prompt into tokens, or renders its chat with the chat template and tokenizes that.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizedPrompt, error)
+	// Detokenize turns tokens into text.
+	Detokenize(ctx context.Context, in *DetokenizeRequest, opts ...grpc.CallOption) (*DetokenizeResponse, error)
 }
 
 type tokenizerServiceClient struct {
@@ -83,6 +86,16 @@ func (c *tokenizerServiceClient) Tokenize(ctx context.Context, in *TokenizeReque
 	return out, nil
 }
 
+func (c *tokenizerServiceClient) Detokenize(ctx context.Context, in *DetokenizeRequest, opts ...grpc.CallOption) (*DetokenizeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DetokenizeResponse)
+	err := c.cc.Invoke(ctx, TokenizerService_Detokenize_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // TokenizerServiceServer is the server API for TokenizerService service.
 // All implementations must embed UnimplementedTokenizerServiceServer
 // for forward compatibility.
@@ -91,6 +104,8 @@ func (c *tokenizerServiceClient) Tokenize(ctx context.Context, in *TokenizeReque
 type TokenizerServiceServer interface {
 	// Tokenize turns the request's prompt into tokens, or renders its chat with the chat template and tokenizes that.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizedPrompt, error)
+	// Detokenize turns tokens into text.
+	Detokenize(context.Context, *DetokenizeRequest) (*DetokenizeResponse, error)
 	mustEmbedUnimplementedTokenizerServiceServer()
 }
 
@@ -103,6 +118,9 @@ type UnimplementedTokenizerServiceServer struct{}
 
 func (UnimplementedTokenizerServiceServer) Tokenize(context.Context, *TokenizeRequest) (*TokenizedPrompt, error) {
 	return nil, status.Error(codes.Unimplemented, "method Tokenize not implemented")
+}
+func (UnimplementedTokenizerServiceServer) Detokenize(context.Context, *DetokenizeRequest) (*DetokenizeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Detokenize not implemented")
 }
 func (UnimplementedTokenizerServiceServer) mustEmbedUnimplementedTokenizerServiceServer() {}
 func (UnimplementedTokenizerServiceServer) testEmbeddedByValue()                          {}
@@ -143,6 +161,24 @@ func _TokenizerService_Tokenize_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _TokenizerService_Detokenize_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DetokenizeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TokenizerServiceServer).Detokenize(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: TokenizerService_Detokenize_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TokenizerServiceServer).Detokenize(ctx, req.(*DetokenizeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // TokenizerService_ServiceDesc is the grpc.ServiceDesc for TokenizerService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -153,6 +189,10 @@ var TokenizerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Tokenize",
 			Handler:    _TokenizerService_Tokenize_Handler,
+		},
+		{
+			MethodName: "Detokenize",
+			Handler:    _TokenizerService_Detokenize_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -188,3 +188,25 @@ func TestWhiteSpaceThatXGrammarAllowsChangesNoArgument(t *testing.T) {
 		}
 	}
 }
+
+func TestACallIsEmittedAsSoonAsItsNameIsKnown(t *testing.T) {
+	for _, c := range []struct{ tools, text, want string }{
+		{"get_time", "<c>", "get_time"},
+		{"get_time get_weather", "<c>get_", ""},
+		{"get_time get_weather", "<c>get_w", "get_weather"},
+		{"get get_weather", "<c>get_w", ""},
+		{"get get_weather", "<c>get<k>", "get"},
+	} {
+		calls := proto.CloneOf(tagged)
+		for name := range strings.FieldsSeq(c.tools) {
+			calls.Tools = append(calls.Tools, &batonv1.Tool{Name: name})
+		}
+		got := ""
+		if parts := NewSplitter(&batonv1.AnswerForm{Calls: calls}).Add(c.text, false); len(parts) > 0 {
+			got = parts[0].Text
+		}
+		if got != c.want {
+			t.Errorf("%q among %s: got %q", c.text, c.tools, got)
+		}
+	}
+}

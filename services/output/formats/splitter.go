@@ -36,6 +36,8 @@ type Splitter struct {
 	// branches are those of the markers that count in the current state, longest first.
 	branches  []branch
 	reasoning bool
+	// announced is the tool whose Call has been emitted, while the rest of its name is still to come.
+	announced *batonv1.Tool
 }
 
 // NewSplitter returns a Splitter at the start of a choice. With a nil format, all text is Content.
@@ -72,9 +74,8 @@ func (s *Splitter) watch(afterMarker state, reasoning, calls bool) {
 		s.branches = append(s.branches, branch{r.GetOpen(), s.startReasoning})
 	}
 	if c := s.format.GetCalls(); c != nil && calls {
-		start := s.skipPast(c.GetOpen(), s.inToolName)
 		for _, header := range slices.Concat(c.GetHeaders(), []string{""}) {
-			s.branches = append(s.branches, branch{header + c.GetTrigger(), start})
+			s.branches = append(s.branches, branch{header + c.GetTrigger(), s.startCalls})
 		}
 	}
 	slices.SortStableFunc(s.branches, func(a, b branch) int { return cmp.Compare(len(b.marker), len(a.marker)) })
@@ -124,24 +125,64 @@ func (s *Splitter) inContent() bool {
 	return false
 }
 
-// inToolName emits the call as soon as its name has ended.
+// startCalls follows the trigger. If only one tool may be called, its name is known already.
+func (s *Splitter) startCalls() bool {
+	c := s.format.GetCalls()
+	if len(c.GetTools()) == 1 {
+		s.announce(c.GetTools()[0])
+	}
+	return s.switchTo(s.skipPast(c.GetOpen(), s.inToolName), s.pending)
+}
+
+func (s *Splitter) announce(tool *batonv1.Tool) {
+	s.announced = tool
+	s.parts = append(s.parts, Part{Call, tool.GetName()})
+}
+
+// inToolName emits the call as soon as its name is known. The grammar allows only the tools' names, so a part of one can be enough.
 func (s *Splitter) inToolName() bool {
 	c := s.format.GetCalls()
 	afterWord := strings.TrimLeft(s.pending, wordCharacters)
+	word := s.pending[:len(s.pending)-len(afterWord)]
+	if tool := onlyCandidate(c.GetTools(), word); s.announced == nil && tool != nil {
+		s.announce(tool)
+	}
 	if afterWord == "" {
 		return false
 	}
-	// The word can go on past the name, as in "get_weather:0", so the longest name with which it begins counts.
-	word := s.pending[:len(s.pending)-len(afterWord)]
-	var called *batonv1.Tool
-	for _, tool := range c.GetTools() {
-		if strings.HasPrefix(word, tool.GetName()) && len(tool.GetName()) > len(called.GetName()) {
-			called = tool
+	if s.announced == nil {
+		s.announce(longestNameIn(c.GetTools(), word))
+	}
+	called := s.announced
+	s.announced = nil
+	return s.switchTo(s.skipPast(c.GetMiddle(), s.arguments(called)), strings.TrimPrefix(s.pending, called.GetName()))
+}
+
+// onlyCandidate returns the tool that the shortest possible start of a word singles out, or nil.
+func onlyCandidate(tools []*batonv1.Tool, word string) *batonv1.Tool {
+	candidates := slices.Clone(tools)
+	for length := 1; length <= len(word) && len(candidates) > 0; length++ {
+		start := word[:length]
+		candidates = slices.DeleteFunc(candidates, func(tool *batonv1.Tool) bool {
+			return !strings.HasPrefix(tool.GetName(), start) && !strings.HasPrefix(start, tool.GetName())
+		})
+		if len(candidates) == 1 {
+			return candidates[0]
 		}
 	}
-	name := cmp.Or(called.GetName(), word)
-	s.parts = append(s.parts, Part{Call, name})
-	return s.switchTo(s.skipPast(c.GetMiddle(), s.arguments(called)), s.pending[len(name):])
+	return nil
+}
+
+// longestNameIn returns the tool with the longest name that a word begins with, since the word can go on past the name,
+// as in "get_weather:0". If there is none, it returns a tool with the word as its name.
+func longestNameIn(tools []*batonv1.Tool, word string) *batonv1.Tool {
+	var longest *batonv1.Tool
+	for _, tool := range tools {
+		if strings.HasPrefix(word, tool.GetName()) && len(tool.GetName()) > len(longest.GetName()) {
+			longest = tool
+		}
+	}
+	return cmp.Or(longest, &batonv1.Tool{Name: word})
 }
 
 // arguments returns the state that reads a tool's arguments, and goes on to the next call.

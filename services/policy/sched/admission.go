@@ -38,10 +38,14 @@ func byUrgency[T any](a, b *Sequence[T]) int {
 
 // classRank is higher for work that yields to all other work.
 func classRank(g *group) int {
-	if g.isBatch() && !g.promoted {
+	switch {
+	case g.ahead:
+		return 2
+	case g.isBatch() && !g.promoted:
 		return 1
+	default:
+		return 0
 	}
-	return 0
 }
 
 // byAdmission orders sequences for slots and KV space. It is byUrgency, except that a non-preemptible
@@ -122,7 +126,7 @@ func promote[T any](now time.Time, sequences []*Sequence[T], external bool) bool
 		if g.promoted {
 			return false
 		}
-		if g.isBatch() && g.deadline.Before(now) && (oldest == nil || g.deadline.Before(oldest.deadline)) {
+		if g.isBatch() && !g.ahead && g.deadline.Before(now) && (oldest == nil || g.deadline.Before(oldest.deadline)) {
 			oldest = g
 		}
 	}

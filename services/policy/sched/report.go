@@ -80,6 +80,11 @@ func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs,
 		r.work.BatchSlots++
 		r.work.BatchKvTokens += int64(s.reserved)
 	}
+	if s.group.ahead {
+		// A real request does not wait for it, so only its ticket is of use to a router.
+		r.work.Pending = append(r.work.Pending, &batonv1.Pending{Ticket: s.group.ticket, Due: float32(s.group.deadline.Sub(now).Seconds())})
+		return
+	}
 	if s.prefillsHere() {
 		r.load.BacklogTokens += int32(max(0, s.target()-s.Computed))
 	}

@@ -107,38 +107,27 @@ func New[T any](c Config[T]) *Scheduler[T] { return &Scheduler[T]{config: c, cur
 
 // Add queues the sequences of one request. If the queue is full, a waiting request of a less urgent class
 // is finished to make room, and Add returns one of its sequences. If there is no such request, Add returns ErrFull.
+// It refuses a prefill ahead with ErrBusy unless the worker has idle capacity.
 func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) (shed *Sequence[T], err error) {
 	g := &group{
 		class:   cmp.Or(r.Urgency.GetClass(), batonv1.Class_CLASS_INTERACTIVE),
 		itl:     r.Urgency.GetItl().AsDuration().Seconds(),
 		ticket:  r.Urgency.GetTicket(),
+		ahead:   r.Urgency.GetAhead(),
 		started: r.Resumed,
+	}
+	first := sequences[0]
+	if g.ahead && !isIdleFor(first, s.all, s.config.Capacity) {
+		return nil, ErrBusy
 	}
 	shed, err = s.makeRoom(g)
 	if err != nil {
 		return nil, err
 	}
 
-	first := sequences[0]
 	first.expected = r.CacheMatch
-	if first.prefillsHere() {
-		// What another sequence is about to compute will be in the cache by the time that this one needs it.
-		for _, other := range s.all {
-			first.expected = max(first.expected, r.Prompt.MatchHints(other.hints))
-		}
-		first.hints = r.Prompt.Hints(r.CacheMatch)
-		s.totals.prompts++
-		seconds := s.prefillTime(first.expected, first.target())
-		s.totals.prefillSeconds += seconds
-		s.prefillDemand.add(now, seconds)
-	}
-	if first.Awaits == HandOff {
-		s.handOffRate.add(now, float64(first.target()-r.CacheMatch))
-	}
-	if first.isPrefillJob() {
-		s.totals.jobs++
-	} else {
-		s.totals.countRequest(r.Urgency.GetClass(), len(sequences))
+	if !g.ahead {
+		s.countDemand(now, r, first, len(sequences))
 	}
 	due := Due(r.Urgency.GetTtftLeft().AsDuration().Seconds(), s.prefillTime(r.CacheMatch, first.target()))
 	g.deadline = now.Add(cost.Duration(due))
@@ -156,6 +145,43 @@ func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) 
 	s.all = append(s.all, sequences...)
 	s.stale = true
 	return shed, nil
+}
+
+// DropAhead follows the Add of a sequence. If that is a real prompt to compute here, it finishes and returns every prefill ahead.
+func (s *Scheduler[T]) DropAhead(added *Sequence[T]) (dropped []*Sequence[T]) {
+	if added.group.ahead || !added.prefillsHere() || s.batchSequences == 0 {
+		return nil
+	}
+	for _, q := range s.all {
+		if q.group.ahead && q.state != Finished {
+			s.Finish(q)
+			dropped = append(dropped, q)
+		}
+	}
+	return dropped
+}
+
+// countDemand adds a request to the load that routers and the autoscaler see.
+func (s *Scheduler[T]) countDemand(now time.Time, r Request, first *Sequence[T], sequences int) {
+	if first.prefillsHere() {
+		// What another sequence is about to compute will be in the cache by the time that this one needs it.
+		for _, other := range s.all {
+			first.expected = max(first.expected, r.Prompt.MatchHints(other.hints))
+		}
+		first.hints = r.Prompt.Hints(r.CacheMatch)
+		s.totals.prompts++
+		seconds := s.prefillTime(first.expected, first.target())
+		s.totals.prefillSeconds += seconds
+		s.prefillDemand.add(now, seconds)
+	}
+	if first.Awaits == HandOff {
+		s.handOffRate.add(now, float64(first.target()-r.CacheMatch))
+	}
+	if first.isPrefillJob() {
+		s.totals.jobs++
+	} else {
+		s.totals.countRequest(r.Urgency.GetClass(), sequences)
+	}
 }
 
 func (s *Scheduler[T]) makeRoom(newcomer *group) (shed *Sequence[T], err error) {
@@ -191,7 +217,7 @@ func (s *Scheduler[T]) Update(q *Sequence[T], p Progress) (loadChanged bool) {
 	streaming := q.Generated > 0 && q.state == Decoding
 	reserved := q.reserved
 	// The tokens that come with a take-over were counted by the worker that generated them.
-	if q.Awaits != TakeOver {
+	if q.Awaits != TakeOver && !q.group.ahead {
 		s.totals.generatedTokens += int64(p.Generated - q.Generated)
 	}
 	q.Progress = p
@@ -463,7 +489,7 @@ func (s *Scheduler[T]) promptsGoFirst() bool {
 	if s.config.Capacity.GetLocalChunkTokens() != Unchunked {
 		return false
 	}
-	hasPrompt := slices.ContainsFunc(s.running, func(q *Sequence[T]) bool { return q.state == Prefilling })
+	hasPrompt := slices.ContainsFunc(s.running, func(q *Sequence[T]) bool { return q.state == Prefilling && !q.group.ahead })
 	firstTokenDue := slices.ContainsFunc(s.running, func(q *Sequence[T]) bool { return q.state == Decoding && q.Generated == 0 })
 	return hasPrompt && !firstTokenDue
 }
@@ -568,6 +594,12 @@ func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
 		gap.Taken += costs.GetCheckpointCopy()
 		limit = ChunkLimit(costs, s.config.Capacity, first.start, streams, gap)
 	}
+	if prompts[0].sequence.group.ahead {
+		limit = min(limit, aheadChunkLimit(costs, prompts[0].start, int(s.config.Capacity.GetBatchTokens()), streams, gap))
+	}
+	if limit == 0 {
+		return nil
+	}
 	if s.device.chunkTime > 0 {
 		limit = chunkWithin(costs, prompts[0].start, limit, s.device.chunkTime)
 	}
@@ -579,6 +611,10 @@ func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
 	var blocks []kvtransfer.Key
 	for i, count := range divideChunk(limit, remaining) {
 		p := prompts[i]
+		// A prefill ahead shares no call, so that it delays no other prompt, and its call can end when it is dropped.
+		if i > 0 && p.sequence.group.ahead {
+			break
+		}
 		p.end = p.start + count
 		if s.config.Cache != nil {
 			block := s.config.Cache.BlockAt(p.sequence.Owner, p.start)

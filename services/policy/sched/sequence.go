@@ -107,6 +107,8 @@ type group struct {
 	// ticket is the gateway's id for the request.
 	ticket   uint64
 	deadline time.Time
+	// ahead is set for a prefill ahead.
+	ahead bool
 	// promoted is set for an overdue batch request that queues as an interactive one.
 	promoted bool
 	// started is set once any of the sequences has had a slot, here or on another worker.

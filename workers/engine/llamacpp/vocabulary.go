@@ -76,6 +76,12 @@ func newVocabulary(model llama.Model) *vocabulary {
 		Template: llama.ModelChatTemplate(model, ""), ToolTemplate: llama.ModelChatTemplate(model, "tool_use"),
 		BOS: text(bos), EOS: text(llama.VocabEOS(handle)),
 	}
+	infill := engine.Infill{
+		Prefix: text(llama.VocabFIMPre(handle)), Suffix: text(llama.VocabFIMSuf(handle)), Middle: text(llama.VocabFIMMid(handle)),
+	}
+	if infill.Prefix != "" && infill.Suffix != "" && infill.Middle != "" {
+		v.format.Infill = infill
+	}
 	if llama.VocabGetAddBOS(handle) && v.format.BOS != "" {
 		v.bos = []int32{int32(bos)}
 	}

@@ -5,6 +5,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
@@ -41,7 +42,7 @@ func locateBreakpoints(chat *batonv1.ChatRequest, tokens []int32, all bool, toke
 		breakpoint := &batonv1.CacheMark{Control: control}
 		// If the template refuses the edited chat, the breakpoint stays at position 0 and retains nothing.
 		if prompt, err := tokenize(edited); err == nil {
-			breakpoint.Tokens = int32(commonPrefixLen(tokens, prompt.GetTokenIds()))
+			breakpoint.Tokens = int32(kvtransfer.CommonPrefixLen(tokens, prompt.GetTokenIds()))
 		}
 		breakpoints = append(breakpoints, breakpoint)
 	}
@@ -90,13 +91,5 @@ func locateCheckpoints(preamble *batonv1.ChatRequest, tokens []int32, tokenize t
 	for suffix < min(len(tokens), len(others)) && tokens[len(tokens)-1-suffix] == others[len(others)-1-suffix] {
 		suffix++
 	}
-	return []int32{int32(commonPrefixLen(tokens, others)), int32(len(tokens) - suffix)}
-}
-
-func commonPrefixLen(a, b []int32) int {
-	length := 0
-	for length < min(len(a), len(b)) && a[length] == b[length] {
-		length++
-	}
-	return length
+	return []int32{int32(kvtransfer.CommonPrefixLen(tokens, others)), int32(len(tokens) - suffix)}
 }

@@ -55,7 +55,7 @@ func checkOwnCalls(r *renderer, endTokens []string) error {
 		if r.callFormatFor(request, formats.Version) == genericCalls {
 			return errors.New("a request gets the generic format")
 		}
-		prompt, err := r.prompt(request, formats.Version)
+		prompt, err := r.prompt(request, renderOptions{version: formats.Version})
 		if err != nil {
 			return err
 		}

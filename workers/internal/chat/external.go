@@ -14,6 +14,7 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/services/output/xgrammar"
+	"github.com/baton/baton/workers/engine"
 )
 
 // External is the TokenizerService of a worker with an external engine. The engine's server renders and tokenizes.
@@ -26,6 +27,7 @@ type External struct {
 	structuralTags []string
 	// closeReasoning has the tokens of the marker that closes reasoning.
 	closeReasoning []int32
+	infill         engine.Infill
 }
 
 // knownEnds are the tokens that end generation in the families of models that Baton knows. A server does not say which its model has.
@@ -56,6 +58,11 @@ func NewExternal(ctx context.Context, s server) (*External, error) {
 	e.renderer = *probeRenderer(t, strings.Join(markers, ""), endTokens(t))
 	if t.outage != nil {
 		return nil, t.outage
+	}
+
+	e.infill, err = findInfill(ctx, s)
+	if err != nil {
+		return nil, err
 	}
 
 	brackets, err := e.bracketedTokens(ctx, slices.Sorted(maps.Keys(written)))
@@ -129,10 +136,10 @@ func endTokens(t chatTemplate) []string {
 func (e *External) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
 	chat := request.GetChat()
 	if chat == nil {
-		tokens, err := e.server.Tokenize(ctx, request.GetPrompt(), true)
+		tokens, err := e.tokenizePrompt(ctx, request)
 		return &batonv1.TokenizedPrompt{TokenIds: tokens}, err
 	}
-	prompt := new(batonv1.TokenizedPrompt)
+	prompt := &batonv1.TokenizedPrompt{RewritesReplies: e.renderer.rewritesReplies}
 	if hasBreakpoints(chat) {
 		// Breakpoints have no effect on an external engine. This empty one only lets the gateway warn the client of that.
 		prompt.Marks = []*batonv1.CacheMark{{}}
@@ -140,8 +147,8 @@ func (e *External) Tokenize(ctx context.Context, request *batonv1.TokenizeReques
 	t := &serverTemplate{ctx: ctx, server: e.server, structuralTags: e.structuralTags}
 	r := e.renderer
 	r.template = t
-	version := max(1, request.GetFormatVersion())
-	if version == 1 {
+	options := optionsOf(request)
+	if options.version == 1 {
 		// A worker of that version knows only the generic format. It cannot forbid calls, so the model must then not see the tools.
 		r.calls = nil
 		if chat.GetToolChoice() == formats.None {
@@ -152,11 +159,11 @@ func (e *External) Tokenize(ctx context.Context, request *batonv1.TokenizeReques
 		r.calls = nil
 		prompt.Warnings = []string{fmt.Sprintf("the model is asked for tool calls in the generic format, because %v", err)}
 	}
-	if r.callFormatFor(chat, version) == genericCalls && len(chat.GetTools()) > 0 {
+	if r.callFormatFor(chat, options.version) == genericCalls && len(chat.GetTools()) > 0 {
 		// The model must see the generic format's tags as it is to write them, and they reach the template as a message's text.
 		t.structuralTags = slices.DeleteFunc(slices.Clone(t.structuralTags), func(tag string) bool { return slices.Contains(genericTags, tag) })
 	}
-	rendered, err := r.prompt(chat, version)
+	rendered, err := r.prompt(chat, options)
 	if _, fromServer := status.FromError(err); !fromServer && t.outage == nil {
 		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
 	}
@@ -173,6 +180,38 @@ func (e *External) Tokenize(ctx context.Context, request *batonv1.TokenizeReques
 		e.skipReasoning(prompt)
 	}
 	return prompt, nil
+}
+
+func (e *External) tokenizePrompt(ctx context.Context, request *batonv1.TokenizeRequest) ([]int32, error) {
+	text := request.GetPrompt()
+	if request.GetSuffix() != "" {
+		if e.infill.Prefix == "" {
+			return nil, errNoInfill
+		}
+		t := &serverTemplate{structuralTags: []string{e.infill.Prefix, e.infill.Suffix, e.infill.Middle}}
+		text = infillPrompt(e.infill, request, t.escape)
+	}
+	return e.server.Tokenize(ctx, text, !request.GetOmitSpecialTokens())
+}
+
+// Detokenize implements TokenizerService. For pieces, it asks the server once for each distinct token.
+func (e *External) Detokenize(ctx context.Context, request *batonv1.DetokenizeRequest) (*batonv1.DetokenizeResponse, error) {
+	text, err := e.server.Detokenize(ctx, request.GetTokenIds())
+	response := &batonv1.DetokenizeResponse{Text: text}
+	if err != nil || !request.GetPieces() {
+		return response, err
+	}
+	pieces := map[int32]string{}
+	for _, token := range request.GetTokenIds() {
+		if _, known := pieces[token]; !known {
+			pieces[token], err = e.server.Detokenize(ctx, []int32{token})
+		}
+		if err != nil {
+			return nil, err
+		}
+		response.Pieces = append(response.Pieces, pieces[token])
+	}
+	return response, nil
 }
 
 // canEnforce returns an error if the server could not hold a chat's calls to their schemas in a template's format, which may be nil.

@@ -27,7 +27,7 @@ func randomLetters(random *rand.Rand) (letters string) {
 func checkHistory(r *renderer, letters string) error {
 	for _, tools := range [][]*batonv1.Tool{nil, probeTools} {
 		h, texts := probeHistory(letters)
-		prompt, err := r.prompt(&batonv1.ChatRequest{Messages: h, Tools: tools}, formats.Version)
+		prompt, err := r.prompt(&batonv1.ChatRequest{Messages: h, Tools: tools}, renderOptions{version: formats.Version})
 		if err != nil {
 			return fmt.Errorf("%s with %d tools: %w", letters, len(tools), err)
 		}
@@ -84,7 +84,7 @@ func TestALaterSystemMessageLeavesThePrefixAsItWas(t *testing.T) {
 func TestAMessageThatIsLeftOutGivesAWarning(t *testing.T) {
 	r := testkit.Must(newRenderer(specials{}, `{% for m in messages[-9:] %}{{ m.content }}{% endfor %}`))
 	h, _ := probeHistory("uauauauauau")
-	prompt := testkit.Must(r.prompt(&batonv1.ChatRequest{Messages: h}, formats.Version))
+	prompt := testkit.Must(r.prompt(&batonv1.ChatRequest{Messages: h}, renderOptions{version: formats.Version}))
 	testkit.WantText(t, strings.Join(prompt.warnings, ""), "leaves messages[0] out")
 }
 

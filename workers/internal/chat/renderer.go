@@ -40,6 +40,8 @@ type renderer struct {
 	exampleCall string
 	// callsNeedTools is set if the template renders earlier calls only in a chat that has tools.
 	callsNeedTools bool
+	// rewritesReplies is set if the template may render an earlier reply otherwise than the model generated it.
+	rewritesReplies bool
 }
 
 func newRenderer(vocabulary engine.Vocabulary, source string) (*renderer, error) {
@@ -71,6 +73,9 @@ func probeRenderer(t chatTemplate, source string, endTokens []string) *renderer 
 		r.exampleCall = placeholders.Replace(strings.TrimSpace(p.generated(probeCalls(probeArguments))))
 	}
 
+	_, asHistory, _ := strings.Cut(p.render(probeAssistant, userMessage("Go on.")), probeQuestion)
+	r.rewritesReplies = r.reasoning != nil || r.markers != nil || !strings.HasPrefix(asHistory, p.afterQuestion()+probeAnswer)
+
 	rendersWhole := func(c conversation, texts []string) bool {
 		text, err := t.render(c)
 		return err == nil && containsAll(text, texts)
@@ -92,12 +97,24 @@ type rendering struct {
 	warnings []string
 }
 
-// prompt renders a request, with an output format of at most the given version. It modifies the request.
-func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (rendering, error) {
+// renderOptions are what a TokenizeRequest says beside its chat.
+type renderOptions struct {
+	// version is the latest version of output formats that may be used.
+	version            int32
+	noGenerationPrompt bool
+}
+
+func optionsOf(request *batonv1.TokenizeRequest) renderOptions {
+	return renderOptions{version: max(1, request.GetFormatVersion()), noGenerationPrompt: request.GetOmitGenerationPrompt()}
+}
+
+// prompt renders a request, and modifies it.
+func (r *renderer) prompt(request *batonv1.ChatRequest, options renderOptions) (rendering, error) {
 	if len(request.GetMessages()) == 0 {
 		return rendering{}, errors.New("there are none")
 	}
 	input := newConversation(request, r.reasoning)
+	input.noGenerationPrompt = options.noGenerationPrompt
 	words := firstWords(input.messages)
 	// These placeholders pass through the template, to mark where the output continues and where the example call goes.
 	// They are random, so that no client's text can pass for them.
@@ -109,7 +126,7 @@ func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (renderin
 		input.noGenerationPrompt = true
 	}
 
-	calls := r.callFormatFor(request, version)
+	calls := r.callFormatFor(request, options.version)
 	result := rendering{format: new(batonv1.AnswerForm)}
 	if len(input.tools) > 0 {
 		result.format.Calls = allowedCalls(calls, request)
@@ -139,7 +156,7 @@ func (r *renderer) prompt(request *batonv1.ChatRequest, version int32) (renderin
 	} else {
 		result.format.Reasoning = r.reasoningAfter(text)
 	}
-	r.setMarkers(result.format, request, version)
+	r.setMarkers(result.format, request, options.version)
 	if i := firstMissing(removeSentinels(text), words); i >= 0 {
 		result.warnings = append(result.warnings, fmt.Sprintf("the model's chat template leaves messages[%d] out of the prompt", i))
 	}

@@ -33,7 +33,7 @@ func render(t *testing.T, source, request string) (string, *batonv1.AnswerForm) 
 	t.Helper()
 	parsed := new(batonv1.ChatRequest)
 	testkit.Check(t, protojson.Unmarshal([]byte(request), parsed))
-	prompt, err := testkit.Must(newRenderer(specials{}, source)).prompt(parsed, formats.Version)
+	prompt, err := testkit.Must(newRenderer(specials{}, source)).prompt(parsed, renderOptions{version: formats.Version})
 	testkit.Check(t, err)
 	return strings.Join(prompt.parts, "✂"), prompt.format
 }
@@ -131,7 +131,7 @@ func TestNoClientTextBecomesAControlToken(t *testing.T) {
 				{Role: "assistant", Content: draw(), ToolCalls: []*batonv1.ToolCall{{Name: draw(), Arguments: draw()}}},
 			},
 			ChatTemplateKwargs: &structpb.Struct{Fields: map[string]*structpb.Value{"extra": structpb.NewStringValue(draw())}},
-		}, formats.Version)
+		}, renderOptions{version: formats.Version})
 		parts := prompt.parts
 		var found []string
 		for _, part := range parts {

@@ -13,6 +13,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -26,6 +28,9 @@ import (
 // wait behind a huge one.
 const maxConcurrent = 4
 
+// maxTextBytes bounds the text of one Detokenize call, so that it fits into a gRPC message together with its pieces.
+const maxTextBytes = 2 << 20
+
 // Service is the TokenizerService of a worker with an in-process engine.
 type Service struct {
 	batonv1.UnimplementedTokenizerServiceServer
@@ -37,7 +42,9 @@ type Service struct {
 	// toolErr is set instead if the model has such a template, and it does not compile.
 	toolRenderer *renderer
 	toolErr      error
-	semaphore    chan struct{}
+	// infillEscaper is nil if the model cannot fill in the middle.
+	infillEscaper *escaper
+	semaphore     chan struct{}
 	// Checkpoints is set for a model that has checkpoints, whose places the service then finds in each chat.
 	Checkpoints bool
 }
@@ -49,6 +56,9 @@ func New(vocabulary engine.Vocabulary, template string) *Service {
 	s.renderer, s.templateErr = newRenderer(vocabulary, cmp.Or(template, vocabulary.ChatFormat().Template))
 	if source := vocabulary.ChatFormat().ToolTemplate; source != "" && template == "" && s.templateErr == nil {
 		s.toolRenderer, s.toolErr = newRenderer(vocabulary, source)
+	}
+	if infill := vocabulary.ChatFormat().Infill; infill.Prefix != "" {
+		s.infillEscaper = newEscaper(vocabulary.Specials(), infill.Prefix+infill.Suffix+infill.Middle)
 	}
 	return s
 }
@@ -63,7 +73,8 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 	}
 	chat := request.GetChat()
 	if chat == nil {
-		return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(request.GetPrompt())}, nil
+		tokens, err := s.tokenizePrompt(request)
+		return &batonv1.TokenizedPrompt{TokenIds: tokens}, err
 	}
 	if s.templateErr != nil {
 		return nil, status.Errorf(codes.InvalidArgument,
@@ -78,7 +89,7 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 		short = preamble(chat)
 	}
 	tokenize := func(chat *batonv1.ChatRequest) (*batonv1.TokenizedPrompt, error) {
-		return s.tokenizeChat(chat, max(1, request.GetFormatVersion()))
+		return s.tokenizeChat(chat, optionsOf(request))
 	}
 	prompt, err := tokenize(chat)
 	if err != nil {
@@ -93,13 +104,69 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 	return prompt, nil
 }
 
+func (s *Service) tokenizePrompt(request *batonv1.TokenizeRequest) (tokens []int32, err error) {
+	format := s.vocabulary.ChatFormat()
+	parts := []string{request.GetPrompt()}
+	if request.GetSuffix() != "" {
+		if s.infillEscaper == nil {
+			return nil, errNoInfill
+		}
+		parts, err = s.infillEscaper.split(infillPrompt(format.Infill, request, s.infillEscaper.escape))
+		if err != nil {
+			return nil, status.Errorf(codes.InvalidArgument, "the prompt and the suffix are refused: %v", err)
+		}
+	}
+	tokens = s.vocabulary.Tokenize(parts...)
+	spellsBOS := format.BOS != "" && strings.HasPrefix(parts[0], format.BOS)
+	if request.GetOmitSpecialTokens() && !spellsBOS {
+		added := s.vocabulary.Tokenize("")
+		tokens = tokens[len(added):]
+	}
+	return tokens, nil
+}
+
+// Detokenize implements TokenizerService.
+func (s *Service) Detokenize(_ context.Context, request *batonv1.DetokenizeRequest) (*batonv1.DetokenizeResponse, error) {
+	response := new(batonv1.DetokenizeResponse)
+	var text strings.Builder
+	for _, token := range request.GetTokenIds() {
+		if token < 0 || int(token) >= s.vocabulary.Size() {
+			return nil, status.Errorf(codes.InvalidArgument, "there is no token %d; the model's ids run from 0 to %d", token, s.vocabulary.Size()-1)
+		}
+		piece := s.piece(token)
+		text.WriteString(piece)
+		if text.Len() > maxTextBytes {
+			return nil, status.Errorf(codes.InvalidArgument, "the tokens spell more than %d MiB; send fewer at a time", maxTextBytes>>20)
+		}
+		if request.GetPieces() {
+			response.Pieces = append(response.Pieces, strings.ToValidUTF8(piece, "\ufffd"))
+		}
+	}
+	response.Text = strings.ToValidUTF8(text.String(), "\ufffd")
+	// Some tokenizers put a space before every text, which is no part of it.
+	if slices.ContainsFunc(s.vocabulary.Tokenize("a"), func(token int32) bool { return strings.HasPrefix(s.piece(token), " ") }) {
+		response.Text = strings.TrimPrefix(response.GetText(), " ")
+	}
+	return response, nil
+}
+
+// piece returns a token's text, also for a control token.
+func (s *Service) piece(token int32) string {
+	specials := s.vocabulary.Specials()
+	i, isSpecial := slices.BinarySearchFunc(specials, token, func(s engine.Special, id int32) int { return cmp.Compare(s.ID, id) })
+	if isSpecial && specials[i].Control {
+		return specials[i].Text
+	}
+	return string(s.vocabulary.Piece(token))
+}
+
 // tokenizeChat returns a chat's tokens and output format. It modifies chat.
-func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, version int32) (*batonv1.TokenizedPrompt, error) {
+func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, options renderOptions) (*batonv1.TokenizedPrompt, error) {
 	r := s.renderer
 	if s.toolRenderer != nil && len(chat.GetTools()) > 0 {
 		r = s.toolRenderer
 	}
-	prompt, err := r.prompt(chat, version)
+	prompt, err := r.prompt(chat, options)
 	if err != nil {
 		return nil, err
 	}
@@ -107,5 +174,7 @@ func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, version int32) (*baton
 		warning := fmt.Sprintf("the model's tool_use template is unusable (%.200v), so its default one was used", s.toolErr)
 		prompt.warnings = append(prompt.warnings, warning)
 	}
-	return &batonv1.TokenizedPrompt{TokenIds: s.vocabulary.Tokenize(prompt.parts...), Form: prompt.format, Warnings: prompt.warnings}, nil
+	return &batonv1.TokenizedPrompt{
+		TokenIds: s.vocabulary.Tokenize(prompt.parts...), Form: prompt.format, Warnings: prompt.warnings, RewritesReplies: r.rewritesReplies,
+	}, nil
 }

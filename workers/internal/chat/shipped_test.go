@@ -239,7 +239,7 @@ func TestShippedTemplatesGetEarlierReasoning(t *testing.T) {
 	for _, name := range []string{"Qwen3.5-4B", "GLM-4.7-Flash", "openai-gpt-oss-120b", "google-gemma-4-31B-it", "MiniMax-M2"} {
 		h, _ := probeHistory("uCt")
 		h[1].Reasoning = probeReasoning
-		prompt, err := shippedRenderer(t, name).prompt(&batonv1.ChatRequest{Messages: h, Tools: probeTools}, formats.Version)
+		prompt, err := shippedRenderer(t, name).prompt(&batonv1.ChatRequest{Messages: h, Tools: probeTools}, renderOptions{version: formats.Version})
 		if text := strings.Join(prompt.parts, ""); err != nil || !strings.Contains(text, probeReasoning) {
 			t.Errorf("%s: got %q, %v", name, text, err)
 		}
@@ -250,7 +250,7 @@ func TestShippedTemplatesFollowTheReasoningEffort(t *testing.T) {
 	for _, name := range []string{"Qwen3.5-4B", "GLM-4.7-Flash", "google-gemma-4-31B-it", "deepseek-ai-DeepSeek-V3.2"} {
 		for effort, reasons := range map[string]bool{"none": false, "high": true} {
 			request := &batonv1.ChatRequest{Messages: history{userMessage("Hi")}, ReasoningEffort: effort}
-			prompt, err := shippedRenderer(t, name).prompt(request, formats.Version)
+			prompt, err := shippedRenderer(t, name).prompt(request, renderOptions{version: formats.Version})
 			if err != nil || (prompt.format.GetReasoning() != nil) != reasons {
 				t.Errorf("%s at %s: got %v after %q, %v", name, effort, prompt.format, prompt.parts, err)
 			}
@@ -281,7 +281,7 @@ func TestShippedHarmonyIsReadAsTheModelWritesIt(t *testing.T) {
 		if c.json {
 			request.Parameters.ResponseFormat = &batonv1.ResponseFormat{Type: formats.JSONObject}
 		}
-		format := testkit.Must(r.prompt(request, formats.Version)).format
+		format := testkit.Must(r.prompt(request, renderOptions{version: formats.Version})).format
 		m := testkit.Must(formats.Grammar(format, request.GetParameters().GetResponseFormat())).Matcher()
 		if !m.Fits(c.text) {
 			t.Errorf("the grammar forbids %q", c.text)

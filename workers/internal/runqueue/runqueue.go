@@ -21,7 +21,7 @@ var ErrDraining = errors.New("the worker is draining")
 type Sequence interface {
 	// Context is done once nobody waits for the sequence any more.
 	Context() context.Context
-	// Shed ends the sequence's request, whose place in a full queue has gone to a more urgent one.
+	// Shed ends the sequence's request, whose place has gone to a more urgent one.
 	Shed(reason error)
 }
 
@@ -49,16 +49,21 @@ func New[T Sequence](config sched.Config[T], signals Signals) *Queue[T] {
 }
 
 // Add queues the sequences of one request, each until it is finished or its context is done.
-// It fails with ErrDraining or sched.ErrFull, except for a request that another worker began.
+// It fails with ErrDraining, sched.ErrFull or sched.ErrBusy, except for a request that another worker began.
 func (q *Queue[T]) Add(r sched.Request, sequences ...*sched.Sequence[T]) error {
 	if reason := context.Cause(q.signals.Draining); reason != nil && !r.Resumed {
 		return fmt.Errorf("%w, since %w", ErrDraining, reason)
 	}
 	q.mu.Lock()
 	shed, err := q.scheduler.Add(time.Now(), r, sequences...)
-	q.mu.Unlock()
 	if err != nil {
+		q.mu.Unlock()
 		return err
+	}
+	dropped := q.scheduler.DropAhead(sequences[0])
+	q.mu.Unlock()
+	for _, s := range dropped {
+		s.Owner.Shed(sched.ErrBusy)
 	}
 	if shed != nil {
 		shed.Owner.Shed(fmt.Errorf("a more urgent request took its place: %w", sched.ErrFull))

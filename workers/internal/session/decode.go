@@ -36,7 +36,7 @@ const (
 // DecodeBackend runs decode requests on an engine.
 type DecodeBackend interface {
 	// StartDecode queues a session's choices, and returns without waiting for them. An error
-	// is runqueue.ErrDraining or sched.ErrFull, or else says what is wrong with the request.
+	// is runqueue.ErrDraining, sched.ErrFull or sched.ErrBusy, or else says what is wrong with the request.
 	StartDecode(*Session) error
 }
 
@@ -84,7 +84,7 @@ func (d *DecodeService) Decode(stream decodeStream) error {
 		// Leaving tells the gateway that this refusal is no failure. If it cannot be sent, neither can the status.
 		_ = stream.Send(leaving())
 		return status.Error(codes.Unavailable, err.Error())
-	case errors.Is(err, sched.ErrFull):
+	case errors.Is(err, sched.ErrFull) || errors.Is(err, sched.ErrBusy):
 		return status.Error(codes.ResourceExhausted, err.Error())
 	case err != nil:
 		return status.Error(codes.InvalidArgument, err.Error())
@@ -250,7 +250,7 @@ func (s *Session) Fail(err error) {
 	s.posted.Raise()
 }
 
-// Shed ends a request whose place in a full queue has gone to a more urgent one.
+// Shed ends a request whose place has gone to a more urgent one.
 func (s *Session) Shed(reason error) { s.Fail(status.Error(codes.ResourceExhausted, reason.Error())) }
 
 // post needs the lock.
