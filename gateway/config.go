@@ -60,6 +60,8 @@ type Config struct {
 	DefaultClass policy.Class
 	// ModelSampling takes the sampling parameters that a request leaves out from its model's recommendations.
 	ModelSampling bool
+	// PrefillNextTurn prefills a chat's next turn ahead, if its template renders the reply otherwise than it was generated.
+	PrefillNextTurn bool
 
 	// Without Keys everyone is let in, and OpenLimits hold for all clients together.
 	Keys       []Key

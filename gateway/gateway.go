@@ -1,7 +1,9 @@
-// Package gateway takes requests over gRPC, REST and OpenAI's API, and has the workers serve them. It needs no model files and no engine.
+// Package gateway takes requests over gRPC, REST, and OpenAI's and Anthropic's APIs, and has the workers serve them. It needs no model
+// files and no engine.
 //
-// This package starts the servers and connects the parts under internal/. The front ends (grpc.go, rest.go and internal/openai) translate
-// each request into the types of internal/api. Package internal/relay serves it, and its serve.go is the place to start reading.
+// This package starts the servers and connects the parts under internal/. The front ends (grpc.go, rest.go, internal/openai,
+// internal/responses and internal/anthropic) translate each request into the types of internal/api. Package internal/relay serves it,
+// and its serve.go is the place to start reading.
 package gateway
 
 import (
@@ -132,7 +134,7 @@ func (g *Gateway) Serve(stopping context.Context) error {
 	ring := keys.NewRing(c.Keys, c.OpenLimits)
 	grpcServer := newGRPCServer(ring, r, c.Timeouts, g.health)
 	batonv1.RegisterInferenceServiceServer(grpcServer,
-		inference{relay: r, registry: g.registry, autoscaler: g.autoscaler, writeLimit: c.Timeouts.Write})
+		inference{relay: r, registry: g.registry, autoscaler: g.autoscaler, timeouts: c.Timeouts})
 	batonv1.RegisterOperatorServiceServer(grpcServer, operator{relay: r, observer: observer, writeLimit: c.Timeouts.Write})
 	rest, err := newREST(ctx, r)
 	if err != nil {
@@ -156,6 +158,7 @@ func (g *Gateway) Serve(stopping context.Context) error {
 
 	beats.run(ctx)
 	shutDown(context.WithoutCancel(ctx), httpServer, grpcServer)
+	r.Wait()
 	return group.Wait()
 }
 
@@ -179,6 +182,8 @@ func (g *Gateway) newRelay(
 		Retry:         retry.Limits{Migrations: c.Migrations, ColdStart: c.ColdStartLimit},
 		StallLimit:    c.StallLimit,
 		KeepAlive:     c.KeepAlive,
+
+		PrefillNextTurn: c.PrefillNextTurn,
 	})
 }
 

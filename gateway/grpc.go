@@ -3,12 +3,15 @@ package gateway
 import (
 	"cmp"
 	"context"
+	"errors"
+	"io"
 	"net/http"
 	"strings"
 	"sync"
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
@@ -97,7 +100,7 @@ type inference struct {
 	relay      *relay.Relay
 	registry   *fleet.Registry
 	autoscaler *fleet.Autoscaler
-	writeLimit time.Duration
+	timeouts   Timeouts
 }
 
 func (s inference) complete(ctx context.Context, request api.Request) (*batonv1.Completion, error) {
@@ -113,14 +116,24 @@ func (s inference) complete(ctx context.Context, request api.Request) (*batonv1.
 	return completion, c.end(err)
 }
 
-func (s inference) stream(request api.Request, stream grpc.ServerStreamingServer[batonv1.Event]) error {
-	c := begin(stream.Context())
+// eventStream is the sending half of a call that streams events.
+type eventStream interface {
+	SetHeader(metadata.MD) error
+	Send(*batonv1.Event) error
+}
+
+func (s inference) emitter(c call, stream eventStream) api.Emit {
 	setHeader := sync.OnceValue(func() error { return stream.SetHeader(c.header) })
-	return c.end(s.relay.Stream(c.ctx, request, func(event *api.Event, _ bool) error {
-		c.watchdog.Reset(s.writeLimit)
+	return func(event *api.Event, _ bool) error {
+		c.watchdog.Reset(s.timeouts.Write)
 		defer c.watchdog.Stop()
 		return cmp.Or(setHeader(), stream.Send(event))
-	}))
+	}
+}
+
+func (s inference) stream(request api.Request, stream grpc.ServerStreamingServer[batonv1.Event]) error {
+	c := begin(stream.Context())
+	return c.end(s.relay.Stream(c.ctx, request, s.emitter(c, stream)))
 }
 
 func (s inference) Generate(ctx context.Context, r *batonv1.GenerateRequest) (*batonv1.Completion, error) {
@@ -137,6 +150,32 @@ func (s inference) Chat(ctx context.Context, r *batonv1.ChatRequest) (*batonv1.C
 
 func (s inference) ChatStream(r *batonv1.ChatRequest, stream grpc.ServerStreamingServer[batonv1.Event]) error {
 	return s.stream(api.FromChat(r), stream)
+}
+
+func (s inference) Prefill(ctx context.Context, r *batonv1.PrefillRequest) (*batonv1.PrefillResponse, error) {
+	c := begin(ctx)
+	response, err := relay.Prefiller{Relay: s.relay}.Prefill(ctx, api.FromPrefill(r))
+	return response, c.end(err)
+}
+
+func (s inference) ChatAhead(stream grpc.BidiStreamingServer[batonv1.ChatUpdate, batonv1.Event]) error {
+	c := begin(stream.Context())
+	receive := func() (*batonv1.ChatUpdate, error) {
+		c.watchdog.Reset(s.timeouts.Body)
+		defer c.watchdog.Stop()
+		update, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return nil, &api.Error{Code: codes.Aborted, Message: "the stream was closed without a commit, so there is no reply"}
+		}
+		return update, err
+	}
+	return c.end(relay.LiveChats{Relay: s.relay}.Serve(c.ctx, receive, s.emitter(c, stream)))
+}
+
+func (s inference) Detokenize(ctx context.Context, r *batonv1.DetokenizeRequest) (*batonv1.DetokenizeResponse, error) {
+	c := begin(ctx)
+	text, err := s.relay.Detokenize(ctx, r)
+	return text, c.end(err)
 }
 
 func (s inference) Tokenize(ctx context.Context, r *batonv1.TokenizeRequest) (*batonv1.TokenizeResponse, error) {

@@ -18,7 +18,6 @@ import (
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/console"
 	"github.com/baton/baton/gateway/internal/keys"
-	"github.com/baton/baton/gateway/internal/openai"
 	openapi "github.com/baton/baton/proto"
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/telemetry"
@@ -27,7 +26,7 @@ import (
 func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, metrics http.Handler, ready func() bool) *http.Server {
 	g := guard{ring: ring, backend: backend, timeouts: c.Timeouts}
 	mux := http.NewServeMux()
-	mux.Handle("/v1/", g.wrap(openai.Handler(backend), openai.Fail))
+	handleFrontEnds(mux, g)
 	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
 	mux.Handle("GET /metrics", g.wrap(exemplarsForOperators(metrics), rest.fail))
 	console.Register(mux)
@@ -42,7 +41,8 @@ func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, m
 	if len(c.Origins) > 0 {
 		handler = cors.New(cors.Options{
 			AllowedOrigins: c.Origins, AllowedMethods: []string{http.MethodGet, http.MethodPost}, AllowedHeaders: []string{"*"},
-			ExposedHeaders: []string{"X-Request-Id", "X-First-Token-Ms", "Server-Timing", "Retry-After"}, MaxAge: int(time.Hour.Seconds()),
+			ExposedHeaders: []string{"X-Request-Id", "Request-Id", "X-First-Token-Ms", "Server-Timing", "Retry-After"},
+			MaxAge:         int(time.Hour.Seconds()),
 		}).Handler(mux)
 	}
 	return &http.Server{

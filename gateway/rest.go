@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -85,6 +86,7 @@ func newREST(ctx context.Context, backend api.Backend) (_ *rest, err error) {
 		}),
 		runtime.WithOutgoingTrailerMatcher(none),
 		runtime.WithErrorHandler(s.handleError),
+		runtime.WithRoutingErrorHandler(s.handleNoRoute),
 		runtime.WithStreamErrorHandler(handleStreamError),
 	)
 	err = cmp.Or(batonv1.RegisterInferenceServiceHandler(ctx, s.mux, s.self), batonv1.RegisterOperatorServiceHandler(ctx, s.mux, s.self))
@@ -97,10 +99,15 @@ func newREST(ctx context.Context, backend api.Backend) (_ *rest, err error) {
 
 func (s *rest) close() { _ = s.self.Close() }
 
-// callerMetadata passes the request's id, its arrival and its trace on to the gRPC server.
-func callerMetadata(ctx context.Context, _ *http.Request) metadata.MD {
+// callerMetadata passes the request's id, its arrival, its session and its trace on to the gRPC server.
+func callerMetadata(ctx context.Context, r *http.Request) metadata.MD {
 	caller := api.CallerOf(ctx)
 	header := metadata.Pairs(api.RequestIDHeader, caller.RequestID, elapsedHeader, strconv.FormatInt(int64(time.Since(caller.Arrived)), 10))
+	header.Set(api.SessionHeader, caller.Session)
+	// grpc-gateway itself passes on the Authorization header.
+	if key := r.Header.Get(api.KeyHeader); key != "" && !strings.ContainsFunc(key, func(r rune) bool { return r < ' ' || r > '~' }) {
+		header.Set(api.KeyHeader, key)
+	}
 	// The trace headers are written anew and not copied, because gRPC would refuse a call with a malformed header.
 	telemetry.TraceContextOf(caller.Link.Attach(ctx)).Write(func(name, value string) { header.Set(name, value) })
 	return header
@@ -110,6 +117,14 @@ func (s *rest) handleError(_ context.Context, _ *runtime.ServeMux, _ runtime.Mar
 	// The relay's errors have details. An error without any is about a body that grpc-gateway could not read, which the relay never saw.
 	if failure := status.Convert(err); failure.Code() == codes.InvalidArgument && len(failure.Details()) == 0 {
 		s.backend.Rejected(r.Context(), r.URL.Path, err)
+	}
+	s.fail(w, err)
+}
+
+func (s *rest) handleNoRoute(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, r *http.Request, code int) {
+	err := noRoute(r)
+	if code == http.StatusMethodNotAllowed {
+		err.Code = codes.Unimplemented
 	}
 	s.fail(w, err)
 }

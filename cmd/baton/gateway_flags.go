@@ -22,6 +22,7 @@ type gatewayFlags struct {
 	Router           route.Router    `help:"@router" enum:"cost,round-robin" default:"cost"`
 	PrefixCache      gateway.Sharing `help:"@prefix-cache" enum:"tenant,shared,off" default:"tenant"`
 	ModelSampling    bool            `help:"Take the sampling parameters that a request leaves out from the model's GGUF file."`
+	PrefillNextTurn  bool            `help:"Prefill a chat's next turn where its template rewrites the reply." default:"true" negatable:""`
 	StallTimeout     *time.Duration  `help:"@stall-timeout" placeholder:"DURATION"`
 	ColdStartTimeout time.Duration   `help:"Longest wait of a request for its model to load." default:"1m"`
 	KeepAlive        time.Duration   `help:"Longest silence of a stream before a keep-alive; 0 sends none." default:"15s"`
@@ -47,17 +48,18 @@ func (f gatewayFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err err
 		return c, errors.New("--cold-start-timeout, --keep-alive, --drain-timeout and --migrations cannot be negative")
 	}
 	c = gateway.Config{
-		Router:         f.Router,
-		Split:          f.Split,
-		Roles:          f.Roles,
-		Sharing:        f.PrefixCache,
-		ModelSampling:  f.ModelSampling,
-		ColdStartLimit: f.ColdStartTimeout,
-		KeepAlive:      f.KeepAlive,
-		Log:            log,
-		Unobserved:     f.Telemetry == "off",
-		Migrations:     f.Migrations,
-		DrainLimit:     f.DrainTimeout,
+		Router:          f.Router,
+		Split:           f.Split,
+		Roles:           f.Roles,
+		Sharing:         f.PrefixCache,
+		ModelSampling:   f.ModelSampling,
+		ColdStartLimit:  f.ColdStartTimeout,
+		KeepAlive:       f.KeepAlive,
+		Log:             log,
+		Unobserved:      f.Telemetry == "off",
+		Migrations:      f.Migrations,
+		DrainLimit:      f.DrainTimeout,
+		PrefillNextTurn: f.PrefillNextTurn,
 	}
 	if f.StallTimeout != nil {
 		c.StallLimit = *f.StallTimeout

@@ -1,6 +1,6 @@
 // Package api is the language between the gateway's front ends and its relay: one [Request], one [Event] and one [Error].
 //
-// A front end (gRPC, OpenAI's API) only translates. It turns what its client sent into a Request, gives that to a [Backend], and
+// A front end (gRPC, or one of OpenAI's and Anthropic's APIs) only translates. It turns what its client sent into a Request, gives that to a [Backend], and
 // writes the events or the error in its client's format. Keys, limits, validation, routing and retries are the backend's work,
 // so they are the same on every front end.
 package api
@@ -23,6 +23,10 @@ type Emit func(event *Event, more bool) error
 type Backend interface {
 	// Stream validates and serves a request. Without an error, the last event is the Finish that has Last set.
 	Stream(ctx context.Context, request Request, emit Emit) error
+	// Tokenize returns the tokens of a request's chat or its one prompt.
+	Tokenize(ctx context.Context, request Request) ([]int32, error)
+	// Detokenize returns the text of tokens.
+	Detokenize(ctx context.Context, request *batonv1.DetokenizeRequest) (*batonv1.DetokenizeResponse, error)
 	// Rejected counts and logs a request that a front end refused before it could build a Request.
 	Rejected(ctx context.Context, path string, err error)
 	// Models returns the models that have a decode worker or are loading one, with their aliases.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,10 +17,21 @@ import (
 // RequestIDHeader carries a request's id from the client, and back to the client.
 const RequestIDHeader = "x-request-id"
 
+// The headers in which agents name their conversation, the most specific first. A sub-agent of Codex has a thread of its own.
+var sessionHeaders = []string{"x-claude-code-session-id", "thread-id", "session-id", SessionHeader}
+
+// SessionHeader is the header for Caller.Session that belongs to no particular client.
+const SessionHeader = "x-session-id"
+
+// KeyHeader is where Anthropic's clients send their API key.
+const KeyHeader = "x-api-key"
+
 // Caller is what the gateway knows about a request from its headers, before the body is read.
 type Caller struct {
 	RequestID string
 	Arrived   time.Time
+	// Session, if set, is the client's own id for its conversation. It stands in for a missing prompt_cache_key.
+	Session string
 	// Link is the client's trace.
 	Link telemetry.TraceContext
 	// Account is the API key's. It is nil only if Identify failed.
@@ -41,13 +53,21 @@ func Identify(ring *keys.Ring, header func(name string) string) (Caller, error) 
 		Link:      telemetry.TraceContextFrom(header),
 		Account:   ring.Find(header("authorization")),
 	}
+	if key := header(KeyHeader); key != "" && c.Account == nil {
+		c.Account = ring.Find("Bearer " + key)
+	}
+	for _, name := range slices.Backward(sessionHeaders) {
+		if id := header(name); id != "" && usableID.MatchString(id) {
+			c.Session = id
+		}
+	}
 	if !usableID.MatchString(c.RequestID) {
 		c.RequestID = NewID()
 	}
 	if c.Account == nil {
 		return c, &Error{
 			Code: codes.Unauthenticated, Reason: "invalid_api_key", RequestID: c.RequestID,
-			Message: "the API key is missing or wrong; send it as `Authorization: Bearer KEY`",
+			Message: "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
 		}
 	}
 	return c, nil

@@ -25,7 +25,7 @@ func Complete(ctx context.Context, backend Backend, request Request) (*batonv1.C
 type completionBuilder struct {
 	request    Request
 	completion *batonv1.Completion
-	choices    []choiceBuilder
+	choices    []ChoiceBuilder
 	// buffered counts toward maxBuffered.
 	buffered int
 }
@@ -33,18 +33,18 @@ type completionBuilder struct {
 func (b *completionBuilder) add(event *Event, _ bool) error {
 	// The number of choices is the client's, and is safe to allocate only once an event shows that the request was valid.
 	if b.choices == nil {
-		b.choices = make([]choiceBuilder, b.request.Choices())
+		b.choices = make([]ChoiceBuilder, b.request.Choices())
 		b.completion.Choices = make([]*batonv1.Choice, b.request.Choices())
 	}
 	if delta := event.GetDelta(); delta != nil {
-		b.choices[delta.GetIndex()].add(delta)
+		b.choices[delta.GetIndex()].Add(delta)
 		b.buffered += 1 + len(delta.GetLogprobs())*int(1+b.request.Parameters.GetTopLogprobs())
 		if b.buffered > maxBuffered {
 			return &Error{Code: codes.InvalidArgument, Message: "the answers are too long for one reply; ask for a stream"}
 		}
 	}
 	if finish := event.GetFinish(); finish != nil {
-		b.completion.Choices[finish.GetIndex()] = b.choices[finish.GetIndex()].finish(finish)
+		b.completion.Choices[finish.GetIndex()] = b.choices[finish.GetIndex()].Finish(finish)
 		b.completion.RequestId = event.GetRequestId()
 		b.completion.Model = event.GetModel()
 		b.completion.Usage = finish.GetUsage()
@@ -56,15 +56,16 @@ func (b *completionBuilder) add(event *Event, _ bool) error {
 	return nil
 }
 
-// choiceBuilder joins the deltas of one choice.
-type choiceBuilder struct {
+// ChoiceBuilder joins the deltas of one choice.
+type ChoiceBuilder struct {
 	choice          batonv1.Choice
 	text, reasoning strings.Builder
 	// arguments has an item for each tool call.
 	arguments [][]byte
 }
 
-func (b *choiceBuilder) add(delta *batonv1.Delta) {
+// Add takes the choice's next delta.
+func (b *ChoiceBuilder) Add(delta *batonv1.Delta) {
 	b.text.WriteString(delta.GetText())
 	b.reasoning.WriteString(delta.GetReasoning())
 	b.choice.TokenIds = append(b.choice.TokenIds, delta.GetTokenIds()...)
@@ -78,9 +79,11 @@ func (b *choiceBuilder) add(delta *batonv1.Delta) {
 	}
 }
 
-func (b *choiceBuilder) finish(finish *batonv1.Finish) *batonv1.Choice {
+// Finish returns the whole choice.
+func (b *ChoiceBuilder) Finish(finish *batonv1.Finish) *batonv1.Choice {
 	b.choice.Index = finish.GetIndex()
 	b.choice.FinishReason = finish.GetReason()
+	b.choice.StopString = finish.GetStopString()
 	b.choice.Text = b.text.String()
 	b.choice.Reasoning = b.reasoning.String()
 	for i, call := range b.choice.ToolCalls {

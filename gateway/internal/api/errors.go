@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -52,6 +53,25 @@ func (e *Error) Redacted() string {
 	// Only the top-level field is named, because a path into it can hold the client's own JSON keys.
 	field, _, _ := strings.Cut(strings.ReplaceAll(e.Field, "[", "."), ".")
 	return fmt.Sprintf("%s: %.40s", cmp.Or(e.Reason, "invalid"), cmp.Or(field, "request"))
+}
+
+// Rename gives the field at fault the name that it has in a front end's own API.
+func (e *Error) Rename(field string) {
+	e.Message = strings.Replace(e.Message, e.Field, field, 1)
+	e.Field = field
+}
+
+var toolField = regexp.MustCompile(`^tools\[(\d+)\]`)
+
+// RenameTool is Rename for a field of a tool, if that is at fault. paths has the place of each of the chat's tools in the client's body.
+func (e *Error) RenameTool(paths []string) {
+	match := toolField.FindStringSubmatch(e.Field)
+	if match == nil {
+		return
+	}
+	if index, err := strconv.Atoi(match[1]); err == nil && index < len(paths) {
+		e.Rename(paths[index] + strings.TrimPrefix(e.Field, match[0]))
+	}
 }
 
 // retryAfter returns whole seconds, or 0 if waiting would not help.
@@ -105,6 +125,11 @@ func (e *Error) HTTPStatus(header http.Header) int {
 	default:
 		return runtime.HTTPStatusFromCode(e.Code)
 	}
+}
+
+// ErrInterleavedCalls ends a request on a front end whose API has one tool call after the other.
+var ErrInterleavedCalls = &Error{
+	Code: codes.Internal, Message: "the fallback endpoint went back to a tool call that had ended; use /v1/chat/completions with it",
 }
 
 // Invalid refuses a field of the request. The message continues a sentence that starts with the field's name.

@@ -1,4 +1,4 @@
-package openai
+package jsonbody
 
 import (
 	"bytes"
@@ -25,13 +25,13 @@ var refusals = []struct {
 	{[]string{"stop_token_ids"}, "", "use stop"},
 	{[]string{"bad_words", "allowed_token_ids"}, "", "use logit_bias"},
 	{[]string{
-		"echo", "suffix", "prompt_logprobs", "use_beam_search", "truncate_prompt_tokens",
+		"echo", "prompt_logprobs", "use_beam_search", "truncate_prompt_tokens",
 		"include_stop_str_in_output", "documents",
 	}, "", "leave it out"},
 }
 
-// Refusal returns an error for the first field of a JSON object that Baton cannot honour, or nil.
-func Refusal(fields map[string]json.RawMessage) error {
+// Refusal returns an error for the first field that Baton cannot honour, or nil.
+func (fields Fields) Refusal() error {
 	for _, refusal := range refusals {
 		for _, field := range refusal.fields {
 			if !slices.Contains([]string{"", "null", "false", "0", `""`, "[]", "{}", refusal.harmless}, compact(fields[field])) {
@@ -39,8 +39,12 @@ func Refusal(fields map[string]json.RawMessage) error {
 			}
 		}
 	}
+	isChat := !Absent(fields["messages"]) || !Absent(fields["input"])
+	if isChat && !Absent(fields["suffix"]) && compact(fields["suffix"]) != `""` {
+		return api.Unsupported("suffix", "it goes with a prompt, on /v1/completions")
+	}
 	// These two fields ask for something even with an empty value.
-	if !absent(fields["web_search_options"]) {
+	if !Absent(fields["web_search_options"]) {
 		return api.Unsupported("web_search_options", "leave it out")
 	}
 	if compact(fields["add_generation_prompt"]) == "false" && compact(fields["continue_final_message"]) != "true" {

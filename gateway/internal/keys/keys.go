@@ -90,11 +90,14 @@ type Account struct {
 	mu               sync.Mutex
 	requests, tokens policy.Allowance
 	running          int
+	// ahead has, for each prefill ahead that is running, the function that drops it.
+	ahead map[*func()]struct{}
 }
 
 func newAccount(l Limits) *Account {
 	return &Account{
 		concurrency: l.Concurrency,
+		ahead:       map[*func()]struct{}{},
 		requests:    policy.Allowance{PerMinute: l.RequestsPerMinute},
 		tokens:      policy.Allowance{PerMinute: l.TokensPerMinute},
 	}
@@ -118,20 +121,52 @@ func exhausted(a *policy.Allowance, unit string) error {
 }
 
 // Enter admits a request within the key's limits, and counts it as running until Leave. A refused request counts for nothing.
+// If a prefill ahead has the last of the key's places, it is dropped.
 func (a *Account) Enter() error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if err := a.admit(a.running, 1); err != nil {
+		return err
+	}
+	a.running++
+	for drop := range a.ahead {
+		if a.concurrency == 0 || a.running+len(a.ahead) <= a.concurrency {
+			break
+		}
+		delete(a.ahead, drop)
+		(*drop)()
+	}
+	return nil
+}
+
+// EnterAhead is Enter for a prefill ahead, which counts as so many requests. drop is called if a real request needs its place,
+// and must not block.
+func (a *Account) EnterAhead(requests int, drop func()) (leave func(), err error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if err := a.admit(a.running+len(a.ahead), requests); err != nil {
+		return nil, err
+	}
+	a.ahead[&drop] = struct{}{}
+	return func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		delete(a.ahead, &drop)
+	}, nil
+}
+
+// admit spends requests, unless a limit has been reached. The caller holds the lock.
+func (a *Account) admit(running, requests int) error {
 	if err := exhausted(&a.tokens, "tokens"); err != nil {
 		return err
 	}
 	if err := exhausted(&a.requests, "requests"); err != nil {
 		return err
 	}
-	if a.concurrency > 0 && a.running >= a.concurrency {
+	if a.concurrency > 0 && running >= a.concurrency {
 		return &LimitError{fmt.Sprintf("%d requests at once", a.concurrency), time.Second}
 	}
-	a.requests.Spend(time.Now(), 1)
-	a.running++
+	a.requests.Spend(time.Now(), requests)
 	return nil
 }
 

@@ -19,6 +19,7 @@ type metrics struct {
 	ttft, itl, tpot, stages                        histograms
 	genAITTFT, genAITPOT, genAIDuration            histograms
 	requests, attainment, tokens, cache, fallbacks *prometheus.CounterVec
+	ahead                                          *prometheus.CounterVec
 	inFlight                                       prometheus.Gauge
 }
 
@@ -66,6 +67,7 @@ func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *m
 		tokens:     counter("baton_tokens_total", "Tokens of finished requests.", "kind"),
 		cache:      counter("baton_cache_tokens_total", "Prompt tokens, by the cache that had them.", "result"),
 		fallbacks:  counter("baton_fallbacks_total", "Times that a request left its intended route.", "kind"),
+		ahead:      counter("baton_prefill_ahead_total", "Prompts to prefill ahead, by whether they were prefilled or dropped.", "result"),
 
 		inFlight: with.NewGauge(prometheus.GaugeOpts{Name: "baton_requests_in_flight", Help: "Requests that have not finished."}),
 	}

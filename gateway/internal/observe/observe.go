@@ -57,6 +57,20 @@ func New(c Config) *Observer {
 	}
 }
 
+// PrefilledAhead counts a prompt that was prefilled ahead of its request, or else dropped.
+func (o *Observer) PrefilledAhead(model string, prefilled bool) {
+	if o == nil {
+		return
+	}
+	result := "dropped"
+	if prefilled {
+		result = "prefilled"
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.metrics.ahead.WithLabelValues(o.label(model), result).Inc()
+}
+
 // labels are the metrics' labels. Each has a bounded set of values, so the maps that they key are bounded too.
 type labels struct{ model, route, class, operation string }
 

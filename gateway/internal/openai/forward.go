@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/jsonbody"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/output/formats"
 )
@@ -17,14 +18,16 @@ import (
 // The body is built from the request and not copied from the client's, so it has no field that Baton does not understand.
 func EncodeRequest(r api.Request) (route string, data []byte, err error) {
 	p := cmp.Or(r.Parameters, &batonv1.Parameters{})
-	b := body{
-		Model: r.Model, Stream: true, MinTokens: p.GetMinTokens(), IgnoreEOS: p.GetIgnoreEos(), N: p.N,
+	b := body{Model: r.Model, Stream: true, Suffix: r.Suffix, N: p.N, ResponseFormat: responseFormatOf(p.GetResponseFormat())}
+	b.Sampling = jsonbody.Sampling{
+		MinTokens: p.GetMinTokens(), IgnoreEOS: p.GetIgnoreEos(),
 		Temperature: p.Temperature, TopP: p.TopP, TopK: p.TopK, MinP: p.MinP, Seed: p.Seed, LogitBias: p.GetLogitBias(),
 		PresencePenalty: p.PresencePenalty, FrequencyPenalty: p.FrequencyPenalty, RepetitionPenalty: p.RepetitionPenalty,
+	}
+	b.Caching = jsonbody.Caching{
 		PromptCacheKey: r.CacheHints.GetPromptCacheKey(), PromptCacheRetention: r.CacheHints.GetPromptCacheRetention(),
 		CacheControl:       cacheControlOf(r.CacheHints.GetCacheControl()),
 		PromptCacheOptions: breakpointOf(r.CacheHints.GetCacheControl(), "implicit"),
-		ResponseFormat:     responseFormatOf(p.GetResponseFormat()),
 	}
 	b.StreamOptions.IncludeUsage = true
 	if len(p.GetStop()) > 0 {
@@ -50,18 +53,18 @@ func raw[T string | bool | int32 | []string | [][]int32 | []part](value T) json.
 	return data
 }
 
-func cacheControlOf(c *batonv1.CacheControl) *cacheControl {
+func cacheControlOf(c *batonv1.CacheControl) *jsonbody.CacheControl {
 	if c == nil || c.GetOpenaiForm() {
 		return nil
 	}
-	return &cacheControl{Type: "ephemeral", TTL: c.GetTtl()}
+	return &jsonbody.CacheControl{Type: "ephemeral", TTL: c.GetTtl()}
 }
 
-func breakpointOf(c *batonv1.CacheControl, mode string) *breakpoint {
+func breakpointOf(c *batonv1.CacheControl, mode string) *jsonbody.Breakpoint {
 	if !c.GetOpenaiForm() {
 		return nil
 	}
-	return &breakpoint{Mode: mode, TTL: c.GetTtl()}
+	return &jsonbody.Breakpoint{Mode: mode, TTL: c.GetTtl()}
 }
 
 func responseFormatOf(format *batonv1.ResponseFormat) (converted responseFormat) {
@@ -88,7 +91,7 @@ func encodePrompts(b *body, prompts []*batonv1.Prompt, p *batonv1.Parameters) er
 	var texts []string
 	var lists [][]int32
 	for _, prompt := range prompts {
-		if prompt.GetText() != "" {
+		if len(prompt.GetTokenIds()) == 0 {
 			texts = append(texts, prompt.GetText())
 		} else {
 			lists = append(lists, prompt.GetTokenIds())

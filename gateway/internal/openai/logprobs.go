@@ -13,7 +13,7 @@ import (
 
 // logprobs has Content in a chat, and the four parallel lists in a text completion.
 type logprobs struct {
-	Content []tokenLogprob `json:"content,omitzero"`
+	Content []TokenLogprob `json:"content,omitzero"`
 
 	Tokens        []string             `json:"tokens,omitzero"`
 	TokenLogprobs []float64            `json:"token_logprobs,omitzero"`
@@ -21,11 +21,12 @@ type logprobs struct {
 	TextOffset    []int                `json:"text_offset,omitzero"`
 }
 
-type tokenLogprob struct {
+// TokenLogprob is a token of a chat, with its log probability. The Responses API has the same form.
+type TokenLogprob struct {
 	Token   string         `json:"token"`
 	Logprob float64        `json:"logprob"`
 	Bytes   []uint16       `json:"bytes"` // a []byte would be written in base 64
-	Top     []tokenLogprob `json:"top_logprobs,omitzero"`
+	Top     []TokenLogprob `json:"top_logprobs,omitzero"`
 }
 
 // tokenText returns a token's text. A token that is only part of a character is written as OpenAI does it: bytes:\xe5\xad.
@@ -41,24 +42,25 @@ func tokenText(piece []byte) string {
 	return escaped.String()
 }
 
-func chatLogprobs(tokens []*batonv1.TokenLogprob) *logprobs {
-	convert := func(t *batonv1.TokenLogprob) tokenLogprob {
-		converted := tokenLogprob{Token: tokenText(t.GetPiece()), Logprob: t.GetLogprob(), Bytes: []uint16{}}
+// ChatLogprobs converts tokens, and never returns nil.
+func ChatLogprobs(tokens []*batonv1.TokenLogprob) []TokenLogprob {
+	convert := func(t *batonv1.TokenLogprob) TokenLogprob {
+		converted := TokenLogprob{Token: tokenText(t.GetPiece()), Logprob: t.GetLogprob(), Bytes: []uint16{}}
 		for _, b := range t.GetPiece() {
 			converted.Bytes = append(converted.Bytes, uint16(b))
 		}
 		return converted
 	}
-	l := &logprobs{Content: []tokenLogprob{}}
+	all := []TokenLogprob{}
 	for _, t := range tokens {
 		chosen := convert(t)
-		chosen.Top = []tokenLogprob{}
+		chosen.Top = []TokenLogprob{}
 		for _, other := range t.GetTop() {
 			chosen.Top = append(chosen.Top, convert(other))
 		}
-		l.Content = append(l.Content, chosen)
+		all = append(all, chosen)
 	}
-	return l
+	return all
 }
 
 // textLogprobs advances offset by the number of characters in the tokens.
@@ -87,7 +89,7 @@ func textLogprobs(tokens []*batonv1.TokenLogprob, offset *int) *logprobs {
 // unknownToken is the id of a token that an endpoint named only by its text.
 const unknownToken = -1
 
-func (t tokenLogprob) proto() *batonv1.TokenLogprob {
+func (t TokenLogprob) proto() *batonv1.TokenLogprob {
 	converted := &batonv1.TokenLogprob{TokenId: unknownToken, Logprob: t.Logprob}
 	for _, b := range t.Bytes {
 		converted.Piece = append(converted.Piece, byte(b))
@@ -107,12 +109,12 @@ func (l *logprobs) proto() (tokens []*batonv1.TokenLogprob) {
 	}
 	all := l.Content
 	for i := range min(len(l.Tokens), len(l.TokenLogprobs)) {
-		t := tokenLogprob{Token: l.Tokens[i], Logprob: l.TokenLogprobs[i]}
+		t := TokenLogprob{Token: l.Tokens[i], Logprob: l.TokenLogprobs[i]}
 		if i < len(l.TopLogprobs) {
 			for _, token := range slices.Sorted(maps.Keys(l.TopLogprobs[i])) {
-				t.Top = append(t.Top, tokenLogprob{Token: token, Logprob: l.TopLogprobs[i][token]})
+				t.Top = append(t.Top, TokenLogprob{Token: token, Logprob: l.TopLogprobs[i][token]})
 			}
-			slices.SortStableFunc(t.Top, func(a, b tokenLogprob) int { return cmp.Compare(b.Logprob, a.Logprob) })
+			slices.SortStableFunc(t.Top, func(a, b TokenLogprob) int { return cmp.Compare(b.Logprob, a.Logprob) })
 		}
 		all = append(all, t)
 	}

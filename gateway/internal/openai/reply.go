@@ -76,12 +76,12 @@ func usageOf(u *batonv1.Usage) *usage {
 	}
 }
 
-// serviceTiers has OpenAI's name for each class, since OpenAI's SDKs accept no other values.
-var serviceTiers = map[policy.Class]string{policy.Realtime: "priority", policy.Interactive: "default", policy.Batch: "flex"}
+// ServiceTiers has OpenAI's name for each class, since OpenAI's SDKs accept no other values.
+var ServiceTiers = map[policy.Class]string{policy.Realtime: "priority", policy.Interactive: "default", policy.Batch: "flex"}
 
 func (r *reply) setRecord(of *batonv1.Record) {
 	r.Baton = &record.JSON{Record: of}
-	r.ServiceTier = serviceTiers[policy.Class(of.GetClass())]
+	r.ServiceTier = ServiceTiers[policy.Class(of.GetClass())]
 }
 
 var finishReasons = map[batonv1.FinishReason]string{

@@ -4,15 +4,11 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"strings"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/protobuf/encoding/protojson"
-	"google.golang.org/protobuf/types/known/structpb"
-
 	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/jsonbody"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/output/formats"
 )
@@ -20,52 +16,14 @@ import (
 // defaultMaxTokens is OpenAI's default max_tokens for /v1/completions.
 const defaultMaxTokens = 16
 
-// parse reads a body's JSON, and refuses the fields that Baton cannot honour.
-func parse(data []byte) (b body, err error) {
-	var fields map[string]json.RawMessage
-	if err := json.Unmarshal(data, &fields); err != nil {
-		reason := ""
-		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-			reason = fmt.Sprintf(": %v, at byte %d", syntax, syntax.Offset)
-		}
-		return b, &api.Error{Code: codes.InvalidArgument, Message: "the body is not a JSON object" + reason}
-	}
-	err = cmp.Or(Refusal(fields), checkLength(fields, "messages", api.MaxMessages), checkLength(fields, "tools", api.MaxTools))
-	if err != nil {
-		return b, err
-	}
-	err = json.Unmarshal(data, &b)
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		// The path names the embedded Go structs, which the client's JSON does not have.
-		field := strings.NewReplacer(".reasoningFields", "", ".Unreadable", "").Replace(wrong.Field)
-		return b, api.Invalid(field, fmt.Sprintf("cannot be a JSON %.60s", wrong.Value))
-	}
-	return b, err
-}
-
-// checkLength counts a list's items before memory is spent on them. A value that is not a list is left to the full parse.
-func checkLength(fields map[string]json.RawMessage, name string, limit int) error {
-	var items []struct{}
-	_ = json.Unmarshal(fields[name], &items)
-	if len(items) > limit {
-		return api.TooMany(name, limit)
-	}
-	return nil
-}
-
-func absent(value json.RawMessage) bool { return len(value) == 0 || string(value) == "null" }
-
-// rawText returns JSON as a string that protobuf accepts, which must be valid UTF-8.
-func rawText(value json.RawMessage) string {
-	if absent(value) {
-		return ""
-	}
-	return strings.ToValidUTF8(string(value), "\ufffd")
+// checkFields refuses the fields that Baton cannot honour, and lists that are too long.
+func checkFields(fields jsonbody.Fields) error {
+	return cmp.Or(fields.Refusal(), fields.CheckChatLengths())
 }
 
 // oneOrList reads a field that is one T, a list of T, or absent.
 func oneOrList[T any](value json.RawMessage) (list []T, ok bool) {
-	if absent(value) {
+	if jsonbody.Absent(value) {
 		return nil, true
 	}
 	var one T
@@ -81,19 +39,13 @@ func (b body) request(chat bool) (api.Request, error) {
 	if err != nil {
 		return api.Request{}, err
 	}
-	hints := &batonv1.CacheHints{
-		PromptCacheKey: b.PromptCacheKey, PromptCacheRetention: b.PromptCacheRetention,
-		CacheControl: b.CacheControl.proto(), CacheSalt: b.CacheSalt,
-	}
-	if options := b.PromptCacheOptions; options != nil && options.Mode != "explicit" {
-		hints.CacheControl = cmp.Or(hints.GetCacheControl(), options.proto(nil))
-	}
+	hints := b.Hints()
 	if chat {
 		request := &batonv1.ChatRequest{
 			Model: b.Model, Parameters: parameters, CacheHints: hints, ServiceTier: b.ServiceTier,
 			ParallelToolCalls: b.ParallelToolCalls, ReasoningEffort: b.ReasoningEffort, ContinueFinalMessage: b.ContinueFinalMessage,
 		}
-		err := cmp.Or(b.readMessages(request), b.readTools(request), b.readToolChoice(request), b.readVariables(request))
+		err := cmp.Or(b.readMessages(request), b.readTools(request), b.readToolChoice(request), b.ReadVariables(request))
 		return api.FromChat(request), err
 	}
 	if len(b.Tools) > 0 {
@@ -101,7 +53,12 @@ func (b body) request(chat bool) (api.Request, error) {
 	}
 	parameters.MaxTokens = cmp.Or(parameters.MaxTokens, new(max(defaultMaxTokens, b.MinTokens)))
 	prompts, err := readPrompts(b.Prompt)
-	return api.Request{Model: b.Model, Prompts: prompts, Parameters: parameters, CacheHints: hints, ServiceTier: b.ServiceTier}, err
+	if len(prompts) == 0 && b.Suffix != "" {
+		prompts = []*batonv1.Prompt{{}}
+	}
+	return api.Request{
+		Model: b.Model, Prompts: prompts, Suffix: b.Suffix, Parameters: parameters, CacheHints: hints, ServiceTier: b.ServiceTier,
+	}, err
 }
 
 func (b body) parameters(chat bool) (*batonv1.Parameters, error) {
@@ -110,17 +67,16 @@ func (b body) parameters(chat bool) (*batonv1.Parameters, error) {
 		return nil, api.Invalid("stop", "must be a string or a list of strings")
 	}
 	format := b.ResponseFormat
-	p := &batonv1.Parameters{
-		MaxTokens: cmp.Or(b.MaxCompletionTokens, b.MaxTokens), MinTokens: b.MinTokens, Stop: stop, IgnoreEos: b.IgnoreEOS, N: b.N,
-		Temperature: b.Temperature, TopP: b.TopP, TopK: b.TopK, MinP: b.MinP, Seed: b.Seed, LogitBias: b.LogitBias,
-		PresencePenalty: b.PresencePenalty, FrequencyPenalty: b.FrequencyPenalty, RepetitionPenalty: b.RepetitionPenalty,
-		TopLogprobs: b.TopLogprobs,
-		ResponseFormat: &batonv1.ResponseFormat{
-			Type: format.Type, Schema: cmp.Or(rawText(format.JSONSchema.Schema), rawText(format.Schema)),
-			Name: format.JSONSchema.Name, Description: format.JSONSchema.Description, Strict: format.JSONSchema.Strict,
-		},
+	p := b.Parameters()
+	p.MaxTokens = cmp.Or(b.MaxCompletionTokens, b.MaxTokens)
+	p.Stop = stop
+	p.N = b.N
+	p.TopLogprobs = b.TopLogprobs
+	p.ResponseFormat = &batonv1.ResponseFormat{
+		Type: format.Type, Schema: cmp.Or(jsonbody.Text(format.JSONSchema.Schema), jsonbody.Text(format.Schema)),
+		Name: format.JSONSchema.Name, Description: format.JSONSchema.Description, Strict: format.JSONSchema.Strict,
 	}
-	if format.Type == formats.JSONObject && !absent(format.Schema) {
+	if format.Type == formats.JSONObject && !jsonbody.Absent(format.Schema) {
 		p.ResponseFormat.Type = formats.JSONSchema
 	}
 	if b.BestOf > max(1, p.GetN()) {
@@ -131,7 +87,7 @@ func (b body) parameters(chat bool) (*batonv1.Parameters, error) {
 
 // readLogprobs takes a boolean on either route, and in a text completion also the number of top tokens.
 func readLogprobs(value json.RawMessage, chat bool, into *batonv1.Parameters) error {
-	if absent(value) {
+	if jsonbody.Absent(value) {
 		return nil
 	}
 	if err := json.Unmarshal(value, &into.Logprobs); err == nil {
@@ -189,7 +145,7 @@ func (b body) readMessages(request *batonv1.ChatRequest) error {
 			Name:         m.Name,
 			ToolCallId:   m.ToolCallID,
 			Reasoning:    cmp.Or(m.ReasoningContent, m.Reasoning),
-			CacheControl: m.CacheControl.proto(),
+			CacheControl: m.CacheControl.Proto(),
 		}
 		if err := b.readContent(m.Content, field+"content", converted); err != nil {
 			return err
@@ -207,7 +163,7 @@ func (b body) readMessages(request *batonv1.ChatRequest) error {
 }
 
 func (b body) readContent(content json.RawMessage, field string, into *batonv1.ChatMessage) error {
-	if absent(content) {
+	if jsonbody.Absent(content) {
 		return nil
 	}
 	if err := json.Unmarshal(content, &into.Content); err == nil {
@@ -223,7 +179,7 @@ func (b body) readContent(content json.RawMessage, field string, into *batonv1.C
 			return api.Unsupported(field, fmt.Sprintf(`it has a part of type %.40q, and Baton reads only "text"`, p.Type))
 		}
 		texts[i] = p.Text + p.Refusal
-		into.CacheControl = cmp.Or(p.CacheControl.proto(), p.Breakpoint.proto(b.PromptCacheOptions), into.GetCacheControl())
+		into.CacheControl = cmp.Or(p.CacheControl.Proto(), p.Breakpoint.Proto(b.PromptCacheOptions), into.GetCacheControl())
 	}
 	into.Content = strings.Join(texts, "\n")
 	return nil
@@ -235,15 +191,15 @@ func (b body) readTools(request *batonv1.ChatRequest) error {
 			return api.Unsupported(fmt.Sprintf("tools[%d].type", i), fmt.Sprintf(`it is %.40q, and must be "function"`, t.Type))
 		}
 		request.Tools = append(request.Tools, &batonv1.Tool{
-			Name: t.Function.Name, Description: t.Function.Description, Parameters: rawText(t.Function.Parameters),
-			Strict: t.Function.Strict, CacheControl: t.CacheControl.proto(),
+			Name: t.Function.Name, Description: t.Function.Description, Parameters: jsonbody.Text(t.Function.Parameters),
+			Strict: t.Function.Strict, CacheControl: t.CacheControl.Proto(),
 		})
 	}
 	return nil
 }
 
 func (b body) readToolChoice(request *batonv1.ChatRequest) error {
-	if absent(b.ToolChoice) {
+	if jsonbody.Absent(b.ToolChoice) {
 		return nil
 	}
 	if err := json.Unmarshal(b.ToolChoice, &request.ToolChoice); err == nil {
@@ -268,17 +224,6 @@ func (b body) readToolChoice(request *batonv1.ChatRequest) error {
 	return nil
 }
 
-func (b body) readVariables(request *batonv1.ChatRequest) error {
-	if absent(b.ChatTemplateKwargs) {
-		return nil
-	}
-	request.ChatTemplateKwargs = new(structpb.Struct)
-	if err := protojson.Unmarshal(b.ChatTemplateKwargs, request.ChatTemplateKwargs); err != nil {
-		return api.Invalid("chat_template_kwargs", "must be a JSON object")
-	}
-	return nil
-}
-
 // renameField returns the error with the name that its field has in the client's body, where that differs from package api's.
 func (b body) renameField(failure error, chat bool) *api.Error {
 	err := api.AsError(failure)
@@ -291,7 +236,6 @@ func (b body) renameField(failure error, chat bool) *api.Error {
 	case strings.HasPrefix(name, "tools[") && !strings.HasSuffix(name, ".type"):
 		name = strings.Replace(name, "].", "].function.", 1)
 	}
-	err.Message = strings.Replace(err.Message, err.Field, name, 1)
-	err.Field = name
+	err.Rename(name)
 	return err
 }

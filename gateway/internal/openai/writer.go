@@ -35,7 +35,7 @@ func (f replyFormat) logprobsOf(tokens []*batonv1.TokenLogprob, textOffset *int)
 	case !f.logprobs:
 		return nil
 	case f.chat:
-		return chatLogprobs(tokens)
+		return &logprobs{Content: ChatLogprobs(tokens)}
 	default:
 		return textLogprobs(tokens, textOffset)
 	}
@@ -110,7 +110,7 @@ func (s *streamWriter) write(event *api.Event, more bool) (err error) {
 	case *batonv1.Event_Delta:
 		err = s.writeDelta(event.GetModel(), kind.Delta)
 	case *batonv1.Event_Finish:
-		err = s.writeFinish(event.GetModel(), kind.Finish)
+		s.writeFinish(event.GetModel(), kind.Finish)
 	default:
 		s.events.KeepAlive()
 	}
@@ -163,9 +163,7 @@ func (s *streamWriter) writeDelta(model string, delta *batonv1.Delta) error {
 	}
 	// SDKs that join a stream count the log probabilities of a choice's first chunk twice, so that chunk gets none.
 	if s.format.chat && !streamed.started && len(delta.GetLogprobs()) > 0 {
-		if err := writeJSON(s.events, s.chunk(model, index, messageDelta{})); err != nil {
-			return err
-		}
+		sse.JSON(s.events, "", s.chunk(model, index, messageDelta{}))
 	}
 	streamed.logprobs = append(streamed.logprobs, delta.GetLogprobs()...)
 	streamed.inToolCalls = streamed.inToolCalls || len(delta.GetToolCalls()) > 0
@@ -181,9 +179,7 @@ func (s *streamWriter) writeDelta(model string, delta *batonv1.Delta) error {
 		pieces = append(pieces, messageDelta{ToolCalls: []toolCall{call}})
 	}
 	for _, piece := range pieces {
-		if err := writeJSON(s.events, s.chunk(model, index, piece)); err != nil {
-			return err
-		}
+		sse.JSON(s.events, "", s.chunk(model, index, piece))
 	}
 	return nil
 }
@@ -206,36 +202,26 @@ func (s *streamWriter) writeText(streamed *streamedChoice, model string, delta *
 	return nil
 }
 
-func (s *streamWriter) writeFinish(model string, finish *batonv1.Finish) error {
+func (s *streamWriter) writeFinish(model string, finish *batonv1.Finish) {
 	chunk := s.chunk(model, finish.GetIndex(), messageDelta{})
 	chunk.Choices[0].FinishReason = new(finishReasons[finish.GetReason()])
 	chunk.setRecord(finish.GetRecord())
-	if err := writeJSON(s.events, chunk); err != nil || !finish.GetLast() {
-		return err
+	sse.JSON(s.events, "", chunk)
+	if !finish.GetLast() {
+		return
 	}
 	if s.includeUsage && finish.GetUsage() != nil {
 		chunk.Choices = []choice{}
 		chunk.Baton = nil
 		chunk.Usage = usageOf(finish.GetUsage())
-		if err := writeJSON(s.events, chunk); err != nil {
-			return err
-		}
+		sse.JSON(s.events, "", chunk)
 	}
 	s.events.Event("", []byte(done))
-	return nil
 }
 
 // fail ends a stream with an error and without [DONE], so that an answer that was cut off never looks complete.
 func (s *streamWriter) fail(err *api.Error) {
-	// If a write fails, the client is gone.
-	_ = writeJSON(s.events, errorReplyOf(err))
+	sse.JSON(s.events, "", errorReplyOf(err))
+	// If the write fails, the client is gone.
 	_ = s.events.Flush(false)
-}
-
-func writeJSON[P payload](events *sse.Writer, p P) error {
-	data, err := json.Marshal(p)
-	if err == nil {
-		events.Event("", data)
-	}
-	return err
 }

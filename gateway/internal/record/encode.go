@@ -32,6 +32,7 @@ func (f *fields) addRecord(r *batonv1.Record) {
 	f.count("preemptions", int64(r.GetPreemptions()))
 	f.list("fallbacks", r.GetFallbacks(), always)
 	f.number("ttft_ms", &r.TtftMs)
+	f.number("first_delta_ms", r.FirstDeltaMs)
 	if r.GetStagesMs() != nil {
 		stages := f.nested(len(stats.StageNames))
 		for stage, ms := range stats.EachStage(r.GetStagesMs()) {

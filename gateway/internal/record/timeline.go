@@ -62,6 +62,7 @@ type Timeline struct {
 	origin              Origin
 	fallbacks, warnings []string
 	tokens              tokenTimes
+	firstDelta          time.Time
 	routing             routing
 	reports             reports
 	// tokensBeforeAttempt counts the tokens from the decode workers that the prompt has left.
@@ -213,6 +214,14 @@ func (t *Timeline) AddToken(now time.Time, choice int) (gap time.Duration, hadTo
 	return gap, true
 }
 
+// AddDelta notes a delta that goes to the client now. The first one with anything to show counts.
+func (t *Timeline) AddDelta(now time.Time, delta *batonv1.Delta) {
+	if t.firstDelta.IsZero() && len(delta.GetText())+len(delta.GetReasoning())+len(delta.GetToolCalls()) > 0 {
+		t.firstDelta = now
+		t.cached = nil
+	}
+}
+
 // AttemptFailed notes why the prompt leaves its decode worker for another.
 func (t *Timeline) AttemptFailed(reason string) {
 	t.EndAttempt()
@@ -282,6 +291,9 @@ func (t *Timeline) fillTimes(r *batonv1.Record) {
 	ttft := t.tokens.first.Sub(t.origin.Arrived).Truncate(time.Microsecond)
 	total := t.tokens.last.Sub(t.origin.Arrived)
 	r.TtftMs = stats.Milliseconds(ttft)
+	if !t.firstDelta.IsZero() {
+		r.FirstDeltaMs = new(stats.Milliseconds(t.firstDelta.Sub(t.origin.Arrived).Truncate(time.Microsecond)))
+	}
 	r.DecodeMs = new(stats.Milliseconds(total - ttft))
 	r.TotalMs = new(stats.Milliseconds(total))
 	r.ItlMs = stats.Percentiles(t.tokens.gaps)

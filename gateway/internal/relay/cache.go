@@ -67,7 +67,7 @@ func newCacheOptions(sharing Sharing, p *prompt, tokenized *batonv1.TokenizedPro
 		digest := sha256.Sum256([]byte(salt))
 		c.salt += "/" + hex.EncodeToString(digest[:])
 	}
-	if key := hints.GetPromptCacheKey(); key != "" {
+	if key := cmp.Or(hints.GetPromptCacheKey(), p.caller.Session); key != "" {
 		digest := sha256.Sum256([]byte(c.salt + "/" + key))
 		c.routingSeed = binary.LittleEndian.Uint64(digest[:])
 		c.sticky = true

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/keys"
@@ -170,6 +171,10 @@ func forward(ctx context.Context, req *request, target target, out *output) erro
 	defer timeline.observeEnd()
 	forwarded := req.Request
 	forwarded.Model = target.Model
+	if session := req.caller.Session; session != "" && req.CacheHints.GetPromptCacheKey() == "" {
+		forwarded.CacheHints = &batonv1.CacheHints{PromptCacheKey: session}
+		proto.Merge(forwarded.CacheHints, req.CacheHints)
+	}
 	out.open(target.Model, 0)
 
 	// charged counts the tokens that the key has paid for. The output charges one for each delta.
@@ -179,6 +184,7 @@ func forward(ctx context.Context, req *request, target target, out *output) erro
 		now := time.Now()
 		if delta := event.GetDelta(); delta != nil {
 			timeline.addToken(now, delta.GetIndex())
+			timeline.AddDelta(now, delta)
 			delta.ElapsedMs = stats.Milliseconds(now.Sub(req.caller.Arrived))
 			charged++
 			return out.send(event, false)

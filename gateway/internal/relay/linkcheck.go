@@ -121,7 +121,7 @@ func (c LinkChecker) handOff(ctx context.Context, decoder, prefiller *batonv1.Wo
 	}
 	caller := api.CallerOf(ctx)
 	caller.Arrived = time.Now()
-	ctx, admitted, release, err := c.Relay.admit(caller.Attach(ctx), asked, nil)
+	ctx, admitted, release, err := c.Relay.admit(caller.Attach(ctx), asked, nil, c.Relay.enter)
 	if err != nil {
 		return nil, err
 	}

@@ -14,7 +14,7 @@ import (
 )
 
 // generatingPath matches the HTTP paths and gRPC methods that ask for generated text. Only those count as requests in the metrics.
-var generatingPath = regexp.MustCompile(`(?i)/(completions|(generate|chat)(/?stream)?)$`)
+var generatingPath = regexp.MustCompile(`(?i)/(completions|responses|messages|chatahead|(generate|chat)(/?stream)?)$`)
 
 // beginObserving starts a request's span, metrics and log line. The caller ends the result.
 func beginObserving(ctx context.Context, observer *observe.Observer, operation string) (context.Context, *observe.Request) {

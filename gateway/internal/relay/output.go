@@ -34,6 +34,8 @@ type generation struct {
 	lastDecoder *batonv1.Worker
 	// jobs counts the prompt's prefill jobs, over all attempts.
 	jobs int32
+	// reply, if set, joins the deltas of the one choice, for the chat's next turn.
+	reply *api.ChoiceBuilder
 }
 
 // newGeneration starts a prompt's output. The TTFT objective counts from the given time. The caller closes the generation.
@@ -84,6 +86,10 @@ func (g *generation) deliver(from *batonv1.Worker, token *batonv1.Token) (choice
 		g.timeline.addToken(now, index)
 	}
 	delta := event.GetDelta()
+	g.timeline.AddDelta(now, delta)
+	if g.reply != nil {
+		g.reply.Add(delta)
+	}
 	delta.Index = g.prompt.firstChoice + index
 	delta.ElapsedMs = stats.Milliseconds(now.Sub(g.prompt.caller.Arrived))
 	// A choice's first token is flushed at once. Later tokens share a write with the events right behind them.
@@ -91,7 +97,7 @@ func (g *generation) deliver(from *batonv1.Worker, token *batonv1.Token) (choice
 	if err := g.out.send(event, more); err != nil || !c.finished {
 		return false, err
 	}
-	finish := &batonv1.Finish{Index: g.prompt.firstChoice + index, Reason: reason, Record: g.timeline.Record()}
+	finish := &batonv1.Finish{Index: g.prompt.firstChoice + index, Reason: reason, StopString: c.stop, Record: g.timeline.Record()}
 	return true, g.out.send(&api.Event{Kind: &batonv1.Event_Finish{Finish: finish}}, false)
 }
 
@@ -154,6 +160,9 @@ func (g *generation) untilNextToken() time.Duration {
 // urgency tells a worker's scheduler where the prompt belongs in its queue.
 // The ticket is the id by which this gateway recognizes the attempt in the worker's load reports.
 func (g *generation) urgency(ticket uint64) *batonv1.Urgency {
+	if g.prompt.ahead {
+		return &batonv1.Urgency{Class: batonv1.Class_CLASS_BATCH, Ahead: true, TtftLeft: durationpb.New(aheadLimit), Ticket: ticket}
+	}
 	return &batonv1.Urgency{
 		Class:    g.prompt.class.Proto(),
 		TtftLeft: durationpb.New(g.untilNextToken()),
@@ -187,6 +196,8 @@ type choice struct {
 	// heldLogprobs belong to the tokens whose text is held back.
 	heldLogprobs []heldLogprob
 	finished     bool
+	// stop is the stop string that ended the choice, if one did.
+	stop string
 }
 
 type heldLogprob struct {
@@ -226,6 +237,7 @@ func (c *choice) add(token *batonv1.Token) (*api.Event, batonv1.FinishReason) {
 	}
 	switch {
 	case stopped:
+		c.stop = c.text.Stop()
 		reason = batonv1.FinishReason_FINISH_REASON_STOP
 	case reason == batonv1.FinishReason_FINISH_REASON_STOP && c.toolCalls > 0:
 		reason = batonv1.FinishReason_FINISH_REASON_TOOL_CALLS
@@ -320,6 +332,9 @@ func (o *output) open(model string, promptTokens int) {
 func (o *output) send(event *api.Event, more bool) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
+	if delta := event.GetDelta(); delta != nil && !o.sentAny && o.promptTokens > 0 {
+		delta.Usage = o.countedUsage()
+	}
 	o.sentAny = true
 	if !more {
 		o.request.stall.restart(0)

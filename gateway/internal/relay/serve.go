@@ -19,6 +19,9 @@
 // tokens that the client already has. migrate.go moves a prompt off a worker that drains or that it has borrowed, and fallback.go
 // asks another model or endpoint when a model cannot answer at all.
 // Package policy/retry makes the decisions for the first two.
+//
+// ahead.go prefills prompts before their requests arrive: for a client that asks, for a chat that is still being typed (livechat.go),
+// and for a chat's next turn (nextturn.go).
 package relay
 
 import (
@@ -26,6 +29,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -70,30 +74,43 @@ type Config struct {
 	StallLimit time.Duration
 	// KeepAlive is the longest silence of a stream before a keep-alive event; 0 sends none.
 	KeepAlive time.Duration
+	// PrefillNextTurn prefills a chat's next turn ahead, if its template renders the reply otherwise than it was generated.
+	PrefillNextTurn bool
 }
 
 // Relay implements api.Backend. It is safe for concurrent use.
 type Relay struct {
 	*Catalog
-	config   *Config
-	serving  context.Context
-	inFlight chan struct{}
-	draining atomic.Bool
+	config    *Config
+	serving   context.Context
+	inFlight  chan struct{}
+	draining  atomic.Bool
+	nextTurns nextTurns
 }
 
-// New returns a relay whose requests fail, as unavailable, once serving is done.
+// New returns a relay whose requests fail, as unavailable, once serving is done. The caller then calls Wait.
 func New(serving context.Context, c Config) *Relay {
-	return &Relay{Catalog: c.Catalog, config: &c, serving: serving, inFlight: make(chan struct{}, maxInFlight)}
+	r := &Relay{Catalog: c.Catalog, config: &c, serving: serving, inFlight: make(chan struct{}, maxInFlight)}
+	r.nextTurns = nextTurns{relay: r, running: make(chan struct{}, maxNextTurns)}
+	return r
 }
 
-// Stream implements api.Backend. It admits the request, and then asks its model and that model's fallbacks until one answers.
-func (r *Relay) Stream(ctx context.Context, asked api.Request, emit api.Emit) (err error) {
+// Wait returns once the relay's own goroutines have ended.
+func (r *Relay) Wait() { r.nextTurns.wait() }
+
+// Stream implements api.Backend.
+func (r *Relay) Stream(ctx context.Context, asked api.Request, emit api.Emit) error {
+	return r.stream(ctx, asked, emit, r.enter)
+}
+
+// stream admits the request, and then asks its model and that model's fallbacks until one answers.
+func (r *Relay) stream(ctx context.Context, asked api.Request, emit api.Emit, enter entrance) (err error) {
 	var usage *batonv1.Usage
 	clientCtx, watch := beginObserving(ctx, r.config.Observer, operationOf(asked))
 	defer func() { watch.End(usage, statusForOperator(clientCtx, err)) }()
 
 	// Step 1: admit.
-	ctx, req, release, err := r.admit(clientCtx, asked, watch)
+	ctx, req, release, err := r.admit(clientCtx, asked, watch, enter)
 	if err != nil {
 		return err
 	}
@@ -165,6 +182,9 @@ func (r *Relay) serveList(ctx context.Context, prompts []*prompt, out *output) e
 func (r *Relay) servePrompt(ctx context.Context, p *prompt, since time.Time, out *output) error {
 	gen := newGeneration(p, since, out)
 	defer gen.close()
+	if mayRewriteReply(r.config, p) {
+		gen.reply = new(api.ChoiceBuilder)
+	}
 	router := &router{config: r.config, gen: gen}
 	defer router.close()
 	retries := &retrier{config: r.config, model: p.target.Model}
@@ -182,6 +202,7 @@ func (r *Relay) servePrompt(ctx context.Context, p *prompt, since time.Time, out
 		err = r.runAttempt(ctx, gen, router, placed)
 		placed.Release()
 		if err == nil {
+			r.nextTurns.prepare(gen, placed)
 			return nil
 		}
 		if errors.Is(err, errMovedBack) {
@@ -264,6 +285,10 @@ type request struct {
 	split   route.Split
 	// pinnedTo, if set, has the only incarnations that may serve the request. The link check uses it.
 	pinnedTo []string
+	// ahead is set for a prefill ahead.
+	ahead bool
+	// left is closed once the request no longer counts against its key.
+	left chan struct{}
 
 	// watch is nil for a request that is not observed.
 	watch *observe.Request
@@ -273,11 +298,19 @@ type request struct {
 
 func (r *request) hasFallback() bool { return len(r.targets) > 1 }
 
+// entrance counts a request against the gateway's and its key's limits, until leave is called.
+type entrance func(*keys.Account) (leave func(), err error)
+
+// entered is the entrance of a request that counts already.
+func entered(*keys.Account) (leave func(), err error) { return func() {}, nil }
+
 // admit checks a request against the gateway's and its key's limits, validates it, and settles its model and class. The returned
 // context also ends when the request stalls or the gateway stops. Unless admit fails, the caller must call release.
-func (r *Relay) admit(ctx context.Context, asked api.Request, watch *observe.Request) (context.Context, *request, func(), error) {
+func (r *Relay) admit(
+	ctx context.Context, asked api.Request, watch *observe.Request, enter entrance,
+) (context.Context, *request, func(), error) {
 	caller := api.CallerOf(ctx)
-	leave, err := r.enter(caller.Account)
+	leave, err := enter(caller.Account)
 	if err != nil {
 		return nil, nil, nil, err
 	}
@@ -299,7 +332,8 @@ func (r *Relay) admit(ctx context.Context, asked api.Request, watch *observe.Req
 		admitted:  time.Now(),
 		class:     class,
 		objective: r.config.Objectives.Of(class),
-		warnings:  warnings,
+		warnings:  slices.Concat(asked.Warnings, warnings),
+		left:      make(chan struct{}),
 		targets:   r.targetsFor(asked),
 		split:     r.config.Split,
 		watch:     watch,
@@ -311,24 +345,17 @@ func (r *Relay) admit(ctx context.Context, asked api.Request, watch *observe.Req
 		stopWatching()
 		cancel(nil)
 		leave()
+		close(req.left)
 	}
 	return ctx, req, release, nil
 }
 
 var errShuttingDown = &api.Error{Code: codes.Unavailable, Message: "the gateway is shutting down; send the request again"}
 
-// enter counts a request as in flight, for the gateway and for its key, until leave is called.
+// enter is the entrance of an ordinary request.
 func (r *Relay) enter(account *keys.Account) (leave func(), err error) {
-	select {
-	case r.inFlight <- struct{}{}:
-	default:
-		message := fmt.Sprintf("the gateway has %d requests in flight; retry later", maxInFlight)
-		return nil, &api.Error{Code: codes.ResourceExhausted, Message: message}
-	}
-	// The request is counted before this check, so that Drain cannot miss a request that has passed it.
-	if r.draining.Load() {
-		<-r.inFlight
-		return nil, errShuttingDown
+	if err := r.enterGateway(); err != nil {
+		return nil, err
 	}
 	if err := account.Enter(); err != nil {
 		<-r.inFlight
@@ -340,28 +367,70 @@ func (r *Relay) enter(account *keys.Account) (leave func(), err error) {
 	}, nil
 }
 
+// enterGateway adds an element to inFlight, unless it fails.
+func (r *Relay) enterGateway() error {
+	select {
+	case r.inFlight <- struct{}{}:
+	default:
+		message := fmt.Sprintf("the gateway has %d requests in flight; retry later", maxInFlight)
+		return &api.Error{Code: codes.ResourceExhausted, Message: message}
+	}
+	// The request is counted before this check, so that Drain cannot miss a request that has passed it.
+	if r.draining.Load() {
+		<-r.inFlight
+		return errShuttingDown
+	}
+	return nil
+}
+
 // Drain makes the relay refuse new requests, and returns how many are still in flight.
 func (r *Relay) Drain() int {
 	r.draining.Store(true)
 	return len(r.inFlight)
 }
 
-// Tokenize returns the tokens of a request's chat or its one prompt.
+// Tokenize implements api.Backend.
 func (r *Relay) Tokenize(ctx context.Context, asked api.Request) ([]int32, error) {
-	ctx, req, release, err := r.admit(api.CallerOf(ctx).Link.Attach(ctx), asked, nil)
+	var tokenized *batonv1.TokenizedPrompt
+	err := r.withTokenizer(ctx, asked, func(ctx context.Context, req *request) (err error) {
+		tokenized, _, err = tokenize(ctx, r.config, req, req.Model, 0)
+		return err
+	})
+	return tokenized.GetTokenIds(), err
+}
+
+// Detokenize implements api.Backend.
+func (r *Relay) Detokenize(ctx context.Context, asked *batonv1.DetokenizeRequest) (text *batonv1.DetokenizeResponse, err error) {
+	if len(asked.GetTokenIds()) == 0 {
+		_, err := r.resolve(asked.GetModel())
+		return new(batonv1.DetokenizeResponse), err
+	}
+	asPrompt := api.Request{Model: asked.GetModel(), Prompts: []*batonv1.Prompt{{TokenIds: asked.GetTokenIds()}}}
+	err = r.withTokenizer(ctx, asPrompt, func(ctx context.Context, req *request) error {
+		return askTokenizer(ctx, r.config, req, req.Model, "tokens", func(w *batonv1.Worker, _ int32) (connected bool, err error) {
+			text, connected, err = r.config.Workers.Detokenize(ctx, w, asked)
+			return connected, err
+		})
+	})
+	return text, err
+}
+
+// withTokenizer admits a request that needs only its model's tokenizer, and calls use.
+func (r *Relay) withTokenizer(ctx context.Context, asked api.Request, use func(context.Context, *request) error) error {
+	ctx, req, release, err := r.admit(api.CallerOf(ctx).Link.Attach(ctx), asked, nil, r.enter)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer release()
 	// Another model's tokens would be of no use, so this chain has no fallback. It only waits for a model that is loading.
 	fallbacks := newFallbackChain(r.config, req, req.targets[:1])
 	for {
-		tokenized, _, err := tokenize(ctx, r.config, req, req.Model, 0)
+		err := use(ctx, req)
 		if err == nil {
-			return tokenized.GetTokenIds(), nil
+			return nil
 		}
 		if err := fallbacks.advance(ctx, err); err != nil {
-			return nil, err
+			return err
 		}
 	}
 }

@@ -38,6 +38,8 @@ type prompt struct {
 	tokenizeTime time.Duration
 	// warnings say how the chat could not be rendered as asked.
 	warnings []string
+	// rewritesReplies is as in TokenizedPrompt.
+	rewritesReplies bool
 
 	cache cacheOptions
 	// firstInput is what an attempt gives its workers until the prompt has a token.
@@ -81,6 +83,7 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 		p.tokens = tokenized.GetTokenIds()
 		p.format = tokenized.GetForm()
 		p.warnings = tokenized.GetWarnings()
+		p.rewritesReplies = tokenized.GetRewritesReplies()
 	}
 
 	decoders, err := p.eligibleDecoders(config.Registry.Decoders(target.Model), len(p.tokens))
@@ -106,38 +109,71 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 	return p, nil
 }
 
-// tokenize asks any decode worker of the model, since the request needs one anyway. It also returns the worker that answered.
+// tokenize returns the request's prompt of that index as the model will see it, and the worker that tokenized it.
 func tokenize(
 	ctx context.Context, config *Config, req *request, model string, index int,
-) (*batonv1.TokenizedPrompt, *batonv1.Worker, error) {
-	question := &batonv1.TokenizeRequest{Chat: req.Chat}
+) (tokenized *batonv1.TokenizedPrompt, by *batonv1.Worker, err error) {
+	question := &batonv1.TokenizeRequest{
+		Chat: req.Chat, Suffix: req.Suffix, OmitSpecialTokens: req.OmitSpecialTokens, OmitGenerationPrompt: req.OmitGenerationPrompt,
+	}
 	if req.Chat == nil {
 		question.Prompt = req.Prompts[index].GetText()
 	}
+	ask := func(w *batonv1.Worker, version int32) (connected bool, err error) {
+		question.FormatVersion = version
+		by = w
+		tokenized, connected, err = config.Workers.Tokenize(ctx, w, question)
+		return connected, err
+	}
+	err = askTokenizer(ctx, config, req, model, newerField(req.Request), ask)
+	return tokenized, by, err
+}
+
+// newerField returns the name of a field that the request has set, and that a worker of format version 1 would ignore.
+func newerField(r api.Request) string {
+	switch {
+	case r.Chat.GetContinueFinalMessage():
+		return "continue_final_message"
+	case r.Suffix != "":
+		return "suffix"
+	case r.OmitSpecialTokens:
+		return "add_special_tokens"
+	case r.OmitGenerationPrompt:
+		return "add_generation_prompt"
+	default:
+		return ""
+	}
+}
+
+// askTokenizer calls ask for any decode worker of the model, since the request needs one anyway, and for another after a failure.
+// If the call needs format version 2, newer names the part of the request that does.
+func askTokenizer(
+	ctx context.Context, config *Config, req *request, model, newer string, ask func(w *batonv1.Worker, version int32) (bool, error),
+) error {
 	retries := &retrier{config: config, model: model}
 	for {
 		decoders := without(config.Registry.Decoders(model), retries.excluded())
-		question.FormatVersion = commonFormatVersion(decoders)
+		version := commonFormatVersion(decoders)
 		decoders = preferUnsuspected(decoders, config.Registry.Suspects())
 		// A prefill worker may have been started without the chat template that the operator gave the decode workers.
 		decoders = prefer(decoders, hasDecodeRole)
 		if len(decoders) == 0 {
 			if err := retries.afterNoWorker(ctx, errNoDecoder, !req.hasFallback()); err != nil {
-				return nil, nil, err
+				return err
 			}
 			continue
 		}
-		if req.Chat.GetContinueFinalMessage() && question.GetFormatVersion() < 2 {
-			return nil, nil, api.Unsupported("continue_final_message", "this model has workers of an older release")
+		if newer != "" && version < 2 {
+			return api.Unsupported(newer, "this model has workers of an older release")
 		}
 		decoder := decoders[rand.IntN(len(decoders))]
-		tokenized, connected, err := config.Workers.Tokenize(ctx, decoder, question)
+		connected, err := ask(decoder, version)
 		if err == nil {
-			return tokenized, decoder, nil
+			return nil
 		}
 		err = classify(ctx, "tokenizing", decoder, err, retry.Call{Connected: connected})
 		if err := retries.afterFailure(ctx, err, nil); err != nil {
-			return nil, nil, err
+			return err
 		}
 	}
 }

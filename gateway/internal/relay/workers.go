@@ -15,10 +15,13 @@ import (
 type Workers interface {
 	// Tokenize also reports whether the call reached the worker, which matters after an error.
 	Tokenize(ctx context.Context, w *batonv1.Worker, r *batonv1.TokenizeRequest) (_ *batonv1.TokenizedPrompt, connected bool, _ error)
+	Detokenize(ctx context.Context, w *batonv1.Worker, r *batonv1.DetokenizeRequest) (_ *batonv1.DetokenizeResponse, connected bool, _ error)
 	// Decode opens a stream, which lasts until it is closed or ctx is done.
 	Decode(ctx context.Context, w *batonv1.Worker) (DecodeCall, error)
 	// Ping returns the worker's presence, which is nil for a worker of a release that does not send one.
 	Ping(ctx context.Context, w *batonv1.Worker) (*batonv1.Presence, error)
+	// Retain has a worker keep a prefix in its cache.
+	Retain(ctx context.Context, w *batonv1.Worker, r *batonv1.RetainRequest) error
 	// MeasureLink has one worker measure its link to another.
 	MeasureLink(ctx context.Context, from, to *batonv1.Worker) (*batonv1.LinkSpeed, error)
 }
@@ -60,6 +63,31 @@ func (g GRPCWorkers) Tokenize(ctx context.Context, w *batonv1.Worker, r *batonv1
 	var reached peer.Peer
 	tokenized, err := batonv1.NewTokenizerServiceClient(conn).Tokenize(ctx, r, grpc.Peer(&reached))
 	return tokenized, reached.Addr != nil, err
+}
+
+// Detokenize implements Workers.
+func (g GRPCWorkers) Detokenize(
+	ctx context.Context, w *batonv1.Worker, r *batonv1.DetokenizeRequest,
+) (*batonv1.DetokenizeResponse, bool, error) {
+	conn, release, err := g.Pool.Get(peerOf(w))
+	if err != nil {
+		return nil, false, err
+	}
+	defer release()
+	var reached peer.Peer
+	text, err := batonv1.NewTokenizerServiceClient(conn).Detokenize(ctx, r, grpc.Peer(&reached))
+	return text, reached.Addr != nil, err
+}
+
+// Retain implements Workers.
+func (g GRPCWorkers) Retain(ctx context.Context, w *batonv1.Worker, r *batonv1.RetainRequest) error {
+	conn, release, err := g.Pool.Get(peerOf(w))
+	if err != nil {
+		return err
+	}
+	defer release()
+	_, err = batonv1.NewPeerServiceClient(conn).Retain(ctx, r)
+	return err
 }
 
 // Decode implements Workers.

@@ -1,7 +1,10 @@
 // Package sse writes a reply as server-sent events, for every front end that streams over HTTP.
 package sse
 
-import "net/http"
+import (
+	"encoding/json"
+	"net/http"
+)
 
 // maxBuffered is how many bytes of events may wait for the events right behind them.
 const maxBuffered = 16 << 10
@@ -13,6 +16,8 @@ type Writer struct {
 	keepAlive string
 	started   bool
 	buffer    []byte
+	// marshalErr is why an event since the last Flush is missing.
+	marshalErr error
 }
 
 // NewWriter returns a writer for the reply to r. Nothing is sent before the first Flush, so a request that fails before
@@ -46,6 +51,16 @@ func (w *Writer) Event(name string, parts ...[]byte) {
 	w.buffer = append(w.buffer, "\n\n"...)
 }
 
+// JSON buffers one event whose data is a value's JSON. If the value cannot be marshalled, the next Flush fails.
+func JSON[Value any](w *Writer, name string, value Value) {
+	data, err := json.Marshal(value)
+	if err != nil {
+		w.marshalErr = err
+		return
+	}
+	w.Event(name, data)
+}
+
 // KeepAlive buffers a comment, which clients ignore and which keeps proxies from closing a silent stream.
 func (w *Writer) KeepAlive() {
 	w.start()
@@ -65,6 +80,10 @@ func (w *Writer) start() {
 
 // Flush sends the buffered events. If more is set, another event follows at once, so a small buffer waits to share its write.
 func (w *Writer) Flush(more bool) error {
+	if err := w.marshalErr; err != nil {
+		w.marshalErr = nil
+		return err
+	}
 	if more && len(w.buffer) < maxBuffered {
 		return nil
 	}

@@ -109,6 +109,16 @@ func (d *Detokenizer) characters(piece Piece) string {
 	return string(whole)
 }
 
+// Stop returns the stop string that has ended the text. Of several that begin at one place, it is the shortest, which was complete first.
+func (d *Detokenizer) Stop() (found string) {
+	for _, stop := range d.stops {
+		if strings.HasPrefix(d.held, stop) && (found == "" || len(stop) < len(found)) {
+			found = stop
+		}
+	}
+	return found
+}
+
 // Withheld returns how many of the latest bytes have not been released.
 func (d *Detokenizer) Withheld() int { return len(d.held) + d.splitter.Held() + len(d.partial) }
 
