@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [gpu, clients, netns, deploy, templates]
+  build-tags: [gpu, clients, netns, deploy, templates, agents]
 
 linters:
   default: standard

@@ -73,8 +73,10 @@ need_promtool() {
 # Installs what docs/examples, the console and the completion scripts need to run.
 need_clients() {
   need_packages curl chromium zsh fish python3-venv node-typescript
+  command -v npm >/dev/null || need_packages npm
   need_promtool
-  local pins=(openai==3.76.1 grpcio-tools==1.86.0 mypy==2.5.0 types-grpcio==1.85.0.20261028)
+  local pins=(openai==3.76.1 grpcio-tools==1.86.0 mypy==2.5.0 types-grpcio==1.85.0.20261028
+    openai-agents==0.30.0 'pydantic-ai-slim[openai]==2.85.0' anthropic==2.25.0)
   local dir="${XDG_CACHE_HOME:-$HOME/.cache}/baton-tools/python"
   if [ "$(cat "$dir/pins" 2>/dev/null)" != "${pins[*]}" ]; then
     python3 -m venv --clear "$dir"
@@ -82,6 +84,13 @@ need_clients() {
     echo "${pins[*]}" >"$dir/pins"
   fi
   PATH="$dir/bin:$PATH"
+  pins=(ai@6.0.347 @ai-sdk/openai@3.0.141 @ai-sdk/anthropic@3.0.146 zod@4.6.7)
+  dir="${dir%/*}/node"
+  if [ "$(cat "$dir/pins" 2>/dev/null)" != "${pins[*]}" ]; then
+    npm install --silent --ignore-scripts --no-audit --no-fund --prefix "$dir" "${pins[@]}"
+    echo "${pins[*]}" >"$dir/pins"
+  fi
+  export NODE_PATH="$dir/node_modules"
   need github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 }
 

@@ -30,6 +30,7 @@ func TestClientExamples(t *testing.T) {
 		"sh curl.sh":            {`"content":"The capital of Japan is Tokyo`, `"FINISH_REASON_STOP"`},
 		"sh grpcurl.sh":         {`"text": " Tokyo"`, `"route": "split"`},
 		"python python_grpc.py": {"is Tokyo", "TTFT: "},
+		"python voice.py":       {"is Tokyo", "TTFT from the commit: "},
 		"python openai_sdk.py":  {"is Tokyo", "Place(city='Tokyo')", "get_weather Place(city='Paris"},
 	} {
 		program, file, _ := strings.Cut(command, " ")

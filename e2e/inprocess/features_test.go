@@ -139,6 +139,7 @@ var features = []struct {
 		`400 prompt: .*prompt is too long.*1025 tokens.*maximum context length is 1024.*`},
 	{"too long, among others", ask{native: `"prompts": [{"text": "a"}, {"token_ids": ` + list("1", 1025) + `}]`,
 		openai: `"prompt": [[1], ` + list("1", 1025) + "]"}, "", `400 prompt: .*1025.*`},
+	{"a suffix without tokens for it", ask{both: `"prompt": "a", "suffix": "b"`}, "", `400 : suffix needs .*fill-in-the-middle.*`},
 	{"no prompt", ask{both: `"prompt": ""`}, "", `400 prompt: .*not be empty`},
 	{"no messages", ask{both: `"messages": []`}, "", `400 messages: .*not be empty`},
 	{"unknown model", ask{both: hello + `, "model": "gpt"`}, "", `404 model: .*"gpt" is not served here; use one of: tiny`},
@@ -151,7 +152,7 @@ var features = []struct {
 	{"too many answers", ask{both: hello, parameters: `"n": 129`}, "", `400 n: .*1 to 128.*`},
 	{"too many stops", ask{both: hello, parameters: `"stop": ` + list(`"a"`, 65)}, "", `400 stop: .*64.*`},
 	{"too many messages", ask{both: `"messages": ` + list(`{"role": "user"}`, 8193)}, "", `400 messages: .*8192.*`},
-	{"too many calls", ask{both: `"messages": [{"role": "assistant", "tool_calls": ` + list("{}", 8193) + "}]"}, "", `400 messages: .*8192.*`},
+	{"too many calls", ask{both: `"messages": [{"role": "assistant", "tool_calls": ` + list("{}", 8193) + "}]"}, "", `400 messages\S*: .*8192.*`},
 	{"too deep a schema", withSchema(strings.Repeat(`{"items":`, 64)+"{}"+strings.Repeat("}", 64), ask{}),
 		"", `400 response_format: .*64 levels`},
 	{"too large a schema", withSchema(`{"enum": `+list("1", 140_000)+"}", ask{}), "", `400 response_format: .*262144`},
@@ -166,6 +167,9 @@ var features = []struct {
 
 func (o outcome) want(t *testing.T, pattern string) {
 	t.Helper()
+	if o.unnamedField {
+		pattern = regexp.MustCompile(`^(\d+ )\w*:`).ReplaceAllString(pattern, "$1:")
+	}
 	if got := o.describe(); !regexp.MustCompile(`(?s)^` + pattern + `$`).MatchString(got) {
 		t.Errorf("got  %s\nwant %s", got, pattern)
 	}
@@ -176,6 +180,7 @@ func TestEveryFeatureOnEveryFront(t *testing.T) {
 	for _, feature := range features {
 		t.Run(feature.name, func(t *testing.T) {
 			var first *outcome
+			var parsed outcome
 			steer := func() {
 				p.awaitIdle(p.decode)
 				p.decode.set(hooks{})
@@ -184,6 +189,10 @@ func TestEveryFeatureOnEveryFront(t *testing.T) {
 				}
 			}
 			onEveryFront(t, p.cluster, feature.seeded(), steer, func(t *testing.T, got outcome) {
+				if got.parsedArguments {
+					parsed = got
+					return
+				}
 				got.want(t, feature.want)
 				if got.Status == http.StatusOK && (got.record.GetAnsweredBy() != "tiny" || got.Model != "tiny") {
 					t.Errorf("%s answered with the record %v", got.Model, got.record)
@@ -193,6 +202,11 @@ func TestEveryFeatureOnEveryFront(t *testing.T) {
 					t.Errorf("got %s\nand on another front %s", testkit.Must(json.Marshal(got)), testkit.Must(json.Marshal(first)))
 				}
 			})
+			if parsed.parsedArguments {
+				// A call that is cut off has no arguments there.
+				want := strings.Replace(strings.Join(strings.Fields(first.describe()), ""), `{"b"|length`, "{}|length", 1)
+				testkit.WantText(t, strings.Join(strings.Fields(parsed.describe()), ""), want)
+			}
 		})
 	}
 }

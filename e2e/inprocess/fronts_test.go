@@ -53,6 +53,10 @@ type outcome struct {
 
 	field  string
 	record *batonv1.Record
+	// unnamedField is set for an error of an API that does not say which field is at fault.
+	unnamedField bool
+	// parsedArguments is set where the calls' arguments came as JSON values, and so lost their spelling.
+	parsedArguments bool
 }
 
 type said struct {
@@ -307,9 +311,16 @@ func overOpenAI(t *testing.T, c *cluster, a ask, streams bool) (o outcome) {
 	return o
 }
 
-// onEveryFront sends a request over gRPC, REST and OpenAI's API, with and without streaming. It calls before, if set, ahead of each.
+// onEveryFront sends a request over gRPC, REST and OpenAI's completions, and over the Responses and Messages APIs if they can express
+// it, with and without streaming. It calls before, if set, ahead of each.
 func onEveryFront(t *testing.T, c *cluster, a ask, before func(), judge func(*testing.T, outcome)) {
 	fronts := map[string]func(*testing.T, *cluster, ask, bool) outcome{"gRPC": overGRPC, "REST": overREST, "OpenAI": overOpenAI}
+	if asResponses(t, a) != nil {
+		fronts["Responses"] = overResponses
+	}
+	if asMessages(t, a) != nil {
+		fronts["Messages"] = overMessages
+	}
 	for name, front := range fronts {
 		for form, streams := range map[string]bool{" plain": false, " stream": true} {
 			t.Run(name+form, func(t *testing.T) {

@@ -49,6 +49,13 @@ func (c *cluster) get(path string) reply        { return c.send(http.MethodGet, 
 func (r reply) events() (data []string) {
 	r.t.Helper()
 	for event := range strings.SplitSeq(strings.TrimSuffix(r.body, "\n\n"), "\n\n") {
+		if named, ok := strings.CutPrefix(event, "event: "); ok {
+			var name string
+			name, event, _ = strings.Cut(named, "\n")
+			if !strings.HasPrefix(event, `data: {"type":"`+name+`"`) {
+				r.t.Errorf("the event %s has %s", name, event)
+			}
+		}
 		payload, ok := strings.CutPrefix(event, "data: ")
 		if !ok || r.header.Get("Content-Type") != "text/event-stream" {
 			r.t.Fatalf("this is no event stream: %s", r.body)
