@@ -11,7 +11,6 @@ import (
 
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/cluster/roles"
-	"github.com/baton/baton/services/testkit"
 	"github.com/baton/baton/workers"
 )
 

@@ -23,6 +23,7 @@ var agentPrograms = flag.String("agents", "", "the folder with the programs code
 
 const codexSettings = `model = "tiny"
 model_provider = "baton"
+model_context_window = 98304
 
 [model_providers.baton]
 name = "Baton"
@@ -49,11 +50,16 @@ func TestCodexAndClaudeCodeFinishAToolLoop(t *testing.T) {
 		check(t, os.WriteFile(file, []byte("The word is quokka."), 0o600))
 		check(t, os.Mkdir(filepath.Join(home, ".codex"), 0o700))
 		check(t, os.WriteFile(filepath.Join(home, ".codex", "config.toml"), []byte(strings.Replace(codexSettings, "URL", c.url, 1)), 0o600))
+		called := false
 		w.reply(func(computed string) string {
 			t.Logf("%s: %d bytes of a prompt were computed", command, len(computed))
 			if strings.Contains(computed, "quokka") {
 				return "<think>Got it.</think>The note says quokka."
 			}
+			if called {
+				return "The result is missing."
+			}
+			called = true
 			return "<think>I will read it.</think>" + calling(strings.Replace(call, "FILE", file, 1))
 		})
 
@@ -62,7 +68,7 @@ func TestCodexAndClaudeCodeFinishAToolLoop(t *testing.T) {
 		agent.Dir = home
 		agent.Env = []string{
 			"HOME=" + home, "PATH=" + os.Getenv("PATH"), "BATON_API_KEY=made-up",
-			"ANTHROPIC_BASE_URL=" + c.url, "ANTHROPIC_API_KEY=made-up", "ANTHROPIC_MODEL=tiny",
+			"ANTHROPIC_BASE_URL=" + c.url, "ANTHROPIC_API_KEY=made-up", "ANTHROPIC_MODEL=tiny", "CLAUDE_CODE_MAX_CONTEXT_TOKENS=98304",
 		}
 		output, err := agent.CombinedOutput()
 		t.Logf("%s", output)

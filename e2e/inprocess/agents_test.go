@@ -57,6 +57,10 @@ func (s *spy) reply(to func(prompt string) string) {
 	s.set(hooks{
 		compute: func(_ context.Context, spans []engine.Span) error {
 			for _, span := range spans {
+				// A grammar can end an answer before its end token, and then only the next prompt shows that.
+				if len(span.Tokens) > 1 {
+					delete(answers, span.Slot)
+				}
 				if _, answering := answers[span.Slot]; !answering {
 					prompts[span.Slot] += textOf(span.Tokens)
 				}
