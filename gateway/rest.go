@@ -86,7 +86,7 @@ func newREST(ctx context.Context, backend api.Backend) (_ *rest, err error) {
 		}),
 		runtime.WithOutgoingTrailerMatcher(none),
 		runtime.WithErrorHandler(s.handleError),
-		runtime.WithRoutingErrorHandler(s.handleNoRoute),
+		runtime.WithRoutingErrorHandler(s.noRoute),
 		runtime.WithStreamErrorHandler(handleStreamError),
 	)
 	err = cmp.Or(batonv1.RegisterInferenceServiceHandler(ctx, s.mux, s.self), batonv1.RegisterOperatorServiceHandler(ctx, s.mux, s.self))
@@ -121,7 +121,7 @@ func (s *rest) handleError(_ context.Context, _ *runtime.ServeMux, _ runtime.Mar
 	s.fail(w, err)
 }
 
-func (s *rest) handleNoRoute(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, r *http.Request, code int) {
+func (s *rest) noRoute(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, r *http.Request, code int) {
 	err := noRoute(r)
 	if code == http.StatusMethodNotAllowed {
 		err.Code = codes.Unimplemented

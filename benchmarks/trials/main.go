@@ -97,6 +97,7 @@ var trials = []trial{
 	{"prefix", prefixTrial},
 	{"turns", turnsTrial},
 	{"overtake", overtakeTrial},
+	{"ahead", aheadTrial},
 	{"predict", predictTrial},
 	{"trace", traceTrial},
 	{"split", splitTrial},

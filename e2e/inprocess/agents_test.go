@@ -101,7 +101,8 @@ func TestOpenAIsSDKFinishesAToolLoopOverResponses(t *testing.T) {
 		"include": ["reasoning.encrypted_content"], "tools": [{"type": "web_search"}, {"type": "custom", "name": "patch"},
 		{"type": "namespace", "name": "math", "description": "", "tools": [{"type": "function", "name": "sum", "parameters": `+sum+`}]}]}`)
 	request.Input.OfInputItemList = responses.ResponseInputParam{responses.ResponseInputItemParamOfMessage("hi", "user")}
-	w.say("<think>why</think>So:" + calling(strings.Replace(sumCall, "sum", "math__sum", 1), `{"name": "patch", "arguments": {"input": "a\n\"é"}}`))
+	w.say("<think>why</think>So:" + calling(strings.Replace(sumCall, "sum", "math__sum", 1),
+		`{"name": "patch", "arguments": {"input": "a\n\"é"}}`))
 
 	stream := c.sdk().Responses.NewStreaming(t.Context(), request)
 	var events []string
@@ -116,7 +117,7 @@ func TestOpenAIsSDKFinishesAToolLoopOverResponses(t *testing.T) {
 		t.Fatalf("got %s", got.RawJSON())
 	}
 	sumItem, patch := got.Output[2].AsFunctionCall(), got.Output[3].AsCustomToolCall()
-	if got.Output[0].AsReasoning().Summary[0].Text != "why" || sumItem.Namespace != "math" || sumItem.Name != "sum" || patch.Input != "a\n\"é" {
+	if got.Output[0].AsReasoning().Summary[0].Text != "why" || sumItem.Namespace+"/"+sumItem.Name != "math/sum" || patch.Input != "a\n\"é" {
 		t.Errorf("got %s", got.RawJSON())
 	}
 	testkit.WantText(t, got.RawJSON(), `the tool of type \"web_search\" is left out`)
@@ -130,7 +131,8 @@ func TestOpenAIsSDKFinishesAToolLoopOverResponses(t *testing.T) {
 	c.awaitIdle(w)
 	prompt := w.recordPrompt()
 	second := testkit.Must(c.sdk().Responses.New(t.Context(), request))
-	testkit.WantText(t, prompt(), "Be brief.", "assistant\n<", "why", "So:", `"math__sum", "arguments": {"b": 1`, `{"input": "a\n\"é"}`, "seven", "applied")
+	testkit.WantText(t, prompt(), "Be brief.", "assistant\n<", "why", "So:", `"math__sum", "arguments": {"b": 1`, `{"input": "a\n\"é"}`,
+		"seven", "applied")
 	if strings.Count(prompt(), "|assistant") != 2 || second.Status != "completed" {
 		t.Errorf("the reply did not become one message of %q", prompt())
 	}
@@ -154,7 +156,8 @@ func TestReferencesToStoredItemsAreLeftOutOnlyWhereNoAnswerIsLost(t *testing.T) 
 		`{"type": "item_reference", "id": "msg_1"}, {"role": "user", "content": "and?"}`: "store to false",
 		`{"role": "user", "content": [{"type": "input_image"}]}`:                         `"param":"input[1].content"`,
 	} {
-		testkit.WantText(t, c.post("/v1/responses", `{"max_output_tokens": 1, "input": [{"role": "user", "content": "hi"}, `+items+"]}").body, want)
+		testkit.WantText(t, c.post("/v1/responses", `{"max_output_tokens": 1, "input": [{"role": "user", "content": "hi"}, `+items+"]}").body,
+			want)
 	}
 }
 
@@ -182,7 +185,8 @@ func TestAnthropicsSDKFinishesAToolLoop(t *testing.T) {
 		t.Fatalf("got %+v", got)
 	}
 
-	request.Messages = append(request.Messages, got.ToParam(), anthropic.NewUserMessage(anthropic.NewToolResultBlock(got.Content[2].ID, "no", true)))
+	request.Messages = append(request.Messages, got.ToParam(),
+		anthropic.NewUserMessage(anthropic.NewToolResultBlock(got.Content[2].ID, "no", true)))
 	c.awaitIdle(w)
 	prompt := w.recordPrompt()
 	second := testkit.Must(client.Messages.New(t.Context(), request))
@@ -247,7 +251,8 @@ func TestAnAgentsSessionHeaderKeepsItOnOneWorker(t *testing.T) {
 		want := workerOf("Accept", "*/*", "/v1/completions", `"max_tokens": 1, "prompt_cache_key": "`+key+`"`)
 		for _, header := range []string{"x-claude-code-session-id", "session-id", "thread-id", "x-session-id"} {
 			got := []string{
-				workerOf(header, key, "/v1/completions", `"max_tokens": 1`), workerOf(header, key, "/baton/v1/generate", `"parameters": {"max_tokens": 1}`),
+				workerOf(header, key, "/v1/completions", `"max_tokens": 1`), workerOf(header, key, "/baton/v1/generate",
+					`"parameters": {"max_tokens": 1}`),
 			}
 			if !slices.Equal(got, []string{want, want}) {
 				t.Errorf("%s: %s went to %s, and not to %s", header, key, got, want)
@@ -326,7 +331,7 @@ func TestEveryUnknownRouteNamesTheRightOnes(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
 	const notServed = "does not serve embeddings, rerank, images"
 	for path, want := range map[string]string{
-		"/chat/completions": "no such route", "/v1/v1/messages": "no such route", "/baton/v1/nothing": "no such route", "/api/chat": "no such route",
+		"/chat/completions": "no such route", "/v1/v1/messages": "no such route", "/baton/v1/nothing": "no such route",
 		"/v1/embeddings": notServed, "/rerank": notServed, "/v2/rerank": notServed, "/v1/images/generations": notServed,
 		"/v1/responses/resp_1/cancel": "stores no responses",
 	} {

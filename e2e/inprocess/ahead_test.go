@@ -52,7 +52,8 @@ func TestAPrefilledChatComputesOnlyWhatCameLater(t *testing.T) {
 			begun := numbered("a", 400)
 			testkit.WantText(t, c.post("/baton/v1/prefill", `{"messages": [{"role": "user", "content": "`+begun+`"}]}`).body, "true")
 			c.awaitReported(all...)
-			got := overGRPC(t, c, ask{both: `"messages": [{"role": "user", "content": "` + begun + ` and more"}]`, parameters: `"max_tokens": 1`}, false)
+			got := overGRPC(t, c, ask{both: `"messages": [{"role": "user", "content": "` + begun + ` and more"}]`, parameters: `"max_tokens": 1`},
+				false)
 			if hits := got.record.GetCache(); hits.GetMemoryTokens()+hits.GetPeerTokens() < int32(len(begun)) {
 				t.Errorf("%s, split %s: %v of %d tokens were cached", kind, split, hits, got.Prompt)
 			}
@@ -160,7 +161,8 @@ func TestALiveChatIsPrefilledAsItIsTypedAndAnsweredAtItsCommit(t *testing.T) {
 	for got.record == nil {
 		got.addEvent(t, testkit.Must(stream.Recv()))
 	}
-	want := overGRPC(t, coldAnswers(t), ask{both: `"messages": [{"role": "user", "content": "` + first + second + `?"}]`, parameters: parameters}, true)
+	want := overGRPC(t, coldAnswers(t),
+		ask{both: `"messages": [{"role": "user", "content": "` + first + second + `?"}]`, parameters: parameters}, true)
 	if got.describe() != want.describe() || got.record.GetCache().GetMemoryTokens() < got.Prompt-15 {
 		t.Errorf("got %s with %v, and want %s", got.describe(), got.record, want.describe())
 	}
@@ -205,7 +207,8 @@ func TestTheNextTurnIsPrefilledWhereTheTemplateRewritesTheReply(t *testing.T) {
 	c.awaitIdle(w)
 
 	w.say("ok")
-	history := `"messages": [` + first + `, {"role": "assistant", "content": "` + got.Answers[0].Text + `"}, {"role": "user", "content": "and"}]`
+	history := `"messages": [` + first + `, {"role": "assistant", "content": "` + got.Answers[0].Text + `"},
+		{"role": "user", "content": "and"}]`
 	next := overOpenAI(t, c, ask{both: history, parameters: parameters}, true)
 	if cached := next.record.GetCache().GetMemoryTokens(); cached < next.Prompt-20 {
 		t.Errorf("%d of %d tokens were cached", cached, next.Prompt)

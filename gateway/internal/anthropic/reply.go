@@ -71,7 +71,8 @@ type usage struct {
 var serviceTiers = map[policy.Class]string{policy.Realtime: "priority", policy.Interactive: "standard", policy.Batch: "batch"}
 
 func usageOf(u *batonv1.Usage) usage {
-	return usage{InputTokens: u.GetPromptTokens() - u.GetCachedTokens(), CacheReadTokens: u.GetCachedTokens(), OutputTokens: u.GetCompletionTokens()}
+	cached := u.GetCachedTokens()
+	return usage{InputTokens: u.GetPromptTokens() - cached, CacheReadTokens: cached, OutputTokens: u.GetCompletionTokens()}
 }
 
 // event has the fields of every type of event in a stream, except for message_delta.

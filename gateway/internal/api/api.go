@@ -1,8 +1,8 @@
 // Package api is the language between the gateway's front ends and its relay: one [Request], one [Event] and one [Error].
 //
-// A front end (gRPC, or one of OpenAI's and Anthropic's APIs) only translates. It turns what its client sent into a Request, gives that to a [Backend], and
-// writes the events or the error in its client's format. Keys, limits, validation, routing and retries are the backend's work,
-// so they are the same on every front end.
+// A front end (gRPC, or one of OpenAI's and Anthropic's APIs) only translates. It turns what its client sent into a Request, gives that
+// to a [Backend], and writes the events or the error in its client's format. Keys, limits, validation, routing and retries are the
+// backend's work, so they are the same on every front end.
 package api
 
 import (

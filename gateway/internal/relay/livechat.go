@@ -97,7 +97,8 @@ type liveChat struct {
 
 func newLiveChat(start *batonv1.ChatRequest) *liveChat {
 	content := []byte(lastMessage(start).GetContent())
-	c := &liveChat{start: start, content: content, room: rpc.MaxMessageBytes - proto.Size(start) + len(content), changed: make(chan struct{}, 1)}
+	room := rpc.MaxMessageBytes - proto.Size(start) + len(content)
+	c := &liveChat{start: start, content: content, room: room, changed: make(chan struct{}, 1)}
 	c.changed <- struct{}{}
 	return c
 }

@@ -22,7 +22,8 @@ type inputReader struct {
 }
 
 func (r inputReader) read(input json.RawMessage) error {
-	items, err := jsonbody.TextOrList(input, "input", api.MaxMessages, func(string) inputItem { return inputItem{Role: "user", Content: input} })
+	asQuestion := func(string) inputItem { return inputItem{Role: "user", Content: input} }
+	items, err := jsonbody.TextOrList(input, "input", api.MaxMessages, asQuestion)
 	if err != nil {
 		return err
 	}

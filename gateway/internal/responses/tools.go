@@ -82,7 +82,8 @@ func (b *toolbox) addFunction(t tool, path string, within *tool) {
 		function.Parameters = customParameters
 	}
 	if grammar := t.Format.Definition; grammar != "" {
-		function.Description = strings.TrimSpace(fmt.Sprintf("%s\n\nThe input must follow this %s grammar:\n%s", t.Description, t.Format.Syntax, grammar))
+		rule := fmt.Sprintf("The input must follow this %s grammar:\n%s", t.Format.Syntax, grammar)
+		function.Description = strings.TrimSpace(t.Description + "\n\n" + rule)
 		b.request.Warn("a custom tool's grammar is shown to the model, but not enforced")
 	}
 	b.request.Chat.Tools = append(b.request.Chat.Tools, function)

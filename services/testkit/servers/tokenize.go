@@ -83,13 +83,13 @@ func (m model) render(chat tokenizeRequest) (string, error) {
 }
 
 func taggedCall(name string, arguments *jsontree.Value) string {
-	text := "<call><function=" + name + ">"
+	var tags []string
 	for i, value := range arguments.Items {
 		written := value.String()
 		if value.Is(jsontree.String) {
 			written = value.Text
 		}
-		text += "<parameter=" + arguments.Keys[i] + ">" + written + "</parameter>"
+		tags = append(tags, "<parameter="+arguments.Keys[i]+">"+written+"</parameter>")
 	}
-	return text + "</function></call>"
+	return "<call><function=" + name + ">" + strings.Join(tags, "") + "</function></call>"
 }

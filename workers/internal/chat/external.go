@@ -69,7 +69,7 @@ func NewExternal(ctx context.Context, s server) (*External, error) {
 	if err != nil {
 		return nil, err
 	}
-	e.structuralTags = append(markers, brackets...)
+	e.structuralTags = slices.Concat(markers, brackets)
 	for _, tag := range slices.Sorted(maps.Keys(framesTurns)) {
 		tokens, err := s.Tokenize(ctx, tag, false)
 		if err != nil {

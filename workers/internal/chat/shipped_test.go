@@ -190,7 +190,7 @@ func TestShippedTemplatesHaveTheSameFormatsBehindAServer(t *testing.T) {
 			c.Forbidden = []string{write(`{"a": "x"}`), write(`{"a": "x", "b": "y"}`), write(`{"a": "x", "b": 1, "c": "ft"}`)}
 			switch choice {
 			case formats.Auto:
-				c.Allowed = append(calls, "Hello <b>.")
+				c.Allowed = slices.Concat(calls, []string{"Hello <b>."})
 			case formats.Required:
 				c.Allowed, c.Forbidden = calls, append(c.Forbidden, "Hello.")
 			default:
@@ -239,7 +239,8 @@ func TestShippedTemplatesGetEarlierReasoning(t *testing.T) {
 	for _, name := range []string{"Qwen3.5-4B", "GLM-4.7-Flash", "openai-gpt-oss-120b", "google-gemma-4-31B-it", "MiniMax-M2"} {
 		h, _ := probeHistory("uCt")
 		h[1].Reasoning = probeReasoning
-		prompt, err := shippedRenderer(t, name).prompt(&batonv1.ChatRequest{Messages: h, Tools: probeTools}, renderOptions{version: formats.Version})
+		prompt, err := shippedRenderer(t, name).prompt(&batonv1.ChatRequest{Messages: h, Tools: probeTools},
+			renderOptions{version: formats.Version})
 		if text := strings.Join(prompt.parts, ""); err != nil || !strings.Contains(text, probeReasoning) {
 			t.Errorf("%s: got %q, %v", name, text, err)
 		}
