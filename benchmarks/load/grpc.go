@@ -59,15 +59,19 @@ var permanentCodes = []codes.Code{codes.InvalidArgument, codes.NotFound, codes.U
 
 func (g grpcTransport) prepare(a RequestOptions, r workload.Request, salt uint64) call {
 	parameters := &batonv1.Parameters{MaxTokens: new(int32(r.Output)), Temperature: &a.Temperature, IgnoreEos: a.IgnoreEOS}
+	var hints *batonv1.CacheHints
+	if r.CacheKey != "" {
+		hints = &batonv1.CacheHints{PromptCacheKey: r.CacheKey}
+	}
 	var open func(context.Context) (eventStream, error)
 	if a.API == Chat {
-		request := &batonv1.ChatRequest{Model: a.Model, Parameters: parameters}
+		request := &batonv1.ChatRequest{Model: a.Model, Parameters: parameters, CacheHints: hints}
 		for _, m := range r.Chat(salt) {
 			request.Messages = append(request.Messages, &batonv1.ChatMessage{Role: m.Role, Content: m.Content})
 		}
 		open = func(ctx context.Context) (eventStream, error) { return g.client.ChatStream(ctx, request) }
 	} else {
-		request := &batonv1.GenerateRequest{Model: a.Model, PromptTokenIds: r.Tokens(a.Vocabulary, salt), Parameters: parameters}
+		request := &batonv1.GenerateRequest{Model: a.Model, PromptTokenIds: r.Tokens(a.Vocabulary, salt), Parameters: parameters, CacheHints: hints}
 		open = func(ctx context.Context) (eventStream, error) { return g.client.GenerateStream(ctx, request) }
 	}
 	return func(ctx context.Context) (answer openaiclient.Answer, err error) {

@@ -7,8 +7,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/baton/baton/services/term/progress"
 )
 
 const (
@@ -16,6 +14,8 @@ const (
 	maxInFlight = 20_000
 	// lookAhead is how many requests are prepared before they are due, so that building a long prompt delays none of them.
 	lookAhead = 64
+	// Go's timers wake up to a millisecond late, which would count as the server's time. So they are not used for the last stretch.
+	lastStretch = 2 * time.Millisecond
 )
 
 // Loop says when the requests of one run are sent.
@@ -31,8 +31,6 @@ type Loop struct {
 	Duration time.Duration
 	// SkipIdle moves an open loop's schedule forward whenever nothing is in flight.
 	SkipIdle bool
-	// Progress, if set, counts the requests as they end.
-	Progress *progress.Task
 }
 
 // Dispatch tells a request when it was due.
@@ -142,18 +140,11 @@ func (p *pacer) start(request func()) {
 	}()
 }
 
-func (p *pacer) countEnd() {
-	p.inFlight--
-	if p.Progress != nil {
-		p.Progress.Add(1)
-	}
-}
-
 // awaitFewerThan returns when fewer than limit requests are in flight, and every end so far has been counted.
 func (p *pacer) awaitFewerThan(limit int) {
 	for p.inFlight >= limit || len(p.ended) > 0 {
 		<-p.ended
-		p.countEnd()
+		p.inFlight--
 	}
 }
 
@@ -174,12 +165,8 @@ func (p *pacer) awaitTurn(ctx context.Context, i int) (_ Dispatch, ok bool) {
 
 // sleepUntil waits for a time in the schedule, and returns the moment that it stands for.
 func (p *pacer) sleepUntil(ctx context.Context, scheduled time.Duration) time.Time {
-	const (
-		// minIdle is the idle time that SkipIdle keeps, so that a server can finish the work that follows its last answer.
-		minIdle = 100 * time.Millisecond
-		// Go's timers wake up to a millisecond late, which would count as the server's time. So they are not used for the last stretch.
-		lastStretch = 2 * time.Millisecond
-	)
+	// minIdle is the idle time that SkipIdle keeps, so that a server can finish the work that follows its last answer.
+	const minIdle = 100 * time.Millisecond
 	for {
 		left := time.Until(p.began.Add(scheduled - p.skipped))
 		if p.SkipIdle && p.inFlight == 0 && left > minIdle {
@@ -194,7 +181,7 @@ func (p *pacer) sleepUntil(ctx context.Context, scheduled time.Duration) time.Ti
 		select {
 		case <-time.After(left - lastStretch):
 		case <-p.ended:
-			p.countEnd()
+			p.inFlight--
 		case <-ctx.Done():
 			return arrival
 		}

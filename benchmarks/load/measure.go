@@ -39,7 +39,7 @@ func measure(ctx context.Context, send call, r workload.Request, d Dispatch, tim
 	answer, err := send.withTimeout(ctx, timeout)
 	s := score.Sample{
 		Scheduled: stats.Milliseconds(d.Scheduled), Late: stats.Milliseconds(d.Late), Total: stats.Milliseconds(time.Since(d.Arrival)),
-		Input: r.Input, Asked: r.Output, Output: len(answer.Chunks), Chunks: len(answer.Chunks),
+		Input: r.Input, Asked: r.Output, Output: len(answer.Chunks), Chunks: len(answer.Chunks), Conversation: r.Conversation,
 	}
 	if err != nil {
 		s.Error = err.Error()

@@ -160,13 +160,24 @@ func (s Schedule) Run(ctx context.Context, t *Target, source *workload.Source, o
 	if loop.Arrival != nil && run.Rate == 0 {
 		run.Rate = workload.Rate(requests)
 	}
+	if loop.Arrival != nil && source.HasConversations() {
+		run.StartingSeconds = requests[len(requests)-1].At.Seconds()
+	}
 	label := strings.TrimSpace(o.Name + " " + Describe(run.Rate, run.Concurrency))
 
 	salt := newSalt()
 	if s.WarmCache {
 		salt = 0
-		loop.Progress = o.Display.Count(label+", to warm the caches", len(requests), "requests")
-		if _, err := s.send(ctx, t, loop, requests, salt); err != nil {
+	}
+	send := &sender{
+		prepare:  func(r workload.Request) call { return t.prepare(r, salt) },
+		timeout:  s.timeout(),
+		duration: time.Duration(source.Seconds * float64(time.Second)),
+		capped:   s.Concurrency > 0,
+	}
+	if s.WarmCache {
+		task := o.Display.Count(label+", to warm the caches", len(requests), "requests")
+		if _, err := send.all(ctx, loop, requests, task); err != nil {
 			return score.Run{}, err
 		}
 	}
@@ -174,8 +185,8 @@ func (s Schedule) Run(ctx context.Context, t *Target, source *workload.Source, o
 	if loop.Duration > 0 && source.Requests == 0 {
 		total = -1
 	}
-	loop.Progress = o.Display.Count(label, total, "requests")
-	samples, err := s.send(ctx, t, loop, requests, salt)
+	task := o.Display.Count(label, total, "requests")
+	samples, err := send.all(ctx, loop, requests, task)
 	run.Samples = samples
 	run.Summary = score.Summarize(samples, s.Objectives[0])
 	// The gaps take most of a run's memory, and only the summary needs them.
@@ -185,7 +196,7 @@ func (s Schedule) Run(ctx context.Context, t *Target, source *workload.Source, o
 	return run, err
 }
 
-// loopFor generates a run's requests, and the loop that sends them.
+// loopFor generates a run's requests, and the loop that starts their conversations.
 func (s Schedule) loopFor(source *workload.Source, o RunOptions) (Loop, []workload.Request) {
 	count := defaultRequests
 	if s.Search && source.Trace == "" {
@@ -194,8 +205,9 @@ func (s Schedule) loopFor(source *workload.Source, o RunOptions) (Loop, []worklo
 	replays := source.Timed() && s.Concurrency == 0
 	if o.Rate > 0 || replays {
 		requests := source.Generate(o.Rate, o.Repeat, count)
-		arrival := func(i int) time.Duration { return requests[i].At }
-		return Loop{Requests: len(requests), Arrival: arrival, Concurrency: s.Concurrency, SkipIdle: s.SkipIdle}, requests
+		starts := workload.Starts(requests)
+		arrival := func(i int) time.Duration { return requests[starts[i]].At }
+		return Loop{Requests: len(starts), Arrival: arrival, Concurrency: s.Concurrency, SkipIdle: s.SkipIdle}, requests
 	}
 	loop := Loop{Concurrency: max(1, s.Concurrency), Duration: time.Duration(source.Seconds * float64(time.Second))}
 	count = max(count, minPerClient*loop.Concurrency)
@@ -207,22 +219,8 @@ func (s Schedule) loopFor(source *workload.Source, o RunOptions) (Loop, []worklo
 		count = workload.MaxRequests
 	}
 	requests := source.Generate(0, o.Repeat, count)
-	loop.Requests = len(requests)
+	loop.Requests = len(workload.Starts(requests))
 	return loop, requests
-}
-
-func (s Schedule) send(ctx context.Context, t *Target, loop Loop, requests []workload.Request, salt uint64) ([]score.Sample, error) {
-	defer loop.Progress.End()
-	return Drive(ctx, loop, func(i int) Send[score.Sample] {
-		prepared := t.prepare(requests[i], salt)
-		return func(ctx context.Context, d Dispatch) (score.Sample, error) {
-			if s.Concurrency > 0 {
-				// The user asked for this wait, so it is no sign that the generator fell behind.
-				d.Late = 0
-			}
-			return measure(ctx, prepared, requests[i], d, s.timeout()), nil
-		}
-	})
 }
 
 // Describe names a run's load, as in "2 requests/s" or "concurrency 4".

@@ -19,7 +19,7 @@ func Warnings(run score.Run) (warnings []string) {
 	}
 	if run.Pace() < 1 && run.Attainment >= score.Target {
 		warnings = append(warnings, fmt.Sprintf("only %.3g requests/s were served, so the rate does not count as goodput: "+
-			"it is too high, or the run too short; raise --requests or --duration", run.RequestRate))
+			"it is too high, or the run too short; raise --requests or --duration", run.ServedRate()))
 	}
 	var uncounted, short, grouped int
 	failures := map[string]int{}

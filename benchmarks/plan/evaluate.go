@@ -81,7 +81,10 @@ func newEvaluator(c Config) (*evaluator, error) {
 }
 
 func (e *evaluator) generate(rate float64) []workload.Request {
-	seconds := max(defaultSeconds, steadyStateTTFTs*e.objective.TTFT.Seconds())
+	seconds := max(defaultSeconds, steadyStateTTFTs*e.objective.TTFT.Seconds(), e.source.SteadySeconds())
+	if e.source.HasConversations() {
+		return e.source.AtLeast(int(min(maxRequests, math.Ceil(rate*seconds)))).Generate(rate, 0, 0)
+	}
 	return e.source.Generate(rate, 0, int(min(maxRequests, max(minRequests, math.Ceil(rate*seconds)))))
 }
 
@@ -93,11 +96,11 @@ func (e *evaluator) longestSequence() (tokens int) {
 	return tokens
 }
 
-// requestsAt returns the same requests, arriving faster or slower. If a synthetic workload would then be over too soon,
-// it generates a longer one.
+// requestsAt returns the same requests, arriving faster or slower. If a synthetic workload or a trace of conversations would then be
+// over too soon, it generates a longer one.
 func (e *evaluator) requestsAt(rate float64) []workload.Request {
-	canGrow := e.source.Trace == "" && e.source.Seconds == 0
-	if canGrow && float64(len(e.requests))/rate < defaultSeconds/3 {
+	canGrow := (e.source.Trace == "" || e.source.HasConversations()) && e.source.Seconds == 0
+	if canGrow && float64(len(e.requests))/rate < max(defaultSeconds/3, e.source.SteadySeconds()) {
 		return e.generate(rate)
 	}
 	requests := slices.Clone(e.requests)

@@ -163,7 +163,13 @@ func (p *planner) plan(ctx context.Context) *Result {
 	r.Helm = helmValuesOf(r.Fleets[0].design, p.hardware, p.config.Objective)
 
 	requests := p.eval.requestsAt(max(p.eval.rate, r.Fleets[0].goodputOrZero()))
-	if span := requests[len(requests)-1].At; span < steadyStateTTFTs*p.config.Objective.Class().TTFT {
+	// The last conversation starts a little before the time that the requests were generated for, hence the margin.
+	const margin = 0.9
+	switch span := requests[len(requests)-1].At; {
+	case span.Seconds() < margin*p.eval.source.SteadySeconds():
+		r.Notes = append(r.Notes, fmt.Sprintf("TOO SHORT: the conversations start within %.0f s, so their turns may never reach the rate. "+
+			"That takes %.0f s: raise --requests or --duration, or lower --max-think-time.", span.Seconds(), p.eval.source.SteadySeconds()))
+	case span < steadyStateTTFTs*p.config.Objective.Class().TTFT:
 		r.Notes = append(r.Notes, fmt.Sprintf(
 			"TOO SHORT: the requests arrive within %.3g s, so a fleet may pass on a backlog that is still growing. Give more of them.",
 			span.Seconds()))

@@ -24,6 +24,8 @@ type Sample struct {
 	Asked     int     `json:"asked_output_tokens"`
 	Cached    int     `json:"cached_tokens"`
 	Chunks    int     `json:"chunks"`
+	// Conversation is the number of the conversation, from 1, if the request is a turn of one.
+	Conversation int `json:"conversation,omitempty"`
 	// Uncounted is set if the server sent no usage, so that Output counts chunks.
 	Uncounted bool            `json:"uncounted,omitempty"`
 	TTFT      float64         `json:"ttft_ms"`

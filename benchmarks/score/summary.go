@@ -72,6 +72,8 @@ type Run struct {
 	// Rate is an open loop's rate of arrivals, and 0 for a closed loop. Concurrency, if set, bounded the requests in flight.
 	Rate        float64 `json:"rate,omitempty"`
 	Concurrency int     `json:"concurrency,omitempty"`
+	// StartingSeconds is when the last conversation started, in an open loop of conversations.
+	StartingSeconds float64 `json:"starting_s,omitempty"`
 	Summary
 	Samples []Sample `json:"samples,omitempty"`
 }
@@ -80,13 +82,27 @@ type Run struct {
 // Without it, a short run could pass while its backlog is still growing.
 const minServedShare = 0.8
 
-// Pace is 1 or more if the server kept up with an open loop. It is the rate at which the run was served,
-// from the first arrival to the last answer, divided by the least rate that counts as keeping up.
+// ServedRate is the rate at which the run's requests ended, from the first arrival to the last answer.
+// Conversations count only until the last of them starts, because their turns then thin out whatever the server does.
+func (r Run) ServedRate() float64 {
+	if r.StartingSeconds == 0 {
+		return float64(r.Requests) / r.Seconds
+	}
+	ended := 0
+	for _, s := range r.Samples {
+		if s.Scheduled+s.Total <= 1000*r.StartingSeconds {
+			ended++
+		}
+	}
+	return float64(ended) / r.StartingSeconds
+}
+
+// Pace is 1 or more if the server kept up with an open loop. It is ServedRate divided by the least rate that counts as keeping up.
 func (r Run) Pace() float64 {
 	if r.Rate == 0 || r.Seconds == 0 {
 		return math.Inf(1)
 	}
-	return float64(r.Requests) / r.Seconds / r.Rate / minServedShare
+	return r.ServedRate() / r.Rate / minServedShare
 }
 
 // A Measure reads one latency from a sample. It reports false if the request does not have it, as a single token has no TPOT.

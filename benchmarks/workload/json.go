@@ -8,12 +8,6 @@ import (
 	"fmt"
 	"hash/fnv"
 	"io"
-	"maps"
-	"math"
-	"slices"
-	"strconv"
-	"strings"
-	"time"
 
 	"github.com/baton/baton/services/openaiclient"
 )
@@ -27,7 +21,7 @@ const (
 	defaultConversations = 1000
 )
 
-// parseJSON adds the rows of a Mooncake or ShareGPT file to t. They are objects, either in one list or one after another.
+// parseJSON adds the rows of a Mooncake, ShareGPT or agent file to t. They are objects, either in one list or one after another.
 func parseJSON(t *trace, text io.Reader, isList bool, wanted int) error {
 	counter := &lineCounter{text: text}
 	decoder := json.NewDecoder(counter)
@@ -51,6 +45,9 @@ func parseJSON(t *trace, text io.Reader, isList bool, wanted int) error {
 			return fmt.Errorf("line %d: %w", counter.lineOf(append(row, unparsed()...)), err)
 		}
 		counter.endRow()
+		if t.hasConversations() {
+			t.limit = wanted
+		}
 		if t.hasText() {
 			t.limit = wanted
 			if wanted == MaxRequests {
@@ -69,62 +66,16 @@ func parseJSON(t *trace, text io.Reader, isList bool, wanted int) error {
 	return nil
 }
 
-// object is one row's values by their normalized names, without the nulls.
-type object struct {
-	values map[string]json.RawMessage
-	// timeUnit is the unit of the row's timestamp.
-	timeUnit time.Duration
-}
-
-func parseObject(row json.RawMessage) (object, error) {
-	var named map[string]json.RawMessage
-	if json.Unmarshal(row, &named) != nil {
-		return object{}, fmt.Errorf("%.40s is not an object", row)
-	}
-	o := object{values: map[string]json.RawMessage{}}
-	for _, name := range slices.Sorted(maps.Keys(named)) {
-		if string(named[name]) != "null" {
-			o.values[normalizeName(name)] = named[name]
-		}
-		if slices.Contains(timeNames, normalizeName(name)) {
-			o.timeUnit = unitOf(name, time.Millisecond)
-		}
-	}
-	return o, nil
-}
-
-// get returns the value of the first of the names that the object has, or nil.
-func (o object) get(names ...string) json.RawMessage {
-	for _, name := range names {
-		if o.values[name] != nil {
-			return o.values[name]
-		}
-	}
-	return nil
-}
-
-// count returns the number of tokens under one of the names. An error calls the field by Mooncake's name for it.
-func (o object) count(names []string, mooncakeName string) (int, error) {
-	value := o.get(names...)
-	if value == nil {
-		return 0, fmt.Errorf("it has neither Mooncake's %s nor ShareGPT's conversations", mooncakeName)
-	}
-	number, err := parseNumber(value)
-	if err != nil || number < 0 || number > maxTokens || number != math.Trunc(number) {
-		return 0, fmt.Errorf("%s is %.40s, and not a count of up to %d", mooncakeName, value, maxTokens)
-	}
-	return int(number), nil
-}
-
-// parseNumber also takes a number in quotes.
-func parseNumber(value json.RawMessage) (float64, error) {
-	return strconv.ParseFloat(strings.Trim(string(value), `" `), 64)
-}
-
 func addJSONRow(t *trace, row json.RawMessage) error {
 	o, err := parseObject(row)
 	if err != nil {
 		return err
+	}
+	if o.get("requests") != nil {
+		return addAgentConversation(t, o)
+	}
+	if t.hasConversations() {
+		return errors.New("it has no requests, unlike the conversations before it")
 	}
 	if turns := o.get("conversations", "conversation", "messages", "items"); turns != nil {
 		return addConversation(t, turns)
@@ -148,7 +99,7 @@ func addJSONRow(t *trace, row json.RawMessage) error {
 		}
 		r.At = at
 	}
-	r.Parts, err = hashedParts(o.get("hashids"), r.Input)
+	r.Parts, err = hashedParts(o, r.Input)
 	if err != nil {
 		return err
 	}
@@ -157,10 +108,10 @@ func addJSONRow(t *trace, row json.RawMessage) error {
 }
 
 // hashedParts turns Mooncake's hash_ids into the parts of a prompt. Equal ids stand for a shared prefix.
-func hashedParts(list json.RawMessage, input int) (parts []Part, err error) {
-	var ids []int64
-	if list != nil && json.Unmarshal(list, &ids) != nil {
-		return nil, fmt.Errorf("hash_ids is %.40s, and not a list of whole numbers", list)
+func hashedParts(o object, input int) (parts []Part, _ error) {
+	ids, err := o.hashIDs()
+	if err != nil {
+		return nil, err
 	}
 	if len(ids) > 0 && len(ids) != (input+hashTokens-1)/hashTokens {
 		return nil, fmt.Errorf("%d hash_ids do not stand for %d tokens, at %d each", len(ids), input, hashTokens)

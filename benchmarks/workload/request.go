@@ -11,16 +11,30 @@ import (
 
 // Request is one prompt, and the length that its answer is to have.
 type Request struct {
-	// At is when the request arrives in an open loop, counted from the start of the run.
+	// At is when the request arrives in an open loop, counted from the start of the run. For a turn, it is when its conversation starts.
 	At            time.Duration
 	Input, Output int
 	// Parts make up the prompt. Two prompts share a prefix for as long as their parts are equal.
 	Parts []Part
 	// Messages are the prompt's real text, if the trace has any. Input is then an estimate.
 	Messages []openaiclient.Message
+
+	// Conversation is above 0 if the request is a turn. The turns of one conversation, its sub-agents' included, are listed together.
+	Conversation int
+	// After says which turns must have ended before this one is sent, by how many places before it they are listed.
+	// Think is the pause that then follows. A turn that waits for no other is sent when its conversation starts.
+	After []int
+	Think time.Duration
+	// CacheKey is the prompt_cache_key of the agent that sends the turn.
+	CacheKey string
 }
 
-// Part is a run of a prompt's tokens. Its ID seeds the tokens, so equal IDs give equal tokens.
+// continues reports whether r is a turn of the same conversation as the request before it.
+func (r Request) continues(before Request) bool {
+	return r.Conversation > 0 && r.Conversation == before.Conversation
+}
+
+// Part is a run of a prompt's tokens. Its ID seeds the tokens, so of two parts with one ID, the shorter is a prefix of the longer.
 type Part struct {
 	ID     uint64
 	Tokens int
@@ -97,7 +111,16 @@ func Rate(requests []Request) float64 {
 	if len(requests) == 0 || requests[len(requests)-1].At == 0 {
 		return 0
 	}
-	return float64(len(requests)-1) / requests[len(requests)-1].At.Seconds()
+	return float64(lastStart(requests)) / requests[len(requests)-1].At.Seconds()
+}
+
+// lastStart returns the index of the last conversation's first turn, or of the last request if that is not a turn.
+func lastStart(requests []Request) int {
+	i := len(requests) - 1
+	for i > 0 && requests[i].continues(requests[i-1]) {
+		i--
+	}
+	return i
 }
 
 // SharesPrefixes reports whether any two prompts share a prefix.

@@ -21,7 +21,7 @@ import (
 // headBytes is how much of a file is examined to tell its format. A table's header must lie within it.
 const headBytes = 64 << 10
 
-// trace is the requests of a recorded file, at their recorded lengths.
+// trace is the requests of a recorded file or folder, at their recorded lengths.
 type trace struct {
 	requests []Request
 	// timed is set if the rows have timestamps.
@@ -32,19 +32,21 @@ type trace struct {
 	emptyRows int
 	// notes tell the user what was left out or assumed.
 	notes []string
+	// globalPrompts has the prompts of the conversations whose hash ids hold across files.
+	globalPrompts *prefixTree
 }
 
-// readTrace returns a file's first requests in order of arrival: as many as wanted, or all for 0.
+// readTrace returns a file's or a folder's first requests in order of arrival: as many as wanted, or all for 0.
 func readTrace(path string, wanted int) (trace, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return trace{}, errors.Unwrap(err) // the caller names the path
+	parse := parseFile
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		parse = parseFolder
 	}
-	defer func() { _ = file.Close() }()
 	t := trace{limit: MaxRequests}
-	if err := parseTrace(&t, file, cmp.Or(wanted, MaxRequests)); err != nil {
+	if err := parse(&t, path, cmp.Or(wanted, MaxRequests)); err != nil {
 		return trace{}, err
 	}
+	t.globalPrompts = nil
 	if t.emptyRows > 0 {
 		t.note("%d of its rows have no input or no output tokens, and are left out", t.emptyRows)
 	}
@@ -55,14 +57,23 @@ func readTrace(path string, wanted int) (trace, error) {
 		t.note("only its first %d requests are read", t.limit)
 	}
 	t.sortByArrival()
-	if !t.timed && !t.hasText() {
+	if !t.timed && !t.hasText() && !t.hasConversations() {
 		t.note("it has no column or field called timestamp, so only its lengths are used")
 	}
-	if wanted > len(t.requests) {
+	if wanted > len(t.requests) && !t.hasConversations() {
 		t.note("it has only %d requests", len(t.requests))
 	}
 	t.requests = t.requests[:min(len(t.requests), cmp.Or(wanted, MaxRequests))]
 	return t, nil
+}
+
+func parseFile(t *trace, path string, wanted int) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return errors.Unwrap(err) // the caller names the path
+	}
+	defer func() { _ = file.Close() }()
+	return parseTrace(t, file, wanted)
 }
 
 // parseTrace tells a file's format by its content, and adds its rows to t. A file of conversations is read only as far as it is wanted.
@@ -87,12 +98,15 @@ func parseTrace(t *trace, file io.Reader, wanted int) error {
 	}
 	start := bytes.TrimSpace(head)
 	if len(start) == 0 {
-		return nil
+		return errors.New("it has no requests")
 	}
 	// A bracket before a letter begins a table's title, such as "[November]", and not a JSON list.
 	isList := start[0] == '[' && !bytes.ContainsFunc(start[1:min(len(start), 2)], unicode.IsLetter)
 	if isList || start[0] == '{' {
 		return parseJSON(t, text, isList, wanted)
+	}
+	if t.hasConversations() {
+		return errors.New("it is not JSON")
 	}
 	return parseCSV(t, text, string(head))
 }
@@ -101,6 +115,9 @@ func (t *trace) full() bool { return len(t.requests) >= t.limit }
 
 // hasText reports whether the prompts are real text.
 func (t *trace) hasText() bool { return len(t.requests) > 0 && t.requests[0].Messages != nil }
+
+// hasConversations reports whether the requests are turns, which wait for each other.
+func (t *trace) hasConversations() bool { return len(t.requests) > 0 && t.requests[0].Conversation > 0 }
 
 func (t *trace) note(format string, values ...any) {
 	t.notes = append(t.notes, fmt.Sprintf(format, values...))
@@ -138,6 +155,9 @@ func (t *trace) digest() string {
 	hash := sha256.New()
 	for _, r := range t.requests {
 		_, _ = fmt.Fprintln(hash, int64(r.At), r.Input, r.Output, r.Parts[len(r.Parts)-1].ID)
+		if r.Conversation > 0 {
+			_, _ = fmt.Fprintln(hash, r.After, int64(r.Think), r.Parts)
+		}
 	}
 	return hex.EncodeToString(hash.Sum(nil))
 }

@@ -34,6 +34,8 @@ type Spec struct {
 	MaxOutput   int     `json:"max_output_tokens,omitempty"`
 	// Speed is how many times as fast as recorded a trace is replayed.
 	Speed float64 `json:"speed,omitempty"`
+	// MaxThinkSeconds caps a conversation's recorded think times, before Speed divides them.
+	MaxThinkSeconds float64 `json:"max_think_s,omitempty"`
 	// Burst is the coefficient of variation of the gaps between arrivals: 1 is Poisson, and 0 is even.
 	Burst    float64 `json:"burst"`
 	Requests int     `json:"requests,omitempty"`
@@ -54,6 +56,8 @@ func (s Spec) check() error {
 		return fmt.Errorf("--requests must be 1 to %d", MaxRequests)
 	case s.MaxInput < 0 || s.MaxOutput < 0 || !isAmount(s.Seconds) || !isAmount(s.Speed) || !isAmount(s.LengthScale):
 		return errors.New("--duration, --speed, --length-scale, --max-input-tokens and --max-output-tokens must be above 0")
+	case !isAmount(s.MaxThinkSeconds):
+		return errors.New("--max-think-time must be above 0")
 	case !(s.Burst >= 0 && s.Burst <= maxBurst):
 		return fmt.Errorf("--burst must be 0 to %d", maxBurst)
 	}
@@ -105,10 +109,69 @@ func Open(spec Spec) (*Source, error) {
 			s.Notes = append(s.Notes, "The trace: "+note+".")
 		}
 	}
-	if spec.Speed > 0 && !s.Timed() {
+	switch {
+	case s.HasConversations():
+		s.MaxThinkSeconds = cmp.Or(s.MaxThinkSeconds, defaultMaxThink.Seconds())
+		s.Notes = append(s.Notes, s.conversationNotes()...)
+	case spec.MaxThinkSeconds > 0:
+		return nil, errors.New("--max-think-time needs a --trace of conversations")
+	case spec.Speed > 0 && !s.Timed():
 		return nil, errors.New("--speed needs a --trace with timestamps; use --rate")
 	}
 	return s, nil
+}
+
+// conversationNotes say how the conversations are replayed, and where that departs from the recording.
+func (s *Source) conversationNotes() []string {
+	turns := s.recorded.requests
+	var shortened, cut int
+	for _, r := range turns {
+		if r.Think.Seconds() > s.MaxThinkSeconds {
+			shortened++
+		}
+		if s.MaxInput > 0 && math.Round(float64(r.Input)*cmp.Or(s.LengthScale, 1)) > float64(s.MaxInput) {
+			cut++
+		}
+	}
+	notes := []string{
+		fmt.Sprintf("The trace: %d turns in %d conversations. Each turn follows the last one's answer and a think time, "+
+			"even if that one failed. A rate counts turns, and a concurrency counts conversations.", len(turns), turns[len(turns)-1].Conversation),
+		"The trace: unless their hash ids are global, conversations share only tools and system prompts, where those are equally long.",
+	}
+	if shortened > 0 {
+		notes = append(notes, fmt.Sprintf("The trace: %d think times are cut to %g s; see --max-think-time.", shortened, s.MaxThinkSeconds))
+	}
+	if cut > 0 {
+		notes = append(notes, fmt.Sprintf("The trace: --max-input-tokens cuts what is new from %d turns, which adds cache hits; "+
+			"--length-scale does not.", cut))
+	}
+	return notes
+}
+
+// HasConversations reports whether the source is a trace of conversations, whose turns wait for each other.
+func (s *Source) HasConversations() bool { return s.recorded.hasConversations() }
+
+// AtLeast returns a source that repeats its conversations to make so many turns, unless the spec says how long a run is.
+func (s *Source) AtLeast(turns int) *Source {
+	longer := *s
+	if s.Requests == 0 && s.Seconds == 0 {
+		longer.Requests = max(turns, len(s.recorded.requests))
+	}
+	return &longer
+}
+
+// SteadySeconds is how long conversations must keep starting for most of the run to have the full rate of turns.
+// The load builds up meanwhile, because a conversation's later turns come long after its start. It is 0 for any other source.
+func (s *Source) SteadySeconds() float64 {
+	const typicalTPOT, buildUps = 20 * time.Millisecond, 5
+	if !s.HasConversations() {
+		return 0
+	}
+	turns := slices.Clone(s.recorded.requests)
+	for i := range turns {
+		s.resize(&turns[i])
+	}
+	return buildUps * meanTurnDelay(turns, typicalTPOT)
 }
 
 // Timed reports whether the source is a trace with timestamps.
@@ -132,6 +195,8 @@ func (s *Source) Generate(rate float64, repeat, defaultCount int) []Request {
 	}
 	var requests []Request
 	switch {
+	case s.HasConversations() && (countFromDuration || s.Requests > 0):
+		requests = repeatConversations(s.recorded.requests, count)
 	case s.Trace != "":
 		requests = slices.Clone(s.recorded.requests)
 		if countFromDuration {
@@ -159,8 +224,9 @@ func (s *Source) Generate(rate float64, repeat, defaultCount int) []Request {
 	return requests
 }
 
-// resize applies LengthScale, MaxInput and MaxOutput. It scales a prompt part by part, so that shared prefixes stay shared.
+// resize fits a request's lengths and think time to the spec. It scales a prompt part by part, so that shared prefixes stay shared.
 func (s *Source) resize(r *Request) {
+	r.Think = boundedDuration(min(r.Think.Seconds(), s.MaxThinkSeconds) / cmp.Or(s.Speed, 1))
 	scale := func(tokens, limit int) int {
 		limit = min(cmp.Or(limit, maxTokens), maxTokens)
 		return int(min(float64(limit), max(1, math.Round(float64(tokens)*cmp.Or(s.LengthScale, 1)))))
@@ -184,7 +250,7 @@ func (s *Source) resize(r *Request) {
 }
 
 // setArrivals takes the gaps between arrivals from the trace, or draws them with the spec's burstiness.
-// It then stretches them, so that their mean rate is exactly the one that was asked for.
+// It then stretches them, so that their mean rate is exactly the one that was asked for. Turns arrive with their conversation.
 func (s *Source) setArrivals(random *rand.Rand, requests []Request, rate float64) {
 	times := make([]float64, len(requests))
 	// A trace whose timestamps are all equal cannot be stretched to a rate.
@@ -194,18 +260,24 @@ func (s *Source) setArrivals(random *rand.Rand, requests []Request, rate float64
 		case useTraceTimes:
 			times[i] = requests[i].At.Seconds()
 		case rate == 0: // all arrive at once
+		case requests[i].continues(requests[i-1]):
+			times[i] = times[i-1]
 		case s.Burst == 0:
-			times[i] = float64(i)
+			times[i] = times[i-1] + 1
 		default:
 			times[i] = times[i-1] + distuv.Gamma{Alpha: 1 / (s.Burst * s.Burst), Beta: 1, Src: random}.Rand()
 		}
 	}
 	stretch := 1 / cmp.Or(s.Speed, 1)
 	if span := times[len(times)-1]; rate > 0 && span > 0 {
-		stretch = float64(len(times)-1) / rate / span
+		stretch = float64(lastStart(requests)) / rate / span
 	}
-	const latest = 100 * 365 * 24 * time.Hour
 	for i, at := range times {
-		requests[i].At = time.Duration(min(at*stretch, latest.Seconds()) * float64(time.Second))
+		requests[i].At = boundedDuration(at * stretch)
 	}
+}
+
+func boundedDuration(seconds float64) time.Duration {
+	const longest = 100 * 365 * 24 * time.Hour
+	return time.Duration(min(seconds, longest.Seconds()) * float64(time.Second))
 }

@@ -96,14 +96,15 @@ var longHelp = map[string]string{
 	"migrations":    "Decode workers that may fail under one stream before it ends with an error; 0 resumes none.",
 
 	// workloadFlags
-	"trace": "An Azure, BurstGPT, Mooncake or ShareGPT file, replayed at its own times if it has any.",
+	"trace": "An Azure, BurstGPT, Mooncake or ShareGPT file, replayed at its own times if it has any; " +
+		"or a file or folder of agents' conversations.",
 	"burst": "Coefficient of variation of the gaps between arrivals: 0 is even, 1 Poisson, and more is bursty.",
 
 	// lengthFlags
 	"length.input-tokens": "Prompt lengths: 512, a range such as 128-2048, or a mix such as 64*3+1024 (default: 512).",
 
 	// loadFlags
-	"concurrency": "Requests in flight, in a closed loop (default: 1). With --rate it is a cap, and the wait for it counts.",
+	"concurrency": "Requests or conversations in flight, in a closed loop (default: 1). With --rate it is a cap, and the wait for it counts.",
 	"grid":        "Objectives in place of those, each as in ttft=2s+gap=300ms or tpot=50ms. All are judged from the same runs.",
 	"api":         "completions sends token ids, and chat text; auto prefers the first.",
 

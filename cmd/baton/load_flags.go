@@ -13,16 +13,17 @@ import (
 
 // workloadFlags describe a workload, apart from its prompt and answer lengths, which `compare` takes as lists to sweep.
 type workloadFlags struct {
-	Preset          string        `help:"A made-up workload: one of ${presets}." placeholder:"NAME"`
-	Trace           string        `help:"@trace" placeholder:"FILE"`
-	Speed           *float64      `help:"How many times as fast as recorded a trace is replayed." placeholder:"X"`
-	LengthScale     *float64      `help:"Multiplies every length." placeholder:"X"`
-	MaxInputTokens  int           `help:"Cuts longer prompts." placeholder:"N"`
-	MaxOutputTokens int           `help:"Cuts longer answers." placeholder:"N"`
-	Burst           float64       `help:"@burst" default:"1"`
-	Requests        *int          `help:"Requests in a run (default: the whole trace, or ${requests})." placeholder:"N"`
-	Duration        time.Duration `help:"Time for which a run sends." placeholder:"DURATION"`
-	Seed            int64         `help:"Seed of the lengths, arrivals and prompts." default:"1"`
+	Preset          string         `help:"A made-up workload: one of ${presets}." placeholder:"NAME"`
+	Trace           string         `help:"@trace" placeholder:"PATH"`
+	Speed           *float64       `help:"How many times as fast as recorded a trace is replayed." placeholder:"X"`
+	MaxThinkTime    *time.Duration `help:"Cuts longer pauses between a conversation's turns (default: 1m)." placeholder:"DURATION"`
+	LengthScale     *float64       `help:"Multiplies every length." placeholder:"X"`
+	MaxInputTokens  int            `help:"Cuts longer prompts." placeholder:"N"`
+	MaxOutputTokens int            `help:"Cuts longer answers." placeholder:"N"`
+	Burst           float64        `help:"@burst" default:"1"`
+	Requests        *int           `help:"Requests in a run (default: the whole trace, or ${requests})." placeholder:"N"`
+	Duration        time.Duration  `help:"Time for which a run sends." placeholder:"DURATION"`
+	Seed            int64          `help:"Seed of the lengths, arrivals and prompts." default:"1"`
 }
 
 // lengthFlags give one distribution of prompt lengths, and one of answer lengths.
@@ -32,7 +33,7 @@ type lengthFlags struct {
 }
 
 // positiveOrUnset returns a flag's value, which must be above 0, or 0 if the flag was left out.
-func positiveOrUnset[T int | float64](flag string, value *T) (T, error) {
+func positiveOrUnset[T int | float64 | time.Duration](flag string, value *T) (T, error) {
 	switch {
 	case value == nil:
 		return 0, nil
@@ -47,20 +48,22 @@ func (f workloadFlags) spec(lengths lengthFlags) (workload.Spec, error) {
 	speed, speedErr := positiveOrUnset("--speed", f.Speed)
 	lengthScale, scaleErr := positiveOrUnset("--length-scale", f.LengthScale)
 	requests, requestsErr := positiveOrUnset("--requests", f.Requests)
+	maxThink, thinkErr := positiveOrUnset("--max-think-time", f.MaxThinkTime)
 	return workload.Spec{
-		Preset:      f.Preset,
-		Trace:       f.Trace,
-		Input:       lengths.InputTokens,
-		Output:      lengths.OutputTokens,
-		MaxInput:    f.MaxInputTokens,
-		MaxOutput:   f.MaxOutputTokens,
-		Burst:       f.Burst,
-		Seconds:     f.Duration.Seconds(),
-		Seed:        uint64(f.Seed),
-		Speed:       speed,
-		LengthScale: lengthScale,
-		Requests:    requests,
-	}, cmp.Or(speedErr, scaleErr, requestsErr)
+		Preset:          f.Preset,
+		Trace:           f.Trace,
+		Input:           lengths.InputTokens,
+		Output:          lengths.OutputTokens,
+		MaxInput:        f.MaxInputTokens,
+		MaxOutput:       f.MaxOutputTokens,
+		Burst:           f.Burst,
+		Seconds:         f.Duration.Seconds(),
+		Seed:            uint64(f.Seed),
+		Speed:           speed,
+		LengthScale:     lengthScale,
+		Requests:        requests,
+		MaxThinkSeconds: maxThink.Seconds(),
+	}, cmp.Or(speedErr, scaleErr, requestsErr, thinkErr)
 }
 
 // goalFlags are the latency objective that each request of a benchmark must meet.

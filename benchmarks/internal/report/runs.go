@@ -28,7 +28,7 @@ func SampleColumns() []string {
 	for _, name := range stats.StageNames {
 		columns = append(columns, name+"_ms")
 	}
-	return append(columns, "import_ms", "kv_bytes", "energy_joules", "simulated")
+	return append(columns, "import_ms", "kv_bytes", "energy_joules", "simulated", "conversation")
 }
 
 // SampleRow formats one request for CSV. A figure that the request does not have is left blank.
@@ -45,8 +45,12 @@ func SampleRow(s score.Sample, o score.Objective) []string {
 	for name, ms := range stats.EachStage(s.Stages) {
 		stages[slices.Index(stats.StageNames[:], name)] = Exact(ms)
 	}
+	conversation := ""
+	if s.Conversation > 0 {
+		conversation = strconv.Itoa(s.Conversation)
+	}
 	return slices.Concat(row, []string{strconv.FormatBool(o.Met(s)), s.Error, s.Route}, stages,
-		[]string{ExactOrBlank(s.Import), strconv.FormatInt(s.KVBytes, 10), ExactOrBlank(s.Joules), strconv.FormatBool(s.Simulated)})
+		[]string{ExactOrBlank(s.Import), strconv.FormatInt(s.KVBytes, 10), ExactOrBlank(s.Joules), strconv.FormatBool(s.Simulated), conversation})
 }
 
 // StageFigure draws a stacked bar of the TTFT's stages for each summary that has them, and returns nothing if none has.

@@ -2,6 +2,7 @@ package simulate
 
 import (
 	"encoding/binary"
+	"hash/crc32"
 	"math/rand/v2"
 	"slices"
 
@@ -39,6 +40,9 @@ type request struct {
 	triedMove   bool
 	// standby is the request's sequence on the target of a live migration, until that takes over.
 	standby *sequence
+	// followers are the turns that wait for this one to end, and awaited counts the turns that this one still waits for.
+	followers []*request
+	awaited   int
 }
 
 // gateway routes the requests and scores their tokens. It sees the workers' load without any delay.
@@ -81,9 +85,25 @@ func newGateway(c Cluster, requests []workload.Request) *gateway {
 	return g
 }
 
+// startConversation lets the turns arrive that wait for no other. The first of them is the workload's request number first.
+func (g *gateway) startConversation(turns []workload.Request, samples []score.Sample, first int) {
+	requests := make([]*request, len(turns))
+	for i, turn := range turns {
+		requests[i] = &request{Request: turn, number: first + i, sample: &samples[i], awaited: len(turn.After)}
+		for _, back := range turn.After {
+			requests[i-back].followers = append(requests[i-back].followers, requests[i])
+		}
+	}
+	for _, r := range requests {
+		if len(r.After) == 0 {
+			g.arrive(r)
+		}
+	}
+}
+
 // arrive places a request on a decode worker. If that worker's queue is full, it tries others by the gateway's retry rules.
 func (g *gateway) arrive(r *request) {
-	*r.sample = score.Sample{Scheduled: stats.Milliseconds(r.At), Input: r.Input, Asked: r.Output, Simulated: true}
+	*r.sample = score.Sample{Scheduled: stats.Milliseconds(r.At), Input: r.Input, Asked: r.Output, Conversation: r.Conversation, Simulated: true}
 	// The last token needs no place in the context.
 	if r.Input+r.Output-1 > int(g.cluster.Decoder.Capacity.GetContextTokens()) {
 		g.fail(r, "the request is longer than the context")
@@ -172,6 +192,10 @@ func (g *gateway) view(r *request) route.View {
 }
 
 func (g *gateway) describe(r *request) route.Request {
+	seed := uint64(r.number)
+	if r.CacheKey != "" {
+		seed = uint64(crc32.ChecksumIEEE([]byte(r.CacheKey)))
+	}
 	return route.Request{
 		Tokens:    r.Input + r.sample.Output,
 		MaxTokens: r.Output - r.sample.Output,
@@ -179,7 +203,8 @@ func (g *gateway) describe(r *request) route.Request {
 		Class:     policy.Interactive,
 		TTFTLeft:  g.ttftLeft(r),
 		ITL:       g.objective.ITL.Seconds(),
-		Seed:      uint64(r.number),
+		Seed:      seed,
+		Sticky:    r.CacheKey != "",
 	}
 }
 
@@ -272,7 +297,7 @@ func (g *gateway) token(r *request) {
 		sample.Chunks = r.Output
 		sample.Total = sample.TTFT + decoding
 		sample.TPOT = decoding / float64(max(1, r.Output-1))
-		g.judge(r)
+		g.end(r)
 	}
 	if len(g.prefillers) > 0 && g.cluster.Roles.Lends(route.ByCost, g.cluster.Split) {
 		g.moveBack(r)
@@ -281,7 +306,20 @@ func (g *gateway) token(r *request) {
 
 func (g *gateway) fail(r *request, reason string) {
 	r.sample.Error = reason
+	g.end(r)
+}
+
+// end judges a request that was answered or has failed, and lets each turn that now waits for no other arrive after its think time.
+func (g *gateway) end(r *request) {
 	g.judge(r)
+	for _, next := range r.followers {
+		next.awaited--
+		if next.awaited == 0 {
+			due := g.clock.now + next.Think.Seconds()
+			next.At = cost.Duration(due)
+			g.clock.schedule(due, &event{do: func() { g.arrive(next) }})
+		}
+	}
 }
 
 // judge counts a request as a miss as soon as that is certain.

@@ -55,17 +55,19 @@ func (c Cluster) play(ctx context.Context, requests []workload.Request, allowedM
 	const eventsBetweenChecks = 1 << 14
 	g := newGateway(c, requests)
 	samples = make([]score.Sample, len(requests))
-	arrived := 0
+	// starts has the first request of each conversation that is yet to start, and then the end of the requests.
+	starts := append(workload.Starts(requests), len(requests))
 	for count := 0; g.misses <= allowedMisses; count++ {
 		if count%eventsBetweenChecks == 0 && ctx.Err() != nil {
 			return nil, 0, context.Cause(ctx)
 		}
 		nextEvent := g.clock.next()
 		switch {
-		case arrived < len(requests) && requests[arrived].At.Seconds() < nextEvent:
-			g.clock.now = requests[arrived].At.Seconds()
-			g.arrive(&request{Request: requests[arrived], number: arrived, sample: &samples[arrived]})
-			arrived++
+		case len(starts) > 1 && requests[starts[0]].At.Seconds() < nextEvent:
+			first, end := starts[0], starts[1]
+			starts = starts[1:]
+			g.clock.now = requests[first].At.Seconds()
+			g.startConversation(requests[first:end], samples[first:end], first)
 		case math.IsInf(nextEvent, 1):
 			return samples, g.misses, nil
 		default:
