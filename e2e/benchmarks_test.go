@@ -99,3 +99,27 @@ func TestAKilledComparisonLeavesNoServer(t *testing.T) {
 	check(t, b.Process.Kill())
 	testkit.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
 }
+
+func TestBenchCompareAndPlanReplayAFolderOfConversations(t *testing.T) {
+	const conversation = `{"block_size": 64, "hash_id_scope": "local", "requests": [
+		{"t": 0, "in": 130, "out": 2, "hash_ids": [1, 2]},
+		{"t": 1, "type": "subagent", "requests": [{"t": 0, "in": 70, "out": 2, "hash_ids": [9]}]},
+		{"t": 3, "in": 200, "out": 2, "hash_ids": [1, 2, 3]}]}`
+	dir := t.TempDir()
+	for _, name := range []string{"a.json", "b.json"} {
+		check(t, os.WriteFile(filepath.Join(dir, name), []byte(conversation), 0o600))
+	}
+	replay := []string{"--trace", dir, "--speed=100", "--rate=100"}
+	_, s := up(t, "--engine=sim", "--sim-token-bytes=64", "--prefill=0")
+	got := printed[struct {
+		Requests, Errors int
+		CacheHits        float64 `json:"cache_hits"`
+	}](t, append([]string{"bench", "--url", s.url}, replay...)...)
+	if got.Requests != 6 || got.Errors > 0 || got.CacheHits < 0.3 || got.CacheHits > 0.35 {
+		t.Errorf("want hits for 128 of each conversation's 400 tokens, in %+v", got)
+	}
+	arms := []string{"compare", "--engine=sim", "--sim-profile=instant", "--arms=split,unchunked", "--repeats=1", "--out", t.TempDir()}
+	testkit.WantText(t, start(t, append(arms, replay...)...).wantExit(0), "6 turns in 2 conversations", "Verdict")
+	plan := start(t, "plan", "--trace", dir, "--rate=1", "--gpu-type=h100", "--fleet=1:1").wantExit(0)
+	testkit.WantText(t, plan, "a simulation of 120 requests", "1:1 meets the objective")
+}

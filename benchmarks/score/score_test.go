@@ -84,3 +84,12 @@ func TestABurstThatDrainsInTimeIsNoGoodput(t *testing.T) {
 		t.Errorf("a server that does 110 a second has the goodput %s", g)
 	}
 }
+
+func TestConversationsMustKeepUpOnlyWhileTheyStart(t *testing.T) {
+	// Nine turns end within the ten seconds of starts, and the last comes after a long think time.
+	run := score.Run{Rate: 1, StartingSeconds: 10, Samples: append(make([]score.Sample, 9), score.Sample{Scheduled: 100_000})}
+	run.Summary = score.Summarize(run.Samples, score.Objective{})
+	if run.ServedRate() != 0.9 || run.Pace() < 1 {
+		t.Errorf("%g turns a second were served", run.ServedRate())
+	}
+}

@@ -1,6 +1,7 @@
 package simulate
 
 import (
+	"math"
 	"slices"
 	"testing"
 	"time"
@@ -94,5 +95,25 @@ func TestARunIsRepeatableWhileBlocksAreEvicted(t *testing.T) {
 		if got := cachedTokens(t, c, requests...); !slices.Equal(got, want) {
 			t.Fatalf("one run had %d tokens cached, and another %d", want, got)
 		}
+	}
+}
+
+func TestATurnArrivesAfterTheAnswersThatItWaitsForAndItsThinkTime(t *testing.T) {
+	// The second turn is too long for the context, and the last waits for it and for the third.
+	turns := []workload.Request{ask(time.Second, 1, 640), ask(time.Second, 1, 200_000), ask(time.Second, 2, 6400), ask(time.Second, 1, 1280)}
+	for i, after := range [][]int{nil, {1}, {2}, {1, 2}} {
+		turns[i].Conversation = 1
+		turns[i].After = after
+		turns[i].Think = time.Duration(i) * time.Second
+	}
+	samples := testkit.Must(Cluster{Fleet: policy.Fleet{Decode: 1}, Decoder: gpu(8, 1000)}.Run(t.Context(), turns))
+	end := func(i int) float64 { return samples[i].Scheduled + samples[i].Total }
+	for i, want := range []float64{1000, end(0) + 1000, end(0) + 2000, end(2) + 3000} {
+		if got := samples[i].Scheduled; math.Abs(got-want) > 0.01 {
+			t.Errorf("turn %d arrived at %g ms, and not at %g", i, got, want)
+		}
+	}
+	if samples[1].Error == "" || samples[3].Cached != 640 {
+		t.Errorf("want the second turn refused, and the first turn's prompt cached for the last, in %+v", samples)
 	}
 }
