@@ -71,7 +71,8 @@ func (g grpcTransport) prepare(a RequestOptions, r workload.Request, salt uint64
 		}
 		open = func(ctx context.Context) (eventStream, error) { return g.client.ChatStream(ctx, request) }
 	} else {
-		request := &batonv1.GenerateRequest{Model: a.Model, PromptTokenIds: r.Tokens(a.Vocabulary, salt), Parameters: parameters, CacheHints: hints}
+		prompt := r.Tokens(a.Vocabulary, salt)
+		request := &batonv1.GenerateRequest{Model: a.Model, PromptTokenIds: prompt, Parameters: parameters, CacheHints: hints}
 		open = func(ctx context.Context) (eventStream, error) { return g.client.GenerateStream(ctx, request) }
 	}
 	return func(ctx context.Context) (answer openaiclient.Answer, err error) {

@@ -35,7 +35,7 @@ type turn struct {
 }
 
 // all returns the samples in the order of the requests. If ctx ends first, it returns those that were complete, and the cause.
-func (s *sender) all(ctx context.Context, loop Loop, requests []workload.Request, task *progress.Task) (samples []score.Sample, _ error) {
+func (s *sender) all(ctx context.Context, loop Loop, requests []workload.Request, task *progress.Task) ([]score.Sample, error) {
 	s.progress = task
 	defer task.End()
 	starts := append(workload.Starts(requests), len(requests))
@@ -53,6 +53,7 @@ func (s *sender) all(ctx context.Context, loop Loop, requests []workload.Request
 			return struct{}{}, nil
 		}
 	})
+	var samples []score.Sample
 	for _, t := range turns {
 		if t.sample != nil {
 			samples = append(samples, *t.sample)

@@ -62,7 +62,8 @@ func TestATurnFollowsAllThatItWaitsForEvenIfTheyFail(t *testing.T) {
 
 func TestNoTurnIsSentAfterTheDuration(t *testing.T) {
 	turns := []workload.Request{turnOf(1, 0, 0), turnOf(1, 1, 0, 1), turnOf(1, 2, 2*time.Hour, 1), turnOf(1, 3, 0, 1)}
-	if samples := testkit.Must(sendTurns(t.Context(), &sender{duration: time.Hour}, func(int) error { return nil }, turns...)); len(samples) != 2 {
+	samples := testkit.Must(sendTurns(t.Context(), &sender{duration: time.Hour}, func(int) error { return nil }, turns...))
+	if len(samples) != 2 {
 		t.Errorf("the samples are %+v", samples)
 	}
 }

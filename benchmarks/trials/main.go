@@ -1,6 +1,6 @@
 // Trials measures what Baton's cache, router, schedulers and speculation achieve, and what Baton itself costs, beside their targets.
 //
-//	go run ./benchmarks/trials -trace FILE
+//	go run ./benchmarks/trials -trace FILE -agents FOLDER
 //	go run ./benchmarks/trials -only prefix,turns
 //
 // Some trials run the real model on this machine. The others run the sim engine, and their reports say "simulated".
@@ -33,6 +33,10 @@ type options struct {
 	speed               float64
 	requests, maxOutput int
 
+	agentsPath string
+	rate       float64
+	seed       uint64
+
 	arm               time.Duration
 	pace, utilization float64
 
@@ -45,13 +49,16 @@ type options struct {
 func parseOptions() (o options) {
 	flag.StringVar(&o.only, "only", "", "run only these trials, with commas between them: "+strings.Join(trialNames(), ", "))
 	flag.StringVar(&o.model, "model", models.Default, "the real model, as for baton --model")
-	flag.StringVar(&o.profile, "profile", "h100-8b", "trace, split: the sim profile; the loads are sized for the default")
+	flag.StringVar(&o.profile, "profile", "h100-8b", "trace, agents, split: the sim profile; the loads are sized for the default")
 	flag.IntVar(&o.repeats, "repeats", 1, "prefix, turns, overtake, speculation, telemetry: multiplies the rounds")
 	flag.IntVar(&o.prefillBatch, "prefill-batch", 0, "overtake: tokens in a chunk (default: Baton's)")
 	flag.StringVar(&o.tracePath, "trace", "", "trace: a Mooncake JSONL `file`")
-	flag.Float64Var(&o.speed, "speed", 10, "trace: how many times as fast as recorded it runs")
-	flag.IntVar(&o.requests, "requests", 0, "trace: only the first so many requests (default: all)")
-	flag.IntVar(&o.maxOutput, "max-output", 0, "trace: a cap on each answer's tokens (default: none)")
+	flag.Float64Var(&o.speed, "speed", 10, "trace, agents: how many times as fast as recorded it runs")
+	flag.IntVar(&o.requests, "requests", 0, "trace, agents: only the first so many requests (default: all)")
+	flag.IntVar(&o.maxOutput, "max-output", 0, "trace, agents: a cap on each answer's tokens (default: none)")
+	flag.StringVar(&o.agentsPath, "agents", "", "agents: a `folder` of coding agents' conversations")
+	flag.Float64Var(&o.rate, "rate", 0.5, "agents: turns a second, in the profile's time")
+	flag.Uint64Var(&o.seed, "seed", 1, "agents: the seed of the conversations' starts")
 	flag.DurationVar(&o.arm, "arm", 10*time.Second, "split: wall time for each mode, load and loop")
 	flag.Float64Var(&o.pace, "pace", 1, "split: multiplies each load's sim speed; lower it if this machine falls behind")
 	flag.Float64Var(&o.utilization, "utilization", 0.9, "split: the open loop's rate, as a share of the better fixed mode's throughput")
@@ -66,8 +73,8 @@ func (o options) check() error {
 	switch {
 	case flag.NArg() > 0:
 		return fmt.Errorf("%q is no flag; choose trials with -only", flag.Arg(0))
-	case o.repeats < 1 || o.arm <= 0 || !(o.speed > 0 && o.pace > 0 && o.utilization > 0):
-		return errors.New("-repeats, -arm, -speed, -pace and -utilization must be above 0")
+	case o.repeats < 1 || o.arm <= 0 || !(o.speed > 0 && o.rate > 0 && o.pace > 0 && o.utilization > 0):
+		return errors.New("-repeats, -arm, -speed, -rate, -pace and -utilization must be above 0")
 	case o.requests < 0 || o.maxOutput < 0 || o.prefillBatch < 0:
 		return errors.New("-requests, -max-output and -prefill-batch cannot be negative")
 	case !(o.agreement >= 0 && o.agreement <= 1):
@@ -81,11 +88,12 @@ func (o options) realFlags(more ...string) []string {
 	return append([]string{"--model", o.model}, more...)
 }
 
-// env is what the trials share: the options, the binary under test and the recorded trace.
+// env is what the trials share: the options, the binary under test and the recorded traces.
 type env struct {
 	options
-	baton servers.Baton
-	trace []workload.Request
+	baton  servers.Baton
+	trace  []workload.Request
+	agents *workload.Source
 }
 
 type trial struct {
@@ -99,6 +107,7 @@ var trials = []trial{
 	{"overtake", overtakeTrial},
 	{"predict", predictTrial},
 	{"trace", traceTrial},
+	{"agents", agentsTrial},
 	{"split", splitTrial},
 	{"speculation", speculationTrial},
 	{"telemetry", telemetryTrial},
@@ -146,9 +155,15 @@ func run(ctx context.Context, o options) (err error) {
 		}
 	}
 	e := &env{options: o}
-	// The trace is read first, so that a fault in it shows before the other trials have taken their minutes.
+	// The traces are read first, so that a fault in them shows before the other trials have taken their minutes.
 	if slices.Contains(chosen, "trace") {
 		e.trace, err = readTrace(o)
+		if err != nil {
+			return err
+		}
+	}
+	if slices.Contains(chosen, "agents") {
+		e.agents, err = openAgentTrace(o)
 		if err != nil {
 			return err
 		}

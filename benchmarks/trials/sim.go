@@ -6,11 +6,15 @@ import (
 	"path/filepath"
 	"strconv"
 	"time"
+
+	"github.com/baton/baton/kvtransfer"
 )
 
 const (
 	// simTokenBytes shrinks each token's KV, so that a simulated GPU fleet fits one small machine's memory and time.
 	simTokenBytes = 16
+	// simBlockBytes is the size of one of the sim engine's blocks, including its header.
+	simBlockBytes = kvtransfer.BlockTokens*simTokenBytes + 24
 
 	// These are the interactive class's objectives, in simulated time.
 	ttftObjective = time.Second
@@ -24,6 +28,11 @@ func simFlags(profile string, speed float64, workers int, more ...string) []stri
 		"--prefill", strconv.Itoa(workers), "--decode", strconv.Itoa(workers),
 		"--interactive-ttft", scale(ttftObjective, 1/speed).String(), "--interactive-itl", scale(itlObjective, 1/speed).String(),
 	}, more...)
+}
+
+// simStoreBytes returns the --kv-store that holds so many tokens.
+func simStoreBytes(tokens int) string {
+	return strconv.Itoa(tokens / kvtransfer.BlockTokens * simBlockBytes)
 }
 
 // instantFlags are those of a simulated fleet whose engine takes no time, so that all its time is Baton's own.

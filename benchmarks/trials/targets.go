@@ -22,8 +22,13 @@ func (s loadShape) sendTo(ctx context.Context, target *load.Target) (score.Run, 
 	if err != nil {
 		return score.Run{}, err
 	}
-	schedule := load.Schedule{Concurrency: s.clients, Objectives: []score.Objective{{}}, TimeoutSeconds: requestTimeout.Seconds()}
-	run, err := schedule.Run(ctx, target, source, load.RunOptions{Rate: s.rate})
+	return sendAll(ctx, target, source, s.rate, s.clients)
+}
+
+// sendAll makes one run as `baton bench` does, and fails unless every request is served.
+func sendAll(ctx context.Context, target *load.Target, source *workload.Source, rate float64, clients int) (score.Run, error) {
+	schedule := load.Schedule{Concurrency: clients, Objectives: []score.Objective{{}}, TimeoutSeconds: requestTimeout.Seconds()}
+	run, err := schedule.Run(ctx, target, source, load.RunOptions{Rate: rate})
 	if err == nil && run.Errors > 0 {
 		err = errors.New(strings.Join(load.Warnings(run), "; "))
 	}

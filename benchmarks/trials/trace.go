@@ -6,20 +6,16 @@ import (
 	"fmt"
 	"math"
 	"os"
-	"strconv"
 	"time"
 
 	"github.com/baton/baton/benchmarks/internal/spread"
 	"github.com/baton/baton/benchmarks/workload"
-	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
 const (
 	traceWorkers      = 4 // of each role
 	workerCacheTokens = 1_000_000
-	// simBlockBytes is the size of one of the sim engine's blocks, including its header.
-	simBlockBytes = kvtransfer.BlockTokens*simTokenBytes + 24
 )
 
 func readTrace(o options) ([]workload.Request, error) {
@@ -78,7 +74,7 @@ func traceTrial(ctx context.Context, e *env) error {
 }
 
 func replayThrough(ctx context.Context, e *env, router string, arrivals []time.Duration) ([]outcome, hostLoad, error) {
-	store := strconv.Itoa(workerCacheTokens / kvtransfer.BlockTokens * simBlockBytes)
+	store := simStoreBytes(workerCacheTokens)
 	// Speculation is off, because made-up tokens say nothing about what it would gain on real text.
 	flags := simFlags(e.profile, e.speed, traceWorkers, "--router", router, "--kv-store", store, "--speculate", "off")
 	f, err := startFleet(ctx, e.baton, flags)

@@ -48,3 +48,14 @@ func TestALoopIsNoCopy(t *testing.T) {
 		t.Errorf("a copy has %g and a loop %g", copied, looped)
 	}
 }
+
+func TestTheWorkingSetHasOnlyBlocksThatAreUsedAgain(t *testing.T) {
+	turn := func(id uint64, blocks int) workload.Request {
+		return workload.Request{Parts: inBlocks([]workload.Part{{ID: id, Tokens: 64 * blocks}})}
+	}
+	// The first two conversations overlap, and the third comes after them.
+	trace := []workload.Request{turn(1, 2), turn(2, 3), turn(1, 10), turn(2, 10), turn(3, 4), turn(3, 4)}
+	if peak, hits := peakWorkingSet(trace), idealCacheHits(trace, 1<<20); peak != 5*64 || hits != 9*64 {
+		t.Errorf("the peak is %d tokens, and %d are hit", peak, hits)
+	}
+}

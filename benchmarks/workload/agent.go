@@ -35,7 +35,7 @@ func parseAgent(o object, depth int) (*agent, error) {
 	}
 	var rows []json.RawMessage
 	if list := o.get("requests"); list != nil && json.Unmarshal(list, &rows) != nil {
-		return nil, fmt.Errorf("requests is %.40s, and not a list", list)
+		return nil, fmt.Errorf("requests is %s, and not a list", excerpt(list))
 	}
 	toolTokens, toolErr := o.tokens("tool_tokens")
 	systemTokens, systemErr := o.tokens("system_tokens")

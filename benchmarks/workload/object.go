@@ -21,7 +21,7 @@ type object struct {
 func parseObject(row json.RawMessage) (object, error) {
 	var named map[string]json.RawMessage
 	if json.Unmarshal(row, &named) != nil {
-		return object{}, fmt.Errorf("%.40s is not an object", row)
+		return object{}, fmt.Errorf("%s is not an object", excerpt(row))
 	}
 	o := object{values: map[string]json.RawMessage{}}
 	for _, name := range slices.Sorted(maps.Keys(named)) {
@@ -73,7 +73,7 @@ func (o object) seconds(field string) (time.Duration, error) {
 	}
 	number, err := parseNumber(value)
 	if err != nil || !(number >= 0 && number <= year) {
-		return 0, fmt.Errorf("%s is %.40s, and not 0 to %d seconds", field, value, year)
+		return 0, fmt.Errorf("%s is %s, and not 0 to %d seconds", field, excerpt(value), year)
 	}
 	return time.Duration(math.Round(number * float64(time.Second))), nil
 }
@@ -83,15 +83,21 @@ func (o object) word(name string) string { return normalizeName(string(o.get(nam
 
 func (o object) hashIDs() (ids []int64, _ error) {
 	if list := o.get("hashids"); list != nil && json.Unmarshal(list, &ids) != nil {
-		return nil, fmt.Errorf("hash_ids is %.40s, and not a list of whole numbers", list)
+		return nil, fmt.Errorf("hash_ids is %s, and not a list of whole numbers", excerpt(list))
 	}
 	return ids, nil
+}
+
+// excerpt returns the beginning of a value on one line, for an error.
+func excerpt(value json.RawMessage) string {
+	const looked = 1000
+	return fmt.Sprintf("%.40s", strings.Join(strings.Fields(string(value[:min(len(value), looked)])), " "))
 }
 
 func parseTokens(value json.RawMessage, field string) (int, error) {
 	number, err := parseNumber(value)
 	if err != nil || number < 0 || number > maxTokens || number != math.Trunc(number) {
-		return 0, fmt.Errorf("%s is %.40s, and not a count of up to %d", field, value, maxTokens)
+		return 0, fmt.Errorf("%s is %s, and not a count of up to %d", field, excerpt(value), maxTokens)
 	}
 	return int(number), nil
 }

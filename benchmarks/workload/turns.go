@@ -34,7 +34,7 @@ func addAgentConversation(t *trace, o object) error {
 	}
 	scope := cmp.Or(hashScope(o.word("hashidscope")), withinAgent)
 	if scope != withinAgent && scope != withinConversation && scope != acrossFiles {
-		return fmt.Errorf("hash_id_scope is %.40s, and not local, global or per_context", o.get("hashidscope"))
+		return fmt.Errorf("hash_id_scope is %s, and not local, global or per_context", excerpt(o.get("hashidscope")))
 	}
 	mainAgent, err := parseAgent(o, 0)
 	if err != nil {

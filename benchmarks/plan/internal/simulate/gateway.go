@@ -103,7 +103,9 @@ func (g *gateway) startConversation(turns []workload.Request, samples []score.Sa
 
 // arrive places a request on a decode worker. If that worker's queue is full, it tries others by the gateway's retry rules.
 func (g *gateway) arrive(r *request) {
-	*r.sample = score.Sample{Scheduled: stats.Milliseconds(r.At), Input: r.Input, Asked: r.Output, Conversation: r.Conversation, Simulated: true}
+	*r.sample = score.Sample{
+		Scheduled: stats.Milliseconds(r.At), Input: r.Input, Asked: r.Output, Conversation: r.Conversation, Simulated: true,
+	}
 	// The last token needs no place in the context.
 	if r.Input+r.Output-1 > int(g.cluster.Decoder.Capacity.GetContextTokens()) {
 		g.fail(r, "the request is longer than the context")
