@@ -74,7 +74,7 @@ const (
 	defaultOverheadMS = 2
 	maxKVTokens       = 1 << 30
 
-	shortenAdvice = "cut them with --max-input-tokens and --max-output-tokens"
+	shortenAdvice = "shorten them with --length-scale, or cut them with --max-input-tokens and --max-output-tokens"
 )
 
 // kvValueBytes is the size of one value of the KV cache, by KV type.
