@@ -182,3 +182,16 @@ func TestAnInterruptedRunKeepsTheCompletedRequests(t *testing.T) {
 		t.Errorf("it has %d requests and %d errors", r.Requests, r.Errors)
 	}
 }
+
+func TestEachConversationSendsACacheKeyOfItsOwn(t *testing.T) {
+	const conversation = `{"requests": [{"t": 0, "in": 9, "out": 1}, {"t": 0, "in": 9, "out": 1}]}`
+	trace := filepath.Join(t.TempDir(), "trace.jsonl")
+	testkit.Check(t, os.WriteFile(trace, []byte(conversation+conversation), 0o600))
+	server := serve(t, scripted.Script{})
+	target := testkit.Must(load.OpenAI(t.Context(), server.Base(), "", load.RequestOptions{API: load.Completions}))
+	defer target.Close()
+	testkit.Must(testkit.Must(bench.New(defaultConfig(), workload.Spec{Trace: trace})).Run(t.Context(), target, progress.Display{}))
+	if got := server.Requests(); got[0].CacheKey != got[1].CacheKey || got[1].CacheKey == got[2].CacheKey {
+		t.Errorf("the requests are %+v", got)
+	}
+}

@@ -59,7 +59,9 @@ func (h httpTransport) listWorkers(ctx context.Context) ([]*batonv1.Worker, erro
 }
 
 func (h httpTransport) prepare(a RequestOptions, r workload.Request, salt uint64) call {
-	request := openaiclient.Request{Model: a.Model, Temperature: &a.Temperature, IgnoreEOS: a.IgnoreEOS, MaxTokens: r.Output, Usage: true}
+	request := openaiclient.Request{
+		Model: a.Model, Temperature: &a.Temperature, IgnoreEOS: a.IgnoreEOS, MaxTokens: r.Output, Usage: true, PromptCacheKey: r.CacheKey,
+	}
 	if a.API == Chat {
 		request.Messages = r.Chat(salt)
 	} else {

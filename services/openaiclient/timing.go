@@ -35,6 +35,8 @@ type Request struct {
 	LogitBias   map[int32]float64 `json:"logit_bias,omitempty"`
 	IgnoreEOS   bool              `json:"ignore_eos,omitempty"`
 	MaxTokens   int               `json:"-"`
+	// PromptCacheKey asks the server to keep the requests of one conversation together.
+	PromptCacheKey string `json:"prompt_cache_key,omitempty"`
 	// Usage asks for the token counts at the end of the stream.
 	Usage bool `json:"-"`
 	// OnFirstChunk, if set, is called when the first output arrives.

@@ -37,7 +37,8 @@ type Server struct {
 type Request struct {
 	Prompt    json.RawMessage
 	Messages  json.RawMessage
-	MaxTokens int `json:"max_tokens"`
+	MaxTokens int    `json:"max_tokens"`
+	CacheKey  string `json:"prompt_cache_key"`
 	// Sent has the time from the request's arrival at which each chunk of tokens was really sent.
 	Sent []time.Duration `json:"-"`
 }
