@@ -41,6 +41,9 @@ func sampleValue(t *testing.T, flag *kong.Flag) string {
 			return choice
 		}
 	}
+	if flag.Default == "true" {
+		return "false"
+	}
 	value, known := sampleValues[flag.Target.Type()]
 	if !known {
 		t.Fatalf("--%s has the type %s; add it to sampleValues", flag.Name, flag.Target.Type())

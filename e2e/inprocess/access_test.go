@@ -100,7 +100,8 @@ func TestTheOpenAPIFileHasEveryMethod(t *testing.T) {
 	document := decode[struct{ Paths map[string]struct{} }](t, newCluster(t, "", gateway.Config{}).get("/openapi.json").body)
 	service := batonv1.InferenceService_ServiceDesc
 	operator := batonv1.OperatorService_ServiceDesc
-	if len(document.Paths) != len(service.Methods)+len(service.Streams)+len(operator.Methods)+len(operator.Streams) {
+	// ChatAhead has no REST form, since its client streams too.
+	if len(document.Paths) != len(service.Methods)+len(service.Streams)-1+len(operator.Methods)+len(operator.Streams) {
 		t.Errorf("its paths are %v", document.Paths)
 	}
 }

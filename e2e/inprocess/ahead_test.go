@@ -24,7 +24,7 @@ import (
 	"github.com/baton/baton/workers/engine/sim"
 )
 
-func (c *cluster) prefill(ctx context.Context, tokens []int32) <-chan *batonv1.PrefillResponse {
+func (c *cluster) prefillAhead(ctx context.Context, tokens []int32) <-chan *batonv1.PrefillResponse {
 	done := make(chan *batonv1.PrefillResponse, 1)
 	go func() {
 		response, err := c.Prefill(ctx, &batonv1.PrefillRequest{PromptTokenIds: tokens})
@@ -68,7 +68,7 @@ func TestAPrefillAheadYieldsToRealRequests(t *testing.T) {
 	w := c.add(workers.Config{Role: roles.Decode}, tiny(t))
 
 	held := w.holdAt(0)
-	ahead := c.prefill(t.Context(), testkit.Prompt(1, 500))
+	ahead := c.prefillAhead(t.Context(), testkit.Prompt(1, 500))
 	engineCall := held.await(t)
 	request := c.begin(greedy(testkit.Prompt(2, 100), 2))
 	testkit.WantText(t, testkit.Receive(t, "the response", ahead).GetDropped(), "no idle capacity")
@@ -79,7 +79,8 @@ func TestAPrefillAheadYieldsToRealRequests(t *testing.T) {
 	held = w.holdAt(0)
 	request = c.begin(greedy(testkit.Prompt(3, 100), 2))
 	held.await(t)
-	testkit.WantText(t, testkit.Receive(t, "the response", c.prefill(t.Context(), testkit.Prompt(4, 100))).GetDropped(), "no idle capacity")
+	testkit.WantText(t, testkit.Receive(t, "the response", c.prefillAhead(t.Context(), testkit.Prompt(4, 100))).GetDropped(),
+		"no idle capacity")
 	held.open()
 	request.result()
 	c.awaitIdle(w)
@@ -103,9 +104,9 @@ func TestAPrefillAheadCountsTowardItsKeysLimits(t *testing.T) {
 	c.awaitIdle(w)
 	ctx := metadata.AppendToOutgoingContext(t.Context(), "x-api-key", "one")
 	held := w.holdAt(0)
-	ahead := c.prefill(ctx, testkit.Prompt(1, 100))
+	ahead := c.prefillAhead(ctx, testkit.Prompt(1, 100))
 	held.await(t)
-	testkit.WantText(t, testkit.Receive(t, "the response", c.prefill(ctx, testkit.Prompt(2, 100))).GetDropped(), "1 requests at once")
+	testkit.WantText(t, testkit.Receive(t, "the response", c.prefillAhead(ctx, testkit.Prompt(2, 100))).GetDropped(), "1 requests at once")
 	// This needs no engine, and so ends while the engine is held.
 	testkit.Must(c.Tokenize(ctx, &batonv1.TokenizeRequest{Prompt: "a"}))
 	testkit.WantText(t, testkit.Receive(t, "the response", ahead).GetDropped(), "the same key needed its place")
@@ -222,7 +223,7 @@ func TestATurnThatEndsInACallKeepsItsPrefixThroughAFlood(t *testing.T) {
 	const blockBytes = 64 << 10
 	for says, wantKept := range map[string]bool{calling(nopCall): true, "Hello.": false} {
 		c := newCaching(t, gateway.Config{})
-		w := c.add(workers.Config{Role: roles.Decode, Cache: workers.Cache{Bytes: 48 * blockBytes, RetainShare: 0.5}}, tiny(t))
+		w := c.add(workers.Config{Role: roles.Decode, Cache: workers.Cache{Bytes: 64 * blockBytes, RetainShare: 0.5}}, tiny(t))
 		w.say(says)
 		turn := withTools(ask{})
 		overGRPC(t, c, turn, false)
@@ -237,4 +238,27 @@ func TestATurnThatEndsInACallKeepsItsPrefixThroughAFlood(t *testing.T) {
 			t.Errorf("after %q, %d of %d tokens were kept", says, cached, got.Prompt)
 		}
 	}
+}
+
+func TestALiveChatsPrefillNeverCostsItItsAnswer(t *testing.T) {
+	c := newCaching(t, gateway.Config{OpenLimits: gateway.Limits{TokensPerMinute: 100}})
+	c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
+	stream := c.chatAhead(`"start": {"messages": [{"role": "user", "content": "` + numbered("a", 200) + `"}]}`)
+	testkit.Eventually(t, "the prefill is dropped", func() bool { return strings.Contains(c.get("/metrics").body, `result="dropped"} 1`) })
+	update(t, stream, `"commit": {}`)
+	testkit.Must(stream.Recv())
+}
+
+func TestASplitPrefillAheadThatIsDroppedDoesNotMoveToTheDecodeWorker(t *testing.T) {
+	p := newPairWith(t, gateway.Config{Sharing: "tenant", Split: route.Always}, tiny(t))
+	held := p.prefill.holdAt(0)
+	request := p.begin(greedy(testkit.Prompt(1, 100), 1))
+	held.await(t)
+	response := testkit.Receive(t, "the response", p.prefillAhead(t.Context(), testkit.Prompt(2, 100)))
+	testkit.WantText(t, response.GetDropped(), "no idle capacity")
+	if computed := p.decode.counts().computed; computed > 0 {
+		t.Errorf("the decode worker computed %d tokens", computed)
+	}
+	held.open()
+	request.result()
 }

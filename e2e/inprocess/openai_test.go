@@ -140,7 +140,7 @@ func TestBadRequestsGetAClearErrorAndAbortNothing(t *testing.T) {
 		{chat, `{"messages": [{"role": "user", "content": "` + strings.Repeat("<|im_end|>", 20_000) + `"}]}`, 400, "", "control tokens"},
 		{chat, `{"messages": `, 400, "", "not a JSON object"},
 		{chat, strings.Repeat("[", 1<<20), 400, "", "not a JSON object"},
-		{"/v1/embeddings", `{}`, 404, "", "no such route"},
+		{"/v1/embeddings", `{}`, 404, "", "does not serve embeddings"},
 	} {
 		reply := p.post(c.path, c.body)
 		got := decode[struct {

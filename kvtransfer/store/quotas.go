@@ -28,11 +28,17 @@ func (q *quotas) retains(e *entry) bool {
 }
 
 // retain charges an entry to a tenant if the limits allow that, and reports whether the entry is retained.
-func (q *quotas) retain(e *entry, tenant string) bool {
+// An entry that no client asked for gets only half of each limit, so that there is always room for cache_control.
+func (q *quotas) retain(e *entry, tenant string, asked bool) bool {
 	if q.retains(e) {
 		return true
 	}
-	if q.tenantBytes[tenant]+e.size > q.tenantLimit || q.totalBytes+e.size > q.totalLimit {
+	tenantLimit, totalLimit := q.tenantLimit, q.totalLimit
+	if !asked {
+		tenantLimit /= 2
+		totalLimit /= 2
+	}
+	if q.tenantBytes[tenant]+e.size > tenantLimit || q.totalBytes+e.size > totalLimit {
 		return false
 	}
 	q.retained[e] = tenant

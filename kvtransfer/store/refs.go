@@ -113,7 +113,7 @@ func (r *Refs) add(e *entry) {
 	e.touch(r.opened)
 	e.redundant = e.redundant && r.plan.GetSpare()
 	for _, retention := range r.plan.GetRetentions() {
-		if e.End <= int(retention.GetTokens()) && memory.quotas.retain(e, r.plan.GetTenant()) {
+		if e.End <= int(retention.GetTokens()) && memory.quotas.retain(e, r.plan.GetTenant(), true) {
 			e.touch(r.opened.Add(retention.GetTime().AsDuration()))
 		}
 	}

@@ -144,8 +144,8 @@ func (s *Store) MarkRedundant(key kvtransfer.Key) {
 	}
 }
 
-// Retain keeps what memory has of a chain for a time, within the tenant's quota: its blocks, and the last checkpoint that they lead to.
-// It leaves out redundant copies, which another worker keeps.
+// Retain keeps what memory has of a chain for a time, within half of the tenant's quota: its blocks, and the last checkpoint that
+// they lead to. It leaves out redundant copies, which another worker keeps.
 func (s *Store) Retain(c kvtransfer.Chain, tenant string, duration time.Duration) {
 	s.update(func() {
 		now := s.config.Now()
@@ -156,7 +156,7 @@ func (s *Store) Retain(c kvtransfer.Chain, tenant string, duration time.Duration
 		}
 		for _, extent := range append(extents, c.Blocks(0, c.Len())...) {
 			e := s.catalog.inMemory[extent.Key]
-			if e != nil && !e.redundant && s.memory.quotas.retain(e, tenant) {
+			if e != nil && !e.redundant && s.memory.quotas.retain(e, tenant, false) {
 				e.touch(now.Add(duration))
 				s.memory.classify(e)
 			}

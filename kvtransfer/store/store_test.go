@@ -294,3 +294,13 @@ func TestACheckpointBeyondTheBudgetEvictsNothing(t *testing.T) {
 		t.Errorf("the last checkpoint is at %d", got)
 	}
 }
+
+func TestRetentionThatNobodyAskedForLeavesRoomForCacheControl(t *testing.T) {
+	s := New(Config{Capacity: 16 * smallBlock, RetainShare: 0.25})
+	paused, marked := prompt(1, 4), prompt(2, 4)
+	use(s, nil, paused)
+	s.Retain(paused, "", time.Hour)
+	use(s, &batonv1.CachePlan{Retentions: []*batonv1.Retention{{Tokens: int32(marked.Len()), Time: durationpb.New(time.Hour)}}}, marked)
+	use(s, nil, prompt(3, 12))
+	wantBlocks(t, s, []kvtransfer.Chain{paused, marked}, 2, 2)
+}

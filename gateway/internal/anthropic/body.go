@@ -72,7 +72,8 @@ type inputBlock struct {
 	Content   json.RawMessage `json:"content"`
 	IsError   bool            `json:"is_error"`
 
-	// Source is an object in a document or an image, and a string in a search_result.
+	// Title is a document's or a search_result's. Source is an object in the first, and a string in the second.
+	Title  string          `json:"title"`
 	Source json.RawMessage `json:"source"`
 	// ToolName is a tool_reference's.
 	ToolName string `json:"tool_name"`

@@ -94,10 +94,12 @@ func (t *translation) readThinking(b body) error {
 		chat.ReasoningEffort = b.OutputConfig.Effort
 	case "disabled":
 		chat.ReasoningEffort = "none"
+	case "between_tools":
+		chat.ReasoningEffort = "low"
 	case "enabled", "adaptive":
 		chat.ReasoningEffort = cmp.Or(b.OutputConfig.Effort, "medium")
 	default:
-		return api.Invalid("thinking.type", fmt.Sprintf("must be enabled, adaptive or disabled, not %.40q", b.Thinking.Type))
+		return api.Invalid("thinking.type", fmt.Sprintf("must be enabled, adaptive, between_tools or disabled, not %.40q", b.Thinking.Type))
 	}
 	if b.Thinking.BudgetTokens > 0 {
 		t.request.Warn("thinking.budget_tokens is not enforced, so only max_tokens bounds the thinking")
@@ -205,14 +207,35 @@ func textOf(b inputBlock) (text string, isText bool) {
 		return b.Text, true
 	case "tool_reference":
 		return "The tool " + b.ToolName + " can be called now.", true
+	case "search_result":
+		return nestedText(b.Title, b.Content)
 	case "document":
-		var source struct{ Type, Data string }
+		var source struct {
+			Type, Data string
+			Content    json.RawMessage
+		}
 		// A source of another shape is not text.
 		_ = json.Unmarshal(b.Source, &source)
-		return source.Data, source.Type == textBlock
+		if source.Type == "content" {
+			return nestedText(b.Title, source.Content)
+		}
+		return joinLines([]string{b.Title, source.Data}), source.Type == textBlock
 	default:
 		return "", false
 	}
+}
+
+// nestedText is textOf for a title and a list of blocks, which must all be text blocks.
+func nestedText(title string, content json.RawMessage) (text string, isText bool) {
+	blocks, err := readBlocks(content, "content")
+	texts := []string{title}
+	for _, b := range blocks {
+		if b.Type != textBlock {
+			return "", false
+		}
+		texts = append(texts, b.Text)
+	}
+	return joinLines(texts), err == nil
 }
 
 func (t *translation) addResult(result inputBlock, path string) error {

@@ -20,7 +20,9 @@ const agentsTurn = `{"thinking": {"type": "adaptive"}, "output_config": {"effort
 	"messages": [
 		{"role": "assistant", "content": [{"type": "thinking", "thinking": "t"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
 		{"role": "user", "content": [{"type": "text", "text": "c"}, {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}],
-			"cache_control": {"type": "ephemeral"}}, {"type": "document", "source": {"type": "text", "data": "d"}}]},
+			"cache_control": {"type": "ephemeral"}}, {"type": "document", "source": {"type": "text", "data": "d"}},
+			{"type": "search_result", "source": "url", "title": "e", "content": [{"type": "text", "text": "f"}]},
+			{"type": "document", "source": {"type": "content", "content": "g"}}]},
 		{"role": "system", "content": [{"type": "tool_removal", "tool": {"name": "old"}},
 			{"type": "tool_addition", "tool": {"definition": {"name": "new"}}}]}]}`
 
@@ -32,7 +34,7 @@ func TestAnAgentsTurnBecomesAChat(t *testing.T) {
 		{"role": "system", "content": "a\nb", "cache_control": {"ttl": "1h"}},
 		{"role": "assistant", "reasoning": "t", "tool_calls": [{"id": "1", "name": "f", "arguments": "{}"}]},
 		{"role": "tool", "tool_call_id": "1", "content": "`+api.UnreadableResult+`", "cache_control": {}},
-		{"role": "user", "content": "c\nd"}]}`), want))
+		{"role": "user", "content": "c\nd\ne\nf\ng"}]}`), want))
 	if !proto.Equal(got.Chat, want) || len(got.Warnings) != 2 {
 		t.Errorf("got %v with the warnings %q", got.Chat, got.Warnings)
 	}

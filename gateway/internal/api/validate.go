@@ -27,6 +27,7 @@ const (
 	maxStops       = 64
 	maxStopBytes   = 1024
 	maxTopLogprobs = 20
+	maxSuffixBytes = 8 << 20
 )
 
 // Validate returns the first fault of the request that can be found without knowing its model.
@@ -43,13 +44,15 @@ func (r Request) Validate() error {
 
 func validatePrompts(r Request) error {
 	both := func(p *batonv1.Prompt) bool { return p.GetText() != "" && len(p.GetTokenIds()) > 0 }
-	neither := func(p *batonv1.Prompt) bool { return p.GetText()+r.Suffix == "" && len(p.GetTokenIds()) == 0 }
+	neither := func(p *batonv1.Prompt) bool { return p.GetText() == "" && r.Suffix == "" && len(p.GetTokenIds()) == 0 }
 	hasIDs := func(p *batonv1.Prompt) bool { return len(p.GetTokenIds()) > 0 }
 	switch {
 	case r.ambiguous || slices.ContainsFunc(r.Prompts, both):
 		return Invalid("prompt", "must be given in one way only: as text, token ids, a list or messages")
 	case len(r.Prompts)+len(r.Chat.GetMessages()) == 0 || slices.ContainsFunc(r.Prompts, neither):
 		return Invalid(r.PromptField(), "must not be empty")
+	case len(r.Suffix)*len(r.Prompts) > maxSuffixBytes:
+		return Invalid("suffix", fmt.Sprintf("may have %d MiB at most, counted once for each prompt", maxSuffixBytes>>20))
 	case r.Suffix != "" && slices.ContainsFunc(r.Prompts, hasIDs):
 		return Invalid("suffix", "needs a prompt that is text, and not token ids")
 	}

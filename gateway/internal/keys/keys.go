@@ -188,6 +188,15 @@ func (a *Account) Reserve(tokens int) error {
 	return err
 }
 
+// CanSpare reports whether half of the key's tokens a minute would be left after so many more.
+func (a *Account) CanSpare(tokens int) bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	after := a.tokens
+	after.Spend(time.Now(), tokens+after.PerMinute/2)
+	return after.Wait(time.Now()) == 0
+}
+
 // Spend counts tokens, or refunds them if the count is negative. It never cuts an answer off: later requests wait instead.
 func (a *Account) Spend(tokens int) {
 	a.mu.Lock()

@@ -21,8 +21,12 @@ const aheadLimit = time.Minute
 
 var (
 	errNoCache       = errors.New("the prefix cache is off")
+	errOlderWorkers  = errors.New("this model has workers of an older release, which would not let it yield")
+	errLowAllowance  = errors.New("the key has used over half of its tokens a minute")
 	errKeyNeedsPlace = errors.New("a request of the same key needed its place")
 	errAheadTooSlow  = errors.New("the workers' idle capacity was not enough within " + aheadLimit.String())
+	// errPrefillBusy keeps a split prefill ahead from going to the decode worker instead, as a real prompt would.
+	errPrefillBusy = &api.Error{Code: codes.ResourceExhausted, Message: "the prefill workers have no idle capacity"}
 )
 
 // Prefiller serves the clients that ask for a prefill ahead.
@@ -71,13 +75,24 @@ type aheadPrefill struct {
 	relay *Relay
 	// known are tokens that the key has paid for. It pays again only for those that follow the prefix which a prompt shares with them.
 	known []int32
+	// unasked is set if the client did not ask for each prefill, which must then not use up the allowance that its requests need.
+	unasked bool
+	// placed is where the latest prefill ran, if it was completed.
+	placed *placement
 	// isWorthwhile, if set, is asked for each prompt, with the length of that prefix.
 	isWorthwhile func(p *prompt, shared int) bool
 }
 
 // run returns a response unless the request was not admitted. The error says why a prompt is not in the cache.
-func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entrance) (*batonv1.PrefillResponse, error) {
+func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entrance) (_ *batonv1.PrefillResponse, err error) {
 	config := a.relay.config
+	a.placed = nil
+	defer func() {
+		if err != nil || a.placed != nil {
+			model, _ := a.relay.resolve(asked.Model)
+			config.Observer.PrefilledAhead(a.relay.metricLabel(model), err == nil)
+		}
+	}()
 	ctx, cancel := context.WithTimeoutCause(ctx, aheadLimit, errAheadTooSlow)
 	defer cancel()
 	ctx, req, release, err := a.relay.admit(ctx, asked, nil, enter)
@@ -95,6 +110,9 @@ func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entranc
 	response := &batonv1.PrefillResponse{RequestId: req.caller.RequestID, Model: req.Model}
 	if config.Sharing == NoSharing {
 		return response, errNoCache
+	}
+	if commonFormatVersion(config.Registry.Decoders(req.Model)) < 2 {
+		return response, errOlderWorkers
 	}
 	prompts, tokens, err := tokenizeAll(ctx, config, req, target{Fallback: req.targets[0], serveLate: true})
 	if err != nil {
@@ -118,8 +136,9 @@ func (a *aheadPrefill) prefill(ctx context.Context, p *prompt) (cached int32, er
 	if a.isWorthwhile != nil && !a.isWorthwhile(p, shared) {
 		return 0, nil
 	}
-	config := a.relay.config
-	defer func() { config.Observer.PrefilledAhead(a.relay.metricLabel(p.Model), err == nil) }()
+	if a.unasked && !p.caller.Account.CanSpare(len(p.tokens)-shared) {
+		return 0, errLowAllowance
+	}
 	if err := p.caller.Account.Reserve(len(p.tokens) - shared); err != nil {
 		return 0, err
 	}
@@ -146,5 +165,9 @@ func (a *aheadPrefill) attempt(ctx context.Context, gen *generation) error {
 		return err
 	}
 	defer placed.Release()
-	return a.relay.runAttempt(ctx, gen, router, placed)
+	err = a.relay.runAttempt(ctx, gen, router, placed)
+	if err == nil {
+		a.placed = placed
+	}
+	return err
 }

@@ -1,6 +1,7 @@
 package relay
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -65,7 +66,7 @@ func (l LiveChats) awaitCommit(ctx context.Context, receive func() (*batonv1.Cha
 	defer prefilling.Wait()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	prefilling.Go(func() { chat.prefillChanges(ctx, &aheadPrefill{relay: l.Relay}) })
+	prefilling.Go(func() { chat.prefillChanges(ctx, &aheadPrefill{relay: l.Relay, unasked: true}) })
 	for {
 		update, err := receive()
 		switch {
@@ -110,6 +111,7 @@ func lastMessage(chat *batonv1.ChatRequest) *batonv1.ChatMessage {
 func (c *liveChat) apply(update *batonv1.ChatUpdate) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	before := c.content
 	switch kind := update.GetKind().(type) {
 	case *batonv1.ChatUpdate_Append:
 		c.content = append(c.content, kind.Append...)
@@ -120,6 +122,9 @@ func (c *liveChat) apply(update *batonv1.ChatUpdate) error {
 	}
 	if len(c.content) > c.room {
 		return api.Invalid("messages", fmt.Sprintf("have grown to over %d MiB", rpc.MaxMessageBytes>>20))
+	}
+	if bytes.Equal(before, c.content) {
+		return nil
 	}
 	select {
 	case c.changed <- struct{}{}:

@@ -92,15 +92,14 @@ func (n nextTurns) prefill(p *prompt, computed []int32, reply *batonv1.Choice) {
 	next := p.Request
 	next.Model = p.target.Model
 	next.Chat = nextTurn(p.Chat, reply)
-	if len(reply.GetToolCalls()) > 0 && next.CacheHints.GetCacheControl() == nil {
-		next.CacheHints = &batonv1.CacheHints{CacheControl: &batonv1.CacheControl{}}
-		proto.Merge(next.CacheHints, p.CacheHints)
-	}
-	a := &aheadPrefill{relay: n.relay, known: computed, isWorthwhile: func(p *prompt, shared int) bool {
+	a := &aheadPrefill{relay: n.relay, unasked: true, known: computed, isWorthwhile: func(p *prompt, shared int) bool {
 		return shared < len(computed) && len(p.tokens)-shared >= minRewritten
 	}}
 	// Nobody waits for the result, and a prefill that was dropped has been counted.
 	_, _ = a.run(ctx, next, aheadEntrance(n.relay, 0, drop))
+	if len(reply.GetToolCalls()) > 0 && a.placed != nil {
+		n.retain(p, a.known, a.placed)
+	}
 }
 
 // nextTurn returns a chat with its reply, and empty messages in place of what the client will add: the calls' results, or else a question.

@@ -237,9 +237,14 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 		switch kind := message.GetKind().(type) {
 		case *batonv1.DecodeResponse_Reserved:
 			// Step 5: hand off. The decode worker has room for the KV, so the prefill may start.
-			if placed.isSplit() {
-				attempt.sendLease(handOff.dispatch(ctx))
+			if !placed.isSplit() {
+				continue
 			}
+			lease := handOff.dispatch(ctx)
+			if lease == nil && gen.prompt.ahead {
+				return errPrefillBusy
+			}
+			attempt.sendLease(lease)
 
 		case *batonv1.DecodeResponse_Token, *batonv1.DecodeResponse_Tokens:
 			// Step 6: stream.
@@ -254,6 +259,9 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 
 		case *batonv1.DecodeResponse_Released:
 			// The decode worker gave the lease up. It sends Reserved again if it wants another.
+			if gen.prompt.ahead {
+				return errPrefillBusy
+			}
 			handOff.released(kind.Released.GetFailure())
 
 		case *batonv1.DecodeResponse_Leaving:
@@ -408,6 +416,9 @@ func (r *Relay) Detokenize(ctx context.Context, asked *batonv1.DetokenizeRequest
 	asPrompt := api.Request{Model: asked.GetModel(), Prompts: []*batonv1.Prompt{{TokenIds: asked.GetTokenIds()}}}
 	err = r.withTokenizer(ctx, asPrompt, func(ctx context.Context, req *request) error {
 		return askTokenizer(ctx, r.config, req, req.Model, "tokens", func(w *batonv1.Worker, _ int32) (connected bool, err error) {
+			if err := api.ValidateTokenIDs("tokens", slices.Values(asked.GetTokenIds()), w.GetVocabularySize()); err != nil {
+				return false, err
+			}
 			text, connected, err = r.config.Workers.Detokenize(ctx, w, asked)
 			return connected, err
 		})

@@ -115,6 +115,7 @@ func tokenize(
 ) (tokenized *batonv1.TokenizedPrompt, by *batonv1.Worker, err error) {
 	question := &batonv1.TokenizeRequest{
 		Chat: req.Chat, Suffix: req.Suffix, OmitSpecialTokens: req.OmitSpecialTokens, OmitGenerationPrompt: req.OmitGenerationPrompt,
+		Ahead: req.ahead,
 	}
 	if req.Chat == nil {
 		question.Prompt = req.Prompts[index].GetText()

@@ -52,7 +52,7 @@ func (r inputReader) readItem(item inputItem, path string, precedesCall bool) er
 		return r.readText(item.Output, path+".output", result)
 	case kind == "additional_tools":
 		return r.tools.add(item.Tools, path+".tools", nil)
-	case strings.HasSuffix(kind, "_call") || strings.HasSuffix(kind, "_output"):
+	case strings.HasSuffix(kind, "_call") || strings.HasSuffix(kind, "_output") || strings.HasPrefix(kind, "mcp_") || kind == "program":
 		r.request.Warn(fmt.Sprintf("the input items of type %.40q are left out, since Baton hosts no tools", kind))
 		return nil
 	default:
@@ -122,16 +122,21 @@ func (r inputReader) readText(value json.RawMessage, path string, into *batonv1.
 	return nil
 }
 
+// maxJoinedReasoning bounds the text that is copied when an item is added to a message's reasoning.
+const maxJoinedReasoning = 64 << 10
+
 func (r inputReader) readReasoning(item inputItem, path string) error {
 	var full, summary batonv1.ChatMessage
 	if err := cmp.Or(r.readText(item.Content, path+".content", &full), r.readText(item.Summary, path+".summary", &summary)); err != nil {
 		return err
 	}
 	if text := cmp.Or(full.GetContent(), decodeReasoning(item.EncryptedContent), summary.GetContent()); text != "" {
-		isEmpty := func(m *batonv1.ChatMessage) bool {
-			return m.GetReasoning()+m.GetContent() == "" && len(m.GetToolCalls()) == 0
+		// Reasoning can also come between the calls of one reply.
+		canTake := func(m *batonv1.ChatMessage) bool {
+			return len(m.GetReasoning()) < maxJoinedReasoning && (m.GetContent() == "" || len(m.GetToolCalls()) > 0)
 		}
-		r.reply(isEmpty).Reasoning = text
+		reply := r.reply(canTake)
+		reply.Reasoning = strings.TrimPrefix(reply.GetReasoning()+"\n"+text, "\n")
 	}
 	return nil
 }

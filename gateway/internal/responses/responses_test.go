@@ -50,3 +50,19 @@ func FuzzRequest(f *testing.F) {
 		}
 	})
 }
+
+func TestTheItemsOfOneReplyBecomeOneMessage(t *testing.T) {
+	const reasoning, call = `{"type": "reasoning", "summary": [{"type": "summary_text", "text": "r"}]}`, `{"type": "function_call"}`
+	body := `{"input": [{"type": "mcp_list_tools"}, ` + strings.Join([]string{reasoning, call, reasoning, call}, ", ") + "]}"
+	got := testkit.Must(translate(strings.NewReader(body))).request.Chat.GetMessages()
+	if len(got) != 1 || got[0].GetReasoning() != "r\nr" || len(got[0].GetToolCalls()) != 2 {
+		t.Errorf("got %v", got)
+	}
+}
+
+func TestALongNamespaceIsRefusedBeforeItIsCopied(t *testing.T) {
+	_, err := translate(strings.NewReader(`{"tools": [{"type": "namespace", "name": "` + strings.Repeat("n", 129) + `"}]}`))
+	if err == nil || api.AsError(err).Field != "tools[0].name" {
+		t.Errorf("got %v", err)
+	}
+}

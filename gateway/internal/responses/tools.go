@@ -33,6 +33,9 @@ func (n toolName) flat() string {
 	return n.Namespace + "__" + n.Name
 }
 
+// maxNamespaceBytes bounds a name that is copied into that of each of its tools.
+const maxNamespaceBytes = 128
+
 // customParameters make a function of a custom tool, whose input is free text.
 const customParameters = `{"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"], ` +
 	`"additionalProperties": false}`
@@ -57,6 +60,8 @@ func (b *toolbox) add(list json.RawMessage, path string, within *tool) error {
 			err = api.TooMany("tools", api.MaxTools)
 		case t.Type == functionTool || t.Type == customTool:
 			b.addFunction(t, path, within)
+		case t.Type == toolNamespace && len(t.Name) > maxNamespaceBytes:
+			err = api.Invalid(path+".name", fmt.Sprintf("may have %d bytes at most", maxNamespaceBytes))
 		case t.Type == toolNamespace && within == nil:
 			err = b.add(t.Tools, path+".tools", &t)
 		case t.Type == "" || t.Type == toolNamespace:

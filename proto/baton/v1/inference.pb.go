@@ -2759,8 +2759,10 @@ type TokenizeRequest struct {
 	OmitSpecialTokens bool `protobuf:"varint,7,opt,name=omit_special_tokens,json=omitSpecialTokens,proto3" json:"omit_special_tokens,omitempty"`
 	// End a chat with its last message, without the opening of the assistant's reply.
 	OmitGenerationPrompt bool `protobuf:"varint,8,opt,name=omit_generation_prompt,json=omitGenerationPrompt,proto3" json:"omit_generation_prompt,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// For workers only: the tokens are for a prefill ahead, so a busy tokenizer refuses the call.
+	Ahead         bool `protobuf:"varint,9,opt,name=ahead,proto3" json:"ahead,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TokenizeRequest) Reset() {
@@ -2845,6 +2847,13 @@ func (x *TokenizeRequest) GetOmitSpecialTokens() bool {
 func (x *TokenizeRequest) GetOmitGenerationPrompt() bool {
 	if x != nil {
 		return x.OmitGenerationPrompt
+	}
+	return false
+}
+
+func (x *TokenizeRequest) GetAhead() bool {
+	if x != nil {
+		return x.Ahead
 	}
 	return false
 }
@@ -5240,7 +5249,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x03p90\x18\x02 \x01(\x01R\x03p90\x12\x10\n" +
 	"\x03p95\x18\x03 \x01(\x01R\x03p95\x12\x10\n" +
 	"\x03p99\x18\x04 \x01(\x01R\x03p99\x12\x10\n" +
-	"\x03max\x18\x05 \x01(\x01R\x03max\"\xc2\x02\n" +
+	"\x03max\x18\x05 \x01(\x01R\x03max\"\xd8\x02\n" +
 	"\x0fTokenizeRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x121\n" +
@@ -5249,7 +5258,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x0eformat_version\x18\x05 \x01(\x05R\rformatVersion\x12\x16\n" +
 	"\x06suffix\x18\x06 \x01(\tR\x06suffix\x12.\n" +
 	"\x13omit_special_tokens\x18\a \x01(\bR\x11omitSpecialTokens\x124\n" +
-	"\x16omit_generation_prompt\x18\b \x01(\bR\x14omitGenerationPrompt\"/\n" +
+	"\x16omit_generation_prompt\x18\b \x01(\bR\x14omitGenerationPrompt\x12\x14\n" +
+	"\x05ahead\x18\t \x01(\bR\x05ahead\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"^\n" +
 	"\x11DetokenizeRequest\x12\x14\n" +

@@ -65,6 +65,9 @@ func New(vocabulary engine.Vocabulary, template string) *Service {
 
 // Tokenize implements TokenizerService.
 func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
+	if request.GetAhead() && len(s.semaphore) >= maxConcurrent/2 {
+		return nil, status.Error(codes.ResourceExhausted, "the tokenizer has no idle capacity")
+	}
 	select {
 	case s.semaphore <- struct{}{}:
 		defer func() { <-s.semaphore }()
