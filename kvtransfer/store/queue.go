@@ -29,9 +29,17 @@ func (q *Queue) HasRoom() bool {
 	return q.hasRoom()
 }
 
+// passingBlocks is how many blocks a queue of redundant copies may always have, so that the transfer does not wait for each import.
+const passingBlocks = 128
+
 // hasRoom leaves half of the store to other transfers, so that one stalled transfer does not stop them.
+// In a full store, redundant copies get far less, since a transfer that runs ahead of the imports evicts other prompts.
 func (q *Queue) hasRoom() bool {
 	memory := q.store.memory
+	share := int64(redundantShare * float64(memory.capacity))
+	if !q.refs.protects && len(q.blocks) >= passingBlocks && q.bytes >= share && memory.used+share > memory.capacity {
+		return false
+	}
 	return memory.pinned < memory.capacity && q.bytes < (memory.capacity+1)/2
 }
 

@@ -9,6 +9,9 @@ import (
 
 // Refs is one request's references to blocks. A referenced block outlasts the blocks of finished requests,
 // but unlike a block in a Queue it can still be evicted.
+//
+// A request whose other worker keeps the blocks (CachePlan.Spare) only passes them through this store. Its references protect
+// nothing, or each long prompt would evict the only copies of other prompts.
 type Refs struct {
 	store  *Store
 	plan   *batonv1.CachePlan
@@ -17,11 +20,14 @@ type Refs struct {
 	// These are guarded by the store's lock. entries is nil once the references are closed.
 	entries   map[*entry]struct{}
 	transient bool
+	// protects is set if the references count in their entries' refs.
+	protects bool
 }
 
 // NewRefs returns empty references, which must be closed. The plan says how the request's blocks are kept, and may be nil.
 func (s *Store) NewRefs(plan *batonv1.CachePlan) *Refs {
 	r := &Refs{store: s, plan: plan, opened: s.config.Now(), entries: map[*entry]struct{}{}, transient: plan.GetTransient()}
+	r.protects = !plan.GetSpare() || r.transient
 	if len(plan.GetRetentions()) > 0 {
 		s.update(func() { s.memory.quotas.expire(r.opened) })
 	}
@@ -39,6 +45,34 @@ func (r *Refs) Get(key kvtransfer.Key) (data []byte, ok bool) {
 	data = e.data
 	r.add(e)
 	return data, true
+}
+
+// Hold refers to what memory has of a chain, so that it is still there when a request that has to wait gets its turn.
+func (r *Refs) Hold(c kvtransfer.Chain) {
+	s := r.store
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	end := c.Match(s.memory, 0, c.Len())
+	for _, block := range c.Blocks(0, end) {
+		r.add(s.catalog.inMemory[block.Key])
+	}
+	if c.HasCheckpoints() && end > 0 {
+		r.add(s.catalog.inMemory[c.Checkpoint(end).Key])
+	}
+}
+
+// Protect is for a request that will read its blocks back from this store, even though its other worker keeps them.
+func (r *Refs) Protect() {
+	r.store.mu.Lock()
+	defer r.store.mu.Unlock()
+	if r.protects {
+		return
+	}
+	r.protects = true
+	for e := range r.entries {
+		e.refs++
+		r.store.memory.classify(e)
+	}
 }
 
 // Put caches a block, unless it is larger than all the room for its kind and would only evict everything else.
@@ -88,7 +122,9 @@ func (r *Refs) Close() {
 	s.update(func() {
 		now := s.config.Now()
 		for e := range r.entries {
-			e.refs--
+			if r.protects {
+				e.refs--
+			}
 			e.touch(now)
 			s.memory.classify(e)
 			s.disk.touch(e)
@@ -109,7 +145,9 @@ func (r *Refs) add(e *entry) {
 		return
 	}
 	r.entries[e] = struct{}{}
-	e.refs++
+	if r.protects {
+		e.refs++
+	}
 	e.touch(r.opened)
 	e.redundant = e.redundant && r.plan.GetSpare()
 	for _, retention := range r.plan.GetRetentions() {

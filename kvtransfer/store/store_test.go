@@ -81,11 +81,12 @@ func TestABlockLargerThanTheStoreEvictsNothing(t *testing.T) {
 	}
 }
 
-func TestRedundantCopiesGoFirstUnlessInUseOrKeptByAnyone(t *testing.T) {
+func TestRedundantCopiesGoFirstUnlessProtectedOrKeptByAnyone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s, spare := storeOf(12), &batonv1.CachePlan{Spare: true}
 		c := []kvtransfer.Chain{prompt(0, 3), prompt(1, 3), prompt(2, 3), prompt(3, 3), prompt(4, 3)}
 		running := put(s, spare, c[0])
+		running.Protect()
 		use(s, nil, c[1])
 		use(s, spare, c[1])
 		use(s, nil, c[2])
@@ -303,4 +304,32 @@ func TestRetentionThatNobodyAskedForLeavesRoomForCacheControl(t *testing.T) {
 	use(s, &batonv1.CachePlan{Retentions: []*batonv1.Retention{{Tokens: int32(marked.Len()), Time: durationpb.New(time.Hour)}}}, marked)
 	use(s, nil, prompt(3, 12))
 	wantBlocks(t, s, []kvtransfer.Chain{paused, marked}, 2, 2)
+}
+
+func TestALongRedundantPromptPassesThroughWithoutEvictingOthers(t *testing.T) {
+	const capacity = 1024
+	s := storeOf(capacity)
+	kept, passing := prompt(1, capacity), prompt(2, capacity)
+	use(s, nil, kept)
+	queue := s.NewRefs(&batonv1.CachePlan{Spare: true}).NewQueue()
+	for _, block := range passing.Blocks(0, passing.Len()) {
+		// The transfer runs as far ahead of the imports as the store lets it.
+		for !queue.HasRoom() {
+			queue.Pop()
+		}
+		queue.PushOwn(kvtransfer.Block{Extent: block, Data: dataOf(block)})
+	}
+	if left := s.Match(InMemory, kept, 0, kept.Len()) / kvtransfer.BlockTokens; left < capacity-passingBlocks-capacity/32-1 {
+		t.Errorf("only %d blocks of the other prompt are left", left)
+	}
+}
+
+func TestAWaitingRequestsPrefixOutlastsNewerPrompts(t *testing.T) {
+	s := storeOf(6)
+	c := []kvtransfer.Chain{prompt(0, 3), prompt(1, 3), prompt(2, 3)}
+	use(s, nil, c[0])
+	s.NewRefs(nil).Hold(c[0])
+	use(s, nil, c[1])
+	use(s, nil, c[2])
+	wantBlocks(t, s, c, 3, 0, 3)
 }

@@ -122,7 +122,8 @@ func (c *cacheOptions) decodePlan(placed *placement) *batonv1.CachePlan {
 	in := placed.input
 	plan := c.plan(placed.Decode)
 	// A resumed stream's blocks include its output, which no other worker keeps, so they are not a redundant copy.
-	if len(in.resume) > 0 {
+	// Only a stream that moves with its KV is on the local route and yet has a worker that keeps them.
+	if len(in.resume) > 0 && placed.isSplit() {
 		plan.Spare = false
 	}
 	if source := in.kvSource; source != nil && kvtransfer.Compatible(source.GetFingerprint(), placed.decoder().GetFingerprint()) == nil {

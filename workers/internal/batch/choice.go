@@ -185,14 +185,20 @@ func (c *choice) savePrompt(secondsLeft *float64) bool {
 		return false
 	}
 	c.promptSaved = true
-	// Spare says that the prefill worker keeps the prompt's blocks, so these copies are redundant. Those of the output are not.
+	c.releaseRedundant()
+	return true
+}
+
+// releaseRedundant follows the last use of blocks that another worker keeps, as the plan's Spare says.
+// The output's blocks are not redundant.
+func (c *choice) releaseRedundant() {
+	r := c.request
 	// With the prefix cache off (Transient), closing the references would delete blocks that the request may still need.
 	// A request's other choices may have to import the prompt yet.
 	if plan := r.session.Start.GetCache(); plan.GetSpare() && !plan.GetTransient() && len(r.choices) == 1 {
 		c.kv.Refs.Close()
 		c.kv.Refs = r.worker.config.Loader.Store.NewRefs(nil)
 	}
-	return true
 }
 
 // saveBeforeClearing keeps the choice's KV in the store: for the choice itself if it is preempted, or else for a chat's next turn.
@@ -274,6 +280,7 @@ func (c *choice) standBy(bytes *int) {
 		return
 	}
 	c.standby = false
+	c.releaseRedundant()
 	c.preparePrefill()
 }
 

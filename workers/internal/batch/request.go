@@ -74,6 +74,9 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 		}
 		c.kv = w.config.Loader.New(c.ctx, start.GetCache(), len(prompt))
 		c.kv.Chain = chain
+		if len(s.Choices) > 1 {
+			c.kv.Refs.Protect()
+		}
 		if c.standby {
 			// The source takes its checkpoint only when it stops.
 			c.kv.Chain = chain.WithCheckpoints(false)

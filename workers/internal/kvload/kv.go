@@ -120,7 +120,9 @@ type source interface {
 }
 
 // ExpectHits returns how many of the chain's tokens the store and the peers seem to have, and remembers that for Stats.
+// The store keeps its part while the sequence waits.
 func (kv *KV) ExpectHits() int {
+	kv.Refs.Hold(kv.Chain)
 	kv.expectedHits = kv.loader.Store.Match(store.InMemoryOrOnDisk, kv.Chain, 0, kv.Chain.Len())
 	for _, peer := range kv.peers {
 		kv.expectedHits = max(kv.expectedHits, min(int(peer.GetEnd()), kv.Chain.Len()))
@@ -516,4 +518,8 @@ func (kv *KV) RenewCheckpoints() {
 func (kv *KV) Unsaved(end int) int { return end - kv.saved }
 
 // ForgetSaved makes the next Save start from the first block, since blocks that were saved earlier may have been evicted.
-func (kv *KV) ForgetSaved() { kv.saved = 0 }
+// What it saves will be read back, so it is protected even if it is redundant.
+func (kv *KV) ForgetSaved() {
+	kv.saved = 0
+	kv.Refs.Protect()
+}

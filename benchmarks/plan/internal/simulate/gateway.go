@@ -52,7 +52,7 @@ type gateway struct {
 	clock     *clock
 
 	prefillers, decoders []*worker
-	byPresence           map[*batonv1.Worker]*worker
+	byID                 map[string]*worker
 	// recent is recentView's result, as of recentAt.
 	recent   route.View
 	recentAt float64
@@ -65,11 +65,11 @@ type gateway struct {
 func newGateway(c Cluster, requests []workload.Request) *gateway {
 	longest := slices.MaxFunc(requests, func(a, b workload.Request) int { return a.Input - b.Input })
 	g := &gateway{
-		cluster:    c,
-		objective:  c.Objective.Class(),
-		clock:      new(clock),
-		byPresence: map[*batonv1.Worker]*worker{},
-		blank:      make([]int32, longest.Input),
+		cluster:   c,
+		objective: c.Objective.Class(),
+		clock:     new(clock),
+		byID:      map[string]*worker{},
+		blank:     make([]int32, longest.Input),
 	}
 	// Without shared prefixes, a prefix cache would only slow the simulation down.
 	caching := workload.SharesPrefixes(requests)
@@ -80,7 +80,7 @@ func newGateway(c Cluster, requests []workload.Request) *gateway {
 		g.decoders = append(g.decoders, newWorker(g, roles.Decode, i, c.Decoder, c.Chunk, caching))
 	}
 	for _, w := range slices.Concat(g.prefillers, g.decoders) {
-		g.byPresence[w.presence] = w
+		g.byID[w.presence.GetId()] = w
 	}
 	return g
 }
@@ -132,7 +132,7 @@ func (g *gateway) arrive(r *request) {
 }
 
 func (g *gateway) startDecode(r *request) error {
-	r.decoding = newSequence(r, g.byPresence[r.plan.Decode.Worker], r.Output)
+	r.decoding = newSequence(r, g.byID[r.plan.Decode.GetId()], r.Output)
 	isSplit := r.plan.Prefill.Candidate != nil
 	if isSplit {
 		r.decoding.progress.Awaits = sched.HandOff
@@ -142,7 +142,7 @@ func (g *gateway) startDecode(r *request) error {
 	}
 	r.sample.Route = "local"
 	if isSplit {
-		prefiller := g.byPresence[r.plan.Prefill.Worker]
+		prefiller := g.byID[r.plan.Prefill.GetId()]
 		prefiller.reserved[r.number] = r.plan.Prefill.InFlightLoad
 	}
 	return nil
@@ -151,11 +151,11 @@ func (g *gateway) startDecode(r *request) error {
 // dispatch offers the job of a request whose sequence has its slot, and reports whether a prefill worker took it.
 // held is how many of the prompt's tokens the decode worker already has.
 func (g *gateway) dispatch(r *request, held int) bool {
-	planned := g.byPresence[r.plan.Prefill.Worker]
+	planned := g.byID[r.plan.Prefill.GetId()]
 	delete(planned.reserved, r.number)
 	var refused []string
 	for assignment := r.plan.Prefill; assignment.Candidate != nil; {
-		job := newSequence(r, g.byPresence[assignment.Worker], sched.PrefillOnly)
+		job := newSequence(r, g.byID[assignment.GetId()], sched.PrefillOnly)
 		job.sent = held
 		if job.worker.add(job, assignment, g.urgency(r)) == nil {
 			r.sample.Route = "split"
@@ -242,12 +242,12 @@ func (g *gateway) beginMove(r *request) {
 	}
 	r.triedMove = true
 	g.recent = route.View{}
-	target := newSequence(r, g.byPresence[to.Worker], r.Output)
+	target := newSequence(r, g.byID[to.GetId()], r.Output)
 	target.progress = sched.Progress{Generated: source.progress.Generated, Awaits: sched.TakeOver}
 	target.started = true
 	urgency := g.urgency(r)
 	urgency.TtftLeft = urgency.GetItl()
-	if target.worker.add(target, route.Assignment{}, urgency) != nil {
+	if target.worker.add(target, route.PlanMove(to, g.describe(r)).Decode, urgency) != nil {
 		return
 	}
 	r.standby = target

@@ -3,6 +3,7 @@ package simulate
 import (
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/kvtransfer/store"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy/sched"
 )
 
@@ -16,7 +17,8 @@ type sequence struct {
 	refs       *store.Refs
 	cachedUpTo int
 
-	// peerMatch is how far the peers that the router named have the prompt cached.
+	// sources are the peers that the router named, and peerMatch is how far they have the prompt cached.
+	sources   []*batonv1.CacheSource
 	peerMatch int
 	// arrived counts the tokens whose KV is in host memory: from a peer, a hand-off, or a preemption.
 	arrived int
@@ -68,6 +70,18 @@ func (s *sequence) cacheBlocks(end int) {
 		// The tokens are made up, so a partial match on them would mean nothing.
 		block.TokenIDs = nil
 		s.refs.Put(block, blockPlaceholder)
+	}
+}
+
+// markSourcesRedundant follows a fetch from position start on, after which the sources' copies are evicted first.
+func (s *sequence) markSourcesRedundant(start int) {
+	chain := s.request.chain
+	for _, source := range s.sources {
+		end := int(source.GetEnd())
+		for _, block := range chain.Blocks(chain.Boundary(start), end) {
+			s.worker.gateway.byID[source.GetIncarnation()].store.MarkRedundant(block.Key)
+		}
+		start = max(start, end)
 	}
 }
 

@@ -87,7 +87,9 @@ func (w *worker) candidate() *route.Candidate {
 func (w *worker) add(s *sequence, a route.Assignment, urgency *batonv1.Urgency) error {
 	if w.store != nil {
 		s.refs = w.store.NewRefs(&batonv1.CachePlan{Spare: a.Redundant})
+		s.refs.Hold(s.request.chain)
 	}
+	s.sources = a.Sources
 	for _, peer := range a.Sources {
 		s.peerMatch = max(s.peerMatch, int(peer.GetEnd()))
 	}
@@ -223,6 +225,7 @@ func (w *worker) startTransfer(s *sequence) {
 		w.clock.schedule(w.occupyLink(&w.receivingUntil, s.peerMatch-local), &event{do: func() {
 			s.fetching = false
 			s.arrived = max(s.arrived, s.peerMatch)
+			s.markSourcesRedundant(local)
 			w.wake()
 		}})
 	}
