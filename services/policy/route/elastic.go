@@ -79,6 +79,16 @@ func (d *decodeEstimate) elasticCost(r Request) float64 {
 	return cost
 }
 
+// idleSpaceCost is the cost of a second in which a worker's whole KV space is reserved and unused.
+const idleSpaceCost = 4 * missCost
+
+// idleSpace is what a split costs in an elastic fleet that is so busy that its job would wait beyond the TTFT objective. All that
+// time the prompt holds KV space on the decode worker, which keeps other long prompts out. Such a fleet does better colocated.
+func (j *jobEstimate) idleSpace(decoder *Candidate, r Request) float64 {
+	overdue := max(0, j.time-j.chunks-max(0, r.TTFTLeft))
+	return idleSpaceCost * overdue * float64(r.reservation()) / float64(max(1, decoder.GetCapacity().GetKvTokens()))
+}
+
 const (
 	// MoveBackInterval is how often a stream is considered for a move.
 	MoveBackInterval = 250 * time.Millisecond

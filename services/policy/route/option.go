@@ -138,7 +138,12 @@ func splitOption(d *decodeEstimate, job *jobEstimate, r Request) *option {
 	checkpoint := p.GetCosts().GetCheckpointCopy() + d.GetCosts().GetCheckpointLink() + d.GetCosts().GetCheckpointCopy()
 
 	o := &option{decoder: d, prefiller: p, stall: d.importTime(d.end()) + d.GetCosts().GetCheckpointCopy()}
-	o.ttft = d.slotWait + 2*messageTime + max(computeBound, linkBound) + checkpoint + d.firstStep
+	// The job goes out only once the decode worker has room. A worker without room frees some only after the prompts ahead.
+	wait := d.slotWait
+	if wait > 0 {
+		wait += d.ahead
+	}
+	o.ttft = wait + 2*messageTime + max(computeBound, linkBound) + checkpoint + d.firstStep
 	o.cost = o.commonCost(r, job.chunks, d.ahead+d.behind) + job.streamCost
 	return o
 }
