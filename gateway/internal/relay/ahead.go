@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/keys"
@@ -105,6 +106,12 @@ func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entranc
 	req.Parameters = &batonv1.Parameters{}
 	if asked.Parameters != nil {
 		req.Parameters.MaxTokens = asked.Parameters.MaxTokens
+	}
+
+	// The chat is rendered only up to the end of its text. The router can match its last, partial block only if all of that is reused.
+	if req.Chat != nil && len(lastMessage(req.Chat).GetToolCalls()) == 0 {
+		req.Chat = proto.CloneOf(req.Chat)
+		req.Chat.ContinueFinalMessage = true
 	}
 
 	response := &batonv1.PrefillResponse{RequestId: req.caller.RequestID, Model: req.Model}

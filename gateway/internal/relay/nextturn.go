@@ -112,8 +112,7 @@ func nextTurn(chat *batonv1.ChatRequest, reply *batonv1.Choice) *batonv1.ChatReq
 		next.Messages = append(next.Messages, &batonv1.ChatMessage{Role: "tool", ToolCallId: call.GetId()})
 	}
 	if len(reply.GetToolCalls()) == 0 {
-		// Some templates skip an empty question.
-		next.Messages = append(next.Messages, &batonv1.ChatMessage{Role: "user", Content: "?"})
+		next.Messages = append(next.Messages, &batonv1.ChatMessage{Role: "user"})
 	}
 	return next
 }
