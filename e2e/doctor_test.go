@@ -39,15 +39,18 @@ func TestTheDoctorPassesASoundMachine(t *testing.T) {
 func TestTheDoctorReportsAFaultyEngineAndFails(t *testing.T) {
 	model := testkit.Tiny{}.Write(t)
 	// This library reports success for an import of KV but zeroes part of the KV, which only the logits can show.
+	// It spares imports of the size of its first, so that the engine's own check at start-up passes.
 	const losesKV = `#define _GNU_SOURCE
 		#include <dlfcn.h>
 		#include <stdlib.h>
 		#include <string.h>
-		size_t llama_state_seq_set_data(void *context, const char *state, size_t size, int sequence) {
-			size_t (*real)(void *, const char *, size_t, int) = dlsym(RTLD_NEXT, "llama_state_seq_set_data");
+		size_t llama_state_seq_set_data_ext(void *context, const char *state, size_t size, int sequence, unsigned flags) {
+			static size_t first;
+			first = first ? first : size;
+			size_t (*real)(void *, const char *, size_t, int, unsigned) = dlsym(RTLD_NEXT, "llama_state_seq_set_data_ext");
 			char *damaged = memcpy(malloc(size), state, size);
-			memset(damaged + size - size / 5, 0, size / 5);
-			size_t read = real(context, damaged, size, sequence);
+			if (size != first) memset(damaged + size - size / 5, 0, size / 5);
+			size_t read = real(context, damaged, size, sequence, flags);
 			free(damaged);
 			return read;
 		}`

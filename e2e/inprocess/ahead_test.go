@@ -88,7 +88,7 @@ func TestAPrefillAheadYieldsToRealRequests(t *testing.T) {
 
 func TestAPrefillAheadCountsTowardItsKeysLimits(t *testing.T) {
 	c := newCaching(t, gateway.Config{Keys: []gateway.Key{
-		{Secret: "tokens", Limits: gateway.Limits{TokensPerMinute: 10}},
+		{Secret: "tokens", Limits: gateway.Limits{TokensPerMinute: 5}},
 		{Secret: "requests", Limits: gateway.Limits{RequestsPerMinute: 1}},
 		{Secret: "one", Limits: gateway.Limits{Concurrency: 1}},
 	}})
