@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 
 import grpc
-from google.protobuf.message import Message
 
 # Compiles the file as it runs. For stubs of your own, use grpc_tools.protoc.
 messages, services = grpc.protos_and_services("baton/v1/inference.proto")
@@ -24,7 +23,7 @@ def transcripts() -> Iterator[str]:
         yield guess
 
 
-def updates() -> Iterator[Message]:
+def updates() -> Iterator[object]:
     yield messages.ChatUpdate(start={"messages": [{"role": "user"}], "parameters": {"temperature": 0}})
     sent = ""
     for transcript in transcripts():
