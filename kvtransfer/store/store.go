@@ -151,8 +151,10 @@ func (s *Store) Retain(c kvtransfer.Chain, tenant string, duration time.Duration
 		now := s.config.Now()
 		s.memory.quotas.expire(now)
 		var extents []kvtransfer.Extent
-		if position := c.LastCheckpoint(s.memory, c.Len()); c.HasCheckpoints() && position > 0 {
-			extents = append(extents, c.Checkpoint(position))
+		if c.HasCheckpoints() {
+			if position := c.LastCheckpoint(s.memory, c.Len()); position > 0 {
+				extents = append(extents, c.Checkpoint(position))
+			}
 		}
 		for _, extent := range append(extents, c.Blocks(0, c.Len())...) {
 			e := s.catalog.inMemory[extent.Key]

@@ -108,7 +108,8 @@ func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entranc
 		req.Parameters.MaxTokens = asked.Parameters.MaxTokens
 	}
 
-	// The chat is rendered only up to the end of its text. The router can match its last, partial block only if all of that is reused.
+	// The generation prompt is left out, so that these tokens are a prefix of the real request's. The router sees a cached
+	// partial block only if the request has all of its tokens.
 	if req.Chat != nil && len(lastMessage(req.Chat).GetToolCalls()) == 0 {
 		req.Chat = proto.CloneOf(req.Chat)
 		req.Chat.ContinueFinalMessage = true

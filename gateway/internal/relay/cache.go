@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/baton/baton/kvtransfer"
@@ -47,6 +48,16 @@ type cacheOptions struct {
 	warnings []string
 }
 
+// withSession returns a request's hints with the client's session as their prompt_cache_key, unless they have one.
+func withSession(hints *batonv1.CacheHints, session string) *batonv1.CacheHints {
+	if session == "" || hints.GetPromptCacheKey() != "" {
+		return hints
+	}
+	keyed := &batonv1.CacheHints{PromptCacheKey: session}
+	proto.Merge(keyed, hints)
+	return keyed
+}
+
 // newCacheOptions applies the operator's sharing rule and the client's hints. tokenized is nil if the client sent token ids.
 // decoder is any decode worker that can serve the prompt.
 func newCacheOptions(sharing Sharing, p *prompt, tokenized *batonv1.TokenizedPrompt, decoder *batonv1.Worker) cacheOptions {
@@ -67,7 +78,7 @@ func newCacheOptions(sharing Sharing, p *prompt, tokenized *batonv1.TokenizedPro
 		digest := sha256.Sum256([]byte(salt))
 		c.salt += "/" + hex.EncodeToString(digest[:])
 	}
-	if key := cmp.Or(hints.GetPromptCacheKey(), p.caller.Session); key != "" {
+	if key := hints.GetPromptCacheKey(); key != "" {
 		digest := sha256.Sum256([]byte(c.salt + "/" + key))
 		c.routingSeed = binary.LittleEndian.Uint64(digest[:])
 		c.sticky = true
@@ -122,7 +133,7 @@ func (c *cacheOptions) decodePlan(placed *placement) *batonv1.CachePlan {
 	in := placed.input
 	plan := c.plan(placed.Decode)
 	// A resumed stream's blocks include its output, which no other worker keeps, so they are not a redundant copy.
-	// Only a stream that moves with its KV is on the local route and yet has a worker that keeps them.
+	// A stream that moves back by live migration is not split, and stays Spare: the worker that it leaves keeps its blocks.
 	if len(in.resume) > 0 && placed.isSplit() {
 		plan.Spare = false
 	}

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/keys"
@@ -171,10 +170,6 @@ func forward(ctx context.Context, req *request, target target, out *output) erro
 	defer timeline.observeEnd()
 	forwarded := req.Request
 	forwarded.Model = target.Model
-	if session := req.caller.Session; session != "" && req.CacheHints.GetPromptCacheKey() == "" {
-		forwarded.CacheHints = &batonv1.CacheHints{PromptCacheKey: session}
-		proto.Merge(forwarded.CacheHints, req.CacheHints)
-	}
 	out.open(target.Model, 0)
 
 	// charged counts the tokens that the key has paid for. The output charges one for each delta.

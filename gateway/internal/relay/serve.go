@@ -331,6 +331,8 @@ func (r *Relay) admit(
 		return nil, nil, nil, err
 	}
 
+	asked.CacheHints = withSession(asked.CacheHints, caller.Session)
+
 	ctx, cancel := context.WithCancelCause(ctx)
 	stopWatching := context.AfterFunc(r.serving, func() { cancel(errShuttingDown) })
 	class, warnings := chooseClass(asked.ServiceTier, caller.Account.Class, r.config.DefaultClass)
