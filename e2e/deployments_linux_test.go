@@ -205,11 +205,11 @@ func TestDeployComposesArgumentsStartACluster(t *testing.T) {
 func TestDeployTheUnitsArgumentsStartTwoMachines(t *testing.T) {
 	settings := testkit.Must(filepath.Abs("../deploy/systemd"))
 	credentials := filepath.Dir(writeFile(t, "secret", "the same on both machines\n"))
-	check(t, os.WriteFile(filepath.Join(credentials, "keys"), []byte("keys:\n  - {key: the-key, operator: true}\n"), 0o600))
+	keys := writeFile(t, "keys", "the-first-key\n")
 	command := func(unit, instance string) string {
 		joined := strings.ReplaceAll(string(testkit.Must(os.ReadFile(filepath.Join(settings, unit)))), "\\\n", " ")
 		line := regexp.MustCompile(`(?m)^ExecStart=(.*)$`).FindStringSubmatch(joined)[1]
-		return strings.NewReplacer("/usr/local/bin/", "", "/etc/baton", settings, "%i", instance).Replace(line)
+		return strings.NewReplacer("/usr/local/bin/", "", "/etc/baton/keys", keys, "/etc/baton", settings, "%i", instance).Replace(line)
 	}
 	env := []string{"CREDENTIALS_DIRECTORY=" + credentials, "CACHE_DIRECTORY=" + testkit.CacheDir()}
 	gatewayAndDecode := command("baton-gateway.service", "") + " & " + command("baton-worker@.service", "decode")
@@ -217,5 +217,7 @@ func TestDeployTheUnitsArgumentsStartTwoMachines(t *testing.T) {
 		{names: []string{"baton-gateway"}, env: env, ready: "http://%s:8000/readyz", command: []string{"sh", "-c", gatewayAndDecode}},
 		{names: []string{"second"}, env: env, command: []string{"sh", "-c", command("baton-worker@.service", "prefill")}},
 	})
+	check(t, os.WriteFile(keys, []byte("keys:\n  - {key: the-key, operator: true}\n"), 0o600))
+	awaitKey(t, "http://"+address["baton-gateway"]+":8000", "the-key", http.StatusOK)
 	wantWorkingFleet(t, address["baton-gateway"], "the-key", "Tokyo")
 }

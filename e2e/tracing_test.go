@@ -98,11 +98,10 @@ func wantWholeTrace(t *testing.T, spans map[string]span, ttftMS float64) {
 	}
 	slices.Sort(paths)
 	want := []string{
-		"baton.v1.DecodeService/Decode > decode:pull KV",
-		"baton.v1.DecodeService/Decode > pull KV > prefill:baton.v1.KVService/Pull",
-		"decode:baton.v1.DecodeService/Decode", "decode:baton.v1.TokenizerService/Tokenize",
-		"gateway:send prefill job", "gateway:stream", "gateway:text_completion tiny", "gateway:ttft",
-		"send prefill job > prefill:prefill job",
+		"attempt > decode:baton.v1.DecodeService/Decode", "attempt > decode:pull KV", "attempt > gateway:send prefill job",
+		"attempt > prefill:baton.v1.KVService/Pull", "attempt > send prefill job > prefill:prefill job",
+		"decode:baton.v1.TokenizerService/Tokenize",
+		"gateway:attempt", "gateway:stream", "gateway:text_completion tiny", "gateway:ttft",
 		"ttft > gateway:admit", "ttft > gateway:first_step", "ttft > gateway:prefill",
 		"ttft > gateway:queue", "ttft > gateway:tokenize", "ttft > gateway:transfer",
 	}

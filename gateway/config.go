@@ -66,6 +66,8 @@ type Config struct {
 	// Without Keys everyone is let in, and OpenLimits hold for all clients together.
 	Keys       []Key
 	OpenLimits Limits
+	// RequestMemory is how many bytes large bodies and unstreamed replies may take together. By default that is 256 MiB.
+	RequestMemory int64
 	// Origins are the web origins whose pages may call the gateway.
 	Origins []string
 
@@ -75,6 +77,9 @@ type Config struct {
 	Fallbacks []Fallback
 	// Expected models count as loading until their first decode worker comes.
 	Expected []string
+	// Restarts says that an Expected model's decode workers are restarted when they end. The model then counts as loading whenever
+	// it has no usable one, until Gateway.Expect says otherwise.
+	Restarts bool
 	// Workers is how many workers must be warm for the gateway to be ready. At least one of them must be able to decode.
 	Workers int
 

@@ -2,11 +2,12 @@
 // files and no engine.
 //
 // This package starts the servers and connects the parts under internal/. The front ends (grpc.go, rest.go, internal/openai,
-// internal/responses and internal/anthropic) translate each request into the types of internal/api. Package internal/relay serves it,
-// and its serve.go is the place to start reading.
+// internal/responses and internal/anthropic) translate each request into the types of internal/api, once it has passed
+// guard.go. Package internal/relay serves it, and its serve.go is the place to start reading.
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,6 +24,7 @@ import (
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 
+	"github.com/baton/baton/gateway/internal/admission"
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/observe"
@@ -45,6 +47,11 @@ type Gateway struct {
 	registry     *fleet.Registry
 	reservations *fleet.Reservations
 	autoscaler   *fleet.Autoscaler
+	metrics      *prometheus.Registry
+	// observer is nil if telemetry is off.
+	observer  *observe.Observer
+	ring      *keys.Ring
+	admission *admission.Controller
 
 	health          *health.Server
 	ready, draining atomic.Bool
@@ -58,6 +65,10 @@ type Gateway struct {
 func New(c Config) *Gateway {
 	c.Timeouts = c.Timeouts.orDefault()
 	g := &Gateway{config: c, health: health.NewServer(), firstReady: make(chan struct{}), readyTime: newReadyTime()}
+	g.metrics = telemetry.NewRegistry()
+	g.observer = c.observer(g.metrics)
+	g.ring = keys.NewRing(c.Keys, c.OpenLimits)
+	g.admission = admission.NewController(cmp.Or(c.RequestMemory, admission.DefaultMemory))
 	started := time.Now()
 	g.markReady = sync.OnceFunc(func() {
 		g.readyTime.WithLabelValues().Set(time.Since(started).Seconds())
@@ -65,8 +76,10 @@ func New(c Config) *Gateway {
 	})
 	g.registry = fleet.NewRegistry(c.Log, c.Expected, g.updateReadiness)
 	g.registry.Lends = c.Roles.Lends(c.Router, c.Split)
+	g.registry.Restarts = c.Restarts
 	g.reservations = fleet.NewReservations(g.registry)
 	g.autoscaler = fleet.NewAutoscaler(g.registry, c.Split, c.Objectives)
+	g.metrics.MustRegister(replicaCollector{g.autoscaler}, telemetry.Workers(g.registry.Workers), g.readyTime)
 	g.updateReadiness(nil)
 	return g
 }
@@ -74,6 +87,9 @@ func New(c Config) *Gateway {
 func (g *Gateway) updateReadiness(workers []*batonv1.Worker) {
 	if g.config.Changed != nil {
 		g.config.Changed(workers)
+	}
+	for _, w := range workers {
+		g.observer.Expect(w.GetModel())
 	}
 	hasDecoder := slices.ContainsFunc(workers, func(w *batonv1.Worker) bool { return g.registry.CanDecode(w) && w.GetDraining() == "" })
 	ready := hasDecoder && len(workers) >= g.config.Workers
@@ -101,6 +117,16 @@ func (g *Gateway) Forget(id string) { g.registry.Forget(id) }
 // Expect says whether a decode worker of a model is about to be started, so that requests wait for it.
 func (g *Gateway) Expect(model string, coming bool) { g.registry.Expect(model, coming) }
 
+// SetKeys replaces the keys of a gateway that was started with some. A key that stays keeps what it has used of its limits, and
+// the requests of a key that is gone are ended. It returns how many keys are new, and how many are gone.
+func (g *Gateway) SetKeys(all []Key) (added, revoked int, err error) {
+	if g.ring.IsOpen() || len(all) == 0 {
+		return 0, 0, errors.New("only a restart can give keys to a gateway without any, or take all of them away")
+	}
+	added, revoked = g.ring.Replace(all)
+	return added, revoked, nil
+}
+
 // Serve serves until stopping is done and the requests in flight have drained. It closes the listeners.
 func (g *Gateway) Serve(stopping context.Context) error {
 	// Requests go on during the drain, so their context outlasts stopping.
@@ -126,22 +152,19 @@ func (g *Gateway) Serve(stopping context.Context) error {
 	defer closeEndpoints()
 
 	group, ctx := errgroup.WithContext(ctx)
-	metrics := telemetry.NewRegistry()
-	metrics.MustRegister(replicaCollector{g.autoscaler}, telemetry.Workers(g.registry.Workers), g.readyTime)
-	observer := c.observer(metrics)
-	r := g.newRelay(ctx, workers, nats, fallbacks, observer)
-
-	ring := keys.NewRing(c.Keys, c.OpenLimits)
-	grpcServer := newGRPCServer(ring, r, c.Timeouts, g.health)
-	batonv1.RegisterInferenceServiceServer(grpcServer,
-		inference{relay: r, registry: g.registry, autoscaler: g.autoscaler, timeouts: c.Timeouts})
-	batonv1.RegisterOperatorServiceServer(grpcServer, operator{relay: r, observer: observer, writeLimit: c.Timeouts.Write})
+	r := g.newRelay(ctx, workers, nats, fallbacks)
 	rest, err := newREST(ctx, r)
 	if err != nil {
 		return err
 	}
 	defer rest.close()
-	httpServer := newHTTPServer(c, ring, r, rest, telemetry.Handler(metrics), g.takesRequests)
+	guard := guard{ring: g.ring, admission: g.admission, backend: r, timeouts: c.Timeouts}
+	httpServer := newHTTPServer(c, guard, rest, metricsHandler(g.metrics, g.ring), g.takesRequests)
+	grpcServer := newGRPCServer(guard, rest.callers, g.health)
+	grpcServer.RegisterService(guardedInference(guard),
+		inference{relay: r, registry: g.registry, autoscaler: g.autoscaler, timeouts: c.Timeouts})
+	batonv1.RegisterOperatorServiceServer(grpcServer,
+		operator{relay: r, ring: g.ring, started: time.Now(), observer: g.observer, writeLimit: c.Timeouts.Write})
 
 	group.Go(func() error { return serve(httpServer.Serve, c.HTTP) })
 	group.Go(func() error { return serve(grpcServer.Serve, c.GRPC) })
@@ -152,7 +175,7 @@ func (g *Gateway) Serve(stopping context.Context) error {
 		case <-stopping.Done():
 		case <-ctx.Done():
 		}
-		g.drain(ctx, r)
+		g.drain(ctx)
 		return nil
 	})
 
@@ -162,17 +185,16 @@ func (g *Gateway) Serve(stopping context.Context) error {
 	return group.Wait()
 }
 
-func (g *Gateway) newRelay(
-	serving context.Context, workers relay.Workers, jobs relay.Jobs, fallbacks []relay.Fallback, observer *observe.Observer,
-) *relay.Relay {
+func (g *Gateway) newRelay(serving context.Context, workers relay.Workers, jobs relay.Jobs, fallbacks []relay.Fallback) *relay.Relay {
 	c := g.config
 	return relay.New(serving, relay.Config{
 		Catalog:       relay.NewCatalog(g.registry, c.Aliases, fallbacks),
+		Admission:     g.admission,
 		Registry:      g.registry,
 		Reservations:  g.reservations,
 		Workers:       workers,
 		Jobs:          jobs,
-		Observer:      observer,
+		Observer:      g.observer,
 		Router:        c.Router,
 		Split:         c.Split,
 		Sharing:       c.Sharing,
@@ -188,16 +210,16 @@ func (g *Gateway) newRelay(
 }
 
 // drain refuses new requests, and returns once the requests in flight have ended or the drain limit has passed.
-func (g *Gateway) drain(serving context.Context, r *relay.Relay) {
+func (g *Gateway) drain(serving context.Context) {
 	g.draining.Store(true)
 	g.health.Shutdown()
 	ctx, cancel := context.WithTimeout(serving, g.config.DrainLimit)
 	defer cancel()
-	inFlight := r.Drain()
+	inFlight := g.admission.Drain()
 	if inFlight > 0 && ctx.Err() == nil {
 		g.config.Log.Warn("finishing the requests in flight; a second signal stops at once", "requests", inFlight, "limit", g.config.DrainLimit)
 	}
-	for r.Drain() > 0 && ctx.Err() == nil {
+	for g.admission.Drain() > 0 && ctx.Err() == nil {
 		time.Sleep(drainPoll)
 	}
 }

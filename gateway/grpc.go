@@ -6,93 +6,19 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"strings"
 	"sync"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/health"
-	healthpb "google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/reflection"
-	"google.golang.org/grpc/tap"
 
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/fleet"
-	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/record"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/policy/autoscale"
 )
-
-const maxHeaderBytes = 64 << 10
-
-// watchdogKey is the context key of the timer that ends a call whose client is too slow. gRPC has no such timeouts of its own.
-type watchdogKey struct{}
-
-// newGRPCServer returns a server with the health and reflection services. The caller registers Baton's own services.
-func newGRPCServer(ring *keys.Ring, backend api.Backend, timeouts Timeouts, status *health.Server) *grpc.Server {
-	server := grpc.NewServer(
-		grpc.MaxRecvMsgSize(rpc.MaxMessageBytes),
-		grpc.MaxHeaderListSize(maxHeaderBytes),
-		grpc.ConnectionTimeout(timeouts.Header),
-		grpc.WaitForHandlers(true),
-		grpc.KeepaliveParams(keepalive.ServerParameters{Time: idleLimit}),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
-		// The key is checked here, before any of the request's message is read. Health and reflection need no key.
-		grpc.InTapHandle(func(ctx context.Context, call *tap.Info) (context.Context, error) {
-			if !strings.HasPrefix(call.FullMethodName, "/baton.") {
-				return ctx, nil
-			}
-			header := func(name string) string { return strings.Join(call.Header.Get(name), ",") }
-			caller, err := api.Identify(ring, header)
-			if err != nil {
-				backend.Rejected(caller.Attach(ctx), call.FullMethodName, err)
-				return ctx, err
-			}
-			caller.Arrived = caller.Arrived.Add(-timeInREST(ctx, header))
-			ctx, cancel := context.WithCancel(caller.Attach(ctx))
-			watchdog := time.AfterFunc(timeouts.Body, cancel)
-			context.AfterFunc(ctx, func() { watchdog.Stop() })
-			return context.WithValue(ctx, watchdogKey{}, watchdog), nil
-		}),
-	)
-	healthpb.RegisterHealthServer(server, status)
-	reflection.Register(server)
-	return server
-}
-
-// call is a gRPC call whose request has been read.
-type call struct {
-	ctx      context.Context
-	watchdog *time.Timer
-	header   metadata.MD
-}
-
-// begin stops the watchdog that limited the reading of the request. Every handler must call it.
-func begin(ctx context.Context) call {
-	watchdog, _ := ctx.Value(watchdogKey{}).(*time.Timer)
-	watchdog.Stop()
-	return call{ctx: ctx, watchdog: watchdog, header: metadata.Pairs(api.RequestIDHeader, api.CallerOf(ctx).RequestID)}
-}
-
-// end returns the call's error as the client gets it, and sends the request id. With an error, the id goes into the trailer,
-// because gRPC's own retries stop once a client has received a header.
-func (c call) end(err error) error {
-	if err == nil {
-		// This fails only if the header has gone out with a stream's first event.
-		_ = grpc.SetHeader(c.ctx, c.header)
-		return nil
-	}
-	_ = grpc.SetTrailer(c.ctx, c.header)
-	failure := api.AsError(err)
-	failure.RequestID = api.CallerOf(c.ctx).RequestID
-	return failure
-}
 
 // inference is the gRPC front end, the InferenceService.
 type inference struct {
@@ -161,8 +87,6 @@ func (s inference) Prefill(ctx context.Context, r *batonv1.PrefillRequest) (*bat
 func (s inference) ChatAhead(stream grpc.BidiStreamingServer[batonv1.ChatUpdate, batonv1.Event]) error {
 	c := begin(stream.Context())
 	receive := func() (*batonv1.ChatUpdate, error) {
-		c.watchdog.Reset(s.timeouts.Body)
-		defer c.watchdog.Stop()
 		update, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
 			return nil, &api.Error{Code: codes.Aborted, Message: "the stream was closed without a commit, so there is no reply"}

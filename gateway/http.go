@@ -1,34 +1,31 @@
 package gateway
 
 import (
-	"bytes"
-	"errors"
-	"fmt"
 	"io"
 	"log/slog"
 	"net/http"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rs/cors"
-	"google.golang.org/grpc/codes"
 
-	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/console"
-	"github.com/baton/baton/gateway/internal/keys"
 	openapi "github.com/baton/baton/proto"
-	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/telemetry"
 )
 
-func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, metrics http.Handler, ready func() bool) *http.Server {
-	g := guard{ring: ring, backend: backend, timeouts: c.Timeouts}
+// A body that waits for memory stays unread. On HTTP/2 it must then not use up the window that its connection's other streams need.
+const (
+	http2Streams     = 250
+	http2StreamBytes = 256 << 10
+)
+
+func newHTTPServer(c Config, g guard, rest *rest, metrics http.Handler, ready func() bool) *http.Server {
 	mux := http.NewServeMux()
 	handleFrontEnds(mux, g)
-	mux.Handle("/baton/v1/", g.wrap(rest, rest.fail))
-	mux.Handle("GET /metrics", g.wrap(exemplarsForOperators(metrics), rest.fail))
+	handleREST(mux, g, rest)
+	mux.Handle("GET /metrics", g.identified(metrics, rest.fail))
 	console.Register(mux)
 	mux.HandleFunc("GET /openapi.json", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
@@ -48,59 +45,12 @@ func newHTTPServer(c Config, ring *keys.Ring, backend api.Backend, rest *rest, m
 	return &http.Server{
 		Handler: handler, MaxHeaderBytes: maxHeaderBytes, ErrorLog: slog.NewLogLogger(c.Log.Handler(), slog.LevelWarn),
 		ReadHeaderTimeout: c.Timeouts.Header, ReadTimeout: c.Timeouts.Body, IdleTimeout: idleLimit,
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams:          http2Streams,
+			MaxReceiveBufferPerStream:     http2StreamBytes,
+			MaxReceiveBufferPerConnection: http2Streams * http2StreamBytes,
+		},
 	}
-}
-
-// guard stands before each HTTP front end. It checks the key, and bounds what a client can make the gateway read or wait for.
-type guard struct {
-	ring     *keys.Ring
-	backend  api.Backend
-	timeouts Timeouts
-}
-
-// wrap returns a handler whose requests have an api.Caller and a body in memory. fail writes an error in the front end's format.
-func (g guard) wrap(next http.Handler, fail func(http.ResponseWriter, error)) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		caller, err := api.Identify(g.ring, r.Header.Get)
-		r = r.WithContext(caller.Attach(r.Context()))
-		w.Header().Set(api.RequestIDHeader, caller.RequestID)
-		var body []byte
-		if err == nil {
-			body, err = g.readBody(w, r)
-		}
-		timed := newTimedWriter(w, g.timeouts.Write)
-		defer timed.close()
-		if err != nil {
-			g.backend.Rejected(r.Context(), r.URL.Path, err)
-			fail(timed, err)
-			return
-		}
-		r.Body = io.NopCloser(bytes.NewReader(body))
-		next.ServeHTTP(timed, r)
-	})
-}
-
-func (g guard) readBody(w http.ResponseWriter, r *http.Request) (body []byte, err error) {
-	if r.ContentLength <= rpc.MaxMessageBytes {
-		body, err = io.ReadAll(http.MaxBytesReader(w, r.Body, rpc.MaxMessageBytes))
-	}
-	_, tooLarge := errors.AsType[*http.MaxBytesError](err)
-	switch {
-	case tooLarge || r.ContentLength > rpc.MaxMessageBytes:
-		return nil, &api.Error{
-			Code: codes.InvalidArgument, Reason: api.TooLarge,
-			Message: fmt.Sprintf("the body is larger than %d MiB", rpc.MaxMessageBytes>>20),
-		}
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		return nil, &api.Error{
-			Code: codes.DeadlineExceeded, Reason: api.TooSlow,
-			Message: fmt.Sprintf("the body did not arrive within %s", g.timeouts.Body),
-		}
-	case err != nil:
-		return nil, &api.Error{Code: codes.InvalidArgument, Message: "cannot read the body: " + err.Error()}
-	}
-	// Editors on Windows begin a file with a byte order mark.
-	return bytes.TrimPrefix(body, []byte("\ufeff")), nil
 }
 
 // timedWriter fails a write that its client blocks for longer than a limit. The reply may be silent between writes for any time.
@@ -143,6 +93,11 @@ func (w *timedWriter) FlushError() error {
 	w.writeStarted.Store(int64(time.Since(w.created)))
 	defer w.writeStarted.Store(notWriting)
 	return http.NewResponseController(w.ResponseWriter).Flush()
+}
+
+// SetReadDeadline is what http.ResponseController calls to set the deadline of the request's body.
+func (w *timedWriter) SetReadDeadline(deadline time.Time) error {
+	return http.NewResponseController(w.ResponseWriter).SetReadDeadline(deadline)
 }
 
 func (w *timedWriter) check() {

@@ -57,7 +57,7 @@ func overEachProtocol(t *testing.T, handler func(http.ResponseWriter) error, che
 				listener := pipeListener{accepted: accepted, close: sync.OnceFunc(func() { close(accepted) })}
 				ended := make(chan error, 1)
 				g := guard{ring: keys.NewRing(nil, Limits{}), timeouts: Timeouts{Write: writeLimit}}
-				guarded := g.wrap(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { ended <- handler(w) }), nil)
+				guarded := g.identified(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { ended <- handler(w) }), nil)
 				server := &http.Server{Protocols: protocols, Handler: guarded, ReadTimeout: time.Minute}
 				go func() { _ = server.Serve(listener) }()
 				defer func() { _ = server.Close() }()

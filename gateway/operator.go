@@ -9,8 +9,10 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/relay"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -21,6 +23,9 @@ import (
 type operator struct {
 	batonv1.UnimplementedOperatorServiceServer
 	relay *relay.Relay
+	ring  *keys.Ring
+	// started is when the usage began to be counted.
+	started time.Time
 	// observer is nil if telemetry is off.
 	observer   *observe.Observer
 	writeLimit time.Duration
@@ -41,6 +46,14 @@ func (s operator) GetActivity(ctx context.Context, r *batonv1.GetActivityRequest
 		return nil, c.end(api.Invalid("window_seconds", fmt.Sprintf("must be 0 to %.0f", observe.LongestWindow.Seconds())))
 	}
 	return s.observer.Activity(s.relay.Canonical(r.GetModel()), class, cmp.Or(window, observe.DefaultWindow)), c.end(nil)
+}
+
+func (s operator) GetUsage(ctx context.Context, _ *batonv1.GetUsageRequest) (*batonv1.UsageReport, error) {
+	c := begin(ctx)
+	if !api.CallerOf(ctx).IsOperator() {
+		return nil, c.end(errNoOperator())
+	}
+	return &batonv1.UsageReport{Since: timestamppb.New(s.started), Keys: s.ring.Usage()}, c.end(nil)
 }
 
 func errNoOperator() error {

@@ -1,7 +1,6 @@
 package gateway
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"io"
@@ -9,8 +8,7 @@ import (
 	"net"
 	"net/http"
 	"strconv"
-	"strings"
-	"time"
+	"sync"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/grpc"
@@ -23,8 +21,8 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/baton/baton/gateway/internal/api"
+	"github.com/baton/baton/gateway/internal/jsonbody"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/telemetry"
 )
 
 const (
@@ -41,22 +39,46 @@ type rest struct {
 	mux       *runtime.ServeMux
 	marshaler runtime.Marshaler
 	backend   api.Backend
+	callers   *restCallers
 }
 
 // headerKey is the context key of the reply's header, which grpc-gateway does not give to a stream's error handler.
 type headerKey struct{}
 
-// elapsedHeader has the nanoseconds that a request spent in the REST front end, so that its TTFT includes them.
-const elapsedHeader = "baton-elapsed"
+// callerHeader has the number under which restCallers keeps a call's api.Caller.
+const callerHeader = "baton-caller"
 
-// timeInREST reads elapsedHeader. It trusts only the gateway's own connection, because a client could claim an earlier arrival to get an
-// earlier deadline.
-func timeInREST(ctx context.Context, header func(string) string) time.Duration {
-	if from, ok := peer.FromContext(ctx); !ok || from.Addr.Network() != "bufconn" {
-		return 0
+// restCallers passes each REST request's api.Caller on to the gRPC server, which would otherwise identify and admit the request again.
+// It is safe for concurrent use.
+type restCallers struct {
+	mu       sync.Mutex
+	byNumber map[string]api.Caller
+	last     int
+}
+
+// add returns the value for callerHeader. It holds until remove is called.
+func (c *restCallers) add(caller api.Caller) (number string, remove func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.last++
+	number = strconv.Itoa(c.last)
+	c.byNumber[number] = caller
+	return number, func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.byNumber, number)
 	}
-	elapsed, _ := strconv.ParseInt(header(elapsedHeader), 10, 64)
-	return time.Duration(elapsed)
+}
+
+// find trusts only the gateway's own connection.
+func (c *restCallers) find(ctx context.Context, number string) (_ api.Caller, found bool) {
+	if from, ok := peer.FromContext(ctx); !ok || from.Addr.Network() != "bufconn" {
+		return api.Caller{}, false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	caller, found := c.byNumber[number]
+	return caller, found
 }
 
 // newREST returns a front end that the caller closes.
@@ -65,6 +87,7 @@ func newREST(ctx context.Context, backend api.Backend) (_ *rest, err error) {
 		MarshalOptions:   protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true},
 		UnmarshalOptions: protojson.UnmarshalOptions{DiscardUnknown: true},
 	}}
+	s.callers = &restCallers{byNumber: map[string]api.Caller{}}
 	s.self, err = grpc.NewClient("passthrough:///gateway",
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
@@ -80,7 +103,9 @@ func newREST(ctx context.Context, backend api.Backend) (_ *rest, err error) {
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, s.marshaler),
 		runtime.WithDisablePathLengthFallback(),
 		runtime.WithIncomingHeaderMatcher(none),
-		runtime.WithMetadata(callerMetadata),
+		runtime.WithMetadata(func(_ context.Context, r *http.Request) metadata.MD {
+			return metadata.Pairs(callerHeader, r.Header.Get(callerHeader))
+		}),
 		runtime.WithOutgoingHeaderMatcher(func(name string) (string, bool) {
 			return name, name != api.RequestIDHeader && name != "content-type"
 		}),
@@ -98,20 +123,6 @@ func newREST(ctx context.Context, backend api.Backend) (_ *rest, err error) {
 }
 
 func (s *rest) close() { _ = s.self.Close() }
-
-// callerMetadata passes the request's id, its arrival, its session and its trace on to the gRPC server.
-func callerMetadata(ctx context.Context, r *http.Request) metadata.MD {
-	caller := api.CallerOf(ctx)
-	header := metadata.Pairs(api.RequestIDHeader, caller.RequestID, elapsedHeader, strconv.FormatInt(int64(time.Since(caller.Arrived)), 10))
-	header.Set(api.SessionHeader, caller.Session)
-	// grpc-gateway itself passes on the Authorization header.
-	if key := r.Header.Get(api.KeyHeader); key != "" && !strings.ContainsFunc(key, func(r rune) bool { return r < ' ' || r > '~' }) {
-		header.Set(api.KeyHeader, key)
-	}
-	// The trace headers are written anew and not copied, because gRPC would refuse a call with a malformed header.
-	telemetry.TraceContextOf(caller.Link.Attach(ctx)).Write(func(name, value string) { header.Set(name, value) })
-	return header
-}
 
 func (s *rest) handleError(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, r *http.Request, err error) {
 	// The relay's errors have details. An error without any is about a body that grpc-gateway could not read, which the relay never saw.
@@ -145,7 +156,8 @@ func (s *rest) fail(w http.ResponseWriter, err error) {
 	_, _ = w.Write(body)
 }
 
-func (s *rest) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+// serveWithPrompt is ServeHTTP for a request whose body is in memory.
+func (s *rest) serveWithPrompt(w http.ResponseWriter, r *http.Request) {
 	body, err := io.ReadAll(r.Body)
 	err = cmp.Or(err, checkUnknownFields(body))
 	if err != nil {
@@ -153,6 +165,15 @@ func (s *rest) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.fail(w, err)
 		return
 	}
-	r.Body = io.NopCloser(bytes.NewReader(body))
+	r.Body = jsonbody.InMemory(body)
+	s.ServeHTTP(w, r)
+}
+
+func (s *rest) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	number, remove := s.callers.add(api.CallerOf(r.Context()))
+	defer remove()
+	r.Header.Set(callerHeader, number)
+	// grpc-gateway would pass the key on, and gRPC refuses a header that is not ASCII.
+	r.Header.Del("Authorization")
 	s.mux.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), headerKey{}, w.Header())))
 }

@@ -14,8 +14,8 @@ import (
 
 // handleFrontEnds registers the routes of OpenAI's, Anthropic's and vLLM's APIs, and the reply to every unknown route.
 func handleFrontEnds(mux *http.ServeMux, g guard) {
-	asOpenAI := func(handler http.HandlerFunc) http.Handler { return g.wrap(handler, openai.Fail) }
-	asAnthropic := func(handler http.HandlerFunc) http.Handler { return g.wrap(handler, anthropic.Fail) }
+	asOpenAI := func(handler http.HandlerFunc) http.Handler { return g.admitted(handler, openai.Fail) }
+	asAnthropic := func(handler http.HandlerFunc) http.Handler { return g.admitted(handler, anthropic.Fail) }
 
 	completions := openai.New(g.backend)
 	mux.Handle("POST /v1/chat/completions", asOpenAI(completions.Chat))
@@ -31,13 +31,27 @@ func handleFrontEnds(mux *http.ServeMux, g guard) {
 	mux.Handle("POST /v1/messages", asAnthropic(messages.Create))
 	mux.Handle("POST /v1/messages/count_tokens", asAnthropic(messages.CountTokens))
 
-	mux.Handle("GET /v1/models", byClient(asOpenAI(completions.ListModels), asAnthropic(messages.ListModels)))
-	mux.Handle("GET /v1/models/{id...}", byClient(asOpenAI(completions.GetModel), asAnthropic(messages.GetModel)))
+	withoutPrompt := func(forOpenAI, forAnthropic http.HandlerFunc) http.Handler {
+		return byClient(g.identified(forOpenAI, openai.Fail), g.identified(forAnthropic, anthropic.Fail))
+	}
+	mux.Handle("GET /v1/models", withoutPrompt(completions.ListModels, messages.ListModels))
+	mux.Handle("GET /v1/models/{id...}", withoutPrompt(completions.GetModel, messages.GetModel))
 
 	openAINotFound := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { openai.Fail(w, noRoute(r)) })
 	anthropicNotFound := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { anthropic.Fail(w, noRoute(r)) })
-	mux.Handle("/v1/", byClient(asOpenAI(openAINotFound), asAnthropic(anthropicNotFound)))
+	mux.Handle("/v1/", withoutPrompt(openAINotFound, anthropicNotFound))
 	mux.Handle("/", byClient(openAINotFound, anthropicNotFound))
+}
+
+// prefillPath is the one route whose requests are admitted as prefills ahead.
+const prefillPath = "/baton/v1/prefill"
+
+// handleREST registers the REST form of the gRPC API. The routes that are named here take a prompt.
+func handleREST(mux *http.ServeMux, g guard, rest *rest) {
+	for _, path := range []string{"generate", "generate/stream", "chat", "chat/stream", "tokenize", "detokenize", "prefill"} {
+		mux.Handle("POST /baton/v1/"+path, g.admitted(http.HandlerFunc(rest.serveWithPrompt), rest.fail))
+	}
+	mux.Handle("/baton/v1/", http.MaxBytesHandler(g.identified(rest, rest.fail), smallMessageBytes))
 }
 
 // byClient is for the routes that both APIs have. Anthropic's clients name a version in every request.

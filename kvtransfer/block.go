@@ -100,6 +100,8 @@ type Progress struct {
 	Loading time.Duration
 	// Joules is the job's energy, or nil if that is not known.
 	Joules *float64
+	// DeviceSeconds is the job's share of its worker's engine calls.
+	DeviceSeconds float64
 }
 
 // Origin says where a block came from.

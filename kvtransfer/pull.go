@@ -182,5 +182,7 @@ func progressIn(header *batonv1.BlockHeader, opened time.Time) Progress {
 		Hits:     header.GetCache(),
 		Loading:  header.GetLoading().AsDuration(),
 		Joules:   header.EnergyJoules,
+
+		DeviceSeconds: float64(header.GetDeviceSeconds()),
 	}
 }

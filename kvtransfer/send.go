@@ -120,6 +120,7 @@ func (t *Transfer) Send(b Block) error {
 		Cache:              b.Hits,
 		Loading:            durationpb.New(b.Loading),
 		EnergyJoules:       b.Joules,
+		DeviceSeconds:      float32(b.DeviceSeconds),
 	}
 	t.BeforeSend()
 	if err := t.stream.Send(&batonv1.PullResponse{Kind: &batonv1.PullResponse_Header{Header: header}}); err != nil {

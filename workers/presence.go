@@ -32,12 +32,17 @@ type reporter struct {
 	rates  rateMeter
 	// fleetSize is from the latest heartbeat of a gateway.
 	fleetSize atomic.Int32
+	// heardGateway is raised by each such heartbeat.
+	heardGateway notify.Signal
 }
 
-func newReporter() *reporter { return &reporter{changed: notify.New(), snapshotWanted: notify.New()} }
+func newReporter() *reporter {
+	return &reporter{changed: notify.New(), snapshotWanted: notify.New(), heardGateway: notify.New()}
+}
 
 func (r *reporter) onGateway(heartbeat *batonv1.GatewayPresence) {
 	r.fleetSize.Store(heartbeat.GetWorkers())
+	r.heardGateway.Raise()
 }
 
 // announce publishes a presence at every heartbeat and change, until ctx is done.

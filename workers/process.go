@@ -20,6 +20,7 @@ import (
 	"github.com/baton/baton/services/cluster/bus"
 	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/host/gpu"
+	"github.com/baton/baton/workers/internal/chat"
 	"github.com/baton/baton/workers/internal/notify"
 	"github.com/baton/baton/workers/internal/runqueue"
 	"github.com/baton/baton/workers/internal/session"
@@ -182,12 +183,10 @@ func (p *process) serve(ctx, looping context.Context, running *errgroup.Group) {
 		running.Go(func() error { return err })
 		return
 	}
-	capacity := p.self.GetCapacity()
-	c.Log.Info("warm and serving",
-		"id", p.self.GetId(), "model", p.self.GetModel(), "address", p.self.GetAddress(), "placement", p.self.GetPlacement(),
-		"context", capacity.GetContextTokens(), "kv_tokens", capacity.GetKvTokens(), "kv_type", p.self.GetFingerprint().GetKvType(),
-		"slots", capacity.GetSlots(), "batch", capacity.GetBatchTokens(), "metrics", p.self.GetMetricsAddress())
-
+	running.Go(func() error {
+		p.logWhenJoined()
+		return nil
+	})
 	running.Go(func() error {
 		defer server.Stop()
 		p.reporter.announce(p.working, p.bus, func() *batonv1.Presence {
@@ -226,6 +225,27 @@ func (p *process) serve(ctx, looping context.Context, running *errgroup.Group) {
 	})
 }
 
+// logWhenJoined says that the worker serves only once it has heard a gateway, which proves its NATS address and its cluster secret.
+func (p *process) logWhenJoined() {
+	capacity := p.self.GetCapacity()
+	log := p.config.Log.With(
+		"id", p.self.GetId(), "model", p.self.GetModel(), "address", p.self.GetAddress(), "placement", p.self.GetPlacement(),
+		"context", capacity.GetContextTokens(), "kv_tokens", capacity.GetKvTokens(), "kv_type", p.self.GetFingerprint().GetKvType(),
+		"slots", capacity.GetSlots(), "batch", capacity.GetBatchTokens(), "metrics", p.self.GetMetricsAddress())
+	patience := time.After(2 * bus.Heartbeat)
+	for {
+		select {
+		case <-p.reporter.heardGateway:
+			log.Info("warm and serving")
+			return
+		case <-patience:
+			log.Warn("warm, but no gateway is heard; start one, or check --nats and the cluster secret")
+		case <-p.working.Done():
+			return
+		}
+	}
+}
+
 // register offers the services of the phases that the worker runs. busy reports whether any of their requests is unfinished.
 func (p *process) register(server *grpc.Server) (busy func() bool, err error) {
 	services := p.backend.services()
@@ -248,7 +268,7 @@ func (p *process) register(server *grpc.Server) (busy func() bool, err error) {
 	batonv1.RegisterPeerServiceServer(server, peerService{
 		incarnation: incarnation, reporter: p.reporter, peers: p.peers, store: services.store, model: p.self.GetFingerprint(),
 	})
-	batonv1.RegisterTokenizerServiceServer(server, services.tokenizer)
+	batonv1.RegisterTokenizerServiceServer(server, chat.NewBounded(services.tokenizer))
 	batonv1.RegisterKVServiceServer(server, p.kv)
 	if p.config.decodes() {
 		batonv1.RegisterDecodeServiceServer(server, decode)
@@ -269,7 +289,7 @@ func (p *process) drain(server *grpc.Server, busy func() bool) {
 	}
 	ctx, cancel := context.WithTimeout(p.working, limit)
 	defer cancel()
-	p.beginDraining(errors.New("it is shutting down"))
+	p.beginDraining(errors.New(bus.ShuttingDown))
 	p.signals.LoadChanged()
 	var lastBusy time.Time
 	for ; ctx.Err() == nil; time.Sleep(drainPoll) {

@@ -5,7 +5,10 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
+
+	"github.com/alecthomas/kong"
 
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/services/cluster/auth"
@@ -70,6 +73,24 @@ func (f *credentialFlags) certificates() credentialFlags {
 		return credentialFlags{}
 	}
 	return credentialFlags{ClusterCert: f.ClusterCert, ClusterKey: f.ClusterKey, ClusterCA: f.ClusterCA}
+}
+
+// checkCredentials refuses a server's credential that is empty on the command line, as when a shell variable is not set.
+func checkCredentials(line *kong.Context) error {
+	if !slices.Contains([]string{"up", "gateway", "worker"}, line.Selected().Name) {
+		return nil
+	}
+	for _, given := range line.Path {
+		if given.Flag == nil || !settings.IsCredential(given.Flag.Name) {
+			continue
+		}
+		value := given.Flag.Target.Interface()
+		list, isList := value.([]string)
+		if value == "" || isList && (len(list) == 0 || slices.Contains(list, "")) {
+			return fmt.Errorf("--%s is empty; give it a value, or leave the flag out", given.Flag.Name)
+		}
+	}
+	return nil
 }
 
 // writeNew writes a file that only its owner can read, and fails if the file exists.

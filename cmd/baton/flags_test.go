@@ -49,7 +49,8 @@ func TestFlagBeatsEnvironmentBeatsFile(t *testing.T) {
 	c, err := parse("up", "--decode=7")
 	testkit.Check(t, err)
 	if up := c.Up; up.Prefill != 5 || up.Decode != 7 || up.DecodeRole.Slots != 9 || up.GRPC != "127.0.0.1:9000" ||
-		up.Model != "owner/name:Q4_K_M" || up.HTTP != "127.0.0.1:1" || up.APIKey != "0123" || up.KVStore != 3<<29 || !up.CPUMoE ||
+		up.Model != "owner/name:Q4_K_M" || up.HTTP != "127.0.0.1:1" || !slices.Equal(up.APIKey, []string{"0123"}) ||
+		up.KVStore != 3<<29 || !up.CPUMoE ||
 		!slices.Equal(up.TensorSplit, []float32{3, 1}) || up.DecodeRole.Cores.String() != "0-2,8" ||
 		!slices.Equal(up.PrefillRole.GPUs, settings.GPUs{1, 0}) || up.DecodeRole.GPUs == nil || len(up.DecodeRole.GPUs) > 0 {
 		t.Errorf("got %+v", up)
@@ -158,12 +159,13 @@ keys:
 
 func TestKeyFiles(t *testing.T) {
 	fromFlags := gateway.Limits{Concurrency: 9}
-	for content, second := range map[string]gateway.Limits{
-		keysVersionOne: {RequestsPerMinute: 1, TokensPerMinute: 2},
-		"\ufeff# keys: two\r\nfirst\t# Bob's\r\n\r\n 0123 \r\n": fromFlags,
+	for content, second := range map[string]gateway.Key{
+		keysVersionOne: {Secret: "0123", Name: "Ann", Limits: gateway.Limits{RequestsPerMinute: 1, TokensPerMinute: 2}},
+		"\ufeff# keys: two\r\nfirst\t# Bob's\r\n\r\n 0123 \r\n": {Secret: "0123", Limits: fromFlags},
+		"keys:\n- first\n- {key: 0123, Weight: 0.5}":            {Secret: "0123", Weight: 0.5, Limits: fromFlags},
 	} {
 		c, err := configOf(t, "--api-key-file", file(t, content), "--api-key=third", "--key-concurrency=9")
-		want := []gateway.Key{{Secret: "first", Limits: fromFlags}, {Secret: "0123", Limits: second}, {Secret: "third", Limits: fromFlags}}
+		want := []gateway.Key{{Secret: "first", Limits: fromFlags}, second, {Secret: "third", Limits: fromFlags}}
 		if err != nil || !slices.Equal(c.Keys, want) {
 			t.Errorf("%q gave %v, %v", content, c.Keys, err)
 		}
@@ -176,6 +178,9 @@ func TestKeyFiles(t *testing.T) {
 		"version: 2":                            "only version 1",
 		"keys:\n- key: a\n  class: secret":      "line 3: class must be",
 		"keys:\n- key: a\n  tenant: [secret]":   "line 3: tenant must be",
+		"keys:\n- key: a\n  weight: 0":          "line 3: weight must be",
+		"keys:\n- key: a\n  weight: 1,5":        "line 3: weight must be",
+		"keys:\n- key: a\n  weight: NaN":        "line 3: weight must be",
 		"keys: secret":                          "a list",
 		"keys:\n- secret: 1":                    "line 2: an entry takes",
 		"keys:\n- key: null":                    "line 2: a key must be",
@@ -187,6 +192,38 @@ func TestKeyFiles(t *testing.T) {
 		if strings.Contains(err.Error(), "secret") {
 			t.Errorf("%q shows a secret", err)
 		}
+	}
+}
+
+func TestAnEmptyCredentialNeverOpensAServer(t *testing.T) {
+	for _, flag := range []string{"api-key", "api-key-file", "operator-key", "cluster-secret", "cluster-secret-file", "tls-cert", "nats-ca"} {
+		// If the flag were accepted, the last one would still stop the command before it served.
+		for _, empty := range []string{"", ` ""`, " #abc", " ~", ` " "`, " []", ` [a, ""]`} {
+			err := run(t.Context(), []string{"gateway", "--config", file(t, "version: 1\n"+flag+":"+empty), "--stall-timeout=0"})
+			testkit.WantError(t, err, "line 2: "+flag+" is empty")
+		}
+		testkit.WantError(t, run(t.Context(), []string{"gateway", "--" + flag, "", "--stall-timeout=0"}), "--"+flag+" is empty")
+	}
+}
+
+func TestEveryKeyThatIsGivenCounts(t *testing.T) {
+	t.Setenv("BATON_API_KEY", "")
+	for _, args := range [][]string{
+		{"--api-key=a", "--api-key=b,c"},
+		{"--config", file(t, `api-key: [a, "b,c"]`)},
+		{"--operator-key=a", "--operator-key=b,c"},
+		{"--api-key-file", file(t, "a"), "--api-key=b,c"},
+	} {
+		c, err := configOf(t, args...)
+		if err != nil || len(c.Keys) != 2 || c.Keys[0].Secret != "a" || c.Keys[1].Secret != "b,c" {
+			t.Errorf("%q gave %v, %v", args, c.Keys, err)
+		}
+	}
+	if c, err := configOf(t, "--api-key-file", file(t, "a"), "--api-key-file", file(t, "b")); err != nil || len(c.Keys) != 2 {
+		t.Errorf("two files gave %v, %v", c.Keys, err)
+	}
+	if c, err := parse("chat", "--config", file(t, "api-key: [a, b]")); err != nil || c.Chat.APIKey != "a" {
+		t.Errorf("a client sends %q: %v", c.Chat.APIKey, err)
 	}
 }
 

@@ -40,6 +40,8 @@ type localFleet struct {
 	template workerCommand
 	// secret goes to the workers in their environment, since other users can read a command line.
 	secret string
+	// attend may be nil.
+	attend cluster.Attend
 }
 
 // serve runs a gateway and the workers, and calls use once every worker is ready.
@@ -59,7 +61,7 @@ func (f *localFleet) serve(ctx context.Context, a app, config gateway.Config, us
 	}
 	config.Workers = len(f.models) * (f.prefillWorkers + f.decodeWorkers)
 	prepare := func(ctx context.Context) ([]cluster.Worker, error) { return f.prepare(ctx, a) }
-	return cluster.Run(ctx, config, a.log, prepare, func(ctx context.Context, ready []*batonv1.Worker) error {
+	return cluster.Run(ctx, config, a.log, f.attend, prepare, func(ctx context.Context, ready []*batonv1.Worker) error {
 		a.display.Say(cluster.Describe(ready))
 		return use(ctx)
 	})

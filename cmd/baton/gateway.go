@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"sync"
 
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/cluster/bus"
@@ -20,6 +21,7 @@ type gatewayCommand struct {
 
 func (c *gatewayCommand) Run(ctx context.Context, a app) error {
 	log := a.logger(slog.LevelInfo)
+	reloader := newKeyReloader(c.keyFlags, log)
 	config, err := c.gatewayConfig(log)
 	if err != nil {
 		return err
@@ -43,5 +45,11 @@ func (c *gatewayCommand) Run(ctx context.Context, a app) error {
 	join.print()
 	defer a.observeGateway(ctx, &config)()
 	log.Info("serving", "http", config.HTTP.Addr(), "grpc", config.GRPC.Addr())
-	return gateway.New(config).Serve(ctx)
+	g := gateway.New(config)
+	var reloading sync.WaitGroup
+	defer reloading.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	reloading.Go(func() { reloader.run(ctx, g) })
+	return g.Serve(ctx)
 }

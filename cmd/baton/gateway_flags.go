@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/policy/route"
@@ -29,6 +30,7 @@ type gatewayFlags struct {
 	CORSOrigin       []string        `name:"cors-origin" help:"Web origin whose pages may call the gateway, or *." placeholder:"ORIGIN"`
 	Telemetry        string          `help:"@telemetry" enum:"on,off" default:"on"`
 	Migrations       int             `help:"@migrations" default:"3"`
+	RequestMemory    settings.Bytes  `help:"@request-memory" placeholder:"SIZE"`
 	TLSCert          string          `name:"tls-cert" help:"Certificate in PEM, for TLS on --http and --grpc." placeholder:"FILE"`
 	TLSKey           string          `name:"tls-key" help:"That certificate's key." placeholder:"FILE"`
 	rolesFlag
@@ -60,6 +62,7 @@ func (f gatewayFlags) gatewayConfig(log *slog.Logger) (c gateway.Config, err err
 		Migrations:      f.Migrations,
 		DrainLimit:      f.DrainTimeout,
 		PrefillNextTurn: f.PrefillNextTurn,
+		RequestMemory:   int64(f.RequestMemory),
 	}
 	if f.StallTimeout != nil {
 		c.StallLimit = *f.StallTimeout

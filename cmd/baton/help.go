@@ -135,7 +135,10 @@ var longHelp = map[string]string{
 	"roles": "elastic lends a worker to the other role under --split auto, where that pays; fixed keeps each to its role.",
 
 	// upCommand
-	"nats-listen": "Address of the NATS server, for workers on other machines (default: a free port on loopback).",
+	"api-key-file":   "File of keys: one on each line, or YAML with a name, a weight and limits for each. It is reloaded when it changes.",
+	"worker-nats":    "URL of the gateway's NATS server, or of your own (default: nats://127.0.0.1:4222, or else that of your `baton up`).",
+	"request-memory": "Memory that large request bodies and unstreamed replies may take together (default: 256MiB).",
+	"nats-listen":    "Address of the NATS server, for workers on other machines (default: a free port on loopback).",
 
 	// workerCommand
 	"listen": "Address for gateways and other workers; auto or auto:PORT is the one on the way to --nats.",

@@ -153,6 +153,9 @@ func run(ctx context.Context, args []string) error {
 	if err != nil {
 		return fmt.Errorf("%w (see --help)", err)
 	}
+	if err := checkCredentials(parsed); err != nil {
+		return err
+	}
 	a := app{logLevel: c.LogLevel, logFormat: c.LogFormat, display: progress.To(os.Stderr)}
 	log := telemetry.NewLogQueue(os.Stderr, func(dropped int) {
 		a.logger(slog.LevelInfo).Error("the log fell behind, and lines were dropped", "count", dropped)

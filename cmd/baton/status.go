@@ -23,7 +23,7 @@ import (
 
 type statusCommand struct {
 	clientFlags
-	OperatorKey string `help:"The gateway's operator key, which latencies and --check need wherever keys are in use." placeholder:"KEY"`
+	OperatorKey string `help:"The gateway's operator key, which latencies, usage and --check need wherever keys are in use." placeholder:"KEY"`
 	JSON        bool   `name:"json" help:"Print JSON."`
 	Watch       bool   `help:"Print again every second, until interrupted." xor:"mode"`
 	Check       bool   `help:"Try every link and a hand-off through every pair of workers." xor:"mode"`
@@ -64,10 +64,13 @@ func (c *statusCommand) read(ctx context.Context) (text string, err error) {
 	var fleet *batonv1.FleetStatus
 	var activity *batonv1.Activity
 	var activityErr error
+	var usage *batonv1.UsageReport
 	gateway, err := client.Open(ctx, c.target(), func(ctx context.Context, gateway *client.Client) (err error) {
 		fleet, err = gateway.GetStatus(ctx, &batonv1.GetStatusRequest{})
 		if err == nil {
 			activity, activityErr = gateway.GetActivity(ctx, &batonv1.GetActivityRequest{})
+			// This fails without an operator key, as the activity's error then says, and on a gateway of the last release.
+			usage, _ = gateway.GetUsage(ctx, &batonv1.GetUsageRequest{})
 		}
 		return err
 	})
@@ -76,9 +79,9 @@ func (c *statusCommand) read(ctx context.Context) (text string, err error) {
 	}
 	defer gateway.Close()
 	if !c.JSON {
-		return status.Latency(activity, activityErr) + "\n" + status.Text(fleet), nil
+		return status.Latency(activity, activityErr) + "\n" + status.Usage(usage) + status.Text(fleet), nil
 	}
-	return status.JSON(fleet, activity)
+	return status.JSON(fleet, activity, usage)
 }
 
 func (c *statusCommand) check(ctx context.Context) error {

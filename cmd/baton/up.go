@@ -7,9 +7,12 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/baton/baton/cmd/baton/internal/cluster"
+	"github.com/baton/baton/cmd/baton/internal/localup"
 	"github.com/baton/baton/gateway"
 	"github.com/baton/baton/services/cluster/auth"
 	"github.com/baton/baton/services/cluster/bus"
@@ -42,17 +45,25 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 	if c.Supervised {
 		ctx = supervisor.WhileParentLives(ctx)
 	}
+	reloader := newKeyReloader(c.keyFlags, a.logger(slog.LevelInfo))
 	config, err := c.gatewayConfig(a.logger(slog.LevelWarn))
 	if err != nil {
 		return err
 	}
 	defer a.observeGateway(ctx, &config)()
 	fleet := c.fleet()
+	fleet.attend = reloader.run
 	broker, join, err := c.startCluster(&config, fleet)
 	if err != nil {
 		return err
 	}
 	defer broker.Close()
+	withdraw, err := localup.Announce(a.cacheDir, localup.Cluster{NATS: broker.URL(), Secret: c.ClusterSecret, Args: c.localJoinArgs()})
+	if err != nil {
+		config.Log.Warn("a worker on this machine will need --nats and the cluster's credentials", "error", err)
+	} else {
+		defer withdraw()
+	}
 	return fleet.serve(ctx, a, config, func(ctx context.Context) error {
 		fmt.Printf("Ready: OpenAI at %[1]s/v1, REST at %[1]s/baton/v1, gRPC at %[2]s\n", c.url(config), config.GRPC.Addr())
 		a.display.Say("The console is at " + c.url(config) + "/")
@@ -60,6 +71,24 @@ func (c *upCommand) Run(ctx context.Context, a app) error {
 		<-ctx.Done()
 		return nil
 	})
+}
+
+// localJoinArgs returns the arguments with which a worker on this machine serves the first model, from any folder.
+func (c *upCommand) localJoinArgs() []string {
+	engine := c.engineFlags
+	engine.ModelName = engine.servedName()
+	credentials := c.certificates()
+	paths := []*string{
+		&engine.Model, &engine.ChatTemplate, &engine.SimProfile, &engine.LlamaLib,
+		&credentials.ClusterCert, &credentials.ClusterKey, &credentials.ClusterCA,
+	}
+	for _, path := range paths {
+		absolute, err := filepath.Abs(*path)
+		if _, missing := os.Stat(*path); err == nil && missing == nil {
+			*path = absolute
+		}
+	}
+	return slices.Concat(engine.joinArgs(), argsOfNamed(engine, "llama-lib"), argsOf(credentials))
 }
 
 func (c *upCommand) fleet() *localFleet {

@@ -23,7 +23,7 @@ import (
 type workerCommand struct {
 	Role          string `help:"prefill or decode." enum:"prefill,decode" required:""`
 	ID            string `name:"id" help:"Name in records and lists (default: the role and a random suffix)."`
-	NATS          string `name:"nats" help:"URL of the gateway's NATS server, or of your own." default:"nats://127.0.0.1:4222"`
+	NATS          string `name:"nats" help:"@worker-nats" placeholder:"URL"`
 	Listen        string `help:"@listen" default:"127.0.0.1:0"`
 	Advertise     string `help:"Host, or host and port, at which others reach --listen (default: the same)." placeholder:"ADDRESS"`
 	MetricsListen string `help:"Address for /healthz, /readyz and /metrics, which gateways also export for all workers." default:"127.0.0.1:0"`
@@ -48,6 +48,10 @@ type workerCommand struct {
 }
 
 func (c *workerCommand) Run(ctx context.Context, a app) error {
+	defer onHangup(func() { a.logger(slog.LevelInfo).Warn("SIGHUP does nothing on a worker; send SIGTERM to stop it") })()
+	if err := joinLocalUp(ctx, a, c); err != nil {
+		return err
+	}
 	config, err := c.configure(a)
 	switch {
 	case err != nil:

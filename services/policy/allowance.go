@@ -11,6 +11,35 @@ type Allowance struct {
 	// used is how far the bucket was from full at the time at.
 	used float64
 	at   time.Time
+	// pacedUntil is when the rate will have made up for all that SpendPaced has taken in deep debt.
+	pacedUntil time.Time
+}
+
+// leastDeepDebt keeps one ordinary answer from being slowed under a very low limit.
+const leastDeepDebt = 1000
+
+// SetRate changes PerMinute, and keeps what has been spent. What was spent without a limit is no debt.
+func (a *Allowance) SetRate(now time.Time, perMinute int) {
+	a.Spend(now, 0)
+	if a.PerMinute == 0 {
+		a.used = 0
+	}
+	a.PerMinute = perMinute
+}
+
+// SpendPaced takes an amount, and returns how long the spender has to pause. That is 0 until the debt exceeds a minute's worth.
+// From there on the pauses hold all spenders together to the rate, so the debt grows no further.
+func (a *Allowance) SpendPaced(now time.Time, amount int) time.Duration {
+	a.Spend(now, amount)
+	debt := a.used - float64(a.PerMinute)
+	if a.PerMinute == 0 || debt <= float64(max(a.PerMinute, leastDeepDebt)) {
+		return 0
+	}
+	if a.pacedUntil.Before(now) {
+		a.pacedUntil = now
+	}
+	a.pacedUntil = a.pacedUntil.Add(time.Duration(amount) * time.Minute / time.Duration(a.PerMinute))
+	return a.pacedUntil.Sub(now)
 }
 
 // Spend takes an amount, or refunds it if the amount is negative.

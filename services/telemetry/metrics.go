@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/sync/semaphore"
 )
 
 const (
@@ -31,9 +32,17 @@ func NewRegistry() *prometheus.Registry {
 	return registry
 }
 
-// Handler serves a registry, with exemplars for a scraper that asks for OpenMetrics.
-func Handler(registry *prometheus.Registry) http.Handler {
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{EnableOpenMetrics: true, MaxRequestsInFlight: maxConcurrentScrapes})
+// Handler serves the metrics that metricsFor chooses for each scrape, with exemplars for a scraper that asks for OpenMetrics.
+func Handler(metricsFor func(*http.Request) prometheus.Gatherer) http.Handler {
+	scrapes := semaphore.NewWeighted(maxConcurrentScrapes)
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !scrapes.TryAcquire(1) {
+			http.Error(w, "too many scrapes at once; retry later", http.StatusServiceUnavailable)
+			return
+		}
+		defer scrapes.Release(1)
+		promhttp.HandlerFor(metricsFor(r), promhttp.HandlerOpts{EnableOpenMetrics: true}).ServeHTTP(w, r)
+	})
 }
 
 // HandleProbes adds the liveness and readiness routes that an orchestrator such as Kubernetes probes.
@@ -55,7 +64,7 @@ func HandleProbes(mux *http.ServeMux, ready func() bool) {
 func Serve(ctx context.Context, listener net.Listener, registry *prometheus.Registry, ready func() bool) error {
 	mux := http.NewServeMux()
 	HandleProbes(mux, ready)
-	mux.Handle("GET /metrics", Handler(registry))
+	mux.Handle("GET /metrics", Handler(func(*http.Request) prometheus.Gatherer { return registry }))
 	server := &http.Server{Handler: mux, ReadTimeout: scrapeTimeout, WriteTimeout: scrapeTimeout, IdleTimeout: 4 * scrapeTimeout}
 	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {

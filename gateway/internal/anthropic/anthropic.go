@@ -42,7 +42,7 @@ func (f FrontEnd) Create(w http.ResponseWriter, r *http.Request) {
 	if t.stream {
 		out.events = sse.NewWriter(w, r)
 	}
-	err = f.backend.Stream(ctx, t.request, out.write)
+	err = f.backend.Stream(ctx, t.request, api.Buffered(ctx, out.write))
 	switch {
 	case err != nil && t.stream && out.events.Started():
 		out.fail(errorReplyOf(t.renameField(err), id))

@@ -27,6 +27,8 @@ type Backend interface {
 	Tokenize(ctx context.Context, request Request) ([]int32, error)
 	// Detokenize returns the text of tokens.
 	Detokenize(ctx context.Context, request *batonv1.DetokenizeRequest) (*batonv1.DetokenizeResponse, error)
+	// CheckLength refuses a prompt of so many tokens if it is too long for a model, before a front end spends memory on those tokens.
+	CheckLength(model string, tokens int) error
 	// Rejected counts and logs a request that a front end refused before it could build a Request.
 	Rejected(ctx context.Context, path string, err error)
 	// Models returns the models that have a decode worker or are loading one, with their aliases.

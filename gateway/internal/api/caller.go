@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/grpc/codes"
 
+	"github.com/baton/baton/gateway/internal/admission"
 	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/services/telemetry"
 )
@@ -36,6 +37,8 @@ type Caller struct {
 	Link telemetry.TraceContext
 	// Account is the API key's. It is nil only if Identify failed.
 	Account *keys.Account
+	// Permit is set for every request that has a prompt. The front end got it before reading the body, and closes it.
+	Permit *admission.Permit
 }
 
 // usableID matches the request ids that are safe to repeat in headers and logs.
@@ -66,7 +69,7 @@ func Identify(ring *keys.Ring, header func(name string) string) (Caller, error) 
 	}
 	if c.Account == nil {
 		return c, &Error{
-			Code: codes.Unauthenticated, Reason: "invalid_api_key", RequestID: c.RequestID,
+			Code: codes.Unauthenticated, Reason: invalidKey, RequestID: c.RequestID,
 			Message: "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`",
 		}
 	}

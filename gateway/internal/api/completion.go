@@ -4,18 +4,28 @@ import (
 	"context"
 	"strings"
 
-	"google.golang.org/grpc/codes"
-
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
-// maxBuffered bounds the tokens and log probabilities that a non-streaming reply keeps in memory.
-const maxBuffered = 4 << 20
+// Buffered returns an Emit for a front end that keeps the whole reply in memory. It charges each event to the request's permit first.
+func Buffered(ctx context.Context, emit Emit) Emit {
+	permit := CallerOf(ctx).Permit
+	return func(event *Event, more bool) error {
+		logprobs := 0
+		for _, token := range event.GetDelta().GetLogprobs() {
+			logprobs += 1 + len(token.GetTop())
+		}
+		if err := permit.AddReply(1, logprobs); err != nil {
+			return err
+		}
+		return emit(event, more)
+	}
+}
 
 // Complete serves a non-streaming request: it joins the events of the backend's stream into one reply.
 func Complete(ctx context.Context, backend Backend, request Request) (*batonv1.Completion, error) {
 	builder := completionBuilder{request: request, completion: new(batonv1.Completion)}
-	if err := backend.Stream(ctx, request, builder.add); err != nil {
+	if err := backend.Stream(ctx, request, Buffered(ctx, builder.add)); err != nil {
 		return nil, err
 	}
 	return builder.completion, nil
@@ -26,8 +36,6 @@ type completionBuilder struct {
 	request    Request
 	completion *batonv1.Completion
 	choices    []ChoiceBuilder
-	// buffered counts toward maxBuffered.
-	buffered int
 }
 
 func (b *completionBuilder) add(event *Event, _ bool) error {
@@ -38,10 +46,6 @@ func (b *completionBuilder) add(event *Event, _ bool) error {
 	}
 	if delta := event.GetDelta(); delta != nil {
 		b.choices[delta.GetIndex()].Add(delta)
-		b.buffered += 1 + len(delta.GetLogprobs())*int(1+b.request.Parameters.GetTopLogprobs())
-		if b.buffered > maxBuffered {
-			return &Error{Code: codes.InvalidArgument, Message: "the answers are too long for one reply; ask for a stream"}
-		}
 	}
 	if finish := event.GetFinish(); finish != nil {
 		b.completion.Choices[finish.GetIndex()] = b.choices[finish.GetIndex()].Finish(finish)

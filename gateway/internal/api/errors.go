@@ -28,6 +28,9 @@ const (
 	TooManyFailures = "too_many_failures"
 )
 
+// invalidKey is OpenAI's code for a key that the server does not have.
+const invalidKey = "invalid_api_key"
+
 // Error is a failure in a form that every front end can translate for its clients.
 type Error struct {
 	Code    codes.Code
@@ -76,7 +79,7 @@ func (e *Error) RenameTool(paths []string) {
 
 // retryAfter returns whole seconds, or 0 if waiting would not help.
 func (e *Error) retryAfter() time.Duration {
-	if e.Code != codes.ResourceExhausted && e.Code != codes.Unavailable {
+	if e.Code != codes.ResourceExhausted && e.Code != codes.Unavailable || e.Reason == TooLarge {
 		return 0
 	}
 	return max(time.Second, (e.Wait + time.Second - 1).Truncate(time.Second))
@@ -156,6 +159,9 @@ func AsError(err error) *Error {
 	}
 	if limit, ok := errors.AsType[*keys.LimitError](err); ok {
 		return &Error{Code: codes.ResourceExhausted, Reason: "rate_limit_exceeded", Message: limit.Error(), Wait: limit.Wait}
+	}
+	if errors.Is(err, keys.ErrRevoked) {
+		return &Error{Code: codes.Unauthenticated, Reason: invalidKey, Message: err.Error()}
 	}
 	s, ok := status.FromError(err)
 	if !ok {

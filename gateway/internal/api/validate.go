@@ -10,8 +10,10 @@ import (
 	"slices"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
+	"github.com/baton/baton/services/cluster/rpc"
 	"github.com/baton/baton/services/output/formats"
 	"github.com/baton/baton/services/output/schema"
 )
@@ -39,7 +41,27 @@ func (r Request) Validate() error {
 	if r.Choices() > MaxChoices {
 		return Invalid("prompt", fmt.Sprintf("and n ask for %d answers, and may ask for %d", r.Choices(), MaxChoices))
 	}
-	return validateSchemas(r)
+	return cmp.Or(validateSize(r), validateSchemas(r))
+}
+
+// validateSize refuses a request that has outgrown the limit on its way from JSON to protobuf, in which a number can take five
+// times the space. No worker would take it.
+func validateSize(r Request) error {
+	size := proto.Size(r.Chat) + len(r.Suffix)
+	if r.Chat.GetParameters() != r.Parameters {
+		size += proto.Size(r.Parameters)
+	}
+	longest := 0
+	for _, prompt := range r.Prompts {
+		longest = max(longest, len(prompt.GetText()))
+	}
+	if size+longest <= rpc.MaxMessageBytes {
+		return nil
+	}
+	return &Error{
+		Code: codes.InvalidArgument, Reason: TooLarge,
+		Message: fmt.Sprintf("the request is larger than %d MiB once it is decoded; shorten it", rpc.MaxMessageBytes>>20),
+	}
 }
 
 func validatePrompts(r Request) error {

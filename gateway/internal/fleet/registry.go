@@ -39,6 +39,8 @@ type Registry struct {
 	changed func(workers []*batonv1.Worker)
 	// Lends makes elastic prefill workers count as workers that can decode. It is set before the registry is used.
 	Lends bool
+	// Restarts keeps a model expected after its decode worker has joined. It too is set before the registry is used.
+	Restarts bool
 
 	mu      sync.Mutex
 	members []*member // sorted by id
@@ -158,7 +160,7 @@ func (r *Registry) rememberModel(worker *batonv1.Worker) {
 	if !slices.Contains(r.known, worker.GetModel()) {
 		r.known = append(r.known, worker.GetModel())
 	}
-	if worker.GetRole() == roles.Decode {
+	if worker.GetRole() == roles.Decode && !r.Restarts {
 		r.stopExpecting(worker.GetModel())
 	}
 }
@@ -316,6 +318,16 @@ func (r *Registry) Work(incarnation string) *batonv1.Work {
 		return m.work
 	}
 	return nil
+}
+
+// Sequences returns how many sequences a worker last said that it had, from all gateways.
+func (r *Registry) Sequences(incarnation string) int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if m := r.find(incarnation); m != nil {
+		return int(m.GetLoad().GetRunning() + m.GetLoad().GetWaiting())
+	}
+	return 0
 }
 
 // CanDecode reports whether a worker may be given streams.

@@ -17,6 +17,24 @@ import (
 	"github.com/baton/baton/gateway/internal/api"
 )
 
+// InMemory returns a request body that has already been read. It lets go of the data once that has been read from it in turn,
+// since the request may last much longer.
+func InMemory(data []byte) io.ReadCloser { return &memoryBody{data} }
+
+type memoryBody struct{ rest []byte }
+
+func (b *memoryBody) Read(p []byte) (int, error) {
+	n := copy(p, b.rest)
+	b.rest = b.rest[n:]
+	if len(b.rest) > 0 {
+		return n, nil
+	}
+	b.rest = nil
+	return n, io.EOF
+}
+
+func (b *memoryBody) Close() error { return nil }
+
 // Read reads a request's body into a struct. Before it spends memory on that, it has check look at the top-level fields.
 func Read[Body any](from io.Reader, into *Body, check func(Fields) error) error {
 	data, err := io.ReadAll(from)

@@ -27,6 +27,7 @@ func logRequest(log *slog.Logger, now time.Time, s *batonv1.RequestSummary, trac
 		}
 	}
 	text("request_id", s.GetRequestId())
+	text("key", s.GetKey())
 	text("outcome", s.GetOutcome())
 	text("error", s.GetError())
 	text("model", s.GetModel())

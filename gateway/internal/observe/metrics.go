@@ -9,6 +9,7 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/code"
 	"google.golang.org/grpc/codes"
 
+	"github.com/baton/baton/gateway/internal/record"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/telemetry"
@@ -73,6 +74,26 @@ func newMetrics(registry prometheus.Registerer, objectives policy.Objectives) *m
 	}
 }
 
+// zero creates the series of a model's fallbacks, failures and missed objectives.
+func (m *metrics) zero(model string) {
+	for _, kind := range record.Fallbacks() {
+		m.fallbacks.WithLabelValues(model, string(kind))
+	}
+	for _, result := range []string{"prefilled", "dropped"} {
+		m.ahead.WithLabelValues(model, result)
+	}
+	for _, class := range policy.Classes() {
+		for _, result := range []string{"met", "missed_ttft", "missed_itl", "failed"} {
+			m.attainment.WithLabelValues(model, string(class), result)
+		}
+		for _, outcome := range []codes.Code{codes.OK, codes.ResourceExhausted, codes.Unavailable, codes.DeadlineExceeded, codes.Internal} {
+			m.requests.WithLabelValues(model, string(class), outcomeName(outcome))
+		}
+	}
+}
+
+func outcomeName(outcome codes.Code) string { return strings.ToLower(code.Code(outcome).String()) }
+
 // seriesMetrics are the metrics of one series, looked up by their labels once and not for each token.
 type seriesMetrics struct {
 	ttft, itl, tpot, genAITTFT, genAITPOT *histogram
@@ -115,7 +136,7 @@ type endingMetrics struct {
 }
 
 func (m *metrics) ofEnding(e ending) *endingMetrics {
-	outcome := strings.ToLower(code.Code(e.outcome).String())
+	outcome := outcomeName(e.outcome)
 	counted := &endingMetrics{outcome: outcome, requests: m.requests.WithLabelValues(e.model, e.class, outcome)}
 	if e.class == "" {
 		return counted

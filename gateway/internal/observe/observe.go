@@ -35,10 +35,11 @@ type Observer struct {
 	config  Config
 	metrics *metrics
 
-	mu      sync.Mutex
-	models  map[string]bool
-	series  map[labels]*series
-	endings map[ending]*endingMetrics
+	mu sync.Mutex
+	// models are the values of the label "model", and expected those of them whose counters exist.
+	models, expected map[string]bool
+	series           map[labels]*series
+	endings          map[ending]*endingMetrics
 	// waiting are the requests without a token.
 	waiting map[*Request]struct{}
 	// finished has a history for each model and class. The other labels in its keys are empty.
@@ -50,10 +51,24 @@ func New(c Config) *Observer {
 	return &Observer{
 		config: c, metrics: newMetrics(c.Registry, c.Objectives),
 		models:   map[string]bool{},
+		expected: map[string]bool{},
 		series:   map[labels]*series{},
 		endings:  map[ending]*endingMetrics{},
 		waiting:  map[*Request]struct{}{},
 		finished: map[labels]*history{},
+	}
+}
+
+// Expect creates a model's counters of rare events at 0. Prometheus sees no increase in a series that begins at 1.
+func (o *Observer) Expect(model string) {
+	if o == nil {
+		return
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !o.expected[model] && o.label(model) == model {
+		o.expected[model] = true
+		o.metrics.zero(model)
 	}
 }
 

@@ -20,7 +20,9 @@ import (
 
 // Arrival is what is known of a request before it is checked.
 type Arrival struct {
-	ID   string
+	ID string
+	// Key is the name of the API key, or empty if the key was wrong.
+	Key  string
 	At   time.Time
 	Link telemetry.TraceContext
 	// Operation is "chat" or "text_completion", or empty if the request could not be read.
@@ -132,7 +134,7 @@ func (r *Request) End(usage *batonv1.Usage, failure *status.Status) {
 	result := r.result(failure.Code(), now.Sub(r.arrival.At))
 	counted := r.observer.metricsOf(ending{r.labels(""), failure.Code(), result})
 	summary := &batonv1.RequestSummary{
-		RequestId: r.arrival.ID, Arrived: timestamppb.New(r.arrival.At), Model: r.model, Class: string(r.class),
+		RequestId: r.arrival.ID, Key: r.arrival.Key, Arrived: timestamppb.New(r.arrival.At), Model: r.model, Class: string(r.class),
 		Outcome: counted.outcome, Error: failure.Message(), DurationMs: stats.Milliseconds(now.Sub(r.arrival.At)), Usage: usage,
 	}
 	if r.slowest != nil {

@@ -49,8 +49,13 @@ func endStreamSpan(span trace.Span, record *batonv1.Record) {
 			attribute.Float64("baton.itl_ms.p50", itl.GetP50()), attribute.Float64("baton.itl_ms.p95", itl.GetP95()),
 			attribute.Float64("baton.itl_ms.p99", itl.GetP99()), attribute.Float64("baton.itl_ms.max", itl.GetMax()))
 	}
+	if record.DeviceMs != nil {
+		span.SetAttributes(attribute.Float64("baton.device_ms", record.GetDeviceMs()))
+	}
 	if record.JoulesPerToken != nil {
-		span.SetAttributes(attribute.Float64("baton.joules_per_token", record.GetJoulesPerToken()))
+		span.SetAttributes(
+			attribute.Float64("baton.energy_joules", record.GetEnergyJoules()),
+			attribute.Float64("baton.joules_per_token", record.GetJoulesPerToken()))
 	}
 	span.End()
 }
@@ -72,7 +77,8 @@ func endRequestSpan(request trace.Span, operation string, summary *batonv1.Reque
 		attribute.String("gen_ai.request.model", summary.GetModel()),
 		attribute.Int("gen_ai.usage.input_tokens", int(summary.GetUsage().GetPromptTokens())),
 		attribute.Int("gen_ai.usage.output_tokens", int(summary.GetUsage().GetCompletionTokens())),
-		attribute.String("baton.request_id", summary.GetRequestId()), attribute.String("baton.class", summary.GetClass()))
+		attribute.String("baton.request_id", summary.GetRequestId()), attribute.String("baton.class", summary.GetClass()),
+		attribute.String("baton.key", summary.GetKey()), attribute.Int("baton.cached_tokens", int(summary.GetUsage().GetCachedTokens())))
 	if failure != nil {
 		request.SetAttributes(attribute.String("error.type", summary.GetOutcome()))
 	}

@@ -71,6 +71,7 @@ func (f *fields) addRecord(r *batonv1.Record) {
 	f.flag("simulated", r.GetSimulated())
 	f.list("warnings", r.GetWarnings(), ifSet)
 	f.text("trace_id", r.GetTraceId(), ifSet)
+	f.number("device_ms", r.DeviceMs)
 	f.number("energy_joules", r.EnergyJoules)
 	f.number("joules_per_token", r.JoulesPerToken)
 	f.list("throttled_workers", r.GetThrottledWorkers(), ifSet)

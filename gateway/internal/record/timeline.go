@@ -40,6 +40,11 @@ const (
 	CacheFallback Fallback = "cache"
 )
 
+// Fallbacks lists the kinds.
+func Fallbacks() []Fallback {
+	return []Fallback{ModelFallback, DecodeFallback, MigrationFallback, PrefillFallback, HandOffFallback, CacheFallback}
+}
+
 // Origin is what is known about a prompt before it is routed.
 type Origin struct {
 	Arrived, Admitted time.Time
@@ -67,9 +72,20 @@ type Timeline struct {
 	reports             reports
 	// tokensBeforeAttempt counts the tokens from the decode workers that the prompt has left.
 	tokensBeforeAttempt int
-	migrations          int32
+	// migrations and requeues count the moves to another worker, and the preemptions that ended an attempt.
+	migrations, requeues int32
+	// requeued is set from such a preemption until the next token.
+	requeued  bool
+	deviceUse deviceUse
 	// cached is the record that was last built. A new token or report drops it.
 	cached *batonv1.Record
+}
+
+// deviceUse is what the prompt has cost its workers.
+type deviceUse struct {
+	seconds float64
+	// attemptSeconds and attemptJoules are the latest sums that the current attempt's worker has told.
+	attemptSeconds, attemptJoules float64
 }
 
 // tokenTimes has when the output tokens reached the gateway.
@@ -125,7 +141,12 @@ func (t *Timeline) Tokens() int { return t.tokens.count }
 func (t *Timeline) Gaps() []time.Duration { return t.tokens.gaps }
 
 // Warn notes something about the reply that the client would not expect.
-func (t *Timeline) Warn(warning string) { t.warnings = append(t.warnings, warning) }
+func (t *Timeline) Warn(warning string) {
+	if !slices.Contains(t.warnings, warning) {
+		t.warnings = append(t.warnings, warning)
+		t.cached = nil
+	}
+}
 
 // FallBack notes a detour. The reason must hold nothing of the prompt.
 func (t *Timeline) FallBack(kind Fallback, reason string) {
@@ -189,15 +210,27 @@ func (t *Timeline) AddReport(report *batonv1.DecodeReport) *batonv1.CacheHits {
 	return r.cacheHits
 }
 
+// AddDeviceUse takes the sums that came with a token, and returns by how much they have grown.
+func (t *Timeline) AddDeviceUse(token *batonv1.Token) (seconds, joules float64) {
+	use := &t.deviceUse
+	seconds = max(0, float64(token.GetDeviceSeconds())-use.attemptSeconds)
+	joules = max(0, token.GetReport().GetEnergyJoules()-use.attemptJoules)
+	use.seconds += seconds
+	use.attemptSeconds += seconds
+	use.attemptJoules += joules
+	return seconds, joules
+}
+
 // AddToken notes a token of a choice, and returns the time since that choice's previous token, if it had one.
 func (t *Timeline) AddToken(now time.Time, choice int) (gap time.Duration, hadToken bool) {
 	times := &t.tokens
 	if times.count == 0 {
 		times.first = now
 	}
-	if firstAfterResume := times.count > 0 && times.count == t.tokensBeforeAttempt; firstAfterResume {
+	if firstAfterResume := times.count > 0 && times.count == t.tokensBeforeAttempt; firstAfterResume && !t.requeued {
 		t.migrations++
 	}
+	t.requeued = false
 	for len(times.lastByChoice) <= choice {
 		times.lastByChoice = append(times.lastByChoice, time.Time{})
 	}
@@ -239,6 +272,13 @@ func (t *Timeline) Moved() {
 	t.tokensBeforeAttempt = t.tokens.count
 }
 
+// Preempted notes that the worker has ended the attempt to free its slot, which is no fallback and no migration.
+func (t *Timeline) Preempted() {
+	t.Moved()
+	t.requeues++
+	t.requeued = true
+}
+
 // EndAttempt closes the current decode worker's report: it counts the report's fallbacks, and adds its figures to the sums.
 func (t *Timeline) EndAttempt() {
 	r := &t.reports
@@ -253,6 +293,7 @@ func (t *Timeline) EndAttempt() {
 	}
 	r.earlier = sum(r.earlier, r.current)
 	r.current = nil
+	t.deviceUse = deviceUse{seconds: t.deviceUse.seconds}
 	t.cached = nil
 }
 
@@ -338,16 +379,22 @@ func (t *Timeline) fillFromReports(r *batonv1.Record) {
 	r.KvBytes = all.GetKvBytes()
 	r.WireKvType = all.GetWireKvType()
 	r.PromptTokensOnDecode = all.GetPromptTokensComputed()
-	r.Preemptions = all.GetPreemptions()
+	r.Preemptions = all.GetPreemptions() + t.requeues
 	r.DraftedTokens = all.GetDraftedTokens()
 	r.AcceptedTokens = all.GetAcceptedTokens()
 	r.Cache = t.reports.cacheHits
+	if t.deviceUse.seconds > 0 {
+		r.DeviceMs = new(stats.Milliseconds(cost.Duration(t.deviceUse.seconds)))
+	}
 	if all != nil && all.EnergyJoules != nil {
 		r.EnergyJoules = all.EnergyJoules
 		r.JoulesPerToken = new(all.GetEnergyJoules() / float64(t.tokens.count))
 	}
 	if t.routing.decoder.GetServer() != nil {
 		r.Unknown = hiddenByExternalEngine(all)
+		if t.requeues > 0 {
+			r.Unknown = slices.DeleteFunc(r.Unknown, func(field string) bool { return field == "preemptions" })
+		}
 	}
 
 	if receivedKV(all) {

@@ -21,11 +21,10 @@ import (
 const aheadLimit = time.Minute
 
 var (
-	errNoCache       = errors.New("the prefix cache is off")
-	errOlderWorkers  = errors.New("this model has workers of an older release, which would not let it yield")
-	errLowAllowance  = errors.New("the key has used over half of its tokens a minute")
-	errKeyNeedsPlace = errors.New("a request of the same key needed its place")
-	errAheadTooSlow  = errors.New("the workers' idle capacity was not enough within " + aheadLimit.String())
+	errNoCache      = errors.New("the prefix cache is off")
+	errOlderWorkers = errors.New("this model has workers of an older release, which would not let it yield")
+	errLowAllowance = errors.New("the key has used over half of its tokens a minute")
+	errAheadTooSlow = errors.New("the workers' idle capacity was not enough within " + aheadLimit.String())
 	// errPrefillBusy keeps a split prefill ahead from going to the decode worker instead, as a real prompt would.
 	errPrefillBusy = &api.Error{Code: codes.ResourceExhausted, Message: "the prefill workers have no idle capacity"}
 )
@@ -35,10 +34,10 @@ type Prefiller struct{ Relay *Relay }
 
 // Prefill puts a request's prompts into the prefix cache. It fails only for a fault of the request or a limit of its key.
 func (p Prefiller) Prefill(ctx context.Context, asked api.Request) (*batonv1.PrefillResponse, error) {
-	ctx, drop := context.WithCancelCause(api.CallerOf(ctx).Link.Attach(ctx))
-	defer drop(nil)
+	caller := api.CallerOf(ctx)
+	defer caller.Permit.Leave()
 	a := &aheadPrefill{relay: p.Relay}
-	response, err := a.run(ctx, asked, aheadEntrance(p.Relay, 1, drop))
+	response, err := a.run(caller.Link.Attach(ctx), asked)
 	if response == nil || errors.Is(err, context.Canceled) || isClientsFault(err) {
 		return nil, err
 	}
@@ -50,25 +49,7 @@ func (p Prefiller) Prefill(ctx context.Context, asked api.Request) (*batonv1.Pre
 
 func isClientsFault(err error) bool {
 	_, limited := errors.AsType[*keys.LimitError](err)
-	return limited || err != nil && api.AsError(err).Code == codes.InvalidArgument
-}
-
-// aheadEntrance is the entrance of a prefill ahead that counts as so many requests of its key.
-func aheadEntrance(r *Relay, requests int, drop context.CancelCauseFunc) entrance {
-	return func(account *keys.Account) (func(), error) {
-		if err := r.enterGateway(); err != nil {
-			return nil, err
-		}
-		leave, err := account.EnterAhead(requests, func() { drop(errKeyNeedsPlace) })
-		if err != nil {
-			<-r.inFlight
-			return nil, err
-		}
-		return func() {
-			leave()
-			<-r.inFlight
-		}, nil
-	}
+	return limited || errors.Is(err, keys.ErrRevoked) || err != nil && api.AsError(err).Code == codes.InvalidArgument
 }
 
 // aheadPrefill prefills the successive versions of one prompt. It is for one goroutine.
@@ -85,7 +66,7 @@ type aheadPrefill struct {
 }
 
 // run returns a response unless the request was not admitted. The error says why a prompt is not in the cache.
-func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entrance) (_ *batonv1.PrefillResponse, err error) {
+func (a *aheadPrefill) run(ctx context.Context, asked api.Request) (_ *batonv1.PrefillResponse, err error) {
 	config := a.relay.config
 	a.placed = nil
 	defer func() {
@@ -96,7 +77,7 @@ func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entranc
 	}()
 	ctx, cancel := context.WithTimeoutCause(ctx, aheadLimit, errAheadTooSlow)
 	defer cancel()
-	ctx, req, release, err := a.relay.admit(ctx, asked, nil, enter)
+	ctx, req, release, err := a.relay.admit(ctx, asked, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -127,6 +108,7 @@ func (a *aheadPrefill) run(ctx context.Context, asked api.Request, enter entranc
 		return response, err
 	}
 	response.PromptTokens = int32(tokens)
+	req.caller.Permit.Tokenized(len(prompts[0].tokens))
 	for _, p := range prompts {
 		cached, err := a.prefill(ctx, p)
 		if err != nil {
@@ -173,7 +155,7 @@ func (a *aheadPrefill) attempt(ctx context.Context, gen *generation) error {
 		return err
 	}
 	defer placed.Release()
-	err = a.relay.runAttempt(ctx, gen, router, placed)
+	err = a.relay.runAttempt(ctx, gen, router, placed, func() {})
 	if err == nil {
 		a.placed = placed
 	}

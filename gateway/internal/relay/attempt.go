@@ -2,7 +2,11 @@ package relay
 
 import (
 	"context"
+	"errors"
 	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy/cost"
@@ -22,6 +26,19 @@ type attempt struct {
 	draining bool
 	// undelivered has the tokens that collect holds back.
 	undelivered []*batonv1.Token
+	// received counts the worker's tokens, and flow is the latest that the worker was told.
+	received int64
+	flow     *batonv1.Flow
+}
+
+// errPreempted ends an attempt on an external engine, whose slot has gone to another request. The prompt then queues again.
+var errPreempted = errors.New("the request was preempted")
+
+// flowWindow returns how many tokens a worker may be ahead of the client. That bounds the memory that a slow client takes on the worker
+// and in the gateway. It covers a few steps, so that a client which keeps up never makes the worker pause.
+func flowWindow(p *prompt) int64 {
+	const plainTokens, logprobsLikeAToken = 512, 4
+	return int64(2*p.ChoicesPerPrompt()) + plainTokens/int64(1+p.Parameters.GetTopLogprobs()/logprobsLikeAToken)
 }
 
 // startAttempt asks the decode worker for a slot and KV space. For a split request, the worker answers Reserved once it has them,
@@ -29,6 +46,7 @@ type attempt struct {
 // The other end of the stream is DecodeService.Decode in workers/internal/session/decode.go.
 func startAttempt(ctx context.Context, workers Workers, gen *generation, placed *placement) (*attempt, error) {
 	a := &attempt{gen: gen, placed: placed, call: placed.standby, started: time.Now(), tokensAtStart: gen.timeline.Tokens()}
+	a.flow = firstFlow(gen)
 	if placed.standby != nil {
 		a.takeOver()
 		return a, nil
@@ -38,12 +56,18 @@ func startAttempt(ctx context.Context, workers Workers, gen *generation, placed 
 	if err != nil {
 		return nil, classify(ctx, "decode", placed.decoder(), err, retry.Call{Connected: false})
 	}
-	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: decodeStart(gen, placed)}})
+	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Start{Start: decodeStart(gen, placed, a.flow)}})
 	return a, nil
 }
 
-func decodeStart(gen *generation, placed *placement) *batonv1.DecodeStart {
+func firstFlow(gen *generation) *batonv1.Flow {
+	return &batonv1.Flow{TokenLimit: flowWindow(gen.prompt), MaxRunning: gen.maxRunning()}
+}
+
+func decodeStart(gen *generation, placed *placement, flow *batonv1.Flow) *batonv1.DecodeStart {
 	p := gen.prompt
+	afterFirstToken := gen.resumeRules()
+	afterFirstToken.Previous = placed.decoder()
 	return &batonv1.DecodeStart{
 		Incarnation: placed.decoder().GetIncarnation(),
 		Prompt:      p.tokens,
@@ -58,6 +82,8 @@ func decodeStart(gen *generation, placed *placement) *batonv1.DecodeStart {
 		Cache:   p.cache.decodePlan(placed),
 
 		AcceptsTokens: true,
+		Flow:          flow,
+		Resumable:     p.mayResume && afterFirstToken.CanResumeOn(placed.decoder()),
 	}
 }
 
@@ -84,9 +110,24 @@ func (a *attempt) sendLease(lease *batonv1.Lease) {
 	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Source{Source: &batonv1.KVSource{Lease: lease}}})
 }
 
+// updateFlow follows the delivery of tokens. It lets the worker go on once a quarter of the window has been delivered,
+// and tells it when the key's concurrency lets more or fewer of the choices run.
+func (a *attempt) updateFlow() {
+	window := flowWindow(a.gen.prompt)
+	maxRunning := a.gen.maxRunning()
+	if a.received+window-a.flow.GetTokenLimit() < window/4 && maxRunning == a.flow.GetMaxRunning() {
+		return
+	}
+	a.flow = &batonv1.Flow{TokenLimit: a.received + window, MaxRunning: maxRunning}
+	a.send(&batonv1.DecodeRequest{Kind: &batonv1.DecodeRequest_Flow{Flow: a.flow}})
+}
+
 // receive waits for the decode worker's next message.
 func (a *attempt) receive(ctx context.Context) (*batonv1.DecodeResponse, error) {
 	message, err := a.call.Recv()
+	if status.Code(err) == codes.Aborted {
+		return nil, errPreempted
+	}
 	if err != nil {
 		return nil, a.fail(ctx, err)
 	}
@@ -115,6 +156,7 @@ func tokensIn(message *batonv1.DecodeResponse) []*batonv1.Token {
 // passOn passes a token on to the client, and reports whether all the prompt's choices have finished.
 func (a *attempt) passOn(token *batonv1.Token) (finished bool, err error) {
 	decoder := a.placed.decoder()
+	a.received++
 	if !a.collect(token) {
 		return false, nil
 	}

@@ -12,6 +12,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/baton/baton/gateway/internal/admission"
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/fleet"
 	"github.com/baton/baton/gateway/internal/keys"
@@ -43,6 +44,7 @@ func newFakeCluster(t *testing.T, config Config, ids ...string) *fakeCluster {
 	c := &fakeCluster{t: t, registry: fleet.NewRegistry(slog.New(slog.DiscardHandler), nil, func([]*batonv1.Worker) {})}
 	config.Catalog = NewCatalog(c.registry, nil, nil)
 	config.Registry = c.registry
+	config.Admission = admission.NewController(admission.DefaultMemory)
 	config.Reservations = fleet.NewReservations(c.registry)
 	config.Workers = c
 	config.Jobs = c
@@ -228,6 +230,7 @@ type client struct {
 // ask starts a request with that many prompts of ten tokens.
 func (c *fakeCluster) ask(prompts int) *client {
 	caller := api.Caller{Arrived: time.Now(), Account: keys.NewRing(nil, keys.Limits{}).Find("")}
+	caller.Permit = testkit.Must(c.relay.config.Admission.Admit(caller.Account))
 	ctx, leave := context.WithCancel(caller.Attach(c.t.Context()))
 	request := api.Request{Prompts: slices.Repeat([]*batonv1.Prompt{{TokenIds: testkit.Prompt(0, 10)}}, prompts)}
 	started := &client{leave: leave, ended: make(chan struct{})}

@@ -62,7 +62,7 @@ type fallbackChain struct {
 	config  *Config
 	request *request
 	targets []Fallback
-	// loading are the models that were loading when the request came. It is emptied by the one wait for them.
+	// loading are the models that were found loading. It is emptied by the one wait for them.
 	loading   []string
 	coldStart time.Duration
 	// failures has the errors of this round's targets, so its length is the index of the current target.
@@ -73,12 +73,18 @@ type fallbackChain struct {
 
 func newFallbackChain(config *Config, req *request, targets []Fallback) *fallbackChain {
 	c := &fallbackChain{config: config, request: req, targets: targets}
-	for _, t := range targets {
-		if t.Endpoint == nil && config.Registry.Loading(t.Model) {
+	c.findLoading()
+	return c
+}
+
+// findLoading is called when the request comes, and again when every target has failed: a model
+// may have finished loading meanwhile, or its only worker may have just ended and be restarting.
+func (c *fallbackChain) findLoading() {
+	for _, t := range c.targets {
+		if t.Endpoint == nil && c.config.Registry.Loading(t.Model) && !slices.Contains(c.loading, t.Model) {
 			c.loading = append(c.loading, t.Model)
 		}
 	}
-	return c
 }
 
 // current returns the target to ask now.
@@ -104,6 +110,9 @@ func (c *fallbackChain) advance(ctx context.Context, err error) error {
 	}
 
 	c.failures = append(c.failures, api.AsError(err))
+	if len(c.failures) == len(c.targets) && c.coldStart == 0 {
+		c.findLoading()
+	}
 	switch {
 	case len(c.failures) < len(c.targets):
 		c.request.watch.FellBack(record.ModelFallback, c.redactedFailures()[len(c.failures)-1])
@@ -182,6 +191,7 @@ func forward(ctx context.Context, req *request, target target, out *output) erro
 			timeline.AddDelta(now, delta)
 			delta.ElapsedMs = stats.Milliseconds(now.Sub(req.caller.Arrived))
 			charged++
+			defer out.pace(ctx)
 			return out.send(event, false)
 		}
 		// An empty answer still needs a TTFT in its record.

@@ -62,7 +62,20 @@ func (t *idleTimer) restart(atLeast time.Duration) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.limit = max(t.limit, atLeast.Round(time.Second))
-	t.since = time.Now()
+	t.startAt(time.Now())
+}
+
+// postpone leaves the time until then out of the wait.
+func (t *idleTimer) postpone(until time.Time) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.startAt(until)
+}
+
+func (t *idleTimer) startAt(start time.Time) {
+	if start.After(t.since) {
+		t.since = start
+	}
 }
 
 func (t *idleTimer) stop() {

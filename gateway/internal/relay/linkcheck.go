@@ -121,7 +121,12 @@ func (c LinkChecker) handOff(ctx context.Context, decoder, prefiller *batonv1.Wo
 	}
 	caller := api.CallerOf(ctx)
 	caller.Arrived = time.Now()
-	ctx, admitted, release, err := c.Relay.admit(caller.Attach(ctx), asked, nil, c.Relay.enter)
+	caller.Permit, err = c.Relay.config.Admission.Admit(caller.Account)
+	if err != nil {
+		return nil, err
+	}
+	defer caller.Permit.Close()
+	ctx, admitted, release, err := c.Relay.admit(caller.Attach(ctx), asked, nil)
 	if err != nil {
 		return nil, err
 	}

@@ -32,18 +32,13 @@ func (l LiveChats) Serve(ctx context.Context, receive func() (*batonv1.ChatUpdat
 	caller := api.CallerOf(ctx)
 	// A session keeps the prefills and the request on the same workers.
 	caller.Session = cmp.Or(caller.Session, api.NewID())
-	leave, err := l.Relay.enter(caller.Account)
-	if err != nil {
-		l.Relay.Rejected(ctx, batonv1.InferenceService_ChatAhead_FullMethodName, err)
-		return err
-	}
-	defer leave()
+	defer caller.Permit.Leave()
 	chat, err := l.awaitCommit(caller.Attach(ctx), receive)
 	if err != nil {
 		return err
 	}
 	caller.Arrived = time.Now()
-	return l.Relay.stream(caller.Attach(ctx), api.FromChat(chat), emit, entered)
+	return l.Relay.Stream(caller.Attach(ctx), api.FromChat(chat), emit)
 }
 
 // awaitCommit prefills the chat as it changes, and returns it once the client has committed it and no prefill is running.
@@ -77,9 +72,11 @@ func (l LiveChats) awaitCommit(ctx context.Context, receive func() (*batonv1.Cha
 		case time.Since(api.CallerOf(ctx).Arrived) > liveChatLimit:
 			return nil, &api.Error{Code: codes.DeadlineExceeded, Message: fmt.Sprintf("no commit came within %s; start a new stream", liveChatLimit)}
 		}
-		if err := chat.apply(update); err != nil {
+		size, err := chat.apply(update)
+		if err != nil {
 			return nil, err
 		}
+		api.CallerOf(ctx).Permit.SetBody(size)
 	}
 }
 
@@ -87,8 +84,8 @@ func (l LiveChats) awaitCommit(ctx context.Context, receive func() (*batonv1.Cha
 type liveChat struct {
 	// start never changes, and content takes the place of its last message's.
 	start *batonv1.ChatRequest
-	// room is how long that content may be.
-	room int
+	// otherBytes is the size of the chat without that content.
+	otherBytes int
 	// changed has an element while the latest content has not been prefilled.
 	changed chan struct{}
 
@@ -98,8 +95,7 @@ type liveChat struct {
 
 func newLiveChat(start *batonv1.ChatRequest) *liveChat {
 	content := []byte(lastMessage(start).GetContent())
-	room := rpc.MaxMessageBytes - proto.Size(start) + len(content)
-	c := &liveChat{start: start, content: content, room: room, changed: make(chan struct{}, 1)}
+	c := &liveChat{start: start, content: content, otherBytes: proto.Size(start) - len(content), changed: make(chan struct{}, 1)}
 	c.changed <- struct{}{}
 	return c
 }
@@ -108,7 +104,8 @@ func lastMessage(chat *batonv1.ChatRequest) *batonv1.ChatMessage {
 	return chat.GetMessages()[len(chat.GetMessages())-1]
 }
 
-func (c *liveChat) apply(update *batonv1.ChatUpdate) error {
+// apply returns the size of the changed chat in bytes.
+func (c *liveChat) apply(update *batonv1.ChatUpdate) (size int, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	before := c.content
@@ -118,19 +115,20 @@ func (c *liveChat) apply(update *batonv1.ChatUpdate) error {
 	case *batonv1.ChatUpdate_Revise:
 		c.content = []byte(kind.Revise)
 	default:
-		return &api.Error{Code: codes.InvalidArgument, Message: "after its start, a stream takes only append, revise and commit"}
+		return 0, &api.Error{Code: codes.InvalidArgument, Message: "after its start, a stream takes only append, revise and commit"}
 	}
-	if len(c.content) > c.room {
-		return api.Invalid("messages", fmt.Sprintf("have grown to over %d MiB", rpc.MaxMessageBytes>>20))
+	size = c.otherBytes + len(c.content)
+	if size > rpc.MaxMessageBytes {
+		return 0, api.Invalid("messages", fmt.Sprintf("have grown to over %d MiB", rpc.MaxMessageBytes>>20))
 	}
 	if bytes.Equal(before, c.content) {
-		return nil
+		return size, nil
 	}
 	select {
 	case c.changed <- struct{}{}:
 	default:
 	}
-	return nil
+	return size, nil
 }
 
 // snapshot returns a copy of the chat as it is now.
@@ -152,7 +150,7 @@ func (c *liveChat) prefillChanges(ctx context.Context, prefills *aheadPrefill) {
 		}
 		started := time.Now()
 		// A prefill that was dropped has been counted, and a fault of the chat's own is reported at the commit.
-		_, _ = prefills.run(ctx, api.FromChat(c.snapshot()), entered)
+		_, _ = prefills.run(ctx, api.FromChat(c.snapshot()))
 		if !sleep(ctx, prefillInterval-time.Since(started)) {
 			return
 		}

@@ -120,7 +120,7 @@ func (m *migrator) saved(ctx context.Context) error {
 	case saving:
 		m.state = copying
 		m.target.input = m.input()
-		m.standby = openStandby(ctx, m.config, m.target.decoder(), decodeStart(m.router.gen, m.target))
+		m.standby = openStandby(ctx, m.config, m.target.decoder(), decodeStart(m.router.gen, m.target, firstFlow(m.router.gen)))
 	case stopping:
 		m.state = staying
 		m.target.standby = m.standby.call

@@ -82,13 +82,20 @@ func (n nextTurns) retain(p *prompt, tokens []int32, placed *placement) {
 
 // prefill prefills the chat with its reply, unless the tokens that the workers have computed already cover that.
 func (n nextTurns) prefill(p *prompt, computed []int32, reply *batonv1.Choice) {
-	ctx, drop := context.WithCancelCause(p.caller.Attach(n.relay.serving))
-	defer drop(nil)
 	select {
 	case <-p.left:
-	case <-ctx.Done():
+	case <-n.relay.serving.Done():
 		return
 	}
+	config := n.relay.config
+	caller := p.caller
+	var err error
+	caller.Permit, err = config.Admission.AdmitAhead(caller.Account, 0)
+	if err != nil {
+		config.Observer.PrefilledAhead(n.relay.metricLabel(p.target.Model), false)
+		return
+	}
+	defer caller.Permit.Close()
 	next := p.Request
 	next.Model = p.target.Model
 	next.Chat = nextTurn(p.Chat, reply)
@@ -96,7 +103,7 @@ func (n nextTurns) prefill(p *prompt, computed []int32, reply *batonv1.Choice) {
 		return shared < len(computed) && len(p.tokens)-shared >= minRewritten
 	}}
 	// Nobody waits for the result, and a prefill that was dropped has been counted.
-	_, _ = a.run(ctx, next, aheadEntrance(n.relay, 0, drop))
+	_, _ = a.run(caller.Attach(n.relay.serving), next)
 	if len(reply.GetToolCalls()) > 0 && a.placed != nil {
 		n.retain(p, a.known, a.placed)
 	}

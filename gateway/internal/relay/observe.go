@@ -2,15 +2,20 @@ package relay
 
 import (
 	"context"
+	"errors"
 	"regexp"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/record"
+	"github.com/baton/baton/services/policy/retry"
+	"github.com/baton/baton/services/telemetry"
 )
 
 // generatingPath matches the HTTP paths and gRPC methods that ask for generated text. Only those count as requests in the metrics.
@@ -19,7 +24,28 @@ var generatingPath = regexp.MustCompile(`(?i)/(completions|responses|messages|ch
 // beginObserving starts a request's span, metrics and log line. The caller ends the result.
 func beginObserving(ctx context.Context, observer *observe.Observer, operation string) (context.Context, *observe.Request) {
 	caller := api.CallerOf(ctx)
-	return observer.Begin(ctx, observe.Arrival{ID: caller.RequestID, At: caller.Arrived, Link: caller.Link, Operation: operation})
+	arrival := observe.Arrival{ID: caller.RequestID, At: caller.Arrived, Link: caller.Link, Operation: operation}
+	if caller.Account != nil {
+		arrival.Key = caller.Account.Name
+	}
+	return observer.Begin(ctx, arrival)
+}
+
+// traceAttempt starts the span of one attempt, under which its workers' spans lie. A worker that dies
+// takes its own open spans with it, so only this one can show that the attempt failed.
+func traceAttempt(ctx context.Context, placed *placement) (_ context.Context, end func(error)) {
+	if !trace.SpanFromContext(ctx).IsRecording() {
+		return ctx, func(error) {}
+	}
+	ctx, span := telemetry.Start(ctx, "attempt", trace.WithAttributes(attribute.String("baton.decode_worker", placed.decoder().GetId())))
+	return ctx, func(err error) {
+		failure, ofWorker := errors.AsType[*workerFailure](err)
+		movedAsPlanned := errors.Is(err, errMovedBack) || errors.Is(err, errPreempted) || ofWorker && failure.kind == retry.Draining
+		if movedAsPlanned {
+			err = nil
+		}
+		telemetry.End(span, statusForOperator(ctx, err).Err())
+	}
 }
 
 // operationOf returns OpenTelemetry's name for what a request asks.

@@ -45,6 +45,10 @@ func classify(ctx context.Context, stage string, worker *batonv1.Worker, err err
 	if errors.Is(err, io.EOF) {
 		failure = &api.Error{Code: codes.Unavailable, Message: "its stream ended before the answer did"}
 	}
+	// gRPC's own words would be about whatever it was doing at the time, such as a handshake.
+	if rpc.FellSilent(err) {
+		failure.Message = "it stopped answering, so it is frozen or cut off"
+	}
 	// The request was not cancelled, so the worker cancelled the call because it is stopping.
 	if failure.Code == codes.Canceled {
 		failure.Code = codes.Unavailable
@@ -67,10 +71,41 @@ func classify(ctx context.Context, stage string, worker *batonv1.Worker, err err
 // Its "after" methods return nil to have the caller try again, and otherwise the error with which to fail.
 type retrier struct {
 	config  *Config
+	request *request
 	model   string
 	history retry.History
 	// lastFailure is the error of the latest attempt.
 	lastFailure error
+	// isolation is set from a decision to isolate the prompt until its next token or failure.
+	isolation *isolation
+}
+
+// newRetrier returns a retrier on which the caller calls endIsolation in the end.
+func newRetrier(config *Config, req *request, model string) *retrier {
+	return &retrier{config: config, request: req, model: model}
+}
+
+// limitIsolation precedes each attempt, and takes the time after which that should have given a token.
+func (r *retrier) limitIsolation(limit time.Duration) {
+	if r.isolation != nil {
+		r.isolation.endAfter(limit)
+	}
+}
+
+// endIsolation lets the next suspect run, if this prompt was one.
+func (r *retrier) endIsolation() {
+	if r.isolation != nil {
+		r.isolation.end()
+		r.isolation = nil
+	}
+}
+
+// prepareAttempt waits for the prompt's turn, if it has to run apart from other suspects.
+func (r *retrier) prepareAttempt(ctx context.Context) (err error) {
+	if r.history.IsSuspect() {
+		r.isolation, err = r.config.crashes.isolate(ctx)
+	}
+	return err
 }
 
 // excluded returns the incarnations that the next attempt must not use.
@@ -86,13 +121,21 @@ func (r *retrier) afterFailure(ctx context.Context, err error, timeline *record.
 	if failure.kind.LinkFailed() {
 		r.config.Registry.Suspect(failure.worker.GetIncarnation(), failure.err)
 	}
-	attempt := retry.Attempt{Worker: failure.worker, Failure: failure.kind}
+	attempt := retry.Attempt{Worker: failure.worker, Failure: failure.kind, Isolated: r.isolation.holds()}
+	ownSequences := 0
 	if timeline != nil {
 		attempt.Generated = timeline.Tokens()
+		ownSequences = min(r.request.Choices(), max(maxChoicesAtOnce, r.request.ChoicesPerPrompt()))
 	}
+	if failure.kind.LinkFailed() || failure.kind == retry.EngineError {
+		// A worker's death also ends the requests of other gateways, which only its reports tell of.
+		hitOthers := failure.kind.LinkFailed() && r.config.Registry.Sequences(failure.worker.GetIncarnation()) > ownSequences
+		attempt.Crash = r.config.crashes.add(failure.worker, r.request.number, hitOthers)
+	}
+	r.endIsolation()
 	repeated := r.history.Add(time.Now(), attempt)
 
-	decision := r.history.Decide(r.config.Retry)
+	decision := r.config.crashes.decide(&r.history, r.config.Retry)
 	if decision == retry.Probe {
 		decision = r.probe(ctx)
 	}
@@ -102,7 +145,7 @@ func (r *retrier) afterFailure(ctx context.Context, err error, timeline *record.
 		if timeline != nil && !repeated {
 			timeline.AttemptFailed(failure.err.Redacted())
 		}
-		return nil
+		return r.prepareAttempt(ctx)
 	case retry.Quarantine:
 		return &api.Error{Code: codes.Internal, Reason: api.TooManyFailures, Message: fmt.Sprintf(
 			"%d decode workers failed under this request, so it goes to no other; the last: %s", r.history.Crashes(), failure.err.Redacted())}
@@ -121,7 +164,7 @@ func (r *retrier) probe(ctx context.Context) retry.Decision {
 				r.history.Survived(w)
 			}
 		}
-		if decision := r.history.Decide(r.config.Retry); decision != retry.Probe {
+		if decision := r.config.crashes.decide(&r.history, r.config.Retry); decision != retry.Probe {
 			return decision
 		}
 		if !sleep(ctx, retry.ReconnectPause) {
@@ -133,13 +176,14 @@ func (r *retrier) probe(ctx context.Context) retry.Decision {
 // afterNoWorker follows a search for a worker that failed with err. If mayWait is set, it waits for a link to come back or for a worker
 // to load. The error that it returns is the latest worker's if there was one, since that explains why no worker is left.
 func (r *retrier) afterNoWorker(ctx context.Context, err error, mayWait bool) error {
+	r.endIsolation()
 	if mayWait && !missesObjective(err) {
 		wait := r.history.NoWorker(time.Now(), r.config.Registry.Loading(r.model), r.config.Retry)
 		if wait.ForLoad > 0 && r.config.Registry.AwaitLoaded(ctx, wait.ForLoad, r.model) {
-			return nil
+			return r.prepareAttempt(ctx)
 		}
 		if wait.Pause > 0 && sleep(ctx, wait.Pause) {
-			return nil
+			return r.prepareAttempt(ctx)
 		}
 	}
 	return cmp.Or(context.Cause(ctx), r.lastFailure, err)

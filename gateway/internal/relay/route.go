@@ -197,6 +197,7 @@ func (r *router) describe(in *input) route.Request {
 		MaxTokens: p.maxTokens() - generated,
 		Chain:     in.blocks.chain,
 		Class:     p.class,
+		Tenant:    p.caller.Account.Share,
 		TTFTLeft:  r.gen.untilNextToken().Seconds(),
 		ITL:       p.objective.ITL.Seconds(),
 		Seed:      p.cache.routingSeed,

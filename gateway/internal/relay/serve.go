@@ -2,14 +2,14 @@
 //
 // Start with serve.go, which has a request's steps in order. Each step's details are in one file:
 //
-//  1. Admit (serve.go): check the limits and the request, and settle its model and class.
+//  1. Admit (serve.go): check the request, and settle its model and class. Its key's limits were checked before its body was read.
 //  2. Tokenize (tokenize.go): have a decode worker turn each prompt into tokens.
 //  3. Route (route.go): choose a decode worker, and for a split request a prefill worker.
 //     Package policy/route makes that choice, by the predicted time that each option costs all requests together.
 //  4. Reserve (attempt.go): open a stream to the decode worker, which reserves a slot (a place in its batch) and KV space.
 //  5. Hand off (handoff.go): give the prefill worker its job, and pass its lease on to the decode worker.
 //     The lease is the prefill worker's address and its promise to keep the KV until the decode worker has pulled it.
-//  6. Stream (output.go): turn the decode worker's tokens into the client's events.
+//  6. Stream (generation.go): turn the decode worker's tokens into the client's events.
 //
 // The workers' half of steps 4 to 6 is laid out, goroutine by goroutine, at the top of workers/internal/batch/loop.go.
 // A prompt's record is the account of its route and times that the client gets with the last token.
@@ -18,7 +18,7 @@
 // Steps 3 to 6 are one attempt. When an attempt fails, retry.go starts another on a different decode worker, which resumes after the
 // tokens that the client already has. migrate.go moves a prompt off a worker that drains or that it has borrowed, and fallback.go
 // asks another model or endpoint when a model cannot answer at all.
-// Package policy/retry makes the decisions for the first two.
+// Package policy/retry makes the decisions for the first two, and crashes.go gathers its evidence on which request crashes workers.
 //
 // ahead.go prefills prompts before their requests arrive: for a client that asks, for a chat that is still being typed (livechat.go),
 // and for a chat's next turn (nextturn.go).
@@ -28,33 +28,31 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
+	"math/rand/v2"
 	"slices"
-	"sync/atomic"
+	"strconv"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc/codes"
 
+	"github.com/baton/baton/gateway/internal/admission"
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/fleet"
-	"github.com/baton/baton/gateway/internal/keys"
 	"github.com/baton/baton/gateway/internal/observe"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
+	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/retry"
 	"github.com/baton/baton/services/policy/route"
 )
 
-const (
-	maxInFlight = 16 << 10
-	// maxChoicesAtOnce keeps one request with a long list of prompts from filling a worker's queue.
-	maxChoicesAtOnce = 64
-)
+// maxChoicesAtOnce keeps one request with a long list of prompts from filling a worker's queue.
+const maxChoicesAtOnce = 64
 
 // Config is a Relay's dependencies and settings.
 type Config struct {
 	Catalog      *Catalog
+	Admission    *admission.Controller
 	Registry     *fleet.Registry
 	Reservations *fleet.Reservations
 	Workers      Workers
@@ -76,6 +74,8 @@ type Config struct {
 	KeepAlive time.Duration
 	// PrefillNextTurn prefills a chat's next turn ahead, if its template renders the reply otherwise than it was generated.
 	PrefillNextTurn bool
+
+	crashes *crashes
 }
 
 // Relay implements api.Backend. It is safe for concurrent use.
@@ -83,14 +83,13 @@ type Relay struct {
 	*Catalog
 	config    *Config
 	serving   context.Context
-	inFlight  chan struct{}
-	draining  atomic.Bool
 	nextTurns nextTurns
 }
 
 // New returns a relay whose requests fail, as unavailable, once serving is done. The caller then calls Wait.
 func New(serving context.Context, c Config) *Relay {
-	r := &Relay{Catalog: c.Catalog, config: &c, serving: serving, inFlight: make(chan struct{}, maxInFlight)}
+	c.crashes = newCrashes()
+	r := &Relay{Catalog: c.Catalog, config: &c, serving: serving}
 	r.nextTurns = nextTurns{relay: r, running: make(chan struct{}, maxNextTurns)}
 	return r
 }
@@ -98,22 +97,21 @@ func New(serving context.Context, c Config) *Relay {
 // Wait returns once the relay's own goroutines have ended.
 func (r *Relay) Wait() { r.nextTurns.wait() }
 
-// Stream implements api.Backend.
-func (r *Relay) Stream(ctx context.Context, asked api.Request, emit api.Emit) error {
-	return r.stream(ctx, asked, emit, r.enter)
-}
-
-// stream admits the request, and then asks its model and that model's fallbacks until one answers.
-func (r *Relay) stream(ctx context.Context, asked api.Request, emit api.Emit, enter entrance) (err error) {
+// Stream implements api.Backend. It admits the request, and then asks its model and that model's fallbacks until one answers.
+func (r *Relay) Stream(ctx context.Context, asked api.Request, emit api.Emit) (err error) {
 	var usage *batonv1.Usage
 	clientCtx, watch := beginObserving(ctx, r.config.Observer, operationOf(asked))
 	defer func() { watch.End(usage, statusForOperator(clientCtx, err)) }()
 
 	// Step 1: admit.
-	ctx, req, release, err := r.admit(clientCtx, asked, watch, enter)
+	permit := api.CallerOf(ctx).Permit
+	ctx, req, release, err := r.admit(clientCtx, asked, watch)
 	if err != nil {
+		permit.Leave()
 		return err
 	}
+	defer close(req.left)
+	defer permit.Leave()
 	defer release()
 
 	out := newOutput(req, emit, r.config.KeepAlive)
@@ -121,6 +119,7 @@ func (r *Relay) stream(ctx context.Context, asked api.Request, emit api.Emit, en
 	fallbacks := newFallbackChain(r.config, req, req.targets)
 	for {
 		if target := fallbacks.current(); target.Endpoint != nil {
+			permit.Tokenized(0)
 			err = forward(ctx, req, target, out)
 		} else {
 			err = r.generate(ctx, req, target, out)
@@ -142,6 +141,8 @@ func (r *Relay) generate(ctx context.Context, req *request, target target, out *
 	if err != nil {
 		return err
 	}
+	longest := slices.MaxFunc(prompts, func(a, b *prompt) int { return len(a.tokens) - len(b.tokens) })
+	req.caller.Permit.Tokenized(len(longest.tokens))
 	if err := req.caller.Account.Reserve(promptTokens); err != nil {
 		return err
 	}
@@ -180,14 +181,25 @@ func (r *Relay) serveList(ctx context.Context, prompts []*prompt, out *output) e
 
 // servePrompt makes attempts until one decode worker has finished the prompt. Its TTFT objective counts from the given time.
 func (r *Relay) servePrompt(ctx context.Context, p *prompt, since time.Time, out *output) error {
+	// Each choice counts toward the key's concurrency.
+	turn, err := p.caller.Account.AwaitTurn(ctx, p.ChoicesPerPrompt())
+	if err != nil {
+		return err
+	}
+	defer turn.End()
+	if turn.Waited() {
+		since = time.Now()
+	}
 	gen := newGeneration(p, since, out)
 	defer gen.close()
+	gen.turn = turn
 	if mayRewriteReply(r.config, p) {
 		gen.reply = new(api.ChoiceBuilder)
 	}
 	router := &router{config: r.config, gen: gen}
 	defer router.close()
-	retries := &retrier{config: r.config, model: p.target.Model}
+	retries := newRetrier(r.config, p.request, p.target.Model)
+	defer retries.endIsolation()
 	for {
 		// Step 3: route.
 		placed, err := router.place(retries.excluded())
@@ -199,24 +211,31 @@ func (r *Relay) servePrompt(ctx context.Context, p *prompt, since time.Time, out
 			}
 			continue
 		}
-		err = r.runAttempt(ctx, gen, router, placed)
+		retries.limitIsolation(cost.Duration(timeoutFactor * placed.TTFT))
+		err = r.runAttempt(ctx, gen, router, placed, retries.endIsolation)
 		placed.Release()
-		if err == nil {
+		switch {
+		case err == nil:
 			r.nextTurns.prepare(gen, placed)
 			return nil
-		}
-		if errors.Is(err, errMovedBack) {
+		case errors.Is(err, errMovedBack):
 			gen.timeline.Moved()
-			continue
-		}
-		if err := retries.afterFailure(ctx, err, gen.timeline.Timeline); err != nil {
-			return err
+		case errors.Is(err, errPreempted):
+			gen.timeline.Preempted()
+		default:
+			if err := retries.afterFailure(ctx, err, gen.timeline.Timeline); err != nil {
+				return err
+			}
 		}
 	}
 }
 
 // runAttempt serves a prompt on the workers that the router chose, until its last token or a failure.
-func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router, placed *placement) error {
+// It calls progressed whenever tokens arrive.
+func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router, placed *placement, progressed func()) (err error) {
+	ctx, endSpan := traceAttempt(ctx, placed)
+	defer func() { endSpan(err) }()
+
 	// Step 4: reserve.
 	attempt, err := startAttempt(ctx, r.config.Workers, gen, placed)
 	if err != nil {
@@ -248,13 +267,16 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 
 		case *batonv1.DecodeResponse_Token, *batonv1.DecodeResponse_Tokens:
 			// Step 6: stream.
+			progressed()
 			for _, token := range tokensIn(message) {
 				finished, err := attempt.passOn(token)
 				handOff.tokenArrived(token.GetReport())
 				if finished || err != nil {
 					return err
 				}
+				gen.out.pace(ctx)
 			}
+			attempt.updateFlow()
 			migrator.afterToken()
 
 		case *batonv1.DecodeResponse_Released:
@@ -283,7 +305,9 @@ func (r *Relay) runAttempt(ctx context.Context, gen *generation, router *router,
 type request struct {
 	// Request has the model's own name in place of an alias or an empty name.
 	api.Request
-	caller    api.Caller
+	caller api.Caller
+	// number tells the request from others in the crash log. Its id will not do, because clients may choose that.
+	number    uint64
 	admitted  time.Time
 	class     policy.Class
 	objective policy.Objective
@@ -306,39 +330,28 @@ type request struct {
 
 func (r *request) hasFallback() bool { return len(r.targets) > 1 }
 
-// entrance counts a request against the gateway's and its key's limits, until leave is called.
-type entrance func(*keys.Account) (leave func(), err error)
-
-// entered is the entrance of a request that counts already.
-func entered(*keys.Account) (leave func(), err error) { return func() {}, nil }
-
-// admit checks a request against the gateway's and its key's limits, validates it, and settles its model and class. The returned
-// context also ends when the request stalls or the gateway stops. Unless admit fails, the caller must call release.
-func (r *Relay) admit(
-	ctx context.Context, asked api.Request, watch *observe.Request, enter entrance,
-) (context.Context, *request, func(), error) {
+// admit validates a request, and settles its model and class. The returned context also ends when the request stalls, when it loses its
+// permit, or when the gateway stops. Unless admit fails, the caller must call release.
+func (r *Relay) admit(ctx context.Context, asked api.Request, watch *observe.Request) (context.Context, *request, func(), error) {
 	caller := api.CallerOf(ctx)
-	leave, err := enter(caller.Account)
-	if err != nil {
-		return nil, nil, nil, err
-	}
-	err = asked.Validate()
+	err := asked.Validate()
 	if err == nil {
 		asked.Model, err = r.resolve(asked.Model)
 	}
 	if err != nil {
-		leave()
 		return nil, nil, nil, err
 	}
 
 	asked.CacheHints = withSession(asked.CacheHints, caller.Session)
 
 	ctx, cancel := context.WithCancelCause(ctx)
-	stopWatching := context.AfterFunc(r.serving, func() { cancel(errShuttingDown) })
+	stopWatching := context.AfterFunc(r.serving, func() { cancel(admission.ErrShuttingDown) })
+	stopWatchingPermit := caller.Permit.OnWithdrawal(cancel)
 	class, warnings := chooseClass(asked.ServiceTier, caller.Account.Class, r.config.DefaultClass)
 	req := &request{
 		Request:   asked,
 		caller:    caller,
+		number:    rand.Uint64(),
 		admitted:  time.Now(),
 		class:     class,
 		objective: r.config.Objectives.Of(class),
@@ -353,57 +366,29 @@ func (r *Relay) admit(
 	release := func() {
 		req.stall.stop()
 		stopWatching()
+		stopWatchingPermit()
 		cancel(nil)
-		leave()
-		close(req.left)
 	}
 	return ctx, req, release, nil
 }
 
-var errShuttingDown = &api.Error{Code: codes.Unavailable, Message: "the gateway is shutting down; send the request again"}
-
-// enter is the entrance of an ordinary request.
-func (r *Relay) enter(account *keys.Account) (leave func(), err error) {
-	if err := r.enterGateway(); err != nil {
-		return nil, err
+// CheckLength implements api.Backend. It leaves a model without workers to its fallbacks.
+func (r *Relay) CheckLength(model string, tokens int) error {
+	model, err := r.resolve(model)
+	if err != nil {
+		return err
 	}
-	if err := account.Enter(); err != nil {
-		<-r.inFlight
-		return nil, err
-	}
-	return func() {
-		account.Leave()
-		<-r.inFlight
-	}, nil
-}
-
-// enterGateway adds an element to inFlight, unless it fails.
-func (r *Relay) enterGateway() error {
-	select {
-	case r.inFlight <- struct{}{}:
-	default:
-		message := fmt.Sprintf("the gateway has %d requests in flight; retry later", maxInFlight)
-		return &api.Error{Code: codes.ResourceExhausted, Message: message}
-	}
-	// The request is counted before this check, so that Drain cannot miss a request that has passed it.
-	if r.draining.Load() {
-		<-r.inFlight
-		return errShuttingDown
+	if limit := largestContext(r.config.Registry.Decoders(model)); limit > 0 && tokens > limit {
+		return errTooLong("prompt", strconv.Itoa(tokens), limit)
 	}
 	return nil
-}
-
-// Drain makes the relay refuse new requests, and returns how many are still in flight.
-func (r *Relay) Drain() int {
-	r.draining.Store(true)
-	return len(r.inFlight)
 }
 
 // Tokenize implements api.Backend.
 func (r *Relay) Tokenize(ctx context.Context, asked api.Request) ([]int32, error) {
 	var tokenized *batonv1.TokenizedPrompt
 	err := r.withTokenizer(ctx, asked, func(ctx context.Context, req *request) (err error) {
-		tokenized, _, err = tokenize(ctx, r.config, req, req.Model, 0)
+		tokenized, _, err = tokenize(ctx, r.config, req, req.Model, 0, 0)
 		return err
 	})
 	return tokenized.GetTokenIds(), err
@@ -430,7 +415,9 @@ func (r *Relay) Detokenize(ctx context.Context, asked *batonv1.DetokenizeRequest
 
 // withTokenizer admits a request that needs only its model's tokenizer, and calls use.
 func (r *Relay) withTokenizer(ctx context.Context, asked api.Request, use func(context.Context, *request) error) error {
-	ctx, req, release, err := r.admit(api.CallerOf(ctx).Link.Attach(ctx), asked, nil, r.enter)
+	caller := api.CallerOf(ctx)
+	defer caller.Permit.Leave()
+	ctx, req, release, err := r.admit(caller.Link.Attach(ctx), asked, nil)
 	if err != nil {
 		return err
 	}

@@ -8,6 +8,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -41,6 +42,9 @@ type prompt struct {
 	// rewritesReplies is as in TokenizedPrompt.
 	rewritesReplies bool
 
+	// mayResume is set unless the operator has turned resuming off.
+	mayResume bool
+
 	cache cacheOptions
 	// firstInput is what an attempt gives its workers until the prompt has a token.
 	firstInput *input
@@ -66,6 +70,7 @@ func tokenizeAll(ctx context.Context, config *Config, req *request, target targe
 // newPrompt tokenizes the request's prompt of that index, and checks that some decode worker can serve it.
 func newPrompt(ctx context.Context, config *Config, req *request, target target, sampling *batonv1.Parameters, index int) (*prompt, error) {
 	p := &prompt{request: req, target: target, id: api.NewID(), firstChoice: int32(index * req.ChoicesPerPrompt()), sampling: sampling}
+	p.mayResume = config.Retry.MayResume(1)
 	if req.Chat == nil {
 		p.tokens = req.Prompts[index].GetTokenIds()
 	}
@@ -74,9 +79,13 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 		started := time.Now()
 		var by *batonv1.Worker
 		var err error
-		tokenized, by, err = tokenize(ctx, config, req, target.Model, index)
+		limit := largestContext(config.Registry.Decoders(target.Model))
+		tokenized, by, err = tokenize(ctx, config, req, target.Model, index, limit)
 		if err != nil {
 			return nil, err
+		}
+		if tokenized.GetTooLong() {
+			return nil, errTooLong(req.PromptField(), fmt.Sprint("more than ", limit), limit)
 		}
 		p.tokenizeTime = time.Since(started)
 		p.tokenizer = by.GetFingerprint().GetTokenizer()
@@ -110,12 +119,13 @@ func newPrompt(ctx context.Context, config *Config, req *request, target target,
 }
 
 // tokenize returns the request's prompt of that index as the model will see it, and the worker that tokenized it.
+// Unless the limit is 0, the worker may answer only that the prompt has more tokens than that.
 func tokenize(
-	ctx context.Context, config *Config, req *request, model string, index int,
+	ctx context.Context, config *Config, req *request, model string, index, limit int,
 ) (tokenized *batonv1.TokenizedPrompt, by *batonv1.Worker, err error) {
 	question := &batonv1.TokenizeRequest{
 		Chat: req.Chat, Suffix: req.Suffix, OmitSpecialTokens: req.OmitSpecialTokens, OmitGenerationPrompt: req.OmitGenerationPrompt,
-		Ahead: req.ahead,
+		Ahead: req.ahead, ContextTokens: int32(limit), Tenant: req.caller.Account.Share,
 	}
 	if req.Chat == nil {
 		question.Prompt = req.Prompts[index].GetText()
@@ -151,7 +161,8 @@ func newerField(r api.Request) string {
 func askTokenizer(
 	ctx context.Context, config *Config, req *request, model, newer string, ask func(w *batonv1.Worker, version int32) (bool, error),
 ) error {
-	retries := &retrier{config: config, model: model}
+	retries := newRetrier(config, req, model)
+	defer retries.endIsolation()
 	for {
 		decoders := without(config.Registry.Decoders(model), retries.excluded())
 		version := commonFormatVersion(decoders)
@@ -168,6 +179,7 @@ func askTokenizer(
 			return api.Unsupported(newer, "this model has workers of an older release")
 		}
 		decoder := decoders[rand.IntN(len(decoders))]
+		retries.limitIsolation(0)
 		connected, err := ask(decoder, version)
 		if err == nil {
 			return nil
@@ -215,19 +227,26 @@ func (p *prompt) eligibleDecoders(decoders []*batonv1.Worker, contextTokens int)
 		}
 	}
 
-	var largest int32
-	for _, w := range decoders {
-		largest = max(largest, w.GetCapacity().GetContextTokens())
-	}
-	if contextTokens > int(largest) {
-		return nil, &api.Error{
-			Code: codes.InvalidArgument, Field: p.PromptField(), Reason: "context_length_exceeded",
-			// Agent libraries recognize an overflow by these two phrases, which are Anthropic's and OpenAI's.
-			Message: fmt.Sprintf("the prompt is too long: it has %d tokens, and the model's maximum context length is %d tokens; shorten it",
-				len(p.tokens), largest),
-		}
+	if limit := largestContext(decoders); contextTokens > limit {
+		return nil, errTooLong(p.PromptField(), strconv.Itoa(len(p.tokens)), limit)
 	}
 	return slices.DeleteFunc(decoders, func(w *batonv1.Worker) bool { return contextTokens > int(w.GetCapacity().GetContextTokens()) }), nil
+}
+
+func largestContext(workers []*batonv1.Worker) (tokens int) {
+	for _, w := range workers {
+		tokens = max(tokens, int(w.GetCapacity().GetContextTokens()))
+	}
+	return tokens
+}
+
+func errTooLong(field, tokens string, limit int) error {
+	return &api.Error{
+		Code: codes.InvalidArgument, Field: field, Reason: "context_length_exceeded",
+		// Agent libraries recognize an overflow by these two phrases, which are Anthropic's and OpenAI's.
+		Message: fmt.Sprintf("the prompt is too long: it has %s tokens, and the model's maximum context length is %d tokens; shorten it",
+			tokens, limit),
+	}
 }
 
 // targetLength is the context that the prompt and its longest allowed output need.

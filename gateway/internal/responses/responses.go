@@ -30,7 +30,8 @@ func (f FrontEnd) Create(w http.ResponseWriter, r *http.Request) {
 	if t.body.Stream {
 		out.events = sse.NewWriter(w, r)
 	}
-	err = f.Backend.Stream(ctx, t.request, out.write)
+	// A stream's last event repeats the whole response, so a stream is kept in memory too.
+	err = f.Backend.Stream(ctx, t.request, api.Buffered(ctx, out.write))
 	switch {
 	case err != nil && t.body.Stream && out.events.Started():
 		out.fail(t.renameField(err))

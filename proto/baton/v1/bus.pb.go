@@ -131,7 +131,9 @@ type Work struct {
 	// The tokens whose KV hand-offs have yet to bring. They share the worker's link and its time for imports.
 	AwaitedTokens int64 `protobuf:"varint,11,opt,name=awaited_tokens,json=awaitedTokens,proto3" json:"awaited_tokens,omitempty"`
 	// The tokens that hand-offs were asked to bring in a second, over the last few seconds.
-	HandOffRate   float32 `protobuf:"fixed32,12,opt,name=hand_off_rate,json=handOffRate,proto3" json:"hand_off_rate,omitempty"`
+	HandOffRate float32 `protobuf:"fixed32,12,opt,name=hand_off_rate,json=handOffRate,proto3" json:"hand_off_rate,omitempty"`
+	// What the tenants with the most sequences hold or wait for, 32 at most.
+	Tenants       []*TenantLoad `protobuf:"bytes,13,rep,name=tenants,proto3" json:"tenants,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -250,6 +252,83 @@ func (x *Work) GetHandOffRate() float32 {
 	return 0
 }
 
+func (x *Work) GetTenants() []*TenantLoad {
+	if x != nil {
+		return x.Tenants
+	}
+	return nil
+}
+
+// TenantLoad is one tenant's running and waiting sequences of one class on one worker.
+type TenantLoad struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// The number of a Class.
+	Class         int32 `protobuf:"varint,2,opt,name=class,proto3" json:"class,omitempty"`
+	Sequences     int32 `protobuf:"varint,3,opt,name=sequences,proto3" json:"sequences,omitempty"`
+	KvTokens      int64 `protobuf:"varint,4,opt,name=kv_tokens,json=kvTokens,proto3" json:"kv_tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TenantLoad) Reset() {
+	*x = TenantLoad{}
+	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TenantLoad) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TenantLoad) ProtoMessage() {}
+
+func (x *TenantLoad) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TenantLoad.ProtoReflect.Descriptor instead.
+func (*TenantLoad) Descriptor() ([]byte, []int) {
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *TenantLoad) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+func (x *TenantLoad) GetClass() int32 {
+	if x != nil {
+		return x.Class
+	}
+	return 0
+}
+
+func (x *TenantLoad) GetSequences() int32 {
+	if x != nil {
+		return x.Sequences
+	}
+	return 0
+}
+
+func (x *TenantLoad) GetKvTokens() int64 {
+	if x != nil {
+		return x.KvTokens
+	}
+	return 0
+}
+
 // Pending is a request on one worker that has no first token yet.
 type Pending struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -261,14 +340,17 @@ type Pending struct {
 	Seconds float32 `protobuf:"fixed32,3,opt,name=seconds,proto3" json:"seconds,omitempty"`
 	// The hints (see CacheReport) of a few blocks, spread over the part of the prompt that this worker will compute.
 	// From these a router sees that a prefix will soon be cached here. Only the first 32 pending requests have them.
-	Marks         []uint64 `protobuf:"fixed64,4,rep,packed,name=marks,proto3" json:"marks,omitempty"`
+	Marks []uint64 `protobuf:"fixed64,4,rep,packed,name=marks,proto3" json:"marks,omitempty"`
+	// The id of the request's tenant, and the number of its Class.
+	Tenant        uint64 `protobuf:"fixed64,5,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Class         int32  `protobuf:"varint,6,opt,name=class,proto3" json:"class,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Pending) Reset() {
 	*x = Pending{}
-	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	mi := &file_baton_v1_bus_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -280,7 +362,7 @@ func (x *Pending) String() string {
 func (*Pending) ProtoMessage() {}
 
 func (x *Pending) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[2]
+	mi := &file_baton_v1_bus_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -293,7 +375,7 @@ func (x *Pending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pending.ProtoReflect.Descriptor instead.
 func (*Pending) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Pending) GetTicket() uint64 {
@@ -324,6 +406,20 @@ func (x *Pending) GetMarks() []uint64 {
 	return nil
 }
 
+func (x *Pending) GetTenant() uint64 {
+	if x != nil {
+		return x.Tenant
+	}
+	return 0
+}
+
+func (x *Pending) GetClass() int32 {
+	if x != nil {
+		return x.Class
+	}
+	return 0
+}
+
 // Totals are counters since the worker's start, from which autoscaling derives the arriving load.
 type Totals struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -343,7 +439,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_baton_v1_bus_proto_msgTypes[3]
+	mi := &file_baton_v1_bus_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -355,7 +451,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[3]
+	mi := &file_baton_v1_bus_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -368,7 +464,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Totals) GetPrompts() int64 {
@@ -431,7 +527,7 @@ type CacheReport struct {
 
 func (x *CacheReport) Reset() {
 	*x = CacheReport{}
-	mi := &file_baton_v1_bus_proto_msgTypes[4]
+	mi := &file_baton_v1_bus_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -443,7 +539,7 @@ func (x *CacheReport) String() string {
 func (*CacheReport) ProtoMessage() {}
 
 func (x *CacheReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[4]
+	mi := &file_baton_v1_bus_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -456,7 +552,7 @@ func (x *CacheReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheReport.ProtoReflect.Descriptor instead.
 func (*CacheReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CacheReport) GetNumber() uint64 {
@@ -501,7 +597,7 @@ type GatewayPresence struct {
 
 func (x *GatewayPresence) Reset() {
 	*x = GatewayPresence{}
-	mi := &file_baton_v1_bus_proto_msgTypes[5]
+	mi := &file_baton_v1_bus_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -513,7 +609,7 @@ func (x *GatewayPresence) String() string {
 func (*GatewayPresence) ProtoMessage() {}
 
 func (x *GatewayPresence) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[5]
+	mi := &file_baton_v1_bus_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -526,7 +622,7 @@ func (x *GatewayPresence) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GatewayPresence.ProtoReflect.Descriptor instead.
 func (*GatewayPresence) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *GatewayPresence) GetIncarnation() string {
@@ -558,7 +654,7 @@ type PrefillCommand struct {
 
 func (x *PrefillCommand) Reset() {
 	*x = PrefillCommand{}
-	mi := &file_baton_v1_bus_proto_msgTypes[6]
+	mi := &file_baton_v1_bus_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -570,7 +666,7 @@ func (x *PrefillCommand) String() string {
 func (*PrefillCommand) ProtoMessage() {}
 
 func (x *PrefillCommand) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[6]
+	mi := &file_baton_v1_bus_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -583,7 +679,7 @@ func (x *PrefillCommand) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillCommand.ProtoReflect.Descriptor instead.
 func (*PrefillCommand) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PrefillCommand) GetKind() isPrefillCommand_Kind {
@@ -653,7 +749,7 @@ type PrefillJob struct {
 
 func (x *PrefillJob) Reset() {
 	*x = PrefillJob{}
-	mi := &file_baton_v1_bus_proto_msgTypes[7]
+	mi := &file_baton_v1_bus_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -665,7 +761,7 @@ func (x *PrefillJob) String() string {
 func (*PrefillJob) ProtoMessage() {}
 
 func (x *PrefillJob) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[7]
+	mi := &file_baton_v1_bus_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -678,7 +774,7 @@ func (x *PrefillJob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillJob.ProtoReflect.Descriptor instead.
 func (*PrefillJob) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *PrefillJob) GetId() *JobID {
@@ -765,7 +861,7 @@ type PrefillReply struct {
 
 func (x *PrefillReply) Reset() {
 	*x = PrefillReply{}
-	mi := &file_baton_v1_bus_proto_msgTypes[8]
+	mi := &file_baton_v1_bus_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -777,7 +873,7 @@ func (x *PrefillReply) String() string {
 func (*PrefillReply) ProtoMessage() {}
 
 func (x *PrefillReply) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_bus_proto_msgTypes[8]
+	mi := &file_baton_v1_bus_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -790,7 +886,7 @@ func (x *PrefillReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PrefillReply.ProtoReflect.Descriptor instead.
 func (*PrefillReply) Descriptor() ([]byte, []int) {
-	return file_baton_v1_bus_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_bus_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *PrefillReply) GetKind() isPrefillReply_Kind {
@@ -845,7 +941,7 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"\aleaving\x18\x02 \x01(\bR\aleaving\x12\x18\n" +
 	"\aloading\x18\x03 \x01(\bR\aloading\x12\"\n" +
 	"\x04work\x18\x04 \x01(\v2\x0e.baton.v1.WorkR\x04work\x12+\n" +
-	"\x05cache\x18\x05 \x01(\v2\x15.baton.v1.CacheReportR\x05cache\"\xab\x03\n" +
+	"\x05cache\x18\x05 \x01(\v2\x15.baton.v1.CacheReportR\x05cache\"\xdb\x03\n" +
 	"\x04Work\x12+\n" +
 	"\apending\x18\x01 \x03(\v2\x11.baton.v1.PendingR\apending\x12\x18\n" +
 	"\astreams\x18\x02 \x01(\x05R\astreams\x12%\n" +
@@ -860,12 +956,21 @@ const file_baton_v1_bus_proto_rawDesc = "" +
 	"\x0eprefill_demand\x18\n" +
 	" \x01(\x02R\rprefillDemand\x12%\n" +
 	"\x0eawaited_tokens\x18\v \x01(\x03R\rawaitedTokens\x12\"\n" +
-	"\rhand_off_rate\x18\f \x01(\x02R\vhandOffRate\"c\n" +
+	"\rhand_off_rate\x18\f \x01(\x02R\vhandOffRate\x12.\n" +
+	"\atenants\x18\r \x03(\v2\x14.baton.v1.TenantLoadR\atenants\"\x87\x01\n" +
+	"\n" +
+	"TenantLoad\x12(\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x10.baton.v1.TenantR\x06tenant\x12\x14\n" +
+	"\x05class\x18\x02 \x01(\x05R\x05class\x12\x1c\n" +
+	"\tsequences\x18\x03 \x01(\x05R\tsequences\x12\x1b\n" +
+	"\tkv_tokens\x18\x04 \x01(\x03R\bkvTokens\"\x91\x01\n" +
 	"\aPending\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x06R\x06ticket\x12\x10\n" +
 	"\x03due\x18\x02 \x01(\x02R\x03due\x12\x18\n" +
 	"\aseconds\x18\x03 \x01(\x02R\aseconds\x12\x14\n" +
-	"\x05marks\x18\x04 \x03(\x06R\x05marks\"\xc0\x01\n" +
+	"\x05marks\x18\x04 \x03(\x06R\x05marks\x12\x16\n" +
+	"\x06tenant\x18\x05 \x01(\x06R\x06tenant\x12\x14\n" +
+	"\x05class\x18\x06 \x01(\x05R\x05class\"\xc0\x01\n" +
 	"\x06Totals\x12\x18\n" +
 	"\aprompts\x18\x01 \x01(\x03R\aprompts\x12'\n" +
 	"\x0fprefill_seconds\x18\x02 \x01(\x01R\x0eprefillSeconds\x12)\n" +
@@ -918,45 +1023,49 @@ func file_baton_v1_bus_proto_rawDescGZIP() []byte {
 	return file_baton_v1_bus_proto_rawDescData
 }
 
-var file_baton_v1_bus_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_baton_v1_bus_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_baton_v1_bus_proto_goTypes = []any{
 	(*Presence)(nil),            // 0: baton.v1.Presence
 	(*Work)(nil),                // 1: baton.v1.Work
-	(*Pending)(nil),             // 2: baton.v1.Pending
-	(*Totals)(nil),              // 3: baton.v1.Totals
-	(*CacheReport)(nil),         // 4: baton.v1.CacheReport
-	(*GatewayPresence)(nil),     // 5: baton.v1.GatewayPresence
-	(*PrefillCommand)(nil),      // 6: baton.v1.PrefillCommand
-	(*PrefillJob)(nil),          // 7: baton.v1.PrefillJob
-	(*PrefillReply)(nil),        // 8: baton.v1.PrefillReply
-	(*Worker)(nil),              // 9: baton.v1.Worker
-	(*JobID)(nil),               // 10: baton.v1.JobID
-	(*Fingerprint)(nil),         // 11: baton.v1.Fingerprint
-	(*durationpb.Duration)(nil), // 12: google.protobuf.Duration
-	(*CachePlan)(nil),           // 13: baton.v1.CachePlan
-	(*Urgency)(nil),             // 14: baton.v1.Urgency
-	(*Lease)(nil),               // 15: baton.v1.Lease
+	(*TenantLoad)(nil),          // 2: baton.v1.TenantLoad
+	(*Pending)(nil),             // 3: baton.v1.Pending
+	(*Totals)(nil),              // 4: baton.v1.Totals
+	(*CacheReport)(nil),         // 5: baton.v1.CacheReport
+	(*GatewayPresence)(nil),     // 6: baton.v1.GatewayPresence
+	(*PrefillCommand)(nil),      // 7: baton.v1.PrefillCommand
+	(*PrefillJob)(nil),          // 8: baton.v1.PrefillJob
+	(*PrefillReply)(nil),        // 9: baton.v1.PrefillReply
+	(*Worker)(nil),              // 10: baton.v1.Worker
+	(*Tenant)(nil),              // 11: baton.v1.Tenant
+	(*JobID)(nil),               // 12: baton.v1.JobID
+	(*Fingerprint)(nil),         // 13: baton.v1.Fingerprint
+	(*durationpb.Duration)(nil), // 14: google.protobuf.Duration
+	(*CachePlan)(nil),           // 15: baton.v1.CachePlan
+	(*Urgency)(nil),             // 16: baton.v1.Urgency
+	(*Lease)(nil),               // 17: baton.v1.Lease
 }
 var file_baton_v1_bus_proto_depIdxs = []int32{
-	9,  // 0: baton.v1.Presence.worker:type_name -> baton.v1.Worker
+	10, // 0: baton.v1.Presence.worker:type_name -> baton.v1.Worker
 	1,  // 1: baton.v1.Presence.work:type_name -> baton.v1.Work
-	4,  // 2: baton.v1.Presence.cache:type_name -> baton.v1.CacheReport
-	2,  // 3: baton.v1.Work.pending:type_name -> baton.v1.Pending
-	3,  // 4: baton.v1.Work.totals:type_name -> baton.v1.Totals
-	7,  // 5: baton.v1.PrefillCommand.job:type_name -> baton.v1.PrefillJob
-	10, // 6: baton.v1.PrefillCommand.cancel:type_name -> baton.v1.JobID
-	10, // 7: baton.v1.PrefillJob.id:type_name -> baton.v1.JobID
-	11, // 8: baton.v1.PrefillJob.fingerprint:type_name -> baton.v1.Fingerprint
-	12, // 9: baton.v1.PrefillJob.time_left:type_name -> google.protobuf.Duration
-	13, // 10: baton.v1.PrefillJob.cache:type_name -> baton.v1.CachePlan
-	14, // 11: baton.v1.PrefillJob.urgency:type_name -> baton.v1.Urgency
-	12, // 12: baton.v1.PrefillJob.patience:type_name -> google.protobuf.Duration
-	15, // 13: baton.v1.PrefillReply.lease:type_name -> baton.v1.Lease
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	5,  // 2: baton.v1.Presence.cache:type_name -> baton.v1.CacheReport
+	3,  // 3: baton.v1.Work.pending:type_name -> baton.v1.Pending
+	4,  // 4: baton.v1.Work.totals:type_name -> baton.v1.Totals
+	2,  // 5: baton.v1.Work.tenants:type_name -> baton.v1.TenantLoad
+	11, // 6: baton.v1.TenantLoad.tenant:type_name -> baton.v1.Tenant
+	8,  // 7: baton.v1.PrefillCommand.job:type_name -> baton.v1.PrefillJob
+	12, // 8: baton.v1.PrefillCommand.cancel:type_name -> baton.v1.JobID
+	12, // 9: baton.v1.PrefillJob.id:type_name -> baton.v1.JobID
+	13, // 10: baton.v1.PrefillJob.fingerprint:type_name -> baton.v1.Fingerprint
+	14, // 11: baton.v1.PrefillJob.time_left:type_name -> google.protobuf.Duration
+	15, // 12: baton.v1.PrefillJob.cache:type_name -> baton.v1.CachePlan
+	16, // 13: baton.v1.PrefillJob.urgency:type_name -> baton.v1.Urgency
+	14, // 14: baton.v1.PrefillJob.patience:type_name -> google.protobuf.Duration
+	17, // 15: baton.v1.PrefillReply.lease:type_name -> baton.v1.Lease
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_bus_proto_init() }
@@ -967,11 +1076,11 @@ func file_baton_v1_bus_proto_init() {
 	file_baton_v1_inference_proto_init()
 	file_baton_v1_kv_proto_init()
 	file_baton_v1_worker_proto_init()
-	file_baton_v1_bus_proto_msgTypes[6].OneofWrappers = []any{
+	file_baton_v1_bus_proto_msgTypes[7].OneofWrappers = []any{
 		(*PrefillCommand_Job)(nil),
 		(*PrefillCommand_Cancel)(nil),
 	}
-	file_baton_v1_bus_proto_msgTypes[8].OneofWrappers = []any{
+	file_baton_v1_bus_proto_msgTypes[9].OneofWrappers = []any{
 		(*PrefillReply_Lease)(nil),
 		(*PrefillReply_Refusal)(nil),
 	}
@@ -981,7 +1090,7 @@ func file_baton_v1_bus_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_bus_proto_rawDesc), len(file_baton_v1_bus_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -2246,7 +2246,10 @@ type Record struct {
 	BorrowedWorkers []string `protobuf:"bytes,32,rep,name=borrowed_workers,json=borrowedWorkers,proto3" json:"borrowed_workers,omitempty"`
 	// The time from arrival at the gateway to the first delta with text, reasoning or a call's name. It is later than
 	// ttft_ms if the first tokens are markers or are held back, and absent if the output is empty.
-	FirstDeltaMs  *float64 `protobuf:"fixed64,33,opt,name=first_delta_ms,json=firstDeltaMs,proto3,oneof" json:"first_delta_ms,omitempty"`
+	FirstDeltaMs *float64 `protobuf:"fixed64,33,opt,name=first_delta_ms,json=firstDeltaMs,proto3,oneof" json:"first_delta_ms,omitempty"`
+	// The request's share of its workers' engine calls: each call's time is divided among the tokens in it. Absent for
+	// vLLM and SGLang.
+	DeviceMs      *float64 `protobuf:"fixed64,34,opt,name=device_ms,json=deviceMs,proto3,oneof" json:"device_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2512,6 +2515,13 @@ func (x *Record) GetFirstDeltaMs() float64 {
 	return 0
 }
 
+func (x *Record) GetDeviceMs() float64 {
+	if x != nil && x.DeviceMs != nil {
+		return *x.DeviceMs
+	}
+	return 0
+}
+
 // CacheHits counts a prompt's cached tokens by where the worker that prefilled it found them: in its own memory, on
 // its own disk, or on another worker.
 type CacheHits struct {
@@ -2760,7 +2770,12 @@ type TokenizeRequest struct {
 	// End a chat with its last message, without the opening of the assistant's reply.
 	OmitGenerationPrompt bool `protobuf:"varint,8,opt,name=omit_generation_prompt,json=omitGenerationPrompt,proto3" json:"omit_generation_prompt,omitempty"`
 	// For workers only: the tokens are for a prefill ahead, so a busy tokenizer refuses the call.
-	Ahead         bool `protobuf:"varint,9,opt,name=ahead,proto3" json:"ahead,omitempty"`
+	Ahead bool `protobuf:"varint,9,opt,name=ahead,proto3" json:"ahead,omitempty"`
+	// For workers only: the longest prompt that could be served, or 0 for no limit. A text that is far longer is not
+	// tokenized to its end.
+	ContextTokens int32 `protobuf:"varint,10,opt,name=context_tokens,json=contextTokens,proto3" json:"context_tokens,omitempty"`
+	// For workers only: whose text this is, so that one tenant's long texts do not hold up another's.
+	Tenant        *Tenant `protobuf:"bytes,11,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2858,6 +2873,75 @@ func (x *TokenizeRequest) GetAhead() bool {
 	return false
 }
 
+func (x *TokenizeRequest) GetContextTokens() int32 {
+	if x != nil {
+		return x.ContextTokens
+	}
+	return 0
+}
+
+func (x *TokenizeRequest) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+// Tenant is the holder of one or more API keys. Tenants share a busy worker in proportion to their weights.
+type Tenant struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A digest that is the same on every gateway. It is 0 where there are no keys.
+	Id uint64 `protobuf:"fixed64,1,opt,name=id,proto3" json:"id,omitempty"`
+	// 0 means 1.
+	Weight        float32 `protobuf:"fixed32,2,opt,name=weight,proto3" json:"weight,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tenant) Reset() {
+	*x = Tenant{}
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tenant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tenant) ProtoMessage() {}
+
+func (x *Tenant) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
+func (*Tenant) Descriptor() ([]byte, []int) {
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *Tenant) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Tenant) GetWeight() float32 {
+	if x != nil {
+		return x.Weight
+	}
+	return 0
+}
+
 type TokenizeResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	TokenIds      []int32                `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
@@ -2867,7 +2951,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2879,7 +2963,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[28]
+	mi := &file_baton_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2892,7 +2976,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{28}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2914,7 +2998,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2926,7 +3010,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[29]
+	mi := &file_baton_v1_inference_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2939,7 +3023,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{29}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *DetokenizeRequest) GetModel() string {
@@ -2974,7 +3058,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2986,7 +3070,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[30]
+	mi := &file_baton_v1_inference_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2999,7 +3083,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{30}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -3024,7 +3108,7 @@ type ListModelsRequest struct {
 
 func (x *ListModelsRequest) Reset() {
 	*x = ListModelsRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3036,7 +3120,7 @@ func (x *ListModelsRequest) String() string {
 func (*ListModelsRequest) ProtoMessage() {}
 
 func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[31]
+	mi := &file_baton_v1_inference_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3049,7 +3133,7 @@ func (x *ListModelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsRequest.ProtoReflect.Descriptor instead.
 func (*ListModelsRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{31}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
 }
 
 type ListModelsResponse struct {
@@ -3061,7 +3145,7 @@ type ListModelsResponse struct {
 
 func (x *ListModelsResponse) Reset() {
 	*x = ListModelsResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3073,7 +3157,7 @@ func (x *ListModelsResponse) String() string {
 func (*ListModelsResponse) ProtoMessage() {}
 
 func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[32]
+	mi := &file_baton_v1_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3086,7 +3170,7 @@ func (x *ListModelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListModelsResponse.ProtoReflect.Descriptor instead.
 func (*ListModelsResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{32}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListModelsResponse) GetModels() []*Model {
@@ -3112,7 +3196,7 @@ type Model struct {
 
 func (x *Model) Reset() {
 	*x = Model{}
-	mi := &file_baton_v1_inference_proto_msgTypes[33]
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3124,7 +3208,7 @@ func (x *Model) String() string {
 func (*Model) ProtoMessage() {}
 
 func (x *Model) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[33]
+	mi := &file_baton_v1_inference_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3137,7 +3221,7 @@ func (x *Model) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Model.ProtoReflect.Descriptor instead.
 func (*Model) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{33}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Model) GetId() string {
@@ -3190,7 +3274,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3202,7 +3286,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[34]
+	mi := &file_baton_v1_inference_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3215,7 +3299,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{34}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
 }
 
 type ListWorkersResponse struct {
@@ -3227,7 +3311,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3239,7 +3323,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[35]
+	mi := &file_baton_v1_inference_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3252,7 +3336,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{35}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -3270,7 +3354,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3282,7 +3366,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[36]
+	mi := &file_baton_v1_inference_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3295,7 +3379,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{36}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
 }
 
 type FleetStatus struct {
@@ -3309,7 +3393,7 @@ type FleetStatus struct {
 
 func (x *FleetStatus) Reset() {
 	*x = FleetStatus{}
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3321,7 +3405,7 @@ func (x *FleetStatus) String() string {
 func (*FleetStatus) ProtoMessage() {}
 
 func (x *FleetStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[37]
+	mi := &file_baton_v1_inference_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3334,7 +3418,7 @@ func (x *FleetStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FleetStatus.ProtoReflect.Descriptor instead.
 func (*FleetStatus) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{37}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *FleetStatus) GetWorkers() []*Worker {
@@ -3373,7 +3457,7 @@ type GPUAdvice struct {
 
 func (x *GPUAdvice) Reset() {
 	*x = GPUAdvice{}
-	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3385,7 +3469,7 @@ func (x *GPUAdvice) String() string {
 func (*GPUAdvice) ProtoMessage() {}
 
 func (x *GPUAdvice) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[38]
+	mi := &file_baton_v1_inference_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3398,7 +3482,7 @@ func (x *GPUAdvice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GPUAdvice.ProtoReflect.Descriptor instead.
 func (*GPUAdvice) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{38}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *GPUAdvice) GetName() string {
@@ -3443,7 +3527,7 @@ type Replicas struct {
 
 func (x *Replicas) Reset() {
 	*x = Replicas{}
-	mi := &file_baton_v1_inference_proto_msgTypes[39]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3455,7 +3539,7 @@ func (x *Replicas) String() string {
 func (*Replicas) ProtoMessage() {}
 
 func (x *Replicas) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[39]
+	mi := &file_baton_v1_inference_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3468,7 +3552,7 @@ func (x *Replicas) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Replicas.ProtoReflect.Descriptor instead.
 func (*Replicas) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{39}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Replicas) GetModel() string {
@@ -3562,7 +3646,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_baton_v1_inference_proto_msgTypes[40]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3574,7 +3658,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[40]
+	mi := &file_baton_v1_inference_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3587,7 +3671,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{40}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *Worker) GetId() string {
@@ -3832,7 +3916,7 @@ type EngineServer struct {
 
 func (x *EngineServer) Reset() {
 	*x = EngineServer{}
-	mi := &file_baton_v1_inference_proto_msgTypes[41]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3844,7 +3928,7 @@ func (x *EngineServer) String() string {
 func (*EngineServer) ProtoMessage() {}
 
 func (x *EngineServer) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[41]
+	mi := &file_baton_v1_inference_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3857,7 +3941,7 @@ func (x *EngineServer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EngineServer.ProtoReflect.Descriptor instead.
 func (*EngineServer) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{41}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *EngineServer) GetVersion() string {
@@ -3924,7 +4008,7 @@ type Counters struct {
 
 func (x *Counters) Reset() {
 	*x = Counters{}
-	mi := &file_baton_v1_inference_proto_msgTypes[42]
+	mi := &file_baton_v1_inference_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3936,7 +4020,7 @@ func (x *Counters) String() string {
 func (*Counters) ProtoMessage() {}
 
 func (x *Counters) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[42]
+	mi := &file_baton_v1_inference_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3949,7 +4033,7 @@ func (x *Counters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Counters.ProtoReflect.Descriptor instead.
 func (*Counters) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{42}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *Counters) GetPromptTokens() int64 {
@@ -4047,7 +4131,7 @@ type Moved struct {
 
 func (x *Moved) Reset() {
 	*x = Moved{}
-	mi := &file_baton_v1_inference_proto_msgTypes[43]
+	mi := &file_baton_v1_inference_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4059,7 +4143,7 @@ func (x *Moved) String() string {
 func (*Moved) ProtoMessage() {}
 
 func (x *Moved) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[43]
+	mi := &file_baton_v1_inference_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4072,7 +4156,7 @@ func (x *Moved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Moved.ProtoReflect.Descriptor instead.
 func (*Moved) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{43}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Moved) GetBytes() int64 {
@@ -4105,7 +4189,7 @@ type Rates struct {
 
 func (x *Rates) Reset() {
 	*x = Rates{}
-	mi := &file_baton_v1_inference_proto_msgTypes[44]
+	mi := &file_baton_v1_inference_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4117,7 +4201,7 @@ func (x *Rates) String() string {
 func (*Rates) ProtoMessage() {}
 
 func (x *Rates) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[44]
+	mi := &file_baton_v1_inference_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4130,7 +4214,7 @@ func (x *Rates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rates.ProtoReflect.Descriptor instead.
 func (*Rates) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{44}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *Rates) GetPromptTokensPerSecond() float64 {
@@ -4202,7 +4286,7 @@ type GPU struct {
 
 func (x *GPU) Reset() {
 	*x = GPU{}
-	mi := &file_baton_v1_inference_proto_msgTypes[45]
+	mi := &file_baton_v1_inference_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4214,7 +4298,7 @@ func (x *GPU) String() string {
 func (*GPU) ProtoMessage() {}
 
 func (x *GPU) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[45]
+	mi := &file_baton_v1_inference_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4227,7 +4311,7 @@ func (x *GPU) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GPU.ProtoReflect.Descriptor instead.
 func (*GPU) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{45}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *GPU) GetUuid() string {
@@ -4453,7 +4537,7 @@ type Costs struct {
 
 func (x *Costs) Reset() {
 	*x = Costs{}
-	mi := &file_baton_v1_inference_proto_msgTypes[46]
+	mi := &file_baton_v1_inference_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4465,7 +4549,7 @@ func (x *Costs) String() string {
 func (*Costs) ProtoMessage() {}
 
 func (x *Costs) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[46]
+	mi := &file_baton_v1_inference_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4478,7 +4562,7 @@ func (x *Costs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Costs.ProtoReflect.Descriptor instead.
 func (*Costs) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{46}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *Costs) GetChunk() float64 {
@@ -4645,7 +4729,7 @@ type Fingerprint struct {
 
 func (x *Fingerprint) Reset() {
 	*x = Fingerprint{}
-	mi := &file_baton_v1_inference_proto_msgTypes[47]
+	mi := &file_baton_v1_inference_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4657,7 +4741,7 @@ func (x *Fingerprint) String() string {
 func (*Fingerprint) ProtoMessage() {}
 
 func (x *Fingerprint) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[47]
+	mi := &file_baton_v1_inference_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4670,7 +4754,7 @@ func (x *Fingerprint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Fingerprint.ProtoReflect.Descriptor instead.
 func (*Fingerprint) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{47}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *Fingerprint) GetWeights() string {
@@ -4763,7 +4847,7 @@ type Capacity struct {
 
 func (x *Capacity) Reset() {
 	*x = Capacity{}
-	mi := &file_baton_v1_inference_proto_msgTypes[48]
+	mi := &file_baton_v1_inference_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4775,7 +4859,7 @@ func (x *Capacity) String() string {
 func (*Capacity) ProtoMessage() {}
 
 func (x *Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[48]
+	mi := &file_baton_v1_inference_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4788,7 +4872,7 @@ func (x *Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capacity.ProtoReflect.Descriptor instead.
 func (*Capacity) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{48}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *Capacity) GetContextTokens() int32 {
@@ -4872,7 +4956,7 @@ type Load struct {
 
 func (x *Load) Reset() {
 	*x = Load{}
-	mi := &file_baton_v1_inference_proto_msgTypes[49]
+	mi := &file_baton_v1_inference_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4884,7 +4968,7 @@ func (x *Load) String() string {
 func (*Load) ProtoMessage() {}
 
 func (x *Load) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_inference_proto_msgTypes[49]
+	mi := &file_baton_v1_inference_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4897,7 +4981,7 @@ func (x *Load) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Load.ProtoReflect.Descriptor instead.
 func (*Load) Descriptor() ([]byte, []int) {
-	return file_baton_v1_inference_proto_rawDescGZIP(), []int{49}
+	return file_baton_v1_inference_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *Load) GetWaiting() int32 {
@@ -5172,7 +5256,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\x02 \x01(\x05R\x10completionTokens\x12#\n" +
 	"\rcached_tokens\x18\x03 \x01(\x05R\fcachedTokens\x12)\n" +
-	"\x10reasoning_tokens\x18\x04 \x01(\x05R\x0freasoningTokens\"\xab\n" +
+	"\x10reasoning_tokens\x18\x04 \x01(\x05R\x0freasoningTokens\"\xdb\n" +
 	"\n" +
 	"\x06Record\x12\x14\n" +
 	"\x05route\x18\x01 \x01(\tR\x05route\x12%\n" +
@@ -5212,7 +5296,8 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\btotal_ms\x18\x1e \x01(\x01H\x06R\atotalMs\x88\x01\x01\x12\x18\n" +
 	"\aunknown\x18\x1f \x03(\tR\aunknown\x12)\n" +
 	"\x10borrowed_workers\x18  \x03(\tR\x0fborrowedWorkers\x12)\n" +
-	"\x0efirst_delta_ms\x18! \x01(\x01H\aR\ffirstDeltaMs\x88\x01\x01B\x10\n" +
+	"\x0efirst_delta_ms\x18! \x01(\x01H\aR\ffirstDeltaMs\x88\x01\x01\x12 \n" +
+	"\tdevice_ms\x18\" \x01(\x01H\bR\bdeviceMs\x88\x01\x01B\x10\n" +
 	"\x0e_cold_start_msB\x14\n" +
 	"\x12_predicted_ttft_msB\x10\n" +
 	"\x0e_energy_joulesB\x13\n" +
@@ -5222,7 +5307,9 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"_decode_msB\v\n" +
 	"\t_total_msB\x11\n" +
-	"\x0f_first_delta_ms\"r\n" +
+	"\x0f_first_delta_msB\f\n" +
+	"\n" +
+	"_device_ms\"r\n" +
 	"\tCacheHits\x12#\n" +
 	"\rmemory_tokens\x18\x01 \x01(\x05R\fmemoryTokens\x12\x1f\n" +
 	"\vdisk_tokens\x18\x02 \x01(\x05R\n" +
@@ -5249,7 +5336,7 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x03p90\x18\x02 \x01(\x01R\x03p90\x12\x10\n" +
 	"\x03p95\x18\x03 \x01(\x01R\x03p95\x12\x10\n" +
 	"\x03p99\x18\x04 \x01(\x01R\x03p99\x12\x10\n" +
-	"\x03max\x18\x05 \x01(\x01R\x03max\"\xd8\x02\n" +
+	"\x03max\x18\x05 \x01(\x01R\x03max\"\xa9\x03\n" +
 	"\x0fTokenizeRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x16\n" +
 	"\x06prompt\x18\x02 \x01(\tR\x06prompt\x121\n" +
@@ -5259,7 +5346,13 @@ const file_baton_v1_inference_proto_rawDesc = "" +
 	"\x06suffix\x18\x06 \x01(\tR\x06suffix\x12.\n" +
 	"\x13omit_special_tokens\x18\a \x01(\bR\x11omitSpecialTokens\x124\n" +
 	"\x16omit_generation_prompt\x18\b \x01(\bR\x14omitGenerationPrompt\x12\x14\n" +
-	"\x05ahead\x18\t \x01(\bR\x05ahead\"/\n" +
+	"\x05ahead\x18\t \x01(\bR\x05ahead\x12%\n" +
+	"\x0econtext_tokens\x18\n" +
+	" \x01(\x05R\rcontextTokens\x12(\n" +
+	"\x06tenant\x18\v \x01(\v2\x10.baton.v1.TenantR\x06tenant\"0\n" +
+	"\x06Tenant\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x06R\x02id\x12\x16\n" +
+	"\x06weight\x18\x02 \x01(\x02R\x06weight\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"^\n" +
 	"\x11DetokenizeRequest\x12\x14\n" +
@@ -5520,7 +5613,7 @@ func file_baton_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_baton_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
+var file_baton_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
 var file_baton_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),           // 0: baton.v1.FinishReason
 	(*GenerateRequest)(nil),     // 1: baton.v1.GenerateRequest
@@ -5551,32 +5644,33 @@ var file_baton_v1_inference_proto_goTypes = []any{
 	(*Stages)(nil),              // 26: baton.v1.Stages
 	(*Percentiles)(nil),         // 27: baton.v1.Percentiles
 	(*TokenizeRequest)(nil),     // 28: baton.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 29: baton.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),   // 30: baton.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),  // 31: baton.v1.DetokenizeResponse
-	(*ListModelsRequest)(nil),   // 32: baton.v1.ListModelsRequest
-	(*ListModelsResponse)(nil),  // 33: baton.v1.ListModelsResponse
-	(*Model)(nil),               // 34: baton.v1.Model
-	(*ListWorkersRequest)(nil),  // 35: baton.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil), // 36: baton.v1.ListWorkersResponse
-	(*GetStatusRequest)(nil),    // 37: baton.v1.GetStatusRequest
-	(*FleetStatus)(nil),         // 38: baton.v1.FleetStatus
-	(*GPUAdvice)(nil),           // 39: baton.v1.GPUAdvice
-	(*Replicas)(nil),            // 40: baton.v1.Replicas
-	(*Worker)(nil),              // 41: baton.v1.Worker
-	(*EngineServer)(nil),        // 42: baton.v1.EngineServer
-	(*Counters)(nil),            // 43: baton.v1.Counters
-	(*Moved)(nil),               // 44: baton.v1.Moved
-	(*Rates)(nil),               // 45: baton.v1.Rates
-	(*GPU)(nil),                 // 46: baton.v1.GPU
-	(*Costs)(nil),               // 47: baton.v1.Costs
-	(*Fingerprint)(nil),         // 48: baton.v1.Fingerprint
-	(*Capacity)(nil),            // 49: baton.v1.Capacity
-	(*Load)(nil),                // 50: baton.v1.Load
-	nil,                         // 51: baton.v1.Parameters.LogitBiasEntry
-	nil,                         // 52: baton.v1.GPU.XidsEntry
-	nil,                         // 53: baton.v1.Costs.LinksEntry
-	(*structpb.Struct)(nil),     // 54: google.protobuf.Struct
+	(*Tenant)(nil),              // 29: baton.v1.Tenant
+	(*TokenizeResponse)(nil),    // 30: baton.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),   // 31: baton.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),  // 32: baton.v1.DetokenizeResponse
+	(*ListModelsRequest)(nil),   // 33: baton.v1.ListModelsRequest
+	(*ListModelsResponse)(nil),  // 34: baton.v1.ListModelsResponse
+	(*Model)(nil),               // 35: baton.v1.Model
+	(*ListWorkersRequest)(nil),  // 36: baton.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil), // 37: baton.v1.ListWorkersResponse
+	(*GetStatusRequest)(nil),    // 38: baton.v1.GetStatusRequest
+	(*FleetStatus)(nil),         // 39: baton.v1.FleetStatus
+	(*GPUAdvice)(nil),           // 40: baton.v1.GPUAdvice
+	(*Replicas)(nil),            // 41: baton.v1.Replicas
+	(*Worker)(nil),              // 42: baton.v1.Worker
+	(*EngineServer)(nil),        // 43: baton.v1.EngineServer
+	(*Counters)(nil),            // 44: baton.v1.Counters
+	(*Moved)(nil),               // 45: baton.v1.Moved
+	(*Rates)(nil),               // 46: baton.v1.Rates
+	(*GPU)(nil),                 // 47: baton.v1.GPU
+	(*Costs)(nil),               // 48: baton.v1.Costs
+	(*Fingerprint)(nil),         // 49: baton.v1.Fingerprint
+	(*Capacity)(nil),            // 50: baton.v1.Capacity
+	(*Load)(nil),                // 51: baton.v1.Load
+	nil,                         // 52: baton.v1.Parameters.LogitBiasEntry
+	nil,                         // 53: baton.v1.GPU.XidsEntry
+	nil,                         // 54: baton.v1.Costs.LinksEntry
+	(*structpb.Struct)(nil),     // 55: google.protobuf.Struct
 }
 var file_baton_v1_inference_proto_depIdxs = []int32{
 	13, // 0: baton.v1.GenerateRequest.parameters:type_name -> baton.v1.Parameters
@@ -5585,7 +5679,7 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	8,  // 3: baton.v1.PrefillRequest.messages:type_name -> baton.v1.ChatMessage
 	13, // 4: baton.v1.PrefillRequest.parameters:type_name -> baton.v1.Parameters
 	9,  // 5: baton.v1.PrefillRequest.tools:type_name -> baton.v1.Tool
-	54, // 6: baton.v1.PrefillRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	55, // 6: baton.v1.PrefillRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
 	11, // 7: baton.v1.PrefillRequest.cache_hints:type_name -> baton.v1.CacheHints
 	6,  // 8: baton.v1.PrefillRequest.prompts:type_name -> baton.v1.Prompt
 	7,  // 9: baton.v1.ChatUpdate.start:type_name -> baton.v1.ChatRequest
@@ -5593,13 +5687,13 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	8,  // 11: baton.v1.ChatRequest.messages:type_name -> baton.v1.ChatMessage
 	13, // 12: baton.v1.ChatRequest.parameters:type_name -> baton.v1.Parameters
 	9,  // 13: baton.v1.ChatRequest.tools:type_name -> baton.v1.Tool
-	54, // 14: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
+	55, // 14: baton.v1.ChatRequest.chat_template_kwargs:type_name -> google.protobuf.Struct
 	11, // 15: baton.v1.ChatRequest.cache_hints:type_name -> baton.v1.CacheHints
 	10, // 16: baton.v1.ChatMessage.tool_calls:type_name -> baton.v1.ToolCall
 	12, // 17: baton.v1.ChatMessage.cache_control:type_name -> baton.v1.CacheControl
 	12, // 18: baton.v1.Tool.cache_control:type_name -> baton.v1.CacheControl
 	12, // 19: baton.v1.CacheHints.cache_control:type_name -> baton.v1.CacheControl
-	51, // 20: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
+	52, // 20: baton.v1.Parameters.logit_bias:type_name -> baton.v1.Parameters.LogitBiasEntry
 	14, // 21: baton.v1.Parameters.response_format:type_name -> baton.v1.ResponseFormat
 	17, // 22: baton.v1.Event.delta:type_name -> baton.v1.Delta
 	20, // 23: baton.v1.Event.finish:type_name -> baton.v1.Finish
@@ -5622,52 +5716,53 @@ var file_baton_v1_inference_proto_depIdxs = []int32{
 	25, // 40: baton.v1.Record.cache:type_name -> baton.v1.CacheHits
 	8,  // 41: baton.v1.TokenizeRequest.messages:type_name -> baton.v1.ChatMessage
 	7,  // 42: baton.v1.TokenizeRequest.chat:type_name -> baton.v1.ChatRequest
-	34, // 43: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
-	41, // 44: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
-	41, // 45: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
-	40, // 46: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
-	39, // 47: baton.v1.FleetStatus.gpu_advice:type_name -> baton.v1.GPUAdvice
-	48, // 48: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
-	49, // 49: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
-	50, // 50: baton.v1.Worker.load:type_name -> baton.v1.Load
-	47, // 51: baton.v1.Worker.costs:type_name -> baton.v1.Costs
-	46, // 52: baton.v1.Worker.gpus:type_name -> baton.v1.GPU
-	43, // 53: baton.v1.Worker.counters:type_name -> baton.v1.Counters
-	45, // 54: baton.v1.Worker.rates:type_name -> baton.v1.Rates
-	42, // 55: baton.v1.Worker.server:type_name -> baton.v1.EngineServer
-	13, // 56: baton.v1.Worker.sampling_defaults:type_name -> baton.v1.Parameters
-	44, // 57: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
-	44, // 58: baton.v1.Counters.peer:type_name -> baton.v1.Moved
-	44, // 59: baton.v1.Counters.disk:type_name -> baton.v1.Moved
-	52, // 60: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
-	53, // 61: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
-	1,  // 62: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
-	1,  // 63: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
-	7,  // 64: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
-	7,  // 65: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
-	2,  // 66: baton.v1.InferenceService.Prefill:input_type -> baton.v1.PrefillRequest
-	4,  // 67: baton.v1.InferenceService.ChatAhead:input_type -> baton.v1.ChatUpdate
-	28, // 68: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
-	30, // 69: baton.v1.InferenceService.Detokenize:input_type -> baton.v1.DetokenizeRequest
-	32, // 70: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
-	35, // 71: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
-	37, // 72: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
-	21, // 73: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
-	15, // 74: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
-	21, // 75: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
-	15, // 76: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
-	3,  // 77: baton.v1.InferenceService.Prefill:output_type -> baton.v1.PrefillResponse
-	15, // 78: baton.v1.InferenceService.ChatAhead:output_type -> baton.v1.Event
-	29, // 79: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
-	31, // 80: baton.v1.InferenceService.Detokenize:output_type -> baton.v1.DetokenizeResponse
-	33, // 81: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
-	36, // 82: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
-	38, // 83: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
-	73, // [73:84] is the sub-list for method output_type
-	62, // [62:73] is the sub-list for method input_type
-	62, // [62:62] is the sub-list for extension type_name
-	62, // [62:62] is the sub-list for extension extendee
-	0,  // [0:62] is the sub-list for field type_name
+	29, // 43: baton.v1.TokenizeRequest.tenant:type_name -> baton.v1.Tenant
+	35, // 44: baton.v1.ListModelsResponse.models:type_name -> baton.v1.Model
+	42, // 45: baton.v1.ListWorkersResponse.workers:type_name -> baton.v1.Worker
+	42, // 46: baton.v1.FleetStatus.workers:type_name -> baton.v1.Worker
+	41, // 47: baton.v1.FleetStatus.replicas:type_name -> baton.v1.Replicas
+	40, // 48: baton.v1.FleetStatus.gpu_advice:type_name -> baton.v1.GPUAdvice
+	49, // 49: baton.v1.Worker.fingerprint:type_name -> baton.v1.Fingerprint
+	50, // 50: baton.v1.Worker.capacity:type_name -> baton.v1.Capacity
+	51, // 51: baton.v1.Worker.load:type_name -> baton.v1.Load
+	48, // 52: baton.v1.Worker.costs:type_name -> baton.v1.Costs
+	47, // 53: baton.v1.Worker.gpus:type_name -> baton.v1.GPU
+	44, // 54: baton.v1.Worker.counters:type_name -> baton.v1.Counters
+	46, // 55: baton.v1.Worker.rates:type_name -> baton.v1.Rates
+	43, // 56: baton.v1.Worker.server:type_name -> baton.v1.EngineServer
+	13, // 57: baton.v1.Worker.sampling_defaults:type_name -> baton.v1.Parameters
+	45, // 58: baton.v1.Counters.hand_off:type_name -> baton.v1.Moved
+	45, // 59: baton.v1.Counters.peer:type_name -> baton.v1.Moved
+	45, // 60: baton.v1.Counters.disk:type_name -> baton.v1.Moved
+	53, // 61: baton.v1.GPU.xids:type_name -> baton.v1.GPU.XidsEntry
+	54, // 62: baton.v1.Costs.links:type_name -> baton.v1.Costs.LinksEntry
+	1,  // 63: baton.v1.InferenceService.Generate:input_type -> baton.v1.GenerateRequest
+	1,  // 64: baton.v1.InferenceService.GenerateStream:input_type -> baton.v1.GenerateRequest
+	7,  // 65: baton.v1.InferenceService.Chat:input_type -> baton.v1.ChatRequest
+	7,  // 66: baton.v1.InferenceService.ChatStream:input_type -> baton.v1.ChatRequest
+	2,  // 67: baton.v1.InferenceService.Prefill:input_type -> baton.v1.PrefillRequest
+	4,  // 68: baton.v1.InferenceService.ChatAhead:input_type -> baton.v1.ChatUpdate
+	28, // 69: baton.v1.InferenceService.Tokenize:input_type -> baton.v1.TokenizeRequest
+	31, // 70: baton.v1.InferenceService.Detokenize:input_type -> baton.v1.DetokenizeRequest
+	33, // 71: baton.v1.InferenceService.ListModels:input_type -> baton.v1.ListModelsRequest
+	36, // 72: baton.v1.InferenceService.ListWorkers:input_type -> baton.v1.ListWorkersRequest
+	38, // 73: baton.v1.InferenceService.GetStatus:input_type -> baton.v1.GetStatusRequest
+	21, // 74: baton.v1.InferenceService.Generate:output_type -> baton.v1.Completion
+	15, // 75: baton.v1.InferenceService.GenerateStream:output_type -> baton.v1.Event
+	21, // 76: baton.v1.InferenceService.Chat:output_type -> baton.v1.Completion
+	15, // 77: baton.v1.InferenceService.ChatStream:output_type -> baton.v1.Event
+	3,  // 78: baton.v1.InferenceService.Prefill:output_type -> baton.v1.PrefillResponse
+	15, // 79: baton.v1.InferenceService.ChatAhead:output_type -> baton.v1.Event
+	30, // 80: baton.v1.InferenceService.Tokenize:output_type -> baton.v1.TokenizeResponse
+	32, // 81: baton.v1.InferenceService.Detokenize:output_type -> baton.v1.DetokenizeResponse
+	34, // 82: baton.v1.InferenceService.ListModels:output_type -> baton.v1.ListModelsResponse
+	37, // 83: baton.v1.InferenceService.ListWorkers:output_type -> baton.v1.ListWorkersResponse
+	39, // 84: baton.v1.InferenceService.GetStatus:output_type -> baton.v1.FleetStatus
+	74, // [74:85] is the sub-list for method output_type
+	63, // [63:74] is the sub-list for method input_type
+	63, // [63:63] is the sub-list for extension type_name
+	63, // [63:63] is the sub-list for extension extendee
+	0,  // [0:63] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_inference_proto_init() }
@@ -5691,16 +5786,16 @@ func file_baton_v1_inference_proto_init() {
 	}
 	file_baton_v1_inference_proto_msgTypes[23].OneofWrappers = []any{}
 	file_baton_v1_inference_proto_msgTypes[25].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[41].OneofWrappers = []any{}
-	file_baton_v1_inference_proto_msgTypes[44].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[42].OneofWrappers = []any{}
 	file_baton_v1_inference_proto_msgTypes[45].OneofWrappers = []any{}
+	file_baton_v1_inference_proto_msgTypes[46].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_inference_proto_rawDesc), len(file_baton_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   53,
+			NumMessages:   54,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -850,7 +850,9 @@ type BlockHeader struct {
 	// The time that loading those cached tokens took.
 	Loading *durationpb.Duration `protobuf:"bytes,11,opt,name=loading,proto3" json:"loading,omitempty"`
 	// The job's share of the prefill worker's GPU energy so far; absent if the worker cannot measure it.
-	EnergyJoules  *float64 `protobuf:"fixed64,12,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	EnergyJoules *float64 `protobuf:"fixed64,12,opt,name=energy_joules,json=energyJoules,proto3,oneof" json:"energy_joules,omitempty"`
+	// The job's share of the prefill worker's engine calls so far.
+	DeviceSeconds float32 `protobuf:"fixed32,13,opt,name=device_seconds,json=deviceSeconds,proto3" json:"device_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -969,6 +971,13 @@ func (x *BlockHeader) GetEnergyJoules() float64 {
 	return 0
 }
 
+func (x *BlockHeader) GetDeviceSeconds() float32 {
+	if x != nil {
+		return x.DeviceSeconds
+	}
+	return 0
+}
+
 var File_baton_v1_kv_proto protoreflect.FileDescriptor
 
 const file_baton_v1_kv_proto_rawDesc = "" +
@@ -1031,7 +1040,7 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\x06header\x18\x01 \x01(\v2\x15.baton.v1.BlockHeaderH\x00R\x06header\x12\x14\n" +
 	"\x04data\x18\x02 \x01(\fH\x00R\x04data\x12*\n" +
 	"\x06ticket\x18\x03 \x01(\v2\x10.baton.v1.TicketH\x00R\x06ticketB\x06\n" +
-	"\x04kind\"\xcf\x03\n" +
+	"\x04kind\"\xf6\x03\n" +
 	"\vBlockHeader\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +
 	"\x05start\x18\x02 \x01(\x05R\x05start\x12\x10\n" +
@@ -1046,7 +1055,8 @@ const file_baton_v1_kv_proto_rawDesc = "" +
 	"\x05cache\x18\n" +
 	" \x01(\v2\x13.baton.v1.CacheHitsR\x05cache\x123\n" +
 	"\aloading\x18\v \x01(\v2\x19.google.protobuf.DurationR\aloading\x12(\n" +
-	"\renergy_joules\x18\f \x01(\x01H\x00R\fenergyJoules\x88\x01\x01B\x10\n" +
+	"\renergy_joules\x18\f \x01(\x01H\x00R\fenergyJoules\x88\x01\x01\x12%\n" +
+	"\x0edevice_seconds\x18\r \x01(\x02R\rdeviceSecondsB\x10\n" +
 	"\x0e_energy_joules2\x7f\n" +
 	"\tKVService\x127\n" +
 	"\x04Pull\x12\x15.baton.v1.PullRequest\x1a\x16.baton.v1.PullResponse0\x01\x129\n" +

@@ -413,8 +413,10 @@ type RequestSummary struct {
 	// The record of the request's prompt that waited longest for its first token; absent if no prompt got a token.
 	Record *Record `protobuf:"bytes,9,opt,name=record,proto3" json:"record,omitempty"`
 	// That prompt's gaps between tokens, in order. Each value is the longest of gaps_per_value consecutive gaps.
-	GapsMs        []float32 `protobuf:"fixed32,10,rep,packed,name=gaps_ms,json=gapsMs,proto3" json:"gaps_ms,omitempty"`
-	GapsPerValue  int32     `protobuf:"varint,11,opt,name=gaps_per_value,json=gapsPerValue,proto3" json:"gaps_per_value,omitempty"`
+	GapsMs       []float32 `protobuf:"fixed32,10,rep,packed,name=gaps_ms,json=gapsMs,proto3" json:"gaps_ms,omitempty"`
+	GapsPerValue int32     `protobuf:"varint,11,opt,name=gaps_per_value,json=gapsPerValue,proto3" json:"gaps_per_value,omitempty"`
+	// The name of the request's API key, as in KeyUsage. Empty if the key was wrong.
+	Key           string `protobuf:"bytes,12,opt,name=key,proto3" json:"key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -526,6 +528,210 @@ func (x *RequestSummary) GetGapsPerValue() int32 {
 	return 0
 }
 
+func (x *RequestSummary) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+type GetUsageRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageRequest) Reset() {
+	*x = GetUsageRequest{}
+	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageRequest) ProtoMessage() {}
+
+func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
+func (*GetUsageRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{5}
+}
+
+// UsageReport has counters that only grow, and that include the requests still under way.
+type UsageReport struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When the counting began.
+	Since *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=since,proto3" json:"since,omitempty"`
+	// Sorted by name.
+	Keys          []*KeyUsage `protobuf:"bytes,2,rep,name=keys,proto3" json:"keys,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UsageReport) Reset() {
+	*x = UsageReport{}
+	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UsageReport) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UsageReport) ProtoMessage() {}
+
+func (x *UsageReport) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UsageReport.ProtoReflect.Descriptor instead.
+func (*UsageReport) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *UsageReport) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *UsageReport) GetKeys() []*KeyUsage {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
+// KeyUsage is what the API keys of one name have used.
+type KeyUsage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The key's name, or "key-" and eight digits of its SHA-256 if it has none. It is "anonymous" on a gateway without
+	// keys, and "other" for all keys beyond the first 1,024 names.
+	Key string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	// The requests that were admitted, and those that one of the key's limits refused.
+	Requests        float64 `protobuf:"fixed64,2,opt,name=requests,proto3" json:"requests,omitempty"`
+	LimitedRequests float64 `protobuf:"fixed64,3,opt,name=limited_requests,json=limitedRequests,proto3" json:"limited_requests,omitempty"`
+	// The cached tokens are among the prompt tokens.
+	PromptTokens    float64 `protobuf:"fixed64,4,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
+	CachedTokens    float64 `protobuf:"fixed64,5,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	GeneratedTokens float64 `protobuf:"fixed64,6,opt,name=generated_tokens,json=generatedTokens,proto3" json:"generated_tokens,omitempty"`
+	// The sum of Record.device_ms, in seconds, and that of Record.energy_joules.
+	DeviceSeconds float64 `protobuf:"fixed64,7,opt,name=device_seconds,json=deviceSeconds,proto3" json:"device_seconds,omitempty"`
+	EnergyJoules  float64 `protobuf:"fixed64,8,opt,name=energy_joules,json=energyJoules,proto3" json:"energy_joules,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeyUsage) Reset() {
+	*x = KeyUsage{}
+	mi := &file_baton_v1_operator_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeyUsage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeyUsage) ProtoMessage() {}
+
+func (x *KeyUsage) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeyUsage.ProtoReflect.Descriptor instead.
+func (*KeyUsage) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *KeyUsage) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *KeyUsage) GetRequests() float64 {
+	if x != nil {
+		return x.Requests
+	}
+	return 0
+}
+
+func (x *KeyUsage) GetLimitedRequests() float64 {
+	if x != nil {
+		return x.LimitedRequests
+	}
+	return 0
+}
+
+func (x *KeyUsage) GetPromptTokens() float64 {
+	if x != nil {
+		return x.PromptTokens
+	}
+	return 0
+}
+
+func (x *KeyUsage) GetCachedTokens() float64 {
+	if x != nil {
+		return x.CachedTokens
+	}
+	return 0
+}
+
+func (x *KeyUsage) GetGeneratedTokens() float64 {
+	if x != nil {
+		return x.GeneratedTokens
+	}
+	return 0
+}
+
+func (x *KeyUsage) GetDeviceSeconds() float64 {
+	if x != nil {
+		return x.DeviceSeconds
+	}
+	return 0
+}
+
+func (x *KeyUsage) GetEnergyJoules() float64 {
+	if x != nil {
+		return x.EnergyJoules
+	}
+	return 0
+}
+
 type CheckLinksRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -534,7 +740,7 @@ type CheckLinksRequest struct {
 
 func (x *CheckLinksRequest) Reset() {
 	*x = CheckLinksRequest{}
-	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	mi := &file_baton_v1_operator_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -546,7 +752,7 @@ func (x *CheckLinksRequest) String() string {
 func (*CheckLinksRequest) ProtoMessage() {}
 
 func (x *CheckLinksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	mi := &file_baton_v1_operator_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -559,7 +765,7 @@ func (x *CheckLinksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckLinksRequest.ProtoReflect.Descriptor instead.
 func (*CheckLinksRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{8}
 }
 
 // LinkCheck is the result of testing one link. A measurement is absent if the test ended before taking it.
@@ -584,7 +790,7 @@ type LinkCheck struct {
 
 func (x *LinkCheck) Reset() {
 	*x = LinkCheck{}
-	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	mi := &file_baton_v1_operator_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -596,7 +802,7 @@ func (x *LinkCheck) String() string {
 func (*LinkCheck) ProtoMessage() {}
 
 func (x *LinkCheck) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	mi := &file_baton_v1_operator_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -609,7 +815,7 @@ func (x *LinkCheck) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkCheck.ProtoReflect.Descriptor instead.
 func (*LinkCheck) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LinkCheck) GetFrom() string {
@@ -707,7 +913,7 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\x05cause\x18\x03 \x01(\tR\x05cause\x12\x16\n" +
 	"\x06advice\x18\x04 \x01(\tR\x06advice\x12\x1a\n" +
 	"\brequests\x18\x05 \x01(\x05R\brequests\x12-\n" +
-	"\tstages_ms\x18\x06 \x01(\v2\x10.baton.v1.StagesR\bstagesMs\"\xf2\x02\n" +
+	"\tstages_ms\x18\x06 \x01(\v2\x10.baton.v1.StagesR\bstagesMs\"\x84\x03\n" +
 	"\x0eRequestSummary\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x124\n" +
@@ -722,7 +928,21 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\x06record\x18\t \x01(\v2\x10.baton.v1.RecordR\x06record\x12\x17\n" +
 	"\agaps_ms\x18\n" +
 	" \x03(\x02R\x06gapsMs\x12$\n" +
-	"\x0egaps_per_value\x18\v \x01(\x05R\fgapsPerValue\"\x13\n" +
+	"\x0egaps_per_value\x18\v \x01(\x05R\fgapsPerValue\x12\x10\n" +
+	"\x03key\x18\f \x01(\tR\x03key\"\x11\n" +
+	"\x0fGetUsageRequest\"g\n" +
+	"\vUsageReport\x120\n" +
+	"\x05since\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12&\n" +
+	"\x04keys\x18\x02 \x03(\v2\x12.baton.v1.KeyUsageR\x04keys\"\xa4\x02\n" +
+	"\bKeyUsage\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1a\n" +
+	"\brequests\x18\x02 \x01(\x01R\brequests\x12)\n" +
+	"\x10limited_requests\x18\x03 \x01(\x01R\x0flimitedRequests\x12#\n" +
+	"\rprompt_tokens\x18\x04 \x01(\x01R\fpromptTokens\x12#\n" +
+	"\rcached_tokens\x18\x05 \x01(\x01R\fcachedTokens\x12)\n" +
+	"\x10generated_tokens\x18\x06 \x01(\x01R\x0fgeneratedTokens\x12%\n" +
+	"\x0edevice_seconds\x18\a \x01(\x01R\rdeviceSeconds\x12#\n" +
+	"\renergy_joules\x18\b \x01(\x01R\fenergyJoules\"\x13\n" +
 	"\x11CheckLinksRequest\"\xa5\x02\n" +
 	"\tLinkCheck\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\tR\x04from\x12\x0e\n" +
@@ -734,9 +954,10 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\x05error\x18\a \x01(\tR\x05error\x12\x18\n" +
 	"\askipped\x18\b \x01(\tR\askippedB\x10\n" +
 	"\x0e_round_trip_msB\x13\n" +
-	"\x11_bytes_per_second2\x94\x01\n" +
+	"\x11_bytes_per_second2\xd2\x01\n" +
 	"\x0fOperatorService\x12?\n" +
-	"\vGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.Activity\x12@\n" +
+	"\vGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.Activity\x12<\n" +
+	"\bGetUsage\x12\x19.baton.v1.GetUsageRequest\x1a\x15.baton.v1.UsageReport\x12@\n" +
 	"\n" +
 	"CheckLinks\x12\x1b.baton.v1.CheckLinksRequest\x1a\x13.baton.v1.LinkCheck0\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
 
@@ -752,20 +973,23 @@ func file_baton_v1_operator_proto_rawDescGZIP() []byte {
 	return file_baton_v1_operator_proto_rawDescData
 }
 
-var file_baton_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_baton_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_baton_v1_operator_proto_goTypes = []any{
 	(*GetActivityRequest)(nil),    // 0: baton.v1.GetActivityRequest
 	(*Activity)(nil),              // 1: baton.v1.Activity
 	(*Distribution)(nil),          // 2: baton.v1.Distribution
 	(*Diagnosis)(nil),             // 3: baton.v1.Diagnosis
 	(*RequestSummary)(nil),        // 4: baton.v1.RequestSummary
-	(*CheckLinksRequest)(nil),     // 5: baton.v1.CheckLinksRequest
-	(*LinkCheck)(nil),             // 6: baton.v1.LinkCheck
-	(*Percentiles)(nil),           // 7: baton.v1.Percentiles
-	(*Stages)(nil),                // 8: baton.v1.Stages
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
-	(*Usage)(nil),                 // 10: baton.v1.Usage
-	(*Record)(nil),                // 11: baton.v1.Record
+	(*GetUsageRequest)(nil),       // 5: baton.v1.GetUsageRequest
+	(*UsageReport)(nil),           // 6: baton.v1.UsageReport
+	(*KeyUsage)(nil),              // 7: baton.v1.KeyUsage
+	(*CheckLinksRequest)(nil),     // 8: baton.v1.CheckLinksRequest
+	(*LinkCheck)(nil),             // 9: baton.v1.LinkCheck
+	(*Percentiles)(nil),           // 10: baton.v1.Percentiles
+	(*Stages)(nil),                // 11: baton.v1.Stages
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*Usage)(nil),                 // 13: baton.v1.Usage
+	(*Record)(nil),                // 14: baton.v1.Record
 }
 var file_baton_v1_operator_proto_depIdxs = []int32{
 	2,  // 0: baton.v1.Activity.ttft:type_name -> baton.v1.Distribution
@@ -773,21 +997,25 @@ var file_baton_v1_operator_proto_depIdxs = []int32{
 	3,  // 2: baton.v1.Activity.diagnosis:type_name -> baton.v1.Diagnosis
 	4,  // 3: baton.v1.Activity.recent:type_name -> baton.v1.RequestSummary
 	4,  // 4: baton.v1.Activity.slowest:type_name -> baton.v1.RequestSummary
-	7,  // 5: baton.v1.Distribution.percentiles_ms:type_name -> baton.v1.Percentiles
-	8,  // 6: baton.v1.Diagnosis.stages_ms:type_name -> baton.v1.Stages
-	9,  // 7: baton.v1.RequestSummary.arrived:type_name -> google.protobuf.Timestamp
-	10, // 8: baton.v1.RequestSummary.usage:type_name -> baton.v1.Usage
-	11, // 9: baton.v1.RequestSummary.record:type_name -> baton.v1.Record
-	11, // 10: baton.v1.LinkCheck.hand_off:type_name -> baton.v1.Record
-	0,  // 11: baton.v1.OperatorService.GetActivity:input_type -> baton.v1.GetActivityRequest
-	5,  // 12: baton.v1.OperatorService.CheckLinks:input_type -> baton.v1.CheckLinksRequest
-	1,  // 13: baton.v1.OperatorService.GetActivity:output_type -> baton.v1.Activity
-	6,  // 14: baton.v1.OperatorService.CheckLinks:output_type -> baton.v1.LinkCheck
-	13, // [13:15] is the sub-list for method output_type
-	11, // [11:13] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	10, // 5: baton.v1.Distribution.percentiles_ms:type_name -> baton.v1.Percentiles
+	11, // 6: baton.v1.Diagnosis.stages_ms:type_name -> baton.v1.Stages
+	12, // 7: baton.v1.RequestSummary.arrived:type_name -> google.protobuf.Timestamp
+	13, // 8: baton.v1.RequestSummary.usage:type_name -> baton.v1.Usage
+	14, // 9: baton.v1.RequestSummary.record:type_name -> baton.v1.Record
+	12, // 10: baton.v1.UsageReport.since:type_name -> google.protobuf.Timestamp
+	7,  // 11: baton.v1.UsageReport.keys:type_name -> baton.v1.KeyUsage
+	14, // 12: baton.v1.LinkCheck.hand_off:type_name -> baton.v1.Record
+	0,  // 13: baton.v1.OperatorService.GetActivity:input_type -> baton.v1.GetActivityRequest
+	5,  // 14: baton.v1.OperatorService.GetUsage:input_type -> baton.v1.GetUsageRequest
+	8,  // 15: baton.v1.OperatorService.CheckLinks:input_type -> baton.v1.CheckLinksRequest
+	1,  // 16: baton.v1.OperatorService.GetActivity:output_type -> baton.v1.Activity
+	6,  // 17: baton.v1.OperatorService.GetUsage:output_type -> baton.v1.UsageReport
+	9,  // 18: baton.v1.OperatorService.CheckLinks:output_type -> baton.v1.LinkCheck
+	16, // [16:19] is the sub-list for method output_type
+	13, // [13:16] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_operator_proto_init() }
@@ -797,14 +1025,14 @@ func file_baton_v1_operator_proto_init() {
 	}
 	file_baton_v1_inference_proto_init()
 	file_baton_v1_operator_proto_msgTypes[2].OneofWrappers = []any{}
-	file_baton_v1_operator_proto_msgTypes[6].OneofWrappers = []any{}
+	file_baton_v1_operator_proto_msgTypes[9].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_operator_proto_rawDesc), len(file_baton_v1_operator_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

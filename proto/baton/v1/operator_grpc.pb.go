@@ -20,6 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	OperatorService_GetActivity_FullMethodName = "/baton.v1.OperatorService/GetActivity"
+	OperatorService_GetUsage_FullMethodName    = "/baton.v1.OperatorService/GetUsage"
 	OperatorService_CheckLinks_FullMethodName  = "/baton.v1.OperatorService/CheckLinks"
 )
 
@@ -31,6 +32,8 @@ const (
 type OperatorServiceClient interface {
 	// GetActivity returns the latencies of this gateway's recent requests, as the console shows them.
 	GetActivity(ctx context.Context, in *GetActivityRequest, opts ...grpc.CallOption) (*Activity, error)
+	// GetUsage returns what each API key has used on this gateway since the gateway started.
+	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*UsageReport, error)
 	// CheckLinks tests the gateway's link to each worker, and then each pair of a prefill and a decode worker, one at
 	// a time.
 	CheckLinks(ctx context.Context, in *CheckLinksRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[LinkCheck], error)
@@ -48,6 +51,16 @@ func (c *operatorServiceClient) GetActivity(ctx context.Context, in *GetActivity
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Activity)
 	err := c.cc.Invoke(ctx, OperatorService_GetActivity_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *operatorServiceClient) GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*UsageReport, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UsageReport)
+	err := c.cc.Invoke(ctx, OperatorService_GetUsage_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -81,6 +94,8 @@ type OperatorService_CheckLinksClient = grpc.ServerStreamingClient[LinkCheck]
 type OperatorServiceServer interface {
 	// GetActivity returns the latencies of this gateway's recent requests, as the console shows them.
 	GetActivity(context.Context, *GetActivityRequest) (*Activity, error)
+	// GetUsage returns what each API key has used on this gateway since the gateway started.
+	GetUsage(context.Context, *GetUsageRequest) (*UsageReport, error)
 	// CheckLinks tests the gateway's link to each worker, and then each pair of a prefill and a decode worker, one at
 	// a time.
 	CheckLinks(*CheckLinksRequest, grpc.ServerStreamingServer[LinkCheck]) error
@@ -96,6 +111,9 @@ type UnimplementedOperatorServiceServer struct{}
 
 func (UnimplementedOperatorServiceServer) GetActivity(context.Context, *GetActivityRequest) (*Activity, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetActivity not implemented")
+}
+func (UnimplementedOperatorServiceServer) GetUsage(context.Context, *GetUsageRequest) (*UsageReport, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
 }
 func (UnimplementedOperatorServiceServer) CheckLinks(*CheckLinksRequest, grpc.ServerStreamingServer[LinkCheck]) error {
 	return status.Error(codes.Unimplemented, "method CheckLinks not implemented")
@@ -139,6 +157,24 @@ func _OperatorService_GetActivity_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _OperatorService_GetUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetUsageRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OperatorServiceServer).GetUsage(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OperatorService_GetUsage_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OperatorServiceServer).GetUsage(ctx, req.(*GetUsageRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _OperatorService_CheckLinks_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(CheckLinksRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -160,6 +196,10 @@ var OperatorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetActivity",
 			Handler:    _OperatorService_GetActivity_Handler,
+		},
+		{
+			MethodName: "GetUsage",
+			Handler:    _OperatorService_GetUsage_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -10,9 +10,11 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 )
 
 // Config says where a process's credentials come from. With an empty Config, the cluster has no authentication.
@@ -34,6 +36,9 @@ type Cluster struct {
 	operatorPKI bool
 	// messageCipher encrypts NATS messages. It is nil without a secret.
 	messageCipher cipher.AEAD
+	// sender is this process's random part of each nonce, and sealed counts its messages for the rest.
+	sender senderID
+	sealed atomic.Uint64
 
 	natsCredentials string
 	natsCAs         *x509.CertPool
@@ -52,6 +57,7 @@ func Open(config Config) (c *Cluster, err error) {
 		c.memberCAs = x509.NewCertPool()
 		c.memberCAs.AddCert(certificate.Leaf)
 		c.messageCipher = messageCipher
+		_, _ = rand.Read(c.sender[:])
 	}
 	c.operatorPKI = config.Cert+config.Key+config.CA != ""
 	if c.operatorPKI {
@@ -94,6 +100,9 @@ func (c *Cluster) TLS() *tls.Config {
 	}
 }
 
+// ErrOtherSecret fails a handshake.
+var ErrOtherSecret = errors.New("the peer has another cluster secret")
+
 func (c *Cluster) verify(state tls.ConnectionState) error {
 	options := x509.VerifyOptions{Roots: c.memberCAs, Intermediates: x509.NewCertPool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}}
 	for _, issuer := range state.PeerCertificates[1:] {
@@ -105,8 +114,10 @@ func (c *Cluster) verify(state tls.ConnectionState) error {
 		return nil
 	case c.operatorPKI:
 		return fmt.Errorf("the peer's certificate does not pass --cluster-ca: %w", err)
+	case IsFromSecret(state.PeerCertificates[0]):
+		return ErrOtherSecret
 	default:
-		return errors.New("the peer has another cluster secret")
+		return errors.New("the peer has a certificate of its own, and this process has only a cluster secret")
 	}
 }
 
@@ -144,20 +155,29 @@ func (c *Cluster) Seal(subject string, message []byte) []byte {
 	if c == nil || c.messageCipher == nil {
 		return message
 	}
-	nonce := make([]byte, c.messageCipher.NonceSize(), len(message)+SealBytes)
-	_, _ = rand.Read(nonce)
+	nonce := append(make([]byte, 0, len(message)+SealBytes), c.sender[:]...)
+	nonce = binary.BigEndian.AppendUint64(nonce, c.sealed.Add(1))
 	return c.messageCipher.Seal(nonce, nonce, message, []byte(subject))
 }
 
-// Unseal decrypts a message that Seal encrypted for the same subject.
-func (c *Cluster) Unseal(subject string, sealed []byte) ([]byte, error) {
+var errStranger = errors.New("its sender does not have this cluster secret")
+
+// Unseal decrypts a message that Seal encrypted for the same subject. It refuses one that the filter has seen before.
+func (c *Cluster) Unseal(subject string, sealed []byte, seen *ReplayFilter) ([]byte, error) {
 	if c == nil || c.messageCipher == nil {
 		return sealed, nil
 	}
-	if size := c.messageCipher.NonceSize(); len(sealed) >= size {
-		if message, err := c.messageCipher.Open(nil, sealed[:size], sealed[size:], []byte(subject)); err == nil {
-			return message, nil
-		}
+	size := c.messageCipher.NonceSize()
+	if len(sealed) < size {
+		return nil, errStranger
 	}
-	return nil, errors.New("its sender does not have this cluster secret")
+	nonce := sealed[:size]
+	message, err := c.messageCipher.Open(nil, nonce, sealed[size:], []byte(subject))
+	if err != nil {
+		return nil, errStranger
+	}
+	if !seen.add(senderID(nonce), binary.BigEndian.Uint64(nonce[len(senderID{}):])) {
+		return nil, errors.New("it is a replay of an earlier message")
+	}
+	return message, nil
 }

@@ -53,11 +53,18 @@ func deriveKeys(secret string) (*tls.Certificate, cipher.AEAD, error) {
 	return certificate, messageCipher, err
 }
 
+const certificateName = "Baton cluster"
+
+// IsFromSecret reports whether a certificate says that it was derived from a cluster secret. That is only for an error's wording.
+func IsFromSecret(certificate *x509.Certificate) bool {
+	return certificate.Subject.CommonName == certificateName
+}
+
 // selfSign returns a certificate that is its own CA and never expires.
 func selfSign(key ed25519.PrivateKey) (*tls.Certificate, error) {
 	template := &x509.Certificate{
 		SerialNumber:          big.NewInt(1),
-		Subject:               pkix.Name{CommonName: "Baton cluster"},
+		Subject:               pkix.Name{CommonName: certificateName},
 		KeyUsage:              x509.KeyUsageDigitalSignature | x509.KeyUsageCertSign,
 		IsCA:                  true,
 		BasicConstraintsValid: true,

@@ -39,6 +39,9 @@ import (
 // Heartbeat is the longest that a live worker goes without announcing its presence.
 const Heartbeat = time.Second
 
+// ShuttingDown is the reason for draining that a worker gives once it has been told to stop.
+const ShuttingDown = "it is shutting down"
+
 // The NATS subjects. A prefix is followed by the incarnation of the worker that the message is for.
 const (
 	prefillSubjectPrefix  = "baton.v1.prefill."  // gateway to prefill worker: a job, or its cancellation
@@ -119,7 +122,8 @@ func (b *Bus) request(ctx context.Context, subject string, command *batonv1.Pref
 		return nil, fmt.Errorf("%w: %w", ErrNoAnswer, err)
 	}
 	reply := new(batonv1.PrefillReply)
-	if err := b.unmarshal(message, reply); err != nil {
+	// A reply is sealed for a subject that is used only once, so it cannot be replayed.
+	if err := b.unmarshal(message, reply, new(auth.ReplayFilter)); err != nil {
 		return nil, fmt.Errorf("malformed answer: %w", err)
 	}
 	return reply, nil
@@ -141,12 +145,7 @@ type JobTaker interface {
 // ServeJobs subscribes a prefill worker to its jobs and cancellations, and returns at once.
 // The worker's methods are called one at a time, in the order in which the messages arrive.
 func (b *Bus) ServeJobs(incarnation string, worker JobTaker) error {
-	_, err := b.conn.Subscribe(prefillSubjectPrefix+incarnation, func(m *nats.Msg) {
-		command := new(batonv1.PrefillCommand)
-		if err := b.unmarshal(m, command); err != nil {
-			b.warnUnreadable(m, err)
-			return
-		}
+	return subscribe(b, prefillSubjectPrefix+incarnation, func(m *nats.Msg, command *batonv1.PrefillCommand) {
 		if command.GetJob() == nil {
 			worker.Cancel(command.GetCancel())
 			return
@@ -158,7 +157,6 @@ func (b *Bus) ServeJobs(incarnation string, worker JobTaker) error {
 		}
 		b.publish(m.Reply, reply)
 	})
-	return err
 }
 
 // Announce publishes a worker's presence to all gateways.
@@ -167,14 +165,7 @@ func (b *Bus) Announce(presence *batonv1.Presence) { b.publish(presenceSubject, 
 // WatchPresence calls onPresence with every presence that a worker announces. After each connection to the broker it
 // sends a roll call, so that the gateway learns of the workers without waiting for their heartbeats.
 func (b *Bus) WatchPresence(onPresence func(*batonv1.Presence)) error {
-	_, err := b.conn.Subscribe(presenceSubject, func(m *nats.Msg) {
-		presence := new(batonv1.Presence)
-		if err := b.unmarshal(m, presence); err != nil {
-			b.warnUnreadable(m, err)
-			return
-		}
-		onPresence(presence)
-	})
+	err := subscribe(b, presenceSubject, func(_ *nats.Msg, presence *batonv1.Presence) { onPresence(presence) })
 	// If the roll call is lost, the next heartbeats bring the same information.
 	b.whenConnected(func() { _ = b.conn.Publish(rollCallSubject, nil) })
 	return err
@@ -208,15 +199,7 @@ func (b *Bus) AnnounceGateway(heartbeat *batonv1.GatewayPresence) {
 
 // WatchGateways calls onHeartbeat for every gateway's heartbeat, including this process's own.
 func (b *Bus) WatchGateways(onHeartbeat func(*batonv1.GatewayPresence)) error {
-	_, err := b.conn.Subscribe(gatewaySubject, func(m *nats.Msg) {
-		presence := new(batonv1.GatewayPresence)
-		if err := b.unmarshal(m, presence); err != nil {
-			b.warnUnreadable(m, err)
-			return
-		}
-		onHeartbeat(presence)
-	})
-	return err
+	return subscribe(b, gatewaySubject, func(_ *nats.Msg, presence *batonv1.GatewayPresence) { onHeartbeat(presence) })
 }
 
 // MaxBytes returns the size of the largest protobuf message that the broker accepts, allowing for encryption.
@@ -261,8 +244,8 @@ func (b *Bus) publish(subject string, message proto.Message) {
 }
 
 // unmarshal decrypts and parses a message.
-func (b *Bus) unmarshal(m *nats.Msg, into proto.Message) error {
-	data, err := b.members.Unseal(m.Subject, m.Data)
+func (b *Bus) unmarshal(m *nats.Msg, into proto.Message, seen *auth.ReplayFilter) error {
+	data, err := b.members.Unseal(m.Subject, m.Data, seen)
 	if err != nil {
 		return err
 	}
@@ -272,8 +255,20 @@ func (b *Bus) unmarshal(m *nats.Msg, into proto.Message) error {
 	return nil
 }
 
-// warnUnreadable logs a message that is ignored because unmarshal failed.
-// Such a message usually comes from a process with another cluster secret on the same broker.
-func (b *Bus) warnUnreadable(m *nats.Msg, err error) {
-	b.unreadableWarnings.Do(func() { b.log.Warn("ignoring a message", "subject", m.Subject, "error", err) })
+// subscribe calls handle with each message of a subject, one at a time. It ignores and logs a message that is replayed
+// or unreadable, which usually comes from a process with another cluster secret on the same broker.
+func subscribe[M any, P interface {
+	*M
+	proto.Message
+}](b *Bus, subject string, handle func(*nats.Msg, P)) error {
+	var seen auth.ReplayFilter
+	_, err := b.conn.Subscribe(subject, func(m *nats.Msg) {
+		message := P(new(M))
+		if err := b.unmarshal(m, message, &seen); err != nil {
+			b.unreadableWarnings.Do(func() { b.log.Warn("ignoring a message", "subject", m.Subject, "error", err) })
+			return
+		}
+		handle(m, message)
+	})
+	return err
 }

@@ -1,6 +1,7 @@
 package bus
 
 import (
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -65,7 +66,7 @@ func reconnectOptions(log *slog.Logger) []nats.Option {
 		nats.ReconnectBufSize(-1),
 		nats.ReconnectErrHandler(func(_ *nats.Conn, err error) {
 			waiting.Do(func() {
-				log.Warn("waiting for NATS; start the gateway, or check --nats and the cluster secret", "error", err)
+				log.Warn("waiting for NATS; start the gateway, or check --nats and the cluster secret", "error", explain(err))
 			})
 		}),
 		nats.DisconnectErrHandler(func(_ *nats.Conn, err error) {
@@ -75,6 +76,16 @@ func reconnectOptions(log *slog.Logger) []nats.Option {
 		}),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { log.Warn("NATS error", "error", err) }),
 	}
+}
+
+// explain replaces the error of a client without credentials that has met an embedded broker which wants them.
+// The certificate's name or issuer, of which crypto/x509 speaks, is not what is wrong.
+func explain(err error) error {
+	refused, ok := errors.AsType[*tls.CertificateVerificationError](err)
+	if ok && len(refused.UnverifiedCertificates) > 0 && auth.IsFromSecret(refused.UnverifiedCertificates[0]) {
+		return errors.New("the gateway has a cluster secret; give this process the same one with --cluster-secret-file, and a nats:// URL")
+	}
+	return err
 }
 
 func securityOptions(broker auth.Broker) (options []nats.Option, err error) {

@@ -5,10 +5,13 @@ import (
 	"bytes"
 	"crypto/tls"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net"
 	"time"
+
+	"github.com/baton/baton/services/cluster/auth"
 )
 
 const (
@@ -50,7 +53,11 @@ func (d optionalTLSDialer) Dial(network, address string) (_ net.Conn, err error)
 	conn := raw
 	if info.TLSRequired {
 		secure := tls.Client(raw, d.config)
-		if err := secure.Handshake(); err != nil {
+		err := secure.Handshake()
+		if errors.Is(err, auth.ErrOtherSecret) {
+			return nil, err
+		}
+		if err != nil {
 			return nil, fmt.Errorf("%w; for a broker with a certificate of its own, use a tls:// URL", err)
 		}
 		conn = secure

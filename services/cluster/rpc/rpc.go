@@ -41,7 +41,8 @@ const PrefillUnavailable = "prefill_unavailable"
 func NewServer(members *auth.Cluster, tracer trace.Tracer) *grpc.Server {
 	return grpc.NewServer(append(serverTracing(tracer),
 		grpc.Creds(credentialsOf(members)),
-		grpc.MaxRecvMsgSize(MaxMessageBytes+envelopeBytes),
+		// A Decode stream starts with a prompt's tokens, and with the tools and the schema from its request.
+		grpc.MaxRecvMsgSize(MaxMessageBytes+MaxReplyBytes),
 		grpc.WriteBufferSize(bulkBufferBytes),
 		grpc.WaitForHandlers(true),
 		grpc.ConnectionTimeout(connectTimeout),

@@ -39,7 +39,12 @@ func clientTracing() []grpc.DialOption {
 func serverTracing(tracer trace.Tracer) []grpc.ServerOption {
 	start := func(ctx context.Context, method string) (context.Context, trace.Span) {
 		link := telemetry.TraceContextFrom(func(name string) string { return strings.Join(metadata.ValueFromIncomingContext(ctx, name), ",") })
-		return link.Continue(ctx, tracer, strings.TrimPrefix(method, "/"), trace.WithSpanKind(trace.SpanKindServer))
+		caller := trace.SpanContextFromContext(link.Attach(ctx))
+		ctx, span := link.Continue(ctx, tracer, strings.TrimPrefix(method, "/"), trace.WithSpanKind(trace.SpanKindServer))
+		if caller.IsValid() {
+			ctx = trace.ContextWithSpan(ctx, underCaller{span, caller})
+		}
+		return ctx, span
 	}
 	return []grpc.ServerOption{
 		grpc.UnaryInterceptor(func(
@@ -59,6 +64,15 @@ func serverTracing(tracer trace.Tracer) []grpc.ServerOption {
 		}),
 	}
 }
+
+// underCaller is a call's span that makes its children those of the caller's span. A worker that is killed
+// never exports its open spans, so their children would have no parent in the trace.
+type underCaller struct {
+	trace.Span
+	caller trace.SpanContext
+}
+
+func (s underCaller) SpanContext() trace.SpanContext { return s.caller }
 
 type tracedStream struct {
 	grpc.ServerStream

@@ -25,6 +25,9 @@ const (
 	tailBytes = 1024
 )
 
+// ErrKill, as the cause of its context's end, makes Run send SIGKILL at once.
+var ErrKill = errors.New("killed")
+
 // Child is a process to run.
 type Child struct {
 	// Name is what errors call the child.
@@ -56,7 +59,12 @@ func Run(ctx context.Context, child Child) error {
 	command.Stderr = command.Stdout
 	// In a process group of its own the child misses the terminal's Ctrl-C, so the parent can stop its parts in order.
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	command.Cancel = func() error { return command.Process.Signal(syscall.SIGTERM) }
+	command.Cancel = func() error {
+		if errors.Is(context.Cause(ctx), ErrKill) {
+			return command.Process.Kill()
+		}
+		return command.Process.Signal(syscall.SIGTERM)
+	}
 	command.WaitDelay = stopGrace
 	if err := command.Start(); err != nil {
 		if ctx.Err() != nil {

@@ -11,6 +11,8 @@ const (
 	// maxRefusals and maxAttempts count since the prompt's latest token.
 	maxRefusals = 3
 	maxAttempts = 64
+	// crashesWithoutEvidence is how many times Limits.Migrations a prompt may exceed while other requests share all its crashes.
+	crashesWithoutEvidence = 4
 
 	// reconnectWindow is how long a worker whose link failed is tried again, when no other worker is left.
 	reconnectWindow = 2 * time.Second
@@ -20,7 +22,8 @@ const (
 
 // Limits are the operator's settings.
 type Limits struct {
-	// Migrations is how many decode workers may crash under one prompt. At 0, no stream is resumed after its first token.
+	// Migrations is how many decode workers may crash under one prompt, unless another request was on all of them too.
+	// At 0, no stream is resumed after its first token.
 	Migrations int
 	// ColdStart is the longest wait for a decode worker that is loading.
 	ColdStart time.Duration
@@ -35,6 +38,10 @@ type Attempt struct {
 	Failure Failure
 	// Generated counts the prompt's output tokens so far, from all attempts.
 	Generated int
+	// Crash is set if the worker died or its engine failed.
+	Crash *Crash
+	// Isolated is set if the prompt ran as a suspect, while no other suspect did.
+	Isolated bool
 }
 
 // History is the failed attempts of one prompt. The zero value has none.
@@ -125,16 +132,32 @@ func (h *History) Decide(limits Limits) Decision {
 	if s.attempts >= maxAttempts || s.refusals >= maxRefusals || !limits.MayResume(s.generated) {
 		return Fail
 	}
-	n := len(h.crashes)
-	twiceAtOneToken := n >= 2 && h.crashes[n-1].Generated == h.crashes[n-2].Generated
+	// Two requests that crash workers and stay together are never set apart, so this bounds what they can do.
+	tooMany := len(h.crashes) > crashesWithoutEvidence*max(1, limits.Migrations)
 	switch {
-	case !twiceAtOneToken && n <= max(1, limits.Migrations):
+	case !h.isSetApart(limits) && !tooMany:
 		return Retry
 	case len(h.Unconfirmed()) > 0:
 		return Probe
 	default:
 		return Quarantine
 	}
+}
+
+// IsSuspect reports whether two workers have crashed under the prompt since its latest token.
+// Its next attempt must then be isolated from those of other suspects.
+func (h *History) IsSuspect() bool {
+	n := len(h.crashes)
+	return n >= 2 && h.crashes[n-2].Generated == h.streak.generated
+}
+
+// isSetApart reports whether the crashes point to this prompt and to no other request.
+func (h *History) isSetApart(limits Limits) bool {
+	n := len(h.crashes)
+	if h.IsSuspect() && (h.crashes[n-1].Isolated || !slices.ContainsFunc(h.crashes[n-2:], hadNeighbours)) {
+		return true
+	}
+	return n > max(1, limits.Migrations) && !sharedByAnother(h.crashes)
 }
 
 // Wait is how a prompt waits before it is routed again. The zero value means that the prompt fails instead.

@@ -7,7 +7,6 @@ import (
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/roles"
-	"github.com/baton/baton/services/policy/cost"
 )
 
 // Candidate is a worker as one gateway sees it.
@@ -97,48 +96,6 @@ func (c *Candidate) batchTokens() int { return int(c.GetCapacity().GetBatchToken
 
 // cannotPrefill is set for a decode server that must get every prompt's KV from a prefill worker.
 func (c *Candidate) cannotPrefill() bool { return c.GetServer().GetNeedsPrefill() }
-
-// backlog is the prefill that a worker already has queued, in seconds, as a new prompt finds it.
-type backlog struct {
-	// ahead has earlier deadlines than the new prompt, and behind has later ones.
-	ahead, behind float64
-	// overtaken counts the prompts in behind.
-	overtaken int
-}
-
-// backlogFor returns the backlog for a prompt that is due in so many seconds.
-func (c *Candidate) backlogFor(due float64) backlog {
-	b := c.queuedAround(due)
-	if b.ahead == 0 {
-		// Even the most urgent prompt waits for the chunk under way, which is half done on average.
-		b.ahead = min(b.behind, cost.PrefillTime(c.GetCosts(), 0, c.batchTokens(), c.batchTokens())) / 2
-	}
-	return b
-}
-
-// queuedAround divides the worker's pending prompts into those that are due before and after so many seconds.
-func (c *Candidate) queuedAround(due float64) (b backlog) {
-	count := func(p *batonv1.Pending, age float64) {
-		switch seconds := float64(p.GetSeconds()); {
-		case seconds == 0:
-		case float64(p.GetDue())-age <= due:
-			b.ahead += seconds
-		default:
-			b.behind += seconds
-			b.overtaken++
-		}
-	}
-	for _, p := range c.Work.GetPending() {
-		count(p, c.Age)
-	}
-	// The worker has gone on computing since its report.
-	b.ahead = max(0, b.ahead-c.Age)
-	for _, load := range c.Unreported {
-		// That request came first, so it is ahead if the deadlines are otherwise equal.
-		count(load.Pending, messageTime)
-	}
-	return b
-}
 
 // pendingMatch returns how long a prefix of a chain the worker is already going to compute for other requests.
 func (c *Candidate) pendingMatch(chain kvtransfer.Chain) (tokens int) {

@@ -146,6 +146,6 @@ func MoveBack(view View, source string, r Request) *Candidate {
 // PlanMove returns the plan of a stream that goes to a given worker with its KV. The worker that it leaves goes on keeping the blocks.
 // Otherwise conversations would gather in the decode workers' stores, and the prefill workers' would go unused.
 func PlanMove(to *Candidate, r Request) Plan {
-	load := InFlightLoad{Pending: &batonv1.Pending{}, KVTokens: r.reservation()}
+	load := InFlightLoad{Pending: r.pending(), KVTokens: r.reservation()}
 	return Plan{Decode: Assignment{Candidate: to, InFlightLoad: load, Redundant: true}}
 }

@@ -79,15 +79,15 @@ func estimatePrefill(c *Candidate, r Request, chain kvtransfer.Chain, segments [
 	if p.start > 0 {
 		p.loading += c.GetCosts().GetCheckpointCopy()
 	}
-	p.backlog = c.backlogFor(p.due)
+	p.backlog = backlogFor(c, r, p.due, p.work)
 	// The prefix that is shared with another request has yet to be computed, whichever of the two goes first.
 	p.ahead = max(p.ahead, p.computeTime(p.cached)-p.work)
 	return p
 }
 
 // shareDeviceWith takes in the prompts of the worker's partner, since the two compute in one order of urgency.
-func (p *prefillEstimate) shareDeviceWith(partner *Candidate) {
-	b := partner.queuedAround(p.due)
+func (p *prefillEstimate) shareDeviceWith(partner *Candidate, r Request) {
+	b := queuedAround(partner, r, p.due, p.work)
 	p.partnerAhead = b.ahead
 	p.overtaken += b.overtaken
 }
@@ -169,6 +169,9 @@ func estimateDecode(p *prefillEstimate, r Request) *decodeEstimate {
 		tokens -= int(work.GetBatchKvTokens())
 	}
 	d.slotWait = slotWait(capacity, requests, tokens+r.reservation(), d.laterStep)
+	if d.slotWait > 0 && isWithinShare(p.Candidate, r) {
+		d.slotWait = min(d.slotWait, r.preemptionDelay(p.work, d.laterStep))
+	}
 	d.decodeCost = r.steps() * (r.weight()*(d.laterStep+latenessCost(d.laterStep, r.ITL)) + d.others*d.addedStep)
 	return d
 }

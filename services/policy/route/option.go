@@ -1,7 +1,6 @@
 package route
 
 import (
-	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy/cost"
 )
 
@@ -186,12 +185,15 @@ func (o *option) chargeThrottling(r Request) {
 // plan turns the chosen option into the workers' assignments.
 func (o *option) plan(r Request, reason string) Plan {
 	p, d := o.prefiller, o.decoder
-	pending := &batonv1.Pending{Due: float32(p.due), Seconds: float32(p.work), Marks: p.chain.Hints(p.cached)}
+	pending := r.pending()
+	pending.Due = float32(p.due)
+	pending.Seconds = float32(p.work)
+	pending.Marks = p.chain.Hints(p.cached)
 	prefill := Assignment{Candidate: p.Candidate, Sources: p.sources, InFlightLoad: InFlightLoad{Pending: pending}}
 	plan := Plan{Decode: prefill, TTFT: o.ttft, Reason: reason}
 	if isSplit := p != d.prefillEstimate; isSplit {
 		plan.Prefill = prefill
-		plan.Decode = Assignment{Candidate: d.Candidate, InFlightLoad: InFlightLoad{Pending: &batonv1.Pending{}, AwaitedTokens: d.end() - d.own}}
+		plan.Decode = Assignment{Candidate: d.Candidate, InFlightLoad: InFlightLoad{Pending: r.pending(), AwaitedTokens: d.end() - d.own}}
 		// vLLM and SGLang decide for themselves what to keep.
 		if d.GetServer() == nil {
 			plan.Prefill.Redundant = o.decoderKeepsBlocks(r.Seed)

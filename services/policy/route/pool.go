@@ -31,7 +31,7 @@ func sizePrefillPool(workers []*Candidate, itl float64) {
 	var forNewPrompts, forBacklog, forStreams, stepShares float64
 	for _, c := range workers {
 		forNewPrompts += float64(c.Work.GetPrefillDemand()) / prefillUtilization
-		forBacklog += c.queuedAround(math.Inf(1)).ahead / backlogSeconds / prefillUtilization
+		forBacklog += pendingPrefill(c) / backlogSeconds / prefillUtilization
 		emptyStep := cost.StepTime(c.GetCosts(), 1, 0)
 		forStreams += streamDemand(c, emptyStep)
 		stepShares += emptyStep / (emptyStep + sched.TimeBetweenSteps(emptyStep, itl))

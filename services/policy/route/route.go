@@ -43,8 +43,9 @@ const (
 type Request struct {
 	Tokens, MaxTokens int
 	// Chain returns the block keys of the prompt without its last token, for a worker's model.
-	Chain func(*batonv1.Fingerprint) kvtransfer.Chain
-	Class policy.Class
+	Chain  func(*batonv1.Fingerprint) kvtransfer.Chain
+	Class  policy.Class
+	Tenant *batonv1.Tenant
 	// TTFTLeft is what is left of the TTFT objective, and ITL is the ITL objective, or 0 for none.
 	TTFTLeft, ITL float64
 	// Seed breaks ties. If Sticky is set, it also outweighs moderate differences in cost, so that requests with one seed stay together.
@@ -63,6 +64,20 @@ func (r Request) weight() float64 {
 func (r Request) steps() float64 { return float64(min(r.MaxTokens, typicalOutput) - 1) }
 
 func (r Request) reservation() int { return sched.Reservation(r.Tokens, 0, r.MaxTokens) }
+
+// pending returns the request as a worker will report it, without its prefill.
+func (r Request) pending() *batonv1.Pending {
+	return &batonv1.Pending{Tenant: r.Tenant.GetId(), Class: int32(r.Class.Proto())}
+}
+
+// preemptionDelay returns how long the request waits for a slot that it can take from another. It is at least a step,
+// so that a free slot elsewhere is preferred.
+func (r Request) preemptionDelay(prefill, step float64) float64 {
+	if r.Class == policy.Realtime {
+		return step + sched.RealtimeWait(r.TTFTLeft, prefill)
+	}
+	return step
+}
 
 // View is the workers of one model at one moment.
 type View struct {

@@ -93,7 +93,7 @@ func (s *search) estimate(c *Candidate) *prefillEstimate {
 	prompt := s.promptFor(c.GetFingerprint())
 	p := estimatePrefill(c, s.request, prompt.chain, prompt.segments)
 	if partner := s.view.partnerOf(c); partner != nil {
-		p.shareDeviceWith(partner)
+		p.shareDeviceWith(partner, s.request)
 	}
 	if p.sharesPendingPrefix() {
 		s.pendingPrefix = max(s.pendingPrefix, p.start)

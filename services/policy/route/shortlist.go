@@ -75,5 +75,5 @@ func prefillLoad(c *Candidate, r Request) float64 {
 	if c.GetElastic() {
 		own *= 1 + stallWeight*float64(c.choices())
 	}
-	return c.queuedAround(math.Inf(1)).ahead + own
+	return queuedAround(c, r, math.Inf(1), own).ahead + own
 }

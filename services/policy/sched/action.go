@@ -43,6 +43,8 @@ type Action[T any] struct {
 	Bytes int
 	// FreeTokens is the KV space that no sequence has reserved, which a Restore may use for a moment.
 	FreeTokens int
+	// Recheck is set for Idle if the passing of time can end it too. Next must then be called again within RecheckInterval.
+	Recheck bool
 }
 
 // Work is one sequence's part in an Action.

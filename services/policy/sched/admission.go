@@ -13,6 +13,9 @@ import (
 const (
 	// MaxWaiting bounds a worker's sequences that have no slot.
 	MaxWaiting = 256
+	// A tenant with fewer than fewWaiting of those may pass a queue that others have filled, until that has maxOverflow.
+	fewWaiting  = 8
+	maxOverflow = 4 * MaxWaiting
 	// maxSequences bounds all of a worker's sequences, including resumed ones, which may pass a full queue.
 	maxSequences = 16 * MaxWaiting
 )
@@ -27,7 +30,11 @@ const deadlineStretch = 4
 // A longer prompt gets a later deadline, so short prompts overtake it. The deadline is set only once, so they do that only for a while.
 func Due(ttftLeft, prefill float64) float64 { return ttftLeft + deadlineStretch*prefill }
 
-// byUrgency orders sequences for the engine's time: batch work last, and otherwise by deadline.
+// RealtimeWait returns for how many seconds a realtime request waits for a slot to come free, before it preempts interactive work.
+// That is half of the time that its prefill leaves, so the other half covers the preemption and errors of prediction.
+func RealtimeWait(ttftLeft, prefill float64) float64 { return max(0, ttftLeft-prefill) / 2 }
+
+// byUrgency orders sequences for the engine's time: by class, and then by deadline.
 func byUrgency[T any](a, b *Sequence[T]) int {
 	return cmp.Or(
 		cmp.Compare(classRank(a.group), classRank(b.group)),
@@ -36,28 +43,44 @@ func byUrgency[T any](a, b *Sequence[T]) int {
 	)
 }
 
-// classRank is higher for work that yields to all other work.
+// The ranks. Work of a higher one yields to all work of a lower one.
+const (
+	pinnedRank = iota - 2
+	realtimeRank
+	interactiveRank
+	batchRank
+	aheadRank
+)
+
 func classRank(g *group) int {
+	rank := interactiveRank
 	switch {
 	case g.ahead:
-		return 2
-	case g.isBatch() && !g.promoted:
-		return 1
-	default:
-		return 0
+		rank = aheadRank
+	case g.isBatch():
+		rank = batchRank
+	case g.isRealtime():
+		rank = realtimeRank
 	}
+	if g.promoted {
+		rank--
+	}
+	return rank
 }
 
-// byAdmission orders sequences for slots and KV space. It is byUrgency, except that a non-preemptible
-// sequence keeps its slot against earlier deadlines of its own class.
+// byAdmission orders one tenant's sequences for slots and KV space. It is byUrgency, except that a non-preemptible
+// sequence keeps its slot against earlier deadlines of its own rank.
 func byAdmission[T any](a, b *Sequence[T]) int {
-	if a.nonPreemptible == b.nonPreemptible || classRank(a.group) != classRank(b.group) {
+	switch {
+	case a.admissionRank() != b.admissionRank():
+		return cmp.Compare(a.admissionRank(), b.admissionRank())
+	case a.nonPreemptible == b.nonPreemptible:
 		return byUrgency(a, b)
-	}
-	if a.nonPreemptible {
+	case a.nonPreemptible:
 		return -1
+	default:
+		return 1
 	}
-	return 1
 }
 
 // allocate divides slots and KV space among sequences, which are in the order of byAdmission.
@@ -95,7 +118,11 @@ func unblockJob[T any](sequences []*Sequence[T]) {
 		return
 	}
 	job := sequences[i]
-	blocksJob := func(s *Sequence[T]) bool { return s.Awaits == HandOff && classRank(s.group) >= classRank(job.group) }
+	// An interactive job passes realtime hand-offs too, since a running interactive hand-off on another worker may be what they wait for.
+	jobRank := classRank(job.group)
+	blocksJob := func(s *Sequence[T]) bool {
+		return s.Awaits == HandOff && max(classRank(s.group), interactiveRank) >= jobRank
+	}
 	if slices.ContainsFunc(sequences[:i], blocksJob) {
 		job.unblocks = true
 		copy(sequences[1:], sequences[:i])
@@ -103,30 +130,20 @@ func unblockJob[T any](sequences []*Sequence[T]) {
 	}
 }
 
-// allocateFreeSlots is allocate for an external engine, which manages its own KV space and cannot be told to preempt.
-func allocateFreeSlots[T any](sequences []*Sequence[T], free int) (admit []*Sequence[T]) {
-	for _, s := range sequences {
-		if s.slot == NoSlot && len(admit) < free {
-			admit = append(admit, s)
-		}
-	}
-	return admit
-}
-
 // promote lets the most overdue batch request queue as an interactive one that has just arrived, and reports whether there was one.
 // Only one is promoted at a time, so batch work never starves, and a backlog of it never buries the other classes.
-// On an external engine a request with a slot keeps it anyway, so only waiting requests count there.
-func promote[T any](now time.Time, sequences []*Sequence[T], external bool) bool {
+// A pinned request keeps its slot anyway, so it does not count.
+func promote[T any](now time.Time, sequences []*Sequence[T]) bool {
 	var oldest *group
 	for _, s := range sequences {
-		if external && s.slot != NoSlot {
+		g := s.group
+		if s.pinned || !g.isBatch() {
 			continue
 		}
-		g := s.group
 		if g.promoted {
 			return false
 		}
-		if g.isBatch() && !g.ahead && g.deadline.Before(now) && (oldest == nil || g.deadline.Before(oldest.deadline)) {
+		if !g.ahead && g.deadline.Before(now) && (oldest == nil || g.deadline.Before(oldest.deadline)) {
 			oldest = g
 		}
 	}
@@ -136,6 +153,42 @@ func promote[T any](now time.Time, sequences []*Sequence[T], external bool) bool
 	oldest.promoted = true
 	oldest.deadline = now.Add(policy.Objectives{}.Of(policy.Interactive).TTFT)
 	return true
+}
+
+// starvationLimit is how long realtime work may keep an interactive request from all progress, beyond that request's deadline.
+const starvationLimit = 2 * time.Second
+
+// applyRealtimeRules lets realtime requests preempt once their time has come. So that realtime work cannot shut the interactive
+// class out, it also lets one starved request of each tenant queue as a realtime one, for as long as there is realtime work.
+func applyRealtimeRules[T any](now time.Time, sequences []*Sequence[T], anyRealtime bool) {
+	var interactiveRuns, realtimePrefills bool
+	var tenantsPromoted []uint64
+	for _, s := range sequences {
+		switch g := s.group; {
+		case g.isRealtime():
+			g.preempts = g.started || !now.Before(g.preemptsAt)
+			realtimePrefills = realtimePrefills || s.state == Prefilling
+		case g.isBatch():
+		case !anyRealtime:
+			g.promoted = false
+		case g.promoted:
+			tenantsPromoted = append(tenantsPromoted, g.tenant.GetId())
+		default:
+			interactiveRuns = interactiveRuns || s.slot != NoSlot
+		}
+	}
+	if !anyRealtime {
+		return
+	}
+	for _, s := range sequences {
+		g := s.group
+		starved := s.state == Waiting && !s.heldBack && !interactiveRuns || s.state == Prefilling && realtimePrefills
+		overdue := g.class == batonv1.Class_CLASS_INTERACTIVE && now.Sub(g.stalledSince) > starvationLimit
+		if starved && overdue && !slices.Contains(tenantsPromoted, g.tenant.GetId()) {
+			g.promoted = true
+			tenantsPromoted = append(tenantsPromoted, g.tenant.GetId())
+		}
+	}
 }
 
 // shedFor returns the sequence whose request gives up its place in a full queue to a newcomer: the latest
@@ -150,4 +203,40 @@ func shedFor[T any](newcomer batonv1.Class, sequences []*Sequence[T]) (victim *S
 		}
 	}
 	return victim
+}
+
+// shedForTenant is shedFor within the newcomer's class: it returns the latest request that has not started, of the tenant with the most
+// waiting sequences for its weight. It returns nil unless that tenant would still have more than the newcomer's.
+func shedForTenant[T any](newcomer *group, sequences []*Sequence[T]) (victim *Sequence[T]) {
+	waiting := map[uint64]float64{}
+	for _, s := range sequences {
+		if s.state == Waiting && s.group.class == newcomer.class {
+			waiting[s.group.tenant.GetId()] += 1 / policy.Weight(s.group.tenant)
+		}
+	}
+	most := waiting[newcomer.tenant.GetId()] + 1/policy.Weight(newcomer.tenant)
+	for _, s := range sequences {
+		g := s.group
+		if s.state != Waiting || g.started || g.class != newcomer.class {
+			continue
+		}
+		own := waiting[g.tenant.GetId()]
+		if own > most || victim != nil && own == most && s.arrival > victim.arrival {
+			victim = s
+			most = own
+		}
+	}
+	return victim
+}
+
+// mayOverflow reports whether a newcomer may pass a full queue in which no request can give up its place.
+func mayOverflow[T any](newcomer *group, sequences []*Sequence[T]) bool {
+	own := 0
+	for _, s := range sequences {
+		g := s.group
+		if s.state == Waiting && g.tenant.GetId() == newcomer.tenant.GetId() && g.class <= newcomer.class {
+			own++
+		}
+	}
+	return own < fewWaiting
 }

@@ -17,15 +17,14 @@ type Pause struct {
 
 // Priority is a request's place in the order of urgency. Those of two schedulers in one process can be compared.
 type Priority struct {
-	classRank int
-	deadline  time.Time
+	claim
+	deadline time.Time
 }
 
-func priorityOf(g *group) Priority { return Priority{classRank(g), g.deadline} }
+// nothingToPrefill is more urgent than any request.
+var nothingToPrefill = Priority{claim: claim{tenantRank: tenantRank{rank: pinnedRank}}}
 
-func (p Priority) before(other Priority) bool {
-	return p.classRank < other.classRank || p.classRank == other.classRank && p.deadline.Before(other.deadline)
-}
+func priorityOf(g *group) Priority { return Priority{claimOf(g, classRank(g)), g.deadline} }
 
 // longestGap is how long a stream without an ITL objective waits for its next step while the partner prefills.
 const longestGap = 1.0
@@ -57,11 +56,6 @@ type sharedDevice struct {
 func (d *sharedDevice) stepped(now time.Time) {
 	d.lastStep = now
 	d.gapHasPrefill = false
-}
-
-// admits reports whether a request's prompt may be computed now. During a pause, it has to be more urgent than the partner's.
-func (d *sharedDevice) admits(g *group) bool {
-	return d.pause == nil || priorityOf(g).before(d.pause.Priority)
 }
 
 // stepIsDue reports whether the streams would wait too long if their step were left to the next pause.

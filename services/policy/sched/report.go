@@ -10,8 +10,11 @@ import (
 	"github.com/baton/baton/services/policy/cost"
 )
 
-// maxHinted is for how many pending prompts a report gives hints, which keeps it small.
-const maxHinted = 32
+// A report gives hints for maxHinted pending prompts, and the load of maxTenants tenants, which keeps it small.
+const (
+	maxHinted  = 32
+	maxTenants = 32
+)
 
 // totals count from the worker's start.
 type totals struct {
@@ -65,6 +68,11 @@ func newReport(t totals, external bool) report {
 
 // count adds one sequence to a report.
 func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs, capacity *batonv1.Capacity) {
+	// A sequence that waits for its own client or key is in no other request's way.
+	if s.state == Waiting && s.heldBack {
+		return
+	}
+	r.countTenant(s.group, s.reserved)
 	if s.state == Waiting {
 		r.load.Waiting++
 		r.work.WaitingKvTokens += int64(s.reserved)
@@ -75,8 +83,8 @@ func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs,
 	if s.isPrefillJob() {
 		r.work.Jobs++
 	}
-	// Routers take this load for one that a more urgent request would displace, and an external engine does not preempt.
-	if s.group.isBatch() && (s.state == Waiting || !r.external) {
+	// Routers take this load for one that a more urgent request would displace.
+	if s.group.isBatch() && !s.pinned {
 		r.work.BatchSlots++
 		r.work.BatchKvTokens += int64(s.reserved)
 	}
@@ -95,20 +103,39 @@ func count[T any](r report, s *Sequence[T], now time.Time, costs *batonv1.Costs,
 
 	switch {
 	case s.Generated == 0:
-		pending := &batonv1.Pending{Ticket: s.group.ticket, Due: float32(s.group.deadline.Sub(now).Seconds()), Marks: s.hints}
+		g := s.group
+		pending := &batonv1.Pending{
+			Ticket: g.ticket, Due: float32(g.deadline.Sub(now).Seconds()), Marks: s.hints, Tenant: g.tenant.GetId(), Class: int32(g.class),
+		}
 		if s.prefillsHere() {
 			pending.Seconds = float32(cost.PrefillTime(costs, max(s.Computed, s.expected), s.target(), int(capacity.GetBatchTokens())))
 		}
 		r.work.Pending = append(r.work.Pending, pending)
-	case s.state != Waiting:
+	case s.state != Waiting && s.state != Paused:
 		r.work.Streams++
 		r.work.ContextTokens += int64(s.target())
 		r.work.Itl = Tighter(r.work.GetItl(), s.group.itl)
 	}
 }
 
+func (r report) countTenant(g *group, kvTokens int) {
+	i := slices.IndexFunc(r.work.GetTenants(), func(load *batonv1.TenantLoad) bool {
+		return load.GetTenant().GetId() == g.tenant.GetId() && load.GetClass() == int32(g.class)
+	})
+	if i < 0 {
+		i = len(r.work.GetTenants())
+		r.work.Tenants = append(r.work.Tenants, &batonv1.TenantLoad{Tenant: g.tenant, Class: int32(g.class)})
+	}
+	r.work.Tenants[i].Sequences++
+	r.work.Tenants[i].KvTokens += int64(kvTokens)
+}
+
 // finish puts the pending prompts in the order of their deadlines, and takes the time already spent off the first that needs prefill.
 func (r report) finish(prefillAge float64) {
+	tenants := r.work.GetTenants()
+	slices.SortStableFunc(tenants, func(a, b *batonv1.TenantLoad) int { return cmp.Compare(b.GetSequences(), a.GetSequences()) })
+	r.work.Tenants = tenants[:min(maxTenants, len(tenants))]
+
 	pending := r.work.GetPending()
 	slices.SortStableFunc(pending, func(a, b *batonv1.Pending) int { return cmp.Compare(a.GetDue(), b.GetDue()) })
 	for _, p := range pending[min(maxHinted, len(pending)):] {

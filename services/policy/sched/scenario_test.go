@@ -129,7 +129,7 @@ func (w *worker) run(lines []scenario.Line) string {
 
 func (w *worker) pause() {
 	if w.args.Has("pauses") {
-		partner := Priority{deadline: time.Time{}.Add(w.args.Duration("due"))}
+		partner := priorityOf(&group{deadline: time.Time{}.Add(w.args.Duration("due"))})
 		w.scheduler.SetPause(&Pause{Began: w.time(), Next: w.args.Duration("pauses").Seconds(), Priority: partner})
 	}
 }

@@ -13,6 +13,9 @@
 // So a running stream waits for at most one round of imports, exports and prefill between two of its tokens,
 // and the functions in limits.go size each of those by the ITL objective.
 //
+// Work is ordered by its class, then by its tenant's fair share (shares.go), and then by its deadline. allocator.go has the queue
+// and the slots, and this file the engine's time.
+//
 // A prefill and a decode worker that share a device have a scheduler each. device.go has the rules by which they take turns.
 //
 // The scheduler reads no clock, starts no goroutine and does no I/O. It is not safe for concurrent use.
@@ -42,7 +45,8 @@ type Config[T any] struct {
 	SwapTokens int
 	// DraftModel is set if the worker has one, and wants CatchUp actions.
 	DraftModel bool
-	// External is set for vLLM and SGLang, which batch for themselves. The only actions are then Free and Admit.
+	// External is set for vLLM and SGLang, which batch for themselves. The only actions are then Free, Preempt and Admit.
+	// A preempted request has to be finished.
 	External bool
 }
 
@@ -60,20 +64,11 @@ type Cache[T any] interface {
 // Scheduler holds one worker's sequences.
 type Scheduler[T any] struct {
 	config Config[T]
-	// all has every sequence that has not been freed. running has those with a slot, the most urgent first.
-	all, running []*Sequence[T]
-	// toAdmit carries the result of an allocation from the Preempt action to the Admit action.
-	toAdmit []*Sequence[T]
-	// freedSlots can be used again. The slots from unusedSlot on have never been used.
-	freedSlots []int
-	unusedSlot int
-	freeTokens int
-	// stale is set when something has changed that allocation depends on. While it is clear, no iteration needs to sort.
-	stale bool
-	// batchSequences counts those of the batch class, which are the only ones that the passing of time can reorder.
-	batchSequences int
-	arrivals       int
-	totals         totals
+	allocator[T]
+	totals totals
+	// prefillShares divides the engine's time for prompts among tenants, and prefilling is the request whose chunk was the latest.
+	prefillShares shares
+	prefilling    *group
 	// prefillDemand counts the predicted seconds of new prompts, and handOffRate the tokens that hand-offs have to bring.
 	prefillDemand, handOffRate movingRate
 	device                     sharedDevice
@@ -103,10 +98,14 @@ type iteration struct {
 }
 
 // New returns a scheduler without sequences.
-func New[T any](c Config[T]) *Scheduler[T] { return &Scheduler[T]{config: c, current: Idle} }
+func New[T any](c Config[T]) *Scheduler[T] {
+	return &Scheduler[T]{
+		config: c, current: Idle, allocator: allocator[T]{capacity: c.Capacity, external: c.External, swapTokens: c.SwapTokens},
+	}
+}
 
-// Add queues the sequences of one request. If the queue is full, a waiting request of a less urgent class
-// is finished to make room, and Add returns one of its sequences. If there is no such request, Add returns ErrFull.
+// Add queues the sequences of one request. If the queue is full, a waiting request of a less urgent class, or of a tenant
+// with more than its share, is finished to make room, and Add returns one of its sequences. If there is no such request, Add returns ErrFull.
 // It refuses a prefill ahead with ErrBusy unless the worker has idle capacity.
 func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) (shed *Sequence[T], err error) {
 	g := &group{
@@ -115,6 +114,10 @@ func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) 
 		ticket:  r.Urgency.GetTicket(),
 		ahead:   r.Urgency.GetAhead(),
 		started: r.Resumed,
+		tenant:  r.Urgency.GetTenant(),
+
+		resumable:  r.Resumable,
+		maxRunning: r.MaxRunning,
 	}
 	first := sequences[0]
 	if g.ahead && !isIdleFor(first, s.all, s.config.Capacity) {
@@ -129,21 +132,12 @@ func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) 
 	if !g.ahead {
 		s.countDemand(now, r, first, len(sequences))
 	}
-	due := Due(r.Urgency.GetTtftLeft().AsDuration().Seconds(), s.prefillTime(r.CacheMatch, first.target()))
-	g.deadline = now.Add(cost.Duration(due))
-
-	for _, q := range sequences {
-		s.arrivals++
-		q.group = g
-		q.arrival = s.arrivals
-		q.slot = NoSlot
-		s.refresh(q)
-	}
-	if g.isBatch() {
-		s.batchSequences += len(sequences)
-	}
-	s.all = append(s.all, sequences...)
-	s.stale = true
+	ttftLeft := r.Urgency.GetTtftLeft().AsDuration().Seconds()
+	prefill := s.prefillTime(r.CacheMatch, first.target())
+	g.deadline = now.Add(cost.Duration(Due(ttftLeft, prefill)))
+	g.stalledSince = g.deadline
+	g.preemptsAt = now.Add(cost.Duration(RealtimeWait(ttftLeft, prefill)))
+	s.enqueue(g, sequences)
 	return shed, nil
 }
 
@@ -184,31 +178,6 @@ func (s *Scheduler[T]) countDemand(now time.Time, r Request, first *Sequence[T],
 	}
 }
 
-func (s *Scheduler[T]) makeRoom(newcomer *group) (shed *Sequence[T], err error) {
-	if len(s.all) >= maxSequences {
-		return nil, ErrFull
-	}
-	waiting := 0
-	for _, q := range s.all {
-		if q.state == Waiting {
-			waiting++
-		}
-	}
-	if waiting < MaxWaiting || newcomer.started {
-		return nil, nil
-	}
-	shed = shedFor(newcomer.class, s.all)
-	if shed == nil {
-		return nil, ErrFull
-	}
-	for _, q := range s.all {
-		if q.group == shed.group {
-			s.Finish(q)
-		}
-	}
-	return shed, nil
-}
-
 // Update takes in a sequence's progress. It reports whether that changes the worker's load, as opposed to a stream simply growing.
 func (s *Scheduler[T]) Update(q *Sequence[T], p Progress) (loadChanged bool) {
 	if p == q.Progress {
@@ -226,27 +195,6 @@ func (s *Scheduler[T]) Update(q *Sequence[T], p Progress) (loadChanged bool) {
 	return !streaming || q.state != Decoding || q.reserved != reserved
 }
 
-// Finish ends a sequence, for whatever reason. It may be called more than once, and during an action.
-func (s *Scheduler[T]) Finish(q *Sequence[T]) {
-	if q.state != Finished {
-		q.state = Finished
-		s.stale = true
-	}
-}
-
-// refresh derives a sequence's state and its claim on the engine from its slot and its progress.
-func (s *Scheduler[T]) refresh(q *Sequence[T]) {
-	q.refreshState()
-	reserved := Reservation(q.PromptTokens, q.Generated, q.MaxTokens) - q.SharedTokens
-	// A prefill job is cheap to preempt, as long as the store can hold its KV. Preempting a stream would stall its client.
-	nonPreemptible := q.slot != NoSlot && (!q.isPrefillJob() || q.unblocks || q.Computed > s.config.SwapTokens)
-	if reserved != q.reserved || nonPreemptible != q.nonPreemptible {
-		q.reserved = reserved
-		q.nonPreemptible = nonPreemptible
-		s.stale = true
-	}
-}
-
 // Next returns the next action. Calling it also says that the previous action has ended.
 func (s *Scheduler[T]) Next(now time.Time) Action[T] {
 	s.endAction(now)
@@ -257,7 +205,7 @@ func (s *Scheduler[T]) Next(now time.Time) Action[T] {
 			s.iteration = iteration{}
 			if idle {
 				s.current = Idle
-				return Action[T]{Kind: Idle}
+				return Action[T]{Kind: Idle, Recheck: s.dependsOnTime}
 			}
 			continue
 		}
@@ -295,7 +243,7 @@ func (s *Scheduler[T]) endAction(now time.Time) {
 func (s *Scheduler[T]) plan(now time.Time, kind Kind) (limits Action[T]) {
 	switch kind {
 	case Free:
-		s.planFree()
+		s.work = s.free(s.work)
 	case Preempt:
 		s.planPreempt(now)
 	case Admit:
@@ -326,88 +274,19 @@ func (s *Scheduler[T]) listWork(sequences []*Sequence[T]) {
 	}
 }
 
-func (s *Scheduler[T]) planFree() {
-	if !s.stale {
-		return
-	}
-	for _, q := range s.all {
-		if q.state != Finished {
-			continue
-		}
-		s.work = append(s.work, q.work(0, 0))
-		s.releaseSlot(q)
-		if q.group.isBatch() {
-			s.batchSequences--
-		}
-	}
-	s.all = slices.DeleteFunc(s.all, func(q *Sequence[T]) bool { return q.state == Finished })
-}
-
 func (s *Scheduler[T]) planPreempt(now time.Time) {
 	// A sequence that finished during the Free action still has its slot, so it is freed first.
-	if s.stale && slices.ContainsFunc(s.all, func(q *Sequence[T]) bool { return q.state == Finished }) {
+	if s.hasFinished() {
 		s.iteration.next = Free
 		return
 	}
-	if s.batchSequences > 0 && promote(now, s.all, s.config.External) {
-		s.stale = true
-	}
-	if !s.stale {
-		return
-	}
-	slices.SortFunc(s.all, byAdmission)
-	slots := int(s.config.Capacity.GetSlots())
-	var preempt []*Sequence[T]
-	if s.config.External {
-		s.toAdmit = allocateFreeSlots(s.all, slots-(s.unusedSlot-len(s.freedSlots)))
-	} else {
-		unblockJob(s.all)
-		s.toAdmit, preempt, s.freeTokens = allocate(s.all, slots, int(s.config.Capacity.GetKvTokens()))
-	}
-	s.stale = false
-	for _, q := range preempt {
-		s.work = append(s.work, q.work(0, 0))
-		s.releaseSlot(q)
-		q.Computed = 0
-		q.LacksCheckpoint = false
-		s.refresh(q)
-	}
-	s.running = slices.DeleteFunc(s.running, func(q *Sequence[T]) bool { return q.slot == NoSlot })
-	s.running = append(s.running, s.toAdmit...)
-	slices.SortFunc(s.running, byUrgency)
+	s.work = s.reallocate(now, s.work)
 }
 
 func (s *Scheduler[T]) planAdmit(now time.Time) {
-	// Admission follows from the allocation that was just made, so it does not call for another one.
-	stale := s.stale
-	for _, q := range s.toAdmit {
-		q.slot = s.takeSlot()
-		q.admitted = now
-		q.group.started = true
-		s.refresh(q)
-	}
-	s.stale = stale
-	s.listWork(s.toAdmit)
-	s.toAdmit = nil
+	s.listWork(s.admit(now))
 	if s.config.External {
 		s.iteration.next = Idle
-	}
-}
-
-func (s *Scheduler[T]) takeSlot() int {
-	if last := len(s.freedSlots) - 1; last >= 0 {
-		slot := s.freedSlots[last]
-		s.freedSlots = s.freedSlots[:last]
-		return slot
-	}
-	s.unusedSlot++
-	return s.unusedSlot - 1
-}
-
-func (s *Scheduler[T]) releaseSlot(q *Sequence[T]) {
-	if q.slot != NoSlot {
-		s.freedSlots = append(s.freedSlots, q.slot)
-		q.slot = NoSlot
 	}
 }
 
@@ -430,6 +309,7 @@ func (s *Scheduler[T]) planStep(now time.Time) {
 	if !s.promptsGoFirst() {
 		for _, q := range s.running {
 			if q.state == Decoding {
+				q.noteStep(now)
 				s.stepping = append(s.stepping, q)
 			}
 		}
@@ -452,7 +332,7 @@ func (s *Scheduler[T]) planStep(now time.Time) {
 func (s *Scheduler[T]) stepsInPause(now time.Time) bool {
 	// A first token never waits, and a prompt that overtakes the partner's has steps between its chunks as on any worker.
 	isUrgent := func(q *Sequence[T]) bool {
-		return q.state == Decoding && q.Generated == 0 || q.state == Prefilling && s.device.admits(q.group)
+		return q.state == Decoding && q.Generated == 0 || q.state == Prefilling && s.mayPrefill(q.group)
 	}
 	return slices.ContainsFunc(s.running, isUrgent) || s.device.stepIsDue(now, s.TimeBetweenSteps())
 }
@@ -462,7 +342,31 @@ func (s *Scheduler[T]) holdsBack() bool { return s.device.pause != nil && !s.ite
 
 // SetPause tells a decode worker's scheduler that its partner has paused a prefill. Until it is called with nil,
 // Next hands out only what cannot wait for the next pause, and then says Idle.
-func (s *Scheduler[T]) SetPause(p *Pause) { s.device.pause = p }
+func (s *Scheduler[T]) SetPause(p *Pause) {
+	s.device.pause = p
+	if p != nil && p.Priority != nothingToPrefill {
+		// The partner's prompt competes with this worker's own for the device, so its time counts here too.
+		s.prefillShares.charge(p.Priority.claim, p.Next, s.prefillClaims())
+	}
+}
+
+// prefillClaims returns the tenants that have a prompt to compute on this worker's device, with or without a slot.
+func (s *Scheduler[T]) prefillClaims() (claims claims) {
+	for _, q := range s.all {
+		if q.state == Prefilling || q.state == Waiting && q.prefillsHere() && q.Generated == 0 {
+			claims.add(priorityOf(q.group).claim)
+		}
+	}
+	if p := s.device.pause; p != nil && p.Priority != nothingToPrefill {
+		claims.add(p.Priority.claim)
+	}
+	return claims
+}
+
+// mayPrefill reports whether a request's prompt may be computed now. During a pause, it has to be more urgent than the partner's.
+func (s *Scheduler[T]) mayPrefill(g *group) bool {
+	return s.device.pause == nil || s.prefillShares.goesFirst(priorityOf(g), s.device.pause.Priority)
+}
 
 // SetChunkTime bounds the predicted seconds of a prefill worker's chunks, for the sake of its partner's streams. 0 means no bound.
 func (s *Scheduler[T]) SetChunkTime(seconds float64) { s.device.chunkTime = seconds }
@@ -476,12 +380,16 @@ func (s *Scheduler[T]) TimeBetweenSteps() float64 {
 	return TimeBetweenSteps(step, itl)
 }
 
-// Priority returns that of the most urgent sequence with a slot, for a Pause. Without one, nothing is more urgent.
+// Priority returns that of the prompt that is being computed, or else of the most urgent sequence with a slot, for a Pause.
 func (s *Scheduler[T]) Priority() Priority {
-	if len(s.running) == 0 {
-		return Priority{}
+	switch {
+	case s.current == Prefill:
+		return priorityOf(s.prefilling)
+	case len(s.running) > 0:
+		return priorityOf(s.running[0].group)
+	default:
+		return nothingToPrefill
 	}
-	return priorityOf(s.running[0].group)
 }
 
 // promptsGoFirst is the rule of --chunk off: streams wait while there is a prompt to compute, unless a sequence is due its first token.
@@ -520,6 +428,7 @@ func (s *Scheduler[T]) planPrefill() {
 		return
 	}
 	_, partial := s.matchPrompts()
+	var claims claims
 	for _, p := range s.chooseChunk(partial) {
 		// The Restore action ran out of bytes, or more blocks have come since. A later iteration restores the rest.
 		if p.sequence.Computed != p.start || p.sequence.LacksCheckpoint {
@@ -529,6 +438,11 @@ func (s *Scheduler[T]) planPrefill() {
 		work.FirstToken = p.end > p.sequence.target()
 		work.Checkpoint = p.end == p.checkpoint
 		s.work = append(s.work, work)
+		if !s.iteration.prefilled {
+			s.prefilling = p.sequence.group
+			claims = s.prefillClaims()
+		}
+		s.prefillShares.charge(priorityOf(p.sequence.group).claim, s.prefillTime(p.start, p.end), claims)
 		s.iteration.prefilled = true
 		s.iteration.progressed = true
 	}
@@ -564,11 +478,26 @@ func (s *Scheduler[T]) matchPrompts() (whole, partial []prompt[T]) {
 		} else if s.samplesInChunk(q) {
 			p.end++
 		}
-		if s.device.admits(q.group) {
+		if s.mayPrefill(q.group) {
 			partial = append(partial, p)
 		}
 	}
-	return whole, partial
+	return whole, s.ofTenantsDue(partial)
+}
+
+// ofTenantsDue drops the prompts of the tenants that have had more of the engine's time than another of their class with a prompt.
+func (s *Scheduler[T]) ofTenantsDue(prompts []prompt[T]) []prompt[T] {
+	var claims claims
+	for _, p := range prompts {
+		claims.add(priorityOf(p.sequence.group).claim)
+	}
+	if len(claims) < 2 {
+		return prompts
+	}
+	return slices.DeleteFunc(prompts, func(p prompt[T]) bool {
+		own := priorityOf(p.sequence.group).claim
+		return slices.ContainsFunc(claims, func(other claim) bool { return s.prefillShares.isAhead(own, other) })
+	})
 }
 
 // samplesInChunk reports whether a sequence's last chunk should take in the prompt's last token too.

@@ -20,6 +20,8 @@ const (
 	Prefilling
 	// Decoding sequences have KV for all tokens but the last, and are part of every step.
 	Decoding
+	// Paused sequences could be decoding, but their client has fallen behind.
+	Paused
 	// Sending sequences are prefill jobs that have all their KV.
 	// They finish at the next Export, unless the store has no room for their blocks.
 	Sending
@@ -28,7 +30,7 @@ const (
 )
 
 func (s State) String() string {
-	return [...]string{"waiting", "awaiting-kv", "prefilling", "decoding", "sending", "finished"}[s]
+	return [...]string{"waiting", "awaiting-kv", "prefilling", "decoding", "paused", "sending", "finished"}[s]
 }
 
 // Input is something that a sequence needs from elsewhere before this worker can compute it.
@@ -70,6 +72,10 @@ type Request struct {
 	CacheMatch int
 	// Resumed is set if another worker began the request. It is then never shed, and it may pass a full queue.
 	Resumed bool
+	// Resumable is set if the gateway would resume the request. Only then is it preempted on an external engine.
+	Resumable bool
+	// MaxRunning is as in Flow.
+	MaxRunning int
 }
 
 // Sequence is a prefill job, or one choice of a completion. The caller fills in the exported fields
@@ -92,6 +98,14 @@ type Sequence[T any] struct {
 	// reserved and nonPreemptible are what admission depends on. They are stored so that a change in them can be noticed.
 	reserved       int
 	nonPreemptible bool
+	// pinned is set while the sequence's slot cannot be taken at all. A non-preemptible one still yields to a class or a tenant.
+	pinned bool
+	// heldBack is set if the latest allocation left the sequence out for its Flow, and virtualStart is its place in that allocation.
+	heldBack     bool
+	virtualStart float64
+	// resumed is when a sequence that wasPreempted first stepped in its current slot.
+	wasPreempted bool
+	resumed      time.Time
 	// unblocks is set for a job that was admitted ahead of its turn; see unblockJob.
 	unblocks bool
 	// expected is how many tokens the sequence should not have to compute. hints describe the rest to routers and later requests.
@@ -108,14 +122,28 @@ type group struct {
 	ticket   uint64
 	deadline time.Time
 	// ahead is set for a prefill ahead.
-	ahead bool
-	// promoted is set for an overdue batch request that queues as an interactive one.
+	ahead  bool
+	tenant *batonv1.Tenant
+	// promoted is set for a request that has waited so long that it queues in the next higher class.
 	promoted bool
+	// stalledSince is the deadline, or the latest preemption of one of the sequences.
+	stalledSince time.Time
+	// preempts is set for a realtime request from preemptsAt on, or once it has started.
+	preempts   bool
+	preemptsAt time.Time
+
+	resumable  bool
+	lag        lag
+	maxRunning int
+	// eligible is selectEligible's count.
+	eligible int
 	// started is set once any of the sequences has had a slot, here or on another worker.
 	started bool
 }
 
 func (g *group) isBatch() bool { return g.class == batonv1.Class_CLASS_BATCH }
+
+func (g *group) isRealtime() bool { return g.class == batonv1.Class_CLASS_REALTIME }
 
 // PrefillOnly is the MaxTokens of a prefill job, which computes the KV of all prompt tokens but the last, and generates nothing.
 const PrefillOnly = 0
@@ -154,8 +182,44 @@ func (s *Sequence[T]) refreshState() {
 		s.state = Prefilling
 	case s.isPrefillJob():
 		s.state = Sending
+	case s.group.lag.paused:
+		s.state = Paused
 	default:
 		s.state = Decoding
+	}
+}
+
+// admissionRank is the rank in which the sequence competes for a slot.
+func (s *Sequence[T]) admissionRank() int {
+	if s.pinned {
+		return pinnedRank
+	}
+	return s.slotClaim().rank
+}
+
+// slotClaim counts a realtime request as the first of the interactive ones, until it preempts.
+func (s *Sequence[T]) slotClaim() claim {
+	if s.group.isRealtime() && !s.group.preempts {
+		return claimOf(s.group, interactiveRank)
+	}
+	return claimOf(s.group, classRank(s.group))
+}
+
+func (s *Sequence[T]) noteStep(now time.Time) {
+	if s.wasPreempted && s.resumed.IsZero() {
+		s.resumed = now
+	}
+}
+
+// isResuming reports whether a sequence that was preempted is getting its KV back, or has yet to make that worth the time.
+func (s *Sequence[T]) isResuming(now time.Time) bool {
+	switch {
+	case !s.wasPreempted || s.slot == NoSlot || s.isPrefillJob():
+		return false
+	case s.resumed.IsZero():
+		return s.Computed > 0
+	default:
+		return now.Sub(s.resumed) < resumeGuard*s.resumed.Sub(s.admitted)
 	}
 }
 

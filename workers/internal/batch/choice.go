@@ -155,6 +155,7 @@ func (c *choice) emit(token *batonv1.Token) {
 		token.Report = r.report()
 		r.reportDue = false
 	}
+	token.DeviceSeconds = float32(r.deviceSeconds + r.choices[0].kv.Stats.HandOff.DeviceSeconds)
 	r.session.Emit(token)
 }
 

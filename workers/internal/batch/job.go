@@ -36,7 +36,7 @@ func newJob(w *Worker, lease *session.Lease) (*job, error) {
 	if err != nil {
 		return nil, err
 	}
-	j := &job{sequence: sequence{ctx: lease.Context(), kv: kv}, worker: w, lease: lease, outgoing: outgoing}
+	j := &job{sequence: sequence{ctx: lease.Context(), kv: kv, deviceSeconds: new(float64)}, worker: w, lease: lease, outgoing: outgoing}
 	kv.Chain = outgoing.Chain()
 	if kv.Chain.Len() == 0 {
 		j.awaits = sched.PromptTokens
@@ -83,6 +83,8 @@ func (j *job) enqueueBlocks() {
 			Hits:     stats.Hits(next.End),
 			Loading:  stats.Loading,
 			Joules:   j.energy.joules(),
+
+			DeviceSeconds: *j.deviceSeconds,
 		})
 	}
 }

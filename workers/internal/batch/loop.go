@@ -119,7 +119,10 @@ func (w *Worker) StartDecode(s *session.Session) error {
 		entries[i] = &c.entry
 	}
 	first := r.choices[0].kv
-	request := sched.Request{Urgency: s.Start.GetUrgency(), Prompt: first.Chain, CacheMatch: first.ExpectHits(), Resumed: s.Resumed()}
+	request := s.Request()
+	request.Prompt = first.Chain
+	request.CacheMatch = first.ExpectHits()
+	s.OnFlow(func(flow sched.Flow) { w.queue.SetFlow(entries[0], flow) })
 	return w.queue.Add(request, entries...)
 }
 
@@ -306,7 +309,7 @@ func (w *Worker) prefill(chunk []work) {
 		s.kv.Length = work.End
 		// After a preemption or a migration, a chunk can also cover output tokens.
 		s.kv.Stats.AddChunk(started, max(0, min(work.End, s.entry.PromptTokens)-work.Start))
-		s.energy.add(w.joules(work.End - work.Start))
+		w.charge(s, work.End-work.Start)
 		if work.FirstToken {
 			w.stepper.sampleFirstTokens(choicesOf(chunk[i : i+1])[0], logits[i])
 		}
@@ -340,6 +343,12 @@ func (w *Worker) idle(partner *Worker) {
 			}
 		}
 	}
+}
+
+// charge counts a sequence's share of the latest engine call, in which it had so many tokens.
+func (w *Worker) charge(s *sequence, tokens int) {
+	*s.deviceSeconds += w.engine.Share(tokens)
+	s.energy.add(w.joules(tokens))
 }
 
 // joules returns the energy of so many tokens of the latest engine call, at the latest power reading. It is nil without a reading.

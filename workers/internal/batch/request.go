@@ -36,6 +36,8 @@ type request struct {
 	// These go into the report, beside the stats of the first choice.
 	preemptions, drafted, accepted int
 	firstStep                      time.Duration
+	// deviceSeconds is the choices' share of this worker's engine calls.
+	deviceSeconds float64
 	// handOffErr is why the hand-off was given up, if it was.
 	handOffErr error
 	// reportDue is set while the gateway lacks the latest report.
@@ -63,6 +65,7 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 	for i, asked := range s.Choices {
 		c := &choice{request: r, index: asked.Index, tokens: asked.Tokens, sampler: params.Sampler(asked.Index)}
 		c.ctx = asked.Context
+		c.deviceSeconds = &r.deviceSeconds
 		c.standby = start.GetStandby()
 		if s.Resumed() {
 			if err := c.replay(asked.Tokens[len(prompt):]); err != nil {

@@ -27,6 +27,8 @@ type sequence struct {
 	standby bool
 
 	energy energy
+	// deviceSeconds adds up the share of the engine's calls. The choices of a request have one sum.
+	deviceSeconds *float64
 }
 
 // kind is implemented by job and by choice, and has the methods in which the two differ.

@@ -35,7 +35,7 @@ func (s stepper) step(batch []*choice) {
 	draws := s.sample(batch, drafts, logits)
 	for i, c := range batch {
 		c.kv.Length += len(spans[i].Tokens)
-		c.energy.add(w.joules(len(spans[i].Tokens)))
+		w.charge(&c.sequence, len(spans[i].Tokens))
 		if c.isAtFirstToken() {
 			// The step computed the prompt's last token.
 			c.kv.Stats.Computed++

@@ -6,7 +6,7 @@
 // detected from the template itself (probe.go, reasoning.go, calls.go), so no model needs a parser of its own. A history that the
 // template would refuse, or render only in part, is first rewritten to fit it (fit.go, repairs.go).
 //
-// [Service] serves an in-process engine, and [External] an external one.
+// [Service] serves an in-process engine, and [External] an external one. [Bounded] stands before either.
 package chat
 
 import (
@@ -24,10 +24,6 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-// maxConcurrent bounds the CPU time that tokenizing takes from the engine. It is above 1 so that short prompts need not
-// wait behind a huge one.
-const maxConcurrent = 4
-
 // maxTextBytes bounds the text of one Detokenize call, so that it fits into a gRPC message together with its pieces.
 const maxTextBytes = 2 << 20
 
@@ -44,7 +40,6 @@ type Service struct {
 	toolErr      error
 	// infillEscaper is nil if the model cannot fill in the middle.
 	infillEscaper *escaper
-	semaphore     chan struct{}
 	// Checkpoints is set for a model that has checkpoints, whose places the service then finds in each chat.
 	Checkpoints bool
 }
@@ -52,7 +47,7 @@ type Service struct {
 // New returns a service that uses the given chat template, or the model's own if template is empty.
 // If the template is unusable, the service refuses chats but still tokenizes plain prompts.
 func New(vocabulary engine.Vocabulary, template string) *Service {
-	s := &Service{vocabulary: vocabulary, semaphore: make(chan struct{}, maxConcurrent)}
+	s := &Service{vocabulary: vocabulary}
 	s.renderer, s.templateErr = newRenderer(vocabulary, cmp.Or(template, vocabulary.ChatFormat().Template))
 	if source := vocabulary.ChatFormat().ToolTemplate; source != "" && template == "" && s.templateErr == nil {
 		s.toolRenderer, s.toolErr = newRenderer(vocabulary, source)
@@ -64,16 +59,7 @@ func New(vocabulary engine.Vocabulary, template string) *Service {
 }
 
 // Tokenize implements TokenizerService.
-func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
-	if request.GetAhead() && len(s.semaphore) >= maxConcurrent/2 {
-		return nil, status.Error(codes.ResourceExhausted, "the tokenizer has no idle capacity")
-	}
-	select {
-	case s.semaphore <- struct{}{}:
-		defer func() { <-s.semaphore }()
-	case <-ctx.Done():
-		return nil, status.FromContextError(ctx.Err()).Err()
-	}
+func (s *Service) Tokenize(_ context.Context, request *batonv1.TokenizeRequest) (*batonv1.TokenizedPrompt, error) {
 	chat := request.GetChat()
 	if chat == nil {
 		tokens, err := s.tokenizePrompt(request)
@@ -92,11 +78,14 @@ func (s *Service) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 		short = preamble(chat)
 	}
 	tokenize := func(chat *batonv1.ChatRequest) (*batonv1.TokenizedPrompt, error) {
-		return s.tokenizeChat(chat, optionsOf(request))
+		return s.tokenizeChat(chat, optionsOf(request), int(request.GetContextTokens()))
 	}
 	prompt, err := tokenize(chat)
 	if err != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "the model's chat template refuses these messages: %.500v", err)
+	}
+	if prompt.GetTooLong() {
+		return prompt, nil
 	}
 	if original != nil {
 		prompt.Marks = locateBreakpoints(original, prompt.GetTokenIds(), s.Checkpoints, tokenize)
@@ -163,8 +152,8 @@ func (s *Service) piece(token int32) string {
 	return string(s.vocabulary.Piece(token))
 }
 
-// tokenizeChat returns a chat's tokens and output format. It modifies chat.
-func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, options renderOptions) (*batonv1.TokenizedPrompt, error) {
+// tokenizeChat returns a chat's tokens and output format. It modifies chat. contextTokens is as in TokenizeRequest.
+func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, options renderOptions, contextTokens int) (*batonv1.TokenizedPrompt, error) {
 	r := s.renderer
 	if s.toolRenderer != nil && len(chat.GetTools()) > 0 {
 		r = s.toolRenderer
@@ -172,6 +161,11 @@ func (s *Service) tokenizeChat(chat *batonv1.ChatRequest, options renderOptions)
 	prompt, err := r.prompt(chat, options)
 	if err != nil {
 		return nil, err
+	}
+	// Counting cannot fail here.
+	tooLong, _ := exceeds(prompt.parts, contextTokens, func(piece string) (int, error) { return len(s.vocabulary.Tokenize(piece)), nil })
+	if tooLong {
+		return &batonv1.TokenizedPrompt{TooLong: true}, nil
 	}
 	if s.toolErr != nil && len(chat.GetTools()) > 0 {
 		warning := fmt.Sprintf("the model's tool_use template is unusable (%.200v), so its default one was used", s.toolErr)

@@ -162,6 +162,8 @@ func (c *choice) generate(ctx context.Context, ticket *batonv1.Ticket, atFirstTo
 			close(r.promptCached)
 			w.recordSent(plan, r.prompt)
 		}
+		// A server cannot be told to pause. While its stream is not read, it keeps the tokens itself.
+		r.session.AwaitReader(ctx)
 		return nil
 	})
 	w.Health.checkAfter(err)

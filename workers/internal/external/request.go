@@ -65,6 +65,7 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 				Sampling: &batonv1.Sampling{Parameters: parameters, Rule: rule},
 			},
 		}
+		c.preempt = r.preempt
 		if i > 0 {
 			c.entry.Awaits = sched.SiblingKV
 			c.entry.SharedTokens = len(start.GetPrompt()) - 1
@@ -74,6 +75,15 @@ func newRequest(w *Worker, s *session.Session) (*request, error) {
 		r.choices = append(r.choices, c)
 	}
 	return r, nil
+}
+
+// preempt ends all the choices at once, which makes the server free their slots. A gateway whose
+// client lags learns of it only later, and then resumes the request.
+func (r *request) preempt() {
+	r.session.Preempt()
+	for _, c := range r.session.Choices {
+		c.Stop()
+	}
 }
 
 // serverParameters returns what to ask of the server for one choice, which already has so many tokens.

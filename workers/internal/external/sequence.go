@@ -11,6 +11,8 @@ type sequence struct {
 	entry sched.Sequence[*sequence]
 	ctx   context.Context
 	shed  func(reason error)
+	// preempt ends the request for the gateway to resume. Only a choice has one, since a prefill job is pinned.
+	preempt func()
 	// admitted is closed when the request may go to the server.
 	admitted chan struct{}
 	// cached is how many of the prompt's tokens the server is thought to have cached.

@@ -98,7 +98,10 @@ func (w *Worker) StartDecode(s *session.Session) error {
 	for i, c := range r.choices {
 		sequences[i] = c.sequence
 	}
-	if err := w.enqueue(sched.Request{Urgency: s.Start.GetUrgency(), Prompt: r.prompt, Resumed: s.Resumed()}, sequences...); err != nil {
+	request := s.Request()
+	request.Prompt = r.prompt
+	s.OnFlow(func(flow sched.Flow) { w.queue.SetFlow(&sequences[0].entry, flow) })
+	if err := w.enqueue(request, sequences...); err != nil {
 		return err
 	}
 	for _, c := range r.choices {
@@ -135,6 +138,11 @@ func (w *Worker) enqueue(r sched.Request, sequences ...*sequence) error {
 func (w *Worker) Run() {
 	for w.ctx.Err() == nil {
 		switch action := w.queue.Next(); action.Kind {
+		case sched.Preempt:
+			for _, work := range action.Work {
+				w.queue.Finish(&work.Owner.entry)
+				work.Owner.preempt()
+			}
 		case sched.Admit:
 			for _, work := range action.Work {
 				close(work.Owner.admitted)

@@ -202,7 +202,8 @@ func (f *fetcher) advance(queued []kvtransfer.Extent, err error) {
 func (f *fetcher) callPeer(
 	ctx context.Context, spanName string, peer rpc.Peer, call func(context.Context, grpc.ClientConnInterface) error,
 ) (err error) {
-	ctx, span := telemetry.Start(ctx, spanName,
+	// The peer's span must not be a child of this one, which is lost if this worker is killed.
+	_, span := telemetry.Start(ctx, spanName,
 		trace.WithSpanKind(trace.SpanKindClient), trace.WithAttributes(attribute.String("server.address", peer.Address)))
 	defer func() { telemetry.End(span, cmp.Or(ctx.Err(), err)) }()
 	conn, release, err := f.loader.Peers.Get(peer)

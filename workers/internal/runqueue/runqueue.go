@@ -38,6 +38,8 @@ type Signals struct {
 // Queue is a sched.Scheduler that is safe for concurrent use.
 type Queue[T Sequence] struct {
 	signals Signals
+	// recheck wakes an idle loop whose scheduler depends on the time. Only the loop uses it.
+	recheck *time.Timer
 
 	mu        sync.Mutex
 	scheduler *sched.Scheduler[T]
@@ -45,7 +47,9 @@ type Queue[T Sequence] struct {
 
 // New returns an empty queue.
 func New[T Sequence](config sched.Config[T], signals Signals) *Queue[T] {
-	return &Queue[T]{signals: signals, scheduler: sched.New(config)}
+	recheck := time.AfterFunc(sched.RecheckInterval, signals.Wake.Raise)
+	recheck.Stop()
+	return &Queue[T]{signals: signals, recheck: recheck, scheduler: sched.New(config)}
 }
 
 // Add queues the sequences of one request, each until it is finished or its context is done.
@@ -66,7 +70,7 @@ func (q *Queue[T]) Add(r sched.Request, sequences ...*sched.Sequence[T]) error {
 		s.Owner.Shed(sched.ErrBusy)
 	}
 	if shed != nil {
-		shed.Owner.Shed(fmt.Errorf("a more urgent request took its place: %w", sched.ErrFull))
+		shed.Owner.Shed(fmt.Errorf("a more urgent request, or another tenant's, took its place: %w", sched.ErrFull))
 	}
 	for _, s := range sequences {
 		context.AfterFunc(s.Owner.Context(), func() { q.Finish(s) })
@@ -84,7 +88,18 @@ func (q *Queue[T]) Next() sched.Action[T] {
 	if action.Kind == sched.Free || action.Kind == sched.Preempt || action.Kind == sched.Admit {
 		q.signals.LoadChanged()
 	}
+	if action.Recheck {
+		q.recheck.Reset(sched.RecheckInterval)
+	}
 	return action
+}
+
+// SetFlow tells the scheduler what the gateway lets the request of a sequence do.
+func (q *Queue[T]) SetFlow(of *sched.Sequence[T], flow sched.Flow) {
+	q.mu.Lock()
+	q.scheduler.SetFlow(time.Now(), of, flow)
+	q.mu.Unlock()
+	q.signals.Wake.Raise()
 }
 
 // Update tells the scheduler a sequence's progress.

@@ -72,7 +72,7 @@ func (d *DecodeService) Decode(stream decodeStream) error {
 	}
 
 	ctx, cancel := context.WithCancel(stream.Context())
-	s := &Session{Start: first.GetStart(), ctx: ctx, posted: notify.New()}
+	s := &Session{Start: first.GetStart(), ctx: ctx, posted: notify.New(), flow: newFlowControl(first.GetStart().GetFlow())}
 	defer s.goroutines.Wait()
 	defer cancel()
 	err = s.makeChoices(d.ContextTokens)
@@ -115,12 +115,12 @@ type Choice struct {
 	Tokens []int32
 	// TextEnd is the end of that output's text, as far as the gateway has received it.
 	TextEnd []byte
-	// Context is done once the gateway has stopped this choice or left.
+	// Context is done once the gateway has stopped this choice or left, or Stop has been called.
 	Context context.Context
-	stop    context.CancelFunc
+	Stop    context.CancelFunc
 }
 
-// Session is one Decode stream. Its methods never block, so a slow gateway delays no other request.
+// Session is one Decode stream. None of its methods but AwaitReader blocks, so a slow gateway delays no other request.
 // They are safe for concurrent use.
 type Session struct {
 	Start   *batonv1.DecodeStart
@@ -137,8 +137,9 @@ type Session struct {
 	takeOver  atomic.Pointer[batonv1.TakeOver]
 
 	mu sync.Mutex
-	// outbox has the messages that are yet to be sent. MaxTokens and the number of choices bound it.
+	// outbox has the messages that are yet to be sent. flow bounds it.
 	outbox  []outgoing
+	flow    flowControl
 	failure error
 	// leaseReplies has a channel for each Reserved message that the gateway has yet to answer, the oldest first.
 	leaseReplies []chan *batonv1.Lease
@@ -171,7 +172,7 @@ func (s *Session) makeChoices(contextTokens int) error {
 		if len(c.Tokens)-len(prompt) >= s.MaxTokens {
 			return fmt.Errorf("answer %d already has all its %d tokens", c.Index, s.MaxTokens)
 		}
-		c.Context, c.stop = context.WithCancel(s.ctx)
+		c.Context, c.Stop = context.WithCancel(s.ctx)
 		s.Choices = append(s.Choices, c)
 	}
 	return nil
@@ -179,6 +180,35 @@ func (s *Session) makeChoices(contextTokens int) error {
 
 // Resumed reports whether another worker began the choices.
 func (s *Session) Resumed() bool { return len(s.Start.GetResume()) > 0 }
+
+// Request returns what the scheduler needs to know of the session, apart from its prompt.
+func (s *Session) Request() sched.Request {
+	return sched.Request{
+		Urgency: s.Start.GetUrgency(), Resumed: s.Resumed(), Resumable: s.Start.GetResumable(), MaxRunning: int(s.Start.GetFlow().GetMaxRunning()),
+	}
+}
+
+// OnFlow has a function called whenever the session is paused or may go on, or more or fewer of its choices may run.
+// The function is called under the session's lock.
+func (s *Session) OnFlow(onChange func(sched.Flow)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.flow.onChange = onChange
+}
+
+// AwaitReader returns once the session is not paused, or ctx is done.
+func (s *Session) AwaitReader(ctx context.Context) {
+	s.mu.Lock()
+	resumed := s.flow.resumed
+	s.mu.Unlock()
+	if resumed == nil {
+		return
+	}
+	select {
+	case <-resumed:
+	case <-ctx.Done():
+	}
+}
 
 // Go runs f in a goroutine that the session waits for. f must return once the choices' contexts are done.
 func (s *Session) Go(f func()) { s.goroutines.Go(f) }
@@ -231,6 +261,7 @@ func (s *Session) Emit(token *batonv1.Token) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.post(outgoing{message: tokenMessage(token), mayJoinNext: true})
+	s.flow.emit()
 }
 
 // EmitChunk sends tokens that an external engine gave as one chunk. The gateway passes them on as exactly that chunk.
@@ -239,6 +270,7 @@ func (s *Session) EmitChunk(tokens []*batonv1.Token) {
 	defer s.mu.Unlock()
 	for i, token := range tokens {
 		s.post(outgoing{message: tokenMessage(token), mayJoinNext: i+1 < len(tokens)})
+		s.flow.emit()
 	}
 }
 
@@ -252,6 +284,9 @@ func (s *Session) Fail(err error) {
 
 // Shed ends a request whose place has gone to a more urgent one.
 func (s *Session) Shed(reason error) { s.Fail(status.Error(codes.ResourceExhausted, reason.Error())) }
+
+// Preempt ends a resumable request whose slot has gone to another, after the tokens so far.
+func (s *Session) Preempt() { s.Fail(status.Error(codes.Aborted, "the request was preempted")) }
 
 // post needs the lock.
 func (s *Session) post(next outgoing) {
@@ -296,6 +331,11 @@ func (s *Session) send(stream decodeStream, drainBegins <-chan struct{}) error {
 			if err := stream.Send(message); err != nil {
 				return err
 			}
+			if message.GetToken() != nil || message.GetTokens() != nil {
+				s.mu.Lock()
+				s.flow.sent(used)
+				s.mu.Unlock()
+			}
 			messages = messages[used:]
 		}
 		if unfinished == 0 {
@@ -319,8 +359,12 @@ func (s *Session) receive(stream decodeStream, wake notify.Signal) {
 			s.deliverLease(kind.Source.GetLease())
 		case *batonv1.DecodeRequest_Stop:
 			if i := slices.IndexFunc(s.Choices, func(c Choice) bool { return c.Index == kind.Stop }); i >= 0 {
-				s.Choices[i].stop()
+				s.Choices[i].Stop()
 			}
+		case *batonv1.DecodeRequest_Flow:
+			s.mu.Lock()
+			s.flow.set(kind.Flow.GetTokenLimit(), int(kind.Flow.GetMaxRunning()))
+			s.mu.Unlock()
 		case *batonv1.DecodeRequest_SaveKv:
 			s.saveAsked.Store(kind.SaveKv)
 			wake.Raise()

@@ -57,15 +57,19 @@ type Prepare func(context.Context) ([]Worker, error)
 // Use is called once every worker is ready. Its context ends with Run's, or when Run has given up on every decode worker.
 type Use func(ctx context.Context, ready []*batonv1.Worker) error
 
+// Attend runs beside the gateway from its start, until its context is done.
+type Attend func(context.Context, *gateway.Gateway)
+
 // Run starts the gateway before it calls prepare, so that requests which come during a download can wait for their model.
-// It stops the gateway and the workers when use returns. The workers' output goes to log.
-func Run(ctx context.Context, config gateway.Config, log io.Writer, prepare Prepare, use Use) error {
+// It stops the gateway and the workers when use returns. The workers' output goes to log. attend may be nil.
+func Run(ctx context.Context, config gateway.Config, log io.Writer, attend Attend, prepare Prepare, use Use) error {
 	self, err := os.Executable()
 	if err != nil {
 		return fmt.Errorf("find this program to start its workers: %w", err)
 	}
 	readiness := newReadiness()
 	config.Changed = readiness.update
+	config.Restarts = true
 	g := gateway.New(config)
 
 	gatewayCtx, fail := context.WithCancelCause(ctx)
@@ -78,12 +82,18 @@ func Run(ctx context.Context, config gateway.Config, log io.Writer, prepare Prep
 		defer stopWorkers()
 		fail(g.Serve(gatewayCtx))
 	})
+	if attend != nil {
+		running.Go(func() { attend(gatewayCtx, g) })
+	}
 
 	workers, err := prepare(gatewayCtx)
 	if err != nil {
 		return cmp.Or(context.Cause(gatewayCtx), err)
 	}
-	r := restarter{gateway: g, readiness: readiness, log: config.Log, gatewayCtx: gatewayCtx, workersCtx: workersCtx}
+	r := restarter{
+		gateway: g, readiness: readiness, log: config.Log, gatewayCtx: gatewayCtx, workersCtx: workersCtx,
+		lends: config.Roles.Lends(config.Router, config.Split), resumes: config.Migrations > 0,
+	}
 	var serving atomic.Bool
 	var decodeWorkersLeft atomic.Int32
 	for _, w := range workers {

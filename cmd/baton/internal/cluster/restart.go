@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -24,7 +23,8 @@ const (
 	stableTime = 30 * time.Second
 	// maxFailedStarts is how many times in a row a worker may end before it is ready.
 	maxFailedStarts = 5
-	// A worker is frozen if it was ready, and has then been missing from the gateway's list for frozenHeartbeats.
+	// A worker is frozen if it was ready, and has then been missing from the gateway's list for frozenHeartbeats. If requests
+	// have no other worker to go to, one heartbeat is enough.
 	// Heartbeats are counted and not timed, so that a pause of this process is not blamed on the worker.
 	frozenHeartbeats = 10
 )
@@ -54,12 +54,28 @@ func (r *readiness) update(workers []*batonv1.Worker) {
 	}
 }
 
-// missing reports whether a worker's process was ready, and is no longer in the gateway's list.
-func (r *readiness) missing(id string) bool {
+// workerState is what the gateway's list says about one local worker.
+type workerState struct {
+	// missing is set if the worker's process was ready, and is no longer in the list.
+	missing      bool
+	shuttingDown bool
+	// hasStandIn is set if another worker of the model can decode, and takes new work.
+	hasStandIn bool
+}
+
+func (r *readiness) stateOf(w Worker, canDecode func(*batonv1.Worker) bool) workerState {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	listed := slices.ContainsFunc(r.listed, func(w *batonv1.Worker) bool { return w.GetId() == id })
-	return r.lastReady[id] != notReady && !listed
+	state := workerState{missing: r.lastReady[w.ID] != notReady}
+	for _, listed := range r.listed {
+		if listed.GetId() == w.ID {
+			state.missing = false
+			state.shuttingDown = listed.GetDraining() == bus.ShuttingDown
+		} else if listed.GetModel() == w.Model && listed.GetDraining() == "" && canDecode(listed) {
+			state.hasStandIn = true
+		}
+	}
+	return state
 }
 
 // reset marks a worker as not ready, before a new process starts. It returns the worker's former entry in lastReady.
@@ -76,6 +92,8 @@ type restarter struct {
 	gateway   *gateway.Gateway
 	readiness *readiness
 	log       *slog.Logger
+	// lends is set if elastic prefill workers take streams, and resumes if a stream outlives its worker.
+	lends, resumes bool
 	// Workers are restarted until gatewayCtx ends, and are stopped when workersCtx ends, which is later.
 	gatewayCtx, workersCtx context.Context
 }
@@ -132,30 +150,48 @@ func (r restarter) keepRunning(w Worker, child supervisor.Child) error {
 	}
 }
 
-// runOnce returns when a worker's process has ended. It stops a process that is frozen.
+// runOnce returns when a worker's process has ended. It kills the process if that is the quickest way to serve again.
 func (r restarter) runOnce(w Worker, child supervisor.Child) error {
 	ctx, stop := context.WithCancelCause(r.workersCtx)
-	frozen := fmt.Errorf("%s was frozen: it gave no sign of life, and was stopped", w.ID)
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	defer stop(nil)
 	watching.Go(func() {
-		for missed := 0; missed < frozenHeartbeats; {
-			select {
-			case <-time.After(bus.Heartbeat):
-			case <-ctx.Done():
-				return
-			}
-			missed++
-			if !r.readiness.missing(w.ID) {
-				missed = 0
-			}
+		if reason := r.awaitReasonToKill(ctx, w); reason != "" {
+			stop(fmt.Errorf("%s was %w, since %s", w.ID, supervisor.ErrKill, reason))
 		}
-		stop(frozen)
 	})
 	err := supervisor.Run(ctx, child)
-	if errors.Is(context.Cause(ctx), frozen) {
-		return frozen
+	if cause := context.Cause(ctx); errors.Is(cause, supervisor.ErrKill) {
+		return cause
 	}
 	return err
+}
+
+// awaitReasonToKill returns the empty string once ctx is done.
+func (r restarter) awaitReasonToKill(ctx context.Context, w Worker) string {
+	const checksInAHeartbeat = 10
+	canDecode := func(other *batonv1.Worker) bool {
+		return other.GetRole() == roles.Decode || r.lends && other.GetElastic()
+	}
+	for missed := 0; ; {
+		select {
+		case <-time.After(bus.Heartbeat / checksInAHeartbeat):
+		case <-ctx.Done():
+			return ""
+		}
+		state := r.readiness.stateOf(w, canDecode)
+		isLast := w.Role == roles.Decode && !state.hasStandIn
+		missed++
+		if !state.missing {
+			missed = 0
+		}
+		switch {
+		case missed >= frozenHeartbeats*checksInAHeartbeat || isLast && missed >= checksInAHeartbeat:
+			return "it was frozen: it gave no sign of life"
+		case isLast && state.shuttingDown && r.resumes && r.gatewayCtx.Err() == nil:
+			// A drain would keep new requests waiting, and would move no stream. After the restart the streams resume.
+			return "it was told to stop, and no other worker could take its requests"
+		}
+	}
 }

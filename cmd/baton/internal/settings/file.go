@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -24,13 +25,17 @@ type Resolver struct {
 	loaded   bool
 	path     string
 	values   map[string][]string
+	// emptyLines has the credentials without a value. Each is refused only by the commands that would use it.
+	emptyLines map[string]int
 }
 
 // FileError is an error in the settings file as a whole. Callers unwrap it, since kong blames whichever flag it was resolving.
 type FileError struct{ error }
 
 // NewResolver returns a resolver for the file that the flag called pathFlag names.
-func NewResolver(pathFlag string) *Resolver { return &Resolver{pathFlag: pathFlag} }
+func NewResolver(pathFlag string) *Resolver {
+	return &Resolver{pathFlag: pathFlag, emptyLines: map[string]int{}}
+}
 
 // Validate implements kong.Resolver.
 func (*Resolver) Validate(*kong.Application) error { return nil }
@@ -43,9 +48,20 @@ func (r *Resolver) Resolve(ctx *kong.Context, _ *kong.Path, flag *kong.Flag) (an
 			return nil, err
 		}
 	}
-	value, inFile := r.values[flag.Name]
-	if !inFile || slices.ContainsFunc(flag.Envs, func(name string) bool { return os.Getenv(name) != "" }) {
+	if slices.ContainsFunc(flag.Envs, func(name string) bool { return os.Getenv(name) != "" }) {
 		return nil, nil
+	}
+	if line, isEmpty := r.emptyLines[flag.Name]; isEmpty {
+		const remedy = "give it a value, in quotes if that starts with #, or remove the line"
+		return nil, FileError{fmt.Errorf("settings file %s: line %d: %s is empty; %s", r.path, line, flag.Name, remedy)}
+	}
+	value, inFile := r.values[flag.Name]
+	if !inFile {
+		return nil, nil
+	}
+	// A gateway takes all of a list of keys, and a client that shares its file sends the first.
+	if !flag.IsSlice() && (flag.Name == "api-key" || flag.Name == "operator-key") {
+		return value[0], nil
 	}
 	if !flag.IsSlice() || flag.Tag.Sep >= 0 {
 		return strings.Join(value, ","), nil
@@ -75,7 +91,7 @@ func (r *Resolver) load(ctx *kong.Context) error {
 	}
 	content, err := os.ReadFile(r.path)
 	if err == nil {
-		r.values, err = parse(content, known)
+		r.values, err = parse(content, known, r.emptyLines)
 	}
 	if err != nil {
 		return FileError{fmt.Errorf("settings file %s: %w", r.path, err)}
@@ -110,7 +126,8 @@ func keyName(node *yaml.Node) string {
 }
 
 // parse returns the values for each key. known has the flags of every command, so that one file can serve all commands.
-func parse(content []byte, known []string) (map[string][]string, error) {
+// emptyLines gets the line of each credential that is empty.
+func parse(content []byte, known []string, emptyLines map[string]int) (map[string][]string, error) {
 	root, err := oneDocument(content)
 	if err != nil {
 		return nil, err
@@ -130,11 +147,31 @@ func parse(content []byte, known []string) (map[string][]string, error) {
 			return nil, fmt.Errorf("line %d: %s is set twice", line, name)
 		case !ok:
 			return nil, fmt.Errorf("line %d: %s takes a value or a list of values", line, name)
+		case IsCredential(name) && isEmpty(pair[1]):
+			emptyLines[name] = line
 		case pair[1].Tag != "!!null":
 			values[name] = items
 		}
 	}
 	return values, nil
+}
+
+var credentialName = regexp.MustCompile(`^(api-key|operator-key|key-|cluster-|tls-|nats-c)`)
+
+// IsCredential reports whether a flag is a key, a key's limit, a secret or a certificate. Such a flag must not be empty, since that
+// would turn a protection off that the operator meant to have.
+func IsCredential(flag string) bool { return credentialName.MatchString(flag) }
+
+// isEmpty reports whether a value is missing or blank, or is a list with no item or with such a one.
+func isEmpty(node *yaml.Node) bool {
+	switch node.Kind {
+	case yaml.AliasNode:
+		return isEmpty(node.Alias)
+	case yaml.SequenceNode:
+		return len(node.Content) == 0 || slices.ContainsFunc(node.Content, isEmpty)
+	default:
+		return node.Tag == "!!null" || strings.TrimSpace(node.Value) == ""
+	}
 }
 
 // itemsOf returns a scalar as one item, or the items of a list of scalars. For anything else ok is false.

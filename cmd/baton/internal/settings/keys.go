@@ -18,6 +18,9 @@ const (
 	keysVersion = "1"
 	// maxKeys bounds the cost of authentication, which compares a request's key with every key.
 	maxKeys = 10_000
+
+	minWeight = 0.001
+	maxWeight = 100_000.0
 )
 
 var (
@@ -121,14 +124,21 @@ func (l *keyList) readEntry(entry *yaml.Node) error {
 		value := strings.Join(items, ",")
 		number, err := strconv.Atoi(value)
 		switch line := pair[0].Line; {
-		case !slices.Contains([]string{"key", "name", "tenant", "class", "operator"}, name) && limits[name] == nil:
-			const fields = "key, name, tenant, class, operator, requests-per-minute, tokens-per-minute and concurrency"
+		case !slices.Contains([]string{"key", "name", "tenant", "class", "operator", "weight"}, name) && limits[name] == nil:
+			const fields = "key, name, tenant, class, operator, weight, requests-per-minute, tokens-per-minute and concurrency"
 			return fmt.Errorf("line %d: an entry takes %s", line, fields)
 		case seen[name]:
 			return fmt.Errorf("line %d: %s is set twice; begin each entry with a dash", line, name)
 		case name == "key":
 			key.Secret = scalarOf(pair[1])
-		case name == "name" || pair[1].Tag == "!!null":
+		case name == "name":
+			key.Name = strings.TrimSpace(scalarOf(pair[1]))
+		case pair[1].Tag == "!!null":
+		case name == "weight":
+			key.Weight, err = strconv.ParseFloat(value, 64)
+			if inRange := key.Weight >= minWeight && key.Weight <= maxWeight; err != nil || !inRange {
+				return fmt.Errorf("line %d: weight must be a number from %g to %g, such as 3 or 0.5", line, minWeight, maxWeight)
+			}
 		case name == "tenant":
 			key.Tenant = scalarOf(pair[1])
 			if key.Tenant == "" {
