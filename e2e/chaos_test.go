@@ -4,7 +4,10 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
+	"net/http"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -12,6 +15,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/baton/baton/services/testkit"
 )
@@ -41,9 +45,10 @@ type chaos struct {
 	// partners counts the prefill workers that run in the decode workers' processes.
 	partners int
 	streams  *streams
-	// With elastic roles, dying is held while a worker is dead or cut off.
-	elastic bool
-	dying   sync.Mutex
+	gateway  *baton
+	keyFile  string
+	// doubleKills and reloads count those among the faults.
+	doubleKills, reloads atomic.Int64
 }
 
 // newChaos starts so many workers of each role. If prefillers is 0, each decode worker shares its process with a prefill worker.
@@ -61,10 +66,11 @@ func newChaos(t *testing.T, gatewayFlag string, decoders, prefillers int, engine
 	})}
 	nats := "--nats=nats://" + c.broker.link.Address
 	c.broker.broker = true
-	c.elastic = gatewayFlag == "--roles=elastic"
-	var gateway *baton
-	gateway, c.server = startGateway(t, nats, gatewayFlag)
-	c.grpc = gateway.await(`grpc=(\S+)\n`)
+	c.keyFile = filepath.Join(t.TempDir(), "keys.yaml")
+	check(t, os.WriteFile(c.keyFile, []byte(chaosKeys(0)), 0o600))
+	c.gateway, c.server = startGateway(t, nats, gatewayFlag, "--api-key-file", c.keyFile)
+	c.header = http.Header{"Authorization": {"Bearer " + tenantKey(0)}}
+	c.grpc = c.gateway.await(`grpc=(\S+)\n`)
 	for i := range decoders + prefillers {
 		role := "decode"
 		group := &c.decoders
@@ -90,6 +96,49 @@ func newChaos(t *testing.T, gatewayFlag string, decoders, prefillers int, engine
 	return c
 }
 
+// chaosKeys returns a key file. Each version gives the tenants other weights, and has a further key that no other version has.
+func chaosKeys(version int) string {
+	file := fmt.Sprintf("keys:\n- passing-%d\n", version)
+	for i := range tenants {
+		file += fmt.Sprintf("- {key: %s, weight: %d}\n", tenantKey(i), 1+(i+version)%5)
+	}
+	return file
+}
+
+// reloadKeys returns once the gateway has a new version of the key file, with or without being told.
+func (c *chaos) reloadKeys() {
+	version := int(c.reloads.Add(1))
+	check(c.t, os.WriteFile(c.keyFile, []byte(chaosKeys(version)), 0o600))
+	if version%2 == 1 {
+		check(c.t, c.gateway.Process.Signal(syscall.SIGHUP))
+	}
+	awaitKey(c.t, c.url, fmt.Sprint("passing-", version), http.StatusOK)
+}
+
+// killTwo kills two workers within 100 ms, as the loss of a machine or a careless rollout does.
+func (c *chaos) killTwo(targets []*target, random *rand.Rand) {
+	order := random.Perm(len(targets))
+	both := []*target{targets[order[0]], targets[order[1]]}
+	gap := time.Duration(random.Int64N(int64(100 * time.Millisecond)))
+	c.t.Logf("%s, and %s later %s: SIGKILL", both[0].id, gap, both[1].id)
+	c.doubleKills.Add(1)
+	check(c.t, both[0].Process.Kill())
+	time.Sleep(gap)
+	check(c.t, both[1].Process.Kill())
+	c.awaitStreams(1 + random.Int64N(2*c.streams.clients))
+	for _, p := range both {
+		c.restart(p)
+	}
+	for _, p := range both {
+		c.awaitListed(p, true)
+	}
+}
+
+func (c *chaos) restart(p *target) {
+	testkit.Receive(c.t, p.id+" to end", p.ended)
+	p.baton = launch(c.t, exec.CommandContext(c.t.Context(), binary(), p.args...))
+}
+
 func (c *chaos) awaitListed(p *target, listed bool) {
 	testkit.Eventually(c.t, fmt.Sprint(p.id, " is listed: ", listed), func() bool {
 		return p.broker || slices.ContainsFunc(c.workers(), func(w worker) bool { return w.PID == p.Process.Pid }) == listed
@@ -106,12 +155,19 @@ type fault struct {
 	name   string
 	signal syscall.Signal
 	link   testkit.Fault
+	// double hits two workers, if the group has a third.
+	double bool
 }
 
 var faults = []fault{
-	{"SIGKILL", syscall.SIGKILL, 0}, {"SIGSTOP", syscall.SIGSTOP, 0}, {"SIGTERM", syscall.SIGTERM, 0},
-	{"a cut link", 0, testkit.Cut}, {"a corrupt link", 0, testkit.Corrupt},
-	{"a frozen link", 0, testkit.Frozen}, {"a slow link", 0, testkit.Slow},
+	{name: "SIGKILL", signal: syscall.SIGKILL},
+	{name: "SIGKILL", signal: syscall.SIGKILL, double: true},
+	{name: "SIGSTOP", signal: syscall.SIGSTOP},
+	{name: "SIGTERM", signal: syscall.SIGTERM},
+	{name: "a cut link", link: testkit.Cut},
+	{name: "a corrupt link", link: testkit.Corrupt},
+	{name: "a frozen link", link: testkit.Frozen},
+	{name: "a slow link", link: testkit.Slow},
 }
 
 // injectFaults applies every fault in turn to a random target, while more returns true. Each target recovers before the next fault.
@@ -120,18 +176,20 @@ func (c *chaos) injectFaults(targets []*target, random *rand.Rand, more func() b
 		if len(order) == 0 {
 			order = random.Perm(len(faults))
 		}
-		c.inject(targets[random.IntN(len(targets))], faults[order[0]], random)
+		fault := faults[order[0]]
+		if fault.double && len(targets) > 2 {
+			c.killTwo(targets, random)
+		} else {
+			c.inject(targets[random.IntN(len(targets))], fault, random)
+		}
+		// The keys change with the faults of the broker, whose goroutine is the only one to write them.
+		if targets[0].broker {
+			c.reloadKeys()
+		}
 	}
 }
 
 func (c *chaos) inject(p *target, fault fault, random *rand.Rand) {
-	// A request is given up if two workers seem to die under it within moments, since it may be the cause.
-	// With elastic roles, one of each role could be those two.
-	looksLikeDeath := fault.signal == syscall.SIGKILL || fault.link == testkit.Cut || fault.link == testkit.Corrupt
-	if c.elastic && looksLikeDeath && !p.broker {
-		c.dying.Lock()
-		defer c.dying.Unlock()
-	}
 	c.t.Logf("%s: %s", p.id, fault.name)
 	p.link.Set(fault.link)
 	if fault.signal != 0 {
@@ -146,8 +204,7 @@ func (c *chaos) inject(p *target, fault fault, random *rand.Rand) {
 	case syscall.SIGSTOP:
 		check(c.t, p.Process.Signal(syscall.SIGCONT))
 	case syscall.SIGKILL, syscall.SIGTERM:
-		testkit.Receive(c.t, p.id+" to end", p.ended)
-		p.baton = launch(c.t, exec.CommandContext(c.t.Context(), binary(), p.args...))
+		c.restart(p)
 	}
 	c.awaitListed(p, true)
 	c.awaitStreams(c.streams.clients)
@@ -225,6 +282,7 @@ func (c *chaos) run(s *streams, leastStreams, leastFaults int64) {
 	}
 	injecting.Wait()
 	stop()
+	c.t.Logf("%d of the faults killed two workers; the keys were reloaded %d times", c.doubleKills.Load(), c.reloads.Load())
 	c.t.Logf("%d faults; %d whole streams, of which %d migrated and %d had other fallbacks; %d cancelled; %d borrowed a worker",
 		injected.Load(), s.completed.Load(), s.migrated.Load(), s.fellBack.Load(), s.cancelled.Load(), s.borrowed.Load())
 	if s.migrated.Load() == 0 {

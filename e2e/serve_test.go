@@ -99,12 +99,24 @@ func TestUpRestartsBothWorkersOfADevice(t *testing.T) {
 	testkit.Eventually(t, "no process is left", func() bool { return len(running(t)) == 0 })
 }
 
+func TestUpLosesNoRequestWhenItsOnlyDecodeWorkerIsToldToStop(t *testing.T) {
+	b, s := up(t, "--engine=sim", "--sim-token-bytes=4", "--prefill=0")
+	load := newStreams(t, b.await(`gRPC at (\S+)\n`), 4, 200, true)
+	stop := load.start()
+	before := s.workers()[0]
+	testkit.Eventually(t, "the streams run", func() bool { return load.completed.Load() > 0 })
+	before.signal(t, syscall.SIGTERM)
+	testkit.Eventually(t, "another process serves", func() bool { return len(s.workers()) == 1 && s.workers()[0].PID != before.PID })
+	stop()
+	s.wantRoute("local")
+}
+
 func TestUpReplacesAFrozenWorkerAndNoOther(t *testing.T) {
 	b, s := up(t, "--model", testkit.Tiny{}.Write(t), "--split=always", "--kv-type=f16", apart())
 	before := s.workers()
 	before[0].signal(t, syscall.SIGSTOP)
-	b.await(`(decode-0 was frozen)`)
 	s.wantRoute("split")
+	b.await(`(decode-0 was frozen)`)
 	if after := s.workers(); len(running(t)) != 3 || after[0].PID == before[0].PID || after[1].PID != before[1].PID {
 		t.Errorf("the workers were %+v, and are %+v", before, after)
 	}

@@ -15,6 +15,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -34,6 +35,11 @@ type streams struct {
 	started                                                   atomic.Uint64
 	ended, completed, cancelled, migrated, fellBack, borrowed atomic.Int64
 }
+
+// The streams belong to so many tenants. A gateway without keys ignores theirs.
+const tenants = 3
+
+func tenantKey(tenant int) string { return fmt.Sprint("tenant-", tenant) }
 
 // streamed is one choice as its client got it.
 type streamed struct {
@@ -70,7 +76,7 @@ func newStreams(t *testing.T, address string, clients int64, longestPrompt int, 
 		s.requests = append(s.requests, request)
 		asking.Go(func() {
 			var err error
-			s.want[i], err = s.ask(t.Context(), request)
+			s.want[i], err = s.ask(t.Context(), 0, request)
 			if err != nil {
 				t.Error(err)
 			}
@@ -80,7 +86,8 @@ func newStreams(t *testing.T, address string, clients int64, longestPrompt int, 
 	return s
 }
 
-func (s *streams) ask(ctx context.Context, request *batonv1.GenerateRequest) ([]streamed, error) {
+func (s *streams) ask(ctx context.Context, tenant int, request *batonv1.GenerateRequest) ([]streamed, error) {
+	ctx = metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+tenantKey(tenant))
 	ctx, cancel := context.WithTimeout(ctx, testkit.Patience)
 	defer cancel()
 	choices := make([]streamed, request.GetParameters().GetN())
@@ -134,7 +141,7 @@ func (s *streams) once(number uint64) {
 		// The client cancels at any time from before the prompt is tokenized to well into the response.
 		defer time.AfterFunc(time.Duration(random.Int64N(1<<(16+random.IntN(13)))), cancel).Stop()
 	}
-	got, err := s.ask(ctx, request)
+	got, err := s.ask(ctx, random.IntN(tenants), request)
 	if err != nil && ctx.Err() == nil {
 		s.t.Errorf("stream %d failed: %v", number, err)
 		return

@@ -8,7 +8,7 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"strings"
+	"strconv"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -83,19 +83,40 @@ func (g guard) admitted(next http.Handler, fail failFunc) http.Handler {
 		}
 		if err != nil {
 			g.backend.Rejected(r.Context(), r.URL.Path, err)
-			discardBody(r)
-			fail(w, err)
+			refuse(w, r, func(w http.ResponseWriter) { fail(w, err) })
 			return
 		}
 		next.ServeHTTP(w, r)
 	}), fail)
 }
 
-// discardBody precedes a refusal, because many clients read no reply before they have sent their whole body.
-func discardBody(r *http.Request) {
-	if !strings.EqualFold(r.Header.Get("Expect"), "100-continue") {
-		_, _ = io.CopyN(io.Discard, r.Body, 2*rpc.MaxMessageBytes)
+// refuse sends an error at once, and then drops what is left of a large body. net/http would close an
+// HTTP/1 connection instead, and many clients read no reply before they have sent their whole body.
+func refuse(w http.ResponseWriter, r *http.Request, writeError func(http.ResponseWriter)) {
+	isSmall := r.ContentLength >= 0 && r.ContentLength <= api.OutlinedBytes
+	if isSmall || r.ProtoMajor > 1 {
+		writeError(w)
+		return
 	}
+	w.Header().Set("Connection", "close")
+	writeError(&wholeWriter{ResponseWriter: w})
+	if http.NewResponseController(w).Flush() == nil {
+		_, _ = io.CopyN(io.Discard, r.Body, 4*rpc.MaxMessageBytes)
+	}
+}
+
+// wholeWriter gives a reply of one write its Content-Length, so that the client need not wait for the handler to return.
+type wholeWriter struct {
+	http.ResponseWriter
+	status int
+}
+
+func (w *wholeWriter) WriteHeader(status int) { w.status = status }
+
+func (w *wholeWriter) Write(body []byte) (int, error) {
+	w.Header().Set("Content-Length", strconv.Itoa(len(body)))
+	w.ResponseWriter.WriteHeader(w.status)
+	return w.ResponseWriter.Write(body)
 }
 
 // loadBody replaces a request's body with one in memory, whose outline is within the limits.

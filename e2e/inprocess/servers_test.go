@@ -452,7 +452,8 @@ func TestAPrefixGoesBackToTheServerThatHadIt(t *testing.T) {
 }
 
 func TestAServersSlotsGoByClass(t *testing.T) {
-	c := newCluster(t, "", gateway.Config{})
+	// A request that cannot be resumed is not preempted, so the classes show in the order of the queue.
+	c := newCluster(t, "", gateway.Config{Migrations: -1})
 	s := standIn(t, servers.Config{Engine: workers.VLLM})
 	w := c.attach(workers.Config{Role: roles.Decode}, workers.External{Engine: workers.VLLM, Slots: 1}, s.URL())
 	s.Set(servers.Faults{HoldAt: 2})

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/baton/baton/gateway"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -186,4 +187,38 @@ func TestAClientNamesNoAddressAndSeesNoOtherTenant(t *testing.T) {
 	}
 	testkit.WantText(t, c.send(http.MethodPost, "/baton/v1/check", "{}", "two").body, "operator key")
 	testkit.WantText(t, c.send(http.MethodPost, "/v1/completions", body, "two").body, `"cached_tokens":0`)
+}
+
+func TestAReplayedMessageIsRefused(t *testing.T) {
+	broker := testkit.Must(bus.StartBroker("127.0.0.1:0", nil))
+	t.Cleanup(broker.Close)
+	tap := testkit.Must(nats.Connect(broker.URL()))
+	defer tap.Close()
+	overheard := testkit.Must(tap.SubscribeSync("baton.v1.>"))
+	check(t, tap.Flush())
+	c := newCluster(t, "", gateway.Config{NATS: broker.URL(), Members: withSecret(secret), Split: route.Always})
+	prefill := c.addLinked(workers.Config{Role: roles.Prefill})
+	gone := c.addLinked(workers.Config{Role: roles.Decode, ID: "gone"})
+	wantSplit(t, c.generate(greedy(seeded(100), 1)))
+	c.remove(gone.worker)
+
+	check(t, tap.Flush())
+	count, _, err := overheard.Pending()
+	check(t, err)
+	for range count {
+		message := testkit.Must(overheard.NextMsg(testkit.Patience))
+		// The worker's goodbye would undo what its earlier messages do.
+		presence := new(batonv1.Presence)
+		opened, _ := c.members.Unseal(message.Subject, message.Data, new(auth.ReplayFilter))
+		if message.Subject != "baton.v1.presence" || proto.Unmarshal(opened, presence) != nil || !presence.GetLeaving() {
+			check(t, tap.PublishRequest(message.Subject, "nobody", message.Data))
+		}
+	}
+	check(t, tap.Flush())
+	// Each subject's messages are handled in order, so this worker and its job come after the replays.
+	c.addLinked(workers.Config{Role: roles.Decode})
+	wantSplit(t, c.generate(greedy(seeded(100), 1)))
+	if c.presenceOf(gone.worker) != nil || prefill.counts().computed != 2*99 {
+		t.Errorf("the workers are %v, and %d tokens were prefilled", c.gateway.Workers(), prefill.counts().computed)
+	}
 }

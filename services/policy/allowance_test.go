@@ -20,3 +20,19 @@ func TestAllowance(t *testing.T) {
 		}
 	}
 }
+
+func TestDeepDebtSlowsToTheRateAndGrowsNoFurther(t *testing.T) {
+	a := Allowance{PerMinute: 1200}
+	var start time.Time
+	now := start
+	for spent := 1; spent <= 2400+1200; spent++ {
+		pause := a.SpendPaced(now, 1)
+		if spent <= 2400 && pause > 0 {
+			t.Fatalf("token %d pauses for %s", spent, pause)
+		}
+		now = now.Add(pause)
+	}
+	if took := now.Sub(start); took < 59*time.Second || took > time.Minute || a.Wait(now) > 61*time.Second {
+		t.Errorf("a minute's tokens took %s, and the debt lasts %s", took, a.Wait(now))
+	}
+}

@@ -13,6 +13,9 @@ import (
 // because encoding/json takes seconds for the millions of tokens that a body can have. A syntax error is left to the parser.
 func Outline(body []byte) (*api.Outline, error) {
 	o := outliner{}
+	if !bytes.HasPrefix(bytes.TrimSpace(body), []byte("{")) {
+		return &o.outline, nil
+	}
 	for i := 0; i < len(body); i++ {
 		var err error
 		switch body[i] {

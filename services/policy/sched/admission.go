@@ -161,12 +161,13 @@ const starvationLimit = 2 * time.Second
 // applyRealtimeRules lets realtime requests preempt once their time has come. So that realtime work cannot shut the interactive
 // class out, it also lets one starved request of each tenant queue as a realtime one, for as long as there is realtime work.
 func applyRealtimeRules[T any](now time.Time, sequences []*Sequence[T], anyRealtime bool) {
-	var interactiveRuns, realtimePrefills bool
+	var interactiveRuns, realtimeRuns, realtimePrefills bool
 	var tenantsPromoted []uint64
 	for _, s := range sequences {
 		switch g := s.group; {
 		case g.isRealtime():
 			g.preempts = g.started || !now.Before(g.preemptsAt)
+			realtimeRuns = realtimeRuns || s.slot != NoSlot
 			realtimePrefills = realtimePrefills || s.state == Prefilling
 		case g.isBatch():
 		case !anyRealtime:
@@ -182,7 +183,7 @@ func applyRealtimeRules[T any](now time.Time, sequences []*Sequence[T], anyRealt
 	}
 	for _, s := range sequences {
 		g := s.group
-		starved := s.state == Waiting && !s.heldBack && !interactiveRuns || s.state == Prefilling && realtimePrefills
+		starved := s.state == Waiting && !s.heldBack && realtimeRuns && !interactiveRuns || s.state == Prefilling && realtimePrefills
 		overdue := g.class == batonv1.Class_CLASS_INTERACTIVE && now.Sub(g.stalledSince) > starvationLimit
 		if starved && overdue && !slices.Contains(tenantsPromoted, g.tenant.GetId()) {
 			g.promoted = true

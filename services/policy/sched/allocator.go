@@ -11,7 +11,7 @@ import (
 const (
 	// RecheckInterval is how often the slots are divided anew while the passing of time alone can change who gets them.
 	RecheckInterval = 20 * time.Millisecond
-	// resumeGuard is how many times as long as a stream took to resume it then keeps its slot against other tenants.
+	// resumeGuard is how many times as long as a sequence took to resume it then keeps its slot against other tenants.
 	// Preemption so wastes a bounded part of the worker.
 	resumeGuard = 4
 )
@@ -39,7 +39,8 @@ type allocator[T any] struct {
 	allocated     time.Time
 	// batchSequences and realtimeSequences count those of the two classes.
 	batchSequences, realtimeSequences int
-	arrivals                          int
+	// engineCalls counts the steps and the chunks.
+	arrivals, engineCalls int
 
 	slotShares shares
 	// claims are the tenants of the latest allocation, waiting those of them that it left without a slot, and held what it gave each.
@@ -178,7 +179,7 @@ func (a *allocator[T]) reallocate(now time.Time, work []Work[T]) []Work[T] {
 		a.claims.add(q.slotClaim())
 	}
 	if len(a.claims) > 1 {
-		interleave(a.eligible, &a.slotShares, a.claims, capacity, func(q *Sequence[T]) bool { return q.isResuming(now) })
+		interleave(a.eligible, &a.slotShares, a.claims, capacity, func(q *Sequence[T]) bool { return a.isResuming(now, q) })
 	}
 	if a.external {
 		// The engine manages its own KV space.
@@ -193,6 +194,7 @@ func (a *allocator[T]) reallocate(now time.Time, work []Work[T]) []Work[T] {
 	for _, q := range append(preempt, heldBack...) {
 		work = append(work, q.work(0, 0))
 		a.releaseSlot(q)
+		q.lost = max(q.lost, q.Computed)
 		q.Computed = 0
 		q.LacksCheckpoint = false
 		q.wasPreempted = true
@@ -204,6 +206,20 @@ func (a *allocator[T]) reallocate(now time.Time, work []Work[T]) []Work[T] {
 	slices.SortFunc(a.running, byUrgency)
 	a.noteHoldings()
 	return work
+}
+
+// isResuming reports whether a sequence that was preempted is getting its KV back, or has yet to make that worth the time.
+func (a *allocator[T]) isResuming(now time.Time, q *Sequence[T]) bool {
+	switch {
+	case !q.wasPreempted || q.slot == NoSlot:
+		return false
+	case q.state != AwaitingKV && q.admittedAfter == a.engineCalls:
+		return true
+	case q.regained.IsZero():
+		return q.Computed > 0
+	default:
+		return now.Sub(q.regained) < resumeGuard*q.regained.Sub(q.admitted)
+	}
 }
 
 // chargeHoldings counts what each tenant has held since the latest allocation.
@@ -258,7 +274,8 @@ func (a *allocator[T]) admit(now time.Time) []*Sequence[T] {
 	for _, q := range admitted {
 		q.slot = a.takeSlot()
 		q.admitted = now
-		q.resumed = time.Time{}
+		q.admittedAfter = a.engineCalls
+		q.regained = time.Time{}
 		q.group.started = true
 		a.refresh(q)
 	}

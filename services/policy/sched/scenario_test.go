@@ -24,9 +24,11 @@ import (
 //	run [slots=N] [space=N] [batch=N] [chunk=N] [swap=N] [device=cpu] [step=TIME] [cache] [external] [show=(KIND,...)] [until=TIME]
 //	    [pauses=TIME due=TIME]
 //	NAME prompt=a100+b20 [output=N] [class=CLASS] [at=TIME] [waited=TIME] [kv=TIME] [cancel=TIME] [checkpoint=N]
+//	    [tenant=N] [weight=N] [lags=TIME reads=TIME]
 //
 // A sequence without output is a prefill job. With kv, it awaits a hand-off that is complete at that time.
 // With checkpoint, on a worker with a cache, it wants a checkpoint there.
+// With lags, its client falls behind from then until reads.
 // With pauses, the worker shares its device with a prefill that has its deadline at due, and that pauses at that interval.
 // With until, the run ends there and prints each sequence's state and the worker's report.
 func TestScenarios(t *testing.T) {
@@ -38,10 +40,10 @@ func TestScenarios(t *testing.T) {
 // scripted is a sequence of a scenario.
 type scripted struct {
 	scenario.Line
-	entry    Sequence[*scripted]
-	progress Progress
-	chain    kvtransfer.Chain
-	added    bool
+	entry         Sequence[*scripted]
+	progress      Progress
+	chain         kvtransfer.Chain
+	added, paused bool
 }
 
 // worker is the simplest driver of a Scheduler: every action takes its predicted time, and the cache never evicts.
@@ -117,6 +119,8 @@ func (w *worker) run(lines []scenario.Line) string {
 		case w.args.Has("pauses"):
 			w.now += w.args.Duration("pauses")
 			w.pause()
+		case action.Recheck:
+			w.now = w.nextEvent(w.now + RecheckInterval)
 		default:
 			w.now = w.nextEvent(until)
 		}
@@ -139,6 +143,10 @@ func (w *worker) addAndCancel() {
 		if !s.added && s.Duration("at") <= w.now {
 			w.add(s)
 		}
+		if paused := s.Has("lags") && s.Duration("lags") <= w.now && w.now < s.Duration("reads"); paused != s.paused {
+			s.paused = paused
+			w.scheduler.SetFlow(w.time(), &s.entry, Flow{Paused: paused})
+		}
 		if s.Has("cancel") && s.Duration("cancel") <= w.now {
 			w.scheduler.Finish(&s.entry)
 		}
@@ -160,6 +168,7 @@ func (w *worker) add(s *scripted) {
 	objective := policy.Objectives{}.Of(s.Class())
 	urgency := &batonv1.Urgency{
 		Class: s.Class().Proto(), TtftLeft: durationpb.New(objective.TTFT - s.Duration("waited")), Itl: durationpb.New(objective.ITL),
+		Tenant: &batonv1.Tenant{Id: uint64(s.Int("tenant", 0)), Weight: float32(s.Int("weight", 1))},
 	}
 	arrived := time.Time{}.Add(s.Duration("at"))
 	testkit.Must(w.scheduler.Add(arrived, Request{Urgency: urgency, Prompt: s.chain, CacheMatch: w.Match(s)}, &s.entry))
@@ -167,7 +176,7 @@ func (w *worker) add(s *scripted) {
 
 func (w *worker) nextEvent(latest time.Duration) time.Duration {
 	for _, s := range w.sequences {
-		for _, field := range []string{"at", "kv", "cancel"} {
+		for _, field := range []string{"at", "kv", "cancel", "reads"} {
 			if at := s.Duration(field); at > w.now {
 				latest = min(latest, at)
 			}

@@ -190,6 +190,9 @@ func (s *Scheduler[T]) Update(q *Sequence[T], p Progress) (loadChanged bool) {
 		s.totals.generatedTokens += int64(p.Generated - q.Generated)
 	}
 	q.Progress = p
+	if q.wasPreempted && q.regained.IsZero() && q.Computed >= q.lost {
+		q.regained = s.started
+	}
 	s.refresh(q)
 	s.iteration.progressed = true
 	return !streaming || q.state != Decoding || q.reserved != reserved
@@ -228,11 +231,13 @@ func (s *Scheduler[T]) endAction(now time.Time) {
 	case Step:
 		s.streams = append(emptied(s.streams), s.stepping...)
 		s.gapSpent = 0
+		s.engineCalls++
 		s.device.stepped(now)
 	case Load, Idle:
 		// Imports have a share of the gap to themselves.
 	case Prefill:
 		s.gapSpent += now.Sub(s.started).Seconds()
+		s.engineCalls++
 		s.device.gapHasPrefill = true
 	default:
 		s.gapSpent += now.Sub(s.started).Seconds()
@@ -309,7 +314,6 @@ func (s *Scheduler[T]) planStep(now time.Time) {
 	if !s.promptsGoFirst() {
 		for _, q := range s.running {
 			if q.state == Decoding {
-				q.noteStep(now)
 				s.stepping = append(s.stepping, q)
 			}
 		}

@@ -84,11 +84,12 @@ func (w *checkedWorker) add(t *rapid.T) {
 		MaxTokens:    rapid.SampledFrom([]int{0, 3, 600}).Draw(t, "output"),
 	}
 	urgency := &batonv1.Urgency{Class: rapid.SampledFrom(policy.Classes()).Draw(t, "class").Proto()}
+	urgency.Tenant = &batonv1.Tenant{Id: rapid.Uint64Range(0, 2).Draw(t, "tenant")}
 	w.sequences = append(w.sequences, q)
 	testkit.Must(w.scheduler.Add(w.now, Request{Urgency: urgency}, q))
 }
 
-// Whatever arrives and is cancelled, no slot is given out twice, the KV fits, and every sequence is freed exactly once.
+// Whatever arrives, lags and is cancelled, no slot is given out twice, the KV fits, and every sequence is freed exactly once.
 func TestEverySequenceEndsWithinTheWorkersCapacity(t *testing.T) {
 	testkit.Property(t, func(t *rapid.T) {
 		w := &checkedWorker{t: t, bySlot: map[int]*Sequence[int]{}, freed: map[int]bool{}}
@@ -105,14 +106,22 @@ func TestEverySequenceEndsWithinTheWorkersCapacity(t *testing.T) {
 					w.scheduler.Finish(rapid.SampledFrom(w.sequences).Draw(t, "sequence"))
 				}
 			},
+			"lag": func(t *rapid.T) {
+				if len(w.sequences) > 0 {
+					w.scheduler.SetFlow(w.now, rapid.SampledFrom(w.sequences).Draw(t, "sequence"), Flow{Paused: rapid.Bool().Draw(t, "paused")})
+				}
+			},
 			"work": func(t *rapid.T) {
 				for range rapid.IntRange(1, 20).Draw(t, "actions") {
 					w.next()
 				}
 			},
 		})
+		for _, q := range w.sequences {
+			w.scheduler.SetFlow(w.now, q, Flow{})
+		}
 		for actions := 0; !w.next(); actions++ {
-			if actions > 1_000_000 {
+			if actions > 200_000 {
 				t.Fatal("the worker never becomes idle")
 			}
 		}

@@ -103,9 +103,12 @@ type Sequence[T any] struct {
 	// heldBack is set if the latest allocation left the sequence out for its Flow, and virtualStart is its place in that allocation.
 	heldBack     bool
 	virtualStart float64
-	// resumed is when a sequence that wasPreempted first stepped in its current slot.
+	// lost is the most tokens whose KV a preemption has taken from the sequence, and regained is when it had them again in its slot.
 	wasPreempted bool
-	resumed      time.Time
+	lost         int
+	regained     time.Time
+	// admittedAfter is the allocator's count of engine calls when the sequence got its slot.
+	admittedAfter int
 	// unblocks is set for a job that was admitted ahead of its turn; see unblockJob.
 	unblocks bool
 	// expected is how many tokens the sequence should not have to compute. hints describe the rest to routers and later requests.
@@ -203,24 +206,6 @@ func (s *Sequence[T]) slotClaim() claim {
 		return claimOf(s.group, interactiveRank)
 	}
 	return claimOf(s.group, classRank(s.group))
-}
-
-func (s *Sequence[T]) noteStep(now time.Time) {
-	if s.wasPreempted && s.resumed.IsZero() {
-		s.resumed = now
-	}
-}
-
-// isResuming reports whether a sequence that was preempted is getting its KV back, or has yet to make that worth the time.
-func (s *Sequence[T]) isResuming(now time.Time) bool {
-	switch {
-	case !s.wasPreempted || s.slot == NoSlot || s.isPrefillJob():
-		return false
-	case s.resumed.IsZero():
-		return s.Computed > 0
-	default:
-		return now.Sub(s.resumed) < resumeGuard*s.resumed.Sub(s.admitted)
-	}
 }
 
 func (s *Sequence[T]) work(start, end int) Work[T] {

@@ -79,6 +79,8 @@ func keptTexts(request *batonv1.TokenizeRequest) []string {
 func exceeds(texts []string, limit int, count func(piece string) (int, error)) (bool, error) {
 	const (
 		pieceBytes = 64 << 10
+		// A text of up to countedBytes is quick to tokenize whole, so its refusal can tell its length.
+		countedBytes = 256 << 10
 		// Ordinary text has about four bytes in a token.
 		suspectBytesInAToken = 8
 		// cutTokens is more than the tokens that a piece can gain at its two ends, with a BOS token.
@@ -88,7 +90,7 @@ func exceeds(texts []string, limit int, count func(piece string) (int, error)) (
 	for _, text := range texts {
 		size += len(text)
 	}
-	if limit == 0 || size <= max(pieceBytes, suspectBytesInAToken*limit) {
+	if limit == 0 || size <= max(countedBytes, suspectBytesInAToken*limit) {
 		return false, nil
 	}
 	tokens := 0

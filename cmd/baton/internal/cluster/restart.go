@@ -158,7 +158,7 @@ func (r restarter) runOnce(w Worker, child supervisor.Child) error {
 	defer stop(nil)
 	watching.Go(func() {
 		if reason := r.awaitReasonToKill(ctx, w); reason != "" {
-			stop(fmt.Errorf("%s was %w, since %s", w.ID, supervisor.ErrKill, reason))
+			stop(fmt.Errorf("%s %s, and was %w", w.ID, reason, supervisor.ErrKill))
 		}
 	})
 	err := supervisor.Run(ctx, child)
@@ -168,7 +168,7 @@ func (r restarter) runOnce(w Worker, child supervisor.Child) error {
 	return err
 }
 
-// awaitReasonToKill returns the empty string once ctx is done.
+// awaitReasonToKill returns words that follow the worker's id, or the empty string once ctx is done.
 func (r restarter) awaitReasonToKill(ctx context.Context, w Worker) string {
 	const checksInAHeartbeat = 10
 	canDecode := func(other *batonv1.Worker) bool {
@@ -188,10 +188,10 @@ func (r restarter) awaitReasonToKill(ctx context.Context, w Worker) string {
 		}
 		switch {
 		case missed >= frozenHeartbeats*checksInAHeartbeat || isLast && missed >= checksInAHeartbeat:
-			return "it was frozen: it gave no sign of life"
+			return "was frozen: it gave no sign of life"
 		case isLast && state.shuttingDown && r.resumes && r.gatewayCtx.Err() == nil:
 			// A drain would keep new requests waiting, and would move no stream. After the restart the streams resume.
-			return "it was told to stop, and no other worker could take its requests"
+			return "was told to stop while no other worker could take its requests"
 		}
 	}
 }
