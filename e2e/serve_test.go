@@ -109,6 +109,9 @@ func TestUpLosesNoRequestWhenItsOnlyDecodeWorkerIsToldToStop(t *testing.T) {
 	testkit.Eventually(t, "another process serves", func() bool { return len(s.workers()) == 1 && s.workers()[0].PID != before.PID })
 	stop()
 	s.wantRoute("local")
+	if restarts := strings.Count(b.all.String(), "restarting a worker"); restarts != 1 {
+		t.Errorf("it was restarted %d times", restarts)
+	}
 }
 
 func TestUpReplacesAFrozenWorkerAndNoOther(t *testing.T) {

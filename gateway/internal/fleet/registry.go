@@ -72,9 +72,11 @@ type member struct {
 	suspect bool
 	// pinged is set once the worker has answered a ping, which proves the address that it advertises.
 	pinged bool
+	// refusedAsDraining is set once the worker has said so to a request, which can be before its presence does.
+	refusedAsDraining bool
 }
 
-func (m *member) takesWork() bool { return !m.loading && m.GetDraining() == "" }
+func (m *member) takesWork() bool { return !m.loading && m.GetDraining() == "" && !m.refusedAsDraining }
 
 func (m *member) offBus() bool { return m.ticksSincePresence >= offBusTicks }
 
@@ -271,6 +273,15 @@ func (r *Registry) Suspect(incarnation string, reason error) {
 	}
 	m.suspect = true
 	r.notify()
+}
+
+// MarkDraining notes that a worker has told a request that it is draining.
+func (r *Registry) MarkDraining(incarnation string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if m := r.find(incarnation); m != nil {
+		m.refusedAsDraining = true
+	}
 }
 
 // MarkOffBus notes that NATS did not bring a job to a prefill worker. The worker gets no other job until its next presence.

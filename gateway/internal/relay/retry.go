@@ -121,6 +121,9 @@ func (r *retrier) afterFailure(ctx context.Context, err error, timeline *record.
 	if failure.kind.LinkFailed() {
 		r.config.Registry.Suspect(failure.worker.GetIncarnation(), failure.err)
 	}
+	if failure.kind == retry.Draining {
+		r.config.Registry.MarkDraining(failure.worker.GetIncarnation())
+	}
 	attempt := retry.Attempt{Worker: failure.worker, Failure: failure.kind, Isolated: r.isolation.holds()}
 	ownSequences := 0
 	if timeline != nil {

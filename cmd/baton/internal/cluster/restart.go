@@ -63,14 +63,15 @@ type workerState struct {
 	hasStandIn bool
 }
 
-func (r *readiness) stateOf(w Worker, canDecode func(*batonv1.Worker) bool) workerState {
+// stateOf describes the worker's process of so many restarts. The list may still have the process before it.
+func (r *readiness) stateOf(w Worker, restarts int32, canDecode func(*batonv1.Worker) bool) workerState {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	state := workerState{missing: r.lastReady[w.ID] != notReady}
+	state := workerState{missing: r.lastReady[w.ID] == restarts}
 	for _, listed := range r.listed {
 		if listed.GetId() == w.ID {
 			state.missing = false
-			state.shuttingDown = listed.GetDraining() == bus.ShuttingDown
+			state.shuttingDown = listed.GetRestarts() == restarts && listed.GetDraining() == bus.ShuttingDown
 		} else if listed.GetModel() == w.Model && listed.GetDraining() == "" && canDecode(listed) {
 			state.hasStandIn = true
 		}
@@ -108,7 +109,7 @@ func (r restarter) keepRunning(w Worker, child supervisor.Child) error {
 	for restarts := 0; ; restarts++ {
 		child.Args = w.Args(restarts, lastError)
 		started := time.Now()
-		err := r.runOnce(w, child)
+		err := r.runOnce(w, int32(restarts), child)
 		select {
 		case <-r.gateway.Ready():
 		default:
@@ -151,13 +152,13 @@ func (r restarter) keepRunning(w Worker, child supervisor.Child) error {
 }
 
 // runOnce returns when a worker's process has ended. It kills the process if that is the quickest way to serve again.
-func (r restarter) runOnce(w Worker, child supervisor.Child) error {
+func (r restarter) runOnce(w Worker, restarts int32, child supervisor.Child) error {
 	ctx, stop := context.WithCancelCause(r.workersCtx)
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	defer stop(nil)
 	watching.Go(func() {
-		if reason := r.awaitReasonToKill(ctx, w); reason != "" {
+		if reason := r.awaitReasonToKill(ctx, w, restarts); reason != "" {
 			stop(fmt.Errorf("%s %s, and was %w", w.ID, reason, supervisor.ErrKill))
 		}
 	})
@@ -169,7 +170,7 @@ func (r restarter) runOnce(w Worker, child supervisor.Child) error {
 }
 
 // awaitReasonToKill returns words that follow the worker's id, or the empty string once ctx is done.
-func (r restarter) awaitReasonToKill(ctx context.Context, w Worker) string {
+func (r restarter) awaitReasonToKill(ctx context.Context, w Worker, restarts int32) string {
 	const checksInAHeartbeat = 10
 	canDecode := func(other *batonv1.Worker) bool {
 		return other.GetRole() == roles.Decode || r.lends && other.GetElastic()
@@ -180,7 +181,7 @@ func (r restarter) awaitReasonToKill(ctx context.Context, w Worker) string {
 		case <-ctx.Done():
 			return ""
 		}
-		state := r.readiness.stateOf(w, canDecode)
+		state := r.readiness.stateOf(w, restarts, canDecode)
 		isLast := w.Role == roles.Decode && !state.hasStandIn
 		missed++
 		if !state.missing {
