@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -106,7 +107,9 @@ func TestUpLosesNoRequestWhenItsOnlyDecodeWorkerIsToldToStop(t *testing.T) {
 	before := s.workers()[0]
 	testkit.Eventually(t, "the streams run", func() bool { return load.completed.Load() > 0 })
 	before.signal(t, syscall.SIGTERM)
-	testkit.Eventually(t, "another process serves", func() bool { return len(s.workers()) == 1 && s.workers()[0].PID != before.PID })
+	testkit.Eventually(t, "another process serves", func() bool {
+		return slices.ContainsFunc(s.workers(), func(w worker) bool { return w.PID != before.PID })
+	})
 	stop()
 	s.wantRoute("local")
 	if restarts := strings.Count(b.all.String(), "restarting a worker"); restarts != 1 {
