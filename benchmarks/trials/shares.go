@@ -27,8 +27,8 @@ func sharesTrial(ctx context.Context, e *env) error {
 		flags []string
 		loads []sharedLoad
 	}{
-		{"simulated " + e.profile, simFlags(e.profile, 1, 1, "--decode-slots", "32"), []sharedLoad{
-			{"short requests", 64, 100, 100}, {"endless streams", 64, 100, 100_000}, {"long prompts", 32, 4000, 1},
+		{"simulated " + e.profile, simFlags(e.profile, 1, 1, "--decode-slots", "32", "--prefill-slots", "16"), []sharedLoad{
+			{"short requests", 80, 100, 100}, {"endless streams", 80, 100, 100_000}, {"long prompts", 32, 4000, 1},
 		}},
 		{e.model, e.realFlags(), []sharedLoad{{"endless streams", 32, 20, 100_000}}},
 	} {
