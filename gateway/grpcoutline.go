@@ -9,6 +9,16 @@ import (
 
 // outlineOf is jsonbody.Outline for protobuf. A malformed message is left for the parser to refuse.
 func outlineOf(message []byte, kind protoreflect.MessageDescriptor) (*api.Outline, error) {
+	// The start of a live chat is a whole ChatRequest. A field that comes several times is the merger of all its occurrences.
+	if start := kind.Fields().ByName("start"); start != nil {
+		var chat []byte
+		eachField(message, kind, func(field protoreflect.FieldDescriptor, value []byte) {
+			if field == start {
+				chat = append(chat, value...)
+			}
+		})
+		return outlineOf(chat, start.Message())
+	}
 	outline := new(api.Outline)
 	// The items of one field need not be next to each other.
 	fields := make([]api.FieldOutline, kind.Fields().Len())

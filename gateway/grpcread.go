@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/encoding"
+	_ "google.golang.org/grpc/encoding/gzip" // Clients may compress their messages.
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 
@@ -36,9 +37,31 @@ type guardedStream struct {
 	fromREST bool
 	// received is set after the call's first message.
 	received bool
+	// replyQueued is set once a largeReply has taken over the closing of the permit.
+	replyQueued bool
 }
 
 func (s *guardedStream) Context() context.Context { return s.ctx }
+
+// SendMsg sends a stream's event, or a unary call's reply.
+func (s *guardedStream) SendMsg(message any) error {
+	reply, _ := message.(proto.Message)
+	if _, isEvent := message.(*api.Event); isEvent || s.fromREST || proto.Size(reply) <= streamWindowBytes {
+		return s.ServerStream.SendMsg(message)
+	}
+	err := s.ServerStream.SendMsg(largeReply{message: reply, sent: api.CallerOf(s.ctx).Permit.Close})
+	s.replyQueued = err == nil
+	return err
+}
+
+// close follows the handler's return.
+func (s *guardedStream) close() {
+	permit := api.CallerOf(s.ctx).Permit
+	permit.Leave()
+	if !s.replyQueued {
+		permit.Close()
+	}
+}
 
 // RecvMsg returns io.EOF once the client has closed its half of the stream.
 func (s *guardedStream) RecvMsg(into any) error {
@@ -91,6 +114,9 @@ func (s *guardedStream) read(c call) ([]byte, error) {
 	compressed := header[0] != 0
 	length := int(binary.BigEndian.Uint32(header[1:]))
 
+	permit := api.CallerOf(s.ctx).Permit
+	earlierBytes := permit.BodyBytes()
+
 	// JSON can grow on its way to protobuf, and validation says so in its own words.
 	if !s.fromREST {
 		if length > rpc.MaxMessageBytes {
@@ -119,7 +145,7 @@ func (s *guardedStream) read(c call) ([]byte, error) {
 		return frames.Materialize(), nil
 	}
 	data, err := decompress(wire.RecvCompress(), frames.Materialize())
-	api.CallerOf(s.ctx).Permit.SetBody(len(data))
+	permit.SetBody(earlierBytes + len(data))
 	return data, err
 }
 

@@ -35,6 +35,7 @@ type watchdogKey struct{}
 func newGRPCServer(g guard, fromREST *restCallers, status *health.Server) *grpc.Server {
 	server := grpc.NewServer(
 		grpc.MaxRecvMsgSize(smallMessageBytes),
+		grpc.ForceServerCodecV2(newReplyCodec()),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.StaticStreamWindowSize(streamWindowBytes),
 		grpc.StaticConnWindowSize(connectionWindowBytes),
@@ -104,17 +105,17 @@ func admitCalls(g guard, method string, next grpc.StreamHandler) grpc.StreamHand
 		ctx := stream.Context()
 		caller := api.CallerOf(ctx)
 		// The REST front end has admitted its own requests.
-		fromREST := caller.Permit != nil
-		if !fromREST {
-			var err error
-			caller, err = g.admit(caller, method == batonv1.InferenceService_Prefill_FullMethodName)
-			if err != nil {
-				g.backend.Rejected(ctx, method, err)
-				return begin(ctx).end(err)
-			}
-			defer caller.Permit.Close()
+		if caller.Permit != nil {
+			return next(server, &guardedStream{ServerStream: stream, ctx: ctx, guard: g, method: method, fromREST: true})
 		}
-		return next(server, &guardedStream{ServerStream: stream, ctx: caller.Attach(ctx), guard: g, method: method, fromREST: fromREST})
+		caller, err := g.admit(caller, method == batonv1.InferenceService_Prefill_FullMethodName)
+		if err != nil {
+			g.backend.Rejected(ctx, method, err)
+			return begin(ctx).end(err)
+		}
+		guarded := &guardedStream{ServerStream: stream, ctx: caller.Attach(ctx), guard: g, method: method}
+		defer guarded.close()
+		return next(server, guarded)
 	}
 }
 

@@ -72,7 +72,8 @@ func (r floodRequest) send(ctx context.Context, f *fleet) (floodResult, error) {
 		return r.call(ctx, f.server.GRPC.String())
 	}
 	clock := new(uploadClock)
-	transport := &http.Transport{DialContext: func(ctx context.Context, _, address string) (net.Conn, error) { return clock.dial(ctx, address) }}
+	dial := func(ctx context.Context, _, address string) (net.Conn, error) { return clock.dial(ctx, address) }
+	transport := &http.Transport{DialContext: dial}
 	defer transport.CloseIdleConnections()
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, f.server.URL()+r.path, bytes.NewReader(r.body))
 	if err != nil {

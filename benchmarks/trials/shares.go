@@ -8,7 +8,9 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/baton/baton/benchmarks/internal/wait"
 )
@@ -72,7 +74,7 @@ func measureShares(ctx context.Context, f *fleet, load sharedLoad, length time.D
 						counted = count
 						return nil
 					})
-					if loadCtx.Err() != nil {
+					if status.Code(err) == codes.Canceled {
 						return nil
 					}
 					if err != nil {

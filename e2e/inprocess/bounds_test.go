@@ -2,6 +2,7 @@ package inprocess
 
 import (
 	"bufio"
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -12,6 +13,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/encoding/gzip"
 	"google.golang.org/grpc/status"
 
@@ -36,6 +38,10 @@ func TestOversizeInputIsRefusedForGoodOnEveryFront(t *testing.T) {
 		"a chat": {ask{both: `"messages": [{"role": "user", "content": "` + long + `"}]`}, `400 .*more than 1024 tokens.*`},
 		"a history": {ask{both: `"messages": [{"role": "assistant", "content": "` + long + `"}, {"role": "user", "content": "a"}]`},
 			`400 .*more than 1024 tokens.*`},
+		"a call's arguments": {ask{
+			native: `"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": "` + list("0", 140_000) + `"}]}]`,
+			openai: `"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "` + list("0", 140_000) + `"}}]}]`,
+		}, `400 .*arguments may hold 131072 values.*`},
 		"template variables": {ask{both: hello + `, "chat_template_kwargs": {"a": ` + list("0", 20_000) + `}`},
 			`400 .*chat_template_kwargs may hold 16384 values.*`},
 	} {
@@ -59,6 +65,12 @@ func TestOversizeInputIsRefusedForGoodOnEveryFront(t *testing.T) {
 	_, err := c.Chat(t.Context(), &batonv1.ChatRequest{Messages: slices.Repeat([]*batonv1.ChatMessage{{}}, 400_000)})
 	testkit.WantError(t, err, "InvalidArgument", "messages may have 8192 items")
 
+	live := testkit.Must(c.ChatAhead(t.Context()))
+	start := &batonv1.ChatRequest{Tools: slices.Repeat([]*batonv1.Tool{{}}, 400_000)}
+	check(t, live.Send(&batonv1.ChatUpdate{Kind: &batonv1.ChatUpdate_Start{Start: start}}))
+	_, err = live.Recv()
+	testkit.WantError(t, err, "tools may have 512 items")
+
 	// Each byte that is not UTF-8 takes three once it is decoded.
 	grown := c.post("/v1/completions", `{"prompt": "`+strings.Repeat("\xff", 3<<20)+`"}`)
 	if grown.status != http.StatusRequestEntityTooLarge || grown.header.Get("Retry-After") != "" {
@@ -75,7 +87,8 @@ func TestACompressedMessageCountsAtItsFullSize(t *testing.T) {
 
 // statusLine returns the first line of the reply to a request that has only its header so far.
 func (c *cluster) statusLine(path, key string, length int, header string) (line string, conn io.ReadWriteCloser) {
-	conn = c.raw(fmt.Sprintf("POST %s HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer %s\r\nContent-Length: %d\r\n%s\r\n", path, key, length, header))
+	const format = "POST %s HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer %s\r\nContent-Length: %d\r\n%s\r\n"
+	conn = c.raw(fmt.Sprintf(format, path, key, length, header))
 	return testkit.Must(bufio.NewReader(conn).ReadString('\n')), conn
 }
 
@@ -86,7 +99,7 @@ func TestAKeyIsAdmittedBeforeItsBodyIsRead(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{OpenLimits: gateway.Limits{Concurrency: 1}})
 	line, _ := c.statusLine("/v1/completions", "", 1<<20, expectContinue)
 	testkit.WantText(t, line, " 100 ")
-	for _, path := range []string{"/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize", "/baton/v1/chat", "/baton/v1/prefill"} {
+	for _, path := range []string{"/v1/completions", "/v1/responses", "/v1/messages", "/tokenize", "/baton/v1/chat", "/baton/v1/prefill"} {
 		line, conn := c.statusLine(path, "", 8<<20, "")
 		testkit.WantText(t, line, " 429 ")
 		// A client that sends its whole body before it reads must not be cut off.
@@ -133,6 +146,28 @@ func TestBodiesWaitForMemoryWhichOneTenantCannotUseUp(t *testing.T) {
 	testkit.WantText(t, testkit.Must(bufio.NewReader(c.raw(postOf("/v1/completions", padded, len(padded)))).ReadString('\n')), " 200 ")
 	line, _ = c.statusLine("/v1/completions", "", 1<<20, "")
 	testkit.WantText(t, line, " 429 ")
+}
+
+func TestAnUnreadReplyKeepsItsMemoryUntilItsClientReadsOrLeaves(t *testing.T) {
+	c := newCluster(t, "", gateway.Config{RequestMemory: 8 << 20, Timeouts: gateway.Timeouts{Body: time.Second}})
+	c.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
+	large := &batonv1.TokenizeRequest{Prompt: strings.Repeat("a", 1<<20)}
+	testkit.Must(c.Tokenize(t.Context(), large))
+	ctx, leave := context.WithCancel(t.Context())
+	defer leave()
+	narrow := testkit.Must(grpc.NewClient(c.conn.Target(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(64<<10)))
+	defer func() { _ = narrow.Close() }()
+	unread := testkit.Must(narrow.NewStream(ctx, &grpc.StreamDesc{}, batonv1.InferenceService_Tokenize_FullMethodName))
+	check(t, unread.SendMsg(large))
+	testkit.Must(unread.Header())
+	_, err := c.Tokenize(t.Context(), large)
+	testkit.WantError(t, err, "--request-memory")
+	leave()
+	testkit.Eventually(t, "the memory is free", func() bool {
+		_, err := c.Tokenize(t.Context(), large)
+		return err == nil
+	})
 }
 
 func TestAReplyThatIsNotStreamedHasABoundOnEveryFront(t *testing.T) {

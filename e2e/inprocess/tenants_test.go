@@ -171,8 +171,8 @@ func TestARevokedKeysStreamsEndAndTheOthersGoOn(t *testing.T) {
 	flooding := keepReading(testkit.Must(c.GenerateStream(withKey(t.Context(), "flood"), endless(1))))
 	overHTTP := make(chan reply, 1)
 	go func() {
-		r, _ := c.try(t.Context(), http.MethodPost, "/baton/v1/generate", `{"prompt": "a", "parameters": {"max_tokens": 99999, "ignore_eos": true}}`,
-			"flood")
+		const body = `{"prompt": "a", "parameters": {"max_tokens": 99999, "ignore_eos": true}}`
+		r, _ := c.try(t.Context(), http.MethodPost, "/baton/v1/generate", body, "flood")
 		overHTTP <- r
 	}()
 	light := testkit.Must(c.GenerateStream(withKey(t.Context(), "light"), endless(1)))
@@ -223,7 +223,8 @@ func TestUsageIsCountedByKeyAndShownOnlyToItsOwnerAndOperators(t *testing.T) {
 
 	const series = `baton_key_tokens_total{key="search \"team\"",kind="generated"} 10`
 	for key, sees := range map[string]bool{"sk-operator": true, "sk-search": true, "sk-other": false} {
-		if metrics := c.send(http.MethodGet, "/metrics", "", key).body; strings.Contains(metrics, series) != sees || strings.Contains(metrics, "sk-") {
+		metrics := c.send(http.MethodGet, "/metrics", "", key).body
+		if strings.Contains(metrics, series) != sees || strings.Contains(metrics, "sk-") {
 			t.Errorf("%s sees\n%s", key, metrics)
 		}
 	}

@@ -6,6 +6,7 @@ package budget
 
 import (
 	"context"
+	"math"
 	"slices"
 	"sync"
 
@@ -15,7 +16,7 @@ import (
 
 // Budget is safe for concurrent use.
 type Budget struct {
-	size int64
+	size, headroom int64
 
 	mu   sync.Mutex
 	used int64
@@ -31,8 +32,10 @@ type waiter struct {
 	granted chan struct{}
 }
 
-// New returns a budget of which nothing is taken.
-func New(size int64) *Budget { return &Budget{size: size, held: map[uint64]int64{}} }
+// New returns a budget of which nothing is taken. Acquire leaves the headroom to TryAcquire, whose callers cannot wait.
+func New(size, headroom int64) *Budget {
+	return &Budget{size: size, headroom: headroom, held: map[uint64]int64{}}
+}
 
 // TenantLimit returns the most that one tenant can hold. The last quarter is kept for the others.
 func (b *Budget) TenantLimit() int64 { return b.size / 4 * 3 }
@@ -41,23 +44,19 @@ func (b *Budget) TenantLimit() int64 { return b.size / 4 * 3 }
 func (b *Budget) TryAcquire(tenant *batonv1.Tenant, amount int64) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if !b.fits(tenant, amount) {
+	if b.used+amount > b.size || b.held[tenant.GetId()]+amount > b.TenantLimit() {
 		return false
 	}
 	b.add(tenant, amount)
 	return true
 }
 
-// Acquire takes an amount once that is free. It returns the context's cause if that is done first.
+// Acquire takes an amount of at most TenantLimit, once that is free. It returns the context's cause if that is done first.
 func (b *Budget) Acquire(ctx context.Context, tenant *batonv1.Tenant, amount int64) error {
 	w := &waiter{tenant: tenant, amount: amount, granted: make(chan struct{})}
 	b.mu.Lock()
-	if b.fits(tenant, amount) {
-		b.add(tenant, amount)
-		b.mu.Unlock()
-		return nil
-	}
 	b.waiting = append(b.waiting, w)
+	b.grant()
 	b.mu.Unlock()
 
 	select {
@@ -73,6 +72,7 @@ func (b *Budget) Acquire(ctx context.Context, tenant *batonv1.Tenant, amount int
 		return nil
 	}
 	b.waiting = slices.Delete(b.waiting, i, i+1)
+	b.grant()
 	return context.Cause(ctx)
 }
 
@@ -81,6 +81,22 @@ func (b *Budget) Release(tenant *batonv1.Tenant, amount int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.add(tenant, -amount)
+	b.grant()
+}
+
+// Waiting returns how many of a tenant's calls of Acquire are waiting.
+func (b *Budget) Waiting(tenant *batonv1.Tenant) (count int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, w := range b.waiting {
+		if w.tenant.GetId() == tenant.GetId() {
+			count++
+		}
+	}
+	return count
+}
+
+func (b *Budget) grant() {
 	for next := b.nextWaiter(); next >= 0; next = b.nextWaiter() {
 		w := b.waiting[next]
 		b.waiting = slices.Delete(b.waiting, next, next+1)
@@ -89,20 +105,26 @@ func (b *Budget) Release(tenant *batonv1.Tenant, amount int64) {
 	}
 }
 
-// nextWaiter returns the index of the first waiter that fits, of the tenant that holds least for its weight. It is -1 if none fits.
+// nextWaiter returns the index of the first waiter that fits, of the tenants that hold least for their weight, or else -1.
+// Tenants that hold more get nothing meanwhile, or their small amounts would keep a large one waiting for ever.
 func (b *Budget) nextWaiter() int {
 	next := -1
-	usage := func(w *waiter) float64 { return float64(b.held[w.tenant.GetId()]) / policy.Weight(w.tenant) }
+	least := math.Inf(1)
 	for i, w := range b.waiting {
-		if b.fits(w.tenant, w.amount) && (next < 0 || usage(w) < usage(b.waiting[next])) {
+		held := b.held[w.tenant.GetId()]
+		usage := float64(held) / policy.Weight(w.tenant)
+		if held > 0 && held+w.amount > b.TenantLimit()-b.headroom || usage > least {
+			continue
+		}
+		if usage < least {
+			least = usage
+			next = -1
+		}
+		if next < 0 && b.used+w.amount <= b.size-b.headroom {
 			next = i
 		}
 	}
 	return next
-}
-
-func (b *Budget) fits(tenant *batonv1.Tenant, amount int64) bool {
-	return b.used+amount <= b.size && b.held[tenant.GetId()]+amount <= b.TenantLimit()
 }
 
 func (b *Budget) add(tenant *batonv1.Tenant, amount int64) {

@@ -45,7 +45,7 @@ type Controller struct {
 
 // NewController takes the size of the budget for bodies and replies, in bytes.
 func NewController(memory int64) *Controller {
-	return &Controller{memory: budget.New(memory), byTenant: map[string]int{}}
+	return &Controller{memory: budget.New(memory, memory/16), byTenant: map[string]int{}}
 }
 
 // Admit lets a request in, unless a limit refuses it. It never waits. The caller closes the permit.

@@ -25,6 +25,9 @@ const (
 	replyLogprob = 512
 )
 
+// maxWaitingBodies is for each tenant. Each body that waits has its start in a connection's buffers.
+const maxWaitingBodies = 256
+
 var (
 	// ErrNoMemory refuses a request while other requests have the budget.
 	ErrNoMemory = status.Error(codes.ResourceExhausted,
@@ -43,9 +46,11 @@ type Permit struct {
 	leave    func()
 
 	mu sync.Mutex
-	// bodyBytes is the size of the body. body and reply are the estimates of memory, and charged is what the budget has given for them.
-	bodyBytes, body, reply, charged int64
-	closed                          bool
+	// bodyBytes is the size of the body.
+	bodyBytes int64
+	// body, values and reply are the estimates of memory, and charged is what the budget has given for them.
+	body, values, reply, charged int64
+	closed                       bool
 }
 
 // OnWithdrawal calls end, in a goroutine of its own, if the request loses its permit before stop is called: because its key is revoked,
@@ -64,6 +69,9 @@ func (p *Permit) AwaitBody(ctx context.Context, bytes int) error {
 	if missing <= 0 {
 		return nil
 	}
+	if p.budget.Waiting(p.tenant) >= maxWaitingBodies {
+		return ErrNoMemory
+	}
 	if err := p.budget.Acquire(ctx, p.tenant, missing); err != nil {
 		return err
 	}
@@ -73,7 +81,7 @@ func (p *Permit) AwaitBody(ctx context.Context, bytes int) error {
 	return p.settle()
 }
 
-// SetBody corrects the body's size to one that is no larger.
+// SetBody says how much of the bytes that AwaitBody was given the request has in the end, and gives back the memory for the rest.
 func (p *Permit) SetBody(bytes int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -83,11 +91,18 @@ func (p *Permit) SetBody(bytes int) {
 	_ = p.settle()
 }
 
+// BodyBytes returns the size of the body so far.
+func (p *Permit) BodyBytes() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return int(p.bodyBytes)
+}
+
 // AddValues takes the memory for parsing so many values of the body. It does not wait, since two requests could wait for each other.
 func (p *Permit) AddValues(values int) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.body += int64(values) * parsedValue
+	p.values += int64(values) * parsedValue
 	return p.settle()
 }
 
@@ -97,6 +112,7 @@ func (p *Permit) Tokenized(longestPrompt int) {
 	const bytesOfAToken = 16
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.values = 0
 	p.body = min(p.body, max(0, p.bodyBytes-int64(longestPrompt)*bytesOfAToken)*keptByte)
 	// Giving memory back cannot fail.
 	_ = p.settle()
@@ -118,7 +134,7 @@ func (p *Permit) needed() int64 {
 	if p.closed {
 		return 0
 	}
-	return min(max(0, p.body+p.reply-freeBytes), p.budget.TenantLimit())
+	return min(max(0, p.body+p.values+p.reply-freeBytes), p.budget.TenantLimit())
 }
 
 // settle takes from the budget, or gives back to it, until the charge is what the request needs.

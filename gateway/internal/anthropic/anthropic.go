@@ -39,10 +39,12 @@ func (f FrontEnd) Create(w http.ResponseWriter, r *http.Request) {
 	}
 	id := setRequestID(w)
 	out := &writer{message: message{ID: "msg_" + id, Type: "message", Role: "assistant", Content: []block{}}}
+	emit := api.Buffered(ctx, out.write)
 	if t.stream {
 		out.events = sse.NewWriter(w, r)
+		emit = out.write
 	}
-	err = f.backend.Stream(ctx, t.request, api.Buffered(ctx, out.write))
+	err = f.backend.Stream(ctx, t.request, emit)
 	switch {
 	case err != nil && t.stream && out.events.Started():
 		out.fail(errorReplyOf(t.renameField(err), id))

@@ -3,6 +3,8 @@ package api
 import (
 	"fmt"
 	"slices"
+
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 )
 
 // A few bytes of a body can take hundreds once parsed. So each large body is first outlined, in one quick pass that allocates next to
@@ -13,6 +15,7 @@ const (
 	// maxValues leaves room for a logit_bias over the largest vocabularies.
 	maxValues         = 300_000
 	maxTemplateValues = 16_384
+	maxEmbeddedValues = 131_072
 )
 
 // FieldOutline counts what one top-level field of a body holds, in JSON or in protobuf.
@@ -65,4 +68,41 @@ func (o *Outline) Admit(backend Backend, caller Caller) error {
 		}
 	}
 	return caller.Permit.AddValues(o.Values)
+}
+
+// validateEmbeddedJSON bounds the JSON that a chat has inside strings, which no outline sees, and which a worker parses for its template.
+func validateEmbeddedJSON(chat *batonv1.ChatRequest) error {
+	values := 0
+	for _, tool := range chat.GetTools() {
+		values += countValues(tool.GetParameters())
+	}
+	field := "tools"
+	for _, message := range chat.GetMessages() {
+		for _, call := range message.GetToolCalls() {
+			if values <= maxEmbeddedValues {
+				field = "messages"
+				values += countValues(call.GetArguments())
+			}
+		}
+	}
+	if values > maxEmbeddedValues {
+		return Invalid(field, fmt.Sprintf("are too large: tools' parameters and calls' arguments may hold %d values at most", maxEmbeddedValues))
+	}
+	return nil
+}
+
+// countValues counts a JSON text's commas and opening brackets, apart from those in strings.
+func countValues(text string) (values int) {
+	inString := false
+	for i := 0; i < len(text); i++ {
+		switch c := text[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			inString = !inString
+		case !inString && (c == ',' || c == '[' || c == '{'):
+			values++
+		}
+	}
+	return values
 }

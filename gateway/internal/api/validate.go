@@ -123,7 +123,7 @@ func validateChat(chat *batonv1.ChatRequest) error {
 			return Invalid("chat_template_kwargs", "cannot set "+name)
 		}
 	}
-	return cmp.Or(validateTools(chat), validateContinuation(chat))
+	return cmp.Or(validateEmbeddedJSON(chat), validateTools(chat), validateContinuation(chat))
 }
 
 func validateContinuation(chat *batonv1.ChatRequest) error {

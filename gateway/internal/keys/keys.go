@@ -94,10 +94,8 @@ func (s *keyState) setLimits(l Limits) {
 	s.turns.setLimit(l.Concurrency)
 }
 
-// AwaitTurn waits until at least one of a prompt's choices may run within the key's concurrency. The caller ends the turn.
-func (s *keyState) AwaitTurn(ctx context.Context, choices int) (*Turn, error) {
-	return s.turns.await(ctx, choices)
-}
+// AwaitTurn waits until one of a prompt's choices may run within the key's concurrency. The caller ends the turn.
+func (s *keyState) AwaitTurn(ctx context.Context) (*Turn, error) { return s.turns.await(ctx) }
 
 // Ring is the gateway's keys. It is safe for concurrent use.
 type Ring struct {

@@ -40,7 +40,9 @@ func TestATenantHasTheLargestWeightOfItsKeys(t *testing.T) {
 }
 
 func TestNamesAreBoundedAndHoldNoSecret(t *testing.T) {
-	keys := []Key{{Secret: "sk-secret-1"}, {Secret: "sk-secret-2", Name: "Ann's sk-secret-2"}, {Secret: "a", Name: strings.Repeat("\xffa", 99)}}
+	keys := []Key{
+		{Secret: "sk-secret-1"}, {Secret: "sk-secret-2", Name: "Ann's sk-secret-2"}, {Secret: "a", Name: strings.Repeat("\xffa", 99)},
+	}
 	for i := range 3 * maxNames {
 		keys = append(keys, Key{Secret: fmt.Sprint("sk-secret-of-", i), Name: fmt.Sprint("team ", i)})
 	}
@@ -61,7 +63,7 @@ func TestNamesAreBoundedAndHoldNoSecret(t *testing.T) {
 func TestChoicesTakeTurnsWithinAKeysConcurrency(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		account := NewRing(nil, Limits{Concurrency: 4}).Find("")
-		many := testkit.Must(account.AwaitTurn(t.Context(), 128))
+		many := testkit.Must(account.AwaitTurn(t.Context()))
 		wantRunning := func(unfinished, want int) {
 			t.Helper()
 			if got := many.Adjust(unfinished); got != want {
@@ -70,16 +72,17 @@ func TestChoicesTakeTurnsWithinAKeysConcurrency(t *testing.T) {
 		}
 		wantRunning(128, 4)
 		second := make(chan *Turn)
-		go func() { second <- testkit.Must(account.AwaitTurn(t.Context(), 1)) }()
+		go func() { second <- testkit.Must(account.AwaitTurn(t.Context())) }()
 		synctest.Wait()
 		wantRunning(128, 3)
 		(<-second).End()
 		wantRunning(128, 4)
-		wantRunning(4, 0)
+		wantRunning(2, 2)
+		wantRunning(9, 4)
 
 		ctx, cancel := context.WithCancel(t.Context())
 		cancel()
-		_, err := account.AwaitTurn(ctx, 1)
+		_, err := account.AwaitTurn(ctx)
 		many.End()
 		if !errors.Is(err, context.Canceled) || account.turns.taken+len(account.turns.waiting) != 0 {
 			t.Errorf("a cancelled wait gave %v, and %d places are taken", err, account.turns.taken)

@@ -6,8 +6,9 @@ import (
 	"sync"
 )
 
-// turns divides a key's concurrency among its prompts, so that the key never has more choices running than that. A prompt with
-// several choices uses the places that are free, and gives all but one of them up to prompts that wait. It is safe for concurrent use.
+// turns divides a key's concurrency among its prompts, so that the key never has more choices running than that. A prompt begins with
+// one place. As its tokens come, it takes the places that are free for its other choices, and gives those up to prompts that wait.
+// It is safe for concurrent use.
 type turns struct {
 	mu sync.Mutex
 	// limit is 0 for none.
@@ -18,8 +19,8 @@ type turns struct {
 
 // Turn is the places of one prompt.
 type Turn struct {
-	turns           *turns
-	choices, places int
+	turns  *turns
+	places int
 	// begun is closed once the turn has its first place. It is nil if the turn did not have to wait.
 	begun chan struct{}
 }
@@ -31,11 +32,11 @@ func (t *turns) setLimit(limit int) {
 	t.beginWaiting()
 }
 
-func (t *turns) await(ctx context.Context, choices int) (*Turn, error) {
-	turn := &Turn{turns: t, choices: choices}
+func (t *turns) await(ctx context.Context) (*Turn, error) {
+	turn := &Turn{turns: t}
 	t.mu.Lock()
-	t.resize(turn, t.placesFor(turn))
-	if turn.places > 0 {
+	if t.hasPlace() {
+		t.resize(turn, 1)
 		t.mu.Unlock()
 		return turn, nil
 	}
@@ -52,13 +53,7 @@ func (t *turns) await(ctx context.Context, choices int) (*Turn, error) {
 	}
 }
 
-// placesFor returns how many places a turn could have without taking any from another.
-func (t *turns) placesFor(turn *Turn) int {
-	if t.limit == 0 {
-		return turn.choices
-	}
-	return max(0, min(turn.choices, t.limit-t.taken+turn.places))
-}
+func (t *turns) hasPlace() bool { return t.limit == 0 || t.taken < t.limit }
 
 func (t *turns) resize(turn *Turn, places int) {
 	t.taken += places - turn.places
@@ -67,7 +62,7 @@ func (t *turns) resize(turn *Turn, places int) {
 
 // beginWaiting gives each free place to the next prompt that waits.
 func (t *turns) beginWaiting() {
-	for len(t.waiting) > 0 && t.placesFor(t.waiting[0]) > 0 {
+	for len(t.waiting) > 0 && t.hasPlace() {
 		t.resize(t.waiting[0], 1)
 		close(t.waiting[0].begun)
 		t.waiting = slices.Delete(t.waiting, 0, 1)
@@ -77,22 +72,17 @@ func (t *turns) beginWaiting() {
 // Waited reports whether the turn began later than it was asked for.
 func (t *Turn) Waited() bool { return t.begun != nil }
 
-// Adjust fits the turn to the prompt's unfinished choices and to the key's other prompts. It returns how many
-// choices may now run at once, or 0 if all may.
-func (t *Turn) Adjust(unfinished int) (maxRunning int) {
+// Adjust asks for so many places, and returns how many the turn now has. That is at least one, or 0 if the key has no limit.
+func (t *Turn) Adjust(wanted int) (places int) {
 	all := t.turns
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	t.choices = unfinished
-	places := all.placesFor(t)
-	if all.limit > 0 {
-		places = min(places, all.limit-all.taken+t.places-len(all.waiting))
-	}
-	all.resize(t, max(1, places))
-	all.beginWaiting()
-	if t.places >= unfinished {
+	if all.limit == 0 {
 		return 0
 	}
+	available := all.limit - all.taken + t.places - len(all.waiting)
+	all.resize(t, max(1, min(wanted, available)))
+	all.beginWaiting()
 	return t.places
 }
 

@@ -108,7 +108,10 @@ func (a *aheadPrefill) run(ctx context.Context, asked api.Request) (_ *batonv1.P
 		return response, err
 	}
 	response.PromptTokens = int32(tokens)
-	req.caller.Permit.Tokenized(len(prompts[0].tokens))
+	// A live chat stays in memory between its prefills, and no worker's queue bounds that.
+	if !a.unasked {
+		req.caller.Permit.Tokenized(len(prompts[0].tokens))
+	}
 	for _, p := range prompts {
 		cached, err := a.prefill(ctx, p)
 		if err != nil {

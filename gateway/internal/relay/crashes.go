@@ -10,8 +10,12 @@ import (
 	"github.com/baton/baton/services/policy/retry"
 )
 
-// shortestIsolation allows for the delays that a predicted TTFT does not know of.
-const shortestIsolation = 2 * time.Second
+const (
+	// shortestIsolation allows for the delays that a predicted TTFT does not know of.
+	shortestIsolation = 2 * time.Second
+	// longestIsolationWait bounds how long other suspects can stall a stream. After it the stream runs, and proves nothing.
+	longestIsolationWait = 5 * time.Second
+)
 
 // crashes is the gateway's retry.CrashLog, and lets the suspects in it run one at a time. It is safe for concurrent use.
 type crashes struct {
@@ -38,10 +42,12 @@ func (c *crashes) decide(history *retry.History, limits retry.Limits) retry.Deci
 }
 
 // isolate returns once no other suspect is running, and the latest crash has had time to be followed by others with the same cause.
-// The caller ends the isolation.
+// The caller ends the isolation, which is nil if the wait was too long.
 func (c *crashes) isolate(ctx context.Context) (*isolation, error) {
 	select {
 	case c.isolated <- struct{}{}:
+	case <-time.After(longestIsolationWait):
+		return nil, nil
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}

@@ -135,6 +135,10 @@ func (g *generation) maxRunning() int32 {
 			unfinished++
 		}
 	}
+	// A prompt that is still in a worker's queue must not keep the key's other requests waiting.
+	if g.timeline.Tokens() == 0 {
+		unfinished = 1
+	}
 	return int32(g.turn.Adjust(unfinished))
 }
 

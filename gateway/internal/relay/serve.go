@@ -182,7 +182,7 @@ func (r *Relay) serveList(ctx context.Context, prompts []*prompt, out *output) e
 // servePrompt makes attempts until one decode worker has finished the prompt. Its TTFT objective counts from the given time.
 func (r *Relay) servePrompt(ctx context.Context, p *prompt, since time.Time, out *output) error {
 	// Each choice counts toward the key's concurrency.
-	turn, err := p.caller.Account.AwaitTurn(ctx, p.ChoicesPerPrompt())
+	turn, err := p.caller.Account.AwaitTurn(ctx)
 	if err != nil {
 		return err
 	}

@@ -25,7 +25,7 @@ const (
 	tailBytes = 1024
 )
 
-// ErrKill, as the cause of its context's end, makes Run send SIGKILL at once.
+// ErrKill makes Run send SIGKILL at once, if it is why Run's context has ended.
 var ErrKill = errors.New("killed")
 
 // Child is a process to run.

@@ -2,7 +2,6 @@ package retry
 
 import (
 	"maps"
-	"slices"
 	"time"
 )
 
@@ -10,8 +9,8 @@ import (
 // So a request is blamed only if something sets it apart from the other requests of the same crashes. History.Decide has the rules.
 
 const (
-	// sameCrash is for how long further failures on a worker count as part of its crash.
-	sameCrash = 5 * time.Second
+	// sameCrash is for how long further failures on a worker count as part of its crash. A stream whose client lags learns of it late.
+	sameCrash = 2 * time.Minute
 	// quietTime is how long no worker must have crashed before a suspect runs, so that a series of deaths is over first.
 	quietTime = 250 * time.Millisecond
 	// MaxQuietWaits bounds how often a suspect waits for that.
@@ -60,18 +59,4 @@ func (l *CrashLog) UntilQuiet(now time.Time) time.Duration {
 // hadNeighbours reports whether the attempt's crash ended any other request.
 func hadNeighbours(a Attempt) bool {
 	return a.Crash != nil && (a.Crash.hitOthers || len(a.Crash.requests) > 1)
-}
-
-// sharedByAnother reports whether another request was part of every one of the attempts' crashes.
-func sharedByAnother(attempts []Attempt) bool {
-	if !hadNeighbours(attempts[0]) {
-		return false
-	}
-	inAll := 0
-	for request := range attempts[0].Crash.requests {
-		if !slices.ContainsFunc(attempts, func(a Attempt) bool { return a.Crash == nil || !a.Crash.requests[request] }) {
-			inAll++
-		}
-	}
-	return inAll > 1
 }

@@ -19,8 +19,8 @@ func TestARequestIsBlamedOnlyIfItStandsOut(t *testing.T) {
 		"5ab 5a 5c":               "suspect",
 		"5ab 5a 5*a":              "blamed",
 		"5ab 5a 9b":               "retried",
-		"1ab 2ab 3ab 4a":          "retried",
-		"1ab 2ab 3a 4b":           "blamed",
+		"1ab 2ab 3a 4b":           "retried",
+		"1 2 3a 4 5":              "blamed",
 		strings.Repeat("5a ", 12): "suspect",
 		strings.Repeat("5a ", 13): "blamed",
 	} {

@@ -11,7 +11,7 @@ const (
 	// maxRefusals and maxAttempts count since the prompt's latest token.
 	maxRefusals = 3
 	maxAttempts = 64
-	// crashesWithoutEvidence is how many times Limits.Migrations a prompt may exceed while other requests share all its crashes.
+	// crashesWithoutEvidence times Limits.Migrations is the most crashes that a prompt may be part of.
 	crashesWithoutEvidence = 4
 
 	// reconnectWindow is how long a worker whose link failed is tried again, when no other worker is left.
@@ -22,7 +22,7 @@ const (
 
 // Limits are the operator's settings.
 type Limits struct {
-	// Migrations is how many decode workers may crash under one prompt, unless another request was on all of them too.
+	// Migrations is how many decode workers may crash under a prompt that is their only request.
 	// At 0, no stream is resumed after its first token.
 	Migrations int
 	// ColdStart is the longest wait for a decode worker that is loading.
@@ -132,7 +132,7 @@ func (h *History) Decide(limits Limits) Decision {
 	if s.attempts >= maxAttempts || s.refusals >= maxRefusals || !limits.MayResume(s.generated) {
 		return Fail
 	}
-	// Two requests that crash workers and stay together are never set apart, so this bounds what they can do.
+	// A request that crashes workers at random, and always among others, is never set apart. This bounds what it can do.
 	tooMany := len(h.crashes) > crashesWithoutEvidence*max(1, limits.Migrations)
 	switch {
 	case !h.isSetApart(limits) && !tooMany:
@@ -157,7 +157,9 @@ func (h *History) isSetApart(limits Limits) bool {
 	if h.IsSuspect() && (h.crashes[n-1].Isolated || !slices.ContainsFunc(h.crashes[n-2:], hadNeighbours)) {
 		return true
 	}
-	return n > max(1, limits.Migrations) && !sharedByAnother(h.crashes)
+	// A long stream meets many crashes by chance, so of those with tokens between them only the ones without neighbours count.
+	alone := slices.DeleteFunc(slices.Clone(h.crashes), hadNeighbours)
+	return len(alone) > max(1, limits.Migrations)
 }
 
 // Wait is how a prompt waits before it is routed again. The zero value means that the prompt fails instead.

@@ -170,6 +170,7 @@ func applyRealtimeRules[T any](now time.Time, sequences []*Sequence[T], anyRealt
 			realtimeRuns = realtimeRuns || s.slot != NoSlot
 			realtimePrefills = realtimePrefills || s.state == Prefilling
 		case g.isBatch():
+			// Batch work has a promotion of its own.
 		case !anyRealtime:
 			g.promoted = false
 		case g.promoted:
@@ -183,7 +184,10 @@ func applyRealtimeRules[T any](now time.Time, sequences []*Sequence[T], anyRealt
 	}
 	for _, s := range sequences {
 		g := s.group
-		starved := s.state == Waiting && !s.heldBack && realtimeRuns && !interactiveRuns || s.state == Prefilling && realtimePrefills
+		// Realtime work starves a request by holding every slot that is in use, or by always having a prompt to compute.
+		starvedOfSlots := s.state == Waiting && !s.heldBack && realtimeRuns && !interactiveRuns
+		starvedOfPrefill := s.state == Prefilling && realtimePrefills
+		starved := starvedOfSlots || starvedOfPrefill
 		overdue := g.class == batonv1.Class_CLASS_INTERACTIVE && now.Sub(g.stalledSince) > starvationLimit
 		if starved && overdue && !slices.Contains(tenantsPromoted, g.tenant.GetId()) {
 			g.promoted = true
@@ -194,9 +198,18 @@ func applyRealtimeRules[T any](now time.Time, sequences []*Sequence[T], anyRealt
 
 // shedFor returns the sequence whose request gives up its place in a full queue to a newcomer: the latest
 // of the least urgent class that has not started. It returns nil unless that class is less urgent than the newcomer's.
-func shedFor[T any](newcomer batonv1.Class, sequences []*Sequence[T]) (victim *Sequence[T]) {
+// Another tenant keeps its first few places, or a flood in a higher class would shut it out.
+func shedFor[T any](newcomer *group, sequences []*Sequence[T]) (victim *Sequence[T]) {
+	waiting := map[uint64]int{}
 	for _, s := range sequences {
-		if s.state != Waiting || s.group.started || s.group.class <= newcomer {
+		if s.state == Waiting {
+			waiting[s.group.tenant.GetId()]++
+		}
+	}
+	for _, s := range sequences {
+		tenant := s.group.tenant.GetId()
+		keepsPlace := tenant != newcomer.tenant.GetId() && waiting[tenant] <= fewWaiting
+		if s.state != Waiting || s.group.started || s.group.class <= newcomer.class || keepsPlace {
 			continue
 		}
 		if victim == nil || cmp.Or(cmp.Compare(s.group.class, victim.group.class), cmp.Compare(s.arrival, victim.arrival)) > 0 {

@@ -67,7 +67,7 @@ func TestTheLowestClassIsShedFirst(t *testing.T) {
 		for i, class := range c.waiting {
 			waiting = append(waiting, &Sequence[int]{group: &group{class: class}, arrival: i})
 		}
-		if got := slices.Index(waiting, shedFor(c.newcomer, waiting)); got != c.want {
+		if got := slices.Index(waiting, shedFor(&group{class: c.newcomer}, waiting)); got != c.want {
 			t.Errorf("%+v: shed %d", c, got)
 		}
 	}

@@ -62,7 +62,7 @@ func (a *allocator[T]) makeRoom(newcomer *group) (shed *Sequence[T], err error) 
 	if waiting < MaxWaiting || newcomer.started {
 		return nil, nil
 	}
-	shed = shedFor(newcomer.class, a.all)
+	shed = shedFor(newcomer, a.all)
 	if shed == nil {
 		shed = shedForTenant(newcomer, a.all)
 	}
@@ -214,6 +214,7 @@ func (a *allocator[T]) isResuming(now time.Time, q *Sequence[T]) bool {
 	case !q.wasPreempted || q.slot == NoSlot:
 		return false
 	case q.state != AwaitingKV && q.admittedAfter == a.engineCalls:
+		// The engine has made no call since the sequence got its slot, so it has had no chance yet.
 		return true
 	case q.regained.IsZero():
 		return q.Computed > 0

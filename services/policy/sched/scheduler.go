@@ -105,8 +105,8 @@ func New[T any](c Config[T]) *Scheduler[T] {
 }
 
 // Add queues the sequences of one request. If the queue is full, a waiting request of a less urgent class, or of a tenant
-// with more than its share, is finished to make room, and Add returns one of its sequences. If there is no such request, Add returns ErrFull.
-// It refuses a prefill ahead with ErrBusy unless the worker has idle capacity.
+// with more than its share, is finished to make room, and Add returns one of its sequences. If there is no such request,
+// Add returns ErrFull. It refuses a prefill ahead with ErrBusy unless the worker has idle capacity.
 func (s *Scheduler[T]) Add(now time.Time, r Request, sequences ...*Sequence[T]) (shed *Sequence[T], err error) {
 	g := &group{
 		class:   cmp.Or(r.Urgency.GetClass(), batonv1.Class_CLASS_INTERACTIVE),

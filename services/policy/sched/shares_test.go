@@ -128,7 +128,10 @@ func TestTheQueueIsSharedByWeight(t *testing.T) {
 		return added
 	}
 	first, second := &batonv1.Tenant{Id: 1}, &batonv1.Tenant{Id: 2, Weight: 3}
-	if alone, beside, again := fill(first, false), fill(second, false), fill(first, false); alone != MaxWaiting || beside != 192 || again != 0 {
+	alone := fill(first, false)
+	beside := fill(second, false)
+	again := fill(first, false)
+	if alone != MaxWaiting || beside != 192 || again != 0 {
 		t.Errorf("a tenant queued %d alone, another then %d, and the first then %d more", alone, beside, again)
 	}
 
@@ -137,5 +140,18 @@ func TestTheQueueIsSharedByWeight(t *testing.T) {
 	fill(first, true)
 	if added := fill(second, false); added != fewWaiting {
 		t.Errorf("%d requests passed a queue of started ones", added)
+	}
+}
+
+func TestAFloodInAHigherClassShedsNoLightTenant(t *testing.T) {
+	s := New(Config[string]{Capacity: new(batonv1.Capacity), Costs: func() *batonv1.Costs { return nil }})
+	add := func(name string, urgency *batonv1.Urgency) (*Sequence[string], error) {
+		return s.Add(time.Time{}, Request{Urgency: urgency}, &Sequence[string]{Owner: name, PromptTokens: 1, MaxTokens: 1})
+	}
+	testkit.Must(add("light", &batonv1.Urgency{Class: batch, Tenant: &batonv1.Tenant{Id: 2}}))
+	for range 2 * MaxWaiting {
+		if shed, _ := add("flood", &batonv1.Urgency{Class: realtime, Tenant: &batonv1.Tenant{Id: 1}}); shed != nil {
+			t.Fatalf("%s was shed", shed.Owner)
+		}
 	}
 }

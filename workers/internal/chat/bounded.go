@@ -30,7 +30,7 @@ type Bounded struct {
 
 // NewBounded wraps the service of an in-process or an external engine.
 func NewBounded(service batonv1.TokenizerServiceServer) *Bounded {
-	return &Bounded{TokenizerServiceServer: service, short: budget.New(callsAtOnce), long: budget.New(longBudget)}
+	return &Bounded{TokenizerServiceServer: service, short: budget.New(callsAtOnce, 0), long: budget.New(longBudget, 0)}
 }
 
 // Tokenize implements TokenizerService.
@@ -62,8 +62,8 @@ func (b *Bounded) Tokenize(ctx context.Context, request *batonv1.TokenizeRequest
 	return b.TokenizerServiceServer.Tokenize(ctx, request)
 }
 
-// keptTexts returns the texts that are in a request's prompt under any chat template. A template may trim a message, and may
-// drop the reasoning in an assistant's.
+// keptTexts returns the texts that a request's prompt must have, if its chat template leaves no message out. A template may trim a
+// message, and may drop the reasoning in an assistant's.
 func keptTexts(request *batonv1.TokenizeRequest) []string {
 	texts := []string{request.GetPrompt(), request.GetSuffix()}
 	for _, m := range request.GetChat().GetMessages() {

@@ -184,7 +184,10 @@ func (s *Session) Resumed() bool { return len(s.Start.GetResume()) > 0 }
 // Request returns what the scheduler needs to know of the session, apart from its prompt.
 func (s *Session) Request() sched.Request {
 	return sched.Request{
-		Urgency: s.Start.GetUrgency(), Resumed: s.Resumed(), Resumable: s.Start.GetResumable(), MaxRunning: int(s.Start.GetFlow().GetMaxRunning()),
+		Urgency:    s.Start.GetUrgency(),
+		Resumed:    s.Resumed(),
+		Resumable:  s.Start.GetResumable(),
+		MaxRunning: int(s.Start.GetFlow().GetMaxRunning()),
 	}
 }
 

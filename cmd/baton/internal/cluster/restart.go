@@ -171,6 +171,7 @@ func (r restarter) runOnce(w Worker, restarts int32, child supervisor.Child) err
 
 // awaitReasonToKill returns words that follow the worker's id, or the empty string once ctx is done.
 func (r restarter) awaitReasonToKill(ctx context.Context, w Worker, restarts int32) string {
+	// A drain must be noticed soon, so the list is checked, and a missing worker counted, several times in each heartbeat.
 	const checksInAHeartbeat = 10
 	canDecode := func(other *batonv1.Worker) bool {
 		return other.GetRole() == roles.Decode || r.lends && other.GetElastic()

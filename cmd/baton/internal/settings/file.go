@@ -156,7 +156,7 @@ func parse(content []byte, known []string, emptyLines map[string]int) (map[strin
 	return values, nil
 }
 
-var credentialName = regexp.MustCompile(`^(api-key|operator-key|key-|cluster-|tls-|nats-c)`)
+var credentialName = regexp.MustCompile(`^(api-key|operator-key|engine-key|key-|cluster-|tls-|nats-c)`)
 
 // IsCredential reports whether a flag is a key, a key's limit, a secret or a certificate. Such a flag must not be empty, since that
 // would turn a protection off that the operator meant to have.
