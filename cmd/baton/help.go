@@ -93,7 +93,7 @@ var longHelp = map[string]string{
 	"prefix-cache":  "Who shares cached prefixes: each tenant, shared by all, or off.",
 	"stall-timeout": "Longest wait for a request's next token (default: 30m, or 4 times the predicted wait if that is longer).",
 	"telemetry":     "off leaves out requests' metrics, log lines and traces, and the console's history.",
-	"migrations":    "Decode workers that may fail under one stream before it ends with an error; 0 resumes none.",
+	"migrations":    "Decode workers that may fail with one stream as their only request before it ends with an error; 0 resumes none.",
 
 	// workloadFlags
 	"trace": "An Azure, BurstGPT, Mooncake or ShareGPT file, replayed at its own times if it has any; " +
