@@ -91,7 +91,7 @@ func TestARequestThatCrashesWorkersIsStoppedAndItsNeighboursAreNot(t *testing.T)
 	for range cap(failures) {
 		check(t, testkit.Receive(t, "a neighbour's end", failures))
 	}
-	if lost.Load() > 3 {
+	if lost.Load() > 4 {
 		t.Errorf("it took %d workers", lost.Load())
 	}
 }

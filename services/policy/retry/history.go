@@ -153,9 +153,12 @@ func (h *History) IsSuspect() bool {
 
 // isSetApart reports whether the crashes point to this prompt and to no other request.
 func (h *History) isSetApart(limits Limits) bool {
-	n := len(h.crashes)
-	if h.IsSuspect() && (h.crashes[n-1].Isolated || !slices.ContainsFunc(h.crashes[n-2:], hadNeighbours)) {
-		return true
+	if h.IsSuspect() {
+		// One isolated crash is not enough, since a fleet that has just lost two workers may well lose a third.
+		latest := h.crashes[len(h.crashes)-2:]
+		if latest[0].Isolated && latest[1].Isolated || !slices.ContainsFunc(latest, hadNeighbours) {
+			return true
+		}
 	}
 	// A long stream meets many crashes by chance, so of those with tokens between them only the ones without neighbours count.
 	alone := slices.DeleteFunc(slices.Clone(h.crashes), hadNeighbours)
