@@ -77,7 +77,7 @@ func TestAWorkerJoinsARunningUpWithNoFlagsButItsRole(t *testing.T) {
 	testkit.WantText(t, start(t, "worker", "--role=decode").wantExit(1), "runs 2 times", "--nats")
 	check(t, second.Process.Kill())
 	second.wantExit(-1)
-	start(t, "worker", "--role=decode").await(`(warm and serving)`)
+	start(t, "worker", "--role=decode", "--sim-profile=h100-1b", "--model-name=small").await(`(warm and serving.*simulated h100-1b)`)
 }
 
 func TestAWorkerWithTheWrongSecretSaysSoAndDoesNotClaimToServe(t *testing.T) {

@@ -52,7 +52,11 @@ func joinLocalUp(ctx context.Context, a app, c *workerCommand) error {
 	c.credentialFlags = shared.credentialFlags
 	c.ClusterSecret = up.Secret
 	standard := defaults[engineFlags]()
-	namesModel := c.Model != standard.Model || c.Engine != standard.Engine && c.Engine != shared.Engine || c.SimProfile != standard.SimProfile
+	namesModel := c.Model != standard.Model || c.Engine != standard.Engine && c.Engine != shared.Engine
+	if c.SimProfile != standard.SimProfile {
+		// Another profile is another model, on the same engine.
+		shared.ModelName = ""
+	}
 	if !namesModel {
 		c.engineFlags, err = parseArgs[engineFlags](slices.Concat(argsOf(shared.engineFlags), argsOf(c.engineFlags)))
 	}

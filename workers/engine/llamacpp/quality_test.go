@@ -15,15 +15,8 @@ import (
 func prose(t testing.TB, e *Engine, count int) []int32 {
 	t.Helper()
 	var words []string
-	for _, path := range []string{"cmd/baton/internal/demo/story.txt", "docs/architecture.md"} {
-		inCode := false
-		for line := range strings.Lines(string(testkit.Must(os.ReadFile("../../../" + path)))) {
-			if strings.HasPrefix(line, "```") {
-				inCode = !inCode
-			} else if !inCode && !strings.ContainsAny(line[:1], "|#") {
-				words = append(words, strings.Fields(line)...)
-			}
-		}
+	for _, path := range []string{"../../../cmd/baton/internal/demo/story.txt", "testdata/prose.txt"} {
+		words = append(words, strings.Fields(string(testkit.Must(os.ReadFile(path))))...)
 	}
 	tokens := e.Vocabulary().Tokenize(strings.Join(words, " "))
 	if len(tokens) < count {
