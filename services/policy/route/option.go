@@ -50,8 +50,15 @@ type option struct {
 	// prefiller is the prefill worker, or on the local route the decode worker itself.
 	prefiller  *prefillEstimate
 	ttft, cost float64
+	// terms add up to the cost.
+	terms [termCount]float64
 	// stall is how long the option holds up the decode worker's streams.
 	stall float64
+}
+
+func (o *option) charge(t term, cost float64) {
+	o.terms[t] += cost
+	o.cost += cost
 }
 
 // localOption prefills on the worker that decodes.
@@ -68,7 +75,9 @@ func localOption(d *decodeEstimate, r Request) *option {
 		o.ttft += (d.ahead + d.partnerAhead) * prefill.backlogSlowdown
 		stalledBy = d.behind
 	}
-	o.cost = o.commonCost(r, prefill.work, stalledBy) + d.latenessCost(prefill) + d.futureCost(prefill)
+	o.chargeCommon(r, prefill.work, stalledBy)
+	o.charge(stalledStreams, d.latenessCost(prefill))
+	o.charge(laterStreams, d.futureCost(prefill))
 	return o
 }
 
@@ -89,8 +98,10 @@ func (d *decodeEstimate) futureCost(prefill interference) float64 {
 // jobEstimate is what a prefill job would meet on a worker, and what it would do to the streams on that worker's device.
 type jobEstimate struct {
 	*prefillEstimate
-	// time is from when the job is queued until it is computed, and streamCost is the cost for those streams.
-	time, streamCost float64
+	// time is from when the job is queued until it is computed.
+	time float64
+	// streamCost is the cost for those streams, and futureCost that for the ones that come while it runs.
+	streamCost, futureCost float64
 	// chunks is the engine's time for the job.
 	chunks float64
 }
@@ -105,7 +116,8 @@ func estimateJob(p *prefillEstimate, streams *decodeEstimate, r Request) *jobEst
 			prefill = streams.betweenSteps(r)
 			j.time = streams.slotWait
 		}
-		j.streamCost = streams.others*stallWeight*prefill.work + streams.latenessCost(prefill) + streams.futureCost(prefill)
+		j.streamCost = streams.others*stallWeight*prefill.work + streams.latenessCost(prefill)
+		j.futureCost = streams.futureCost(prefill)
 	}
 	j.chunks = prefill.work
 	j.time += p.loading + prefill.work*prefill.slowdown
@@ -143,7 +155,9 @@ func splitOption(d *decodeEstimate, job *jobEstimate, r Request) *option {
 		wait += d.ahead
 	}
 	o.ttft = wait + 2*messageTime + max(computeBound, linkBound) + checkpoint + d.firstStep
-	o.cost = o.commonCost(r, job.chunks, d.ahead+d.behind) + job.streamCost
+	o.chargeCommon(r, job.chunks, d.ahead+d.behind)
+	o.charge(stalledStreams, job.streamCost)
+	o.charge(laterStreams, job.futureCost)
 	return o
 }
 
@@ -161,25 +175,27 @@ func (o *option) missRisk(r Request) float64 {
 // ramp is 0 for a share up to from, and rises evenly to 1 for a share of 1 or more.
 func ramp(share, from float64) float64 { return min(1, max(0, share-from)/(1-from)) }
 
-// commonCost has the terms that both routes share. stalledBy is the backlog that would stall the request's own stream.
-func (o *option) commonCost(r Request, prefill, stalledBy float64) float64 {
-	own := r.weight() * (o.ttft + missCost*o.missRisk(r) + lateWeight*max(0, o.ttft-r.TTFTLeft) + stallWeight*stalledBy)
-	streams := o.decoder.others * stallWeight * o.stall
-	prompts := (futurePrompts + float64(o.prefiller.overtaken)) * prefill
-	return own + o.decoder.decodeCost + streams + prompts
+// chargeCommon adds the terms that both routes share. stalledBy is the backlog that would stall the request's own stream.
+func (o *option) chargeCommon(r Request, prefill, stalledBy float64) {
+	o.charge(firstToken, r.weight()*(o.ttft+lateWeight*max(0, o.ttft-r.TTFTLeft)))
+	o.charge(missedObjective, r.weight()*missCost*o.missRisk(r))
+	o.charge(ownStream, r.weight()*stallWeight*stalledBy)
+	o.charge(decoding, o.decoder.decodeCost)
+	o.charge(stalledStreams, o.decoder.others*stallWeight*o.stall)
+	o.charge(otherPrompts, (futurePrompts+float64(o.prefiller.overtaken))*prefill)
 }
 
 // chargeRepeat adds to the cost if the option computes a prefix that another worker already has pending.
 func (o *option) chargeRepeat(pendingElsewhere int) {
 	if p := o.prefiller; p.start < pendingElsewhere {
-		o.cost += repeatWeight * (p.work - p.computeTime(pendingElsewhere))
+		o.charge(repeatedPrefix, repeatWeight*(p.work-p.computeTime(pendingElsewhere)))
 	}
 }
 
 // chargeThrottling adds to the cost but not to the predicted TTFT, because workers learn their slower times by themselves.
 func (o *option) chargeThrottling(r Request) {
-	o.cost += (Slowdown(o.prefiller.Worker) - 1) * (r.weight() + futurePrompts) * o.prefiller.work
-	o.cost += (Slowdown(o.decoder.Worker) - 1) * (o.decoder.decodeCost + r.weight()*o.decoder.firstStep)
+	o.charge(throttling, (Slowdown(o.prefiller.Worker)-1)*(r.weight()+futurePrompts)*o.prefiller.work)
+	o.charge(throttling, (Slowdown(o.decoder.Worker)-1)*(o.decoder.decodeCost+r.weight()*o.decoder.firstStep))
 }
 
 // plan turns the chosen option into the workers' assignments.

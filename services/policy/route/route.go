@@ -223,13 +223,6 @@ func planCheaper(local, split *option, r Request) Plan {
 		other = local
 		name = "split"
 	}
-	if chosen.prefiller.sharesPendingPrefix() && !other.prefiller.sharesPendingPrefix() {
-		return chosen.plan(r, fmt.Sprintf("%s: %s is already computing this prefix", name, chosen.prefiller.GetId()))
-	}
-	reason := fmt.Sprintf("%s: %.1f ms to the first token through %s, or %.1f ms on %s alone",
-		name, 1000*split.ttft, split.prefiller.GetId(), 1000*local.ttft, local.decoder.GetId())
-	if others := local.decoder.choices(); others > 0 {
-		reason += fmt.Sprintf(", where it stalls %d more for %.1f ms", others, 1000*local.stall)
-	}
-	return chosen.plan(r, reason)
+	return chosen.plan(r, fmt.Sprintf("%s: %s (first token in %.1f ms through %s, or %.1f ms on %s alone)",
+		name, whyCheaper(chosen, other), 1000*split.ttft, split.prefiller.GetId(), 1000*local.ttft, local.decoder.GetId()))
 }

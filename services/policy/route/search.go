@@ -134,7 +134,7 @@ func (s *search) splits() (splits []*option) {
 			split := splitOption(local.decoder, job, s.request)
 			s.addSurcharges(split)
 			if s.view.elastic() && job.GetPartner() == "" {
-				split.cost += job.idleSpace(local.decoder.Candidate, s.request)
+				split.charge(idleKVSpace, job.idleSpace(local.decoder.Candidate, s.request))
 			}
 			splits = append(splits, split)
 		}
