@@ -77,6 +77,7 @@ func New(c Config) *Gateway {
 	g.registry = fleet.NewRegistry(c.Log, c.Expected, g.updateReadiness)
 	g.registry.Lends = c.Roles.Lends(c.Router, c.Split)
 	g.registry.Restarts = c.Restarts
+	g.registry.Observer = g.observer.Fleet()
 	g.reservations = fleet.NewReservations(g.registry)
 	g.autoscaler = fleet.NewAutoscaler(g.registry, c.Split, c.Objectives)
 	g.metrics.MustRegister(replicaCollector{g.autoscaler}, telemetry.Workers(g.registry.Workers), g.readyTime)

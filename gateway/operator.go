@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -35,17 +36,41 @@ func (s operator) GetActivity(ctx context.Context, r *batonv1.GetActivityRequest
 	c := begin(ctx)
 	class := policy.Class(r.GetClass())
 	window := time.Duration(r.GetWindowSeconds()) * time.Second
-	switch {
-	case !api.CallerOf(ctx).IsOperator():
-		return nil, c.end(errNoOperator())
-	case s.observer == nil:
-		return nil, c.end(&api.Error{Code: codes.FailedPrecondition, Message: "the gateway runs with --telemetry off"})
-	case class != "" && !slices.Contains(policy.Classes(), class):
-		return nil, c.end(api.Invalid("class", "must be realtime, interactive or batch"))
-	case window < 0 || window > observe.LongestWindow:
-		return nil, c.end(api.Invalid("window_seconds", fmt.Sprintf("must be 0 to %.0f", observe.LongestWindow.Seconds())))
+	if err := s.checkQuery(ctx, class, window); err != nil {
+		return nil, c.end(err)
 	}
 	return s.observer.Activity(s.relay.Canonical(r.GetModel()), class, cmp.Or(window, observe.DefaultWindow)), c.end(nil)
+}
+
+func (s operator) ListRequests(ctx context.Context, r *batonv1.ListRequestsRequest) (*batonv1.RequestList, error) {
+	c := begin(ctx)
+	err := s.checkQuery(ctx, policy.Class(r.GetClass()), time.Duration(r.GetWindowSeconds())*time.Second)
+	switch {
+	case err != nil:
+		return nil, c.end(err)
+	case r.GetResult() != "" && !slices.Contains(observe.ResultFilters(), r.GetResult()):
+		return nil, c.end(api.Invalid("result", "must be one of "+strings.Join(observe.ResultFilters(), ", ")))
+	case r.GetLimit() < 0 || r.GetLimit() > observe.MaxListed:
+		return nil, c.end(api.Invalid("limit", fmt.Sprintf("must be 0 to %d", observe.MaxListed)))
+	}
+	r.Model = s.relay.Canonical(r.GetModel())
+	r.Id = strings.TrimSpace(r.GetId())
+	return s.observer.Requests(r), c.end(nil)
+}
+
+// checkQuery has the checks that every question about past requests must pass.
+func (s operator) checkQuery(ctx context.Context, class policy.Class, window time.Duration) error {
+	switch {
+	case !api.CallerOf(ctx).IsOperator():
+		return errNoOperator()
+	case s.observer == nil:
+		return &api.Error{Code: codes.FailedPrecondition, Message: "the gateway runs with --telemetry off"}
+	case class != "" && !slices.Contains(policy.Classes(), class):
+		return api.Invalid("class", "must be realtime, interactive or batch")
+	case window < 0 || window > observe.LongestWindow:
+		return api.Invalid("window_seconds", fmt.Sprintf("must be 0 to %.0f", observe.LongestWindow.Seconds()))
+	}
+	return nil
 }
 
 func (s operator) GetUsage(ctx context.Context, _ *batonv1.GetUsageRequest) (*batonv1.UsageReport, error) {

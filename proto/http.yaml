@@ -32,6 +32,8 @@ http:
       get: /baton/v1/status
     - selector: baton.v1.OperatorService.GetActivity
       get: /baton/v1/activity
+    - selector: baton.v1.OperatorService.ListRequests
+      get: /baton/v1/requests
     - selector: baton.v1.OperatorService.GetUsage
       get: /baton/v1/usage
     - selector: baton.v1.OperatorService.CheckLinks

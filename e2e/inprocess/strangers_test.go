@@ -180,7 +180,7 @@ func TestAClientNamesNoAddressAndSeesNoOtherTenant(t *testing.T) {
 
 	c.header = http.Header{"Accept": {"application/openmetrics-text"}}
 	testkit.WantText(t, c.send(http.MethodGet, "/metrics", "", "operator").body, "private-id")
-	for _, path := range []string{"/metrics", "/baton/v1/activity", "/baton/v1/status", "/baton/v1/workers"} {
+	for _, path := range []string{"/metrics", "/baton/v1/activity", "/baton/v1/requests", "/baton/v1/status", "/baton/v1/workers"} {
 		if strings.Contains(c.send(http.MethodGet, path, "", "two").body, "private-id") {
 			t.Errorf("%s names another tenant's request", path)
 		}

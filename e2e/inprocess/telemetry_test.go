@@ -146,9 +146,15 @@ func TestActivityNeedsAnOperatorKey(t *testing.T) {
 		if got := c.send(http.MethodGet, "/baton/v1/activity", "", key); got.status != want || (err == nil) != (want == http.StatusOK) {
 			t.Errorf("%q gets %d %s, and over gRPC %v", key, got.status, got.body, err)
 		}
+		if got := c.send(http.MethodGet, "/baton/v1/requests", "", key); got.status != want {
+			t.Errorf("%q gets the requests with %d %s", key, got.status, got.body)
+		}
 	}
-	for _, query := range []string{"class=gold", "window_seconds=901", "window_seconds=-1"} {
-		if got := c.send(http.MethodGet, "/baton/v1/activity?"+query, "", "operator"); got.status != http.StatusBadRequest {
+	for _, query := range []string{
+		"activity?class=gold", "activity?window_seconds=901", "activity?window_seconds=-1",
+		"requests?class=gold", "requests?result=good", "requests?limit=501", "requests?limit=-1",
+	} {
+		if got := c.send(http.MethodGet, "/baton/v1/"+query, "", "operator"); got.status != http.StatusBadRequest {
 			t.Errorf("%s gives %d", query, got.status)
 		}
 	}
@@ -156,4 +162,5 @@ func TestActivityNeedsAnOperatorKey(t *testing.T) {
 	off.addSim(workers.Config{Role: roles.Decode}, sim.Config{})
 	off.generate(greedy(seeded(5), 3))
 	testkit.WantText(t, off.get("/baton/v1/activity").body, "--telemetry off")
+	testkit.WantText(t, off.get("/baton/v1/requests").body, "--telemetry off")
 }

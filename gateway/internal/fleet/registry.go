@@ -16,6 +16,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/kvtransfer"
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/bus"
@@ -41,6 +42,8 @@ type Registry struct {
 	Lends bool
 	// Restarts keeps a model expected after its decode worker has joined. It too is set before the registry is used.
 	Restarts bool
+	// Observer, which may be nil, is told what happens to the warm workers. It too is set before the registry is used.
+	Observer *observe.Fleet
 
 	mu      sync.Mutex
 	members []*member // sorted by id
@@ -108,7 +111,7 @@ func (r *Registry) Update(presence *batonv1.Presence) (askSnapshot bool) {
 	defer r.mu.Unlock()
 	m := r.find(worker.GetIncarnation())
 	if presence.GetLeaving() {
-		r.remove("it shut down", func(other *member) bool { return other == m })
+		r.remove(observe.Stopped, "it shut down", func(other *member) bool { return other == m })
 		return false
 	}
 	if m == nil || m.loading != presence.GetLoading() {
@@ -124,11 +127,13 @@ func (r *Registry) Update(presence *batonv1.Presence) (askSnapshot bool) {
 func (r *Registry) join(presence *batonv1.Presence) *member {
 	worker := presence.GetWorker()
 	r.members = slices.DeleteFunc(r.members, func(m *member) bool { return m.GetIncarnation() == worker.GetIncarnation() })
-	r.remove("a new process has its address", func(m *member) bool { return m.GetAddress() == worker.GetAddress() })
+	r.remove(observe.Died, "a new process has its address", func(m *member) bool { return m.GetAddress() == worker.GetAddress() })
+	r.Observer.Left(worker, observe.Lost, "it is loading again")
 	event := "worker is loading"
 	if !presence.GetLoading() {
 		event = "worker joined"
 		r.warnOfMismatches(worker)
+		r.Observer.Joined(worker, r.CanDecode(worker))
 	}
 	r.log.Info(event, "id", worker.GetId(), "role", worker.GetRole(), "model", worker.GetModel(), "address", worker.GetAddress())
 	r.rememberModel(worker)
@@ -181,6 +186,7 @@ func (r *Registry) applyReport(m *member, presence *batonv1.Presence) (askSnapsh
 		listener(m.Worker, m.work, presence.GetWork())
 	}
 	m.work = presence.GetWork()
+	r.Observer.Reported(m.Worker, m.work)
 	if presence.GetCache() == nil {
 		return false
 	}
@@ -201,13 +207,14 @@ func (r *Registry) find(incarnation string) *member {
 	return nil
 }
 
-func (r *Registry) remove(reason string, gone func(*member) bool) {
+func (r *Registry) remove(how observe.Departure, reason string, gone func(*member) bool) {
 	before := len(r.members)
 	r.members = slices.DeleteFunc(r.members, func(m *member) bool {
 		if !gone(m) {
 			return false
 		}
 		r.log.Info("worker left", "id", m.GetId(), "reason", reason)
+		r.Observer.Left(m.Worker, how, reason)
 		return true
 	})
 	if len(r.members) < before {
@@ -219,7 +226,7 @@ func (r *Registry) remove(reason string, gone func(*member) bool) {
 func (r *Registry) Forget(id string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.remove("its process ended", func(m *member) bool { return m.GetId() == id })
+	r.remove(observe.Died, "its process ended", func(m *member) bool { return m.GetId() == id })
 }
 
 // Tick forgets the workers that have been silent for too long. It returns the workers to ping: the new ones, the suspects,
@@ -231,7 +238,7 @@ func (r *Registry) Tick() (toPing []*batonv1.Worker) {
 		m.ticksSincePresence++
 		m.ticksSinceContact++
 	}
-	r.remove("it fell silent", func(m *member) bool { return m.ticksSinceContact > forgetTicks })
+	r.remove(observe.Lost, "it fell silent", func(m *member) bool { return m.ticksSinceContact > forgetTicks })
 	for _, m := range r.members {
 		if !m.loading && (m.suspect || !m.pinged || m.offBus()) {
 			toPing = append(toPing, m.Worker)
@@ -249,6 +256,7 @@ func (r *Registry) Pinged(incarnation string, presence *batonv1.Presence) {
 		return
 	}
 	if m.suspect {
+		r.Observer.Reachable(m.Worker)
 		defer r.notify()
 	}
 	m.suspect = false
@@ -272,6 +280,7 @@ func (r *Registry) Suspect(incarnation string, reason error) {
 			"id", m.GetId(), "address", m.GetAddress(), "error", reason)
 	}
 	m.suspect = true
+	r.Observer.Unreachable(m.Worker, reason)
 	r.notify()
 }
 

@@ -1,7 +1,6 @@
 package observe
 
 import (
-	"sort"
 	"sync/atomic"
 	"time"
 
@@ -30,7 +29,12 @@ type histogram struct {
 }
 
 func (h *histogram) observe(now time.Time, seconds float64, of *Request) {
-	renewed := &h.renewed[sort.SearchFloat64s(h.bounds, seconds)]
+	// A scan of so few bounds is quicker than a binary search.
+	bucket := 0
+	for bucket < len(h.bounds) && h.bounds[bucket] < seconds {
+		bucket++
+	}
+	renewed := &h.renewed[bucket]
 	if age := time.Duration(now.UnixNano() - renewed.Load()); age.Abs() < exemplarAge {
 		h.observer.Observe(seconds)
 		return

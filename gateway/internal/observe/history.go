@@ -3,121 +3,215 @@ package observe
 import (
 	"cmp"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	batonv1 "github.com/baton/baton/proto/baton/v1"
-	"github.com/baton/baton/services/policy/cost"
 )
 
 const (
-	// keptFirsts and keptGaps are how many first tokens and gaps each series keeps.
-	keptFirsts = 2048
-	keptGaps   = 16384
-	// listed is the length of the lists of recent and of slowest requests.
+	// keptOK is how many requests that went well are remembered. Each other result has room for keptOthers of its own,
+	// so that neither a busy minute nor a flood of refusals pushes a failure out.
+	keptOK     = 10_000
+	keptOthers = 1000
+	// listed is the usual length of a list of requests, and how many of each period's slowest are kept.
 	listed = 20
-	// The slowest requests are kept separately for each period, so that older, slower requests do not push a short window's out.
-	period = 10 * time.Second
+	// MaxListed is the longest list of requests.
+	MaxListed = 500
 )
+
+// result is how a request ended, in the words of RequestSummary.result.
+type result int
+
+const (
+	ok result = iota
+	late
+	cancelled
+	invalid
+	refused
+	failed
+	resultCount
+)
+
+var resultNames = [resultCount]string{"ok", "late", "cancelled", "invalid", "refused", "failed"}
+
+func (r result) String() string { return resultNames[r] }
+
+// moved is the filter for requests that left a worker, whatever their result.
+const moved = "moved"
+
+// ResultFilters lists the values that ListRequestsRequest.result may have.
+func ResultFilters() []string { return append(slices.Clone(resultNames[:]), moved) }
 
 // ring keeps the latest values, up to its size.
 type ring[T any] struct {
 	size, next int
-	items      []dated[T]
+	items      []T
 }
 
-type dated[T any] struct {
-	// at counts from start. A time.Time holds a pointer, which would make the garbage collector scan every ring of gaps.
-	at    time.Duration
-	value T
-}
-
-var start = time.Now()
-
-func (r *ring[T]) add(now time.Time, value T) {
-	if item := (dated[T]{now.Sub(start), value}); len(r.items) < r.size {
-		r.items = append(r.items, item)
+// add returns the value that had to make room, or the zero value.
+func (r *ring[T]) add(value T) (dropped T) {
+	if len(r.items) < r.size {
+		r.items = append(r.items, value)
 	} else {
-		r.items[r.next] = item
+		dropped = r.items[r.next]
+		r.items[r.next] = value
 	}
 	r.next = (r.next + 1) % r.size
+	return dropped
 }
 
-// completeSince returns the earliest time, not before since, from which the ring has dropped no value.
-func (r *ring[T]) completeSince(since time.Time) time.Time {
-	if len(r.items) == r.size && r.items[r.next].at > since.Sub(start) {
-		return start.Add(r.items[r.next].at)
+// appendTo appends the values, the oldest first.
+func (r *ring[T]) appendTo(values []T) []T {
+	return append(append(values, r.items[r.next:]...), r.items[:r.next]...)
+}
+
+// finished is a request that has ended.
+type finished struct {
+	summary *batonv1.RequestSummary
+	ended   time.Time
+	result  result
+	traceID string
+	// unanswered is set if the request failed, or was given up late, before its first token.
+	unanswered bool
+	// deviceMs is the sum over the request's prompts.
+	deviceMs float64
+	// dropped is set once the request has left its ring. Only this field changes, under the history's lock.
+	dropped bool
+}
+
+// waitMs is the time until the first token, or until a request without one ended.
+func (f *finished) waitMs() float64 {
+	return cmp.Or(f.summary.GetRecord().GetTtftMs(), f.summary.GetDurationMs())
+}
+
+func slower(a, b *finished) int { return cmp.Compare(b.waitMs(), a.waitMs()) }
+func later(a, b *finished) int  { return b.ended.Compare(a.ended) }
+
+// insertBounded adds a request to a sorted list behind its equals, and cuts the list off at the limit.
+func insertBounded(list []*finished, f *finished, order func(a, b *finished) int, limit int) []*finished {
+	if len(list) == limit && order(list[limit-1], f) <= 0 {
+		return list
 	}
-	return since
+	i, _ := slices.BinarySearchFunc(list, f, func(a, b *finished) int { return cmp.Or(order(a, b), -1) })
+	return slices.Insert(list[:min(len(list), limit-1)], i, f)
 }
 
-// appendSince appends the values from that time on, the newest first.
-func (r *ring[T]) appendSince(values []T, since time.Time) []T {
-	from := since.Sub(start)
-	for i := range r.items {
-		item := r.items[(r.next-1-i+len(r.items))%len(r.items)]
-		if item.at < from {
-			break
-		}
-		values = append(values, item.value)
-	}
-	return values
-}
-
-// history is the finished requests of one model and class.
+// history remembers finished requests. It is safe for concurrent use.
 type history struct {
-	// unanswered has the duration in milliseconds of each request that failed, or was given up late, before its first token.
-	unanswered ring[float64]
-	recent     ring[*batonv1.RequestSummary]
-	periods    []slowest
-}
+	calendar calendar
 
-// slowest are the requests of one period with the longest waits, the longest first.
-type slowest struct {
-	from     time.Time
-	requests []*batonv1.RequestSummary
-}
-
-// wait is the time until the first token, or until a request without one ended.
-func wait(s *batonv1.RequestSummary) float64 {
-	return cmp.Or(s.GetRecord().GetTtftMs(), s.GetDurationMs())
-}
-
-func slower(a, b *batonv1.RequestSummary) int { return cmp.Compare(wait(b), wait(a)) }
-
-func newHistory() *history {
-	return &history{recent: ring[*batonv1.RequestSummary]{size: listed}, unanswered: ring[float64]{size: keptFirsts}}
-}
-
-func (h *history) add(now time.Time, s *batonv1.RequestSummary, unanswered bool) {
-	if unanswered {
-		h.unanswered.add(now, s.GetDurationMs())
-	}
-	h.recent.add(now, s)
-	if len(h.periods) == 0 || now.Sub(h.periods[len(h.periods)-1].from) >= period {
-		h.periods = slices.DeleteFunc(h.periods, func(p slowest) bool { return now.Sub(p.from) > LongestWindow+period })
-		h.periods = append(h.periods, slowest{from: now})
-	}
-	latest := &h.periods[len(h.periods)-1]
-	if i, _ := slices.BinarySearchFunc(latest.requests, s, slower); i < listed {
-		latest.requests = slices.Insert(latest.requests[:min(len(latest.requests), listed-1)], i, s)
+	mu       sync.Mutex
+	byResult [resultCount]ring[*finished]
+	// movedOK has the requests that went well although they left a worker.
+	movedOK ring[*finished]
+	// lastDropped has, for each value of the filter by result, when the latest request ended that had to make room.
+	lastDropped map[string]time.Time
+	// slowest has the longest waits of each model and class in each period, which outlast the rings under heavy load.
+	slowest [keptPeriods]struct {
+		number int
+		lists  map[modelClass][]*finished
 	}
 }
 
-// list returns the latest and the slowest of the requests that ended after since.
-func list(histories []*history, since time.Time) (recent, slowest []*batonv1.RequestSummary) {
-	ended := func(s *batonv1.RequestSummary) time.Time {
-		return s.GetArrived().AsTime().Add(cost.Duration(s.GetDurationMs() / 1000))
+func newHistory(c calendar) *history {
+	h := &history{calendar: c, movedOK: ring[*finished]{size: keptOthers}, lastDropped: map[string]time.Time{}}
+	for r := range h.byResult {
+		h.byResult[r].size = keptOthers
 	}
-	for _, h := range histories {
-		recent = h.recent.appendSince(recent, since)
-		for _, p := range h.periods {
-			if p.from.Add(period).After(since) {
-				slowest = append(slowest, p.requests...)
+	h.byResult[ok].size = keptOK
+	return h
+}
+
+func (h *history) add(f *finished) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	into := &h.byResult[f.result]
+	if f.result == ok && len(f.summary.GetLeftWorkers()) > 0 {
+		into = &h.movedOK
+	}
+	if oldest := into.add(f); oldest != nil {
+		h.noteDropped(oldest)
+	}
+
+	number := h.calendar.periodAt(f.ended)
+	p := &h.slowest[number%keptPeriods]
+	if p.lists == nil || p.number < number {
+		p.number = number
+		p.lists = map[modelClass][]*finished{}
+	}
+	of := modelClassOf(f.summary)
+	p.lists[of] = insertBounded(p.lists[of], f, slower, listed)
+}
+
+func (h *history) noteDropped(f *finished) {
+	f.dropped = true
+	filters := []string{"", f.result.String(), moved}
+	if len(f.summary.GetLeftWorkers()) == 0 {
+		filters = filters[:2]
+	}
+	for _, filter := range filters {
+		if f.ended.After(h.lastDropped[filter]) {
+			h.lastDropped[filter] = f.ended
+		}
+	}
+}
+
+// all returns every remembered request once, and the time after which none that matches a filter by result was dropped.
+func (h *history) all(resultFilter string) (all []*finished, completeSince time.Time) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for i := range h.slowest {
+		for _, list := range h.slowest[i].lists {
+			for _, f := range list {
+				if f.dropped {
+					all = append(all, f)
+				}
 			}
 		}
 	}
-	slowest = slices.DeleteFunc(slowest, func(s *batonv1.RequestSummary) bool { return ended(s).Before(since) })
-	slices.SortStableFunc(recent, func(a, b *batonv1.RequestSummary) int { return ended(b).Compare(ended(a)) })
-	slices.SortStableFunc(slowest, slower)
-	return recent[:min(len(recent), listed)], slowest[:min(len(slowest), listed)]
+	all = h.movedOK.appendTo(all)
+	for r := range h.byResult {
+		all = h.byResult[r].appendTo(all)
+	}
+	return all, cmp.Or(h.lastDropped[resultFilter], h.calendar.start)
+}
+
+// Requests searches the finished requests. The query must be valid.
+func (o *Observer) Requests(query *batonv1.ListRequestsRequest) *batonv1.RequestList {
+	found, completeSince := o.history.all(query.GetResult())
+	var since time.Time
+	if seconds := query.GetWindowSeconds(); seconds > 0 {
+		since = time.Now().Add(-time.Duration(seconds) * time.Second)
+	}
+	found = slices.DeleteFunc(found, func(f *finished) bool { return f.ended.Before(since) || !f.matches(query) })
+	hasID := func(f *finished) bool { return f.summary.GetRequestId() == query.GetId() }
+	if query.GetId() != "" && slices.ContainsFunc(found, hasID) {
+		found = slices.DeleteFunc(found, func(f *finished) bool { return !hasID(f) })
+	}
+
+	order := later
+	if query.GetSlowest() {
+		order = slower
+	}
+	var best []*finished
+	for _, f := range slices.Backward(found) {
+		best = insertBounded(best, f, order, cmp.Or(int(query.GetLimit()), listed))
+	}
+	list := &batonv1.RequestList{Matched: int32(len(found)), CompleteSince: timestamppb.New(completeSince)}
+	for _, f := range best {
+		list.Requests = append(list.Requests, f.summary)
+	}
+	return list
+}
+
+func (f *finished) matches(query *batonv1.ListRequestsRequest) bool {
+	s := f.summary
+	selects := func(filter, value string) bool { return filter == "" || filter == value }
+	return modelClassOf(s).isOf(query.GetModel()) && selects(query.GetClass(), s.GetClass()) && selects(query.GetKey(), s.GetKey()) &&
+		(selects(query.GetResult(), s.GetResult()) || query.GetResult() == moved && len(s.GetLeftWorkers()) > 0) &&
+		(strings.Contains(s.GetRequestId(), query.GetId()) || strings.Contains(f.traceID, query.GetId()))
 }

@@ -124,7 +124,7 @@ func (m *metrics) ofSeries(l labels) seriesMetrics {
 type ending struct {
 	labels
 	outcome codes.Code
-	// result is what Request.result returned.
+	// result is what Request.attainment returned.
 	result string
 }
 

@@ -1,5 +1,8 @@
 // Package observe follows each request for the operator: in a trace, in metrics,
-// in one log line, and in the short history that the console shows. It never sees a prompt or an output.
+// in one log line, and in the history that the console shows. It never sees a prompt or an output.
+//
+// That history has three parts, each in bounded memory: figures for every 5 s (window.go), finished requests (history.go),
+// and what happened to workers (fleet.go). activity.go reads them, and findings.go says what is wrong.
 package observe
 
 import (
@@ -32,31 +35,49 @@ type Config struct {
 
 // Observer is safe for concurrent use. A nil Observer observes nothing.
 type Observer struct {
-	config  Config
-	metrics *metrics
+	config   Config
+	metrics  *metrics
+	calendar calendar
+	history  *history
+	fleet    *Fleet
 
 	mu sync.Mutex
 	// models are the values of the label "model", and expected those of them whose counters exist.
 	models, expected map[string]bool
-	series           map[labels]*series
+	series           map[labels]*seriesMetrics
 	endings          map[ending]*endingMetrics
 	// waiting are the requests without a token.
-	waiting map[*Request]struct{}
-	// finished has a history for each model and class. The other labels in its keys are empty.
-	finished map[labels]*history
+	waiting    map[*Request]struct{}
+	timeSeries map[modelClass]*timeSeries
 }
 
 // New returns an observer that has seen nothing.
 func New(c Config) *Observer {
-	return &Observer{
+	o := &Observer{
 		config: c, metrics: newMetrics(c.Registry, c.Objectives),
-		models:   map[string]bool{},
-		expected: map[string]bool{},
-		series:   map[labels]*series{},
-		endings:  map[ending]*endingMetrics{},
-		waiting:  map[*Request]struct{}{},
-		finished: map[labels]*history{},
+		models:     map[string]bool{},
+		expected:   map[string]bool{},
+		series:     map[labels]*seriesMetrics{},
+		endings:    map[ending]*endingMetrics{},
+		waiting:    map[*Request]struct{}{},
+		timeSeries: map[modelClass]*timeSeries{},
+		calendar:   calendar{start: time.Now()},
 	}
+	o.history = newHistory(o.calendar)
+	o.fleet = newFleet(func(model string) string {
+		o.mu.Lock()
+		defer o.mu.Unlock()
+		return o.label(model)
+	})
+	return o
+}
+
+// Fleet returns the part that follows the workers. It is nil for a nil Observer.
+func (o *Observer) Fleet() *Fleet {
+	if o == nil {
+		return nil
+	}
+	return o.fleet
 }
 
 // Expect creates a model's counters of rare events at 0. Prometheus sees no increase in a series that begins at 1.
@@ -89,26 +110,35 @@ func (o *Observer) PrefilledAhead(model string, prefilled bool) {
 // labels are the metrics' labels. Each has a bounded set of values, so the maps that they key are bounded too.
 type labels struct{ model, route, class, operation string }
 
-// series has the latencies of the requests with one set of labels: as metrics, and as recent samples for the console.
-type series struct {
-	seriesMetrics
-
-	mu     sync.Mutex
-	firsts ring[policy.FirstToken]
-	gaps   ring[time.Duration]
+// modelClass is empty for a request that was turned away before those were known.
+type modelClass struct {
+	model string
+	class policy.Class
 }
 
-func (o *Observer) seriesOf(l labels) *series {
+func modelClassOf(s *batonv1.RequestSummary) modelClass {
+	return modelClass{s.GetModel(), policy.Class(s.GetClass())}
+}
+
+// isOf applies a filter by model. A request whose model is not known may have been for any.
+func (m modelClass) isOf(model string) bool { return model == "" || m.model == "" || m.model == model }
+
+func (o *Observer) seriesOf(l labels) *seriesMetrics {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.series[l] == nil {
-		o.series[l] = &series{
-			seriesMetrics: o.metrics.ofSeries(l),
-			firsts:        ring[policy.FirstToken]{size: keptFirsts},
-			gaps:          ring[time.Duration]{size: keptGaps},
-		}
+		o.series[l] = new(o.metrics.ofSeries(l))
 	}
 	return o.series[l]
+}
+
+func (o *Observer) timeSeriesOf(of modelClass) *timeSeries {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.timeSeries[of] == nil {
+		o.timeSeries[of] = &timeSeries{calendar: o.calendar, objective: o.config.Objectives.Of(of.class)}
+	}
+	return o.timeSeries[of]
 }
 
 // label returns the value of the label "model" for a model. The caller holds the lock.
@@ -127,14 +157,4 @@ func (o *Observer) metricsOf(e ending) *endingMetrics {
 		o.endings[e] = o.metrics.ofEnding(e)
 	}
 	return o.endings[e]
-}
-
-func (o *Observer) remember(summary *batonv1.RequestSummary, unanswered bool, now time.Time) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	l := labels{model: summary.GetModel(), class: summary.GetClass()}
-	if o.finished[l] == nil {
-		o.finished[l] = newHistory()
-	}
-	o.finished[l].add(now, summary, unanswered)
 }

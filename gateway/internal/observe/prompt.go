@@ -10,17 +10,26 @@ import (
 	"github.com/baton/baton/services/telemetry/stats"
 )
 
-// maxGapValues bounds how many values describe one request's gaps in the console.
-const maxGapValues = 240
+const (
+	// maxGapValues bounds how many values describe one request's gaps in the console.
+	maxGapValues = 240
+	// All streams of a model and class share a lock, so each hands its gaps over in batches of at most so many, or so much time.
+	batchGaps = 16
+	batchTime = 500 * time.Millisecond
+)
 
 // Prompt is one prompt of a request, from its first token on. It is for one goroutine. Its methods do nothing if it is nil.
 type Prompt struct {
 	request *Request
-	series  *series
+	series  *seriesMetrics
 	// stream is the span from the first token to the last. It is nil if the trace is not recorded.
 	stream trace.Span
 	// uncountedTokens is the prompt's length, until its cache hits are known and counted.
 	uncountedTokens int32
+	// The first batched of batch are not in the request's time series yet, and add up to batchedTime.
+	batch       [batchGaps]time.Duration
+	batched     int
+	batchedTime time.Duration
 
 	// End sets the rest. Each of worstGapsMs is the longest of gapsPerValue consecutive gaps.
 	record       *batonv1.Record
@@ -44,10 +53,20 @@ func (p *Prompt) Gap(now time.Time, gap time.Duration) {
 	if p == nil {
 		return
 	}
-	p.series.itl.observe(now, gap.Seconds(), p.request)
-	p.series.mu.Lock()
-	p.series.gaps.add(now, gap)
-	p.series.mu.Unlock()
+	// Duration.Seconds would take two more divisions, for each token.
+	p.series.itl.observe(now, float64(gap)/float64(time.Second), p.request)
+	p.batch[p.batched] = gap
+	p.batched++
+	p.batchedTime += gap
+	if p.batched == batchGaps || p.batchedTime >= batchTime {
+		p.handOverGaps(now)
+	}
+}
+
+func (p *Prompt) handOverGaps(now time.Time) {
+	p.request.timeSeries.addGaps(now, p.batch[:p.batched])
+	p.batched = 0
+	p.batchedTime = 0
 }
 
 // End takes the prompt's final record and all its gaps.
@@ -69,6 +88,7 @@ func (p *Prompt) End(record *batonv1.Record, gaps []time.Duration) {
 	}
 	if len(gaps) > 0 {
 		now := time.Now()
+		p.handOverGaps(now)
 		tpot := sum.Seconds() / float64(len(gaps))
 		p.series.tpot.observe(now, tpot, r)
 		p.series.genAITPOT.observe(now, tpot, r)
@@ -77,6 +97,7 @@ func (p *Prompt) End(record *batonv1.Record, gaps []time.Duration) {
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.deviceMs += record.GetDeviceMs()
 	objective := r.objective()
 	r.lateTTFT = r.lateTTFT || record.GetTtftMs() > stats.Milliseconds(objective.TTFT)
 	r.lateITL = r.lateITL || objective.ITL > 0 && record.GetItlMs().GetP95() > stats.Milliseconds(objective.ITL)

@@ -3,6 +3,7 @@ package observe
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -34,15 +35,24 @@ type Request struct {
 	observer *Observer
 	arrival  Arrival
 	span     trace.Span
-	// Admitted sets model and class before any prompt starts, so they need no lock.
-	model string
-	class policy.Class
+	// Admitted sets the next four before any prompt starts, so they need no lock.
+	model      string
+	class      policy.Class
+	timeSeries *timeSeries
+	// queuesBefore is the integral of the model's queues up to the request's admission.
+	queuesBefore policy.Queues
+	// lostWorker is set once a worker has failed or drained under the request.
+	lostWorker atomic.Bool
 
 	mu sync.Mutex
 	// slowest is the prompt that waited longest for its first token. Its record stands for the whole request.
 	slowest *Prompt
 	// lateTTFT and lateITL are set if any prompt missed that objective.
 	lateTTFT, lateITL bool
+	deviceMs          float64
+	// decoder is the worker that a prompt was last routed to.
+	decoder     *batonv1.Worker
+	leftWorkers []string
 }
 
 // Begin starts observing a request, and returns a context with the request's span. The caller must call End.
@@ -81,10 +91,18 @@ func (r *Request) Admitted(model string, class policy.Class) {
 	}
 	o := r.observer
 	o.mu.Lock()
-	defer o.mu.Unlock()
 	r.model = o.label(model)
 	r.class = class
 	o.waiting[r] = struct{}{}
+	o.mu.Unlock()
+	now := time.Now()
+	r.countArrival(now)
+	r.queuesBefore = o.fleet.queuesSoFar(r.model, class, now)
+}
+
+func (r *Request) countArrival(now time.Time) {
+	r.timeSeries = r.observer.timeSeriesOf(modelClass{r.model, r.class})
+	r.timeSeries.addArrival(now)
 }
 
 func (r *Request) stopWaiting() {
@@ -106,9 +124,11 @@ func (r *Request) FirstToken(first *batonv1.Record, promptTokens int) *Prompt {
 	for stage, ms := range stats.EachStage(first.GetStagesMs()) {
 		s.stages[stage].observe(now, ms/1000, r)
 	}
-	s.mu.Lock()
-	s.firsts.add(now, policy.NewFirstToken(first, promptTokens))
-	s.mu.Unlock()
+	queues := r.observer.fleet.queuesSoFar(r.model, r.class, now)
+	queues.Add(r.queuesBefore, -1)
+	r.timeSeries.addFirstToken(now, policy.FirstToken{
+		Record: first, PromptTokens: promptTokens, LostWorker: r.lostWorker.Load(), Queues: queues,
+	})
 	p := &Prompt{request: r, series: s, stream: traceStages(r.span, r.arrival.At, first), uncountedTokens: int32(promptTokens)}
 	p.countCache(first.GetCache())
 	return p
@@ -131,11 +151,13 @@ func (r *Request) End(usage *batonv1.Usage, failure *status.Status) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	now := time.Now()
-	result := r.result(failure.Code(), now.Sub(r.arrival.At))
-	counted := r.observer.metricsOf(ending{r.labels(""), failure.Code(), result})
+	attainment := r.attainment(failure.Code(), now.Sub(r.arrival.At))
+	counted := r.observer.metricsOf(ending{r.labels(""), failure.Code(), attainment})
+	result := resultOf(failure.Code(), attainment)
 	summary := &batonv1.RequestSummary{
 		RequestId: r.arrival.ID, Key: r.arrival.Key, Arrived: timestamppb.New(r.arrival.At), Model: r.model, Class: string(r.class),
 		Outcome: counted.outcome, Error: failure.Message(), DurationMs: stats.Milliseconds(now.Sub(r.arrival.At)), Usage: usage,
+		Result: result.String(), LeftWorkers: r.leftWorkers,
 	}
 	if r.slowest != nil {
 		summary.Record = r.slowest.record
@@ -145,17 +167,51 @@ func (r *Request) End(usage *batonv1.Usage, failure *status.Status) {
 	r.observer.metrics.inFlight.Dec()
 	counted.count(now, r, usage)
 	endRequestSpan(r.span, r.arrival.Operation, summary, failure.Err())
-	r.observer.remember(summary, result != "" && r.slowest == nil, now)
-	logRequest(r.observer.config.Log, now, summary, r.TraceID())
+	traceID := r.TraceID()
+	r.remember(&finished{
+		summary: summary, ended: now, result: result, traceID: traceID, unanswered: attainment != "" && r.slowest == nil, deviceMs: r.deviceMs,
+	})
+	logRequest(r.observer.config.Log, now, summary, traceID)
+}
+
+func (r *Request) remember(f *finished) {
+	if r.timeSeries == nil {
+		r.countArrival(f.ended)
+	}
+	r.timeSeries.addEnd(f.ended, f)
+	r.observer.history.add(f)
+	if f.result == failed && r.decoder != nil {
+		r.observer.fleet.requestLeft(r.decoder, leaver{id: r.arrival.ID, at: f.ended, failed: true})
+	}
+}
+
+func resultOf(outcome codes.Code, attainment string) result {
+	switch outcome {
+	case codes.InvalidArgument, codes.NotFound, codes.Unauthenticated, codes.PermissionDenied:
+		return invalid
+	case codes.ResourceExhausted:
+		return refused
+	case codes.OK, codes.Canceled:
+	default:
+		return failed
+	}
+	switch {
+	case attainment == "missed_ttft" || attainment == "missed_itl":
+		return late
+	case outcome == codes.Canceled:
+		return cancelled
+	default:
+		return ok
+	}
 }
 
 func (r *Request) labels(route string) labels {
 	return labels{r.model, route, string(r.class), r.arrival.Operation}
 }
 
-// result returns the label of baton_attainment_total. It is empty for a request that cannot have missed an objective: one that was not
+// attainment returns the label of baton_attainment_total. It is empty for a request that cannot have missed an objective: one that was not
 // admitted or was invalid, or whose client left before the first token was due.
-func (r *Request) result(outcome codes.Code, took time.Duration) string {
+func (r *Request) attainment(outcome codes.Code, took time.Duration) string {
 	unanswered := r.slowest == nil
 	leftEarly := outcome == codes.Canceled && unanswered && took <= r.objective().TTFT
 	switch {

@@ -14,7 +14,9 @@ import (
 	"github.com/baton/baton/gateway/internal/api"
 	"github.com/baton/baton/gateway/internal/observe"
 	"github.com/baton/baton/gateway/internal/record"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy/retry"
+	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/services/telemetry"
 )
 
@@ -95,10 +97,46 @@ type observedTimeline struct {
 	watch *observe.Request
 	// observed is nil until the first token has been sent.
 	observed *observe.Prompt
+	path     observe.Path
 }
 
 func newObservedTimeline(origin record.Origin, watch *observe.Request) *observedTimeline {
-	return &observedTimeline{Timeline: record.NewTimeline(origin), watch: watch}
+	return &observedTimeline{Timeline: record.NewTimeline(origin), watch: watch, path: watch.Path()}
+}
+
+// The next five methods add to those of record.Timeline, to tie the prompt to the events of its workers.
+
+func (t *observedTimeline) Routed(now time.Time, plan route.Plan) {
+	t.Timeline.Routed(now, plan)
+	t.path.Routed(plan.Decode.Worker)
+}
+
+func (t *observedTimeline) JobAccepted(prefiller *batonv1.Worker) {
+	t.Timeline.JobAccepted(prefiller)
+	t.path.JobAccepted(prefiller)
+}
+
+func (t *observedTimeline) HandOffFailed(reason string) {
+	t.Timeline.HandOffFailed(reason)
+	t.path.HandOffFailed()
+}
+
+func (t *observedTimeline) Moved() {
+	t.Timeline.Moved()
+	t.path.MovedBack()
+}
+
+func (t *observedTimeline) Preempted() {
+	t.Timeline.Preempted()
+	t.path.Preempted()
+}
+
+// AddReport also notices a hand-off that the decode worker gave up for a prefill of its own.
+func (t *observedTimeline) AddReport(report *batonv1.DecodeReport) *batonv1.CacheHits {
+	if report.GetFallback() != "" {
+		t.path.HandOffFailed()
+	}
+	return t.Timeline.AddReport(report)
 }
 
 func (t *observedTimeline) addToken(now time.Time, choice int32) {

@@ -85,7 +85,8 @@ func (x *GetActivityRequest) GetWindowSeconds() int32 {
 	return 0
 }
 
-// Activity describes the recent requests of one class.
+// Activity describes a window of time. The fields up to longest_unanswered_ms are of one class, and the later ones
+// cover every class, whichever was asked for.
 type Activity struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Class         string                 `protobuf:"bytes,1,opt,name=class,proto3" json:"class,omitempty"`
@@ -106,8 +107,20 @@ type Activity struct {
 	Unanswered int32 `protobuf:"varint,10,opt,name=unanswered,proto3" json:"unanswered,omitempty"`
 	// The longest wait among those requests.
 	LongestUnansweredMs float64 `protobuf:"fixed64,11,opt,name=longest_unanswered_ms,json=longestUnansweredMs,proto3" json:"longest_unanswered_ms,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// The time that the figures cover. They are kept in periods of 5 s, so since is up to that much before the window
+	// begins. It is never before the gateway's start.
+	Since *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=since,proto3" json:"since,omitempty"`
+	Until *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=until,proto3" json:"until,omitempty"`
+	// Whatever is wrong in any class, model or worker, the worst first. Empty if all is well.
+	Findings []*Finding `protobuf:"bytes,14,rep,name=findings,proto3" json:"findings,omitempty"`
+	// Each class that had a request, the most urgent first.
+	Classes []*ClassActivity `protobuf:"bytes,15,rep,name=classes,proto3" json:"classes,omitempty"`
+	// What happened to workers, the latest first: at most 200 events of borrowed roles, and 200 others.
+	WorkerEvents []*WorkerEvent `protobuf:"bytes,16,rep,name=worker_events,json=workerEvents,proto3" json:"worker_events,omitempty"`
+	// The models that have a worker or had a request in the window, whichever model was asked for.
+	Models        []string `protobuf:"bytes,17,rep,name=models,proto3" json:"models,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Activity) Reset() {
@@ -217,7 +230,683 @@ func (x *Activity) GetLongestUnansweredMs() float64 {
 	return 0
 }
 
-// Distribution summarizes the samples of one latency. Under heavy load it covers only the window's latest samples.
+func (x *Activity) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *Activity) GetUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Until
+	}
+	return nil
+}
+
+func (x *Activity) GetFindings() []*Finding {
+	if x != nil {
+		return x.Findings
+	}
+	return nil
+}
+
+func (x *Activity) GetClasses() []*ClassActivity {
+	if x != nil {
+		return x.Classes
+	}
+	return nil
+}
+
+func (x *Activity) GetWorkerEvents() []*WorkerEvent {
+	if x != nil {
+		return x.WorkerEvents
+	}
+	return nil
+}
+
+func (x *Activity) GetModels() []string {
+	if x != nil {
+		return x.Models
+	}
+	return nil
+}
+
+// Finding is one thing that is wrong.
+type Finding struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "critical" or "warning".
+	Severity string `protobuf:"bytes,1,opt,name=severity,proto3" json:"severity,omitempty"`
+	// One sentence, for people to read.
+	Text string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
+	// The filters of ListRequests that find the requests concerned. The result is empty if no finished request is.
+	Model         string `protobuf:"bytes,3,opt,name=model,proto3" json:"model,omitempty"`
+	Class         string `protobuf:"bytes,4,opt,name=class,proto3" json:"class,omitempty"`
+	Result        string `protobuf:"bytes,5,opt,name=result,proto3" json:"result,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Finding) Reset() {
+	*x = Finding{}
+	mi := &file_baton_v1_operator_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Finding) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Finding) ProtoMessage() {}
+
+func (x *Finding) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Finding.ProtoReflect.Descriptor instead.
+func (*Finding) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Finding) GetSeverity() string {
+	if x != nil {
+		return x.Severity
+	}
+	return ""
+}
+
+func (x *Finding) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *Finding) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *Finding) GetClass() string {
+	if x != nil {
+		return x.Class
+	}
+	return ""
+}
+
+func (x *Finding) GetResult() string {
+	if x != nil {
+		return x.Result
+	}
+	return ""
+}
+
+// ClassActivity describes the requests of one class in a window.
+type ClassActivity struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for the requests that were turned away before their class and model were known. They count for every model.
+	Class string        `protobuf:"bytes,1,opt,name=class,proto3" json:"class,omitempty"`
+	Ttft  *Distribution `protobuf:"bytes,2,opt,name=ttft,proto3" json:"ttft,omitempty"`
+	Itl   *Distribution `protobuf:"bytes,3,opt,name=itl,proto3" json:"itl,omitempty"`
+	// Absent if no request got its first token in the window.
+	Diagnosis *Diagnosis     `protobuf:"bytes,4,opt,name=diagnosis,proto3" json:"diagnosis,omitempty"`
+	Requests  *RequestCounts `protobuf:"bytes,5,opt,name=requests,proto3" json:"requests,omitempty"`
+	// The window in up to 61 consecutive parts, the earliest first.
+	Intervals     []*ActivityInterval `protobuf:"bytes,6,rep,name=intervals,proto3" json:"intervals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClassActivity) Reset() {
+	*x = ClassActivity{}
+	mi := &file_baton_v1_operator_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClassActivity) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClassActivity) ProtoMessage() {}
+
+func (x *ClassActivity) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClassActivity.ProtoReflect.Descriptor instead.
+func (*ClassActivity) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ClassActivity) GetClass() string {
+	if x != nil {
+		return x.Class
+	}
+	return ""
+}
+
+func (x *ClassActivity) GetTtft() *Distribution {
+	if x != nil {
+		return x.Ttft
+	}
+	return nil
+}
+
+func (x *ClassActivity) GetItl() *Distribution {
+	if x != nil {
+		return x.Itl
+	}
+	return nil
+}
+
+func (x *ClassActivity) GetDiagnosis() *Diagnosis {
+	if x != nil {
+		return x.Diagnosis
+	}
+	return nil
+}
+
+func (x *ClassActivity) GetRequests() *RequestCounts {
+	if x != nil {
+		return x.Requests
+	}
+	return nil
+}
+
+func (x *ClassActivity) GetIntervals() []*ActivityInterval {
+	if x != nil {
+		return x.Intervals
+	}
+	return nil
+}
+
+// ActivityInterval is one part of a window.
+type ActivityInterval struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Start   *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
+	Seconds float64                `protobuf:"fixed64,2,opt,name=seconds,proto3" json:"seconds,omitempty"`
+	// Each is absent if the interval has no sample.
+	TtftMs        *Percentiles   `protobuf:"bytes,3,opt,name=ttft_ms,json=ttftMs,proto3" json:"ttft_ms,omitempty"`
+	ItlMs         *Percentiles   `protobuf:"bytes,4,opt,name=itl_ms,json=itlMs,proto3" json:"itl_ms,omitempty"`
+	Requests      *RequestCounts `protobuf:"bytes,5,opt,name=requests,proto3" json:"requests,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ActivityInterval) Reset() {
+	*x = ActivityInterval{}
+	mi := &file_baton_v1_operator_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ActivityInterval) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ActivityInterval) ProtoMessage() {}
+
+func (x *ActivityInterval) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ActivityInterval.ProtoReflect.Descriptor instead.
+func (*ActivityInterval) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ActivityInterval) GetStart() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+func (x *ActivityInterval) GetSeconds() float64 {
+	if x != nil {
+		return x.Seconds
+	}
+	return 0
+}
+
+func (x *ActivityInterval) GetTtftMs() *Percentiles {
+	if x != nil {
+		return x.TtftMs
+	}
+	return nil
+}
+
+func (x *ActivityInterval) GetItlMs() *Percentiles {
+	if x != nil {
+		return x.ItlMs
+	}
+	return nil
+}
+
+func (x *ActivityInterval) GetRequests() *RequestCounts {
+	if x != nil {
+		return x.Requests
+	}
+	return nil
+}
+
+// RequestCounts has the requests that arrived, and those that ended, by RequestSummary.result.
+type RequestCounts struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Arrived       int32                  `protobuf:"varint,1,opt,name=arrived,proto3" json:"arrived,omitempty"`
+	Ok            int32                  `protobuf:"varint,2,opt,name=ok,proto3" json:"ok,omitempty"`
+	Late          int32                  `protobuf:"varint,3,opt,name=late,proto3" json:"late,omitempty"`
+	Cancelled     int32                  `protobuf:"varint,4,opt,name=cancelled,proto3" json:"cancelled,omitempty"`
+	Invalid       int32                  `protobuf:"varint,5,opt,name=invalid,proto3" json:"invalid,omitempty"`
+	Refused       int32                  `protobuf:"varint,6,opt,name=refused,proto3" json:"refused,omitempty"`
+	Failed        int32                  `protobuf:"varint,7,opt,name=failed,proto3" json:"failed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RequestCounts) Reset() {
+	*x = RequestCounts{}
+	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RequestCounts) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RequestCounts) ProtoMessage() {}
+
+func (x *RequestCounts) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RequestCounts.ProtoReflect.Descriptor instead.
+func (*RequestCounts) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *RequestCounts) GetArrived() int32 {
+	if x != nil {
+		return x.Arrived
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetOk() int32 {
+	if x != nil {
+		return x.Ok
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetLate() int32 {
+	if x != nil {
+		return x.Late
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetCancelled() int32 {
+	if x != nil {
+		return x.Cancelled
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetInvalid() int32 {
+	if x != nil {
+		return x.Invalid
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetRefused() int32 {
+	if x != nil {
+		return x.Refused
+	}
+	return 0
+}
+
+func (x *RequestCounts) GetFailed() int32 {
+	if x != nil {
+		return x.Failed
+	}
+	return 0
+}
+
+// WorkerEvent is something that happened to a worker, as this gateway saw it.
+type WorkerEvent struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	At    *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=at,proto3" json:"at,omitempty"`
+	// When the worker came back, or the state ended. It equals at for "joined", "restarted", "recovered" and
+	// "stopped", and is absent while the state lasts.
+	Ended  *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=ended,proto3" json:"ended,omitempty"`
+	Worker string                 `protobuf:"bytes,3,opt,name=worker,proto3" json:"worker,omitempty"`
+	Role   string                 `protobuf:"bytes,4,opt,name=role,proto3" json:"role,omitempty"`
+	Model  string                 `protobuf:"bytes,5,opt,name=model,proto3" json:"model,omitempty"`
+	// "joined", "restarted", "draining", "stopped", "unresponsive", "lost", "died", "recovered", "throttled" or
+	// "borrowed". A lost worker was silent for so long that it was dropped: it is dead, frozen or cut off.
+	Kind string `protobuf:"bytes,6,opt,name=kind,proto3" json:"kind,omitempty"`
+	// For people to read.
+	Cause string `protobuf:"bytes,7,opt,name=cause,proto3" json:"cause,omitempty"`
+	// This gateway's requests that went on at another worker, and those that failed on this one.
+	MovedRequests  int32 `protobuf:"varint,8,opt,name=moved_requests,json=movedRequests,proto3" json:"moved_requests,omitempty"`
+	FailedRequests int32 `protobuf:"varint,9,opt,name=failed_requests,json=failedRequests,proto3" json:"failed_requests,omitempty"`
+	// The ids of the first 20 of those requests, or of the requests that borrowed the worker.
+	RequestIds    []string `protobuf:"bytes,10,rep,name=request_ids,json=requestIds,proto3" json:"request_ids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WorkerEvent) Reset() {
+	*x = WorkerEvent{}
+	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WorkerEvent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WorkerEvent) ProtoMessage() {}
+
+func (x *WorkerEvent) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WorkerEvent.ProtoReflect.Descriptor instead.
+func (*WorkerEvent) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *WorkerEvent) GetAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.At
+	}
+	return nil
+}
+
+func (x *WorkerEvent) GetEnded() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Ended
+	}
+	return nil
+}
+
+func (x *WorkerEvent) GetWorker() string {
+	if x != nil {
+		return x.Worker
+	}
+	return ""
+}
+
+func (x *WorkerEvent) GetRole() string {
+	if x != nil {
+		return x.Role
+	}
+	return ""
+}
+
+func (x *WorkerEvent) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *WorkerEvent) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *WorkerEvent) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+func (x *WorkerEvent) GetMovedRequests() int32 {
+	if x != nil {
+		return x.MovedRequests
+	}
+	return 0
+}
+
+func (x *WorkerEvent) GetFailedRequests() int32 {
+	if x != nil {
+		return x.FailedRequests
+	}
+	return 0
+}
+
+func (x *WorkerEvent) GetRequestIds() []string {
+	if x != nil {
+		return x.RequestIds
+	}
+	return nil
+}
+
+// ListRequestsRequest has filters, of which an empty one selects everything.
+type ListRequestsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Model string                 `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
+	Class string                 `protobuf:"bytes,2,opt,name=class,proto3" json:"class,omitempty"`
+	// The name of an API key.
+	Key string `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
+	// A value of RequestSummary.result, or "moved" for the requests that have left_workers.
+	Result string `protobuf:"bytes,4,opt,name=result,proto3" json:"result,omitempty"`
+	// A request id or a trace id. If no request has exactly that id, any id that contains it matches.
+	Id string `protobuf:"bytes,5,opt,name=id,proto3" json:"id,omitempty"`
+	// Only the requests that ended within so many seconds, up to 900.
+	WindowSeconds int32 `protobuf:"varint,6,opt,name=window_seconds,json=windowSeconds,proto3" json:"window_seconds,omitempty"`
+	// Sort by the wait for the first token, and not by the time at which the request ended.
+	Slowest bool `protobuf:"varint,7,opt,name=slowest,proto3" json:"slowest,omitempty"`
+	// How many to return: up to 500; 0 means 20.
+	Limit         int32 `protobuf:"varint,8,opt,name=limit,proto3" json:"limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListRequestsRequest) Reset() {
+	*x = ListRequestsRequest{}
+	mi := &file_baton_v1_operator_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListRequestsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListRequestsRequest) ProtoMessage() {}
+
+func (x *ListRequestsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListRequestsRequest.ProtoReflect.Descriptor instead.
+func (*ListRequestsRequest) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ListRequestsRequest) GetModel() string {
+	if x != nil {
+		return x.Model
+	}
+	return ""
+}
+
+func (x *ListRequestsRequest) GetClass() string {
+	if x != nil {
+		return x.Class
+	}
+	return ""
+}
+
+func (x *ListRequestsRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *ListRequestsRequest) GetResult() string {
+	if x != nil {
+		return x.Result
+	}
+	return ""
+}
+
+func (x *ListRequestsRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ListRequestsRequest) GetWindowSeconds() int32 {
+	if x != nil {
+		return x.WindowSeconds
+	}
+	return 0
+}
+
+func (x *ListRequestsRequest) GetSlowest() bool {
+	if x != nil {
+		return x.Slowest
+	}
+	return false
+}
+
+func (x *ListRequestsRequest) GetLimit() int32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+type RequestList struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The latest or the slowest first.
+	Requests []*RequestSummary `protobuf:"bytes,1,rep,name=requests,proto3" json:"requests,omitempty"`
+	// How many of the remembered requests match, whatever the limit.
+	Matched int32 `protobuf:"varint,2,opt,name=matched,proto3" json:"matched,omitempty"`
+	// Every request with the result that was asked for is remembered if it ended after this time. Of the earlier ones,
+	// only the slowest and those with rarer results are.
+	CompleteSince *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=complete_since,json=completeSince,proto3" json:"complete_since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RequestList) Reset() {
+	*x = RequestList{}
+	mi := &file_baton_v1_operator_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RequestList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RequestList) ProtoMessage() {}
+
+func (x *RequestList) ProtoReflect() protoreflect.Message {
+	mi := &file_baton_v1_operator_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RequestList.ProtoReflect.Descriptor instead.
+func (*RequestList) Descriptor() ([]byte, []int) {
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *RequestList) GetRequests() []*RequestSummary {
+	if x != nil {
+		return x.Requests
+	}
+	return nil
+}
+
+func (x *RequestList) GetMatched() int32 {
+	if x != nil {
+		return x.Matched
+	}
+	return 0
+}
+
+func (x *RequestList) GetCompleteSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CompleteSince
+	}
+	return nil
+}
+
+// Distribution summarizes all of a window's samples of one latency. The percentiles are within 0.5% of the exact ones.
 type Distribution struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Count         int32                  `protobuf:"varint,1,opt,name=count,proto3" json:"count,omitempty"`
@@ -236,7 +925,7 @@ type Distribution struct {
 
 func (x *Distribution) Reset() {
 	*x = Distribution{}
-	mi := &file_baton_v1_operator_proto_msgTypes[2]
+	mi := &file_baton_v1_operator_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -248,7 +937,7 @@ func (x *Distribution) String() string {
 func (*Distribution) ProtoMessage() {}
 
 func (x *Distribution) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[2]
+	mi := &file_baton_v1_operator_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -261,7 +950,7 @@ func (x *Distribution) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Distribution.ProtoReflect.Descriptor instead.
 func (*Distribution) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{2}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Distribution) GetCount() int32 {
@@ -313,10 +1002,10 @@ type Diagnosis struct {
 	Stage string `protobuf:"bytes,1,opt,name=stage,proto3" json:"stage,omitempty"`
 	// That stage's share of their TTFT, from 0 to 1.
 	Share float64 `protobuf:"fixed64,2,opt,name=share,proto3" json:"share,omitempty"`
-	// "cache_miss", "throttled_gpu" or "cold_start" if one of those explains the stage's time; otherwise the same as
-	// stage.
+	// What explains the stage's time: "cache_miss", "throttled_gpu" or "cold_start", and for the queue also
+	// "worker_failure", "prefill_backlog", "slow_link", "decode_slots" or "kv_space". Otherwise the same as stage.
 	Cause string `protobuf:"bytes,3,opt,name=cause,proto3" json:"cause,omitempty"`
-	// What the operator can do about it, for people to read.
+	// What the operator can do about it, or that nothing needs doing, for people to read.
 	Advice string `protobuf:"bytes,4,opt,name=advice,proto3" json:"advice,omitempty"`
 	// How many requests the slowest 5% are.
 	Requests int32 `protobuf:"varint,5,opt,name=requests,proto3" json:"requests,omitempty"`
@@ -328,7 +1017,7 @@ type Diagnosis struct {
 
 func (x *Diagnosis) Reset() {
 	*x = Diagnosis{}
-	mi := &file_baton_v1_operator_proto_msgTypes[3]
+	mi := &file_baton_v1_operator_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -340,7 +1029,7 @@ func (x *Diagnosis) String() string {
 func (*Diagnosis) ProtoMessage() {}
 
 func (x *Diagnosis) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[3]
+	mi := &file_baton_v1_operator_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -353,7 +1042,7 @@ func (x *Diagnosis) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Diagnosis.ProtoReflect.Descriptor instead.
 func (*Diagnosis) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{3}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Diagnosis) GetStage() string {
@@ -416,14 +1105,19 @@ type RequestSummary struct {
 	GapsMs       []float32 `protobuf:"fixed32,10,rep,packed,name=gaps_ms,json=gapsMs,proto3" json:"gaps_ms,omitempty"`
 	GapsPerValue int32     `protobuf:"varint,11,opt,name=gaps_per_value,json=gapsPerValue,proto3" json:"gaps_per_value,omitempty"`
 	// The name of the request's API key, as in KeyUsage. Empty if the key was wrong.
-	Key           string `protobuf:"bytes,12,opt,name=key,proto3" json:"key,omitempty"`
+	Key string `protobuf:"bytes,12,opt,name=key,proto3" json:"key,omitempty"`
+	// "ok"; "late" if it missed an objective; "cancelled" if its client left before that; "invalid" for a bad request,
+	// model or key; "refused" by a limit or a full queue; or "failed" for any other error.
+	Result string `protobuf:"bytes,13,opt,name=result,proto3" json:"result,omitempty"`
+	// The ids of the workers that the request left before it was done with them.
+	LeftWorkers   []string `protobuf:"bytes,14,rep,name=left_workers,json=leftWorkers,proto3" json:"left_workers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RequestSummary) Reset() {
 	*x = RequestSummary{}
-	mi := &file_baton_v1_operator_proto_msgTypes[4]
+	mi := &file_baton_v1_operator_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -435,7 +1129,7 @@ func (x *RequestSummary) String() string {
 func (*RequestSummary) ProtoMessage() {}
 
 func (x *RequestSummary) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[4]
+	mi := &file_baton_v1_operator_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -448,7 +1142,7 @@ func (x *RequestSummary) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RequestSummary.ProtoReflect.Descriptor instead.
 func (*RequestSummary) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{4}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RequestSummary) GetRequestId() string {
@@ -535,6 +1229,20 @@ func (x *RequestSummary) GetKey() string {
 	return ""
 }
 
+func (x *RequestSummary) GetResult() string {
+	if x != nil {
+		return x.Result
+	}
+	return ""
+}
+
+func (x *RequestSummary) GetLeftWorkers() []string {
+	if x != nil {
+		return x.LeftWorkers
+	}
+	return nil
+}
+
 type GetUsageRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -543,7 +1251,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	mi := &file_baton_v1_operator_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -555,7 +1263,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[5]
+	mi := &file_baton_v1_operator_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -568,7 +1276,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{5}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{12}
 }
 
 // UsageReport has counters that only grow, and that include the requests still under way.
@@ -584,7 +1292,7 @@ type UsageReport struct {
 
 func (x *UsageReport) Reset() {
 	*x = UsageReport{}
-	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	mi := &file_baton_v1_operator_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -596,7 +1304,7 @@ func (x *UsageReport) String() string {
 func (*UsageReport) ProtoMessage() {}
 
 func (x *UsageReport) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[6]
+	mi := &file_baton_v1_operator_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -609,7 +1317,7 @@ func (x *UsageReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UsageReport.ProtoReflect.Descriptor instead.
 func (*UsageReport) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{6}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *UsageReport) GetSince() *timestamppb.Timestamp {
@@ -648,7 +1356,7 @@ type KeyUsage struct {
 
 func (x *KeyUsage) Reset() {
 	*x = KeyUsage{}
-	mi := &file_baton_v1_operator_proto_msgTypes[7]
+	mi := &file_baton_v1_operator_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -660,7 +1368,7 @@ func (x *KeyUsage) String() string {
 func (*KeyUsage) ProtoMessage() {}
 
 func (x *KeyUsage) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[7]
+	mi := &file_baton_v1_operator_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -673,7 +1381,7 @@ func (x *KeyUsage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeyUsage.ProtoReflect.Descriptor instead.
 func (*KeyUsage) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{7}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *KeyUsage) GetKey() string {
@@ -740,7 +1448,7 @@ type CheckLinksRequest struct {
 
 func (x *CheckLinksRequest) Reset() {
 	*x = CheckLinksRequest{}
-	mi := &file_baton_v1_operator_proto_msgTypes[8]
+	mi := &file_baton_v1_operator_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -752,7 +1460,7 @@ func (x *CheckLinksRequest) String() string {
 func (*CheckLinksRequest) ProtoMessage() {}
 
 func (x *CheckLinksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[8]
+	mi := &file_baton_v1_operator_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -765,7 +1473,7 @@ func (x *CheckLinksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckLinksRequest.ProtoReflect.Descriptor instead.
 func (*CheckLinksRequest) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{8}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{15}
 }
 
 // LinkCheck is the result of testing one link. A measurement is absent if the test ended before taking it.
@@ -790,7 +1498,7 @@ type LinkCheck struct {
 
 func (x *LinkCheck) Reset() {
 	*x = LinkCheck{}
-	mi := &file_baton_v1_operator_proto_msgTypes[9]
+	mi := &file_baton_v1_operator_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -802,7 +1510,7 @@ func (x *LinkCheck) String() string {
 func (*LinkCheck) ProtoMessage() {}
 
 func (x *LinkCheck) ProtoReflect() protoreflect.Message {
-	mi := &file_baton_v1_operator_proto_msgTypes[9]
+	mi := &file_baton_v1_operator_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -815,7 +1523,7 @@ func (x *LinkCheck) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkCheck.ProtoReflect.Descriptor instead.
 func (*LinkCheck) Descriptor() ([]byte, []int) {
-	return file_baton_v1_operator_proto_rawDescGZIP(), []int{9}
+	return file_baton_v1_operator_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *LinkCheck) GetFrom() string {
@@ -882,7 +1590,7 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\x12GetActivityRequest\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12\x14\n" +
 	"\x05class\x18\x02 \x01(\tR\x05class\x12%\n" +
-	"\x0ewindow_seconds\x18\x03 \x01(\x05R\rwindowSeconds\"\xcc\x03\n" +
+	"\x0ewindow_seconds\x18\x03 \x01(\x05R\rwindowSeconds\"\xe6\x05\n" +
 	"\bActivity\x12\x14\n" +
 	"\x05class\x18\x01 \x01(\tR\x05class\x12%\n" +
 	"\x0ewindow_seconds\x18\x02 \x01(\x05R\rwindowSeconds\x12*\n" +
@@ -897,7 +1605,66 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"unanswered\x18\n" +
 	" \x01(\x05R\n" +
 	"unanswered\x122\n" +
-	"\x15longest_unanswered_ms\x18\v \x01(\x01R\x13longestUnansweredMs\"\xeb\x01\n" +
+	"\x15longest_unanswered_ms\x18\v \x01(\x01R\x13longestUnansweredMs\x120\n" +
+	"\x05since\x18\f \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x120\n" +
+	"\x05until\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\x05until\x12-\n" +
+	"\bfindings\x18\x0e \x03(\v2\x11.baton.v1.FindingR\bfindings\x121\n" +
+	"\aclasses\x18\x0f \x03(\v2\x17.baton.v1.ClassActivityR\aclasses\x12:\n" +
+	"\rworker_events\x18\x10 \x03(\v2\x15.baton.v1.WorkerEventR\fworkerEvents\x12\x16\n" +
+	"\x06models\x18\x11 \x03(\tR\x06models\"}\n" +
+	"\aFinding\x12\x1a\n" +
+	"\bseverity\x18\x01 \x01(\tR\bseverity\x12\x12\n" +
+	"\x04text\x18\x02 \x01(\tR\x04text\x12\x14\n" +
+	"\x05model\x18\x03 \x01(\tR\x05model\x12\x14\n" +
+	"\x05class\x18\x04 \x01(\tR\x05class\x12\x16\n" +
+	"\x06result\x18\x05 \x01(\tR\x06result\"\x9d\x02\n" +
+	"\rClassActivity\x12\x14\n" +
+	"\x05class\x18\x01 \x01(\tR\x05class\x12*\n" +
+	"\x04ttft\x18\x02 \x01(\v2\x16.baton.v1.DistributionR\x04ttft\x12(\n" +
+	"\x03itl\x18\x03 \x01(\v2\x16.baton.v1.DistributionR\x03itl\x121\n" +
+	"\tdiagnosis\x18\x04 \x01(\v2\x13.baton.v1.DiagnosisR\tdiagnosis\x123\n" +
+	"\brequests\x18\x05 \x01(\v2\x17.baton.v1.RequestCountsR\brequests\x128\n" +
+	"\tintervals\x18\x06 \x03(\v2\x1a.baton.v1.ActivityIntervalR\tintervals\"\xf1\x01\n" +
+	"\x10ActivityInterval\x120\n" +
+	"\x05start\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05start\x12\x18\n" +
+	"\aseconds\x18\x02 \x01(\x01R\aseconds\x12.\n" +
+	"\attft_ms\x18\x03 \x01(\v2\x15.baton.v1.PercentilesR\x06ttftMs\x12,\n" +
+	"\x06itl_ms\x18\x04 \x01(\v2\x15.baton.v1.PercentilesR\x05itlMs\x123\n" +
+	"\brequests\x18\x05 \x01(\v2\x17.baton.v1.RequestCountsR\brequests\"\xb7\x01\n" +
+	"\rRequestCounts\x12\x18\n" +
+	"\aarrived\x18\x01 \x01(\x05R\aarrived\x12\x0e\n" +
+	"\x02ok\x18\x02 \x01(\x05R\x02ok\x12\x12\n" +
+	"\x04late\x18\x03 \x01(\x05R\x04late\x12\x1c\n" +
+	"\tcancelled\x18\x04 \x01(\x05R\tcancelled\x12\x18\n" +
+	"\ainvalid\x18\x05 \x01(\x05R\ainvalid\x12\x18\n" +
+	"\arefused\x18\x06 \x01(\x05R\arefused\x12\x16\n" +
+	"\x06failed\x18\a \x01(\x05R\x06failed\"\xc8\x02\n" +
+	"\vWorkerEvent\x12*\n" +
+	"\x02at\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x02at\x120\n" +
+	"\x05ended\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05ended\x12\x16\n" +
+	"\x06worker\x18\x03 \x01(\tR\x06worker\x12\x12\n" +
+	"\x04role\x18\x04 \x01(\tR\x04role\x12\x14\n" +
+	"\x05model\x18\x05 \x01(\tR\x05model\x12\x12\n" +
+	"\x04kind\x18\x06 \x01(\tR\x04kind\x12\x14\n" +
+	"\x05cause\x18\a \x01(\tR\x05cause\x12%\n" +
+	"\x0emoved_requests\x18\b \x01(\x05R\rmovedRequests\x12'\n" +
+	"\x0ffailed_requests\x18\t \x01(\x05R\x0efailedRequests\x12\x1f\n" +
+	"\vrequest_ids\x18\n" +
+	" \x03(\tR\n" +
+	"requestIds\"\xd2\x01\n" +
+	"\x13ListRequestsRequest\x12\x14\n" +
+	"\x05model\x18\x01 \x01(\tR\x05model\x12\x14\n" +
+	"\x05class\x18\x02 \x01(\tR\x05class\x12\x10\n" +
+	"\x03key\x18\x03 \x01(\tR\x03key\x12\x16\n" +
+	"\x06result\x18\x04 \x01(\tR\x06result\x12\x0e\n" +
+	"\x02id\x18\x05 \x01(\tR\x02id\x12%\n" +
+	"\x0ewindow_seconds\x18\x06 \x01(\x05R\rwindowSeconds\x12\x18\n" +
+	"\aslowest\x18\a \x01(\bR\aslowest\x12\x14\n" +
+	"\x05limit\x18\b \x01(\x05R\x05limit\"\xa0\x01\n" +
+	"\vRequestList\x124\n" +
+	"\brequests\x18\x01 \x03(\v2\x18.baton.v1.RequestSummaryR\brequests\x12\x18\n" +
+	"\amatched\x18\x02 \x01(\x05R\amatched\x12A\n" +
+	"\x0ecomplete_since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\rcompleteSince\"\xeb\x01\n" +
 	"\fDistribution\x12\x14\n" +
 	"\x05count\x18\x01 \x01(\x05R\x05count\x12<\n" +
 	"\x0epercentiles_ms\x18\x02 \x01(\v2\x15.baton.v1.PercentilesR\rpercentilesMs\x12&\n" +
@@ -913,7 +1680,7 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\x05cause\x18\x03 \x01(\tR\x05cause\x12\x16\n" +
 	"\x06advice\x18\x04 \x01(\tR\x06advice\x12\x1a\n" +
 	"\brequests\x18\x05 \x01(\x05R\brequests\x12-\n" +
-	"\tstages_ms\x18\x06 \x01(\v2\x10.baton.v1.StagesR\bstagesMs\"\x84\x03\n" +
+	"\tstages_ms\x18\x06 \x01(\v2\x10.baton.v1.StagesR\bstagesMs\"\xbf\x03\n" +
 	"\x0eRequestSummary\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x124\n" +
@@ -929,7 +1696,9 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\agaps_ms\x18\n" +
 	" \x03(\x02R\x06gapsMs\x12$\n" +
 	"\x0egaps_per_value\x18\v \x01(\x05R\fgapsPerValue\x12\x10\n" +
-	"\x03key\x18\f \x01(\tR\x03key\"\x11\n" +
+	"\x03key\x18\f \x01(\tR\x03key\x12\x16\n" +
+	"\x06result\x18\r \x01(\tR\x06result\x12!\n" +
+	"\fleft_workers\x18\x0e \x03(\tR\vleftWorkers\"\x11\n" +
 	"\x0fGetUsageRequest\"g\n" +
 	"\vUsageReport\x120\n" +
 	"\x05since\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12&\n" +
@@ -954,9 +1723,10 @@ const file_baton_v1_operator_proto_rawDesc = "" +
 	"\x05error\x18\a \x01(\tR\x05error\x12\x18\n" +
 	"\askipped\x18\b \x01(\tR\askippedB\x10\n" +
 	"\x0e_round_trip_msB\x13\n" +
-	"\x11_bytes_per_second2\xd2\x01\n" +
+	"\x11_bytes_per_second2\x98\x02\n" +
 	"\x0fOperatorService\x12?\n" +
-	"\vGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.Activity\x12<\n" +
+	"\vGetActivity\x12\x1c.baton.v1.GetActivityRequest\x1a\x12.baton.v1.Activity\x12D\n" +
+	"\fListRequests\x12\x1d.baton.v1.ListRequestsRequest\x1a\x15.baton.v1.RequestList\x12<\n" +
 	"\bGetUsage\x12\x19.baton.v1.GetUsageRequest\x1a\x15.baton.v1.UsageReport\x12@\n" +
 	"\n" +
 	"CheckLinks\x12\x1b.baton.v1.CheckLinksRequest\x1a\x13.baton.v1.LinkCheck0\x01B7Z5github.com/baton/baton/proto/baton/v1;batonv1b\x06proto3"
@@ -973,49 +1743,76 @@ func file_baton_v1_operator_proto_rawDescGZIP() []byte {
 	return file_baton_v1_operator_proto_rawDescData
 }
 
-var file_baton_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_baton_v1_operator_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_baton_v1_operator_proto_goTypes = []any{
 	(*GetActivityRequest)(nil),    // 0: baton.v1.GetActivityRequest
 	(*Activity)(nil),              // 1: baton.v1.Activity
-	(*Distribution)(nil),          // 2: baton.v1.Distribution
-	(*Diagnosis)(nil),             // 3: baton.v1.Diagnosis
-	(*RequestSummary)(nil),        // 4: baton.v1.RequestSummary
-	(*GetUsageRequest)(nil),       // 5: baton.v1.GetUsageRequest
-	(*UsageReport)(nil),           // 6: baton.v1.UsageReport
-	(*KeyUsage)(nil),              // 7: baton.v1.KeyUsage
-	(*CheckLinksRequest)(nil),     // 8: baton.v1.CheckLinksRequest
-	(*LinkCheck)(nil),             // 9: baton.v1.LinkCheck
-	(*Percentiles)(nil),           // 10: baton.v1.Percentiles
-	(*Stages)(nil),                // 11: baton.v1.Stages
-	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
-	(*Usage)(nil),                 // 13: baton.v1.Usage
-	(*Record)(nil),                // 14: baton.v1.Record
+	(*Finding)(nil),               // 2: baton.v1.Finding
+	(*ClassActivity)(nil),         // 3: baton.v1.ClassActivity
+	(*ActivityInterval)(nil),      // 4: baton.v1.ActivityInterval
+	(*RequestCounts)(nil),         // 5: baton.v1.RequestCounts
+	(*WorkerEvent)(nil),           // 6: baton.v1.WorkerEvent
+	(*ListRequestsRequest)(nil),   // 7: baton.v1.ListRequestsRequest
+	(*RequestList)(nil),           // 8: baton.v1.RequestList
+	(*Distribution)(nil),          // 9: baton.v1.Distribution
+	(*Diagnosis)(nil),             // 10: baton.v1.Diagnosis
+	(*RequestSummary)(nil),        // 11: baton.v1.RequestSummary
+	(*GetUsageRequest)(nil),       // 12: baton.v1.GetUsageRequest
+	(*UsageReport)(nil),           // 13: baton.v1.UsageReport
+	(*KeyUsage)(nil),              // 14: baton.v1.KeyUsage
+	(*CheckLinksRequest)(nil),     // 15: baton.v1.CheckLinksRequest
+	(*LinkCheck)(nil),             // 16: baton.v1.LinkCheck
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
+	(*Percentiles)(nil),           // 18: baton.v1.Percentiles
+	(*Stages)(nil),                // 19: baton.v1.Stages
+	(*Usage)(nil),                 // 20: baton.v1.Usage
+	(*Record)(nil),                // 21: baton.v1.Record
 }
 var file_baton_v1_operator_proto_depIdxs = []int32{
-	2,  // 0: baton.v1.Activity.ttft:type_name -> baton.v1.Distribution
-	2,  // 1: baton.v1.Activity.itl:type_name -> baton.v1.Distribution
-	3,  // 2: baton.v1.Activity.diagnosis:type_name -> baton.v1.Diagnosis
-	4,  // 3: baton.v1.Activity.recent:type_name -> baton.v1.RequestSummary
-	4,  // 4: baton.v1.Activity.slowest:type_name -> baton.v1.RequestSummary
-	10, // 5: baton.v1.Distribution.percentiles_ms:type_name -> baton.v1.Percentiles
-	11, // 6: baton.v1.Diagnosis.stages_ms:type_name -> baton.v1.Stages
-	12, // 7: baton.v1.RequestSummary.arrived:type_name -> google.protobuf.Timestamp
-	13, // 8: baton.v1.RequestSummary.usage:type_name -> baton.v1.Usage
-	14, // 9: baton.v1.RequestSummary.record:type_name -> baton.v1.Record
-	12, // 10: baton.v1.UsageReport.since:type_name -> google.protobuf.Timestamp
-	7,  // 11: baton.v1.UsageReport.keys:type_name -> baton.v1.KeyUsage
-	14, // 12: baton.v1.LinkCheck.hand_off:type_name -> baton.v1.Record
-	0,  // 13: baton.v1.OperatorService.GetActivity:input_type -> baton.v1.GetActivityRequest
-	5,  // 14: baton.v1.OperatorService.GetUsage:input_type -> baton.v1.GetUsageRequest
-	8,  // 15: baton.v1.OperatorService.CheckLinks:input_type -> baton.v1.CheckLinksRequest
-	1,  // 16: baton.v1.OperatorService.GetActivity:output_type -> baton.v1.Activity
-	6,  // 17: baton.v1.OperatorService.GetUsage:output_type -> baton.v1.UsageReport
-	9,  // 18: baton.v1.OperatorService.CheckLinks:output_type -> baton.v1.LinkCheck
-	16, // [16:19] is the sub-list for method output_type
-	13, // [13:16] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	9,  // 0: baton.v1.Activity.ttft:type_name -> baton.v1.Distribution
+	9,  // 1: baton.v1.Activity.itl:type_name -> baton.v1.Distribution
+	10, // 2: baton.v1.Activity.diagnosis:type_name -> baton.v1.Diagnosis
+	11, // 3: baton.v1.Activity.recent:type_name -> baton.v1.RequestSummary
+	11, // 4: baton.v1.Activity.slowest:type_name -> baton.v1.RequestSummary
+	17, // 5: baton.v1.Activity.since:type_name -> google.protobuf.Timestamp
+	17, // 6: baton.v1.Activity.until:type_name -> google.protobuf.Timestamp
+	2,  // 7: baton.v1.Activity.findings:type_name -> baton.v1.Finding
+	3,  // 8: baton.v1.Activity.classes:type_name -> baton.v1.ClassActivity
+	6,  // 9: baton.v1.Activity.worker_events:type_name -> baton.v1.WorkerEvent
+	9,  // 10: baton.v1.ClassActivity.ttft:type_name -> baton.v1.Distribution
+	9,  // 11: baton.v1.ClassActivity.itl:type_name -> baton.v1.Distribution
+	10, // 12: baton.v1.ClassActivity.diagnosis:type_name -> baton.v1.Diagnosis
+	5,  // 13: baton.v1.ClassActivity.requests:type_name -> baton.v1.RequestCounts
+	4,  // 14: baton.v1.ClassActivity.intervals:type_name -> baton.v1.ActivityInterval
+	17, // 15: baton.v1.ActivityInterval.start:type_name -> google.protobuf.Timestamp
+	18, // 16: baton.v1.ActivityInterval.ttft_ms:type_name -> baton.v1.Percentiles
+	18, // 17: baton.v1.ActivityInterval.itl_ms:type_name -> baton.v1.Percentiles
+	5,  // 18: baton.v1.ActivityInterval.requests:type_name -> baton.v1.RequestCounts
+	17, // 19: baton.v1.WorkerEvent.at:type_name -> google.protobuf.Timestamp
+	17, // 20: baton.v1.WorkerEvent.ended:type_name -> google.protobuf.Timestamp
+	11, // 21: baton.v1.RequestList.requests:type_name -> baton.v1.RequestSummary
+	17, // 22: baton.v1.RequestList.complete_since:type_name -> google.protobuf.Timestamp
+	18, // 23: baton.v1.Distribution.percentiles_ms:type_name -> baton.v1.Percentiles
+	19, // 24: baton.v1.Diagnosis.stages_ms:type_name -> baton.v1.Stages
+	17, // 25: baton.v1.RequestSummary.arrived:type_name -> google.protobuf.Timestamp
+	20, // 26: baton.v1.RequestSummary.usage:type_name -> baton.v1.Usage
+	21, // 27: baton.v1.RequestSummary.record:type_name -> baton.v1.Record
+	17, // 28: baton.v1.UsageReport.since:type_name -> google.protobuf.Timestamp
+	14, // 29: baton.v1.UsageReport.keys:type_name -> baton.v1.KeyUsage
+	21, // 30: baton.v1.LinkCheck.hand_off:type_name -> baton.v1.Record
+	0,  // 31: baton.v1.OperatorService.GetActivity:input_type -> baton.v1.GetActivityRequest
+	7,  // 32: baton.v1.OperatorService.ListRequests:input_type -> baton.v1.ListRequestsRequest
+	12, // 33: baton.v1.OperatorService.GetUsage:input_type -> baton.v1.GetUsageRequest
+	15, // 34: baton.v1.OperatorService.CheckLinks:input_type -> baton.v1.CheckLinksRequest
+	1,  // 35: baton.v1.OperatorService.GetActivity:output_type -> baton.v1.Activity
+	8,  // 36: baton.v1.OperatorService.ListRequests:output_type -> baton.v1.RequestList
+	13, // 37: baton.v1.OperatorService.GetUsage:output_type -> baton.v1.UsageReport
+	16, // 38: baton.v1.OperatorService.CheckLinks:output_type -> baton.v1.LinkCheck
+	35, // [35:39] is the sub-list for method output_type
+	31, // [31:35] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_baton_v1_operator_proto_init() }
@@ -1024,15 +1821,15 @@ func file_baton_v1_operator_proto_init() {
 		return
 	}
 	file_baton_v1_inference_proto_init()
-	file_baton_v1_operator_proto_msgTypes[2].OneofWrappers = []any{}
 	file_baton_v1_operator_proto_msgTypes[9].OneofWrappers = []any{}
+	file_baton_v1_operator_proto_msgTypes[16].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_baton_v1_operator_proto_rawDesc), len(file_baton_v1_operator_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,9 +19,10 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	OperatorService_GetActivity_FullMethodName = "/baton.v1.OperatorService/GetActivity"
-	OperatorService_GetUsage_FullMethodName    = "/baton.v1.OperatorService/GetUsage"
-	OperatorService_CheckLinks_FullMethodName  = "/baton.v1.OperatorService/CheckLinks"
+	OperatorService_GetActivity_FullMethodName  = "/baton.v1.OperatorService/GetActivity"
+	OperatorService_ListRequests_FullMethodName = "/baton.v1.OperatorService/ListRequests"
+	OperatorService_GetUsage_FullMethodName     = "/baton.v1.OperatorService/GetUsage"
+	OperatorService_CheckLinks_FullMethodName   = "/baton.v1.OperatorService/CheckLinks"
 )
 
 // OperatorServiceClient is the client API for OperatorService service.
@@ -32,6 +33,8 @@ const (
 type OperatorServiceClient interface {
 	// GetActivity returns the latencies of this gateway's recent requests, as the console shows them.
 	GetActivity(ctx context.Context, in *GetActivityRequest, opts ...grpc.CallOption) (*Activity, error)
+	// ListRequests searches the finished requests that this gateway still remembers.
+	ListRequests(ctx context.Context, in *ListRequestsRequest, opts ...grpc.CallOption) (*RequestList, error)
 	// GetUsage returns what each API key has used on this gateway since the gateway started.
 	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*UsageReport, error)
 	// CheckLinks tests the gateway's link to each worker, and then each pair of a prefill and a decode worker, one at
@@ -51,6 +54,16 @@ func (c *operatorServiceClient) GetActivity(ctx context.Context, in *GetActivity
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Activity)
 	err := c.cc.Invoke(ctx, OperatorService_GetActivity_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *operatorServiceClient) ListRequests(ctx context.Context, in *ListRequestsRequest, opts ...grpc.CallOption) (*RequestList, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RequestList)
+	err := c.cc.Invoke(ctx, OperatorService_ListRequests_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -94,6 +107,8 @@ type OperatorService_CheckLinksClient = grpc.ServerStreamingClient[LinkCheck]
 type OperatorServiceServer interface {
 	// GetActivity returns the latencies of this gateway's recent requests, as the console shows them.
 	GetActivity(context.Context, *GetActivityRequest) (*Activity, error)
+	// ListRequests searches the finished requests that this gateway still remembers.
+	ListRequests(context.Context, *ListRequestsRequest) (*RequestList, error)
 	// GetUsage returns what each API key has used on this gateway since the gateway started.
 	GetUsage(context.Context, *GetUsageRequest) (*UsageReport, error)
 	// CheckLinks tests the gateway's link to each worker, and then each pair of a prefill and a decode worker, one at
@@ -111,6 +126,9 @@ type UnimplementedOperatorServiceServer struct{}
 
 func (UnimplementedOperatorServiceServer) GetActivity(context.Context, *GetActivityRequest) (*Activity, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetActivity not implemented")
+}
+func (UnimplementedOperatorServiceServer) ListRequests(context.Context, *ListRequestsRequest) (*RequestList, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListRequests not implemented")
 }
 func (UnimplementedOperatorServiceServer) GetUsage(context.Context, *GetUsageRequest) (*UsageReport, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
@@ -157,6 +175,24 @@ func _OperatorService_GetActivity_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _OperatorService_ListRequests_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListRequestsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OperatorServiceServer).ListRequests(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OperatorService_ListRequests_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OperatorServiceServer).ListRequests(ctx, req.(*ListRequestsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _OperatorService_GetUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetUsageRequest)
 	if err := dec(in); err != nil {
@@ -196,6 +232,10 @@ var OperatorService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetActivity",
 			Handler:    _OperatorService_GetActivity_Handler,
+		},
+		{
+			MethodName: "ListRequests",
+			Handler:    _OperatorService_ListRequests_Handler,
 		},
 		{
 			MethodName: "GetUsage",

@@ -13,6 +13,8 @@ export function useKey(key) {
   sessionStorage.setItem("key", key.trim());
 }
 
+export const hasKey = () => !!sessionStorage.getItem("key");
+
 /** @param {string} path @param {RequestInit} options */
 export async function call(path, options) {
   const key = sessionStorage.getItem("key");
@@ -27,11 +29,18 @@ export async function call(path, options) {
 
 /** @param {string} path */
 async function get(path) {
-  return (await call(path, { signal: /** @type {TimedSignals} */ (AbortSignal).timeout(10_000) })).json();
+  return (await call(path, { signal: /** @type {TimedSignals} */ (AbortSignal).timeout(5000) })).json();
 }
 
-/** @param {{model: string, class: string, window_seconds: string}} filters @returns {Promise<Activity>} */
-export const getActivity = (filters) => get(`activity?${new URLSearchParams(filters)}`);
+/** @param {Filters} f @returns {Promise<Activity>} */
+export const getActivity = (f) =>
+  get(`activity?${new URLSearchParams({ model: f.model, class: f.class, window_seconds: f.window || "0" })}`);
+
+/** @param {{[parameter: string]: string}} query @returns {Promise<RequestList>} */
+export const getRequests = (query) => get(`requests?${new URLSearchParams(query)}`);
 
 /** @returns {Promise<FleetStatus>} */
 export const getStatus = () => get("status");
+
+/** @returns {Promise<UsageReport>} */
+export const getUsage = () => get("usage");

@@ -1,6 +1,6 @@
 // The prompt box, which sends a chat and shows the answer with its record.
 
-import { call, getActivity } from "./api.js";
+import { call, getRequests } from "./api.js";
 import { byId, html } from "./dom.js";
 import { detail } from "./requests.js";
 
@@ -18,9 +18,11 @@ async function* lines(response) {
   }
 }
 
-/** @param {string} model @param {AbortSignal} signal */
-async function ask(model, signal) {
-  const [answer, tier] = [byId("answer"), byId("class").value];
+/** @typedef {{model: string, tier: string, classes: ClassActivity[]}} Target */
+
+/** @param {Target} target @param {AbortSignal} signal */
+async function ask({ model, tier, classes }, signal) {
+  const answer = byId("answer");
   const body = JSON.stringify({ model, service_tier: tier, messages: [{ role: "user", content: byId("prompt").value }],
     parameters: { max_tokens: maxTokens } });
   let id = "";
@@ -29,14 +31,27 @@ async function ask(model, signal) {
     id = result?.request_id ?? id;
     answer.append((result?.delta?.reasoning ?? "") + (result?.delta?.text ?? ""));
   }
-  const activity = await getActivity({ model, class: tier, window_seconds: "60" });
-  const own = activity.recent.find((s) => s.request_id === id);
-  if (own) byId("account").append(detail(own, activity));
+  const [own] = (await getRequests({ id })).requests;
+  if (own) byId("account").append(detail(own, classes));
 }
 
-/** @param {() => string} model returns the name of the model to ask */
-export function enablePrompt(model) {
+export function clearAnswer() {
+  byId("answer").hidden = true;
+  byId("answer").replaceChildren();
+  byId("account").replaceChildren();
+}
+
+/** @param {() => Target} target says whom to ask */
+export function enablePrompt(target) {
   const [form, send, stop] = [/** @type {HTMLFormElement} */ (document.getElementById("ask")), byId("send"), byId("stop")];
+  // Send keeps its place and its focus during an answer, so that a second click or key press cannot land on Stop.
+  const setBusy = (/** @type {boolean} */ busy) => {
+    send.setAttribute("aria-disabled", String(busy));
+    stop.toggleAttribute("disabled", !busy);
+  };
+  send.addEventListener("click", (event) => {
+    if (event.detail > 1) event.preventDefault();
+  });
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
@@ -44,17 +59,17 @@ export function enablePrompt(model) {
   });
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
-    if (send.hidden) return;
+    if (send.getAttribute("aria-disabled") === "true") return;
     const asking = new AbortController();
     stop.onclick = () => asking.abort();
-    [send.hidden, stop.hidden, byId("answer").hidden] = [true, false, false];
-    byId("answer").replaceChildren();
-    byId("account").replaceChildren();
+    setBusy(true);
+    clearAnswer();
+    byId("answer").hidden = false;
     try {
-      await ask(model(), asking.signal);
+      await ask(target(), asking.signal);
     } catch (error) {
       byId("account").append(html("p", { class: "bad" }, asking.signal.aborted ? "Stopped." : /** @type {Error} */ (error).message));
     }
-    [send.hidden, stop.hidden] = [false, true];
+    setBusy(false);
   });
 }
