@@ -69,6 +69,10 @@ func (usageCollector) Describe(chan<- *prometheus.Desc) {}
 func (c usageCollector) Collect(to chan<- prometheus.Metric) {
 	for _, usage := range c {
 		for _, m := range keyMetrics {
+			// Energy is absent until a GPU has reported some, as in the record.
+			if m.description == keyEnergy && usage.GetEnergyJoules() == 0 {
+				continue
+			}
 			// A key's name is UTF-8, which is all that could fail.
 			to <- prometheus.MustNewConstMetric(m.description, prometheus.CounterValue, m.value(usage), append(m.labels, usage.GetKey())...)
 		}

@@ -210,12 +210,12 @@ func (r *Request) labels(route string) labels {
 }
 
 // attainment returns the label of baton_attainment_total. It is empty for a request that cannot have missed an objective: one that was not
-// admitted or was invalid, or whose client left before the first token was due.
+// admitted or was invalid, whose key was revoked, or whose client left before the first token was due.
 func (r *Request) attainment(outcome codes.Code, took time.Duration) string {
 	unanswered := r.slowest == nil
 	leftEarly := outcome == codes.Canceled && unanswered && took <= r.objective().TTFT
 	switch {
-	case r.class == "" || outcome == codes.InvalidArgument || leftEarly:
+	case r.class == "" || outcome == codes.InvalidArgument || outcome == codes.Unauthenticated || leftEarly:
 		return ""
 	case outcome != codes.OK && outcome != codes.Canceled:
 		return "failed"
