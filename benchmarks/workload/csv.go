@@ -1,10 +1,12 @@
 package workload
 
 import (
+	"cmp"
 	"encoding/csv"
 	"errors"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -23,6 +25,7 @@ func parseCSV(t *trace, text io.Reader, head string) error {
 		return err
 	}
 	var timestamps []cell
+	var comments, firstComment int
 	rows := newCSVReader(counter, h.separator)
 	for !t.full() {
 		row, err := rows.Read()
@@ -38,6 +41,11 @@ func parseCSV(t *trace, text io.Reader, head string) error {
 		}
 		line, _ := rows.FieldPos(0)
 		line += h.line
+		if isComment(row) {
+			comments++
+			firstComment = cmp.Or(firstComment, line)
+			continue
+		}
 		r, err := h.request(row)
 		if err != nil {
 			return fmt.Errorf("line %d: %w", line, err)
@@ -48,10 +56,13 @@ func parseCSV(t *trace, text io.Reader, head string) error {
 			timestamps = append(timestamps, cell{strings.Clone(strings.TrimSpace(row[h.time])), line})
 		}
 	}
+	if comments > 0 {
+		t.note("%d of its rows, from line %d on, begin with # and are left out as comments", comments, firstComment)
+	}
 	if len(timestamps) == 0 {
 		return nil
 	}
-	arrivals, notes, err := parseTimeColumn(timestamps, unitOf(h.names[h.time], time.Second))
+	arrivals, notes, err := parseTimeColumn(timestamps, cmp.Or(t.stated.timeUnit, unitOf(h.names[h.time])), h.usualTimeUnit())
 	if err != nil {
 		return err
 	}
@@ -101,19 +112,51 @@ func findHeader(head string) (header, error) {
 		"or Request tokens and Response tokens (BurstGPT)", first)
 }
 
-// skips reports whether a row holds no request: a blank row, a comment, or the header of a second file that was appended.
+// usualTimeUnit is the unit of timestamps that name none: seconds, unless the table was made from one of Mooncake's files.
+func (h header) usualTimeUnit() time.Duration {
+	has := func(wanted string) bool {
+		return slices.ContainsFunc(h.names, func(name string) bool { return normalizeName(name) == wanted })
+	}
+	if has("hashids") && !has(bailianField) {
+		return time.Millisecond
+	}
+	return time.Second
+}
+
+// skips reports whether a row is blank, or the header of a second file that was appended.
 func (h header) skips(row []string) bool {
-	joined := strings.TrimSpace(strings.Join(row, ""))
 	repeatsHeader := len(row) > h.input && normalizeName(row[h.input]) == normalizeName(h.names[h.input])
-	return joined == "" || joined[0] == '#' || repeatsHeader
+	return isBlank(row) || repeatsHeader
+}
+
+func isBlank(cells []string) bool { return strings.TrimSpace(strings.Join(cells, "")) == "" }
+
+// errorValue matches what a spreadsheet of any language shows in place of a value, such as ########, #N/A, #DIV/0!, #NAME? and #NV.
+var errorValue = regexp.MustCompile(`^#(#+|\pL/\pL|\S+[!?]|[\p{Lu}_]+)$`)
+
+func isErrorValue(text string) bool {
+	text = strings.TrimSpace(text)
+	return strings.HasPrefix(text, "#") && errorValue.MatchString(text)
+}
+
+// isComment reports whether a row begins with #. If that is an error value with other values after it, the row is a request.
+func isComment(row []string) bool {
+	isRequest := isErrorValue(row[0]) && !isBlank(row[1:])
+	return strings.HasPrefix(strings.TrimSpace(row[0]), "#") && !isRequest
 }
 
 // request reads a row's lengths. Its timestamp is read later, together with the whole column.
 func (h header) request(row []string) (r Request, err error) {
 	lacksValues := len(row) <= max(h.time, h.input, h.output)
-	hasExtraValues := len(row) > len(h.names) && strings.TrimSpace(strings.Join(row[len(h.names):], "")) != ""
+	hasExtraValues := len(row) > len(h.names) && !isBlank(row[len(h.names):])
 	if lacksValues || hasExtraValues {
 		return r, fmt.Errorf("it has %d values, but the header names %d", len(row), len(h.names))
+	}
+	for _, column := range []int{h.time, h.input, h.output} {
+		if column >= 0 && isErrorValue(row[column]) {
+			return r, fmt.Errorf("%s is %.40q, which a spreadsheet shows for an error or in too narrow a column; correct the cell, or delete the row",
+				strings.TrimSpace(h.names[column]), row[column])
+		}
 	}
 	r.Input, err = h.count(row, h.input)
 	if err != nil {

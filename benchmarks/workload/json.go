@@ -8,20 +8,23 @@ import (
 	"fmt"
 	"hash/fnv"
 	"io"
+	"math"
+	"math/bits"
+	"time"
 
 	"github.com/baton/baton/services/openaiclient"
 )
 
 const (
-	// hashTokens is how many tokens each of Mooncake's hash ids stands for.
-	hashTokens = 512
+	// These are how many tokens each hash id stands for.
+	mooncakeBlockTokens, bailianBlockTokens = 512, 16
 	// bytesPerToken estimates the length of a text in tokens.
 	bytesPerToken = 4
 	// defaultConversations is how many requests are taken from a file of conversations, which can hold gigabytes of text.
 	defaultConversations = 1000
 )
 
-// parseJSON adds the rows of a Mooncake, ShareGPT or agent file to t. They are objects, either in one list or one after another.
+// parseJSON adds the rows of a Mooncake, Qwen-Bailian, ShareGPT or agent file to t. They are objects, either in one list or one after another.
 func parseJSON(t *trace, text io.Reader, isList bool, wanted int) error {
 	counter := &lineCounter{text: text}
 	decoder := json.NewDecoder(counter)
@@ -91,33 +94,66 @@ func addJSONRow(t *trace, row json.RawMessage) error {
 		return errors.New("some rows have a timestamp and others none")
 	}
 	t.timed = timestamp != nil
-	if t.timed {
-		number, err := parseNumber(timestamp)
-		at, inRange := toDuration(number, o.timeUnit)
-		if err != nil || !inRange {
-			return fmt.Errorf("timestamp is %.40s, and not a number", timestamp)
-		}
-		r.At = at
+	blockTokens := mooncakeBlockTokens
+	if o.get(bailianField) != nil {
+		blockTokens = bailianBlockTokens
 	}
-	r.Parts, err = hashedParts(o, r.Input)
+	blockTokens = cmp.Or(t.stated.blockTokens, blockTokens)
+	r.Parts, err = hashedParts(o, r.Input, blockTokens)
 	if err != nil {
 		return err
+	}
+	if t.timed {
+		hasMooncakeBlocks := r.Parts != nil && blockTokens == mooncakeBlockTokens
+		r.At, err = arrivalOf(t, o, hasMooncakeBlocks)
+		if err != nil {
+			return err
+		}
 	}
 	t.add(r)
 	return nil
 }
 
-// hashedParts turns Mooncake's hash_ids into the parts of a prompt. Equal ids stand for a shared prefix.
-func hashedParts(o object, input int) (parts []Part, _ error) {
+// arrivalOf reads a row's timestamp. Without a unit it counts milliseconds, as Mooncake's do, unless it is Qwen-Bailian's or a Unix time.
+func arrivalOf(t *trace, o object, hasMooncakeBlocks bool) (time.Duration, error) {
+	const firstUnixSecond, lastUnixSecond = 1e9, 4e9
+	timestamp := o.get(timeNames...)
+	number, err := parseNumber(timestamp)
+	unit := cmp.Or(t.stated.timeUnit, o.timeUnit)
+	if unit == 0 {
+		likeliest := time.Millisecond
+		if o.get(bailianField) != nil || number >= firstUnixSecond && number <= lastUnixSecond {
+			likeliest = time.Second
+		}
+		t.assumedTimeUnit = cmp.Or(t.assumedTimeUnit, likeliest)
+		unit = t.assumedTimeUnit
+		// Mooncake's own timestamps are whole, and most programs that write fractions write seconds.
+		if unit == time.Millisecond && number < firstUnixSecond && number > math.Trunc(number) && !hasMooncakeBlocks {
+			return 0, fmt.Errorf("the timestamp %s could be seconds or milliseconds; give --trace-time-unit s, or --trace-time-unit ms",
+				excerpt(timestamp))
+		}
+	}
+	at, inRange := toDuration(number, unit)
+	if err != nil || !inRange {
+		return 0, fmt.Errorf("timestamp is %.40s, and not a number", timestamp)
+	}
+	return at, nil
+}
+
+// hashedParts turns a row's hash_ids into the parts of a prompt. Equal ids stand for a shared prefix.
+func hashedParts(o object, input, blockTokens int) (parts []Part, _ error) {
 	ids, err := o.hashIDs()
 	if err != nil {
 		return nil, err
 	}
-	if len(ids) > 0 && len(ids) != (input+hashTokens-1)/hashTokens {
-		return nil, fmt.Errorf("%d hash_ids do not stand for %d tokens, at %d each", len(ids), input, hashTokens)
+	if len(ids) > 0 && len(ids) != (input+blockTokens-1)/blockTokens {
+		// Block sizes are powers of two, so the next one up is the likeliest.
+		likeliest := 1 << bits.Len(uint(max(0, input-1)/len(ids)))
+		return nil, fmt.Errorf("%d hash_ids do not stand for %d tokens, at %d each; if its blocks have another size, such as %d, "+
+			"give --trace-block-size", len(ids), input, blockTokens, likeliest)
 	}
 	for i, id := range ids {
-		parts = append(parts, Part{uint64(id), min(hashTokens, input-i*hashTokens)})
+		parts = append(parts, Part{uint64(id), min(blockTokens, input-i*blockTokens)})
 	}
 	return parts, nil
 }

@@ -1,7 +1,6 @@
 package workload
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 	"strings"
@@ -16,9 +15,16 @@ var (
 	outputNames = []string{"generatedtokens", "responsetokens", "outputlength", "outputtokens", "completiontokens"}
 )
 
+const day = 24 * time.Hour
+
+// timeUnits are the units that a timestamp's name may end in, and the values of --trace-time-unit.
 var timeUnits = map[string]time.Duration{
 	"s": time.Second, "sec": time.Second, "seconds": time.Second, "ms": time.Millisecond, "us": time.Microsecond, "ns": time.Nanosecond,
+	"min": time.Minute, "minutes": time.Minute, "h": time.Hour, "hours": time.Hour, "d": day, "day": day, "days": day,
 }
+
+// Qwen-Bailian's traces have Mooncake's fields, but count seconds and blocks of 16 tokens. This field of their own tells them apart.
+const bailianField = "chatid"
 
 // normalizeName keeps only a name's letters, in lower case, so that "Context Tokens" and "context_tokens" are the same name.
 func normalizeName(name string) string {
@@ -41,11 +47,11 @@ func withUnits(names ...string) []string {
 	return all
 }
 
-// unitOf returns the unit that a timestamp's name ends in, as in "timestamp_ms" or "timestampMs", or else the default.
-func unitOf(name string, defaultUnit time.Duration) time.Duration {
+// unitOf returns the unit that a timestamp's name ends in, as in "timestamp_ms" or "timestampMs", or else 0.
+func unitOf(name string) time.Duration {
 	if strings.HasSuffix(name, "Ms") {
 		return time.Millisecond
 	}
 	words := strings.FieldsFunc(strings.ToLower(name), func(r rune) bool { return !unicode.IsLetter(r) })
-	return cmp.Or(timeUnits[words[len(words)-1]], defaultUnit)
+	return timeUnits[words[len(words)-1]]
 }

@@ -14,7 +14,7 @@ import (
 // object is one row's values by their normalized names, without the nulls.
 type object struct {
 	values map[string]json.RawMessage
-	// timeUnit is the unit of the row's timestamp.
+	// timeUnit is the unit that the name of the row's timestamp ends in, or 0.
 	timeUnit time.Duration
 }
 
@@ -29,7 +29,7 @@ func parseObject(row json.RawMessage) (object, error) {
 			o.values[normalizeName(name)] = named[name]
 		}
 		if slices.Contains(timeNames, normalizeName(name)) {
-			o.timeUnit = unitOf(name, time.Millisecond)
+			o.timeUnit = unitOf(name)
 		}
 	}
 	return o, nil

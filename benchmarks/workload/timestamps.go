@@ -15,8 +15,6 @@ var (
 	// These match a number with a decimal point and a number with a decimal comma. The other mark may group thousands.
 	pointNumber = regexp.MustCompile(`^(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][-+]?\d+)?$`)
 	commaNumber = regexp.MustCompile(`^(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE][-+]?\d+)?$`)
-	// clockTime matches h:mm:ss or mm:ss.
-	clockTime = regexp.MustCompile(`^(?:(\d{1,3}):)?(\d{1,2}):(\d\d(?:\.\d+)?)$`)
 )
 
 // timeFormat reads a timestamp as the time since some origin, which is the same for a whole column.
@@ -37,15 +35,6 @@ func numberFormat(pattern *regexp.Regexp, toGo *strings.Replacer, unit time.Dura
 	}
 }
 
-func clockFormat(text string) (time.Duration, bool) {
-	match := clockTime.FindStringSubmatch(strings.Replace(text, ",", ".", 1))
-	if match == nil {
-		return 0, false
-	}
-	at, err := time.ParseDuration("0" + match[1] + "h" + match[2] + "m" + match[3] + "s")
-	return at, err == nil
-}
-
 func dateFormat(dateLayouts []string) timeFormat {
 	return func(text string) (time.Duration, bool) {
 		at, ok := parseDateTime(text, dateLayouts)
@@ -53,10 +42,10 @@ func dateFormat(dateLayouts []string) timeFormat {
 	}
 }
 
-// toDuration reads a number in the given unit. A number too large for that unit can only be a Unix time in a finer one.
+// toDuration reads a number in the given unit. A number too large for seconds or a part of them can only be a Unix time in a finer unit.
 func toDuration(number float64, unit time.Duration) (time.Duration, bool) {
-	const longest = 4e9 * float64(time.Second)
-	for number*float64(unit) > longest && unit > 1 {
+	const latestUnixTime, longest = 4e9 * float64(time.Second), 9e9 * float64(time.Second)
+	for number*float64(unit) > latestUnixTime && unit > 1 && unit <= time.Second {
 		unit /= 1000
 	}
 	if at := number * float64(unit); at >= 0 && at <= longest {
@@ -73,10 +62,55 @@ type cell struct {
 	line int
 }
 
-// parseTimeColumn reads all timestamps in one format, because a single cell such as 1,500 or 01/02/2024 10:00 can be read in several.
+// parseTimeColumn reads a table's timestamps. statedUnit is the unit that the user or the column's name gives, or 0.
+// Without one, plain numbers are in usualUnit. The notes tell the user what was assumed.
+func parseTimeColumn(cells []cell, statedUnit, usualUnit time.Duration) (times []time.Duration, notes []string, err error) {
+	times, notes, err = parseInOneFormat(cells, cmp.Or(statedUnit, usualUnit))
+	if err != nil {
+		return nil, nil, err
+	}
+	_, isClock := clockFormat(cells[0].text)
+	isNumber := !strings.Contains(cells[0].text, ":")
+	switch {
+	case isClock:
+		times, notes, err = unwrapClock(cells, times, statedUnit)
+		if err != nil {
+			return nil, nil, err
+		}
+	case isNumber && statedUnit == 0 && couldBeSerialDates(cells, times):
+		return nil, nil, fmt.Errorf("line %d: the timestamp %.40q could be a spreadsheet's count of days, or seconds; "+
+			"give --trace-time-unit day, or --trace-time-unit s", cells[0].line, cells[0].text)
+	case isNumber && statedUnit == 0:
+		notes = append(notes, assumedUnitNote(span(times)))
+	}
+	return times, append(notes, resolutionNotes(times)...), nil
+}
+
+func assumedUnitNote(span time.Duration) string {
+	return fmt.Sprintf("its timestamps name no unit, and are taken to span %s; if that is wrong, give --trace-time-unit",
+		span.Round(time.Millisecond))
+}
+
+// resolutionNotes warn of timestamps that a spreadsheet has rounded, as it does when it shows a date with its minutes only.
+func resolutionNotes(times []time.Duration) []string {
+	if len(times) > 2 && span(times) == 0 {
+		return []string{"all its timestamps are equal, so every request arrives at once unless --rate is given"}
+	}
+	distinct := slices.Compact(slices.Sorted(slices.Values(times)))
+	if 2*len(distinct) > len(times) || len(distinct) < 2 {
+		return nil
+	}
+	for i := 1; i < len(distinct); i++ {
+		if distinct[i]-distinct[i-1] < time.Minute {
+			return nil
+		}
+	}
+	return []string{"its timestamps seem rounded to a minute or more, so its requests arrive in bursts; save the column with its seconds"}
+}
+
+// parseInOneFormat reads all timestamps in one format, because a single cell such as 1,500 or 01/02/2024 10:00 can be read in several.
 // If two formats fit the whole column, it prefers the one that keeps the rows in order, and then the one with the shorter span.
-// The notes tell the user of any doubt that remains.
-func parseTimeColumn(cells []cell, unit time.Duration) (times []time.Duration, notes []string, err error) {
+func parseInOneFormat(cells []cell, unit time.Duration) (times []time.Duration, notes []string, err error) {
 	formats := []timeFormat{
 		numberFormat(pointNumber, strings.NewReplacer(",", ""), unit),
 		numberFormat(commaNumber, strings.NewReplacer(".", "", ",", "."), unit),
@@ -112,21 +146,19 @@ func parseTimeColumn(cells []cell, unit time.Duration) (times []time.Duration, n
 		const twoWays = "its timestamps can be read in two ways, and are taken to span %s and not %s"
 		notes = append(notes, fmt.Sprintf(twoWays, span(times), span(other)))
 	}
-	if len(cells) > 2 && span(times) == 0 {
-		notes = append(notes, "all its timestamps are equal, so every request arrives at once unless --rate is given")
-	}
-	if !strings.Contains(cells[0].text, ":") && couldBeSerialDates(times) {
-		notes = append(notes, "its timestamps are taken as seconds; if they are a spreadsheet's day numbers, format the column as dates")
-	}
 	return times, notes, nil
 }
 
-// couldBeSerialDates reports whether times that were read as seconds could be dates that lost their format in a spreadsheet,
-// which counts days from 1900: they lie between the years 2020 and 2050, within a year of each other, and have fractions.
-func couldBeSerialDates(times []time.Duration) bool {
-	const year2020, year2050, year = 43_831 * time.Second, 54_789 * time.Second, 366 * time.Second
+// couldBeSerialDates reports whether times that were read as seconds could be dates that lost their format in a spreadsheet, which counts
+// days from 1900. Those lie between the years 2000 and 2050, within a year of each other, and have fractions. A time of day without a date
+// becomes a long fraction of one day.
+func couldBeSerialDates(cells []cell, times []time.Duration) bool {
+	const year2000, year2050, year = 36_526 * time.Second, 54_789 * time.Second, 366 * time.Second
+	if slices.Max(times) < time.Second {
+		return times[0] > 0 && slices.ContainsFunc(cells, func(c cell) bool { return len(c.text) >= len("0.760949") })
+	}
 	hasFraction := func(at time.Duration) bool { return at%time.Second != 0 }
-	return times[0] >= year2020 && times[0] < year2050 && span(times) < year && slices.ContainsFunc(times, hasFraction)
+	return times[0] >= year2000 && times[0] < year2050 && span(times) < year && slices.ContainsFunc(times, hasFraction)
 }
 
 func span(times []time.Duration) time.Duration { return slices.Max(times) - slices.Min(times) }

@@ -2,6 +2,7 @@ package workload_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -109,11 +110,110 @@ func TestAColumnThatFitsBothDayOrdersTakesTheShorterSpan(t *testing.T) {
 	}
 }
 
-func TestNumbersThatCouldBeSpreadsheetDatesGetANote(t *testing.T) {
-	for rows, wantNote := range map[string]bool{"45246.76,1,1\n45246.77,1,1\n": true, "45246,1,1\n45247,1,1\n": false, "5.5,1,1\n": false} {
-		source := testkit.Must(read(t, "timestamp,input_tokens,output_tokens\n"+rows, workload.Spec{}))
-		if got := strings.Contains(strings.Join(source.Notes, ""), "day numbers"); got != wantNote {
-			t.Errorf("%q has the notes %q", rows, source.Notes)
+// table returns a trace with a request at each of the timestamps, which have spaces between them.
+func table(timestamps string) string {
+	return "timestamp;input_tokens;output_tokens\n" + strings.ReplaceAll(timestamps, " ", ";1;1\n") + ";1;1\n"
+}
+
+// objects returns a JSON trace with a request of 40 tokens at each of the timestamps. Each also has the given fields.
+func objects(timestamps, fields string) (text string) {
+	for timestamp := range strings.FieldsSeq(timestamps) {
+		text += fmt.Sprintf(`{%s "timestamp": %s, "input_length": 40, "output_length": 1}`+"\n", fields, timestamp)
+	}
+	return text
+}
+
+func TestTimesThatLostTheirHourDayOrUnitGiveTheRightArrivals(t *testing.T) {
+	const bailian = `"chat_id": 7, "parent_chat_id": -1, "hash_ids": [1, 2, 3],`
+	// The error value is in a column that is not read, so its row counts.
+	const commented = "model,timestamp,input_tokens,output_tokens\n# a, b\n#N/A,1,1,1\n########\n#x,2,1,1\nx,3,1,1\n"
+	for _, c := range []struct {
+		name, trace string
+		spec        workload.Spec
+		want, note  string
+	}{
+		{"mm:ss.0 across an hour", table("59:58.5 59:59.5 00:01.0"), workload.Spec{}, "0s 1s 2.5s", "start again with each hour"},
+		{"with a decimal comma", table("59:58,5 59:59,5 00:01,0"), workload.Spec{}, "0s 1s 2.5s", ""},
+		{"newest first", table("00:01.0 59:59.5 59:58.5"), workload.Spec{}, "0s 1s 2.5s", "are sorted"},
+		{"a little out of order", table("59:58.5 00:01.0 59:59.5"), workload.Spec{}, "0s 1s 2.5s", "are sorted"},
+		{
+			"across two hours", table("50:00.0 05:00.0 20:00.0 35:00.0 50:00.0 05:00.0"), workload.Spec{},
+			"0s 15m0s 30m0s 45m0s 1h0m0s 1h15m0s", "",
+		},
+		{"across midnight", table("23:59:58.5 23:59:59.5 0:00:01"), workload.Spec{}, "0s 1s 2.5s", "start again with each day"},
+		{"elapsed hours", table("25:00:00 1:00:00"), workload.Spec{}, "0s 24h0m0s", ""},
+		{"minutes or hours", table("18:15 18:16"), workload.Spec{}, "0s 1s", "--trace-time-unit min"},
+		{"hours and minutes", table("23:59 0:01"), workload.Spec{TimeUnit: "min"}, "0s 2m0s", ""},
+		{"serial dates", table("45246.75 45246.7500115741"), workload.Spec{TimeUnit: "day"}, "0s 1s", ""},
+		{"serial dates after 2026", table("47000,5 47000,75"), workload.Spec{TimeUnit: "day"}, "0s 6h0m0s", ""},
+		{"seconds that look like them", table("45246.75 45247"), workload.Spec{TimeUnit: "s"}, "0s 250ms", ""},
+		{"whole seconds", table("45246 45247"), workload.Spec{}, "0s 1s", "name no unit"},
+		{
+			"whole minutes", table("2023-11-16T18:05 2023-11-16T18:05 2023-11-16T18:06 2023-11-16T18:06"), workload.Spec{},
+			"0s 0s 1m0s 1m0s", "rounded to a minute",
+		},
+		{"Mooncake as a table", "timestamp,input_length,output_length,hash_ids\n0,1,1,[1]\n1500,1,1,[2]\n", workload.Spec{}, "0s 1.5s", ""},
+		{"Qwen-Bailian", objects("0 2 61.114", bailian), workload.Spec{}, "0s 2s 1m1.114s", "taken to span 1m1.114s"},
+		{"Unix seconds", objects("1700000000 1700000001.5", ""), workload.Spec{}, "0s 1.5s", ""},
+		{"Unix milliseconds", objects("1700000000000 1700000001500.25", ""), workload.Spec{}, "0s 1.5s", ""},
+		{"Mooncake with fractions", objects("0 1500.25", `"hash_ids": [1],`), workload.Spec{}, "0s 1.5s", ""},
+		{"stated", objects("0 1.5", `"hash_ids": [1, 2],`), workload.Spec{TimeUnit: "s", BlockTokens: 32}, "0s 1.5s", ""},
+		{"comments", commented, workload.Spec{}, "0s 2s", "3 of its rows"},
+	} {
+		source, err := read(t, c.trace, c.spec)
+		if err != nil {
+			t.Errorf("%s: %v", c.name, err)
+			continue
 		}
+		var got []string
+		for _, r := range source.Generate(0, 0, 0) {
+			got = append(got, r.At.Round(time.Millisecond).String())
+		}
+		if notes := strings.Join(source.Notes, " "); strings.Join(got, " ") != c.want || !strings.Contains(notes, c.note) {
+			t.Errorf("%s: the arrivals are %s, want %s; the notes are %q", c.name, got, c.want, notes)
+		}
+	}
+}
+
+func TestWhatASpreadsheetLeftInDoubtIsRefusedWithItsLine(t *testing.T) {
+	doubtful := map[string][]string{
+		table("45246.76 45246.77"):             {"line 2", "--trace-time-unit day"},
+		table("45246,76 45246,77"):             {"line 2", "--trace-time-unit day"},
+		table("0.760949074 0.760960648"):       {"line 2", "--trace-time-unit day"},
+		table("10:00.0 50:00.0 20:00.0"):       {"line 3", "which hour"},
+		objects("0 1.5", ""):                   {"line 2", "--trace-time-unit s"},
+		objects("0", `"hash_ids": [1, 2, 3],`): {"line 1", "such as 16", "--trace-block-size"},
+		"input_tokens,output_tokens\n#N/A,1\n": {"line 2", "input_tokens", "#N/A"},
+	}
+	for _, value := range []string{"#N/A", "#n/a", "########", "#VALUE!", "#DIV/0!", "#NAME?", "#NV", "#¡REF!", "#Н/Д"} {
+		doubtful[table("1 "+value+" 3")] = []string{"line 3", value, "spreadsheet"}
+	}
+	for trace, want := range doubtful {
+		_, err := read(t, trace, workload.Spec{})
+		testkit.WantError(t, err, want...)
+	}
+}
+
+func TestStatedUnitsMustApply(t *testing.T) {
+	for want, c := range map[string]struct {
+		trace string
+		spec  workload.Spec
+	}{
+		"ns, us, ms":            {table("1"), workload.Spec{TimeUnit: "weeks"}},
+		"cannot be in the unit": {table("1:00:00"), workload.Spec{TimeUnit: "ms"}},
+		"called timestamp":      {"input_tokens,output_tokens\n1,1\n", workload.Spec{TimeUnit: "s"}},
+		"block_size is 64":      {`{"block_size": 64, "requests": []}`, workload.Spec{BlockTokens: 16}},
+	} {
+		_, err := read(t, c.trace, c.spec)
+		testkit.WantError(t, err, want)
+	}
+}
+
+func TestQwenBailiansBlocksHave16Tokens(t *testing.T) {
+	requests := testkit.Must(read(t, objects("0", `"chat_id": 0, "hash_ids": [1, 2, 3],`)+objects("1", `"chat_id": 1, "hash_ids": [1, 4, 5],`),
+		workload.Spec{})).Generate(0, 0, 0)
+	a, b := requests[0].Tokens(0, 1), requests[1].Tokens(0, 1)
+	if len(a) != 40 || !slices.Equal(a[:16], b[:16]) || slices.Equal(a[16:24], b[16:24]) {
+		t.Errorf("want 16 shared tokens of 40, in %d and %d", a, b)
 	}
 }

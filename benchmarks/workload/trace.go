@@ -13,6 +13,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"time"
 	"unicode"
 
 	"github.com/baton/baton/services/term/plaintext"
@@ -21,11 +22,21 @@ import (
 // headBytes is how much of a file is examined to tell its format. A table's header must lie within it.
 const headBytes = 64 << 10
 
+// units say what a trace's numbers count. A zero field is not known.
+type units struct {
+	timeUnit time.Duration
+	// blockTokens is how many tokens each hash id stands for.
+	blockTokens int
+}
+
 // trace is the requests of a recorded file or folder, at their recorded lengths.
 type trace struct {
 	requests []Request
+	stated   units
 	// timed is set if the rows have timestamps.
 	timed bool
+	// assumedTimeUnit is the unit of JSON timestamps that name none. The first of them decides it.
+	assumedTimeUnit time.Duration
 	// limit is the number of requests at which reading stops.
 	limit int
 	// emptyRows counts the rows that were left out because they have no input or no output.
@@ -37,12 +48,12 @@ type trace struct {
 }
 
 // readTrace returns a file's or a folder's first requests in order of arrival: as many as wanted, or all for 0.
-func readTrace(path string, wanted int) (trace, error) {
+func readTrace(path string, wanted int, stated units) (trace, error) {
 	parse := parseFile
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		parse = parseFolder
 	}
-	t := trace{limit: MaxRequests}
+	t := trace{limit: MaxRequests, stated: stated}
 	if err := parse(&t, path, cmp.Or(wanted, MaxRequests)); err != nil {
 		return trace{}, err
 	}
@@ -57,6 +68,9 @@ func readTrace(path string, wanted int) (trace, error) {
 		t.note("only its first %d requests are read", t.limit)
 	}
 	t.sortByArrival()
+	if t.assumedTimeUnit > 0 {
+		t.notes = append(t.notes, assumedUnitNote(t.requests[len(t.requests)-1].At))
+	}
 	if !t.timed && !t.hasText() && !t.hasConversations() {
 		t.note("it has no column or field called timestamp, so only its lengths are used")
 	}

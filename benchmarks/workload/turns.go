@@ -32,6 +32,9 @@ func addAgentConversation(t *trace, o object) error {
 	if err != nil {
 		return err
 	}
+	if stated := t.stated.blockTokens; stated > 0 && blockTokens > 0 && stated != blockTokens {
+		return fmt.Errorf("block_size is %d, but --trace-block-size is %d; leave the flag out", blockTokens, stated)
+	}
 	scope := cmp.Or(hashScope(o.word("hashidscope")), withinAgent)
 	if scope != withinAgent && scope != withinConversation && scope != acrossFiles {
 		return fmt.Errorf("hash_id_scope is %s, and not local, global or per_context", excerpt(o.get("hashidscope")))
@@ -40,7 +43,7 @@ func addAgentConversation(t *trace, o object) error {
 	if err != nil {
 		return err
 	}
-	c := conversation{trace: t, number: 1, scope: scope, blockTokens: cmp.Or(blockTokens, defaultBlockTokens)}
+	c := conversation{trace: t, number: 1, scope: scope, blockTokens: cmp.Or(blockTokens, t.stated.blockTokens, defaultBlockTokens)}
 	if len(t.requests) > 0 {
 		c.number += t.requests[len(t.requests)-1].Conversation
 	}

@@ -28,6 +28,9 @@ type Spec struct {
 	Trace  string  `json:"trace,omitempty"`
 	Input  Lengths `json:"input_tokens,omitzero"`
 	Output Lengths `json:"output_tokens,omitzero"`
+	// TimeUnit is the unit of the trace's timestamps, such as "ms", and BlockTokens how many tokens each of its hash ids stands for.
+	TimeUnit    string `json:"trace_time_unit,omitempty"`
+	BlockTokens int    `json:"trace_block_size,omitempty"`
 	// LengthScale multiplies every length. MaxInput and MaxOutput then cap the results.
 	LengthScale float64 `json:"length_scale,omitempty"`
 	MaxInput    int     `json:"max_input_tokens,omitempty"`
@@ -52,6 +55,12 @@ func (s Spec) check() error {
 		return errors.New("--input-tokens would replace the prompts of --trace or --preset; use --length-scale or --max-input-tokens")
 	case s.Preset != "" && presets[s.Preset] == nil:
 		return fmt.Errorf("there is no preset %q; choose from %s", s.Preset, Presets)
+	case s.Trace == "" && (s.TimeUnit != "" || s.BlockTokens != 0):
+		return errors.New("--trace-time-unit and --trace-block-size need a --trace")
+	case s.TimeUnit != "" && timeUnits[s.TimeUnit] == 0:
+		return fmt.Errorf("--trace-time-unit must be ns, us, ms, s, min, h or day, not %.20q", s.TimeUnit)
+	case s.BlockTokens < 0 || s.BlockTokens > maxTokens:
+		return fmt.Errorf("--trace-block-size must be 1 to %d tokens", maxTokens)
 	case s.Requests < 0 || s.Requests > MaxRequests:
 		return fmt.Errorf("--requests must be 1 to %d", MaxRequests)
 	case s.MaxInput < 0 || s.MaxOutput < 0 || !isAmount(s.Seconds) || !isAmount(s.Speed) || !isAmount(s.LengthScale):
@@ -99,7 +108,7 @@ func Open(spec Spec) (*Source, error) {
 		s.Output = Fixed(defaultOutput)
 	}
 	if spec.Trace != "" {
-		recorded, err := readTrace(spec.Trace, spec.Requests)
+		recorded, err := readTrace(spec.Trace, spec.Requests, units{timeUnits[spec.TimeUnit], spec.BlockTokens})
 		if err != nil {
 			return nil, fmt.Errorf("--trace %s: %w", spec.Trace, err)
 		}
@@ -110,6 +119,8 @@ func Open(spec Spec) (*Source, error) {
 		}
 	}
 	switch {
+	case spec.TimeUnit != "" && !s.Timed():
+		return nil, errors.New("--trace-time-unit needs a --trace with a column or field called timestamp")
 	case s.HasConversations():
 		s.MaxThinkSeconds = cmp.Or(s.MaxThinkSeconds, defaultMaxThink.Seconds())
 		s.Notes = append(s.Notes, s.conversationNotes()...)

@@ -96,9 +96,11 @@ var longHelp = map[string]string{
 	"migrations":    "Decode workers that may fail with one stream as their only request before it ends with an error; 0 resumes none.",
 
 	// workloadFlags
-	"trace": "An Azure, BurstGPT, Mooncake or ShareGPT file, replayed at its own times if it has any; " +
+	"trace": "An Azure, BurstGPT, Mooncake, Qwen-Bailian or ShareGPT file, replayed at its own times if it has any; " +
 		"or a file or folder of agents' conversations.",
-	"burst": "Coefficient of variation of the gaps between arrivals: 0 is even, 1 Poisson, and more is bursty.",
+	"trace-time-unit":  "Unit of the trace's timestamps: ns, us, ms, s, min, h, or day for a spreadsheet's dates (default: by its format).",
+	"trace-block-size": "Tokens that each of the trace's hash ids stands for (default: by its format).",
+	"burst":            "Coefficient of variation of the gaps between arrivals: 0 is even, 1 Poisson, and more is bursty.",
 
 	// lengthFlags
 	"length.input-tokens": "Prompt lengths: 512, a range such as 128-2048, or a mix such as 64*3+1024 (default: 512).",

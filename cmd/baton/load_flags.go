@@ -15,6 +15,8 @@ import (
 type workloadFlags struct {
 	Preset          string         `help:"A made-up workload: one of ${presets}." placeholder:"NAME"`
 	Trace           string         `help:"@trace" placeholder:"PATH"`
+	TraceTimeUnit   string         `help:"@trace-time-unit" placeholder:"UNIT"`
+	TraceBlockSize  *int           `help:"@trace-block-size" placeholder:"N"`
 	Speed           *float64       `help:"How many times as fast as recorded a trace is replayed." placeholder:"X"`
 	MaxThinkTime    *time.Duration `help:"Cuts longer pauses between a conversation's turns (default: 1m)." placeholder:"DURATION"`
 	LengthScale     *float64       `help:"Multiplies every length." placeholder:"X"`
@@ -49,9 +51,12 @@ func (f workloadFlags) spec(lengths lengthFlags) (workload.Spec, error) {
 	lengthScale, scaleErr := positiveOrUnset("--length-scale", f.LengthScale)
 	requests, requestsErr := positiveOrUnset("--requests", f.Requests)
 	maxThink, thinkErr := positiveOrUnset("--max-think-time", f.MaxThinkTime)
+	blockTokens, blockErr := positiveOrUnset("--trace-block-size", f.TraceBlockSize)
 	return workload.Spec{
 		Preset:          f.Preset,
 		Trace:           f.Trace,
+		TimeUnit:        f.TraceTimeUnit,
+		BlockTokens:     blockTokens,
 		Input:           lengths.InputTokens,
 		Output:          lengths.OutputTokens,
 		MaxInput:        f.MaxInputTokens,
@@ -63,7 +68,7 @@ func (f workloadFlags) spec(lengths lengthFlags) (workload.Spec, error) {
 		LengthScale:     lengthScale,
 		Requests:        requests,
 		MaxThinkSeconds: maxThink.Seconds(),
-	}, cmp.Or(speedErr, scaleErr, requestsErr, thinkErr)
+	}, cmp.Or(speedErr, scaleErr, requestsErr, thinkErr, blockErr)
 }
 
 // goalFlags are the latency objective that each request of a benchmark must meet.
