@@ -57,7 +57,7 @@ func TestPayloadsHaveTheSizeAskedFor(t *testing.T) {
 	for _, c := range []struct {
 		kvType      string
 		asked, want int
-	}{{"auto", 0, 131072}, {"q8_0", 0, 69632}, {"f16", 32, 32}, {"q8_0", 32, 17}, {"q8_0", 4, 4}} {
+	}{{"auto", 0, 16}, {"f16", 131072, 131072}, {"q8_0", 131072, 69632}, {"f16", 32, 32}, {"q8_0", 32, 17}, {"q8_0", 4, 4}} {
 		e := testkit.Must(Open(Config{KVType: c.kvType, TokenBytes: c.asked, Speed: maxSpeed}))
 		compute(e, 0, testkit.Prompt(1, 64)...)
 		if size := len(testkit.Must(e.Export(0, 0, 64))); size != headerBytes+64*c.want || size != e.Info().BlockBytes {

@@ -16,7 +16,11 @@ import (
 	"github.com/baton/baton/workers/engine"
 )
 
-const minSpeed, maxSpeed = 1e-3, 1e6
+const (
+	minSpeed, maxSpeed = 1e-3, 1e6
+	// defaultTokenBytes is small, because the true KV of a few GPUs would fill a laptop's memory and keep its cores busy copying.
+	defaultTokenBytes = 16
+)
 
 // Config says what to simulate. A zero value takes a default from the profile.
 type Config struct {
@@ -35,8 +39,7 @@ type Config struct {
 
 	// Speed divides the profile's times: at 2, every call takes half as long.
 	Speed float64
-	// TokenBytes, if set, shrinks the exported size of one token in f16, to save memory and bandwidth. The times of exports
-	// and imports still follow the profile's size.
+	// TokenBytes is the exported size of one token in f16, by default 16. The times of exports and imports follow the profile's size.
 	TokenBytes int
 }
 
@@ -61,7 +64,7 @@ func (c *Config) setDefaults() (err error) {
 	c.Slots = cmp.Or(c.Slots, r.slots)
 	c.Batch = cmp.Or(c.Batch, r.batch)
 	c.Speed = cmp.Or(c.Speed, 1)
-	c.TokenBytes = cmp.Or(c.TokenBytes, c.Profile.tokenBytes)
+	c.TokenBytes = cmp.Or(c.TokenBytes, min(defaultTokenBytes, c.Profile.tokenBytes))
 	if c.KVType == "" || c.KVType == "auto" {
 		c.KVType = "f16"
 	}
@@ -120,7 +123,7 @@ func Open(c Config) (*Engine, error) {
 	e.times.contextToken *= kind.relativeSize()
 	e.info = engine.Info{
 		Name:        "sim",
-		Placement:   "simulated " + p.Name,
+		Placement:   fmt.Sprintf("simulated %s (%s)", cmp.Or(c.role().device, p.Name), p.Model),
 		OnGPU:       true,
 		Simulated:   true,
 		Fingerprint: fingerprint,

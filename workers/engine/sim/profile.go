@@ -24,6 +24,7 @@ const (
 	maxProfileBytes = 1 << 20
 
 	maxContext    = 1 << 26
+	maxGPUs       = 1 << 10
 	maxSlots      = 1 << 12
 	maxBatch      = 1 << 15
 	maxVocabulary = 1 << 20
@@ -55,9 +56,20 @@ type Profile struct {
 
 // role is the capacity and the speed of a worker in one role.
 type role struct {
+	// device names what the worker runs on, and gpus counts its GPUs. Both are optional.
+	device                 string
+	gpus                   int
 	kvTokens, slots, batch int
 	times
 }
+
+// Digest identifies everything that the profile says.
+func (p Profile) Digest() string {
+	return digest(p.Model, p.context, p.vocabulary, p.tokenBytes, p.agreement, p.replay.digest, p.prefill, p.decode)
+}
+
+// GPUs returns how many GPUs a prefill worker and a decode worker stand for.
+func (p Profile) GPUs() (prefill, decode int) { return max(1, p.prefill.gpus), max(1, p.decode.gpus) }
 
 // LoadProfile returns the embedded profile of that name, or else reads a YAML file.
 func LoadProfile(nameOrPath string) (Profile, error) {
@@ -70,15 +82,21 @@ func LoadProfile(nameOrPath string) (Profile, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return Profile{}, fmt.Errorf("there is no sim profile %q; give a YAML file or one of %s", nameOrPath, embeddedNames())
 	}
-	p := Profile{vocabulary: minVocabulary, agreement: 1}
+	var p Profile
 	if err == nil {
-		err = p.parse(content, filepath.Dir(nameOrPath))
+		p, err = ParseProfile(name, content, filepath.Dir(nameOrPath))
 	}
 	if err != nil {
 		return Profile{}, fmt.Errorf("sim profile %s: %w", nameOrPath, err)
 	}
-	p.Name = name
 	return p, nil
+}
+
+// ParseProfile reads a profile's YAML. A relative path to a replay file is resolved against dir.
+func ParseProfile(name string, content []byte, dir string) (Profile, error) {
+	p := Profile{Name: name, vocabulary: minVocabulary, agreement: 1}
+	err := p.parse(content, dir)
+	return p, err
 }
 
 func embeddedText(name string) ([]byte, error) {
@@ -197,6 +215,8 @@ func (r *role) reader(hasBase bool) valueReader {
 	}
 	return func(key string, value *yaml.Node) error {
 		return readMapping(key, value, hasBase, []field{
+			{"device", false, readName(&r.device)},
+			{"gpus", false, readInt(&r.gpus, 1, maxGPUs)},
 			{"kv_tokens", true, readInt(&r.kvTokens, kvtransfer.BlockTokens, maxContext)},
 			{"slots", true, readInt(&r.slots, 1, maxSlots)},
 			{"batch", true, batch},
@@ -204,6 +224,10 @@ func (r *role) reader(hasBase bool) valueReader {
 			{"token_seconds", true, readFloat(&r.token, 0, 1)},
 			{"pair_seconds", true, readFloat(&r.pair, 0, 1e-3)},
 			{"context_token_seconds", true, readFloat(&r.contextToken, 0, 1e-2)},
+			{"step_seconds", false, readFloat(&r.step, 0, 60)},
+			{"sequence_seconds", false, readFloat(&r.sequence, 0, 1)},
+			{"expert_seconds", false, readFloat(&r.experts, 0, 60)},
+			{"expert_share", false, readFloat(&r.expertShare, 0, 1)},
 			{"import_bytes_per_second", false, readFloat(&r.importRate, minBandwidth, maxBandwidth)},
 			{"export_bytes_per_second", false, readFloat(&r.exportRate, minBandwidth, maxBandwidth)},
 		})

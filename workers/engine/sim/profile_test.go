@@ -11,7 +11,7 @@ import (
 func TestEmbeddedProfilesOpen(t *testing.T) {
 	for name := range strings.SplitSeq(embeddedNames(), ", ") {
 		info := open(Config{Profile: testkit.Must(LoadProfile(name))}).Info()
-		if info.Placement != "simulated "+name || !info.Simulated || info.Capacity.GetContextTokens() != 131072 {
+		if !strings.HasPrefix(info.Placement, "simulated "+name+" (") || !info.Simulated || info.Capacity.GetContextTokens() != 131072 {
 			t.Errorf("%s has %+v", name, info)
 		}
 	}

@@ -1,7 +1,10 @@
 package sim
 
 import (
+	"cmp"
 	"context"
+	"math"
+	"slices"
 	"time"
 
 	"github.com/baton/baton/workers/engine"
@@ -17,6 +20,10 @@ type times struct {
 	pair float64
 	// contextToken is the cost of reading one cached token's KV.
 	contextToken float64
+	// step and sequence, if set, take the place of call and token in a decode step.
+	step, sequence float64
+	// experts is the time to read all experts of a mixture, and expertShare the share of them that each token is routed to.
+	experts, expertShare float64
 	// importRate and exportRate are in bytes per second. At a rate of 0, copying takes no time.
 	importRate, exportRate float64
 }
@@ -24,12 +31,20 @@ type times struct {
 // compute returns the seconds that a batch takes. The weights are read once for the batch and each context once for its
 // span, so a few draft tokens add little to a step, as on a GPU.
 func (t times) compute(spans []engine.Span) float64 {
-	seconds := t.call
+	seconds, perSequence := t.call, t.token
+	isChunk := func(span engine.Span) bool { return len(span.Tokens) > 1+span.Drafts }
+	if !slices.ContainsFunc(spans, isChunk) {
+		seconds = cmp.Or(t.step, t.call)
+		perSequence = cmp.Or(t.sequence, t.token)
+	}
+	tokens := 0.0
 	for _, span := range spans {
 		cached, added := float64(span.Start), float64(len(span.Tokens))
-		seconds += t.token*added + t.pair*added*(cached+(added-1)/2) + t.contextToken*cached
+		seconds += perSequence + t.token*(added-1) + t.pair*added*(cached+(added-1)/2) + t.contextToken*cached
+		tokens += added
 	}
-	return seconds
+	// An expert is read unless every token is routed elsewhere.
+	return seconds + t.experts*(1-math.Pow(1-t.expertShare, tokens))
 }
 
 func transferSeconds(bytes, rate float64) float64 {
