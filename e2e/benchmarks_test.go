@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"fmt"
 	"math"
 	"net/http"
 	"os"
@@ -91,6 +92,44 @@ func TestCompareRunsAnExperimentFileOnLocalProcesses(t *testing.T) {
 		"(simulated)", "Verdict: one repeat cannot decide between split and chunked/64", "split tensor-split=1,1", "4 runs were measured earlier")
 	plan := start(t, "plan", "--profile", dir, "--rate=5", "--fleet=1:1", "--requests=100").wantExit(0)
 	testkit.WantText(t, plan, "1:1 meets the objective")
+}
+
+func TestCompareChecksAPlanOnWorkersOfItsSizesAndSpeeds(t *testing.T) {
+	out := t.TempDir()
+	type fleet struct {
+		Decode int `json:"decode_workers"`
+		Ranges struct {
+			TTFT struct{ Low float64 } `json:"ttft_p90_ms"`
+		}
+	}
+	predicted := printed[struct{ Fleets []fleet }](t, "plan", "--model=llama-3.1-70b", "--weight-bits=8", "--gpu-type=h100", "--fleet=1:1",
+		"--prefill-tensor-parallel=2", "--decode-tensor-parallel=4", "--split=always", "--input-tokens=1000", "--output-tokens=2",
+		"--rate=20", "--requests=3", "--ttft=1m", "--out", out).Fleets
+	result := printed[struct {
+		Settings []struct {
+			Arms     []struct{ Ran string }
+			Findings []struct {
+				Arms []struct{ Values []struct{ Value float64 } }
+			}
+		}
+	}](t, "compare", "--config", filepath.Join(out, "compare.yaml")).Settings[0]
+	testkit.WantText(t, result.Arms[0].Ran,
+		"1 prefill worker: simulated h100×2 (llama-3.1-70b)", "1 decode worker: simulated h100×4 (llama-3.1-70b)")
+	testkit.WantText(t, result.Arms[1].Ran, fmt.Sprint(predicted[1].Decode, " decode worker"), "(llama-3.1-70b)")
+	// A busy machine can only add to a simulated time, and the default profile would take a fifth of this one.
+	if ttft := result.Findings[0].Arms[0].Values[1].Value; ttft < predicted[0].Ranges.TTFT.Low/2 {
+		t.Errorf("the p90 TTFT is %g ms, and was predicted to be at least %g", ttft, predicted[0].Ranges.TTFT.Low)
+	}
+}
+
+func TestCompareGivesColocatedArmsEqualGPUsAndMeasuresAChangedProfileAgain(t *testing.T) {
+	out := t.TempDir()
+	profile := filepath.Join(out, "own.yaml")
+	for _, model := range []string{"first", "second"} {
+		check(t, os.WriteFile(profile, []byte("version: 1\nbase: instant\nprefill: {gpus: 2}\nmodel: "+model), 0o600))
+		said := start(t, "compare", "--engine=sim", "--sim-profile", profile, "--arms=split,unchunked", "--repeats=1", "--requests=1", "--out", out)
+		testkit.WantText(t, said.wantExit(0), "3 decode workers: simulated own ("+model+")")
+	}
 }
 
 func TestAKilledComparisonLeavesNoServer(t *testing.T) {

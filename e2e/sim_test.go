@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"encoding/json"
+	"os"
+	"path/filepath"
 	"regexp"
 	"syscall"
 	"testing"
@@ -28,6 +30,20 @@ func TestSimNeedsNoEngineAndSaysThatItIsSimulated(t *testing.T) {
 		check(t, b.Process.Signal(syscall.SIGTERM))
 		testkit.WantText(t, b.wantExit(0), "This is a simulation")
 	}
+}
+
+func TestSimSimulatesTheModelThatIsNamedAndMovesFewBytes(t *testing.T) {
+	out := t.TempDir()
+	said := start(t, "compare", "--engine=sim", "--model=llama-3.1-70b", "--arms=split,unchunked", "--repeats=1", "--requests=1",
+		"--input-tokens=129", "--output-tokens=2", "--out", out).wantExit(0)
+	page := string(testkit.Must(os.ReadFile(filepath.Join(out, "report.html"))))
+	for _, report := range []string{said, page} {
+		testkit.WantText(t, report, "1 prefill worker: simulated h100×4 (llama-3.1-70b)", "2 decode workers: simulated h100×4 (llama-3.1-70b)")
+	}
+	testkit.WantText(t, string(testkit.Must(os.ReadFile(filepath.Join(out, "profile.json")))), "sim/1/16-bytes")
+
+	b, _ := up(t, "--engine=sim", "--sim-profile=instant", "--model=llama-3.1-70b", "--prefill=0")
+	testkit.WantText(t, b.all.String(), "simulates instant, so --model llama-3.1-70b is not used")
 }
 
 func passageOf(length int) string {

@@ -15,7 +15,11 @@ import (
 // pageOf lays a result out for the terminal and for report.html.
 func pageOf(r *Result) report.Page {
 	title := fmt.Sprintf("%s at %s%s", cmp.Or(r.Setup.Target.Model, "The server"), r.Setup.Target.Address, r.label())
-	page := report.Page{Title: title, Sections: []report.Section{latenciesSection(r)}}
+	page := report.Page{Title: title}
+	if workers := r.Setup.Target.Workers; len(workers) > 0 {
+		page.Sections = append(page.Sections, report.Section{Lines: []string{"What ran: " + workers.Describe() + "."}})
+	}
+	page.Sections = append(page.Sections, latenciesSection(r))
 	if len(r.Stages) > 0 {
 		page.Sections = append(page.Sections, stagesSection(r))
 	}
@@ -83,17 +87,19 @@ func stagesSection(r *Result) report.Section {
 		}
 	}
 	var names []string
-	var summaries []score.Summary
+	var samples [][]score.Sample
 	for _, run := range r.Runs {
 		names = append(names, load.Describe(run.Rate, run.Concurrency))
-		summaries = append(summaries, run.Summary)
+		samples = append(samples, run.Samples)
 	}
-	s.Figures = report.StageFigure("", names, summaries)
+	s.Figures = report.StageFigure("", "Stages of the TTFT"+r.label(), names, samples)
 	return s
 }
 
 func byRateSection(r *Result) report.Section {
-	figure := report.Figure{Title: "Attainment against rate" + r.label(), X: "requests/s", Y: "attainment, %", Level: 100 * score.Target}
+	figure := report.Figure{
+		Title: "Attainment against rate" + r.label(), X: "requests/s", Y: "attainment, %", Level: 100 * score.Target, Ceiling: 100,
+	}
 	table := report.Table{{"requests/s", "TTFT p90", "TPOT p90", "worst gap p90", "errors"}}
 	for _, o := range r.Setup.Objectives {
 		table[0] = append(table[0], o.String())
@@ -111,7 +117,10 @@ func byRateSection(r *Result) report.Section {
 		}
 		table.Add(row...)
 	}
-	s := report.Section{Heading: "Attainment by rate", Figures: []report.Figure{figure}}
+	s := report.Section{Heading: "Attainment by rate"}
+	if len(r.Runs) > 1 {
+		s.Figures = []report.Figure{figure}
+	}
 	if len(r.Runs) > 1 || len(r.Setup.Objectives) > 1 {
 		s.Table = table
 	}

@@ -25,6 +25,8 @@ type arm struct {
 	Flags   []string `json:"flags,omitempty"`
 	Command []string `json:"command,omitempty"`
 	URL     string   `json:"url,omitempty"`
+	// Ran describes the server, once it has been measured.
+	Ran string `json:"ran,omitempty"`
 
 	base       *url.URL
 	key, model string
@@ -138,7 +140,7 @@ func localArms(c Config, s Setting) (arms []*arm, _ error) {
 	return arms, nil
 }
 
-// colocatedArms returns an arm with as many workers as the fleet has. On one device, it adds an arm of
+// colocatedArms returns an arm with all of the fleet's hardware. On one device, it adds an arm of
 // the same family in which a single worker has all of that device, since either can be the better one.
 func colocatedArms(local Local, fleet policy.Fleet, name, chunk string) []*arm {
 	withWorkers := func(name string, workers int) *arm {
@@ -146,6 +148,9 @@ func colocatedArms(local Local, fleet policy.Fleet, name, chunk string) []*arm {
 		return &arm{Name: name, Flags: slices.Concat(local.Colocated, flags)}
 	}
 	workers := fleet.Prefill + fleet.Decode
+	if local.ColocatedWorkers != nil {
+		workers = local.ColocatedWorkers(fleet)
+	}
 	arms := []*arm{withWorkers(name, workers)}
 	if local.OneDevice && workers > 1 {
 		arms = append(arms, withWorkers(name+"/single", 1))

@@ -8,11 +8,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/baton/baton/benchmarks/internal/report"
 	"github.com/baton/baton/benchmarks/internal/scripted"
 	"github.com/baton/baton/benchmarks/load"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
+	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/term/progress"
 	"github.com/baton/baton/services/testkit"
@@ -42,7 +44,7 @@ func TestAnExperimentGoesOnWhereItStopped(t *testing.T) {
 		}
 		return r
 	}
-	testkit.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 0 against 100", "is not checked")
+	testkit.WantText(t, run(8).Text(), "Verdict: +ours loses to theirs in attainment: 0 against 100", "is not checked", "served by "+a.URL)
 	c.Objectives[0].TTFT = time.Hour
 	testkit.WantText(t, run(0).Text(), "4 runs were measured earlier")
 	c.Repeats = 3
@@ -135,5 +137,65 @@ func TestGoodputsThatAreOnlyBoundedDecideOnlyIfTheyLieApart(t *testing.T) {
 	verdicts := findingsAt(c, &point{arms: arms})[0].Verdicts
 	if verdicts[0].Outcome != unclear || verdicts[1].Outcome != wins {
 		t.Errorf("the verdicts are %+v", verdicts)
+	}
+}
+
+// measured returns an arm with one run at 2 requests/s in each repeat. A repeat has an attainment, and a TTFT that is all prefill.
+func measured(name string, repeats ...[2]float64) *arm {
+	a := &arm{Name: name}
+	for _, repeat := range repeats {
+		samples := []score.Sample{{TTFT: repeat[1], Stages: &batonv1.Stages{Prefill: &repeat[1]}}}
+		run := score.Run{Rate: 2, Summary: score.Summarize(samples, score.Objective{}), Samples: samples}
+		run.Attainment = repeat[0]
+		a.runs = append(a.runs, []score.Run{run})
+	}
+	return a
+}
+
+func resultOf(t *testing.T, arms ...*arm) *Result {
+	c := experiment(t)
+	c.Rates = []float64{2}
+	return newResult(c, []*point{{source: testkit.Must(workload.Open(workload.Spec{})), arms: arms}}, 0)
+}
+
+func TestTheReportOpensWithWhoWinsAndByHowMuch(t *testing.T) {
+	subject := measured("split", [2]float64{0.5, 100}, [2]float64{0.5, 101})
+	for want, repeats := range map[string][][2]float64{
+		"chunked wins, ahead of split: its attainment is 100% against 50.0%, or 2.00 times":                       {{1, 90}, {1, 110}},
+		"No clear winner: split leads chunked":                                                                    {{0.2, 90}, {0.6, 110}},
+		"No winner: split and chunked tie in attainment, at 50.0%.\nFor split, TTFT p90 is 100 ms against 200 ms": {{0.5, 200}, {0.5, 201}},
+	} {
+		if text := resultOf(t, subject, measured("chunked", repeats...)).Text(); !strings.HasPrefix(text, "Comparison\n\n"+want) {
+			t.Errorf("want the opening %q in:\n%s", want, text)
+		}
+	}
+}
+
+func TestAtOneRateEachArmIsABarOfAllItsRepeatsWithinWhatIsPossible(t *testing.T) {
+	r := resultOf(t, measured("split", [2]float64{0.7, 100}, [2]float64{0.85, 300}), measured("chunked", [2]float64{1, 10}, [2]float64{0, 30}))
+	testkit.WantText(t, r.Text(), "77.5 (0 to 100)", "200 (0 to ", "difference 27.5 (-100 to 100)")
+	figures := pointFigures(r.Points[0], 1, "")
+	for _, f := range figures {
+		if !slices.Equal(f.Bars, []string{"split", "chunked"}) {
+			t.Errorf("%q has the bars %q", f.Title, f.Bars)
+		}
+	}
+	if figures[0].Ceiling != 100 {
+		t.Errorf("the axis of %q ends at %g", figures[0].Title, figures[0].Ceiling)
+	}
+	stages := figures[len(figures)-1].Series
+	if prefill := stages[slices.IndexFunc(stages, func(s report.Series) bool { return s.Name == "prefill" })]; prefill.Y[0] != 200 {
+		t.Errorf("the repeats' prefills took 100 and 300 ms, and the bar shows %g", prefill.Y[0])
+	}
+}
+
+func TestStagesAddUpToTheMeanTTFTIfOnlySomeRequestsAreSplit(t *testing.T) {
+	samples := []score.Sample{{Stages: &batonv1.Stages{Prefill: new(10.0)}}, {Stages: &batonv1.Stages{Prefill: new(10.0), Transfer: new(8.0)}}}
+	total := 0.0
+	for _, stage := range report.StageFigure("", "", []string{"auto"}, [][]score.Sample{samples})[0].Series {
+		total += stage.Y[0]
+	}
+	if total != 14 {
+		t.Errorf("the TTFTs are 10 and 18 ms, and the bar shows %g", total)
 	}
 }

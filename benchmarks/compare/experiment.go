@@ -53,6 +53,10 @@ type Local struct {
 	Env  []string
 	// Split has the flags for a fleet with both roles. Colocated has the flags that give decode workers all of the same hardware.
 	Split, Colocated []string
+	// ColocatedWorkers, if set, returns how many colocated workers have the hardware of a fleet. By default, they are as many as it has.
+	ColocatedWorkers func(policy.Fleet) int
+	// Digest identifies the content of the sim profiles that the flags name, so that a run is measured again if one has changed.
+	Digest string
 	// OneDevice is set if that hardware is the CPU or a single GPU.
 	OneDevice bool
 }

@@ -19,6 +19,9 @@ type Finding struct {
 	Figures  []string  `json:"figures"`
 	Rows     []Row     `json:"arms"`
 	Verdicts []Verdict `json:"verdicts"`
+	// Winner is the arm that clearly beats the best of every other family, if one does. Headline says who leads, and by how much.
+	Winner   string   `json:"winner,omitempty"`
+	Headline []string `json:"headline"`
 
 	metrics []metric
 }
@@ -99,7 +102,7 @@ func newFinding(question string, metrics []metric, arms []*arm) Finding {
 				}
 			}
 			if len(row.repeats[i]) == len(a.runs) {
-				row.Values[i] = new(score.Mean(row.repeats[i]))
+				row.Values[i] = new(m.mean(row.repeats[i]))
 			}
 		}
 		f.Rows = append(f.Rows, row)
@@ -137,7 +140,52 @@ func (f Finding) withVerdicts() Finding {
 			f.Verdicts = append(f.Verdicts, f.verdict(*best[0], *row))
 		}
 	}
+	slices.SortStableFunc(best, func(a, b *Row) int { return f.compareRows(*b, *a) })
+	leader := *best[0]
+	if !slices.ContainsFunc(best[1:], func(rival *Row) bool { return f.verdict(leader, *rival).Outcome != wins }) {
+		f.Winner = leader.Arm
+	}
+	f.Headline = f.headline(leader, *best[1])
 	return f
+}
+
+// headline compares the best arm with the best of the other families: in the deciding metric, and then in each that clearly differs.
+func (f Finding) headline(leader, second Row) []string {
+	margin := func(i int) string {
+		ours, theirs := leader.Values[i].Value, second.Values[i].Value
+		m := f.metrics[i]
+		text := fmt.Sprintf("%s is %s against %s", m.name, m.format(ours), m.format(theirs))
+		if ours > 0 && theirs > 0 {
+			text += fmt.Sprintf(", or %.2f times", ours/theirs)
+		}
+		return text
+	}
+	difference, _ := f.difference(0, leader, second)
+	first := f.metrics[0]
+	var text string
+	switch {
+	case f.Winner != "":
+		text = fmt.Sprintf("%s wins, ahead of %s: its %s.", leader.Arm, second.Arm, margin(0))
+	case difference.Value == 0:
+		text = fmt.Sprintf("No winner: %s and %s tie in %s, at %s.", leader.Arm, second.Arm, first.name, first.format(leader.Values[0].Value))
+	case difference.Low == nil:
+		text = fmt.Sprintf("%s leads %s in a single repeat, which cannot decide: its %s.", leader.Arm, second.Arm, margin(0))
+	default:
+		text = fmt.Sprintf("No clear winner: %s leads %s, but not beyond doubt. Its %s.", leader.Arm, second.Arm, margin(0))
+	}
+	if leader.Caveat != "" || second.Caveat != "" {
+		text += " The rates that were tried only bound that figure."
+	}
+	lines := []string{text}
+	for i := 1; i < len(f.metrics); i++ {
+		switch _, outcome := f.difference(i, leader, second); outcome {
+		case wins:
+			lines = append(lines, fmt.Sprintf("For %s, %s, which is clearly better.", leader.Arm, margin(i)))
+		case loses:
+			lines = append(lines, fmt.Sprintf("For %s, %s, which is clearly worse.", leader.Arm, margin(i)))
+		}
+	}
+	return lines
 }
 
 // difference compares two rows in metric i. The outcome is clear only if the interval of their paired differences excludes 0.
@@ -149,7 +197,7 @@ func (f Finding) difference(i int, subject, rival Row) (_ score.Interval, outcom
 	for repeat := range differences {
 		differences[repeat] = subject.repeats[i][repeat] - rival.repeats[i][repeat]
 	}
-	d := score.Mean(differences)
+	d := f.metrics[i].meanDifference(differences)
 	switch {
 	case !d.Above(0) && !d.Below(0):
 		return d, unclear

@@ -2,8 +2,10 @@ package compare
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
+	"github.com/baton/baton/benchmarks/internal/report"
 	"github.com/baton/baton/benchmarks/score"
 )
 
@@ -23,6 +25,32 @@ type metric struct {
 	direction  direction
 	// of reads the metric from the runs that an arm made in one repeat. It returns nil if they do not have it.
 	of func([]score.Run) *float64
+}
+
+// ceiling is the highest value that the metric can have, or 0 if there is none. No metric is ever negative.
+func (m metric) ceiling() float64 {
+	if m.unit == "%" {
+		return 100
+	}
+	return 0
+}
+
+func (m metric) format(value float64) string {
+	if m.unit == "%" {
+		return report.Number(value) + m.unit
+	}
+	return report.Number(value) + " " + m.unit
+}
+
+// mean returns the mean of some repeats' values, with an interval that has only values which the metric can have.
+func (m metric) mean(values []float64) score.Interval {
+	return score.Mean(values).Within(0, cmp.Or(m.ceiling(), math.Inf(1)))
+}
+
+// meanDifference is mean for the differences between two arms.
+func (m metric) meanDifference(differences []float64) score.Interval {
+	most := cmp.Or(m.ceiling(), math.Inf(1))
+	return score.Mean(differences).Within(-most, most)
 }
 
 // runPicker chooses, among an arm's runs in one repeat, the run that a metric is read from.

@@ -20,6 +20,9 @@ type Result struct {
 	Points        []Point  `json:"settings"`
 	Notes         []string `json:"notes"`
 	Setup         Setup    `json:"setup"`
+
+	// workload names the workload, apart from the lengths that each setting has.
+	workload string
 }
 
 // Point has the findings at one setting.
@@ -42,6 +45,10 @@ func newResult(c Config, points []*point, resumed int) *Result {
 		Setup:  Setup{report.Here(), c},
 		Notes:  slices.Clone(points[0].source.Notes),
 	}
+	r.workload = "made-up prompts"
+	if source := points[0].source; source.Trace+source.Preset != "" {
+		r.workload = source.Describe()
+	}
 	for _, p := range points {
 		r.Points = append(r.Points, Point{p.Setting, findingsAt(c, p), p.arms})
 	}
@@ -53,8 +60,8 @@ func newResult(c Config, points []*point, resumed int) *Result {
 	if c.Repeats == 1 {
 		note("One repeat gives no intervals, so no difference counts as clear; raise --repeats.")
 	} else {
-		note("Figures are means of %d repeats, ± their 95%% interval. A verdict needs the interval of the paired differences to exclude 0.",
-			c.Repeats)
+		note("Figures are means of %d repeats, with their 95%% interval in brackets, cut to the values that are possible. "+
+			"A verdict needs the interval of the paired differences to exclude 0.", c.Repeats)
 	}
 	if resumed > 0 {
 		note("%d runs were measured earlier, and read from %s. "+

@@ -29,6 +29,7 @@ type identity struct {
 	Arm *arm `json:"arm"`
 	// Binary is the digest of the program that is started.
 	Binary         string              `json:"binary_sha256,omitempty"`
+	SimProfiles    string              `json:"sim_profiles,omitempty"`
 	Schedule       load.Schedule       `json:"schedule"`
 	RequestOptions load.RequestOptions `json:"asking"`
 	Workload       *workload.Source    `json:"workload"`
@@ -41,8 +42,22 @@ type storedRun struct {
 	report.Header
 	report.Origin
 	Identity json.RawMessage `json:"identity"`
-	Workers  load.Workers    `json:"workers,omitempty"`
-	Run      score.Run       `json:"run"`
+	// Model is the name under which the server gave its model.
+	Model   string       `json:"model,omitempty"`
+	Workers load.Workers `json:"workers,omitempty"`
+	Run     score.Run    `json:"run"`
+}
+
+// describe says what served the run.
+func (s storedRun) describe(a *arm) string {
+	if len(s.Workers) > 0 {
+		return s.Workers.Describe()
+	}
+	server := a.URL
+	if a.Command != nil {
+		server = filepath.Base(a.Command[0])
+	}
+	return cmp.Or(s.Model, "an unnamed model") + ", served by " + server
 }
 
 // runner makes an experiment's runs, or reads them from an earlier attempt.
@@ -123,6 +138,7 @@ func (r *runner) interleave(ctx context.Context, p *point, repeat int) error {
 			if stored.Run.OutputRate >= a.busiest.OutputRate {
 				a.busiest = stored.Run
 				a.workers = stored.Workers
+				a.Ran = stored.describe(a)
 			}
 		}
 		if !anyRan {
@@ -143,7 +159,14 @@ func (r *runner) readOrMeasure(ctx context.Context, a *arm, source *workload.Sou
 	schedule.Search = false
 	schedule.SearchRuns = 0
 	schedule.Objectives = nil
-	encoded, err := json.Marshal(identity{a, binary, schedule, r.config.RequestOptions, source, rate, repeat})
+	id := identity{
+		Arm: &arm{Name: a.Name, Flags: a.Flags, Command: a.Command, URL: a.URL}, Binary: binary, Schedule: schedule,
+		RequestOptions: r.config.RequestOptions, Workload: source, Rate: rate, Repeat: repeat,
+	}
+	if a.isLocal() {
+		id.SimProfiles = r.config.Local.Digest
+	}
+	encoded, err := json.Marshal(id)
 	if err != nil {
 		return storedRun{}, err
 	}
@@ -158,32 +181,35 @@ func (r *runner) readOrMeasure(ctx context.Context, a *arm, source *workload.Sou
 	case !errors.Is(err, fs.ErrNotExist):
 		return stored, fmt.Errorf("%w; delete the file to measure that run again", cmp.Or(err, errors.New(name+" has no samples")))
 	}
-	stored = storedRun{Header: runHeader, Origin: report.Here(), Identity: encoded}
 	label := fmt.Sprintf("Repeat %d of %d: %s at", repeat+1, r.config.Repeats, a.Name)
-	stored.Run, stored.Workers, err = r.measure(ctx, a, source, load.RunOptions{Rate: rate, Repeat: repeat, Name: label, Display: r.display})
+	stored, err = r.measure(ctx, a, source, load.RunOptions{Rate: rate, Repeat: repeat, Name: label, Display: r.display})
 	if err != nil {
 		return stored, err
 	}
+	stored.Identity = encoded
 	r.fresh[name] = true
 	return stored, report.WriteJSON(report.Folder(r.config.Out), name, stored)
 }
 
 // measure makes one run. A server that it starts lives only for this run, so that each arm has the hardware to itself.
-func (r *runner) measure(ctx context.Context, a *arm, source *workload.Source, o load.RunOptions) (run score.Run, _ load.Workers, _ error) {
+func (r *runner) measure(ctx context.Context, a *arm, source *workload.Source, o load.RunOptions) (storedRun, error) {
+	stored := storedRun{Header: runHeader, Origin: report.Here()}
 	target, stop, err := a.open(ctx, r.config)
 	if err != nil {
-		return run, nil, err
+		return stored, err
 	}
 	defer stop()
 	if _, err := r.config.WarmUp(ctx, target, source, r.display); err != nil {
-		return run, nil, err
+		return stored, err
 	}
 	stopWatching := target.WatchCosts(ctx)
-	run, err = r.config.Run(ctx, target, source, o)
+	stored.Run, err = r.config.Run(ctx, target, source, o)
 	stopWatching()
 	if err != nil {
-		return run, nil, err
+		return stored, err
 	}
 	err = target.RefreshWorkers(ctx)
-	return run, target.Workers, err
+	stored.Model = target.Model
+	stored.Workers = target.Workers
+	return stored, err
 }

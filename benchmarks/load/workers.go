@@ -1,9 +1,12 @@
 package load
 
 import (
+	"cmp"
 	"encoding/json"
 	"slices"
+	"strings"
 
+	"github.com/dustin/go-humanize/english"
 	"google.golang.org/protobuf/encoding/protojson"
 
 	batonv1 "github.com/baton/baton/proto/baton/v1"
@@ -29,6 +32,39 @@ func (ws Workers) Devices() (count int) {
 		}
 	}
 	return count + len(seen)
+}
+
+// Describe says what the workers are, such as "2 decode workers: simulated h100-8b (llama-3.1-8b), KV in f16".
+// Workers that differ only in their cores or GPUs are described by the first of them.
+func (ws Workers) Describe() string {
+	type kind struct{ role, model, engine, kvType string }
+	var kinds []kind
+	members := map[kind]Workers{}
+	for _, w := range ws {
+		k := kind{w.GetRole(), w.GetModel(), w.GetEngine(), w.GetFingerprint().GetKvType()}
+		if members[k] == nil {
+			kinds = append(kinds, k)
+		}
+		members[k] = append(members[k], w)
+	}
+	// Prefill comes before decode.
+	slices.SortStableFunc(kinds, func(a, b kind) int { return cmp.Compare(b.role, a.role) })
+	var parts []string
+	for _, k := range kinds {
+		first := members[k][0]
+		var details []string
+		// A simulated worker's placement names the model that it stands for, whatever name it serves.
+		if !first.GetSimulated() {
+			details = append(details, k.model+" on "+k.engine)
+		}
+		details = append(details, first.GetPlacement())
+		if k.kvType != "" {
+			details = append(details, "KV in "+k.kvType)
+		}
+		details = slices.DeleteFunc(details, func(detail string) bool { return detail == "" })
+		parts = append(parts, english.Plural(len(members[k]), k.role+" worker", "")+": "+strings.Join(details, ", "))
+	}
+	return strings.Join(parts, "; ")
 }
 
 // MarshalJSON implements json.Marshaler.

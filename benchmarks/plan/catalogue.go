@@ -2,6 +2,7 @@ package plan
 
 import (
 	"cmp"
+	"context"
 	_ "embed"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 
 	"github.com/baton/baton/services/models"
 	"github.com/baton/baton/services/term/plaintext"
+	"github.com/baton/baton/services/term/progress"
 )
 
 // Catalogue is the built-in catalogue of GPUs and models, as YAML that a user can edit and pass back.
@@ -61,6 +63,18 @@ func readCatalogue(path string) (catalogue, error) {
 		return c, fmt.Errorf("--catalogue %s: %w", path, err)
 	}
 	return c, nil
+}
+
+// findModel returns a model of the catalogue, or else reads its shape from its own files.
+func (c catalogue) findModel(ctx context.Context, name, cacheDir string, display progress.Display) (model, error) {
+	if m, listed := c.models[strings.ToLower(name)]; listed {
+		return m, nil
+	}
+	shape, err := models.ShapeOf(ctx, name, cacheDir, display)
+	if err != nil {
+		return model{}, fmt.Errorf("--model: %w; the catalogue has %s, and plan's --catalogue adds to it", err, listKeys(c.models))
+	}
+	return model{shape, name}, nil
 }
 
 func (c catalogue) parse(text string) error {
@@ -168,6 +182,8 @@ func (c catalogue) readModel(name string, entry *yaml.Node) error {
 	if err := readEntry(entry, map[string]*float64{
 		"parameters": &m.Parameters, "active_parameters": &m.Active, "weight_bits": &m.WeightBits, "layers": &m.Layers, "width": &m.Width,
 		"heads": &m.Heads, "kv_heads": &m.KVHeads, "head_size": &m.HeadSize, "context": &m.Context,
+		"experts": &m.Experts, "active_experts": &m.ActiveExperts, "expert_parameters": &m.ExpertParameters,
+		"kv_layers": &m.KVLayers, "state_bytes": &m.StateBytes, "latent_size": &m.LatentSize,
 	}, "source", &m.Source); err != nil {
 		return err
 	}

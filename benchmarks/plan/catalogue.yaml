@@ -23,3 +23,18 @@ models:
   qwen2.5-7b: {parameters: 7.62e9, active_parameters: 6.53e9, layers: 28, width: 3584, heads: 28, kv_heads: 4, head_size: 128, context: 32768, source: Qwen/Qwen2.5-7B-Instruct}
   qwen2.5-32b: {parameters: 32.8e9, active_parameters: 31.2e9, layers: 64, width: 5120, heads: 40, kv_heads: 8, head_size: 128, context: 32768, source: Qwen/Qwen2.5-32B-Instruct}
   opt-13b: {parameters: 12.85e9, active_parameters: 12.58e9, layers: 40, width: 5120, heads: 40, kv_heads: 40, head_size: 128, context: 2048, source: facebook/opt-13b}
+
+  # A mixture of experts has expert_parameters in its routed experts, and each token uses active_experts of each layer's experts.
+  # A hybrid model has full attention in kv_layers. The other layers keep state_bytes for each sequence: a window or a recurrent state.
+  # Latent attention caches latent_size values for a token in a layer.
+  # These dimensions are from the models' config.json files, as NVIDIA's aiconfigurator has them, and the parameters are added up
+  # from those, without vision and draft layers. qwen3-30b-a3b has those of Qwen3-VL-30B-A3B's text model, with a shorter context.
+  # gpt-oss-120b has those of gpt-oss-20b, with the layers and experts of its own configuration class.
+  qwen3-30b-a3b: {parameters: 30.5e9, active_parameters: 2.73e9, layers: 48, width: 2048, heads: 32, kv_heads: 4, head_size: 128, context: 32768, experts: 128, active_experts: 8, expert_parameters: 29.0e9, source: Qwen/Qwen3-30B-A3B}
+  qwen3-235b-a22b: {parameters: 235.1e9, active_parameters: 20.95e9, weight_bits: 8, layers: 94, width: 4096, heads: 64, kv_heads: 4, head_size: 128, context: 40960, experts: 128, active_experts: 8, expert_parameters: 227.1e9, source: Qwen/Qwen3-235B-A22B-FP8}
+  deepseek-v3.1: {parameters: 671e9, active_parameters: 35.7e9, weight_bits: 8, layers: 61, width: 7168, heads: 128, kv_heads: 1, head_size: 160, context: 163840, experts: 256, active_experts: 8, expert_parameters: 653.9e9, latent_size: 576, source: deepseek-ai/DeepSeek-V3.1}
+  gpt-oss-20b: {parameters: 20.9e9, active_parameters: 3.03e9, weight_bits: 5.26, layers: 24, width: 2880, heads: 64, kv_heads: 8, head_size: 64, context: 131072, experts: 32, active_experts: 4, expert_parameters: 19.1e9, kv_layers: 12, state_bytes: 3.15e6, source: openai/gpt-oss-20b}
+  gpt-oss-120b: {parameters: 116.8e9, active_parameters: 4.55e9, weight_bits: 4.46, layers: 36, width: 2880, heads: 64, kv_heads: 8, head_size: 64, context: 131072, experts: 128, active_experts: 4, expert_parameters: 114.7e9, kv_layers: 18, state_bytes: 4.72e6, source: openai/gpt-oss-120b}
+  qwen3-next-80b-a3b: {parameters: 79.7e9, active_parameters: 3.25e9, layers: 48, width: 2048, heads: 16, kv_heads: 2, head_size: 256, context: 262144, experts: 512, active_experts: 10, expert_parameters: 77.3e9, kv_layers: 12, state_bytes: 79.0e6, source: Qwen/Qwen3-Next-80B-A3B-Thinking}
+  qwen3.5-122b-a10b: {parameters: 122.1e9, active_parameters: 8.24e9, layers: 48, width: 3072, heads: 32, kv_heads: 2, head_size: 256, context: 262144, experts: 256, active_experts: 8, expert_parameters: 116.0e9, kv_layers: 12, state_bytes: 156e6, source: Qwen/Qwen3.5-122B-A10B}
+  nemotron-3-nano-30b-a3b: {parameters: 31.6e9, active_parameters: 2.87e9, layers: 52, width: 2688, heads: 32, kv_heads: 2, head_size: 128, context: 262144, experts: 128, active_experts: 6, expert_parameters: 29.4e9, kv_layers: 6, state_bytes: 49.9e6, source: nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16}

@@ -5,53 +5,31 @@ import (
 	"context"
 	"errors"
 	"math"
+	"runtime"
 	"slices"
+	"sync"
 
 	"github.com/baton/baton/benchmarks/plan/internal/simulate"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
-	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/cost"
-	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/services/term/progress"
 )
 
 const (
 	// A synthetic workload lasts for defaultSeconds, as long as that takes minRequests to maxRequests.
+	// At the higher rates that a search tries, it lasts for at least searchSeconds or searchRequests.
 	defaultSeconds = 120
+	searchSeconds  = 40
+	searchRequests = 4000
 	minRequests    = 2000
 	maxRequests    = 50_000
 	// steadyStateTTFTs is how long arrivals must go on, in multiples of the TTFT objective, to expose a backlog that keeps growing.
 	steadyStateTTFTs = 20
 )
 
-// design is a candidate fleet with its settings.
-type design struct {
-	policy.Fleet
-	// prefillOn is not used by a colocated fleet.
-	prefillOn, decodeOn *machine
-	split               route.Split
-	roles               route.Roles
-	chunk               int
-	// link is 0 for a link that takes no time.
-	link kvtransfer.Rate
-}
-
-func colocatedDesign(m *machine, workers int, link kvtransfer.Rate) design {
-	return design{Fleet: policy.Fleet{Decode: workers}, decodeOn: m, split: route.Never, link: link}
-}
-
-// cost is the fleet's price for an hour.
-func (d design) cost() float64 {
-	total := float64(d.Decode) * d.decodeOn.Price
-	if d.Prefill > 0 {
-		total += float64(d.Prefill) * d.prefillOn.Price
-	}
-	return total
-}
-
-// evaluator simulates designs under one workload and one objective.
+// evaluator simulates designs under one workload and one objective. Its methods may be called concurrently.
 type evaluator struct {
 	objective score.Objective
 	source    *workload.Source
@@ -59,11 +37,24 @@ type evaluator struct {
 	requests   []workload.Request
 	rate       float64
 	overheadMS float64
-	progress   *progress.Task
-	// met caches the results of meets.
-	met map[design]bool
+	// minSeconds is how long arrivals must go on, if the workload can be made that long.
+	minSeconds float64
+	// running has an element for each simulation under way, which bounds them to one for each core.
+	running chan struct{}
+
+	// mu guards the fields below it.
+	mu       sync.Mutex
+	progress *progress.Task
+	// met caches the results of meetsAt.
+	met map[trial]func() bool
 	// err is the first failure of a simulation, such as an interrupt. After it every design fails, which ends each search quickly.
 	err error
+}
+
+// trial is a design at the rate of a level.
+type trial struct {
+	design
+	level int
 }
 
 func newEvaluator(c Config) (*evaluator, error) {
@@ -71,17 +62,22 @@ func newEvaluator(c Config) (*evaluator, error) {
 	if err != nil {
 		return nil, err
 	}
-	if c.Rate == 0 && source.ReplayRate() == 0 {
-		return nil, errors.New("give --rate, the requests a second to plan for, or a --trace with timestamps")
+	rate := c.Rate
+	if rate == 0 && source.ReplayRate() == 0 {
+		if c.GPUCount == 0 {
+			return nil, errors.New("give --rate, the requests a second to plan for, or a --trace with timestamps, or --gpu-count")
+		}
+		// Any rate will do as the origin of the levels.
+		rate = 1
 	}
-	e := &evaluator{objective: c.Objective, source: source, met: map[design]bool{}}
-	e.requests = e.generate(c.Rate)
-	e.rate = cmp.Or(c.Rate, workload.Rate(e.requests), source.ReplayRate())
+	e := &evaluator{objective: c.Objective, source: source, met: map[trial]func() bool{}, running: make(chan struct{}, runtime.GOMAXPROCS(0))}
+	e.minSeconds = max(steadyStateTTFTs*e.objective.TTFT.Seconds(), source.SteadySeconds())
+	e.requests = e.generate(rate, max(defaultSeconds, e.minSeconds))
+	e.rate = cmp.Or(rate, workload.Rate(e.requests), source.ReplayRate())
 	return e, nil
 }
 
-func (e *evaluator) generate(rate float64) []workload.Request {
-	seconds := max(defaultSeconds, steadyStateTTFTs*e.objective.TTFT.Seconds(), e.source.SteadySeconds())
+func (e *evaluator) generate(rate, seconds float64) []workload.Request {
 	if e.source.HasConversations() {
 		return e.source.AtLeast(int(min(maxRequests, math.Ceil(rate*seconds)))).Generate(rate, 0, 0)
 	}
@@ -99,9 +95,13 @@ func (e *evaluator) longestSequence() (tokens int) {
 // requestsAt returns the same requests, arriving faster or slower. If a synthetic workload or a trace of conversations would then be
 // over too soon, it generates a longer one.
 func (e *evaluator) requestsAt(rate float64) []workload.Request {
+	if rate == e.rate {
+		return e.requests
+	}
+	seconds := max(e.minSeconds, min(searchSeconds, searchRequests/rate))
 	canGrow := (e.source.Trace == "" || e.source.HasConversations()) && e.source.Seconds == 0
-	if canGrow && float64(len(e.requests))/rate < max(defaultSeconds/3, e.source.SteadySeconds()) {
-		return e.generate(rate)
+	if canGrow && float64(len(e.requests))/rate < seconds {
+		return e.generate(rate, seconds)
 	}
 	requests := slices.Clone(e.requests)
 	for i, r := range requests {
@@ -112,11 +112,11 @@ func (e *evaluator) requestsAt(rate float64) []workload.Request {
 
 func (e *evaluator) cluster(d design) simulate.Cluster {
 	c := simulate.Cluster{
-		Fleet: d.Fleet, Decoder: d.decodeOn.kind, Split: d.split, Roles: d.roles, Chunk: d.chunk,
+		Fleet: d.Fleet, Decoder: d.whatIf.apply(d.decodeOn.kind), Split: d.split, Roles: d.roles, Chunk: d.chunk,
 		Overhead: e.overheadMS / 1000, Objective: e.objective,
 	}
 	if d.Prefill > 0 {
-		c.Prefiller = d.prefillOn.kind
+		c.Prefiller = d.whatIf.apply(d.prefillOn.kind)
 	}
 	if d.link > 0 {
 		c.LinkToken = float64(c.Decoder.Capacity.GetKvTokenBytes()) / float64(d.link)
@@ -124,90 +124,150 @@ func (e *evaluator) cluster(d design) simulate.Cluster {
 	return c
 }
 
-// meets reports whether a design reaches the target attainment at the planned rate.
-func (e *evaluator) meets(ctx context.Context, d design) bool {
-	if _, known := e.met[d]; !known {
-		e.met[d] = e.meetsUnder(ctx, d, e.requests)
+func (e *evaluator) rateAt(level int) float64 { return e.rate * math.Pow(levelRatio, float64(level)) }
+
+// goodputOf returns 0 for a design that meets the objective at no rate.
+func (e *evaluator) goodputOf(r ranked) float64 {
+	if r.level < -maxLevel {
+		return 0
 	}
-	return e.met[d]
+	return e.rateAt(r.level)
 }
 
-// meetsUnder reports whether a design reaches the target attainment under the given requests.
-func (e *evaluator) meetsUnder(ctx context.Context, d design, requests []workload.Request) bool {
-	if e.err != nil {
-		return false
+// simulate runs one simulation when a core is free, unless an earlier one has failed.
+func (e *evaluator) simulate(play func() error) {
+	e.running <- struct{}{}
+	defer func() { <-e.running }()
+	e.mu.Lock()
+	err := e.err
+	e.mu.Unlock()
+	if err != nil {
+		return
 	}
-	met, err := e.cluster(d).Meets(ctx, requests)
-	e.progress.Add(1)
-	e.err = err
-	return met && err == nil
-}
-
-func (e *evaluator) summarize(ctx context.Context, d design, requests []workload.Request) score.Summary {
-	samples, err := e.cluster(d).Run(ctx, requests)
+	err = play()
+	e.mu.Lock()
+	defer e.mu.Unlock()
 	e.progress.Add(1)
 	e.err = cmp.Or(e.err, err)
-	summary := score.Summarize(samples, e.objective)
+}
+
+// meetsAt reports whether a design reaches the target attainment at a level.
+func (e *evaluator) meetsAt(ctx context.Context, d design, level int) bool {
+	e.mu.Lock()
+	met := e.met[trial{d, level}]
+	if met == nil {
+		met = sync.OnceValue(func() bool { return e.meetsUnder(ctx, d, e.lazyRequests(level)) })
+		e.met[trial{d, level}] = met
+	}
+	e.mu.Unlock()
+	return met()
+}
+
+// lazyRequests puts off making a level's requests, so that the simulations that wait for a core take no memory.
+func (e *evaluator) lazyRequests(level int) func() []workload.Request {
+	return func() []workload.Request { return e.requestsAt(e.rateAt(level)) }
+}
+
+// meetsUnder reports whether a design reaches the target attainment under some requests.
+func (e *evaluator) meetsUnder(ctx context.Context, d design, requests func() []workload.Request) (met bool) {
+	e.simulate(func() (err error) {
+		met, err = e.cluster(d).Meets(ctx, requests())
+		met = met && err == nil
+		return err
+	})
+	return met
+}
+
+func (e *evaluator) run(ctx context.Context, d design, requests func() []workload.Request) (samples []score.Sample) {
+	e.simulate(func() (err error) {
+		samples, err = e.cluster(d).Run(ctx, requests())
+		return err
+	})
+	return samples
+}
+
+func (e *evaluator) summarize(ctx context.Context, d design, level int) score.Summary {
+	summary := score.Summarize(e.run(ctx, d, e.lazyRequests(level)), e.objective)
 	// These two have a meaning only in a measured run.
 	summary.Late = nil
 	summary.Stages = nil
 	return summary
 }
 
-// goodput returns the highest rate at which a design meets the objective. It doubles or halves the planned rate until the outcome
-// changes, and then bisects. It returns nil if the outcome is still the same after maxDoublings.
-func (e *evaluator) goodput(ctx context.Context, d design) *float64 {
-	const maxDoublings, precision = 12, 0.02
-	passes := func(rate float64) bool { return e.meetsUnder(ctx, d, e.requestsAt(rate)) }
-	upward := e.meets(ctx, d)
-	factor := 0.5
-	if upward {
-		factor = 2
-	}
-	rate := e.rate
-	for range maxDoublings {
-		next := rate * factor
-		switch {
-		case passes(next) == upward:
-			rate = next
-		case upward:
-			return new(bisect(rate, next, precision, passes))
-		default:
-			return new(bisect(next, rate, precision, passes))
-		}
-	}
-	return nil
+// best returns the design with the most goodput, or the first of several equal ones.
+func (e *evaluator) best(ctx context.Context, designs []design, s levelSearch) ranked {
+	d, level := highestPassing(s, designs, func(d design, level int) bool { return e.meetsAt(ctx, d, level) })
+	return ranked{d, level}
 }
 
-// slowestLink returns the slowest KV link over which a split design meets the objective at a rate, or nil if no link is fast enough.
-// The result is 0 if any link will do, as it can when the router stops splitting on a slow one.
-func (e *evaluator) slowestLink(ctx context.Context, d design, rate float64) *kvtransfer.Rate {
-	const slowest, fastest, precision = 1e6 / 8, 10e12 / 8, 0.05
-	requests := e.requestsAt(rate)
-	passes := func(link float64) bool {
-		d.link = kvtransfer.Rate(link)
-		return e.meetsUnder(ctx, d, requests)
+// bestOfSimilar is best for designs that differ little, such as one fleet at several chunk sizes.
+// It follows only the first up to its goodput, and then asks whether any other does better, which saves most runs.
+func (e *evaluator) bestOfSimilar(ctx context.Context, designs []design, start int) ranked {
+	first := e.best(ctx, designs[:1], ratesFrom(start))
+	if first.level == maxLevel {
+		return first
 	}
-	if !passes(fastest) {
+	s := ratesAbove(first.level)
+	if !first.hasGoodput() {
+		s = ratesFrom(start)
+	}
+	if other := e.best(ctx, designs[1:], s); other.level > first.level {
+		return other
+	}
+	return first
+}
+
+// roughLevel guesses a colocated design's goodput from its arithmetic alone, as the start of a search.
+func (e *evaluator) roughLevel(d design) int {
+	prefill, decode := e.busyWorkers(d.decodeOn, true)
+	const usableShare = 0.5
+	return min(maxLevel, levelsOf(usableShare*float64(d.Decode)/max(prefill+decode, 1e-9)))
+}
+
+// busyWorkers is a lower bound for the size of a fleet: how many workers on a machine each phase's arithmetic alone keeps busy.
+// If prompts share prefixes, the cache could save nearly all of prefill, so its bound is 0 unless the cache is left out.
+func (e *evaluator) busyWorkers(m *machine, withoutCache bool) (prefill, decode float64) {
+	c := m.kind.Costs
+	computesPrompts := withoutCache || !workload.SharesPrefixes(e.requests)
+	for _, r := range e.requests {
+		if computesPrompts {
+			prefill += cost.PrefillTime(c, 0, r.Input-1, r.Input) - c.GetChunk()
+		}
+		decode += float64(r.Output) * (cost.StepTime(c, 1, r.Input+r.Output/2) - c.GetStep())
+	}
+	// A tenth of the requests may miss the objective, and they could be the largest, so only this share of the work is counted.
+	const countedShare = 0.75
+	seconds := (float64(len(e.requests))/e.rate + e.objective.TTFT.Seconds()) / countedShare
+	return max(0, prefill) / seconds, decode / seconds
+}
+
+// slowestLink returns the slowest KV link over which a split design meets the objective at a level, or nil if no link is fast enough.
+// The result is 0 if any link will do, as it can when the router stops splitting on a slow one.
+func (e *evaluator) slowestLink(ctx context.Context, d design, level int) *kvtransfer.Rate {
+	const slowest, fastest, ratio = 1e6 / 8, 10e12 / 8, 1.1
+	// Links are searched in levels too. Level 0 is the design's own link, and each level above it is slower by the ratio.
+	own := float64(cmp.Or(d.link, fastest))
+	linkAt := func(slower int) kvtransfer.Rate { return kvtransfer.Rate(own / math.Pow(ratio, float64(slower))) }
+	levelOf := func(link float64) int { return int(math.Log(own/link) / math.Log(ratio)) }
+	passes := func(d design, slower int) bool {
+		if slower != 0 {
+			d.link = linkAt(slower)
+		}
+		return e.meetsAt(ctx, d, level)
+	}
+	s := levelSearch{stride: 16, lowest: min(0, levelOf(fastest)), highest: max(1, levelOf(slowest))}
+	if !passes(d, 0) && !passes(d, s.lowest) {
 		return nil
 	}
-	if passes(slowest) {
+	_, slower := highestPassing(s, []design{d}, passes)
+	switch {
+	case slower < s.lowest:
+		return nil
+	case slower == s.highest:
 		return new(kvtransfer.Rate)
+	default:
+		return new(roundUpLink(linkAt(slower)))
 	}
-	return new(roundUpLink(kvtransfer.Rate(bisect(fastest, slowest, precision, passes))))
-}
-
-// bisect narrows the range between a passing and a failing value, until their ratio is within the precision. It returns the passing end.
-func bisect(passing, failing, precision float64, passes func(float64) bool) float64 {
-	for max(passing/failing, failing/passing) > 1+precision {
-		middle := math.Sqrt(passing * failing)
-		if passes(middle) {
-			passing = middle
-		} else {
-			failing = middle
-		}
-	}
-	return passing
 }
 
 // roundUpLink rounds a speed up to two significant digits, in bits a second.

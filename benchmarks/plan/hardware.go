@@ -9,6 +9,8 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/baton/baton/benchmarks/internal/profile"
 	"github.com/baton/baton/benchmarks/plan/internal/simulate"
 	"github.com/baton/baton/kvtransfer"
@@ -37,6 +39,14 @@ func (m *machine) affordable(budget float64) int {
 	return int(min(policy.MaxFleet, budget/m.Price+rounding))
 }
 
+// gpuCount counts a measured worker without a GPU as having one.
+func (m *machine) gpuCount() int { return max(1, m.GPUs) }
+
+// storeTokens is how many tokens the worker's prefix cache holds.
+func (m *machine) storeTokens() int64 {
+	return m.kind.Capacity.GetStoreBytes() / int64(m.kind.Capacity.GetKvTokenBytes())
+}
+
 func (m *machine) String() string {
 	if m.GPUs > 1 {
 		return fmt.Sprintf("%s×%d", m.Name, m.GPUs)
@@ -53,7 +63,7 @@ type hardware struct {
 	// Overhead is the milliseconds that every TTFT spends outside the workers.
 	Overhead float64 `json:"overhead_ms"`
 
-	// These are the machines that each kind of worker may run on. A colocated worker may use either role's GPU types.
+	// These are the machines that each kind of worker may run on. A colocated worker may have either role's GPU type, and any size.
 	prefill, decode, colocated []*machine
 	// measuredLink is the speed of the KV link in a profile, or 0 if none was measured.
 	measuredLink kvtransfer.Rate
@@ -63,56 +73,14 @@ type hardware struct {
 }
 
 const (
-	giga = 1e9
-	// memoryShare is the part of a GPU's memory that holds weights and KV.
-	memoryShare = 0.9
-	// attentionShare is the FLOP rate of attention, as a share of that of matrix products.
-	attentionShare = 5.0 / 6
-	// allReduceSeconds is the latency of one all-reduce across a worker's GPUs.
-	allReduceSeconds = 15e-6
 	// defaultOverheadMS is the gateway's part of a TTFT, where no profile has measured it.
 	defaultOverheadMS = 2
-	maxKVTokens       = 1 << 30
 
 	shortenAdvice = "shorten them with --length-scale, or cut them with --max-input-tokens and --max-output-tokens"
 )
 
-// kvValueBytes is the size of one value of the KV cache, by KV type.
-var kvValueBytes = map[string]float64{"f16": 2, "q8_0": 34.0 / 32}
-
-// estimateWorker derives a worker's costs and capacity from data sheets. An engine call takes the time to read the weights once,
-// plus the time for its arithmetic, plus the time to read its sequences' KV.
-func estimateWorker(m models.Shape, g gpu, gpuCount int, kvType string) simulate.Kind {
-	n := float64(gpuCount)
-	flops := n * g.TFLOPs * 1e12 * g.ComputeShare
-	bandwidth := n * g.Bandwidth * giga * g.BandwidthShare
-	weightBytes := m.Parameters * m.WeightBits / 8
-	tokenBytes := 2 * m.Layers * m.KVHeads * m.HeadSize * kvValueBytes[kvType]
-	// With more GPUs than KV heads, tensor parallelism replicates the heads, so a token takes more GPU memory than its size.
-	residentBytes := tokenBytes * max(1, n/m.KVHeads)
-
-	perCall := weightBytes / bandwidth
-	perToken := 2 * m.Active / flops
-	if gpuCount > 1 {
-		// Each layer has two ring all-reduces of a token's 16-bit activations.
-		allReduces := 2 * m.Layers
-		perCall += allReduces * allReduceSeconds
-		perToken += allReduces * 2 * m.Width * 2 * (n - 1) / n / (g.PeerBandwidth * giga * g.BandwidthShare)
-	}
-	perAttentionPair := 4 * m.Layers * m.Heads * m.HeadSize / (flops * attentionShare)
-	perHostCopy := residentBytes / (n * g.HostBandwidth * giga * g.BandwidthShare)
-
-	kvTokens := max(0, min(maxKVTokens, (n*g.Memory*giga*memoryShare-weightBytes)/residentBytes))
-	capacity := &batonv1.Capacity{
-		ContextTokens: int32(min(kvTokens, m.Context)), KvTokens: int32(kvTokens), Slots: 256, BatchTokens: 2048,
-		StoreBytes: int64(kvTokens * tokenBytes), KvTokenBytes: int32(max(1, min(tokenBytes, maxKVTokens))),
-	}
-	return simulate.Kind{Capacity: capacity, Costs: &batonv1.Costs{
-		Chunk: perCall, ChunkToken: perToken, ChunkPair: perAttentionPair,
-		Step: perCall, StepSequence: perToken, StepContextToken: residentBytes/bandwidth + perAttentionPair,
-		ImportToken: perHostCopy, ExportToken: perHostCopy,
-	}}
-}
+// usualSizes are the numbers of GPUs that a worker is tried with, unless others are given.
+var usualSizes = []int{1, 2, 4, 8}
 
 // hardwareFromCatalogue offers only the machines that have room for the weights and a sequence of longest tokens.
 func hardwareFromCatalogue(ctx context.Context, c Config, longest int, display progress.Display) (*hardware, error) {
@@ -124,13 +92,9 @@ func hardwareFromCatalogue(ctx context.Context, c Config, longest int, display p
 	if err != nil {
 		return nil, err
 	}
-	m, listed := all.models[strings.ToLower(c.Model)]
-	if !listed {
-		m.Source = c.Model
-		m.Shape, err = models.ShapeOf(ctx, c.Model, c.CacheDir, display)
-		if err != nil {
-			return nil, fmt.Errorf("--model: %w; or add it to a --catalogue, which has %s", err, listKeys(all.models))
-		}
+	m, err := all.findModel(ctx, c.Model, c.CacheDir, display)
+	if err != nil {
+		return nil, err
 	}
 	m.WeightBits = cmp.Or(c.WeightBits, m.WeightBits)
 	if float64(longest) > m.Context {
@@ -138,45 +102,58 @@ func hardwareFromCatalogue(ctx context.Context, c Config, longest int, display p
 	}
 	h := &hardware{
 		Model: c.Model, Shape: &m.Shape, GPUs: map[string]gpu{}, KVType: c.KVType, Overhead: defaultOverheadMS,
-		modelSource: m.Source, notes: catalogueNotes(c),
+		modelSource: m.Source, notes: catalogueNotes(c, m.Shape),
 	}
 
 	allTypes := slices.Sorted(maps.Keys(all.gpus))
+	if c.GPUCount > 0 {
+		allTypes = []string{defaultGPU}
+	}
 	prefillTypes := firstNonEmpty(c.PrefillGPUs, c.GPUs, allTypes)
 	decodeTypes := firstNonEmpty(c.DecodeGPUs, c.GPUs, allTypes)
-	for _, pool := range []struct {
-		role     string
-		gpuTypes []string
-		machines *[]*machine
-	}{
-		{roles.Prefill, prefillTypes, &h.prefill},
-		{roles.Decode, decodeTypes, &h.decode},
-		{roles.Decode, slices.Concat(decodeTypes, prefillTypes), &h.colocated},
-	} {
-		for _, name := range pool.gpuTypes {
-			name = strings.ToLower(name)
-			g, known := all.gpus[name]
-			if !known {
-				return nil, fmt.Errorf("the catalogue has no GPU %q; choose from %s, or add it with --catalogue", name, listKeys(all.gpus))
-			}
-			g.Price = cmp.Or(prices[name], g.Price)
-			h.GPUs[name] = g
-			if !slices.ContainsFunc(*pool.machines, func(m *machine) bool { return m.Name == name }) {
-				*pool.machines = append(*pool.machines, machinesThatFit(c, m.Shape, name, g, longest)...)
-			}
+	var fitting []*machine
+	for _, name := range slices.Concat(decodeTypes, prefillTypes) {
+		name = strings.ToLower(name)
+		g, known := all.gpus[name]
+		if !known {
+			return nil, fmt.Errorf("the catalogue has no GPU %q; choose from %s, or add it with --catalogue", name, listKeys(all.gpus))
 		}
-		if len(*pool.machines) == 0 {
-			return nil, fmt.Errorf("no %s worker has room for the weights and %d tokens; raise --tensor-parallel, or choose larger GPUs",
-				pool.role, longest)
+		g.Price = cmp.Or(prices[name], g.Price)
+		if _, added := h.GPUs[name]; !added {
+			fitting = append(fitting, machinesThatFit(c, m.Shape, name, g, longest)...)
 		}
+		h.GPUs[name] = g
+	}
+	h.prefill = machinesForRole(c, fitting, prefillTypes, c.PrefillTensorParallel)
+	h.decode = machinesForRole(c, fitting, decodeTypes, c.DecodeTensorParallel)
+	h.colocated = fitting
+	if !c.mayBeSplit() {
+		h.prefill = h.decode
+		h.colocated = h.decode
+	}
+	if h.prefill == nil || h.decode == nil {
+		role := roles.Decode
+		if h.decode != nil {
+			role = roles.Prefill
+		}
+		return nil, fmt.Errorf("no %s worker has room for the weights and %d tokens; raise --tensor-parallel, or choose larger GPUs", role, longest)
 	}
 	return h, nil
 }
 
-func catalogueNotes(c Config) []string {
+func catalogueNotes(c Config, m models.Shape) []string {
 	notes := []string{
 		"Speeds are estimated from data sheets, for an engine that reaches the catalogue's shares of each peak. " +
 			"For figures of your own engine and GPUs, pass --profile the folder that bench or compare wrote.",
+	}
+	if c.GPUCount > 0 && c.GPUs == nil {
+		notes = append(notes, "The GPUs are taken to be H100s; name yours with --gpu-type.")
+	}
+	if m.Experts > 0 {
+		notes = append(notes, "Tokens are taken to spread evenly over the experts, which are divided by tensor parallelism like the rest.")
+	}
+	if m.StateBytes > 0 {
+		notes = append(notes, "A real worker reuses this model's prefixes only up to a checkpoint, so it gets fewer cache hits than shown.")
 	}
 	if c.WeightBits > 0 {
 		notes = append(notes, fmt.Sprintf("In the Helm values, name a copy of the model whose weights have %g bits.", c.WeightBits))
@@ -188,25 +165,46 @@ func catalogueNotes(c Config) []string {
 }
 
 func firstNonEmpty[T any](lists ...[]T) []T {
-	return lists[slices.IndexFunc(lists, func(list []T) bool { return len(list) > 0 })]
+	for _, list := range lists {
+		if len(list) > 0 {
+			return list
+		}
+	}
+	return nil
 }
 
-// machinesThatFit returns a machine for each size in --tensor-parallel that has room, or by default for the two smallest sizes that do.
+// machinesThatFit returns a machine of each size that has room, the smallest first. A size must be given, or divide the model's heads.
 func machinesThatFit(c Config, m models.Shape, name string, g gpu, longest int) (fitting []*machine) {
-	for _, count := range firstNonEmpty(c.TensorParallel, []int{1, 2, 4, 8}) {
+	given := c.workerSizes()
+	for _, count := range slices.Compact(slices.Sorted(slices.Values(slices.Concat(usualSizes, given)))) {
 		kind := estimateWorker(m, g, count, c.KVType)
 		fits := int(kind.Capacity.GetContextTokens()) >= longest
-		wanted := len(c.TensorParallel) > 0 || len(fitting) < 2
-		if fits && wanted {
+		if fits && (int(m.Heads)%count == 0 || slices.Contains(given, count)) {
 			fitting = append(fitting, &machine{Name: name, GPUs: count, Price: float64(count) * g.Price, product: g.Product, kind: kind})
 		}
 	}
 	return fitting
 }
 
+// machinesForRole returns the machines of some GPU types that have the role's sizes.
+// If none are given, a search for the cheapest fleet takes each type's two smallest, which keeps it short.
+func machinesForRole(c Config, fitting []*machine, gpuTypes []string, sizes []int) (machines []*machine) {
+	sizes = firstNonEmpty(sizes, c.TensorParallel)
+	taken := map[string]int{}
+	for _, m := range fitting {
+		hasType := slices.ContainsFunc(gpuTypes, func(name string) bool { return strings.EqualFold(name, m.Name) })
+		hasSize := slices.Contains(sizes, m.GPUs) || sizes == nil && (c.GPUCount > 0 || taken[m.Name] < 2)
+		if hasType && hasSize {
+			machines = append(machines, m)
+			taken[m.Name]++
+		}
+	}
+	return machines
+}
+
 // hardwareFromProfile offers one machine for each role, with the speeds that a real worker measured.
 func hardwareFromProfile(c Config, longest int) (*hardware, error) {
-	if c.Catalogue != "" || len(c.GPUs)+len(c.PrefillGPUs)+len(c.DecodeGPUs)+len(c.TensorParallel) > 0 || c.WeightBits > 0 {
+	if c.Catalogue != "" || len(c.GPUs)+len(c.PrefillGPUs)+len(c.DecodeGPUs)+len(c.workerSizes()) > 0 || c.WeightBits > 0 {
 		return nil, errors.New("--profile takes the place of --catalogue, the GPU types, --tensor-parallel and --weight-bits; leave them out")
 	}
 	p, err := profile.Read(c.Profile)
@@ -226,11 +224,16 @@ func hardwareFromProfile(c Config, longest int) (*hardware, error) {
 		Model: decode.GetModel(), KVType: decode.GetFingerprint().GetKvType(), Overhead: p.Overhead, modelSource: decode.GetModel(),
 		prefill: []*machine{measuredMachine(cmp.Or(prefill, decode), prices[roles.Prefill])},
 		decode:  []*machine{measuredMachine(decode, prices[roles.Decode])},
-		notes:   []string{"The model, the KV type and the speeds are those of the profile, which holds best for lengths like those that it saw."},
+		notes: []string{"The model, the KV type and the speeds are those of the profile. " +
+			"It holds best for the lengths and batch sizes that it saw, so measure it under a load like this one."},
 	}
 	h.colocated = h.decode
 	if decode.GetSimulated() {
 		h.notes = append(h.notes, "The profile is of simulated workers.")
+	}
+	if p.SharedDevice {
+		h.notes = append(h.notes, "The profile's two workers shared one device, and here each has one to itself. "+
+			"The fleet that was measured is slower than this one wherever its phases overlap.")
 	}
 	if len(prices) == 0 {
 		h.notes = append(h.notes, "Each GPU, or worker without one, costs 1; give prices with --price prefill=X,decode=Y.")
@@ -247,8 +250,13 @@ func hardwareFromProfile(c Config, longest int) (*hardware, error) {
 
 // measuredMachine is the machine of a profile's worker. If price is 0, each of its GPUs costs 1, as does a worker without a GPU.
 func measuredMachine(w *batonv1.Worker, price float64) *machine {
-	m := &machine{Name: "measured", GPUs: len(w.GetGpus()), kind: simulate.Kind{Costs: w.GetCosts(), Capacity: w.GetCapacity()}}
-	m.Price = cmp.Or(price, float64(max(1, m.GPUs)))
+	m := &machine{Name: "measured", GPUs: len(w.GetGpus()), kind: simulate.Kind{Costs: w.GetCosts(), Capacity: proto.CloneOf(w.GetCapacity())}}
+	m.Price = cmp.Or(price, float64(m.gpuCount()))
+	// The sim engine keeps only a few bytes for each token, so its store holds more tokens than its size suggests.
+	var keptBytes int64
+	if _, err := fmt.Sscanf(w.GetFingerprint().GetStateFormat(), "sim/1/%d-bytes", &keptBytes); err == nil && keptBytes > 0 {
+		m.kind.Capacity.StoreBytes = min(maxKVTokens, m.kind.Capacity.GetStoreBytes()/keptBytes) * int64(m.kind.Capacity.GetKvTokenBytes())
+	}
 	if m.GPUs > 0 {
 		m.Name = w.GetGpus()[0].GetName()
 		m.product = strings.ReplaceAll(m.Name, " ", "-")

@@ -51,10 +51,14 @@ func helmValuesOf(d design, h *hardware, objective score.Objective) string {
 		v.Gateway.Roles = cmp.Or(d.roles, route.Fixed)
 		v.Prefill = helmPool{Replicas: d.Prefill, GPU: &helmGPU{d.prefillOn.product, d.prefillOn.GPUs}}
 	}
+	return helmComment + encodeYAML(v)
+}
+
+func encodeYAML[T helmValues | simProfile | experiment](v T) string {
 	var text strings.Builder
 	encoder := yaml.NewEncoder(&text)
 	encoder.SetIndent(2)
 	// Encoding these plain types into a Builder cannot fail.
 	_ = encoder.Encode(v)
-	return helmComment + text.String()
+	return text.String()
 }

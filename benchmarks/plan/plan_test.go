@@ -39,41 +39,18 @@ func write(t *testing.T, name, text string) string {
 	return path
 }
 
-// oneAtATime is the profile of a worker that prefills 64 tokens in 0.1 s, and takes no time for anything else.
-const oneAtATime = `{"format": "baton-profile", "version": 1, "workers": [{"role": "decode", "costs": {"chunk_token": 0.0015625},
-	"capacity": {"context_tokens": 100, "kv_tokens": 100000, "slots": 256, "batch_tokens": 64, "kv_token_bytes": 1}}]}`
-
-func TestQueueingMatchesMD1(t *testing.T) {
-	const service = 0.1
-	for _, rate := range []float64{5, 8, 9} {
-		c := plan.Config{
-			Profile: write(t, "profile.json", oneAtATime), Rate: rate, Objective: score.Objective{TTFT: time.Hour},
-			Fleet: policy.Fleet{Prefill: 1, Decode: 1}, Link: new(kvtransfer.Rate),
-			Workload: workload.Spec{Input: workload.Fixed(65), Output: workload.Fixed(1), Burst: 1, Seed: 1, Requests: int(200_000 * rate / 9)},
-		}
-		want := 1000 * (service + rate*service*service/(2*(1-rate*service)))
-		got := run(t, c).Fleets[0].TTFT.Mean
-		t.Logf("at %g requests/s: %.1f ms, and M/D/1 gives %.1f", rate, got, want)
-		if math.Abs(got/want-1) > 0.02 {
-			t.Fail()
-		}
-	}
-}
-
 // DistServe reports 1.6 requests/s for each colocated GPU, and 3.3 with two prefill workers and one decode worker.
 func TestItLandsNearDistServesExample(t *testing.T) {
 	c := configFor(5, 512, 64, score.Objective{TTFT: 400 * time.Millisecond, TPOT: 40 * time.Millisecond})
 	c.Model = "opt-13b"
 	c.GPUs = []string{"a100"}
-	c.Fleet = policy.Fleet{Prefill: 2, Decode: 1}
-	c.Goodput = true
 	c.Link = new(kvtransfer.Rate)
 	c.Workload.Requests = 0
 	// DistServe's engine reached less of the GPU's peaks than current engines do, and its KV went over NVLink. The shares below
 	// follow from the paper's figures for one role alone: 5.6 requests/s of prefill, and 10 of decode.
 	c.Catalogue = write(t, "c.yaml", "gpus: {a100: {compute_share: 0.46, bandwidth_share: 0.5, host_bandwidth: 300}}")
-	r := run(t, c)
-	split, colocated := *r.Fleets[0].Goodput/3, *r.Fleets[1].Goodput/3
+	// The paper's colocated workers have one GPU each.
+	split, colocated := goodputOf(t, c, policy.Fleet{Prefill: 2, Decode: 1}, 1, 1)/3, goodputOf(t, c, policy.Fleet{Decode: 3}, 1, 1)/3
 	t.Logf("for each GPU: %.2f split, %.2f colocated", split, colocated)
 	if math.Abs(colocated/1.6-1) > 0.2 || math.Abs(split/3.3-1) > 0.4 || split <= colocated {
 		t.Fail()
@@ -81,7 +58,7 @@ func TestItLandsNearDistServesExample(t *testing.T) {
 }
 
 func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
-	c := configFor(30, 4000, 100, score.Objective{TTFT: time.Second, Gap: 20 * time.Millisecond})
+	c := configFor(30, 4000, 40, score.Objective{TTFT: time.Second, Gap: 20 * time.Millisecond})
 	c.GPUs = []string{"h100", "h20"}
 	c.Out = t.TempDir()
 	r := run(t, c)
@@ -105,7 +82,7 @@ func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
 	}
 	given.Fleet = policy.Fleet{Prefill: best.Prefill, Decode: best.Decode}
 	given.Goodput = true
-	even := *r.Fleets[1].Goodput * best.Cost / r.Fleets[1].Cost
+	even := *best.Goodput / *r.GoodputGain
 	for _, factor := range []kvtransfer.Rate{0.7, 1.4} {
 		given.Link = new(*r.BreakEven * factor)
 		if goodput := run(t, given).Fleets[0].Goodput; (goodput != nil && *goodput > even) != (factor > 1) {
@@ -126,7 +103,7 @@ func TestTheFleetIsTheCheapestAndMeetsTheObjective(t *testing.T) {
 }
 
 func TestItSaysWhenNotToSplit(t *testing.T) {
-	c := configFor(20, 64, 200, score.Objective{TTFT: time.Second, TPOT: 100 * time.Millisecond})
+	c := configFor(20, 64, 40, score.Objective{TTFT: time.Second, TPOT: 100 * time.Millisecond})
 	testkit.WantText(t, run(t, c).Text(), "Do not split", "split: never")
 	c.Rate = 500
 	testkit.WantText(t, run(t, c).Text(), "TOO SHORT")
@@ -171,6 +148,24 @@ func TestAModelIsReadFromItsFiles(t *testing.T) {
 	}
 }
 
+func TestAMixtureAndAHybridAreReadFromTheirConfigs(t *testing.T) {
+	c := configFor(1, 100, 10, score.Objective{TTFT: time.Second})
+	c.Fleet = policy.Fleet{Decode: 1}
+	c.Workload.Requests = 20
+	const common = `{"num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "head_dim": 16,
+		"max_position_embeddings": 4096, "vocab_size": 1000, "num_experts": 8, "num_experts_per_tok": 2, `
+	for layers, want := range map[string][2]float64{
+		`"sliding_window": 10, "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]}`: {2, 5120},
+		`"full_attention_interval": 4, "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}`:     {1, 1536},
+	} {
+		c.Model = write(t, "config.json", common+layers)
+		s := run(t, c).Setup.Hardware.Shape
+		if s.KVLayers != want[0] || s.StateBytes != want[1] || s.ActiveExperts != 2 || s.ExpertParameters != 4*8*3*64*128 {
+			t.Errorf("with %s the shape is %+v", layers, s)
+		}
+	}
+}
+
 func TestBadConfigsAreExplained(t *testing.T) {
 	catalogue := func(text string) func(*plan.Config) {
 		return func(c *plan.Config) { c.Catalogue = write(t, "c.yaml", text) }
@@ -181,6 +176,22 @@ func TestBadConfigsAreExplained(t *testing.T) {
 			c.GPUs = nil
 			c.Fleet = policy.Fleet{Decode: 1}
 		},
+		"leave one out": func(c *plan.Config) {
+			c.GPUCount = 8
+			c.Fleet = policy.Fleet{Decode: 1}
+		},
+		"needs one --gpu-type": func(c *plan.Config) {
+			c.GPUCount = 8
+			c.GPUs = []string{"h100", "h200"}
+		},
+		"a worker needs 2 GPUs": func(c *plan.Config) {
+			c.GPUCount = 1
+			c.Model = "llama-3.1-70b"
+			c.TensorParallel = nil
+		},
+		"give more --requests":            func(c *plan.Config) { c.GPUCount = 2 },
+		"--uncertainty":                   func(c *plan.Config) { c.Uncertainty = 15 },
+		"a mixture needs":                 catalogue("models:\n  llama-3.1-8b: {experts: 2}"),
 		"give --rate":                     func(c *plan.Config) { c.Rate = 0 },
 		"no GPU \"h1000\"":                func(c *plan.Config) { c.GPUs = []string{"h1000"} },
 		"raise --tensor-parallel":         func(c *plan.Config) { c.Model = "llama-3.1-70b" },

@@ -1,14 +1,17 @@
 package plan
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"strings"
+
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/baton/baton/benchmarks/internal/report"
 	"github.com/baton/baton/benchmarks/score"
 	"github.com/baton/baton/benchmarks/workload"
 	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/policy"
 	"github.com/baton/baton/services/policy/route"
 )
 
@@ -18,15 +21,23 @@ type Result struct {
 	Prediction bool `json:"prediction"`
 	// Fleets begins with the recommended fleet, or with the fleet that was given. If there is a second, one is split and one colocated.
 	Fleets []Fleet `json:"fleets"`
+	// Others are the runners-up: the best colocated fleet for each other size of worker, and the best split one for each other setting.
+	Others []Fleet `json:"other_fleets,omitempty"`
+	Ratios []Ratio `json:"ratios,omitempty"`
 	// CostGain is the colocated fleet's cost divided by the split fleet's.
 	CostGain *float64 `json:"cost_gain,omitempty"`
-	// GoodputGain is the split fleet's goodput per unit of cost, divided by the colocated fleet's.
+	// GoodputGain is the split fleet's goodput per unit of cost, divided by that of Rival, the colocated fleet for which that is highest.
 	GoodputGain *float64 `json:"goodput_gain,omitempty"`
+	GainRange   *Range   `json:"goodput_gain_range,omitempty"`
+	Rival       string   `json:"rival,omitempty"`
 	// BreakEven is the link speed below which GoodputGain falls under 1. It is nil if the gain is under 1 at any speed, and 0 if at none.
-	BreakEven *kvtransfer.Rate `json:"break_even_link,omitempty"`
-	Helm      string           `json:"helm_values"`
-	Notes     []string         `json:"notes"`
-	Setup     Setup            `json:"setup"`
+	BreakEven      *kvtransfer.Rate `json:"break_even_link,omitempty"`
+	BreakEvenRange *LinkRange       `json:"break_even_link_range,omitempty"`
+	Helm           string           `json:"helm_values"`
+	Notes          []string         `json:"notes"`
+	Setup          Setup            `json:"setup"`
+
+	requestsAt func(rate float64) []workload.Request
 }
 
 // Fleet is a fleet with its predicted figures at the planned rate.
@@ -41,6 +52,8 @@ type Fleet struct {
 	Chunk   string      `json:"chunk"`
 	Cost    float64     `json:"cost_per_hour"`
 	Goodput *float64    `json:"goodput,omitempty"`
+	Limit   *Limit      `json:"limit,omitempty"`
+	Ranges  Ranges      `json:"ranges,omitzero"`
 	score.Summary
 
 	design design
@@ -53,15 +66,39 @@ func (f Fleet) goodputOrZero() float64 {
 	return *f.Goodput
 }
 
-func (f Fleet) name() string {
+// shortName tells the fleets of one result apart, in a table or a figure.
+func (f Fleet) shortName() string {
+	switch {
+	case f.Prefill == 0:
+		return fmt.Sprintf("colocated %d on %s", f.Decode, f.Decoder)
+	case f.Prefiller.String() == f.Decoder.String():
+		return fmt.Sprintf("%s %s on %s", f.design.kind(), f.design.Fleet, f.Decoder)
+	default:
+		return fmt.Sprintf("%s %s on %s and %s", f.design.kind(), f.design.Fleet, f.Prefiller, f.Decoder)
+	}
+}
+
+// inWords describes the fleet for someone who is to set it up.
+func (f Fleet) inWords() string {
+	workers := func(count int, role string, m *machine) string {
+		return english.Plural(count, role+" worker", "") + " of " + english.Plural(m.gpuCount(), "GPU", "GPUs")
+	}
 	if f.Prefill == 0 {
-		return fmt.Sprintf("colocated: %d on %s, chunk %s", f.Decode, f.Decoder, f.Chunk)
+		return fmt.Sprintf("%s (--chunk %s)", workers(f.Decode, "colocated", f.Decoder), f.Chunk)
 	}
-	kind := "split"
-	if f.Roles == route.Elastic {
-		kind = "elastic split"
-	}
-	return fmt.Sprintf("%s %d:%d: prefill on %s, decode on %s", kind, f.Prefill, f.Decode, f.Prefiller, f.Decoder)
+	return fmt.Sprintf("the ratio %s, which is %s and %s (--split %s --roles %s)", f.design.Fleet,
+		workers(f.Prefill, "prefill", f.Prefiller), workers(f.Decode, "decode", f.Decoder), f.Split, cmp.Or(f.Roles, route.Fixed))
+}
+
+// Ratio is one way to divide the GPUs between the roles, with its goodput under some of the gateway's settings.
+type Ratio struct {
+	Fleet    policy.Fleet  `json:"fleet"`
+	Goodputs []kindGoodput `json:"goodputs"`
+}
+
+type kindGoodput struct {
+	Kind    string  `json:"kind"`
+	Goodput float64 `json:"goodput"`
 }
 
 // Setup is everything that a result depends on.
@@ -73,77 +110,30 @@ type Setup struct {
 	Workload *workload.Source `json:"workload"`
 }
 
+// splitAndColocated returns the two Fleets by their kind. One that the result lacks is the zero value.
+func (r *Result) splitAndColocated() (split, colocated Fleet) {
+	for _, f := range r.Fleets {
+		if f.Prefill > 0 {
+			split = f
+		} else {
+			colocated = f
+		}
+	}
+	return split, colocated
+}
+
 // Text returns the report for a terminal.
-func (r *Result) Text() string { return r.page().Text() }
+func (r *Result) Text() string { return pageOf(r).Text() }
 
 // JSON returns the whole result.
 func (r *Result) JSON() (string, error) { return report.JSON(r) }
 
-func (r *Result) save(out report.Folder) error {
+func (r *Result) save(out report.Folder) (err error) {
 	if out == "" {
 		return nil
 	}
-	return errors.Join(report.WriteJSON(out, "plan.json", r), out.WriteText("values.yaml", r.Helm))
-}
-
-func (r *Result) page() report.Page {
-	s := r.Setup
-	link := "unlimited"
-	if s.Link != 0 {
-		link = s.Link.String()
-	}
-	fleets := report.Section{
-		Heading: fmt.Sprintf("%s at %s requests/s, for %.0f%% within %s; each worker's link: %s",
-			s.Hardware.Model, report.Number(s.Rate), 100*score.Target, s.Objective, link),
-		Table: report.Table{{"fleet", "cost/h", "attainment", "p90 ms: TTFT", "TPOT", "worst gap", "cache hits", "goodput"}},
-	}
-	for _, f := range r.Fleets {
-		fleets.Table.Add(f.name(), report.Number(f.Cost), report.Percent(f.Attainment),
-			report.P90(f.TTFT), report.P90(f.TPOT), report.P90(f.WorstGap), report.Percent(f.CacheHits), report.Optional(f.Goodput))
-	}
-	return report.Page{
-		Title: fmt.Sprintf("A prediction, from a simulation of %d requests; nothing here was measured", r.Fleets[0].Requests),
-		Sections: []report.Section{
-			fleets,
-			{Lines: r.conclusions()},
-			{Heading: "Helm values", Lines: strings.Split(strings.TrimSpace(strings.TrimPrefix(r.Helm, helmComment)), "\n")},
-			{Heading: "Notes", Lines: r.Notes},
-		},
-	}
-}
-
-func (r *Result) conclusions() (lines []string) {
-	say := func(format string, values ...any) { lines = append(lines, fmt.Sprintf(format, values...)) }
-	first := r.Fleets[0]
-	searched := r.Setup.searches()
-	switch {
-	case !searched && first.Attainment >= score.Target:
-		say("The fleet %s meets the objective.", r.Setup.Fleet)
-	case !searched:
-		say("The fleet %s misses the objective.", r.Setup.Fleet)
-	case first.Prefill > 0:
-		say("Split: the cheapest fleet found has %d prefill and %d decode workers, a ratio of %.2f.",
-			first.Prefill, first.Decode, float64(first.Prefill)/float64(first.Decode))
-	default:
-		say("Do not split: the cheapest fleet found is colocated.")
-	}
-	if r.CostGain != nil {
-		say("At this rate, the split fleet costs %.2f times the colocated one.", 1 / *r.CostGain)
-	} else if searched {
-		say("No fleet of the other kind was found that meets the objective.")
-	}
-	switch {
-	case r.GoodputGain == nil:
-	case r.BreakEven == nil:
-		say("With both at their goodput, the split serves %.2f times as much for its cost. It pays at no link speed.", *r.GoodputGain)
-	case *r.BreakEven == 0:
-		say("With both at their goodput, the split serves %.2f times as much for its cost. No link is too slow for it.", *r.GoodputGain)
-	default:
-		say("With both at their goodput, the split serves %.2f times as much for its cost. That falls below 1 on a link slower than %s.",
-			*r.GoodputGain, r.BreakEven)
-	}
-	if r.CostGain != nil && r.GoodputGain != nil && (*r.CostGain > 1) != (*r.GoodputGain > 1) {
-		say("The two differ because workers come whole, so the answer can change with the rate.")
-	}
-	return lines
+	page := pageOf(r)
+	page.Setup, err = report.JSON(r.Setup)
+	return errors.Join(err, report.WriteJSON(out, "plan.json", r), out.WriteText("values.yaml", r.Helm), out.WritePage(page),
+		saveExperiment(r, out))
 }

@@ -3,6 +3,7 @@ package plan
 import (
 	"flag"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"path/filepath"
 	"slices"
@@ -89,6 +90,19 @@ func BenchmarkRoles(b *testing.B) {
 			b.Run(load.name+"/"+name, func(b *testing.B) { compareRoles(b, load, objectives[name]) })
 		}
 	}
+}
+
+// bisect narrows the range between a passing and a failing rate, until their ratio is within the precision. It returns the passing end.
+func bisect(passing, failing, precision float64, passes func(float64) bool) float64 {
+	for failing/passing > 1+precision {
+		middle := math.Sqrt(passing * failing)
+		if passes(middle) {
+			passing = middle
+		} else {
+			failing = middle
+		}
+	}
+	return passing
 }
 
 func compareRoles(b *testing.B, load rolesLoad, objective score.Objective) {

@@ -13,7 +13,6 @@ import (
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/cluster/roles"
 	"github.com/baton/baton/services/policy"
-	"github.com/baton/baton/services/policy/cost"
 	"github.com/baton/baton/services/policy/route"
 	"github.com/baton/baton/services/policy/sched"
 )
@@ -35,6 +34,8 @@ type search struct {
 	link kvtransfer.Rate
 }
 
+func (s search) meets(ctx context.Context, d design) bool { return s.meetsAt(ctx, d, 0) }
+
 // cheapestColocated returns nil if no colocated fleet meets the objective.
 func (s search) cheapestColocated(ctx context.Context, machines []*machine) (best *design) {
 	for _, chunk := range chunkSizes {
@@ -44,7 +45,7 @@ func (s search) cheapestColocated(ctx context.Context, machines []*machine) (bes
 				d.chunk = chunk
 				return d
 			}
-			prefill, decode := s.busyWorkers(m)
+			prefill, decode := s.busyWorkers(m, false)
 			meets := func(workers int) bool { return s.meets(ctx, designOf(workers)) }
 			if workers := lowestPassing(wholeWorkers(prefill+decode), m.affordable(costToBeat(best)), meets); workers > 0 {
 				best = s.cheaper(ctx, best, designOf(workers))
@@ -116,7 +117,7 @@ func (s search) smallestPools(ctx context.Context, role string, machines []*mach
 	}
 	cheapest := math.Inf(1)
 	for _, m := range mostExpensiveFirst(machines) {
-		busyWithPrefill, busy := s.busyWorkers(m)
+		busyWithPrefill, busy := s.busyWorkers(m, false)
 		if role == roles.Prefill {
 			busy = busyWithPrefill
 		}
@@ -125,7 +126,7 @@ func (s search) smallestPools(ctx context.Context, role string, machines []*mach
 			if role == roles.Prefill {
 				d = design{Fleet: policy.Fleet{Prefill: workers, Decode: workers}, prefillOn: m, decodeOn: instant, split: route.Always}
 			}
-			return s.meetsUnder(ctx, d, pilot)
+			return s.meetsUnder(ctx, d, func() []workload.Request { return pilot })
 		})
 		if workers > 0 {
 			pools = append(pools, pool{m, workers})
@@ -163,23 +164,6 @@ func (s search) growAndTrim(ctx context.Context, ample design, bound policy.Flee
 	return slices.Compact([]design{trimDecode(trimPrefill(ample)), trimPrefill(trimDecode(ample))})
 }
 
-// busyWorkers is a lower bound for the size of a fleet: how many workers on a machine each phase's arithmetic alone keeps busy.
-// If prompts share prefixes, the cache could save nearly all of prefill, so its bound is 0.
-func (s search) busyWorkers(m *machine) (prefill, decode float64) {
-	c := m.kind.Costs
-	sharesPrefixes := workload.SharesPrefixes(s.requests)
-	for _, r := range s.requests {
-		if !sharesPrefixes {
-			prefill += cost.PrefillTime(c, 0, r.Input-1, r.Input) - c.GetChunk()
-		}
-		decode += float64(r.Output) * (cost.StepTime(c, 1, r.Input+r.Output/2) - c.GetStep())
-	}
-	// A tenth of the requests may miss the objective, and they could be the largest, so only this share of the work is counted.
-	const countedShare = 0.75
-	seconds := (float64(len(s.requests))/s.rate + s.objective.TTFT.Seconds()) / countedShare
-	return prefill / seconds, decode / seconds
-}
-
 // cheaper returns the cheaper of the best design so far, which may be nil, and d. At equal cost, the higher attainment wins.
 func (s search) cheaper(ctx context.Context, best *design, d design) *design {
 	const rounding = 1e-6
@@ -187,7 +171,7 @@ func (s search) cheaper(ctx context.Context, best *design, d design) *design {
 		return &d
 	}
 	sameCost := d.cost() < best.cost()+rounding
-	if sameCost && s.summarize(ctx, d, s.requests).Attainment > s.summarize(ctx, *best, s.requests).Attainment {
+	if sameCost && s.summarize(ctx, d, 0).Attainment > s.summarize(ctx, *best, 0).Attainment {
 		return &d
 	}
 	return best

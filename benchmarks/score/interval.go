@@ -22,6 +22,14 @@ func (i Interval) Above(value float64) bool { return i.Low != nil && *i.Low > va
 // Below reports whether the whole confidence interval is below a value.
 func (i Interval) Below(value float64) bool { return i.High != nil && *i.High < value }
 
+// Within cuts the confidence interval to the values that the figure can have. Student's t knows no such bounds.
+func (i Interval) Within(lowest, highest float64) Interval {
+	if i.Low == nil {
+		return i
+	}
+	return Interval{i.Value, new(max(lowest, *i.Low)), new(min(highest, *i.High))}
+}
+
 // Mean returns the mean of independent repeats, with an interval from Student's t. A single repeat gives no interval.
 func Mean(values []float64) Interval {
 	mean, deviation := stat.MeanStdDev(values, nil)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -157,6 +158,18 @@ func (s *Source) conversationNotes() []string {
 			"--length-scale does not.", cut))
 	}
 	return notes
+}
+
+// Describe names the workload in a few words, for a report.
+func (s *Source) Describe() string {
+	switch {
+	case s.Trace != "":
+		return "the trace " + filepath.Base(s.Trace)
+	case s.Preset != "":
+		return "the preset " + s.Preset
+	default:
+		return fmt.Sprintf("prompts of %s tokens and answers of %s", s.Input, s.Output)
+	}
 }
 
 // HasConversations reports whether the source is a trace of conversations, whose turns wait for each other.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"slices"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/baton/baton/cmd/baton/internal/cluster"
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/kvtransfer"
+	"github.com/baton/baton/services/models"
 	"github.com/baton/baton/services/policy"
 )
 
@@ -29,10 +31,12 @@ type armFlags struct {
 }
 
 type sweepFlags struct {
-	Fleet        []policy.Fleet     `help:"Prefill and decode workers. The colocated arms get their sum." default:"1:1" placeholder:"P:D"`
-	Link         []kvtransfer.Rate  `help:"Caps on the KV link of the split arms, such as none,10Gbit." placeholder:"SPEED"`
-	InputTokens  []workload.Lengths `help:"@sweep.input-tokens" placeholder:"LENGTHS"`
-	OutputTokens []workload.Lengths `help:"Answer lengths, in the same form (default: the preset's or trace's, or 128)." placeholder:"LENGTHS"`
+	Fleet               []policy.Fleet     `help:"Prefill and decode workers of the split arms." default:"1:1" placeholder:"P:D"`
+	ColocatedWorkers    *int               `help:"@colocated-workers" placeholder:"N"`
+	ColocatedSimProfile string             `help:"In place of --sim-profile, for the colocated arms." placeholder:"PROFILE"`
+	Link                []kvtransfer.Rate  `help:"Caps on the KV link of the split arms, such as none,10Gbit." placeholder:"SPEED"`
+	InputTokens         []workload.Lengths `help:"@sweep.input-tokens" placeholder:"LENGTHS"`
+	OutputTokens        []workload.Lengths `help:"Answer lengths, in the same form (default: the preset's or trace's, or 128)." placeholder:"LENGTHS"`
 }
 
 type compareCommand struct {
@@ -66,6 +70,9 @@ func (c *compareCommand) Run(ctx context.Context, a app) error {
 		config.Local.OneDevice = !c.Engine.simulated() && c.gpuCount(len(found.GPUs)) <= 1
 		config.Local.Env = cluster.ChildEnvironment()
 		config.Local.Split, config.Local.Colocated = c.upArgs(a, config.Objectives[0])
+		if err := c.sizeColocatedArms(ctx, a, &config.Local); err != nil {
+			return err
+		}
 	}
 	result, err := compare.Run(ctx, config, a.display)
 	if result != nil {
@@ -100,10 +107,47 @@ func (c *compareCommand) config() (compare.Config, error) {
 	config.Workload, workloadErr = c.Workload.spec(lengthFlags{})
 	config.Schedule, scheduleErr = c.Load.schedule()
 	_, engineErr := c.Engine.check()
-	if err := cmp.Or(workloadErr, scheduleErr, engineErr); err != nil {
+	_, workersErr := positiveOrUnset("--colocated-workers", c.Sweep.ColocatedWorkers)
+	if err := cmp.Or(workloadErr, scheduleErr, engineErr, workersErr); err != nil {
 		return config, err
 	}
+	if c.Sweep.ColocatedSimProfile != "" && !c.Engine.simulated() {
+		return config, errors.New("--colocated-sim-profile needs --engine sim")
+	}
 	return config, compare.Check(config)
+}
+
+// colocatedEngine returns the engine's flags for the colocated arms.
+func (c *compareCommand) colocatedEngine() engineFlags {
+	engine := c.Engine
+	if c.Sweep.ColocatedSimProfile != "" {
+		engine.SimProfile = c.Sweep.ColocatedSimProfile
+		engine.Model = models.Default
+	}
+	return engine
+}
+
+// sizeColocatedArms decides how many workers the colocated arms have. Simulated workers can differ in their number of GPUs,
+// so there the arms get as many workers as have the split fleet's GPUs.
+func (c *compareCommand) sizeColocatedArms(ctx context.Context, a app, local *compare.Local) error {
+	if c.Engine.simulated() {
+		split, splitErr := c.Engine.simProfile(ctx, a)
+		colocated, colocatedErr := c.colocatedEngine().simProfile(ctx, a)
+		if err := cmp.Or(splitErr, colocatedErr); err != nil {
+			return err
+		}
+		if split.Model != colocated.Model {
+			return fmt.Errorf("the split arms would simulate %s, and the colocated ones %s; give profiles of one model", split.Model, colocated.Model)
+		}
+		local.Digest = split.Digest() + colocated.Digest()
+		prefillGPUs, decodeGPUs := split.GPUs()
+		_, colocatedGPUs := colocated.GPUs()
+		local.ColocatedWorkers = func(f policy.Fleet) int { return max(1, (f.Prefill*prefillGPUs+f.Decode*decodeGPUs)/colocatedGPUs) }
+	}
+	if given := c.Sweep.ColocatedWorkers; given != nil {
+		local.ColocatedWorkers = func(policy.Fleet) int { return *given }
+	}
+	return nil
 }
 
 // upArgs returns the arguments of `baton up` for the split arms and for the colocated arms.
@@ -124,6 +168,8 @@ func (c *compareCommand) upArgs(a app, objective score.Objective) (split, coloca
 	splitUp := up
 	splitUp.PrefillRole = c.PrefillRole
 	colocatedUp := up
+	colocatedUp.engineFlags = c.colocatedEngine()
+	colocatedUp.KVType = up.KVType
 	colocatedUp.DecodeRole.Cores = union(c.PrefillRole.Cores, c.DecodeRole.Cores)
 	colocatedUp.DecodeRole.GPUs = union(c.PrefillRole.GPUs, c.DecodeRole.GPUs)
 	return append(argsOf(splitUp), global...), append(argsOf(colocatedUp), global...)

@@ -5,8 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
+	"github.com/baton/baton/benchmarks/plan"
 	"github.com/baton/baton/cmd/baton/internal/settings"
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/host/cores"
@@ -106,7 +108,10 @@ func (f engineFlags) check() (template string, err error) {
 func (f *engineFlags) fetchModel(ctx context.Context, a app) error {
 	if f.simulated() {
 		f.ModelName = f.servedName()
-		_, err := sim.LoadProfile(f.SimProfile)
+		profile, err := f.simProfile(ctx, a)
+		if err == nil && f.namesSimModel() && !strings.EqualFold(profile.Model, f.Model) {
+			a.display.Say(fmt.Sprintf("Note: --sim-profile %s simulates %s, so --model %s is not used.", f.SimProfile, profile.Model, f.Model))
+		}
 		return err
 	}
 	model, err := models.Resolve(ctx, f.Model, a.cacheDir, a.display)
@@ -124,6 +129,27 @@ func (f *engineFlags) fetchModel(ctx context.Context, a app) error {
 	}
 	f.DraftModel = draft.Path
 	return nil
+}
+
+// namesSimModel reports whether --model was given. An --extra-model of `up` is not meant, since that is the name of its profile.
+func (f engineFlags) namesSimModel() bool {
+	return f.Model != models.Default && f.Model != f.SimProfile
+}
+
+// simProfile returns what sim simulates: the profile that was given, or else the model that was given, or else the default profile.
+func (f engineFlags) simProfile(ctx context.Context, a app) (sim.Profile, error) {
+	if f.SimProfile != sim.DefaultProfile || !f.namesSimModel() {
+		return sim.LoadProfile(f.SimProfile)
+	}
+	text, err := plan.SimProfile(ctx, f.Model, a.cacheDir, a.display)
+	if err != nil {
+		return sim.Profile{}, err
+	}
+	profile, err := sim.ParseProfile(f.Model, []byte(text), "")
+	if err != nil {
+		return profile, fmt.Errorf("--model %s cannot be simulated: %w", f.Model, err)
+	}
+	return profile, nil
 }
 
 // fetchLibrary finds or installs llama.cpp. For sim, which needs no library, it returns the zero value.
@@ -144,10 +170,14 @@ func (f engineFlags) withLibrary(dir string) engineFlags {
 
 // joinArgs returns the arguments with which a worker on another machine serves the same model.
 func (f engineFlags) joinArgs() []string {
+	var names []string
 	if f.simulated() {
-		return argsOfNamed(f, "engine", "sim-profile", "sim-speed", "sim-token-bytes", "model-name", "chat-template")
+		names = []string{"engine", "sim-profile", "sim-speed", "sim-token-bytes"}
 	}
-	return argsOfNamed(f, "model", "model-name", "chat-template")
+	if !f.simulated() || f.namesSimModel() {
+		names = append(names, "model")
+	}
+	return argsOfNamed(f, append(names, "model-name", "chat-template")...)
 }
 
 // kvFlags set the KV cache's type, and the sizes of the block store's tiers.
@@ -173,9 +203,9 @@ func (f kvFlags) check() error {
 
 // simFlags are for the sim engine.
 type simFlags struct {
-	SimProfile    string  `help:"What sim simulates: a YAML file, or h100-8b, h100-1b or instant." default:"${profile}" placeholder:"PROFILE"`
+	SimProfile    string  `help:"@sim-profile" default:"${profile}" placeholder:"PROFILE"`
 	SimSpeed      float64 `help:"How many times as fast as its profile sim runs." default:"1"`
-	SimTokenBytes int     `help:"Bytes of KV that sim really moves for a token (default: the profile's)." placeholder:"N"`
+	SimTokenBytes int     `help:"Bytes of KV that sim really moves and stores for a token (default: 16)." placeholder:"N"`
 }
 
 // roleFlags size and place a worker. `up` has a set for each role, with the role's name as a prefix.

@@ -37,7 +37,12 @@ func (l *engineLoader) load() (engine.Engine, error) {
 		return nil, err
 	}
 	if l.simulated() {
-		return l.loadSim(l.SimProfile, sim.Config{
+		profile, err := l.simProfile(l.ctx, l.app)
+		if err != nil {
+			return nil, err
+		}
+		return l.loadSim(sim.Config{
+			Profile:    profile,
 			Prefill:    l.Role == roles.Prefill,
 			Context:    l.Context,
 			Slots:      l.Slots,
@@ -105,8 +110,12 @@ func (l *engineLoader) modelConfig() llamacpp.Config {
 func (l *engineLoader) loadDraft(target engine.Info) (engine.Engine, error) {
 	slots := int(target.Capacity.GetSlots())
 	if l.simulated() {
+		profile, err := sim.LoadProfile(l.DraftModel)
+		if err != nil {
+			return nil, err
+		}
 		// A draft model's KV is never transferred, so the smallest size that sim allows is enough.
-		return l.loadSim(l.DraftModel, sim.Config{Slots: slots, TokenBytes: 4})
+		return l.loadSim(sim.Config{Profile: profile, Slots: slots, TokenBytes: 4})
 	}
 	config := l.llamaConfig(l.DraftModel, draftShare)
 	config.Slots = slots
@@ -143,15 +152,11 @@ func (l *engineLoader) loadLlama(config llamacpp.Config) (engine.Engine, error) 
 	return e, nil
 }
 
-func (l *engineLoader) loadSim(profile string, config sim.Config) (_ engine.Engine, err error) {
-	config.Profile, err = sim.LoadProfile(profile)
-	if err != nil {
-		return nil, err
-	}
+func (l *engineLoader) loadSim(config sim.Config) (engine.Engine, error) {
 	config.Speed = l.SimSpeed
 	e, err := sim.Open(config)
 	if err != nil {
-		return nil, fmt.Errorf("simulate %s: %w", profile, err)
+		return nil, fmt.Errorf("simulate %s: %w", config.Profile.Name, err)
 	}
 	return e, nil
 }

@@ -48,6 +48,7 @@ var longHelp = map[string]string{
 	"arm.command": "One more arm: a server started for each run, on the port written {port}.",
 
 	// sweepFlags
+	"colocated-workers":  "Workers of the colocated arms (default: as many as the fleet has; under sim, as have the same GPUs).",
 	"sweep.input-tokens": "Prompt lengths: each 512, a range such as 128-2048, or a mix such as 64*3+1024 (default: 512).",
 
 	// credentialFlags
@@ -80,6 +81,9 @@ var longHelp = map[string]string{
 		"by KV space and free memory).",
 	"kv-disk":         "Disk space of each worker for cached blocks, which outlast a restart (default: none).",
 	"kv-retain-share": "Part of a worker's store that one tenant can have kept for longer by cache_control.",
+
+	// simFlags
+	"sim-profile": "What sim simulates: a YAML file, or h100-8b, h100-1b or instant. In place of the default, --model is simulated on H100s.",
 
 	// roleFlags
 	"nvml-gpus": "GPUs to watch through NVML, by UUID or PCI bus id, or all (default: those that the engine uses).",
@@ -117,14 +121,18 @@ var longHelp = map[string]string{
 	"model.model": "GGUF file, folder or Hugging Face repository with an optional :quant, or random:SHAPE for random weights.",
 
 	// hardwareFlags
-	"hardware.model":  "A name from the catalogue, a GGUF file, a config.json, or a folder or Hugging Face repository.",
-	"tensor-parallel": "GPUs for each worker to choose from (default: the two smallest of 1, 2, 4 and 8 that fit).",
-	"link":            "Speed of each worker's KV link, or none for no limit (default: the profile's, or 100Gbit).",
-	"price":           "Price of a GPU for an hour, such as h100=2.5; with --profile, of a prefill or decode worker.",
-	"profile":         "Measured speeds in place of model and GPUs: a profile.json, or the folder that bench or compare wrote.",
+	"hardware.model": "A name from the catalogue, a GGUF file, a config.json, or a folder or Hugging Face repository.",
+	"tensor-parallel": "GPUs for each worker to choose from (default: those of 1, 2, 4 and 8 that fit; without --gpu-count, the two smallest). " +
+		"A split fleet's colocated rival is not held to it.",
+	"gpu-count":   "Find the fleet with the most goodput on so many GPUs, in place of the cheapest fleet for a rate.",
+	"uncertainty": "Share by which the times of prefill and decode may be off, which gives each prediction its interval; 0 gives none.",
+	"link":        "Speed of each worker's KV link, or none for no limit (default: the profile's, or 100Gbit).",
+	"price":       "Price of a GPU for an hour, such as h100=2.5; with --profile, of a prefill or decode worker.",
+	"profile":     "Measured speeds in place of model and GPUs: a profile.json, or the folder that bench or compare wrote.",
 
 	// planCommand
-	"fleet": "Judge this fleet, beside a colocated one of its cost, in place of a search.",
+	"fleet":    "Judge this fleet, beside the best colocated one of its cost, in place of a search.",
+	"plan.out": "Folder for report.html, plan.json, the Helm values.yaml, sim profiles, and an experiment for compare.",
 
 	// probeCommand
 	"prompt": "What to ask (default: a request for a story, different each time so that no cache helps).",

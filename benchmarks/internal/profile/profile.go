@@ -25,6 +25,8 @@ type Profile struct {
 	report.Origin
 	// Overhead is the milliseconds that a request's first token spends outside the workers' engines and queues.
 	Overhead float64 `json:"overhead_ms"`
+	// SharedDevice is set if the prefill and the decode worker took turns on one device.
+	SharedDevice bool `json:"shared_device,omitempty"`
 	// Workers has at most one worker of each role, with its costs and capacity.
 	Workers load.Workers `json:"workers"`
 }
@@ -49,6 +51,7 @@ func Save(folder report.Folder, workers load.Workers, samples []score.Sample) er
 		}
 		if busiest != nil {
 			p.Workers = append(p.Workers, anonymize(busiest))
+			p.SharedDevice = p.SharedDevice || busiest.GetPartner() != ""
 		}
 	}
 	if p.Worker(roles.Decode) == nil {

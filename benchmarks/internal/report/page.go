@@ -16,7 +16,9 @@ import (
 
 // Page is a whole report.
 type Page struct {
-	Title    string
+	Title string
+	// Summary is the answer in a few sentences, with which the page opens.
+	Summary  []string
 	Sections []Section
 	// Setup is the set-up as JSON. Only the HTML page shows it.
 	Setup string
@@ -28,7 +30,12 @@ type Section struct {
 	Lines   []string
 	Table   Table
 	Figures []Figure
+	// Code is text to be copied, whose lines and indentation are kept.
+	Code string
 }
+
+// Empty reports whether the section has nothing but a heading.
+func (s Section) Empty() bool { return len(s.Lines)+len(s.Table)+len(s.Figures)+len(s.Code) == 0 }
 
 // Table is rows of cells. The first row is its header.
 type Table [][]string
@@ -40,8 +47,11 @@ func (t *Table) Add(cells ...string) { *t = append(*t, cells) }
 func (p Page) Text() string {
 	var text strings.Builder
 	text.WriteString(p.Title + "\n")
+	if p.Summary != nil {
+		text.WriteString("\n" + strings.Join(p.Summary, "\n") + "\n")
+	}
 	for _, s := range p.Sections {
-		if len(s.Lines)+len(s.Table) == 0 {
+		if len(s.Lines)+len(s.Table)+len(s.Code) == 0 {
 			continue
 		}
 		text.WriteString("\n")
@@ -56,6 +66,7 @@ func (p Page) Text() string {
 		for _, line := range s.Lines {
 			text.WriteString(line + "\n")
 		}
+		text.WriteString(s.Code)
 	}
 	return plaintext.Printable(text.String())
 }

@@ -53,24 +53,31 @@ func SampleRow(s score.Sample, o score.Objective) []string {
 		[]string{ExactOrBlank(s.Import), strconv.FormatInt(s.KVBytes, 10), ExactOrBlank(s.Joules), strconv.FormatBool(s.Simulated), conversation})
 }
 
-// StageFigure draws a stacked bar of the TTFT's stages for each summary that has them, and returns nothing if none has.
-// It shows means, because percentiles do not add up.
-func StageFigure(file string, names []string, summaries []score.Summary) []Figure {
-	f := Figure{File: file, Title: "Stages of the TTFT", X: "mean ms"}
+// StageFigure draws a stacked bar of the TTFT's stages for each group of requests that has them, and returns nothing if none has.
+// It shows means, because percentiles do not add up. A request that lacks a stage, as an unsplit one lacks the transfer, counts as 0 in it.
+func StageFigure(file, title string, names []string, groups [][]score.Sample) []Figure {
+	f := Figure{File: file, Title: title, X: "mean ms"}
 	for _, stage := range stats.StageNames {
 		f.Series = append(f.Series, Series{Name: stage})
 	}
-	for i, summary := range slices.Backward(summaries) {
-		if len(summary.Stages) == 0 {
+	for i, samples := range groups {
+		totals := map[string]float64{}
+		count := 0.0
+		for _, s := range samples {
+			if s.Error != "" || s.Stages == nil {
+				continue
+			}
+			count++
+			for stage, ms := range stats.EachStage(s.Stages) {
+				totals[stage] += ms
+			}
+		}
+		if count == 0 {
 			continue
 		}
 		f.Bars = append(f.Bars, names[i])
 		for j, stage := range stats.StageNames {
-			mean := 0.0
-			if d := summary.Stages[stage]; d != nil {
-				mean = d.Mean
-			}
-			f.Series[j].Y = append(f.Series[j].Y, mean)
+			f.Series[j].Y = append(f.Series[j].Y, totals[stage]/count)
 		}
 	}
 	if f.Bars == nil {
@@ -99,9 +106,9 @@ func P90(d *score.Distribution) string {
 	return Number(d.P90)
 }
 
-// Interval formats an estimate, with its confidence interval if it has one.
+// Interval formats an estimate, with its interval if it has one of any width.
 func Interval(i score.Interval) string {
-	if i.Low == nil {
+	if i.Low == nil || Number(*i.Low) == Number(*i.High) {
 		return Number(i.Value)
 	}
 	return Number(i.Value) + " (" + Number(*i.Low) + " to " + Number(*i.High) + ")"

@@ -252,7 +252,7 @@ func (g *gateway) beginMove(r *request) {
 	}
 	r.standby = target
 	tokens := source.progress.Computed
-	g.clock.schedule(source.worker.copyTo(target.worker, tokens), &event{do: func() {
+	g.clock.schedule(source.worker.copyTo(target.worker, tokens+source.worker.kind.StateTokens), &event{do: func() {
 		target.arrived = tokens
 		target.worker.wake()
 	}})

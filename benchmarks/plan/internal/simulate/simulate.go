@@ -20,6 +20,19 @@ import (
 type Kind struct {
 	Costs    *batonv1.Costs
 	Capacity *batonv1.Capacity
+	// For a mixture of experts, ExpertPart is the part of a call's fixed cost that goes on reading all experts,
+	// and ExpertShare is the share of them that each token is routed to.
+	ExpertPart, ExpertShare float64
+	// StateTokens is the size of a hybrid model's state, in tokens of KV. It crosses the link with each hand-off.
+	StateTokens int
+}
+
+// unreadExperts returns the part of a call's fixed cost that a call of so many tokens saves, because none of them needs some experts.
+func (k Kind) unreadExperts(tokens int) float64 {
+	if k.ExpertPart == 0 {
+		return 0
+	}
+	return k.ExpertPart * math.Pow(1-k.ExpertShare, float64(tokens))
 }
 
 // Cluster is what is simulated. Times in this package are in seconds.

@@ -21,8 +21,10 @@ type work = sched.Work[*sequence]
 // worker drives a scheduler as a real worker's loop does. An action changes its sequences at once,
 // and the scheduler, the cache and the gateway learn of that when the action's predicted time has passed.
 type worker struct {
-	gateway   *gateway
-	clock     *clock
+	gateway *gateway
+	clock   *clock
+	// kind decides how long calls take. The costs in presence are what the scheduler and the router expect.
+	kind      Kind
 	presence  *batonv1.Worker
 	scheduler *sched.Scheduler[*sequence]
 	// store is nil if no prompts share a prefix. index is the gateway's view of it.
@@ -47,7 +49,7 @@ func newWorker(g *gateway, role string, number int, kind Kind, chunk int, cachin
 	costs.LinkToken = g.cluster.LinkToken
 	capacity := proto.CloneOf(kind.Capacity)
 	capacity.LocalChunkTokens = int32(chunk)
-	w := &worker{gateway: g, clock: g.clock, reserved: map[int]route.InFlightLoad{}}
+	w := &worker{gateway: g, clock: g.clock, kind: kind, reserved: map[int]route.InFlightLoad{}}
 	w.presence = &batonv1.Worker{Id: id, Incarnation: id, Role: role, Elastic: true, Costs: costs, Capacity: capacity}
 	w.actionEnds = &event{do: w.run}
 
@@ -94,7 +96,11 @@ func (w *worker) add(s *sequence, a route.Assignment, urgency *batonv1.Urgency) 
 		s.peerMatch = max(s.peerMatch, int(peer.GetEnd()))
 	}
 	s.entry.Progress = s.progress
-	request := sched.Request{Urgency: urgency, Prompt: s.request.chain, CacheMatch: max(s.match(), s.peerMatch)}
+	request := sched.Request{Urgency: urgency, CacheMatch: max(s.match(), s.peerMatch)}
+	// The scheduler hashes the prompt to compare it with the others in its queue, which is wasted if no prompts share a prefix.
+	if w.store != nil {
+		request.Prompt = s.request.chain
+	}
 	// All requests are of one class, so none is ever shed.
 	if _, err := w.scheduler.Add(w.clock.time(), request, &s.entry); err != nil {
 		return err
@@ -258,7 +264,20 @@ func (w *worker) step(batch []work) (seconds float64) {
 		p.Computed++
 		p.Generated++
 	}
-	return cost.StepTime(w.presence.GetCosts(), len(batch), context)
+	saved := w.kind.Costs.GetStep() * w.kind.unreadExperts(len(batch))
+	if saved > 0 {
+		w.learnStep(len(batch), saved)
+	}
+	return cost.StepTime(w.kind.Costs, len(batch), context) - saved
+}
+
+// learnStep follows a step that saved so many seconds on experts. A real worker fits a straight line to its recent steps,
+// so this one expects the tangent to the true curve at the present batch size.
+func (w *worker) learnStep(sequences int, saved float64) {
+	slope := -saved * math.Log(1-w.kind.ExpertShare)
+	expected := w.presence.GetCosts()
+	expected.Step = w.kind.Costs.GetStep() - saved - float64(sequences)*slope
+	expected.StepSequence = w.kind.Costs.GetStepSequence() + slope
 }
 
 func (w *worker) prefill(chunk []work) (seconds float64) {
@@ -277,8 +296,9 @@ func (w *worker) prefill(chunk []work) (seconds float64) {
 		}
 	}
 	// The call is priced as one prompt from its start, and its attention is then corrected to that of the real positions.
-	costs := w.presence.GetCosts()
-	return cost.PrefillTime(costs, 0, tokens, tokens) + (pairs-cost.Pairs(0, tokens))*costs.GetChunkPair()
+	costs := w.kind.Costs
+	saved := costs.GetChunk() * w.kind.unreadExperts(tokens)
+	return cost.PrefillTime(costs, 0, tokens, tokens) + (pairs-cost.Pairs(0, tokens))*costs.GetChunkPair() - saved
 }
 
 // sendBlocks sends the jobs' new KV to their decode workers. The time to export it is part of the prefill's.
@@ -295,6 +315,9 @@ func (w *worker) sendBlocks(running []work) {
 		for job.sent < end {
 			tokens := min(end-job.sent, receiver.worker.tokensIn(sched.ImportBytes))
 			job.sent += tokens
+			if job.finished() {
+				tokens += w.kind.StateTokens
+			}
 			w.send(receiver, tokens, job.sent)
 		}
 		if job.finished() {
