@@ -127,7 +127,8 @@ func TestCompareGivesColocatedArmsEqualGPUsAndMeasuresAChangedProfileAgain(t *te
 	profile := filepath.Join(out, "own.yaml")
 	for _, model := range []string{"first", "second"} {
 		check(t, os.WriteFile(profile, []byte("version: 1\nbase: instant\nprefill: {gpus: 2}\nmodel: "+model), 0o600))
-		said := start(t, "compare", "--engine=sim", "--sim-profile", profile, "--arms=split,unchunked", "--repeats=1", "--requests=1", "--out", out)
+		said := start(t, "compare", "--engine=sim", "--sim-profile", profile, "--arms=split,unchunked",
+			"--repeats=1", "--requests=1", "--out", out)
 		testkit.WantText(t, said.wantExit(0), "3 decode workers: simulated own ("+model+")")
 	}
 }

@@ -113,6 +113,24 @@ func TestACountOfGPUsNeedsNoRateAndTriesEachSetting(t *testing.T) {
 	testkit.WantText(t, run(t, c).Text(), "No split fleet", "1 colocated worker of 1 GPU")
 }
 
+func TestOfManyRatiosTheBestIsFoundAndShown(t *testing.T) {
+	c := configFor(30, 4000, 20, score.Objective{TTFT: 300 * time.Millisecond, Gap: 8 * time.Millisecond})
+	c.Catalogue = write(t, "c.yaml", "gpus: {h100: {peer_bandwidth: 1, host_bandwidth: 10000}}")
+	c.GPUCount = 11
+	r := run(t, c)
+	for _, ratio := range r.Ratios {
+		if got := ratio.Goodputs[0].Goodput; got > *r.Fleets[0].Goodput {
+			t.Errorf("%s serves %g requests/s, which is more than the best", ratio.Fleet, got)
+		}
+	}
+	for _, prefill := range []int{r.Fleets[0].Prefill - 1, r.Fleets[0].Prefill + 1} {
+		if prefill < c.GPUCount && goodputOf(t, c, policy.Fleet{Prefill: prefill, Decode: c.GPUCount - prefill}, 1, 1) > *r.Fleets[0].Goodput {
+			t.Errorf("%d prefill workers serve more than the best", prefill)
+		}
+	}
+	testkit.WantText(t, r.Text(), "A split pays on 11 × h100", "Goodput by ratio")
+}
+
 func TestEachFleetNamesWhatLimitsIt(t *testing.T) {
 	slowLink := kvtransfer.Rate(1e9 / 8)
 	for want, c := range map[string]struct {

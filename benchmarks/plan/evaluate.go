@@ -45,8 +45,9 @@ type evaluator struct {
 	// mu guards the fields below it.
 	mu       sync.Mutex
 	progress *progress.Task
-	// met caches the results of meetsAt.
-	met map[trial]func() bool
+	// These cache the results of meetsAt and of summarize.
+	met       map[trial]func() bool
+	summaries map[trial]func() score.Summary
 	// err is the first failure of a simulation, such as an interrupt. After it every design fails, which ends each search quickly.
 	err error
 }
@@ -70,7 +71,10 @@ func newEvaluator(c Config) (*evaluator, error) {
 		// Any rate will do as the origin of the levels.
 		rate = 1
 	}
-	e := &evaluator{objective: c.Objective, source: source, met: map[trial]func() bool{}, running: make(chan struct{}, runtime.GOMAXPROCS(0))}
+	e := &evaluator{
+		objective: c.Objective, source: source, running: make(chan struct{}, runtime.GOMAXPROCS(0)),
+		met: map[trial]func() bool{}, summaries: map[trial]func() score.Summary{},
+	}
 	e.minSeconds = max(steadyStateTTFTs*e.objective.TTFT.Seconds(), source.SteadySeconds())
 	e.requests = e.generate(rate, max(defaultSeconds, e.minSeconds))
 	e.rate = cmp.Or(rate, workload.Rate(e.requests), source.ReplayRate())
@@ -153,14 +157,18 @@ func (e *evaluator) simulate(play func() error) {
 
 // meetsAt reports whether a design reaches the target attainment at a level.
 func (e *evaluator) meetsAt(ctx context.Context, d design, level int) bool {
-	e.mu.Lock()
-	met := e.met[trial{d, level}]
-	if met == nil {
-		met = sync.OnceValue(func() bool { return e.meetsUnder(ctx, d, e.lazyRequests(level)) })
-		e.met[trial{d, level}] = met
+	return once(&e.mu, e.met, trial{d, level}, func() bool { return e.meetsUnder(ctx, d, e.lazyRequests(level)) })
+}
+
+// once computes a trial's result the first time that it is asked for. Concurrent callers wait for that one computation.
+func once[R bool | score.Summary](mu *sync.Mutex, results map[trial]func() R, t trial, compute func() R) R {
+	mu.Lock()
+	if results[t] == nil {
+		results[t] = sync.OnceValue(compute)
 	}
-	e.mu.Unlock()
-	return met()
+	result := results[t]
+	mu.Unlock()
+	return result()
 }
 
 // lazyRequests puts off making a level's requests, so that the simulations that wait for a core take no memory.
@@ -187,7 +195,9 @@ func (e *evaluator) run(ctx context.Context, d design, requests func() []workloa
 }
 
 func (e *evaluator) summarize(ctx context.Context, d design, level int) score.Summary {
-	summary := score.Summarize(e.run(ctx, d, e.lazyRequests(level)), e.objective)
+	summary := once(&e.mu, e.summaries, trial{d, level}, func() score.Summary {
+		return score.Summarize(e.run(ctx, d, e.lazyRequests(level)), e.objective)
+	})
 	// These two have a meaning only in a measured run.
 	summary.Late = nil
 	summary.Stages = nil
@@ -217,11 +227,11 @@ func (e *evaluator) bestOfSimilar(ctx context.Context, designs []design, start i
 	return first
 }
 
-// roughLevel guesses a colocated design's goodput from its arithmetic alone, as the start of a search.
+// roughLevel guesses a design's goodput from its arithmetic alone, as the start of a search.
 func (e *evaluator) roughLevel(d design) int {
 	prefill, decode := e.busyWorkers(d.decodeOn, true)
 	const usableShare = 0.5
-	return min(maxLevel, levelsOf(usableShare*float64(d.Decode)/max(prefill+decode, 1e-9)))
+	return min(maxLevel, levelsOf(usableShare*float64(d.Prefill+d.Decode)/max(prefill+decode, 1e-9)))
 }
 
 // busyWorkers is a lower bound for the size of a fleet: how many workers on a machine each phase's arithmetic alone keeps busy.

@@ -66,12 +66,13 @@ type experiment struct {
 // checkRates returns the rates at which compare can confirm a result: one below both goodputs, one above both,
 // and one between them if they lie apart. Without goodputs, it is the planned rate.
 func checkRates(r *Result, split, colocated Fleet) []float64 {
-	const margin = 1.1
+	// A real fleet tends to do worse than a simulated one, so the margin below is wider.
+	const margin, marginBelow = 1.1, 1.25
 	if split.Goodput == nil || colocated.Goodput == nil {
 		return []float64{r.Setup.Rate}
 	}
 	low, high := min(*split.Goodput, *colocated.Goodput), max(*split.Goodput, *colocated.Goodput)
-	rates := []float64{low / margin, high * margin}
+	rates := []float64{low / marginBelow, high * margin}
 	if high/low > margin {
 		rates = slices.Insert(rates, 1, math.Sqrt(low*high))
 	}

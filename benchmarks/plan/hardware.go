@@ -136,7 +136,8 @@ func hardwareFromCatalogue(ctx context.Context, c Config, longest int, display p
 		if h.decode != nil {
 			role = roles.Prefill
 		}
-		return nil, fmt.Errorf("no %s worker has room for the weights and %d tokens; raise --tensor-parallel, or choose larger GPUs", role, longest)
+		return nil, fmt.Errorf("no %s worker has room for the weights and %d tokens; raise --tensor-parallel, or choose larger GPUs",
+			role, longest)
 	}
 	return h, nil
 }

@@ -74,12 +74,15 @@ var resources = []resource{
 }
 
 // limitAbove doubles the rate of a design that meets the objective at a level until it misses, and returns what limits it there.
-// The runs do not grow with the rate, because nobody asked for a goodput, and judging one fleet should be quick.
+// The runs are short, because nobody asked for a goodput, and judging one fleet should be quick.
+// It gives up at a rate at which they would be no more than a burst.
 func limitAbove(ctx context.Context, e *evaluator, d design, level int) *Limit {
-	for level += levelsPerDoubling; level <= maxLevel; level += levelsPerDoubling {
+	const leastSeconds = 10
+	highest := levelsOf(searchRequests / leastSeconds / e.rate)
+	for level = max(level+levelsPerDoubling, e.roughLevel(d)); level <= highest; level += levelsPerDoubling {
 		requests := sync.OnceValue(func() []workload.Request {
 			all := e.requestsAt(e.rateAt(level))
-			return all[:min(len(all), max(len(e.requests), minRequests))]
+			return all[:min(len(all), searchRequests)]
 		})
 		if !e.meetsUnder(ctx, d, requests) {
 			return limitAt(ctx, e, d, level, requests)

@@ -176,15 +176,16 @@ func bestUseLines(r *Result) []string {
 	default:
 		answer = "A split pays on " + gpus + "."
 	}
-	best := slices.MaxFunc(slices.Concat(r.Fleets[:1], r.Others), func(a, b Fleet) int { return cmp.Compare(a.goodputOrZero(), b.goodputOrZero()) })
-	// Only a fleet that leaves GPUs idle can serve the most for its cost, and yet not the most.
-	if first.design.gpuCount() == r.Setup.GPUCount {
-		best = first
+	best := first
+	// A fleet that leaves GPUs idle can serve the most for its cost, and yet not the most.
+	if first.design.gpuCount() < r.Setup.GPUCount {
+		all := slices.Concat(r.Fleets, r.Others)
+		best = slices.MaxFunc(all, func(a, b Fleet) int { return cmp.Compare(a.goodputOrZero(), b.goodputOrZero()) })
 	}
 	lines := []string{answer, fmt.Sprintf("The best use of them is %s, with a goodput of %s requests/s.",
 		best.inWords(), best.Ranges.Goodput.format(best.goodputOrZero(), 1))}
 	if _, colocated := r.splitAndColocated(); colocated.design.gpuCount() < r.Setup.GPUCount {
-		lines = append(lines, fmt.Sprintf("The strongest colocated layout uses only %d of the GPUs, so fleets are compared by what each GPU serves.",
+		lines = append(lines, fmt.Sprintf("The strongest colocated layout uses only %d GPUs, so the gain counts what each GPU serves.",
 			colocated.design.gpuCount()))
 	}
 	return lines

@@ -22,7 +22,7 @@ import (
 func configFor(rate float64, input, output int, o score.Objective) plan.Config {
 	return plan.Config{
 		Model: "llama-3.1-8b", KVType: "f16", GPUs: []string{"h100"}, TensorParallel: []int{1}, Rate: rate, Objective: o,
-		Workload: workload.Spec{Input: workload.Fixed(input), Output: workload.Fixed(output), Burst: 1, Seed: 1, Requests: 600},
+		Workload: workload.Spec{Input: workload.Fixed(input), Output: workload.Fixed(output), Burst: 1, Seed: 1, Requests: 250},
 	}
 }
 
@@ -45,7 +45,7 @@ func TestItLandsNearDistServesExample(t *testing.T) {
 	c.Model = "opt-13b"
 	c.GPUs = []string{"a100"}
 	c.Link = new(kvtransfer.Rate)
-	c.Workload.Requests = 0
+	c.Workload.Requests = 1000
 	// DistServe's engine reached less of the GPU's peaks than current engines do, and its KV went over NVLink. The shares below
 	// follow from the paper's figures for one role alone: 5.6 requests/s of prefill, and 10 of decode.
 	c.Catalogue = write(t, "c.yaml", "gpus: {a100: {compute_share: 0.46, bandwidth_share: 0.5, host_bandwidth: 300}}")

@@ -346,6 +346,9 @@ func (p *planner) notes(r *Result) []string {
 		!slices.Contains(p.config.TensorParallel, colocated.Decoder.GPUs) {
 		notes = append(notes, "--tensor-parallel limits only the split fleet, since a gain over a weaker colocated one would mislead.")
 	}
+	if r.Fleets[0].Limit == nil && !p.config.findsGoodput() {
+		notes = append(notes, "No limit was found near this rate. To search for the fleet's highest rate and its limit there, give --goodput.")
+	}
 	if p.config.Out != "" && len(r.Fleets) == 2 {
 		notes = append(notes, "To check this on the sim engine, run: baton compare --config "+filepath.Join(p.config.Out, experimentFile))
 	}

@@ -154,8 +154,8 @@ func (h header) request(row []string) (r Request, err error) {
 	}
 	for _, column := range []int{h.time, h.input, h.output} {
 		if column >= 0 && isErrorValue(row[column]) {
-			return r, fmt.Errorf("%s is %.40q, which a spreadsheet shows for an error or in too narrow a column; correct the cell, or delete the row",
-				strings.TrimSpace(h.names[column]), row[column])
+			return r, fmt.Errorf("%s is %.40q, which a spreadsheet shows for an error or in too narrow a column; "+
+				"correct the cell, or delete the row", strings.TrimSpace(h.names[column]), row[column])
 		}
 	}
 	r.Input, err = h.count(row, h.input)

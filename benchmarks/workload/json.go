@@ -24,7 +24,7 @@ const (
 	defaultConversations = 1000
 )
 
-// parseJSON adds the rows of a Mooncake, Qwen-Bailian, ShareGPT or agent file to t. They are objects, either in one list or one after another.
+// parseJSON adds the rows of a Mooncake, Qwen-Bailian, ShareGPT or agent file to t. They are objects, in one list or one after another.
 func parseJSON(t *trace, text io.Reader, isList bool, wanted int) error {
 	counter := &lineCounter{text: text}
 	decoder := json.NewDecoder(counter)

@@ -31,12 +31,13 @@ type armFlags struct {
 }
 
 type sweepFlags struct {
-	Fleet               []policy.Fleet     `help:"Prefill and decode workers of the split arms." default:"1:1" placeholder:"P:D"`
-	ColocatedWorkers    *int               `help:"@colocated-workers" placeholder:"N"`
-	ColocatedSimProfile string             `help:"In place of --sim-profile, for the colocated arms." placeholder:"PROFILE"`
-	Link                []kvtransfer.Rate  `help:"Caps on the KV link of the split arms, such as none,10Gbit." placeholder:"SPEED"`
-	InputTokens         []workload.Lengths `help:"@sweep.input-tokens" placeholder:"LENGTHS"`
-	OutputTokens        []workload.Lengths `help:"Answer lengths, in the same form (default: the preset's or trace's, or 128)." placeholder:"LENGTHS"`
+	Fleet        []policy.Fleet     `help:"Prefill and decode workers of the split arms." default:"1:1" placeholder:"P:D"`
+	Link         []kvtransfer.Rate  `help:"Caps on the KV link of the split arms, such as none,10Gbit." placeholder:"SPEED"`
+	InputTokens  []workload.Lengths `help:"@sweep.input-tokens" placeholder:"LENGTHS"`
+	OutputTokens []workload.Lengths `help:"Answer lengths, in the same form (default: the preset's or trace's, or 128)." placeholder:"LENGTHS"`
+
+	ColocatedWorkers    *int   `help:"@colocated-workers" placeholder:"N"`
+	ColocatedSimProfile string `help:"In place of --sim-profile, for the colocated arms." placeholder:"PROFILE"`
 }
 
 type compareCommand struct {
@@ -137,7 +138,8 @@ func (c *compareCommand) sizeColocatedArms(ctx context.Context, a app, local *co
 			return err
 		}
 		if split.Model != colocated.Model {
-			return fmt.Errorf("the split arms would simulate %s, and the colocated ones %s; give profiles of one model", split.Model, colocated.Model)
+			return fmt.Errorf("the split arms would simulate %s, and the colocated ones %s; give profiles of one model",
+				split.Model, colocated.Model)
 		}
 		local.Digest = split.Digest() + colocated.Digest()
 		prefillGPUs, decodeGPUs := split.GPUs()

@@ -122,8 +122,8 @@ var longHelp = map[string]string{
 
 	// hardwareFlags
 	"hardware.model": "A name from the catalogue, a GGUF file, a config.json, or a folder or Hugging Face repository.",
-	"tensor-parallel": "GPUs for each worker to choose from (default: those of 1, 2, 4 and 8 that fit; without --gpu-count, the two smallest). " +
-		"A split fleet's colocated rival is not held to it.",
+	"tensor-parallel": "GPUs for each worker to choose from (default: those of 1, 2, 4 and 8 that fit; " +
+		"without --gpu-count, the two smallest). A split fleet's colocated rival is not held to it.",
 	"gpu-count":   "Find the fleet with the most goodput on so many GPUs, in place of the cheapest fleet for a rate.",
 	"uncertainty": "Share by which the times of prefill and decode may be off, which gives each prediction its interval; 0 gives none.",
 	"link":        "Speed of each worker's KV link, or none for no limit (default: the profile's, or 100Gbit).",

@@ -168,7 +168,14 @@ func (f Figure) addLines(p *plot.Plot, legend *plot.Legend) error {
 		}
 	}
 	if f.Ticks != nil {
-		p.NominalX(f.Ticks...)
+		// Past maxTicks the names would run into each other, so only some are shown.
+		const maxTicks = 7
+		every := (len(f.Ticks) + maxTicks - 1) / maxTicks
+		names := make([]string, len(f.Ticks))
+		for i := 0; i < len(names); i += every {
+			names[i] = f.Ticks[i]
+		}
+		p.NominalX(names...)
 		p.X.Min, p.X.Max = -0.5, float64(len(f.Ticks))-0.5
 	}
 	p.Y.Min = 0

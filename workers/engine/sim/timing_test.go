@@ -44,7 +44,8 @@ decode: {call_seconds: 1, token_seconds: 0.1, pair_seconds: 0.001, context_token
 }
 
 func TestStepsAndExpertsCanHaveTimesOfTheirOwn(t *testing.T) {
-	p := variant(t, "decode: {call_seconds: 1, token_seconds: 0.1, step_seconds: 2, sequence_seconds: 0.5, expert_seconds: 8, expert_share: 0.5}")
+	p := variant(t, `decode: {call_seconds: 1, token_seconds: 0.1, step_seconds: 2, sequence_seconds: 0.5,
+  expert_seconds: 8, expert_share: 0.5}`)
 	synctest.Test(t, func(t *testing.T) {
 		e := open(Config{Profile: p})
 		wantTime(t, "a chunk", (1000+3*100+7000)*time.Millisecond, func() { compute(e, 0, 1, 2, 3) })
