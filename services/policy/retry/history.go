@@ -14,7 +14,7 @@ const (
 	// crashesWithoutEvidence times Limits.Migrations is the most crashes that a prompt may be part of.
 	crashesWithoutEvidence = 4
 
-	// reconnectWindow is how long a worker whose link failed is tried again, when no other worker is left.
+	// reconnectWindow is how long a worker whose link failed is tried again, once no other worker is left.
 	reconnectWindow = 2 * time.Second
 	// ReconnectPause is the time between two tries to reach a worker whose link failed.
 	ReconnectPause = 100 * time.Millisecond
@@ -54,9 +54,10 @@ type History struct {
 
 // streak is the failed attempts with no token between them. Its lists hold incarnations.
 type streak struct {
-	began              time.Time
-	generated          int
-	attempts, refusals int
+	// lastNewFailure is when the latest worker failed that had not failed before.
+	began, lastNewFailure time.Time
+	generated             int
+	attempts, refusals    int
 	// failed has every worker of the streak.
 	failed []string
 	// excluded are never retried.
@@ -73,6 +74,9 @@ func (h *History) Add(now time.Time, a Attempt) (repeated bool) {
 	}
 	incarnation := a.Worker.GetIncarnation()
 	repeated = slices.Contains(s.failed, incarnation)
+	if !repeated {
+		s.lastNewFailure = now
+	}
 	s.failed = append(s.failed, incarnation)
 	s.attempts++
 	if a.Failure == Refused {
@@ -189,7 +193,7 @@ func (h *History) NoWorker(now time.Time, loading bool, limits Limits) Wait {
 		return Wait{}
 	case loading && waited < limits.ColdStart:
 		return Wait{ForLoad: limits.ColdStart - waited}
-	case mayReconnect && waited < reconnectWindow:
+	case mayReconnect && now.Sub(s.lastNewFailure) < reconnectWindow:
 		return Wait{Pause: ReconnectPause}
 	default:
 		return Wait{}

@@ -183,3 +183,12 @@ func TestWhereAStreamResumesAndMigrates(t *testing.T) {
 		}
 	}
 }
+
+func TestALinkIsTriedAgainHoweverLongTheOtherWorkersTookToFail(t *testing.T) {
+	h := historyOf(t, "a:cut@5")
+	later := start.Add(time.Minute)
+	h.Add(later, Attempt{Worker: &batonv1.Worker{Incarnation: "b"}, Failure: Unreachable, Generated: 5})
+	if wait := h.NoWorker(later, false, Limits{}); wait.Pause == 0 || len(h.Excluded()) > 0 {
+		t.Errorf("the wait is %+v, and %q are excluded", wait, h.Excluded())
+	}
+}
