@@ -377,7 +377,7 @@ func TestADrainWaitsForASlowReader(t *testing.T) {
 	c := newCluster(t, "", gateway.Config{})
 	w := c.addDecoders(1, workers.Config{DrainLimit: testkit.Patience})[0]
 	stream := testkit.Must(c.narrowClient().GenerateStream(t.Context(), bulky(greedy(seeded(10), 1000), 8)))
-	testkit.Eventually(t, "all is generated", func() bool { return c.presenceOf(w.worker).GetCounters().GetGeneratedTokens() == 8000 })
+	testkit.Eventually(t, "the stream has given up its slots", func() bool { return w.counts().calls > 0 && w.counts().resident == 0 })
 	w.cancel()
 	// That is also longer than a worker with no streams left takes to exit.
 	outlastAFrozenWorker(t)
