@@ -135,12 +135,20 @@ func TestPartsStartInAnyOrder(t *testing.T) {
 		t.Run(order, func(t *testing.T) {
 			nats := unusedAddress(t)
 			var s server
+			var workers []*baton
 			for part := range strings.FieldsSeq(order) {
 				if part == "gateway" {
 					_, s = startGateway(t, "--nats-listen", nats, "--split=always")
-				} else {
-					start(t, "worker", "--role", part, "--model", model, "--nats", "nats://"+nats, "--threads=1").await(`(warm and serving)`)
+					continue
 				}
+				w := start(t, "worker", "--role", part, "--model", model, "--nats", "nats://"+nats, "--threads=1")
+				if s.url == "" {
+					w.await(`(warm, but no gateway is heard)`)
+				}
+				workers = append(workers, w)
+			}
+			for _, w := range workers {
+				w.await(`(warm and serving)`)
 			}
 			testkit.Eventually(t, "both workers have joined", func() bool { return len(s.workers()) == 2 })
 			s.wantRoute("split")
