@@ -3,7 +3,6 @@ package e2e
 import (
 	"context"
 	"encoding/hex"
-	"encoding/json"
 	"io"
 	"maps"
 	"net"
@@ -39,11 +38,7 @@ func traceOneRequest(t *testing.T, endpoint, protocol string) (ttftMS float64) {
 	check(t, b.Process.Signal(syscall.SIGTERM))
 	said := b.wantExit(0)
 	testkit.WantText(t, said, `"msg":"request"`, `"trace_id":"`+traceID)
-	for line := range strings.Lines(said) {
-		if !json.Valid([]byte(line)) && !strings.HasPrefix(line, "Ready: ") {
-			t.Errorf("the log has the line %s", line)
-		}
-	}
+	wantJSONLines(t, said)
 	return got.Baton.TTFT
 }
 

@@ -15,6 +15,7 @@ import (
 	"syscall"
 
 	"github.com/alecthomas/kong"
+	"google.golang.org/grpc/grpclog"
 
 	"github.com/baton/baton/benchmarks/bench"
 	"github.com/baton/baton/benchmarks/workload"
@@ -162,6 +163,9 @@ func run(ctx context.Context, args []string) error {
 	})
 	defer log.Close()
 	a.log = log
+	// gRPC and grpc-gateway would write to standard error in a format of their own. Most of their errors say that a client has left.
+	grpcErrors := slog.NewLogLogger(a.logger(slog.LevelInfo).Handler(), slog.LevelDebug).Writer()
+	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, grpcErrors))
 	if a.logFormat == "json" {
 		a.display = progress.To(slog.NewLogLogger(a.logger(slog.LevelInfo).Handler(), slog.LevelInfo).Writer())
 	}
