@@ -47,7 +47,7 @@ func TestClientExamples(t *testing.T) {
 
 func TestClientBrowserShowsTheReportOfPlan(t *testing.T) {
 	out := t.TempDir()
-	start(t, "plan", "--gpu-count=2", "--gpu-type=h100", "--model=llama-3.1-8b", "--requests=100", "--out", out).wantExit(0)
+	start(t, "plan", "--gpu-count=2", "--gpu-type=h100", "--input-tokens=4096", "--requests=200", "--out", out).wantExit(0)
 	tab := testkit.OpenTab(t, "file://"+filepath.Join(out, "report.html"))
 	tab.Await("body", "on 2 × h100", "limited by")
 	tab.Until(`document.images.length > 0 && [...document.images].every(chart => chart.naturalWidth > 0)`)
