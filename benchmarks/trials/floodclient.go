@@ -49,7 +49,14 @@ func (c *uploadClock) dial(ctx context.Context, address string) (net.Conn, error
 	return clockedConn{conn, c}, err
 }
 
-func (c *uploadClock) sinceBody() time.Duration { return time.Since(time.Unix(0, c.lastWrite.Load())) }
+// sinceBody returns 0 if the status came before the first write had ended.
+func (c *uploadClock) sinceBody() time.Duration {
+	last := c.lastWrite.Load()
+	if last == 0 {
+		return 0
+	}
+	return time.Since(time.Unix(0, last))
+}
 
 type clockedConn struct {
 	net.Conn
