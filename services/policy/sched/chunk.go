@@ -29,6 +29,8 @@ type Gap struct {
 	Step, ITL float64
 	// Taken is what exports, imports and earlier chunks take of it.
 	Taken float64
+	// Fair is the time that a prompt gets in any case, as its tenant's share of the device.
+	Fair float64
 }
 
 // ChunkLimit returns the most tokens that a worker prefills in one call from position start on, while it has so many streams.
@@ -57,7 +59,7 @@ func ChunkWithinITL(c *batonv1.Costs, start, batch int, gap Gap) int {
 	if gap.ITL <= 0 {
 		return batch
 	}
-	return chunkWithin(c, start, batch, TimeBetweenSteps(gap.Step, gap.ITL)-gap.Taken)
+	return chunkWithin(c, start, batch, max(TimeBetweenSteps(gap.Step, gap.ITL), gap.Fair)-gap.Taken)
 }
 
 // chunkWithin returns how many tokens from position start on can be prefilled in so many seconds, or else the shortest useful chunk.

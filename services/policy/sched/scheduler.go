@@ -381,7 +381,11 @@ func (s *Scheduler[T]) TimeBetweenSteps() float64 {
 	if streams == 0 {
 		return 0
 	}
-	return TimeBetweenSteps(step, itl)
+	between := TimeBetweenSteps(step, itl)
+	if p := s.device.pause; p != nil && p.Priority != nothingToPrefill {
+		return max(between, fairPrefillTime(p.Priority.claim, s.running, step))
+	}
+	return between
 }
 
 // Priority returns that of the prompt that is being computed, or else of the most urgent sequence with a slot, for a Pause.
@@ -522,6 +526,7 @@ func (s *Scheduler[T]) chooseChunk(prompts []prompt[T]) (chunk []prompt[T]) {
 	streams, step, itl := pace(costs, s.running, func(q *Sequence[T]) bool { return q.state == Decoding || q.Awaits == HandOff })
 	// The chunk leaves time for the imports that may follow it in the same gap.
 	gap := Gap{Step: step, ITL: itl, Taken: s.gapSpent + ImportTime(costs, s.config.TokenBytes, s.awaitedTokens(), step, itl)}
+	gap.Fair = fairPrefillTime(priorityOf(prompts[0].sequence.group).claim, s.running, step)
 	limit := ChunkLimit(costs, s.config.Capacity, prompts[0].start, streams, gap)
 	if first := prompts[0]; first.checkpoint > 0 && first.checkpoint <= first.start+limit {
 		gap.Taken += costs.GetCheckpointCopy()

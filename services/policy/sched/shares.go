@@ -131,6 +131,36 @@ func (s *shares) goesFirst(a, b Priority) bool {
 	}
 }
 
+// maxPrefillShare is the most of a device that a tenant's share takes from other tenants' streams, so their gaps at most double.
+const maxPrefillShare = 0.5
+
+// fairPrefillTime returns for how long a tenant's prompt may run between two steps, whatever the streams' ITL objective, so that
+// other tenants' streams do not take its share of the device. Its own streams count toward that share.
+func fairPrefillTime[T any](prompt claim, running []*Sequence[T], step float64) float64 {
+	var others claims
+	var streams, own float64
+	for _, q := range running {
+		if q.state != Decoding {
+			continue
+		}
+		stream := priorityOf(q.group).claim
+		switch {
+		case stream.rank < prompt.rank:
+			return 0
+		case stream.tenant == prompt.tenant:
+			own++
+		default:
+			others.add(stream)
+		}
+		streams++
+	}
+	if len(others) == 0 {
+		return 0
+	}
+	share := min(others.fraction(prompt), maxPrefillShare)
+	return step * max(0, share-own/streams) / (1 - share)
+}
+
 // holding is the slots and the KV space of one tenant.
 type holding struct{ slots, tokens int }
 
