@@ -131,5 +131,9 @@ func (l *limiter) Spend(tokens int) {
 func (l *limiter) SpendOutput(tokens int) time.Duration {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	// This runs for every token, so a key without a limit does not read the clock.
+	if l.tokens.PerMinute == 0 {
+		return 0
+	}
 	return l.tokens.SpendPaced(time.Now(), tokens)
 }
