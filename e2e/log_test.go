@@ -21,10 +21,13 @@ func wantJSONLines(t *testing.T, log string) {
 
 func TestTheErrorsOfGRPCGoThroughTheLog(t *testing.T) {
 	b, s := up(t, "--engine=sim", "--sim-profile=instant", "--prefill=0", "--log-format=json", "--log-level=debug")
+	url := s.url + "/baton/v1/generate/stream"
 	const endless = `{"prompt": "a", "parameters": {"max_tokens": 4000, "ignore_eos": true}}`
 	testkit.Eventually(t, "grpc-gateway fails to write to a client that has left", func() bool {
-		request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, s.url+"/baton/v1/generate/stream", strings.NewReader(endless)))
-		check(t, testkit.Must(http.DefaultClient.Do(request)).Body.Close())
+		request := testkit.Must(http.NewRequestWithContext(t.Context(), http.MethodPost, url, strings.NewReader(endless)))
+		response, err := http.DefaultClient.Do(request)
+		check(t, err)
+		check(t, response.Body.Close())
 		return strings.Contains(b.all.String(), "ERROR: Failed to ")
 	})
 	check(t, b.Process.Signal(syscall.SIGTERM))
