@@ -252,6 +252,9 @@ func TestASlowOrHugeRequestIsRefused(t *testing.T) {
 	if err := silent.RecvMsg(new(batonv1.Completion)); status.Code(err) != codes.Canceled {
 		t.Errorf("a call without its request gave %v", err)
 	}
+
+	// The client marshals its message after the call has begun, which can take longer than the timeout above.
+	c = newCluster(t, "", gateway.Config{})
 	_, err := c.Generate(t.Context(), &batonv1.GenerateRequest{Prompt: strings.Repeat("a", 9<<20)})
 	testkit.WantError(t, err, "larger than max")
 
