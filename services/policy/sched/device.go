@@ -53,6 +53,11 @@ type sharedDevice struct {
 	chunkTime float64
 }
 
+// pausedPrompt reports whether the partner has paused in the middle of a prompt.
+func (d *sharedDevice) pausedPrompt() bool {
+	return d.pause != nil && d.pause.Priority != nothingToPrefill
+}
+
 func (d *sharedDevice) stepped(now time.Time) {
 	d.lastStep = now
 	d.gapHasPrefill = false

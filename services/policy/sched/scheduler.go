@@ -348,7 +348,7 @@ func (s *Scheduler[T]) holdsBack() bool { return s.device.pause != nil && !s.ite
 // Next hands out only what cannot wait for the next pause, and then says Idle.
 func (s *Scheduler[T]) SetPause(p *Pause) {
 	s.device.pause = p
-	if p != nil && p.Priority != nothingToPrefill {
+	if s.device.pausedPrompt() {
 		// The partner's prompt competes with this worker's own for the device, so its time counts here too.
 		s.prefillShares.charge(p.Priority.claim, p.Next, s.prefillClaims())
 	}
@@ -361,8 +361,8 @@ func (s *Scheduler[T]) prefillClaims() (claims claims) {
 			claims.add(priorityOf(q.group).claim)
 		}
 	}
-	if p := s.device.pause; p != nil && p.Priority != nothingToPrefill {
-		claims.add(p.Priority.claim)
+	if s.device.pausedPrompt() {
+		claims.add(s.device.pause.Priority.claim)
 	}
 	return claims
 }
@@ -382,8 +382,8 @@ func (s *Scheduler[T]) TimeBetweenSteps() float64 {
 		return 0
 	}
 	between := TimeBetweenSteps(step, itl)
-	if p := s.device.pause; p != nil && p.Priority != nothingToPrefill {
-		return max(between, fairPrefillTime(p.Priority.claim, s.running, step))
+	if s.device.pausedPrompt() {
+		return max(between, fairPrefillTime(s.device.pause.Priority.claim, s.running, step))
 	}
 	return between
 }

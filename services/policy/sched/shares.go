@@ -158,6 +158,7 @@ func fairPrefillTime[T any](prompt claim, running []*Sequence[T], step float64) 
 		return 0
 	}
 	share := min(others.fraction(prompt), maxPrefillShare)
+	// With this much prefill after each step, the prefill and the tenant's part of the step together make up its share.
 	return step * max(0, share-own/streams) / (1 - share)
 }
 
