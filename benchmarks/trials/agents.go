@@ -26,7 +26,7 @@ func openAgentTrace(o options) (*workload.Source, error) {
 		return nil, errors.New("give the traces of github.com/callanjfox/kv-cache-tester with -agents FOLDER, or choose other trials with -only")
 	}
 	source, err := workload.Open(workload.Spec{
-		Trace: o.agentsPath, Requests: o.requests, Speed: o.speed, MaxOutput: o.maxOutput, Burst: 1, Seed: o.seed,
+		Trace: o.agentsPath, Requests: o.requests, Speed: o.speed, MaxOutput: o.maxOutput, Burst: 1, Seed: uint64(o.seed),
 	})
 	if err == nil && !source.HasConversations() {
 		err = fmt.Errorf("-agents %s has no conversations", o.agentsPath)
@@ -37,12 +37,16 @@ func openAgentTrace(o options) (*workload.Source, error) {
 // agentsTrial replays agents' conversations through a split and a colocated fleet, whose caches hold half of the peak working set.
 // A turn's time depends on the answers before it, so the working set is taken from a first replay with room for everything.
 func agentsTrial(ctx context.Context, e *env) error {
+	source, err := openAgentTrace(e.options)
+	if err != nil {
+		return err
+	}
 	dir, err := os.MkdirTemp("", "baton-agents")
 	if err != nil {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(dir) }()
-	a := agentReplayer{env: e, turns: e.agents.Generate(e.rate*e.speed, 0, 0)}
+	a := agentReplayer{env: e, source: source, turns: source.Generate(e.rate*e.speed, 0, 0)}
 	promptTokens, allTokens, longest := 0, 0, 0
 	for _, turn := range a.turns {
 		promptTokens += turn.Input
@@ -72,11 +76,15 @@ func agentsTrial(ctx context.Context, e *env) error {
 
 	r := newReport("agents (simulated, %s, %d workers): %d turns, %d prompt tokens, at %g turns/s, seed %d and speed %g\n"+
 		"Times are the profile's. A token's KV is %d bytes, so links cost far less than real ones.\n%s",
-		e.profile, agentWorkers, len(a.turns), promptTokens, e.rate, e.seed, e.speed, simTokenBytes, strings.Join(e.agents.Notes, "\n"))
+		e.profile, agentWorkers, len(a.turns), promptTokens, e.rate, e.seed, e.speed, simTokenBytes, strings.Join(source.Notes, "\n"))
 	r.row("Peak working set", "%d tokens; split and colocated cache %d in all", workingSet, cacheTokens)
 	for _, arm := range []agentReplay{unbounded, split, colocated} {
 		arm.describe(r, e.speed)
+		arm.addFigures(e.figures, e.speed)
 	}
+	e.figures.add("Tokens of cache, in millions", float64(cacheTokens)/1e6, 2)
+	e.figures.add("p50 TTFT, split ÷ colocated", split.TTFT.P50/colocated.TTFT.P50, 2)
+	e.figures.add("p90 TTFT, split ÷ colocated", split.TTFT.P90/colocated.TTFT.P90, 2)
 	r.ratio("Hits, split ÷ ideal", split.CacheHits/split.idealHits, atLeast(0.9))
 	r.ratio("p90 TTFT, split ÷ colocated", split.TTFT.P90/colocated.TTFT.P90, atMost(1))
 	return r.print()
@@ -85,6 +93,7 @@ func agentsTrial(ctx context.Context, e *env) error {
 // agentReplayer sends the same turns to one fleet after another.
 type agentReplayer struct {
 	*env
+	source      *workload.Source
 	turns       []workload.Request
 	profilePath string
 }
@@ -117,7 +126,7 @@ func (a agentReplayer) replay(ctx context.Context, name string, prefillers, cach
 	}
 	r := agentReplay{name: name}
 	r.host, err = measureHostLoad(ctx, func() (err error) {
-		r.Run, err = sendAll(ctx, target, a.agents, a.rate*a.speed, 0)
+		r.Run, err = sendAll(ctx, target, a.source, a.rate*a.speed, 0)
 		return err
 	})
 	if err != nil {
@@ -148,6 +157,13 @@ func (a agentReplay) describe(r report, speed float64) {
 	}
 	r.row(a.name+": split", "%.1f%% of turns", 100**a.SplitShare)
 	r.row(a.name+": this machine", "%s", a.host.describe(speed))
+}
+
+func (a agentReplay) addFigures(all *figures, speed float64) {
+	all.add(a.name+": hits (%)", 100*a.CacheHits, 1)
+	all.add(a.name+": hits ÷ ideal", a.CacheHits/a.idealHits, 2)
+	all.add(a.name+": p50 TTFT (s)", speed*a.TTFT.P50/1000, 1)
+	all.add(a.name+": p90 TTFT (s)", speed*a.TTFT.P90/1000, 1)
 }
 
 func fromMilliseconds(ms float64) time.Duration { return scale(time.Millisecond, ms) }

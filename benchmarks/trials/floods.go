@@ -145,6 +145,8 @@ func realFloodsTrial(ctx context.Context, e *env) error {
 	}
 	r := newReport("real-floods: a light tenant's short chats beside each flood\n%s: %s", e.model, f.placements())
 	r.row("Unloaded", "p95 TTFT %.0f ms; a chunk of %d tokens takes %.0f ms", p95(unloaded), batch, chunk.ttftMS())
+	e.figures.add("Unloaded: p95 TTFT (ms)", p95(unloaded), 0)
+	e.figures.add("A chunk (ms)", chunk.ttftMS(), 0)
 	return errors.Join(measureFloods(ctx, e, f, r, floodsOf(1), 2*p95(unloaded)+chunk.ttftMS()), r.print())
 }
 
@@ -158,6 +160,7 @@ func measureFloods(ctx context.Context, e *env, f *fleet, r report, floods []flo
 		}
 		r.row(fmt.Sprintf("%d × %s", one.clients, one.name), "p95 TTFT %.0f ms (median %.0f, of %d), %s; %s",
 			p95(ttfts), spread.Median(ttfts), len(ttfts), atMost(math.Round(ttftLimitMS)).judge(p95(ttfts)), describeResults(one, results))
+		e.figures.add(one.name+": p95 TTFT (ms)", p95(ttfts), 0)
 		if err := f.awaitIdle(ctx); err != nil {
 			return err
 		}
@@ -180,6 +183,7 @@ func measureFloods(ctx context.Context, e *env, f *fleet, r report, floods []flo
 			verdict = atMost(512).judge(peak)
 		}
 		r.row("Peak memory of "+names[pid], "%.0f MiB  %s", peak, verdict)
+		e.figures.add("Peak memory of "+names[pid]+" (MiB)", peak, 0)
 	}
 	return nil
 }

@@ -35,7 +35,7 @@ type options struct {
 
 	agentsPath string
 	rate       float64
-	seed       uint64
+	seed       int
 
 	arm               time.Duration
 	pace, utilization float64
@@ -50,7 +50,7 @@ func parseOptions() (o options) {
 	flag.StringVar(&o.only, "only", "", "run only these trials, with commas between them: "+strings.Join(trialNames(), ", "))
 	flag.StringVar(&o.model, "model", models.Default, "the real model, as for baton --model")
 	flag.StringVar(&o.profile, "profile", "h100-8b", "trace, agents, split: the sim profile; the loads are sized for the default")
-	flag.IntVar(&o.repeats, "repeats", 1, "prefix, turns, overtake, speculation, telemetry: multiplies the rounds")
+	flag.IntVar(&o.repeats, "repeats", 1, "multiplies a trial's rounds; a trial without rounds runs so many times, and gives the range")
 	flag.IntVar(&o.prefillBatch, "prefill-batch", 0, "overtake: tokens in a chunk (default: Baton's)")
 	flag.StringVar(&o.tracePath, "trace", "", "trace: a Mooncake JSONL `file`")
 	flag.Float64Var(&o.speed, "speed", 10, "trace, agents: how many times as fast as recorded it runs")
@@ -58,8 +58,8 @@ func parseOptions() (o options) {
 	flag.IntVar(&o.maxOutput, "max-output", 0, "trace, agents: a cap on each answer's tokens (default: none)")
 	flag.StringVar(&o.agentsPath, "agents", "", "agents: a `folder` of coding agents' conversations")
 	flag.Float64Var(&o.rate, "rate", 0.5, "agents: turns a second, in the profile's time")
-	flag.Uint64Var(&o.seed, "seed", 1, "agents: the seed of the conversations' starts")
-	flag.DurationVar(&o.arm, "arm", 10*time.Second, "split: wall time for each mode, load and loop")
+	flag.IntVar(&o.seed, "seed", 1, "agents, split, overload: the first run's seed for the arrivals")
+	flag.DurationVar(&o.arm, "arm", 10*time.Second, "split, floods, real-floods, shares: wall time for each arm")
 	flag.Float64Var(&o.pace, "pace", 1, "split: multiplies each load's sim speed; lower it if this machine falls behind")
 	flag.Float64Var(&o.utilization, "utilization", 0.9, "split: the open loop's rate, as a share of the better fixed mode's throughput")
 	flag.StringVar(&o.draft, "draft", "", "speculation: a real draft `model`, for one more arm")
@@ -91,9 +91,10 @@ func (o options) realFlags(more ...string) []string {
 // env is what the trials share: the options, the binary under test and the recorded traces.
 type env struct {
 	options
-	baton  servers.Baton
-	trace  []workload.Request
-	agents *workload.Source
+	baton servers.Baton
+	trace []workload.Request
+	// figures collects the results of a repeated trial.
+	figures *figures
 }
 
 type trial struct {
@@ -107,21 +108,21 @@ var trials = []trial{
 	{"overtake", overtakeTrial},
 	{"ahead", aheadTrial},
 	{"predict", predictTrial},
-	{"trace", traceTrial},
-	{"agents", agentsTrial},
-	{"split", splitTrial},
+	{"trace", repeated(traceTrial)},
+	{"agents", repeated(agentsTrial)},
+	{"split", repeated(splitTrial)},
 	{"speculation", speculationTrial},
 	{"telemetry", telemetryTrial},
 	{"failover", failoverTrial},
 	{"migration", migrationTrial},
-	{"weights", weightsTrial},
-	{"overload", overloadTrial},
-	{"floods", simFloodsTrial},
-	{"real-floods", realFloodsTrial},
-	{"shares", sharesTrial},
-	{"scripted", scriptedTrial},
-	{"added", addedTrial},
-	{"streams", streamsTrial},
+	{"weights", repeated(weightsTrial)},
+	{"overload", repeated(overloadTrial)},
+	{"floods", repeated(simFloodsTrial)},
+	{"real-floods", repeated(realFloodsTrial)},
+	{"shares", repeated(sharesTrial)},
+	{"scripted", repeated(scriptedTrial)},
+	{"added", repeated(addedTrial)},
+	{"streams", repeated(streamsTrial)},
 	{"relay", relayTrial},
 	{"scaling", scalingTrial},
 	{"transfer", transferTrial},
@@ -167,8 +168,7 @@ func run(ctx context.Context, o options) (err error) {
 		}
 	}
 	if slices.Contains(chosen, "agents") {
-		e.agents, err = openAgentTrace(o)
-		if err != nil {
+		if _, err := openAgentTrace(o); err != nil {
 			return err
 		}
 	}

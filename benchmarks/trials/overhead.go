@@ -15,7 +15,7 @@ import (
 
 // addedTrial measures the latency that Baton adds: the TTFT with an engine that takes no time, beside a server that answers at once.
 func addedTrial(ctx context.Context, e *env) error {
-	shape := loadShape{input: 512, output: 4, requests: 500 * e.repeats, rate: 100}
+	shape := loadShape{input: 512, output: 4, requests: 500, rate: 100}
 	r := newReport("added (simulated, instant steps): the client's TTFT for %d prompts of %d tokens, %g a second",
 		shape.requests, shape.input, shape.rate)
 	server := scripted.Start(scripted.Script{})
@@ -39,6 +39,7 @@ func addedTrial(ctx context.Context, e *env) error {
 			added := run.TTFT.P50 - direct.TTFT.P50
 			r.row("--split "+split+", "+api, "p50 %.2f ms, p99 %.2f ms; %.2f ms more at p50  %s",
 				run.TTFT.P50, run.TTFT.P99, added, atMost(2).judge(added))
+			e.figures.add("--split "+split+", "+api+": added at p50 (ms)", added, 1)
 			return nil
 		})
 		if err != nil {
@@ -82,6 +83,7 @@ func streamsTrial(ctx context.Context, e *env) error {
 		open := len(slices.DeleteFunc(run.Samples, func(s score.Sample) bool { return s.Scheduled+s.Total < allBegun }))
 		megabytes := float64(peak) / 1e6
 		r.row(api, "%d open at once; the gateway's peak memory is %.0f MB  %s", open, megabytes, atMost(1000).judge(megabytes))
+		e.figures.add(api+": the gateway's peak memory (MB)", megabytes, 0)
 		return nil
 	})
 	return cmp.Or(err, r.print())

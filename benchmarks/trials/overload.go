@@ -46,11 +46,7 @@ func overloadRequests(phase int) requestAt {
 
 func overloadOn(ctx context.Context, e *env, f *fleet, onMiss string, capacity float64) error {
 	rate := overloadFactor * capacity
-	random := seeded(0, 0)
-	var arrivals []time.Duration
-	for at := time.Duration(0); at < overloadTime; at += time.Duration(random.ExpFloat64() / rate * float64(time.Second)) {
-		arrivals = append(arrivals, at)
-	}
+	arrivals := poisson(rate, overloadTime, e.seed)
 	var outcomes []outcome
 	var memory []float64
 	group, running := errgroup.WithContext(ctx)
@@ -85,14 +81,22 @@ func overloadOn(ctx context.Context, e *env, f *fleet, onMiss string, capacity f
 		"%.0f requests/s for %s, of %d + %d tokens, where %.1f can be served",
 		e.profile, onMiss, rate, overloadTime, overloadPrompt, overloadOutput, capacity)
 	r.row("Served", "%d of %d, %.1f a second", len(ttfts), len(outcomes), float64(len(ttfts))/overloadTime.Seconds())
-	r.row("A refusal takes (ms)", "p50 %.1f, p99 %.1f", stats.Percentiles(refusals).GetP50(), stats.Percentiles(refusals).GetP99())
+	refusal := stats.Percentiles(refusals)
+	r.row("A refusal takes (ms)", "p50 %.1f, p99 %.1f", refusal.GetP50(), refusal.GetP99())
+	firstPeak, secondPeak := slices.Max(memory[:len(memory)/2]), slices.Max(memory[len(memory)/2:])
 	r.row("All processes' memory (MiB)", "%.0f before, at most %.0f in the first half and %.0f in the second",
-		memory[0], slices.Max(memory[:len(memory)/2]), slices.Max(memory[len(memory)/2:]))
+		memory[0], firstPeak, secondPeak)
+	p95TTFT := stats.Percentiles(ttfts).GetP95()
+	e.figures.add(onMiss+": served", float64(len(ttfts)), 0)
+	e.figures.add(onMiss+": their p95 TTFT (ms)", p95TTFT, 0)
+	e.figures.add(onMiss+": a refusal's p99 (ms)", refusal.GetP99(), 1)
+	e.figures.add(onMiss+": peak memory in the first half (MiB)", firstPeak, 0)
+	e.figures.add(onMiss+": peak memory in the second half (MiB)", secondPeak, 0)
 	if onMiss == "serve" {
-		r.row("p95 TTFT of the served (ms)", "%.0f", stats.Percentiles(ttfts).GetP95())
+		r.row("p95 TTFT of the served (ms)", "%.0f", p95TTFT)
 		return r.print()
 	}
-	r.ratio("p95 TTFT of the served (ms)", stats.Percentiles(ttfts).GetP95(), atMost(stats.Milliseconds(ttftObjective)))
+	r.ratio("p95 TTFT of the served (ms)", p95TTFT, atMost(stats.Milliseconds(ttftObjective)))
 	r.ratio("p95 of their own p95 ITL (ms)", stats.Percentiles(itls).GetP95(), atMost(stats.Milliseconds(itlObjective)))
 	return r.print()
 }

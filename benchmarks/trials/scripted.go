@@ -20,7 +20,7 @@ func scriptedTrial(ctx context.Context, e *env) error {
 		return err
 	}
 	defer target.Close()
-	shape := loadShape{input: 512, output: 20, requests: 400 * e.repeats, rate: 40}
+	shape := loadShape{input: 512, output: 20, requests: 400, rate: 40}
 	run, err := shape.sendTo(ctx, target)
 	if err != nil {
 		return err
@@ -34,7 +34,7 @@ func scriptedTrial(ctx context.Context, e *env) error {
 		}
 	}
 	r := newReport("scripted: %d requests at %g a second; the generator's figure, and the server's own, in ms", shape.requests, shape.rate)
-	for _, figure := range []struct {
+	for _, pair := range []struct {
 		name      string
 		got, want float64
 	}{
@@ -43,7 +43,9 @@ func scriptedTrial(ctx context.Context, e *env) error {
 		{"ITL p50", run.ITL.P50, stats.Percentiles(gaps).GetP50()}, {"ITL p99", run.ITL.P99, stats.Percentiles(gaps).GetP99()},
 		{"Total time p50", run.Total.P50, stats.Percentiles(totals).GetP50()},
 	} {
-		r.row(figure.name, "%.2f and %.2f  difference's %s", figure.got, figure.want, atMost(1).judge(math.Abs(figure.got-figure.want)))
+		added := pair.got - pair.want
+		r.row(pair.name, "%.2f and %.2f  difference's %s", pair.got, pair.want, atMost(1).judge(math.Abs(added)))
+		e.figures.add("Added to "+pair.name+" (ms)", added, 2)
 	}
 	return r.print()
 }

@@ -45,6 +45,7 @@ func sharesTrial(ctx context.Context, e *env) error {
 				return err
 			}
 			r.row(arm.name+", "+load.name, "%.2f, which is off by %s", ratio, describeDeviation(ratio/3))
+			e.figures.add(arm.name+", "+load.name, ratio, 2)
 		}
 		f.stop()
 	}

@@ -69,7 +69,7 @@ func splitTrial(ctx context.Context, e *env) error {
 }
 
 func splitOn(ctx context.Context, e *env, m mix) error {
-	const warmUpSeed, closedSeed, openSeed = 1, 2, 3
+	warmUpSeed, closedSeed, openSeed := 3*e.seed, 3*e.seed+1, 3*e.seed+2
 	speed := m.speed * e.pace
 	var flags [][]string
 	for _, mode := range splitModes {
@@ -98,9 +98,10 @@ func splitOn(ctx context.Context, e *env, m mix) error {
 	}
 	better := max(rates[1], rates[2])
 	r.ratio("Throughput, auto ÷ the better", rates[0]/better, atLeast(0.95))
+	e.figures.add(m.name+": throughput, auto ÷ the better", rates[0]/better, 2)
 
 	rate := better * e.utilization
-	arrivals := poisson(rate, e.arm)
+	arrivals := poisson(rate, e.arm, e.seed)
 	attained := make([]int, len(arms))
 	for i, f := range arms {
 		outcomes, host, err := watchedOpenLoop(ctx, f, arrivals, m.requests(openSeed))
@@ -112,14 +113,19 @@ func splitOn(ctx context.Context, e *env, m mix) error {
 		r.row(fmt.Sprintf("%s, %.1f requests/s", splitModes[i], rate/speed), "%s of %d attain; p90 TTFT %.0f ms; %s split; %s; %s",
 			percent(attained[i], len(outcomes)), len(outcomes), stats.Percentiles(t.ttfts).GetP90(), percent(t.split, len(outcomes)),
 			describeRefusals(outcomes), host.describe(speed))
+		if splitModes[i] == "auto" {
+			e.figures.add(m.name+": requests that auto splits (%)", 100*float64(t.split)/float64(len(outcomes)), 0)
+		}
 	}
-	r.ratio("Attainment, auto ÷ the better", float64(attained[0])/float64(max(attained[1], attained[2])), atLeast(0.95))
+	attainmentRatio := float64(attained[0]) / float64(max(attained[1], attained[2]))
+	r.ratio("Attainment, auto ÷ the better", attainmentRatio, atLeast(0.95))
+	e.figures.add(m.name+": attainment, auto ÷ the better", attainmentRatio, 2)
 	return r.print()
 }
 
-func poisson(perSecond float64, length time.Duration) (arrivals []time.Duration) {
+func poisson(perSecond float64, length time.Duration, seed int) (arrivals []time.Duration) {
 	// Open cannot fail on this spec, which names no file.
-	source, _ := workload.Open(workload.Spec{Burst: 1, Seconds: length.Seconds()})
+	source, _ := workload.Open(workload.Spec{Burst: 1, Seconds: length.Seconds(), Seed: uint64(seed)})
 	for _, r := range source.Generate(perSecond, 0, 0) {
 		arrivals = append(arrivals, r.At)
 	}

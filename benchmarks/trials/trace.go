@@ -65,6 +65,12 @@ func traceTrial(ctx context.Context, e *env) error {
 		r.row(router+": split", "%s of requests", percent(t.split, len(t.ttfts)))
 		r.row(router+": predicted TTFT", "%s", t.describePredictions())
 		r.row(router+": this machine", "%s", host.describe(e.speed))
+		e.figures.add(router+": hits (%)", 100*float64(t.cached)/float64(tokens), 1)
+		e.figures.add(router+": hits from peers (%)", 100*float64(t.peer)/float64(tokens), 1)
+		e.figures.add(router+": hits ÷ ideal", float64(t.cached)/float64(ideal), 2)
+		e.figures.add(router+": p50 TTFT (ms)", ttft.GetP50(), 0)
+		e.figures.add(router+": p90 TTFT (ms)", ttft.GetP90(), 0)
+		e.figures.add(router+": p99 TTFT (ms)", ttft.GetP99(), 0)
 		totals = append(totals, t)
 	}
 	r.ratio("Hits, cost ÷ ideal", float64(totals[0].cached)/float64(ideal), atLeast(0.9))

@@ -1,13 +1,14 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/baton/baton/benchmarks/internal/spread"
 	"github.com/baton/baton/benchmarks/workload"
-
 	batonv1 "github.com/baton/baton/proto/baton/v1"
 	"github.com/baton/baton/services/testkit"
 )
@@ -57,5 +58,27 @@ func TestTheWorkingSetHasOnlyBlocksThatAreUsedAgain(t *testing.T) {
 	trace := []workload.Request{turn(1, 2), turn(2, 3), turn(1, 10), turn(2, 10), turn(3, 4), turn(3, 4)}
 	if peak, hits := peakWorkingSet(trace), idealCacheHits(trace, 1<<20); peak != 5*64 || hits != 9*64 {
 		t.Errorf("the peak is %d tokens, and %d are hit", peak, hits)
+	}
+}
+
+func TestEachRunOfARepeatedTrialHasItsOwnSeedAndValue(t *testing.T) {
+	var collected *figures
+	seeds := repeated(func(_ context.Context, e *env) error {
+		e.figures.add("seed", float64(e.seed), 0)
+		e.figures.add("square", float64(e.seed*e.seed), 1)
+		collected = e.figures
+		return nil
+	})
+	e := &env{options: options{repeats: 3, seed: 2}}
+	// The second trial must begin at the first seed again, and without the first trial's figures.
+	for range 2 {
+		testkit.Check(t, seeds(t.Context(), e))
+		var got []string
+		for _, f := range *collected {
+			got = append(got, f.name+" "+spread.Range(f.values, f.digits))
+		}
+		if want := []string{"seed 3 (2-4)", "square 9.0 (4.0-16.0)"}; !slices.Equal(got, want) {
+			t.Errorf("the figures are %q, not %q", got, want)
+		}
 	}
 }

@@ -39,6 +39,7 @@ func weightsTrial(ctx context.Context, e *env) error {
 			colocated = mebibytes
 		}
 		r.row(arm.name, "%.0f, which is one worker's and %.2f of the weights (%s)", mebibytes, (mebibytes-colocated)/weights, placements)
+		e.figures.add(arm.name+" (MiB)", mebibytes, 0)
 	}
 	return r.print()
 }

@@ -14,6 +14,11 @@ func Summary(values []float64, digits int) string {
 	return fmt.Sprintf("%.*f (%.*f-%.*f)", digits, Median(values), digits, quartile(values, 1), digits, quartile(values, 3))
 }
 
+// Range formats the median, followed by the lowest and the highest value in brackets. It suits a few runs, whose quartiles say little.
+func Range(values []float64, digits int) string {
+	return fmt.Sprintf("%.*f (%.*f-%.*f)", digits, Median(values), digits, slices.Min(values), digits, slices.Max(values))
+}
+
 func quartile(values []float64, n int) float64 {
 	sorted := slices.Sorted(slices.Values(values))
 	return (sorted[(len(sorted)-1)*n/4] + sorted[((len(sorted)-1)*n+3)/4]) / 2

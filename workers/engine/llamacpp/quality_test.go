@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"gonum.org/v1/gonum/stat"
+
 	"github.com/baton/baton/kvtransfer"
 	"github.com/baton/baton/services/testkit"
 )
@@ -42,22 +44,35 @@ func logSoftmax(logits []float32) []float64 {
 // reportQuality compares the logits that predict each of the next tokens with a reference's.
 func reportQuality(b *testing.B, logits, reference []float32, next []int32) {
 	size := len(logits) / len(next)
-	count := float64(len(next))
-	var divergence, agreed, negativeLogLikelihood float64
+	divergences := make([]float64, len(next))
+	agreements := make([]float64, len(next))
+	addedLosses := make([]float64, len(next))
+	losses := make([]float64, len(next))
 	for i, token := range next {
 		got, want := logSoftmax(logits[i*size:][:size]), logSoftmax(reference[i*size:][:size])
 		for j := range want {
-			divergence += math.Exp(want[j]) * (want[j] - got[j])
+			divergences[i] += math.Exp(want[j]) * (want[j] - got[j])
 		}
 		if got[slices.Index(want, slices.Max(want))] == slices.Max(got) {
-			agreed++
+			agreements[i] = 100
 		}
-		negativeLogLikelihood -= got[token]
+		losses[i] = -got[token]
+		addedLosses[i] = want[token] - got[token]
 	}
+	divergence, divergenceMargin := meanAndMargin(divergences)
+	agreement, agreementMargin := meanAndMargin(agreements)
+	addedLoss, lossMargin := meanAndMargin(addedLosses)
+	b.Logf("KL %.4f ± %.4f nats, same top token %.1f ± %.1f%%, perplexity ÷ f16's %.3f (%.3f-%.3f)",
+		divergence, divergenceMargin, agreement, agreementMargin,
+		math.Exp(addedLoss), math.Exp(addedLoss-lossMargin), math.Exp(addedLoss+lossMargin))
 	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(divergence/count, "nats-KL")
-	b.ReportMetric(100*agreed/count, "%-top-1")
-	b.ReportMetric(math.Exp(negativeLogLikelihood/count), "perplexity")
+	b.ReportMetric(math.Exp(stat.Mean(losses, nil)), "perplexity")
+}
+
+// meanAndMargin returns the mean of the tokens' values, and half the width of its 95% interval.
+func meanAndMargin(values []float64) (mean, margin float64) {
+	mean, deviation := stat.MeanStdDev(values, nil)
+	return mean, 1.96 * stat.StdErr(deviation, float64(len(values)))
 }
 
 // BenchmarkQuality measures how much quality each use of q8_0 KV costs the default model, compared with f16 throughout.
