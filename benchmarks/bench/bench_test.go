@@ -73,8 +73,21 @@ func TestAnOpenLoopCountsFromTheScheduledArrival(t *testing.T) {
 }
 
 func TestItSaysWhenTheGeneratorFellBehind(t *testing.T) {
-	late := score.Run{Summary: score.Summarize([]score.Sample{{Late: 50, TTFT: 60}}, score.Objective{})}
-	testkit.WantText(t, strings.Join(load.Warnings(late), ""), "the generator fell behind")
+	for name, c := range map[string]struct {
+		sample score.Sample
+		warns  bool
+	}{
+		"beside the TTFT":       {score.Sample{Late: 50, TTFT: 60}, true},
+		"beside the gaps alone": {score.Sample{Late: 11, TTFT: 270, Chunks: 2, WorstGap: 37}, true},
+		"small beside both":     {score.Sample{Late: 11, TTFT: 270, Chunks: 2, WorstGap: 200}, false},
+		"without gaps":          {score.Sample{Late: 11, TTFT: 270, Chunks: 1}, false},
+		"negligible":            {score.Sample{Late: 4, TTFT: 5, Chunks: 2, WorstGap: 1}, false},
+	} {
+		warnings := load.Warnings(score.Run{Summary: score.Summarize([]score.Sample{c.sample}, score.Objective{})})
+		if strings.Contains(strings.Join(warnings, ""), "the generator fell behind") != c.warns {
+			t.Errorf("for a delay that is %s, the warnings are %q", name, warnings)
+		}
+	}
 }
 
 func TestRefusalsAreMissesAndTheirTextStaysText(t *testing.T) {

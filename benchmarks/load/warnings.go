@@ -11,11 +11,9 @@ import (
 
 // Warnings say why a run's figures may not mean what they seem to.
 func Warnings(run score.Run) (warnings []string) {
-	// Lateness matters if its p99 is above lateMS, and above lateShare of the median TTFT.
-	const lateMS, lateShare = 5, 0.1
-	if run.Late != nil && run.Late.P99 > lateMS && (run.TTFT == nil || run.Late.P99 > lateShare*run.TTFT.P50) {
-		warnings = append(warnings, fmt.Sprintf(
-			"the generator fell behind its schedule, by %.1f ms at p99; latencies include that, so give it a machine of its own", run.Late.P99))
+	if fellBehind(run) {
+		warnings = append(warnings, fmt.Sprintf("the generator fell behind its schedule, by %.1f ms at p99; "+
+			"latencies and gaps include such delays, so give it an idle machine of its own", run.Late.P99))
 	}
 	if run.Pace() < 1 && run.Attainment >= score.Target {
 		warnings = append(warnings, fmt.Sprintf("only %.3g requests/s were served, so the rate does not count as goodput: "+
@@ -54,4 +52,16 @@ func Warnings(run score.Run) (warnings []string) {
 		warnings = append(warnings, fmt.Sprintf("%d of %d requests failed with: %s", failures[reason], run.Requests, reason))
 	}
 	return warnings
+}
+
+// fellBehind reports whether the generator's delays are large enough to show in the TTFT or in the worst gaps.
+// A machine that pauses the generator's sends also pauses its reads, and a stream's worst gap takes in the longest of those pauses.
+func fellBehind(run score.Run) bool {
+	const negligibleMS, negligibleShare = 5, 0.1
+	if run.Late == nil || run.Late.P99 <= negligibleMS {
+		return false
+	}
+	showsInTTFT := run.TTFT == nil || run.Late.P99 > negligibleShare*run.TTFT.P50
+	showsInGaps := run.WorstGap != nil && run.Late.P99 > negligibleShare*run.WorstGap.P50
+	return showsInTTFT || showsInGaps
 }
