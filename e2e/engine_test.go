@@ -97,6 +97,8 @@ func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
 	}
 	const trapsOnLoad = `__attribute__((constructor)) static void start(void) { __builtin_trap(); }`
 	largerModelParams := versioned("1.3.0") + returning("llama_model_default_params", "11")
+	// Without --nats, the worker would join a `baton up` that runs on this machine, and say so.
+	worker := []string{"worker", "--role=decode", "--model", model, "--nats=nats://" + unusedAddress(t)}
 	for want, dir := range map[string]string{
 		"it is version 2.0.0, and this Baton knows only 1.x":     libraryFrom(t, versioned("2.0.0"), true),
 		"1.3.0, but its llama_model_params has 88 bytes, not 80": libraryFrom(t, largerModelParams, true),
@@ -105,7 +107,7 @@ func TestAnotherLibraryIsRefusedWithoutACrash(t *testing.T) {
 		"llama_model_params cannot be read":                      libraryFrom(t, versioned("1.0.0"), false),
 		"crashes when loaded":                                    libraryFrom(t, trapsOnLoad, false),
 	} {
-		for _, command := range [][]string{{"engine", "install"}, {"worker", "--role=decode", "--model", model}, {"demo", "--model", model}} {
+		for _, command := range [][]string{{"engine", "install"}, worker, {"demo", "--model", model}} {
 			said := start(t, append(command, "--llama-lib", dir)...).wantExit(1)
 			testkit.WantText(t, said, want, dir)
 			if strings.Count(said, "\n") != 1 {
