@@ -156,15 +156,11 @@ func scalingTrial(ctx context.Context, e *env) error {
 	r.ratios("100 ÷ 10", costs[1][1:], costs[0][1:], atMost(1.15))
 	arms[1].stop()
 	for _, input := range []int{1000, 8000, 32_000, 128_000} {
-		var ofRounds []float64
-		for range rounds * e.repeats {
-			each, err := cost(arms[0], loadShape{input: input, output: 1, requests: min(1000, 6_400_000/input), clients: 4})
-			if err != nil {
-				return err
-			}
-			ofRounds = append(ofRounds, each)
+		each, err := cost(arms[0], loadShape{input: input, output: 1, requests: min(2000, 12_800_000/input), clients: 4})
+		if err != nil {
+			return err
 		}
-		r.rounds(fmt.Sprintf("%d tokens in (µs)", input), ofRounds)
+		r.row(fmt.Sprintf("%d tokens in (µs)", input), "%.0f, or %.3f for each token", each, each/float64(input))
 	}
 	return r.print()
 }
